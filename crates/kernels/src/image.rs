@@ -1,0 +1,111 @@
+//! How a batch of images lies in memory.
+
+use crate::LANES;
+
+/// The size of a batch of images. A matrix is `rows` images of one pixel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Image {
+    pub batch: usize,
+    pub channels: usize,
+    pub height: usize,
+    pub width: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Layout {
+    /// `[batch][channel][pixel]`, as in ONNX.
+    Plain,
+    /// `[batch][channel / 16][pixel][16]`, so that a band of rows is one range in each plane.
+    /// The lanes past the last channel and the slack after each plane hold anything; no result
+    /// depends on them.
+    Blocked,
+}
+
+/// Distances in elements. Channel `c` is at `c / 16 * block + c % 16 * channel`.
+#[derive(Clone, Copy)]
+pub(crate) struct Strides {
+    pub image: usize,
+    pub block: usize,
+    pub channel: usize,
+    pub pixel: usize,
+}
+
+impl Image {
+    pub fn pixels(&self) -> usize {
+        self.height * self.width
+    }
+
+    pub fn blocks(&self) -> usize {
+        self.channels.div_ceil(LANES)
+    }
+
+    /// Pixels from one blocked plane to the next. An odd count spreads the planes over the
+    /// cache's sets.
+    pub fn plane(&self) -> usize {
+        self.pixels() | 1
+    }
+
+    /// The elements that it occupies. Panics on overflow, so later index arithmetic cannot wrap.
+    pub fn len(&self, layout: Layout) -> usize {
+        let pixels = self.height.checked_mul(self.width);
+        let factors = match layout {
+            Layout::Plain => [self.batch, self.channels, 1],
+            Layout::Blocked => [self.batch, self.blocks(), LANES],
+        };
+        let pixels = pixels.map(|pixels| pixels | usize::from(layout == Layout::Blocked));
+        pixels
+            .and_then(|pixels| factors.into_iter().try_fold(pixels, usize::checked_mul))
+            .expect("the image's size fits in memory")
+    }
+
+    pub(crate) fn strides(&self, layout: Layout) -> Strides {
+        match layout {
+            Layout::Plain => Strides {
+                image: self.channels * self.pixels(),
+                block: LANES * self.pixels(),
+                channel: self.pixels(),
+                pixel: 1,
+            },
+            Layout::Blocked => Strides {
+                image: self.blocks() * self.plane() * LANES,
+                block: self.plane() * LANES,
+                channel: 1,
+                pixel: LANES,
+            },
+        }
+    }
+
+    /// For each plane: where it starts when plain, where when blocked, and its channels.
+    fn planes(self) -> impl Iterator<Item = (usize, usize, usize)> {
+        (0..self.batch * self.blocks()).map(move |plane| {
+            let (image, first) = (plane / self.blocks(), plane % self.blocks() * LANES);
+            let plain = (image * self.channels + first) * self.pixels();
+            (plain, plane * self.plane() * LANES, LANES.min(self.channels - first))
+        })
+    }
+}
+
+pub fn to_blocked(image: Image, plain: &[f32], blocked: &mut [f32]) {
+    let pixels = image.pixels();
+    for (from, to, channels) in image.planes() {
+        let (blocks, _) = blocked[to..][..pixels * LANES].as_chunks_mut::<LANES>();
+        for (pixel, block) in blocks.iter_mut().enumerate() {
+            *block = [0.0; LANES];
+            for (lane, value) in block[..channels].iter_mut().enumerate() {
+                *value = plain[from + lane * pixels + pixel];
+            }
+        }
+    }
+}
+
+pub fn to_plain(image: Image, blocked: &[f32], plain: &mut [f32]) {
+    let pixels = image.pixels();
+    for (to, from, channels) in image.planes() {
+        let (blocks, _) = blocked[from..][..pixels * LANES].as_chunks::<LANES>();
+        for (pixel, block) in blocks.iter().enumerate() {
+            for (lane, &value) in block[..channels].iter().enumerate() {
+                plain[to + lane * pixels + pixel] = value;
+            }
+        }
+    }
+}

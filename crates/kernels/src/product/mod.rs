@@ -1,0 +1,114 @@
+//! Convolution and the matrix product, which is a convolution of one-pixel images.
+//!
+//! The input is never unfolded. A table gives the input offset under each tap for one band of
+//! output pixels, and the register tile reads through it.
+
+mod bands;
+mod offsets;
+mod tile;
+
+use std::ops::Range;
+
+use crate::window::Depthwise;
+use crate::{Activation, Image, Isa, LANES, Layout, Window};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Convolution {
+    pub input: Image,
+    /// The input's layout. The output is always blocked.
+    pub layout: Layout,
+    pub output: Image,
+    pub window: Window,
+    pub groups: usize,
+}
+
+/// A part of a layer's weights: `[block][channel][tap][16]`.
+///
+/// A caller may give a layer's parts one at a time, with each block's channels in rising order.
+/// The result is the same to the last bit however the layer is cut.
+pub struct Panels<'a> {
+    pub weights: &'a [f32],
+    /// Blocks of output channels.
+    pub blocks: Range<usize>,
+    /// Input channels. Only an ungrouped layer may be cut here, and only at multiples of 16.
+    pub channels: Range<usize>,
+}
+
+/// What is fused with the product: `activation(bias + residual + product)`.
+pub struct Epilogue<'a> {
+    /// A value for each output channel, filled up to a whole block.
+    pub bias: Option<&'a [f32]>,
+    pub residual: Residual<'a>,
+    pub activation: Activation,
+}
+
+#[derive(Clone, Copy)]
+pub enum Residual<'a> {
+    None,
+    /// Laid out like the output.
+    Separate(&'a [f32]),
+    /// The output holds it on entry.
+    InOutput,
+}
+
+impl Convolution {
+    /// The input channels that each output channel reads.
+    pub fn depth(&self) -> usize {
+        self.input.channels / self.groups
+    }
+
+    /// The elements of scratch that [`run`](Self::run) needs.
+    pub fn scratch_len(&self) -> usize {
+        if self.is_depthwise() { 0 } else { offsets::len(self, bands::band_pixels(self)) }
+    }
+
+    /// Computes what `panels` contributes to `output`, for the whole batch.
+    pub fn run(
+        &self,
+        isa: Isa,
+        input: &[f32],
+        panels: &Panels,
+        epilogue: &Epilogue,
+        scratch: &mut [f32],
+        output: &mut [f32],
+    ) {
+        self.check(input, panels, epilogue, output);
+        if self.is_depthwise() {
+            isa.run(Depthwise { layer: self, input, panels, epilogue, output });
+        } else {
+            let table = bytemuck::cast_slice_mut(&mut scratch[..self.scratch_len()]);
+            isa.run(bands::Bands { layer: self, input, panels, epilogue, table, output });
+        }
+    }
+
+    fn is_depthwise(&self) -> bool {
+        self.layout == Layout::Blocked
+            && self.groups == self.input.channels
+            && self.groups == self.output.channels
+    }
+
+    /// The register tile reads and writes through pointers. This is what keeps them in bounds.
+    fn check(&self, input: &[f32], panels: &Panels, epilogue: &Epilogue, output: &[f32]) {
+        let (input_len, output_len) =
+            (self.input.len(self.layout), self.output.len(Layout::Blocked));
+        assert!(input.len() >= input_len && output.len() >= output_len);
+        assert!(input_len.max(output_len) < offsets::PADDING as usize);
+        assert_eq!(self.input.batch, self.output.batch);
+        assert!(self.input.channels.is_multiple_of(self.groups));
+        assert!(self.output.channels.is_multiple_of(self.groups));
+
+        let Panels { weights, blocks, channels } = panels;
+        assert!(blocks.end <= self.output.blocks());
+        assert!(channels.start < channels.end && channels.end <= self.depth());
+        assert!(channels.start.is_multiple_of(LANES));
+        assert!(self.groups == 1 || channels.len() == self.depth());
+        let sizes = [blocks.len(), channels.len(), self.window.rows.size, self.window.columns.size];
+        assert!(!sizes.contains(&0));
+        assert_eq!(sizes.into_iter().try_fold(LANES, usize::checked_mul), Some(weights.len()));
+
+        assert!(epilogue.bias.is_none_or(|bias| bias.len() >= blocks.end * LANES));
+        if let Residual::Separate(residual) = epilogue.residual {
+            assert!(residual.len() >= output_len);
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! Instruction sets, chosen at run time.
+//!
+//! A token type exists only after its CPU features were detected, so its methods are safe.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod portable;
+
+use crate::LANES;
+
+/// An instruction set that this CPU can run.
+#[derive(Clone, Copy, Debug)]
+pub struct Isa(Token);
+
+#[derive(Clone, Copy, Debug)]
+enum Token {
+    #[cfg(target_arch = "x86_64")]
+    Avx512(avx512::Avx512),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(avx2::Avx2),
+    Portable(portable::Portable),
+}
+
+impl Isa {
+    /// Every instruction set that this CPU runs, fastest first.
+    pub fn available() -> impl Iterator<Item = Self> {
+        [
+            #[cfg(target_arch = "x86_64")]
+            avx512::Avx512::detect().map(Token::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            avx2::Avx2::detect().map(Token::Avx2),
+            Some(Token::Portable(portable::Portable)),
+        ]
+        .into_iter()
+        .flatten()
+        .map(Self)
+    }
+
+    pub fn best() -> Self {
+        Self::available().next().unwrap_or(Self(Token::Portable(portable::Portable)))
+    }
+
+    pub fn name(self) -> &'static str {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx512(_) => "avx512",
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx2(_) => "avx2",
+            Token::Portable(_) => "portable",
+        }
+    }
+
+    pub(crate) fn run(self, kernel: impl Kernel) {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx512(simd) => simd.run(kernel),
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx2(simd) => simd.run(kernel),
+            Token::Portable(simd) => simd.run(kernel),
+        }
+    }
+}
+
+/// An operation written once for all instruction sets.
+///
+/// `run` and all that it calls in its loops must be `#[inline(always)]`: only code inlined into
+/// [`Simd::run`] is compiled with the token's CPU features.
+pub(crate) trait Kernel {
+    fn run<S: Simd>(self, simd: S);
+}
+
+pub(crate) type Block = [f32; LANES];
+
+/// Arithmetic on one block of channels, in as many registers as that takes.
+pub(crate) trait Simd: Copy {
+    type Vector: Copy;
+
+    /// The pixels and panels of a product whose sums fit in the registers together.
+    const TILE_PIXELS: usize;
+    const TILE_PANELS: usize;
+
+    /// Runs `kernel` as a function of its own, with this token's CPU features.
+    fn run(self, kernel: impl Kernel);
+
+    fn splat(self, value: f32) -> Self::Vector;
+    fn load(self, from: &Block) -> Self::Vector;
+    fn store(self, value: Self::Vector, to: &mut Block);
+    fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// `a * b + c`.
+    fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
+    /// `b` if either is NaN, as on x86. The same holds for `min`.
+    fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn min(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+}
+
+/// Asks for a cache line. Any address will do: nothing is read.
+#[inline(always)]
+pub(crate) fn prefetch(address: *const f32) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: SSE is part of x86-64, and a prefetch never faults.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T1>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}

@@ -1,0 +1,67 @@
+//! Plain Rust, which the compiler maps to the vectors that every CPU of the target has.
+
+use super::{Block, Kernel, Simd};
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Portable;
+
+#[inline(always)]
+fn zip(mut a: Block, b: Block, f: impl Fn(f32, f32) -> f32) -> Block {
+    for (a, b) in a.iter_mut().zip(b) {
+        *a = f(*a, b);
+    }
+    a
+}
+
+impl Simd for Portable {
+    type Vector = Block;
+
+    const TILE_PIXELS: usize = 2;
+    const TILE_PANELS: usize = 1;
+
+    #[inline(never)]
+    fn run(self, kernel: impl Kernel) {
+        kernel.run(self);
+    }
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> Block {
+        [value; crate::LANES]
+    }
+
+    #[inline(always)]
+    fn load(self, from: &Block) -> Block {
+        *from
+    }
+
+    #[inline(always)]
+    fn store(self, value: Block, to: &mut Block) {
+        *to = value;
+    }
+
+    #[inline(always)]
+    fn add(self, a: Block, b: Block) -> Block {
+        zip(a, b, |a, b| a + b)
+    }
+
+    #[inline(always)]
+    fn mul(self, a: Block, b: Block) -> Block {
+        zip(a, b, |a, b| a * b)
+    }
+
+    // Not `f32::mul_add`, which is a library call on a CPU without FMA.
+    #[inline(always)]
+    fn mul_add(self, a: Block, b: Block, c: Block) -> Block {
+        self.add(self.mul(a, b), c)
+    }
+
+    #[inline(always)]
+    fn max(self, a: Block, b: Block) -> Block {
+        zip(a, b, |a, b| if a > b { a } else { b })
+    }
+
+    #[inline(always)]
+    fn min(self, a: Block, b: Block) -> Block {
+        zip(a, b, |a, b| if a < b { a } else { b })
+    }
+}

@@ -1,0 +1,133 @@
+//! Two tensors walked in step: copies and broadcast arithmetic.
+
+use crate::Activation;
+use crate::simd::{Isa, Kernel, Simd};
+
+pub const MAX_AXES: usize = 8;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Arithmetic {
+    Add,
+    Multiply,
+    /// The output minus the source.
+    Subtract,
+    /// The source minus the output.
+    SubtractFrom,
+    /// The output over the source.
+    Divide,
+    /// The source over the output.
+    DivideInto,
+}
+
+/// Pairs elements of a source with elements of an output. A source stride of zero broadcasts.
+#[derive(Clone, Copy, Debug)]
+pub struct Walk {
+    /// Innermost first, and filled up with axes of one step.
+    axes: [Leg; MAX_AXES],
+    source: usize,
+    output: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Leg {
+    steps: usize,
+    source: isize,
+    output: isize,
+}
+
+impl Walk {
+    /// `source` and `output` are each a first element and a stride for each axis of `shape`.
+    pub fn new(shape: &[usize], source: (usize, &[isize]), output: (usize, &[isize])) -> Self {
+        let mut axes = [Leg { steps: 1, source: 1, output: 1 }; MAX_AXES];
+        let mut used: usize = 0;
+        for (axis, &steps) in shape.iter().enumerate().rev().filter(|&(_, &steps)| steps != 1) {
+            let leg = Leg { steps, source: source.1[axis], output: output.1[axis] };
+            // An axis that continues the one inside it only makes that one longer.
+            match axes[..used].last_mut() {
+                Some(inner)
+                    if leg.source == inner.source * inner.steps as isize
+                        && leg.output == inner.output * inner.steps as isize =>
+                {
+                    inner.steps *= steps;
+                }
+                _ => {
+                    axes[used] = leg;
+                    used += 1;
+                }
+            }
+        }
+        Self { axes, source: source.0, output: output.0 }
+    }
+
+    pub fn copy(&self, source: &[f32], output: &mut [f32]) {
+        self.each(source, output, |_, source| source);
+    }
+
+    /// Combines `source` into `output`, then applies `activation` to all of `output`.
+    pub fn combine(
+        &self,
+        isa: Isa,
+        (arithmetic, activation): (Arithmetic, Activation),
+        source: &[f32],
+        output: &mut [f32],
+    ) {
+        isa.run(Combine { walk: self, arithmetic, activation, source, output });
+    }
+
+    #[inline(always)]
+    fn each(&self, source: &[f32], output: &mut [f32], f: impl Fn(f32, f32) -> f32) {
+        let [inner, rows, outer @ ..] = &self.axes;
+        for slab in 0..outer.iter().map(|leg| leg.steps).product::<usize>() {
+            let (mut rest, mut from, mut to) = (slab, self.source as isize, self.output as isize);
+            for leg in outer.iter().take_while(|leg| leg.steps != 1) {
+                from += (rest % leg.steps) as isize * leg.source;
+                to += (rest % leg.steps) as isize * leg.output;
+                rest /= leg.steps;
+            }
+            for row in 0..rows.steps as isize {
+                let (from, to) = (from + row * rows.source, to + row * rows.output);
+                if inner.output == 1 && inner.source == 1 {
+                    let line = &mut output[to as usize..][..inner.steps];
+                    for (to, &from) in line.iter_mut().zip(&source[from as usize..][..inner.steps])
+                    {
+                        *to = f(*to, from);
+                    }
+                } else if inner.output == 1 && inner.source == 0 {
+                    let from = source[from as usize];
+                    for to in &mut output[to as usize..][..inner.steps] {
+                        *to = f(*to, from);
+                    }
+                } else {
+                    for step in 0..inner.steps as isize {
+                        let to = &mut output[(to + step * inner.output) as usize];
+                        *to = f(*to, source[(from + step * inner.source) as usize]);
+                    }
+                }
+            }
+        }
+    }
+}
+
+struct Combine<'a> {
+    walk: &'a Walk,
+    arithmetic: Arithmetic,
+    activation: Activation,
+    source: &'a [f32],
+    output: &'a mut [f32],
+}
+
+impl Kernel for Combine<'_> {
+    #[inline(always)]
+    fn run<S: Simd>(self, _: S) {
+        let Self { walk, source, output, .. } = self;
+        match self.arithmetic {
+            Arithmetic::Add => walk.each(source, output, |a, b| a + b),
+            Arithmetic::Multiply => walk.each(source, output, |a, b| a * b),
+            Arithmetic::Subtract => walk.each(source, output, |a, b| a - b),
+            Arithmetic::SubtractFrom => walk.each(source, output, |a, b| b - a),
+            Arithmetic::Divide => walk.each(source, output, |a, b| a / b),
+            Arithmetic::DivideInto => walk.each(source, output, |a, b| b / a),
+        }
+        self.activation.apply(output);
+    }
+}

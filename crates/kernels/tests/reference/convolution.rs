@@ -1,0 +1,176 @@
+use cloister_kernels::{Convolution, Epilogue, LANES, Panels, Residual};
+
+use super::*;
+
+#[derive(Clone, Debug)]
+struct Problem {
+    layer: Convolution,
+    bias: bool,
+    /// With a residual: whether the output holds it.
+    residual: Option<bool>,
+    activation: Activation,
+    /// The blocks and the channels in one call.
+    cut: (usize, usize),
+}
+
+impl Problem {
+    fn square(channels: [usize; 2], extent: usize, size: usize, stride: usize) -> Self {
+        let axis = Axis { size, stride, dilation: 1, pad_before: size / 2, pad_after: size / 2 };
+        let image = |channels, side| Image { batch: 1, channels, height: side, width: side };
+        let layer = Convolution {
+            input: image(channels[0], extent),
+            layout: if channels[0] < LANES { Layout::Plain } else { Layout::Blocked },
+            output: image(channels[1], extent.div_ceil(stride)),
+            window: Window { rows: axis, columns: axis },
+            groups: 1,
+        };
+        Self { layer, bias: true, residual: Some(true), activation: ACTIVATIONS[1], cut: (1, 48) }
+    }
+
+    fn input(&self) -> Vec<f32> {
+        noise(1, self.layer.input.len(Layout::Plain))
+    }
+
+    /// `[output][channel][tap]`, with outputs up to a whole block.
+    fn weights(&self) -> Vec<f32> {
+        noise(2, self.layer.output.blocks() * LANES * self.layer.depth() * self.layer.window.taps())
+    }
+
+    fn bias(&self) -> Vec<f32> {
+        noise(3, self.layer.output.blocks() * LANES)
+    }
+
+    fn residual(&self) -> Vec<f32> {
+        noise(4, self.layer.output.len(Layout::Plain))
+    }
+
+    fn reference(&self) -> Vec<f64> {
+        let Convolution { input, output, window, groups, .. } = self.layer;
+        let (values, weights, bias) = (self.input(), self.weights(), self.bias());
+        let depth = self.layer.depth();
+        let element = |([n, o, y, x], residual): ([usize; 4], f32)| {
+            let mut sum = f64::from(if self.bias { bias[o] } else { 0.0 });
+            sum += f64::from(self.residual.map_or(0.0, |_| residual));
+            let first = n * input.channels + o / (output.channels / groups) * depth;
+            for (tap, pixel) in taps(window, input, y, x).into_iter().enumerate() {
+                let Some(pixel) = pixel else { continue };
+                for c in 0..depth {
+                    sum += f64::from(values[(first + c) * input.pixels() + pixel])
+                        * f64::from(weights[(o * depth + c) * window.taps() + tap]);
+                }
+            }
+            activate(self.activation, sum)
+        };
+        coordinates(output).zip(self.residual()).map(element).collect()
+    }
+
+    fn run(&self, isa: Isa, (block_step, channel_step): (usize, usize)) -> Vec<f32> {
+        let layer = self.layer;
+        let (depth, taps, all_blocks) = (layer.depth(), layer.window.taps(), layer.output.blocks());
+        let input = match layer.layout {
+            Layout::Plain => self.input(),
+            Layout::Blocked => blocked(layer.input, &self.input()),
+        };
+        let (all_weights, bias) = (self.weights(), self.bias());
+        let other = blocked(layer.output, &self.residual());
+        let (residual, mut output) = match self.residual {
+            Some(true) => (Residual::InOutput, other.clone()),
+            Some(false) => (Residual::Separate(&other), vec![f32::NAN; other.len()]),
+            None => (Residual::None, vec![f32::NAN; other.len()]),
+        };
+        let bias = self.bias.then_some(&bias[..]);
+        let epilogue = Epilogue { bias, residual, activation: self.activation };
+        let mut scratch = vec![f32::NAN; layer.scratch_len()];
+        let channel_step = if layer.groups == 1 { channel_step } else { depth };
+        for block in (0..all_blocks).step_by(block_step) {
+            for channel in (0..depth).step_by(channel_step) {
+                let blocks = block..all_blocks.min(block + block_step);
+                let channels = channel..depth.min(channel + channel_step);
+                let mut weights = Vec::new();
+                for block in blocks.clone() {
+                    for k in channels.start * taps..channels.end * taps {
+                        let outputs = block * LANES..(block + 1) * LANES;
+                        weights.extend(outputs.map(|o| all_weights[o * depth * taps + k]));
+                    }
+                }
+                let panels = Panels { weights: &weights, blocks, channels };
+                layer.run(isa, &input, &panels, &epilogue, &mut scratch, &mut output);
+            }
+        }
+        plain(layer.output, &output)
+    }
+
+    fn check(&self) {
+        let expected = self.reference();
+        for isa in instruction_sets() {
+            let whole = self.run(isa, (1 << 20, 1 << 20));
+            assert_close(isa, &whole, &expected);
+            assert!(whole == self.run(isa, self.cut), "{}: the cut changed a bit", isa.name());
+        }
+    }
+}
+
+fn problem() -> impl Strategy<Value = Problem> {
+    // Groups, and the inputs and outputs of each.
+    let channels = prop_oneof![
+        (Just(1), 1..40_usize, 1..120_usize),
+        (2..5_usize, 1..20_usize, 1..36_usize),
+        (1..40_usize, Just(1), 1..3_usize),
+    ];
+    let fused = (any::<bool>(), any::<Option<bool>>(), prop::sample::select(ACTIVATIONS));
+    (geometry(), channels, any::<bool>(), fused, 1..6_usize, 1..3_usize).prop_map(
+        |((window, input, output), (groups, ins, outs), is_plain, fused, blocks, channels)| {
+            Problem {
+                layer: Convolution {
+                    input: Image { channels: groups * ins, ..input },
+                    layout: if is_plain { Layout::Plain } else { Layout::Blocked },
+                    output: Image { channels: groups * outs, ..output },
+                    window,
+                    groups,
+                },
+                bias: fused.0,
+                residual: fused.1,
+                activation: fused.2,
+                cut: (blocks, channels * LANES),
+            }
+        },
+    )
+}
+
+proptest! {
+    #![proptest_config(config())]
+
+    #[test]
+    fn matches_the_reference_however_it_is_cut(problem in problem()) {
+        problem.check();
+    }
+}
+
+#[test]
+fn first_layer_in_several_bands() {
+    Problem::square([3, 64], 28, 7, 2).check();
+}
+
+#[test]
+fn deep_layer_in_several_passes() {
+    Problem::square([150, 80], 7, 3, 1).check();
+}
+
+#[test]
+fn matrix_product() {
+    for rows in [1, 2, 3, 4, 5, 6, 13] {
+        let mut problem = Problem::square([1100, 100], 1, 1, 1);
+        problem.layer.input.batch = rows;
+        problem.layer.output.batch = rows;
+        problem.check();
+    }
+}
+
+#[test]
+#[should_panic(expected = "input.len() >= input_len")]
+fn a_short_slice_is_stopped_before_any_pointer_is_used() {
+    let layer = Problem::square([16, 16], 2, 1, 1).layer;
+    let panels = Panels { weights: &[0.0; 256], blocks: 0..1, channels: 0..16 };
+    let epilogue = Epilogue { bias: None, residual: Residual::None, activation: ACTIVATIONS[0] };
+    layer.run(Isa::best(), &[0.0; 64], &panels, &epilogue, &mut [0.0; 64], &mut [0.0; 80]);
+}

@@ -1,0 +1,143 @@
+//! Every kernel, on every instruction set that this CPU has, against a naive reference.
+
+mod convolution;
+mod elementwise;
+mod pooling;
+
+use cloister_kernels::{Activation, Axis, Image, Isa, Layout, Window, to_blocked, to_plain};
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+
+/// With `CLOISTER_TEST_ISA` set, only that instruction set runs, and the CPU must have it.
+fn instruction_sets() -> Vec<Isa> {
+    let wanted = std::env::var("CLOISTER_TEST_ISA").ok();
+    let sets: Vec<Isa> =
+        Isa::available().filter(|isa| wanted.as_ref().is_none_or(|w| w == isa.name())).collect();
+    assert!(!sets.is_empty(), "this CPU lacks {wanted:?}");
+    sets
+}
+
+/// Seeded. `PROPTEST_CASES` sets the number of cases.
+fn config() -> Config {
+    Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}
+
+/// Values in [-1, 1).
+fn noise(seed: u64, len: usize) -> Vec<f32> {
+    let mut state = seed;
+    let next = |_| {
+        state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+        (state >> 40) as f32 / (1 << 23) as f32 - 1.0
+    };
+    (0..len).map(next).collect()
+}
+
+/// Every element that belongs to no channel is NaN, so that a kernel that uses one is caught.
+fn blocked(image: Image, plain: &[f32]) -> Vec<f32> {
+    let mut values = vec![0.0; image.len(Layout::Blocked)];
+    let mut used = values.clone();
+    to_blocked(image, plain, &mut values);
+    to_blocked(image, &vec![1.0; plain.len()], &mut used);
+    values
+        .iter()
+        .zip(used)
+        .map(|(&value, used)| if used == 1.0 { value } else { f32::NAN })
+        .collect()
+}
+
+fn plain(image: Image, blocked: &[f32]) -> Vec<f32> {
+    let mut values = vec![f32::NAN; image.len(Layout::Plain)];
+    to_plain(image, blocked, &mut values);
+    values
+}
+
+/// The batch, channel, row and column of each element, in plain order.
+fn coordinates(image: Image) -> impl Iterator<Item = [usize; 4]> {
+    let Image { channels, height, width, .. } = image;
+    (0..image.len(Layout::Plain)).map(move |i| {
+        [
+            i / width / height / channels,
+            i / width / height % channels,
+            i / width % height,
+            i % width,
+        ]
+    })
+}
+
+fn assert_close(isa: Isa, found: &[f32], expected: &[f64]) {
+    assert_eq!(found.len(), expected.len());
+    let finite = expected.iter().filter(|value| value.is_finite());
+    let tolerance = 1e-5 * finite.fold(1.0_f64, |most, value| most.max(value.abs()));
+    for (index, (&found, &expected)) in found.iter().zip(expected).enumerate() {
+        let found = f64::from(found);
+        assert!(
+            found == expected || (found - expected).abs() <= tolerance,
+            "{}: element {index} is {found}, not {expected}",
+            isa.name()
+        );
+    }
+}
+
+fn activate(activation: Activation, x: f64) -> f64 {
+    match activation {
+        Activation::Identity => x,
+        Activation::Clamp { min, max } => x.clamp(min.into(), max.into()),
+        Activation::LeakyRelu { slope } => x.max(0.0) + x.min(0.0) * f64::from(slope),
+        Activation::HardSigmoid { slope, offset } => {
+            (x * f64::from(slope) + f64::from(offset)).clamp(0.0, 1.0)
+        }
+        Activation::HardSwish => x * (x + 3.0).clamp(0.0, 6.0) / 6.0,
+        Activation::Sigmoid => 1.0 / (1.0 + (-x).exp()),
+        Activation::Silu => x / (1.0 + (-x).exp()),
+        Activation::Tanh => x.tanh(),
+        Activation::Sqrt => x.sqrt(),
+    }
+}
+
+const ACTIVATIONS: &[Activation] = &[
+    Activation::Identity,
+    Activation::Clamp { min: 0.0, max: f32::INFINITY },
+    Activation::Clamp { min: -0.5, max: 6.0 },
+    Activation::LeakyRelu { slope: 0.1 },
+    Activation::HardSigmoid { slope: 0.2, offset: 0.5 },
+    Activation::HardSwish,
+    Activation::Sigmoid,
+    Activation::Silu,
+    Activation::Tanh,
+];
+
+/// A window along one axis, with an input extent and the output extent that they give.
+fn axis() -> impl Strategy<Value = (Axis, usize, usize)> {
+    (1..4_usize, 1..3_usize, 1..3_usize, 0..3_usize, 0..3_usize, 0..7_usize).prop_map(
+        |(size, stride, dilation, pad_before, pad_after, slack)| {
+            let reach = (size - 1) * dilation + 1;
+            let input = reach.saturating_sub(pad_before + pad_after).max(1) + slack;
+            let output = (input + pad_before + pad_after - reach) / stride + 1;
+            (Axis { size, stride, dilation, pad_before, pad_after }, input, output)
+        },
+    )
+}
+
+/// A window with its input and output, each of one channel.
+fn geometry() -> impl Strategy<Value = (Window, Image, Image)> {
+    (axis(), axis(), 1..3_usize).prop_map(|(y, x, batch)| {
+        let image = |height, width| Image { batch, channels: 1, height, width };
+        (Window { rows: y.0, columns: x.0 }, image(y.1, x.1), image(y.2, x.2))
+    })
+}
+
+/// For each tap of the window at `(y, x)`: the input pixel under it, if there is one.
+fn taps(window: Window, input: Image, y: usize, x: usize) -> Vec<Option<usize>> {
+    let along = |axis: Axis, at: usize, extent: usize| {
+        (0..axis.size).map(move |tap| {
+            let padded = at * axis.stride + tap * axis.dilation;
+            padded.checked_sub(axis.pad_before).filter(|&position| position < extent)
+        })
+    };
+    along(window.rows, y, input.height)
+        .flat_map(|row| {
+            along(window.columns, x, input.width)
+                .map(move |column| Some(row? * input.width + column?))
+        })
+        .collect()
+}

@@ -1,0 +1,42 @@
+use cloister_kernels::{Pooling, Reduction};
+
+use super::*;
+
+fn reference(layer: &Pooling, values: &[f32]) -> Vec<f64> {
+    let Pooling { input, output, window, reduction } = *layer;
+    let element = |[n, c, y, x]: [usize; 4]| {
+        let plane = &values[(n * input.channels + c) * input.pixels()..];
+        let under = taps(window, input, y, x).into_iter().flatten();
+        let under: Vec<f64> = under.map(|pixel| plane[pixel].into()).collect();
+        match reduction {
+            Reduction::Max => under.into_iter().fold(f64::NEG_INFINITY, f64::max),
+            Reduction::Average { count_padding } => {
+                let count = if count_padding { window.taps() } else { under.len().max(1) };
+                under.iter().sum::<f64>() / count as f64
+            }
+        }
+    };
+    coordinates(output).map(element).collect()
+}
+
+proptest! {
+    #![proptest_config(config())]
+
+    #[test]
+    fn matches_the_reference(
+        (window, input, output) in geometry(),
+        channels in 1..40_usize,
+        average in any::<Option<bool>>(),
+    ) {
+        let (input, output) = (Image { channels, ..input }, Image { channels, ..output });
+        let reduction =
+            average.map_or(Reduction::Max, |count_padding| Reduction::Average { count_padding });
+        let layer = Pooling { input, output, window, reduction };
+        let values = noise(1, input.len(Layout::Plain));
+        for isa in instruction_sets() {
+            let mut found = vec![f32::NAN; output.len(Layout::Blocked)];
+            layer.run(isa, &blocked(input, &values), &mut found);
+            assert_close(isa, &plain(output, &found), &reference(&layer, &values));
+        }
+    }
+}

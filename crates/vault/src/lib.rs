@@ -1,1 +1,28 @@
+//! The sealed container and its keys. `docs/formats.md` specifies the bytes.
+//!
+//! ```text
+//! ┌────────┬──────────────────────┬───────────────────────┬───────────────────────┬───
+//! │ header │ index: chunk, chunk… │ section 0: chunk, …   │ section 1: chunk, …   │ …
+//! └────────┴──────────────────────┴───────────────────────┴───────────────────────┴───
+//!            each chunk is ciphertext, then a tag, and decrypts on its own
+//! ```
+//!
+//! The index holds the length of each section and a description whose meaning the caller gives.
 
+mod atomic;
+mod cipher;
+mod error;
+mod header;
+mod key;
+mod reader;
+mod text;
+mod writer;
+
+pub use atomic::{Access, AtomicFile};
+pub use cipher::Cipher;
+pub use error::{Damage, Error};
+pub use header::{Digest, Kind};
+pub use key::{Key, KeyFile, random};
+pub use reader::{Reader, digest, is_sealed};
+pub use text::{open_regular, read_text};
+pub use writer::Writer;

@@ -1,0 +1,105 @@
+//! Secret keys, their derivation and their files.
+
+use std::io::{self, Write};
+use std::path::Path;
+
+use ring::hkdf;
+use ring::rand::{SecureRandom, SystemRandom};
+use zeroize::Zeroizing;
+
+use crate::{Access, AtomicFile, Error, read_text};
+
+/// 256 secret bits. It is wiped when dropped and has no `Debug` output.
+#[derive(Clone)]
+pub struct Key(Zeroizing<[u8; 32]>);
+
+/// The kinds of file that hold a key: one line of a versioned label and 64 hex digits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum KeyFile {
+    Sealing,
+    Identity,
+}
+
+/// Bytes from the operating system's generator.
+pub fn random<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
+    SystemRandom::new().fill(&mut bytes).expect("the operating system provides randomness");
+    bytes
+}
+
+impl Key {
+    pub fn generate() -> Self {
+        Self::from_bytes(random())
+    }
+
+    pub fn from_bytes(bytes: [u8; 32]) -> Self {
+        Self(Zeroizing::new(bytes))
+    }
+
+    pub fn expose(&self) -> &[u8; 32] {
+        &self.0
+    }
+
+    /// HKDF-SHA-256 with `label` as the info. Each purpose has a label of its own.
+    pub fn derive(&self, label: &'static str, salt: &[u8]) -> Self {
+        let mut derived = Self::from_bytes([0; 32]);
+        hkdf::Salt::new(hkdf::HKDF_SHA256, salt)
+            .extract(self.expose())
+            .expand(&[label.as_bytes()], hkdf::HKDF_SHA256)
+            .and_then(|output| output.fill(&mut *derived.0))
+            .expect("one hash is a valid length for HKDF");
+        derived
+    }
+}
+
+impl KeyFile {
+    pub(crate) const ALL: [Self; 2] = [Self::Sealing, Self::Identity];
+
+    /// What every version of this kind of file starts with.
+    pub(crate) fn prefix(self) -> &'static str {
+        match self {
+            Self::Sealing => "cloister-key-v",
+            Self::Identity => "cloister-identity-v",
+        }
+    }
+
+    pub fn load(self, path: &Path) -> Result<Key, Error> {
+        let name = match self {
+            Self::Sealing => "a key file made by `cloister seal`",
+            Self::Identity => "an identity file made by `cloister init`",
+        };
+        let text = Zeroizing::new(read_text(path, 4096, name)?);
+        let malformed = || Error::unsuitable(path, format!("is not {name}"));
+        let (version, digits) = (text.trim().strip_prefix(self.prefix()))
+            .and_then(|rest| rest.split_once(':'))
+            .ok_or_else(malformed)?;
+        match version.parse().map_err(|_| malformed())? {
+            1 => {}
+            found => return Err(Error::TooNew { path: path.into(), what: "key format", found }),
+        }
+        let mut key = Key::from_bytes([0; 32]);
+        hex::decode_to_slice(digits, &mut *key.0).map_err(|_| malformed())?;
+        Ok(key)
+    }
+
+    /// Loads the key at `path`, or makes one there. Also tells whether it is new.
+    pub fn load_or_create(self, path: &Path) -> Result<(Key, bool), Error> {
+        match self.load(path) {
+            Err(error) if error.is_not_found() => {}
+            loaded => return Ok((loaded?, false)),
+        }
+        let key = Key::generate();
+        let mut digits = Zeroizing::new([0; 64]);
+        hex::encode_to_slice(key.expose(), &mut *digits).expect("two digits for each byte");
+        let mut file = AtomicFile::create_new(path, Access::Owner)?;
+        let line = [self.prefix().as_bytes(), b"1:", &*digits, b"\n"];
+        line.iter().try_for_each(|part| file.write_all(part)).map_err(Error::io("write", path))?;
+        match file.commit() {
+            // Another process was faster. Its key may already be in use, so it wins.
+            Err(Error::Io { source, .. }) if source.kind() == io::ErrorKind::AlreadyExists => {
+                Ok((self.load(path)?, false))
+            }
+            committed => committed.map(|()| (key, true)),
+        }
+    }
+}

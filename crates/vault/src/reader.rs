@@ -1,0 +1,257 @@
+//! Random access to a sealed file. Bytes are copied in, authenticated, and only then used.
+
+use std::fs::File;
+use std::io::{self, IoSliceMut, Read};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use ring::digest::{Context, SHA256};
+use zeroize::Zeroizing;
+
+use crate::cipher::{ChunkCipher, TAG_LEN, Tag};
+use crate::header::{Extent, HEADER_LEN, Header, field, resembles};
+use crate::{Damage, Digest, Error, Key, Kind, open_regular};
+
+pub struct Reader {
+    source: Source,
+    cipher: ChunkCipher,
+    sections: Vec<Extent>,
+    digest: Digest,
+}
+
+/// The digest of the sealed file at `path`. Only [`Reader::digest`] is safe to act on, since the
+/// file can change before it is opened again.
+pub fn digest(path: &Path) -> Result<Digest, Error> {
+    Source::open(path)?.read_index(|_, _, _| Ok(()))
+}
+
+/// Whether `path` looks like a sealed file, whole or damaged.
+pub fn is_sealed(path: &Path) -> Result<bool, Error> {
+    Ok(resembles(&read_start(&open_regular(path)?, path)?))
+}
+
+impl Reader {
+    /// Also returns the description that the file was created with.
+    pub fn open(path: &Path, key: &Key, kind: Kind) -> Result<(Self, Zeroizing<Vec<u8>>), Error> {
+        let source = Source::open(path)?;
+        let header = &source.header;
+        if header.kind != kind {
+            return Err(Error::WrongKind { path: path.into(), expected: kind, found: header.kind });
+        }
+        if header.key_check != Header::key_check(key, &header.salt) {
+            return Err(Error::WrongKey { path: path.into() });
+        }
+        let cipher = ChunkCipher::new(header.cipher, key, &header.salt, header.encode());
+        let mut index = Zeroizing::new(Vec::with_capacity(header.index_len as usize));
+        let digest = source.read_index(|place, chunk, tag| {
+            source.authenticate(&cipher, place, chunk, tag)?;
+            index.extend_from_slice(chunk);
+            Ok(())
+        })?;
+        let sections = sections(header, &index).ok_or_else(|| Damage::Index.at(path))?;
+        index.drain(..8 + 8 * sections.len());
+        Ok((Self { source, cipher, sections, digest }, index))
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.source.path
+    }
+
+    pub fn digest(&self) -> Digest {
+        self.digest
+    }
+
+    pub fn chunk_len(&self) -> usize {
+        self.source.header.chunk_len
+    }
+
+    pub fn section_lens(&self) -> impl ExactSizeIterator<Item = u64> {
+        self.sections.iter().map(|section| section.len)
+    }
+
+    /// Decrypts whole chunks of `section` into `out`, without allocating.
+    ///
+    /// `start` is a multiple of [`chunk_len`](Self::chunk_len), and `out` ends at such a
+    /// multiple or at the end of the section.
+    pub fn read(&self, section: usize, start: u64, out: &mut [u8]) -> Result<(), Error> {
+        let (extent, chunk_len) = (self.sections[section], self.chunk_len());
+        let end = start + out.len() as u64;
+        assert!(start.is_multiple_of(chunk_len as u64) && end <= extent.len);
+        assert!(end.is_multiple_of(chunk_len as u64) || end == extent.len);
+        for (chunk, nth) in out.chunks_mut(chunk_len).zip(start / chunk_len as u64..) {
+            let place = self.source.place(extent, nth);
+            let tag = self.source.copy_in(place, chunk)?;
+            self.source.authenticate(&self.cipher, place, chunk, tag)?;
+        }
+        Ok(())
+    }
+
+    /// Passes each chunk of `section` to `consume`. `buffer` holds at least one chunk.
+    pub fn stream<E: From<Error>>(
+        &self,
+        section: usize,
+        buffer: &mut [u8],
+        consume: impl FnMut(&[u8]) -> Result<(), E>,
+    ) -> Result<(), E> {
+        self.stream_extent(self.sections[section], buffer, consume)
+    }
+
+    fn stream_extent<E: From<Error>>(
+        &self,
+        extent: Extent,
+        buffer: &mut [u8],
+        mut consume: impl FnMut(&[u8]) -> Result<(), E>,
+    ) -> Result<(), E> {
+        self.source.each_chunk(extent, buffer, |place, chunk, tag| {
+            self.source.authenticate(&self.cipher, place, chunk, tag)?;
+            consume(chunk)
+        })
+    }
+
+    /// Checks every byte of the file as it is now. `buffer` holds at least one chunk.
+    pub fn verify(&self, buffer: &mut [u8]) -> Result<(), Error> {
+        let Source { header, path, .. } = &self.source;
+        self.source.check_len()?;
+        let mut start = [0; HEADER_LEN];
+        self.source.read_exact(0, &mut [IoSliceMut::new(&mut start)])?;
+        if start != self.source.header_bytes {
+            return Err(Damage::Header.at(path));
+        }
+        let mut extents =
+            [Extent::index(header.index_len)].into_iter().chain(self.sections.iter().copied());
+        extents.try_for_each(|extent| self.stream_extent(extent, buffer, |_| Ok(())))
+    }
+
+    /// A value that changes when the file is written to, if the host is honest about it.
+    pub fn modification(&self) -> Result<[i64; 3], Error> {
+        let found = self.source.file.metadata().map_err(Error::io("read", self.path()))?;
+        Ok([found.ctime(), found.ctime_nsec(), found.size() as i64])
+    }
+}
+
+/// The sections that `index` lists, if they fill the file exactly.
+fn sections(header: &Header, index: &[u8]) -> Option<Vec<Extent>> {
+    let (count, lens) = index.as_chunks().0.split_first()?;
+    let lens = lens.get(..usize::try_from(u64::from_le_bytes(*count)).ok()?)?;
+    let mut extent = Extent::index(header.index_len);
+    let mut sections = Vec::with_capacity(lens.len());
+    for &len in lens {
+        extent = extent.next(u64::from_le_bytes(len), header.chunk_len)?;
+        sections.push(extent);
+    }
+    let end = extent.next(0, header.chunk_len)?;
+    (end.offset == header.file_len && end.first_chunk == header.chunks).then_some(sections)
+}
+
+fn read_start(file: &File, path: &Path) -> Result<Vec<u8>, Error> {
+    let mut start = Vec::with_capacity(HEADER_LEN);
+    file.take(HEADER_LEN as u64).read_to_end(&mut start).map_err(Error::io("read", path))?;
+    Ok(start)
+}
+
+/// A file whose header has been parsed, though nothing of it is authenticated.
+struct Source {
+    file: File,
+    path: PathBuf,
+    header: Header,
+    header_bytes: [u8; HEADER_LEN],
+}
+
+#[derive(Clone, Copy)]
+struct Place {
+    number: u64,
+    offset: u64,
+}
+
+impl Source {
+    fn open(path: &Path) -> Result<Self, Error> {
+        let file = open_regular(path)?;
+        let start = read_start(&file, path)?;
+        let header = Header::decode(&start, path)?;
+        let source = Self { file, path: path.to_owned(), header, header_bytes: field(&start, 0) };
+        source.check_len()?;
+        Ok(source)
+    }
+
+    fn check_len(&self) -> Result<(), Error> {
+        let expected = self.header.file_len;
+        match self.file.metadata().map_err(Error::io("read", &self.path))?.len() {
+            found if found < expected => Err(Damage::Truncated { expected, found }.at(&self.path)),
+            found if found > expected => Err(Damage::Extended(found - expected).at(&self.path)),
+            _ => Ok(()),
+        }
+    }
+
+    /// Hashes the very bytes that `visit` gets.
+    fn read_index(
+        &self,
+        mut visit: impl FnMut(Place, &mut [u8], Tag) -> Result<(), Error>,
+    ) -> Result<Digest, Error> {
+        let mut hash = Context::new(&SHA256);
+        hash.update(&self.header_bytes);
+        let mut buffer = Zeroizing::new(vec![0; self.header.chunk_len]);
+        self.each_chunk(Extent::index(self.header.index_len), &mut buffer, |place, chunk, tag| {
+            hash.update(chunk);
+            hash.update(&tag);
+            visit(place, chunk, tag)
+        })?;
+        Ok(Digest(field(hash.finish().as_ref(), 0)))
+    }
+
+    fn each_chunk<E: From<Error>>(
+        &self,
+        extent: Extent,
+        buffer: &mut [u8],
+        mut visit: impl FnMut(Place, &mut [u8], Tag) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let chunk_len = self.header.chunk_len as u64;
+        for nth in 0..extent.len.div_ceil(chunk_len) {
+            let chunk = &mut buffer[..chunk_len.min(extent.len - nth * chunk_len) as usize];
+            let place = self.place(extent, nth);
+            let tag = self.copy_in(place, chunk)?;
+            visit(place, chunk, tag)?;
+        }
+        Ok(())
+    }
+
+    fn place(&self, extent: Extent, nth: u64) -> Place {
+        let offset = extent.offset + nth * (self.header.chunk_len + TAG_LEN) as u64;
+        Place { number: extent.first_chunk + nth, offset }
+    }
+
+    fn copy_in(&self, place: Place, chunk: &mut [u8]) -> Result<Tag, Error> {
+        let mut tag = [0; TAG_LEN];
+        self.read_exact(place.offset, &mut [IoSliceMut::new(chunk), IoSliceMut::new(&mut tag)])?;
+        Ok(tag)
+    }
+
+    fn read_exact(&self, mut offset: u64, mut parts: &mut [IoSliceMut]) -> Result<(), Error> {
+        while !parts.is_empty() {
+            match rustix::io::preadv(&self.file, parts, offset).map_err(io::Error::from) {
+                Ok(0) => {
+                    self.check_len()?;
+                    let expected = self.header.file_len;
+                    return Err(Damage::Truncated { expected, found: offset }.at(&self.path));
+                }
+                Ok(count) => {
+                    IoSliceMut::advance_slices(&mut parts, count);
+                    offset += count as u64;
+                }
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(error) => return Err(Error::io("read", &self.path)(error)),
+            }
+        }
+        Ok(())
+    }
+
+    fn authenticate(
+        &self,
+        cipher: &ChunkCipher,
+        Place { number, offset }: Place,
+        chunk: &mut [u8],
+        tag: Tag,
+    ) -> Result<(), Error> {
+        let genuine = cipher.open(number, chunk, tag);
+        if genuine { Ok(()) } else { Err(Damage::Chunk { number, offset }.at(&self.path)) }
+    }
+}

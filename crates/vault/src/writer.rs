@@ -1,0 +1,98 @@
+//! Sealing as a stream, one chunk in memory at a time.
+
+use std::io::Write;
+use std::path::Path;
+
+use zeroize::Zeroizing;
+
+use crate::cipher::{ChunkCipher, TAG_LEN};
+use crate::header::{Extent, Header, MAX_INDEX_LEN};
+use crate::{Access, AtomicFile, Cipher, Error, Key, Kind, random};
+
+/// Small enough to be used from the L2 cache right after it is decrypted.
+const CHUNK_LEN: usize = 64 << 10;
+
+/// Takes the sections' bytes in order. Nothing appears at the path before [`Writer::finish`].
+pub struct Writer {
+    file: AtomicFile,
+    cipher: ChunkCipher,
+    chunk: Zeroizing<Vec<u8>>,
+    number: u64,
+    /// The bytes still missing from each unfinished section, last section first.
+    missing: Vec<u64>,
+}
+
+impl Writer {
+    pub fn create(
+        path: &Path,
+        key: &Key,
+        (kind, cipher): (Kind, Cipher),
+        description: &[u8],
+        sections: &[u64],
+    ) -> Result<Self, Error> {
+        let too_large = || Error::unsuitable(path, "would exceed the limits of a sealed file");
+        let index_len = (8 + 8 * sections.len() + description.len()) as u64;
+        let end = (sections.iter().chain(&[0]))
+            .try_fold(Extent::index(index_len), |extent, &len| extent.next(len, CHUNK_LEN))
+            .filter(|_| index_len <= MAX_INDEX_LEN)
+            .ok_or_else(too_large)?;
+        let salt = random();
+        let header = Header {
+            cipher,
+            kind,
+            chunk_len: CHUNK_LEN,
+            index_len,
+            chunks: end.first_chunk,
+            file_len: end.offset,
+            salt,
+            key_check: Header::key_check(key, &salt),
+        }
+        .encode();
+
+        let mut file = AtomicFile::create(path, Access::Usual)?;
+        file.write_all(&header).map_err(Error::io("write", path))?;
+        let lens = sections.iter().rev().chain([&index_len]);
+        let mut writer = Self {
+            file,
+            cipher: ChunkCipher::new(cipher, key, &salt, header),
+            chunk: Zeroizing::new(Vec::with_capacity(CHUNK_LEN + TAG_LEN)),
+            number: 0,
+            missing: lens.copied().filter(|&len| len > 0).collect(),
+        };
+        for number in [sections.len() as u64].iter().chain(sections) {
+            writer.write(&number.to_le_bytes())?;
+        }
+        writer.write(description)?;
+        Ok(writer)
+    }
+
+    pub fn write(&mut self, mut bytes: &[u8]) -> Result<(), Error> {
+        while !bytes.is_empty() {
+            let missing = self.missing.last_mut().expect("no more bytes than were announced");
+            let room = (*missing).min((CHUNK_LEN - self.chunk.len()) as u64) as usize;
+            let (now, later) = bytes.split_at(room.min(bytes.len()));
+            self.chunk.extend_from_slice(now);
+            *missing -= now.len() as u64;
+            bytes = later;
+            let section_ends = self.missing.pop_if(|missing| *missing == 0).is_some();
+            if section_ends || self.chunk.len() == CHUNK_LEN {
+                self.seal_chunk()?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn finish(self) -> Result<(), Error> {
+        assert!(self.missing.is_empty(), "all the bytes that were announced are written");
+        self.file.commit()
+    }
+
+    fn seal_chunk(&mut self) -> Result<(), Error> {
+        let tag = self.cipher.seal(self.number, &mut self.chunk);
+        self.chunk.extend_from_slice(&tag);
+        let written = self.file.write_all(&self.chunk);
+        self.chunk.clear();
+        self.number += 1;
+        written.map_err(Error::io("write", self.file.path()))
+    }
+}

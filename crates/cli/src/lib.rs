@@ -1,1 +1,84 @@
+//! The `cloister` command. It is a library too, so that the Python package can carry it.
 
+mod arguments;
+mod commands;
+mod console;
+mod roles;
+
+use std::ffi::OsString;
+
+use clap::{Parser, Subcommand};
+use commands::{deploy, dev, infer, init, keys, plan, run, seal, serve, unseal, verify};
+use console::Console;
+
+/// Machine learning on machines that nobody trusts.
+#[derive(Parser)]
+#[command(name = "cloister", bin_name = "cloister", version, after_help = EXIT_CODES)]
+struct Cli {
+    /// Print the result as JSON
+    #[arg(long, global = true)]
+    json: bool,
+    #[command(subcommand)]
+    command: Command,
+}
+
+const EXIT_CODES: &str = "Exit codes: 0 done, 1 the environment failed, 2 bad usage or input, \
+                          3 integrity or attestation failed, 4 does not fit the budget.";
+
+#[derive(Subcommand)]
+enum Command {
+    /// Try everything on this machine: seal, deploy, serve and call, all simulated
+    Dev(dev::Args),
+    /// Encrypt a model into a sealed file
+    Seal(seal::Args),
+    /// Decrypt a sealed model to ONNX
+    Unseal(unseal::Args),
+    /// Show whether a model fits a memory budget, and the least that it needs
+    Plan(plan::Args),
+    /// Run a sealed model here, with its key
+    Run(run::Args),
+    /// Make an owner's identity and a trust file
+    Init(init::Args),
+    /// Attest the key service and hand it a service's keys and policy
+    Deploy(deploy::Args),
+    /// Run the key service
+    Keys(keys::Args),
+    /// Run a model server
+    Serve(serve::Args),
+    /// Check a server against the trust file
+    Verify(verify::Args),
+    /// Attest a server and call one of its models
+    Infer(infer::Args),
+}
+
+/// Runs the command line `arguments`, the program's name first, and returns its exit code.
+pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
+    let cli = match Cli::try_parse_from(arguments) {
+        Ok(cli) => cli,
+        Err(error) => {
+            let _ = error.print();
+            return error.exit_code() as u8;
+        }
+    };
+    let console = Console { json: cli.json };
+    let done = match cli.command {
+        Command::Dev(args) => args.run(console),
+        Command::Seal(args) => args.run(console),
+        Command::Unseal(args) => args.run(console),
+        Command::Plan(args) => args.run(console),
+        Command::Run(args) => args.run(console),
+        Command::Init(args) => args.run(console),
+        Command::Deploy(args) => args.run(console),
+        Command::Keys(args) => args.run(console),
+        Command::Serve(args) => args.run(console),
+        Command::Verify(args) => args.run(console),
+        Command::Infer(args) => args.run(console),
+    };
+    done.map_or_else(
+        |error| {
+            console::note(format_args!("error: {error}"));
+            error.kind.exit_code()
+        },
+        |()| 0,
+    )
+}

@@ -1,1 +1,32 @@
+//! Operators, tensors, shapes and validation. No I/O.
+//!
+//! A [`Model`] is what a sealed file describes: nodes with their ONNX meaning. Given the shapes of
+//! its inputs, [`Model::resolve`] checks every node and rewrites it into a [`Graph`] of a few
+//! primitive [`Op`]s whose shapes are all known. Arithmetic on shapes is folded on the way.
+//!
+//! A model may be hostile. A `Graph` is consistent by construction, and is all that the engine
+//! sees.
 
+mod builder;
+mod dtype;
+mod error;
+mod evaluate;
+mod graph;
+mod inputs;
+mod model;
+mod operators;
+mod preprocess;
+mod resolve;
+mod shape;
+mod tensor;
+
+pub use dtype::{DType, Scalar};
+pub use error::{Error, Fault};
+pub use evaluate::{Binary, Unary};
+pub use graph::{Graph, Op, Reduce, Slide, Source, Value, ValueId};
+pub use inputs::Sample;
+pub use model::{Attribute, Constant, Data, Dim, Layout, Model, Node, PANEL, Port};
+pub use operators::{OPSETS, operator_table};
+pub use preprocess::{Filter, Preprocess, Resize};
+pub use shape::{MAX_ELEMENTS, MAX_RANK, broadcast_strides, checked_len, strides};
+pub use tensor::{Tensor, View};

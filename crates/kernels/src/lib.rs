@@ -17,7 +17,7 @@ mod window;
 
 pub use activation::{Activation, activate};
 pub use image::{Image, Layout, to_blocked, to_plain};
-pub use product::{Convolution, Epilogue, Panels, Residual};
+pub use product::{Convolution, Epilogue, Matrix, Panels, Residual};
 pub use simd::Isa;
 pub use softmax::Softmax;
 pub use strided::{Arithmetic, MAX_AXES, Walk};

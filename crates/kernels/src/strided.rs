@@ -59,7 +59,7 @@ impl Walk {
         Self { axes, source: source.0, output: output.0 }
     }
 
-    pub fn copy(&self, source: &[f32], output: &mut [f32]) {
+    pub fn copy<T: Copy>(&self, source: &[T], output: &mut [T]) {
         self.each(source, output, |_, source| source);
     }
 
@@ -75,7 +75,7 @@ impl Walk {
     }
 
     #[inline(always)]
-    fn each(&self, source: &[f32], output: &mut [f32], f: impl Fn(f32, f32) -> f32) {
+    fn each<T: Copy>(&self, source: &[T], output: &mut [T], f: impl Fn(T, T) -> T) {
         let [inner, rows, outer @ ..] = &self.axes;
         for slab in 0..outer.iter().map(|leg| leg.steps).product::<usize>() {
             let (mut rest, mut from, mut to) = (slab, self.source as isize, self.output as isize);

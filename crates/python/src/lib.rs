@@ -1,1 +1,45 @@
+//! `cloister._native`. The package in `python/cloister` gives it its public face and its types.
+//!
+//! Whatever may take long runs without the GIL.
 
+mod arrays;
+mod errors;
+mod model;
+mod service;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use cloister_client::local::{Destination, Import};
+use errors::Failure;
+use pyo3::prelude::*;
+
+#[pyfunction]
+fn seal(
+    py: Python,
+    model: PathBuf,
+    destination: (Option<PathBuf>, Option<PathBuf>, String),
+    extras: (Option<PathBuf>, Option<PathBuf>),
+    bounds: Vec<(String, usize)>,
+) -> Result<PathBuf, Failure> {
+    let ((output, key, cipher), (labels, preprocess)) = (destination, extras);
+    let to = Destination { output, key, cipher: cipher.parse().map_err(Failure::input)? };
+    let import = Import { labels, preprocess, bounds };
+    Ok(py.detach(|| import.seal(&model, &to, |_, _| {}))?.path)
+}
+
+#[pyfunction]
+#[pyo3(name = "main")]
+fn command_line(py: Python, arguments: Vec<OsString>) -> u8 {
+    py.detach(|| cloister_cli::main(arguments))
+}
+
+#[pymodule]
+fn _native(module: &Bound<PyModule>) -> PyResult<()> {
+    module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
+    module.add("SIMULATION_WARNING", cloister_client::SIMULATION_WARNING)?;
+    module.add_function(wrap_pyfunction!(seal, module)?)?;
+    module.add_function(wrap_pyfunction!(command_line, module)?)?;
+    module.add_class::<model::Model>()?;
+    module.add_class::<service::Service>()
+}

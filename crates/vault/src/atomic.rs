@@ -2,13 +2,18 @@
 
 use std::fs::{self, File};
 use std::io::{self, Seek, SeekFrom, Write};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use tempfile::NamedTempFile;
+use rustix::fs::{AtFlags, CWD};
+use tempfile::TempPath;
 use zeroize::Zeroizing;
 
 use crate::{Error, KeyFile, read_text};
+
+/// Where a file without a name can be found, to give it one.
+const OPEN_FILES: &str = "/proc/self/fd";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
@@ -18,9 +23,11 @@ pub enum Access {
     Usual,
 }
 
-/// Writes go to a temporary file beside the destination, which dropping removes.
+/// Writes go to a temporary file beside the destination, which dropping removes. Where the system
+/// allows, that file has no name, so that not even a killed process leaves it behind.
 pub struct AtomicFile {
-    temporary: NamedTempFile,
+    file: File,
+    name: Option<TempPath>,
     destination: PathBuf,
     replace: bool,
 }
@@ -45,13 +52,17 @@ impl AtomicFile {
     /// The commit fails if `path` exists by then.
     pub(crate) fn create_new(path: &Path, access: Access) -> Result<Self, Error> {
         let mode = if access == Access::Owner { 0o600 } else { 0o666 };
-        let open = |name: &Path| {
-            File::options().read(true).write(true).create_new(true).mode(mode).open(name)
+        let (file, name) = match unnamed(folder(path), mode) {
+            Some(file) => (file, None),
+            None => {
+                let open = |name: &Path| {
+                    File::options().write(true).create_new(true).mode(mode).open(name)
+                };
+                let (file, name) = beside(path, open).map_err(Error::io("write", path))?;
+                (file, Some(name))
+            }
         };
-        let temporary = (tempfile::Builder::new().prefix(".cloister-").suffix(".tmp"))
-            .make_in(folder(path), open)
-            .map_err(Error::io("write", path))?;
-        Ok(Self { temporary, destination: path.to_owned(), replace: false })
+        Ok(Self { file, name, destination: path.to_owned(), replace: false })
     }
 
     pub fn save(path: &Path, access: Access, bytes: &[u8]) -> Result<(), Error> {
@@ -65,13 +76,19 @@ impl AtomicFile {
     }
 
     pub fn commit(self) -> Result<(), Error> {
-        let Self { temporary, destination, replace } = self;
+        let Self { file, name, destination, replace } = self;
         let commit = || {
-            temporary.as_file().sync_all()?;
+            file.sync_all()?;
+            let link = |name: &Path| {
+                let own = format!("{OPEN_FILES}/{}", file.as_raw_fd());
+                Ok(rustix::fs::linkat(CWD, own, CWD, name, AtFlags::SYMLINK_FOLLOW)?)
+            };
+            let name =
+                name.map_or_else(|| beside(&destination, link).map(|((), name)| name), Ok)?;
             if replace {
-                temporary.persist(&destination)?;
+                name.persist(&destination)?;
             } else {
-                temporary.persist_noclobber(&destination)?;
+                name.persist_noclobber(&destination)?;
             }
             File::open(folder(&destination))?.sync_all()
         };
@@ -81,7 +98,7 @@ impl AtomicFile {
 
 impl Write for AtomicFile {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.temporary.as_file_mut().write(bytes)
+        self.file.write(bytes)
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -91,8 +108,27 @@ impl Write for AtomicFile {
 
 impl Seek for AtomicFile {
     fn seek(&mut self, position: SeekFrom) -> io::Result<u64> {
-        self.temporary.as_file_mut().seek(position)
+        self.file.seek(position)
     }
+}
+
+#[cfg(target_os = "linux")]
+fn unnamed(folder: &Path, mode: u32) -> Option<File> {
+    let flags = rustix::fs::OFlags::TMPFILE.bits() as i32;
+    let file = File::options().write(true).custom_flags(flags).mode(mode).open(folder);
+    file.ok().filter(|_| Path::new(OPEN_FILES).is_dir())
+}
+
+#[cfg(not(target_os = "linux"))]
+fn unnamed(_: &Path, _: u32) -> Option<File> {
+    None
+}
+
+/// Calls `make` with an unused name beside `path`.
+fn beside<T>(path: &Path, make: impl FnMut(&Path) -> io::Result<T>) -> io::Result<(T, TempPath)> {
+    let made =
+        tempfile::Builder::new().prefix(".cloister-").suffix(".tmp").make_in(folder(path), make);
+    Ok(made?.into_parts())
 }
 
 fn folder(path: &Path) -> &Path {

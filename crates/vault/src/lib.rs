@@ -25,4 +25,4 @@ pub use header::{Digest, Kind};
 pub use key::{Key, KeyFile, random};
 pub use reader::{Reader, digest, is_sealed};
 pub use text::{open_regular, read_text};
-pub use writer::Writer;
+pub use writer::{CHUNK_LEN, Writer};

@@ -9,8 +9,8 @@ use crate::cipher::{ChunkCipher, TAG_LEN};
 use crate::header::{Extent, Header, MAX_INDEX_LEN};
 use crate::{Access, AtomicFile, Cipher, Error, Key, Kind, random};
 
-/// Small enough to be used from the L2 cache right after it is decrypted.
-const CHUNK_LEN: usize = 64 << 10;
+/// The chunks of a new file: small enough to be used from the L2 cache once decrypted.
+pub const CHUNK_LEN: usize = 64 << 10;
 
 /// Takes the sections' bytes in order. Nothing appears at the path before [`Writer::finish`].
 pub struct Writer {

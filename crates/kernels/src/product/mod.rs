@@ -5,9 +5,12 @@
 
 mod bands;
 mod offsets;
+mod pack;
 mod tile;
 
 use std::ops::Range;
+
+pub use pack::Matrix;
 
 use crate::window::Depthwise;
 use crate::{Activation, Image, Isa, LANES, Layout, Window};

@@ -1,0 +1,63 @@
+# Each target sets up what it needs, under CLOISTER_CACHE and never in the checkout.
+CLOISTER_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/cloister
+CARGO_TARGET_DIR ?= $(CLOISTER_CACHE)/target
+PYTHON ?= python3
+MEMORY ?= 32MiB
+
+export CLOISTER_CACHE CARGO_TARGET_DIR
+export CLOISTER_BIN := $(CARGO_TARGET_DIR)/release/cloister
+export ORT_DISABLE_TELEMETRY := 1
+export HF_HUB_DISABLE_TELEMETRY := 1
+
+# Paths reach the shell as variables, so any character in them stays text.
+export MODEL INPUT LABELS PREPROCESS MEMORY
+VENV := "$$CLOISTER_CACHE/venv/bin"
+
+.PHONY: run test test-slow lint bench binary package
+.NOTPARALLEL:
+
+## Seals a model, serves it attested on loopback, and calls it. MODEL, INPUT, LABELS, PREPROCESS
+## and MEMORY choose yours; with MODEL alone, it keeps serving.
+run: binary $(if $(MODEL),,needs-demo)
+	@if [ -z "$$MODEL" ]; then \
+	    demo="$$CLOISTER_CACHE/models"; \
+	    $(VENV)/python examples/resnet.py "$$demo" || exit; \
+	    MODEL="$$demo/resnet50.onnx"; \
+	    : "$${INPUT:=$$demo/cat.png}" "$${LABELS:=$$demo/labels.json}"; \
+	    : "$${PREPROCESS:=$$demo/resnet50-preprocess.json}"; \
+	fi; \
+	home() { case "$$1" in "~/"*) printf %s "$$HOME/$${1#"~/"}" ;; *) printf %s "$$1" ;; esac; }; \
+	exec "$$CLOISTER_BIN" dev --memory "$$MEMORY" $${INPUT:+--input="$$(home "$$INPUT")"} \
+	    $${LABELS:+--labels="$$(home "$$LABELS")"} \
+	    $${PREPROCESS:+--preprocess="$$(home "$$PREPROCESS")"} -- "$$(home "$$MODEL")"
+
+test: binary package
+	cargo test --locked --workspace --exclude cloister-python
+	$(VENV)/pytest -m "not slow"
+
+test-slow: binary package needs-slow
+	$(VENV)/pytest -m slow
+
+lint: needs-test
+	cargo fmt --all --check
+	PYO3_PYTHON=$(VENV)/python cargo clippy --locked --workspace --all-targets -- -D warnings
+	$(VENV)/ruff format --check
+	$(VENV)/ruff check
+	$(VENV)/mypy
+
+bench: binary package
+	$(VENV)/python bench/resnet50.py $(BENCH)
+
+binary:
+	cargo build --locked --release -p cloister-cli
+
+package: needs-test
+	PATH=$(VENV):"$$PATH" $(VENV)/pip install --quiet --no-build-isolation --no-deps --force-reinstall .
+
+# The copy of the lists in the environment says what it was last filled from.
+needs-%:
+	@test -x $(VENV)/pip || $(PYTHON) -m venv "$$CLOISTER_CACHE/venv"
+	@cat requirements/*.txt | cmp -s - $(VENV)/../$*.installed || { \
+	    echo "installing requirements/$*.txt" >&2; \
+	    $(VENV)/pip install --quiet -r requirements/$*.txt && \
+	    cat requirements/*.txt > $(VENV)/../$*.installed; }

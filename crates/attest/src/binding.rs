@@ -1,0 +1,43 @@
+//! What evidence is tied to, so that it is worthless anywhere else.
+
+use ring::digest::{SHA512, digest};
+
+/// Chosen by the verifier, and used once.
+pub type Nonce = [u8; 32];
+
+/// The bytes that every TEE lets an enclave put into its evidence.
+pub type ReportData = [u8; 64];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    KeyService,
+    ModelServer,
+}
+
+pub struct Binding<'a> {
+    pub role: Role,
+    /// The prover's own public key, or a certificate that has it.
+    pub key: &'a [u8],
+    pub nonce: &'a Nonce,
+}
+
+/// The one encoding of all that is signed or hashed: each part after its length, the label first.
+pub fn transcript(label: &str, parts: &[&[u8]]) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    for part in [label.as_bytes()].iter().chain(parts) {
+        bytes.extend((part.len() as u64).to_le_bytes());
+        bytes.extend(*part);
+    }
+    bytes
+}
+
+impl Binding<'_> {
+    pub fn report_data(&self) -> ReportData {
+        let role = match self.role {
+            Role::KeyService => "key-service",
+            Role::ModelServer => "model-server",
+        };
+        let bytes = transcript("cloister/evidence/v1", &[role.as_bytes(), self.key, self.nonce]);
+        digest(&SHA512, &bytes).as_ref().try_into().expect("SHA-512 has 64 bytes")
+    }
+}

@@ -1,0 +1,86 @@
+//! Options that several commands share.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use cloister_client::local::Import;
+use cloister_client::{Error, Service, Trust};
+use cloister_engine::{Bytes, Runner, isa_from_env};
+use cloister_keys::https::Endpoint;
+
+#[derive(Args)]
+pub struct Budget {
+    /// The memory for weights, activations, scratch and inputs, such as 32MiB
+    #[arg(long, value_name = "SIZE", default_value_t = Bytes::DEFAULT_BUDGET)]
+    pub memory: Bytes,
+}
+
+#[derive(Args)]
+pub struct Importing {
+    /// The greatest length of a dynamic dimension
+    #[arg(long = "dim", value_name = "NAME=MAX", value_parser = bound)]
+    bounds: Vec<(String, usize)>,
+    /// The classes' names: one on each line, a JSON list, or Hugging Face's config.json
+    #[arg(long, value_name = "FILE")]
+    labels: Option<PathBuf>,
+    /// How to prepare a photo: Hugging Face's preprocessor_config.json or timm's config.json
+    #[arg(long, value_name = "FILE")]
+    preprocess: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct KeyFile {
+    /// The key [default: the sealed file's path, ending in .key]
+    #[arg(long, value_name = "FILE")]
+    pub key: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct Trusting {
+    /// The trust file
+    #[arg(long, value_name = "FILE", default_value = "trust.toml")]
+    pub trust: PathBuf,
+    /// The owner's identity [default: owner.identity beside the trust file]
+    #[arg(long, value_name = "FILE")]
+    pub identity: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct Calling {
+    /// The server, as https://host:port
+    pub url: Endpoint,
+    #[command(flatten)]
+    pub trusting: Trusting,
+    /// Accept only this one of the trust file's services
+    #[arg(long, value_name = "NAME")]
+    pub service: Option<String>,
+}
+
+fn bound(text: &str) -> Result<(String, usize), String> {
+    let parts =
+        text.rsplit_once('=').and_then(|(name, most)| Some((name.into(), most.parse().ok()?)));
+    parts
+        .filter(|(_, most)| *most > 0)
+        .ok_or_else(|| "write a name and a length, as in batch=8".into())
+}
+
+impl Budget {
+    pub fn runner(&self) -> Result<Runner, Error> {
+        Ok(Runner::new(self.memory, isa_from_env().map_err(Error::input)?))
+    }
+}
+
+impl From<Importing> for Import {
+    fn from(Importing { bounds, labels, preprocess }: Importing) -> Self {
+        Self { labels, preprocess, bounds }
+    }
+}
+
+impl Calling {
+    pub async fn connect(&self, trust: Trust) -> Result<Service, Error> {
+        let (identity, only) = (self.trusting.identity.as_deref(), self.service.as_deref());
+        let service = Service::connect(&self.url, trust, identity, only).await?;
+        crate::console::warn_if_simulated(service.verdict().is_simulated());
+        Ok(service)
+    }
+}

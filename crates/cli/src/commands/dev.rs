@@ -1,0 +1,150 @@
+//! Every role in one process, speaking the real protocol over loopback.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use cloister_attest::Policy;
+use cloister_client::local::{self, Destination, Import};
+use cloister_client::owner::{self, Offer};
+use cloister_client::{Error, Kind, Service, Trust};
+use cloister_keys::https::to_pem;
+use cloister_keys::{KeyService, Owner};
+use cloister_serve::Server;
+use cloister_vault::{Access, AtomicFile, Error as VaultError, KeyFile};
+use serde_json::json;
+
+use super::request::Request;
+use crate::arguments::{Budget, Importing};
+use crate::console::{self, Console};
+use crate::roles;
+
+const HEADING: &str = "Written by `cloister dev`, which replaces it at each start.";
+const ANY_PORT: &str = "127.0.0.1:0";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Models that `seal` takes, or sealed ones with their keys beside them
+    #[arg(required = true, value_name = "MODEL")]
+    models: Vec<PathBuf>,
+    #[command(flatten)]
+    request: Request,
+    /// The model that --input is for, if there are several
+    #[arg(long, value_name = "NAME")]
+    model: Option<String>,
+    #[command(flatten)]
+    budget: Budget,
+    /// Keep the sealed files, keys and state here [default: a temporary folder]
+    #[arg(long, value_name = "DIR")]
+    dir: Option<PathBuf>,
+    /// The server's port on 127.0.0.1 [default: a free one]
+    #[arg(long, default_value_t = 0, hide_default_value = true)]
+    port: u16,
+    #[command(flatten)]
+    importing: Importing,
+}
+
+impl Args {
+    pub fn run(self, console: Console) -> Result<(), Error> {
+        roles::block_on(async {
+            // Caught from the start, so that a temporary folder never outlives the command.
+            let stopped = roles::stopped()?;
+            let answers = !self.request.inputs.is_empty();
+            tokio::select! {
+                done = self.start(console) => done,
+                () = stopped => if answers { Err(Error::new(Kind::System, "interrupted")) } else { Ok(()) },
+            }
+        })
+    }
+
+    async fn start(self, console: Console) -> Result<(), Error> {
+        let (enclave, runner) = (roles::enclave("simulated")?, self.budget.runner()?);
+        self.models.iter().try_for_each(|model| self.request.protect(model))?;
+        let (folder, _temporary) = folder(self.dir.as_deref())?;
+        let key_service = KeyService::open(enclave.clone(), &folder.join("store"))?;
+        let files = seal_all(&self.models, &self.importing.into(), &folder)?;
+
+        let (listener, keys) = roles::listen(ANY_PORT).await?;
+        tokio::spawn(key_service.serve(listener));
+        let trust = Trust {
+            path: folder.join("trust.toml"),
+            keys: keys.parse().map_err(Error::input)?,
+            policy: Policy { simulated: true, measurements: vec![enclave.measurement()] },
+            services: Vec::new(),
+        };
+        trust.save(HEADING)?;
+        let owner = Owner::new(KeyFile::Identity.load_or_create(&trust.identity_path())?.0);
+        let offer = Offer { name: "dev", models: &files, public: true, ..Offer::default() };
+        let deployed = owner::deploy(&trust, &owner, offer).await?;
+        console::note(format_args!("attested the key service at {keys} and deployed to it"));
+
+        let grant =
+            cloister_keys::join(&trust.keys, &deployed.deployment.service, &*enclave).await?;
+        let server = Server::open(grant, &files, runner)?;
+        let (listener, url) = roles::listen(&format!("127.0.0.1:{}", self.port)).await?;
+        console::note(format_args!(
+            "a server proved its measurement, got the keys, and has {}",
+            self.budget.memory
+        ));
+        let certificate = folder.join("certificate.pem");
+        AtomicFile::save(&certificate, Access::Usual, to_pem(&deployed.certificate).as_bytes())?;
+
+        if self.request.inputs.is_empty() {
+            let (certificate, trust) =
+                (certificate.to_string_lossy(), trust.path.to_string_lossy());
+            let json = json!({"url": url, "grpc": null, "certificate": certificate, "trust": trust, "metrics": null});
+            console.result(&json, || {
+                format!("serving at {url} with trust file {trust} and certificate {certificate}")
+            })?;
+            return Err(server.serve(listener).await.into());
+        }
+        tokio::spawn(server.serve(listener));
+        let endpoint = url.parse().map_err(Error::input)?;
+        let mut service =
+            Service::connect(&endpoint, Trust::load(&trust.path)?, None, None).await?;
+        console::note(format_args!("attested {url}; sending the input over TLS"));
+        self.request.send(&mut service, self.model.as_deref(), console).await
+    }
+}
+
+/// The folder to work in, and what removes it if it is a temporary one.
+fn folder(named: Option<&Path>) -> Result<(PathBuf, Option<tempfile::TempDir>), Error> {
+    let Some(named) = named else {
+        let made = tempfile::TempDir::with_prefix("cloister-dev-");
+        let made = made.map_err(VaultError::io("create a folder in", &std::env::temp_dir()))?;
+        return Ok((made.path().to_owned(), Some(made)));
+    };
+    let trust = named.join("trust.toml");
+    if fs::read(&trust).is_ok_and(|text| !text.starts_with(format!("# {HEADING}").as_bytes())) {
+        let trust = trust.display();
+        return Err(Error::input(format!(
+            "{trust} is not from `cloister dev`; choose another --dir"
+        )));
+    }
+    let made = fs::create_dir_all(named).and_then(|()| named.canonicalize());
+    Ok((made.map_err(VaultError::io("create", named))?, None))
+}
+
+fn seal_all(models: &[PathBuf], import: &Import, folder: &Path) -> Result<Vec<PathBuf>, Error> {
+    let folder = folder.join("models");
+    fs::create_dir_all(&folder).map_err(VaultError::io("create", &folder))?;
+    let seal = |model: &PathBuf| {
+        if cloister_vault::is_sealed(model)? {
+            if !import.is_empty() {
+                console::warn(format_args!(
+                    "{} is sealed already, and stays as it is",
+                    model.display()
+                ));
+            }
+            return Ok(model.clone());
+        }
+        let name = local::model_name(model);
+        let to = Destination {
+            output: Some(folder.join(format!("{name}.sealed"))),
+            ..Destination::default()
+        };
+        let sealed = super::seal::with_progress(import, model, &to)?;
+        console::note(format_args!("sealed {name}: {} of weights", sealed.weights));
+        Ok(sealed.path)
+    };
+    models.iter().map(seal).collect()
+}

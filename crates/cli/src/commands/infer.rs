@@ -1,0 +1,28 @@
+use cloister_client::{Error, Trust};
+
+use super::request::Request;
+use crate::arguments::Calling;
+use crate::console::Console;
+use crate::roles;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    calling: Calling,
+    /// The model to call, if the service has several
+    #[arg(long, value_name = "NAME")]
+    model: Option<String>,
+    #[command(flatten)]
+    request: Request,
+}
+
+impl Args {
+    pub fn run(self, console: Console) -> Result<(), Error> {
+        let trust = Trust::load(&self.calling.trusting.trust)?;
+        self.request.protect(&trust.path)?;
+        roles::block_on(async {
+            let mut service = self.calling.connect(trust).await?;
+            self.request.send(&mut service, self.model.as_deref(), console).await
+        })
+    }
+}

@@ -1,0 +1,72 @@
+use cloister_attest::{Measurement, Platform, Policy, simulated};
+use cloister_client::{Error, Trust};
+use cloister_keys::Owner;
+use cloister_keys::https::Endpoint;
+use cloister_vault::KeyFile;
+use serde_json::json;
+
+use crate::arguments::Trusting;
+use crate::console::{self, Console};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The key service, as https://host:port
+    #[arg(long, value_name = "URL")]
+    keys: Endpoint,
+    /// Code to trust. Take it from a release or your own build, never from the server
+    #[arg(
+        long = "measurement",
+        value_name = "PLATFORM:HEX",
+        required_unless_present = "simulated"
+    )]
+    measurements: Vec<Measurement>,
+    /// Accept the simulated platform, which protects nothing
+    #[arg(long)]
+    simulated: bool,
+    /// Replace the settings of an existing trust file. Its services and the identity are kept
+    #[arg(long)]
+    force: bool,
+    #[command(flatten)]
+    trusting: Trusting,
+}
+
+impl Args {
+    pub fn run(self, console: Console) -> Result<(), Error> {
+        let Self { keys, mut measurements, simulated, force, trusting } = self;
+        if simulated && measurements.iter().all(|listed| listed.platform() != Platform::Simulated) {
+            measurements.push(simulated::default_measurement());
+        }
+        let old = Trust::load(&trusting.trust).ok();
+        let services = old.as_ref().map(|old| old.services.clone()).unwrap_or_default();
+        let trust = Trust {
+            path: trusting.trust,
+            keys,
+            policy: Policy { simulated, measurements },
+            services,
+        };
+        let is_unchanged = old.as_ref() == Some(&trust);
+        if trust.path.exists() && !is_unchanged && !force {
+            let path = trust.path.display();
+            return Err(Error::input(format!(
+                "{path} exists with other settings; edit it, or add --force"
+            )));
+        }
+
+        let identity = trusting.identity.unwrap_or_else(|| trust.identity_path());
+        let (secret, is_new) = KeyFile::Identity.load_or_create(&identity)?;
+        if !is_unchanged {
+            trust.save("Whom to trust. This file holds no secret: give a copy to each client.")?;
+        }
+        console::warn_if_simulated(simulated);
+        let (identity, path) = (identity.to_string_lossy(), trust.path.to_string_lossy());
+        if is_new {
+            console::note(format_args!(
+                "made the identity {identity}: keep it secret, and back it up"
+            ));
+        }
+        let owner = Owner::new(secret).public_key();
+        console.result(&json!({"trust": path, "identity": identity, "owner": owner}), || {
+            path.to_string()
+        })
+    }
+}

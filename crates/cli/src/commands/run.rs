@@ -1,0 +1,37 @@
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use cloister_client::{Error, local};
+
+use super::request::Request;
+use crate::arguments::{Budget, KeyFile};
+use crate::console::Console;
+
+#[derive(clap::Args)]
+pub struct Args {
+    sealed: PathBuf,
+    #[command(flatten)]
+    request: Request,
+    #[command(flatten)]
+    budget: Budget,
+    /// The most threads to compute on; this release uses one
+    #[arg(long = "threads", value_name = "N", default_value = "1")]
+    _threads: NonZeroUsize,
+    #[command(flatten)]
+    key: KeyFile,
+}
+
+impl Args {
+    pub fn run(self, console: Console) -> Result<(), Error> {
+        let mut runner = self.budget.runner()?;
+        self.request.protect(&self.sealed)?;
+        let model = local::open(&self.sealed, self.key.key.as_deref())?;
+        let description = model.description();
+        let loaded = self.request.load(&description.inputs, description.preprocess.as_ref())?;
+        let outputs = runner.run(&model, &loaded.tensors)?;
+        let names = description.outputs.iter().map(|port| &port.name[..]);
+        let outputs: Vec<_> = names.zip(outputs.iter()).collect();
+        let name = local::model_name(&self.sealed);
+        self.request.answer((&name, &description.labels), &loaded, &outputs, console)
+    }
+}

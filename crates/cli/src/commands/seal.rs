@@ -1,0 +1,59 @@
+use std::path::{Path, PathBuf};
+
+use cloister_client::Error;
+use cloister_client::local::{Destination, Import, Sealed};
+use cloister_vault::Cipher;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use serde_json::json;
+
+use crate::arguments::{Importing, KeyFile};
+use crate::console::{self, Console};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// An ONNX file
+    model: PathBuf,
+    /// Where to write [default: the model's path, ending in .sealed]
+    #[arg(long, short, value_name = "FILE")]
+    output: Option<PathBuf>,
+    #[command(flatten)]
+    key: KeyFile,
+    /// aegis-128l or aes-256-gcm
+    #[arg(long, default_value = Cipher::default().name())]
+    cipher: Cipher,
+    #[command(flatten)]
+    importing: Importing,
+}
+
+impl Args {
+    pub fn run(self, console: Console) -> Result<(), Error> {
+        let to = Destination { output: self.output, key: self.key.key, cipher: self.cipher };
+        let sealed = with_progress(&self.importing.into(), &self.model, &to)?;
+        let (path, key) = (sealed.path.to_string_lossy(), sealed.key_path.to_string_lossy());
+        if sealed.key_is_new {
+            console::note(format_args!("made the key {key}: keep it off the host, and back it up"));
+        }
+        let digest = cloister_vault::digest(&sealed.path)?.to_string();
+        let json =
+            json!({"sealed": path, "key": key, "digest": digest, "weight_bytes": sealed.weights.0});
+        console.result(&json, || path.to_string())
+    }
+}
+
+/// The bar shows only on a terminal.
+pub(super) fn with_progress(
+    import: &Import,
+    model: &Path,
+    to: &Destination,
+) -> Result<Sealed, Error> {
+    let style =
+        ProgressStyle::with_template("sealing {wide_bar} {bytes}/{total_bytes}, {eta} left");
+    let bar = ProgressBar::no_length().with_style(style.expect("the template is valid"));
+    let bar = bar.with_finish(ProgressFinish::AndClear);
+    import.seal(model, to, |done, total| {
+        bar.update(|state| {
+            state.set_len(total);
+            state.set_pos(done);
+        });
+    })
+}

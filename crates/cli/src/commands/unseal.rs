@@ -1,0 +1,27 @@
+use std::path::PathBuf;
+
+use cloister_client::{Error, local};
+use serde_json::json;
+
+use crate::arguments::KeyFile;
+use crate::console::Console;
+
+#[derive(clap::Args)]
+pub struct Args {
+    sealed: PathBuf,
+    /// Where to write the ONNX file
+    #[arg(long, short, value_name = "FILE")]
+    output: PathBuf,
+    #[command(flatten)]
+    key: KeyFile,
+}
+
+impl Args {
+    pub fn run(self, console: Console) -> Result<(), Error> {
+        let key = local::key_for(&self.sealed, self.key.key.as_deref())?;
+        local::check_distinct(&self.output, &self.sealed)?;
+        cloister_formats::unseal(&self.sealed, &key, &self.output)?;
+        let path = self.output.to_string_lossy();
+        console.result(&json!({"model": path}), || path.to_string())
+    }
+}

@@ -1,0 +1,51 @@
+//! Results go to standard output, and all else to standard error.
+
+use std::fmt::Display;
+use std::io::{self, BufWriter, Write};
+
+use cloister_client::{Error, Kind, SIMULATION_WARNING};
+use serde::Serialize;
+
+#[derive(Clone, Copy)]
+pub struct Console {
+    pub json: bool,
+}
+
+impl Console {
+    /// Prints one of the two forms of a result.
+    pub fn result(self, json: &impl Serialize, text: impl FnOnce() -> String) -> Result<(), Error> {
+        let mut out = BufWriter::new(io::stdout().lock());
+        let written = match self.json {
+            true => serde_json::to_writer(&mut out, json).map_err(io::Error::from),
+            false => out.write_all(printable(&text()).trim_end().as_bytes()),
+        };
+        match written.and_then(|()| writeln!(out)).and_then(|()| out.flush()) {
+            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+                Err(Error::new(Kind::System, format!("cannot print the result: {error}")))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+pub fn note(message: impl Display) {
+    let _ = writeln!(io::stderr(), "{}", printable(&message.to_string()));
+}
+
+pub fn warn(message: impl Display) {
+    note(format_args!("warning: {message}"));
+}
+
+pub fn warn_if_simulated(simulated: bool) {
+    if simulated {
+        warn(SIMULATION_WARNING);
+    }
+}
+
+/// Names and labels come from files and servers, and must not be able to steer a terminal.
+fn printable(text: &str) -> String {
+    let shown = |c: char| {
+        if c.is_control() && c != '\n' { c.escape_default().collect() } else { String::from(c) }
+    };
+    text.chars().map(shown).collect()
+}

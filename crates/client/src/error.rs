@@ -1,0 +1,120 @@
+//! Every failure, sorted by what its caller can do about it.
+
+use std::{fmt, io};
+
+#[derive(Debug)]
+pub struct Error {
+    pub kind: Kind,
+    message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// A disk or the memory failed.
+    System,
+    Network,
+    Input,
+    Attestation,
+    Integrity,
+    Budget,
+}
+
+impl Kind {
+    pub fn exit_code(self) -> u8 {
+        match self {
+            Self::System | Self::Network => 1,
+            Self::Input => 2,
+            Self::Attestation | Self::Integrity => 3,
+            Self::Budget => 4,
+        }
+    }
+
+    fn of_vault(error: &cloister_vault::Error) -> Self {
+        use io::ErrorKind::{InvalidFilename, IsADirectory, NotADirectory, NotFound};
+        match error {
+            _ if error.is_integrity() => Self::Integrity,
+            cloister_vault::Error::Io { source, .. } => match source.kind() {
+                NotFound | NotADirectory | IsADirectory | InvalidFilename => Self::Input,
+                _ => Self::System,
+            },
+            _ => Self::Input,
+        }
+    }
+
+    fn of_engine(error: &cloister_engine::Error) -> Self {
+        use cloister_engine::Error;
+        match error {
+            Error::Vault(error) => Self::of_vault(error),
+            Error::Graph(_) => Self::Input,
+            Error::Budget { .. } | Error::InputsOverBudget(_) => Self::Budget,
+            Error::Reserve(..) => Self::System,
+        }
+    }
+
+    fn of_formats(error: &cloister_formats::Error) -> Self {
+        match error {
+            cloister_formats::Error::Vault(error) => Self::of_vault(error),
+            _ => Self::Input,
+        }
+    }
+
+    fn of_keys(error: &cloister_keys::Error) -> Self {
+        use cloister_keys::Error;
+        match error {
+            Error::Network(_) => Self::Network,
+            Error::KeyServiceRefused(_) | Error::Untrusted(_) => Self::Attestation,
+            Error::UnknownService(_) | Error::Invalid(_) => Self::Input,
+            Error::Platform(_) => Self::System,
+            Error::Vault(error) => Self::of_vault(error),
+        }
+    }
+
+    fn of_serve(error: &cloister_serve::Error) -> Self {
+        use cloister_serve::Error;
+        match error {
+            Error::Keys(error) => Self::of_keys(error),
+            Error::Vault(error) => Self::of_vault(error),
+            Error::Missing(_) | Error::Unrunnable(_) => Self::Input,
+            Error::NotDeployed { .. } => Self::Integrity,
+            Error::Budget { .. } => Self::Budget,
+            Error::Memory(error) => Self::of_engine(error),
+        }
+    }
+}
+
+impl Error {
+    pub fn new(kind: Kind, message: impl ToString) -> Self {
+        Self { kind, message: message.to_string() }
+    }
+
+    pub fn input(message: impl ToString) -> Self {
+        Self::new(Kind::Input, message)
+    }
+}
+
+macro_rules! sorted {
+    ($($source:ty => $kind:expr,)+) => {
+        $(impl From<$source> for Error {
+            fn from(error: $source) -> Self {
+                Self::new($kind(&error), error)
+            }
+        })+
+    };
+}
+
+sorted! {
+    cloister_vault::Error => Kind::of_vault,
+    cloister_graph::Error => |_| Kind::Input,
+    cloister_engine::Error => Kind::of_engine,
+    cloister_formats::Error => Kind::of_formats,
+    cloister_keys::Error => Kind::of_keys,
+    cloister_serve::Error => Kind::of_serve,
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {}

@@ -1,0 +1,118 @@
+//! Sealing and opening models on the owner's own machine.
+
+use std::path::{Path, PathBuf};
+
+use cloister_engine::{Bytes, Model, Outline};
+use cloister_formats::{Prepared, labels, preprocess};
+use cloister_vault::{Cipher, Key, KeyFile};
+
+use crate::Error;
+
+/// What may be said about a model besides its file.
+#[derive(Clone, Default)]
+pub struct Import {
+    pub labels: Option<PathBuf>,
+    pub preprocess: Option<PathBuf>,
+    /// The greatest length of named dimensions.
+    pub bounds: Vec<(String, usize)>,
+}
+
+#[derive(Clone, Default)]
+pub struct Destination {
+    pub output: Option<PathBuf>,
+    pub key: Option<PathBuf>,
+    pub cipher: Cipher,
+}
+
+pub struct Sealed {
+    pub path: PathBuf,
+    pub key_path: PathBuf,
+    pub key_is_new: bool,
+    pub weights: Bytes,
+}
+
+/// A model's name is its file's stem.
+pub fn model_name(path: &Path) -> String {
+    path.file_stem().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+fn key_path(sealed: &Path, named: Option<&Path>) -> PathBuf {
+    named.map_or_else(|| sealed.with_extension("key"), Path::to_owned)
+}
+
+/// The key at `named`, or else the one beside `sealed`.
+pub fn key_for(sealed: &Path, named: Option<&Path>) -> Result<Key, Error> {
+    // What is wrong with the file itself says more than that it has no key.
+    cloister_vault::digest(sealed)?;
+    let path = key_path(sealed, named);
+    KeyFile::Sealing.load(&path).map_err(|error| match error {
+        missing if missing.is_not_found() => Error::input(format!(
+            "there is no key {}; put the model's key there, or name it with --key",
+            path.display()
+        )),
+        other => other.into(),
+    })
+}
+
+pub fn open(sealed: &Path, key: Option<&Path>) -> Result<Model, Error> {
+    Ok(Model::open(sealed, &key_for(sealed, key)?)?)
+}
+
+/// Refuses to write a result over a file that it is made from.
+pub fn check_distinct(output: &Path, source: &Path) -> Result<(), Error> {
+    let real = |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
+    if real(output) == real(source) {
+        return Err(Error::input(format!(
+            "{} would be overwritten; name another output",
+            source.display()
+        )));
+    }
+    Ok(())
+}
+
+impl Import {
+    pub fn is_empty(&self) -> bool {
+        self.labels.is_none() && self.preprocess.is_none() && self.bounds.is_empty()
+    }
+
+    /// Reads and checks a model without its large weights.
+    pub fn prepare(&self, model: &Path) -> Result<Prepared, Error> {
+        let mut draft = cloister_formats::read_model(model)?;
+        if let Some(path) = &self.labels {
+            draft.model.labels = labels::read(path)?;
+        }
+        if let Some(path) = &self.preprocess {
+            draft.model.preprocess = Some(preprocess::read(path)?);
+        }
+        draft.model.bounds.extend(self.bounds.iter().cloned());
+        Ok(draft.prepare()?)
+    }
+
+    /// `progress` gets the bytes that are done, and how many there are.
+    pub fn seal(
+        &self,
+        model: &Path,
+        to: &Destination,
+        mut progress: impl FnMut(u64, u64),
+    ) -> Result<Sealed, Error> {
+        let path = to.output.clone().unwrap_or_else(|| model.with_extension("sealed"));
+        let key_path = key_path(&path, to.key.as_deref());
+        let prepared = self.prepare(model)?;
+        let sources = [model, &key_path].into_iter().chain(self.labels.as_deref());
+        sources
+            .chain(self.preprocess.as_deref())
+            .try_for_each(|source| check_distinct(&path, source))?;
+        // Whatever the engine would refuse is refused now, by the one who can still mend it.
+        let outline = Outline::new(prepared.model.clone())?;
+        outline.plan(&prepared.model.sample().shapes, Bytes(usize::MAX))?;
+        drop(outline);
+
+        let (key, key_is_new) = KeyFile::Sealing.load_or_create(&key_path)?;
+        let (total, mut done) = (prepared.weight_bytes()?, 0);
+        prepared.seal(&path, (&key, to.cipher), |bytes| {
+            done += bytes as u64;
+            progress(done, total);
+        })?;
+        Ok(Sealed { path, key_path, key_is_new, weights: Bytes(total as usize) })
+    }
+}

@@ -1,0 +1,20 @@
+use crate::Bytes;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Vault(#[from] cloister_vault::Error),
+    #[error(transparent)]
+    Graph(#[from] cloister_graph::Error),
+    #[error(
+        "the model does not fit a budget of {budget}: it needs at least {needed} ({} bytes), set \
+         by layer {layer:?}; raise the memory budget to {}",
+        needed.0,
+        needed.as_argument()
+    )]
+    Budget { budget: Bytes, needed: Bytes, layer: String },
+    #[error("the inputs alone take more than the memory budget of {0}; send less or raise it")]
+    InputsOverBudget(Bytes),
+    #[error("cannot reserve {0} of memory ({1}); lower the memory budget")]
+    Reserve(Bytes, std::io::Error),
+}

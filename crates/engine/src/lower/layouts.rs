@@ -1,0 +1,156 @@
+//! The slots that hold a value, and the steps that bring it into the layout that a kernel wants.
+//!
+//! Constants are loaded only when a step first asks for them, which keeps their lifetimes short.
+
+use cloister_graph::{DType, Layout as Stored, Op, Source, ValueId};
+use cloister_kernels::{Image, LANES, Layout, Walk};
+
+use super::{Lowered, Lowering, held};
+use crate::step::{Evaluate, Slot, SlotId, Task};
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Forms {
+    plain: Option<SlotId>,
+    blocked: Option<(SlotId, Image)>,
+}
+
+/// `shape` as a batch of images, if it has channels.
+pub(super) fn image(shape: &[usize]) -> Option<Image> {
+    let [batch, channels, ref rest @ ..] = *shape else { return None };
+    let (width, rows) = rest.split_last().map_or((1, rest), |(&width, rows)| (width, rows));
+    Some(Image { batch, channels, height: rows.iter().product(), width })
+}
+
+pub(super) fn blocked_bytes(image: Image) -> Lowered<usize> {
+    let len = image.len(Layout::Blocked);
+    if len >= u32::MAX as usize {
+        return Err(format!("{len} elements in blocks of {LANES} channels are over the limit"));
+    }
+    Ok(len * size_of::<f32>())
+}
+
+fn same_blocks(a: Image, b: Image) -> bool {
+    (a.batch, a.channels, a.pixels()) == (b.batch, b.channels, b.pixels())
+}
+
+fn layouts_coincide(image: Image) -> bool {
+    image.pixels() == 1 && image.channels.is_multiple_of(LANES)
+}
+
+impl Lowering<'_> {
+    fn forms(&mut self, id: ValueId) -> &mut Forms {
+        let root = self.root(id);
+        &mut self.forms[root.0]
+    }
+
+    /// Also right for a reshape that the lowering has not come to yet.
+    pub(super) fn root(&self, mut id: ValueId) -> ValueId {
+        while self.roots[id.0] == id && self.graph[id].op() == Some(&Op::Reshape) {
+            id = self.graph[id].operands()[0];
+        }
+        self.roots[id.0]
+    }
+
+    pub(super) fn set_plain(&mut self, id: ValueId, slot: SlotId) {
+        self.forms(id).plain = Some(slot);
+    }
+
+    pub(super) fn set_blocked(&mut self, id: ValueId, slot: SlotId, image: Image) {
+        if layouts_coincide(image) {
+            self.set_plain(id, slot);
+        } else {
+            self.forms(id).blocked = Some((slot, image));
+        }
+    }
+
+    /// Sets `id` in the same layout that [`any_layout`](Self::any_layout) found.
+    pub(super) fn set(&mut self, id: ValueId, slot: SlotId, image: Option<Image>) {
+        match image {
+            Some(image) => self.set_blocked(id, slot, image),
+            None => self.set_plain(id, slot),
+        }
+    }
+
+    /// The image that `id` is already blocked as.
+    pub(super) fn blocked_as(&self, id: ValueId) -> Option<Image> {
+        self.forms[self.root(id).0].blocked.map(|(_, image)| image)
+    }
+
+    pub(super) fn is_blocked_as(&self, id: ValueId, image: Image) -> bool {
+        self.blocked_as(id).is_some_and(|found| same_blocks(found, image))
+    }
+
+    /// A slot of a float value with no conversion: its image if blocked, and its elements.
+    pub(super) fn any_layout(&mut self, id: ValueId) -> (SlotId, Option<Image>, usize) {
+        match self.forms(id).blocked {
+            Some((slot, image)) => (slot, Some(image), image.len(Layout::Blocked)),
+            None => (self.plain(id), None, self.graph[id].len()),
+        }
+    }
+
+    pub(super) fn plain(&mut self, id: ValueId) -> SlotId {
+        let slot = match *self.forms(id) {
+            Forms { plain: Some(slot), .. } => return slot,
+            Forms { blocked: Some((slot, image)), .. } => {
+                self.step(Task::ToPlain(image), vec![Some(slot)], self.plain_bytes(id))
+            }
+            _ => self.leaf(self.root(id)),
+        };
+        self.set_plain(id, slot);
+        slot
+    }
+
+    pub(super) fn blocked(&mut self, id: ValueId, image: Image) -> Lowered<SlotId> {
+        let bytes = blocked_bytes(image)?;
+        if let Some((slot, _)) = self.forms(id).blocked.filter(|(_, i)| same_blocks(*i, image)) {
+            return Ok(slot);
+        }
+        let plain = self.plain(id);
+        if layouts_coincide(image) {
+            return Ok(plain);
+        }
+        let slot = self.step(Task::ToBlocked(image), vec![Some(plain)], bytes);
+        self.set_blocked(id, slot, image);
+        Ok(slot)
+    }
+
+    /// A slot in the pool that holds `id` plainly, in its declared type.
+    pub(super) fn output(&mut self, id: ValueId) -> SlotId {
+        let (plain, dtype) = (self.plain(id), self.graph[id].dtype);
+        let slot = self.converted(plain, self.graph[id].len(), held(dtype), dtype);
+        if let Slot::Pool(_) = self.program.slots[slot.0] {
+            return slot;
+        }
+        let bytes = self.plain_bytes(id);
+        let walk = Box::new(Walk::new(&[bytes], (0, &[1]), (0, &[1])));
+        self.step(Task::Copy { walk, element: 1 }, vec![Some(slot)], bytes)
+    }
+
+    pub(super) fn converted(&mut self, slot: SlotId, len: usize, from: DType, to: DType) -> SlotId {
+        if from == to {
+            return slot;
+        }
+        let cast =
+            Evaluate { op: Op::Cast, operands: vec![(from, vec![len])], result: (to, vec![len]) };
+        self.evaluated(cast, vec![Some(slot)])
+    }
+
+    pub(super) fn stored_panels(&self, id: ValueId) -> Option<usize> {
+        match self.graph[id].source {
+            Source::Stored { section, layout: Stored::Panels(_) } => Some(section),
+            _ => None,
+        }
+    }
+
+    fn leaf(&mut self, id: ValueId) -> SlotId {
+        let value = &self.graph[id];
+        let bytes = value.len() * value.dtype.size();
+        let slot = match value.source {
+            Source::Input(index) => self.slot(Slot::Input(index)),
+            Source::Literal(ref tensor) => self.step(Task::Literal(tensor.clone()), vec![], bytes),
+            Source::Stored { section, .. } => self.step(Task::Load { section }, vec![], bytes),
+            Source::Computed { .. } => unreachable!("operands are lowered before their users"),
+        };
+        self.converted(slot, value.len(), value.dtype, held(value.dtype))
+    }
+}

@@ -1,0 +1,145 @@
+//! From a graph's primitives to steps: fusion, layouts and the choice of kernels.
+//!
+//! Kernels compute in `f32`, and 16-bit floats are widened to it as they come in. What has no
+//! kernel is left to the graph's own evaluator.
+
+mod elementwise;
+mod layouts;
+mod movement;
+mod products;
+
+use cloister_graph::{DType, Graph, Op, Source, ValueId};
+use layouts::Forms;
+
+use crate::step::{Evaluate, Program, Signature, Slot, SlotId, Step, Task};
+
+/// What is wrong with the node being lowered.
+type Lowered<T = ()> = Result<T, String>;
+
+struct Lowering<'a> {
+    graph: &'a Graph,
+    users: Vec<Vec<Option<ValueId>>>,
+    /// The value whose slots each value shares: it is a reshape of it, or was fused into it.
+    roots: Vec<ValueId>,
+    forms: Vec<Forms>,
+    program: Program,
+    node: Option<usize>,
+}
+
+/// An error comes with the position of its node.
+pub(crate) fn lower(graph: &Graph) -> Result<Program, (Option<usize>, String)> {
+    let count = graph.values().len();
+    let mut lowering = Lowering {
+        graph,
+        users: graph.users(),
+        roots: (0..count).map(ValueId).collect(),
+        forms: vec![Forms::default(); count],
+        program: Program { slots: Vec::new(), steps: Vec::new(), outputs: Vec::new() },
+        node: None,
+    };
+    for (id, value) in graph.values().iter().enumerate() {
+        if value.op() == Some(&Op::Reshape) {
+            lowering.roots[id] = lowering.roots[value.operands()[0].0];
+        } else if let Source::Computed { op, node, .. } = &value.source
+            && !lowering.users[id].is_empty()
+            && lowering.roots[id].0 == id
+        {
+            lowering.node = Some(*node);
+            lowering.value(ValueId(id), op).map_err(|problem| (Some(*node), problem))?;
+        }
+    }
+    for &output in graph.outputs() {
+        let slot = lowering.output(output);
+        lowering.program.outputs.push((slot, (graph[output].dtype, graph[output].shape.clone())));
+    }
+    Ok(lowering.program)
+}
+
+/// The type in which values of `dtype` are held between steps.
+fn held(dtype: DType) -> DType {
+    if matches!(dtype, DType::Float16 | DType::Bfloat16) { DType::Float32 } else { dtype }
+}
+
+impl Lowering<'_> {
+    fn value(&mut self, id: ValueId, op: &Op) -> Lowered {
+        let operands = self.graph[id].operands();
+        let filled = operands.iter().all(|&x| !self.graph[x].is_empty());
+        let floats =
+            (operands.iter().chain([&id])).all(|&x| held(self.graph[x].dtype) == DType::Float32);
+        let has_kernel = match *op {
+            _ if !filled => false,
+            Op::View { start, strides } => self.view(id, start, &strides),
+            Op::Concat { axis } => self.concat(id, axis)?,
+            Op::Gather => self.lookup(id),
+            Op::Cast => self.cast(id),
+            _ if !floats => false,
+            Op::Convolve { window, groups, axis } => self.convolve(id, window, groups, axis)?,
+            Op::MatMul => self.matmul(id)?,
+            Op::Pool { window, average } => self.pool(id, window, average)?,
+            Op::Reduce(reduce) => self.global_pool(id, reduce)?,
+            Op::Unary(function) => self.activate(id, function)?,
+            Op::Binary(function) => self.combine(id, function)?,
+            Op::Softmax { logarithm } => self.softmax(id, logarithm),
+            _ => false,
+        };
+        if has_kernel { Ok(()) } else { self.evaluate(id, op) }
+    }
+
+    fn evaluate(&mut self, id: ValueId, op: &Op) -> Lowered {
+        let ids = self.graph[id].operands();
+        if ids.iter().any(|&x| self.stored_panels(x).is_some()) {
+            return Err(format!(
+                "packed weights of type {} are not supported",
+                self.graph[id].dtype
+            ));
+        }
+        let reads = ids.iter().map(|&x| Some(self.plain(x))).collect();
+        let operands = ids.iter().map(|&x| self.signature(x)).collect();
+        let slot = self
+            .evaluated(Evaluate { op: op.clone(), operands, result: self.signature(id) }, reads);
+        self.set_plain(id, slot);
+        Ok(())
+    }
+
+    fn evaluated(&mut self, task: Evaluate, reads: Vec<Option<SlotId>>) -> SlotId {
+        let bytes = task.result.1.iter().product::<usize>() * task.result.0.size();
+        self.step(Task::Evaluate(Box::new(task)), reads, bytes)
+    }
+
+    fn signature(&self, id: ValueId) -> Signature {
+        (held(self.graph[id].dtype), self.graph[id].shape.clone())
+    }
+
+    /// The bytes of `id` in the plain layout.
+    fn plain_bytes(&self, id: ValueId) -> usize {
+        self.graph[id].len() * held(self.graph[id].dtype).size()
+    }
+
+    fn slot(&mut self, slot: Slot) -> SlotId {
+        self.program.slots.push(slot);
+        SlotId(self.program.slots.len() - 1)
+    }
+
+    /// Adds a step that writes a new slot of `bytes`.
+    fn step(&mut self, task: Task, reads: Vec<Option<SlotId>>, bytes: usize) -> SlotId {
+        let write = self.slot(Slot::Pool(bytes));
+        self.step_into(write, task, reads);
+        write
+    }
+
+    fn step_into(&mut self, write: SlotId, task: Task, reads: Vec<Option<SlotId>>) {
+        self.program.steps.push(Step { task, node: self.node, reads, write });
+    }
+
+    /// The next value that is computed from `id`, past any reshapes, if nothing else needs `id`.
+    /// It comes with its operand that stands for `id`.
+    fn sole_user(&self, mut id: ValueId) -> Option<(ValueId, ValueId)> {
+        loop {
+            let [Some(user)] = self.users[id.0][..] else { return None };
+            if self.graph[user].op() != Some(&Op::Reshape) {
+                return Some((user, id));
+            }
+            id = user;
+        }
+    }
+}

@@ -1,0 +1,55 @@
+//! A sealed model that is open for running.
+
+use std::path::Path;
+use std::sync::Mutex;
+
+use cloister_vault::{Digest, Key, Kind, Reader};
+use zeroize::Zeroizing;
+
+use crate::{Error, Outline};
+
+pub struct Model {
+    pub(crate) reader: Reader,
+    outline: Outline,
+    /// The file's state when all of it was last found whole.
+    verified: Mutex<Option<[i64; 3]>>,
+}
+
+impl Model {
+    /// Authenticates the whole file, in the memory of one chunk.
+    pub fn open(path: &Path, key: &Key) -> Result<Self, Error> {
+        let (reader, description) = Reader::open(path, key, Kind::Model)?;
+        let sections: Vec<u64> = reader.section_lens().collect();
+        let description = cloister_graph::Model::decode(&description, &sections)?;
+        let outline = Outline::with_chunks(description, reader.chunk_len())?;
+        let model = Self { reader, outline, verified: Mutex::new(None) };
+        model.check_unchanged()?;
+        Ok(model)
+    }
+
+    pub fn outline(&self) -> &Outline {
+        &self.outline
+    }
+
+    pub fn description(&self) -> &cloister_graph::Model {
+        self.outline.description()
+    }
+
+    pub fn digest(&self) -> Digest {
+        self.reader.digest()
+    }
+
+    /// Authenticates the file again if it looks changed.
+    ///
+    /// No answer depends on this: every chunk is authenticated whenever it is read. But damage
+    /// to a resident weight would otherwise go unnoticed until the next start.
+    pub(crate) fn check_unchanged(&self) -> Result<(), Error> {
+        let now = Some(self.reader.modification()?);
+        let mut verified = self.verified.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
+        if *verified != now {
+            self.reader.verify(&mut Zeroizing::new(vec![0; self.reader.chunk_len()]))?;
+            *verified = now;
+        }
+        Ok(())
+    }
+}

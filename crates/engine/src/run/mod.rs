@@ -1,0 +1,155 @@
+//! Running plans in one pool.
+
+mod pool;
+mod products;
+mod steps;
+mod weights;
+
+use std::collections::VecDeque;
+
+use cloister_graph::{Tensor, View};
+use cloister_kernels::Isa;
+use cloister_vault::Digest;
+use pool::Pool;
+use weights::Store;
+
+use crate::{Bytes, Error, Model, Plan};
+
+/// Plans are small beside tensors, and live outside the budget. Older ones are dropped when all
+/// together have more steps than this, which is about 2 MiB.
+const CACHED_STEPS: usize = 4096;
+const CACHED_PLANS: usize = 64;
+
+/// Runs any models, one request at a time, within one budget.
+pub struct Runner {
+    budget: Bytes,
+    isa: Isa,
+    pool: Pool,
+    /// The most recently used first.
+    plans: VecDeque<(Digest, Plan)>,
+    /// Whose weights the pool starts with, and how many bytes of them.
+    resident: Option<(Digest, usize)>,
+}
+
+/// The results of a run, still in the pool.
+pub struct Outputs<'a> {
+    plan: &'a Plan,
+    working: &'a [u8],
+}
+
+/// The instruction set that `CLOISTER_ISA` names, or else the fastest.
+pub fn isa_from_env() -> Result<Isa, String> {
+    let Some(name) = std::env::var_os("CLOISTER_ISA").filter(|name| !name.is_empty()) else {
+        return Ok(Isa::best());
+    };
+    Isa::available().find(|isa| name.eq_ignore_ascii_case(isa.name())).ok_or_else(|| {
+        let names: Vec<&str> = Isa::available().map(Isa::name).collect();
+        format!("CLOISTER_ISA is {name:?}, but this CPU runs only {}", names.join(", "))
+    })
+}
+
+impl Runner {
+    pub fn new(budget: Bytes, isa: Isa) -> Self {
+        Self { budget, isa, pool: Pool::default(), plans: VecDeque::new(), resident: None }
+    }
+
+    pub fn budget(&self) -> Bytes {
+        self.budget
+    }
+
+    /// Plans for `shapes` and loads the resident weights, so that a run need not.
+    pub fn prepare(&mut self, model: &Model, shapes: &[Vec<usize>]) -> Result<&Plan, Error> {
+        self.select(model, shapes.iter().map(Vec::as_slice))?;
+        Ok(&self.plans[0].1)
+    }
+
+    /// Gives up as much of the pool as it takes to hold `inputs` beside it.
+    pub fn make_room(&mut self, inputs: Bytes) -> Result<(), Error> {
+        let room =
+            self.budget.0.checked_sub(inputs.0).ok_or(Error::InputsOverBudget(self.budget))?;
+        let kept = self.pool.shrink(room);
+        self.forget_beyond(kept);
+        Ok(())
+    }
+
+    /// `inputs` are in the model's order. Once a plan for their shapes exists, nothing is
+    /// allocated.
+    pub fn run(&mut self, model: &Model, inputs: &[Tensor]) -> Result<Outputs<'_>, Error> {
+        let description = model.description();
+        assert_eq!(inputs.len(), description.inputs.len());
+        for (index, input) in inputs.iter().enumerate() {
+            description.check_input(index, input.dtype(), input.shape())?;
+        }
+        model.check_unchanged()?;
+        self.select(model, inputs.iter().map(Tensor::shape))?;
+
+        let plan = &self.plans[0].1;
+        let (resident, working) = self.pool.bytes().split_at_mut(plan.resident_end);
+        let context = steps::Context { isa: self.isa, store: Store { model, resident }, inputs };
+        for (step, placement) in &plan.steps {
+            context.run(step, placement, working)?;
+        }
+        Ok(Outputs { plan, working })
+    }
+
+    /// Puts the plan for `shapes` first and makes the pool ready for it.
+    fn select<'a>(
+        &mut self,
+        model: &Model,
+        shapes: impl Iterator<Item = &'a [usize]> + Clone,
+    ) -> Result<(), Error> {
+        let digest = model.digest();
+        let cached = self.plans.iter().position(|(owner, plan)| {
+            *owner == digest && plan.shapes.iter().map(Vec::as_slice).eq(shapes.clone())
+        });
+        let entry = match cached.and_then(|position| self.plans.remove(position)) {
+            Some(entry) => entry,
+            None => {
+                let shapes: Vec<_> = shapes.map(<[usize]>::to_vec).collect();
+                (digest, model.outline().plan(&shapes, self.budget)?)
+            }
+        };
+        let (inputs, len, end) = (entry.1.inputs, entry.1.pool_len(), entry.1.resident_end);
+        self.plans.push_front(entry);
+        let mut steps = 0;
+        let kept = self.plans.iter().take(CACHED_PLANS).take_while(|(_, plan)| {
+            steps += plan.steps.len();
+            steps <= CACHED_STEPS
+        });
+        self.plans.truncate(kept.count().max(1));
+
+        // One model never finds what another left behind.
+        if self.resident.is_none_or(|(owner, _)| owner != digest) {
+            self.pool.shrink(0);
+            self.resident = Some((digest, 0));
+        }
+        self.make_room(inputs)?;
+        let spare = if model.description().is_dynamic() { len } else { 0 };
+        let kept = self.pool.extend(len, spare)?;
+        let loaded = self.forget_beyond(kept.min(end));
+        if loaded < end {
+            weights::load(model, &mut self.pool.bytes()[..end], loaded)?;
+            self.resident = Some((digest, end));
+        }
+        Ok(())
+    }
+
+    /// Returns the bytes of resident weights that remain.
+    fn forget_beyond(&mut self, end: usize) -> usize {
+        let Some((_, loaded)) = &mut self.resident else { return 0 };
+        *loaded = end.min(*loaded);
+        *loaded
+    }
+}
+
+impl<'a> Outputs<'a> {
+    /// In the model's order.
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = View<'a>> + use<'a> {
+        let working = self.working;
+        self.plan.outputs.iter().map(move |(range, (dtype, shape))| View {
+            dtype: *dtype,
+            shape,
+            bytes: &working[range.clone()],
+        })
+    }
+}

@@ -1,0 +1,141 @@
+//! One step: its buffers are lent out of the pool and handed to a kernel.
+
+use std::hint::select_unpredictable;
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use cloister_graph::{Fault, Tensor, View};
+use cloister_kernels::{Isa, activate, to_blocked, to_plain};
+
+use super::weights::{Store, Stream};
+use super::{pool, products};
+use crate::Error;
+use crate::plan::{Place, Placement};
+use crate::step::{Lookup, Step, Task};
+
+pub(super) struct Context<'a> {
+    pub isa: Isa,
+    pub store: Store<'a>,
+    pub inputs: &'a [Tensor],
+}
+
+impl Context<'_> {
+    pub fn run(&self, step: &Step, placement: &Placement, working: &mut [u8]) -> Result<(), Error> {
+        let Placement { reads, in_place, write, scratch, window, cut } = placement;
+        let ([out, scratch, window], rest) = pool::split(working, [write, scratch, window]);
+        let bytes = |position: usize| {
+            Some(match reads.get(position)?.as_ref()? {
+                Place::Input(index) => self.inputs[*index].bytes(),
+                Place::Pool(range) if range.is_empty() => &[],
+                Place::Pool(range) => rest.get(range),
+            })
+        };
+        let floats = |position| bytes(position).map(cast_slice::<u8, f32>);
+        let first = |len: usize| floats(0).map(|values| &values[..len]);
+        let given = "the lowering gives each task its reads";
+        let refuse = |fault: Fault| {
+            let (node, operator) = self.store.model.outline().names(step.node);
+            cloister_graph::Error::Node { node, operator, problem: fault.to_string() }
+        };
+
+        let isa = self.isa;
+        match &step.task {
+            _ if out.is_empty() => {}
+            Task::Literal(tensor) => out[..tensor.bytes().len()].copy_from_slice(tensor.bytes()),
+            Task::Load { section } => self.store.copy(*section, out)?,
+            Task::Lookup(lookup) => {
+                let (dtype, shape) = &lookup.indices;
+                let indices = View { dtype: *dtype, shape, bytes: bytes(0).expect(given) };
+                // Checked first: stopping halfway through the table would place the bad index.
+                indices
+                    .values()
+                    .try_for_each(|i| i.index(lookup.rows).map(drop))
+                    .map_err(refuse)?;
+                let table = self.store.stream(lookup.section, window);
+                look_up(lookup, indices, (table, cut.blocks), scratch, out)?;
+            }
+            Task::Product(product) => {
+                let operands = products::Operands {
+                    residual: floats(0),
+                    in_place: *in_place,
+                    input: floats(1).expect(given),
+                    bias: floats(2),
+                    weights: floats(3),
+                    scratch: floats_mut(scratch),
+                    output: floats_mut(out),
+                };
+                products::run(isa, product, *cut, operands, (self.store, window))?;
+            }
+            Task::Pool(layer) => layer.run(isa, floats(0).expect(given), floats_mut(out)),
+            &Task::Activate { activation, len } => {
+                activate(isa, activation, first(len), &mut floats_mut(out)[..len]);
+            }
+            &Task::Softmax { softmax, len } => {
+                softmax.run(isa, first(len), &mut floats_mut(out)[..len]);
+            }
+            &Task::Combine { ref walk, function, len } => {
+                let out = &mut floats_mut(out)[..len];
+                if let Some(main) = first(len) {
+                    out.copy_from_slice(main);
+                }
+                walk.combine(isa, function, floats(1).expect(given), out);
+            }
+            Task::Copy { walk, element } => {
+                let from = bytes(0).expect(given);
+                match element {
+                    1 => walk.copy(from, out),
+                    2 => walk.copy::<u16>(cast_slice(from), cast_slice_mut(out)),
+                    4 => walk.copy::<u32>(cast_slice(from), cast_slice_mut(out)),
+                    _ => walk.copy::<u64>(cast_slice(from), cast_slice_mut(out)),
+                }
+            }
+            &Task::ToBlocked(image) => to_blocked(image, floats(0).expect(given), floats_mut(out)),
+            &Task::ToPlain(image) => match floats(0) {
+                Some(blocked) => to_plain(image, blocked, floats_mut(out)),
+                // Rows only close up their unused lanes.
+                None => {
+                    let (len, padded) = (image.channels, image.blocks() * cloister_kernels::LANES);
+                    for row in 1..image.batch {
+                        floats_mut(out).copy_within(row * padded..row * padded + len, row * len);
+                    }
+                }
+            },
+            Task::Evaluate(task) => {
+                let operand = |position: usize| {
+                    let (dtype, shape) = task.operands.get(position)?;
+                    Some(View { dtype: *dtype, shape, bytes: bytes(position)? })
+                };
+                task.op.evaluate(&operand, (task.result.0, &task.result.1), out).map_err(refuse)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// An empty slice may have any address, which a cast would refuse.
+fn floats_mut(bytes: &mut [u8]) -> &mut [f32] {
+    if bytes.is_empty() { &mut [] } else { cast_slice_mut(bytes) }
+}
+
+/// Scans the whole table, because reading only the wanted rows would show the host the indices.
+/// Each part copies a row for every index, to `decoy` if it is not there, so that the time
+/// between reads does not show them either.
+fn look_up(
+    lookup: &Lookup,
+    indices: View,
+    (mut table, part_rows): (Stream, usize),
+    decoy: &mut [u8],
+    out: &mut [u8],
+) -> Result<(), Error> {
+    let Lookup { rows, row_bytes, .. } = *lookup;
+    let part_rows = if table.is_resident() { rows } else { part_rows };
+    for start in (0..rows).step_by(part_rows) {
+        let count = part_rows.min(rows - start);
+        let part = table.fetch(start * row_bytes..(start + count) * row_bytes)?;
+        for (index, wanted) in indices.values().zip(out.chunks_mut(row_bytes)) {
+            let row = index.index(rows).expect("the indices were checked").wrapping_sub(start);
+            let to = select_unpredictable(row < count, wanted, &mut decoy[..row_bytes]);
+            to.copy_from_slice(&part[row.min(count - 1) * row_bytes..][..row_bytes]);
+        }
+    }
+    Ok(())
+}

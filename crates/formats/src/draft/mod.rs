@@ -1,0 +1,174 @@
+//! A model between its reader and the sealed file.
+
+mod batch_norm;
+mod nodes;
+pub(crate) mod panels;
+mod weight;
+
+use std::collections::{HashMap, HashSet};
+use std::path::Path;
+
+use cloister_graph::{Constant, DType, Data, Dim, Layout, Model, Node, Port};
+use cloister_vault::{Cipher, Key, Kind, Writer};
+pub(crate) use weight::{Backing, Content, Weight};
+
+use crate::Error;
+
+/// Constants up to this size go into the description, where they can decide shapes.
+pub(crate) const INLINE_BYTES: usize = 512;
+
+pub struct Draft {
+    /// It has no constants yet, and its outputs' shapes are only what the source declares.
+    pub model: Model,
+    pub(crate) weights: HashMap<String, Weight>,
+}
+
+/// A checked model, and where to read each of its sections.
+pub struct Prepared {
+    pub model: Model,
+    sections: Vec<(Weight, Layout)>,
+}
+
+impl Draft {
+    /// Simplifies the graph, lays out its weights and checks every node.
+    pub fn prepare(mut self) -> Result<Prepared, Error> {
+        self.model.check_operators()?;
+        self.model.check_dimensions(self.model.bounds.keys())?;
+        nodes::sort(&mut self.model)?;
+        nodes::alias_weights(&mut self);
+        nodes::prune(&mut self.model);
+        batch_norm::fold(&mut self)?;
+        let mut prepared = self.place_weights()?;
+        prepared.describe_outputs()?;
+        prepared.check_labels()?;
+        Ok(prepared)
+    }
+
+    /// A name that nothing in the draft has yet.
+    pub(crate) fn fresh_name(&self, base: &str) -> String {
+        let names = (1..).map(|copy| format!("{base}#{copy}"));
+        let mut unused = names.filter(|name| !self.weights.contains_key(name));
+        unused.next().expect("there are endless names")
+    }
+
+    /// Makes a constant for each layout that a weight is used in, in the order of first use, so
+    /// that a run reads the file from front to back.
+    fn place_weights(mut self) -> Result<Prepared, Error> {
+        let mut nodes = std::mem::take(&mut self.model.nodes);
+        let mut sections = Vec::new();
+        let mut placed: HashMap<(String, Layout), String> = HashMap::new();
+        let mut named = HashSet::new();
+        let mut place = |draft: &mut Self, name: &str, wanted: &dyn Fn(&Weight) -> Layout| {
+            let Some(weight) = draft.weights.get(name).cloned() else { return Ok(name.to_owned()) };
+            let is_inline = weight.byte_len() <= INLINE_BYTES;
+            let key = (name.to_owned(), if is_inline { Layout::Plain } else { wanted(&weight) });
+            if let Some(name) = placed.get(&key) {
+                return Ok::<_, Error>(name.clone());
+            }
+            let name =
+                if named.insert(name.to_owned()) { name.into() } else { draft.fresh_name(name) };
+            draft.weights.insert(name.clone(), weight.clone());
+            let (dtype, shape) = (weight.dtype, weight.shape.clone());
+            let data = if is_inline {
+                Data::Inline(weight.tensor()?.bytes().to_vec())
+            } else {
+                sections.push((weight, key.1));
+                Data::Section { index: sections.len() - 1, layout: key.1 }
+            };
+            draft.model.constants.push(Constant { name: name.clone(), dtype, shape, data });
+            placed.insert(key, name.clone());
+            Ok(name)
+        };
+        for output in self.model.outputs.clone() {
+            place(&mut self, &output.name, &|_| Layout::Plain)?;
+        }
+        for node in &mut nodes {
+            for position in 0..node.inputs.len() {
+                let wanted = |weight: &Weight| layout(node, position, weight);
+                node.inputs[position] = place(&mut self, &node.inputs[position], &wanted)?;
+            }
+        }
+        Ok(Prepared { model: Model { nodes, ..self.model }, sections })
+    }
+}
+
+/// Weights that a kernel will stream are stored as panels.
+fn layout(node: &Node, position: usize, weight: &Weight) -> Layout {
+    let has_kernel = matches!(weight.dtype, DType::Float32 | DType::Float16 | DType::Bfloat16);
+    match (&node.operator[..], position, weight.shape.len()) {
+        _ if !has_kernel => Layout::Plain,
+        ("Conv", 1, 3 | 4) => Layout::Panels(0),
+        ("Gemm", 1, 2) => Layout::Panels(usize::from(node.int("transB").unwrap_or(0) == 0)),
+        ("MatMul", 1, 2) => Layout::Panels(1),
+        _ => Layout::Plain,
+    }
+}
+
+impl Prepared {
+    /// The bytes of all sections.
+    pub fn weight_bytes(&self) -> Result<u64, Error> {
+        Ok(self.model.section_lens()?.iter().sum())
+    }
+
+    /// Writes the sealed file. `progress` is told each time some bytes of weights are done.
+    pub fn seal(
+        &self,
+        path: &Path,
+        (key, cipher): (&Key, Cipher),
+        mut progress: impl FnMut(usize),
+    ) -> Result<(), Error> {
+        let (description, lens) = (self.model.encode()?, self.model.section_lens()?);
+        let mut writer = Writer::create(path, key, (Kind::Model, cipher), &description, &lens)?;
+        for (weight, layout) in &self.sections {
+            panels::write(weight, *layout, &mut |bytes| {
+                progress(bytes.len());
+                Ok(writer.write(bytes)?)
+            })?;
+        }
+        Ok(writer.finish()?)
+    }
+
+    /// Resolves the graph once, and replaces what the source says of its outputs with the truth.
+    fn describe_outputs(&mut self) -> Result<(), cloister_graph::Error> {
+        let sample = self.model.sample();
+        let graph = self.model.resolve(&sample.shapes).map_err(|error| {
+            let guesses = sample.guesses.iter().map(|(name, len)| format!("--dim {name}={len}"));
+            match guesses.collect::<Vec<_>>().join(" ") {
+                none if none.is_empty() => error,
+                guesses => cloister_graph::Error::Input(format!(
+                    "{error}\nThe model was checked as if with {guesses}; give lengths that suit it"
+                )),
+            }
+        })?;
+        let is_dynamic = self.model.is_dynamic();
+        for (port, &id) in self.model.outputs.iter_mut().zip(graph.outputs()) {
+            let found = &graph[id];
+            let dim = |(axis, &len): (usize, &usize)| match port
+                .shape
+                .get(axis)
+                .filter(|_| port.shape.len() == found.shape.len())
+            {
+                _ if !is_dynamic => Dim::Fixed(len),
+                Some(Dim::Fixed(declared)) if *declared == len => Dim::Fixed(len),
+                Some(Dim::Named(name)) => Dim::Named(name.clone()),
+                _ => Dim::Named(format!("{}_{axis}", port.name)),
+            };
+            let shape = found.shape.iter().enumerate().map(dim).collect();
+            *port = Port { name: port.name.clone(), dtype: found.dtype, shape };
+        }
+        Ok(())
+    }
+
+    /// Labels that are one too few or too many would silently name the wrong classes.
+    fn check_labels(&self) -> Result<(), cloister_graph::Error> {
+        let (count, outputs) = (self.model.labels.len(), &self.model.outputs);
+        let may_fit = |dim: &Dim| !matches!(dim, Dim::Fixed(len) if *len != count);
+        if count == 0 || outputs.iter().any(|port| port.shape.iter().skip(1).any(may_fit)) {
+            return Ok(());
+        }
+        Err(cloister_graph::Error::Input(format!(
+            "there are {count} labels, but output {:?} is {}; give one label for each class",
+            outputs[0].name, outputs[0]
+        )))
+    }
+}

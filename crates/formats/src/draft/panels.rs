@@ -1,0 +1,82 @@
+//! Weights to and from the layout that they are sealed in.
+
+use cloister_graph::{Constant, Layout, PANEL};
+
+use super::Weight;
+use crate::Error;
+
+/// About how much is read or written at once.
+const SLAB_BYTES: usize = 2 << 20;
+
+/// Passes the stored form of `weight` to `sink`, piece by piece.
+pub(super) fn write(
+    weight: &Weight,
+    layout: Layout,
+    sink: &mut dyn FnMut(&[u8]) -> Result<(), Error>,
+) -> Result<(), Error> {
+    let (read, size) = (weight.reader()?, weight.dtype.size());
+    let mut slab = Vec::new();
+    let Layout::Panels(axis) = layout else {
+        for start in (0..weight.byte_len()).step_by(SLAB_BYTES) {
+            slab.resize(SLAB_BYTES.min(weight.byte_len() - start), 0);
+            read(start, &mut slab)?;
+            sink(&slab)?;
+        }
+        return Ok(());
+    };
+
+    let (outputs, depth) = Layout::matrix(axis, &weight.shape).expect("the layout suits the shape");
+    // Columns take a read for each row, so a slab of them is made wide enough to be worth it.
+    let least = if axis == 0 { PANEL } else { 64 * PANEL };
+    let step = (SLAB_BYTES / (depth * size)).next_multiple_of(PANEL).max(least);
+    let mut piece = Vec::with_capacity(SLAB_BYTES / 8);
+    for first in (0..outputs).step_by(step) {
+        let count = step.min(outputs - first);
+        slab.resize(count * depth * size, 0);
+        if axis == 0 {
+            read(first * depth * size, &mut slab)?;
+        } else {
+            for (k, row) in slab.chunks_mut(count * size).enumerate() {
+                read((k * outputs + first) * size, row)?;
+            }
+        }
+        for (panel, k) in (0..count).step_by(PANEL).flat_map(|p| (0..depth).map(move |k| (p, k))) {
+            let end = piece.len() + PANEL * size;
+            for output in panel..count.min(panel + PANEL) {
+                let index = if axis == 0 { output * depth + k } else { k * count + output };
+                match size {
+                    4 => piece.extend_from_slice(&slab.as_chunks::<4>().0[index]),
+                    _ => piece.extend_from_slice(&slab[index * size..][..size]),
+                }
+            }
+            piece.resize(end, 0);
+            if end >= SLAB_BYTES / 8 {
+                sink(&piece)?;
+                piece.clear();
+            }
+        }
+    }
+    sink(&piece)
+}
+
+/// Puts `stored`, which starts at byte `start` of a section in `layout`, where it belongs in the
+/// plain bytes of `constant`.
+pub(crate) fn restore(
+    (constant, layout): (&Constant, Layout),
+    start: usize,
+    stored: &[u8],
+    plain: &mut [u8],
+) {
+    let Layout::Panels(axis) = layout else {
+        return plain[start..][..stored.len()].copy_from_slice(stored);
+    };
+    let (outputs, depth) = Layout::matrix(axis, &constant.shape).expect("a checked layout");
+    let size = constant.dtype.size();
+    for (row, number) in stored.chunks(PANEL * size).zip(start / (PANEL * size)..) {
+        let (first, k) = (number / depth * PANEL, number % depth);
+        for (element, output) in row.chunks(size).zip(first..outputs) {
+            let index = if axis == 0 { output * depth + k } else { k * outputs + output };
+            plain[index * size..][..size].copy_from_slice(element);
+        }
+    }
+}

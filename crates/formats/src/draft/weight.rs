@@ -1,0 +1,104 @@
+//! A constant whose bytes are read only when they are needed.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use cloister_graph::{DType, Tensor, checked_len};
+
+use crate::Error;
+
+#[derive(Clone)]
+pub(crate) struct Weight {
+    pub dtype: DType,
+    pub shape: Vec<usize>,
+    content: Content,
+    /// Multiplies each entry of the first axis. Only `float32` has one.
+    scale: Option<Arc<[f64]>>,
+}
+
+#[derive(Clone)]
+pub(crate) enum Content {
+    Memory(Bytes),
+    File { backing: Arc<Backing>, offset: u64, len: u64 },
+}
+
+/// A file of weights. It is opened for each read: a model may have more files than a process may
+/// hold open.
+pub(crate) struct Backing {
+    pub path: PathBuf,
+    pub len: u64,
+}
+
+impl Backing {
+    pub fn open(path: &Path) -> Result<(Arc<Self>, File), Error> {
+        let file = cloister_vault::open_regular(path)?;
+        let len = file.metadata().map_err(cloister_vault::Error::io("read", path))?.len();
+        Ok((Arc::new(Self { path: path.to_owned(), len }), file))
+    }
+}
+
+impl Weight {
+    pub fn new(dtype: DType, shape: Vec<usize>, content: Content) -> Result<Self, String> {
+        let expected = (checked_len(&shape)? * dtype.size()) as u64;
+        let found = match &content {
+            Content::Memory(bytes) => bytes.len() as u64,
+            Content::File { backing, offset, len } => backing.len.saturating_sub(*offset).min(*len),
+        };
+        if found != expected {
+            return Err(format!("{dtype} {shape:?} takes {expected} bytes, but it has {found}"));
+        }
+        Ok(Self { dtype, shape, content, scale: None })
+    }
+
+    pub fn scaled(self, mut scale: Vec<f64>) -> Self {
+        assert_eq!(self.dtype, DType::Float32);
+        let earlier = self.scale.iter().flat_map(|scale| scale.iter());
+        scale.iter_mut().zip(earlier).for_each(|(factor, earlier)| *factor *= earlier);
+        Self { scale: Some(scale.into()), ..self }
+    }
+
+    pub fn byte_len(&self) -> usize {
+        self.shape.iter().product::<usize>() * self.dtype.size()
+    }
+
+    pub fn tensor(&self) -> Result<Tensor, Error> {
+        let mut tensor = Tensor::zeros(self.dtype, self.shape.clone()).expect("a checked shape");
+        self.reader()?(0, tensor.bytes_mut())?;
+        Ok(tensor)
+    }
+
+    /// A function that fills a buffer from a byte offset.
+    pub fn reader(&self) -> Result<impl Fn(usize, &mut [u8]) -> Result<(), Error>, Error> {
+        let file = match &self.content {
+            Content::Memory(_) => None,
+            Content::File { backing, .. } => Some(Backing::open(&backing.path)?.1),
+        };
+        Ok(move |start: usize, out: &mut [u8]| {
+            match (&self.content, &file) {
+                (Content::File { backing, offset, .. }, Some(file)) => file
+                    .read_exact_at(out, offset + start as u64)
+                    .map_err(cloister_vault::Error::io("read", &backing.path))?,
+                (Content::Memory(bytes), _) => out.copy_from_slice(&bytes[start..][..out.len()]),
+                (Content::File { .. }, None) => unreachable!("the file was opened above"),
+            }
+            if let Some(scale) = &self.scale {
+                let row = self.byte_len() / 4 / scale.len();
+                for (value, index) in out.as_chunks_mut().0.iter_mut().zip(start / 4..) {
+                    let scaled = f64::from(f32::from_le_bytes(*value)) * scale[index / row];
+                    *value = (scaled as f32).to_le_bytes();
+                }
+            }
+            Ok(())
+        })
+    }
+}
+
+impl From<Tensor> for Weight {
+    fn from(tensor: Tensor) -> Self {
+        let content = Content::Memory(Bytes::copy_from_slice(tensor.bytes()));
+        Self { dtype: tensor.dtype(), shape: tensor.shape().to_vec(), content, scale: None }
+    }
+}

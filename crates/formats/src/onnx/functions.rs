@@ -1,0 +1,71 @@
+//! Replacing calls of a model's own functions with their bodies.
+
+use std::collections::HashMap;
+
+use prost::Message;
+
+use super::MAX_NODES;
+use super::messages::{Attribute, Function, Node};
+
+const MAX_DEPTH: usize = 64;
+/// A few nested calls can stand for any amount of copying.
+const MAX_COPIED_BYTES: usize = 64 << 20;
+
+pub(super) fn inline(nodes: Vec<Node>, functions: &[Function]) -> Result<Vec<Node>, String> {
+    let by_name: HashMap<[&str; 3], &Function> =
+        functions.iter().map(|f| ([&f.domain[..], &f.name, &f.overload], f)).collect();
+    let mut pending: Vec<(Node, usize)> = nodes.into_iter().rev().map(|node| (node, 0)).collect();
+    let (mut done, mut calls, mut copied) = (Vec::new(), 0, 0);
+    while let Some((call, depth)) = pending.pop() {
+        let name = [&call.domain[..], &call.op_type, &call.overload];
+        let Some(function) = by_name.get(&name).copied() else {
+            done.push(call);
+            continue;
+        };
+        calls += 1;
+        let prefix = format!("{}#{calls}/", function.name);
+        for node in function.nodes.iter().rev() {
+            let node = instance(node, function, &call, &prefix);
+            copied += node.encoded_len();
+            pending.push((node, depth + 1));
+            let count = (done.len() + pending.len()).max(calls);
+            if depth >= MAX_DEPTH || count > MAX_NODES || copied > MAX_COPIED_BYTES {
+                return Err(format!(
+                    "its functions nest over {MAX_DEPTH} deep or expand to over {MAX_NODES} nodes"
+                ));
+            }
+        }
+    }
+    Ok(done)
+}
+
+/// `node` of `function`'s body, for one `call` of it.
+fn instance(node: &Node, function: &Function, call: &Node, prefix: &str) -> Node {
+    let rename = |name: &String| {
+        let position = |formal: &[String]| formal.iter().position(|formal| formal == name);
+        let output = position(&function.outputs).and_then(|index| call.outputs.get(index));
+        match (position(&function.inputs), output) {
+            _ if name.is_empty() => String::new(),
+            (Some(index), _) => call.inputs.get(index).cloned().unwrap_or_default(),
+            (None, Some(actual)) if !actual.is_empty() => actual.clone(),
+            _ => format!("{prefix}{name}"),
+        }
+    };
+    let attribute = |own: &Attribute| {
+        if own.reference.is_empty() {
+            return Some(own.clone());
+        }
+        let mut offered = call.attributes.iter().chain(&function.defaults);
+        let given = offered.find(|given| given.name == own.reference)?;
+        Some(Attribute { name: own.name.clone(), ..given.clone() })
+    };
+    Node {
+        inputs: node.inputs.iter().map(rename).collect(),
+        outputs: node.outputs.iter().map(rename).collect(),
+        name: format!("{prefix}{}", node.name),
+        op_type: node.op_type.clone(),
+        attributes: node.attributes.iter().filter_map(attribute).collect(),
+        domain: node.domain.clone(),
+        overload: node.overload.clone(),
+    }
+}

@@ -1,0 +1,18 @@
+//! ONNX files.
+
+mod functions;
+mod messages;
+mod read;
+mod tensors;
+mod wire;
+mod write;
+
+pub(crate) use read::read;
+pub use write::unseal;
+
+/// Metadata that keeps, as JSON, what a sealed model has beyond its graph.
+const LABELS_KEY: &str = "cloister.labels";
+const PREPROCESS_KEY: &str = "cloister.preprocess";
+const BOUNDS_KEY: &str = "cloister.bounds";
+
+const MAX_NODES: usize = 100_000;

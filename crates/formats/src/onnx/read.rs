@@ -1,0 +1,168 @@
+//! From an ONNX file to a draft.
+
+use std::collections::{HashMap, HashSet};
+use std::io::ErrorKind;
+use std::path::Path;
+use std::sync::Arc;
+
+use cloister_graph::{Attribute, Constant, DType, Data, Dim, Model, Node, Port};
+use serde::de::DeserializeOwned;
+
+use super::{BOUNDS_KEY, LABELS_KEY, PREPROCESS_KEY, functions, messages, tensors, wire};
+use crate::draft::{Backing, INLINE_BYTES};
+use crate::{Draft, Error};
+
+pub(crate) fn read(path: &Path) -> Result<Draft, Error> {
+    let (backing, file) = Backing::open(path)?;
+    let wire::Parsed { model: source, graph, mut initializers } = wire::parse(file, backing.len)
+        .map_err(|error| match error.kind() {
+            ErrorKind::UnexpectedEof => Error::invalid(
+                path,
+                "it is cut short, or is not an ONNX model; download or export it again",
+            ),
+            ErrorKind::InvalidData => {
+                Error::invalid(path, format!("it is not an ONNX model: {error}"))
+            }
+            _ => cloister_vault::Error::io("read", path)(error).into(),
+        })?;
+    let invalid = |problem: String| Error::invalid(path, problem);
+
+    let mut model = Model { opset: opset(&source), ..Model::default() };
+    for node in functions::inline(graph.nodes, &source.functions).map_err(invalid)? {
+        match constant(&node) {
+            Some(tensor) => initializers.push((tensor, None)),
+            None => model.nodes.push(convert(node, &backing)),
+        }
+    }
+    // The most useful refusal comes first: nothing else is worth fixing until these are.
+    model.check_operators()?;
+
+    let outputs = graph.outputs.iter().map(|output| &output.name);
+    let used: HashSet<&String> =
+        model.nodes.iter().flat_map(|n| &n.inputs).chain(outputs).collect();
+    let mut weights = HashMap::new();
+    for (tensor, raw) in initializers.iter().filter(|(tensor, _)| used.contains(&tensor.name)) {
+        let weight = tensors::weight(tensor, raw.clone(), &backing);
+        let weight =
+            weight.map_err(|problem| invalid(format!("weight {:?}: {problem}", tensor.name)));
+        weights.insert(tensor.name.clone(), weight?);
+    }
+    weights.remove("");
+
+    // Old exporters list every weight as an input too.
+    let stored: HashSet<&String> = initializers.iter().map(|(tensor, _)| &tensor.name).collect();
+    for info in graph.inputs.iter().filter(|info| !stored.contains(&info.name)) {
+        let port = port(info, true).map_err(|problem| format!("input {:?}: {problem}", info.name));
+        model.inputs.push(port.map_err(invalid)?);
+    }
+    for info in &graph.outputs {
+        // An output's type and shape are worked out later; these are only hints.
+        let unknown = Port { name: info.name.clone(), dtype: DType::Float32, shape: Vec::new() };
+        model.outputs.push(port(info, false).unwrap_or(unknown));
+    }
+    model.labels = metadata(&source, LABELS_KEY).map_err(invalid)?;
+    model.preprocess = metadata(&source, PREPROCESS_KEY).map_err(invalid)?;
+    model.bounds = metadata(&source, BOUNDS_KEY).map_err(invalid)?;
+    model.preprocess.iter().try_for_each(|steps| steps.validate()).map_err(invalid)?;
+    Ok(Draft { model, weights })
+}
+
+fn is_default(domain: &str) -> bool {
+    matches!(domain, "" | "ai.onnx")
+}
+
+fn opset(model: &messages::Model) -> u32 {
+    let of_functions = model.functions.iter().flat_map(|function| &function.opset_import);
+    let found = model.opset_import.iter().chain(of_functions).find(|set| is_default(&set.domain));
+    found.and_then(|set| set.version.try_into().ok()).unwrap_or(0)
+}
+
+fn metadata<T: DeserializeOwned + Default>(
+    model: &messages::Model,
+    key: &str,
+) -> Result<T, String> {
+    model.metadata.iter().find(|entry| entry.key == key).map_or(Ok(T::default()), |entry| {
+        serde_json::from_str(&entry.value).map_err(|error| format!("metadata {key:?}: {error}"))
+    })
+}
+
+fn port(info: &messages::ValueInfo, is_input: bool) -> Result<Port, String> {
+    let tensor = info.kind.as_ref().and_then(|kind| kind.tensor.as_ref());
+    let tensor = tensor.ok_or("only tensors are supported, not sequences, maps or optionals")?;
+    let shape = tensor.shape.as_ref().ok_or("it has no shape; export the model with one")?;
+    let dim = |(axis, dim): (usize, &messages::Dimension)| match (
+        dim.value.and_then(|len| usize::try_from(len).ok()),
+        dim.name.as_deref(),
+    ) {
+        (Some(len), _) if is_input || len > 0 => Dim::Fixed(len),
+        (_, Some(name)) if !name.is_empty() && name != "?" => Dim::Named(name.into()),
+        _ => Dim::Named(format!("{}_{axis}", info.name)),
+    };
+    Ok(Port {
+        name: info.name.clone(),
+        dtype: DType::from_onnx(tensor.element.into())?,
+        shape: shape.dims.iter().enumerate().map(dim).collect(),
+    })
+}
+
+/// The value of a Constant node, named after its output.
+fn constant(node: &messages::Node) -> Option<messages::Tensor> {
+    let ("Constant", [value], [name]) =
+        (&node.op_type[..], &node.attributes[..], &node.outputs[..])
+    else {
+        return None;
+    };
+    let mut tensor = messages::Tensor::default();
+    match &value.name[..] {
+        _ if !is_default(&node.domain) => return None,
+        "value" => tensor = *value.tensor.clone()?,
+        "value_float" => tensor.float_data = vec![value.float.unwrap_or(0.0)],
+        "value_int" => tensor.int64_data = vec![value.int.unwrap_or(0)],
+        "value_floats" => tensor.float_data.clone_from(&value.floats),
+        "value_ints" => tensor.int64_data.clone_from(&value.ints),
+        _ => return None,
+    }
+    if value.name != "value" {
+        let dtype = if value.name.contains("float") { DType::Float32 } else { DType::Int64 };
+        tensor.data_type = dtype as i32;
+        if value.name.ends_with('s') {
+            tensor.dims = vec![(value.floats.len() + value.ints.len()) as i64];
+        }
+    }
+    Some(messages::Tensor { name: name.clone(), ..tensor })
+}
+
+fn convert(node: messages::Node, backing: &Arc<Backing>) -> Node {
+    let attribute = |source: messages::Attribute| {
+        let value = match source.kind {
+            messages::FLOAT => Some(Attribute::Float(source.float.unwrap_or(0.0))),
+            messages::INT => Some(Attribute::Int(source.int.unwrap_or(0))),
+            messages::STRING => {
+                String::from_utf8(source.text.unwrap_or_default()).ok().map(Attribute::Text)
+            }
+            messages::FLOATS => Some(Attribute::Floats(source.floats)),
+            messages::INTS => Some(Attribute::Ints(source.ints)),
+            messages::TENSOR => source.tensor.and_then(|tensor| small_tensor(&tensor, backing)),
+            _ => None,
+        };
+        // No operator knows the changed name, so the node is refused with it.
+        match value {
+            Some(value) => (source.name, value),
+            None => (format!("{} (of this type or size)", source.name), Attribute::Int(0)),
+        }
+    };
+    let operator = match node.domain {
+        domain if is_default(&domain) => node.op_type,
+        domain => format!("{domain}:{}", node.op_type),
+    };
+    let attributes = node.attributes.into_iter().map(attribute).collect();
+    Node { name: node.name, operator, inputs: node.inputs, outputs: node.outputs, attributes }
+}
+
+fn small_tensor(tensor: &messages::Tensor, backing: &Arc<Backing>) -> Option<Attribute> {
+    let weight =
+        tensors::weight(tensor, None, backing).ok().filter(|w| w.byte_len() <= INLINE_BYTES)?;
+    let data = Data::Inline(weight.tensor().ok()?.bytes().to_vec());
+    let constant = Constant { name: String::new(), dtype: weight.dtype, shape: weight.shape, data };
+    Some(Attribute::Tensor(Box::new(constant)))
+}

@@ -1,0 +1,76 @@
+//! The many ways in which ONNX stores a tensor's data.
+
+use std::ops::Range;
+use std::path::{Component, Path};
+use std::sync::Arc;
+
+use bytemuck::cast_slice;
+use cloister_graph::{DType, checked_len};
+
+use super::messages::{EXTERNAL, Tensor};
+use crate::draft::{Backing, Content, Weight};
+
+/// `raw` is the place of its raw data in `model`, if that was left on disk.
+pub(super) fn weight(
+    tensor: &Tensor,
+    raw: Option<Range<u64>>,
+    model: &Arc<Backing>,
+) -> Result<Weight, String> {
+    let dtype = DType::from_onnx(tensor.data_type.into())?;
+    let shape = tensor.dims.iter().map(|&len| usize::try_from(len));
+    let shape: Vec<usize> = shape.collect::<Result<_, _>>().map_err(|_| "a length is negative")?;
+    let content = if tensor.data_location == EXTERNAL {
+        external(tensor, checked_len(&shape)? * dtype.size(), &model.path)?
+    } else if let Some(raw) = raw.filter(|raw| !raw.is_empty()) {
+        Content::File { backing: model.clone(), offset: raw.start, len: raw.end - raw.start }
+    } else if !tensor.raw_data.is_empty() {
+        Content::Memory(tensor.raw_data.clone())
+    } else {
+        // Narrow types are listed in wider words.
+        let (words, width): (&[u8], _) = match dtype {
+            DType::Float32 => (cast_slice(&tensor.float_data), 4),
+            DType::Float64 => (cast_slice(&tensor.double_data), 8),
+            DType::Int64 => (cast_slice(&tensor.int64_data), 8),
+            DType::Uint32 | DType::Uint64 => (cast_slice(&tensor.uint64_data), 8),
+            _ => (cast_slice(&tensor.int32_data), 4),
+        };
+        Content::Memory(
+            words.chunks(width).flat_map(|word| &word[..dtype.size()]).copied().collect(),
+        )
+    };
+    Weight::new(dtype, shape, content)
+}
+
+fn external(tensor: &Tensor, expected: usize, model: &Path) -> Result<Content, String> {
+    let entry = |key: &str| tensor.external_data.iter().find(|entry| entry.key == key);
+    let number = |key: &str, default: u64| {
+        entry(key).map_or(Ok(default), |entry| {
+            entry.value.parse().map_err(|_| format!("its {key} {:?} is no number", entry.value))
+        })
+    };
+    let location = Path::new(&entry("location").ok_or("its data has no location")?.value);
+    let outside =
+        || format!("its data, {location:?}, is outside the model's folder; move it there");
+    if !location.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)) {
+        return Err(outside());
+    }
+    let named = model.with_file_name(location);
+    let real = named.canonicalize().map_err(|error| {
+        format!("its data, {location:?}, must be beside the model, but cannot be opened: {error}")
+    })?;
+    // In Hugging Face's cache, the model and its data are both links into one other folder.
+    let folders = [
+        model.with_file_name(".").canonicalize(),
+        model.canonicalize().map(|m| m.with_file_name("")),
+    ];
+    if !folders.iter().flatten().any(|folder| real.starts_with(folder)) {
+        return Err(outside());
+    }
+    crate::recognise::start(&real).map_err(|error| error.to_string())?;
+    let (backing, _) = Backing::open(&real).map_err(|error| error.to_string())?;
+    Ok(Content::File {
+        backing,
+        offset: number("offset", 0)?,
+        len: number("length", expected as u64)?,
+    })
+}

@@ -1,0 +1,168 @@
+//! From a sealed model back to ONNX, one tensor in memory at a time.
+
+use std::io::Write;
+use std::path::Path;
+
+use cloister_graph::{Attribute, Constant, Data, Dim, Model, Node, Port};
+use cloister_vault::{Access, AtomicFile, Key, Kind, Reader};
+use prost::Message;
+use prost::encoding::{WireType, encode_key, encode_varint};
+
+use super::messages::{self, Entry, GRAPH_INITIALIZER, MODEL_GRAPH, TENSOR_RAW_DATA};
+use super::{BOUNDS_KEY, LABELS_KEY, PREPROCESS_KEY};
+use crate::Error;
+use crate::draft::panels;
+
+/// Protobuf ends at 2 GiB. Larger weights go to a second file.
+const MAX_EMBEDDED_BYTES: u64 = 2000 << 20;
+
+/// Writes the model to `output`, readable by its owner alone.
+pub fn unseal(sealed: &Path, key: &Key, output: &Path) -> Result<(), Error> {
+    let (reader, description) = Reader::open(sealed, key, Kind::Model)?;
+    let lens: Vec<u64> = reader.section_lens().collect();
+    let model = Model::decode(&description, &lens)?;
+    let data_name = format!("{}.data", output.file_name().unwrap_or_default().display());
+    let is_large = lens.iter().sum::<u64>() > MAX_EMBEDDED_BYTES;
+
+    // Each initializer is a head, which ends with the length of the data that follows it.
+    let (mut heads, mut offset) = (Vec::new(), 0);
+    for constant in &model.constants {
+        let mut tensor = tensor(constant);
+        let mut follows = 0;
+        if let Data::Section { .. } = constant.data {
+            follows = plain_len(constant);
+            if is_large {
+                let place = [("location", data_name.clone()), ("offset", offset.to_string())];
+                let place = place.into_iter().chain([("length", follows.to_string())]);
+                tensor.external_data = place.map(entry).collect();
+                tensor.data_location = messages::EXTERNAL;
+                offset += std::mem::take(&mut follows);
+            }
+        }
+        let mut head = tensor.encode_to_vec();
+        if follows > 0 {
+            head.extend(field(TENSOR_RAW_DATA, follows));
+        }
+        heads.push(([field(GRAPH_INITIALIZER, head.len() + follows), head].concat(), follows));
+    }
+    let graph = messages::Graph {
+        nodes: model.nodes.iter().map(node).collect(),
+        name: "model".into(),
+        inputs: model.inputs.iter().map(value_info).collect(),
+        outputs: model.outputs.iter().map(value_info).collect(),
+    }
+    .encode_to_vec();
+    let initializers: usize = heads.iter().map(|(head, follows)| head.len() + follows).sum();
+
+    let put = |file: &mut AtomicFile, bytes: &[u8]| {
+        file.write_all(bytes).map_err(cloister_vault::Error::io("write", file.path()))
+    };
+    let mut file = AtomicFile::create(output, Access::Owner)?;
+    let data =
+        is_large.then(|| AtomicFile::create(&output.with_file_name(data_name), Access::Owner));
+    let mut data = data.transpose()?;
+    put(&mut file, &header(&model).encode_to_vec())?;
+    put(&mut file, &[field(MODEL_GRAPH, graph.len() + initializers), graph].concat())?;
+    let mut chunk = vec![0; reader.chunk_len()];
+    for (constant, (head, _)) in model.constants.iter().zip(heads) {
+        put(&mut file, &head)?;
+        let Data::Section { index, layout } = constant.data else { continue };
+        let (mut plain, mut start) = (vec![0; plain_len(constant)], 0);
+        reader.stream(index, &mut chunk, |stored| {
+            panels::restore((constant, layout), start, stored, &mut plain);
+            start += stored.len();
+            Ok::<_, Error>(())
+        })?;
+        put(data.as_mut().unwrap_or(&mut file), &plain)?;
+    }
+    data.map(AtomicFile::commit).transpose()?;
+    Ok(file.commit()?)
+}
+
+fn plain_len(constant: &Constant) -> usize {
+    constant.shape.iter().product::<usize>() * constant.dtype.size()
+}
+
+/// The start of a field of `len` bytes.
+fn field(number: u32, len: usize) -> Vec<u8> {
+    let mut start = Vec::new();
+    encode_key(number, WireType::LengthDelimited, &mut start);
+    encode_varint(len as u64, &mut start);
+    start
+}
+
+fn entry((key, value): (&str, String)) -> Entry {
+    Entry { key: key.into(), value }
+}
+
+fn header(model: &Model) -> messages::Model {
+    let extras = [
+        (LABELS_KEY, serde_json::json!(model.labels), model.labels.is_empty()),
+        (PREPROCESS_KEY, serde_json::json!(model.preprocess), model.preprocess.is_none()),
+        (BOUNDS_KEY, serde_json::json!(model.bounds), model.bounds.is_empty()),
+    ];
+    let present = extras.into_iter().filter(|(_, _, is_empty)| !is_empty);
+    messages::Model {
+        // The oldest that the opset allows, so that the most runtimes load it.
+        ir_version: match model.opset {
+            ..=18 => 8,
+            19 | 20 => 9,
+            21 | 22 => 10,
+            23 => 11,
+            24 => 12,
+            _ => 13,
+        },
+        producer_name: "cloister".into(),
+        opset_import: vec![messages::Opset { domain: String::new(), version: model.opset.into() }],
+        metadata: present.map(|(key, value, _)| entry((key, value.to_string()))).collect(),
+        functions: Vec::new(),
+    }
+}
+
+fn tensor(constant: &Constant) -> messages::Tensor {
+    messages::Tensor {
+        dims: constant.shape.iter().map(|&len| len as i64).collect(),
+        data_type: constant.dtype as i32,
+        name: constant.name.clone(),
+        raw_data: match &constant.data {
+            Data::Inline(bytes) => bytes.clone().into(),
+            Data::Section { .. } => Default::default(),
+        },
+        ..Default::default()
+    }
+}
+
+fn value_info(port: &Port) -> messages::ValueInfo {
+    let dims = port.shape.iter().map(|dim| match dim {
+        Dim::Fixed(len) => messages::Dimension { value: Some(*len as i64), name: None },
+        Dim::Named(name) => messages::Dimension { value: None, name: Some(name.clone()) },
+    });
+    let shape = Some(messages::Shape { dims: dims.collect() });
+    let tensor = Some(messages::TensorType { element: port.dtype as i32, shape });
+    messages::ValueInfo { name: port.name.clone(), kind: Some(messages::Type { tensor }) }
+}
+
+fn node(node: &Node) -> messages::Node {
+    let attribute = |(name, value): (&String, &Attribute)| {
+        let mut out = messages::Attribute { name: name.clone(), ..Default::default() };
+        match value.clone() {
+            Attribute::Int(value) => (out.kind, out.int) = (messages::INT, Some(value)),
+            Attribute::Ints(values) => (out.kind, out.ints) = (messages::INTS, values),
+            Attribute::Float(value) => (out.kind, out.float) = (messages::FLOAT, Some(value)),
+            Attribute::Floats(values) => (out.kind, out.floats) = (messages::FLOATS, values),
+            Attribute::Text(text) => (out.kind, out.text) = (messages::STRING, Some(text.into())),
+            Attribute::Tensor(value) => {
+                (out.kind, out.tensor) = (messages::TENSOR, Some(Box::new(tensor(&value))));
+            }
+        }
+        out
+    };
+    messages::Node {
+        inputs: node.inputs.clone(),
+        outputs: node.outputs.clone(),
+        name: node.name.clone(),
+        op_type: node.operator.clone(),
+        attributes: node.attributes.iter().map(attribute).collect(),
+        ..Default::default()
+    }
+}

@@ -1,0 +1,119 @@
+//! The only way to add to a graph. Each method checks its operands and gives the result's shape.
+
+mod arithmetic;
+mod movement;
+
+use std::sync::Arc;
+
+use crate::error::{Problem, ensure};
+use crate::{DType, Layout, Op, Scalar, Source, Tensor, Value, ValueId, checked_len};
+
+pub(crate) type Built = Result<ValueId, Problem>;
+
+const MAX_VALUES: usize = 200_000;
+/// Results up to this many elements are computed now if their operands are known.
+const FOLD_LEN: usize = 1024;
+/// Literals are held outside the pool, so an operator may make only this many elements of them.
+const MAX_LITERAL_LEN: usize = 1 << 20;
+const MAX_LITERAL_BYTES: usize = 64 << 20;
+
+#[derive(Default)]
+pub(crate) struct Builder {
+    pub values: Vec<Value>,
+    /// The node that new values belong to.
+    pub node: usize,
+    literal_bytes: usize,
+}
+
+impl Builder {
+    pub fn add(&mut self, dtype: DType, shape: Vec<usize>, source: Source) -> Built {
+        checked_len(&shape)?;
+        ensure!(self.values.len() < MAX_VALUES, "the graph has over {MAX_VALUES} operations");
+        self.values.push(Value { dtype, shape, source });
+        Ok(ValueId(self.values.len() - 1))
+    }
+
+    pub fn dtype(&self, x: ValueId) -> DType {
+        self.values[x.0].dtype
+    }
+
+    pub fn shape(&self, x: ValueId) -> Vec<usize> {
+        self.values[x.0].shape.clone()
+    }
+
+    pub fn rank(&self, x: ValueId) -> usize {
+        self.values[x.0].shape.len()
+    }
+
+    pub fn len(&self, x: ValueId) -> usize {
+        self.values[x.0].len()
+    }
+
+    /// Its elements, if they are known before a request comes.
+    pub fn known(&self, x: ValueId) -> Option<&Tensor> {
+        match &self.values[x.0].source {
+            Source::Literal(tensor) => Some(tensor),
+            _ => None,
+        }
+    }
+
+    pub fn literal(&mut self, tensor: Tensor) -> Built {
+        self.literal_bytes += tensor.bytes().len();
+        ensure!(self.literal_bytes <= MAX_LITERAL_BYTES, "the graph computes too many constants");
+        self.add(tensor.dtype(), tensor.shape().to_vec(), Source::Literal(Arc::new(tensor)))
+    }
+
+    pub fn vector<T: Into<Scalar>>(
+        &mut self,
+        dtype: DType,
+        values: impl ExactSizeIterator<Item = T>,
+    ) -> Built {
+        let len = values.len();
+        ensure!(
+            len <= MAX_LITERAL_LEN,
+            "it needs a table of {len}; the limit is {MAX_LITERAL_LEN}"
+        );
+        self.literal(Tensor::from_values(dtype, vec![len], values)?)
+    }
+
+    /// A scalar of the same type as `like`.
+    pub fn scalar(&mut self, like: ValueId, value: impl Into<Scalar>) -> Built {
+        self.literal(Tensor::from_values(self.dtype(like), Vec::new(), [value.into()])?)
+    }
+
+    /// Weights in panels have no meaning as anything else.
+    pub fn check_plain(&self, x: ValueId) -> Result<(), Problem> {
+        let source = &self.values[x.0].source;
+        let packed = matches!(source, Source::Stored { layout: Layout::Panels(_), .. });
+        ensure!(!packed, "it uses packed weights as a plain tensor");
+        Ok(())
+    }
+
+    fn same_type(&self, a: ValueId, b: ValueId) -> Result<DType, Problem> {
+        let (a, b) = (self.dtype(a), self.dtype(b));
+        ensure!(a == b, "it mixes {a} with {b}");
+        Ok(a)
+    }
+
+    fn compute(&mut self, op: Op, operands: &[ValueId], dtype: DType, shape: Vec<usize>) -> Built {
+        for (position, &operand) in operands.iter().enumerate() {
+            match (&op, &self.values[operand.0].source) {
+                (Op::Convolve { axis, .. }, Source::Stored { layout, .. })
+                    if position == 1 && *layout == Layout::Panels(*axis) => {}
+                _ => self.check_plain(operand)?,
+            }
+        }
+        let len = checked_len(&shape)?;
+        let small = |&x: &ValueId| self.known(x).is_some() && self.len(x) <= 16 * FOLD_LEN;
+        let cheap = !matches!(op, Op::Convolve { .. } | Op::Pool { .. } | Op::MatMul);
+        if len == 0 || (cheap && len <= FOLD_LEN && operands.iter().all(small)) {
+            let mut result = Tensor::zeros(dtype, shape.clone())?;
+            let operand = |index: usize| Some(self.known(*operands.get(index)?)?.view());
+            op.evaluate(&operand, (dtype, &shape), result.bytes_mut())
+                .map_err(|f| f.to_string())?;
+            return self.literal(result);
+        }
+        let source = Source::Computed { op, operands: operands.to_vec(), node: self.node };
+        self.add(dtype, shape, source)
+    }
+}

@@ -1,0 +1,123 @@
+//! Operations that move elements without changing them.
+
+use super::{Builder, Built};
+use crate::error::ensure;
+use crate::shape::{around, broadcast};
+use crate::{MAX_RANK, Op, ValueId, broadcast_strides, checked_len, strides};
+
+impl Builder {
+    pub fn reshape(&mut self, x: ValueId, shape: &[usize]) -> Built {
+        let from = self.shape(x);
+        ensure!(checked_len(shape)? == self.len(x), "shape {from:?} cannot become {shape:?}");
+        if from == shape {
+            return Ok(x);
+        }
+        self.compute(Op::Reshape, &[x], self.dtype(x), shape.to_vec())
+    }
+
+    /// As `[outer, extent, inner]`, around `axis`.
+    pub fn lines(&mut self, x: ValueId, axis: usize) -> Built {
+        self.reshape(x, &around(&self.shape(x), axis))
+    }
+
+    /// Output axis `i` is input axis `order[i]`.
+    pub fn transpose(&mut self, x: ValueId, order: &[usize]) -> Built {
+        let from = self.shape(x);
+        ensure!(
+            order.len() == from.len() && (0..from.len()).all(|axis| order.contains(&axis)),
+            "{order:?} is not an order of {} axes",
+            from.len()
+        );
+        let own = strides(&from);
+        let moved = std::array::from_fn(|axis| order.get(axis).map_or(0, |&axis| own[axis]));
+        self.view(x, order.iter().map(|&axis| from[axis]).collect(), 0, moved)
+    }
+
+    pub fn expand(&mut self, x: ValueId, shape: &[usize]) -> Built {
+        let from = self.shape(x);
+        checked_len(shape)?;
+        ensure!(
+            broadcast(&from, shape)? == shape,
+            "shape {from:?} does not broadcast to {shape:?}"
+        );
+        self.view(x, shape.to_vec(), 0, broadcast_strides(&from, shape.len()))
+    }
+
+    /// `count` entries of `axis`, from `first` on and `step` apart.
+    pub fn slice(
+        &mut self,
+        x: ValueId,
+        axis: usize,
+        first: usize,
+        step: i64,
+        count: usize,
+    ) -> Built {
+        let mut shape = self.shape(x);
+        let (extent, mut moved) = (shape[axis] as i128, strides(&shape));
+        let last = first as i128 + i128::from(step) * (count as i128 - 1);
+        ensure!(
+            count == 0 || ((first as i128) < extent && (0..extent).contains(&last)),
+            "it reaches outside axis {axis}, which has {extent} entries"
+        );
+        let start = if count == 0 { 0 } else { first * moved[axis] as usize };
+        moved[axis] *= if count > 1 { step as isize } else { 0 };
+        shape[axis] = count;
+        self.view(x, shape, start, moved)
+    }
+
+    fn view(
+        &mut self,
+        x: ValueId,
+        shape: Vec<usize>,
+        start: usize,
+        moved: [isize; MAX_RANK],
+    ) -> Built {
+        let in_order = (shape.iter().zip(strides(&shape)).zip(moved))
+            .all(|((&len, plain), moved)| len == 1 || plain == moved);
+        if in_order && checked_len(&shape)? == self.len(x) {
+            return self.reshape(x, &shape);
+        }
+        self.compute(Op::View { start, strides: moved }, &[x], self.dtype(x), shape)
+    }
+
+    pub fn concat(&mut self, parts: &[ValueId], axis: usize) -> Built {
+        let mut shape = self.shape(parts[0]);
+        let mut total = 0;
+        for &part in parts {
+            self.same_type(parts[0], part)?;
+            let found = self.shape(part);
+            let agrees = |other: usize| other == axis || found[other] == shape[other];
+            ensure!(
+                found.len() == shape.len() && (0..shape.len()).all(agrees),
+                "shapes {shape:?} and {found:?} cannot be joined along axis {axis}"
+            );
+            total += found[axis];
+        }
+        shape[axis] = total;
+        let filled: Vec<ValueId> = parts.iter().copied().filter(|&x| self.len(x) > 0).collect();
+        if let [only] = filled[..] {
+            return Ok(only);
+        }
+        self.compute(Op::Concat { axis }, &filled, self.dtype(parts[0]), shape)
+    }
+
+    /// The entries of `axis` that `indices` lists.
+    pub fn gather(&mut self, x: ValueId, axis: usize, indices: ValueId) -> Built {
+        ensure!(self.dtype(indices).is_integer(), "its indices are {}", self.dtype(indices));
+        let from = self.shape(x);
+        let shape = [&from[..axis], &self.shape(indices), &from[axis + 1..]].concat();
+        let picked = match self.known(indices).filter(|_| self.len(indices) == 1) {
+            Some(index) => {
+                let index = index.view().get(0).index(from[axis]).map_err(|f| f.to_string())?;
+                self.slice(x, axis, index, 1, 1)?
+            }
+            None => {
+                let [outer, _, inner] = around(&from, axis);
+                let rows = vec![outer, self.len(indices), inner];
+                let operands = [self.lines(x, axis)?, indices];
+                self.compute(Op::Gather, &operands, self.dtype(x), rows)?
+            }
+        };
+        self.reshape(picked, &shape)
+    }
+}

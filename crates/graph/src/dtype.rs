@@ -1,0 +1,230 @@
+//! Element types, and single elements of any of them.
+
+use std::fmt;
+
+use half::{bf16, f16};
+use serde::{Deserialize, Serialize};
+
+/// The discriminants are ONNX's codes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum DType {
+    Float32 = 1,
+    Uint8 = 2,
+    Int8 = 3,
+    Uint16 = 4,
+    Int16 = 5,
+    Int32 = 6,
+    Int64 = 7,
+    Bool = 9,
+    Float16 = 10,
+    Float64 = 11,
+    Uint32 = 12,
+    Uint64 = 13,
+    Bfloat16 = 16,
+}
+
+/// An element, held exactly. A boolean is the whole number 0 or 1.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Scalar {
+    Real(f64),
+    Whole(i128),
+}
+
+impl DType {
+    pub const ALL: [Self; 13] = [
+        Self::Float32,
+        Self::Uint8,
+        Self::Int8,
+        Self::Uint16,
+        Self::Int16,
+        Self::Int32,
+        Self::Int64,
+        Self::Bool,
+        Self::Float16,
+        Self::Float64,
+        Self::Uint32,
+        Self::Uint64,
+        Self::Bfloat16,
+    ];
+
+    pub fn from_onnx(code: i64) -> Result<Self, String> {
+        Self::ALL.into_iter().find(|&dtype| dtype as i64 == code).ok_or_else(|| {
+            let name = match code {
+                0 => "undefined",
+                8 => "string",
+                14 | 15 => "complex",
+                17..=20 | 24 => "float8",
+                21 | 22 => "int4",
+                23 => "float4",
+                _ => return format!("element type {code} is not supported"),
+            };
+            format!("element type {name} is not supported")
+        })
+    }
+
+    /// NumPy's name for it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Float32 => "float32",
+            Self::Uint8 => "uint8",
+            Self::Int8 => "int8",
+            Self::Uint16 => "uint16",
+            Self::Int16 => "int16",
+            Self::Int32 => "int32",
+            Self::Int64 => "int64",
+            Self::Bool => "bool",
+            Self::Float16 => "float16",
+            Self::Float64 => "float64",
+            Self::Uint32 => "uint32",
+            Self::Uint64 => "uint64",
+            Self::Bfloat16 => "bfloat16",
+        }
+    }
+
+    /// Bytes in one element.
+    pub fn size(self) -> usize {
+        match self {
+            Self::Uint8 | Self::Int8 | Self::Bool => 1,
+            Self::Uint16 | Self::Int16 | Self::Float16 | Self::Bfloat16 => 2,
+            Self::Float32 | Self::Int32 | Self::Uint32 => 4,
+            Self::Float64 | Self::Int64 | Self::Uint64 => 8,
+        }
+    }
+
+    pub fn is_float(self) -> bool {
+        matches!(self, Self::Float32 | Self::Float64 | Self::Float16 | Self::Bfloat16)
+    }
+
+    pub fn is_integer(self) -> bool {
+        !self.is_float() && self != Self::Bool
+    }
+
+    /// The least and the greatest value.
+    pub fn range(self) -> [Scalar; 2] {
+        let bits = 8 * self.size();
+        match self {
+            _ if self.is_float() => [f64::NEG_INFINITY, f64::INFINITY].map(Scalar::Real),
+            Self::Bool => [0, 1].map(Scalar::Whole),
+            Self::Int8 | Self::Int16 | Self::Int32 | Self::Int64 => {
+                [-1 << (bits - 1), (1 << (bits - 1)) - 1].map(Scalar::Whole)
+            }
+            _ => [0, (1 << bits) - 1].map(Scalar::Whole),
+        }
+    }
+
+    /// Element `index` of a little-endian array.
+    #[inline(always)]
+    pub fn read(self, bytes: &[u8], index: usize) -> Scalar {
+        macro_rules! read {
+            ($type:ty) => {
+                <$type>::from_le_bytes(bytes.as_chunks().0[index])
+            };
+        }
+        match self {
+            Self::Float32 => Scalar::Real(read!(f32).into()),
+            Self::Float64 => Scalar::Real(read!(f64)),
+            Self::Float16 => Scalar::Real(read!(f16).to_f64()),
+            Self::Bfloat16 => Scalar::Real(read!(bf16).to_f64()),
+            Self::Uint8 => Scalar::Whole(read!(u8).into()),
+            Self::Int8 => Scalar::Whole(read!(i8).into()),
+            Self::Uint16 => Scalar::Whole(read!(u16).into()),
+            Self::Int16 => Scalar::Whole(read!(i16).into()),
+            Self::Uint32 => Scalar::Whole(read!(u32).into()),
+            Self::Int32 => Scalar::Whole(read!(i32).into()),
+            Self::Uint64 => Scalar::Whole(read!(u64).into()),
+            Self::Int64 => Scalar::Whole(read!(i64).into()),
+            Self::Bool => (read!(u8) != 0).into(),
+        }
+    }
+
+    /// Stores `value` as ONNX's Cast would: floats round, and integers truncate and wrap.
+    #[inline(always)]
+    pub fn write(self, bytes: &mut [u8], index: usize, value: Scalar) {
+        macro_rules! put {
+            ($value:expr) => {
+                bytes.as_chunks_mut().0[index] = $value.to_le_bytes()
+            };
+        }
+        match self {
+            Self::Float32 => put!(value.real() as f32),
+            Self::Float64 => put!(value.real()),
+            Self::Float16 => put!(f16::from_f64(value.real())),
+            Self::Bfloat16 => put!(bf16::from_f64(value.real())),
+            Self::Uint8 | Self::Int8 => put!(value.whole() as u8),
+            Self::Uint16 | Self::Int16 => put!(value.whole() as u16),
+            Self::Uint32 | Self::Int32 => put!(value.whole() as u32),
+            Self::Uint64 | Self::Int64 => put!(value.whole() as u64),
+            Self::Bool => put!(u8::from(value.is_true())),
+        }
+    }
+}
+
+impl Scalar {
+    #[inline(always)]
+    pub fn real(self) -> f64 {
+        match self {
+            Self::Real(value) => value,
+            // The first conversion is one instruction; the general one is a library call.
+            Self::Whole(value) => i64::try_from(value).map_or_else(|_| value as f64, |v| v as f64),
+        }
+    }
+
+    #[inline(always)]
+    pub fn whole(self) -> i128 {
+        match self {
+            Self::Real(value) if value.abs() < 9e18 => (value as i64).into(),
+            Self::Real(value) => value as i128,
+            Self::Whole(value) => value,
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_true(self) -> bool {
+        self != Self::Real(0.0) && self != Self::Whole(0)
+    }
+
+    #[inline(always)]
+    pub fn compare(self, other: Self) -> Option<std::cmp::Ordering> {
+        match (self, other) {
+            (Self::Whole(a), Self::Whole(b)) => Some(a.cmp(&b)),
+            _ => self.real().partial_cmp(&other.real()),
+        }
+    }
+}
+
+impl From<bool> for Scalar {
+    fn from(value: bool) -> Self {
+        Self::Whole(value.into())
+    }
+}
+
+impl From<i64> for Scalar {
+    fn from(value: i64) -> Self {
+        Self::Whole(value.into())
+    }
+}
+
+impl From<usize> for Scalar {
+    fn from(value: usize) -> Self {
+        Self::Whole(value as i128)
+    }
+}
+
+impl From<f32> for Scalar {
+    fn from(value: f32) -> Self {
+        Self::Real(value.into())
+    }
+}
+
+impl From<f64> for Scalar {
+    fn from(value: f64) -> Self {
+        Self::Real(value)
+    }
+}
+
+impl fmt::Display for DType {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}

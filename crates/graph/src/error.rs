@@ -1,0 +1,41 @@
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the model is malformed: {0}")]
+    Malformed(String),
+    #[error("the model is in format {0}, which this release cannot read; upgrade Cloister")]
+    TooNew(u32),
+    /// One line for each node.
+    #[error(
+        "the model has operators that Cloister does not support:\n  {}\n\
+         Export it without them; docs/operators.md lists the supported ones",
+        .0.join("\n  ")
+    )]
+    Unsupported(Vec<String>),
+    #[error("node {node:?} ({operator}): {problem}")]
+    Node { node: String, operator: String, problem: String },
+    /// The tensors of a request are not what the model takes.
+    #[error("{0}")]
+    Input(String),
+}
+
+/// A value that an operator is not defined for. It does not carry the value, which is secret.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Fault {
+    #[error("an index is out of range; the axis has {0} entries")]
+    Index(usize),
+    #[error("an integer is divided by zero")]
+    DivisionByZero,
+}
+
+/// What is wrong with the node being resolved.
+pub(crate) type Problem = String;
+
+macro_rules! ensure {
+    ($condition:expr, $($problem:tt)+) => {
+        let holds: bool = $condition;
+        if !holds {
+            return Err(format!($($problem)+));
+        }
+    };
+}
+pub(crate) use ensure;

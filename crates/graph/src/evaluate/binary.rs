@@ -1,0 +1,90 @@
+use std::cmp::Ordering;
+
+use crate::{Fault, Scalar};
+
+/// A function of two elements. On booleans, the bitwise ones are the logical ones.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Binary {
+    Add,
+    Sub,
+    Mul,
+    Div,
+    Pow,
+    Max,
+    Min,
+    /// The remainder with the divisor's sign.
+    Mod,
+    /// The remainder with the dividend's sign.
+    Fmod,
+    Prelu,
+    Equal,
+    Less,
+    LessOrEqual,
+    Greater,
+    GreaterOrEqual,
+    And,
+    Or,
+    Xor,
+    ShiftLeft,
+    ShiftRight,
+}
+
+impl Binary {
+    pub(crate) fn is_comparison(self) -> bool {
+        use Binary::*;
+        matches!(self, Equal | Less | LessOrEqual | Greater | GreaterOrEqual)
+    }
+
+    pub(crate) fn is_bitwise(self) -> bool {
+        matches!(self, Self::And | Self::Or | Self::Xor | Self::ShiftLeft | Self::ShiftRight)
+    }
+
+    #[inline(always)]
+    pub(crate) fn apply(self, a: Scalar, b: Scalar) -> Result<Scalar, Fault> {
+        let ordered = |test: fn(Ordering) -> bool| a.compare(b).is_some_and(test);
+        // NaN wins, as in NumPy.
+        let extreme = |test| if ordered(test) || a.real().is_nan() { a } else { b };
+        let shift = || b.whole().clamp(0, 64) as u32;
+        let arithmetic = |whole: fn(i128, i128) -> Option<i128>, real: fn(f64, f64) -> f64| {
+            if let (Scalar::Whole(a), Scalar::Whole(b)) = (a, b) {
+                return whole(a, b).map(Scalar::Whole).ok_or(Fault::DivisionByZero);
+            }
+            Ok(Scalar::Real(real(a.real(), b.real())))
+        };
+        Ok(match self {
+            Self::Add => arithmetic(|a, b| Some(a.wrapping_add(b)), |a, b| a + b)?,
+            Self::Sub => arithmetic(|a, b| Some(a.wrapping_sub(b)), |a, b| a - b)?,
+            Self::Mul => arithmetic(|a, b| Some(a.wrapping_mul(b)), |a, b| a * b)?,
+            Self::Div => arithmetic(i128::checked_div, |a, b| a / b)?,
+            Self::Pow => arithmetic(|a, b| Some(whole_power(a, b)), f64::powf)?,
+            Self::Mod => arithmetic(
+                |a, b| a.checked_rem(b).map(|r| (r + b) % b),
+                |a, b| a - b * (a / b).floor(),
+            )?,
+            Self::Fmod => arithmetic(i128::checked_rem, |a, b| a % b)?,
+            Self::Prelu if a.real() < 0.0 => {
+                arithmetic(|a, b| Some(a.wrapping_mul(b)), |a, b| a * b)?
+            }
+            Self::Prelu => a,
+            Self::Max => extreme(Ordering::is_ge),
+            Self::Min => extreme(Ordering::is_le),
+            Self::Equal => ordered(Ordering::is_eq).into(),
+            Self::Less => ordered(Ordering::is_lt).into(),
+            Self::LessOrEqual => ordered(Ordering::is_le).into(),
+            Self::Greater => ordered(Ordering::is_gt).into(),
+            Self::GreaterOrEqual => ordered(Ordering::is_ge).into(),
+            Self::And => Scalar::Whole(a.whole() & b.whole()),
+            Self::Or => Scalar::Whole(a.whole() | b.whole()),
+            Self::Xor => Scalar::Whole(a.whole() ^ b.whole()),
+            Self::ShiftLeft => Scalar::Whole(a.whole() << shift()),
+            Self::ShiftRight => Scalar::Whole(a.whole() >> shift()),
+        })
+    }
+}
+
+fn whole_power(base: i128, exponent: i128) -> i128 {
+    match u32::try_from(exponent) {
+        Ok(exponent) => base.wrapping_pow(exponent),
+        Err(_) => (base as f64).powf(exponent as f64) as i128,
+    }
+}

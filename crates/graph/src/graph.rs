@@ -1,0 +1,169 @@
+//! A model at fixed input shapes, as primitive operations.
+
+use std::ops::Index;
+use std::sync::Arc;
+
+use crate::{Binary, DType, Layout, MAX_RANK, Tensor, Unary};
+
+/// Only [`Model::resolve`](crate::Model::resolve) makes one, so all its shapes agree.
+pub struct Graph {
+    pub(crate) values: Vec<Value>,
+    pub(crate) outputs: Vec<ValueId>,
+}
+
+/// A value's position in [`Graph::values`]. Operands come before their users.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ValueId(pub usize);
+
+pub struct Value {
+    pub dtype: DType,
+    pub shape: Vec<usize>,
+    pub source: Source,
+}
+
+pub enum Source {
+    Input(usize),
+    Literal(Arc<Tensor>),
+    /// Only a convolution's weights are ever in panels.
+    Stored {
+        section: usize,
+        layout: Layout,
+    },
+    /// `node` is the position of the model's node that it is a part of.
+    Computed {
+        op: Op,
+        operands: Vec<ValueId>,
+        node: usize,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Op {
+    /// The same elements under another shape.
+    Reshape,
+    /// Reads its operand from `start` with a stride for each output axis: a transposition, a
+    /// slice or a broadcast.
+    View {
+        start: usize,
+        strides: [isize; MAX_RANK],
+    },
+    Concat {
+        axis: usize,
+    },
+    Cast,
+    Unary(Unary),
+    /// Broadcasts its operands, as `Select` does.
+    Binary(Binary),
+    /// A condition, then the values for true and for false.
+    Select,
+    /// Over the middle axis of `[outer, extent, inner]`, giving `[outer, 1, inner]`.
+    Reduce(Reduce),
+    /// Over the middle axis of `[outer, extent, inner]`.
+    Softmax {
+        logarithm: bool,
+    },
+    /// Rows of `[outer, extent, inner]` by a list of indices, giving `[outer, indices, inner]`.
+    Gather,
+    /// An image `[batch, channels, height, width]`, weights and perhaps a bias. `axis` is the
+    /// weights' axis of outputs, as in [`Layout::Panels`].
+    Convolve {
+        window: [Slide; 2],
+        groups: usize,
+        axis: usize,
+    },
+    /// The maximum of each window, or with `average`, its mean (counting the padding or not).
+    Pool {
+        window: [Slide; 2],
+        average: Option<bool>,
+    },
+    /// `[batch, m, k]` times `[batch, k, n]`.
+    MatMul,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reduce {
+    Sum,
+    Mean,
+    Product,
+    Max,
+    Min,
+    /// The position of the greatest element; of equal ones, the first or the last.
+    ArgMax {
+        last: bool,
+    },
+    ArgMin {
+        last: bool,
+    },
+}
+
+/// How a window moves along one axis.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Slide {
+    pub size: usize,
+    pub stride: usize,
+    pub dilation: usize,
+    pub pads: [usize; 2],
+}
+
+impl Slide {
+    pub const POINT: Self = Self { size: 1, stride: 1, dilation: 1, pads: [0, 0] };
+}
+
+impl Graph {
+    pub fn values(&self) -> &[Value] {
+        &self.values
+    }
+
+    pub fn outputs(&self) -> &[ValueId] {
+        &self.outputs
+    }
+
+    /// For each value that an output depends on: its users, once for each use. Being an output
+    /// is the use `None`. Values that nothing needs have no users.
+    pub fn users(&self) -> Vec<Vec<Option<ValueId>>> {
+        let mut users = vec![Vec::new(); self.values.len()];
+        for output in &self.outputs {
+            users[output.0].push(None);
+        }
+        for (id, value) in self.values.iter().enumerate().rev() {
+            if !users[id].is_empty() {
+                for operand in value.operands() {
+                    users[operand.0].push(Some(ValueId(id)));
+                }
+            }
+        }
+        users
+    }
+}
+
+impl Index<ValueId> for Graph {
+    type Output = Value;
+
+    fn index(&self, id: ValueId) -> &Value {
+        &self.values[id.0]
+    }
+}
+
+impl Value {
+    pub fn len(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    pub fn op(&self) -> Option<&Op> {
+        match &self.source {
+            Source::Computed { op, .. } => Some(op),
+            _ => None,
+        }
+    }
+
+    pub fn operands(&self) -> &[ValueId] {
+        match &self.source {
+            Source::Computed { operands, .. } => operands,
+            _ => &[],
+        }
+    }
+}

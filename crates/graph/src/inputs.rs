@@ -1,0 +1,143 @@
+//! What a model accepts as its inputs.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::{DType, Dim, Error, Model, Port, Preprocess, checked_len};
+
+/// Input shapes to check or plan a model with before any request has come.
+pub struct Sample {
+    pub shapes: Vec<Vec<usize>>,
+    /// The lengths assumed for dimensions that have no bound and are not a batch.
+    pub guesses: Vec<(String, usize)>,
+}
+
+impl Sample {
+    /// The shapes, unless one was guessed. A budget that is too small for them is too small for
+    /// requests that the model was sealed to take.
+    pub fn certain(self) -> Option<Vec<Vec<usize>>> {
+        self.guesses.is_empty().then_some(self.shapes)
+    }
+}
+
+impl Model {
+    pub fn is_dynamic(&self) -> bool {
+        self.inputs.iter().flat_map(|port| &port.shape).any(|dim| matches!(dim, Dim::Named(_)))
+    }
+
+    /// Each named dimension at its bound. Without one, a first axis is a batch of one, an image
+    /// has the size that its preprocessing gives or else 224 × 224, and the rest are 16 long.
+    pub fn sample(&self) -> Sample {
+        self.sample_at(self.bounds.clone())
+    }
+
+    /// The same, with `lengths` for some of the named dimensions.
+    pub fn sample_with(&self, lengths: &[(String, usize)]) -> Result<Sample, Error> {
+        self.check_dimensions(lengths.iter().map(|(name, _)| name))?;
+        Ok(self.sample_at(self.bounds.clone().into_iter().chain(lengths.to_vec()).collect()))
+    }
+
+    /// Checks that each of `names` is a dynamic dimension of an input.
+    pub fn check_dimensions<'a>(
+        &self,
+        mut names: impl Iterator<Item = &'a String>,
+    ) -> Result<(), Error> {
+        let dims = self.inputs.iter().flat_map(|port| &port.shape);
+        let known: BTreeSet<&String> = dims
+            .filter_map(|dim| if let Dim::Named(name) = dim { Some(name) } else { None })
+            .collect();
+        names.find(|name| !known.contains(name)).map_or(Ok(()), |name| {
+            let known = Vec::from_iter(&known);
+            Err(Error::Input(format!(
+                "the model has no dynamic dimension {name:?}; it has {known:?}"
+            )))
+        })
+    }
+
+    fn sample_at(&self, mut chosen: BTreeMap<String, usize>) -> Sample {
+        let image = self.preprocess.as_ref().and_then(Preprocess::size).unwrap_or([224; 2]);
+        let (mut shapes, mut guesses) = (Vec::new(), Vec::new());
+        for port in &self.inputs {
+            let lens = port.shape.iter().enumerate().map(|(axis, dim)| match dim {
+                Dim::Fixed(len) => *len,
+                Dim::Named(name) => *chosen.entry(name.clone()).or_insert_with(|| {
+                    let channels_last = port.shape.last() == Some(&Dim::Fixed(3));
+                    let len = match (port.shape.len(), axis) {
+                        (_, 0) => return 1,
+                        (4, 1 | 2) if channels_last => image[axis - 1] as usize,
+                        (4, 1) => 3,
+                        (4, 2 | 3) => image[axis - 2] as usize,
+                        _ => 16,
+                    };
+                    guesses.push((name.clone(), len));
+                    len
+                }),
+            });
+            shapes.push(lens.collect());
+        }
+        Sample { shapes, guesses }
+    }
+
+    /// Checks a tensor for input number `index`, without allocating if it is right.
+    pub fn check_input(&self, index: usize, dtype: DType, shape: &[usize]) -> Result<(), Error> {
+        let port = &self.inputs[index];
+        port.check(dtype, shape)?;
+        for (dim, &len) in port.shape.iter().zip(shape) {
+            if let Dim::Named(name) = dim
+                && let Some(&bound) = self.bounds.get(name).filter(|&&bound| len > bound)
+            {
+                return Err(Error::Input(format!(
+                    "input {:?} has {len} along {name:?}, but the model was sealed for at most \
+                     {bound}; send less, or seal it with a larger --dim",
+                    port.name
+                )));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Port {
+    pub fn check(&self, dtype: DType, shape: &[usize]) -> Result<(), Error> {
+        let fits = |(dim, len): (&Dim, &usize)| !matches!(dim, Dim::Fixed(fixed) if fixed != len);
+        let wrong = if dtype != self.dtype {
+            "type"
+        } else if shape.len() != self.shape.len() || !self.shape.iter().zip(shape).all(fits) {
+            "shape"
+        } else {
+            return checked_len(shape).map(drop).map_err(Error::Input);
+        };
+        let shown = &shape[..shape.len().min(2 * crate::MAX_RANK)];
+        Err(Error::Input(format!(
+            "input {:?} has the wrong {wrong}: the model takes {self}, but got {dtype} {shown:?}",
+            self.name
+        )))
+    }
+
+    /// Where the port called `name` is among `ports`. `role` is "input" or "output".
+    pub fn position(ports: &[Self], role: &str, name: &str) -> Result<usize, Error> {
+        ports.iter().position(|port| port.name == name).ok_or_else(|| {
+            let names: Vec<&str> = ports.iter().map(|port| &port.name[..]).collect();
+            Error::Input(format!("the model has no {role} {name:?}; it has {names:?}"))
+        })
+    }
+
+    /// Puts named things in the order of `inputs`, which must each be named exactly once.
+    pub fn arrange<T>(
+        inputs: &[Self],
+        named: impl IntoIterator<Item = (String, T)>,
+    ) -> Result<Vec<T>, Error> {
+        let mut slots: Vec<Option<T>> = inputs.iter().map(|_| None).collect();
+        for (name, item) in named {
+            if slots[Self::position(inputs, "input", &name)?].replace(item).is_some() {
+                return Err(Error::Input(format!("input {name:?} is given twice")));
+            }
+        }
+        let missing =
+            |port: &Self| Error::Input(format!("input {:?} ({port}) is missing", port.name));
+        slots
+            .into_iter()
+            .zip(inputs)
+            .map(|(slot, port)| slot.ok_or_else(|| missing(port)))
+            .collect()
+    }
+}

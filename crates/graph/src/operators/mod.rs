@@ -1,0 +1,62 @@
+//! ONNX's operators, each defined by the primitives that it adds to a graph.
+//!
+//! Each file has a table of its operators. A new file is registered in [`FAMILIES`].
+
+mod arrangement;
+mod call;
+mod elementwise;
+mod indexing;
+mod normalization;
+mod products;
+mod reductions;
+mod shapes;
+mod windows;
+
+use std::collections::HashMap;
+use std::ops::RangeInclusive;
+use std::sync::LazyLock;
+
+pub(crate) use call::Call;
+
+use crate::builder::Built;
+
+/// The versions of ONNX's default operator set whose meaning is known.
+pub const OPSETS: RangeInclusive<u32> = 1..=29;
+
+pub(crate) type Define = fn(&mut Call) -> Built;
+
+/// A name, its definition, and its limits for the manual.
+type Operator = (&'static str, Define, &'static str);
+
+const FAMILIES: &[(&str, &[Operator])] = &[
+    ("Convolution and pooling", windows::OPERATORS),
+    ("Matrix products", products::OPERATORS),
+    ("Normalisation", normalization::OPERATORS),
+    ("Element-wise", elementwise::OPERATORS),
+    ("Reductions", reductions::OPERATORS),
+    ("Shapes and constants", shapes::OPERATORS),
+    ("Rearranging", arrangement::OPERATORS),
+    ("Indexing", indexing::OPERATORS),
+];
+
+pub(crate) fn find(name: &str) -> Option<Define> {
+    static BY_NAME: LazyLock<HashMap<&str, Define>> = LazyLock::new(|| {
+        let operators = FAMILIES.iter().flat_map(|(_, operators)| *operators);
+        operators.map(|&(name, define, _)| (name, define)).collect()
+    });
+    BY_NAME.get(name).copied()
+}
+
+/// The supported operators as a Markdown table.
+pub fn operator_table() -> String {
+    let mut table = String::from("| family | operators | limits |\n|---|---|---|\n");
+    for (family, operators) in FAMILIES {
+        let mut operators = operators.to_vec();
+        operators.sort_by_key(|&(name, _, limits)| (limits, name));
+        for alike in operators.chunk_by(|a, b| a.2 == b.2) {
+            let names: Vec<&str> = alike.iter().map(|operator| operator.0).collect();
+            table += &format!("| {family} | {} | {} |\n", names.join(", "), alike[0].2);
+        }
+    }
+    table
+}

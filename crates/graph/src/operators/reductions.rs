@@ -1,0 +1,71 @@
+use super::{Call, Operator};
+use crate::builder::Built;
+use crate::error::ensure;
+use crate::{Binary, Reduce, Unary, ValueId, shape};
+
+pub(super) const OPERATORS: &[Operator] = &[
+    ("ArgMax", |c| position(c, |last| Reduce::ArgMax { last }), ""),
+    ("ArgMin", |c| position(c, |last| Reduce::ArgMin { last }), ""),
+    ("ReduceL1", |c| over_axes(c, l1), ""),
+    ("ReduceL2", |c| over_axes(c, l2), ""),
+    ("ReduceLogSum", |c| over_axes(c, log_sum), ""),
+    ("ReduceLogSumExp", |c| over_axes(c, log_sum_exp), ""),
+    ("ReduceMax", |c| over_axes(c, |c, x, axes| c.reduce(Reduce::Max, x, axes)), ""),
+    ("ReduceMean", |c| over_axes(c, |c, x, axes| c.reduce(Reduce::Mean, x, axes)), ""),
+    ("ReduceMin", |c| over_axes(c, |c, x, axes| c.reduce(Reduce::Min, x, axes)), ""),
+    ("ReduceProd", |c| over_axes(c, |c, x, axes| c.reduce(Reduce::Product, x, axes)), ""),
+    ("ReduceSum", |c| over_axes(c, |c, x, axes| c.reduce(Reduce::Sum, x, axes)), ""),
+    ("ReduceSumSquare", |c| over_axes(c, sum_of_squares), ""),
+];
+
+fn over_axes(c: &mut Call, reduce: fn(&mut Call, ValueId, &[usize]) -> Built) -> Built {
+    let x = c.input(0)?;
+    let mut axes = shape::axes(&c.list("axes", 1)?.unwrap_or_default(), c.rank(x))?;
+    if !c.flag("noop_with_empty_axes", false)? && axes.is_empty() {
+        axes.extend(0..c.rank(x));
+    }
+    let result = reduce(c, x, &axes)?;
+    keep_or_drop(c, result, &axes)
+}
+
+fn position(c: &mut Call, reduce: fn(bool) -> Reduce) -> Built {
+    let x = c.input(0)?;
+    let (axis, last) = (c.axis(x, 0)?, c.flag("select_last_index", false)?);
+    ensure!(c.shape(x)[axis] > 0, "its axis is empty");
+    let result = c.reduce(reduce(last), x, &[axis])?;
+    keep_or_drop(c, result, &[axis])
+}
+
+fn keep_or_drop(c: &mut Call, result: ValueId, axes: &[usize]) -> Built {
+    if c.flag("keepdims", true)? { Ok(result) } else { super::shapes::without(c, result, axes) }
+}
+
+pub(super) fn l1(c: &mut Call, x: ValueId, axes: &[usize]) -> Built {
+    let magnitudes = c.unary(Unary::Abs, x)?;
+    c.reduce(Reduce::Sum, magnitudes, axes)
+}
+
+pub(super) fn l2(c: &mut Call, x: ValueId, axes: &[usize]) -> Built {
+    let sum = sum_of_squares(c, x, axes)?;
+    c.unary(Unary::Sqrt, sum)
+}
+
+fn sum_of_squares(c: &mut Call, x: ValueId, axes: &[usize]) -> Built {
+    let squares = c.binary(Binary::Mul, x, x)?;
+    c.reduce(Reduce::Sum, squares, axes)
+}
+
+fn log_sum(c: &mut Call, x: ValueId, axes: &[usize]) -> Built {
+    let sum = c.reduce(Reduce::Sum, x, axes)?;
+    c.unary(Unary::Log, sum)
+}
+
+fn log_sum_exp(c: &mut Call, x: ValueId, axes: &[usize]) -> Built {
+    // Shifted by the largest element, so that no power overflows, but never by infinity.
+    let most = c.reduce(Reduce::Max, x, axes)?;
+    let most = c.unary(Unary::Clamp { min: f32::MIN, max: f32::MAX }, most)?;
+    let shifted = c.binary(Binary::Sub, x, most)?;
+    let powers = c.unary(Unary::Exp, shifted)?;
+    let logarithm = log_sum(c, powers, axes)?;
+    c.binary(Binary::Add, logarithm, most)
+}

@@ -1,0 +1,127 @@
+use super::{Call, Operator};
+use crate::builder::Built;
+use crate::error::{Problem, ensure};
+use crate::shape::{length, lengths};
+use crate::{Reduce, Slide, ValueId};
+
+pub(super) const OPERATORS: &[Operator] = &[
+    ("AveragePool", average_pool, "1-D and 2-D"),
+    ("Conv", convolution, "1-D and 2-D"),
+    ("GlobalAveragePool", |c| global(c, Reduce::Mean), ""),
+    ("GlobalMaxPool", |c| global(c, Reduce::Max), ""),
+    ("MaxPool", max_pool, "1-D and 2-D; no indices"),
+];
+
+/// Keeps every product of a window's numbers far from overflow.
+const MAX_WINDOW: usize = 1 << 20;
+
+/// The attributes that place a window, before they meet an input.
+pub(super) fn slides(c: &Call, sizes: &[usize]) -> Result<Vec<Slide>, Problem> {
+    let count = sizes.len();
+    let list = |name: &str, default: usize, len: usize| {
+        let values = c.ints(name)?.map_or(Ok(vec![default; len]), lengths)?;
+        ensure!(values.len() == len, "{name:?} has {} entries, not {len}", values.len());
+        let valid = default..=MAX_WINDOW;
+        ensure!(values.iter().all(|value| valid.contains(value)), "{name:?} is out of range");
+        Ok(values)
+    };
+    ensure!(sizes.iter().all(|size| (1..=MAX_WINDOW).contains(size)), "its kernel is {sizes:?}");
+    let (strides, dilations) = (list("strides", 1, count)?, list("dilations", 1, count)?);
+    let pads = list("pads", 0, 2 * count)?;
+    let slide = |axis: usize| Slide {
+        size: sizes[axis],
+        stride: strides[axis],
+        dilation: dilations[axis],
+        pads: [pads[axis], pads[count + axis]],
+    };
+    Ok((0..count).map(slide).collect())
+}
+
+/// The window over `x` and the extents of its output. A 1-D input is an image of one row.
+pub(super) fn geometry(
+    c: &Call,
+    x: ValueId,
+    sizes: &[usize],
+    round_up: bool,
+) -> Result<([Slide; 2], [usize; 2]), Problem> {
+    let shape = c.shape(x);
+    ensure!(matches!(shape.len(), 3 | 4), "only 1-D and 2-D are supported; its input is {shape:?}");
+    ensure!(sizes.len() + 2 == shape.len(), "a kernel of {sizes:?} does not fit {shape:?}");
+    let (mut window, mut extents) = ([Slide::POINT; 2], [1; 2]);
+    for (axis, mut slide) in slides(c, sizes)?.into_iter().enumerate() {
+        let (extent, reach) = (shape[2 + axis], (slide.size - 1) * slide.dilation + 1);
+        let same = (extent.div_ceil(slide.stride).saturating_sub(1) * slide.stride + reach)
+            .saturating_sub(extent);
+        slide.pads = match c.text("auto_pad")?.unwrap_or("NOTSET") {
+            "NOTSET" | "" => slide.pads,
+            "VALID" => [0, 0],
+            "SAME_UPPER" => [same / 2, same - same / 2],
+            "SAME_LOWER" => [same - same / 2, same / 2],
+            other => return Err(format!("auto_pad {other:?} is unknown")),
+        };
+        let padded = extent + slide.pads[0] + slide.pads[1];
+        let room = (padded + if round_up { slide.stride - 1 } else { 0 }).checked_sub(reach);
+        let room = room.ok_or_else(|| format!("its window is larger than its input, {shape:?}"))?;
+        let mut last = room / slide.stride;
+        // A window that rounding up adds must start before the trailing padding.
+        if round_up && last > 0 && last * slide.stride >= extent + slide.pads[0] {
+            last -= 1;
+        }
+        let place = axis + 2 - sizes.len();
+        (window[place], extents[place]) = (slide, last + 1);
+    }
+    Ok((window, extents))
+}
+
+/// Applies `f` to `x` as a 2-D image, and gives the result as many axes as `x` has.
+pub(super) fn as_image(
+    c: &mut Call,
+    x: ValueId,
+    f: impl FnOnce(&mut Call, ValueId) -> Built,
+) -> Built {
+    let [batch, channels, width] = c.shape(x)[..] else { return f(c, x) };
+    let image = c.reshape(x, &[batch, channels, 1, width])?;
+    let result = f(c, image)?;
+    let shape = c.shape(result);
+    c.reshape(result, &[shape[0], shape[1], shape[3]])
+}
+
+/// The kernel's sizes as the weights have them, and the number of groups.
+pub(super) fn filters(c: &Call, weights: ValueId) -> Result<(Vec<usize>, usize), Problem> {
+    let sizes = c.shape(weights).get(2..).unwrap_or_default().to_vec();
+    if let Some(stated) = c.ints("kernel_shape")? {
+        ensure!(lengths(stated)? == sizes, "its kernel_shape is not that of its weights");
+    }
+    Ok((sizes, length(c.int("group")?.unwrap_or(1))?))
+}
+
+fn convolution(c: &mut Call) -> Built {
+    let ([x, weights], bias) = (c.inputs()?, c.optional(2));
+    let (sizes, groups) = filters(c, weights)?;
+    let geometry = geometry(c, x, &sizes, false)?;
+    as_image(c, x, |c, image| c.convolve(image, (weights, 0), bias, geometry, groups))
+}
+
+fn max_pool(c: &mut Call) -> Built {
+    // It concerns only the indices.
+    c.attribute("storage_order");
+    pool(c, None)
+}
+
+fn average_pool(c: &mut Call) -> Built {
+    let count_padding = c.flag("count_include_pad", false)?;
+    pool(c, Some(count_padding))
+}
+
+fn pool(c: &mut Call, average: Option<bool>) -> Built {
+    let x = c.input(0)?;
+    let sizes = lengths(c.ints("kernel_shape")?.ok_or("its kernel_shape is missing")?)?;
+    let geometry = geometry(c, x, &sizes, c.flag("ceil_mode", false)?)?;
+    as_image(c, x, |c, image| c.pool(image, geometry, average))
+}
+
+fn global(c: &mut Call, reduce: Reduce) -> Built {
+    let x = c.input(0)?;
+    let axes: Vec<usize> = (2..c.rank(x)).collect();
+    c.reduce(reduce, x, &axes)
+}

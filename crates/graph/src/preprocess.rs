@@ -1,0 +1,68 @@
+//! How a photo becomes the model's input. It travels with the model, and clients apply it.
+
+use serde::{Deserialize, Serialize};
+
+/// Resize, crop the centre, then `(pixel * scale - mean) / std` on pixels from 0 to 255.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Preprocess {
+    pub resize: Resize,
+    pub filter: Filter,
+    /// Height and width.
+    pub crop: Option<[u32; 2]>,
+    pub scale: f64,
+    /// One value, or one for each channel. The same holds for `std`.
+    pub mean: Vec<f64>,
+    pub std: Vec<f64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Resize {
+    None,
+    /// Keeps the proportions.
+    ShortestEdge(u32),
+    /// Height and width.
+    Exact([u32; 2]),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Filter {
+    Nearest,
+    Bilinear,
+    Bicubic,
+    Lanczos,
+}
+
+impl Preprocess {
+    pub const MAX_EDGE: u32 = 16_384;
+
+    /// The height and width of the result, if they do not depend on the photo.
+    pub fn size(&self) -> Option<[u32; 2]> {
+        match (self.crop, self.resize) {
+            (Some(size), _) | (None, Resize::Exact(size)) => Some(size),
+            _ => None,
+        }
+    }
+
+    pub fn validate(&self) -> Result<(), String> {
+        let resize = match self.resize {
+            Resize::None => [1, 1],
+            Resize::ShortestEdge(edge) => [edge, edge],
+            Resize::Exact(size) => size,
+        };
+        let mut edges = resize.into_iter().chain(self.crop.into_iter().flatten());
+        if let Some(edge) = edges.find(|edge| !(1..=Self::MAX_EDGE).contains(edge)) {
+            return Err(format!("an image edge of {edge} is not from 1 to {}", Self::MAX_EDGE));
+        }
+        if ![&self.mean, &self.std].iter().all(|values| matches!(values.len(), 1 | 3)) {
+            return Err("the mean and the standard deviation each need 1 or 3 values".into());
+        }
+        let mut numbers = self.mean.iter().chain(&self.std).chain([&self.scale]);
+        if !numbers.all(|number| number.is_finite()) || self.std.contains(&0.0) {
+            return Err("the scale, mean and deviation must be finite, the last not zero".into());
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,107 @@
+//! From a stored model and its input shapes to a checked graph.
+
+use std::collections::HashMap;
+
+use crate::builder::{Builder, Built};
+use crate::error::{Problem, ensure};
+use crate::operators::{self, Call};
+use crate::{Constant, Data, Error, Graph, Model, Node, OPSETS, Source, Tensor, ValueId};
+
+#[derive(Default)]
+struct Scope<'a> {
+    builder: Builder,
+    names: HashMap<&'a str, ValueId>,
+}
+
+impl Model {
+    /// Refuses the model if it has unknown operators, and names every node that has one.
+    pub fn check_operators(&self) -> Result<(), Error> {
+        let unknown = self.nodes.iter().filter(|node| operators::find(&node.operator).is_none());
+        let line =
+            |node: &Node| format!("node {:?}: {}", node.label(), node.operator.escape_debug());
+        let lines: Vec<String> = unknown.map(line).collect();
+        if !lines.is_empty() {
+            return Err(Error::Unsupported(lines));
+        }
+        if !OPSETS.contains(&self.opset) {
+            return Err(Error::Input(format!(
+                "the model uses ONNX opset {}; export it with an opset from 9 to {}",
+                self.opset,
+                OPSETS.end()
+            )));
+        }
+        Ok(())
+    }
+
+    /// `shapes` has one entry for each input.
+    pub fn resolve(&self, shapes: &[Vec<usize>]) -> Result<Graph, Error> {
+        assert_eq!(shapes.len(), self.inputs.len());
+        self.check_operators()?;
+        let mut scope = Scope::default();
+        for (index, (port, shape)) in self.inputs.iter().zip(shapes).enumerate() {
+            self.check_input(index, port.dtype, shape)?;
+            let input = scope.builder.add(port.dtype, shape.clone(), Source::Input(index));
+            scope.name(&port.name, input).map_err(Error::Malformed)?;
+        }
+        for constant in &self.constants {
+            let value = scope.builder.constant(constant);
+            scope.name(&constant.name, value).map_err(Error::Malformed)?;
+        }
+        for (position, node) in self.nodes.iter().enumerate() {
+            scope.builder.node = position;
+            scope.apply(node, self.opset).map_err(|problem| Error::Node {
+                node: node.label().into(),
+                operator: node.operator.clone(),
+                problem,
+            })?;
+        }
+        let outputs = self.outputs.iter().map(|port| {
+            let output = scope.find(&port.name)?;
+            scope.builder.check_plain(output).map(|()| output)
+        });
+        let outputs: Vec<ValueId> = outputs.collect::<Result<_, _>>().map_err(Error::Malformed)?;
+        if outputs.is_empty() {
+            return Err(Error::Malformed("it has no outputs".into()));
+        }
+        Ok(Graph { values: scope.builder.values, outputs })
+    }
+}
+
+impl Builder {
+    pub(crate) fn constant(&mut self, constant: &Constant) -> Built {
+        let (dtype, shape) = (constant.dtype, constant.shape.clone());
+        match constant.data {
+            Data::Inline(ref bytes) => self.literal(Tensor::from_bytes(dtype, shape, bytes)?),
+            Data::Section { index, layout } => {
+                self.add(dtype, shape, Source::Stored { section: index, layout })
+            }
+        }
+    }
+}
+
+impl<'a> Scope<'a> {
+    fn name(&mut self, name: &'a str, value: Built) -> Result<(), Problem> {
+        ensure!(self.names.insert(name, value?).is_none(), "{name:?} is defined twice");
+        Ok(())
+    }
+
+    fn find(&self, name: &str) -> Built {
+        self.names.get(name).copied().ok_or_else(|| format!("nothing computes {name:?} in time"))
+    }
+
+    fn apply(&mut self, node: &'a Node, opset: u32) -> Result<(), Problem> {
+        let define = operators::find(&node.operator).expect("unknown operators were refused");
+        let inputs = node.inputs.iter().map(|name| (!name.is_empty()).then(|| self.find(name)));
+        let inputs = inputs.map(Option::transpose).collect::<Result<_, _>>()?;
+        let mut results =
+            Call::new(&mut self.builder, node, opset, inputs).run(define)?.into_iter();
+        for (position, name) in node.outputs.iter().enumerate() {
+            let result =
+                results.next().ok_or_else(|| format!("output {position} is not supported"));
+            if !name.is_empty() {
+                self.name(name, result)?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,34 @@
+//! Panels made at run time, from weights that are not stored as such.
+
+use std::ops::Range;
+
+use crate::LANES;
+
+/// A plain matrix with `depth` weights for each of its `outputs`.
+#[derive(Clone, Copy, Debug)]
+pub struct Matrix {
+    pub outputs: usize,
+    pub depth: usize,
+    /// Whether it is `[depth][outputs]` instead of `[outputs][depth]`.
+    pub outputs_last: bool,
+}
+
+impl Matrix {
+    /// Writes the panels of `blocks` to the start of `panels`.
+    pub fn pack<T: Copy + Default>(&self, source: &[T], blocks: Range<usize>, panels: &mut [T]) {
+        let Self { outputs, depth, outputs_last } = *self;
+        for (block, panel) in blocks.zip(panels.as_chunks_mut::<LANES>().0.chunks_mut(depth)) {
+            let (first, count) = (block * LANES, LANES.min(outputs - block * LANES));
+            for (k, row) in panel.iter_mut().enumerate() {
+                *row = [T::default(); LANES];
+                if outputs_last {
+                    row[..count].copy_from_slice(&source[k * outputs + first..][..count]);
+                } else {
+                    for (lane, weight) in row[..count].iter_mut().enumerate() {
+                        *weight = source[(first + lane) * depth + k];
+                    }
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,22 @@
+use cloister_attest::Refusal;
+
+use crate::ServiceId;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{0}")]
+    Network(String),
+    #[error("the key service failed attestation: {0}")]
+    KeyServiceRefused(Refusal),
+    /// A signature, a certificate or a peer's verdict says not to go on.
+    #[error("{0}")]
+    Untrusted(String),
+    #[error("the key service has no service {0}; deploy it first, or check the ID")]
+    UnknownService(ServiceId),
+    #[error("{0}")]
+    Invalid(String),
+    #[error(transparent)]
+    Platform(#[from] cloister_platform::Error),
+    #[error(transparent)]
+    Vault(#[from] cloister_vault::Error),
+}

@@ -1,0 +1,156 @@
+use std::error::Error as StdError;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::client::conn::http1::{SendRequest, handshake};
+use hyper::http::response::Parts;
+use hyper::{Method, Request};
+use hyper_util::rt::TokioIo;
+use rustls::client::Resumption;
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls13_signature};
+use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::{ClientConfig, DigitallySignedStruct, SignatureScheme};
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+
+use super::Endpoint;
+use crate::Error;
+
+const CONNECT_LIMIT: Duration = Duration::from_secs(10);
+
+type Failure = Box<dyn StdError + Send + Sync>;
+
+/// One TLS connection to whoever holds the key of [`Connection::certificate`].
+///
+/// That is all it proves. Its holder decides what that certificate is worth before sending
+/// anything secret, and because it never reconnects, the decision cannot outlive the peer.
+pub struct Connection {
+    endpoint: Endpoint,
+    certificate: Vec<u8>,
+    sender: SendRequest<Full<Bytes>>,
+}
+
+/// A POST if it has a body, and otherwise a GET.
+pub struct Outgoing {
+    pub path: String,
+    pub headers: Vec<(&'static str, String)>,
+    pub body: Option<Bytes>,
+}
+
+impl Connection {
+    pub async fn open(endpoint: &Endpoint) -> Result<Self, Error> {
+        let open = async {
+            let socket = TcpStream::connect((&*endpoint.host.to_str(), endpoint.port)).await?;
+            socket.set_nodelay(true)?;
+            let connector = TlsConnector::from(Arc::new(config()?));
+            let stream = connector.connect(endpoint.host.clone(), socket).await?;
+            let chain = stream.get_ref().1.peer_certificates().unwrap_or_default();
+            let certificate = chain.first().ok_or("it has no certificate")?.to_vec();
+            let (sender, connection) = handshake(TokioIo::new(stream)).await?;
+            tokio::spawn(connection);
+            Ok(Self { endpoint: endpoint.clone(), certificate, sender })
+        };
+        within(CONNECT_LIMIT, open).await.map_err(|cause| {
+            Error::Network(format!(
+                "cannot reach {endpoint}: {cause}; check the URL, and that it runs"
+            ))
+        })
+    }
+
+    pub fn endpoint(&self) -> &Endpoint {
+        &self.endpoint
+    }
+
+    /// In DER.
+    pub fn certificate(&self) -> &[u8] {
+        &self.certificate
+    }
+
+    /// Reads an answer of at most `most_bytes`.
+    pub async fn send(
+        &mut self,
+        outgoing: &Outgoing,
+        most_bytes: usize,
+        limit: Duration,
+    ) -> Result<(Parts, Bytes), Error> {
+        let exchange = async {
+            let method = if outgoing.body.is_some() { Method::POST } else { Method::GET };
+            let mut request = Request::builder().method(method).uri(&outgoing.path);
+            request = request.header("host", self.endpoint.authority());
+            for (name, value) in &outgoing.headers {
+                request = request.header(*name, value);
+            }
+            let request = request.body(Full::new(outgoing.body.clone().unwrap_or_default()))?;
+            self.sender.ready().await?;
+            let (head, body) = self.sender.send_request(request).await?.into_parts();
+            Ok((head, Limited::new(body, most_bytes).collect().await?.to_bytes()))
+        };
+        let answer = within(limit, exchange).await;
+        answer.map_err(|cause| {
+            Error::Network(format!("the request to {} failed: {cause}", self.endpoint))
+        })
+    }
+}
+
+async fn within<T>(
+    limit: Duration,
+    work: impl Future<Output = Result<T, Failure>>,
+) -> Result<T, Failure> {
+    let done = tokio::time::timeout(limit, work).await;
+    done.unwrap_or_else(|_| Err(format!("no answer within {limit:?}").into()))
+}
+
+fn config() -> Result<ClientConfig, rustls::Error> {
+    let provider = super::provider();
+    let verifier = Arc::new(Possession(provider.signature_verification_algorithms));
+    let mut config = ClientConfig::builder_with_provider(provider)
+        .with_protocol_versions(&[&rustls::version::TLS13])?
+        .dangerous()
+        .with_custom_certificate_verifier(verifier)
+        .with_no_client_auth();
+    config.alpn_protocols = vec![super::ALPN.to_vec()];
+    config.resumption = Resumption::disabled();
+    Ok(config)
+}
+
+/// Checks that the peer holds its certificate's key, and nothing about who issued it.
+#[derive(Debug)]
+struct Possession(WebPkiSupportedAlgorithms);
+
+impl ServerCertVerifier for Possession {
+    fn verify_server_cert(
+        &self,
+        _: &CertificateDer,
+        _: &[CertificateDer],
+        _: &ServerName,
+        _: &[u8],
+        _: UnixTime,
+    ) -> Result<ServerCertVerified, rustls::Error> {
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        _: &[u8],
+        _: &CertificateDer,
+        _: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        Err(rustls::PeerIncompatible::Tls12NotOffered.into())
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        verify_tls13_signature(message, certificate, signature, &self.0)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.0.supported_schemes()
+    }
+}

@@ -1,0 +1,37 @@
+//! Errors as the package's exceptions.
+
+use cloister_client::{Error, Kind};
+use pyo3::prelude::*;
+use pyo3::types::PyType;
+
+pub struct Failure(Error);
+
+impl Failure {
+    pub fn input(message: impl ToString) -> Self {
+        Self(Error::input(message))
+    }
+}
+
+impl<E: Into<Error>> From<E> for Failure {
+    fn from(error: E) -> Self {
+        Self(error.into())
+    }
+}
+
+impl From<Failure> for PyErr {
+    fn from(Failure(error): Failure) -> Self {
+        let name = match error.kind {
+            Kind::System => "Error",
+            Kind::Network => "NetworkError",
+            Kind::Input => "InputError",
+            Kind::Attestation => "AttestationError",
+            Kind::Integrity => "IntegrityError",
+            Kind::Budget => "BudgetError",
+        };
+        Python::attach(|py| {
+            let class = py.import("cloister._errors")?.getattr(name)?.cast_into::<PyType>()?;
+            Ok(Self::from_type(class, error.to_string()))
+        })
+        .unwrap_or_else(|failed_import| failed_import)
+    }
+}

@@ -1,0 +1,103 @@
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use cloister_client::{Error, Kind, Trust};
+use cloister_graph::Port;
+use cloister_serve::protocol::ModelMetadata;
+use pyo3::prelude::*;
+use tokio::runtime::{Builder, Runtime};
+use tokio::sync::Mutex;
+
+use crate::arrays::{self, Given, Outputs};
+use crate::errors::Failure;
+
+#[pyclass(frozen)]
+pub struct Service {
+    state: Mutex<State>,
+    runtime: Runtime,
+    #[pyo3(get)]
+    id: String,
+    #[pyo3(get)]
+    models: Vec<String>,
+    #[pyo3(get)]
+    simulated: bool,
+}
+
+struct State {
+    service: cloister_client::Service,
+    /// Saves a round trip, and the labels that come with it, on each call.
+    known: HashMap<String, ModelMetadata>,
+}
+
+#[pymethods]
+impl Service {
+    #[new]
+    fn new(
+        py: Python,
+        url: &str,
+        trust: PathBuf,
+        identity: Option<PathBuf>,
+        only: Option<String>,
+        timeout: f64,
+    ) -> Result<Self, Failure> {
+        let url = url.parse().map_err(Failure::input)?;
+        let time_limit = Duration::try_from_secs_f64(timeout).ok().filter(|limit| !limit.is_zero());
+        let time_limit = time_limit
+            .ok_or_else(|| Failure::input("the timeout must be a positive number of seconds"))?;
+        let runtime = Builder::new_current_thread().enable_all().build();
+        let runtime = runtime.map_err(|error| Error::new(Kind::System, error))?;
+        py.detach(|| {
+            let trust = Trust::load(&trust)?;
+            let connect = cloister_client::Service::connect(
+                &url,
+                trust,
+                identity.as_deref(),
+                only.as_deref(),
+            );
+            let mut service = runtime.block_on(connect)?;
+            service.time_limit = time_limit;
+            Ok(Self {
+                id: service.verdict().service.deployment.service.to_string(),
+                models: service.model_names(),
+                simulated: service.verdict().is_simulated(),
+                state: Mutex::new(State { service, known: HashMap::new() }),
+                runtime,
+            })
+        })
+    }
+
+    /// As JSON.
+    fn metadata(&self, py: Python, model: &str) -> Result<String, Failure> {
+        let fetch = async { self.state.lock().await.service.metadata(model).await };
+        Ok(serde_json::json!(py.detach(|| self.runtime.block_on(fetch))?).to_string())
+    }
+
+    fn infer<'py>(
+        &self,
+        py: Python<'py>,
+        model: String,
+        inputs: Vec<(String, Given)>,
+    ) -> Result<(Outputs<'py>, Vec<String>), Failure> {
+        let inputs = arrays::take(inputs)?;
+        let call = async {
+            let State { service, known } = &mut *self.state.lock().await;
+            // Put back only after a success: a failure may mean that the model was replaced.
+            let metadata = match known.remove(&model) {
+                Some(metadata) => metadata,
+                None => service.metadata(&model).await?,
+            };
+            let ports: Vec<Port> = metadata.inputs.iter().map(|input| input.port()).collect();
+            let (tensors, warnings) =
+                arrays::arrange(inputs, &ports, metadata.parameters.preprocess.as_ref())?;
+            let outputs = service.infer(&model, &ports, &tensors).await?;
+            known.insert(model, metadata);
+            Ok::<_, Failure>((
+                outputs.iter().map(|(name, x)| arrays::copy(name, x.view())).collect(),
+                warnings,
+            ))
+        };
+        let (outputs, warnings) = py.detach(|| self.runtime.block_on(call))?;
+        Ok((arrays::hand_over(py, outputs), warnings))
+    }
+}

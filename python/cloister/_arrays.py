@@ -1,0 +1,50 @@
+"""NumPy arrays to and from the native module.
+
+NumPy is imported on first use, so that the `cloister` command starts without it.
+"""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from cloister._errors import InputError
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike, NDArray
+
+    from cloister._native import Answer, Given
+
+    StrPath = str | os.PathLike[str]
+    Inputs = Mapping[str, ArrayLike | StrPath]
+    Outputs = dict[str, NDArray[Any]]
+
+
+def pack(inputs: Inputs) -> list[tuple[str, Given]]:
+    if not isinstance(inputs, Mapping) or not all(isinstance(name, str) for name in inputs):
+        raise InputError("give the inputs as a dict from their names to arrays")
+    return [(name, _pack(name, value)) for name, value in inputs.items()]
+
+
+def _pack(name: str, value: ArrayLike | StrPath) -> Given:
+    import numpy as np
+
+    if isinstance(value, str | os.PathLike):
+        return os.fspath(value)
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"input {name!r} is not an array: {error}") from error
+    if array.dtype.hasobject:
+        raise InputError(f"input {name!r} has the wrong type: it holds objects, not numbers")
+    flat = np.ascontiguousarray(array, dtype=array.dtype.newbyteorder("=")).reshape(-1)
+    return array.dtype.name, array.shape, flat.view(np.uint8)
+
+
+def unpack(answer: Answer) -> Outputs:
+    outputs, notes = answer
+    for note in notes:
+        warnings.warn(note, stacklevel=3)
+    return {name: data.view(dtype).reshape(shape) for name, dtype, shape, data in outputs}

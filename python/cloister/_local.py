@@ -1,0 +1,71 @@
+"""Sealing models, and running them on this machine."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from cloister import _native
+from cloister._arrays import pack, unpack
+from cloister._errors import InputError
+from cloister._metadata import Metadata, parse_metadata
+
+if TYPE_CHECKING:
+    from cloister._arrays import Inputs, Outputs, StrPath
+
+
+def seal(
+    model: StrPath,
+    output: StrPath | None = None,
+    *,
+    key: StrPath | None = None,
+    labels: StrPath | None = None,
+    preprocess: StrPath | None = None,
+    dims: Mapping[str, int] | None = None,
+    cipher: str = "aegis-128l",
+) -> Path:
+    """Encrypts a model, and returns the path of the sealed file.
+
+    The arguments are those of `cloister seal`; `dims` gives the greatest length of dynamic
+    dimensions. The key is made beside the sealed file if there is none, and is never overwritten.
+    """
+    bounds = [(name, _count(f"dims[{name!r}]", most)) for name, most in (dims or {}).items()]
+    return Path(_native.seal(model, (output, key, cipher), (labels, preprocess), bounds))
+
+
+class Model:
+    """A sealed model that runs in this process, within a memory budget.
+
+    `memory` is a number of bytes or a size such as "16MiB"; the default is 1 GiB, of which a model
+    takes only what it can use. `threads` is the most threads to compute on; this release uses one.
+    Calls from several threads take turns, and release the GIL while they wait and run.
+    """
+
+    def __init__(
+        self,
+        path: StrPath,
+        memory: str | int | None = None,
+        threads: int = 1,
+        *,
+        key: StrPath | None = None,
+    ) -> None:
+        _count("threads", threads)
+        self._native = _native.Model(path, key, None if memory is None else str(memory))
+        self.metadata: Metadata = parse_metadata(self._native.metadata())
+
+    def run(self, inputs: Inputs) -> Outputs:
+        """Returns the outputs by name, in graph order.
+
+        Each input is an array, or the path of a .npy, .npz, JPEG or PNG file.
+        """
+        return unpack(self._native.run(pack(inputs)))
+
+    def __repr__(self) -> str:
+        return f"<cloister.Model {self.metadata.name!r}>"
+
+
+def _count(name: str, value: int) -> int:
+    if not hasattr(value, "__index__") or not 0 < value < 2**63:
+        raise InputError(f"{name} must be a positive integer, not {value!r}")
+    return value

@@ -1,0 +1,42 @@
+import os
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+StrPath: TypeAlias = str | os.PathLike[str]
+Given: TypeAlias = tuple[str, tuple[int, ...], NDArray[np.uint8]] | StrPath
+Answer: TypeAlias = tuple[list[tuple[str, str, list[int], NDArray[np.uint8]]], list[str]]
+
+VERSION: str
+SIMULATION_WARNING: str
+
+def main(arguments: list[str]) -> int: ...
+def seal(
+    model: StrPath,
+    destination: tuple[StrPath | None, StrPath | None, str],
+    extras: tuple[StrPath | None, StrPath | None],
+    bounds: list[tuple[str, int]],
+    /,
+) -> StrPath: ...
+
+class Model:
+    def __init__(self, path: StrPath, key: StrPath | None, memory: str | None, /) -> None: ...
+    def metadata(self) -> str: ...
+    def run(self, inputs: list[tuple[str, Given]]) -> Answer: ...
+
+class Service:
+    id: str
+    models: list[str]
+    simulated: bool
+    def __init__(
+        self,
+        url: str,
+        trust: StrPath,
+        identity: StrPath | None,
+        only: str | None,
+        timeout: float,
+        /,
+    ) -> None: ...
+    def metadata(self, model: str) -> str: ...
+    def infer(self, model: str, inputs: list[tuple[str, Given]]) -> Answer: ...

@@ -1,0 +1,77 @@
+"""Calling models on an attested server."""
+
+from __future__ import annotations
+
+import warnings
+from typing import TYPE_CHECKING
+
+from cloister import _native
+from cloister._arrays import pack, unpack
+from cloister._errors import NetworkError, SimulationWarning
+from cloister._metadata import Metadata, parse_metadata
+
+if TYPE_CHECKING:
+    from cloister._arrays import Inputs, Outputs, StrPath
+
+
+def connect(
+    url: str,
+    trust: StrPath = "trust.toml",
+    *,
+    identity: StrPath | None = None,
+    service: str | None = None,
+    timeout: float = 600.0,
+) -> Service:
+    """Attests the server at `url` against the trust file, and returns only if it passes.
+
+    `identity` is the owner's identity, if it is not beside the trust file. `service` accepts only
+    that one of the trust file's services. `timeout` limits each request, in seconds.
+    """
+    native = _native.Service(url, trust, identity, service, timeout)
+    if native.simulated:
+        warnings.warn(_native.SIMULATION_WARNING, SimulationWarning, stacklevel=2)
+    return Service(native)
+
+
+class Service:
+    """An attested connection, made by `connect`.
+
+    It reconnects when it must, and attests again if the server's identity has changed. Calls from
+    several threads take turns, and release the GIL while they wait.
+    """
+
+    def __init__(self, native: _native.Service) -> None:
+        self._native: _native.Service | None = native
+        self.id: str = native.id
+        self.models: tuple[str, ...] = tuple(native.models)
+        self.simulated: bool = native.simulated
+
+    def metadata(self, model: str) -> Metadata:
+        """Returns a model's inputs, outputs, labels and preprocessing."""
+        return parse_metadata(self._open().metadata(model))
+
+    def infer(self, model: str, inputs: Inputs) -> Outputs:
+        """Returns the outputs by name, in graph order.
+
+        Each input is an array, or the path of a .npy, .npz, JPEG or PNG file. A photo is prepared
+        here, as the model's metadata says.
+        """
+        return unpack(self._open().infer(model, pack(inputs)))
+
+    def close(self) -> None:
+        """Closes the connection."""
+        self._native = None
+
+    def __enter__(self) -> Service:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<cloister.Service {self.id}>"
+
+    def _open(self) -> _native.Service:
+        if self._native is None:
+            raise NetworkError("the connection was closed; call cloister.connect again")
+        return self._native

@@ -12,6 +12,8 @@ mod model;
 mod plan;
 mod run;
 mod step;
+#[cfg(test)]
+mod tests;
 
 pub use bytes::Bytes;
 pub use cloister_kernels::Isa;

@@ -17,8 +17,11 @@ const MAX_BYTES: u64 = 4 << 30;
 /// Deflate cannot do better, so an entry that claims to is lying about its size.
 const MAX_COMPRESSION: u64 = 1032;
 
-/// The arrays in a file, with their names if it is an archive. `None` if it is neither kind.
-pub fn read(path: &Path) -> Result<Option<Vec<(Option<String>, Tensor)>>, Error> {
+/// Each has a name if it is from an archive.
+pub type Arrays = Vec<(Option<String>, Tensor)>;
+
+/// The arrays in a file. `None` if it is neither kind.
+pub fn read(path: &Path) -> Result<Option<Arrays>, Error> {
     let start = crate::recognise::start(path)?;
     let (backing, file) = crate::draft::Backing::open(path)?;
     let arrays = if start.starts_with(NPY_MAGIC) {
@@ -31,7 +34,7 @@ pub fn read(path: &Path) -> Result<Option<Vec<(Option<String>, Tensor)>>, Error>
     arrays.map(Some).map_err(|problem| Error::invalid(path, problem))
 }
 
-fn npz(file: File, len: u64) -> Result<Vec<(Option<String>, Tensor)>, String> {
+fn npz(file: File, len: u64) -> Result<Arrays, String> {
     let damaged = |error| format!("it is not a whole .npz archive ({error}); save it again");
     let mut archive = zip::ZipArchive::new(BufReader::new(file)).map_err(damaged)?;
     let mut room = MAX_BYTES.min(len.saturating_mul(MAX_COMPRESSION));

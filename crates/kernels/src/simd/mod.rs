@@ -25,7 +25,7 @@ enum Token {
 
 impl Isa {
     /// Every instruction set that this CPU runs, fastest first.
-    pub fn available() -> impl Iterator<Item = Self> {
+    pub fn available() -> impl Iterator<Item = Self> + Clone {
         [
             #[cfg(target_arch = "x86_64")]
             avx512::Avx512::detect().map(Token::Avx512),

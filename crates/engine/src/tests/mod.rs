@@ -1,0 +1,166 @@
+//! The engine as a whole, with a view into its plans.
+
+mod models;
+mod random;
+
+use std::collections::{HashMap, HashSet};
+use std::ops::Range;
+use std::slice::from_ref;
+
+use cloister_graph::{Layout, Scalar, Tensor, View};
+use models::{Dice, Sketch};
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+
+use crate::plan::Place;
+use crate::{Bytes, Error, Isa, Model, Plan, Runner};
+
+const AMPLE: Bytes = Bytes(1 << 30);
+
+fn plan(model: &Model, input: &Tensor, budget: Bytes) -> Result<Plan, Error> {
+    model.outline().plan(&[input.shape().to_vec()], budget)
+}
+
+fn run(runner: &mut Runner, model: &Model, input: &Tensor) -> Vec<Tensor> {
+    runner.run(model, from_ref(input)).unwrap().iter().map(View::to_tensor).collect()
+}
+
+#[track_caller]
+fn assert_close(found: &[Tensor], expected: &[Tensor]) {
+    assert_eq!(found.len(), expected.len());
+    for (found, expected) in found.iter().zip(expected) {
+        assert_eq!(found.shape(), expected.shape());
+        let values = |tensor: &Tensor| tensor.view().values().map(Scalar::real).collect::<Vec<_>>();
+        let (found, expected) = (values(found), values(expected));
+        let tolerance = 1e-4 * expected.iter().fold(0.1_f64, |most, value| most.max(value.abs()));
+        for (found, expected) in found.into_iter().zip(expected) {
+            assert!((found - expected).abs() <= tolerance, "{found} is not {expected}");
+        }
+    }
+}
+
+/// Walks the plan, noting who owns each range. Every read must find its slot where it was written,
+/// with nothing written over it since.
+fn assert_no_live_buffers_overlap(plan: &Plan) {
+    let overlap = |a: &Range<usize>, b: &Range<usize>| a.start.max(b.start) < a.end.min(b.end);
+    let (mut intact, mut written) = (HashMap::<usize, Range<usize>>::new(), HashSet::new());
+    for (step, placement) in &plan.steps {
+        let own = [&placement.write, &placement.scratch, &placement.window];
+        for (position, (slot, place)) in step.reads.iter().zip(&placement.reads).enumerate() {
+            match place {
+                Some(Place::Pool(range)) => {
+                    assert_eq!(intact.get(&slot.unwrap().0), Some(range));
+                    assert!(!own.iter().any(|own| overlap(own, range)));
+                }
+                None if position == 0 && placement.in_place => {
+                    assert_eq!(intact.get(&slot.unwrap().0), Some(&placement.write));
+                }
+                _ => {}
+            }
+        }
+        // A slot that is filled in parts must survive from each part to the next.
+        if !written.insert(step.write.0) {
+            assert_eq!(intact.get(&step.write.0), Some(&placement.write));
+        }
+        assert!(!overlap(own[0], own[1]) && !overlap(own[0], own[2]) && !overlap(own[1], own[2]));
+        assert!(own.iter().all(|range| range.end <= plan.working.0));
+        intact.retain(|_, range| !own.iter().any(|own| overlap(own, range)));
+        intact.insert(step.write.0, placement.write.clone());
+    }
+    for (output, _) in &plan.outputs {
+        assert!(
+            intact.values().any(|range| range.start == output.start && range.end >= output.end)
+        );
+    }
+}
+
+proptest! {
+    #![proptest_config(Config {
+        rng_seed: RngSeed::Fixed(1), failure_persistence: None, max_shrink_iters: 0,
+        ..Config::default()
+    })]
+
+    #[test]
+    fn random_graphs_are_right_in_any_budget(seed: u64, share in 0.0..1.0_f64, isa in 0..3_usize) {
+        let sketch = random::sketch(seed);
+        let ((_folder, model), input) = (sketch.seal(), &sketch.input);
+        let isa = Isa::available().cycle().nth(isa).unwrap();
+        let ample = plan(&model, input, AMPLE).unwrap();
+        let (least, most) = (ample.minimum.0, ample.total().0);
+        let too_small = plan(&model, input, Bytes(least - 1));
+        let is_refused = matches!(too_small, Err(Error::Budget { needed, .. }) if needed.0 == least);
+        prop_assert!(is_refused);
+
+        let expected = run(&mut Runner::new(AMPLE, isa), &model, input);
+        assert_close(&expected, &sketch.reference(input));
+        for budget in [least, least + ((most - least) as f64 * share) as usize, most].map(Bytes) {
+            let plan = plan(&model, input, budget).unwrap();
+            prop_assert!(plan.total() <= budget);
+            assert_no_live_buffers_overlap(&plan);
+            let mut runner = Runner::new(budget, isa);
+            // The second run finds the pool full of the first one's values.
+            for _ in 0..2 {
+                prop_assert!(run(&mut runner, &model, input) == expected, "the budget changed a bit");
+            }
+        }
+    }
+
+    #[test]
+    fn running_a_plan_allocates_nothing(seed: u64, streams: bool) {
+        let sketch = random::sketch(seed);
+        let ((_folder, model), input) = (sketch.seal(), &sketch.input);
+        let budget = if streams { plan(&model, input, AMPLE).unwrap().minimum } else { AMPLE };
+        let mut runner = Runner::new(budget, Isa::best());
+        let planning = allocation_counter::measure(|| {
+            runner.prepare(&model, &[input.shape().to_vec()]).unwrap();
+        });
+        let running = allocation_counter::measure(|| {
+            assert!(runner.run(&model, from_ref(input)).unwrap().iter().all(|out| !out.is_empty()));
+        });
+        prop_assert!(planning.count_total > 0, "the counter is not counting");
+        prop_assert_eq!(running.count_total, 0);
+    }
+}
+
+/// One layer with 4 MB of weights, and 1 MB in each panel.
+fn wide(seed: u64) -> Sketch {
+    let mut sketch = Sketch::new(Dice(seed), &[1, 16_400]);
+    let weights = sketch.weight(&[16_400, 60], 0.01, Layout::Panels(1));
+    let product = sketch.node("MatMul", &["x", &weights], &[]);
+    sketch.output(&product);
+    sketch
+}
+
+#[test]
+fn no_layer_and_no_panel_has_to_fit_at_once() {
+    let sketch = wide(1);
+    let (_folder, model) = sketch.seal();
+    let least = plan(&model, &sketch.input, AMPLE).unwrap().minimum;
+    assert!(least < Bytes(200 << 10), "{least}");
+    let found = run(&mut Runner::new(least, Isa::best()), &model, &sketch.input);
+    assert_close(&found, &sketch.reference(&sketch.input));
+}
+
+#[test]
+fn more_budget_keeps_more_weights_resident() {
+    let sketch = wide(1);
+    let (_folder, model) = sketch.seal();
+    let resident =
+        |mebibytes: usize| plan(&model, &sketch.input, Bytes(mebibytes << 20)).unwrap().resident;
+    assert!((1..5).all(|mebibytes| resident(mebibytes) < resident(mebibytes + 1)));
+    assert_eq!(resident(5), Bytes(16_400 * 64 * 4));
+}
+
+#[test]
+fn one_runner_serves_other_models_and_shapes_in_turn() {
+    let sketches = [wide(1), wide(2)];
+    let models = sketches.each_ref().map(Sketch::seal);
+    let (mut runner, mut dice) = (Runner::new(Bytes(2 << 20), Isa::best()), Dice(3));
+    for (which, batch) in [(0, 1), (0, 9), (0, 1), (1, 1), (1, 0), (0, 9), (0, 2)] {
+        let input = dice.tensor(&[batch, 16_400], 1.0);
+        let found = run(&mut runner, &models[which].1, &input);
+        assert_close(&found, &sketches[which].reference(&input));
+    }
+    let too_many = [dice.tensor(&[40, 16_400], 1.0)];
+    assert!(matches!(runner.run(&models[0].1, &too_many), Err(Error::Budget { .. })));
+}

@@ -1,0 +1,40 @@
+from pathlib import Path
+
+import models
+import numpy as np
+import pytest
+import resnet
+from product import CACHE, Site, cli, unavailable
+
+
+@pytest.fixture(autouse=True)
+def _own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def small():
+    """m.onnx, m.sealed, m.key and x.npy in the current folder. Gives ONNX Runtime's answer."""
+    Path("labels.txt").write_text("".join(f"secret label {n}\n" for n in range(10)))
+    cli("seal", models.small("m.onnx"), "--labels", "labels.txt")
+    np.save("x.npy", models.noise(1, 3, 16, 16))
+    return models.judge("m.onnx", {"x": np.load("x.npy")})
+
+
+@pytest.fixture
+def site():
+    with Site() as site:
+        yield site.start()
+
+
+@pytest.fixture(scope="session")
+def trained():
+    """Gives the path of a trained ResNet, with its labels, preprocessing and a cat beside it."""
+
+    def fetch(name):
+        try:
+            return resnet.fetch(CACHE / "models", name)
+        except OSError as error:
+            return unavailable(f"the model hub cannot be reached: {error}")
+
+    return fetch

@@ -1,0 +1,148 @@
+"""The Open Inference Protocol, spoken by Python's own HTTPS client."""
+
+import http.client
+import json
+import ssl
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import models
+import numpy as np
+import pytest
+from models import assert_close, node, noise
+from product import address, cli, running
+
+INFER = "/v2/models/m/infer"
+
+
+@pytest.fixture
+def call(small):
+    two = [node("Add", ["a", "b"], ["sum"]), node("Not", ["flag"], ["not"])]
+    inputs = {"a": (np.int64, ["n"]), "b": (np.int64, ["n"]), "flag": (bool, [])}
+    models.save("two words.onnx", two, inputs, outputs=["sum", "not"])
+    with running("dev", "m.sealed", "two words.onnx", "--memory", "1MiB") as dev:
+        context = ssl.create_default_context(cafile=dev["certificate"])
+
+        def call(path, body=None, headers=None):
+            connection = http.client.HTTPSConnection(*address(dev["url"]), context=context)
+            data = json.dumps(body) if isinstance(body, dict) else body
+            connection.request("GET" if body is None else "POST", path, data, headers or {})
+            response = connection.getresponse()
+            content = response.read()
+            connection.close()
+            split = int(response.headers.get("inference-header-content-length", len(content)))
+            return response.status, {**json.loads(content[:split]), "bytes": content[split:]}
+
+        yield call
+
+
+def entry(array, name="x", datatype="FP32", **more):
+    return {"name": name, "datatype": datatype, "shape": list(array.shape), **more}
+
+
+def answer(reply):
+    status, body = reply
+    assert status == 200, body
+    return {o["name"]: np.float32(o["data"]).reshape(o["shape"]) for o in body["outputs"]}
+
+
+def test_health_and_metadata(call):
+    for path in "/v2/health/live", "/v2/health/ready", "/v2/models/m/versions/1/ready":
+        assert call(path)[0] == 200
+    assert call("/v2")[1]["extensions"] == ["binary_tensor_data"]
+    metadata = call("/v2/models/m")[1]
+    assert metadata["inputs"] == [{"name": "x", "datatype": "FP32", "shape": [1, 3, 16, 16]}]
+    assert metadata["outputs"] == [{"name": "y", "datatype": "FP32", "shape": [1, 10]}]
+    assert metadata["parameters"]["labels"][3] == "secret label 3"
+    assert call("/v2/models/two%20words")[1]["inputs"][0]["shape"] == [-1]
+    for path in "/v2/models/other", "/v2/models/m/versions/2", "/v1":
+        assert call(path)[0] == 404 and call(path)[1]["error"]
+    assert call(INFER)[0] == 405
+
+
+def test_json_flat_nested_and_in_any_order(call, small):
+    x = np.load("x.npy")
+    for data in x.ravel().tolist(), x.tolist():
+        request = {"id": "seven", "inputs": [entry(x, data=data)]}
+        for text in json.dumps(request), json.dumps(request, sort_keys=True, indent=8):
+            assert_close(answer(call(INFER, text)), small)
+    assert call(INFER, request)[1]["id"] == "seven"
+
+
+def test_binary_tensors(call, small):
+    x = np.load("x.npy")
+    sized = entry(x, parameters={"binary_data_size": x.nbytes})
+    wanted = [{"name": "y", "parameters": {"binary_data": True}}]
+    head = json.dumps({"inputs": [sized], "outputs": wanted}).encode()
+    headers = {"Inference-Header-Content-Length": len(head)}
+    _, body = call(INFER, head + x.tobytes(), headers)
+    assert_close({"y": np.frombuffer(body["bytes"], np.float32)[None]}, small)
+    assert "did not arrive" in call(INFER, head + x.tobytes()[:-1], headers)[1]["error"]
+    assert "goes on" in call(INFER, head + x.tobytes() + b"!", headers)[1]["error"]
+
+
+def test_several_inputs_of_other_types_keep_their_values(call):
+    def add(a, sort_keys=False):
+        inputs = [
+            entry(np.zeros(()), "flag", "BOOL", data=[True]),
+            entry(np.zeros(2), "b", "INT64", data=[1, -5]),
+            entry(np.zeros(2), "a", "INT64", data=a),
+        ]
+        text = json.dumps({"inputs": inputs}, sort_keys=sort_keys)
+        body = call("/v2/models/two%20words/infer", text)[1]
+        return body.get("error") or [output["data"] for output in body["outputs"]]
+
+    assert add([2**62, 2]) == [[2**62 + 1, -3], [False]]
+    assert add([7, 2], sort_keys=True) == [[8, -3], [False]]
+    assert "datatype comes before data" in add([2**62, 2], sort_keys=True)
+    assert "element 1 is not a value of type int64" in add([1, 2.5])
+
+
+def test_bad_requests_are_refused_and_the_server_goes_on(call, small):
+    x = np.load("x.npy")
+    good = entry(x, data=x.ravel().tolist())
+    cases = [
+        ("", "not valid"),
+        ("[]", "not valid"),
+        ('{"inputs": [', "not valid"),
+        ({"inputs": []}, '"x" (float32 [1, 3, 16, 16]) is missing'),
+        ({"inputs": [good, good]}, "given twice"),
+        ({"inputs": [{**good, "name": "z"}]}, 'no input "z"'),
+        ({"inputs": [{**good, "datatype": "INT32"}]}, "wrong type"),
+        ({"inputs": [{**good, "datatype": "BYTES"}]}, "not supported"),
+        ({"inputs": [{**good, "shape": [2, 3, 16, 16], "data": good["data"] * 2}]}, "wrong shape"),
+        ({"inputs": [{**good, "shape": [-1, 3]}]}, "not valid"),
+        ({"inputs": [{**good, "data": [1.0]}]}, "768 elements, but its data has 1"),
+        ({"inputs": [{**good, "data": ["1"]}]}, "a number"),
+        ({"inputs": [entry(x)]}, "either data"),
+        ({"inputs": [good], "outputs": [{"name": "z"}]}, 'no output "z"'),
+        ({"id": "x" * 3_000_000, "inputs": [good]}, "not tensor data"),
+        ('{"inputs": [{"data": ' + "[" * 5000, "recursion"),
+    ]
+    for body, cause in cases:
+        status, reply = call(INFER, body)
+        assert status == 400 and cause in reply["error"], reply
+    many = entry(np.zeros(200_000), "a", "INT64", data=[0] * 200_000)
+    assert call("/v2/models/two%20words/infer", {"inputs": [many]})[0] == 413
+    assert call(INFER, b"x", {"Content-Encoding": "gzip"})[0] == 415
+    assert_close(answer(call(INFER, {"inputs": [good]})), small)
+
+
+def test_concurrent_callers_each_get_their_own_answer(call):
+    inputs = [noise(1, 3, 16, 16, seed=seed) for seed in range(24)]
+    with ThreadPoolExecutor(12) as pool:
+        replies = pool.map(lambda x: call(INFER, {"inputs": [entry(x, data=x.tolist())]}), inputs)
+    for x, reply in zip(inputs, replies, strict=True):
+        assert_close(answer(reply), models.judge("m.onnx", {"x": x}))
+
+
+def test_dev_cleans_up_or_keeps_its_folder(small):
+    with running("dev", "m.onnx") as dev:
+        assert dev.keys() >= {"url", "grpc", "certificate", "trust", "metrics"}
+        assert cli("verify", dev["url"], "--trust", dev["trust"])["simulated"]
+    assert not Path(dev["trust"]).parent.exists()
+    for version in 1, 2:
+        with running("dev", "m.onnx", "--dir", "kept") as dev:
+            found = cli("verify", dev["url"], "--trust", "kept/trust.toml", "--export", "c.pem")
+            assert found["version"] == version
+            assert Path("c.pem").read_text() == Path(dev["certificate"]).read_text()

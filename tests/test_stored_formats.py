@@ -1,0 +1,95 @@
+"""What users stored with a release opens in every later one, and is what the docs say it is."""
+
+import hashlib
+import json
+import shutil
+import struct
+from pathlib import Path
+
+import models
+import numpy as np
+import pytest
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+from product import ROOT, Site, cli, refused
+
+import cloister
+
+FIXTURES = sorted((ROOT / "tests" / "fixtures").glob("v*"))
+
+
+@pytest.fixture(params=FIXTURES, ids=lambda path: path.name)
+def expected(request):
+    shutil.copytree(request.param, ".", dirs_exist_ok=True)
+    return json.loads(Path("expected.json").read_text())
+
+
+def check(outputs, expected):
+    models.assert_close(outputs, {"y": np.float32(expected["y"])})
+
+
+@pytest.mark.parametrize("cipher", ["aegis", "gcm"])
+def test_sealed_models_and_keys(expected, cipher):
+    inputs = {"x": np.float32(expected["x"])}
+    model = cloister.Model(f"{cipher}.sealed", key="model.key")
+    check(model.run(inputs), expected)
+    assert model.metadata.labels == tuple(expected["labels"])
+    assert model.metadata.preprocess == expected["preprocess"]
+
+    cli("unseal", f"{cipher}.sealed", "--key", "model.key", "-o", f"{cipher}.onnx")
+    check(models.judge(f"{cipher}.onnx", inputs), expected)
+    assert cloister.Model(cloister.seal(f"{cipher}.onnx")).metadata == model.metadata
+
+
+def test_key_service_state_identity_and_trust_file(expected):
+    with Site() as site:
+        site.start()
+        site.service = expected["service"]
+        url = site.serve()
+        check(cloister.connect(url).infer("aegis", {"x": expected["x"]}), expected)
+        again = site.deploy("gcm.sealed", "--key", "model.key", "--name", "models.example")
+        assert again == expected["service"]
+        assert cli("verify", url)["version"] == 2
+
+
+def test_the_container_can_be_read_from_its_specification_alone(small):
+    digest = cli("seal", "m.onnx", "--cipher", "aes-256-gcm")["digest"]
+    data = Path("m.sealed").read_bytes()
+    master = bytes.fromhex(Path("m.key").read_text().split(":")[1])
+    fields = struct.unpack("<8sHBBIQQQ32s16s8s", data[:96])
+    *constants, chunk_len, index_len, chunks, file_len, salt, key_check, checksum = fields
+    assert constants == [b"CLOISTER", 1, 2, 1] and file_len == len(data)
+    assert checksum == hashlib.sha256(data[:88]).digest()[:8]
+
+    def derive(label):
+        return HKDF(SHA256(), 32, salt, b"cloister/sealed/v1/" + label).derive(master)
+
+    assert key_check == derive(b"key-check")[:16]
+    cipher, position, number = AESGCM(derive(b"aes-256-gcm")), 96, 0
+
+    def read(length):
+        nonlocal position, number
+        plain = b""
+        while len(plain) < length:
+            end = position + min(chunk_len, length - len(plain)) + 16
+            plain += cipher.decrypt(number.to_bytes(12, "little"), data[position:end], data[:96])
+            position, number = end, number + 1
+        return plain
+
+    index = read(index_len)
+    assert digest == hashlib.sha256(data[:position]).hexdigest()
+    [count] = struct.unpack_from("<Q", index)
+    sections = [read(length) for length in struct.unpack_from(f"<{count}Q", index, 8)]
+    assert (position, number) == (file_len, chunks)
+    panels = np.frombuffer(sections[1], np.float32).reshape(6, 24, 5, 5, 16)
+    weights = np.moveaxis(panels, 4, 1).reshape(96, 24, 5, 5)
+    assert (weights == models.small_weights(1)["secret_body"]).all()
+
+
+def test_a_file_from_a_newer_release_is_not_called_damaged(small):
+    data = bytearray(Path("m.sealed").read_bytes())
+    data[8] = 200
+    data[88:96] = hashlib.sha256(data[:88]).digest()[:8]
+    Path("m.sealed").write_bytes(data)
+    refused(2, ["format 200", "upgrade"], "plan", "m.sealed")

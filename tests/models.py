@@ -1,5 +1,7 @@
 """Small ONNX models, and ONNX Runtime as the judge of their answers."""
 
+import importlib.metadata
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -67,3 +69,13 @@ def assert_close(found, expected, tolerance=1e-4):
         assert (found[name].dtype, found[name].shape) == (wanted.dtype, wanted.shape), name
         difference = np.abs(found[name].astype(float) - wanted.astype(float)).max(initial=0)
         assert difference <= tolerance * np.abs(wanted.astype(float)).max(initial=0), name
+
+
+def photo(name):
+    """One of scikit-image's freely licensed photos."""
+    return importlib.metadata.distribution("scikit-image").locate_file(f"skimage/data/{name}.png")
+
+
+def cosine(a, b):
+    a, b = np.ravel(a).astype(float), np.ravel(b).astype(float)
+    return a @ b / np.linalg.norm(a) / np.linalg.norm(b)

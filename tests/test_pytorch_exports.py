@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from models import assert_close, noise
+from models import assert_close, judge, noise
 from product import cli
 
 import cloister
@@ -80,3 +80,15 @@ def test_trained_timm(name, dynamo):
     import timm
 
     check(timm.create_model(name, pretrained=True).eval(), 224, dynamo=dynamo)
+
+
+@pytest.mark.parametrize("dynamo", [False, True], ids=["torchscript", "dynamo"])
+@pytest.mark.parametrize("name", ["deeplabv3", "lraspp", "unet", "ssdlite", "retinanet", "vit", "swin", "audio"])
+def test_other_tasks_at_changing_sizes(name, dynamo):
+    from makers import torch_models
+
+    shapes = torch_models.export(name, "m.onnx", dynamo)
+    model = cloister.Model(cloister.seal("m.onnx"), memory="32MiB")
+    for shape in shapes:
+        inputs = {"x": noise(*shape)}
+        assert_close(model.run(inputs), judge("m.onnx", inputs))

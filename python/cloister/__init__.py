@@ -1,5 +1,6 @@
 """Machine learning on machines that nobody trusts."""
 
+from cloister._boxes import Box
 from cloister._errors import (
     AttestationError,
     BudgetError,
@@ -18,6 +19,7 @@ __version__: str = VERSION
 
 __all__ = [
     "AttestationError",
+    "Box",
     "BudgetError",
     "Error",
     "InputError",

@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from cloister._native import Answer, Given
 
     StrPath = str | os.PathLike[str]
-    Inputs = Mapping[str, ArrayLike | StrPath]
+    Input = ArrayLike | StrPath
+    Inputs = Mapping[str, Input]
     Outputs = dict[str, NDArray[Any]]
 
 
@@ -28,7 +29,7 @@ def pack(inputs: Inputs) -> list[tuple[str, Given]]:
     return [(name, _pack(name, value)) for name, value in inputs.items()]
 
 
-def _pack(name: str, value: ArrayLike | StrPath) -> Given:
+def _pack(name: str, value: Input) -> Given:
     import numpy as np
 
     if isinstance(value, str | os.PathLike):
@@ -44,7 +45,7 @@ def _pack(name: str, value: ArrayLike | StrPath) -> Given:
 
 
 def unpack(answer: Answer) -> Outputs:
-    outputs, notes = answer
+    outputs, _, notes = answer
     for note in notes:
         warnings.warn(note, stacklevel=3)
     return {name: data.view(dtype).reshape(shape) for name, dtype, shape, data in outputs}

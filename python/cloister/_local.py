@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING
 
 from cloister import _native
 from cloister._arrays import pack, unpack
+from cloister._boxes import OVERLAP, THRESHOLD, Box, parse_boxes, thresholds
 from cloister._errors import InputError
 from cloister._metadata import Metadata, parse_metadata
 
 if TYPE_CHECKING:
-    from cloister._arrays import Inputs, Outputs, StrPath
+    from cloister._arrays import Input, Inputs, Outputs, StrPath
 
 
 def seal(
@@ -20,6 +21,7 @@ def seal(
     output: StrPath | None = None,
     *,
     key: StrPath | None = None,
+    weights: StrPath | None = None,
     labels: StrPath | None = None,
     preprocess: StrPath | None = None,
     dims: Mapping[str, int] | None = None,
@@ -31,7 +33,7 @@ def seal(
     dimensions. The key is made beside the sealed file if there is none, and is never overwritten.
     """
     bounds = [(name, _count(f"dims[{name!r}]", most)) for name, most in (dims or {}).items()]
-    return Path(_native.seal(model, (output, key, cipher), (labels, preprocess), bounds))
+    return Path(_native.seal(model, (output, key, cipher), (weights, labels, preprocess), bounds))
 
 
 class Model:
@@ -59,7 +61,16 @@ class Model:
 
         Each input is an array, or the path of a .npy, .npz, JPEG or PNG file.
         """
-        return unpack(self._native.run(pack(inputs)))
+        return unpack(self._native.run(pack(inputs), None))
+
+    def detect(self, image: Input, threshold: float = THRESHOLD, overlap: float = OVERLAP) -> list[Box]:
+        """Returns the boxes that a YOLO model finds in one photo or array, best first.
+
+        `threshold` is the least probability of a box, and `overlap` the most intersection over
+        union that it may have with a better one of its class.
+        """
+        inputs = {info.name: image for info in self.metadata.inputs[:1]}
+        return parse_boxes(self._native.run(pack(inputs), thresholds(threshold, overlap)))
 
     def __repr__(self) -> str:
         return f"<cloister.Model {self.metadata.name!r}>"

@@ -9,11 +9,16 @@ from typing import Any
 
 @dataclass(frozen=True)
 class TensorInfo:
-    """An input or an output. A length that may vary is None."""
+    """An input or an output. A length that may vary is None.
+
+    If it is quantized, an element stands for `(element - zero_point) * scale`.
+    """
 
     name: str
     dtype: str
     shape: tuple[int | None, ...]
+    scale: float | None = None
+    zero_point: int | None = None
 
 
 @dataclass(frozen=True)
@@ -29,16 +34,17 @@ class Metadata:
 
 def parse_metadata(text: str) -> Metadata:
     fields = json.loads(text)
+    quantization = fields["parameters"].get("quantization", {})
     return Metadata(
         name=fields["name"],
-        inputs=tuple(map(_tensor_info, fields["inputs"])),
-        outputs=tuple(map(_tensor_info, fields["outputs"])),
+        inputs=tuple(_tensor_info(port, quantization) for port in fields["inputs"]),
+        outputs=tuple(_tensor_info(port, quantization) for port in fields["outputs"]),
         labels=tuple(fields["parameters"].get("labels", ())),
         preprocess=fields["parameters"].get("preprocess"),
     )
 
 
-def _tensor_info(fields: dict[str, Any]) -> TensorInfo:
+def _tensor_info(fields: dict[str, Any], quantization: dict[str, Any]) -> TensorInfo:
     dtype = fields["datatype"].replace("FP", "float").replace("BF", "bfloat").lower()
     shape = tuple(None if length < 0 else length for length in fields["shape"])
-    return TensorInfo(fields["name"], dtype, shape)
+    return TensorInfo(fields["name"], dtype, shape, **quantization.get(fields["name"], {}))

@@ -6,7 +6,8 @@ from numpy.typing import NDArray
 
 StrPath: TypeAlias = str | os.PathLike[str]
 Given: TypeAlias = tuple[str, tuple[int, ...], NDArray[np.uint8]] | StrPath
-Answer: TypeAlias = tuple[list[tuple[str, str, list[int], NDArray[np.uint8]]], list[str]]
+Answer: TypeAlias = tuple[list[tuple[str, str, list[int], NDArray[np.uint8]]], str, list[str]]
+Thresholds: TypeAlias = tuple[float, float] | None
 
 VERSION: str
 SIMULATION_WARNING: str
@@ -15,7 +16,7 @@ def main(arguments: list[str]) -> int: ...
 def seal(
     model: StrPath,
     destination: tuple[StrPath | None, StrPath | None, str],
-    extras: tuple[StrPath | None, StrPath | None],
+    extras: tuple[StrPath | None, StrPath | None, StrPath | None],
     bounds: list[tuple[str, int]],
     /,
 ) -> StrPath: ...
@@ -23,7 +24,7 @@ def seal(
 class Model:
     def __init__(self, path: StrPath, key: StrPath | None, memory: str | None, /) -> None: ...
     def metadata(self) -> str: ...
-    def run(self, inputs: list[tuple[str, Given]]) -> Answer: ...
+    def run(self, inputs: list[tuple[str, Given]], thresholds: Thresholds, /) -> Answer: ...
 
 class Service:
     id: str
@@ -39,4 +40,4 @@ class Service:
         /,
     ) -> None: ...
     def metadata(self, model: str) -> str: ...
-    def infer(self, model: str, inputs: list[tuple[str, Given]]) -> Answer: ...
+    def infer(self, model: str, inputs: list[tuple[str, Given]], thresholds: Thresholds, /) -> Answer: ...

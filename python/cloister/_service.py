@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING
 
 from cloister import _native
 from cloister._arrays import pack, unpack
+from cloister._boxes import OVERLAP, THRESHOLD, Box, parse_boxes, thresholds
 from cloister._errors import NetworkError, SimulationWarning
 from cloister._metadata import Metadata, parse_metadata
 
 if TYPE_CHECKING:
-    from cloister._arrays import Inputs, Outputs, StrPath
+    from cloister._arrays import Input, Inputs, Outputs, StrPath
 
 
 def connect(
@@ -56,7 +57,12 @@ class Service:
         Each input is an array, or the path of a .npy, .npz, JPEG or PNG file. A photo is prepared
         here, as the model's metadata says.
         """
-        return unpack(self._open().infer(model, pack(inputs)))
+        return unpack(self._open().infer(model, pack(inputs), None))
+
+    def detect(self, model: str, image: Input, threshold: float = THRESHOLD, overlap: float = OVERLAP) -> list[Box]:
+        """Returns the boxes that a YOLO model finds in one photo or array, as `Model.detect`."""
+        inputs = {info.name: image for info in self.metadata(model).inputs[:1]}
+        return parse_boxes(self._open().infer(model, pack(inputs), thresholds(threshold, overlap)))
 
     def close(self) -> None:
         """Closes the connection."""

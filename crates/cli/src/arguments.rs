@@ -17,6 +17,9 @@ pub struct Budget {
 
 #[derive(Args)]
 pub struct Importing {
+    /// A Darknet model's weights [default: the cfg's path, ending in .weights]
+    #[arg(long, value_name = "FILE")]
+    weights: Option<PathBuf>,
     /// The greatest length of a dynamic dimension
     #[arg(long = "dim", value_name = "NAME=MAX", value_parser = bound)]
     bounds: Vec<(String, usize)>,
@@ -71,8 +74,8 @@ impl Budget {
 }
 
 impl From<Importing> for Import {
-    fn from(Importing { bounds, labels, preprocess }: Importing) -> Self {
-        Self { labels, preprocess, bounds }
+    fn from(Importing { weights, bounds, labels, preprocess }: Importing) -> Self {
+        Self { weights, labels, preprocess, bounds }
     }
 }
 

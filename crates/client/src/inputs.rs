@@ -1,7 +1,8 @@
 //! From the files and arrays that people have to the tensors that a model takes.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
+pub use cloister_formats::photo::Region;
 use cloister_formats::photo::{Frame, Photo};
 use cloister_formats::{arrays, preprocess};
 use cloister_graph::{Port, Preprocess, Scalar, Tensor};
@@ -13,15 +14,15 @@ pub struct Inputs<'a> {
     ports: &'a [Port],
     preprocess: Option<&'a Preprocess>,
     given: Vec<(String, Tensor)>,
-    /// Whether a photo was among them.
-    pub has_photo: bool,
+    /// The photo among them, and the part of it that the model sees.
+    pub photo: Option<(PathBuf, Region)>,
     /// What the person should be told, though nothing is wrong.
     pub warnings: Vec<String>,
 }
 
 impl<'a> Inputs<'a> {
     pub fn new(ports: &'a [Port], preprocess: Option<&'a Preprocess>) -> Self {
-        Self { ports, preprocess, given: Vec::new(), has_photo: false, warnings: Vec::new() }
+        Self { ports, preprocess, given: Vec::new(), photo: None, warnings: Vec::new() }
     }
 
     /// Converts between widths of floats, and between integers where no value changes.
@@ -45,7 +46,7 @@ impl<'a> Inputs<'a> {
     /// next input that has none, or if it is an archive, for those that its arrays are named after.
     pub fn add_file(&mut self, name: Option<&str>, path: &Path) -> Result<(), Error> {
         let Some(mut arrays) = arrays::read(path)? else {
-            return self.add_photo(self.port(name)?, &Photo::read(path)?);
+            return self.add_photo(self.port(name)?, path);
         };
         if let Some(name) = name.filter(|_| arrays.len() > 1) {
             arrays.retain(|(entry, _)| entry.as_deref() == Some(name));
@@ -65,7 +66,8 @@ impl<'a> Inputs<'a> {
         Ok(())
     }
 
-    fn add_photo(&mut self, port: &Port, photo: &Photo) -> Result<(), Error> {
+    fn add_photo(&mut self, port: &Port, path: &Path) -> Result<(), Error> {
+        let photo = Photo::read(path)?;
         let frame = Frame::of(port).ok_or_else(|| {
             Error::input(format!("input {:?} is {port}, not an image; give a .npy file", port.name))
         })?;
@@ -75,10 +77,11 @@ impl<'a> Inputs<'a> {
                  seal it with --preprocess if it needs others"
                     .into(),
             );
-            preprocess::assumed(frame.size, frame.channels)
+            preprocess::assumed(frame)
         });
-        self.has_photo = true;
-        self.add(&port.name, photo.to_tensor(&steps, port, frame).map_err(Error::input)?)
+        let (tensor, region) = photo.to_tensor(&steps, port, frame).map_err(Error::input)?;
+        self.photo = Some((path.to_owned(), region));
+        self.add(&port.name, tensor)
     }
 
     fn port(&self, name: Option<&str>) -> Result<&'a Port, Error> {

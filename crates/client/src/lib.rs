@@ -1,5 +1,6 @@
 //! What owners and clients do outside an enclave. The CLI and the Python package both call this.
 
+pub mod boxes;
 pub mod classes;
 mod error;
 pub mod inputs;

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use cloister_engine::{Bytes, Model, Outline};
-use cloister_formats::{Prepared, labels, preprocess};
+use cloister_formats::{Prepared, Weights, labels, preprocess};
 use cloister_vault::{Cipher, Key, KeyFile};
 
 use crate::Error;
@@ -11,6 +11,8 @@ use crate::Error;
 /// What may be said about a model besides its file.
 #[derive(Clone, Default)]
 pub struct Import {
+    /// A Darknet model's.
+    pub weights: Option<PathBuf>,
     pub labels: Option<PathBuf>,
     pub preprocess: Option<PathBuf>,
     /// The greatest length of named dimensions.
@@ -72,12 +74,21 @@ pub fn check_distinct(output: &Path, source: &Path) -> Result<(), Error> {
 
 impl Import {
     pub fn is_empty(&self) -> bool {
-        self.labels.is_none() && self.preprocess.is_none() && self.bounds.is_empty()
+        self.files().next().is_none() && self.bounds.is_empty()
     }
 
-    /// Reads and checks a model without its large weights.
-    pub fn prepare(&self, model: &Path) -> Result<Prepared, Error> {
-        let mut draft = cloister_formats::read_model(model)?;
+    fn files(&self) -> impl Iterator<Item = &Path> {
+        [&self.weights, &self.labels, &self.preprocess].into_iter().flatten().map(PathBuf::as_path)
+    }
+
+    /// Reads and checks a model that is only to be planned.
+    pub fn outline(&self, model: &Path) -> Result<Outline, Error> {
+        Ok(Outline::new(self.prepare(model, Weights::Unneeded)?.model)?)
+    }
+
+    /// Reads no large weight. `weights` holds unless they are named.
+    fn prepare(&self, model: &Path, weights: Weights) -> Result<Prepared, Error> {
+        let mut draft = cloister_formats::read_model(model, self.weights.as_deref().map_or(weights, Weights::At))?;
         if let Some(path) = &self.labels {
             draft.model.labels = labels::read(path)?;
         }
@@ -97,11 +108,10 @@ impl Import {
     ) -> Result<Sealed, Error> {
         let path = to.output.clone().unwrap_or_else(|| model.with_extension("sealed"));
         let key_path = key_path(&path, to.key.as_deref());
-        let prepared = self.prepare(model)?;
-        let sources = [model, &key_path].into_iter().chain(self.labels.as_deref());
-        sources
-            .chain(self.preprocess.as_deref())
-            .try_for_each(|source| check_distinct(&path, source))?;
+        let prepared = self.prepare(model, Weights::Beside)?;
+        for source in [model, &key_path].into_iter().chain(self.files()).chain(prepared.files()) {
+            check_distinct(&path, source)?;
+        }
         // Whatever the engine would refuse is refused now, by the one who can still mend it.
         let outline = Outline::new(prepared.model.clone())?;
         outline.plan(&prepared.model.sample().shapes, Bytes(usize::MAX))?;

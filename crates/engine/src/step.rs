@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use cloister_graph::{DType, Op, Tensor};
 use cloister_kernels::{
-    Activation, Arithmetic, Convolution, Image, Matrix, Pooling, Softmax, Walk,
+    Activation, Arithmetic, Convolution, Fold, Image, Lines, Matrix, Pairing, Pooling, Rescale, Walk,
 };
 
 pub(crate) struct Program {
@@ -43,15 +43,31 @@ pub(crate) enum Task {
     },
     /// Rows of a stored table. Reads: the indices.
     Lookup(Lookup),
-    /// Reads: a residual, the input, a bias, computed weights.
+    /// Reads: a residual, the input, a bias, computed weights, the zeros of 8-bit weights.
     Product(Box<Product>),
+    /// Reads: the levels, their zero.
+    Pair(Pairing),
+    /// Reads: the sums, the multipliers, the shifts.
+    Rescale(Rescale),
     Pool(Box<Pooling>),
     Activate {
         activation: Activation,
         len: usize,
     },
     Softmax {
-        softmax: Softmax,
+        lines: Lines,
+        logarithm: bool,
+        len: usize,
+    },
+    Reduce {
+        lines: Lines,
+        fold: Fold,
+        len: usize,
+    },
+    /// Reads: what the output starts as, a mask, the value that replaces it where that is `when`.
+    Replace {
+        walk: Box<Walk>,
+        when: bool,
         len: usize,
     },
     /// Reads: the operand that is laid out like the output, then the other.
@@ -81,12 +97,15 @@ pub(crate) struct Product {
     pub layer: Convolution,
     pub activation: Activation,
     pub weights: Weights,
+    pub dtype: DType,
+    /// The weights' input channels. If the layer works on pairs, it has half as many.
+    pub depth: usize,
 }
 
 #[derive(Clone, Copy)]
 pub(crate) enum Weights {
     /// Panels in the sealed file.
-    Stored { section: usize, dtype: DType },
+    Stored { section: usize },
     /// A stack of plain matrices, each for one run of the layer on the next input.
     Computed { matrix: Matrix, stack: usize },
 }
@@ -97,12 +116,19 @@ pub(crate) struct Evaluate {
     pub result: Signature,
 }
 
+impl Product {
+    /// The weights' input channels that lie before the layer's `channel`.
+    pub fn channels_before(&self, channel: usize) -> usize {
+        self.depth.min(channel << u8::from(self.layer.pairs))
+    }
+}
+
 impl Task {
     /// Whether the output may take the place of the first read.
     pub fn works_in_place(&self) -> bool {
         match self {
             Self::Product(_) | Self::Activate { .. } | Self::Softmax { .. } => true,
-            Self::Combine { .. } => true,
+            Self::Combine { .. } | Self::Replace { .. } | Self::Rescale(_) => true,
             Self::ToPlain(image) => image.pixels() == 1,
             _ => false,
         }

@@ -33,7 +33,7 @@ fn from_lines(text: &str) -> Vec<String> {
 }
 
 /// Old DOS tools end a file with Ctrl-Z, and joined files have byte order marks inside.
-fn is_padding(character: char) -> bool {
+pub(crate) fn is_padding(character: char) -> bool {
     character.is_whitespace() || matches!(character, '\u{1a}' | '\u{feff}')
 }
 

@@ -4,22 +4,31 @@
 //! Everything after that is shared between formats.
 
 pub mod arrays;
+mod darknet;
 mod draft;
+pub mod drawing;
 mod error;
 pub mod labels;
 mod onnx;
 pub mod photo;
 pub mod preprocess;
 mod recognise;
+mod tflite;
 
 use std::path::Path;
 
+pub use darknet::Weights;
 pub use draft::{Draft, Prepared};
 pub use error::Error;
 pub use onnx::unseal;
+use recognise::Format;
 
 /// Reads the structure of the model at `path`, but not yet its large weights.
-pub fn read_model(path: &Path) -> Result<Draft, Error> {
-    recognise::refuse_lookalikes(path)?;
-    onnx::read(path)
+pub fn read_model(path: &Path, weights: Weights) -> Result<Draft, Error> {
+    match (recognise::format(path)?, weights) {
+        (Format::Darknet, _) => darknet::read(path, weights),
+        (_, Weights::At(_)) => Err(Error::invalid(path, "it is not a Darknet cfg; leave out --weights")),
+        (Format::Onnx, _) => onnx::read(path),
+        (Format::Tflite, _) => tflite::read(path),
+    }
 }

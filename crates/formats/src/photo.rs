@@ -12,13 +12,22 @@ use crate::Error;
 const MAX_PIXELS: u64 = 128 << 20;
 
 /// Upright, in 8-bit RGB. Transparency is dropped, as PIL and OpenCV drop it.
-pub struct Photo(RgbImage);
+pub struct Photo(pub(crate) RgbImage);
+
+/// Where a model's input lies in its photo, in pixels: across, then down.
+#[derive(Clone, Copy)]
+pub struct Region {
+    pub start: [f64; 2],
+    pub size: [f64; 2],
+    /// The size of the photo.
+    pub bounds: [f64; 2],
+}
 
 /// How an input holds an image.
 #[derive(Clone, Copy)]
 pub struct Frame {
     pub channels: usize,
-    channels_last: bool,
+    pub channels_last: bool,
     /// Height and width, if the model fixes them.
     pub size: Option<[u32; 2]>,
 }
@@ -65,17 +74,21 @@ impl Photo {
         steps: &Preprocess,
         port: &Port,
         frame: Frame,
-    ) -> Result<Tensor, String> {
+    ) -> Result<(Tensor, Region), String> {
         steps.validate()?;
         let resized = self.resized(steps)?;
-        let [height, width] = steps.crop.unwrap_or([resized.height(), resized.width()]);
+        let [height, width] = steps.size().unwrap_or([resized.height(), resized.width()]);
         let margin = |from: u32, to: u32| (i64::from(from) - i64::from(to)).div_euclid(2);
         let (top, left) = (margin(resized.height(), height), margin(resized.width(), width));
+        let bounds = <[u32; 2]>::from(self.0.dimensions()).map(f64::from);
+        let zoom = [bounds[0] / f64::from(resized.width()), bounds[1] / f64::from(resized.height())];
+        let in_photo = |across: f64, down: f64| [across * zoom[0], down * zoom[1]];
+        let region = Region { start: in_photo(left as f64, top as f64), size: in_photo(width.into(), height.into()), bounds };
+        let outside = if matches!(steps.resize, Resize::Letterbox(_)) { 127.5 } else { 0.0 };
         let value = |channel: usize, y: usize, x: usize| {
-            // A crop that is larger than the image is filled up with black.
             let place = u32::try_from(left + x as i64).ok().zip(u32::try_from(top + y as i64).ok());
             let pixel = place.and_then(|(x, y)| resized.get_pixel_checked(x, y));
-            let rgb = pixel.map_or([0.0; 3], |pixel| pixel.0.map(f64::from));
+            let rgb = pixel.map_or([outside; 3], |pixel| pixel.0.map(f64::from));
             let level = match frame.channels {
                 1 => (0.299 * rgb[0] + 0.587 * rgb[1] + 0.114 * rgb[2]).round(),
                 _ => rgb[channel],
@@ -97,7 +110,7 @@ impl Photo {
             true => value(i % c, i / c / w, i / c % w),
             false => value(i / (h * w), i / w % h, i % w),
         });
-        Tensor::from_values(port.dtype, shape, values)
+        Ok((Tensor::from_values(port.dtype, shape, values)?, region))
     }
 
     fn resized(&self, steps: &Preprocess) -> Result<RgbImage, String> {
@@ -105,6 +118,10 @@ impl Photo {
         let [to_height, to_width] = match steps.resize {
             Resize::None => [height, width],
             Resize::Exact(size) => size,
+            Resize::Letterbox([down, across]) => {
+                let fitted = |side: u32, to: u32, from: u32| (u64::from(side) * u64::from(to) / u64::from(from)).max(1);
+                [fitted(height, across, width).min(down.into()) as u32, fitted(width, down, height).min(across.into()) as u32]
+            }
             Resize::ShortestEdge(edge) => [height, width].map(|side| {
                 let scaled = u64::from(side) * u64::from(edge) / u64::from(width.min(height));
                 scaled.try_into().unwrap_or(u32::MAX)
@@ -113,12 +130,24 @@ impl Photo {
         // The library resizes the height first.
         check_size((to_width.max(width / 4), to_height))?;
         let filter = match steps.filter {
+            Filter::Linear => return Ok(self.interpolated(to_width, to_height)),
             Filter::Nearest => FilterType::Nearest,
             Filter::Bilinear => FilterType::Triangle,
             Filter::Bicubic => FilterType::CatmullRom,
             Filter::Lanczos => FilterType::Lanczos3,
         };
         Ok(imageops::resize(&self.0, to_width, to_height, filter))
+    }
+
+    fn interpolated(&self, width: u32, height: u32) -> RgbImage {
+        let source = |at: u32, to: u32, from: u32| {
+            let centre = (f64::from(at) + 0.5) * f64::from(from) / f64::from(to) - 0.5;
+            centre.clamp(0.0, f64::from(from - 1)) as f32
+        };
+        RgbImage::from_fn(width, height, |x, y| {
+            let (x, y) = (source(x, width, self.0.width()), source(y, height, self.0.height()));
+            imageops::interpolate_bilinear(&self.0, x, y).unwrap_or(image::Rgb([0; 3]))
+        })
     }
 }
 

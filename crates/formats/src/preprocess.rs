@@ -7,6 +7,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::Error;
+use crate::photo::Frame;
 
 const MAX_BYTES: usize = 8 << 20;
 
@@ -37,9 +38,11 @@ fn parse(text: &str) -> Result<Preprocess, String> {
     steps.validate().map(|()| steps)
 }
 
-/// What most image classifiers were trained with, for a model that does not say.
-pub fn assumed(size: Option<[u32; 2]>, channels: usize) -> Preprocess {
+/// What most image classifiers were trained with, for a model that does not say. Channels come
+/// last in TensorFlow, whose models take pixels from -1 to 1.
+pub fn assumed(Frame { size, channels, channels_last }: Frame) -> Preprocess {
     let (mean, std) = match channels {
+        3 if channels_last => (vec![0.5], vec![0.5]),
         3 => (vec![0.485, 0.456, 0.406], vec![0.229, 0.224, 0.225]),
         _ => (vec![0.0], vec![1.0]),
     };

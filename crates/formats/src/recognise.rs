@@ -1,4 +1,4 @@
-//! Files that people mistake for a model that can be sealed.
+//! A model's format, and files that people mistake for a model that can be sealed.
 
 use std::io::Read;
 use std::path::Path;
@@ -20,11 +20,23 @@ pub(crate) fn start(path: &Path) -> Result<Vec<u8>, Error> {
     Ok(start)
 }
 
-pub(crate) fn refuse_lookalikes(path: &Path) -> Result<(), Error> {
+pub(crate) enum Format {
+    Onnx,
+    Tflite,
+    Darknet,
+}
+
+pub(crate) fn format(path: &Path) -> Result<Format, Error> {
     let start = start(path)?;
+    let is_named = |wanted| path.extension().is_some_and(|own| own.eq_ignore_ascii_case(wanted));
+    let text = start.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&start).trim_ascii_start();
     let problem = match &start[..] {
         [] => "it is empty; download or export it again".into(),
         _ if cloister_vault::is_sealed(path)? => "it is already sealed".into(),
+        [_, _, _, _, b'T', b'F', b'L', b'3', ..] => return Ok(Format::Tflite),
+        _ if is_named("weights") => {
+            "it has only Darknet's weights; seal the .cfg file, and name this with --weights".into()
+        }
         [b'P', b'K', 3, 4, ..] | [0x80, 2..=5, ..] => {
             format!("it is a PyTorch checkpoint or another archive; {EXPORT}")
         }
@@ -32,10 +44,12 @@ pub(crate) fn refuse_lookalikes(path: &Path) -> Result<(), Error> {
             format!("it is a safetensors file, which has weights but no graph; {EXPORT}")
         }
         [0x89, b'H', b'D', b'F', ..] => "it is a Keras file; convert it with tf2onnx".into(),
-        _ if start.trim_ascii_start().starts_with(b"<") => {
+        _ if text.starts_with(b"<") => {
             "it is a web page, not a model; download the raw file".into()
         }
-        _ => return Ok(()),
+        _ if is_named("cfg") || text.starts_with(b"[net") => return Ok(Format::Darknet),
+        _ if is_named("tflite") => "it is not a TFLite model; download or convert it again".into(),
+        _ => return Ok(Format::Onnx),
     };
     Err(Error::invalid(path, problem))
 }

@@ -57,6 +57,7 @@ impl DType {
                 17..=20 | 24 => "float8",
                 21 | 22 => "int4",
                 23 => "float4",
+                25 | 26 => "int2",
                 _ => return format!("element type {code} is not supported"),
             };
             format!("element type {name} is not supported")

@@ -12,7 +12,7 @@ pub struct Graph {
 }
 
 /// A value's position in [`Graph::values`]. Operands come before their users.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct ValueId(pub usize);
 
 pub struct Value {
@@ -29,6 +29,8 @@ pub enum Source {
         section: usize,
         layout: Layout,
     },
+    /// Panels as a wider type. Only a product can use them, and it reads the panels instead.
+    Widened,
     /// `node` is the position of the model's node that it is a part of.
     Computed {
         op: Op,
@@ -41,6 +43,8 @@ pub enum Source {
 pub enum Op {
     /// The same elements under another shape.
     Reshape,
+    /// The numbers from zero on. It has no operand.
+    Count,
     /// Reads its operand from `start` with a stride for each output axis: a transposition, a
     /// slice or a broadcast.
     View {
@@ -64,12 +68,37 @@ pub enum Op {
     },
     /// Rows of `[outer, extent, inner]` by a list of indices, giving `[outer, indices, inner]`.
     Gather,
+    /// `[extent, inner]`, then a list of indices and a row for each, which replaces the row at
+    /// its index or is combined with it.
+    Scatter(Option<Binary>),
+    /// Running results along the middle axis of `[outer, extent, inner]`.
+    Scan(Binary),
+    /// The positions of the first few elements in sorted order, along the middle axis of
+    /// `[outer, extent, inner]`. Equal elements keep their order.
+    Rank {
+        descending: bool,
+    },
     /// An image `[batch, channels, height, width]`, weights and perhaps a bias. `axis` is the
     /// weights' axis of outputs, as in [`Layout::Panels`].
     Convolve {
         window: [Slide; 2],
         groups: usize,
         axis: usize,
+    },
+    /// Like `Convolve`, with no bias, on 8-bit weights less their zero for each output, which
+    /// is the third operand. With a fourth, the image's zero, the image holds 8-bit levels too,
+    /// and the result is exact in `int32`. All but the weights are `float32`.
+    ConvolveLevels {
+        window: [Slide; 2],
+        groups: usize,
+        axis: usize,
+    },
+    /// TFLite's fixed-point product in `int32`, of a value, a multiplier in units of 2^-31 and a
+    /// shift to the left. It broadcasts them, and rounds after multiplying and after shifting.
+    Rescale,
+    /// Adds up windows that overlap: `[batch, channels × taps, rows, columns]` gives an image.
+    Overlap {
+        window: [Slide; 2],
     },
     /// The maximum of each window, or with `average`, its mean (counting the padding or not).
     Pool {

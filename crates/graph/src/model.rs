@@ -27,6 +27,21 @@ pub struct Model {
     pub nodes: Vec<Node>,
     pub labels: Vec<String>,
     pub preprocess: Option<Preprocess>,
+    /// Whether each output is `[batch, candidates, 5 + classes]`: a box's centre and size as
+    /// shares of the image, the chance of an object, and that of each class.
+    #[serde(default)]
+    pub boxes: bool,
+    /// For integer inputs and outputs that stand for real numbers, by name.
+    #[serde(default)]
+    pub quantization: BTreeMap<String, Quantization>,
+}
+
+/// An integer stands for `(integer - zero_point) * scale`.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Quantization {
+    pub scale: f32,
+    pub zero_point: i32,
 }
 
 /// An input or an output.
@@ -70,8 +85,8 @@ pub enum Data {
 #[serde(rename_all = "snake_case")]
 pub enum Layout {
     Plain,
-    /// Weights as `[output / 16][all other axes][16]`, filled up with zeros. The value is the axis
-    /// that counts the outputs: 0, or 1 in a matrix.
+    /// Weights as `[output / 16][the rest][16]`, filled up with zeros. With 0, the first axis
+    /// counts the outputs; with 1, all the others do.
     Panels(usize),
 }
 
@@ -154,7 +169,7 @@ impl Layout {
     pub fn matrix(axis: usize, shape: &[usize]) -> Option<(usize, usize)> {
         match (axis, shape) {
             (0, [outputs, rest @ ..]) => Some((*outputs, rest.iter().product())),
-            (1, &[depth, outputs]) => Some((outputs, depth)),
+            (1, [depth, rest @ ..]) if !rest.is_empty() => Some((rest.iter().product(), *depth)),
             _ => None,
         }
     }

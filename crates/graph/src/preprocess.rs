@@ -24,12 +24,16 @@ pub enum Resize {
     ShortestEdge(u32),
     /// Height and width.
     Exact([u32; 2]),
+    /// Fits into this height and width, keeping the proportions, with grey bars.
+    Letterbox([u32; 2]),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Filter {
     Nearest,
+    /// Between the four nearest pixels only, as OpenCV and Darknet do. The others antialias.
+    Linear,
     Bilinear,
     Bicubic,
     Lanczos,
@@ -41,7 +45,7 @@ impl Preprocess {
     /// The height and width of the result, if they do not depend on the photo.
     pub fn size(&self) -> Option<[u32; 2]> {
         match (self.crop, self.resize) {
-            (Some(size), _) | (None, Resize::Exact(size)) => Some(size),
+            (Some(size), _) | (None, Resize::Exact(size) | Resize::Letterbox(size)) => Some(size),
             _ => None,
         }
     }
@@ -50,7 +54,7 @@ impl Preprocess {
         let resize = match self.resize {
             Resize::None => [1, 1],
             Resize::ShortestEdge(edge) => [edge, edge],
-            Resize::Exact(size) => size,
+            Resize::Exact(size) | Resize::Letterbox(size) => size,
         };
         let mut edges = resize.into_iter().chain(self.crop.into_iter().flatten());
         if let Some(edge) = edges.find(|edge| !(1..=Self::MAX_EDGE).contains(edge)) {

@@ -22,6 +22,29 @@ pub enum Activation {
     Silu,
     Tanh,
     Sqrt,
+    Abs,
+    Erf,
+    Exp,
+    Floor,
+    Gelu,
+    /// GELU's approximation by `tanh`.
+    GeluTanh,
+    Mish,
+    Neg,
+    Reciprocal,
+    /// To the nearest whole number, or the even one of two.
+    Round,
+    Sign,
+    /// Rounds, adds `zero` and clamps. NaN becomes `min`.
+    Quantize {
+        zero: f32,
+        min: f32,
+        max: f32,
+    },
+    /// Reads the bits as an `i32`.
+    FromWhole,
+    /// Truncates, and leaves the bits of an `i32`.
+    ToWhole,
 }
 
 /// Applies `activation` to `input`, or without one, to `output` in place.
@@ -64,6 +87,24 @@ impl Activation {
             Self::Silu => map(values, silu),
             Self::Tanh => map(values, tanh),
             Self::Sqrt => map(values, f32::sqrt),
+            Self::Abs => map(values, f32::abs),
+            Self::Erf => map(values, erf),
+            Self::Exp => map(values, wide_exp),
+            Self::Floor => map(values, f32::floor),
+            Self::Gelu => map(values, gelu),
+            Self::GeluTanh => map(values, gelu_tanh),
+            Self::Mish => map(values, mish),
+            Self::Neg => map(values, |x| -x),
+            Self::Reciprocal => map(values, f32::recip),
+            Self::Round => map(values, f32::round_ties_even),
+            Self::Sign => map(values, |x| if x == 0.0 { 0.0 } else { x.signum() }),
+            Self::Quantize { zero, min, max } => map(values, |x| {
+                let level = x.round_ties_even() + zero;
+                let level = if level > min { level } else { min };
+                if level < max { level } else { max }
+            }),
+            Self::FromWhole => map(values, |x| x.to_bits() as i32 as f32),
+            Self::ToWhole => map(values, |x| f32::from_bits(x as i32 as u32)),
         }
     }
 }
@@ -99,6 +140,47 @@ fn tanh(x: f32) -> f32 {
     let series = x * (1.0 + square * (-1.0 / 3.0 + square * (2.0 / 15.0 - square * 17.0 / 315.0)));
     let closed = 1.0 - 2.0 / (1.0 + exp(2.0 * x));
     if square < 0.04 { series } else { closed }
+}
+
+/// `1 - erf(x)` for `x` from zero on, within 3e-7 (Abramowitz and Stegun, 7.1.26).
+#[inline(always)]
+fn erfc(x: f32) -> f32 {
+    let t = 1.0 / (1.0 + 0.327_591_1 * x);
+    let tail = 1.421_413_8 + t * (-1.453_152_1 + t * 1.061_405_4);
+    t * (0.254_829_6 + t * (-0.284_496_72 + t * tail)) * exp(-x * x)
+}
+
+#[inline(always)]
+fn erf(x: f32) -> f32 {
+    let square = x * x;
+    let series = 1.0 + square * (-1.0 / 3.0 + square * (0.1 - square * (1.0 / 42.0)));
+    let (near, far) = (x * series * std::f32::consts::FRAC_2_SQRT_PI, (1.0 - erfc(x.abs())).copysign(x));
+    if square < 0.06 { near } else { far }
+}
+
+#[inline(always)]
+fn gelu(x: f32) -> f32 {
+    let tail = 0.5 * erfc(x.abs() * std::f32::consts::FRAC_1_SQRT_2);
+    x * if x < 0.0 { tail } else { 1.0 - tail }
+}
+
+#[inline(always)]
+fn gelu_tanh(x: f32) -> f32 {
+    x * sigmoid(x * (1.595_769_2 + 0.071_354_814 * x * x))
+}
+
+#[inline(always)]
+fn mish(x: f32) -> f32 {
+    let power = exp(if x > 20.0 { 20.0 } else { x });
+    let grown = power * (power + 2.0);
+    x * (grown / (grown + 2.0))
+}
+
+/// As a square, so that it overflows and underflows where it should.
+#[inline(always)]
+fn wide_exp(x: f32) -> f32 {
+    let root = exp(0.5 * x);
+    root * root
 }
 
 /// `e^x` as `2^n * e^r`, within 3e-7 of the result. It is zero below -87 and levels off at 88.

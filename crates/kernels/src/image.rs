@@ -30,6 +30,13 @@ pub(crate) struct Strides {
     pub pixel: usize,
 }
 
+impl Strides {
+    #[inline(always)]
+    pub fn offset(&self, channel: usize) -> usize {
+        channel / LANES * self.block + channel % LANES * self.channel
+    }
+}
+
 impl Image {
     pub fn pixels(&self) -> usize {
         self.height * self.width

@@ -9,17 +9,19 @@
 
 mod activation;
 mod image;
+mod integer;
+mod lines;
 mod product;
 mod simd;
-mod softmax;
 mod strided;
 mod window;
 
 pub use activation::{Activation, activate};
 pub use image::{Image, Layout, to_blocked, to_plain};
+pub use integer::{Levels, Pairing, Rescale};
+pub use lines::{Fold, Lines};
 pub use product::{Convolution, Epilogue, Matrix, Panels, Residual};
 pub use simd::Isa;
-pub use softmax::Softmax;
 pub use strided::{Arithmetic, MAX_AXES, Walk};
 pub use window::{Axis, Pooling, Reduction, Window};
 

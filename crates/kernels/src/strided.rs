@@ -1,6 +1,8 @@
 //! Two tensors walked in step: copies and broadcast arithmetic.
 
 use crate::Activation;
+use crate::integer::add_whole;
+use crate::lines::{greater, lesser};
 use crate::simd::{Isa, Kernel, Simd};
 
 pub const MAX_AXES: usize = 8;
@@ -17,6 +19,13 @@ pub enum Arithmetic {
     Divide,
     /// The source over the output.
     DivideInto,
+    /// NaN wins, and so it does in `Min`.
+    Max,
+    Min,
+    /// The source is the slope below zero.
+    Prelu,
+    /// Adds the bits as `i32`.
+    AddWhole,
 }
 
 /// Pairs elements of a source with elements of an output. A source stride of zero broadcasts.
@@ -74,8 +83,13 @@ impl Walk {
         isa.run(Combine { walk: self, arithmetic, activation, source, output });
     }
 
+    /// Puts `value` into `output` wherever the truth of `mask` is `when`.
+    pub fn replace(&self, isa: Isa, (mask, when): (&[u8], bool), value: f32, output: &mut [f32]) {
+        isa.run(Replace { walk: self, mask, when, value, output });
+    }
+
     #[inline(always)]
-    fn each<T: Copy>(&self, source: &[T], output: &mut [T], f: impl Fn(T, T) -> T) {
+    fn each<S: Copy, T: Copy>(&self, source: &[S], output: &mut [T], f: impl Fn(T, S) -> T) {
         let [inner, rows, outer @ ..] = &self.axes;
         for slab in 0..outer.iter().map(|leg| leg.steps).product::<usize>() {
             let (mut rest, mut from, mut to) = (slab, self.source as isize, self.output as isize);
@@ -108,6 +122,22 @@ impl Walk {
     }
 }
 
+struct Replace<'a> {
+    walk: &'a Walk,
+    mask: &'a [u8],
+    when: bool,
+    value: f32,
+    output: &'a mut [f32],
+}
+
+impl Kernel for Replace<'_> {
+    #[inline(always)]
+    fn run<S: Simd>(self, _: S) {
+        let Self { walk, mask, when, value, output } = self;
+        walk.each(mask, output, |kept, mask| if (mask != 0) == when { value } else { kept });
+    }
+}
+
 struct Combine<'a> {
     walk: &'a Walk,
     arithmetic: Arithmetic,
@@ -127,6 +157,10 @@ impl Kernel for Combine<'_> {
             Arithmetic::SubtractFrom => walk.each(source, output, |a, b| b - a),
             Arithmetic::Divide => walk.each(source, output, |a, b| a / b),
             Arithmetic::DivideInto => walk.each(source, output, |a, b| b / a),
+            Arithmetic::Max => walk.each(source, output, greater),
+            Arithmetic::Min => walk.each(source, output, lesser),
+            Arithmetic::Prelu => walk.each(source, output, |a, b| if a < 0.0 { a * b } else { a }),
+            Arithmetic::AddWhole => walk.each(source, output, add_whole),
         }
         self.activation.apply(output);
     }

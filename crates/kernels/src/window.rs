@@ -24,6 +24,7 @@ pub struct Window {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reduction {
     Max,
+    Sum,
     Average { count_padding: bool },
 }
 
@@ -98,12 +99,12 @@ impl Pooling {
     }
 
     #[inline(always)]
-    fn divisor(&self, y: usize, x: usize, count_padding: bool) -> usize {
+    fn divisor(&self, y: usize, x: usize) -> usize {
         let (Window { rows, columns }, Image { height, width, .. }) = (self.window, self.input);
-        if count_padding {
-            rows.padded(y, height) * columns.padded(x, width)
-        } else {
-            rows.inside(y, height).len() * columns.inside(x, width).len()
+        match self.reduction {
+            Reduction::Average { count_padding: true } => rows.padded(y, height) * columns.padded(x, width),
+            Reduction::Average { .. } => rows.inside(y, height).len() * columns.inside(x, width).len(),
+            _ => 1,
         }
     }
 }
@@ -131,7 +132,7 @@ impl Kernel for Pool<'_> {
                             #[inline(always)]
                             |most, pixel, _| s.max(most, s.load(pixel)),
                         ),
-                        Reduction::Average { count_padding } => {
+                        Reduction::Sum | Reduction::Average { .. } => {
                             let sum = window.fold(
                                 from,
                                 (y, x),
@@ -139,7 +140,7 @@ impl Kernel for Pool<'_> {
                                 #[inline(always)]
                                 |sum, pixel, _| s.add(sum, s.load(pixel)),
                             );
-                            let count = self.layer.divisor(y, x, count_padding).max(1);
+                            let count = self.layer.divisor(y, x).max(1);
                             s.mul(sum, s.splat(1.0 / count as f32))
                         }
                     };

@@ -2,8 +2,10 @@
 
 use std::path::PathBuf;
 
-use cloister_client::inputs::Inputs;
-use cloister_graph::{DType, Port, Preprocess, Tensor, View};
+use cloister_client::boxes::Thresholds;
+use cloister_client::inputs::{Inputs, Region};
+use cloister_graph::{DType, Port, Tensor, View};
+use cloister_serve::protocol::ModelMetadata;
 use numpy::{PyArray1, PyReadonlyArray1};
 use pyo3::prelude::*;
 
@@ -23,7 +25,7 @@ pub enum Owned {
 
 /// A name, a type, a shape and bytes.
 pub type Output<Bytes> = (String, &'static str, Vec<usize>, Bytes);
-pub type Outputs<'py> = Vec<Output<Bound<'py, PyArray1<u8>>>>;
+pub type Array<'py> = Bound<'py, PyArray1<u8>>;
 
 pub fn take(inputs: Vec<(String, Given)>) -> Result<Vec<(String, Owned)>, Failure> {
     let own = |(name, given)| match given {
@@ -39,31 +41,55 @@ pub fn take(inputs: Vec<(String, Given)>) -> Result<Vec<(String, Owned)>, Failur
     inputs.into_iter().map(own).collect()
 }
 
-/// The tensors in the model's order, and any warnings.
-pub fn arrange(
-    given: Vec<(String, Owned)>,
-    ports: &[Port],
-    preprocess: Option<&Preprocess>,
-) -> Result<(Vec<Tensor>, Vec<String>), Failure> {
-    let mut inputs = Inputs::new(ports, preprocess);
-    for (name, input) in given {
-        match input {
-            Owned::Tensor(tensor) => inputs.add(&name, tensor)?,
-            Owned::File(path) => inputs.add_file(Some(&name), &path)?,
+/// One call's inputs, in the model's order, and what is to become of its outputs.
+pub struct Request {
+    pub tensors: Vec<Tensor>,
+    region: Option<Region>,
+    thresholds: Option<Thresholds>,
+    warnings: Vec<String>,
+}
+
+/// The outputs, or a detector's boxes as JSON, and any warnings.
+pub type Answer<Bytes> = (Vec<Output<Bytes>>, String, Vec<String>);
+
+impl Request {
+    /// With `thresholds`, the answer is boxes.
+    pub fn new(
+        given: Vec<(String, Owned)>,
+        thresholds: Option<(f64, f64)>,
+        (ports, model): (&[Port], &ModelMetadata),
+    ) -> Result<Self, Failure> {
+        let thresholds = thresholds.map(|(probability, overlap)| Thresholds { probability, overlap });
+        thresholds.iter().try_for_each(|thresholds| thresholds.check(model))?;
+        let mut inputs = Inputs::new(ports, model.parameters.preprocess.as_ref());
+        for (name, input) in given {
+            match input {
+                Owned::Tensor(tensor) => inputs.add(&name, tensor)?,
+                Owned::File(path) => inputs.add_file(Some(&name), &path)?,
+            }
         }
+        let tensors = inputs.finish()?;
+        Ok(Self { tensors, region: inputs.photo.map(|photo| photo.1), thresholds, warnings: inputs.warnings })
     }
-    Ok((inputs.finish()?, inputs.warnings))
+
+    pub fn answer<'a>(self, model: &ModelMetadata, outputs: impl Iterator<Item = (&'a str, View<'a>)>) -> Answer<Vec<u8>> {
+        let Some(thresholds) = self.thresholds else {
+            return (outputs.map(|(name, view)| copy(name, view)).collect(), String::new(), self.warnings);
+        };
+        let views: Vec<View> = outputs.map(|(_, view)| view).collect();
+        (Vec::new(), serde_json::json!(thresholds.find(model, &views, self.region)).to_string(), self.warnings)
+    }
 }
 
 /// NumPy has no `bfloat16`, so that is widened.
-pub fn copy(name: &str, view: View) -> Output<Vec<u8>> {
+fn copy(name: &str, view: View) -> Output<Vec<u8>> {
     if view.dtype == DType::Bfloat16 {
         return copy(name, view.cast(DType::Float32).view());
     }
     (name.to_owned(), view.dtype.name(), view.shape.to_vec(), view.bytes.to_vec())
 }
 
-pub fn hand_over(py: Python<'_>, outputs: Vec<Output<Vec<u8>>>) -> Outputs<'_> {
+pub fn hand_over(py: Python<'_>, (outputs, boxes, warnings): Answer<Vec<u8>>) -> Answer<Array<'_>> {
     let array = |(name, dtype, shape, bytes)| (name, dtype, shape, PyArray1::from_vec(py, bytes));
-    outputs.into_iter().map(array).collect()
+    (outputs.into_iter().map(array).collect(), boxes, warnings)
 }

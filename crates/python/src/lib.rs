@@ -19,12 +19,12 @@ fn seal(
     py: Python,
     model: PathBuf,
     destination: (Option<PathBuf>, Option<PathBuf>, String),
-    extras: (Option<PathBuf>, Option<PathBuf>),
+    extras: [Option<PathBuf>; 3],
     bounds: Vec<(String, usize)>,
 ) -> Result<PathBuf, Failure> {
-    let ((output, key, cipher), (labels, preprocess)) = (destination, extras);
+    let ((output, key, cipher), [weights, labels, preprocess]) = (destination, extras);
     let to = Destination { output, key, cipher: cipher.parse().map_err(Failure::input)? };
-    let import = Import { labels, preprocess, bounds };
+    let import = Import { weights, labels, preprocess, bounds };
     Ok(py.detach(|| import.seal(&model, &to, |_, _| {}))?.path)
 }
 

@@ -6,12 +6,12 @@ use cloister_engine::{Bytes, Runner, isa_from_env};
 use cloister_serve::protocol::ModelMetadata;
 use pyo3::prelude::*;
 
-use crate::arrays::{self, Given, Outputs};
+use crate::arrays::{self, Answer, Array, Given, Request};
 use crate::errors::Failure;
 
 #[pyclass(frozen)]
 pub struct Model {
-    name: String,
+    metadata: ModelMetadata,
     model: cloister_engine::Model,
     runner: Mutex<Runner>,
 }
@@ -33,31 +33,30 @@ impl Model {
             if let Some(shapes) = model.description().sample().certain() {
                 runner.prepare(&model, &shapes)?;
             }
-            Ok(Self { name: local::model_name(&path), model, runner: Mutex::new(runner) })
+            let metadata = ModelMetadata::of(&local::model_name(&path), 1, model.description());
+ Ok(Self { metadata, model, runner: Mutex::new(runner) })
         })
     }
 
     /// As JSON, in the form that a server gives it.
     fn metadata(&self) -> String {
-        serde_json::json!(ModelMetadata::of(&self.name, 1, self.model.description())).to_string()
+        serde_json::json!(self.metadata).to_string()
     }
 
     fn run<'py>(
         &self,
         py: Python<'py>,
         inputs: Vec<(String, Given)>,
-    ) -> Result<(Outputs<'py>, Vec<String>), Failure> {
+        thresholds: Option<(f64, f64)>,
+    ) -> Result<Answer<Array<'py>>, Failure> {
         let (inputs, description) = (arrays::take(inputs)?, self.model.description());
-        let (outputs, warnings) = py.detach(|| {
-            let (tensors, warnings) =
-                arrays::arrange(inputs, &description.inputs, description.preprocess.as_ref())?;
+        let answer = py.detach(|| {
+            let request = Request::new(inputs, thresholds, (&description.inputs, &self.metadata))?;
             let mut runner = self.runner.lock().unwrap_or_else(PoisonError::into_inner);
-            let outputs = description.outputs.iter().zip(runner.run(&self.model, &tensors)?.iter());
-            Ok::<_, Failure>((
-                outputs.map(|(port, view)| arrays::copy(&port.name, view)).collect(),
-                warnings,
-            ))
+            let outputs = runner.run(&self.model, &request.tensors)?;
+            let names = description.outputs.iter().map(|port| &port.name[..]);
+            Ok::<_, Failure>(request.answer(&self.metadata, names.zip(outputs.iter())))
         })?;
-        Ok((arrays::hand_over(py, outputs), warnings))
+        Ok(arrays::hand_over(py, answer))
     }
 }

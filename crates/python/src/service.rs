@@ -3,13 +3,12 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use cloister_client::{Error, Kind, Trust};
-use cloister_graph::Port;
 use cloister_serve::protocol::ModelMetadata;
 use pyo3::prelude::*;
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::Mutex;
 
-use crate::arrays::{self, Given, Outputs};
+use crate::arrays::{self, Answer, Array, Given, Request};
 use crate::errors::Failure;
 
 #[pyclass(frozen)]
@@ -78,7 +77,8 @@ impl Service {
         py: Python<'py>,
         model: String,
         inputs: Vec<(String, Given)>,
-    ) -> Result<(Outputs<'py>, Vec<String>), Failure> {
+        thresholds: Option<(f64, f64)>,
+    ) -> Result<Answer<Array<'py>>, Failure> {
         let inputs = arrays::take(inputs)?;
         let call = async {
             let State { service, known } = &mut *self.state.lock().await;
@@ -87,17 +87,13 @@ impl Service {
                 Some(metadata) => metadata,
                 None => service.metadata(&model).await?,
             };
-            let ports: Vec<Port> = metadata.inputs.iter().map(|input| input.port()).collect();
-            let (tensors, warnings) =
-                arrays::arrange(inputs, &ports, metadata.parameters.preprocess.as_ref())?;
-            let outputs = service.infer(&model, &ports, &tensors).await?;
+            let ports = metadata.ports();
+            let request = Request::new(inputs, thresholds, (&ports, &metadata))?;
+            let outputs = service.infer(&model, &ports, &request.tensors).await?;
+            let answer = request.answer(&metadata, outputs.iter().map(|(name, x)| (&name[..], x.view())));
             known.insert(model, metadata);
-            Ok::<_, Failure>((
-                outputs.iter().map(|(name, x)| arrays::copy(name, x.view())).collect(),
-                warnings,
-            ))
+            Ok::<_, Failure>(answer)
         };
-        let (outputs, warnings) = py.detach(|| self.runtime.block_on(call))?;
-        Ok((arrays::hand_over(py, outputs), warnings))
+        Ok(arrays::hand_over(py, py.detach(|| self.runtime.block_on(call))?))
     }
 }

@@ -1,6 +1,8 @@
 //! What servers and clients share of the Open Inference Protocol.
 
-use cloister_graph::{DType, Dim, Model, Port, Preprocess, Scalar, View};
+use std::collections::BTreeMap;
+
+use cloister_graph::{DType, Dim, Model, Port, Preprocess, Quantization, Scalar, View};
 use serde::{Deserialize, Serialize, Serializer};
 
 /// The length of a body's JSON, when binary tensors follow it.
@@ -25,6 +27,10 @@ pub struct ModelParameters {
     pub labels: Vec<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub preprocess: Option<Preprocess>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub boxes: bool,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub quantization: BTreeMap<String, Quantization>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -71,8 +77,14 @@ impl ModelMetadata {
             parameters: ModelParameters {
                 labels: model.labels.clone(),
                 preprocess: model.preprocess.clone(),
+                boxes: model.boxes,
+                quantization: model.quantization.clone(),
             },
         }
+    }
+
+    pub fn ports(&self) -> Vec<Port> {
+        self.inputs.iter().map(TensorMetadata::port).collect()
     }
 }
 

@@ -31,7 +31,7 @@ impl Args {
             let model = local::open(&self.model, self.key.key.as_deref())?;
             report(&name, model.outline(), &import.bounds, (budget, self.layers), console)
         } else {
-            let outline = Outline::new(import.prepare(&self.model)?.model)?;
+            let outline = import.outline(&self.model)?;
             report(&name, &outline, &[], (budget, self.layers), console)
         }
     }

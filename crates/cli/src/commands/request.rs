@@ -3,11 +3,14 @@
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
 
+use cloister_client::boxes::{Detection, Thresholds};
 use cloister_client::classes::{Class, top_five};
 use cloister_client::inputs::Inputs;
 use cloister_client::{Error, Service, local};
-use cloister_graph::{Port, Preprocess, Scalar, Tensor, View};
-use cloister_serve::protocol::TensorEntry;
+use cloister_formats::drawing::{self, Mark};
+use cloister_formats::photo::{Photo, Region};
+use cloister_graph::{Port, Scalar, Tensor, View};
+use cloister_serve::protocol::{ModelMetadata, TensorEntry};
 use serde::Serialize;
 
 use crate::console::{self, Console};
@@ -22,11 +25,20 @@ pub struct Request {
     /// Save all outputs as a NumPy archive
     #[arg(long, short, value_name = "FILE.npz")]
     output: Option<PathBuf>,
+    /// For a YOLO model: save the photo with its boxes
+    #[arg(long, value_name = "FILE.png")]
+    draw: Option<PathBuf>,
+    /// For a YOLO model: the least probability of a box
+    #[arg(long, value_name = "SHARE", default_value_t = Thresholds::USUAL.probability)]
+    threshold: f64,
+    /// For a YOLO model: the most that two boxes of a class may overlap
+    #[arg(long, value_name = "SHARE", default_value_t = Thresholds::USUAL.overlap)]
+    overlap: f64,
 }
 
 pub struct Loaded {
     pub tensors: Vec<Tensor>,
-    has_photo: bool,
+    photo: Option<(PathBuf, Region)>,
 }
 
 #[derive(Serialize)]
@@ -34,6 +46,8 @@ struct Answer<'a> {
     model: &'a str,
     #[serde(skip_serializing_if = "Option::is_none")]
     top: Option<Vec<Vec<Class>>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    boxes: Option<Vec<Vec<Detection>>>,
     outputs: Vec<TensorEntry<'a>>,
 }
 
@@ -50,21 +64,32 @@ fn split<'a>(argument: &'a Path, ports: &[Port]) -> (Option<&'a str>, &'a Path) 
 }
 
 impl Request {
-    pub fn load(&self, ports: &[Port], preprocess: Option<&Preprocess>) -> Result<Loaded, Error> {
+    pub fn load(&self, ports: &[Port], model: &ModelMetadata) -> Result<Loaded, Error> {
+        if model.parameters.boxes || self.draw.is_some() {
+            self.thresholds().check(model)?;
+        }
         let mut files: Vec<_> = self.inputs.iter().map(|argument| split(argument, ports)).collect();
         files.sort_by_key(|(name, _)| name.is_none());
-        let mut inputs = Inputs::new(ports, preprocess);
+        let mut inputs = Inputs::new(ports, model.parameters.preprocess.as_ref());
         for (name, path) in files {
             self.protect(path)?;
             inputs.add_file(name, path)?;
         }
         let tensors = inputs.finish()?;
+        if let Some(path) = &self.draw {
+            drawing::format(path)?;
+            inputs.photo.as_ref().ok_or_else(|| Error::input("--draw needs a photo as --input"))?;
+        }
         inputs.warnings.iter().for_each(console::warn);
-        Ok(Loaded { tensors, has_photo: inputs.has_photo })
+        Ok(Loaded { tensors, photo: inputs.photo })
+    }
+
+    fn thresholds(&self) -> Thresholds {
+        Thresholds { probability: self.threshold, overlap: self.overlap }
     }
 
     pub fn protect(&self, source: &Path) -> Result<(), Error> {
-        self.output.iter().try_for_each(|output| local::check_distinct(output, source))
+        self.output.iter().chain(&self.draw).try_for_each(|output| local::check_distinct(output, source))
     }
 
     /// Calls `model`, or the service's only one, and shows its answer.
@@ -85,17 +110,17 @@ impl Request {
             }
         };
         let metadata = service.metadata(model).await?;
-        let ports: Vec<Port> = metadata.inputs.iter().map(|input| input.port()).collect();
-        let loaded = self.load(&ports, metadata.parameters.preprocess.as_ref())?;
+        let ports = metadata.ports();
+        let loaded = self.load(&ports, &metadata)?;
         let outputs = service.infer(model, &ports, &loaded.tensors).await?;
         let outputs: Vec<_> =
             outputs.iter().map(|(name, tensor)| (&name[..], tensor.view())).collect();
-        self.answer((model, &metadata.parameters.labels), &loaded, &outputs, console)
+        self.answer(&metadata, &loaded, &outputs, console)
     }
 
     pub fn answer(
         &self,
-        (model, labels): (&str, &[String]),
+        model: &ModelMetadata,
         loaded: &Loaded,
         outputs: &[(&str, View)],
         console: Console,
@@ -104,19 +129,40 @@ impl Request {
             cloister_formats::arrays::write(path, outputs)?;
         }
         let views: Vec<View> = outputs.iter().map(|(_, view)| *view).collect();
-        let is_classifier = !labels.is_empty() || (loaded.has_photo && views.len() == 1);
-        let entry =
-            if self.output.is_some() { TensorEntry::without_data } else { TensorEntry::with_data };
+        let (parameters, region) = (&model.parameters, loaded.photo.as_ref().map(|photo| photo.1));
+        let boxes = parameters.boxes.then(|| self.thresholds().find(model, &views, region));
+        if let (Some(path), Some((photo, _)), Some(boxes)) = (&self.draw, &loaded.photo, &boxes) {
+            drawing::draw(Photo::read(photo)?, boxes.iter().flatten().rev().map(mark), path)?;
+        }
+        let is_classifier = !parameters.labels.is_empty() || (region.is_some() && views.len() == 1);
+        let entry = match self.output.is_some() || parameters.boxes {
+            true => TensorEntry::without_data,
+            false => TensorEntry::with_data,
+        };
         let answer = Answer {
-            model,
-            top: top_five(&views, labels).filter(|_| is_classifier),
+            model: &model.name,
+            top: top_five(outputs, parameters).filter(|_| is_classifier && !parameters.boxes),
+            boxes,
             outputs: outputs.iter().map(|&(name, view)| entry(name, view)).collect(),
         };
-        console.result(&answer, || match &answer.top {
-            Some(top) => top.iter().map(|classes| ranking(classes)).collect::<Vec<_>>().join("\n"),
-            None => outputs.iter().map(|&(name, view)| summary(name, view)).collect(),
+        console.result(&answer, || match (&answer.top, &answer.boxes) {
+            (Some(top), _) => top.iter().map(|classes| ranking(classes)).collect::<Vec<_>>().join("\n"),
+            (_, Some(boxes)) => boxes.iter().map(|found| listing(found)).collect::<Vec<_>>().join("\n"),
+            _ => outputs.iter().map(|&(name, view)| summary(name, view)).collect(),
         })
     }
+}
+
+fn mark(found: &Detection) -> Mark {
+    let caption = format!("{} {:.0}%", found.label, 100.0 * found.probability);
+    Mark { edges: [found.left, found.top, found.right, found.bottom], class: found.index, caption }
+}
+
+fn listing(boxes: &[Detection]) -> String {
+    let line = |Detection { label, probability, left, top, right, bottom, .. }: &Detection| {
+        format!("{:5.1}%  {label}  ({left:.0}, {top:.0}) to ({right:.0}, {bottom:.0})\n", 100.0 * probability)
+    };
+    if boxes.is_empty() { "no box is above the threshold\n".into() } else { boxes.iter().map(line).collect() }
 }
 
 fn ranking(classes: &[Class]) -> String {

@@ -2,6 +2,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use cloister_client::{Error, local};
+use cloister_serve::protocol::ModelMetadata;
 
 use super::request::Request;
 use crate::arguments::{Budget, KeyFile};
@@ -27,11 +28,11 @@ impl Args {
         self.request.protect(&self.sealed)?;
         let model = local::open(&self.sealed, self.key.key.as_deref())?;
         let description = model.description();
-        let loaded = self.request.load(&description.inputs, description.preprocess.as_ref())?;
+        let metadata = ModelMetadata::of(&local::model_name(&self.sealed), 1, description);
+        let loaded = self.request.load(&description.inputs, &metadata)?;
         let outputs = runner.run(&model, &loaded.tensors)?;
         let names = description.outputs.iter().map(|port| &port.name[..]);
         let outputs: Vec<_> = names.zip(outputs.iter()).collect();
-        let name = local::model_name(&self.sealed);
-        self.request.answer((&name, &description.labels), &loaded, &outputs, console)
+        self.request.answer(&metadata, &loaded, &outputs, console)
     }
 }

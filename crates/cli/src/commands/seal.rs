@@ -11,7 +11,7 @@ use crate::console::{self, Console};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// An ONNX file
+    /// An ONNX, TFLite or Darknet cfg file
     model: PathBuf,
     /// Where to write [default: the model's path, ending in .sealed]
     #[arg(long, short, value_name = "FILE")]

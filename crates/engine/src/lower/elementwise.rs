@@ -1,9 +1,9 @@
-//! Activations, broadcast arithmetic, softmax and casts.
+//! Activations, broadcast arithmetic and casts.
 
-use cloister_graph::{Binary, Op, Unary, ValueId, broadcast_strides, strides};
-use cloister_kernels::{Activation, Arithmetic, Image, LANES, Layout, Softmax, Walk};
+use cloister_graph::{Binary, DType, Op, Unary, ValueId, broadcast_strides, strides};
+use cloister_kernels::{Activation, Arithmetic, Image, LANES, Layout, Rescale, Walk};
 
-use super::layouts::image;
+use super::layouts::{image, rows};
 use super::{Lowered, Lowering, held};
 use crate::step::{SlotId, Task};
 
@@ -19,17 +19,34 @@ fn activation(function: Unary) -> Option<Activation> {
         Unary::Silu => Activation::Silu,
         Unary::Tanh => Activation::Tanh,
         Unary::Sqrt => Activation::Sqrt,
+        Unary::Abs => Activation::Abs,
+        Unary::Erf => Activation::Erf,
+        Unary::Exp => Activation::Exp,
+        Unary::Floor => Activation::Floor,
+        Unary::Gelu { approximate: false } => Activation::Gelu,
+        Unary::Gelu { approximate: true } => Activation::GeluTanh,
+        Unary::Mish => Activation::Mish,
+        Unary::Neg => Activation::Neg,
+        Unary::Reciprocal => Activation::Reciprocal,
+        Unary::Round => Activation::Round,
+        Unary::Sign => Activation::Sign,
+        Unary::Quantize { zero, min, max } => Activation::Quantize { zero, min, max },
         _ => return None,
     })
 }
 
-/// The kernel's arithmetic if the output starts as the first operand, and if as the second.
-fn arithmetic(function: Binary) -> Option<[Arithmetic; 2]> {
+/// The kernel's arithmetic if the output starts as operand `side`.
+fn arithmetic(function: Binary, dtype: DType, side: usize) -> Option<Arithmetic> {
     Some(match function {
-        Binary::Add => [Arithmetic::Add; 2],
-        Binary::Mul => [Arithmetic::Multiply; 2],
-        Binary::Sub => [Arithmetic::Subtract, Arithmetic::SubtractFrom],
-        Binary::Div => [Arithmetic::Divide, Arithmetic::DivideInto],
+        Binary::Add if dtype == DType::Int32 => Arithmetic::AddWhole,
+        _ if dtype != DType::Float32 => return None,
+        Binary::Add => Arithmetic::Add,
+        Binary::Mul => Arithmetic::Multiply,
+        Binary::Sub => [Arithmetic::Subtract, Arithmetic::SubtractFrom][side],
+        Binary::Div => [Arithmetic::Divide, Arithmetic::DivideInto][side],
+        Binary::Max => Arithmetic::Max,
+        Binary::Min => Arithmetic::Min,
+        Binary::Prelu if side == 0 => Arithmetic::Prelu,
         _ => return None,
     })
 }
@@ -42,23 +59,32 @@ fn blocked_strides(image: Image) -> [isize; 4] {
 }
 
 impl Lowering<'_> {
-    /// Takes the activation that is the only use of `last` into the step of `head`.
-    pub(super) fn fuse_activation(&mut self, last: ValueId, head: ValueId) -> Activation {
-        let fused = self.sole_user(last).and_then(|(user, _)| match self.graph[user].op() {
-            Some(&Op::Unary(function)) => Some((user, activation(function)?)),
+    /// The function that `id` is of its operand, if a kernel has it.
+    fn activation(&self, id: ValueId) -> Option<Activation> {
+        let value = &self.graph[id];
+        match (value.op()?, held(self.graph[*value.operands().first()?].dtype), value.dtype) {
+            (&Op::Unary(function), DType::Float32, _) => activation(function),
+            (Op::Cast, DType::Int32, DType::Float32) => Some(Activation::FromWhole),
+            (Op::Cast, DType::Float32, DType::Int32) => Some(Activation::ToWhole),
             _ => None,
-        });
+        }
+    }
+
+    /// Takes the activation that is the only use of `last` into the step of `head`, and moves
+    /// `last` on to it.
+    pub(super) fn fuse_activation(&mut self, last: &mut ValueId, head: ValueId) -> Activation {
+        let fused = self.sole_user(*last).and_then(|(user, _)| Some((user, self.activation(user)?)));
         let Some((user, activation)) = fused else { return Activation::Identity };
-        self.roots[user.0] = head;
+        (self.roots[user.0], *last) = (head, user);
         activation
     }
 
-    pub(super) fn activate(&mut self, id: ValueId, function: Unary) -> Lowered<bool> {
-        let Some(activation) = activation(function) else { return Ok(false) };
+    pub(super) fn activate(&mut self, id: ValueId) -> bool {
+        let Some(activation) = self.activation(id) else { return false };
         let (x, image, len) = self.any_layout(self.graph[id].operands()[0]);
         let slot = self.step(Task::Activate { activation, len }, vec![Some(x)], len * 4);
         self.set(id, slot, image);
-        Ok(true)
+        true
     }
 
     pub(super) fn combine(&mut self, id: ValueId, function: Binary) -> Lowered<bool> {
@@ -66,7 +92,8 @@ impl Lowering<'_> {
         // The output starts as a full-size operand: of two, the later, which is likelier to die.
         let full = (0..2).filter(|&side| self.graph[operands[side]].len() == self.graph[id].len());
         let side = full.max_by_key(|&side| operands[side]);
-        let (Some(side), Some(arithmetic)) = (side, arithmetic(function)) else { return Ok(false) };
+        let found = side.and_then(|side| arithmetic(function, held(self.graph[id].dtype), side));
+        let (Some(side), Some(arithmetic)) = (side, found) else { return Ok(false) };
         let (main, other) = (operands[side], operands[1 - side]);
 
         let (reads, walk, image) = match self.combine_blocked(id, main, other)? {
@@ -78,7 +105,7 @@ impl Lowering<'_> {
             }
         };
         let len = image.map_or(self.graph[id].len(), |image| image.len(Layout::Blocked));
-        let function = (arithmetic[side], self.fuse_activation(id, id));
+        let function = (arithmetic, self.fuse_activation(&mut { id }, id));
         let task = Task::Combine { walk: Box::new(walk), function, len };
         let slot = self.step(task, reads.map(Some).to_vec(), len * 4);
         self.set(id, slot, image);
@@ -109,13 +136,51 @@ impl Lowering<'_> {
         Ok(Some(([self.blocked(main, whole)?, other], walk, whole)))
     }
 
-    pub(super) fn softmax(&mut self, id: ValueId, logarithm: bool) -> bool {
-        let value = &self.graph[id];
-        let softmax = Softmax { extent: value.shape[1], inner: value.shape[2], logarithm };
-        let reads = vec![Some(self.plain(value.operands()[0]))];
-        let slot = self.step(Task::Softmax { softmax, len: value.len() }, reads, value.len() * 4);
+    /// A choice between a tensor and a single value, as in a mask.
+    pub(super) fn select(&mut self, id: ValueId) -> bool {
+        let (graph, shape) = (self.graph, &self.graph[id].shape);
+        let &[mask, a, b] = graph[id].operands() else { unreachable!("a choice has three operands") };
+        let (when, len) = (graph[a].len() == 1, graph[id].len());
+        let (single, main) = if when { (a, b) } else { (b, a) };
+        if !self.is_float(id) || graph[single].len() != 1 || graph[main].len() != len {
+            return false;
+        }
+        let spread = broadcast_strides(&graph[mask].shape, shape.len());
+        let walk = Box::new(Walk::new(shape, (0, &spread), (0, &strides(shape))));
+        let reads = [main, mask, single].map(|x| Some(self.plain(x))).to_vec();
+        let slot = self.step(Task::Replace { walk, when, len }, reads, len * 4);
         self.set_plain(id, slot);
         true
+    }
+
+    /// By one multiplier and shift, or by one for each channel.
+    pub(super) fn rescale(&mut self, id: ValueId) -> Lowered<bool> {
+        let graph = self.graph;
+        let &[x, multiplier, shift] = graph[id].operands() else { unreachable!("it has three operands") };
+        let single = graph[multiplier].len() == 1 && graph[shift].len() == 1;
+        let by_channel = image(&graph[id].shape).filter(|&image| {
+            [multiplier, shift].iter().all(|&factor| self.is_per_channel(factor, id, image))
+        });
+        let (reads, image, plane) = match by_channel {
+            _ if graph[x].len() != graph[id].len() => return Ok(false),
+            _ if single => {
+                let (x, image, len) = self.any_layout(x);
+                ([x, self.plain(multiplier), self.plain(shift)], image, len.div_ceil(LANES))
+            }
+            Some(image) => {
+                let list = rows(1, image.channels);
+                let reads = [self.blocked(x, image)?, self.blocked(multiplier, list)?, self.blocked(shift, list)?];
+                (reads, Some(image), image.plane())
+            }
+            None => return Ok(false),
+        };
+        let mut last = id;
+        let then = [(); 2].map(|()| self.fuse_activation(&mut last, id));
+        let len = image.map_or(plane * LANES, |image| image.len(Layout::Blocked));
+        let task = Task::Rescale(Rescale { plane, blocks: image.filter(|_| !single).map(|image| image.blocks()), then });
+        let slot = self.step(task, reads.map(Some).to_vec(), len * 4);
+        self.set(id, slot, image);
+        Ok(true)
     }
 
     /// A cast to a 16-bit float rounds to it, though the result is held wider.

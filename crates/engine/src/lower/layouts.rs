@@ -21,6 +21,11 @@ pub(super) fn image(shape: &[usize]) -> Option<Image> {
     Some(Image { batch, channels, height: rows.iter().product(), width })
 }
 
+/// A matrix, as images of one pixel.
+pub(super) fn rows(batch: usize, channels: usize) -> Image {
+    Image { batch, channels, height: 1, width: 1 }
+}
+
 pub(super) fn blocked_bytes(image: Image) -> Lowered<usize> {
     let len = image.len(Layout::Blocked);
     if len >= u32::MAX as usize {
@@ -33,7 +38,7 @@ fn same_blocks(a: Image, b: Image) -> bool {
     (a.batch, a.channels, a.pixels()) == (b.batch, b.channels, b.pixels())
 }
 
-fn layouts_coincide(image: Image) -> bool {
+pub(super) fn layouts_coincide(image: Image) -> bool {
     image.pixels() == 1 && image.channels.is_multiple_of(LANES)
 }
 
@@ -149,6 +154,7 @@ impl Lowering<'_> {
             Source::Input(index) => self.slot(Slot::Input(index)),
             Source::Literal(ref tensor) => self.step(Task::Literal(tensor.clone()), vec![], bytes),
             Source::Stored { section, .. } => self.step(Task::Load { section }, vec![], bytes),
+            Source::Widened => unreachable!("the graph gives it to no primitive"),
             Source::Computed { .. } => unreachable!("operands are lowered before their users"),
         };
         self.converted(slot, value.len(), value.dtype, held(value.dtype))

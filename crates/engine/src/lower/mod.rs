@@ -5,6 +5,7 @@
 
 mod elementwise;
 mod layouts;
+mod lines;
 mod movement;
 mod products;
 
@@ -64,21 +65,23 @@ impl Lowering<'_> {
     fn value(&mut self, id: ValueId, op: &Op) -> Lowered {
         let operands = self.graph[id].operands();
         let filled = operands.iter().all(|&x| !self.graph[x].is_empty());
-        let floats =
-            (operands.iter().chain([&id])).all(|&x| held(self.graph[x].dtype) == DType::Float32);
+        let floats = operands.iter().chain([&id]).all(|&x| self.is_float(x));
         let has_kernel = match *op {
             _ if !filled => false,
             Op::View { start, strides } => self.view(id, start, &strides),
             Op::Concat { axis } => self.concat(id, axis)?,
             Op::Gather => self.lookup(id),
+            Op::Cast | Op::Unary(_) if self.activate(id) => true,
             Op::Cast => self.cast(id),
+            Op::Binary(function) => self.combine(id, function)?,
+            Op::Select => self.select(id),
+            Op::Rescale => self.rescale(id)?,
+            Op::ConvolveLevels { window, groups, axis } => self.convolve(id, window, groups, axis)?,
             _ if !floats => false,
             Op::Convolve { window, groups, axis } => self.convolve(id, window, groups, axis)?,
             Op::MatMul => self.matmul(id)?,
             Op::Pool { window, average } => self.pool(id, window, average)?,
-            Op::Reduce(reduce) => self.global_pool(id, reduce)?,
-            Op::Unary(function) => self.activate(id, function)?,
-            Op::Binary(function) => self.combine(id, function)?,
+            Op::Reduce(reduce) => self.global_pool(id, reduce)? || self.reduce(id, reduce),
             Op::Softmax { logarithm } => self.softmax(id, logarithm),
             _ => false,
         };
@@ -104,6 +107,10 @@ impl Lowering<'_> {
     fn evaluated(&mut self, task: Evaluate, reads: Vec<Option<SlotId>>) -> SlotId {
         let bytes = task.result.1.iter().product::<usize>() * task.result.0.size();
         self.step(Task::Evaluate(Box::new(task)), reads, bytes)
+    }
+
+    fn is_float(&self, id: ValueId) -> bool {
+        held(self.graph[id].dtype) == DType::Float32
     }
 
     fn signature(&self, id: ValueId) -> Signature {

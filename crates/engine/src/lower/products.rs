@@ -1,12 +1,12 @@
 //! Convolutions and matrix products with what fuses into them, and pooling.
 
-use cloister_graph::{Binary, Op, Reduce, Slide, Source, ValueId};
+use cloister_graph::{Binary, DType, Op, Reduce, Slide, Source, ValueId};
 use cloister_kernels::{
-    Activation, Axis, Convolution, Image, LANES, Layout, Matrix, Pooling, Reduction, Window,
+    Activation, Axis, Convolution, Image, LANES, Layout, Matrix, Pairing, Pooling, Reduction, Window,
 };
 
-use super::layouts::{blocked_bytes, image};
-use super::{Lowered, Lowering};
+use super::layouts::{blocked_bytes, image, layouts_coincide, rows};
+use super::{Lowered, Lowering, held};
 use crate::step::{Product, SlotId, Task, Weights};
 
 fn window([rows, columns]: [Slide; 2]) -> Window {
@@ -18,10 +18,6 @@ fn window([rows, columns]: [Slide; 2]) -> Window {
         pad_after,
     };
     Window { rows: axis(rows), columns: axis(columns) }
-}
-
-fn rows(batch: usize, channels: usize) -> Image {
-    Image { batch, channels, height: 1, width: 1 }
 }
 
 impl Lowering<'_> {
@@ -37,22 +33,26 @@ impl Lowering<'_> {
         let (input, output) = (self.image(x), self.image(id));
         // A photo's three channels would grow fivefold in blocks, and rows need no blocks at all.
         let reads_plain = input.pixels() == 1 || (input.channels < LANES && groups == 1);
-        let (layout, x) = if reads_plain && !self.is_blocked_as(x, input) {
+        let (layout, x) = if reads_plain && !self.is_blocked_as(x, input) && !layouts_coincide(input) {
             (Layout::Plain, self.plain(x))
         } else {
             (Layout::Blocked, self.blocked(x, input)?)
         };
-        let layer = Convolution { input, layout, output, window: window(slides), groups };
-        let (weights, computed) = match self.stored_panels(filters) {
-            Some(section) => (Weights::Stored { section, dtype: self.graph[filters].dtype }, None),
+        let layer = Convolution { input, layout, output, window: window(slides), groups, pairs: false };
+        let (depth, dtype) = (layer.depth(), self.graph[filters].dtype);
+        let (layer, x) = operands.get(3).map_or((layer, x), |&zero| self.paired(layer, x, zero));
+        let (weights, dtype, computed) = match self.stored_panels(filters) {
+            Some(section) => (Weights::Stored { section }, dtype, None),
             None => {
-                let depth = layer.depth() * layer.window.taps();
+                let depth = depth * layer.window.taps();
                 let matrix = Matrix { outputs: output.channels, depth, outputs_last: axis == 1 };
-                (Weights::Computed { matrix, stack: 1 }, Some(self.plain(filters)))
+                (Weights::Computed { matrix, stack: 1 }, held(dtype), Some(self.plain(filters)))
             }
         };
 
-        let (mut last, mut bias, mut residual) = (id, operands.get(2).copied(), None);
+        let third = operands.get(2).copied();
+        let (mut bias, zeros) = if dtype.is_float() { (third, None) } else { (None, third) };
+        let (mut last, mut residual) = (id, None);
         while let Some((sum, addend)) = self.sole_sum(last, id) {
             if bias.is_none() && self.is_per_channel(addend, sum, output) {
                 bias = Some(addend);
@@ -63,11 +63,19 @@ impl Lowering<'_> {
             }
             (self.roots[sum.0], last) = (id, sum);
         }
-        let activation = self.fuse_activation(last, id);
+        let activation = self.fuse_activation(&mut last, id);
         let residual = residual.map(|x| self.blocked(x, output)).transpose()?;
-        let bias = bias.map(|x| self.blocked(x, rows(1, output.channels))).transpose()?;
-        let product = Product { layer, activation, weights };
-        self.product(id, product, vec![residual, Some(x), bias, computed], output)
+        let mut list = |x: Option<ValueId>| x.map(|x| self.blocked(x, rows(1, output.channels))).transpose();
+        let reads = vec![residual, Some(x), list(bias)?, computed, list(zeros)?];
+        self.product(id, Product { layer, activation, weights, dtype, depth }, reads, output)
+    }
+
+    /// The same layer on pairs of levels, and its input.
+    fn paired(&mut self, layer: Convolution, x: SlotId, zero: ValueId) -> (Convolution, SlotId) {
+        let pairing = Pairing { input: layer.input, layout: layer.layout, groups: layer.groups };
+        let (input, reads) = (pairing.output(), vec![Some(x), Some(self.plain(zero))]);
+        let pairs = self.step(Task::Pair(pairing), reads, input.len(layer.layout) * 4);
+        (Convolution { input, pairs: true, ..layer }, pairs)
     }
 
     pub(super) fn matmul(&mut self, id: ValueId) -> Lowered<bool> {
@@ -81,11 +89,12 @@ impl Lowering<'_> {
             output: rows(m, n),
             window: window([Slide::POINT; 2]),
             groups: 1,
+            pairs: false,
         };
         let matrix = Matrix { outputs: n, depth: k, outputs_last: true };
         let weights = Weights::Computed { matrix, stack };
         let reads = vec![None, Some(self.plain(a)), None, Some(self.plain(b))];
-        let product = Product { layer, activation: Activation::Identity, weights };
+        let product = Product { layer, activation: Activation::Identity, weights, dtype: DType::Float32, depth: k };
         self.product(id, product, reads, rows(stack * m, n))
     }
 
@@ -109,6 +118,7 @@ impl Lowering<'_> {
         let x = self.graph[id].operands()[0];
         let reduction = match reduce {
             Reduce::Max => Reduction::Max,
+            Reduce::Sum => Reduction::Sum,
             Reduce::Mean => Reduction::Average { count_padding: false },
             _ => return Ok(false),
         };
@@ -157,7 +167,7 @@ impl Lowering<'_> {
     }
 
     /// Whether `addend` broadcasts in `sum` as one value for each channel of `output`.
-    fn is_per_channel(&self, addend: ValueId, sum: ValueId, output: Image) -> bool {
+    pub(super) fn is_per_channel(&self, addend: ValueId, sum: ValueId, output: Image) -> bool {
         let (own, whole) = (&self.graph[addend].shape, &self.graph[sum].shape);
         let trailing = own.iter().rev().take_while(|&&len| len == 1).count();
         let pixels: usize = whole.iter().rev().take(trailing).product();

@@ -21,7 +21,7 @@ pub(crate) use residency::Residency;
 use sublayers::Comfort;
 pub(crate) use sublayers::Cut;
 
-use crate::step::{Program, Signature, Slot, SlotId, Step};
+use crate::step::{Program, Signature, Slot, SlotId, Step, Task};
 use crate::{ALIGN, Bytes, Error, lower};
 
 /// All that planning needs to know of a model. It needs no key and no weights.
@@ -36,6 +36,8 @@ pub struct Plan {
     pub(crate) outputs: Vec<(Range<usize>, Signature)>,
     /// The length of the resident part of the pool.
     pub(crate) resident_end: usize,
+    /// About what the plan itself takes on the heap.
+    pub(crate) own_bytes: usize,
     /// Bytes in use at each step.
     live: Vec<usize>,
     pub inputs: Bytes,
@@ -139,6 +141,7 @@ impl Outline {
             shapes: shapes.to_vec(),
             outputs: program.outputs.iter().map(output).collect(),
             live: way.live(program.steps.len()),
+            own_bytes: program.steps.iter().map(own_bytes).sum::<usize>() + size_of::<Plan>(),
             steps: program.steps.into_iter().zip(placements).collect(),
             resident_end,
             inputs: Bytes(inputs),
@@ -179,6 +182,12 @@ impl Outline {
         let (offsets, len) = offsets::pack(&buffers);
         Arrangement { comfort, cuts, buffers, offsets, len }
     }
+}
+
+fn own_bytes(step: &Step) -> usize {
+    let literal = if let Task::Literal(tensor) = &step.task { tensor.bytes().len() } else { 0 };
+    // Its lists of reads and its boxed task.
+    size_of::<(Step, Placement)>() + 512 + literal
 }
 
 impl Plan {

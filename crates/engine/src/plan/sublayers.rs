@@ -51,19 +51,18 @@ impl Cut {
             Task::Product(product) => {
                 let layer = &product.layer;
                 let mut cut = Self::of_layer(layer, target);
-                let part = |cut: Self| cut.blocks * cut.channels * layer.window.taps() * LANES;
-                // Weights that are widened or packed are staged after the kernel's own scratch.
-                let staged = match product.weights {
-                    Weights::Stored { section, dtype } => {
-                        cut.window = window(section, part(cut) * dtype.size());
-                        if dtype == DType::Float32 { 0 } else { part(cut) }
-                    }
-                    Weights::Computed { .. } => {
-                        (cut.channels, cut.count) = (layer.depth(), 1);
-                        part(cut)
-                    }
-                };
+                if let Weights::Computed { .. } = product.weights {
+                    (cut.channels, cut.count) = (layer.depth(), 1);
+                }
+                let part = |channels| cut.blocks * channels * layer.window.taps() * LANES;
+                let bytes = part(product.channels_before(cut.channels)) * product.dtype.size();
+                // Widened weights are staged after the kernel's own scratch.
+                let staged = if product.dtype == DType::Float32 { 0 } else { part(cut.channels) };
                 cut.scratch = (layer.scratch_len().next_multiple_of(LANES) + staged) * 4;
+                cut.window = match product.weights {
+                    Weights::Stored { section } => window(section, bytes),
+                    Weights::Computed { .. } => bytes,
+                };
                 cut
             }
             Task::Lookup(lookup) => {

@@ -15,10 +15,8 @@ use weights::Store;
 
 use crate::{Bytes, Error, Model, Plan};
 
-/// Plans are small beside tensors, and live outside the budget. Older ones are dropped when all
-/// together have more steps than this, which is about 2 MiB.
-const CACHED_STEPS: usize = 4096;
-const CACHED_PLANS: usize = 64;
+/// Plans live in the fixed allowance beside the budget. The oldest are dropped beyond this.
+const CACHED_BYTES: usize = 3 << 20;
 
 /// Runs any models, one request at a time, within one budget.
 pub struct Runner {
@@ -111,10 +109,10 @@ impl Runner {
         };
         let (inputs, len, end) = (entry.1.inputs, entry.1.pool_len(), entry.1.resident_end);
         self.plans.push_front(entry);
-        let mut steps = 0;
-        let kept = self.plans.iter().take(CACHED_PLANS).take_while(|(_, plan)| {
-            steps += plan.steps.len();
-            steps <= CACHED_STEPS
+        let mut bytes = 0;
+        let kept = self.plans.iter().take_while(|(_, plan)| {
+            bytes += plan.own_bytes;
+            bytes <= CACHED_BYTES
         });
         self.plans.truncate(kept.count().max(1));
 

@@ -59,7 +59,8 @@ impl Context<'_> {
                     in_place: *in_place,
                     input: floats(1).expect(given),
                     bias: floats(2),
-                    weights: floats(3),
+                    weights: bytes(3),
+                    zeros: floats(4),
                     scratch: floats_mut(scratch),
                     output: floats_mut(out),
                 };
@@ -69,15 +70,25 @@ impl Context<'_> {
             &Task::Activate { activation, len } => {
                 activate(isa, activation, first(len), &mut floats_mut(out)[..len]);
             }
-            &Task::Softmax { softmax, len } => {
-                softmax.run(isa, first(len), &mut floats_mut(out)[..len]);
+            Task::Pair(pairing) => {
+                pairing.run(isa, floats(0).expect(given), floats(1).expect(given)[0], floats_mut(out));
+            }
+            Task::Rescale(rescale) => {
+                let (whole, len) = (|position| cast_slice(bytes(position).expect(given)), out.len() / 4);
+                rescale.run(isa, whole(1), whole(2), starting_as(floats(0), out, len));
+            }
+            &Task::Softmax { lines, logarithm, len } => {
+                lines.softmax(isa, logarithm, first(len), &mut floats_mut(out)[..len]);
+            }
+            &Task::Reduce { lines, fold, len } => {
+                lines.reduce(isa, fold, first(len).expect(given), floats_mut(out));
             }
             &Task::Combine { ref walk, function, len } => {
-                let out = &mut floats_mut(out)[..len];
-                if let Some(main) = first(len) {
-                    out.copy_from_slice(main);
-                }
-                walk.combine(isa, function, floats(1).expect(given), out);
+                walk.combine(isa, function, floats(1).expect(given), starting_as(floats(0), out, len));
+            }
+            &Task::Replace { ref walk, when, len } => {
+                let (mask, value) = (bytes(1).expect(given), floats(2).expect(given)[0]);
+                walk.replace(isa, (mask, when), value, starting_as(floats(0), out, len));
             }
             Task::Copy { walk, element } => {
                 let from = bytes(0).expect(given);
@@ -109,6 +120,16 @@ impl Context<'_> {
         }
         Ok(())
     }
+}
+
+/// The first `len` floats of `out`, holding `start` unless the step works in place.
+fn starting_as<'a>(start: Option<&[f32]>, out: &'a mut [u8], len: usize) -> &'a mut [f32] {
+    let out = &mut floats_mut(out)[..len];
+    if let Some(start) = start {
+        let len = len.min(start.len());
+        out[..len].copy_from_slice(&start[..len]);
+    }
+    out
 }
 
 /// An empty slice may have any address, which a cast would refuse.

@@ -164,6 +164,7 @@ impl Sketch {
                 Source::Input(_) => input.clone(),
                 Source::Literal(tensor) => Tensor::clone(tensor),
                 Source::Stored { section, .. } => self.sections[*section].0.clone(),
+                Source::Widened => unreachable!("these weights are plain"),
                 Source::Computed { op, operands, .. } => {
                     let mut out = Tensor::zeros(value.dtype, value.shape.clone()).unwrap();
                     let operand = |index: usize| Some(values[operands.get(index)?.0].view());

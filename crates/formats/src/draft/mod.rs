@@ -1,6 +1,8 @@
 //! A model between its reader and the sealed file.
 
+mod assembler;
 mod batch_norm;
+mod layouts;
 mod nodes;
 pub(crate) mod panels;
 mod weight;
@@ -8,8 +10,9 @@ mod weight;
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
-use cloister_graph::{Constant, DType, Data, Dim, Layout, Model, Node, Port};
+use cloister_graph::{Constant, Data, Dim, Layout, Model, Port};
 use cloister_vault::{Cipher, Key, Kind, Writer};
+pub(crate) use assembler::{Assembler, ints};
 pub(crate) use weight::{Backing, Content, Weight};
 
 use crate::Error;
@@ -37,6 +40,7 @@ impl Draft {
         nodes::sort(&mut self.model)?;
         nodes::alias_weights(&mut self);
         nodes::prune(&mut self.model);
+        nodes::widen_for_each_use(&mut self);
         batch_norm::fold(&mut self)?;
         let mut prepared = self.place_weights()?;
         prepared.describe_outputs()?;
@@ -54,14 +58,15 @@ impl Draft {
     /// Makes a constant for each layout that a weight is used in, in the order of first use, so
     /// that a run reads the file from front to back.
     fn place_weights(mut self) -> Result<Prepared, Error> {
+        let layouts = layouts::choose(&self);
         let mut nodes = std::mem::take(&mut self.model.nodes);
         let mut sections = Vec::new();
         let mut placed: HashMap<(String, Layout), String> = HashMap::new();
         let mut named = HashSet::new();
-        let mut place = |draft: &mut Self, name: &str, wanted: &dyn Fn(&Weight) -> Layout| {
+        let mut place = |draft: &mut Self, name: &str, wanted: Layout| {
             let Some(weight) = draft.weights.get(name).cloned() else { return Ok(name.to_owned()) };
             let is_inline = weight.byte_len() <= INLINE_BYTES;
-            let key = (name.to_owned(), if is_inline { Layout::Plain } else { wanted(&weight) });
+            let key = (name.to_owned(), if is_inline { Layout::Plain } else { wanted });
             if let Some(name) = placed.get(&key) {
                 return Ok::<_, Error>(name.clone());
             }
@@ -80,27 +85,12 @@ impl Draft {
             Ok(name)
         };
         for output in self.model.outputs.clone() {
-            place(&mut self, &output.name, &|_| Layout::Plain)?;
+            place(&mut self, &output.name, Layout::Plain)?;
         }
-        for node in &mut nodes {
-            for position in 0..node.inputs.len() {
-                let wanted = |weight: &Weight| layout(node, position, weight);
-                node.inputs[position] = place(&mut self, &node.inputs[position], &wanted)?;
-            }
+        for (input, layout) in nodes.iter_mut().flat_map(|node| &mut node.inputs).zip(layouts) {
+            *input = place(&mut self, input, layout)?;
         }
         Ok(Prepared { model: Model { nodes, ..self.model }, sections })
-    }
-}
-
-/// Weights that a kernel will stream are stored as panels.
-fn layout(node: &Node, position: usize, weight: &Weight) -> Layout {
-    let has_kernel = matches!(weight.dtype, DType::Float32 | DType::Float16 | DType::Bfloat16);
-    match (&node.operator[..], position, weight.shape.len()) {
-        _ if !has_kernel => Layout::Plain,
-        ("Conv", 1, 3 | 4) => Layout::Panels(0),
-        ("Gemm", 1, 2) => Layout::Panels(usize::from(node.int("transB").unwrap_or(0) == 0)),
-        ("MatMul", 1, 2) => Layout::Panels(1),
-        _ => Layout::Plain,
     }
 }
 
@@ -108,6 +98,12 @@ impl Prepared {
     /// The bytes of all sections.
     pub fn weight_bytes(&self) -> Result<u64, Error> {
         Ok(self.model.section_lens()?.iter().sum())
+    }
+
+    /// The files that its sections are read from.
+    pub fn files(&self) -> impl Iterator<Item = &Path> {
+        let files: HashSet<&Path> = self.sections.iter().filter_map(|(weight, _)| weight.file()).collect();
+        files.into_iter()
     }
 
     /// Writes the sealed file. `progress` is told each time some bytes of weights are done.
@@ -162,13 +158,14 @@ impl Prepared {
     /// Labels that are one too few or too many would silently name the wrong classes.
     fn check_labels(&self) -> Result<(), cloister_graph::Error> {
         let (count, outputs) = (self.model.labels.len(), &self.model.outputs);
-        let may_fit = |dim: &Dim| !matches!(dim, Dim::Fixed(len) if *len != count);
+        let scores = count + if self.model.boxes { 5 } else { 0 };
+        let may_fit = |dim: &Dim| !matches!(dim, Dim::Fixed(len) if *len != scores);
         if count == 0 || outputs.iter().any(|port| port.shape.iter().skip(1).any(may_fit)) {
             return Ok(());
         }
         Err(cloister_graph::Error::Input(format!(
-            "there are {count} labels, but output {:?} is {}; give one label for each class",
-            outputs[0].name, outputs[0]
+            "there are {count} labels, but output {:?} is {}{}; give one label for each class",
+            outputs[0].name, outputs[0], if self.model.boxes { " (5 + classes)" } else { "" }
         )))
     }
 }

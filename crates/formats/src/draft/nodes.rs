@@ -3,9 +3,9 @@
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashMap, HashSet};
 
-use cloister_graph::{Error, Model};
+use cloister_graph::{Error, Model, Node};
 
-use super::Draft;
+use super::{Draft, INLINE_BYTES};
 
 /// Orders the nodes so that each can run, moving none that need not move.
 pub(super) fn sort(model: &mut Model) -> Result<(), Error> {
@@ -49,6 +49,32 @@ pub(super) fn alias_weights(Draft { model, weights }: &mut Draft) {
         let alias = weights.get(input).filter(|_| node.operator == "Identity").cloned();
         alias.map(|weight| weights.insert(output.clone(), weight)).is_none()
     });
+}
+
+/// Gives each user of a widened weight a node of its own for that, so that a look-up and a product
+/// can each read the narrow weight in the layout that suits it.
+pub(super) fn widen_for_each_use(Draft { model, weights }: &mut Draft) {
+    const MAX_COPIES: usize = 256;
+    let mut copies = 0;
+    let mut widenings: HashMap<String, (usize, bool)> = HashMap::new();
+    for mut node in std::mem::take(&mut model.nodes) {
+        for input in &mut node.inputs {
+            let Some((position, is_used)) = widenings.get_mut(input) else { continue };
+            if std::mem::replace(is_used, true) && copies < MAX_COPIES {
+ copies += 1;
+                *input = format!("{input}#{}", model.nodes.len());
+                let copy = Node { name: String::new(), outputs: vec![input.clone()], ..model.nodes[*position].clone() };
+                model.nodes.push(copy);
+            }
+        }
+        let weight = node.inputs.first().and_then(|name| weights.get(name));
+        if let ("Cast" | "DequantizeLinear", [output]) = (&node.operator[..], &node.outputs[..])
+            && weight.is_some_and(|weight| weight.shape.len() > 1 && weight.byte_len() > INLINE_BYTES)
+        {
+            widenings.insert(output.clone(), (model.nodes.len(), false));
+        }
+        model.nodes.push(node);
+    }
 }
 
 /// Drops the nodes that no output depends on.

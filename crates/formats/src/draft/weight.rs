@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use cloister_graph::{DType, Tensor, checked_len};
+use cloister_graph::{DType, Tensor, checked_len, strides};
 
 use crate::Error;
 
@@ -23,6 +23,10 @@ pub(crate) struct Weight {
 pub(crate) enum Content {
     Memory(Bytes),
     File { backing: Arc<Backing>, offset: u64, len: u64 },
+    /// Another weight, with its axes in this order.
+    Transposed(Arc<Weight>, Vec<usize>),
+    /// Stands in for weights that only a plan is made for.
+    Zeros,
 }
 
 /// A file of weights. It is opened for each read: a model may have more files than a process may
@@ -46,6 +50,7 @@ impl Weight {
         let found = match &content {
             Content::Memory(bytes) => bytes.len() as u64,
             Content::File { backing, offset, len } => backing.len.saturating_sub(*offset).min(*len),
+            Content::Transposed(..) | Content::Zeros => expected,
         };
         if found != expected {
             return Err(format!("{dtype} {shape:?} takes {expected} bytes, but it has {found}"));
@@ -60,6 +65,29 @@ impl Weight {
         Self { scale: Some(scale.into()), ..self }
     }
 
+    /// Axis `i` of the result is axis `order[i]`.
+    pub fn transposed(self, order: &[usize]) -> Self {
+        let shape = order.iter().map(|&axis| self.shape[axis]).collect();
+        if order.iter().filter(|&&axis| self.shape[axis] != 1).is_sorted() && self.scale.is_none() {
+            return Self { shape, ..self };
+        }
+        Self { dtype: self.dtype, shape, scale: None, content: Content::Transposed(Arc::new(self), order.to_vec()) }
+    }
+
+    /// The same elements under a shape of the same length.
+    pub fn reshaped(self, shape: Vec<usize>) -> Self {
+        assert!(self.scale.is_none() && shape.iter().product::<usize>() == self.shape.iter().product::<usize>());
+        Self { shape, ..self }
+    }
+
+    pub fn file(&self) -> Option<&Path> {
+        match &self.content {
+            Content::File { backing, .. } => Some(&backing.path),
+            Content::Transposed(source, _) => source.file(),
+            Content::Memory(_) | Content::Zeros => None,
+        }
+    }
+
     pub fn byte_len(&self) -> usize {
         self.shape.iter().product::<usize>() * self.dtype.size()
     }
@@ -72,18 +100,26 @@ impl Weight {
 
     /// A function that fills a buffer from a byte offset.
     pub fn reader(&self) -> Result<impl Fn(usize, &mut [u8]) -> Result<(), Error>, Error> {
-        let file = match &self.content {
-            Content::Memory(_) => None,
-            Content::File { backing, .. } => Some(Backing::open(&backing.path)?.1),
+        let read: Read = match &self.content {
+            Content::Memory(bytes) => Box::new(|start, out| {
+                out.copy_from_slice(&bytes[start..][..out.len()]);
+                Ok(())
+            }),
+            Content::File { backing, offset, .. } => {
+                let (_, file) = Backing::open(&backing.path)?;
+                Box::new(move |start, out| {
+                    let read = file.read_exact_at(out, offset + start as u64);
+                    Ok(read.map_err(cloister_vault::Error::io("read", &backing.path))?)
+                })
+            }
+            Content::Transposed(source, order) => transposing(source.tensor()?, order),
+            Content::Zeros => Box::new(|_, out| {
+                out.fill(0);
+                Ok(())
+            }),
         };
         Ok(move |start: usize, out: &mut [u8]| {
-            match (&self.content, &file) {
-                (Content::File { backing, offset, .. }, Some(file)) => file
-                    .read_exact_at(out, offset + start as u64)
-                    .map_err(cloister_vault::Error::io("read", &backing.path))?,
-                (Content::Memory(bytes), _) => out.copy_from_slice(&bytes[start..][..out.len()]),
-                (Content::File { .. }, None) => unreachable!("the file was opened above"),
-            }
+            read(start, out)?;
             if let Some(scale) = &self.scale {
                 let row = self.byte_len() / 4 / scale.len();
                 for (value, index) in out.as_chunks_mut().0.iter_mut().zip(start / 4..) {
@@ -94,6 +130,24 @@ impl Weight {
             Ok(())
         })
     }
+}
+
+type Read<'a> = Box<dyn Fn(usize, &mut [u8]) -> Result<(), Error> + 'a>;
+
+fn transposing(source: Tensor, order: &[usize]) -> Read<'_> {
+    Box::new(move |start, out| {
+        let (size, shape, bytes) = (source.dtype().size(), source.shape(), source.bytes());
+        let strides = strides(shape);
+        for (element, mut rest) in out.chunks_mut(size).zip(start / size..) {
+            let mut offset = 0;
+            for &axis in order.iter().rev() {
+                offset += rest % shape[axis] * strides[axis] as usize;
+                rest /= shape[axis];
+            }
+            element.copy_from_slice(&bytes[offset * size..][..size]);
+        }
+        Ok(())
+    })
 }
 
 impl From<Tensor> for Weight {

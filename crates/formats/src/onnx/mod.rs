@@ -3,6 +3,7 @@
 mod functions;
 mod messages;
 mod read;
+mod rescale;
 mod tensors;
 mod wire;
 mod write;
@@ -14,5 +15,7 @@ pub use write::unseal;
 const LABELS_KEY: &str = "cloister.labels";
 const PREPROCESS_KEY: &str = "cloister.preprocess";
 const BOUNDS_KEY: &str = "cloister.bounds";
+const BOXES_KEY: &str = "cloister.boxes";
+const QUANTIZATION_KEY: &str = "cloister.quantization";
 
 const MAX_NODES: usize = 100_000;

@@ -8,13 +8,13 @@ use std::sync::Arc;
 use cloister_graph::{Attribute, Constant, DType, Data, Dim, Model, Node, Port};
 use serde::de::DeserializeOwned;
 
-use super::{BOUNDS_KEY, LABELS_KEY, PREPROCESS_KEY, functions, messages, tensors, wire};
+use super::{BOUNDS_KEY, BOXES_KEY, LABELS_KEY, PREPROCESS_KEY, QUANTIZATION_KEY, functions, messages, rescale, tensors, wire};
 use crate::draft::{Backing, INLINE_BYTES};
 use crate::{Draft, Error};
 
 pub(crate) fn read(path: &Path) -> Result<Draft, Error> {
     let (backing, file) = Backing::open(path)?;
-    let wire::Parsed { model: source, graph, mut initializers } = wire::parse(file, backing.len)
+    let wire::Parsed { model: mut source, graph, mut initializers } = wire::parse(file, backing.len)
         .map_err(|error| match error.kind() {
             ErrorKind::UnexpectedEof => Error::invalid(
                 path,
@@ -27,6 +27,7 @@ pub(crate) fn read(path: &Path) -> Result<Draft, Error> {
         })?;
     let invalid = |problem: String| Error::invalid(path, problem);
 
+    source.functions.retain(|function| !rescale::is(function));
     let mut model = Model { opset: opset(&source), ..Model::default() };
     for node in functions::inline(graph.nodes, &source.functions).map_err(invalid)? {
         match constant(&node) {
@@ -63,6 +64,8 @@ pub(crate) fn read(path: &Path) -> Result<Draft, Error> {
     model.labels = metadata(&source, LABELS_KEY).map_err(invalid)?;
     model.preprocess = metadata(&source, PREPROCESS_KEY).map_err(invalid)?;
     model.bounds = metadata(&source, BOUNDS_KEY).map_err(invalid)?;
+    model.boxes = metadata(&source, BOXES_KEY).map_err(invalid)?;
+    model.quantization = metadata(&source, QUANTIZATION_KEY).map_err(invalid)?;
     model.preprocess.iter().try_for_each(|steps| steps.validate()).map_err(invalid)?;
     Ok(Draft { model, weights })
 }

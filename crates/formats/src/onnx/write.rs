@@ -1,5 +1,6 @@
 //! From a sealed model back to ONNX, one tensor in memory at a time.
 
+use std::collections::BTreeSet;
 use std::io::Write;
 use std::path::Path;
 
@@ -9,7 +10,7 @@ use prost::Message;
 use prost::encoding::{WireType, encode_key, encode_varint};
 
 use super::messages::{self, Entry, GRAPH_INITIALIZER, MODEL_GRAPH, TENSOR_RAW_DATA};
-use super::{BOUNDS_KEY, LABELS_KEY, PREPROCESS_KEY};
+use super::{BOUNDS_KEY, BOXES_KEY, LABELS_KEY, PREPROCESS_KEY, QUANTIZATION_KEY, rescale};
 use crate::Error;
 use crate::draft::panels;
 
@@ -100,7 +101,13 @@ fn header(model: &Model) -> messages::Model {
         (LABELS_KEY, serde_json::json!(model.labels), model.labels.is_empty()),
         (PREPROCESS_KEY, serde_json::json!(model.preprocess), model.preprocess.is_none()),
         (BOUNDS_KEY, serde_json::json!(model.bounds), model.bounds.is_empty()),
+        (BOXES_KEY, serde_json::json!(model.boxes), !model.boxes),
+        (QUANTIZATION_KEY, serde_json::json!(model.quantization), model.quantization.is_empty()),
     ];
+    let own = messages::Opset { domain: String::new(), version: model.opset.into() };
+    let domains = model.nodes.iter().filter_map(|node| Some(node.operator.split_once(':')?.0));
+    let others = BTreeSet::from_iter(domains).into_iter().map(|domain| messages::Opset { domain: domain.into(), version: 1 });
+    let rescales = model.nodes.iter().any(|node| node.operator == rescale::OPERATOR);
     let present = extras.into_iter().filter(|(_, _, is_empty)| !is_empty);
     messages::Model {
         // The oldest that the opset allows, so that the most runtimes load it.
@@ -113,9 +120,9 @@ fn header(model: &Model) -> messages::Model {
             _ => 13,
         },
         producer_name: "cloister".into(),
-        opset_import: vec![messages::Opset { domain: String::new(), version: model.opset.into() }],
+        opset_import: [own.clone()].into_iter().chain(others).collect(),
         metadata: present.map(|(key, value, _)| entry((key, value.to_string()))).collect(),
-        functions: Vec::new(),
+        functions: rescales.then(|| rescale::function(own)).into_iter().collect(),
     }
 }
 
@@ -157,11 +164,13 @@ fn node(node: &Node) -> messages::Node {
         }
         out
     };
+    let (domain, operator) = node.operator.split_once(':').unwrap_or(("", &node.operator));
     messages::Node {
+        domain: domain.into(),
         inputs: node.inputs.clone(),
         outputs: node.outputs.clone(),
         name: node.name.clone(),
-        op_type: node.operator.clone(),
+        op_type: operator.into(),
         attributes: node.attributes.iter().map(attribute).collect(),
         ..Default::default()
     }

@@ -1,9 +1,17 @@
 //! The only way to add to a graph. Each method checks its operands and gives the result's shape.
 
 mod arithmetic;
+mod idioms;
+mod indexing;
 mod movement;
+mod products;
+mod quantized;
 
+use std::collections::HashMap;
 use std::sync::Arc;
+
+pub(crate) use products::Geometry;
+pub(crate) use quantized::Narrow;
 
 use crate::error::{Problem, ensure};
 use crate::{DType, Layout, Op, Scalar, Source, Tensor, Value, ValueId, checked_len};
@@ -14,8 +22,8 @@ const MAX_VALUES: usize = 200_000;
 /// Results up to this many elements are computed now if their operands are known.
 const FOLD_LEN: usize = 1024;
 /// Literals are held outside the pool, so an operator may make only this many elements of them.
-const MAX_LITERAL_LEN: usize = 1 << 20;
-const MAX_LITERAL_BYTES: usize = 64 << 20;
+const MAX_LITERAL_LEN: usize = 1 << 18;
+const MAX_LITERAL_BYTES: usize = 16 << 20;
 
 #[derive(Default)]
 pub(crate) struct Builder {
@@ -23,6 +31,10 @@ pub(crate) struct Builder {
     /// The node that new values belong to.
     pub node: usize,
     literal_bytes: usize,
+    /// Floats that stand for values of a narrower type, which a product or a look-up reads instead.
+    narrow: HashMap<ValueId, Narrow>,
+    /// Narrow integers that are exact casts of these `float32` levels, which kernels work on.
+    levels: HashMap<ValueId, ValueId>,
 }
 
 impl Builder {
@@ -57,6 +69,11 @@ impl Builder {
         }
     }
 
+    /// Its only element, if that is known.
+    pub fn number(&self, x: ValueId) -> Option<f64> {
+        self.known(x).filter(|_| self.len(x) == 1).map(|tensor| tensor.view().get(0).real())
+    }
+
     pub fn literal(&mut self, tensor: Tensor) -> Built {
         self.literal_bytes += tensor.bytes().len();
         ensure!(self.literal_bytes <= MAX_LITERAL_BYTES, "the graph computes too many constants");
@@ -81,12 +98,19 @@ impl Builder {
         self.literal(Tensor::from_values(self.dtype(like), Vec::new(), [value.into()])?)
     }
 
+    pub fn whole(&mut self, value: impl Into<Scalar>) -> Built {
+        self.literal(Tensor::from_values(DType::Int64, Vec::new(), [value.into()])?)
+    }
+
     /// Weights in panels have no meaning as anything else.
     pub fn check_plain(&self, x: ValueId) -> Result<(), Problem> {
-        let source = &self.values[x.0].source;
-        let packed = matches!(source, Source::Stored { layout: Layout::Panels(_), .. });
-        ensure!(!packed, "it uses packed weights as a plain tensor");
+        ensure!(!self.is_packed(x), "it uses packed weights as a plain tensor");
         Ok(())
+    }
+
+    fn is_packed(&self, x: ValueId) -> bool {
+        let source = &self.values[x.0].source;
+        matches!(source, Source::Stored { layout: Layout::Panels(_), .. } | Source::Widened)
     }
 
     fn same_type(&self, a: ValueId, b: ValueId) -> Result<DType, Problem> {
@@ -98,14 +122,17 @@ impl Builder {
     fn compute(&mut self, op: Op, operands: &[ValueId], dtype: DType, shape: Vec<usize>) -> Built {
         for (position, &operand) in operands.iter().enumerate() {
             match (&op, &self.values[operand.0].source) {
-                (Op::Convolve { axis, .. }, Source::Stored { layout, .. })
+                (Op::Convolve { axis, .. } | Op::ConvolveLevels { axis, .. }, Source::Stored { layout, .. })
                     if position == 1 && *layout == Layout::Panels(*axis) => {}
                 _ => self.check_plain(operand)?,
             }
         }
         let len = checked_len(&shape)?;
+        if let Some(moved) = self.move_levels(&op, operands, &shape) {
+            return moved;
+        }
         let small = |&x: &ValueId| self.known(x).is_some() && self.len(x) <= 16 * FOLD_LEN;
-        let cheap = !matches!(op, Op::Convolve { .. } | Op::Pool { .. } | Op::MatMul);
+        let cheap = !matches!(op, Op::Convolve { .. } | Op::ConvolveLevels { .. } | Op::Overlap { .. } | Op::Pool { .. } | Op::MatMul);
         if len == 0 || (cheap && len <= FOLD_LEN && operands.iter().all(small)) {
             let mut result = Tensor::zeros(dtype, shape.clone())?;
             let operand = |index: usize| Some(self.known(*operands.get(index)?)?.view());

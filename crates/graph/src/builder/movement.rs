@@ -1,9 +1,9 @@
 //! Operations that move elements without changing them.
 
-use super::{Builder, Built};
+use super::{Builder, Built, Narrow};
 use crate::error::ensure;
 use crate::shape::{around, broadcast};
-use crate::{MAX_RANK, Op, ValueId, broadcast_strides, checked_len, strides};
+use crate::{Layout, MAX_RANK, Op, Source, ValueId, broadcast_strides, checked_len, strides};
 
 impl Builder {
     pub fn reshape(&mut self, x: ValueId, shape: &[usize]) -> Built {
@@ -28,6 +28,16 @@ impl Builder {
             "{order:?} is not an order of {} axes",
             from.len()
         );
+        // The panels of a matrix are those of its transpose too.
+        if let (&Source::Stored { section, layout: Layout::Panels(axis) }, [1, 0]) = (&self.values[x.0].source, order) {
+            let source = Source::Stored { section, layout: Layout::Panels(1 - axis) };
+            return self.add(self.dtype(x), vec![from[1], from[0]], source);
+        }
+        if let (Source::Widened, [1, 0]) = (&self.values[x.0].source, order) {
+            let narrow = self.narrow[&x];
+            let (value, axis) = (self.transpose(narrow.value, order)?, narrow.axis.map(|axis| 1 - axis));
+            return self.widen(Narrow { value, axis, ..narrow }, self.dtype(x), |_| unreachable!("it is in panels"));
+        }
         let own = strides(&from);
         let moved = std::array::from_fn(|axis| order.get(axis).map_or(0, |&axis| own[axis]));
         self.view(x, order.iter().map(|&axis| from[axis]).collect(), 0, moved)
@@ -65,6 +75,22 @@ impl Builder {
         self.view(x, shape, start, moved)
     }
 
+    /// A list as a tensor of `rank` axes that broadcasts along all but `axis`.
+    pub fn along(&mut self, list: ValueId, axis: usize, rank: usize) -> Built {
+        let len = |other| if other == axis { self.len(list) } else { 1 };
+        self.reshape(list, &(0..rank).map(len).collect::<Vec<_>>())
+    }
+
+    /// Each entry of `axis` `times` in a row.
+    pub fn repeat(&mut self, x: ValueId, axis: usize, times: usize) -> Built {
+        let mut shape = self.shape(x);
+        let [outer, extent, inner] = around(&shape, axis);
+        let x = self.reshape(x, &[outer * extent, 1, inner])?;
+        let x = self.expand(x, &[outer * extent, times, inner])?;
+        shape[axis] *= times;
+        self.reshape(x, &shape)
+    }
+
     fn view(
         &mut self,
         x: ValueId,
@@ -99,25 +125,5 @@ impl Builder {
             return Ok(only);
         }
         self.compute(Op::Concat { axis }, &filled, self.dtype(parts[0]), shape)
-    }
-
-    /// The entries of `axis` that `indices` lists.
-    pub fn gather(&mut self, x: ValueId, axis: usize, indices: ValueId) -> Built {
-        ensure!(self.dtype(indices).is_integer(), "its indices are {}", self.dtype(indices));
-        let from = self.shape(x);
-        let shape = [&from[..axis], &self.shape(indices), &from[axis + 1..]].concat();
-        let picked = match self.known(indices).filter(|_| self.len(indices) == 1) {
-            Some(index) => {
-                let index = index.view().get(0).index(from[axis]).map_err(|f| f.to_string())?;
-                self.slice(x, axis, index, 1, 1)?
-            }
-            None => {
-                let [outer, _, inner] = around(&from, axis);
-                let rows = vec![outer, self.len(indices), inner];
-                let operands = [self.lines(x, axis)?, indices];
-                self.compute(Op::Gather, &operands, self.dtype(x), rows)?
-            }
-        };
-        self.reshape(picked, &shape)
     }
 }

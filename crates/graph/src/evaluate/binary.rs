@@ -27,6 +27,8 @@ pub enum Binary {
     Xor,
     ShiftLeft,
     ShiftRight,
+    /// The first as an index, which may count from the end, into an axis as long as the second.
+    Index,
 }
 
 impl Binary {
@@ -44,7 +46,7 @@ impl Binary {
         let ordered = |test: fn(Ordering) -> bool| a.compare(b).is_some_and(test);
         // NaN wins, as in NumPy.
         let extreme = |test| if ordered(test) || a.real().is_nan() { a } else { b };
-        let shift = || b.whole().clamp(0, 64) as u32;
+        let shift = || (b.whole() as u128).min(64) as u32;
         let arithmetic = |whole: fn(i128, i128) -> Option<i128>, real: fn(f64, f64) -> f64| {
             if let (Scalar::Whole(a), Scalar::Whole(b)) = (a, b) {
                 return whole(a, b).map(Scalar::Whole).ok_or(Fault::DivisionByZero);
@@ -59,7 +61,7 @@ impl Binary {
             Self::Pow => arithmetic(|a, b| Some(whole_power(a, b)), f64::powf)?,
             Self::Mod => arithmetic(
                 |a, b| a.checked_rem(b).map(|r| (r + b) % b),
-                |a, b| a - b * (a / b).floor(),
+                |a, b| if a % b != 0.0 && (a < 0.0) != (b < 0.0) { a % b + b } else { (a % b).copysign(b) },
             )?,
             Self::Fmod => arithmetic(i128::checked_rem, |a, b| a % b)?,
             Self::Prelu if a.real() < 0.0 => {
@@ -78,8 +80,18 @@ impl Binary {
             Self::Xor => Scalar::Whole(a.whole() ^ b.whole()),
             Self::ShiftLeft => Scalar::Whole(a.whole() << shift()),
             Self::ShiftRight => Scalar::Whole(a.whole() >> shift()),
+            Self::Index => a.index(b.whole() as usize)?.into(),
         })
     }
+}
+
+/// See [`Op::Rescale`](crate::Op::Rescale).
+pub(super) fn rescale(x: Scalar, multiplier: Scalar, shift: Scalar) -> Scalar {
+    let shift = shift.whole().clamp(-31, 30);
+    let x = i128::from((x.whole() << shift.max(0)) as i32);
+    let product = i128::from(((x * multiplier.whole() + (1 << 30)) >> 31) as i32);
+    let unit = 1 << (-shift).max(0);
+    Scalar::Whole(product.signum() * ((product.abs() + unit / 2) / unit))
 }
 
 fn whole_power(base: i128, exponent: i128) -> i128 {

@@ -4,10 +4,10 @@ use std::cmp::Ordering;
 
 use super::Output;
 use crate::shape::around;
-use crate::{Binary, Fault, Reduce, Scalar, View};
+use crate::{Binary, Reduce, Scalar, View};
 
 /// For each line along the middle axis, the offsets of its elements.
-fn lines(shape: &[usize]) -> impl Iterator<Item = impl Iterator<Item = usize> + Clone> {
+pub(super) fn lines(shape: &[usize]) -> impl Iterator<Item = impl Iterator<Item = usize> + Clone> {
     let [outer, extent, inner] = around(shape, 1);
     (0..outer * inner).map(move |line| {
         let start = line / inner * extent * inner + line % inner;
@@ -60,14 +60,13 @@ pub(super) fn softmax(logarithm: bool, x: View, out: &mut Output) {
     }
 }
 
-pub(super) fn gather(x: View, indices: View, out: &mut Output) -> Result<(), Fault> {
-    let [outer, extent, inner] = around(x.shape, 1);
-    for (position, index) in indices.values().enumerate() {
-        let row = index.index(extent)?;
-        for slab in 0..outer {
-            let to = (slab * indices.len() + position) * inner;
-            out.copy(to, x, (slab * extent + row) * inner, inner);
+pub(super) fn scan(function: Binary, x: View, out: &mut Output) {
+    for line in lines(x.shape) {
+        let mut running = None;
+        for offset in line {
+            let value = x.get(offset);
+            let next = running.map_or(value, |start| fold(function, start, [value].into_iter()));
+            out.set(offset, *running.insert(next));
         }
     }
-    Ok(())
 }

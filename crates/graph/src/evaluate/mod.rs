@@ -4,6 +4,7 @@
 //! tests compare with. It allocates nothing.
 
 mod binary;
+mod indexing;
 mod lines;
 mod products;
 mod unary;
@@ -34,20 +35,25 @@ impl Op {
             return Ok(());
         }
         let nth = |index| operand(index).expect("the graph gives each primitive its operands");
-        let (x, mut out) = (nth(0), Output { dtype, shape, bytes });
+        let mut out = Output { dtype, shape, bytes };
+        let Some(x) = operand(0) else {
+            out.fill((0..shape.iter().product::<usize>()).map(Scalar::from));
+            return Ok(());
+        };
         let spread = |view: View<'a>| {
             let strides = broadcast_strides(view.shape, shape.len());
             offsets(shape, 0, strides).map(move |offset| view.get(offset))
         };
         match *self {
             Self::Reshape => out.copy(0, x, 0, x.len()),
+            Self::Count => unreachable!("it has no operand"),
             Self::View { start, strides } => {
                 for (to, from) in offsets(shape, start, strides).enumerate() {
                     out.copy(to, x, from, 1);
                 }
             }
             Self::Concat { axis } => concat(axis, (0..).map_while(operand), &mut out),
-            Self::Cast => out.fill(x.values()),
+            Self::Cast => cast(x, &mut out),
             Self::Unary(function) => out.fill(x.values().map(|x| function.apply(x))),
             Self::Binary(function) => {
                 for (index, (a, b)) in spread(x).zip(spread(nth(1))).enumerate() {
@@ -62,10 +68,23 @@ impl Op {
             }
             Self::Reduce(reduce) => lines::reduce(reduce, x, &mut out),
             Self::Softmax { logarithm } => lines::softmax(logarithm, x, &mut out),
-            Self::Gather => lines::gather(x, nth(1), &mut out)?,
+            Self::Scan(function) => lines::scan(function, x, &mut out),
+            Self::Gather => indexing::gather(x, nth(1), &mut out)?,
+            Self::Scatter(function) => indexing::scatter(function, [x, nth(1), nth(2)], &mut out)?,
+            Self::Rank { descending } => indexing::rank(descending, x, &mut out),
             Self::Convolve { window, groups, axis } => {
-                products::convolve((window, groups, axis), x, nth(1), operand(2), &mut out);
+                let offsets = products::Offsets { bias: operand(2), ..Default::default() };
+                products::convolve((window, groups, axis), x, nth(1), offsets, &mut out);
             }
+            Self::ConvolveLevels { window, groups, axis } => {
+                let offsets = products::Offsets { bias: None, weights: operand(2), image: operand(3) };
+                products::convolve((window, groups, axis), x, nth(1), offsets, &mut out);
+            }
+            Self::Rescale => {
+                let terms = spread(x).zip(spread(nth(1)).zip(spread(nth(2))));
+                out.fill(terms.map(|(x, (multiplier, shift))| binary::rescale(x, multiplier, shift)));
+            }
+            Self::Overlap { window } => products::overlap(window, x, &mut out),
             Self::Pool { window, average } => products::pool(window, average, x, &mut out),
             Self::MatMul => products::multiply(x, nth(1), &mut out),
         }
@@ -89,6 +108,11 @@ impl Output<'_> {
     }
 
     #[inline(always)]
+    fn get(&self, index: usize) -> Scalar {
+        self.dtype.read(self.bytes, index)
+    }
+
+    #[inline(always)]
     fn fill(&mut self, values: impl Iterator<Item = Scalar>) {
         for (index, value) in values.enumerate() {
             self.set(index, value);
@@ -98,8 +122,28 @@ impl Output<'_> {
     #[inline(always)]
     fn copy(&mut self, to: usize, source: View, from: usize, count: usize) {
         let size = self.dtype.size();
-        self.bytes[to * size..][..count * size]
-            .copy_from_slice(&source.bytes[from * size..][..count * size]);
+        let (to, from) = (&mut self.bytes[to * size..], &source.bytes[from * size..]);
+        // A constant length saves a call.
+        match count * size {
+            4 => to[..4].copy_from_slice(&from[..4]),
+            len => to[..len].copy_from_slice(&from[..len]),
+        }
+    }
+}
+
+/// Whole photos and weights are widened, so those casts get loops of their own.
+fn cast(x: View, out: &mut Output) {
+    fn widen<const N: usize>(x: View, out: &mut Output, read: impl Fn([u8; N]) -> f32) {
+        let elements = x.bytes.as_chunks().0.iter().take(x.len());
+        for (to, &from) in out.bytes.as_chunks_mut().0.iter_mut().zip(elements) {
+            *to = read(from).to_le_bytes();
+        }
+    }
+    match (x.dtype, out.dtype) {
+        (DType::Uint8, DType::Float32) => widen(x, out, |b| u8::from_le_bytes(b).into()),
+        (DType::Int8, DType::Float32) => widen(x, out, |b| i8::from_le_bytes(b).into()),
+        (DType::Float16, DType::Float32) => widen(x, out, |b| half::f16::from_le_bytes(b).into()),
+        _ => out.fill(x.values()),
     }
 }
 

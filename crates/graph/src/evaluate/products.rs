@@ -46,13 +46,24 @@ fn dot(start: Scalar, pairs: impl Iterator<Item = (Scalar, Scalar)>) -> Scalar {
     fold(Binary::Add, start, pairs.map(|(a, b)| fold(Binary::Mul, a, [b].into_iter())))
 }
 
+/// What is added to each sum, and taken from each weight and each pixel.
+#[derive(Default)]
+pub(super) struct Offsets<'a> {
+    pub bias: Option<View<'a>>,
+    pub weights: Option<View<'a>>,
+    pub image: Option<View<'a>>,
+}
+
 pub(super) fn convolve(
     (window, groups, axis): ([Slide; 2], usize, usize),
     image: View,
     weights: View,
-    bias: Option<View>,
+    offsets: Offsets,
     out: &mut Output,
 ) {
+    let less = |value: Scalar, zero: Option<View>, index| {
+        zero.map_or(value, |zero| Scalar::Whole(value.whole() - zero.get(index).whole()))
+    };
     let (outputs, depth) = (out.shape[1], image.shape[1] / groups);
     let (taps, pixels) = (window[0].size * window[1].size, image.shape[2] * image.shape[3]);
     let (output_stride, stride) = if axis == 0 { (depth * taps, 1) } else { (1, outputs) };
@@ -61,11 +72,26 @@ pub(super) fn convolve(
         let pairs = under(window, image.shape, (y, x)).flat_map(|(tap, pixel)| {
             (0..depth).map(move |c| {
                 let weight = weights.get(o * output_stride + (c * taps + tap) * stride);
-                (image.get((first + c) * pixels + pixel), weight)
+                let level = image.get((first + c) * pixels + pixel);
+                (less(level, offsets.image, 0), less(weight, offsets.weights, o))
             })
         });
-        dot(bias.map_or(Scalar::Whole(0), |bias| bias.get(o)), pairs)
+        dot(offsets.bias.map_or(Scalar::Whole(0), |bias| bias.get(o)), pairs)
     }));
+}
+
+pub(super) fn overlap(window: [Slide; 2], x: View, out: &mut Output) {
+    let (taps, pixels) = (window[0].size * window[1].size, out.shape[2] * out.shape[3]);
+    let (rows, columns) = (x.shape[2], x.shape[3]);
+    out.bytes.fill(0);
+    for [n, c, y, column] in coordinates(&[out.shape[0], out.shape[1], rows, columns]) {
+        let plane = n * out.shape[1] + c;
+        for (tap, pixel) in under(window, out.shape, (y, column)) {
+            let term = x.get(((plane * taps + tap) * rows + y) * columns + column);
+            let to = plane * pixels + pixel;
+            out.set(to, fold(Binary::Add, out.get(to), [term].into_iter()));
+        }
+    }
 }
 
 pub(super) fn pool(window: [Slide; 2], average: Option<bool>, image: View, out: &mut Output) {

@@ -25,6 +25,7 @@ pub enum Unary {
     Cosh,
     Erf,
     Exp,
+    Expm1,
     Floor,
     Gelu {
         approximate: bool,
@@ -43,9 +44,16 @@ pub enum Unary {
         alpha: f32,
     },
     Log,
+    Log1p,
     Mish,
     Neg,
     Not,
+    /// Rounds, adds `zero` and clamps. NaN becomes `min`.
+    Quantize {
+        zero: f32,
+        min: f32,
+        max: f32,
+    },
     Reciprocal,
     Round,
     /// ELU is this with a `gamma` of one.
@@ -112,6 +120,7 @@ impl Unary {
             Self::Cosh => x.cosh(),
             Self::Erf => libm::erf(x),
             Self::Exp => x.exp(),
+            Self::Expm1 => x.exp_m1(),
             Self::Floor => x.floor(),
             Self::Gelu { approximate: false } => 0.5 * x * libm::erfc(-x * FRAC_1_SQRT_2),
             Self::Gelu { approximate: true } => {
@@ -127,9 +136,13 @@ impl Unary {
             Self::IsNan => x.is_nan().into(),
             Self::LeakyRelu { alpha } => below_zero(x * f64::from(alpha)),
             Self::Log => x.ln(),
+            Self::Log1p => x.ln_1p(),
             Self::Mish => x * softplus().tanh(),
             Self::Neg => -x,
             Self::Not => (x == 0.0).into(),
+            Self::Quantize { zero, min, max } => {
+                (x.round_ties_even() + f64::from(zero)).max(min.into()).min(max.into())
+            }
             Self::Reciprocal => x.recip(),
             Self::Round => x.round_ties_even(),
             Self::Selu { alpha, gamma } => {

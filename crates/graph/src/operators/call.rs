@@ -74,6 +74,10 @@ impl<'a> Call<'a> {
         (0..self.inputs.len().max(1)).map(|position| self.input(position)).collect()
     }
 
+    pub fn input_count(&self) -> usize {
+        self.inputs.len()
+    }
+
     pub fn output_count(&self) -> usize {
         self.node.outputs.len()
     }
@@ -86,6 +90,7 @@ impl<'a> Call<'a> {
     attribute!(int, i64, "an integer", Attribute::Int(value) => *value);
     attribute!(ints, &'a [i64], "a list of integers", Attribute::Ints(values) => values);
     attribute!(float, f32, "a number", Attribute::Float(value) => *value);
+    attribute!(floats, &'a [f32], "a list of numbers", Attribute::Floats(values) => values);
     attribute!(text, &'a str, "text", Attribute::Text(value) => value);
 
     pub fn float_or(&self, name: &str, default: f32) -> Result<f32, Problem> {
@@ -111,6 +116,14 @@ impl<'a> Call<'a> {
              learn; make that input a constant"
         );
         Ok(known.map(|tensor| tensor.view().values().collect()))
+    }
+
+    /// The same for an input of one integer.
+    pub fn fixed_int(&self, position: usize) -> Result<i64, Problem> {
+        match self.fixed(position)?.as_deref() {
+            Some(&[value]) => Ok(value.whole() as i64),
+            _ => Err(format!("input {position} is not a single number")),
+        }
     }
 
     /// Integers that early opsets give as the attribute `name`, and later ones as an input.

@@ -41,8 +41,8 @@ pub(super) const OPERATORS: &[Operator] = &[
     unary!("Elu", |c| Unary::Selu { alpha: c.float_or("alpha", 1.0)?, gamma: 1.0 }),
     unary!("Erf", Erf),
     unary!("Exp", Exp),
+    unary!("Expm1", Expm1),
     unary!("Floor", Floor),
-    unary!("Gelu", |c| Unary::Gelu { approximate: c.text("approximate")? == Some("tanh") }),
     unary!("HardSigmoid", |c| Unary::HardSigmoid {
         alpha: c.float_or("alpha", 0.2)?,
         beta: c.float_or("beta", 0.5)?,
@@ -55,6 +55,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     unary!("IsNaN", IsNan),
     unary!("LeakyRelu", |c| Unary::LeakyRelu { alpha: c.float_or("alpha", 0.01)? }),
     unary!("Log", Log),
+    unary!("Log1p", Log1p),
     unary!("Mish", Mish),
     unary!("Neg", Neg),
     unary!("Not", Not),
@@ -99,12 +100,15 @@ pub(super) const OPERATORS: &[Operator] = &[
     ("Cast", cast, ""),
     ("CastLike", cast_like, ""),
     ("Clip", clip, ""),
+    ("GeGLU", |c| gated(c, gelu), ""),
+    ("Gelu", gelu, ""),
     ("Max", |c| fold(c, Binary::Max), ""),
     ("Mean", mean, ""),
     ("Min", |c| fold(c, Binary::Min), ""),
     ("Mod", remainder, ""),
     ("PRelu", prelu, ""),
     ("Sum", |c| fold(c, Binary::Add), ""),
+    ("SwiGLU", |c| gated(c, swish), ""),
     ("Swish", swish, ""),
     ("Where", select, ""),
 ];
@@ -148,6 +152,16 @@ fn swish(c: &mut Call) -> Built {
     let scaled = if alpha == 1.0 { x } else { c.with_scalar(Binary::Mul, x, alpha)? };
     let gate = c.unary(Unary::Sigmoid, scaled)?;
     c.binary(Binary::Mul, x, gate)
+}
+
+fn gelu(c: &mut Call) -> Built {
+    let (x, approximate) = (c.input(0)?, c.text("approximate")? == Some("tanh"));
+    c.unary(Unary::Gelu { approximate }, x)
+}
+
+fn gated(c: &mut Call, activation: super::Define) -> Built {
+    let (gate, value) = (activation(c)?, c.input(1)?);
+    c.binary(Binary::Mul, gate, value)
 }
 
 fn select(c: &mut Call) -> Built {

@@ -3,13 +3,20 @@
 //! Each file has a table of its operators. A new file is registered in [`FAMILIES`].
 
 mod arrangement;
+mod attention;
 mod call;
+mod einsum;
 mod elementwise;
 mod indexing;
 mod normalization;
 mod products;
+mod quantization;
+mod quantized;
 mod reductions;
+mod resize;
+mod sampling;
 mod shapes;
+mod transposed;
 mod windows;
 
 use std::collections::HashMap;
@@ -30,13 +37,19 @@ type Operator = (&'static str, Define, &'static str);
 
 const FAMILIES: &[(&str, &[Operator])] = &[
     ("Convolution and pooling", windows::OPERATORS),
+    ("Transposed convolution", transposed::OPERATORS),
     ("Matrix products", products::OPERATORS),
+    ("Attention", attention::OPERATORS),
+    ("Resizing", resize::OPERATORS),
+    ("Sampling", sampling::OPERATORS),
     ("Normalisation", normalization::OPERATORS),
     ("Element-wise", elementwise::OPERATORS),
     ("Reductions", reductions::OPERATORS),
     ("Shapes and constants", shapes::OPERATORS),
     ("Rearranging", arrangement::OPERATORS),
     ("Indexing", indexing::OPERATORS),
+    ("Quantizing", quantization::OPERATORS),
+    ("Quantized", quantized::OPERATORS),
 ];
 
 pub(crate) fn find(name: &str) -> Option<Define> {

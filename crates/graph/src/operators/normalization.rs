@@ -13,6 +13,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     ("LogSoftmax", |c| softmax(c, true), ""),
     ("LpNormalization", lp, ""),
     ("LRN", local_response, ""),
+    ("MeanVarianceNormalization", mean_variance, ""),
     ("RMSNormalization", root_mean_square, ""),
     ("Softmax", |c| softmax(c, false), ""),
 ];
@@ -20,15 +21,18 @@ pub(super) const OPERATORS: &[Operator] = &[
 const TRAINING: &str = "it is in training mode; call model.eval() before exporting";
 
 fn softmax(c: &mut Call, logarithm: bool) -> Built {
-    let x = c.input(0)?;
+    along_axis(c, c.input(0)?, |c, x, axis| c.softmax(x, axis, logarithm))
+}
+
+/// Applies `f` along the attribute `axis`. Before opset 13, that means all axes from there on.
+pub(super) fn along_axis(c: &mut Call, x: ValueId, f: impl FnOnce(&mut Call, ValueId, usize) -> Built) -> Built {
     if c.opset >= 13 {
         let axis = c.axis(x, -1)?;
-        return c.softmax(x, axis, logarithm);
+        return f(c, x, axis);
     }
-    // Earlier opsets normalise over all axes from `axis` on.
     let (shape, axis) = (c.shape(x), c.axis(x, 1)?);
     let rows = c.reshape(x, &[shape[..axis].iter().product(), shape[axis..].iter().product()])?;
-    let result = c.softmax(rows, 1, logarithm)?;
+    let result = f(c, rows, 1)?;
     c.reshape(result, &shape)
 }
 
@@ -145,6 +149,18 @@ fn group(c: &mut Call) -> Built {
     let standard = if c.opset >= 21 { c.reshape(standard, &shape)? } else { standard };
     let result = per_channel(c, standard, scale, shift)?;
     c.reshape(result, &shape)
+}
+
+fn mean_variance(c: &mut Call) -> Built {
+    let x = c.input(0)?;
+    let axes = crate::shape::axes(c.ints("axes")?.unwrap_or(&[0, 2, 3]), c.rank(x))?;
+    let mean = c.reduce(Reduce::Mean, x, &axes)?;
+    let centred = c.binary(Binary::Sub, x, mean)?;
+    let squares = c.binary(Binary::Mul, centred, centred)?;
+    let variance = c.reduce(Reduce::Mean, squares, &axes)?;
+    let deviation = c.unary(Unary::Sqrt, variance)?;
+    let deviation = c.with_scalar(Binary::Add, deviation, 1e-9)?;
+    c.binary(Binary::Div, centred, deviation)
 }
 
 fn lp(c: &mut Call) -> Built {

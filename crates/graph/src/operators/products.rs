@@ -1,9 +1,9 @@
 use super::{Call, Operator};
-use crate::Binary;
+use crate::{Binary, ValueId};
 use crate::builder::Built;
 use crate::error::ensure;
 
-pub(super) const OPERATORS: &[Operator] = &[("Gemm", gemm, ""), ("MatMul", matmul, "")];
+pub(super) const OPERATORS: &[Operator] = &[("Einsum", super::einsum::einsum, "no label twice in one input"), ("Gemm", gemm, ""), ("MatMul", matmul, "")];
 
 fn matmul(c: &mut Call) -> Built {
     let [a, b] = c.inputs()?;
@@ -11,12 +11,17 @@ fn matmul(c: &mut Call) -> Built {
 }
 
 fn gemm(c: &mut Call) -> Built {
-    let [mut a, b] = c.inputs()?;
-    ensure!(c.rank(a) == 2, "its input {:?} is not a matrix", c.shape(a));
+    let [a, b] = c.inputs()?;
+    general(c, [a, b], c.optional(2))
+}
+
+pub(super) fn general(c: &mut Call, [mut a, b]: [ValueId; 2], addend: Option<ValueId>) -> Built {
     // Before opset 7, this allowed what is now always allowed.
     c.attribute("broadcast");
-    if c.flag("transA", false)? {
-        a = c.transpose(a, &[1, 0])?;
+    let mut order: Vec<usize> = (0..c.rank(a)).collect();
+    if let (true, [.., rows, columns]) = (c.flag("transA", false)?, &mut order[..]) {
+        std::mem::swap(rows, columns);
+        a = c.transpose(a, &order)?;
     }
     let axis = usize::from(!c.flag("transB", false)?);
     let (alpha, beta) = (c.float_or("alpha", 1.0)?, c.float_or("beta", 1.0)?);
@@ -24,7 +29,7 @@ fn gemm(c: &mut Call) -> Built {
         |c: &mut Call, x, by| if by == 1.0 { Ok(x) } else { c.with_scalar(Binary::Mul, x, by) };
     let product = c.linear(a, (b, axis))?;
     let product = scale(c, product, alpha)?;
-    let Some(addend) = c.optional(2) else { return Ok(product) };
+    let Some(addend) = addend.filter(|_| beta != 0.0) else { return Ok(product) };
     let addend = scale(c, addend, beta)?;
     let sum = c.binary(Binary::Add, product, addend)?;
     ensure!(c.shape(sum) == c.shape(product), "its third input is larger than the product");

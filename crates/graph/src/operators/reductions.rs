@@ -3,9 +3,13 @@ use crate::builder::Built;
 use crate::error::ensure;
 use crate::{Binary, Reduce, Unary, ValueId, shape};
 
+const FIXED: &str = "the axis is a constant";
+
 pub(super) const OPERATORS: &[Operator] = &[
     ("ArgMax", |c| position(c, |last| Reduce::ArgMax { last }), ""),
     ("ArgMin", |c| position(c, |last| Reduce::ArgMin { last }), ""),
+    ("CumProd", |c| cumulative(c, Binary::Mul), FIXED),
+    ("CumSum", |c| cumulative(c, Binary::Add), FIXED),
     ("ReduceL1", |c| over_axes(c, l1), ""),
     ("ReduceL2", |c| over_axes(c, l2), ""),
     ("ReduceLogSum", |c| over_axes(c, log_sum), ""),
@@ -34,6 +38,22 @@ fn position(c: &mut Call, reduce: fn(bool) -> Reduce) -> Built {
     ensure!(c.shape(x)[axis] > 0, "its axis is empty");
     let result = c.reduce(reduce(last), x, &[axis])?;
     keep_or_drop(c, result, &[axis])
+}
+
+fn cumulative(c: &mut Call, function: Binary) -> Built {
+    let mut x = c.input(0)?;
+    let (axis, mut shape) = (shape::axis(c.fixed_int(1)?, c.rank(x))?, c.shape(x));
+    let (exclusive, reverse, len) = (c.flag("exclusive", false)?, c.flag("reverse", false)?, shape[axis]);
+    let turn = |c: &mut Call, x| if reverse && len > 0 { c.slice(x, axis, len - 1, -1, len) } else { Ok(x) };
+    x = turn(c, x)?;
+    if exclusive && len > 0 {
+        shape[axis] = 1;
+        let neutral = c.scalar(x, function == Binary::Mul)?;
+        let parts = [c.expand(neutral, &shape)?, c.slice(x, axis, 0, 1, len - 1)?];
+        x = c.concat(&parts, axis)?;
+    }
+    x = c.scan(function, x, axis)?;
+    turn(c, x)
 }
 
 fn keep_or_drop(c: &mut Call, result: ValueId, axes: &[usize]) -> Built {

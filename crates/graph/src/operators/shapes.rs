@@ -118,11 +118,12 @@ fn range(c: &mut Call) -> Built {
     }
     let [start, limit, step] = numbers;
     let count = ((limit.real() - start.real()) / step.real()).ceil();
+    c.attribute("stash_type");
     ensure!(count.is_finite(), "it never ends");
     let dtype = c.dtype(c.input(0)?);
-    let nth = |index: usize| {
-        let value = Binary::Mul.apply(step, index.into());
-        value.and_then(|offset| Binary::Add.apply(start, offset)).expect("nothing is divided")
-    };
-    c.vector(dtype, (0..count as usize).map(nth))
+    let numbers = c.count(count as usize)?;
+    let numbers = c.cast(numbers, if dtype.is_float() { DType::Float64 } else { DType::Int64 })?;
+    let offsets = c.with_scalar(Binary::Mul, numbers, step)?;
+    let values = c.with_scalar(Binary::Add, offsets, start)?;
+    c.cast(values, dtype)
 }

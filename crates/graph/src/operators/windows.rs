@@ -1,14 +1,14 @@
 use super::{Call, Operator};
-use crate::builder::Built;
+use crate::builder::{Built, Geometry};
 use crate::error::{Problem, ensure};
 use crate::shape::{length, lengths};
 use crate::{Reduce, Slide, ValueId};
 
 pub(super) const OPERATORS: &[Operator] = &[
-    ("AveragePool", average_pool, "1-D and 2-D"),
+    ("AveragePool", |c| average_pool(c, c.input(0)?), "1-D and 2-D"),
     ("Conv", convolution, "1-D and 2-D"),
-    ("GlobalAveragePool", |c| global(c, Reduce::Mean), ""),
-    ("GlobalMaxPool", |c| global(c, Reduce::Max), ""),
+    ("GlobalAveragePool", |c| global(c, c.input(0)?, Reduce::Mean), ""),
+    ("GlobalMaxPool", |c| global(c, c.input(0)?, Reduce::Max), ""),
     ("MaxPool", max_pool, "1-D and 2-D; no indices"),
 ];
 
@@ -43,7 +43,7 @@ pub(super) fn geometry(
     x: ValueId,
     sizes: &[usize],
     round_up: bool,
-) -> Result<([Slide; 2], [usize; 2]), Problem> {
+) -> Result<Geometry, Problem> {
     let shape = c.shape(x);
     ensure!(matches!(shape.len(), 3 | 4), "only 1-D and 2-D are supported; its input is {shape:?}");
     ensure!(sizes.len() + 2 == shape.len(), "a kernel of {sizes:?} does not fit {shape:?}");
@@ -96,7 +96,11 @@ pub(super) fn filters(c: &Call, weights: ValueId) -> Result<(Vec<usize>, usize),
 }
 
 fn convolution(c: &mut Call) -> Built {
-    let ([x, weights], bias) = (c.inputs()?, c.optional(2));
+    let (operands, bias) = (c.inputs()?, c.optional(2));
+    convolve(c, operands, bias)
+}
+
+pub(super) fn convolve(c: &mut Call, [x, weights]: [ValueId; 2], bias: Option<ValueId>) -> Built {
     let (sizes, groups) = filters(c, weights)?;
     let geometry = geometry(c, x, &sizes, false)?;
     as_image(c, x, |c, image| c.convolve(image, (weights, 0), bias, geometry, groups))
@@ -105,23 +109,21 @@ fn convolution(c: &mut Call) -> Built {
 fn max_pool(c: &mut Call) -> Built {
     // It concerns only the indices.
     c.attribute("storage_order");
-    pool(c, None)
+    pool(c, c.input(0)?, None)
 }
 
-fn average_pool(c: &mut Call) -> Built {
+pub(super) fn average_pool(c: &mut Call, x: ValueId) -> Built {
     let count_padding = c.flag("count_include_pad", false)?;
-    pool(c, Some(count_padding))
+    pool(c, x, Some(count_padding))
 }
 
-fn pool(c: &mut Call, average: Option<bool>) -> Built {
-    let x = c.input(0)?;
+fn pool(c: &mut Call, x: ValueId, average: Option<bool>) -> Built {
     let sizes = lengths(c.ints("kernel_shape")?.ok_or("its kernel_shape is missing")?)?;
     let geometry = geometry(c, x, &sizes, c.flag("ceil_mode", false)?)?;
     as_image(c, x, |c, image| c.pool(image, geometry, average))
 }
 
-fn global(c: &mut Call, reduce: Reduce) -> Built {
-    let x = c.input(0)?;
+pub(super) fn global(c: &mut Call, x: ValueId, reduce: Reduce) -> Built {
     let axes: Vec<usize> = (2..c.rank(x)).collect();
     c.reduce(reduce, x, &axes)
 }

@@ -12,6 +12,7 @@ use std::ops::Range;
 
 pub use pack::Matrix;
 
+use crate::simd::{Kernel, OnPairs};
 use crate::window::Depthwise;
 use crate::{Activation, Image, Isa, LANES, Layout, Window};
 
@@ -23,6 +24,9 @@ pub struct Convolution {
     pub output: Image,
     pub window: Window,
     pub groups: usize,
+    /// Whether the input and the weights hold pairs of `i16`, as [`Pairing`](crate::Pairing)
+    /// makes them. The bias, the residual and the sums are then the bits of `i32`.
+    pub pairs: bool,
 }
 
 /// A part of a layer's weights: `[block][channel][tap][16]`.
@@ -77,11 +81,15 @@ impl Convolution {
     ) {
         self.check(input, panels, epilogue, output);
         if self.is_depthwise() {
-            isa.run(Depthwise { layer: self, input, panels, epilogue, output });
+            self.start(isa, Depthwise { layer: self, input, panels, epilogue, output });
         } else {
             let table = bytemuck::cast_slice_mut(&mut scratch[..self.scratch_len()]);
-            isa.run(bands::Bands { layer: self, input, panels, epilogue, table, output });
+            self.start(isa, bands::Bands { layer: self, input, panels, epilogue, table, output });
         }
+    }
+
+    fn start(&self, isa: Isa, kernel: impl Kernel) {
+        if self.pairs { isa.run(OnPairs(kernel)) } else { isa.run(kernel) }
     }
 
     fn is_depthwise(&self) -> bool {

@@ -88,9 +88,7 @@ impl<const PIXELS: usize, const PANELS: usize> Kernel for Shaped<'_, PIXELS, PAN
         let mut ahead = tile.ahead;
         while channel < tile.channels.end {
             let count = (LANES - channel % LANES).min(tile.channels.end - channel);
-            let input = tile.input.wrapping_add(
-                channel / LANES * tile.strides.block + channel % LANES * tile.strides.channel,
-            );
+            let input = tile.input.wrapping_add(tile.strides.offset(channel));
             if count == LANES && tile.strides.channel == 1 {
                 self.whole_block(s, &mut sums, input, weights, &mut ahead);
             } else {

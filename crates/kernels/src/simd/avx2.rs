@@ -74,4 +74,22 @@ impl Simd for Avx2 {
     fn min(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
         unsafe { [_mm256_min_ps(a[0], b[0]), _mm256_min_ps(a[1], b[1])] }
     }
+
+    #[inline(always)]
+    fn add_whole(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        unsafe {
+            let low = _mm256_add_epi32(_mm256_castps_si256(a[0]), _mm256_castps_si256(b[0]));
+            let high = _mm256_add_epi32(_mm256_castps_si256(a[1]), _mm256_castps_si256(b[1]));
+            [_mm256_castsi256_ps(low), _mm256_castsi256_ps(high)]
+        }
+    }
+
+    #[inline(always)]
+    fn dot_pairs(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        unsafe {
+            let low = _mm256_madd_epi16(_mm256_castps_si256(a[0]), _mm256_castps_si256(b[0]));
+            let high = _mm256_madd_epi16(_mm256_castps_si256(a[1]), _mm256_castps_si256(b[1]));
+            [_mm256_castsi256_ps(low), _mm256_castsi256_ps(high)]
+        }
+    }
 }

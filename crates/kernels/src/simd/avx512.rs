@@ -9,11 +9,11 @@ pub(crate) struct Avx512(());
 
 impl Avx512 {
     pub(super) fn detect() -> Option<Self> {
-        (is_x86_feature_detected!("avx512f")).then_some(Self(()))
+        (is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw")).then_some(Self(()))
     }
 }
 
-#[target_feature(enable = "avx512f")]
+#[target_feature(enable = "avx512f,avx512bw")]
 #[inline(never)]
 fn enter(simd: Avx512, kernel: impl Kernel) {
     kernel.run(simd);
@@ -70,5 +70,15 @@ impl Simd for Avx512 {
     #[inline(always)]
     fn min(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
         unsafe { _mm512_min_ps(a, b) }
+    }
+
+    #[inline(always)]
+    fn add_whole(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        unsafe { _mm512_castsi512_ps(_mm512_add_epi32(_mm512_castps_si512(a), _mm512_castps_si512(b))) }
+    }
+
+    #[inline(always)]
+    fn dot_pairs(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        unsafe { _mm512_castsi512_ps(_mm512_madd_epi16(_mm512_castps_si512(a), _mm512_castps_si512(b))) }
     }
 }

@@ -6,7 +6,10 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+mod pairs;
 mod portable;
+
+pub(crate) use pairs::OnPairs;
 
 use crate::LANES;
 
@@ -94,6 +97,10 @@ pub(crate) trait Simd: Copy {
     /// `b` if either is NaN, as on x86. The same holds for `min`.
     fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn min(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// Adds the lanes' bits as `i32`.
+    fn add_whole(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// Takes each lane as two `i16`, and gives the sum of their two products as an `i32`.
+    fn dot_pairs(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
 }
 
 /// Asks for a cache line. Any address will do: nothing is read.

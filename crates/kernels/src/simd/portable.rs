@@ -64,4 +64,18 @@ impl Simd for Portable {
     fn min(self, a: Block, b: Block) -> Block {
         zip(a, b, |a, b| if a < b { a } else { b })
     }
+
+    #[inline(always)]
+    fn add_whole(self, a: Block, b: Block) -> Block {
+        zip(a, b, crate::integer::add_whole)
+    }
+
+    #[inline(always)]
+    fn dot_pairs(self, a: Block, b: Block) -> Block {
+        zip(a, b, |a, b| {
+            let (a, b) = (a.to_bits() as i32, b.to_bits() as i32);
+            let low = i32::from(a as i16) * i32::from(b as i16);
+            f32::from_bits(low.wrapping_add((a >> 16) * (b >> 16)) as u32)
+        })
+    }
 }

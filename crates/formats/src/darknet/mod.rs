@@ -1,0 +1,148 @@
+//! Darknet's networks, with the meaning that its own CPU code gives them.
+
+mod cfg;
+mod joins;
+mod layers;
+mod weights;
+mod yolo;
+
+use std::path::Path;
+
+use cfg::Section;
+use cloister_graph::{DType, Dim, Filter, Port, Preprocess, Resize, checked_len};
+use weights::Cursor;
+pub use weights::Weights;
+
+use crate::draft::Assembler;
+use crate::{Draft, Error};
+
+const MAX_BYTES: usize = 1 << 20;
+/// For all layers together, since their statistics are folded in memory.
+const MAX_CHANNELS: usize = 4 << 20;
+
+/// Options that would change a layer's result, unless they are zero.
+const REFUSED: &[&str] = &[
+    "antialiasing", "binary", "dontload", "dontloadscales", "flipped", "maxpool_depth", "numload",
+    "share_index", "spatial", "stride_x", "stride_y", "tree", "weights_type", "xnor",
+];
+
+type Define = fn(&mut Network, &Section, Image) -> Result<Image, String>;
+
+const LAYERS: &[(&[&str], Define)] = &[
+    (&["activation"], |network, section, x| network.activate(section, "linear", x)),
+    (&["avgpool", "avg"], layers::average_pool),
+    (&["connected", "conn"], layers::connected),
+    (&["convolutional", "conv"], layers::convolution),
+    (&["crop"], layers::crop),
+    (&["dropout", "cost"], |_, _, x| Ok(x)),
+    (&["maxpool", "max"], layers::max_pool),
+    (&["route"], joins::route),
+    (&["shortcut"], joins::shortcut),
+    (&["softmax", "soft"], layers::softmax),
+    (&["upsample"], layers::upsample),
+    (&["yolo"], yolo::decode),
+];
+
+/// A layer's result.
+#[derive(Clone)]
+struct Image {
+    name: String,
+    /// Channels, height and width.
+    shape: [usize; 3],
+}
+
+struct Network {
+    out: Assembler,
+    weights: Cursor,
+    input: [usize; 3],
+    layers: Vec<Image>,
+    channels: usize,
+}
+
+pub(crate) fn read(path: &Path, weights: Weights) -> Result<Draft, Error> {
+    let text = cloister_vault::read_text(path, MAX_BYTES, "a Darknet cfg")?;
+    let sections = cfg::parse(&text).map_err(|problem| Error::invalid(path, problem))?;
+    let (out, weights) = (Assembler::new(), Cursor::open(path, weights)?);
+    let mut network = Network { out, weights, input: [0; 3], layers: Vec::new(), channels: 0 };
+    network.build(&sections).map_err(|problem| Error::invalid(path, problem))?;
+    network.weights.finish()?;
+    Ok(network.out.draft)
+}
+
+fn find(section: &Section) -> Option<Define> {
+    LAYERS.iter().find(|(names, _)| names.contains(&&section.kind[..])).map(|&(_, define)| define)
+}
+
+fn place(section: &Section) -> String {
+    format!("line {}: [{}]", section.line, section.kind)
+}
+
+fn batch_of(rest: &[usize]) -> Vec<Dim> {
+    [Dim::Named("batch".into())].into_iter().chain(rest.iter().copied().map(Dim::Fixed)).collect()
+}
+
+impl Network {
+    fn build(&mut self, sections: &[Section]) -> Result<(), String> {
+        let first = sections.split_first().filter(|(net, layers)| matches!(&net.kind[..], "net" | "network") && !layers.is_empty());
+        let (net, sections) = first.ok_or("a Darknet cfg starts with [net], and then has layers")?;
+        let unknown: Vec<String> = sections.iter().filter(|section| find(section).is_none()).map(place).collect();
+        if !unknown.is_empty() {
+            return Err(format!("it has layers that Cloister does not support:\n  {}", unknown.join("\n  ")));
+        }
+        let in_net = |problem| format!("{}: {problem}", place(net));
+        for (len, key) in self.input.iter_mut().zip(["channels", "height", "width"]) {
+            *len = net.size(key, 0).map_err(in_net)?;
+        }
+        let mut x = Image { name: "input".into(), shape: self.input };
+        checked_len(&x.shape).map_err(in_net)?;
+        for (index, section) in sections.iter().enumerate() {
+            self.out.layer = format!("{}_{index}", section.kind);
+            x = self.layer(section, x).map_err(|problem| format!("{}: {problem}", place(section)))?;
+            self.layers.push(x.clone());
+        }
+        match x.shape {
+            _ if self.out.draft.model.boxes => {}
+            [channels, 1, 1] => {
+                let flat = self.out.node("Flatten", &[&x.name]);
+                self.out.output("output", &flat, batch_of(&[channels]));
+            }
+            shape => self.out.output("output", &x.name, batch_of(&shape)),
+        }
+        let model = &mut self.out.draft.model;
+        model.inputs = vec![Port { name: "input".into(), dtype: DType::Float32, shape: batch_of(&self.input) }];
+        model.preprocess = preprocess(self.input, model.boxes, net.flag("letter_box").map_err(in_net)?);
+        Ok(())
+    }
+
+    fn layer(&mut self, section: &Section, x: Image) -> Result<Image, String> {
+        if let Some(key) = REFUSED.iter().find(|key| section.text(key).is_some_and(|value| value != "0")) {
+            return Err(format!("{key} is not supported"));
+        }
+        let result = find(section).expect("unknown layers were refused")(self, section, x)?;
+        checked_len(&result.shape)?;
+        self.channels += result.shape[0];
+        if self.channels > MAX_CHANNELS {
+            return Err(format!("the layers have over {MAX_CHANNELS} channels together"));
+        }
+        Ok(result)
+    }
+
+    /// The layer that a positive number names, or that lies so many before this one.
+    fn earlier(&self, number: i64) -> Result<Image, String> {
+        let index = if number < 0 { number + self.layers.len() as i64 } else { number };
+        let layer = usize::try_from(index).ok().and_then(|index| self.layers.get(index));
+        layer.cloned().ok_or_else(|| format!("{number} names no earlier layer"))
+    }
+}
+
+/// Detectors see all of a photo, and classifiers its centre.
+fn preprocess([channels, height, width]: [usize; 3], detects: bool, letterbox: bool) -> Option<Preprocess> {
+    let size = [height as u32, width as u32];
+    let (resize, crop) = match size {
+        _ if letterbox => (Resize::Letterbox(size), None),
+        [edge, other] if edge == other && !detects => (Resize::ShortestEdge(edge), Some(size)),
+        _ => (Resize::Exact(size), None),
+    };
+    let steps = Preprocess { resize, filter: Filter::Linear, crop, scale: 1.0 / 255.0, mean: vec![0.0], std: vec![1.0] };
+    Some(steps).filter(|steps| matches!(channels, 1 | 3) && steps.validate().is_ok())
+}

@@ -1,0 +1,65 @@
+//! A weights file: a header, then each layer's floats with nothing between them.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use cloister_graph::{DType, checked_len};
+
+use crate::Error;
+use crate::draft::{Backing, Content, Weight};
+
+/// Where a Darknet model's weights are. Other formats carry their own.
+#[derive(Clone, Copy)]
+pub enum Weights<'a> {
+    At(&'a Path),
+    /// In the file of the same name that ends in `.weights`.
+    Beside,
+    /// Nowhere: the model is only planned.
+    Unneeded,
+}
+
+#[derive(Default)]
+pub(super) struct Cursor {
+    backing: Option<Arc<Backing>>,
+    position: u64,
+    /// Old files keep a connected layer as `[inputs][outputs]`.
+    pub is_transposed: bool,
+}
+
+impl Cursor {
+    pub fn open(cfg: &Path, weights: Weights) -> Result<Self, Error> {
+        let beside = cfg.with_extension("weights");
+        let path = match weights {
+            Weights::Unneeded => return Ok(Self::default()),
+            Weights::At(path) => path,
+            Weights::Beside if beside.exists() => &beside,
+            Weights::Beside => return Err(Error::invalid(cfg, "a Darknet cfg has no weights; name them with --weights")),
+        };
+        let start = crate::recognise::start(path)?;
+        let [major, minor] = [0, 1].map(|at| start.as_chunks().0.get(at).map_or(0, |&word| i64::from(i32::from_le_bytes(word))));
+        // The version is three words. The count of images seen has two from 0.2 on, and had one.
+        let is_wide = major * 10 + minor >= 2 && major < 1000 && minor < 1000;
+        let (position, is_transposed) = (if is_wide { 20 } else { 16 }, major > 1000 || minor > 1000);
+        Ok(Self { backing: Some(Backing::open(path)?.0), position, is_transposed })
+    }
+
+    /// Past the end it gives zeros, so that [`finish`](Self::finish) can say how much is missing.
+    pub fn take(&mut self, shape: &[usize]) -> Result<Weight, String> {
+        let (offset, len) = (self.position, 4 * checked_len(shape)? as u64);
+        self.position += len;
+        let backing = self.backing.clone().filter(|backing| self.position <= backing.len);
+        let content = backing.map_or(Content::Zeros, |backing| Content::File { backing, offset, len });
+        Weight::new(DType::Float32, shape.to_vec(), content)
+    }
+
+    /// Darknet runs with whatever it finds, and so gives nonsense for another network's weights.
+    pub fn finish(self) -> Result<(), Error> {
+        self.backing.filter(|backing| backing.len != self.position).map_or(Ok(()), |backing| {
+            let problem = format!(
+                "it has {} bytes, but the cfg needs {}; use the cfg that it was trained with, or download it again",
+                backing.len, self.position
+            );
+            Err(Error::invalid(&backing.path, problem))
+        })
+    }
+}

@@ -1,0 +1,158 @@
+//! TFLite files, translated into ONNX's operators.
+//!
+//! The numbers of fields and operators are those of TFLite's `schema.fbs`.
+
+mod arithmetic;
+mod fixed_point;
+mod flatbuffer;
+mod movement;
+mod tensors;
+mod windows;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use cloister_graph::Port;
+use flatbuffer::{Read, Source, Table};
+use tensors::{Form, Tensor};
+
+use crate::draft::{Assembler, Backing};
+use crate::{Draft, Error};
+
+/// Each becomes several nodes.
+const MAX_OPERATORS: usize = 10_000;
+const MAX_INPUTS: usize = 256;
+/// For all operators together, since tensors may be shared.
+const MAX_SCALES: usize = 4 << 20;
+const DEQUANTIZE: i32 = 6;
+
+/// It gives the value of the operator's one result, as that is stored.
+type Define = fn(&mut Translation, &Call) -> Read<(String, Form)>;
+
+/// A code, a name for the manual, and a definition.
+const OPERATORS: [&[(i32, &str, Define)]; 3] = [windows::OPERATORS, arithmetic::OPERATORS, movement::OPERATORS];
+
+/// Names for the refusal of operators that detectors and text models often have.
+const OTHERS: &[(i32, &str)] = &[
+    (7, "EMBEDDING_LOOKUP"), (16, "LSTM"), (36, "GATHER"), (37, "BATCH_TO_SPACE_ND"), (38, "SPACE_TO_BATCH_ND"),
+    (44, "UNIDIRECTIONAL_SEQUENCE_LSTM"), (48, "TOPK_V2"), (49, "SPLIT"), (53, "CAST"), (56, "ARG_MAX"),
+    (65, "SLICE"), (67, "TRANSPOSE_CONV"), (76, "RSQRT"), (88, "UNPACK"), (99, "SQUARED_DIFFERENCE"),
+    (118, "IF"), (119, "WHILE"), (124, "DENSIFY"), (126, "BATCH_MATMUL"), (150, "GELU"),
+];
+
+struct Translation {
+    out: Assembler,
+}
+
+struct Call<'a> {
+    inputs: Vec<Option<&'a Tensor>>,
+    output: &'a Tensor,
+    options: Table<'a>,
+}
+
+pub(crate) fn read(path: &Path) -> Result<Draft, Error> {
+    let (backing, file) = Backing::open(path)?;
+    translate(&Source::new(file, backing.len), &backing).map_err(|problem| Error::invalid(path, problem))
+}
+
+fn find(code: i32) -> Option<(&'static str, Define)> {
+    OPERATORS.into_iter().flatten().find(|entry| entry.0 == code).map(|&(_, name, define)| (name, define))
+}
+
+/// Each operator's code, if all are supported.
+fn codes(model: Table, operators: &[Table]) -> Read<Vec<i32>> {
+    let (known, mut codes, mut unknown) = (model.tables(1)?, Vec::new(), Vec::new());
+    for (position, operator) in operators.iter().enumerate() {
+        let entry = known.get(operator.value(0, 0_u32)? as usize).ok_or("an operator has no code")?;
+        let code = entry.value(3, 0_i32)?.max(entry.value(0, 0_i8)?.into());
+        if find(code).is_none() {
+            let name = OTHERS.iter().find(|other| other.0 == code).map(|other| other.1.into());
+            let custom = Some(entry.text(1)?).filter(|name| !name.is_empty());
+            let name = name.or(custom).unwrap_or_else(|| format!("builtin operator {code}"));
+            unknown.push(format!("operator {position}: {}", name.escape_debug()));
+        }
+        codes.push(code);
+    }
+    if !unknown.is_empty() {
+        let unknown = unknown.join("\n  ");
+        return Err(format!("it has operators that Cloister does not support:\n  {unknown}\nConvert it to ONNX with tf2onnx, and seal that"));
+    }
+    Ok(codes)
+}
+
+fn translate(source: &Source, backing: &Arc<Backing>) -> Read<Draft> {
+    let model = source.root()?;
+    let (graph, buffers) = (*model.tables(2)?.first().ok_or("it has no graph")?, model.tables(4)?);
+    let operators = graph.tables(3)?;
+    if operators.len() > MAX_OPERATORS {
+        return Err(format!("it has over {MAX_OPERATORS} operators"));
+    }
+    let codes = codes(model, &operators)?;
+    let tensor = |(index, table)| Tensor::read(table, &buffers, backing).map_err(|problem| format!("tensor {index}: {problem}"));
+    let mut tensors: Vec<Tensor> = graph.tables(0)?.into_iter().enumerate().map(tensor).collect::<Read<_>>()?;
+    let count = tensors.len();
+    let checked = move |index: i32| usize::try_from(index).ok().filter(|&index| index < count).ok_or_else(|| format!("there is no tensor {index}"));
+
+    let (mut translation, mut scales) = (Translation { out: Assembler::new() }, 0);
+    for index in graph.list(1)? {
+        let tensor = &mut tensors[checked(index)?];
+        tensor.held = [Some(tensor.name.clone()), None];
+        let (model, name) = (&mut translation.out.draft.model, tensor.name.clone());
+        model.quantization.extend(tensor.quantization().map(|found| (name.clone(), found)));
+        model.inputs.push(Port { name, dtype: tensor.dtype, shape: tensor.dims() });
+    }
+    for (position, (operator, code)) in operators.into_iter().zip(codes).enumerate() {
+        let (name, define) = find(code).expect("unknown operators were refused");
+        let in_place = |problem| format!("operator {position} ({name}): {problem}");
+        let (inputs, outputs) = (operator.list::<i32>(1)?, operator.list::<i32>(2)?);
+        let (&[output], 1..=MAX_INPUTS) = (&outputs[..], inputs.len()) else {
+            return Err(in_place(format!("it needs one result and 1 to {MAX_INPUTS} inputs")));
+        };
+        let input = |&index: &i32| (index >= 0).then(|| checked(index).map(|index| &tensors[index])).transpose();
+        let (inputs, output) = (inputs.iter().map(input).collect::<Read<Vec<_>>>()?, checked(output)?);
+        scales += inputs.iter().flatten().map(|x| x.scales.len()).sum::<usize>();
+        if scales > MAX_SCALES {
+            return Err(format!("it has over {MAX_SCALES} scales"));
+        }
+        // A weight stays narrow, and whatever uses it widens it.
+        if let (DEQUANTIZE, Some(weight)) = (code, inputs[0].filter(|x| x.data.is_some())) {
+            tensors[output] = weight.clone();
+            continue;
+        }
+        translation.out.layer = format!("{}_{position}", name.to_lowercase());
+        let call = Call { inputs, output: &tensors[output], options: operator.table(4)? };
+        let (value, form) = define(&mut translation, &call).map_err(in_place)?;
+        tensors[output].held[form as usize] = Some(value);
+    }
+    for index in graph.list(2)? {
+        let tensor = &tensors[checked(index)?];
+        let value = translation.stored(tensor, Form::Native)?;
+        translation.out.output(&tensor.name, &value, tensor.dims());
+        let model = &mut translation.out.draft.model;
+        model.quantization.extend(tensor.quantization().map(|found| (tensor.name.clone(), found)));
+    }
+    Ok(translation.out.draft)
+}
+
+impl Call<'_> {
+    fn input(&self, position: usize) -> Read<&Tensor> {
+        self.optional(position).ok_or_else(|| format!("input {position} is missing"))
+    }
+
+    fn optional(&self, position: usize) -> Option<&Tensor> {
+        *self.inputs.get(position)?
+    }
+
+    /// A short constant list of integers.
+    fn integers(&self, position: usize) -> Read<Vec<i64>> {
+        let weight = self.input(position)?.data.as_ref().filter(|weight| weight.byte_len() <= 256);
+        let tensor = weight.ok_or_else(|| format!("input {position} must be a short constant"))?.tensor();
+        Ok(tensor.map_err(|error| error.to_string())?.view().values().map(|x| x.whole() as i64).collect())
+    }
+
+    /// Planar if the result is an image and an input is planar already.
+    fn form(&self) -> Form {
+        let is_planar = self.inputs.iter().flatten().any(|x| x.form() == Form::Planar);
+        if is_planar && self.output.shape.len() == 4 { Form::Planar } else { Form::Native }
+    }
+}

@@ -1,0 +1,160 @@
+//! Operators that rearrange elements, and the arithmetic on shapes that feeds them.
+
+use cloister_graph::{Attribute, DType};
+
+use super::fixed_point::bounds;
+use super::flatbuffer::Read;
+use super::tensors::{Form, TO_NATIVE, TO_PLANAR};
+use super::{Call, Define, Translation};
+
+type Defined = Read<(String, Form)>;
+
+pub(super) const OPERATORS: &[(i32, &str, Define)] = &[
+    (2, "CONCATENATION", concatenate),
+    (22, "RESHAPE", reshape),
+    (23, "RESIZE_BILINEAR", |t, call| resize(t, call, "linear", 2)),
+    (34, "PAD", pad),
+    (39, "TRANSPOSE", transpose),
+    (43, "SQUEEZE", squeeze),
+    (45, "STRIDED_SLICE", slice),
+    (70, "EXPAND_DIMS", |t, call| native(t, call, "Unsqueeze", &[&call.integers(1)?])),
+    (77, "SHAPE", shape),
+    (83, "PACK", pack),
+    (97, "RESIZE_NEAREST_NEIGHBOR", |t, call| resize(t, call, "nearest", 0)),
+];
+
+impl Translation {
+    /// The result of `f`, which only picks among the elements of the first input and zero.
+    pub(super) fn move_elements(
+        &mut self,
+        call: &Call,
+        (form, bounds): (Form, Option<[f32; 2]>),
+        f: impl FnOnce(&mut Self, &str) -> Read<String>,
+    ) -> Read<String> {
+        let x = call.input(0)?;
+        if x.quantization().is_some() && x.quantization() == call.output.quantization() {
+            let steps = self.steps(x, form)?;
+            let moved = f(self, &steps)?;
+            return self.finish_steps(moved, call.output, bounds);
+        }
+        let x = self.real(x, form)?;
+        let moved = f(self, &x)?;
+        self.finish(moved, call.output, bounds)
+    }
+}
+
+fn native(t: &mut Translation, call: &Call, operator: &str, lists: &[&[i64]]) -> Defined {
+    let x = t.stored(call.input(0)?, Form::Native)?;
+    Ok((t.out.with_lists(operator, &x, lists), Form::Native))
+}
+
+fn option_list(call: &Call) -> Read<Vec<i64>> {
+    Ok(call.options.list::<i32>(0)?.into_iter().take(cloister_graph::MAX_RANK + 1).map(i64::from).collect())
+}
+
+fn reshape(t: &mut Translation, call: &Call) -> Defined {
+    let Some(shape) = call.optional(1).filter(|shape| shape.shape.len() == 1) else {
+        return native(t, call, "Reshape", &[&option_list(call)?]);
+    };
+    let (x, shape) = (t.stored(call.input(0)?, Form::Native)?, t.stored(shape, Form::Native)?);
+    let shape = t.out.cast(&shape, DType::Int64);
+    Ok((t.out.node("Reshape", &[&x, &shape]), Form::Native))
+}
+
+fn squeeze(t: &mut Translation, call: &Call) -> Defined {
+    let axes = option_list(call)?;
+    native(t, call, "Squeeze", &[&axes[..]][..axes.len().min(1)])
+}
+
+fn transpose(t: &mut Translation, call: &Call) -> Defined {
+    let x = t.stored(call.input(0)?, Form::Native)?;
+    Ok((t.out.node_with("Transpose", &[&x], &[("perm", Attribute::Ints(call.integers(1)?))]), Form::Native))
+}
+
+fn shape(t: &mut Translation, call: &Call) -> Defined {
+    let x = t.stored(call.input(0)?, Form::Native)?;
+    let shape = t.out.node("Shape", &[&x]);
+    Ok((t.out.cast(&shape, call.output.dtype), Form::Native))
+}
+
+fn slice(t: &mut Translation, call: &Call) -> Defined {
+    let mask = |number| call.options.value(number, 0_u32).map(u64::from);
+    let (mut starts, mut ends, steps) = (call.integers(1)?, call.integers(2)?, call.integers(3)?);
+    if mask(2)? != 0 || mask(3)? != 0 || call.options.flag(5)? || [starts.len(), ends.len()] != [steps.len(); 2] || steps.len() > 8 {
+        return Err("ellipses, new axes and offsets are not supported".into());
+    }
+    let mut dropped = Vec::new();
+    for (axis, &step) in steps.iter().enumerate() {
+        let [first, last] = if step > 0 { [0, i64::MAX] } else { [i64::MAX, i64::MIN] };
+        let has = |number| mask(number).map(|mask| mask >> axis & 1 == 1);
+        if has(0)? {
+            starts[axis] = first;
+        }
+        if has(4)? {
+            dropped.push(axis as i64);
+            ends[axis] = if starts[axis] == -1 { i64::MAX } else { starts[axis].saturating_add(1) };
+        } else if has(1)? {
+            ends[axis] = last;
+        }
+    }
+    let axes: Vec<i64> = (0..steps.len() as i64).collect();
+    let (part, form) = native(t, call, "Slice", &[&starts, &ends, &axes, &steps])?;
+    Ok((if dropped.is_empty() { part } else { t.out.with_lists("Squeeze", &part, &[&dropped]) }, form))
+}
+
+fn join(t: &mut Translation, parts: &[String], axis: i64) -> String {
+    let parts: Vec<&str> = parts.iter().map(String::as_str).collect();
+    t.out.node_with("Concat", &parts, &[("axis", Attribute::Int(axis))])
+}
+
+fn pack(t: &mut Translation, call: &Call) -> Defined {
+    let (axis, mut parts) = (i64::from(call.options.value(1, 0_i32)?), Vec::new());
+    for position in 0..call.inputs.len() {
+        let part = t.stored(call.input(position)?, Form::Native)?;
+        parts.push(t.out.with_lists("Unsqueeze", &part, &[&[axis]]));
+    }
+    Ok((join(t, &parts, axis), Form::Native))
+}
+
+fn concatenate(t: &mut Translation, call: &Call) -> Defined {
+    let (form, bounds, mut axis) = (call.form(), bounds(call, 1)?, i64::from(call.options.value(0, 0_i32)?));
+    if form == Form::Planar {
+        axis = TO_NATIVE[axis.rem_euclid(4) as usize] as i64;
+    }
+    let is_alike = bounds.is_none() && call.inputs.iter().flatten().all(|x| x.dtype == call.output.dtype && x.quantization() == call.output.quantization());
+    let read = if is_alike { Translation::stored } else { Translation::real };
+    let parts: Vec<String> = call.inputs.iter().flatten().map(|x| read(t, x, form)).collect::<Read<_>>()?;
+    let joined = join(t, &parts, axis);
+    Ok((if is_alike { joined } else { t.finish(joined, call.output, bounds)? }, form))
+}
+
+fn pad(t: &mut Translation, call: &Call) -> Defined {
+    let (given, rank) = (call.integers(1)?, call.input(0)?.shape.len());
+    if given.len() != 2 * rank {
+        return Err("it needs two pads for each axis".into());
+    }
+    let form = if rank == 4 { Form::Planar } else { Form::Native };
+    let order = (0..rank).map(|axis| if form == Form::Planar { TO_PLANAR[axis] } else { axis });
+    let pads = [0, 1].map(|side| order.clone().map(|axis| given[2 * axis + side]).collect::<Vec<_>>()).concat();
+    Ok((t.move_elements(call, (form, None), |t, x| Ok(t.out.with_lists("Pad", x, &[&pads])))?, form))
+}
+
+/// `corners` is the field of `align_corners`, which that of `half_pixel_centers` follows.
+fn resize(t: &mut Translation, call: &Call, mode: &str, corners: u16) -> Defined {
+    let (coordinates, rounding) = match (call.options.flag(corners)?, call.options.flag(corners + 1)?) {
+        (true, _) => ("align_corners", "round_prefer_ceil"),
+        (false, true) => ("half_pixel", "round_prefer_ceil"),
+        (false, false) => ("asymmetric", "floor"),
+    };
+    let text = |text: &str| Attribute::Text(text.into());
+    let attributes = [
+        ("mode", text(mode)),
+        ("coordinate_transformation_mode", text(coordinates)),
+        ("nearest_mode", text(rounding)),
+        ("axes", Attribute::Ints(vec![2, 3])),
+    ];
+    let (x, sizes) = (t.real(call.input(0)?, Form::Planar)?, t.stored(call.input(1)?, Form::Native)?);
+    let sizes = t.out.cast(&sizes, DType::Int64);
+    let resized = t.out.node_with("Resize", &[&x, "", "", &sizes], &attributes);
+    Ok((t.finish(resized, call.output, None)?, Form::Planar))
+}

@@ -1,0 +1,149 @@
+//! TFLite's tensors, and the ONNX values that hold them.
+
+use std::sync::Arc;
+
+use cloister_graph::{Attribute, DType, Dim, Quantization};
+
+use super::Translation;
+use super::flatbuffer::{Read, Table};
+use crate::draft::{Backing, Content, Weight};
+
+#[derive(Clone)]
+pub(super) struct Tensor {
+    pub name: String,
+    pub dtype: DType,
+    pub shape: Vec<usize>,
+    /// A length that may vary is negative.
+    pub signature: Vec<i32>,
+    pub data: Option<Weight>,
+    /// One of each, or one for each entry of `axis`. None unless it is quantized.
+    pub scales: Arc<[f32]>,
+    pub zeros: Arc<[i64]>,
+    pub axis: usize,
+    /// By [`Form`].
+    pub held: [Option<String>; 2],
+}
+
+/// TFLite has channels last, and ONNX has them second. Images are turned only where they must be.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Form {
+    Native,
+    Planar,
+}
+
+/// The axes of an image in planar order, and the way back.
+pub(super) const TO_PLANAR: [usize; 4] = [0, 3, 1, 2];
+pub(super) const TO_NATIVE: [usize; 4] = [0, 2, 3, 1];
+
+impl Tensor {
+    pub fn read(table: Table, buffers: &[Table], backing: &Arc<Backing>) -> Read<Self> {
+        let dtype = match table.value(1, 0_u8)? {
+            0 => DType::Float32,
+            1 => DType::Float16,
+            2 => DType::Int32,
+            3 => DType::Uint8,
+            4 => DType::Int64,
+            6 => DType::Bool,
+            9 => DType::Int8,
+            code => return Err(format!("element type {code} is not supported; convert to float or to 8 bits")),
+        };
+        let shape = table.list::<i32>(0)?.into_iter().map(usize::try_from);
+        let shape: Vec<usize> = shape.collect::<Result<_, _>>().map_err(|_| "a length is negative")?;
+        cloister_graph::checked_len(&shape)?;
+        if table.flag(5)? || table.table(6)?.is_present() || table.value(10, 0_u32)? != 0 {
+            return Err("variable, sparse and external tensors are not supported".into());
+        }
+        let buffer = buffers.get(table.value(2, 0_u32)? as usize).ok_or("its buffer is missing")?;
+        // In a file of over 2 GiB, the data follows the tables.
+        let (offset, len) = match buffer.place::<u8>(0)? {
+            place if place.is_empty() => (buffer.value(1, 0)?, buffer.value(2, 0)?),
+            place => (place.start, place.end - place.start),
+        };
+        let content = (len > 0).then(|| Content::File { backing: backing.clone(), offset, len });
+        let quantization = table.table(4)?;
+        let scales: Vec<f32> = if dtype.size() == 1 || content.is_some() && !dtype.is_float() { quantization.list(2)? } else { vec![] };
+        let (mut zeros, mut axis) = (quantization.list::<i64>(3)?, quantization.value(6, 0_u32)? as usize);
+        zeros.resize(scales.len(), zeros.first().copied().unwrap_or(0));
+        // Old converters give a bias the axis of its filters.
+        axis = axis.min(shape.len().saturating_sub(1));
+        let [least, most] = dtype.range().map(|bound| bound.whole());
+        if (scales.len() > 1 && (content.is_none() || shape.get(axis) != Some(&scales.len())))
+            || !scales.iter().all(|scale| scale.is_finite() && *scale >= 0.0)
+            || !zeros.iter().all(|&zero| (least..=most).contains(&zero.into()))
+        {
+            return Err("its quantization does not fit it".into());
+        }
+        Ok(Self {
+            name: table.text(3)?,
+            signature: table.list(7)?,
+            data: content.map(|content| Weight::new(dtype, shape.clone(), content)).transpose()?,
+            dtype,
+            shape,
+            scales: scales.into(),
+            zeros: zeros.into(),
+            axis,
+            held: [None, None],
+        })
+    }
+
+    pub fn dims(&self) -> Vec<Dim> {
+        let dim = |(axis, &len): (usize, &usize)| match self.signature.get(axis) {
+            Some(..0) if axis == 0 => Dim::Named("batch".into()),
+            Some(..0) => Dim::Named(format!("{}_{axis}", self.name)),
+            _ => Dim::Fixed(len),
+        };
+        self.shape.iter().enumerate().map(dim).collect()
+    }
+
+    /// If it is 8-bit, with one scale.
+    pub fn quantization(&self) -> Option<Quantization> {
+        let (&[scale], DType::Uint8 | DType::Int8) = (&self.scales[..], self.dtype) else { return None };
+        Some(Quantization { scale, zero_point: self.zeros[0] as i32 })
+    }
+
+    /// The form that it has at no cost.
+    pub fn form(&self) -> Form {
+        if self.held[Form::Planar as usize].is_some() { Form::Planar } else { Form::Native }
+    }
+}
+
+impl Translation {
+    /// Its elements as they are stored. In planar form, leading axes make it an image.
+    pub(super) fn stored(&mut self, x: &Tensor, form: Form) -> Read<String> {
+        let rank = x.shape.len();
+        match (&x.held, &x.data, form) {
+            ([Some(name), _], _, Form::Native) | ([_, Some(name)], _, Form::Planar) => Ok(name.clone()),
+            (_, _, Form::Planar) if rank > 4 => Err(format!("{:?} is not an image", x.name)),
+            (_, Some(weight), Form::Native) => Ok(self.out.weight(weight.clone())),
+            (_, Some(weight), Form::Planar) => {
+                let image = weight.clone().reshaped([&[1; 4][rank..], &x.shape].concat());
+                Ok(self.out.weight(image.transposed(&TO_PLANAR)))
+            }
+            ([Some(name), _], ..) if rank == 4 => Ok(self.out.transpose(name, &TO_PLANAR)),
+            ([Some(name), _], ..) => {
+                let image = self.out.with_lists("Unsqueeze", name, &[&[0, 1, 2, 3][..4 - rank]]);
+                Ok(self.out.transpose(&image, &TO_PLANAR))
+            }
+            ([_, Some(name)], ..) => Ok(self.out.transpose(name, &TO_NATIVE)),
+            _ => Err(format!("nothing computes {:?} in time", x.name)),
+        }
+    }
+
+    /// The numbers that it stands for.
+    pub(super) fn real(&mut self, x: &Tensor, form: Form) -> Read<String> {
+        let name = self.stored(x, form)?;
+        if x.scales.is_empty() {
+            return Ok(if x.dtype == DType::Float16 { self.out.cast(&name, DType::Float32) } else { name });
+        }
+        let axis = if form == Form::Planar && x.scales.len() > 1 { TO_NATIVE[x.axis + 4 - x.shape.len()] } else { x.axis };
+        let scales = self.list(DType::Float32, &x.scales);
+        let zeros = self.list(x.dtype, &x.zeros);
+        Ok(self.out.node_with("DequantizeLinear", &[&name, &scales, &zeros], &[("axis", Attribute::Int(axis as i64))]))
+    }
+
+    /// A list, or a scalar if there is one value.
+    pub(super) fn list<T: Copy + Into<cloister_graph::Scalar>>(&mut self, dtype: DType, values: &[T]) -> String {
+        let shape = if values.len() == 1 { &[][..] } else { &[values.len()] };
+        self.out.constant(dtype, shape, values.iter().copied())
+    }
+}

@@ -1,0 +1,129 @@
+//! Convolutions, dense layers and pooling.
+
+use cloister_graph::{Attribute, DType};
+
+use super::fixed_point::{bounds, factor};
+use super::flatbuffer::Read;
+use super::tensors::{Form, TO_PLANAR, Tensor};
+use super::{Call, Define, Translation};
+
+pub(super) const OPERATORS: &[(i32, &str, Define)] = &[
+    (1, "AVERAGE_POOL_2D", average_pool),
+    (3, "CONV_2D", |t, call| convolution(t, call, call.input(1)?, 3)),
+    (4, "DEPTHWISE_CONV_2D", depthwise),
+    (9, "FULLY_CONNECTED", dense),
+    (17, "MAX_POOL_2D", max_pool),
+];
+
+type Attributes = Vec<(&'static str, Attribute)>;
+
+/// A width in field `number` and a height in the next, as ONNX's height and width.
+fn pair(call: &Call, number: u16) -> Read<Attribute> {
+    let value = |number| call.options.value(number, 1_i32).map(i64::from);
+    Ok(Attribute::Ints(vec![value(number + 1)?, value(number)?]))
+}
+
+fn window(call: &Call) -> Read<Attributes> {
+    let padding = if call.options.flag(0)? { "VALID" } else { "SAME_UPPER" };
+    Ok(vec![("auto_pad", Attribute::Text(padding.into())), ("strides", pair(call, 1)?)])
+}
+
+/// Its filters are `[1, height, width, outputs]`, where a convolution's have the outputs first.
+fn depthwise(t: &mut Translation, call: &Call) -> Read<(String, Form)> {
+    let filters = call.input(1)?;
+    let (Some(weight), &[1, height, width, outputs]) = (&filters.data, &filters.shape[..]) else {
+        return Err("its filters are not a constant of four axes".into());
+    };
+    let shape = vec![outputs, height, width, 1];
+    let data = Some(weight.clone().transposed(&TO_PLANAR).reshaped(shape.clone()));
+    convolution(t, call, &Tensor { shape, data, axis: 0, ..filters.clone() }, 4)
+}
+
+/// `activation` is the field of its activation, which those of its dilation follow.
+fn convolution(t: &mut Translation, call: &Call, filters: &Tensor, activation: u16) -> Read<(String, Form)> {
+    let (&[_, _, _, channels], &[_, _, _, depth @ (1..)]) = (&call.input(0)?.shape[..], &filters.shape[..]) else {
+        return Err("its input or its filters do not have four axes".into());
+    };
+    let mut attributes = window(call)?;
+    attributes.extend([("dilations", pair(call, activation + 1)?), ("group", Attribute::Int((channels / depth) as i64))]);
+    let result = product(t, call, (filters, Form::Planar), bounds(call, activation)?, |t, is_exact, operands| {
+        t.out.node_with(if is_exact { "ConvInteger" } else { "Conv" }, operands, &attributes)
+    });
+    Ok((result?, Form::Planar))
+}
+
+fn dense(t: &mut Translation, call: &Call) -> Read<(String, Form)> {
+    let (filters, keeps_axes) = (call.input(1)?, call.options.flag(2)?);
+    let (&[_, depth], false) = (&filters.shape[..], call.options.flag(1)?) else {
+        return Err("its weights are not a plain matrix".into());
+    };
+    let result = product(t, call, (filters, Form::Native), bounds(call, 0)?, |t, is_exact, operands| {
+        let rows = if keeps_axes { operands[0].into() } else { t.out.with_lists("Reshape", operands[0], &[&[-1, depth as i64]]) };
+        let columns = t.out.transpose(operands[1], &[1, 0]);
+        t.out.node(if is_exact { "MatMulInteger" } else { "MatMul" }, &[&[&rows[..], &columns], &operands[2..]].concat())
+    });
+    Ok((result?, Form::Native))
+}
+
+/// `multiply` gets whether it is in integers, then the input, the filters, and if so their zeros.
+fn product(
+    t: &mut Translation,
+    call: &Call,
+    (filters, form): (&Tensor, Form),
+    bounds: Option<[f32; 2]>,
+    multiply: impl FnOnce(&mut Translation, bool, &[&str]) -> String,
+) -> Read<String> {
+    let (x, bias) = (call.input(0)?, call.optional(2));
+    let (Some(from), Some(to), false) = (x.quantization(), call.output.quantization(), filters.scales.is_empty()) else {
+        let operands = [t.real(x, form)?, t.real(filters, form)?];
+        let mut sums = multiply(t, false, &[&operands[0], &operands[1]]);
+        if let Some(bias) = bias {
+            let bias = t.real(bias, form)?;
+            sums = t.out.node("Add", &[&sums, &bias]);
+        }
+        return t.finish(sums, call.output, bounds);
+    };
+    let is_common = filters.zeros.iter().all(|&zero| zero == filters.zeros[0]);
+    let zeros = [t.list(x.dtype, &x.zeros), t.list(filters.dtype, if is_common { &filters.zeros[..1] } else { &filters.zeros })];
+    let operands = [t.stored(x, form)?, t.stored(filters, form)?];
+    let mut sums = multiply(t, true, &[&operands[0], &operands[1], &zeros[0], &zeros[1]]);
+    if let Some(bias) = bias {
+        let bias = t.stored(bias, form)?;
+        sums = t.out.node("Add", &[&sums, &bias]);
+    }
+    // The older kernels, for uint8, multiply the two scales in single precision.
+    let product = |scale: f32| match x.dtype {
+        DType::Uint8 => f64::from(from.scale * scale),
+        _ => f64::from(from.scale) * f64::from(scale),
+    };
+    let factors: Vec<_> = filters.scales.iter().map(|&scale| factor(product(scale) / f64::from(to.scale))).collect();
+    t.finish_sums(&sums, (&factors, if form == Form::Planar { 2 } else { 0 }), call.output, bounds)
+}
+
+fn pool(t: &mut Translation, call: &Call, operator: &str, x: &str) -> Read<String> {
+    let mut attributes = window(call)?;
+    attributes.push(("kernel_shape", pair(call, 3)?));
+    Ok(t.out.node_with(operator, &[x], &attributes))
+}
+
+fn max_pool(t: &mut Translation, call: &Call) -> Read<(String, Form)> {
+    let result = t.move_elements(call, (Form::Planar, bounds(call, 5)?), |t, x| pool(t, call, "MaxPool", x));
+    Ok((result?, Form::Planar))
+}
+
+fn average_pool(t: &mut Translation, call: &Call) -> Read<(String, Form)> {
+    let (x, bounds) = (call.input(0)?, bounds(call, 5)?);
+    let Some(quantization) = x.quantization() else {
+        let x = t.real(x, Form::Planar)?;
+        let mean = pool(t, call, "AveragePool", &x)?;
+        return Ok((t.finish(mean, call.output, bounds)?, Form::Planar));
+    };
+    // The stored integers are averaged. The nudge takes halves away from zero.
+    let levels = t.stored(x, Form::Planar)?;
+    let levels = t.out.cast(&levels, DType::Float32);
+    let mean = pool(t, call, "AveragePool", &levels)?;
+    let nudged = t.out.times(&mean, 1.0 + 4.0 * f32::EPSILON);
+    let rounded = t.out.node("Round", &[&nudged]);
+    let steps = t.out.with_floats("Sub", &rounded, &[quantization.zero_point as f32]);
+    Ok((t.finish_steps(steps, call.output, bounds)?, Form::Planar))
+}

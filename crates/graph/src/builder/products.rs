@@ -1,0 +1,144 @@
+//! Convolutions, matrix products and pooling.
+
+use super::{Builder, Built};
+use crate::error::{Problem, ensure};
+use crate::shape::broadcast;
+use crate::{Binary, Layout, Op, Slide, ValueId};
+
+/// A window, and the height and width of the result.
+pub(crate) type Geometry = ([Slide; 2], [usize; 2]);
+
+impl Builder {
+    /// See [`Op::Convolve`].
+    pub fn convolve(
+        &mut self,
+        x: ValueId,
+        (weights, axis): (ValueId, usize),
+        bias: Option<ValueId>,
+        geometry: Geometry,
+        groups: usize,
+    ) -> Built {
+        let dtype = self.same_type(x, weights)?;
+        let shape = self.convolved(x, (weights, axis), geometry, groups)?;
+        if let Some(bias) = bias {
+            self.same_type(x, bias)?;
+            ensure!(self.len(bias) == shape[1], "its bias does not have {} values", shape[1]);
+        }
+        let weights = match self.narrow_weights(weights, axis) {
+            Some(narrow) if narrow.scale.is_some() => {
+                let product = self.convolve_scaled(x, (narrow, axis), geometry, groups)?;
+                let Some(bias) = bias else { return self.cast(product, dtype) };
+                let (bias, product) = (self.reshape(bias, &[shape[1], 1, 1])?, self.cast(product, dtype)?);
+                return self.binary(Binary::Add, product, bias);
+            }
+            Some(narrow) => narrow.value,
+            None => weights,
+        };
+        let operands: Vec<ValueId> = [x, weights].into_iter().chain(bias).collect();
+        self.compute(Op::Convolve { window: geometry.0, groups, axis }, &operands, dtype, shape)
+    }
+
+    /// The shape of a convolution's result.
+    pub(super) fn convolved(
+        &self,
+        x: ValueId,
+        (weights, axis): (ValueId, usize),
+        (window, extents): Geometry,
+        groups: usize,
+    ) -> Result<Vec<usize>, Problem> {
+        let ([batch, channels, ..], filters) = (self.image(x)?, self.shape(weights));
+        let (outputs, each) = Layout::matrix(axis, &filters).ok_or("its weights are no matrix")?;
+        ensure!(
+            groups > 0 && channels.is_multiple_of(groups) && outputs.is_multiple_of(groups),
+            "{channels} inputs and {outputs} outputs do not divide into {groups} groups"
+        );
+        let expected = (window[0].size * window[1].size).checked_mul(channels / groups);
+        ensure!(
+            each > 0 && Some(each) == expected,
+            "weights of shape {filters:?} do not fit an input with {channels} channels"
+        );
+        ensure!(self.len(x) > 0 || batch == 0, "its input has no pixels");
+        Ok(vec![batch, outputs, extents[0], extents[1]])
+    }
+
+    pub fn pool(&mut self, x: ValueId, (window, extents): Geometry, average: Option<bool>) -> Built {
+        let [batch, channels, ..] = self.image(x)?;
+        let shape = vec![batch, channels, extents[0], extents[1]];
+        self.compute(Op::Pool { window, average }, &[x], self.dtype(x), shape)
+    }
+
+    /// See [`Op::Overlap`].
+    pub fn overlap(&mut self, x: ValueId, (window, [height, width]): Geometry) -> Built {
+        let ([batch, columns, h, w], taps) = (self.image(x)?, window[0].size * window[1].size);
+        ensure!(columns.is_multiple_of(taps), "{columns} channels are no multiple of {taps} taps");
+        let shape = vec![batch, columns / taps, height, width];
+        let tiles = |slide: Slide, from: usize, to: usize| {
+            slide == Slide { size: slide.stride, stride: slide.stride, ..Slide::POINT } && to == from * slide.size
+        };
+        if tiles(window[0], h, height) && tiles(window[1], w, width) {
+            let parts = self.reshape(x, &[batch * shape[1], window[0].size, window[1].size, h, w])?;
+            let interleaved = self.transpose(parts, &[0, 3, 1, 4, 2])?;
+            return self.reshape(interleaved, &shape);
+        }
+        self.compute(Op::Overlap { window }, &[x], self.dtype(x), shape)
+    }
+
+    /// The last axis of `x` times a matrix, whose outputs lie along `axis`.
+    pub fn linear(&mut self, x: ValueId, matrix: (ValueId, usize)) -> Built {
+        self.by_rows(x, matrix, |this, rows, point| this.convolve(rows, matrix, None, point, 1))
+    }
+
+    /// The same, where `multiply` convolves the rows as images of one pixel.
+    pub fn by_rows(
+        &mut self,
+        x: ValueId,
+        (matrix, axis): (ValueId, usize),
+        multiply: impl FnOnce(&mut Self, ValueId, Geometry) -> Built,
+    ) -> Built {
+        let mut shape = self.shape(x);
+        let depth = shape.pop().ok_or("it cannot multiply a scalar")?;
+        let weights = self.shape(matrix);
+        ensure!(
+            weights.len() == 2 && weights[1 - axis] == depth,
+            "shapes {:?} and {weights:?} cannot be multiplied",
+            self.shape(x)
+        );
+        let rows = self.reshape(x, &[shape.iter().product(), depth, 1, 1])?;
+        let product = multiply(self, rows, ([Slide::POINT; 2], [1, 1]))?;
+        shape.push(weights[axis]);
+        self.reshape(product, &shape)
+    }
+
+    /// NumPy's `matmul`.
+    pub fn matmul(&mut self, a: ValueId, b: ValueId) -> Built {
+        let dtype = self.same_type(a, b)?;
+        let (left, right) = (self.shape(a), self.shape(b));
+        let mismatch = || format!("shapes {left:?} and {right:?} cannot be multiplied");
+        let (left_batch, m, k) = match left[..] {
+            [] => return Err(mismatch()),
+            [k] => (&[][..], None, k),
+            [ref batch @ .., m, k] => (batch, Some(m), k),
+        };
+        let (right_batch, n) = match right[..] {
+            [depth, _] if depth == k && k > 0 => return self.linear(a, (b, 1)),
+            [depth] if depth == k => (&[][..], None),
+            [ref batch @ .., depth, n] if depth == k => (batch, Some(n)),
+            _ => return Err(mismatch()),
+        };
+        let batch = broadcast(left_batch, right_batch)?;
+        let count = crate::checked_len(&batch)?;
+        let (rows, columns) = (m.unwrap_or(1), n.unwrap_or(1));
+        let mut stack = |x, own: &[usize], matrix: [usize; 2]| {
+            let x = self.reshape(x, &[own, &matrix].concat())?;
+            let x = self.expand(x, &[&batch[..], &matrix].concat())?;
+            self.reshape(x, &[count, matrix[0], matrix[1]])
+        };
+        let operands = [stack(a, left_batch, [rows, k])?, stack(b, right_batch, [k, columns])?];
+        let product = self.compute(Op::MatMul, &operands, dtype, vec![count, rows, columns])?;
+        self.reshape(product, &batch.into_iter().chain(m).chain(n).collect::<Vec<_>>())
+    }
+
+    fn image(&self, x: ValueId) -> Result<[usize; 4], Problem> {
+        self.shape(x).try_into().map_err(|shape| format!("shape {shape:?} is not that of an image"))
+    }
+}

@@ -1,0 +1,82 @@
+//! Primitives that take or give positions.
+
+use std::cmp::Ordering;
+
+use super::Output;
+use crate::shape::around;
+use crate::{Binary, Fault, View};
+
+pub(super) fn gather(x: View, indices: View, out: &mut Output) -> Result<(), Fault> {
+    let [outer, extent, inner] = around(x.shape, 1);
+    let count = indices.len();
+    // A few slabs at a time stay in the cache, and share the work of reading an index.
+    for first in (0..outer).step_by(8) {
+        for (position, index) in indices.values().enumerate() {
+            let row = index.index(extent)?;
+            for slab in first..outer.min(first + 8) {
+                out.copy((slab * count + position) * inner, x, (slab * extent + row) * inner, inner);
+            }
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn scatter(
+    function: Option<Binary>,
+    [x, indices, updates]: [View; 3],
+    out: &mut Output,
+) -> Result<(), Fault> {
+    let (extent, inner) = (x.shape[0], x.shape[1]);
+    out.copy(0, x, 0, x.len());
+    for (position, index) in indices.values().enumerate() {
+        let (to, from) = (index.index(extent)? * inner, position * inner);
+        let Some(function) = function else {
+            out.copy(to, updates, from, inner);
+            continue;
+        };
+        for step in 0..inner {
+            out.set(to + step, function.apply(out.get(to + step), updates.get(from + step))?);
+        }
+    }
+    Ok(())
+}
+
+/// A heap in the output holds the best positions so far, with the worst of them on top.
+pub(super) fn rank(descending: bool, x: View, out: &mut Output) {
+    let ([outer, extent, inner], count) = (around(x.shape, 1), out.shape[1]);
+    let places: &mut [[u8; 8]] = out.bytes.as_chunks_mut().0;
+    for (slab, lane) in (0..outer * inner).map(|line| (line / inner, line % inner)) {
+        let value = |position: usize| x.get((slab * extent + position) * inner + lane);
+        let follows = |a: [u8; 8], b: [u8; 8]| {
+            let [a, b] = [a, b].map(|position| u64::from_le_bytes(position) as usize);
+            let nan_last = || value(a).real().is_nan().cmp(&value(b).real().is_nan());
+            let order = value(a).compare(value(b)).unwrap_or_else(nan_last);
+            if descending { order.reverse() } else { order }.then(a.cmp(&b)) == Ordering::Greater
+        };
+        let heap = &mut places[slab * count * inner + lane..];
+        let sink = |heap: &mut [[u8; 8]], mut at: usize, len: usize| loop {
+            let children = 2 * at + 1..len.min(2 * at + 3);
+            let worst = children
+                .fold(at, |a, b| if follows(heap[b * inner], heap[a * inner]) { b } else { a });
+            if worst == at {
+                break;
+            }
+            heap.swap(at * inner, worst * inner);
+            at = worst;
+        };
+        for position in (0..count).rev() {
+            heap[position * inner] = (position as u64).to_le_bytes();
+            sink(heap, position, count);
+        }
+        for position in (count..extent).map(|position| (position as u64).to_le_bytes()) {
+            if follows(heap[0], position) {
+                heap[0] = position;
+                sink(heap, 0, count);
+            }
+        }
+        for len in (1..count).rev() {
+            heap.swap(0, len * inner);
+            sink(heap, 0, len);
+        }
+    }
+}

@@ -1,0 +1,206 @@
+"""Darknet's networks against a NumPy reference, and a trained detector against OpenCV."""
+
+import struct
+from dataclasses import asdict
+from pathlib import Path
+
+import cv2
+import darknet
+import numpy as np
+import pytest
+from models import assert_close, judge, photo
+from PIL import Image
+from product import cli, refused, shared
+
+import cloister
+
+CFGS = ["alexnet", "darknet53", "densenet201", "resnet101", "resnet152", "resnext152-32x4d", "vgg-16", "yolo-fastest-1.1", "yolov3-tiny", "yolov3"]
+
+# Each shortcut joins unequal shapes: smaller and deeper, larger and shallower, and odd sizes.
+SMALL = """[net]
+width=22
+height=18
+channels=3
+[crop]
+crop_width=21
+crop_height=17
+[convolutional]
+batch_normalize=1
+filters=8
+size=3
+pad=1
+activation=mish
+[convolutional]
+filters=20
+groups=2
+size=3
+stride=2
+activation=swish
+[shortcut]
+from=-2
+beta=0.5
+activation=leaky
+[route]
+layers=-1,-2
+groups=2
+group_id=1
+[maxpool]
+size=2
+stride=1
+[upsample]
+scale=0.5
+[convolutional]
+filters=6
+activation=relu
+[shortcut]
+from=3
+alpha=0.25
+[connected]
+batch_normalize=1
+output=12
+activation=logistic
+[softmax]
+groups=2
+temperature=0.5
+"""
+
+
+def trained(text, header=darknet.HEADER, **options):
+    """Writes net.weights. Returns an input and the outputs for it."""
+    with open("net.weights", "wb") as file:
+        file.write(header)
+        network = darknet.Network(text, file, **options)
+    return {"input": network.input[None]}, network.outputs
+
+
+@pytest.fixture
+def detector():
+    cfg, names = shared("darknet/yolo-fastest-1.1.cfg"), shared("darknet/coco.names")
+    cli("seal", cfg, "--weights", cfg.with_suffix(".weights"), "--labels", names, "-o", "yolo.sealed")
+    return cloister.Model("yolo.sealed", memory="16MiB")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CFGS)
+def test_each_network(name):
+    cfg = shared(f"darknet/{name}.cfg")
+    inputs, expected = trained(cfg.read_text())
+    sealed = cloister.seal(cfg, "net.sealed", weights="net.weights")
+    least = cli("plan", cfg)["minimum_bytes"]
+    assert_close(cloister.Model(sealed, memory=least).run(inputs), expected)
+    for large in ("net.weights", sealed):
+        Path(large).unlink()
+
+
+@pytest.mark.parametrize(
+    ("header", "transposed"),
+    [(darknet.HEADER, False), (struct.pack("<4i", 0, 1, 0, 7), False), (struct.pack("<4i", 1001, 0, 0, 7), True)],
+    ids=["current", "old", "transposed"],
+)
+def test_each_header_with_every_kind_of_layer(header, transposed):
+    Path("net.cfg").write_text(SMALL)
+    inputs, expected = trained(SMALL, header, transposed=transposed)
+    assert_close(cloister.Model(cloister.seal("net.cfg")).run(inputs), expected)
+    cli("unseal", "net.sealed", "-o", "net.onnx")
+    assert_close(judge("net.onnx", inputs), expected)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_cfg_as_editors_save_it(encoding):
+    text = "# A network\n\n" + SMALL.replace("=", " = ").replace("\n", "  # so\r\n; and\r\n\t")
+    Path("net.cfg").write_bytes(text.encode(encoding))
+    inputs, expected = trained(SMALL)
+    assert_close(cloister.Model(cloister.seal("net.cfg")).run(inputs), expected)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "causes"),
+    [
+        ("[maxpool]", "[reorg]\n[region]", ["line 28: [reorg]", "line 29: [region]"]),
+        ("output=12", "output=14", ["net.weights", "but the cfg needs"]),
+        ("output=12", "output=10", ["net.weights", "but the cfg needs"]),
+        ("from=3", "from=30", ["[shortcut]", "30 names no earlier layer"]),
+        ("filters=6", "filters=six", ["[convolutional]", '"six" is not a number']),
+        ("filters=6", "filters=6\nxnor=1", ["xnor is not supported"]),
+        ("beta=0.5", "beta=0,5", ["beta takes one number"]),
+        ("=relu", "=stair", ['activation "stair"']),
+    ],
+)
+def test_a_cfg_that_cannot_be_run_as_darknet_would(old, new, causes):
+    trained(SMALL)
+    Path("net.cfg").write_text(SMALL.replace(old, new))
+    refused(2, causes, "seal", "net.cfg")
+
+
+def test_a_cfg_and_its_weights_need_each_other():
+    Path("other.cfg").write_text(SMALL)
+    trained(SMALL)
+    refused(2, "--weights", "seal", "other.cfg")
+    refused(2, "seal the .cfg", "seal", "net.weights")
+    refused(2, "overwritten", "seal", "other.cfg", "--weights", "net.weights", "-o", "net.weights")
+
+
+def opencv(image):
+    """Its input, its outputs, and its boxes as a class, a probability and four edges."""
+    cfg = shared("darknet/yolo-fastest-1.1.cfg")
+    net = cv2.dnn.readNetFromDarknet(str(cfg), str(cfg.with_suffix(".weights")))
+    blob = cv2.dnn.blobFromImage(image, 1 / 255, (320, 320), swapRB=True)
+    net.setInput(blob)
+    outputs = net.forward(net.getUnconnectedOutLayersNames())
+    rows = np.concatenate(outputs)
+    found, classes = np.nonzero(rows[:, 5:] > 0.25)
+    scores, size = rows[found, 5 + classes], np.tile(image.shape[1::-1], 2)
+    boxes = np.hstack([rows[found, :2] - rows[found, 2:4] / 2, rows[found, 2:4]]) * size
+    kept = cv2.dnn.NMSBoxesBatched(boxes, scores, classes, 0.25, 0.45)
+    edges = np.clip(np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]]), 0, size)
+    return blob, outputs, [(classes[k], scores[k], edges[k]) for k in kept]
+
+
+@pytest.mark.parametrize(("name", "label"), [("chelsea", "cat"), ("astronaut", "person"), ("coffee", "cup"), ("motorcycle_left", "motorbike")])
+def test_boxes_are_those_of_opencv(detector, name, label):
+    blob, outputs, expected = opencv(cv2.imread(str(photo(name))))
+    for ours, theirs in zip(detector.run({"input": blob}).values(), outputs, strict=True):
+        # OpenCV sets small class scores to zero, and has another epsilon in batch normalisation.
+        assert np.abs(ours[0, :, :5] - theirs[:, :5]).max() < 2e-3
+    found = detector.detect(photo(name))
+    assert label in [box.label for box in found]
+    assert [box.index for box in found] == [index for index, _, _ in expected]
+    for box, (_, probability, edges) in zip(found, expected, strict=True):
+        assert box.probability == pytest.approx(probability, abs=0.02)
+        assert [box.left, box.top, box.right, box.bottom] == pytest.approx(edges, abs=2)
+
+
+def test_run_infer_and_python_give_the_same_boxes_and_draw_them(detector, site):
+    image = photo("astronaut")
+    expected = detector.detect(image)
+    site.deploy("yolo.sealed")
+    url = site.serve("--memory", "16MiB")
+    assert cloister.connect(url).detect("yolo", image) == expected
+    for command in ("run", "yolo.sealed"), ("infer", url):
+        drawn = f"{command[0]}.png"
+        assert cli(*command, "--input", image, "--draw", drawn)["boxes"] == [list(map(asdict, expected))]
+        changed = (np.asarray(Image.open(drawn)) != np.asarray(Image.open(image))).any(2)
+        box = expected[0]
+        assert changed[int(box.top) : int(box.bottom), int(box.left)].all() and changed.mean() < 0.1
+    assert len(detector.detect(image, threshold=0.001)) > len(expected)
+    assert detector.detect(image, threshold=1) == []
+
+
+def test_a_letterbox_puts_boxes_in_the_same_place(detector):
+    cfg = shared("darknet/yolo-fastest-1.1.cfg")
+    Path("boxed.cfg").write_text(cfg.read_text().replace("[net]", "[net]\nletter_box=1"))
+    boxed = cloister.Model(cloister.seal("boxed.cfg", weights=cfg.with_suffix(".weights")))
+    square = Image.new("RGB", (600, 600), "grey")
+    square.paste(Image.open(photo("coffee")), (0, 100))
+    square.save("square.png")
+    found, box = boxed.detect(photo("coffee"))[0], detector.detect("square.png")[0]
+    expected = [box.left, box.top - 100, box.right, box.bottom - 100]
+    assert [found.left, found.top, found.right, found.bottom] == pytest.approx(expected, abs=6)
+
+
+def test_drawing_needs_a_detector_a_photo_and_a_format(detector, small):
+    np.save("blank.npy", np.zeros((1, 3, 320, 320), np.float32))
+    refused(2, "gives no boxes", "run", "m.sealed", "--input", "x.npy", "--draw", "out.png")
+    refused(2, "needs a photo", "run", "yolo.sealed", "--input", "blank.npy", "--draw", "out.png")
+    refused(2, ".png", "run", "yolo.sealed", "--input", photo("coffee"), "--draw", "out.gif")
+    refused(2, "from 0 to 1", "run", "yolo.sealed", "--input", "blank.npy", "--threshold", "25")

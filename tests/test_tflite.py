@@ -1,0 +1,99 @@
+"""TFLite files against LiteRT, and tf2onnx's files against ONNX Runtime."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
+from models import assert_close, judge, photo
+from PIL import Image
+from product import ROOT, cli, refused, shared
+
+import cloister
+
+FLOAT = "tflite/mobilenet_v1_0.25_224_1_default_1.tflite"
+QUANTIZED = "tflite/mobilenet_v1_0.25_128_quant.tflite"
+
+
+def litert(path, x):
+    """With its reference kernels."""
+    reference = OpResolverType.BUILTIN_REF
+    interpreter = Interpreter(str(path), experimental_op_resolver_type=reference)
+    [port] = interpreter.get_input_details()
+    interpreter.resize_tensor_input(port["index"], x.shape)
+    interpreter.allocate_tensors()
+    interpreter.set_tensor(port["index"], x)
+    interpreter.invoke()
+    outputs = interpreter.get_output_details()
+    return {port["name"]: x}, {o["name"]: interpreter.get_tensor(o["index"]) for o in outputs}
+
+
+def run(path, inputs):
+    """In the least budget and in an ample one, which must agree."""
+    batch = len(next(iter(inputs.values())))
+    sealed = cloister.seal(path, "m.sealed", dims={"batch": batch} if batch > 1 else None)
+    least = cloister.Model(sealed, memory=cli("plan", sealed)["minimum_bytes"]).run(inputs)
+    assert_close(least, cloister.Model(sealed).run(inputs), tolerance=0)
+    return least
+
+
+def pixels(name, side):
+    return np.asarray(Image.open(photo(name)).convert("RGB").resize((side, side)))[None]
+
+
+@pytest.mark.parametrize("name", ["chelsea", "astronaut", "coffee"])
+def test_the_float_mobilenet(name):
+    inputs, expected = litert(shared(FLOAT), np.float32(pixels(name, 224) / 127.5 - 1))
+    assert_close(run(shared(FLOAT), inputs), expected)
+
+
+@pytest.mark.parametrize("name", ["chelsea", "astronaut", "coffee"])
+def test_the_quantized_mobilenet_is_within_one_step(name):
+    inputs, expected = litert(shared(QUANTIZED), pixels(name, 128))
+    [(output, found)] = run(shared(QUANTIZED), inputs).items()
+    assert found.dtype == np.uint8
+    assert np.abs(found.astype(int) - expected[output]).max() <= 1
+
+
+@pytest.mark.parametrize("model", [FLOAT, QUANTIZED])
+def test_a_photo_gets_its_label(model):
+    labels = shared("tflite/imagenet_labels.txt")
+    best = cli("dev", shared(model), "--labels", labels, "--input", photo("coffee"))["top"][0][0]
+    assert best["label"] in ("espresso", "cup") and 0.2 < best["probability"] <= 1
+
+
+def test_unsealed_it_is_the_same_in_onnx_runtime_and_when_sealed_again():
+    inputs, _ = litert(shared(QUANTIZED), pixels("chelsea", 128))
+    found = run(shared(QUANTIZED), inputs)
+    cli("unseal", "m.sealed", "-o", "m.onnx")
+    assert_close(judge("m.onnx", inputs), found, tolerance=0)
+    assert_close(run("m.onnx", inputs), found, tolerance=0)
+    [output] = cloister.Model("m.sealed").metadata.outputs
+    assert (output.scale, output.zero_point) == (1 / 256, 0)
+
+
+def test_a_file_that_is_cut_short():
+    Path("m.tflite").write_bytes(shared(FLOAT).read_bytes()[:900_000])
+    refused(2, "m.tflite", "seal", "m.tflite")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["mobilenet_v1", "mobilenet_v2", "mobilenet_v3", "efficientnet_lite0", "segmenter"])
+def test_keras_networks(name):
+    maker = [sys.executable, ROOT / "tests" / "makers" / "keras_models.py", name, "."]
+    subprocess.run(maker, check=True)
+    levels = np.concatenate([pixels("chelsea", 96), pixels("coffee", 96)])
+    x = np.float32(levels / 127.5 - 1)
+    assert_close(cloister.Model(cloister.seal("model.onnx")).run({"x": x}), judge("model.onnx", {"x": x}))
+    for kind in ("float32", "float16"):
+        inputs, expected = litert(f"{kind}.tflite", x)
+        assert_close(run(f"{kind}.tflite", inputs), expected)
+    # LiteRT also rounds this one's activations, which Cloister leaves as they are.
+    inputs, expected = litert("weights.tflite", x)
+    assert_close(run("weights.tflite", inputs), expected, tolerance=0.1)
+    # Only these two have an operator that is rounded otherwise than in the reference kernels.
+    inputs, expected = litert("int8.tflite", levels)
+    tolerance = 0.1 if name in ("mobilenet_v3", "segmenter") else 0
+    assert_close(run("int8.tflite", inputs), expected, tolerance)

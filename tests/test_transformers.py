@@ -1,0 +1,126 @@
+"""Trained transformers in 32 MiB, against ONNX Runtime."""
+
+import subprocess
+import sys
+
+import hub
+import numpy as np
+import onnx
+import pytest
+from huggingface_hub import hf_hub_download
+from models import assert_close, cosine, judge, noise, photo
+from product import CACHE, ROOT, cli, running, unavailable
+from tokenizers import Tokenizer
+
+import cloister
+
+TEXT = (ROOT / "LICENSE").read_text()
+
+
+def fetch(name):
+    try:
+        return hub.fetch(CACHE / "models", name)
+    except OSError as error:
+        return unavailable(f"the model hub cannot be reached: {error}")
+
+
+def tokens(repository, model, batch, length):
+    """Real text for each of the model's inputs. Items after the first end in padding."""
+    tokenizer = Tokenizer.from_file(hf_hub_download(repository, "tokenizer.json"))
+    tokenizer.enable_truncation(4096)
+    ids = np.reshape(tokenizer.encode(" ".join(TEXT.split())).ids[: batch * length], (batch, -1))
+    mask = np.ones_like(ids)
+    mask[1:, length // 2 :] = 0
+    positions = np.tile(np.arange(length), (batch, 1))
+    inputs = {"input_ids": ids, "attention_mask": mask, "token_type_ids": 0 * ids, "position_ids": positions}
+    return {info.name: inputs[info.name] for info in model.metadata.inputs}
+
+
+def sealed(path, **options):
+    return cloister.Model(cloister.seal(path, "m.sealed", **options), memory="32MiB")
+
+
+@pytest.mark.parametrize("name", ["minilm", "minilm-int8"])
+def test_minilm_at_any_length(name):
+    model = sealed(fetch(name))
+    for batch, length in (1, 128), (3, 17), (1, 1), (1, 512), (1, 128):
+        inputs = tokens(hub.MINILM, model, batch, length)
+        found, expected = model.run(inputs), judge(fetch(name), inputs)
+        if name == "minilm":
+            assert_close(found, expected)
+        else:
+            assert cosine(found["last_hidden_state"], expected["last_hidden_state"]) >= 0.999
+
+
+def test_a_bound_or_else_the_budget_limits_a_request():
+    model = sealed(fetch("minilm"), dims={"sequence_length": 64})
+    with pytest.raises(cloister.InputError, match="at most 64"):
+        model.run(tokens(hub.MINILM, model, 1, 65))
+    with pytest.raises(cloister.BudgetError, match="needs at least"):
+        model.run({info.name: np.ones((200, 64), int) for info in model.metadata.inputs})
+    assert model.run(tokens(hub.MINILM, model, 9, 64))["last_hidden_state"].shape == (9, 64, 384)
+
+
+def test_the_example_of_private_embeddings():
+    cli("seal", fetch("minilm"), "-o", "minilm.sealed")
+    texts = ["The invoice is overdue.", "The patient has a high fever.", "It may rain."]
+    with running("dev", "minilm.sealed", "--memory", "16MiB") as dev:
+        example = [sys.executable, ROOT / "examples" / "embeddings.py", dev["url"], dev["trust"]]
+        ranking = subprocess.check_output([*example, "Who is ill?", *texts], text=True)
+    assert ranking.splitlines()[0].endswith(texts[1])
+
+
+@pytest.mark.slow
+def test_vit_base_names_the_cat():
+    path = fetch("vit-base")
+    model = sealed(path, labels=path.with_name("config.json"), preprocess=path.with_name("preprocessor_config.json"))
+    inputs = {"pixel_values": noise(1, 3, 224, 224)}
+    assert_close(model.run(inputs), judge(path, inputs))
+    answer = cli("run", "m.sealed", "--input", photo("chelsea"), "--memory", "32MiB")
+    assert "cat" in answer["top"][0][0]["label"]
+
+
+@pytest.mark.slow
+def test_distilgpt2():
+    model = sealed(fetch("distilgpt2"))
+    for batch, length in (1, 128), (2, 9):
+        inputs = tokens("distilbert/distilgpt2", model, batch, length)
+        assert_close(model.run(inputs), judge(fetch("distilgpt2"), inputs))
+
+
+@pytest.mark.slow
+def test_detr_at_two_image_sizes():
+    model = sealed(fetch("detr"))
+    for height, width in (224, 224), (161, 250):
+        inputs = {"pixel_values": noise(1, 3, height, width), "pixel_mask": np.ones((1, 64, 64), int)}
+        inputs = {info.name: inputs[info.name] for info in model.metadata.inputs}
+        assert_close(model.run(inputs), judge(fetch("detr"), inputs))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("opset", [18, 23])
+@pytest.mark.parametrize(
+    ("repository", "kind"),
+    [("sentence-transformers/all-MiniLM-L6-v2", "AutoModel"), ("distilbert/distilgpt2", "AutoModelForCausalLM")],
+)
+def test_the_dynamo_exporter(repository, kind, opset):
+    import torch
+    import transformers
+
+    class Forward(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.network = getattr(transformers, kind).from_pretrained(repository, use_cache=False)
+
+        def forward(self, input_ids, attention_mask):
+            return self.network(input_ids, attention_mask=attention_mask)[0]
+
+    example = (torch.ones(2, 8, dtype=torch.long), torch.ones(2, 8, dtype=torch.long))
+    shapes = [{0: "batch", 1: "length"}] * 2
+    torch.onnx.export(Forward().eval(), example, "m.onnx", dynamic_shapes=shapes, opset_version=opset)
+    assert onnx.load("m.onnx", load_external_data=False).opset_import[0].version == opset
+    model = sealed("m.onnx")
+    for batch, length in (1, 128), (2, 9):
+        inputs = tokens(repository, model, batch, length)
+        assert_close(model.run(inputs), judge("m.onnx", inputs))

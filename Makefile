@@ -45,8 +45,8 @@ lint: needs-test
 	$(VENV)/ruff check
 	$(VENV)/mypy
 
-bench: binary package
-	$(VENV)/python bench/resnet50.py $(BENCH)
+bench: binary package needs-slow
+	PYTHONPATH=examples $(VENV)/python bench/run.py $(BENCH)
 
 binary:
 	cargo build --locked --release -p cloister-cli

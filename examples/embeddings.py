@@ -19,7 +19,11 @@ TOKENS = 128
 def embed(service: cloister.Service, tokenizer: Tokenizer, text: str) -> NDArray[np.float32]:
     tokens = tokenizer.encode(text)
     mask = np.array([tokens.attention_mask])
-    inputs = {"input_ids": [tokens.ids], "attention_mask": mask, "token_type_ids": [tokens.type_ids]}
+    inputs = {
+        "input_ids": [tokens.ids],
+        "attention_mask": mask,
+        "token_type_ids": [tokens.type_ids],
+    }
     states = service.infer("minilm", inputs)["last_hidden_state"]
     mean: NDArray[np.float32] = states[mask == 1].mean(axis=0)
     return mean / np.linalg.norm(mean)

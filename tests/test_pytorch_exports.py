@@ -83,7 +83,9 @@ def test_trained_timm(name, dynamo):
 
 
 @pytest.mark.parametrize("dynamo", [False, True], ids=["torchscript", "dynamo"])
-@pytest.mark.parametrize("name", ["deeplabv3", "lraspp", "unet", "ssdlite", "retinanet", "vit", "swin", "audio"])
+@pytest.mark.parametrize(
+    "name", ["deeplabv3", "lraspp", "unet", "ssdlite", "retinanet", "vit", "swin", "audio"]
+)
 def test_other_tasks_at_changing_sizes(name, dynamo):
     from makers import torch_models
 

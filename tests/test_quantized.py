@@ -16,7 +16,15 @@ SHAPE = (2, 3, 12, 12)
 
 
 def network():
-    shapes = {"w1": (33, 3, 3, 3), "b1": (33,), "w2": (33, 1, 5, 5), "w3": (33, 11, 1, 1), "w4": (2376, 400), "w5": (10, 400), "b5": (10,)}
+    shapes = {
+        "w1": (33, 3, 3, 3),
+        "b1": (33,),
+        "w2": (33, 1, 5, 5),
+        "w3": (33, 11, 1, 1),
+        "w4": (2376, 400),
+        "w5": (10, 400),
+        "b5": (10,),
+    }
     weights = {name: noise(*shape, seed=len(shape)) / 5 for name, shape in shapes.items()}
     nodes = [
         node("Conv", ["x", "w1", "b1"], ["a"], pads=[1] * 4),
@@ -66,7 +74,9 @@ def test_static_forms(form, types, per_channel):
     # Seven-bit weights keep ONNX Runtime's own AVX2 kernels from saturating.
     options = {"per_channel": per_channel, "reduce_range": True, "quant_format": form}
     samples = Samples("x", [noise(*SHAPE, seed=seed) for seed in range(4)])
-    quantization.quantize_static(network(), "m.onnx", samples, activation_type=activations, weight_type=weights, **options)
+    quantization.quantize_static(
+        network(), "m.onnx", samples, activation_type=activations, weight_type=weights, **options
+    )
     inputs = {"x": noise(*SHAPE)}
     found = streamed("m.onnx", inputs, 400_000)
     assert_close(found, judge("m.onnx", inputs), tolerance=1.5 / 127)
@@ -76,14 +86,24 @@ def test_static_forms(form, types, per_channel):
 
 @pytest.mark.parametrize("per_channel", [False, True], ids=["per-tensor", "per-channel"])
 def test_the_dynamic_form(per_channel):
-    quantization.quantize_dynamic(network(), "m.onnx", per_channel=per_channel, weight_type=QuantType.QUInt8)
+    quantization.quantize_dynamic(
+        network(), "m.onnx", per_channel=per_channel, weight_type=QuantType.QUInt8
+    )
     inputs = {"x": noise(*SHAPE)}
     assert_close(streamed("m.onnx", inputs, 400_000), judge("m.onnx", inputs), tolerance=1e-3)
 
 
 def test_trained_resnet_18(trained):
     x = noise(1, 3, 224, 224)
-    quantization.quantize_static(trained("resnet18"), "m.onnx", Samples("input", [x]), quant_format=QuantFormat.QOperator, activation_type=QuantType.QUInt8, per_channel=True, reduce_range=True)
+    quantization.quantize_static(
+        trained("resnet18"),
+        "m.onnx",
+        Samples("input", [x]),
+        quant_format=QuantFormat.QOperator,
+        activation_type=QuantType.QUInt8,
+        per_channel=True,
+        reduce_range=True,
+    )
     found = streamed("m.onnx", {"input": x}, 8 << 20)
     assert cosine(found["logits"], judge("m.onnx", {"input": x})["logits"]) > 0.999
 
@@ -93,7 +113,12 @@ def test_integer_products_are_exact_at_their_extremes(stack):
     a = np.random.default_rng(0).choice(np.uint8([0, 255, 255, 254]), (*stack, 5, 3001))
     b = np.random.default_rng(1).choice(np.int8([-128, -128, -127, 127]), (*stack, 3001, 20))
     weights = {"b": b, "az": np.uint8(1), "bz": np.int8(127)}
-    save("m.onnx", [node("MatMulInteger", ["a", "b", "az", "bz"], ["y"])], {"a": (np.uint8, a.shape)}, weights)
+    save(
+        "m.onnx",
+        [node("MatMulInteger", ["a", "b", "az", "bz"], ["y"])],
+        {"a": (np.uint8, a.shape)},
+        weights,
+    )
     expected = (a.astype(np.int32) - 1) @ (b.astype(np.int32) - 127)
     assert_close(streamed("m.onnx", {"a": a}, 2 << 20), {"y": expected}, tolerance=0)
 

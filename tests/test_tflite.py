@@ -80,13 +80,17 @@ def test_a_file_that_is_cut_short():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["mobilenet_v1", "mobilenet_v2", "mobilenet_v3", "efficientnet_lite0", "segmenter"])
+@pytest.mark.parametrize(
+    "name", ["mobilenet_v1", "mobilenet_v2", "mobilenet_v3", "efficientnet_lite0", "segmenter"]
+)
 def test_keras_networks(name):
     maker = [sys.executable, ROOT / "tests" / "makers" / "keras_models.py", name, "."]
     subprocess.run(maker, check=True)
     levels = np.concatenate([pixels("chelsea", 96), pixels("coffee", 96)])
     x = np.float32(levels / 127.5 - 1)
-    assert_close(cloister.Model(cloister.seal("model.onnx")).run({"x": x}), judge("model.onnx", {"x": x}))
+    assert_close(
+        cloister.Model(cloister.seal("model.onnx")).run({"x": x}), judge("model.onnx", {"x": x})
+    )
     for kind in ("float32", "float16"):
         inputs, expected = litert(f"{kind}.tflite", x)
         assert_close(run(f"{kind}.tflite", inputs), expected)

@@ -63,7 +63,9 @@ class Model:
         """
         return unpack(self._native.run(pack(inputs), None))
 
-    def detect(self, image: Input, threshold: float = THRESHOLD, overlap: float = OVERLAP) -> list[Box]:
+    def detect(
+        self, image: Input, threshold: float = THRESHOLD, overlap: float = OVERLAP
+    ) -> list[Box]:
         """Returns the boxes that a YOLO model finds in one photo or array, best first.
 
         `threshold` is the least probability of a box, and `overlap` the most intersection over

@@ -59,7 +59,9 @@ class Service:
         """
         return unpack(self._open().infer(model, pack(inputs), None))
 
-    def detect(self, model: str, image: Input, threshold: float = THRESHOLD, overlap: float = OVERLAP) -> list[Box]:
+    def detect(
+        self, model: str, image: Input, threshold: float = THRESHOLD, overlap: float = OVERLAP
+    ) -> list[Box]:
         """Returns the boxes that a YOLO model finds in one photo or array, as `Model.detect`."""
         inputs = {info.name: image for info in self.metadata(model).inputs[:1]}
         return parse_boxes(self._open().infer(model, pack(inputs), thresholds(threshold, overlap)))

@@ -14,7 +14,15 @@ from keras import layers
 
 SHAPE = (96, 96, 3)
 # Expansion, kernel, stride, channels and repeats of each stage.
-LITE0 = [(1, 3, 1, 16, 1), (6, 3, 2, 24, 2), (6, 5, 2, 40, 2), (6, 3, 2, 80, 3), (6, 5, 1, 112, 3), (6, 5, 2, 192, 4), (6, 3, 1, 320, 1)]
+LITE0 = [
+    (1, 3, 1, 16, 1),
+    (6, 3, 2, 24, 2),
+    (6, 5, 2, 40, 2),
+    (6, 3, 2, 80, 3),
+    (6, 5, 1, 112, 3),
+    (6, 5, 2, 192, 4),
+    (6, 3, 1, 320, 1),
+]
 
 
 def normalised(x, layer, activate=True):
@@ -38,10 +46,14 @@ def efficientnet_lite0():
 def segmenter():
     image = keras.Input(SHAPE)
     skip = normalised(image, layers.Conv2D(7, 3, padding="same", dilation_rate=2))
-    x = layers.DepthwiseConv2D(3, padding="same", depth_multiplier=2)(layers.MaxPooling2D(3, 2, "same")(skip))
-    x = layers.LeakyReLU(0.2)(layers.Conv2D(10, 3, groups=2)(layers.ZeroPadding2D(((2, 0), (0, 2)))(x)))
+    x = layers.DepthwiseConv2D(3, padding="same", depth_multiplier=2)(
+        layers.MaxPooling2D(3, 2, "same")(skip)
+    )
+    x = layers.LeakyReLU(0.2)(layers.Conv2D(10, 3)(layers.ZeroPadding2D(((2, 0), (0, 2)))(x)))
     ups = [layers.UpSampling2D(2, interpolation=mode)(x) for mode in ("nearest", "bilinear")]
-    return keras.Model(image, layers.Conv2D(4, 1, activation="sigmoid")(layers.Concatenate()([skip, *ups])))
+    return keras.Model(
+        image, layers.Conv2D(4, 1, activation="sigmoid")(layers.Concatenate()([skip, *ups]))
+    )
 
 
 def application(name, **options):

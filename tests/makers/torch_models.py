@@ -34,12 +34,22 @@ def detector(name):
 
 
 def unet():
-    parts = nn.ModuleList([
-        nn.Sequential(nn.Conv2d(3, 20, 3, padding=1, padding_mode="reflect"), nn.InstanceNorm2d(20), nn.PReLU(20)),
-        nn.Sequential(nn.MaxPool2d(2), nn.Conv2d(20, 32, 3, 2, 1), nn.GroupNorm(4, 32), nn.GELU()),
-        nn.Sequential(nn.ConvTranspose2d(32, 24, 2, 2), nn.ConvTranspose2d(24, 12, 3, 2, 1, 1, groups=3)),
-        nn.Sequential(nn.ConvTranspose2d(32, 8, 4, 2, 1), nn.PixelShuffle(2)),
-    ])
+    parts = nn.ModuleList(
+        [
+            nn.Sequential(
+                nn.Conv2d(3, 20, 3, padding=1, padding_mode="reflect"),
+                nn.InstanceNorm2d(20),
+                nn.PReLU(20),
+            ),
+            nn.Sequential(
+                nn.MaxPool2d(2), nn.Conv2d(20, 32, 3, 2, 1), nn.GroupNorm(4, 32), nn.GELU()
+            ),
+            nn.Sequential(
+                nn.ConvTranspose2d(32, 24, 2, 2), nn.ConvTranspose2d(24, 12, 3, 2, 1, 1, groups=3)
+            ),
+            nn.Sequential(nn.ConvTranspose2d(32, 8, 4, 2, 1), nn.PixelShuffle(2)),
+        ]
+    )
 
     def call(parts, x):
         skip = parts[0](x)
@@ -51,8 +61,19 @@ def unet():
 
 
 def audio():
-    parts = nn.Sequential(nn.Conv1d(2, 24, 9, 4, 4), nn.Mish(), nn.Conv1d(24, 24, 3, dilation=2, groups=24), nn.AvgPool1d(2), nn.ConvTranspose1d(24, 6, 5, 2))
-    return Calling(parts, lambda parts, x: torch.einsum("bct,bdt->bcd", parts(x).cumsum(-1), x[..., :1].expand(-1, -1, parts(x).shape[-1])))
+    parts = nn.Sequential(
+        nn.Conv1d(2, 24, 9, 4, 4),
+        nn.Mish(),
+        nn.Conv1d(24, 24, 3, dilation=2, groups=24),
+        nn.AvgPool1d(2),
+        nn.ConvTranspose1d(24, 6, 5, 2),
+    )
+    return Calling(
+        parts,
+        lambda parts, x: torch.einsum(
+            "bct,bdt->bcd", parts(x).cumsum(-1), x[..., :1].expand(-1, -1, parts(x).shape[-1])
+        ),
+    )
 
 
 IMAGES = [(2, 3, 64, 64), (1, 3, 96, 72)]
@@ -81,7 +102,13 @@ def export(name, path, dynamo):
             module.momentum, module.eps = 1.0, 0.1
     with torch.no_grad():
         network.train()(torch.randn(4, *shapes[0][1:]))
-    axes = {axis: f"n{axis}" for axis, lens in enumerate(zip(*shapes, strict=True)) if len(set(lens)) > 1}
+    axes = {
+        axis: f"n{axis}"
+        for axis, lens in enumerate(zip(*shapes, strict=True))
+        if len(set(lens)) > 1
+    }
     dynamic = {"dynamic_shapes": [axes]} if dynamo else {"dynamic_axes": {"x": axes}}
-    torch.onnx.export(network.eval(), (torch.randn(shapes[0]),), path, input_names=["x"], dynamo=dynamo, **dynamic)
+    torch.onnx.export(
+        network.eval(), (torch.randn(shapes[0]),), path, input_names=["x"], dynamo=dynamo, **dynamic
+    )
     return shapes

@@ -43,7 +43,10 @@ impl Thresholds {
     /// Checks that they can be applied to `model`.
     pub fn check(self, model: &ModelMetadata) -> Result<(), Error> {
         if !model.parameters.boxes {
-            return Err(Error::input(format!("{:?} is not a Darknet YOLO model, so it gives no boxes", model.name)));
+            return Err(Error::input(format!(
+                "{:?} is not a Darknet YOLO model, so it gives no boxes",
+                model.name
+            )));
         }
         if ![self.probability, self.overlap].iter().all(|share| (0.0..=1.0).contains(share)) {
             return Err(Error::input("the threshold and the overlap must be from 0 to 1"));
@@ -52,21 +55,34 @@ impl Thresholds {
     }
 
     /// For each item of the batch, its boxes, best first.
-    pub fn find(self, model: &ModelMetadata, outputs: &[View], region: Option<Region>) -> Vec<Vec<Detection>> {
+    pub fn find(
+        self,
+        model: &ModelMetadata,
+        outputs: &[View],
+        region: Option<Region>,
+    ) -> Vec<Vec<Detection>> {
         let region = region.unwrap_or_else(|| {
-            let size = model.ports().first().and_then(|port| Frame::of(port)?.size).unwrap_or([1, 1]);
+            let size =
+                model.ports().first().and_then(|port| Frame::of(port)?.size).unwrap_or([1, 1]);
             let size = [size[1].into(), size[0].into()];
             Region { start: [0.0; 2], size, bounds: size }
         });
         let detection = |Candidate { class, probability, edges }| {
             let [left, top, right, bottom] = std::array::from_fn(|side| {
-                (region.start[side % 2] + edges[side] * region.size[side % 2]).clamp(0.0, region.bounds[side % 2])
+                (region.start[side % 2] + edges[side] * region.size[side % 2])
+                    .clamp(0.0, region.bounds[side % 2])
             });
             let label = crate::classes::label(&model.parameters.labels, class);
             Detection { index: class, label, probability, left, top, right, bottom }
         };
-        let batch = outputs.iter().filter(|output| !output.is_empty()).filter_map(|output| output.shape.first()).min();
-        (0..*batch.unwrap_or(&0)).map(|item| self.best(outputs, item).into_iter().map(detection).collect()).collect()
+        let batch = outputs
+            .iter()
+            .filter(|output| !output.is_empty())
+            .filter_map(|output| output.shape.first())
+            .min();
+        (0..*batch.unwrap_or(&0))
+            .map(|item| self.best(outputs, item).into_iter().map(detection).collect())
+            .collect()
     }
 
     fn best(self, outputs: &[View], item: usize) -> Vec<Candidate> {
@@ -77,14 +93,22 @@ impl Thresholds {
                 let value = |at: usize| output.get(row * len + at).real();
                 let [x, y, width, height] = [0, 1, 2, 3].map(value);
                 let edges = [x - width / 2.0, y - height / 2.0, x + width / 2.0, y + height / 2.0];
-                let classes = (0..len - 5).map(|class| Candidate { class, probability: value(5 + class), edges });
-                candidates.extend(classes.filter(|candidate| candidate.probability > self.probability));
+                let classes = (0..len - 5).map(|class| Candidate {
+                    class,
+                    probability: value(5 + class),
+                    edges,
+                });
+                candidates
+                    .extend(classes.filter(|candidate| candidate.probability > self.probability));
             }
         }
         candidates.sort_by(|a, b| b.probability.total_cmp(&a.probability));
         let mut kept: Vec<Candidate> = Vec::new();
         for candidate in candidates {
-            let hides = |better: &Candidate| better.class == candidate.class && overlap(better.edges, candidate.edges) > self.overlap;
+            let hides = |better: &Candidate| {
+                better.class == candidate.class
+                    && overlap(better.edges, candidate.edges) > self.overlap
+            };
             if kept.len() < MAX_BOXES && !kept.iter().any(hides) {
                 kept.push(candidate);
             }
@@ -94,7 +118,8 @@ impl Thresholds {
 }
 
 fn overlap(a: [f64; 4], b: [f64; 4]) -> f64 {
-    let area = |[left, top, right, bottom]: [f64; 4]| (right - left).max(0.0) * (bottom - top).max(0.0);
+    let area =
+        |[left, top, right, bottom]: [f64; 4]| (right - left).max(0.0) * (bottom - top).max(0.0);
     let shared = area([a[0].max(b[0]), a[1].max(b[1]), a[2].min(b[2]), a[3].min(b[3])]);
     shared / (area(a) + area(b) - shared)
 }

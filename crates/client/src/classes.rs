@@ -19,14 +19,22 @@ pub fn top_five(outputs: &[(&str, View)], model: &ModelParameters) -> Option<Vec
     let labels = &model.labels;
     outputs.iter().find_map(|&(name, output)| {
         let [batch, ref rest @ ..] = *output.shape else { return None };
-        let (classes, quantization) = (rest.iter().product::<usize>(), model.quantization.get(name));
-        let is_scores = (output.dtype.is_float() || quantization.is_some()) && classes > 1 && rest.contains(&classes);
+        let (classes, quantization) =
+            (rest.iter().product::<usize>(), model.quantization.get(name));
+        let is_scores = (output.dtype.is_float() || quantization.is_some())
+            && classes > 1
+            && rest.contains(&classes);
         let real = |value: Scalar| {
-            quantization.map_or(value.real(), |q| (value.real() - f64::from(q.zero_point)) * f64::from(q.scale))
+            quantization.map_or(value.real(), |q| {
+                (value.real() - f64::from(q.zero_point)) * f64::from(q.scale)
+            })
         };
-        let row = |item: usize| (0..classes).map(|class| real(output.get(item * classes + class))).collect();
-        (is_scores && (labels.is_empty() || labels.len() == classes))
-            .then(|| (0..batch).map(|item| best(row(item), quantization.is_some(), labels)).collect())
+        let row = |item: usize| {
+            (0..classes).map(|class| real(output.get(item * classes + class))).collect()
+        };
+        (is_scores && (labels.is_empty() || labels.len() == classes)).then(|| {
+            (0..batch).map(|item| best(row(item), quantization.is_some(), labels)).collect()
+        })
     })
 }
 
@@ -44,10 +52,7 @@ fn best(mut scores: Vec<f64>, is_quantized: bool, labels: &[String]) -> Vec<Clas
     }
     let mut order: Vec<usize> = (0..scores.len()).collect();
     order.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
-    let class = |index: usize| Class {
-        index,
-        label: label(labels, index),
-        probability: scores[index],
-    };
+    let class =
+        |index: usize| Class { index, label: label(labels, index), probability: scores[index] };
     order.into_iter().take(TOP).map(class).collect()
 }

@@ -88,7 +88,10 @@ impl Import {
 
     /// Reads no large weight. `weights` holds unless they are named.
     fn prepare(&self, model: &Path, weights: Weights) -> Result<Prepared, Error> {
-        let mut draft = cloister_formats::read_model(model, self.weights.as_deref().map_or(weights, Weights::At))?;
+        let mut draft = cloister_formats::read_model(
+            model,
+            self.weights.as_deref().map_or(weights, Weights::At),
+        )?;
         if let Some(path) = &self.labels {
             draft.model.labels = labels::read(path)?;
         }

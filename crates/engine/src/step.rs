@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use cloister_graph::{DType, Op, Tensor};
 use cloister_kernels::{
-    Activation, Arithmetic, Convolution, Fold, Image, Lines, Matrix, Pairing, Pooling, Rescale, Walk,
+    Activation, Arithmetic, Convolution, Fold, Image, Lines, Matrix, Pairing, Pooling, Rescale,
+    Walk,
 };
 
 pub(crate) struct Program {

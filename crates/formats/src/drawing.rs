@@ -16,7 +16,14 @@ use crate::Error;
 use crate::photo::Photo;
 
 /// Light enough for black text.
-const COLOURS: [Rgb888; 6] = [Rgb888::YELLOW, Rgb888::CYAN, Rgb888::GREEN, Rgb888::new(255, 128, 255), Rgb888::new(255, 160, 64), Rgb888::WHITE];
+const COLOURS: [Rgb888; 6] = [
+    Rgb888::YELLOW,
+    Rgb888::CYAN,
+    Rgb888::GREEN,
+    Rgb888::new(255, 128, 255),
+    Rgb888::new(255, 160, 64),
+    Rgb888::WHITE,
+];
 /// Lines and letters grow by a pixel for each so many of the photo's.
 const PIXELS_PER_ZOOM: u32 = 700;
 
@@ -34,7 +41,9 @@ struct Canvas {
 
 /// The format that `path` is named for.
 pub fn format(path: &Path) -> Result<ImageFormat, Error> {
-    let known = ImageFormat::from_path(path).ok().filter(|format| matches!(format, ImageFormat::Png | ImageFormat::Jpeg));
+    let known = ImageFormat::from_path(path)
+        .ok()
+        .filter(|format| matches!(format, ImageFormat::Png | ImageFormat::Jpeg));
     known.ok_or_else(|| Error::invalid(path, "name a .png or a .jpg file to draw into"))
 }
 
@@ -47,11 +56,18 @@ pub fn draw(photo: Photo, marks: impl Iterator<Item = Mark>, path: &Path) -> Res
         let (corner, colour) = (Point::new(left, top), COLOURS[class % COLOURS.len()]);
         let frame = Rectangle::with_corners(corner, Point::new(right, bottom));
         let Ok(()) = frame.into_styled(PrimitiveStyle::with_stroke(colour, 2)).draw(&mut canvas);
-        let style = MonoTextStyleBuilder::new().font(&iso_8859_1::FONT_7X13_BOLD).text_color(Rgb888::BLACK).background_color(colour);
-        let Ok(_) = Text::with_baseline(&caption, corner, style.build(), Baseline::Top).draw(&mut canvas);
+        let style = MonoTextStyleBuilder::new()
+            .font(&iso_8859_1::FONT_7X13_BOLD)
+            .text_color(Rgb888::BLACK)
+            .background_color(colour);
+        let Ok(_) =
+            Text::with_baseline(&caption, corner, style.build(), Baseline::Top).draw(&mut canvas);
     }
     let mut bytes = Cursor::new(Vec::new());
-    canvas.image.write_to(&mut bytes, format(path)?).map_err(|error| Error::invalid(path, error))?;
+    canvas
+        .image
+        .write_to(&mut bytes, format(path)?)
+        .map_err(|error| Error::invalid(path, error))?;
     Ok(AtomicFile::save(path, Access::Owner, bytes.get_ref())?)
 }
 
@@ -65,7 +81,10 @@ impl DrawTarget for Canvas {
     type Color = Rgb888;
     type Error = Infallible;
 
-    fn draw_iter<I: IntoIterator<Item = Pixel<Rgb888>>>(&mut self, pixels: I) -> Result<(), Infallible> {
+    fn draw_iter<I: IntoIterator<Item = Pixel<Rgb888>>>(
+        &mut self,
+        pixels: I,
+    ) -> Result<(), Infallible> {
         let (area, zoom) = (self.bounding_box(), self.zoom);
         for Pixel(point, colour) in pixels.into_iter().filter(|pixel| area.contains(pixel.0)) {
             for at in 0..zoom * zoom {

@@ -27,7 +27,9 @@ use recognise::Format;
 pub fn read_model(path: &Path, weights: Weights) -> Result<Draft, Error> {
     match (recognise::format(path)?, weights) {
         (Format::Darknet, _) => darknet::read(path, weights),
-        (_, Weights::At(_)) => Err(Error::invalid(path, "it is not a Darknet cfg; leave out --weights")),
+        (_, Weights::At(_)) => {
+            Err(Error::invalid(path, "it is not a Darknet cfg; leave out --weights"))
+        }
         (Format::Onnx, _) => onnx::read(path),
         (Format::Tflite, _) => tflite::read(path),
     }

@@ -81,9 +81,14 @@ impl Photo {
         let margin = |from: u32, to: u32| (i64::from(from) - i64::from(to)).div_euclid(2);
         let (top, left) = (margin(resized.height(), height), margin(resized.width(), width));
         let bounds = <[u32; 2]>::from(self.0.dimensions()).map(f64::from);
-        let zoom = [bounds[0] / f64::from(resized.width()), bounds[1] / f64::from(resized.height())];
+        let zoom =
+            [bounds[0] / f64::from(resized.width()), bounds[1] / f64::from(resized.height())];
         let in_photo = |across: f64, down: f64| [across * zoom[0], down * zoom[1]];
-        let region = Region { start: in_photo(left as f64, top as f64), size: in_photo(width.into(), height.into()), bounds };
+        let region = Region {
+            start: in_photo(left as f64, top as f64),
+            size: in_photo(width.into(), height.into()),
+            bounds,
+        };
         let outside = if matches!(steps.resize, Resize::Letterbox(_)) { 127.5 } else { 0.0 };
         let value = |channel: usize, y: usize, x: usize| {
             let place = u32::try_from(left + x as i64).ok().zip(u32::try_from(top + y as i64).ok());
@@ -119,8 +124,13 @@ impl Photo {
             Resize::None => [height, width],
             Resize::Exact(size) => size,
             Resize::Letterbox([down, across]) => {
-                let fitted = |side: u32, to: u32, from: u32| (u64::from(side) * u64::from(to) / u64::from(from)).max(1);
-                [fitted(height, across, width).min(down.into()) as u32, fitted(width, down, height).min(across.into()) as u32]
+                let fitted = |side: u32, to: u32, from: u32| {
+                    (u64::from(side) * u64::from(to) / u64::from(from)).max(1)
+                };
+                [
+                    fitted(height, across, width).min(down.into()) as u32,
+                    fitted(width, down, height).min(across.into()) as u32,
+                ]
             }
             Resize::ShortestEdge(edge) => [height, width].map(|side| {
                 let scaled = u64::from(side) * u64::from(edge) / u64::from(width.min(height));

@@ -4,6 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{DType, Dim, Error, Model, Port, Preprocess, checked_len};
 
+/// Sides of an image, each with a length for other dimensions, to try in turn.
+const GUESSES: [(u32, usize); 3] = [(224, 16), (256, 256), (512, 16_000)];
+
 /// Input shapes to check or plan a model with before any request has come.
 pub struct Sample {
     pub shapes: Vec<Vec<usize>>,
@@ -25,7 +28,8 @@ impl Model {
     }
 
     /// Each named dimension at its bound. Without one, a first axis is a batch of one, an image
-    /// has the size that its preprocessing gives or else 224 × 224, and the rest are 16 long.
+    /// has the size that its preprocessing gives or else 224 × 224, and the rest are 16 long,
+    /// or longer if the model needs that.
     pub fn sample(&self) -> Sample {
         self.sample_at(self.bounds.clone())
     }
@@ -53,8 +57,15 @@ impl Model {
         })
     }
 
-    fn sample_at(&self, mut chosen: BTreeMap<String, usize>) -> Sample {
-        let image = self.preprocess.as_ref().and_then(Preprocess::size).unwrap_or([224; 2]);
+    fn sample_at(&self, chosen: BTreeMap<String, usize>) -> Sample {
+        let samples = || GUESSES.into_iter().map(|guess| self.guess(chosen.clone(), guess));
+        let works =
+            |sample: &Sample| sample.guesses.is_empty() || self.resolve(&sample.shapes).is_ok();
+        samples().find(works).or_else(|| samples().next()).expect("there are several guesses")
+    }
+
+    fn guess(&self, mut chosen: BTreeMap<String, usize>, (side, other): (u32, usize)) -> Sample {
+        let image = self.preprocess.as_ref().and_then(Preprocess::size).unwrap_or([side; 2]);
         let (mut shapes, mut guesses) = (Vec::new(), Vec::new());
         for port in &self.inputs {
             let lens = port.shape.iter().enumerate().map(|(axis, dim)| match dim {
@@ -66,7 +77,7 @@ impl Model {
                         (4, 1 | 2) if channels_last => image[axis - 1] as usize,
                         (4, 1) => 3,
                         (4, 2 | 3) => image[axis - 2] as usize,
-                        _ => 16,
+                        _ => other,
                     };
                     guesses.push((name.clone(), len));
                     len

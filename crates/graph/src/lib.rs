@@ -25,8 +25,10 @@ pub use error::{Error, Fault};
 pub use evaluate::{Binary, Unary};
 pub use graph::{Graph, Op, Reduce, Slide, Source, Value, ValueId};
 pub use inputs::Sample;
-pub use model::{Attribute, Constant, Data, Dim, Layout, Model, Node, PANEL, Port, Quantization};
-pub use operators::{OPSETS, operator_table};
+pub use model::{
+    Attribute, Branch, Constant, Data, Dim, Layout, Model, Node, PANEL, Port, Quantization,
+};
+pub use operators::{OPSETS, operator_names, operator_table};
 pub use preprocess::{Filter, Preprocess, Resize};
 pub use shape::{MAX_ELEMENTS, MAX_RANK, broadcast_strides, checked_len, strides};
 pub use tensor::{Tensor, View};

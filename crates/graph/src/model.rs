@@ -112,6 +112,17 @@ pub enum Attribute {
     Text(String),
     /// Its data is inline.
     Tensor(Box<Constant>),
+    Branch(Box<Branch>),
+}
+
+/// One side of an `If`.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Branch {
+    /// The values that it can use: its name for each, and the position among the node's inputs.
+    pub inputs: BTreeMap<String, usize>,
+    pub nodes: Vec<Node>,
+    pub outputs: Vec<String>,
 }
 
 impl Model {
@@ -125,6 +136,15 @@ impl Model {
 
     /// `sections` has the length of each section of the file that the description came from.
     pub fn decode(bytes: &[u8], sections: &[u64]) -> Result<Self, Error> {
+        let model = Self::parse(bytes)?;
+        if model.section_lens()? != sections {
+            return Err(Error::Malformed("its sections do not fit its constants".into()));
+        }
+        Ok(model)
+    }
+
+    /// The same, without a file to compare it with.
+    pub fn parse(bytes: &[u8]) -> Result<Self, Error> {
         // The parser's own message could quote the description, which is secret.
         let unreadable = || Error::Malformed("its description cannot be read".into());
         check_len(bytes)?;
@@ -134,9 +154,6 @@ impl Model {
             newer => return Err(Error::TooNew(newer)),
         }
         let model: Self = ciborium::from_reader(cbor).map_err(|_| unreadable())?;
-        if model.section_lens()? != sections {
-            return Err(Error::Malformed("its sections do not fit its constants".into()));
-        }
         model.preprocess.iter().try_for_each(Preprocess::validate).map_err(Error::Malformed)?;
         Ok(model)
     }
@@ -191,6 +208,15 @@ impl Node {
             Some(output) if self.name.is_empty() => output,
             _ => &self.name,
         }
+    }
+
+    /// Itself, and the nodes of its branches at any depth.
+    pub fn with_branches(&self) -> Vec<&Self> {
+        let nested = self.attributes.values().flat_map(|attribute| match attribute {
+            Attribute::Branch(branch) => &branch.nodes[..],
+            _ => &[],
+        });
+        [self].into_iter().chain(nested.flat_map(Self::with_branches)).collect()
     }
 
     pub fn int(&self, name: &str) -> Option<i64> {

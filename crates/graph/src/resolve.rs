@@ -5,7 +5,11 @@ use std::collections::HashMap;
 use crate::builder::{Builder, Built};
 use crate::error::{Problem, ensure};
 use crate::operators::{self, Call};
-use crate::{Constant, Data, Error, Graph, Model, Node, OPSETS, Source, Tensor, ValueId};
+use crate::{
+    Attribute, Constant, Data, Error, Graph, Model, Node, OPSETS, Source, Tensor, ValueId,
+};
+
+type Results = Result<Vec<ValueId>, Problem>;
 
 #[derive(Default)]
 struct Scope<'a> {
@@ -16,7 +20,11 @@ struct Scope<'a> {
 impl Model {
     /// Refuses the model if it has unknown operators, and names every node that has one.
     pub fn check_operators(&self) -> Result<(), Error> {
-        let unknown = self.nodes.iter().filter(|node| operators::find(&node.operator).is_none());
+        let unknown = self
+            .nodes
+            .iter()
+            .flat_map(Node::with_branches)
+            .filter(|node| operators::find(&node.operator).is_none());
         let line =
             |node: &Node| format!("node {:?}: {}", node.label(), node.operator.escape_debug());
         let lines: Vec<String> = unknown.map(line).collect();
@@ -92,9 +100,12 @@ impl<'a> Scope<'a> {
     fn apply(&mut self, node: &'a Node, opset: u32) -> Result<(), Problem> {
         let define = operators::find(&node.operator).expect("unknown operators were refused");
         let inputs = node.inputs.iter().map(|name| (!name.is_empty()).then(|| self.find(name)));
-        let inputs = inputs.map(Option::transpose).collect::<Result<_, _>>()?;
-        let mut results =
-            Call::new(&mut self.builder, node, opset, inputs).run(define)?.into_iter();
+        let inputs: Vec<_> = inputs.map(Option::transpose).collect::<Result<_, _>>()?;
+        let results = match &node.operator[..] {
+            "If" => self.choose(node, &inputs, opset)?,
+            _ => Call::new(&mut self.builder, node, opset, inputs).run(define)?,
+        };
+        let mut results = results.into_iter();
         for (position, name) in node.outputs.iter().enumerate() {
             let result =
                 results.next().ok_or_else(|| format!("output {position} is not supported"));
@@ -103,5 +114,50 @@ impl<'a> Scope<'a> {
             }
         }
         Ok(())
+    }
+
+    /// The host must not learn which way a secret condition went.
+    fn choose(&mut self, node: &'a Node, inputs: &[Option<ValueId>], opset: u32) -> Results {
+        let condition = inputs.first().copied().flatten().ok_or("its condition is missing")?;
+        let condition = self.builder.reshape(condition, &[])?;
+        if let Some(known) = self.builder.number(condition) {
+            return self.branch(node, known != 0.0, inputs, opset);
+        }
+        let (first, second) =
+            (self.branch(node, true, inputs, opset)?, self.branch(node, false, inputs, opset)?);
+        let select = |(a, b)| {
+            let alike = self.builder.shape(a) == self.builder.shape(b);
+            ensure!(
+                alike,
+                "its shape would depend on the value of its condition, which the host could then learn"
+            );
+            self.builder.select(condition, a, b)
+        };
+        first.into_iter().zip(second).map(select).collect()
+    }
+
+    fn branch(
+        &mut self,
+        node: &'a Node,
+        side: bool,
+        inputs: &[Option<ValueId>],
+        opset: u32,
+    ) -> Results {
+        let Some(Attribute::Branch(branch)) =
+            node.attributes.get(if side { "then_branch" } else { "else_branch" })
+        else {
+            return Err("a branch is missing, is nested too deep, or is inside a function".into());
+        };
+        let given = |(name, &at): (&'a String, &usize)| Some((&name[..], (*inputs.get(at)?)?));
+        let outer =
+            std::mem::replace(&mut self.names, branch.inputs.iter().filter_map(given).collect());
+        for inner in &branch.nodes {
+            self.apply(inner, opset).map_err(|problem| {
+                format!("node {:?} ({}): {problem}", inner.label(), inner.operator)
+            })?;
+        }
+        let results = branch.outputs.iter().map(|name| self.find(name)).collect();
+        self.names = outer;
+        results
     }
 }

@@ -154,7 +154,8 @@ fn erfc(x: f32) -> f32 {
 fn erf(x: f32) -> f32 {
     let square = x * x;
     let series = 1.0 + square * (-1.0 / 3.0 + square * (0.1 - square * (1.0 / 42.0)));
-    let (near, far) = (x * series * std::f32::consts::FRAC_2_SQRT_PI, (1.0 - erfc(x.abs())).copysign(x));
+    let (near, far) =
+        (x * series * std::f32::consts::FRAC_2_SQRT_PI, (1.0 - erfc(x.abs())).copysign(x));
     if square < 0.06 { near } else { far }
 }
 

@@ -53,7 +53,10 @@ fn pair(low: f32, high: f32) -> f32 {
 
 impl Pairing {
     pub fn output(&self) -> Image {
-        Image { channels: self.groups * (self.input.channels / self.groups).div_ceil(2), ..self.input }
+        Image {
+            channels: self.groups * (self.input.channels / self.groups).div_ceil(2),
+            ..self.input
+        }
     }
 
     /// Takes `zero` from each level.
@@ -85,8 +88,10 @@ impl Kernel for PairImage<'_> {
             let (input, output) = (&input[item * from.image..], &mut output[item * to.image..]);
             if layout == Layout::Blocked && depth.is_multiple_of(2) {
                 for block in 0..image.blocks() {
-                    let levels = &input[block * from.block..].as_chunks::<LANES>().0[..image.pixels()];
-                    let halves: &mut [[[u16; LANES]; 2]] = bytemuck::cast_slice_mut(&mut output[block / 2 * to.block..][..to.block]);
+                    let levels =
+                        &input[block * from.block..].as_chunks::<LANES>().0[..image.pixels()];
+                    let halves: &mut [[[u16; LANES]; 2]] =
+                        bytemuck::cast_slice_mut(&mut output[block / 2 * to.block..][..to.block]);
                     for (halves, levels) in halves.iter_mut().zip(levels) {
                         for (to, &level) in halves[block % 2].iter_mut().zip(levels) {
                             *to = narrow(level - zero);
@@ -101,7 +106,8 @@ impl Kernel for PairImage<'_> {
                 // The second of a lone channel repeats it, and meets a weight of zero.
                 let (low, high, target) = (source(first), source(first + 1), to.offset(channel));
                 for pixel in 0..image.pixels() {
-                    let (low, high) = (input[low + pixel * from.pixel], input[high + pixel * from.pixel]);
+                    let (low, high) =
+                        (input[low + pixel * from.pixel], input[high + pixel * from.pixel]);
                     output[target + pixel * to.pixel] = pair(low - zero, high - zero);
                 }
             }
@@ -136,8 +142,12 @@ impl Kernel for Widen<'_> {
                 for (tap, output) in output.iter_mut().enumerate() {
                     let (low, mut wide) = (rows[tap], [0.0; LANES]);
                     match rows.get(taps + tap).copied() {
-                        Some(high) => fill(&mut wide, |l| f32::from_bits((level(&low, l) & 0xffff | level(&high, l) << 16) as u32)),
-                        None if self.pairs => fill(&mut wide, |l| f32::from_bits((level(&low, l) & 0xffff) as u32)),
+                        Some(high) => fill(&mut wide, |l| {
+                            f32::from_bits((level(&low, l) & 0xffff | level(&high, l) << 16) as u32)
+                        }),
+                        None if self.pairs => {
+                            fill(&mut wide, |l| f32::from_bits((level(&low, l) & 0xffff) as u32))
+                        }
                         None => fill(&mut wide, |l| level(&low, l) as f32),
                     }
                     *output = wide;
@@ -186,7 +196,9 @@ impl Kernel for Rescaling<'_> {
                     let sums = *block;
                     fill(block, |lane| {
                         let x = (sums[lane].to_bits() << left[lane]) as i32;
-                        let product = ((i64::from(x) * i64::from(multipliers[lane]) + (1 << 30)) as u64 >> 31) as i32;
+                        let product = ((i64::from(x) * i64::from(multipliers[lane]) + (1 << 30))
+                            as u64
+                            >> 31) as i32;
                         let size = (product.unsigned_abs() + half[lane]) >> right[lane];
                         f32::from_bits(if product < 0 { size.wrapping_neg() } else { size })
                     });

@@ -146,14 +146,26 @@ impl Kernel for Reduce<'_> {
                 _ if inner == 1 => out[0] = (sum(slab) / divisor) as f32,
                 Fold::Max => columns(slab, out, f32::NEG_INFINITY, greater, |most| most),
                 Fold::Min => columns(slab, out, f32::INFINITY, lesser, |least| least),
-                _ => columns(slab, out, 0.0, |sum, x| sum + f64::from(x), |sum| (sum / divisor) as f32),
+                _ => columns(
+                    slab,
+                    out,
+                    0.0,
+                    |sum, x| sum + f64::from(x),
+                    |sum| (sum / divisor) as f32,
+                ),
             }
         }
     }
 }
 
 #[inline(always)]
-fn columns<T: Copy>(slab: &[f32], out: &mut [f32], start: T, f: impl Fn(T, f32) -> T, finish: impl Fn(T) -> f32) {
+fn columns<T: Copy>(
+    slab: &[f32],
+    out: &mut [f32],
+    start: T,
+    f: impl Fn(T, f32) -> T,
+    finish: impl Fn(T) -> f32,
+) {
     let inner = out.len();
     for (strip, out) in out.chunks_mut(4 * LANES).enumerate() {
         let mut folded = [start; 4 * LANES];

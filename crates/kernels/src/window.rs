@@ -102,8 +102,12 @@ impl Pooling {
     fn divisor(&self, y: usize, x: usize) -> usize {
         let (Window { rows, columns }, Image { height, width, .. }) = (self.window, self.input);
         match self.reduction {
-            Reduction::Average { count_padding: true } => rows.padded(y, height) * columns.padded(x, width),
-            Reduction::Average { .. } => rows.inside(y, height).len() * columns.inside(x, width).len(),
+            Reduction::Average { count_padding: true } => {
+                rows.padded(y, height) * columns.padded(x, width)
+            }
+            Reduction::Average { .. } => {
+                rows.inside(y, height).len() * columns.inside(x, width).len()
+            }
             _ => 1,
         }
     }

@@ -59,7 +59,8 @@ impl Request {
         thresholds: Option<(f64, f64)>,
         (ports, model): (&[Port], &ModelMetadata),
     ) -> Result<Self, Failure> {
-        let thresholds = thresholds.map(|(probability, overlap)| Thresholds { probability, overlap });
+        let thresholds =
+            thresholds.map(|(probability, overlap)| Thresholds { probability, overlap });
         thresholds.iter().try_for_each(|thresholds| thresholds.check(model))?;
         let mut inputs = Inputs::new(ports, model.parameters.preprocess.as_ref());
         for (name, input) in given {
@@ -69,15 +70,32 @@ impl Request {
             }
         }
         let tensors = inputs.finish()?;
-        Ok(Self { tensors, region: inputs.photo.map(|photo| photo.1), thresholds, warnings: inputs.warnings })
+        Ok(Self {
+            tensors,
+            region: inputs.photo.map(|photo| photo.1),
+            thresholds,
+            warnings: inputs.warnings,
+        })
     }
 
-    pub fn answer<'a>(self, model: &ModelMetadata, outputs: impl Iterator<Item = (&'a str, View<'a>)>) -> Answer<Vec<u8>> {
+    pub fn answer<'a>(
+        self,
+        model: &ModelMetadata,
+        outputs: impl Iterator<Item = (&'a str, View<'a>)>,
+    ) -> Answer<Vec<u8>> {
         let Some(thresholds) = self.thresholds else {
-            return (outputs.map(|(name, view)| copy(name, view)).collect(), String::new(), self.warnings);
+            return (
+                outputs.map(|(name, view)| copy(name, view)).collect(),
+                String::new(),
+                self.warnings,
+            );
         };
         let views: Vec<View> = outputs.map(|(_, view)| view).collect();
-        (Vec::new(), serde_json::json!(thresholds.find(model, &views, self.region)).to_string(), self.warnings)
+        (
+            Vec::new(),
+            serde_json::json!(thresholds.find(model, &views, self.region)).to_string(),
+            self.warnings,
+        )
     }
 }
 

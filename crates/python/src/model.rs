@@ -34,7 +34,7 @@ impl Model {
                 runner.prepare(&model, &shapes)?;
             }
             let metadata = ModelMetadata::of(&local::model_name(&path), 1, model.description());
- Ok(Self { metadata, model, runner: Mutex::new(runner) })
+            Ok(Self { metadata, model, runner: Mutex::new(runner) })
         })
     }
 

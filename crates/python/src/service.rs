@@ -90,7 +90,8 @@ impl Service {
             let ports = metadata.ports();
             let request = Request::new(inputs, thresholds, (&ports, &metadata))?;
             let outputs = service.infer(&model, &ports, &request.tensors).await?;
-            let answer = request.answer(&metadata, outputs.iter().map(|(name, x)| (&name[..], x.view())));
+            let answer =
+                request.answer(&metadata, outputs.iter().map(|(name, x)| (&name[..], x.view())));
             known.insert(model, metadata);
             Ok::<_, Failure>(answer)
         };

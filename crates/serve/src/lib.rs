@@ -18,6 +18,7 @@ use cloister_engine::Runner;
 use cloister_keys::https::{self, TlsIdentity};
 use cloister_keys::{Callers, Grant};
 pub use error::Error;
+pub use inference::accepts;
 use tokio::net::TcpListener;
 use tokio::sync::Mutex;
 

@@ -89,7 +89,10 @@ impl Request {
     }
 
     pub fn protect(&self, source: &Path) -> Result<(), Error> {
-        self.output.iter().chain(&self.draw).try_for_each(|output| local::check_distinct(output, source))
+        self.output
+            .iter()
+            .chain(&self.draw)
+            .try_for_each(|output| local::check_distinct(output, source))
     }
 
     /// Calls `model`, or the service's only one, and shows its answer.
@@ -146,8 +149,12 @@ impl Request {
             outputs: outputs.iter().map(|&(name, view)| entry(name, view)).collect(),
         };
         console.result(&answer, || match (&answer.top, &answer.boxes) {
-            (Some(top), _) => top.iter().map(|classes| ranking(classes)).collect::<Vec<_>>().join("\n"),
-            (_, Some(boxes)) => boxes.iter().map(|found| listing(found)).collect::<Vec<_>>().join("\n"),
+            (Some(top), _) => {
+                top.iter().map(|classes| ranking(classes)).collect::<Vec<_>>().join("\n")
+            }
+            (_, Some(boxes)) => {
+                boxes.iter().map(|found| listing(found)).collect::<Vec<_>>().join("\n")
+            }
             _ => outputs.iter().map(|&(name, view)| summary(name, view)).collect(),
         })
     }
@@ -160,9 +167,16 @@ fn mark(found: &Detection) -> Mark {
 
 fn listing(boxes: &[Detection]) -> String {
     let line = |Detection { label, probability, left, top, right, bottom, .. }: &Detection| {
-        format!("{:5.1}%  {label}  ({left:.0}, {top:.0}) to ({right:.0}, {bottom:.0})\n", 100.0 * probability)
+        format!(
+            "{:5.1}%  {label}  ({left:.0}, {top:.0}) to ({right:.0}, {bottom:.0})\n",
+            100.0 * probability
+        )
     };
-    if boxes.is_empty() { "no box is above the threshold\n".into() } else { boxes.iter().map(line).collect() }
+    if boxes.is_empty() {
+        "no box is above the threshold\n".into()
+    } else {
+        boxes.iter().map(line).collect()
+    }
 }
 
 fn ranking(classes: &[Class]) -> String {

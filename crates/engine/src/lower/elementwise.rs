@@ -73,7 +73,8 @@ impl Lowering<'_> {
     /// Takes the activation that is the only use of `last` into the step of `head`, and moves
     /// `last` on to it.
     pub(super) fn fuse_activation(&mut self, last: &mut ValueId, head: ValueId) -> Activation {
-        let fused = self.sole_user(*last).and_then(|(user, _)| Some((user, self.activation(user)?)));
+        let fused =
+            self.sole_user(*last).and_then(|(user, _)| Some((user, self.activation(user)?)));
         let Some((user, activation)) = fused else { return Activation::Identity };
         (self.roots[user.0], *last) = (head, user);
         activation
@@ -139,7 +140,9 @@ impl Lowering<'_> {
     /// A choice between a tensor and a single value, as in a mask.
     pub(super) fn select(&mut self, id: ValueId) -> bool {
         let (graph, shape) = (self.graph, &self.graph[id].shape);
-        let &[mask, a, b] = graph[id].operands() else { unreachable!("a choice has three operands") };
+        let &[mask, a, b] = graph[id].operands() else {
+            unreachable!("a choice has three operands")
+        };
         let (when, len) = (graph[a].len() == 1, graph[id].len());
         let (single, main) = if when { (a, b) } else { (b, a) };
         if !self.is_float(id) || graph[single].len() != 1 || graph[main].len() != len {
@@ -156,7 +159,9 @@ impl Lowering<'_> {
     /// By one multiplier and shift, or by one for each channel.
     pub(super) fn rescale(&mut self, id: ValueId) -> Lowered<bool> {
         let graph = self.graph;
-        let &[x, multiplier, shift] = graph[id].operands() else { unreachable!("it has three operands") };
+        let &[x, multiplier, shift] = graph[id].operands() else {
+            unreachable!("it has three operands")
+        };
         let single = graph[multiplier].len() == 1 && graph[shift].len() == 1;
         let by_channel = image(&graph[id].shape).filter(|&image| {
             [multiplier, shift].iter().all(|&factor| self.is_per_channel(factor, id, image))
@@ -169,7 +174,11 @@ impl Lowering<'_> {
             }
             Some(image) => {
                 let list = rows(1, image.channels);
-                let reads = [self.blocked(x, image)?, self.blocked(multiplier, list)?, self.blocked(shift, list)?];
+                let reads = [
+                    self.blocked(x, image)?,
+                    self.blocked(multiplier, list)?,
+                    self.blocked(shift, list)?,
+                ];
                 (reads, Some(image), image.plane())
             }
             None => return Ok(false),
@@ -177,7 +186,11 @@ impl Lowering<'_> {
         let mut last = id;
         let then = [(); 2].map(|()| self.fuse_activation(&mut last, id));
         let len = image.map_or(plane * LANES, |image| image.len(Layout::Blocked));
-        let task = Task::Rescale(Rescale { plane, blocks: image.filter(|_| !single).map(|image| image.blocks()), then });
+        let task = Task::Rescale(Rescale {
+            plane,
+            blocks: image.filter(|_| !single).map(|image| image.blocks()),
+            then,
+        });
         let slot = self.step(task, reads.map(Some).to_vec(), len * 4);
         self.set(id, slot, image);
         Ok(true)

@@ -76,7 +76,9 @@ impl Lowering<'_> {
             Op::Binary(function) => self.combine(id, function)?,
             Op::Select => self.select(id),
             Op::Rescale => self.rescale(id)?,
-            Op::ConvolveLevels { window, groups, axis } => self.convolve(id, window, groups, axis)?,
+            Op::ConvolveLevels { window, groups, axis } => {
+                self.convolve(id, window, groups, axis)?
+            }
             _ if !floats => false,
             Op::Convolve { window, groups, axis } => self.convolve(id, window, groups, axis)?,
             Op::MatMul => self.matmul(id)?,

@@ -2,7 +2,8 @@
 
 use cloister_graph::{Binary, DType, Op, Reduce, Slide, Source, ValueId};
 use cloister_kernels::{
-    Activation, Axis, Convolution, Image, LANES, Layout, Matrix, Pairing, Pooling, Reduction, Window,
+    Activation, Axis, Convolution, Image, LANES, Layout, Matrix, Pairing, Pooling, Reduction,
+    Window,
 };
 
 use super::layouts::{blocked_bytes, image, layouts_coincide, rows};
@@ -33,12 +34,14 @@ impl Lowering<'_> {
         let (input, output) = (self.image(x), self.image(id));
         // A photo's three channels would grow fivefold in blocks, and rows need no blocks at all.
         let reads_plain = input.pixels() == 1 || (input.channels < LANES && groups == 1);
-        let (layout, x) = if reads_plain && !self.is_blocked_as(x, input) && !layouts_coincide(input) {
-            (Layout::Plain, self.plain(x))
-        } else {
-            (Layout::Blocked, self.blocked(x, input)?)
-        };
-        let layer = Convolution { input, layout, output, window: window(slides), groups, pairs: false };
+        let (layout, x) =
+            if reads_plain && !self.is_blocked_as(x, input) && !layouts_coincide(input) {
+                (Layout::Plain, self.plain(x))
+            } else {
+                (Layout::Blocked, self.blocked(x, input)?)
+            };
+        let layer =
+            Convolution { input, layout, output, window: window(slides), groups, pairs: false };
         let (depth, dtype) = (layer.depth(), self.graph[filters].dtype);
         let (layer, x) = operands.get(3).map_or((layer, x), |&zero| self.paired(layer, x, zero));
         let (weights, dtype, computed) = match self.stored_panels(filters) {
@@ -65,7 +68,8 @@ impl Lowering<'_> {
         }
         let activation = self.fuse_activation(&mut last, id);
         let residual = residual.map(|x| self.blocked(x, output)).transpose()?;
-        let mut list = |x: Option<ValueId>| x.map(|x| self.blocked(x, rows(1, output.channels))).transpose();
+        let mut list =
+            |x: Option<ValueId>| x.map(|x| self.blocked(x, rows(1, output.channels))).transpose();
         let reads = vec![residual, Some(x), list(bias)?, computed, list(zeros)?];
         self.product(id, Product { layer, activation, weights, dtype, depth }, reads, output)
     }
@@ -94,7 +98,13 @@ impl Lowering<'_> {
         let matrix = Matrix { outputs: n, depth: k, outputs_last: true };
         let weights = Weights::Computed { matrix, stack };
         let reads = vec![None, Some(self.plain(a)), None, Some(self.plain(b))];
-        let product = Product { layer, activation: Activation::Identity, weights, dtype: DType::Float32, depth: k };
+        let product = Product {
+            layer,
+            activation: Activation::Identity,
+            weights,
+            dtype: DType::Float32,
+            depth: k,
+        };
         self.product(id, product, reads, rows(stack * m, n))
     }
 

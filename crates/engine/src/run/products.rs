@@ -48,7 +48,10 @@ pub(super) fn run(
     let parts = |cut: Cut| {
         (0..all_blocks).step_by(cut.blocks).flat_map(move |block| {
             (0..depth).step_by(cut.channels).map(move |channel| {
-                (block..all_blocks.min(block + cut.blocks), channel..depth.min(channel + cut.channels))
+                (
+                    block..all_blocks.min(block + cut.blocks),
+                    channel..depth.min(channel + cut.channels),
+                )
             })
         })
     };
@@ -84,7 +87,11 @@ pub(super) fn run(
                     let packed = &mut window[..place(&part).len()];
                     match dtype.size() {
                         1 => matrix.pack(source, part.0.clone(), packed),
-                        _ => matrix.pack::<f32>(cast_slice(source), part.0.clone(), cast_slice_mut(packed)),
+                        _ => matrix.pack::<f32>(
+                            cast_slice(source),
+                            part.0.clone(),
+                            cast_slice_mut(packed),
+                        ),
                     }
                     multiply(packed, part, input, output);
                 }
@@ -111,11 +118,16 @@ fn widen<'a>(
     let taps = product.layer.window.taps();
     let wide = &mut staged[..blocks.len() * channels.len() * taps * LANES];
     match product.dtype {
-        DType::Float16 => cast_slice::<_, u16>(bytes).reinterpret_cast::<f16>().convert_to_f32_slice(wide),
-        DType::Bfloat16 => cast_slice::<_, u16>(bytes).reinterpret_cast::<bf16>().convert_to_f32_slice(wide),
+        DType::Float16 => {
+            cast_slice::<_, u16>(bytes).reinterpret_cast::<f16>().convert_to_f32_slice(wide)
+        }
+        DType::Bfloat16 => {
+            cast_slice::<_, u16>(bytes).reinterpret_cast::<bf16>().convert_to_f32_slice(wide)
+        }
         dtype => {
             let zeros = &zeros.expect("8-bit weights have zeros")[blocks.start * LANES..];
-            let (signed, channels) = (dtype == DType::Int8, bytes.len() / (blocks.len() * taps * LANES));
+            let (signed, channels) =
+                (dtype == DType::Int8, bytes.len() / (blocks.len() * taps * LANES));
             Levels { bytes, signed, zeros, channels, taps }.widen(isa, product.layer.pairs, wide);
         }
     }

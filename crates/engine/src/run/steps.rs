@@ -71,10 +71,16 @@ impl Context<'_> {
                 activate(isa, activation, first(len), &mut floats_mut(out)[..len]);
             }
             Task::Pair(pairing) => {
-                pairing.run(isa, floats(0).expect(given), floats(1).expect(given)[0], floats_mut(out));
+                pairing.run(
+                    isa,
+                    floats(0).expect(given),
+                    floats(1).expect(given)[0],
+                    floats_mut(out),
+                );
             }
             Task::Rescale(rescale) => {
-                let (whole, len) = (|position| cast_slice(bytes(position).expect(given)), out.len() / 4);
+                let (whole, len) =
+                    (|position| cast_slice(bytes(position).expect(given)), out.len() / 4);
                 rescale.run(isa, whole(1), whole(2), starting_as(floats(0), out, len));
             }
             &Task::Softmax { lines, logarithm, len } => {
@@ -84,7 +90,12 @@ impl Context<'_> {
                 lines.reduce(isa, fold, first(len).expect(given), floats_mut(out));
             }
             &Task::Combine { ref walk, function, len } => {
-                walk.combine(isa, function, floats(1).expect(given), starting_as(floats(0), out, len));
+                walk.combine(
+                    isa,
+                    function,
+                    floats(1).expect(given),
+                    starting_as(floats(0), out, len),
+                );
             }
             &Task::Replace { ref walk, when, len } => {
                 let (mask, value) = (bytes(1).expect(given), floats(2).expect(given)[0]);

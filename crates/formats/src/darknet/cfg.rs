@@ -19,8 +19,14 @@ pub(super) fn parse(text: &str) -> Result<Vec<Section>, String> {
         let mut line = line.split(['#', ';']).next().unwrap_or_default().to_owned();
         line.retain(|character| !crate::labels::is_padding(character));
         if let Some(kind) = line.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')) {
-            sections.push(Section { kind: kind.to_ascii_lowercase(), line: number, options: HashMap::new() });
-        } else if let (Some((key, value)), Some(section)) = (line.split_once('='), sections.last_mut()) {
+            sections.push(Section {
+                kind: kind.to_ascii_lowercase(),
+                line: number,
+                options: HashMap::new(),
+            });
+        } else if let (Some((key, value)), Some(section)) =
+            (line.split_once('='), sections.last_mut())
+        {
             section.options.entry(key.to_ascii_lowercase()).or_insert(value.into());
         } else if !line.is_empty() {
             return Err(format!("line {number} is neither a [section] nor a key=value in one"));
@@ -39,14 +45,19 @@ impl Section {
 
     /// Empty if the key is missing.
     pub fn numbers(&self, key: &str) -> Result<Vec<f32>, String> {
-        let entries = self.text(key).unwrap_or_default().split(',').filter(|entry| !entry.is_empty());
+        let entries =
+            self.text(key).unwrap_or_default().split(',').filter(|entry| !entry.is_empty());
         let number = |entry: &str| entry.parse().ok().filter(|number: &f32| number.is_finite());
-        entries.map(|entry| number(entry).ok_or_else(|| format!("{key}: {entry:?} is not a number"))).collect()
+        entries
+            .map(|entry| number(entry).ok_or_else(|| format!("{key}: {entry:?} is not a number")))
+            .collect()
     }
 
     pub fn integers(&self, key: &str) -> Result<Vec<i64>, String> {
         let whole = |number: f32| match number as i64 {
-            whole if whole as f32 == number && (-MAX_NUMBER..=MAX_NUMBER).contains(&whole) => Ok(whole),
+            whole if whole as f32 == number && (-MAX_NUMBER..=MAX_NUMBER).contains(&whole) => {
+                Ok(whole)
+            }
             _ => Err(format!("{key}: {number} is not a whole number within {MAX_NUMBER}")),
         };
         self.numbers(key)?.into_iter().map(whole).collect()
@@ -63,7 +74,9 @@ impl Section {
     }
 
     pub fn size(&self, key: &str, default: usize) -> Result<usize, String> {
-        Some(self.count(key, default)?).filter(|&size| size > 0).ok_or_else(|| format!("{key} must be given, and above zero"))
+        Some(self.count(key, default)?)
+            .filter(|&size| size > 0)
+            .ok_or_else(|| format!("{key} must be given, and above zero"))
     }
 
     pub fn flag(&self, key: &str) -> Result<bool, String> {

@@ -18,7 +18,10 @@ pub(super) fn route(network: &mut Network, section: &Section, _: Image) -> Resul
         let part = network.earlier(number)?;
         let channels = part.shape[0] / groups;
         if part.shape != [channels * groups, shape[1], shape[2]] {
-            return Err(format!("layer {number} has the shape {:?}, which does not fit", part.shape));
+            return Err(format!(
+                "layer {number} has the shape {:?}, which does not fit",
+                part.shape
+            ));
         }
         let [start, end] = [group, group + 1].map(|group| (group * channels) as i64);
         shape[0] += channels;
@@ -28,15 +31,25 @@ pub(super) fn route(network: &mut Network, section: &Section, _: Image) -> Resul
         });
     }
     let names: Vec<&str> = names.iter().map(String::as_str).collect();
-    Ok(Image { name: network.out.node_with("Concat", &names, &[("axis", Attribute::Int(1))]), shape })
+    Ok(Image {
+        name: network.out.node_with("Concat", &names, &[("axis", Attribute::Int(1))]),
+        shape,
+    })
 }
 
 /// Where the shapes differ, the sum covers only the channels that both have, and takes every
 /// few pixels of the larger image. The rest of `x` passes unchanged.
-pub(super) fn shortcut(network: &mut Network, section: &Section, x: Image) -> Result<Image, String> {
-    let [number] = section.integers("from")?[..] else { return Err("from must name one layer".into()) };
+pub(super) fn shortcut(
+    network: &mut Network,
+    section: &Section,
+    x: Image,
+) -> Result<Image, String> {
+    let [number] = section.integers("from")?[..] else {
+        return Err("from must name one layer".into());
+    };
     let other = network.earlier(number)?;
-    let ([c1, h1, w1], [c2, h2, w2]) = (other.shape.map(|len| len as i64), x.shape.map(|len| len as i64));
+    let ([c1, h1, w1], [c2, h2, w2]) =
+        (other.shape.map(|len| len as i64), x.shape.map(|len| len as i64));
     if w1 / w2 != h1 / h2 || w2 / w1 != h2 / h1 {
         return Err(format!("shapes {:?} and {:?} are not in proportion", other.shape, x.shape));
     }
@@ -45,22 +58,35 @@ pub(super) fn shortcut(network: &mut Network, section: &Section, x: Image) -> Re
     let mut common = |name: &str, step: i64, factor: f32| {
         let part = match alike {
             true => name.into(),
-            false => out.with_lists("Slice", name, &[&[0; 3], &[c, h * step, w * step], &[1, 2, 3], &[1, step, step]]),
+            false => out.with_lists(
+                "Slice",
+                name,
+                &[&[0; 3], &[c, h * step, w * step], &[1, 2, 3], &[1, step, step]],
+            ),
         };
         out.times(&part, factor)
     };
-    let (mut term, alpha) = (common(&other.name, stride, section.number("beta", 1.0)?), section.number("alpha", 1.0)?);
+    let (mut term, alpha) =
+        (common(&other.name, stride, section.number("beta", 1.0)?), section.number("alpha", 1.0)?);
     if alpha != 1.0 {
         let own = common(&x.name, sample, alpha - 1.0);
         term = out.node("Add", &[&term, &own]);
     }
     if sample > 1 {
         term = out.with_lists("Reshape", &term, &[&[0, c, h, 1, w, 1]]);
-        term = out.with_lists("Pad", &term, &[&[0, 0, 0, 0, 0, 0, 0, 0, 0, sample - 1, 0, sample - 1]]);
+        term = out.with_lists(
+            "Pad",
+            &term,
+            &[&[0, 0, 0, 0, 0, 0, 0, 0, 0, sample - 1, 0, sample - 1]],
+        );
         term = out.with_lists("Reshape", &term, &[&[0, c, h * sample, w * sample]]);
     }
     if !alike {
-        term = out.with_lists("Pad", &term, &[&[0, 0, 0, 0, 0, c2 - c, h2 - h * sample, w2 - w * sample]]);
+        term = out.with_lists(
+            "Pad",
+            &term,
+            &[&[0, 0, 0, 0, 0, c2 - c, h2 - h * sample, w2 - w * sample]],
+        );
     }
     let name = out.node("Add", &[&x.name, &term]);
     network.activate(section, "linear", Image { name, ..x })

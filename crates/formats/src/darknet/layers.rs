@@ -10,8 +10,10 @@ type Defined = Result<Image, String>;
 impl Network {
     pub(super) fn activate(&mut self, section: &Section, default: &str, x: Image) -> Defined {
         let (out, name) = (&mut self.out, &x.name[..]);
-        let mut leaky = |slope| out.node_with("LeakyRelu", &[name], &[("alpha", Attribute::Float(slope))]);
-        let name = match section.text("activation").unwrap_or(default).to_ascii_lowercase().as_str() {
+        let mut leaky =
+            |slope| out.node_with("LeakyRelu", &[name], &[("alpha", Attribute::Float(slope))]);
+        let name = match section.text("activation").unwrap_or(default).to_ascii_lowercase().as_str()
+        {
             "linear" => return Ok(x),
             "leaky" => leaky(0.1),
             "relie" => leaky(0.01),
@@ -32,19 +34,32 @@ impl Network {
     }
 
     /// The factor for each output's weights, and its bias, with the statistics that follow folded in.
-    fn normalise(&mut self, section: &Section, bias: Weight) -> Result<(Option<Vec<f64>>, String), String> {
+    fn normalise(
+        &mut self,
+        section: &Section,
+        bias: Weight,
+    ) -> Result<(Option<Vec<f64>>, String), String> {
         if !section.flag("batch_normalize")? {
             return Ok((None, self.out.weight(bias)));
         }
         let shape = bias.shape.clone();
         let mut vectors = Vec::new();
-        for weight in [bias, self.weights.take(&shape)?, self.weights.take(&shape)?, self.weights.take(&shape)?] {
+        for weight in [
+            bias,
+            self.weights.take(&shape)?,
+            self.weights.take(&shape)?,
+            self.weights.take(&shape)?,
+        ] {
             let tensor = weight.tensor().map_err(|error| error.to_string())?;
             vectors.push(tensor.view().values().map(Scalar::real).collect::<Vec<_>>());
         }
         let [bias, gain, mean, variance] = &vectors[..] else { unreachable!("there are four") };
         // Unlike others, Darknet adds its epsilon after the root.
-        let scale: Vec<f64> = gain.iter().zip(variance).map(|(gain, variance)| gain / (variance.sqrt() + 1e-6)).collect();
+        let scale: Vec<f64> = gain
+            .iter()
+            .zip(variance)
+            .map(|(gain, variance)| gain / (variance.sqrt() + 1e-6))
+            .collect();
         let shift = (0..shape[0]).map(|c| bias[c] - mean[c] * scale[c]);
         let shift = self.out.weight(Tensor::from_values(DType::Float32, shape, shift)?.into());
         Ok((Some(scale), shift))
@@ -56,18 +71,30 @@ impl Network {
 }
 
 /// The height and the width that a window gives.
-fn extents([_, height, width]: [usize; 3], reach: usize, stride: usize, padding: usize) -> Result<[usize; 2], String> {
+fn extents(
+    [_, height, width]: [usize; 3],
+    reach: usize,
+    stride: usize,
+    padding: usize,
+) -> Result<[usize; 2], String> {
     let extent = |len: usize| Some((len + padding).checked_sub(reach)? / stride + 1);
-    extent(height).zip(extent(width)).map(Into::into).ok_or_else(|| format!("its window is larger than its input, {height} × {width}"))
+    extent(height)
+        .zip(extent(width))
+        .map(Into::into)
+        .ok_or_else(|| format!("its window is larger than its input, {height} × {width}"))
 }
 
 pub(super) fn convolution(network: &mut Network, section: &Section, x: Image) -> Defined {
     let (filters, size) = (section.size("filters", 1)?, section.size("size", 1)?);
     let (stride, groups) = (section.size("stride", 1)?, section.size("groups", 1)?);
     let dilation = if size == 1 { 1 } else { section.size("dilation", 1)? };
-    let padding = dilation * if section.flag("pad")? { size / 2 } else { section.count("padding", 0)? };
+    let padding =
+        dilation * if section.flag("pad")? { size / 2 } else { section.count("padding", 0)? };
     if !x.shape[0].is_multiple_of(groups) || !filters.is_multiple_of(groups) {
-        return Err(format!("{} inputs and {filters} filters do not divide into {groups} groups", x.shape[0]));
+        return Err(format!(
+            "{} inputs and {filters} filters do not divide into {groups} groups",
+            x.shape[0]
+        ));
     }
     let [height, width] = extents(x.shape, (size - 1) * dilation + 1, stride, 2 * padding)?;
     let bias = network.weights.take(&[filters])?;
@@ -94,7 +121,8 @@ pub(super) fn connected(network: &mut Network, section: &Section, x: Image) -> D
     let (scale, bias) = network.normalise(section, bias)?;
     let (weights, out) = (network.scaled(weights, scale), &mut network.out);
     let flat = out.node("Flatten", &[&x.name]);
-    let product = out.node_with("Gemm", &[&flat, &weights, &bias], &[("transB", Attribute::Int(1))]);
+    let product =
+        out.node_with("Gemm", &[&flat, &weights, &bias], &[("transB", Attribute::Int(1))]);
     let name = out.with_lists("Reshape", &product, &[&[0, outputs as i64, 1, 1]]);
     network.activate(section, "logistic", Image { name, shape: [outputs, 1, 1] })
 }
@@ -103,13 +131,17 @@ pub(super) fn max_pool(network: &mut Network, section: &Section, x: Image) -> De
     let stride = section.size("stride", 1)?;
     let size = section.size("size", stride)?;
     let padding = section.count("padding", size - 1)?;
-    let ([height, width], before, after) = (extents(x.shape, size, stride, padding)?, padding / 2, padding - padding / 2);
+    let ([height, width], before, after) =
+        (extents(x.shape, size, stride, padding)?, padding / 2, padding - padding / 2);
     let attributes = [
         ("kernel_shape", ints(&[size; 2])),
         ("strides", ints(&[stride; 2])),
         ("pads", ints(&[before, before, after, after])),
     ];
-    Ok(Image { name: network.out.node_with("MaxPool", &[&x.name], &attributes), shape: [x.shape[0], height, width] })
+    Ok(Image {
+        name: network.out.node_with("MaxPool", &[&x.name], &attributes),
+        shape: [x.shape[0], height, width],
+    })
 }
 
 pub(super) fn average_pool(network: &mut Network, _: &Section, x: Image) -> Defined {
@@ -117,18 +149,29 @@ pub(super) fn average_pool(network: &mut Network, _: &Section, x: Image) -> Defi
 }
 
 pub(super) fn upsample(network: &mut Network, section: &Section, x: Image) -> Defined {
-    let (stride, [channels, height, width], out) = (section.size("stride", 2)?, x.shape, &mut network.out);
+    let (stride, [channels, height, width], out) =
+        (section.size("stride", 2)?, x.shape, &mut network.out);
     let scales = out.constant(DType::Float32, &[4], [1, 1, stride, stride]);
     let larger = out.node("Resize", &[&x.name, "", &scales]);
-    Ok(Image { name: out.times(&larger, section.number("scale", 1.0)?), shape: [channels, height * stride, width * stride] })
+    Ok(Image {
+        name: out.times(&larger, section.number("scale", 1.0)?),
+        shape: [channels, height * stride, width * stride],
+    })
 }
 
 /// The centre, and from 0 to 1 becomes from -1 to 1.
 pub(super) fn crop(network: &mut Network, section: &Section, x: Image) -> Defined {
     let (height, width) = (section.size("crop_height", 1)?, section.size("crop_width", 1)?);
-    let margin = |from: usize, to: usize| from.checked_sub(to).map(|cut| cut as i64 / 2).ok_or("it is larger than its input");
-    let (top, left, out) = (margin(x.shape[1], height)?, margin(x.shape[2], width)?, &mut network.out);
-    let mut name = out.with_lists("Slice", &x.name, &[&[top, left], &[top + height as i64, left + width as i64], &[2, 3]]);
+    let margin = |from: usize, to: usize| {
+        from.checked_sub(to).map(|cut| cut as i64 / 2).ok_or("it is larger than its input")
+    };
+    let (top, left, out) =
+        (margin(x.shape[1], height)?, margin(x.shape[2], width)?, &mut network.out);
+    let mut name = out.with_lists(
+        "Slice",
+        &x.name,
+        &[&[top, left], &[top + height as i64, left + width as i64], &[2, 3]],
+    );
     if !section.flag("noadjust")? {
         let doubled = out.times(&name, 2.0);
         name = out.with_floats("Sub", &doubled, &[1.0]);
@@ -137,9 +180,13 @@ pub(super) fn crop(network: &mut Network, section: &Section, x: Image) -> Define
 }
 
 pub(super) fn softmax(network: &mut Network, section: &Section, x: Image) -> Defined {
-    let (groups, len, out) = (section.size("groups", 1)?, x.shape.iter().product(), &mut network.out);
+    let (groups, len, out) =
+        (section.size("groups", 1)?, x.shape.iter().product(), &mut network.out);
     let scores = out.with_lists("Reshape", &x.name, &[&[0, groups as i64, (len / groups) as i64]]);
     let scores = out.times(&scores, section.number("temperature", 1.0)?.recip());
     let shares = out.node("Softmax", &[&scores]);
-    Ok(Image { name: out.with_lists("Reshape", &shares, &[&[0, len as i64, 1, 1]]), shape: [len, 1, 1] })
+    Ok(Image {
+        name: out.with_lists("Reshape", &shares, &[&[0, len as i64, 1, 1]]),
+        shape: [len, 1, 1],
+    })
 }

@@ -22,8 +22,20 @@ const MAX_CHANNELS: usize = 4 << 20;
 
 /// Options that would change a layer's result, unless they are zero.
 const REFUSED: &[&str] = &[
-    "antialiasing", "binary", "dontload", "dontloadscales", "flipped", "maxpool_depth", "numload",
-    "share_index", "spatial", "stride_x", "stride_y", "tree", "weights_type", "xnor",
+    "antialiasing",
+    "binary",
+    "dontload",
+    "dontloadscales",
+    "flipped",
+    "maxpool_depth",
+    "numload",
+    "share_index",
+    "spatial",
+    "stride_x",
+    "stride_y",
+    "tree",
+    "weights_type",
+    "xnor",
 ];
 
 type Define = fn(&mut Network, &Section, Image) -> Result<Image, String>;
@@ -83,11 +95,18 @@ fn batch_of(rest: &[usize]) -> Vec<Dim> {
 
 impl Network {
     fn build(&mut self, sections: &[Section]) -> Result<(), String> {
-        let first = sections.split_first().filter(|(net, layers)| matches!(&net.kind[..], "net" | "network") && !layers.is_empty());
-        let (net, sections) = first.ok_or("a Darknet cfg starts with [net], and then has layers")?;
-        let unknown: Vec<String> = sections.iter().filter(|section| find(section).is_none()).map(place).collect();
+        let first = sections.split_first().filter(|(net, layers)| {
+            matches!(&net.kind[..], "net" | "network") && !layers.is_empty()
+        });
+        let (net, sections) =
+            first.ok_or("a Darknet cfg starts with [net], and then has layers")?;
+        let unknown: Vec<String> =
+            sections.iter().filter(|section| find(section).is_none()).map(place).collect();
         if !unknown.is_empty() {
-            return Err(format!("it has layers that Cloister does not support:\n  {}", unknown.join("\n  ")));
+            return Err(format!(
+                "it has layers that Cloister does not support:\n  {}",
+                unknown.join("\n  ")
+            ));
         }
         let in_net = |problem| format!("{}: {problem}", place(net));
         for (len, key) in self.input.iter_mut().zip(["channels", "height", "width"]) {
@@ -97,7 +116,9 @@ impl Network {
         checked_len(&x.shape).map_err(in_net)?;
         for (index, section) in sections.iter().enumerate() {
             self.out.layer = format!("{}_{index}", section.kind);
-            x = self.layer(section, x).map_err(|problem| format!("{}: {problem}", place(section)))?;
+            x = self
+                .layer(section, x)
+                .map_err(|problem| format!("{}: {problem}", place(section)))?;
             self.layers.push(x.clone());
         }
         match x.shape {
@@ -109,13 +130,20 @@ impl Network {
             shape => self.out.output("output", &x.name, batch_of(&shape)),
         }
         let model = &mut self.out.draft.model;
-        model.inputs = vec![Port { name: "input".into(), dtype: DType::Float32, shape: batch_of(&self.input) }];
-        model.preprocess = preprocess(self.input, model.boxes, net.flag("letter_box").map_err(in_net)?);
+        model.inputs = vec![Port {
+            name: "input".into(),
+            dtype: DType::Float32,
+            shape: batch_of(&self.input),
+        }];
+        model.preprocess =
+            preprocess(self.input, model.boxes, net.flag("letter_box").map_err(in_net)?);
         Ok(())
     }
 
     fn layer(&mut self, section: &Section, x: Image) -> Result<Image, String> {
-        if let Some(key) = REFUSED.iter().find(|key| section.text(key).is_some_and(|value| value != "0")) {
+        if let Some(key) =
+            REFUSED.iter().find(|key| section.text(key).is_some_and(|value| value != "0"))
+        {
             return Err(format!("{key} is not supported"));
         }
         let result = find(section).expect("unknown layers were refused")(self, section, x)?;
@@ -136,13 +164,24 @@ impl Network {
 }
 
 /// Detectors see all of a photo, and classifiers its centre.
-fn preprocess([channels, height, width]: [usize; 3], detects: bool, letterbox: bool) -> Option<Preprocess> {
+fn preprocess(
+    [channels, height, width]: [usize; 3],
+    detects: bool,
+    letterbox: bool,
+) -> Option<Preprocess> {
     let size = [height as u32, width as u32];
     let (resize, crop) = match size {
         _ if letterbox => (Resize::Letterbox(size), None),
         [edge, other] if edge == other && !detects => (Resize::ShortestEdge(edge), Some(size)),
         _ => (Resize::Exact(size), None),
     };
-    let steps = Preprocess { resize, filter: Filter::Linear, crop, scale: 1.0 / 255.0, mean: vec![0.0], std: vec![1.0] };
+    let steps = Preprocess {
+        resize,
+        filter: Filter::Linear,
+        crop,
+        scale: 1.0 / 255.0,
+        mean: vec![0.0],
+        std: vec![1.0],
+    };
     Some(steps).filter(|steps| matches!(channels, 1 | 3) && steps.validate().is_ok())
 }

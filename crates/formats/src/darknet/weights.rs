@@ -33,13 +33,21 @@ impl Cursor {
             Weights::Unneeded => return Ok(Self::default()),
             Weights::At(path) => path,
             Weights::Beside if beside.exists() => &beside,
-            Weights::Beside => return Err(Error::invalid(cfg, "a Darknet cfg has no weights; name them with --weights")),
+            Weights::Beside => {
+                return Err(Error::invalid(
+                    cfg,
+                    "a Darknet cfg has no weights; name them with --weights",
+                ));
+            }
         };
         let start = crate::recognise::start(path)?;
-        let [major, minor] = [0, 1].map(|at| start.as_chunks().0.get(at).map_or(0, |&word| i64::from(i32::from_le_bytes(word))));
+        let [major, minor] = [0, 1].map(|at| {
+            start.as_chunks().0.get(at).map_or(0, |&word| i64::from(i32::from_le_bytes(word)))
+        });
         // The version is three words. The count of images seen has two from 0.2 on, and had one.
         let is_wide = major * 10 + minor >= 2 && major < 1000 && minor < 1000;
-        let (position, is_transposed) = (if is_wide { 20 } else { 16 }, major > 1000 || minor > 1000);
+        let (position, is_transposed) =
+            (if is_wide { 20 } else { 16 }, major > 1000 || minor > 1000);
         Ok(Self { backing: Some(Backing::open(path)?.0), position, is_transposed })
     }
 
@@ -48,7 +56,8 @@ impl Cursor {
         let (offset, len) = (self.position, 4 * checked_len(shape)? as u64);
         self.position += len;
         let backing = self.backing.clone().filter(|backing| self.position <= backing.len);
-        let content = backing.map_or(Content::Zeros, |backing| Content::File { backing, offset, len });
+        let content =
+            backing.map_or(Content::Zeros, |backing| Content::File { backing, offset, len });
         Weight::new(DType::Float32, shape.to_vec(), content)
     }
 

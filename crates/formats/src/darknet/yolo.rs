@@ -8,13 +8,17 @@ use super::{Image, Network, Section, batch_of};
 const MAX_CELLS: usize = 4096;
 
 pub(super) fn decode(network: &mut Network, section: &Section, x: Image) -> Result<Image, String> {
-    let (classes, anchors, mut mask) = (section.size("classes", 20)?, section.numbers("anchors")?, section.integers("mask")?);
+    let (classes, anchors, mut mask) =
+        (section.size("classes", 20)?, section.numbers("anchors")?, section.integers("mask")?);
     if mask.is_empty() {
         mask.extend(0..section.size("num", 1)? as i64);
     }
     let ([channels, height, width], len) = (x.shape, 5 + classes);
     if channels != mask.len() * len {
-        return Err(format!("with {classes} classes, the layer before it needs filters={}, not {channels}", mask.len() * len));
+        return Err(format!(
+            "with {classes} classes, the layer before it needs filters={}, not {channels}",
+            mask.len() * len
+        ));
     }
     if height.max(width) > MAX_CELLS {
         return Err(format!("its grid is over {MAX_CELLS} cells wide"));
@@ -26,31 +30,42 @@ pub(super) fn decode(network: &mut Network, section: &Section, x: Image) -> Resu
         sizes.extend([across / network.input[2] as f32, down / network.input[1] as f32]);
     }
     // With new_coords, the layer before has applied the logistic function.
-    let (is_squashed, spread, out) = (section.flag("new_coords")?, section.number("scale_x_y", 1.0)?, &mut network.out);
+    let (is_squashed, spread, out) =
+        (section.flag("new_coords")?, section.number("scale_x_y", 1.0)?, &mut network.out);
     let cells = out.transpose(&x.name, &[0, 2, 3, 1]);
     let cells = out.with_lists("Reshape", &cells, &[&[0, 0, 0, mask.len() as i64, len as i64]]);
-    let [centre, size, object, class] = [(0, 2), (2, 4), (4, 5), (5, len as i64)].map(|(start, end)| {
-        let part = out.with_lists("Slice", &cells, &[&[start], &[end], &[4]]);
-        match (is_squashed, start) {
-            (true, 2) => {
-                let doubled = out.times(&part, 2.0);
-                out.node("Mul", &[&doubled, &doubled])
+    let [centre, size, object, class] =
+        [(0, 2), (2, 4), (4, 5), (5, len as i64)].map(|(start, end)| {
+            let part = out.with_lists("Slice", &cells, &[&[start], &[end], &[4]]);
+            match (is_squashed, start) {
+                (true, 2) => {
+                    let doubled = out.times(&part, 2.0);
+                    out.node("Mul", &[&doubled, &doubled])
+                }
+                (true, _) => part,
+                (false, 2) => out.node("Exp", &[&part]),
+                (false, _) => out.node("Sigmoid", &[&part]),
             }
-            (true, _) => part,
-            (false, 2) => out.node("Exp", &[&part]),
-            (false, _) => out.node("Sigmoid", &[&part]),
-        }
-    });
+        });
     let corner = |cell: usize| cell as f32 - (spread - 1.0) / 2.0;
-    let columns = out.constant(DType::Float32, &[width, 1, 2], (0..width).flat_map(|x| [corner(x), 0.0]));
-    let rows = out.constant(DType::Float32, &[height, 1, 1, 2], (0..height).flat_map(|y| [0.0, corner(y)]));
-    let (grid, anchors) = (out.constant(DType::Float32, &[2], [width, height]), out.constant(DType::Float32, &[mask.len(), 2], sizes));
+    let columns =
+        out.constant(DType::Float32, &[width, 1, 2], (0..width).flat_map(|x| [corner(x), 0.0]));
+    let rows = out.constant(
+        DType::Float32,
+        &[height, 1, 1, 2],
+        (0..height).flat_map(|y| [0.0, corner(y)]),
+    );
+    let (grid, anchors) = (
+        out.constant(DType::Float32, &[2], [width, height]),
+        out.constant(DType::Float32, &[mask.len(), 2], sizes),
+    );
     let mut centre = out.times(&centre, spread);
     for (operator, operand) in [("Add", columns), ("Add", rows), ("Div", grid)] {
         centre = out.node(operator, &[&centre, &operand]);
     }
     let (size, class) = (out.node("Mul", &[&size, &anchors]), out.node("Mul", &[&class, &object]));
-    let boxes = out.node_with("Concat", &[&centre, &size, &object, &class], &[("axis", Attribute::Int(4))]);
+    let boxes =
+        out.node_with("Concat", &[&centre, &size, &object, &class], &[("axis", Attribute::Int(4))]);
     let shape = [height * width * mask.len(), len];
     let boxes = out.with_lists("Reshape", &boxes, &[&[0, shape[0] as i64, len as i64]]);
     out.output(&out.layer.clone(), &boxes, batch_of(&shape));

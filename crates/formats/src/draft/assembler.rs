@@ -27,14 +27,22 @@ impl Assembler {
         self.node_with(operator, inputs, &[])
     }
 
-    pub fn node_with(&mut self, operator: &str, inputs: &[&str], attributes: &[(&str, Attribute)]) -> String {
+    pub fn node_with(
+        &mut self,
+        operator: &str,
+        inputs: &[&str],
+        attributes: &[(&str, Attribute)],
+    ) -> String {
         let name = format!("{}/{}", self.layer, self.draft.model.nodes.len());
         self.draft.model.nodes.push(Node {
             name: name.clone(),
             operator: operator.into(),
             inputs: inputs.iter().map(|&name| name.into()).collect(),
             outputs: vec![name.clone()],
-            attributes: attributes.iter().map(|(key, value)| ((*key).into(), value.clone())).collect(),
+            attributes: attributes
+                .iter()
+                .map(|(key, value)| ((*key).into(), value.clone()))
+                .collect(),
         });
         name
     }
@@ -46,13 +54,21 @@ impl Assembler {
     }
 
     /// `values` must fill `shape`.
-    pub fn constant<T: Into<Scalar>>(&mut self, dtype: DType, shape: &[usize], values: impl IntoIterator<Item = T>) -> String {
-        self.weight(Tensor::from_values(dtype, shape.to_vec(), values).expect("they fill it").into())
+    pub fn constant<T: Into<Scalar>>(
+        &mut self,
+        dtype: DType,
+        shape: &[usize],
+        values: impl IntoIterator<Item = T>,
+    ) -> String {
+        self.weight(
+            Tensor::from_values(dtype, shape.to_vec(), values).expect("they fill it").into(),
+        )
     }
 
     /// An operator whose further inputs are lists of integers.
     pub fn with_lists(&mut self, operator: &str, x: &str, lists: &[&[i64]]) -> String {
-        let list = |values: &&[i64]| self.constant(DType::Int64, &[values.len()], values.iter().copied());
+        let list =
+            |values: &&[i64]| self.constant(DType::Int64, &[values.len()], values.iter().copied());
         let lists: Vec<String> = lists.iter().map(list).collect();
         let inputs: Vec<&str> = [x].into_iter().chain(lists.iter().map(String::as_str)).collect();
         self.node(operator, &inputs)
@@ -60,7 +76,8 @@ impl Assembler {
 
     /// An operator whose further inputs are single floats.
     pub fn with_floats(&mut self, operator: &str, x: &str, numbers: &[f32]) -> String {
-        let numbers: Vec<String> = numbers.iter().map(|&n| self.constant(DType::Float32, &[], [n])).collect();
+        let numbers: Vec<String> =
+            numbers.iter().map(|&n| self.constant(DType::Float32, &[], [n])).collect();
         let inputs: Vec<&str> = [x].into_iter().chain(numbers.iter().map(String::as_str)).collect();
         self.node(operator, &inputs)
     }

@@ -27,7 +27,8 @@ struct Operand {
 pub(super) fn choose(draft: &Draft) -> Vec<Layout> {
     let inputs = || {
         let nodes = draft.model.nodes.iter();
-        nodes.flat_map(|node| node.inputs.iter().enumerate().map(move |(at, name)| (node, at, name)))
+        nodes
+            .flat_map(|node| node.inputs.iter().enumerate().map(move |(at, name)| (node, at, name)))
     };
     let mut uses = Uses { draft, users: HashMap::new() };
     for (node, position, name) in inputs() {
@@ -49,12 +50,15 @@ impl Uses<'_> {
     fn axis(&self, node: &Node, position: usize, operand: Operand) -> Option<usize> {
         use DType::*;
         let Operand { dtype, rank, .. } = operand;
-        let (is_float, is_8_bit) = (matches!(dtype, Float32 | Float16 | Bfloat16), matches!(dtype, Uint8 | Int8));
+        let (is_float, is_8_bit) =
+            (matches!(dtype, Float32 | Float16 | Bfloat16), matches!(dtype, Uint8 | Int8));
         let is_set = |name| node.int(name).unwrap_or(0) != 0;
         let widened = || self.onward(node, Operand { dtype: Float32, ..operand });
         match (&node.operator[..], position, rank) {
             ("Conv", 1, 3 | 4) if is_float => Some(0),
-            ("ConvTranspose", 1, 3 | 4) if is_float && node.int("group").unwrap_or(1) == 1 => Some(1),
+            ("ConvTranspose", 1, 3 | 4) if is_float && node.int("group").unwrap_or(1) == 1 => {
+                Some(1)
+            }
             ("Gemm", 1, 2) if is_float => Some(usize::from(!is_set("transB"))),
             ("MatMul", 1, 2) if is_float => Some(1),
             ("ConvInteger", 1, 3 | 4) | ("QLinearConv", 3, 3 | 4) if is_8_bit => Some(0),
@@ -65,8 +69,12 @@ impl Uses<'_> {
                 Some(Attribute::Ints(order)) if order != &[1, 0] => None,
                 _ => self.onward(node, operand).map(|axis| 1 - axis),
             },
-            ("Cast", 0, _) if is_float && dtype != Float32 && node.int("to") == Some(1) => widened(),
-            ("DequantizeLinear", 0, _) if is_8_bit && !is_set("block_size") && !is_set("output_dtype") => {
+            ("Cast", 0, _) if is_float && dtype != Float32 && node.int("to") == Some(1) => {
+                widened()
+            }
+            ("DequantizeLinear", 0, _)
+                if is_8_bit && !is_set("block_size") && !is_set("output_dtype") =>
+            {
                 let own = node.int("axis").unwrap_or(1).rem_euclid(rank.max(1) as i64) as usize;
                 let is_single = [1, 2].iter().all(|&at| self.is_single(node, at));
                 widened().filter(|&axis| is_single || (axis == own && (axis == 0 || rank == 2)))
@@ -77,9 +85,11 @@ impl Uses<'_> {
 
     /// The axis that all users of `node`'s result agree on.
     fn onward(&self, node: &Node, operand: Operand) -> Option<usize> {
-        let users = self.users.get(&node.outputs.first()?[..]).filter(|_| operand.detour < MAX_DETOUR)?;
+        let users =
+            self.users.get(&node.outputs.first()?[..]).filter(|_| operand.detour < MAX_DETOUR)?;
         let operand = Operand { detour: operand.detour + 1, ..operand };
-        let mut axes = users.iter().map(|user| user.and_then(|(node, at)| self.axis(node, at, operand)));
+        let mut axes =
+            users.iter().map(|user| user.and_then(|(node, at)| self.axis(node, at, operand)));
         let first = axes.next()?;
         first.filter(|_| axes.all(|axis| axis == first))
     }
@@ -91,6 +101,8 @@ impl Uses<'_> {
 
     fn is_single(&self, node: &Node, position: usize) -> bool {
         let name = node.inputs.get(position).filter(|name| !name.is_empty());
-        name.is_none_or(|name| self.draft.weights.contains_key(name) && !self.is_list(node, position))
+        name.is_none_or(|name| {
+            self.draft.weights.contains_key(name) && !self.is_list(node, position)
+        })
     }
 }

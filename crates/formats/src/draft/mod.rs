@@ -10,9 +10,9 @@ mod weight;
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
+pub(crate) use assembler::{Assembler, ints};
 use cloister_graph::{Constant, Data, Dim, Layout, Model, Port};
 use cloister_vault::{Cipher, Key, Kind, Writer};
-pub(crate) use assembler::{Assembler, ints};
 pub(crate) use weight::{Backing, Content, Weight};
 
 use crate::Error;
@@ -102,7 +102,8 @@ impl Prepared {
 
     /// The files that its sections are read from.
     pub fn files(&self) -> impl Iterator<Item = &Path> {
-        let files: HashSet<&Path> = self.sections.iter().filter_map(|(weight, _)| weight.file()).collect();
+        let files: HashSet<&Path> =
+            self.sections.iter().filter_map(|(weight, _)| weight.file()).collect();
         files.into_iter()
     }
 
@@ -165,7 +166,9 @@ impl Prepared {
         }
         Err(cloister_graph::Error::Input(format!(
             "there are {count} labels, but output {:?} is {}{}; give one label for each class",
-            outputs[0].name, outputs[0], if self.model.boxes { " (5 + classes)" } else { "" }
+            outputs[0].name,
+            outputs[0],
+            if self.model.boxes { " (5 + classes)" } else { "" }
         )))
     }
 }

@@ -61,15 +61,20 @@ pub(super) fn widen_for_each_use(Draft { model, weights }: &mut Draft) {
         for input in &mut node.inputs {
             let Some((position, is_used)) = widenings.get_mut(input) else { continue };
             if std::mem::replace(is_used, true) && copies < MAX_COPIES {
- copies += 1;
+                copies += 1;
                 *input = format!("{input}#{}", model.nodes.len());
-                let copy = Node { name: String::new(), outputs: vec![input.clone()], ..model.nodes[*position].clone() };
+                let copy = Node {
+                    name: String::new(),
+                    outputs: vec![input.clone()],
+                    ..model.nodes[*position].clone()
+                };
                 model.nodes.push(copy);
             }
         }
         let weight = node.inputs.first().and_then(|name| weights.get(name));
         if let ("Cast" | "DequantizeLinear", [output]) = (&node.operator[..], &node.outputs[..])
-            && weight.is_some_and(|weight| weight.shape.len() > 1 && weight.byte_len() > INLINE_BYTES)
+            && weight
+                .is_some_and(|weight| weight.shape.len() > 1 && weight.byte_len() > INLINE_BYTES)
         {
             widenings.insert(output.clone(), (model.nodes.len(), false));
         }

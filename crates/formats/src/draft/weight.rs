@@ -22,7 +22,11 @@ pub(crate) struct Weight {
 #[derive(Clone)]
 pub(crate) enum Content {
     Memory(Bytes),
-    File { backing: Arc<Backing>, offset: u64, len: u64 },
+    File {
+        backing: Arc<Backing>,
+        offset: u64,
+        len: u64,
+    },
     /// Another weight, with its axes in this order.
     Transposed(Arc<Weight>, Vec<usize>),
     /// Stands in for weights that only a plan is made for.
@@ -71,12 +75,20 @@ impl Weight {
         if order.iter().filter(|&&axis| self.shape[axis] != 1).is_sorted() && self.scale.is_none() {
             return Self { shape, ..self };
         }
-        Self { dtype: self.dtype, shape, scale: None, content: Content::Transposed(Arc::new(self), order.to_vec()) }
+        Self {
+            dtype: self.dtype,
+            shape,
+            scale: None,
+            content: Content::Transposed(Arc::new(self), order.to_vec()),
+        }
     }
 
     /// The same elements under a shape of the same length.
     pub fn reshaped(self, shape: Vec<usize>) -> Self {
-        assert!(self.scale.is_none() && shape.iter().product::<usize>() == self.shape.iter().product::<usize>());
+        assert!(
+            self.scale.is_none()
+                && shape.iter().product::<usize>() == self.shape.iter().product::<usize>()
+        );
         Self { shape, ..self }
     }
 

@@ -11,32 +11,48 @@ const MAX_DEPTH: usize = 64;
 /// A few nested calls can stand for any amount of copying.
 const MAX_COPIED_BYTES: usize = 64 << 20;
 
-pub(super) fn inline(nodes: Vec<Node>, functions: &[Function]) -> Result<Vec<Node>, String> {
-    let by_name: HashMap<[&str; 3], &Function> =
-        functions.iter().map(|f| ([&f.domain[..], &f.name, &f.overload], f)).collect();
-    let mut pending: Vec<(Node, usize)> = nodes.into_iter().rev().map(|node| (node, 0)).collect();
-    let (mut done, mut calls, mut copied) = (Vec::new(), 0, 0);
-    while let Some((call, depth)) = pending.pop() {
-        let name = [&call.domain[..], &call.op_type, &call.overload];
-        let Some(function) = by_name.get(&name).copied() else {
-            done.push(call);
-            continue;
-        };
-        calls += 1;
-        let prefix = format!("{}#{calls}/", function.name);
-        for node in function.nodes.iter().rev() {
-            let node = instance(node, function, &call, &prefix);
-            copied += node.encoded_len();
-            pending.push((node, depth + 1));
-            let count = (done.len() + pending.len()).max(calls);
-            if depth >= MAX_DEPTH || count > MAX_NODES || copied > MAX_COPIED_BYTES {
-                return Err(format!(
-                    "its functions nest over {MAX_DEPTH} deep or expand to over {MAX_NODES} nodes"
-                ));
+/// The limits hold for all graphs of a model together.
+pub(super) struct Inliner<'a> {
+    by_name: HashMap<[&'a str; 3], &'a Function>,
+    calls: usize,
+    nodes: usize,
+    copied: usize,
+}
+
+impl<'a> Inliner<'a> {
+    pub fn new(functions: &'a [Function]) -> Self {
+        let by_name =
+            functions.iter().map(|f| ([&f.domain[..], &f.name, &f.overload], f)).collect();
+        Self { by_name, calls: 0, nodes: 0, copied: 0 }
+    }
+
+    pub fn inline(&mut self, nodes: Vec<Node>) -> Result<Vec<Node>, String> {
+        let mut pending: Vec<(Node, usize)> =
+            nodes.into_iter().rev().map(|node| (node, 0)).collect();
+        let mut done = Vec::new();
+        while let Some((call, depth)) = pending.pop() {
+            let name = [&call.domain[..], &call.op_type, &call.overload];
+            let Some(function) = self.by_name.get(&name).copied() else {
+                done.push(call);
+                continue;
+            };
+            self.calls += 1;
+            let prefix = format!("{}#{}/", function.name, self.calls);
+            for node in function.nodes.iter().rev() {
+                let node = instance(node, function, &call, &prefix);
+                self.copied += node.encoded_len();
+                pending.push((node, depth + 1));
+                let count = (self.nodes + done.len() + pending.len()).max(self.calls);
+                if depth >= MAX_DEPTH || count > MAX_NODES || self.copied > MAX_COPIED_BYTES {
+                    return Err(format!(
+                        "its functions nest over {MAX_DEPTH} deep or expand to over {MAX_NODES} nodes"
+                    ));
+                }
             }
         }
+        self.nodes += done.len();
+        Ok(done)
     }
-    Ok(done)
 }
 
 /// `node` of `function`'s body, for one `call` of it.
@@ -52,8 +68,9 @@ fn instance(node: &Node, function: &Function, call: &Node, prefix: &str) -> Node
         }
     };
     let attribute = |own: &Attribute| {
+        // A branch's names would need the same renaming, so it is dropped, and its node refused.
         if own.reference.is_empty() {
-            return Some(own.clone());
+            return own.graph.is_none().then(|| own.clone());
         }
         let mut offered = call.attributes.iter().chain(&function.defaults);
         let given = offered.find(|given| given.name == own.reference)?;

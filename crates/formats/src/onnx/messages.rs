@@ -14,6 +14,7 @@ pub(super) const FLOAT: i32 = 1;
 pub(super) const INT: i32 = 2;
 pub(super) const STRING: i32 = 3;
 pub(super) const TENSOR: i32 = 4;
+pub(super) const GRAPH: i32 = 5;
 pub(super) const FLOATS: i32 = 6;
 pub(super) const INTS: i32 = 7;
 
@@ -55,6 +56,9 @@ pub(super) struct Graph {
     pub nodes: Vec<Node>,
     #[prost(string, tag = "2")]
     pub name: String,
+    /// Only a branch has them here. Those of the main graph stay on disk.
+    #[prost(message, repeated, tag = "5")]
+    pub initializers: Vec<Tensor>,
     #[prost(message, repeated, tag = "11")]
     pub inputs: Vec<ValueInfo>,
     #[prost(message, repeated, tag = "12")]
@@ -111,6 +115,8 @@ pub(super) struct Attribute {
     pub text: Option<Vec<u8>>,
     #[prost(message, optional, boxed, tag = "5")]
     pub tensor: Option<Box<Tensor>>,
+    #[prost(message, optional, boxed, tag = "6")]
+    pub graph: Option<Box<Graph>>,
     #[prost(float, repeated, tag = "7")]
     pub floats: Vec<f32>,
     #[prost(int64, repeated, tag = "8")]

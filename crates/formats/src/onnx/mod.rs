@@ -2,6 +2,7 @@
 
 mod functions;
 mod messages;
+mod nodes;
 mod read;
 mod rescale;
 mod tensors;

@@ -3,19 +3,23 @@
 use std::collections::{HashMap, HashSet};
 use std::io::ErrorKind;
 use std::path::Path;
-use std::sync::Arc;
 
-use cloister_graph::{Attribute, Constant, DType, Data, Dim, Model, Node, Port};
+use cloister_graph::{DType, Dim, Model, Port};
 use serde::de::DeserializeOwned;
 
-use super::{BOUNDS_KEY, BOXES_KEY, LABELS_KEY, PREPROCESS_KEY, QUANTIZATION_KEY, functions, messages, rescale, tensors, wire};
-use crate::draft::{Backing, INLINE_BYTES};
+use super::functions::Inliner;
+use super::nodes::{Nodes, is_default};
+use super::{
+    BOUNDS_KEY, BOXES_KEY, LABELS_KEY, PREPROCESS_KEY, QUANTIZATION_KEY, messages, rescale,
+    tensors, wire,
+};
+use crate::draft::Backing;
 use crate::{Draft, Error};
 
 pub(crate) fn read(path: &Path) -> Result<Draft, Error> {
     let (backing, file) = Backing::open(path)?;
-    let wire::Parsed { model: mut source, graph, mut initializers } = wire::parse(file, backing.len)
-        .map_err(|error| match error.kind() {
+    let wire::Parsed { model: mut source, graph, mut initializers } =
+        wire::parse(file, backing.len).map_err(|error| match error.kind() {
             ErrorKind::UnexpectedEof => Error::invalid(
                 path,
                 "it is cut short, or is not an ONNX model; download or export it again",
@@ -29,12 +33,13 @@ pub(crate) fn read(path: &Path) -> Result<Draft, Error> {
 
     source.functions.retain(|function| !rescale::is(function));
     let mut model = Model { opset: opset(&source), ..Model::default() };
-    for node in functions::inline(graph.nodes, &source.functions).map_err(invalid)? {
-        match constant(&node) {
-            Some(tensor) => initializers.push((tensor, None)),
-            None => model.nodes.push(convert(node, &backing)),
-        }
-    }
+    let mut nodes = Nodes {
+        inliner: Inliner::new(&source.functions),
+        backing: &backing,
+        constants: Vec::new(),
+    };
+    model.nodes = nodes.main(graph.nodes).map_err(invalid)?;
+    initializers.extend(nodes.constants.into_iter().map(|tensor| (tensor, None)));
     // The most useful refusal comes first: nothing else is worth fixing until these are.
     model.check_operators()?;
 
@@ -70,10 +75,6 @@ pub(crate) fn read(path: &Path) -> Result<Draft, Error> {
     Ok(Draft { model, weights })
 }
 
-fn is_default(domain: &str) -> bool {
-    matches!(domain, "" | "ai.onnx")
-}
-
 fn opset(model: &messages::Model) -> u32 {
     let of_functions = model.functions.iter().flat_map(|function| &function.opset_import);
     let found = model.opset_import.iter().chain(of_functions).find(|set| is_default(&set.domain));
@@ -106,66 +107,4 @@ fn port(info: &messages::ValueInfo, is_input: bool) -> Result<Port, String> {
         dtype: DType::from_onnx(tensor.element.into())?,
         shape: shape.dims.iter().enumerate().map(dim).collect(),
     })
-}
-
-/// The value of a Constant node, named after its output.
-fn constant(node: &messages::Node) -> Option<messages::Tensor> {
-    let ("Constant", [value], [name]) =
-        (&node.op_type[..], &node.attributes[..], &node.outputs[..])
-    else {
-        return None;
-    };
-    let mut tensor = messages::Tensor::default();
-    match &value.name[..] {
-        _ if !is_default(&node.domain) => return None,
-        "value" => tensor = *value.tensor.clone()?,
-        "value_float" => tensor.float_data = vec![value.float.unwrap_or(0.0)],
-        "value_int" => tensor.int64_data = vec![value.int.unwrap_or(0)],
-        "value_floats" => tensor.float_data.clone_from(&value.floats),
-        "value_ints" => tensor.int64_data.clone_from(&value.ints),
-        _ => return None,
-    }
-    if value.name != "value" {
-        let dtype = if value.name.contains("float") { DType::Float32 } else { DType::Int64 };
-        tensor.data_type = dtype as i32;
-        if value.name.ends_with('s') {
-            tensor.dims = vec![(value.floats.len() + value.ints.len()) as i64];
-        }
-    }
-    Some(messages::Tensor { name: name.clone(), ..tensor })
-}
-
-fn convert(node: messages::Node, backing: &Arc<Backing>) -> Node {
-    let attribute = |source: messages::Attribute| {
-        let value = match source.kind {
-            messages::FLOAT => Some(Attribute::Float(source.float.unwrap_or(0.0))),
-            messages::INT => Some(Attribute::Int(source.int.unwrap_or(0))),
-            messages::STRING => {
-                String::from_utf8(source.text.unwrap_or_default()).ok().map(Attribute::Text)
-            }
-            messages::FLOATS => Some(Attribute::Floats(source.floats)),
-            messages::INTS => Some(Attribute::Ints(source.ints)),
-            messages::TENSOR => source.tensor.and_then(|tensor| small_tensor(&tensor, backing)),
-            _ => None,
-        };
-        // No operator knows the changed name, so the node is refused with it.
-        match value {
-            Some(value) => (source.name, value),
-            None => (format!("{} (of this type or size)", source.name), Attribute::Int(0)),
-        }
-    };
-    let operator = match node.domain {
-        domain if is_default(&domain) => node.op_type,
-        domain => format!("{domain}:{}", node.op_type),
-    };
-    let attributes = node.attributes.into_iter().map(attribute).collect();
-    Node { name: node.name, operator, inputs: node.inputs, outputs: node.outputs, attributes }
-}
-
-fn small_tensor(tensor: &messages::Tensor, backing: &Arc<Backing>) -> Option<Attribute> {
-    let weight =
-        tensors::weight(tensor, None, backing).ok().filter(|w| w.byte_len() <= INLINE_BYTES)?;
-    let data = Data::Inline(weight.tensor().ok()?.bytes().to_vec());
-    let constant = Constant { name: String::new(), dtype: weight.dtype, shape: weight.shape, data };
-    Some(Attribute::Tensor(Box::new(constant)))
 }

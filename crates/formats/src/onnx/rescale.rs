@@ -35,7 +35,12 @@ const STEPS: &[Step] = &[
 
 pub(super) fn function(opset: Opset) -> Function {
     let names = |names: &[&str]| names.iter().map(|&name| name.into()).collect();
-    let attribute = |(name, value): (&str, i64)| Attribute { name: name.into(), int: Some(value), kind: INT, ..Attribute::default() };
+    let attribute = |(name, value): (&str, i64)| Attribute {
+        name: name.into(),
+        int: Some(value),
+        kind: INT,
+        ..Attribute::default()
+    };
     let node = |&(operator, inputs, output, given): &Step| Node {
         op_type: operator.into(),
         inputs: names(inputs),

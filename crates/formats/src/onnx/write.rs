@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::io::Write;
 use std::path::Path;
 
-use cloister_graph::{Attribute, Constant, Data, Dim, Model, Node, Port};
+use cloister_graph::{Attribute, Branch, Constant, Data, Dim, Model, Node, Port};
 use cloister_vault::{Access, AtomicFile, Key, Kind, Reader};
 use prost::Message;
 use prost::encoding::{WireType, encode_key, encode_varint};
@@ -49,6 +49,7 @@ pub fn unseal(sealed: &Path, key: &Key, output: &Path) -> Result<(), Error> {
     let graph = messages::Graph {
         nodes: model.nodes.iter().map(node).collect(),
         name: "model".into(),
+        initializers: Vec::new(),
         inputs: model.inputs.iter().map(value_info).collect(),
         outputs: model.outputs.iter().map(value_info).collect(),
     }
@@ -105,8 +106,14 @@ fn header(model: &Model) -> messages::Model {
         (QUANTIZATION_KEY, serde_json::json!(model.quantization), model.quantization.is_empty()),
     ];
     let own = messages::Opset { domain: String::new(), version: model.opset.into() };
-    let domains = model.nodes.iter().filter_map(|node| Some(node.operator.split_once(':')?.0));
-    let others = BTreeSet::from_iter(domains).into_iter().map(|domain| messages::Opset { domain: domain.into(), version: 1 });
+    let domains = model
+        .nodes
+        .iter()
+        .flat_map(Node::with_branches)
+        .filter_map(|node| Some(node.operator.split_once(':')?.0));
+    let others = BTreeSet::from_iter(domains)
+        .into_iter()
+        .map(|domain| messages::Opset { domain: domain.into(), version: 1 });
     let rescales = model.nodes.iter().any(|node| node.operator == rescale::OPERATOR);
     let present = extras.into_iter().filter(|(_, _, is_empty)| !is_empty);
     messages::Model {
@@ -158,6 +165,9 @@ fn node(node: &Node) -> messages::Node {
             Attribute::Float(value) => (out.kind, out.float) = (messages::FLOAT, Some(value)),
             Attribute::Floats(values) => (out.kind, out.floats) = (messages::FLOATS, values),
             Attribute::Text(text) => (out.kind, out.text) = (messages::STRING, Some(text.into())),
+            Attribute::Branch(own) => {
+                (out.kind, out.graph) = (messages::GRAPH, Some(Box::new(branch(*own, node))))
+            }
             Attribute::Tensor(value) => {
                 (out.kind, out.tensor) = (messages::TENSOR, Some(Box::new(tensor(&value))));
             }
@@ -167,11 +177,40 @@ fn node(node: &Node) -> messages::Node {
     let (domain, operator) = node.operator.split_once(':').unwrap_or(("", &node.operator));
     messages::Node {
         domain: domain.into(),
-        inputs: node.inputs.clone(),
+        inputs: node
+            .inputs
+            .iter()
+            .take(if operator == "If" { 1 } else { usize::MAX })
+            .cloned()
+            .collect(),
         outputs: node.outputs.clone(),
         name: node.name.clone(),
         op_type: operator.into(),
         attributes: node.attributes.iter().map(attribute).collect(),
         ..Default::default()
     }
+}
+
+/// In ONNX a branch calls outer values by their own names, and computes each of its outputs.
+fn branch(Branch { inputs, mut nodes, outputs }: Branch, owner: &Node) -> messages::Graph {
+    let fresh = |name: &String| format!("{}/{name}", owner.label());
+    let passed = outputs.iter().filter(|&name| inputs.contains_key(name));
+    nodes.extend(passed.map(|name| Node {
+        operator: "Identity".into(),
+        inputs: vec![name.clone()],
+        outputs: vec![fresh(name)],
+        ..Node::default()
+    }));
+    for name in nodes.iter_mut().flat_map(|node| &mut node.inputs) {
+        if let Some(outer) = inputs.get(name).and_then(|&at| owner.inputs.get(at)) {
+            name.clone_from(outer);
+        }
+    }
+    let output = |name: String| messages::ValueInfo {
+        name: if inputs.contains_key(&name) { fresh(&name) } else { name },
+        kind: None,
+    };
+    let (nodes, outputs) =
+        (nodes.iter().map(node).collect(), outputs.into_iter().map(output).collect());
+    messages::Graph { nodes, name: "branch".into(), outputs, ..Default::default() }
 }

@@ -24,7 +24,9 @@ pub(super) const OPERATORS: &[(i32, &str, Define)] = &[
     (54, "PRELU", |t, call| binary(t, call, "PRelu", None)),
     (55, "MAXIMUM", |t, call| binary(t, call, "Max", None)),
     (57, "MINIMUM", |t, call| binary(t, call, "Min", None)),
-    (98, "LEAKY_RELU", |t, call| unary(t, call, "LeakyRelu", &[("alpha", Attribute::Float(call.options.value(0, 0.0)?))])),
+    (98, "LEAKY_RELU", |t, call| {
+        unary(t, call, "LeakyRelu", &[("alpha", Attribute::Float(call.options.value(0, 0.0)?))])
+    }),
     (114, "QUANTIZE", |t, call| clamp(t, call, None)),
     (117, "HARD_SWISH", |t, call| unary(t, call, "HardSwish", &[])),
     (152, "RELU_0_TO_1", |t, call| clamp(t, call, Some([0.0, 1.0]))),
@@ -35,11 +37,17 @@ const HEADROOM: f64 = (1 << 20) as f64;
 
 /// The scales of the first `N` inputs and of the result, if all are quantized.
 fn scales<const N: usize>(call: &Call) -> Option<([f32; N], f32)> {
-    let own: Option<Vec<f32>> = (0..N).map(|at| Some(call.optional(at)?.quantization()?.scale)).collect();
+    let own: Option<Vec<f32>> =
+        (0..N).map(|at| Some(call.optional(at)?.quantization()?.scale)).collect();
     Some((own?.try_into().ok()?, call.output.quantization()?.scale))
 }
 
-fn unary(t: &mut Translation, call: &Call, operator: &str, attributes: &[(&str, Attribute)]) -> Defined {
+fn unary(
+    t: &mut Translation,
+    call: &Call,
+    operator: &str,
+    attributes: &[(&str, Attribute)],
+) -> Defined {
     let x = t.real(call.input(0)?, call.form())?;
     let result = t.out.node_with(operator, &[&x], attributes);
     Ok((t.finish(result, call.output, None)?, call.form()))
@@ -53,7 +61,15 @@ fn clamp(t: &mut Translation, call: &Call, bounds: Option<[f32; 2]>) -> Defined 
     };
     let steps = t.steps(x, form)?;
     let steps = t.out.cast(&steps, DType::Int32);
-    Ok((t.finish_sums(&steps, (&[factor(f64::from(from) / f64::from(to))], 0), call.output, bounds)?, form))
+    Ok((
+        t.finish_sums(
+            &steps,
+            (&[factor(f64::from(from) / f64::from(to))], 0),
+            call.output,
+            bounds,
+        )?,
+        form,
+    ))
 }
 
 fn binary(t: &mut Translation, call: &Call, operator: &str, bounds: Option<[f32; 2]>) -> Defined {
@@ -74,7 +90,15 @@ fn add(t: &mut Translation, call: &Call) -> Defined {
         terms.push(t.rescale(&shifted, &[factor(f64::from(scale) / common)], 0));
     }
     let sum = t.out.node("Add", &[&terms[0], &terms[1]]);
-    Ok((t.finish_sums(&sum, (&[factor(common / (HEADROOM * f64::from(to)))], 0), call.output, bounds)?, form))
+    Ok((
+        t.finish_sums(
+            &sum,
+            (&[factor(common / (HEADROOM * f64::from(to)))], 0),
+            call.output,
+            bounds,
+        )?,
+        form,
+    ))
 }
 
 fn multiply(t: &mut Translation, call: &Call) -> Defined {
@@ -83,13 +107,17 @@ fn multiply(t: &mut Translation, call: &Call) -> Defined {
     let (a, b) = (t.steps(call.input(0)?, form)?, t.steps(call.input(1)?, form)?);
     let product = t.out.node("Mul", &[&a, &b]);
     let product = t.out.cast(&product, DType::Int32);
-    Ok((t.finish_sums(&product, (&[factor((first * second / to).into())], 0), call.output, bounds)?, form))
+    Ok((
+        t.finish_sums(&product, (&[factor((first * second / to).into())], 0), call.output, bounds)?,
+        form,
+    ))
 }
 
 fn mean(t: &mut Translation, call: &Call) -> Defined {
     let (x, keeps_axes) = (call.input(0)?, call.options.flag(0)?);
     let rank = x.shape.len().max(1) as i64;
-    let mut axes: Vec<usize> = call.integers(1)?.iter().map(|axis| axis.rem_euclid(rank) as usize).collect();
+    let mut axes: Vec<usize> =
+        call.integers(1)?.iter().map(|axis| axis.rem_euclid(rank) as usize).collect();
     axes.sort_unstable();
     axes.dedup();
     // Without its pixels, an image is the same in both forms.
@@ -98,7 +126,9 @@ fn mean(t: &mut Translation, call: &Call) -> Defined {
     let own = t.out.constant(DType::Int64, &[axes.len()], own);
     let keep = [("keepdims", Attribute::Int(keeps_axes.into()))];
     let dims = x.dims();
-    let fixed = |&axis: &usize| x.shape.get(axis).filter(|&&len| len > 0 && dims[axis] == cloister_graph::Dim::Fixed(len));
+    let fixed = |&axis: &usize| {
+        x.shape.get(axis).filter(|&&len| len > 0 && dims[axis] == cloister_graph::Dim::Fixed(len))
+    };
     let result = match (scales(call), axes.iter().map(fixed).product::<Option<usize>>()) {
         (Some(([from], to)), Some(count)) => {
             let steps = t.steps(x, form)?;
@@ -106,7 +136,12 @@ fn mean(t: &mut Translation, call: &Call) -> Defined {
             let sum = t.out.cast(&sum, DType::Int32);
             let (multiplier, shift) = factor(f64::from(from) / f64::from(to));
             let spare = i64::from(count.ilog2()).min(31 + shift);
-            t.finish_sums(&sum, (&[((multiplier << spare) / count as i64, shift - spare)], 0), call.output, None)
+            t.finish_sums(
+                &sum,
+                (&[((multiplier << spare) / count as i64, shift - spare)], 0),
+                call.output,
+                None,
+            )
         }
         _ => {
             let x = t.real(x, form)?;

@@ -43,31 +43,55 @@ impl Translation {
 
     /// `int32` times `factors`: one, or one for each entry of an axis that `trailing` axes follow.
     pub(super) fn rescale(&mut self, x: &str, factors: &[Factor], trailing: usize) -> String {
-        let shape = if factors.len() == 1 { vec![] } else { [&[factors.len()][..], &vec![1; trailing]].concat() };
-        let multipliers = self.out.constant(DType::Int32, &shape, factors.iter().map(|factor| factor.0));
+        let shape = if factors.len() == 1 {
+            vec![]
+        } else {
+            [&[factors.len()][..], &vec![1; trailing]].concat()
+        };
+        let multipliers =
+            self.out.constant(DType::Int32, &shape, factors.iter().map(|factor| factor.0));
         let shifts = self.out.constant(DType::Int32, &shape, factors.iter().map(|factor| factor.1));
         self.out.node("cloister:Rescale", &[x, &multipliers, &shifts])
     }
 
     /// `output`, from `int32` sums that `factors` turn into its steps.
-    pub(super) fn finish_sums(&mut self, sums: &str, (factors, trailing): (&[Factor], usize), output: &Tensor, bounds: Option<[f32; 2]>) -> Read<String> {
+    pub(super) fn finish_sums(
+        &mut self,
+        sums: &str,
+        (factors, trailing): (&[Factor], usize),
+        output: &Tensor,
+        bounds: Option<[f32; 2]>,
+    ) -> Read<String> {
         let steps = self.rescale(sums, factors, trailing);
         let steps = self.out.cast(&steps, DType::Float32);
         self.finish_steps(steps, output, bounds)
     }
 
     /// `output`, from floats that count its steps from its zero point.
-    pub(super) fn finish_steps(&mut self, mut steps: String, output: &Tensor, bounds: Option<[f32; 2]>) -> Read<String> {
-        let Quantization { scale, zero_point } = output.quantization().ok_or("its result is not quantized")?;
+    pub(super) fn finish_steps(
+        &mut self,
+        mut steps: String,
+        output: &Tensor,
+        bounds: Option<[f32; 2]>,
+    ) -> Read<String> {
+        let Quantization { scale, zero_point } =
+            output.quantization().ok_or("its result is not quantized")?;
         if let Some(bounds) = bounds {
-            steps = self.out.with_floats("Clip", &steps, &bounds.map(|bound| (bound / scale).round()));
+            steps =
+                self.out.with_floats("Clip", &steps, &bounds.map(|bound| (bound / scale).round()));
         }
-        let (one, zero) = (self.list(DType::Float32, &[1.0]), self.list(output.dtype, &[i64::from(zero_point)]));
+        let (one, zero) =
+            (self.list(DType::Float32, &[1.0]), self.list(output.dtype, &[i64::from(zero_point)]));
         Ok(self.out.node("QuantizeLinear", &[&steps, &one, &zero]))
     }
 
     /// `output`, from the numbers that it stands for.
-    pub(super) fn finish(&mut self, x: String, output: &Tensor, bounds: Option<[f32; 2]>) -> Read<String> {
+    pub(super) fn finish(
+        &mut self,
+        x: String,
+        output: &Tensor,
+        bounds: Option<[f32; 2]>,
+    ) -> Read<String> {
         let Some(Quantization { scale, .. }) = output.quantization() else {
             return Ok(bounds.map_or(x.clone(), |bounds| self.out.with_floats("Clip", &x, &bounds)));
         };

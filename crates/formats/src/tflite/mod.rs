@@ -30,14 +30,31 @@ const DEQUANTIZE: i32 = 6;
 type Define = fn(&mut Translation, &Call) -> Read<(String, Form)>;
 
 /// A code, a name for the manual, and a definition.
-const OPERATORS: [&[(i32, &str, Define)]; 3] = [windows::OPERATORS, arithmetic::OPERATORS, movement::OPERATORS];
+const OPERATORS: [&[(i32, &str, Define)]; 3] =
+    [windows::OPERATORS, arithmetic::OPERATORS, movement::OPERATORS];
 
 /// Names for the refusal of operators that detectors and text models often have.
 const OTHERS: &[(i32, &str)] = &[
-    (7, "EMBEDDING_LOOKUP"), (16, "LSTM"), (36, "GATHER"), (37, "BATCH_TO_SPACE_ND"), (38, "SPACE_TO_BATCH_ND"),
-    (44, "UNIDIRECTIONAL_SEQUENCE_LSTM"), (48, "TOPK_V2"), (49, "SPLIT"), (53, "CAST"), (56, "ARG_MAX"),
-    (65, "SLICE"), (67, "TRANSPOSE_CONV"), (76, "RSQRT"), (88, "UNPACK"), (99, "SQUARED_DIFFERENCE"),
-    (118, "IF"), (119, "WHILE"), (124, "DENSIFY"), (126, "BATCH_MATMUL"), (150, "GELU"),
+    (7, "EMBEDDING_LOOKUP"),
+    (16, "LSTM"),
+    (36, "GATHER"),
+    (37, "BATCH_TO_SPACE_ND"),
+    (38, "SPACE_TO_BATCH_ND"),
+    (44, "UNIDIRECTIONAL_SEQUENCE_LSTM"),
+    (48, "TOPK_V2"),
+    (49, "SPLIT"),
+    (53, "CAST"),
+    (56, "ARG_MAX"),
+    (65, "SLICE"),
+    (67, "TRANSPOSE_CONV"),
+    (76, "RSQRT"),
+    (88, "UNPACK"),
+    (99, "SQUARED_DIFFERENCE"),
+    (118, "IF"),
+    (119, "WHILE"),
+    (124, "DENSIFY"),
+    (126, "BATCH_MATMUL"),
+    (150, "GELU"),
 ];
 
 struct Translation {
@@ -52,18 +69,24 @@ struct Call<'a> {
 
 pub(crate) fn read(path: &Path) -> Result<Draft, Error> {
     let (backing, file) = Backing::open(path)?;
-    translate(&Source::new(file, backing.len), &backing).map_err(|problem| Error::invalid(path, problem))
+    translate(&Source::new(file, backing.len), &backing)
+        .map_err(|problem| Error::invalid(path, problem))
 }
 
 fn find(code: i32) -> Option<(&'static str, Define)> {
-    OPERATORS.into_iter().flatten().find(|entry| entry.0 == code).map(|&(_, name, define)| (name, define))
+    OPERATORS
+        .into_iter()
+        .flatten()
+        .find(|entry| entry.0 == code)
+        .map(|&(_, name, define)| (name, define))
 }
 
 /// Each operator's code, if all are supported.
 fn codes(model: Table, operators: &[Table]) -> Read<Vec<i32>> {
     let (known, mut codes, mut unknown) = (model.tables(1)?, Vec::new(), Vec::new());
     for (position, operator) in operators.iter().enumerate() {
-        let entry = known.get(operator.value(0, 0_u32)? as usize).ok_or("an operator has no code")?;
+        let entry =
+            known.get(operator.value(0, 0_u32)? as usize).ok_or("an operator has no code")?;
         let code = entry.value(3, 0_i32)?.max(entry.value(0, 0_i8)?.into());
         if find(code).is_none() {
             let name = OTHERS.iter().find(|other| other.0 == code).map(|other| other.1.into());
@@ -75,7 +98,9 @@ fn codes(model: Table, operators: &[Table]) -> Read<Vec<i32>> {
     }
     if !unknown.is_empty() {
         let unknown = unknown.join("\n  ");
-        return Err(format!("it has operators that Cloister does not support:\n  {unknown}\nConvert it to ONNX with tf2onnx, and seal that"));
+        return Err(format!(
+            "it has operators that Cloister does not support:\n  {unknown}\nConvert it to ONNX with tf2onnx, and seal that"
+        ));
     }
     Ok(codes)
 }
@@ -88,10 +113,19 @@ fn translate(source: &Source, backing: &Arc<Backing>) -> Read<Draft> {
         return Err(format!("it has over {MAX_OPERATORS} operators"));
     }
     let codes = codes(model, &operators)?;
-    let tensor = |(index, table)| Tensor::read(table, &buffers, backing).map_err(|problem| format!("tensor {index}: {problem}"));
-    let mut tensors: Vec<Tensor> = graph.tables(0)?.into_iter().enumerate().map(tensor).collect::<Read<_>>()?;
+    let tensor = |(index, table)| {
+        Tensor::read(table, &buffers, backing)
+            .map_err(|problem| format!("tensor {index}: {problem}"))
+    };
+    let mut tensors: Vec<Tensor> =
+        graph.tables(0)?.into_iter().enumerate().map(tensor).collect::<Read<_>>()?;
     let count = tensors.len();
-    let checked = move |index: i32| usize::try_from(index).ok().filter(|&index| index < count).ok_or_else(|| format!("there is no tensor {index}"));
+    let checked = move |index: i32| {
+        usize::try_from(index)
+            .ok()
+            .filter(|&index| index < count)
+            .ok_or_else(|| format!("there is no tensor {index}"))
+    };
 
     let (mut translation, mut scales) = (Translation { out: Assembler::new() }, 0);
     for index in graph.list(1)? {
@@ -108,8 +142,11 @@ fn translate(source: &Source, backing: &Arc<Backing>) -> Read<Draft> {
         let (&[output], 1..=MAX_INPUTS) = (&outputs[..], inputs.len()) else {
             return Err(in_place(format!("it needs one result and 1 to {MAX_INPUTS} inputs")));
         };
-        let input = |&index: &i32| (index >= 0).then(|| checked(index).map(|index| &tensors[index])).transpose();
-        let (inputs, output) = (inputs.iter().map(input).collect::<Read<Vec<_>>>()?, checked(output)?);
+        let input = |&index: &i32| {
+            (index >= 0).then(|| checked(index).map(|index| &tensors[index])).transpose()
+        };
+        let (inputs, output) =
+            (inputs.iter().map(input).collect::<Read<Vec<_>>>()?, checked(output)?);
         scales += inputs.iter().flatten().map(|x| x.scales.len()).sum::<usize>();
         if scales > MAX_SCALES {
             return Err(format!("it has over {MAX_SCALES} scales"));
@@ -146,8 +183,14 @@ impl Call<'_> {
     /// A short constant list of integers.
     fn integers(&self, position: usize) -> Read<Vec<i64>> {
         let weight = self.input(position)?.data.as_ref().filter(|weight| weight.byte_len() <= 256);
-        let tensor = weight.ok_or_else(|| format!("input {position} must be a short constant"))?.tensor();
-        Ok(tensor.map_err(|error| error.to_string())?.view().values().map(|x| x.whole() as i64).collect())
+        let tensor =
+            weight.ok_or_else(|| format!("input {position} must be a short constant"))?.tensor();
+        Ok(tensor
+            .map_err(|error| error.to_string())?
+            .view()
+            .values()
+            .map(|x| x.whole() as i64)
+            .collect())
     }
 
     /// Planar if the result is an image and an input is planar already.

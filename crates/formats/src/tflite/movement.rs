@@ -49,7 +49,13 @@ fn native(t: &mut Translation, call: &Call, operator: &str, lists: &[&[i64]]) ->
 }
 
 fn option_list(call: &Call) -> Read<Vec<i64>> {
-    Ok(call.options.list::<i32>(0)?.into_iter().take(cloister_graph::MAX_RANK + 1).map(i64::from).collect())
+    Ok(call
+        .options
+        .list::<i32>(0)?
+        .into_iter()
+        .take(cloister_graph::MAX_RANK + 1)
+        .map(i64::from)
+        .collect())
 }
 
 fn reshape(t: &mut Translation, call: &Call) -> Defined {
@@ -68,7 +74,10 @@ fn squeeze(t: &mut Translation, call: &Call) -> Defined {
 
 fn transpose(t: &mut Translation, call: &Call) -> Defined {
     let x = t.stored(call.input(0)?, Form::Native)?;
-    Ok((t.out.node_with("Transpose", &[&x], &[("perm", Attribute::Ints(call.integers(1)?))]), Form::Native))
+    Ok((
+        t.out.node_with("Transpose", &[&x], &[("perm", Attribute::Ints(call.integers(1)?))]),
+        Form::Native,
+    ))
 }
 
 fn shape(t: &mut Translation, call: &Call) -> Defined {
@@ -80,7 +89,12 @@ fn shape(t: &mut Translation, call: &Call) -> Defined {
 fn slice(t: &mut Translation, call: &Call) -> Defined {
     let mask = |number| call.options.value(number, 0_u32).map(u64::from);
     let (mut starts, mut ends, steps) = (call.integers(1)?, call.integers(2)?, call.integers(3)?);
-    if mask(2)? != 0 || mask(3)? != 0 || call.options.flag(5)? || [starts.len(), ends.len()] != [steps.len(); 2] || steps.len() > 8 {
+    if mask(2)? != 0
+        || mask(3)? != 0
+        || call.options.flag(5)?
+        || [starts.len(), ends.len()] != [steps.len(); 2]
+        || steps.len() > 8
+    {
         return Err("ellipses, new axes and offsets are not supported".into());
     }
     let mut dropped = Vec::new();
@@ -99,7 +113,10 @@ fn slice(t: &mut Translation, call: &Call) -> Defined {
     }
     let axes: Vec<i64> = (0..steps.len() as i64).collect();
     let (part, form) = native(t, call, "Slice", &[&starts, &ends, &axes, &steps])?;
-    Ok((if dropped.is_empty() { part } else { t.out.with_lists("Squeeze", &part, &[&dropped]) }, form))
+    Ok((
+        if dropped.is_empty() { part } else { t.out.with_lists("Squeeze", &part, &[&dropped]) },
+        form,
+    ))
 }
 
 fn join(t: &mut Translation, parts: &[String], axis: i64) -> String {
@@ -117,13 +134,18 @@ fn pack(t: &mut Translation, call: &Call) -> Defined {
 }
 
 fn concatenate(t: &mut Translation, call: &Call) -> Defined {
-    let (form, bounds, mut axis) = (call.form(), bounds(call, 1)?, i64::from(call.options.value(0, 0_i32)?));
+    let (form, bounds, mut axis) =
+        (call.form(), bounds(call, 1)?, i64::from(call.options.value(0, 0_i32)?));
     if form == Form::Planar {
         axis = TO_NATIVE[axis.rem_euclid(4) as usize] as i64;
     }
-    let is_alike = bounds.is_none() && call.inputs.iter().flatten().all(|x| x.dtype == call.output.dtype && x.quantization() == call.output.quantization());
+    let is_alike = bounds.is_none()
+        && call.inputs.iter().flatten().all(|x| {
+            x.dtype == call.output.dtype && x.quantization() == call.output.quantization()
+        });
     let read = if is_alike { Translation::stored } else { Translation::real };
-    let parts: Vec<String> = call.inputs.iter().flatten().map(|x| read(t, x, form)).collect::<Read<_>>()?;
+    let parts: Vec<String> =
+        call.inputs.iter().flatten().map(|x| read(t, x, form)).collect::<Read<_>>()?;
     let joined = join(t, &parts, axis);
     Ok((if is_alike { joined } else { t.finish(joined, call.output, bounds)? }, form))
 }
@@ -135,17 +157,23 @@ fn pad(t: &mut Translation, call: &Call) -> Defined {
     }
     let form = if rank == 4 { Form::Planar } else { Form::Native };
     let order = (0..rank).map(|axis| if form == Form::Planar { TO_PLANAR[axis] } else { axis });
-    let pads = [0, 1].map(|side| order.clone().map(|axis| given[2 * axis + side]).collect::<Vec<_>>()).concat();
-    Ok((t.move_elements(call, (form, None), |t, x| Ok(t.out.with_lists("Pad", x, &[&pads])))?, form))
+    let pads = [0, 1]
+        .map(|side| order.clone().map(|axis| given[2 * axis + side]).collect::<Vec<_>>())
+        .concat();
+    Ok((
+        t.move_elements(call, (form, None), |t, x| Ok(t.out.with_lists("Pad", x, &[&pads])))?,
+        form,
+    ))
 }
 
 /// `corners` is the field of `align_corners`, which that of `half_pixel_centers` follows.
 fn resize(t: &mut Translation, call: &Call, mode: &str, corners: u16) -> Defined {
-    let (coordinates, rounding) = match (call.options.flag(corners)?, call.options.flag(corners + 1)?) {
-        (true, _) => ("align_corners", "round_prefer_ceil"),
-        (false, true) => ("half_pixel", "round_prefer_ceil"),
-        (false, false) => ("asymmetric", "floor"),
-    };
+    let (coordinates, rounding) =
+        match (call.options.flag(corners)?, call.options.flag(corners + 1)?) {
+            (true, _) => ("align_corners", "round_prefer_ceil"),
+            (false, true) => ("half_pixel", "round_prefer_ceil"),
+            (false, false) => ("asymmetric", "floor"),
+        };
     let text = |text: &str| Attribute::Text(text.into());
     let attributes = [
         ("mode", text(mode)),
@@ -153,7 +181,8 @@ fn resize(t: &mut Translation, call: &Call, mode: &str, corners: u16) -> Defined
         ("nearest_mode", text(rounding)),
         ("axes", Attribute::Ints(vec![2, 3])),
     ];
-    let (x, sizes) = (t.real(call.input(0)?, Form::Planar)?, t.stored(call.input(1)?, Form::Native)?);
+    let (x, sizes) =
+        (t.real(call.input(0)?, Form::Planar)?, t.stored(call.input(1)?, Form::Native)?);
     let sizes = t.out.cast(&sizes, DType::Int64);
     let resized = t.out.node_with("Resize", &[&x, "", "", &sizes], &attributes);
     Ok((t.finish(resized, call.output, None)?, Form::Planar))

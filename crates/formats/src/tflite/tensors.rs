@@ -45,10 +45,15 @@ impl Tensor {
             4 => DType::Int64,
             6 => DType::Bool,
             9 => DType::Int8,
-            code => return Err(format!("element type {code} is not supported; convert to float or to 8 bits")),
+            code => {
+                return Err(format!(
+                    "element type {code} is not supported; convert to float or to 8 bits"
+                ));
+            }
         };
         let shape = table.list::<i32>(0)?.into_iter().map(usize::try_from);
-        let shape: Vec<usize> = shape.collect::<Result<_, _>>().map_err(|_| "a length is negative")?;
+        let shape: Vec<usize> =
+            shape.collect::<Result<_, _>>().map_err(|_| "a length is negative")?;
         cloister_graph::checked_len(&shape)?;
         if table.flag(5)? || table.table(6)?.is_present() || table.value(10, 0_u32)? != 0 {
             return Err("variable, sparse and external tensors are not supported".into());
@@ -61,8 +66,13 @@ impl Tensor {
         };
         let content = (len > 0).then(|| Content::File { backing: backing.clone(), offset, len });
         let quantization = table.table(4)?;
-        let scales: Vec<f32> = if dtype.size() == 1 || content.is_some() && !dtype.is_float() { quantization.list(2)? } else { vec![] };
-        let (mut zeros, mut axis) = (quantization.list::<i64>(3)?, quantization.value(6, 0_u32)? as usize);
+        let scales: Vec<f32> = if dtype.size() == 1 || content.is_some() && !dtype.is_float() {
+            quantization.list(2)?
+        } else {
+            vec![]
+        };
+        let (mut zeros, mut axis) =
+            (quantization.list::<i64>(3)?, quantization.value(6, 0_u32)? as usize);
         zeros.resize(scales.len(), zeros.first().copied().unwrap_or(0));
         // Old converters give a bias the axis of its filters.
         axis = axis.min(shape.len().saturating_sub(1));
@@ -97,7 +107,9 @@ impl Tensor {
 
     /// If it is 8-bit, with one scale.
     pub fn quantization(&self) -> Option<Quantization> {
-        let (&[scale], DType::Uint8 | DType::Int8) = (&self.scales[..], self.dtype) else { return None };
+        let (&[scale], DType::Uint8 | DType::Int8) = (&self.scales[..], self.dtype) else {
+            return None;
+        };
         Some(Quantization { scale, zero_point: self.zeros[0] as i32 })
     }
 
@@ -112,7 +124,9 @@ impl Translation {
     pub(super) fn stored(&mut self, x: &Tensor, form: Form) -> Read<String> {
         let rank = x.shape.len();
         match (&x.held, &x.data, form) {
-            ([Some(name), _], _, Form::Native) | ([_, Some(name)], _, Form::Planar) => Ok(name.clone()),
+            ([Some(name), _], _, Form::Native) | ([_, Some(name)], _, Form::Planar) => {
+                Ok(name.clone())
+            }
             (_, _, Form::Planar) if rank > 4 => Err(format!("{:?} is not an image", x.name)),
             (_, Some(weight), Form::Native) => Ok(self.out.weight(weight.clone())),
             (_, Some(weight), Form::Planar) => {
@@ -133,16 +147,32 @@ impl Translation {
     pub(super) fn real(&mut self, x: &Tensor, form: Form) -> Read<String> {
         let name = self.stored(x, form)?;
         if x.scales.is_empty() {
-            return Ok(if x.dtype == DType::Float16 { self.out.cast(&name, DType::Float32) } else { name });
+            return Ok(if x.dtype == DType::Float16 {
+                self.out.cast(&name, DType::Float32)
+            } else {
+                name
+            });
         }
-        let axis = if form == Form::Planar && x.scales.len() > 1 { TO_NATIVE[x.axis + 4 - x.shape.len()] } else { x.axis };
+        let axis = if form == Form::Planar && x.scales.len() > 1 {
+            TO_NATIVE[x.axis + 4 - x.shape.len()]
+        } else {
+            x.axis
+        };
         let scales = self.list(DType::Float32, &x.scales);
         let zeros = self.list(x.dtype, &x.zeros);
-        Ok(self.out.node_with("DequantizeLinear", &[&name, &scales, &zeros], &[("axis", Attribute::Int(axis as i64))]))
+        Ok(self.out.node_with(
+            "DequantizeLinear",
+            &[&name, &scales, &zeros],
+            &[("axis", Attribute::Int(axis as i64))],
+        ))
     }
 
     /// A list, or a scalar if there is one value.
-    pub(super) fn list<T: Copy + Into<cloister_graph::Scalar>>(&mut self, dtype: DType, values: &[T]) -> String {
+    pub(super) fn list<T: Copy + Into<cloister_graph::Scalar>>(
+        &mut self,
+        dtype: DType,
+        values: &[T],
+    ) -> String {
         let shape = if values.len() == 1 { &[][..] } else { &[values.len()] };
         self.out.constant(dtype, shape, values.iter().copied())
     }

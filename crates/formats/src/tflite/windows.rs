@@ -40,15 +40,31 @@ fn depthwise(t: &mut Translation, call: &Call) -> Read<(String, Form)> {
 }
 
 /// `activation` is the field of its activation, which those of its dilation follow.
-fn convolution(t: &mut Translation, call: &Call, filters: &Tensor, activation: u16) -> Read<(String, Form)> {
-    let (&[_, _, _, channels], &[_, _, _, depth @ (1..)]) = (&call.input(0)?.shape[..], &filters.shape[..]) else {
+fn convolution(
+    t: &mut Translation,
+    call: &Call,
+    filters: &Tensor,
+    activation: u16,
+) -> Read<(String, Form)> {
+    let (&[_, _, _, channels], &[_, _, _, depth @ (1..)]) =
+        (&call.input(0)?.shape[..], &filters.shape[..])
+    else {
         return Err("its input or its filters do not have four axes".into());
     };
     let mut attributes = window(call)?;
-    attributes.extend([("dilations", pair(call, activation + 1)?), ("group", Attribute::Int((channels / depth) as i64))]);
-    let result = product(t, call, (filters, Form::Planar), bounds(call, activation)?, |t, is_exact, operands| {
-        t.out.node_with(if is_exact { "ConvInteger" } else { "Conv" }, operands, &attributes)
-    });
+    attributes.extend([
+        ("dilations", pair(call, activation + 1)?),
+        ("group", Attribute::Int((channels / depth) as i64)),
+    ]);
+    let result = product(
+        t,
+        call,
+        (filters, Form::Planar),
+        bounds(call, activation)?,
+        |t, is_exact, operands| {
+            t.out.node_with(if is_exact { "ConvInteger" } else { "Conv" }, operands, &attributes)
+        },
+    );
     Ok((result?, Form::Planar))
 }
 
@@ -57,11 +73,19 @@ fn dense(t: &mut Translation, call: &Call) -> Read<(String, Form)> {
     let (&[_, depth], false) = (&filters.shape[..], call.options.flag(1)?) else {
         return Err("its weights are not a plain matrix".into());
     };
-    let result = product(t, call, (filters, Form::Native), bounds(call, 0)?, |t, is_exact, operands| {
-        let rows = if keeps_axes { operands[0].into() } else { t.out.with_lists("Reshape", operands[0], &[&[-1, depth as i64]]) };
-        let columns = t.out.transpose(operands[1], &[1, 0]);
-        t.out.node(if is_exact { "MatMulInteger" } else { "MatMul" }, &[&[&rows[..], &columns], &operands[2..]].concat())
-    });
+    let result =
+        product(t, call, (filters, Form::Native), bounds(call, 0)?, |t, is_exact, operands| {
+            let rows = if keeps_axes {
+                operands[0].into()
+            } else {
+                t.out.with_lists("Reshape", operands[0], &[&[-1, depth as i64]])
+            };
+            let columns = t.out.transpose(operands[1], &[1, 0]);
+            t.out.node(
+                if is_exact { "MatMulInteger" } else { "MatMul" },
+                &[&[&rows[..], &columns], &operands[2..]].concat(),
+            )
+        });
     Ok((result?, Form::Native))
 }
 
@@ -74,7 +98,9 @@ fn product(
     multiply: impl FnOnce(&mut Translation, bool, &[&str]) -> String,
 ) -> Read<String> {
     let (x, bias) = (call.input(0)?, call.optional(2));
-    let (Some(from), Some(to), false) = (x.quantization(), call.output.quantization(), filters.scales.is_empty()) else {
+    let (Some(from), Some(to), false) =
+        (x.quantization(), call.output.quantization(), filters.scales.is_empty())
+    else {
         let operands = [t.real(x, form)?, t.real(filters, form)?];
         let mut sums = multiply(t, false, &[&operands[0], &operands[1]]);
         if let Some(bias) = bias {
@@ -84,7 +110,10 @@ fn product(
         return t.finish(sums, call.output, bounds);
     };
     let is_common = filters.zeros.iter().all(|&zero| zero == filters.zeros[0]);
-    let zeros = [t.list(x.dtype, &x.zeros), t.list(filters.dtype, if is_common { &filters.zeros[..1] } else { &filters.zeros })];
+    let zeros = [
+        t.list(x.dtype, &x.zeros),
+        t.list(filters.dtype, if is_common { &filters.zeros[..1] } else { &filters.zeros }),
+    ];
     let operands = [t.stored(x, form)?, t.stored(filters, form)?];
     let mut sums = multiply(t, true, &[&operands[0], &operands[1], &zeros[0], &zeros[1]]);
     if let Some(bias) = bias {
@@ -96,7 +125,8 @@ fn product(
         DType::Uint8 => f64::from(from.scale * scale),
         _ => f64::from(from.scale) * f64::from(scale),
     };
-    let factors: Vec<_> = filters.scales.iter().map(|&scale| factor(product(scale) / f64::from(to.scale))).collect();
+    let factors: Vec<_> =
+        filters.scales.iter().map(|&scale| factor(product(scale) / f64::from(to.scale))).collect();
     t.finish_sums(&sums, (&factors, if form == Form::Planar { 2 } else { 0 }), call.output, bounds)
 }
 
@@ -107,7 +137,8 @@ fn pool(t: &mut Translation, call: &Call, operator: &str, x: &str) -> Read<Strin
 }
 
 fn max_pool(t: &mut Translation, call: &Call) -> Read<(String, Form)> {
-    let result = t.move_elements(call, (Form::Planar, bounds(call, 5)?), |t, x| pool(t, call, "MaxPool", x));
+    let result =
+        t.move_elements(call, (Form::Planar, bounds(call, 5)?), |t, x| pool(t, call, "MaxPool", x));
     Ok((result?, Form::Planar))
 }
 

@@ -82,7 +82,8 @@ impl Builder {
     /// Running results along `axis`.
     pub fn scan(&mut self, function: Binary, x: ValueId, axis: usize) -> Built {
         let lines = self.lines(x, axis)?;
-        let result = self.compute(Op::Scan(function), &[lines], self.dtype(x), self.shape(lines))?;
+        let result =
+            self.compute(Op::Scan(function), &[lines], self.dtype(x), self.shape(lines))?;
         self.reshape(result, &self.shape(x))
     }
 }

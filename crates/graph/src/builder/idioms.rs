@@ -66,10 +66,13 @@ impl Builder {
         use Binary::{Add, Div, Mul, Pow, Sub};
         *steps = steps.checked_sub(1)?;
         let operands = self.values[value.0].operands();
-        let mut operand = |index: usize| self.formula(operands[index], (x, at), steps).map(Scalar::Real);
+        let mut operand =
+            |index: usize| self.formula(operands[index], (x, at), steps).map(Scalar::Real);
         match self.values[value.0].op() {
             _ if value == x => Some(at),
-            Some(Op::Unary(f @ (Unary::Erf | Unary::Tanh | Unary::Neg))) => Some(f.apply(operand(0)?).real()),
+            Some(Op::Unary(f @ (Unary::Erf | Unary::Tanh | Unary::Neg))) => {
+                Some(f.apply(operand(0)?).real())
+            }
             Some(Op::Binary(f @ (Add | Sub | Mul | Div | Pow))) => {
                 f.apply(operand(0)?, operand(1)?).ok().map(Scalar::real)
             }

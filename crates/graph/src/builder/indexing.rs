@@ -20,6 +20,7 @@ impl Builder {
     /// The entries of `axis` that `indices` lists.
     pub fn gather(&mut self, x: ValueId, axis: usize, indices: ValueId) -> Built {
         ensure!(self.dtype(indices).is_integer(), "its indices are {}", self.dtype(indices));
+        ensure!(axis < self.rank(x), "it cannot look up rows of a scalar");
         // A table is widened after the look-up, and so never as a whole.
         if let Some(&Narrow { value, scale, zero, axis: None }) = self.narrow.get(&x)
             && !self.narrow.contains_key(&value)
@@ -32,18 +33,20 @@ impl Builder {
         }
         let from = self.shape(x);
         let shape = [&from[..axis], &self.shape(indices), &from[axis + 1..]].concat();
-        let picked = match self.known(indices).filter(|_| self.len(indices) == 1 && !self.is_table(x, axis)) {
-            Some(index) => {
-                let index = index.view().get(0).index(from[axis]).map_err(|f| f.to_string())?;
-                self.slice(x, axis, index, 1, 1)?
-            }
-            None => {
-                let [outer, _, inner] = around(&from, axis);
-                let rows = vec![outer, self.len(indices), inner];
-                let operands = [self.lines(x, axis)?, indices];
-                self.compute(Op::Gather, &operands, self.dtype(x), rows)?
-            }
-        };
+        let picked =
+            match self.known(indices).filter(|_| self.len(indices) == 1 && !self.is_table(x, axis))
+            {
+                Some(index) => {
+                    let index = index.view().get(0).index(from[axis]).map_err(|f| f.to_string())?;
+                    self.slice(x, axis, index, 1, 1)?
+                }
+                None => {
+                    let [outer, _, inner] = around(&from, axis);
+                    let rows = vec![outer, self.len(indices), inner];
+                    let operands = [self.lines(x, axis)?, indices];
+                    self.compute(Op::Gather, &operands, self.dtype(x), rows)?
+                }
+            };
         self.reshape(picked, &shape)
     }
 
@@ -71,7 +74,8 @@ impl Builder {
         let (from, shape) = (self.shape(x), self.shape(indices));
         ensure!(from.len() == shape.len(), "indices of shape {shape:?} do not fit {from:?}");
         let coordinate = |own| if own == axis { Ok(indices) } else { self.positions(&shape, own) };
-        let coordinates: Vec<ValueId> = (0..shape.len()).map(coordinate).collect::<Result<_, _>>()?;
+        let coordinates: Vec<ValueId> =
+            (0..shape.len()).map(coordinate).collect::<Result<_, _>>()?;
         self.offsets(&from, &coordinates)
     }
 

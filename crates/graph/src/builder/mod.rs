@@ -122,8 +122,10 @@ impl Builder {
     fn compute(&mut self, op: Op, operands: &[ValueId], dtype: DType, shape: Vec<usize>) -> Built {
         for (position, &operand) in operands.iter().enumerate() {
             match (&op, &self.values[operand.0].source) {
-                (Op::Convolve { axis, .. } | Op::ConvolveLevels { axis, .. }, Source::Stored { layout, .. })
-                    if position == 1 && *layout == Layout::Panels(*axis) => {}
+                (
+                    Op::Convolve { axis, .. } | Op::ConvolveLevels { axis, .. },
+                    Source::Stored { layout, .. },
+                ) if position == 1 && *layout == Layout::Panels(*axis) => {}
                 _ => self.check_plain(operand)?,
             }
         }
@@ -132,7 +134,14 @@ impl Builder {
             return moved;
         }
         let small = |&x: &ValueId| self.known(x).is_some() && self.len(x) <= 16 * FOLD_LEN;
-        let cheap = !matches!(op, Op::Convolve { .. } | Op::ConvolveLevels { .. } | Op::Overlap { .. } | Op::Pool { .. } | Op::MatMul);
+        let cheap = !matches!(
+            op,
+            Op::Convolve { .. }
+                | Op::ConvolveLevels { .. }
+                | Op::Overlap { .. }
+                | Op::Pool { .. }
+                | Op::MatMul
+        );
         if len == 0 || (cheap && len <= FOLD_LEN && operands.iter().all(small)) {
             let mut result = Tensor::zeros(dtype, shape.clone())?;
             let operand = |index: usize| Some(self.known(*operands.get(index)?)?.view());

@@ -29,14 +29,19 @@ impl Builder {
             from.len()
         );
         // The panels of a matrix are those of its transpose too.
-        if let (&Source::Stored { section, layout: Layout::Panels(axis) }, [1, 0]) = (&self.values[x.0].source, order) {
+        if let (&Source::Stored { section, layout: Layout::Panels(axis) }, [1, 0]) =
+            (&self.values[x.0].source, order)
+        {
             let source = Source::Stored { section, layout: Layout::Panels(1 - axis) };
             return self.add(self.dtype(x), vec![from[1], from[0]], source);
         }
         if let (Source::Widened, [1, 0]) = (&self.values[x.0].source, order) {
             let narrow = self.narrow[&x];
-            let (value, axis) = (self.transpose(narrow.value, order)?, narrow.axis.map(|axis| 1 - axis));
-            return self.widen(Narrow { value, axis, ..narrow }, self.dtype(x), |_| unreachable!("it is in panels"));
+            let (value, axis) =
+                (self.transpose(narrow.value, order)?, narrow.axis.map(|axis| 1 - axis));
+            return self.widen(Narrow { value, axis, ..narrow }, self.dtype(x), |_| {
+                unreachable!("it is in panels")
+            });
         }
         let own = strides(&from);
         let moved = std::array::from_fn(|axis| order.get(axis).map_or(0, |&axis| own[axis]));

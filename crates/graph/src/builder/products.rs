@@ -28,7 +28,8 @@ impl Builder {
             Some(narrow) if narrow.scale.is_some() => {
                 let product = self.convolve_scaled(x, (narrow, axis), geometry, groups)?;
                 let Some(bias) = bias else { return self.cast(product, dtype) };
-                let (bias, product) = (self.reshape(bias, &[shape[1], 1, 1])?, self.cast(product, dtype)?);
+                let (bias, product) =
+                    (self.reshape(bias, &[shape[1], 1, 1])?, self.cast(product, dtype)?);
                 return self.binary(Binary::Add, product, bias);
             }
             Some(narrow) => narrow.value,
@@ -61,7 +62,12 @@ impl Builder {
         Ok(vec![batch, outputs, extents[0], extents[1]])
     }
 
-    pub fn pool(&mut self, x: ValueId, (window, extents): Geometry, average: Option<bool>) -> Built {
+    pub fn pool(
+        &mut self,
+        x: ValueId,
+        (window, extents): Geometry,
+        average: Option<bool>,
+    ) -> Built {
         let [batch, channels, ..] = self.image(x)?;
         let shape = vec![batch, channels, extents[0], extents[1]];
         self.compute(Op::Pool { window, average }, &[x], self.dtype(x), shape)
@@ -73,10 +79,12 @@ impl Builder {
         ensure!(columns.is_multiple_of(taps), "{columns} channels are no multiple of {taps} taps");
         let shape = vec![batch, columns / taps, height, width];
         let tiles = |slide: Slide, from: usize, to: usize| {
-            slide == Slide { size: slide.stride, stride: slide.stride, ..Slide::POINT } && to == from * slide.size
+            slide == Slide { size: slide.stride, stride: slide.stride, ..Slide::POINT }
+                && to == from * slide.size
         };
         if tiles(window[0], h, height) && tiles(window[1], w, width) {
-            let parts = self.reshape(x, &[batch * shape[1], window[0].size, window[1].size, h, w])?;
+            let parts =
+                self.reshape(x, &[batch * shape[1], window[0].size, window[1].size, h, w])?;
             let interleaved = self.transpose(parts, &[0, 3, 1, 4, 2])?;
             return self.reshape(interleaved, &shape);
         }

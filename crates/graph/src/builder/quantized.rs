@@ -35,13 +35,15 @@ impl Builder {
             None => 0.0,
             Some((_, Some(number))) => number as f32,
             Some((zero, None)) => {
-                let (rounded, zero) = (self.unary(Unary::Round, x)?, self.cast(zero, DType::Float32)?);
+                let (rounded, zero) =
+                    (self.unary(Unary::Round, x)?, self.cast(zero, DType::Float32)?);
                 x = self.binary(Binary::Add, rounded, zero)?;
                 0.0
             }
         };
         if let Some(&Op::Unary(Unary::Clamp { min: low, max: high })) = self.values[x.0].op() {
-            [min, max] = [low, high].map(|bound| (bound.round_ties_even() + zero).max(min).min(max));
+            [min, max] =
+                [low, high].map(|bound| (bound.round_ties_even() + zero).max(min).min(max));
             x = self.values[x.0].operands()[0];
         }
         let levels = self.unary(Unary::Quantize { zero, min, max }, x)?;
@@ -60,7 +62,9 @@ impl Builder {
     /// `x - zero` in `float32`.
     fn centred(&mut self, x: ValueId, zero: Option<ValueId>) -> Built {
         let levels = self.cast(x, DType::Float32)?;
-        let Some(zero) = zero.filter(|&zero| self.number(zero) != Some(0.0)) else { return Ok(levels) };
+        let Some(zero) = zero.filter(|&zero| self.number(zero) != Some(0.0)) else {
+            return Ok(levels);
+        };
         self.same_type(x, zero)?;
         let zero = self.cast(zero, DType::Float32)?;
         self.binary(Binary::Sub, levels, zero)
@@ -103,7 +107,8 @@ impl Builder {
         groups: usize,
     ) -> Built {
         let mut source = x;
-        while self.values[source.0].op() == Some(&Op::Reshape) && !self.narrow.contains_key(&source) {
+        while self.values[source.0].op() == Some(&Op::Reshape) && !self.narrow.contains_key(&source)
+        {
             source = self.values[source.0].operands()[0];
         }
         let scale = weights.scale.expect("the weights are quantized");
@@ -111,8 +116,11 @@ impl Builder {
         let mut scale = self.reshape(scale, &[self.len(scale), 1, 1])?;
         let filters = (weights.value, weights.zero, axis);
         let product = match self.narrow.get(&source).copied() {
-            Some(Narrow { value, scale: Some(own), zero, axis: None }) if is_8_bit(self.dtype(value)) => {
-                let (image, own) = (self.reshape(value, &self.shape(x))?, self.cast(own, DType::Float32)?);
+            Some(Narrow { value, scale: Some(own), zero, axis: None })
+                if is_8_bit(self.dtype(value)) =>
+            {
+                let (image, own) =
+                    (self.reshape(value, &self.shape(x))?, self.cast(own, DType::Float32)?);
                 scale = self.binary(Binary::Mul, scale, own)?;
                 let sums = self.convolve_levels((image, zero), filters, geometry, groups)?;
                 self.cast(sums, DType::Float32)?
@@ -141,7 +149,12 @@ impl Builder {
             operands.push(self.zeros_of(x, x_zero, 1)?);
         }
         let dtype = if is_exact { DType::Int32 } else { DType::Float32 };
-        self.compute(Op::ConvolveLevels { window: geometry.0, groups, axis }, &operands, dtype, shape)
+        self.compute(
+            Op::ConvolveLevels { window: geometry.0, groups, axis },
+            &operands,
+            dtype,
+            shape,
+        )
     }
 
     /// The zero of the 8-bit `x` as a list of `count` levels.
@@ -174,7 +187,10 @@ impl Builder {
         let mut sum = None;
         for first in (0..depth.max(1)).step_by(EXACT_DEPTH) {
             let count = EXACT_DEPTH.min(depth - first);
-            let (left, right) = (self.slice(a, axes[0], first, 1, count)?, self.slice(b, axes[1], first, 1, count)?);
+            let (left, right) = (
+                self.slice(a, axes[0], first, 1, count)?,
+                self.slice(b, axes[1], first, 1, count)?,
+            );
             let part = self.matmul(left, right)?;
             let part = self.cast(part, DType::Int32)?;
             sum = Some(sum.map_or(Ok(part), |sum| self.binary(Binary::Add, sum, part))?);
@@ -185,12 +201,18 @@ impl Builder {
     /// See [`Op::Rescale`].
     pub fn rescale(&mut self, operands: [ValueId; 3]) -> Built {
         ensure!(operands.iter().all(|&x| self.dtype(x) == DType::Int32), "it takes only int32");
-        let shape = operands.iter().try_fold(Vec::new(), |all, &x| broadcast(&all, &self.shape(x)))?;
+        let shape =
+            operands.iter().try_fold(Vec::new(), |all, &x| broadcast(&all, &self.shape(x)))?;
         self.compute(Op::Rescale, &operands, DType::Int32, shape)
     }
 
     /// An operation that only picks elements, done on their levels if they have any.
-    pub(super) fn move_levels(&mut self, op: &Op, operands: &[ValueId], shape: &[usize]) -> Option<Built> {
+    pub(super) fn move_levels(
+        &mut self,
+        op: &Op,
+        operands: &[ValueId],
+        shape: &[usize],
+    ) -> Option<Built> {
         let first = *operands.first()?;
         let worthwhile = match op {
             Op::Reshape | Op::View { .. } | Op::Concat { .. } => self.levels.contains_key(&first),

@@ -61,7 +61,13 @@ impl Binary {
             Self::Pow => arithmetic(|a, b| Some(whole_power(a, b)), f64::powf)?,
             Self::Mod => arithmetic(
                 |a, b| a.checked_rem(b).map(|r| (r + b) % b),
-                |a, b| if a % b != 0.0 && (a < 0.0) != (b < 0.0) { a % b + b } else { (a % b).copysign(b) },
+                |a, b| {
+                    if a % b != 0.0 && (a < 0.0) != (b < 0.0) {
+                        a % b + b
+                    } else {
+                        (a % b).copysign(b)
+                    }
+                },
             )?,
             Self::Fmod => arithmetic(i128::checked_rem, |a, b| a % b)?,
             Self::Prelu if a.real() < 0.0 => {

@@ -14,7 +14,12 @@ pub(super) fn gather(x: View, indices: View, out: &mut Output) -> Result<(), Fau
         for (position, index) in indices.values().enumerate() {
             let row = index.index(extent)?;
             for slab in first..outer.min(first + 8) {
-                out.copy((slab * count + position) * inner, x, (slab * extent + row) * inner, inner);
+                out.copy(
+                    (slab * count + position) * inner,
+                    x,
+                    (slab * extent + row) * inner,
+                    inner,
+                );
             }
         }
     }

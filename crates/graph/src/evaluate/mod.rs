@@ -77,12 +77,15 @@ impl Op {
                 products::convolve((window, groups, axis), x, nth(1), offsets, &mut out);
             }
             Self::ConvolveLevels { window, groups, axis } => {
-                let offsets = products::Offsets { bias: None, weights: operand(2), image: operand(3) };
+                let offsets =
+                    products::Offsets { bias: None, weights: operand(2), image: operand(3) };
                 products::convolve((window, groups, axis), x, nth(1), offsets, &mut out);
             }
             Self::Rescale => {
                 let terms = spread(x).zip(spread(nth(1)).zip(spread(nth(2))));
-                out.fill(terms.map(|(x, (multiplier, shift))| binary::rescale(x, multiplier, shift)));
+                out.fill(
+                    terms.map(|(x, (multiplier, shift))| binary::rescale(x, multiplier, shift)),
+                );
             }
             Self::Overlap { window } => products::overlap(window, x, &mut out),
             Self::Pool { window, average } => products::pool(window, average, x, &mut out),

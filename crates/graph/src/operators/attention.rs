@@ -23,7 +23,9 @@ fn heads(c: &mut Call, x: ValueId, count: &str) -> Result<(ValueId, [usize; 4]),
 
 /// Undoes [`heads`], if `like` had three axes.
 fn join(c: &mut Call, x: ValueId, like: ValueId) -> Built {
-    let (&[batch, heads, sequence, size], 3) = (&c.shape(x)[..], c.rank(like)) else { return Ok(x) };
+    let (&[batch, heads, sequence, size], 3) = (&c.shape(x)[..], c.rank(like)) else {
+        return Ok(x);
+    };
     let x = c.transpose(x, &[0, 2, 1, 3])?;
     c.reshape(x, &[batch, sequence, heads * size])
 }

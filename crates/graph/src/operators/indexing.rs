@@ -33,7 +33,11 @@ fn gather_elements(c: &mut Call) -> Built {
 }
 
 /// For tuples along the last axis of `indices`: their offsets, and how many axes of `x` those count.
-fn tuple_offsets(c: &mut Call, [x, indices]: [ValueId; 2], batch: usize) -> Result<(ValueId, usize), Problem> {
+fn tuple_offsets(
+    c: &mut Call,
+    [x, indices]: [ValueId; 2],
+    batch: usize,
+) -> Result<(ValueId, usize), Problem> {
     let (from, mut shape) = (c.shape(x), c.shape(indices));
     let width = shape.pop().unwrap_or(0);
     ensure!(
@@ -43,7 +47,9 @@ fn tuple_offsets(c: &mut Call, [x, indices]: [ValueId; 2], batch: usize) -> Resu
     );
     let coordinate = |axis: usize| match axis.checked_sub(batch) {
         None => c.positions(&shape, axis),
-        Some(entry) => c.slice(indices, shape.len(), entry, 1, 1).and_then(|x| c.reshape(x, &shape)),
+        Some(entry) => {
+            c.slice(indices, shape.len(), entry, 1, 1).and_then(|x| c.reshape(x, &shape))
+        }
     };
     let coordinates: Vec<ValueId> = (0..batch + width).map(coordinate).collect::<Result<_, _>>()?;
     Ok((c.offsets(&from[..batch + width], &coordinates)?, batch + width))
@@ -131,7 +137,10 @@ fn one_hot(c: &mut Call) -> Built {
     shape[axis] = depth;
     let from_start = c.positions(&shape, axis)?;
     let from_end = c.with_scalar(Binary::Sub, from_start, depth)?;
-    let hits = [c.binary(Binary::Equal, indices, from_start)?, c.binary(Binary::Equal, indices, from_end)?];
+    let hits = [
+        c.binary(Binary::Equal, indices, from_start)?,
+        c.binary(Binary::Equal, indices, from_end)?,
+    ];
     let hit = c.binary(Binary::Or, hits[0], hits[1])?;
     let (off, on) = (c.slice(values, 0, 0, 1, 1)?, c.slice(values, 0, 1, 1, 1)?);
     c.select(hit, on, off)
@@ -140,7 +149,8 @@ fn one_hot(c: &mut Call) -> Built {
 fn hardmax(c: &mut Call) -> Built {
     super::normalization::along_axis(c, c.input(0)?, |c, x, axis| {
         let (shape, dtype) = (c.shape(x), c.dtype(x));
-        let (best, all) = (c.reduce(Reduce::ArgMax { last: false }, x, &[axis])?, c.positions(&shape, axis)?);
+        let (best, all) =
+            (c.reduce(Reduce::ArgMax { last: false }, x, &[axis])?, c.positions(&shape, axis)?);
         let hit = c.binary(Binary::Equal, best, all)?;
         c.cast(hit, dtype)
     })

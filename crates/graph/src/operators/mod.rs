@@ -60,6 +60,10 @@ pub(crate) fn find(name: &str) -> Option<Define> {
     BY_NAME.get(name).copied()
 }
 
+pub fn operator_names() -> impl Iterator<Item = &'static str> {
+    FAMILIES.iter().flat_map(|(_, operators)| *operators).map(|operator| operator.0)
+}
+
 /// The supported operators as a Markdown table.
 pub fn operator_table() -> String {
     let mut table = String::from("| family | operators | limits |\n|---|---|---|\n");

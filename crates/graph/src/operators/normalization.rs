@@ -25,7 +25,11 @@ fn softmax(c: &mut Call, logarithm: bool) -> Built {
 }
 
 /// Applies `f` along the attribute `axis`. Before opset 13, that means all axes from there on.
-pub(super) fn along_axis(c: &mut Call, x: ValueId, f: impl FnOnce(&mut Call, ValueId, usize) -> Built) -> Built {
+pub(super) fn along_axis(
+    c: &mut Call,
+    x: ValueId,
+    f: impl FnOnce(&mut Call, ValueId, usize) -> Built,
+) -> Built {
     if c.opset >= 13 {
         let axis = c.axis(x, -1)?;
         return f(c, x, axis);

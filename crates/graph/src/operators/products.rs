@@ -1,9 +1,13 @@
 use super::{Call, Operator};
-use crate::{Binary, ValueId};
 use crate::builder::Built;
 use crate::error::ensure;
+use crate::{Binary, ValueId};
 
-pub(super) const OPERATORS: &[Operator] = &[("Einsum", super::einsum::einsum, "no label twice in one input"), ("Gemm", gemm, ""), ("MatMul", matmul, "")];
+pub(super) const OPERATORS: &[Operator] = &[
+    ("Einsum", super::einsum::einsum, "no label twice in one input"),
+    ("Gemm", gemm, ""),
+    ("MatMul", matmul, ""),
+];
 
 fn matmul(c: &mut Call) -> Built {
     let [a, b] = c.inputs()?;

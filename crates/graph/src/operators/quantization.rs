@@ -33,7 +33,12 @@ fn spread(c: &mut Call, x: ValueId, given: ValueId, (axis, block): (i64, usize))
 }
 
 /// The scale at input `position` and the zero after it.
-fn parameters(c: &mut Call, x: ValueId, position: usize, layout: (i64, usize)) -> Result<(ValueId, Option<ValueId>), Problem> {
+fn parameters(
+    c: &mut Call,
+    x: ValueId,
+    position: usize,
+    layout: (i64, usize),
+) -> Result<(ValueId, Option<ValueId>), Problem> {
     let (scale, zero) = (c.input(position)?, c.optional(position + 1));
     ensure!(c.dtype(scale).is_float(), "its scale is {}", c.dtype(scale));
     Ok((spread(c, x, scale, layout)?, zero.map(|zero| spread(c, x, zero, layout)).transpose()?))
@@ -62,7 +67,13 @@ pub(super) fn dequantize(c: &mut Call, position: usize, layout: (i64, usize)) ->
 }
 
 /// `x` by the scale at input `position` and the zero after it. Without a zero it is `dtype`.
-pub(super) fn quantize(c: &mut Call, x: ValueId, position: usize, layout: (i64, usize), dtype: DType) -> Built {
+pub(super) fn quantize(
+    c: &mut Call,
+    x: ValueId,
+    position: usize,
+    layout: (i64, usize),
+    dtype: DType,
+) -> Built {
     let (scale, zero) = parameters(c, x, position, layout)?;
     let mut x = c.cast(x, DType::Float32)?;
     if c.number(scale) != Some(1.0) {

@@ -21,7 +21,11 @@ pub(super) const OPERATORS: &[Operator] = &[
     ("com.microsoft:QLinearAdd", |c| binary(c, Binary::Add), ""),
     ("com.microsoft:QLinearAveragePool", |c| pool(c, windows::average_pool), PLANAR),
     ("com.microsoft:QLinearConcat", concat, ""),
-    ("com.microsoft:QLinearGlobalAveragePool", |c| pool(c, |c, x| windows::global(c, x, Reduce::Mean)), ""),
+    (
+        "com.microsoft:QLinearGlobalAveragePool",
+        |c| pool(c, |c, x| windows::global(c, x, Reduce::Mean)),
+        "",
+    ),
     ("com.microsoft:QLinearLeakyRelu", leaky_relu, ""),
     ("com.microsoft:QLinearMul", |c| binary(c, Binary::Mul), ""),
     ("com.microsoft:QLinearSigmoid", |c| unary(c, |c, x| c.unary(Unary::Sigmoid, x)), ""),
@@ -112,7 +116,8 @@ fn softmax(c: &mut Call) -> Built {
 }
 
 fn concat(c: &mut Call) -> Built {
-    let parts = (2..c.input_count().max(3)).step_by(3).map(|position| dequantize(c, position, SINGLE));
+    let parts =
+        (2..c.input_count().max(3)).step_by(3).map(|position| dequantize(c, position, SINGLE));
     let parts: Vec<ValueId> = parts.collect::<Result<_, _>>()?;
     let (axis, dtype) = (c.axis(parts[0], 1)?, c.dtype(c.input(2)?));
     let joined = c.concat(&parts, axis)?;

@@ -43,8 +43,11 @@ fn position(c: &mut Call, reduce: fn(bool) -> Reduce) -> Built {
 fn cumulative(c: &mut Call, function: Binary) -> Built {
     let mut x = c.input(0)?;
     let (axis, mut shape) = (shape::axis(c.fixed_int(1)?, c.rank(x))?, c.shape(x));
-    let (exclusive, reverse, len) = (c.flag("exclusive", false)?, c.flag("reverse", false)?, shape[axis]);
-    let turn = |c: &mut Call, x| if reverse && len > 0 { c.slice(x, axis, len - 1, -1, len) } else { Ok(x) };
+    let (exclusive, reverse, len) =
+        (c.flag("exclusive", false)?, c.flag("reverse", false)?, shape[axis]);
+    let turn = |c: &mut Call, x| {
+        if reverse && len > 0 { c.slice(x, axis, len - 1, -1, len) } else { Ok(x) }
+    };
     x = turn(c, x)?;
     if exclusive && len > 0 {
         shape[axis] = 1;

@@ -34,8 +34,16 @@ fn resize(c: &mut Call) -> Built {
     let is_old = c.opset < 11;
     let method = Method {
         mode: c.text("mode")?.unwrap_or("nearest"),
-        coordinates: c.text("coordinate_transformation_mode")?.unwrap_or(if is_old { "asymmetric" } else { "half_pixel" }),
-        rounding: c.text("nearest_mode")?.unwrap_or(if is_old { "inward" } else { "round_prefer_floor" }),
+        coordinates: c.text("coordinate_transformation_mode")?.unwrap_or(if is_old {
+            "asymmetric"
+        } else {
+            "half_pixel"
+        }),
+        rounding: c.text("nearest_mode")?.unwrap_or(if is_old {
+            "inward"
+        } else {
+            "round_prefer_floor"
+        }),
         cubic: c.float_or("cubic_coeff_a", -0.75)?.into(),
         antialias: c.flag("antialias", false)?,
         exclude_outside: c.flag("exclude_outside", false)?,
@@ -45,7 +53,8 @@ fn resize(c: &mut Call) -> Built {
     let mut stretches = stretches(c, x)?;
     stretches.retain(|stretch| stretch.scale != 1.0 || stretch.from != stretch.to);
     // The last axis is the slowest to look up, so it is done while the tensor is smallest.
-    stretches.sort_by_key(|s| if s.to > s.from { (1, -(s.axis as i64)) } else { (0, s.axis as i64) });
+    stretches
+        .sort_by_key(|s| if s.to > s.from { (1, -(s.axis as i64)) } else { (0, s.axis as i64) });
     let dtype = c.dtype(x);
     let blends = method.mode != "nearest" && !dtype.is_float();
     if blends {
@@ -68,7 +77,9 @@ fn resize(c: &mut Call) -> Built {
 
 fn stretches(c: &Call, x: ValueId) -> Result<Vec<Stretch>, Problem> {
     let shape = c.shape(x);
-    let axes = c.ints("axes")?.map_or(Ok((0..shape.len()).collect()), |axes| shape::axes(axes, shape.len()))?;
+    let axes = c
+        .ints("axes")?
+        .map_or(Ok((0..shape.len()).collect()), |axes| shape::axes(axes, shape.len()))?;
     let scales: Vec<f32> = match c.floats("scales")? {
         Some(scales) => scales.to_vec(),
         None => {
@@ -77,7 +88,10 @@ fn stretches(c: &Call, x: ValueId) -> Result<Vec<Stretch>, Problem> {
         }
     };
     let sizes: Vec<Scalar> = c.fixed(3)?.unwrap_or_default();
-    ensure!(scales.len() + sizes.len() == axes.len() && scales.len() * sizes.len() == 0, "it needs a scale or a size for each axis");
+    ensure!(
+        scales.len() + sizes.len() == axes.len() && scales.len() * sizes.len() == 0,
+        "it needs a scale or a size for each axis"
+    );
     let ratio = |index: usize| sizes[index].real() as f32 / shape[axes[index]] as f32;
     let common = match c.text("keep_aspect_ratio_policy")?.unwrap_or("stretch") {
         "stretch" => None,
@@ -147,7 +161,9 @@ fn blend(c: &mut Call, x: ValueId, method: &Method, stretch: &Stretch) -> Built 
         let (distance, a) = ((position - centre(at)).abs() * zoom, method.cubic);
         let weight = match method.mode {
             _ if method.exclude_outside && !(0.0..from as f64).contains(&position) => 0.0,
-            "cubic" if distance <= 1.0 => ((a + 2.0) * distance - a - 3.0) * distance * distance + 1.0,
+            "cubic" if distance <= 1.0 => {
+                ((a + 2.0) * distance - a - 3.0) * distance * distance + 1.0
+            }
             "cubic" if distance < 2.0 => a * (((distance - 5.0) * distance + 8.0) * distance - 4.0),
             _ => (1.0 - distance).max(0.0),
         };
@@ -157,7 +173,8 @@ fn blend(c: &mut Call, x: ValueId, method: &Method, stretch: &Stretch) -> Built 
     for which in taps.clone() {
         indices.push(c.vector(DType::Int32, (0..to).map(|at| tap(at, which).0))?);
     }
-    let totals: Vec<f64> = (0..to).map(|at| taps.clone().map(|which| tap(at, which).1).sum()).collect();
+    let totals: Vec<f64> =
+        (0..to).map(|at| taps.clone().map(|which| tap(at, which).1).sum()).collect();
     let (dtype, rank, mut sum) = (c.dtype(x), c.rank(x), None);
     for (which, indices) in indices.into_iter().enumerate() {
         let weights = c.vector(dtype, (0..to).map(|at| tap(at, which).1 / totals[at]))?;

@@ -22,7 +22,10 @@ fn taps(c: &mut Call, coordinates: ValueId, len: usize) -> Result<Vec<[ValueId; 
         "linear" | "bilinear" => {
             let below = c.unary(Unary::Floor, at)?;
             let above = c.with_scalar(Binary::Add, below, 1.0)?;
-            vec![[below, c.binary(Binary::Sub, above, at)?], [above, c.binary(Binary::Sub, at, below)?]]
+            vec![
+                [below, c.binary(Binary::Sub, above, at)?],
+                [above, c.binary(Binary::Sub, at, below)?],
+            ]
         }
         other => return Err(format!("mode {other:?} is not supported")),
     };
@@ -36,21 +39,28 @@ fn taps(c: &mut Call, coordinates: ValueId, len: usize) -> Result<Vec<[ValueId; 
 
 fn grid_sample(c: &mut Call) -> Built {
     let [x, grid] = c.inputs()?;
-    let (&[batch, channels, height, width], &[own, rows, columns, 2]) = (&c.shape(x)[..], &c.shape(grid)[..]) else {
+    let (&[batch, channels, height, width], &[own, rows, columns, 2]) =
+        (&c.shape(x)[..], &c.shape(grid)[..])
+    else {
         return Err("only 2-D is supported".into());
     };
     let dtype = c.dtype(x);
-    ensure!(own == batch && dtype.is_float() && height * width > 0, "its grid does not fit its input");
+    ensure!(
+        own == batch && dtype.is_float() && height * width > 0,
+        "its grid does not fit its input"
+    );
     let grid = c.cast(grid, dtype)?;
     let (across, down) = (c.slice(grid, 3, 0, 1, 1)?, c.slice(grid, 3, 1, 1, 1)?);
     let (across, down) = (taps(c, across, width)?, taps(c, down, height)?);
     let pixels = c.transpose(x, &[0, 2, 3, 1])?;
     let pixels = c.reshape(pixels, &[batch * height * width, channels])?;
     let (images, mut sum) = (c.positions(&[batch, 1, 1, 1], 0)?, c.scalar(x, 0.0)?);
-    for ([y, first], [x, second]) in down.iter().flat_map(|&y| across.iter().map(move |&x| (y, x))) {
+    for ([y, first], [x, second]) in down.iter().flat_map(|&y| across.iter().map(move |&x| (y, x)))
+    {
         let offsets = c.offsets(&[batch, height, width], &[images, y, x])?;
         let offsets = c.reshape(offsets, &[batch, rows, columns])?;
-        let (picked, weight) = (c.gather(pixels, 0, offsets)?, c.binary(Binary::Mul, first, second)?);
+        let (picked, weight) =
+            (c.gather(pixels, 0, offsets)?, c.binary(Binary::Mul, first, second)?);
         let term = c.binary(Binary::Mul, picked, weight)?;
         sum = c.binary(Binary::Add, sum, term)?;
     }

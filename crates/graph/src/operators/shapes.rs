@@ -12,6 +12,11 @@ pub(super) const OPERATORS: &[Operator] = &[
     ("Expand", expand, FIXED),
     ("Flatten", flatten, ""),
     ("Identity", |c| c.input(0), ""),
+    (
+        "If",
+        |_| unreachable!("it needs a scope"),
+        "if the condition depends on values, both branches run",
+    ),
     ("Range", range, FIXED),
     ("Reshape", reshape, FIXED),
     ("Shape", shape_of, ""),

@@ -21,7 +21,10 @@ fn geometry(c: &Call, extents: &[usize], sizes: &[usize]) -> Result<Geometry, Pr
     let (mut window, mut result) = ([Slide::POINT; 2], [1; 2]);
     for (axis, mut slide) in slides(c, sizes)?.into_iter().enumerate() {
         ensure!(extents[axis] > 0, "its input has no pixels");
-        let full = (extents[axis] - 1) * slide.stride + (slide.size - 1) * slide.dilation + 1 + extra[axis];
+        let full = (extents[axis] - 1) * slide.stride
+            + (slide.size - 1) * slide.dilation
+            + 1
+            + extra[axis];
         let wanted = match (&stated, mode) {
             (Some(shape), _) => Some(shape[shape.len() - count + axis]),
             (None, "SAME_UPPER" | "SAME_LOWER") => Some(full.min(extents[axis] * slide.stride)),
@@ -33,7 +36,8 @@ fn geometry(c: &Call, extents: &[usize], sizes: &[usize]) -> Result<Geometry, Pr
             slide.pads = [before, cut - before];
         }
         let rest = full as i64 - (slide.pads[0] + slide.pads[1]) as i64;
-        (window[axis + 2 - count], result[axis + 2 - count]) = (slide, wanted.map_or(length(rest), Ok)?);
+        (window[axis + 2 - count], result[axis + 2 - count]) =
+            (slide, wanted.map_or(length(rest), Ok)?);
     }
     Ok((window, result))
 }
@@ -43,7 +47,9 @@ fn convolution(c: &mut Call) -> Built {
     let ((sizes, groups), shape) = (filters(c, weights)?, c.shape(x));
     ensure!(matches!(shape.len(), 3 | 4), "only 1-D and 2-D are supported; its input is {shape:?}");
     ensure!(
-        sizes.len() + 2 == shape.len() && c.shape(weights)[0] == shape[1] && shape[1].checked_rem(groups) == Some(0),
+        sizes.len() + 2 == shape.len()
+            && c.shape(weights)[0] == shape[1]
+            && shape[1].checked_rem(groups) == Some(0),
         "weights of shape {:?} do not fit {shape:?} in {groups} groups",
         c.shape(weights)
     );

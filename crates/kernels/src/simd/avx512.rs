@@ -9,7 +9,8 @@ pub(crate) struct Avx512(());
 
 impl Avx512 {
     pub(super) fn detect() -> Option<Self> {
-        (is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw")).then_some(Self(()))
+        (is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw"))
+            .then_some(Self(()))
     }
 }
 
@@ -74,11 +75,15 @@ impl Simd for Avx512 {
 
     #[inline(always)]
     fn add_whole(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
-        unsafe { _mm512_castsi512_ps(_mm512_add_epi32(_mm512_castps_si512(a), _mm512_castps_si512(b))) }
+        unsafe {
+            _mm512_castsi512_ps(_mm512_add_epi32(_mm512_castps_si512(a), _mm512_castps_si512(b)))
+        }
     }
 
     #[inline(always)]
     fn dot_pairs(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
-        unsafe { _mm512_castsi512_ps(_mm512_madd_epi16(_mm512_castps_si512(a), _mm512_castps_si512(b))) }
+        unsafe {
+            _mm512_castsi512_ps(_mm512_madd_epi16(_mm512_castps_si512(a), _mm512_castps_si512(b)))
+        }
     }
 }

@@ -23,6 +23,7 @@ impl Problem {
             output: image(channels[1], extent.div_ceil(stride)),
             window: Window { rows: axis, columns: axis },
             groups: 1,
+            pairs: false,
         };
         Self { layer, bias: true, residual: Some(true), activation: ACTIVATIONS[1], cut: (1, 48) }
     }
@@ -127,6 +128,7 @@ fn problem() -> impl Strategy<Value = Problem> {
                     output: Image { channels: groups * outs, ..output },
                     window,
                     groups,
+                    pairs: false,
                 },
                 bias: fused.0,
                 residual: fused.1,

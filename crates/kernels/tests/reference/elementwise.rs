@@ -1,4 +1,4 @@
-use cloister_kernels::{Arithmetic, Softmax, Walk};
+use cloister_kernels::{Arithmetic, Fold, Lines, Walk};
 
 use super::*;
 
@@ -6,17 +6,21 @@ use super::*;
 fn activations_are_accurate_relative_to_each_result() {
     let mut inputs: Vec<f32> = (-800..=800).map(|i| i as f32 / 40.0).collect();
     inputs.extend([1e-20, -1e-6, 3e-3, 80.0, -80.0, 200.0, -200.0]);
+    use Activation::*;
+    let quantize = Quantize { zero: 3.0, min: -4.0, max: 12.0 };
+    let others =
+        [Sqrt, Abs, Erf, Exp, Floor, Neg, Reciprocal, Round, Sign, quantize, FromWhole, ToWhole];
     for isa in instruction_sets() {
-        for &activation in ACTIVATIONS.iter().chain(&[Activation::Sqrt]) {
+        for &activation in ACTIVATIONS.iter().chain(&others) {
             let mut found = vec![0.0; inputs.len()];
             cloister_kernels::activate(isa, activation, Some(&inputs), &mut found);
-            // The piecewise linear ones cancel near their kinks.
-            let linear =
-                matches!(activation, Activation::HardSigmoid { .. } | Activation::HardSwish);
+            // These cancel near their kinks, or in their tails.
+            let linear = matches!(activation, HardSigmoid { .. } | HardSwish | Gelu | GeluTanh);
             for (&x, found) in inputs.iter().zip(found) {
                 let expected = activate(activation, x.into());
                 let tolerance = 2e-6 * expected.abs() + if linear { 1e-6 } else { 1e-30 };
-                let close = (f64::from(found) - expected).abs() <= tolerance;
+                let close = f64::from(found) == expected
+                    || (f64::from(found) - expected).abs() <= tolerance;
                 assert!(
                     close || expected.is_nan() && found.is_nan(),
                     "{activation:?}({x}): {found}"
@@ -53,6 +57,9 @@ const RULES: &[Rule] = &[
     (Arithmetic::SubtractFrom, |a, b| b - a),
     (Arithmetic::Divide, |a, b| a / b),
     (Arithmetic::DivideInto, |a, b| b / a),
+    (Arithmetic::Max, f64::max),
+    (Arithmetic::Min, f64::min),
+    (Arithmetic::Prelu, |a, b| a.max(0.0) + a.min(0.0) * b),
 ];
 
 proptest! {
@@ -84,7 +91,7 @@ proptest! {
     }
 
     #[test]
-    fn softmax_matches_the_reference(extent in 1..40_usize, inner in 1..4_usize, logarithm: bool) {
+    fn softmax_matches_the_reference(extent in 1..40_usize, inner in prop::sample::select(&[1, 1, 3, 35]), logarithm: bool) {
         let values: Vec<f32> = noise(1, 2 * extent * inner).iter().map(|x| x * 9.0 + 200.0).collect();
         let expected = values.iter().enumerate().map(|(index, &x)| {
             let first = index / (extent * inner) * extent * inner + index % inner;
@@ -95,7 +102,30 @@ proptest! {
         let expected: Vec<f64> = expected.collect();
         for isa in instruction_sets() {
             let mut found = vec![0.0; values.len()];
-            Softmax { extent, inner, logarithm }.run(isa, Some(&values), &mut found);
+            Lines { extent, inner }.softmax(isa, logarithm, Some(&values), &mut found);
+            assert_close(isa, &found, &expected);
+        }
+    }
+
+    #[test]
+    fn reductions_match_the_reference(
+        (extent, inner) in prop_oneof![(1..1500_usize, Just(1)), (1..9_usize, 2..80_usize)],
+        fold in prop::sample::select(&[Fold::Sum, Fold::Mean, Fold::Max, Fold::Min]),
+    ) {
+        let values = noise(1, 2 * extent * inner);
+        let expected = (0..2 * inner).map(|at| {
+            let line = (0..extent).map(|k| f64::from(values[(at / inner * extent + k) * inner + at % inner]));
+            match fold {
+                Fold::Sum => line.sum(),
+                Fold::Mean => line.sum::<f64>() / extent as f64,
+                Fold::Max => line.fold(-1.0, f64::max),
+                Fold::Min => line.fold(1.0, f64::min),
+            }
+        });
+        let expected: Vec<f64> = expected.collect();
+        for isa in instruction_sets() {
+            let mut found = vec![0.0; expected.len()];
+            Lines { extent, inner }.reduce(isa, fold, &values, &mut found);
             assert_close(isa, &found, &expected);
         }
     }

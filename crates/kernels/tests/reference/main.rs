@@ -2,6 +2,7 @@
 
 mod convolution;
 mod elementwise;
+mod integer;
 mod pooling;
 
 use cloister_kernels::{Activation, Axis, Image, Isa, Layout, Window, to_blocked, to_plain};
@@ -91,6 +92,25 @@ fn activate(activation: Activation, x: f64) -> f64 {
         Activation::Silu => x / (1.0 + (-x).exp()),
         Activation::Tanh => x.tanh(),
         Activation::Sqrt => x.sqrt(),
+        Activation::Abs => x.abs(),
+        Activation::Erf => libm::erf(x),
+        Activation::Exp => f64::from(x.exp() as f32),
+        Activation::Floor => x.floor(),
+        Activation::Gelu => 0.5 * x * (1.0 + libm::erf(x / 2_f64.sqrt())),
+        Activation::GeluTanh => {
+            0.5 * x
+                * (1.0 + (std::f64::consts::FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3))).tanh())
+        }
+        Activation::Mish => x * x.exp().ln_1p().tanh(),
+        Activation::Neg => -x,
+        Activation::Reciprocal => x.recip(),
+        Activation::Round => x.round_ties_even(),
+        Activation::Sign => f64::from(i8::from(x > 0.0) - i8::from(x < 0.0)),
+        Activation::Quantize { zero, min, max } => {
+            (x.round_ties_even() + f64::from(zero)).clamp(min.into(), max.into())
+        }
+        Activation::FromWhole => f64::from((x as f32).to_bits() as i32),
+        Activation::ToWhole => f32::from_bits(x as i32 as u32).into(),
     }
 }
 
@@ -104,6 +124,9 @@ const ACTIVATIONS: &[Activation] = &[
     Activation::Sigmoid,
     Activation::Silu,
     Activation::Tanh,
+    Activation::Gelu,
+    Activation::GeluTanh,
+    Activation::Mish,
 ];
 
 /// A window along one axis, with an input extent and the output extent that they give.

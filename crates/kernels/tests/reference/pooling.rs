@@ -10,6 +10,7 @@ fn reference(layer: &Pooling, values: &[f32]) -> Vec<f64> {
         let under: Vec<f64> = under.map(|pixel| plane[pixel].into()).collect();
         match reduction {
             Reduction::Max => under.into_iter().fold(f64::NEG_INFINITY, f64::max),
+            Reduction::Sum => under.iter().sum(),
             Reduction::Average { count_padding } => {
                 let count = if count_padding { window.taps() } else { under.len().max(1) };
                 under.iter().sum::<f64>() / count as f64
@@ -26,11 +27,13 @@ proptest! {
     fn matches_the_reference(
         (window, input, output) in geometry(),
         channels in 1..40_usize,
-        average in any::<Option<bool>>(),
+        reduction in prop_oneof![
+            Just(Reduction::Max),
+            Just(Reduction::Sum),
+            any::<bool>().prop_map(|count_padding| Reduction::Average { count_padding }),
+        ],
     ) {
         let (input, output) = (Image { channels, ..input }, Image { channels, ..output });
-        let reduction =
-            average.map_or(Reduction::Max, |count_padding| Reduction::Average { count_padding });
         let layer = Pooling { input, output, window, reduction };
         let values = noise(1, input.len(Layout::Plain));
         for isa in instruction_sets() {

@@ -13,7 +13,7 @@ use axum::http::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE};
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
 use cloister_engine::{Error as EngineError, Outputs, Runner};
-use cloister_graph::View;
+use cloister_graph::{Model, View};
 use request::Request;
 use serde::Serialize;
 use streams::{BodyReader, BodyWriter, PIECE_BYTES};
@@ -69,6 +69,11 @@ pub(crate) async fn answer(
 pub(crate) async fn refuse(body: Body, refusal: Refusal) -> Response {
     streams::discard(body).await;
     refusal.into_response()
+}
+
+/// Whether `body` is a valid request for `model`. It lets the parser be fuzzed without a socket.
+pub fn accepts(mut body: &[u8], json_len: Option<u64>, model: &Model, runner: &mut Runner) -> bool {
+    request::read(&mut body, json_len, model, runner).is_ok()
 }
 
 fn json_length(headers: &HeaderMap) -> Result<Option<u64>, Refusal> {

@@ -1,0 +1,86 @@
+"""Timing and peak memory.
+
+A machine's speed drifts, so each round runs every contender once, in rotating order, and a figure
+is the median over the rounds of that round's ratio.
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import onnxruntime
+
+MODELS = Path(os.environ["CLOISTER_CACHE"]) / "models"
+CLOISTER = os.environ["CLOISTER_BIN"]
+MIB = 1 << 20
+
+
+def peer(model: Path) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = options.inter_op_num_threads = 1
+    return onnxruntime.InferenceSession(str(model), options, providers=["CPUExecutionProvider"])
+
+
+def alternate(runs: dict[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
+    names = list(runs)
+    seconds: dict[str, list[float]] = {name: [] for name in names}
+    for number in range(rounds):
+        shift = number % len(names)
+        for name in names[shift:] + names[:shift]:
+            start = time.perf_counter()
+            runs[name]()
+            seconds[name].append(time.perf_counter() - start)
+    return seconds
+
+
+def command(*arguments: object, wrapper: tuple[str, ...] = ()) -> str:
+    line = [*wrapper, CLOISTER, *map(str, arguments), "--json"]
+    return subprocess.run(line, check=True, capture_output=True, text=True).stdout
+
+
+@contextmanager
+def role(*arguments: object) -> Iterator[tuple[str, int]]:
+    line = [CLOISTER, *map(str, arguments), "--platform=simulated", "--listen=127.0.0.1:0"]
+    with subprocess.Popen(
+        [*line, "--json"], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+    ) as p:
+        try:
+            assert p.stdout is not None
+            yield json.loads(p.stdout.readline())["url"], p.pid
+        finally:
+            p.terminate()
+
+
+def peak_of_process(pid: int) -> float:
+    """In MiB, so far."""
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0]) / 1024
+
+
+def peak_of_command(*arguments: object) -> float:
+    """In MiB. A child's peak starts at its parent's, so a bare interpreter starts the command."""
+    measure = (
+        "import resource, subprocess, sys; "
+        "subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL); "
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    return int(command(*arguments, wrapper=(sys.executable, "-S", "-c", measure))) / 1024
+
+
+@contextmanager
+def server(sealed: Path, budget: str) -> Iterator[tuple[str, Path, int]]:
+    """Gives the URL, the trust file and the process ID of a server for `sealed` alone."""
+    with tempfile.TemporaryDirectory() as folder, role("keys", "--store", folder) as (keys, _):
+        trust = Path(folder, "trust.toml")
+        command("init", "--keys", keys, "--simulated", "--trust", trust)
+        service = json.loads(command("deploy", "bench", sealed, "--trust", trust))["service"]
+        flags = ["--models", sealed.parent, "--keys", keys, "--service", service]
+        with role("serve", *flags, "--memory", budget) as (url, pid):
+            yield url, trust, pid

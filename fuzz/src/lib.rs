@@ -1,0 +1,154 @@
+//! Each target takes any bytes, and must neither panic, hang nor allocate much. It says whether
+//! the bytes were accepted, so that a test can tell that its mutations get somewhere.
+
+mod generate;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use cloister_engine::{Bytes, Isa, Runner};
+use cloister_formats::Weights;
+use cloister_graph::{DType, Dim, Model, Port, Tensor};
+use cloister_vault::{Cipher, Key, Kind, Reader, Writer};
+use tempfile::TempDir;
+
+const BUDGET: Bytes = Bytes(256 << 10);
+
+/// Under `cargo fuzz`, a fuzz target. Otherwise, a program that replays the files it is given.
+#[macro_export]
+macro_rules! target {
+    ($name:ident) => {
+        #[cfg(fuzzing)]
+        libfuzzer_sys::fuzz_target!(|data: &[u8]| {
+            $crate::$name(data);
+        });
+
+        #[cfg(not(fuzzing))]
+        fn main() -> std::io::Result<()> {
+            for path in std::env::args_os().skip(1) {
+                println!("{}: {}", path.display(), $crate::$name(&std::fs::read(&path)?));
+            }
+            Ok(())
+        }
+    };
+}
+
+/// A folder in memory if there is one, since sealing waits for the disk.
+struct Folder(TempDir);
+
+impl Folder {
+    fn new() -> Self {
+        Self(TempDir::new_in("/dev/shm").or_else(|_| TempDir::new()).expect("a temporary folder"))
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    fn with(&self, name: &str, data: &[u8]) -> PathBuf {
+        fs::write(self.path(name), data).expect("a temporary file");
+        self.path(name)
+    }
+}
+
+fn key() -> Key {
+    Key::from_bytes([7; 32])
+}
+
+/// What `seal` and then `run` and `unseal` do.
+fn import(name: &str, data: &[u8], weights: Weights) -> Option<()> {
+    let folder = Folder::new();
+    let prepared =
+        cloister_formats::read_model(&folder.with(name, data), weights).ok()?.prepare().ok()?;
+    prepared.weight_bytes().ok().filter(|&bytes| bytes <= 1 << 20)?;
+    let sealed = folder.path("m.sealed");
+    prepared.seal(&sealed, (&key(), Cipher::default()), |_| {}).ok()?;
+    run(&sealed)
+}
+
+fn run(sealed: &Path) -> Option<()> {
+    let model = cloister_engine::Model::open(sealed, &key()).ok()?;
+    cloister_formats::unseal(sealed, &key(), &sealed.with_extension("out")).expect("it opened");
+    let (mut runner, shapes) =
+        (Runner::new(BUDGET, Isa::best()), model.description().sample().shapes);
+    runner.prepare(&model, &shapes).ok()?;
+    let input = |(port, shape): (&Port, Vec<usize>)| {
+        Tensor::from_values(port.dtype, shape, [1_i64, 0, -1, 2].into_iter().cycle())
+    };
+    let inputs: Result<Vec<Tensor>, _> =
+        model.description().inputs.iter().zip(shapes).map(input).collect();
+    runner.run(&model, &inputs.ok()?).ok().map(drop)
+}
+
+/// Seals `description` as a hostile key holder could, with no check, and runs it.
+fn forge(description: &[u8], sections: &[u64]) -> Option<()> {
+    let (folder, total) = (Folder::new(), sections.iter().sum::<u64>());
+    let (sealed, kind) = (folder.path("m.sealed"), (Kind::Model, Cipher::default()));
+    let mut writer = Writer::create(
+        &sealed,
+        &key(),
+        kind,
+        description,
+        Some(sections).filter(|_| total <= 1 << 20)?,
+    )
+    .ok()?;
+    writer.write(&vec![0; total as usize]).ok()?;
+    writer.finish().ok()?;
+    run(&sealed)
+}
+
+pub fn onnx(data: &[u8]) -> bool {
+    import("m.onnx", data, Weights::Beside).is_some()
+}
+
+pub fn tflite(data: &[u8]) -> bool {
+    import("m.tflite", data, Weights::Beside).is_some()
+}
+
+/// The bytes are a cfg, and also its weights.
+pub fn darknet(data: &[u8]) -> bool {
+    import("m.cfg", data, Weights::At(&Folder::new().with("m.weights", data)));
+    import("m.cfg", data, Weights::Unneeded).is_some()
+}
+
+pub fn arrays(data: &[u8]) -> bool {
+    matches!(cloister_formats::arrays::read(&Folder::new().with("x", data)), Ok(Some(_)))
+}
+
+/// Labels, preprocessing and sizes.
+pub fn texts(data: &[u8]) -> bool {
+    let folder = Folder::new();
+    let (path, size) = (folder.with("x", data), String::from_utf8_lossy(data).parse::<Bytes>());
+    cloister_formats::labels::read(&path).is_ok()
+        | cloister_formats::preprocess::read(&path).is_ok()
+        | size.is_ok()
+}
+
+pub fn container(data: &[u8]) -> bool {
+    let opened = Reader::open(&Folder::new().with("x", data), &key(), Kind::Model);
+    opened.is_ok_and(|(reader, _)| reader.verify(&mut vec![0; reader.chunk_len()]).is_ok())
+}
+
+/// A model's description, as the enclave finds it in a sealed file.
+pub fn description(data: &[u8]) -> bool {
+    let sections = Model::parse(data).and_then(|model| model.section_lens());
+    forge(data, &sections.unwrap_or_default()).is_some()
+}
+
+/// The bytes choose a few nodes, with any operands and attributes.
+pub fn operators(data: &[u8]) -> bool {
+    generate::model(data).encode().is_ok_and(|encoded| description(&encoded))
+}
+
+/// An inference request. Binary tensors start after the first line.
+pub fn request(data: &[u8]) -> bool {
+    let port = |name: &str, dtype| Port {
+        name: name.into(),
+        dtype,
+        shape: vec![Dim::Named("n".into()), Dim::Fixed(2)],
+    };
+    let ports = vec![port("x", DType::Float32), port("i", DType::Int8)];
+    let model = Model { inputs: ports.clone(), outputs: ports, ..Model::default() };
+    let json_len = data.iter().position(|&byte| byte == b'\n').map(|end| end as u64 + 1);
+    cloister_serve::accepts(data, json_len, &model, &mut Runner::new(BUDGET, Isa::best()))
+}

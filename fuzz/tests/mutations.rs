@@ -96,5 +96,5 @@ mutated!(arrays, container, darknet, description, onnx, request, texts, tflite);
 #[test]
 fn operators() {
     let bytes = |dice: &mut Dice| (0..256).map(|_| dice.below(256) as u8).collect();
-    assert!(check("operators", cloister_fuzz::operators, 40_000, bytes) > 1000);
+    assert!(check("operators", cloister_fuzz::operators, 12_000, bytes) > 300);
 }

@@ -40,7 +40,9 @@ def assert_same_photo(found, image, levels=1.0):
         ({**NORMAL, "size": 64, "crop_pct": 0.875}, (109, 73)),
         ({**NORMAL, "size": {"shortest_edge": 80}, "crop_size": 64}, (120, 80)),
         ({**NORMAL, "size": {"height": 64, "width": 64}}, (64, 64)),
-        ({**NORMAL, "size": 64}, (64, 64)),
+        ({**NORMAL, "size": 64, "resample": 3.0}, (64, 64)),
+        ({**NORMAL, "size": 72, "crop_size": 64, "image_processor_type": "DeiT"}, (72, 72)),
+        ({**NORMAL, "size": 80, "max_size": 99, "crop_size": 64}, (99, 66)),
         (
             {
                 "pretrained_cfg": {
@@ -56,9 +58,25 @@ def assert_same_photo(found, image, levels=1.0):
     ],
 )
 def test_preprocessing_matches_pil(config, resized):
-    left, top = (resized[0] - 64) // 2, (resized[1] - 64) // 2
+    half = round if "pretrained_cfg" in config else int
+    left, top = half((resized[0] - 64) / 2), half((resized[1] - 64) / 2)
     expected = cat().resize(resized, Image.BICUBIC).crop((left, top, left + 64, top + 64))
     assert_same_photo(echo(config)(resnet.photo("chelsea.png")), expected, levels=0.3)
+
+
+def test_blue_first():
+    found = echo({"size": 64, "do_flip_channels": True})(resnet.photo("chelsea.png"))
+    expected = np.asarray(cat().resize((64, 64), Image.BILINEAR))[..., ::-1]
+    assert np.abs(found[0].transpose(1, 2, 0) * 255 - expected).mean() < 0.3
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("do_thumbnail", True), ("size_divisor", 32), ("include_top", True), ("image_mean", "grey")],
+)
+def test_a_step_that_would_be_ignored_is_named(key, value):
+    with pytest.raises(cloister.InputError, match=key):
+        echo({**NORMAL, "size": 64, key: value})
 
 
 @pytest.mark.parametrize(

@@ -272,6 +272,23 @@ def test_unsupported_operators_are_all_listed_by_node():
         assert "fine" not in refused(2, causes, command, "bad.onnx")
 
 
+def test_a_file_that_onnx_runtime_optimised():
+    models.save("bad.onnx", [node("Gelu", ["x"], ["y"], domain="com.microsoft")], {"x": [4]})
+    refused(2, ["com.microsoft:Gelu", "from before"], "seal", "bad.onnx")
+
+
+def test_an_empty_model():
+    Path("empty.onnx").touch()
+    for command in "seal", "plan", "dev":
+        refused(2, ["it is empty"], command, "empty.onnx")
+
+
+@pytest.mark.parametrize("operator", ["Gather", "GatherElements", "GatherND"])
+def test_indexing_a_scalar(operator):
+    models.save("bad.onnx", [node(operator, ["x", "i"], ["y"], "pick")], {"x": []}, {"i": 0})
+    refused(2, ['"pick"'], "seal", "bad.onnx")
+
+
 def test_an_attribute_that_would_be_ignored():
     models.save("bad.onnx", [node("Relu", ["x"], ["y"], "act", slope=2.0)], {"x": [4]})
     refused(2, ['"act"', '"slope" is not supported'], "seal", "bad.onnx")

@@ -25,7 +25,7 @@ impl<'a> Inputs<'a> {
         Self { ports, preprocess, given: Vec::new(), photo: None, warnings: Vec::new() }
     }
 
-    /// Converts between widths of floats, and between integers where no value changes.
+    /// Converts between widths of floats, and to integers from booleans or where no value changes.
     pub fn add(&mut self, name: &str, mut tensor: Tensor) -> Result<(), Error> {
         let port = self.port(Some(name))?;
         let (from, to) = (tensor.dtype(), port.dtype);
@@ -33,7 +33,7 @@ impl<'a> Inputs<'a> {
         let in_range = |value: Scalar| (least..=greatest).contains(&value.whole());
         if from != to
             && ((from.is_float() && to.is_float())
-                || (from.is_integer() && to.is_integer() && tensor.view().values().all(in_range)))
+                || (!from.is_float() && to.is_integer() && tensor.view().values().all(in_range)))
         {
             tensor = tensor.view().cast(to);
         }

@@ -78,7 +78,10 @@ impl Photo {
         steps.validate()?;
         let resized = self.resized(steps)?;
         let [height, width] = steps.size().unwrap_or([resized.height(), resized.width()]);
-        let margin = |from: u32, to: u32| (i64::from(from) - i64::from(to)).div_euclid(2);
+        let margin = |from: u32, to: u32| {
+            let half = (f64::from(from) - f64::from(to)) / 2.0;
+            (if steps.even_margins { half.round_ties_even() } else { half.floor() }) as i64
+        };
         let (top, left) = (margin(resized.height(), height), margin(resized.width(), width));
         let bounds = <[u32; 2]>::from(self.0.dimensions()).map(f64::from);
         let zoom =
@@ -96,6 +99,7 @@ impl Photo {
             let rgb = pixel.map_or([outside; 3], |pixel| pixel.0.map(f64::from));
             let level = match frame.channels {
                 1 => (0.299 * rgb[0] + 0.587 * rgb[1] + 0.114 * rgb[2]).round(),
+                _ if steps.bgr => rgb[2 - channel],
                 _ => rgb[channel],
             };
             let of = |values: &[f64]| values[channel.min(values.len() - 1)];
@@ -132,10 +136,20 @@ impl Photo {
                     fitted(width, down, height).min(across.into()) as u32,
                 ]
             }
-            Resize::ShortestEdge(edge) => [height, width].map(|side| {
-                let scaled = u64::from(side) * u64::from(edge) / u64::from(width.min(height));
-                scaled.try_into().unwrap_or(u32::MAX)
-            }),
+            Resize::Bounded([edge, longest])
+                if u64::from(width.max(height)) * u64::from(edge)
+                    > u64::from(width.min(height)) * u64::from(longest) =>
+            {
+                let zoom = f64::from(longest) / f64::from(width.max(height));
+                [height, width]
+                    .map(|side| (f64::from(side) * zoom).round_ties_even().max(1.0) as u32)
+            }
+            Resize::ShortestEdge(edge) | Resize::Bounded([edge, _]) => {
+                [height, width].map(|side| {
+                    let scaled = u64::from(side) * u64::from(edge) / u64::from(width.min(height));
+                    scaled.try_into().unwrap_or(u32::MAX)
+                })
+            }
         };
         // The library resizes the height first.
         check_size((to_width.max(width / 4), to_height))?;

@@ -7,8 +7,9 @@ pub enum Error {
     /// One line for each node.
     #[error(
         "the model has operators that Cloister does not support:\n  {}\n\
-         Export it without them; docs/operators.md lists the supported ones",
-        .0.join("\n  ")
+         {}; docs/operators.md lists the supported ones",
+        .0.join("\n  "),
+        remedy(.0)
     )]
     Unsupported(Vec<String>),
     #[error("node {node:?} ({operator}): {problem}")]
@@ -16,6 +17,14 @@ pub enum Error {
     /// The tensors of a request are not what the model takes.
     #[error("{0}")]
     Input(String),
+}
+
+fn remedy(nodes: &[String]) -> &'static str {
+    if nodes.iter().any(|node| node.contains(": com.microsoft")) {
+        "If ONNX Runtime has optimised this file, seal the one from before that"
+    } else {
+        "Export it without them"
+    }
 }
 
 /// A value that an operator is not defined for. It does not carry the value, which is secret.

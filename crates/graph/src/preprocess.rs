@@ -1,5 +1,7 @@
 //! How a photo becomes the model's input. It travels with the model, and clients apply it.
 
+use std::ops::Not;
+
 use serde::{Deserialize, Serialize};
 
 /// Resize, crop the centre, then `(pixel * scale - mean) / std` on pixels from 0 to 255.
@@ -10,6 +12,12 @@ pub struct Preprocess {
     pub filter: Filter,
     /// Height and width.
     pub crop: Option<[u32; 2]>,
+    /// Half a pixel of the crop's margin goes to the even side, as in torchvision, and not down.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub even_margins: bool,
+    /// Blue comes first, also in `mean` and `std`.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub bgr: bool,
     pub scale: f64,
     /// One value, or one for each channel. The same holds for `std`.
     pub mean: Vec<f64>,
@@ -22,6 +30,8 @@ pub enum Resize {
     None,
     /// Keeps the proportions.
     ShortestEdge(u32),
+    /// The shortest edge, unless the longest would then pass the second number.
+    Bounded([u32; 2]),
     /// Height and width.
     Exact([u32; 2]),
     /// Fits into this height and width, keeping the proportions, with grey bars.
@@ -42,6 +52,12 @@ pub enum Filter {
 impl Preprocess {
     pub const MAX_EDGE: u32 = 16_384;
 
+    /// Steps that give levels from 0 to 1.
+    pub fn new((resize, crop): (Resize, Option<[u32; 2]>), filter: Filter) -> Self {
+        let (scale, mean, std) = (1.0 / 255.0, vec![0.0], vec![1.0]);
+        Self { resize, filter, crop, even_margins: false, bgr: false, scale, mean, std }
+    }
+
     /// The height and width of the result, if they do not depend on the photo.
     pub fn size(&self) -> Option<[u32; 2]> {
         match (self.crop, self.resize) {
@@ -54,7 +70,7 @@ impl Preprocess {
         let resize = match self.resize {
             Resize::None => [1, 1],
             Resize::ShortestEdge(edge) => [edge, edge],
-            Resize::Exact(size) | Resize::Letterbox(size) => size,
+            Resize::Bounded(size) | Resize::Exact(size) | Resize::Letterbox(size) => size,
         };
         let mut edges = resize.into_iter().chain(self.crop.into_iter().flatten());
         if let Some(edge) = edges.find(|edge| !(1..=Self::MAX_EDGE).contains(edge)) {

@@ -27,7 +27,8 @@ pub fn digest(path: &Path) -> Result<Digest, Error> {
 
 /// Whether `path` looks like a sealed file, whole or damaged.
 pub fn is_sealed(path: &Path) -> Result<bool, Error> {
-    Ok(resembles(&read_start(&open_regular(path)?, path)?))
+    let start = read_start(&open_regular(path)?, path)?;
+    Ok(!start.is_empty() && resembles(&start))
 }
 
 impl Reader {

@@ -170,18 +170,11 @@ fn preprocess(
     letterbox: bool,
 ) -> Option<Preprocess> {
     let size = [height as u32, width as u32];
-    let (resize, crop) = match size {
+    let geometry = match size {
         _ if letterbox => (Resize::Letterbox(size), None),
         [edge, other] if edge == other && !detects => (Resize::ShortestEdge(edge), Some(size)),
         _ => (Resize::Exact(size), None),
     };
-    let steps = Preprocess {
-        resize,
-        filter: Filter::Linear,
-        crop,
-        scale: 1.0 / 255.0,
-        mean: vec![0.0],
-        std: vec![1.0],
-    };
+    let steps = Preprocess::new(geometry, Filter::Linear);
     Some(steps).filter(|steps| matches!(channels, 1 | 3) && steps.validate().is_ok())
 }

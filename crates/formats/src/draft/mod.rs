@@ -133,7 +133,8 @@ impl Prepared {
             match guesses.collect::<Vec<_>>().join(" ") {
                 none if none.is_empty() => error,
                 guesses => cloister_graph::Error::Input(format!(
-                    "{error}\nThe model was checked as if with {guesses}; give lengths that suit it"
+                    "{error}\nThe model was checked as if with {guesses}. If those lengths are the \
+                     cause, give ones that suit it"
                 )),
             }
         })?;

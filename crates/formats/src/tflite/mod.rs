@@ -6,6 +6,7 @@ mod arithmetic;
 mod fixed_point;
 mod flatbuffer;
 mod movement;
+mod names;
 mod tensors;
 mod windows;
 
@@ -32,30 +33,6 @@ type Define = fn(&mut Translation, &Call) -> Read<(String, Form)>;
 /// A code, a name for the manual, and a definition.
 const OPERATORS: [&[(i32, &str, Define)]; 3] =
     [windows::OPERATORS, arithmetic::OPERATORS, movement::OPERATORS];
-
-/// Names for the refusal of operators that detectors and text models often have.
-const OTHERS: &[(i32, &str)] = &[
-    (7, "EMBEDDING_LOOKUP"),
-    (16, "LSTM"),
-    (36, "GATHER"),
-    (37, "BATCH_TO_SPACE_ND"),
-    (38, "SPACE_TO_BATCH_ND"),
-    (44, "UNIDIRECTIONAL_SEQUENCE_LSTM"),
-    (48, "TOPK_V2"),
-    (49, "SPLIT"),
-    (53, "CAST"),
-    (56, "ARG_MAX"),
-    (65, "SLICE"),
-    (67, "TRANSPOSE_CONV"),
-    (76, "RSQRT"),
-    (88, "UNPACK"),
-    (99, "SQUARED_DIFFERENCE"),
-    (118, "IF"),
-    (119, "WHILE"),
-    (124, "DENSIFY"),
-    (126, "BATCH_MATMUL"),
-    (150, "GELU"),
-];
 
 struct Translation {
     out: Assembler,
@@ -89,9 +66,8 @@ fn codes(model: Table, operators: &[Table]) -> Read<Vec<i32>> {
             known.get(operator.value(0, 0_u32)? as usize).ok_or("an operator has no code")?;
         let code = entry.value(3, 0_i32)?.max(entry.value(0, 0_i8)?.into());
         if find(code).is_none() {
-            let name = OTHERS.iter().find(|other| other.0 == code).map(|other| other.1.into());
             let custom = Some(entry.text(1)?).filter(|name| !name.is_empty());
-            let name = name.or(custom).unwrap_or_else(|| format!("builtin operator {code}"));
+            let name = custom.unwrap_or_else(|| names::builtin(code));
             unknown.push(format!("operator {position}: {}", name.escape_debug()));
         }
         codes.push(code);

@@ -5,7 +5,7 @@ use crate::shape::length;
 use crate::{Binary, DType, Reduce, Slide, Unary, ValueId};
 
 pub(super) const OPERATORS: &[Operator] = &[
-    ("BatchNormalization", batch, "inference only"),
+    ("BatchNormalization", batch, ""),
     ("Dropout", dropout, "inference only"),
     ("GroupNormalization", group, ""),
     ("InstanceNormalization", instance, ""),
@@ -17,8 +17,6 @@ pub(super) const OPERATORS: &[Operator] = &[
     ("RMSNormalization", root_mean_square, ""),
     ("Softmax", |c| softmax(c, false), ""),
 ];
-
-const TRAINING: &str = "it is in training mode; call model.eval() before exporting";
 
 fn softmax(c: &mut Call, logarithm: bool) -> Built {
     along_axis(c, c.input(0)?, |c, x, axis| c.softmax(x, axis, logarithm))
@@ -46,7 +44,7 @@ fn dropout(c: &mut Call) -> Built {
     }
     if let Some(mode) = c.optional(2) {
         let off = c.known(mode).is_some_and(|mode| !mode.view().values().any(|on| on.is_true()));
-        ensure!(off, "{TRAINING}");
+        ensure!(off, "it is in training mode; call model.eval() before exporting");
     }
     let x = c.input(0)?;
     let (kept, shape) = (c.scalar(x, true)?, c.shape(x));
@@ -85,16 +83,44 @@ fn widened(c: &mut Call, x: ValueId) -> Built {
 fn batch(c: &mut Call) -> Built {
     c.attribute("momentum");
     c.attribute("is_test");
-    ensure!(!c.flag("training_mode", false)? && c.output_count() == 1, "{TRAINING}");
+    let uses_own = c.flag("training_mode", false)? || c.output_count() > 1;
     ensure!(c.flag("spatial", true)?, "statistics for each pixel are not supported");
     let [x, gamma, beta, mean, variance] = c.inputs()?;
     let (gamma, beta) = (widened(c, gamma)?, widened(c, beta)?);
-    let (mean, variance) = (widened(c, mean)?, widened(c, variance)?);
+    let (mut mean, mut variance) = (widened(c, mean)?, widened(c, variance)?);
+    if uses_own {
+        [mean, variance] = batch_statistics(c, x, [mean, variance])?;
+    }
     let deviation = deviation(c, variance)?;
     let scale = c.binary(Binary::Div, gamma, deviation)?;
     let offset = c.binary(Binary::Mul, mean, scale)?;
     let shift = c.binary(Binary::Sub, beta, offset)?;
     per_channel(c, x, scale, shift)
+}
+
+/// The mean and the variance of each channel of `x`. Networks that standardise their weights ask
+/// for these even in inference.
+fn batch_statistics(
+    c: &mut Call,
+    x: ValueId,
+    running: [ValueId; 2],
+) -> Result<[ValueId; 2], Problem> {
+    let (x, momentum) = (widened(c, x)?, c.float_or("momentum", 0.9)?);
+    let axes: Vec<usize> = (0..c.rank(x)).filter(|&axis| axis != 1).collect();
+    let mean = c.reduce(Reduce::Mean, x, &axes)?;
+    let centred = c.binary(Binary::Sub, x, mean)?;
+    let squares = c.binary(Binary::Mul, centred, centred)?;
+    let mut own = [mean, c.reduce(Reduce::Mean, squares, &axes)?];
+    for (own, running) in own.iter_mut().zip(running) {
+        let shape = c.shape(running);
+        *own = c.reshape(*own, &shape)?;
+        let old = c.with_scalar(Binary::Mul, running, momentum)?;
+        let new = c.with_scalar(Binary::Mul, *own, 1.0 - momentum)?;
+        let updated = c.binary(Binary::Add, old, new)?;
+        c.more.push(updated);
+    }
+    c.more.extend(own);
+    Ok(own)
 }
 
 /// `x` over its root mean square along the axes from `first` on, and that divisor.

@@ -1,0 +1,93 @@
+//! Image preprocessing, as model hubs describe it.
+
+mod hugging_face;
+
+use std::path::Path;
+
+use cloister_graph::{Filter, Preprocess, Resize};
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::Error;
+use crate::photo::Frame;
+
+const MAX_BYTES: usize = 8 << 20;
+
+/// Reads Hugging Face's `preprocessor_config.json`, timm's `config.json`, or Cloister's own form.
+pub fn read(path: &Path) -> Result<Preprocess, Error> {
+    let text = cloister_vault::read_text(path, MAX_BYTES, "a preprocessing file")?;
+    parse(&text).map_err(|problem| Error::invalid(path, problem))
+}
+
+fn parse(text: &str) -> Result<Preprocess, String> {
+    let json: Value =
+        serde_json::from_str(text).map_err(|e| format!("it is not valid JSON: {e}"))?;
+    let has = |keys: &[&str]| keys.iter().any(|key| json.get(key).is_some());
+    let steps = if has(&["resize", "filter"]) {
+        fields::<Preprocess>(&json)?
+    } else if has(&["pretrained_cfg", "input_size"]) {
+        fields::<Timm>(json.get("pretrained_cfg").unwrap_or(&json))?.steps()?
+    } else if has(&["size", "image_mean", "do_resize"]) {
+        hugging_face::steps(&json)?
+    } else {
+        return Err("it describes no image preprocessing; give Hugging Face's \
+                    preprocessor_config.json or timm's config.json"
+            .into());
+    };
+    steps.validate().map(|()| steps)
+}
+
+/// An error names its field.
+fn fields<'a, T: Deserialize<'a>>(json: &'a Value) -> Result<T, String> {
+    serde_path_to_error::deserialize(json).map_err(|error| error.to_string())
+}
+
+/// What most image classifiers were trained with, for a model that does not say. Channels come
+/// last in TensorFlow, whose models take pixels from -1 to 1.
+pub fn assumed(Frame { size, channels, channels_last }: Frame) -> Preprocess {
+    let (mean, std) = match channels {
+        3 if channels_last => (vec![0.5], vec![0.5]),
+        3 => (vec![0.485, 0.456, 0.406], vec![0.229, 0.224, 0.225]),
+        _ => (vec![0.0], vec![1.0]),
+    };
+    let geometry = match size {
+        Some(size) if channels == 3 => zoomed(size, 0.875),
+        Some(size) => (Resize::Exact(size), None),
+        None => zoomed([224, 224], 0.875),
+    };
+    Preprocess { even_margins: true, mean, std, ..Preprocess::new(geometry, Filter::Bilinear) }
+}
+
+/// A resize after which a crop of `size` keeps `share` of each edge.
+fn zoomed(size: [u32; 2], share: f64) -> (Resize, Option<[u32; 2]>) {
+    let [height, width] = size.map(|edge| (f64::from(edge) / share) as u32);
+    let resize =
+        if height == width { Resize::ShortestEdge(width) } else { Resize::Exact([height, width]) };
+    (resize, Some(size))
+}
+
+#[derive(Deserialize)]
+struct Timm {
+    input_size: [u32; 3],
+    interpolation: Option<Filter>,
+    crop_pct: Option<f64>,
+    crop_mode: Option<String>,
+    mean: Vec<f64>,
+    std: Vec<f64>,
+}
+
+impl Timm {
+    fn steps(self) -> Result<Preprocess, String> {
+        let size = [self.input_size[1], self.input_size[2]];
+        let geometry =
+            match (zoomed(size, self.crop_pct.unwrap_or(0.875)), self.crop_mode.as_deref()) {
+                ((Resize::ShortestEdge(edge), crop), Some("squash")) => {
+                    (Resize::Exact([edge; 2]), crop)
+                }
+                (zoomed, None | Some("center" | "squash")) => zoomed,
+                (_, Some(mode)) => return Err(format!("crop_mode {mode:?} is not supported")),
+            };
+        let plain = Preprocess::new(geometry, self.interpolation.unwrap_or(Filter::Bilinear));
+        Ok(Preprocess { even_margins: true, mean: self.mean, std: self.std, ..plain })
+    }
+}

@@ -47,7 +47,8 @@ def row(name: str, folder: Path, rounds: int) -> None:
     if "int8" not in name and not error <= 1e-4:
         sys.exit(f"{name}: the answer is wrong by {error:.1e}")
     resident.run(inputs)
-    runs = {"peer": partial(session.run, None), "small": small.run, "resident": resident.run}
+    runs: dict[str, Any] = {"small": small.run, "resident": resident.run}
+    runs["peer"] = partial(session.run, None)
     seconds = alternate({key: partial(run, inputs) for key, run in runs.items()}, rounds)
     ratios = [np.median(np.divide(seconds[key], seconds["peer"])) for key in ("resident", "small")]
     np.savez(folder / "x.npz", allow_pickle=False, **inputs)

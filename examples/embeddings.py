@@ -20,9 +20,9 @@ def embed(service: cloister.Service, tokenizer: Tokenizer, text: str) -> NDArray
     tokens = tokenizer.encode(text)
     mask = np.array([tokens.attention_mask])
     inputs = {
-        "input_ids": [tokens.ids],
+        "input_ids": np.array([tokens.ids]),
         "attention_mask": mask,
-        "token_type_ids": [tokens.type_ids],
+        "token_type_ids": np.array([tokens.type_ids]),
     }
     states = service.infer("minilm", inputs)["last_hidden_state"]
     mean: NDArray[np.float32] = states[mask == 1].mean(axis=0)

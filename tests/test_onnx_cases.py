@@ -75,7 +75,8 @@ def outcome(model, inputs, expected):
         found = cloister.Model(cloister.seal("m.onnx")).run(inputs)
     except cloister.InputError as error:
         graph = model.graph
-        names = [node.op_type for node in graph.node]
+        inner = [n for node in graph.node for value in node.attribute for n in value.g.node]
+        names = [node.op_type for node in [*graph.node, *inner]]
         names += [f'"{port.name}"' for port in [*graph.input, *graph.initializer]]
         assert any(name in str(error) for name in [*names, "opset", "weight"]), error
         return "refused", str(error)

@@ -14,9 +14,12 @@ pub(super) const OPERATORS: &[(i32, &str, Define)] = &[
     (22, "RESHAPE", reshape),
     (23, "RESIZE_BILINEAR", |t, call| resize(t, call, "linear", 2)),
     (34, "PAD", pad),
+    (37, "BATCH_TO_SPACE_ND", batch_to_space),
+    (38, "SPACE_TO_BATCH_ND", space_to_batch),
     (39, "TRANSPOSE", transpose),
     (43, "SQUEEZE", squeeze),
     (45, "STRIDED_SLICE", slice),
+    (69, "TILE", |t, call| native(t, call, "Tile", &[&call.integers(1)?])),
     (70, "EXPAND_DIMS", |t, call| native(t, call, "Unsqueeze", &[&call.integers(1)?])),
     (77, "SHAPE", shape),
     (83, "PACK", pack),
@@ -164,6 +167,40 @@ fn pad(t: &mut Translation, call: &Call) -> Defined {
         t.move_elements(call, (form, None), |t, x| Ok(t.out.with_lists("Pad", x, &[&pads])))?,
         form,
     ))
+}
+
+/// The rows and columns of a block, the four margins, and the last three lengths of `blocks`.
+fn blocking(call: &Call, blocks: &[usize]) -> Read<([i64; 2], [i64; 4], [i64; 3])> {
+    match (call.integers(1)?.try_into(), call.integers(2)?.try_into(), blocks) {
+        (Ok(block), Ok(margins), &[_, height, width, channels]) => {
+            Ok((block, margins, [height, width, channels].map(|len| len as i64)))
+        }
+        _ => Err("it takes only images".into()),
+    }
+}
+
+/// The converter puts this and its inverse around a dilated convolution.
+fn space_to_batch(t: &mut Translation, call: &Call) -> Defined {
+    let ([rows, columns], [top, bottom, left, right], [h, w, c]) =
+        blocking(call, &call.output.shape)?;
+    let moved = t.move_elements(call, (Form::Native, None), |t, x| {
+        let x = t.out.with_lists("Pad", x, &[&[0, top, left, 0, 0, bottom, right, 0]]);
+        let x = t.out.with_lists("Reshape", &x, &[&[-1, h, rows, w, columns, c]]);
+        let x = t.out.transpose(&x, &[2, 4, 0, 1, 3, 5]);
+        Ok(t.out.with_lists("Reshape", &x, &[&[-1, h, w, c]]))
+    });
+    Ok((moved?, Form::Native))
+}
+
+fn batch_to_space(t: &mut Translation, call: &Call) -> Defined {
+    let ([rows, columns], [top, bottom, left, right], [h, w, c]) =
+        blocking(call, &call.input(0)?.shape)?;
+    let (height, width) = (h.saturating_mul(rows), w.saturating_mul(columns));
+    let (x, form) = native(t, call, "Reshape", &[&[rows, columns, -1, h, w, c]])?;
+    let x = t.out.transpose(&x, &[2, 3, 0, 4, 1, 5]);
+    let x = t.out.with_lists("Reshape", &x, &[&[-1, height, width, c]]);
+    let ends = [height.saturating_sub(bottom), width.saturating_sub(right)];
+    Ok((t.out.with_lists("Slice", &x, &[&[top, left], &ends, &[1, 2]]), form))
 }
 
 /// `corners` is the field of `align_corners`, which that of `half_pixel_centers` follows.

@@ -40,7 +40,7 @@ class Model:
     """A sealed model that runs in this process, within a memory budget.
 
     `memory` is a number of bytes or a size such as "16MiB"; the default is 1 GiB, of which a model
-    takes only what it can use. `threads` is the most threads to compute on; this release uses one.
+    takes only what it can use. `threads` is the most threads to compute on, and changes no result.
     Calls from several threads take turns, and release the GIL while they wait and run.
     """
 
@@ -52,8 +52,8 @@ class Model:
         *,
         key: StrPath | None = None,
     ) -> None:
-        _count("threads", threads)
-        self._native = _native.Model(path, key, None if memory is None else str(memory))
+        budget = None if memory is None else str(memory)
+        self._native = _native.Model(path, key, budget, _count("threads", threads))
         self.metadata: Metadata = parse_metadata(self._native.metadata())
 
     def run(self, inputs: Inputs) -> Outputs:

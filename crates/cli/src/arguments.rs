@@ -1,11 +1,12 @@
 //! Options that several commands share.
 
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use clap::Args;
 use cloister_client::local::Import;
 use cloister_client::{Error, Service, Trust};
-use cloister_engine::{Bytes, Runner, isa_from_env};
+use cloister_engine::{Bytes, Runner, isa_from_env, usable_threads};
 use cloister_keys::https::Endpoint;
 
 #[derive(Args)]
@@ -13,6 +14,9 @@ pub struct Budget {
     /// The memory for weights, activations, scratch and inputs, such as 32MiB
     #[arg(long, value_name = "SIZE", default_value_t = Bytes::DEFAULT_BUDGET)]
     pub memory: Bytes,
+    /// The most threads to compute and decrypt on; the results are the same for any number
+    #[arg(long, value_name = "N", default_value = "1")]
+    threads: NonZeroUsize,
 }
 
 #[derive(Args)]
@@ -69,7 +73,11 @@ fn bound(text: &str) -> Result<(String, usize), String> {
 
 impl Budget {
     pub fn runner(&self) -> Result<Runner, Error> {
-        Ok(Runner::new(self.memory, isa_from_env().map_err(Error::input)?))
+        Ok(Runner::with_threads(self.memory, isa_from_env().map_err(Error::input)?, self.threads()))
+    }
+
+    pub fn threads(&self) -> usize {
+        usable_threads(self.threads.get())
     }
 }
 

@@ -43,7 +43,7 @@ pub fn warn_if_simulated(simulated: bool) {
 }
 
 /// Names and labels come from files and servers, and must not be able to steer a terminal.
-fn printable(text: &str) -> String {
+pub fn printable(text: &str) -> String {
     let shown = |c: char| {
         if c.is_control() && c != '\n' { c.escape_default().collect() } else { String::from(c) }
     };

@@ -1,6 +1,7 @@
 //! The `cloister` command. It is a library too, so that the Python package can carry it.
 
 mod arguments;
+mod chart;
 mod commands;
 mod console;
 mod roles;

@@ -117,7 +117,7 @@ impl Import {
         }
         // Whatever the engine would refuse is refused now, by the one who can still mend it.
         let outline = Outline::new(prepared.model.clone())?;
-        outline.plan(&prepared.model.sample().shapes, Bytes(usize::MAX))?;
+        outline.plan(&prepared.model.sample().shapes, Bytes(usize::MAX), 1)?;
         drop(outline);
 
         let (key, key_is_new) = KeyFile::Sealing.load_or_create(&key_path)?;

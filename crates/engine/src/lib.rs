@@ -1,8 +1,8 @@
 //! Graph + budget → plan; plan + pool → outputs.
 //!
 //! - `lower` fuses a graph's primitives into steps that kernels can run, and picks layouts.
-//! - `plan` gives each tensor a lifetime and an offset in one pool, cuts large layers into
-//!   sub-layers, and spends what is left of the budget on resident weights.
+//! - `plan` orders the steps, cuts them into bands and sub-layers, gives each tensor an offset in
+//!   one pool, and spends what is left of the budget on faster algorithms and resident weights.
 //! - `run` walks the steps, decrypting weights just before their use. It allocates nothing.
 
 mod bytes;
@@ -19,8 +19,8 @@ pub use bytes::Bytes;
 pub use cloister_kernels::Isa;
 pub use error::Error;
 pub use model::Model;
-pub use plan::{Layer, Outline, Plan};
-pub use run::{Outputs, Runner, isa_from_env};
+pub use plan::{Layer, Minimum, Outline, Plan, Span};
+pub use run::{Outputs, Runner, Timing, isa_from_env, usable_threads};
 
 /// Every buffer starts on a cache line and fills whole lines.
 const ALIGN: usize = 64;

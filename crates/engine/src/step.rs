@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use cloister_graph::{DType, Op, Tensor};
 use cloister_kernels::{
-    Activation, Arithmetic, Convolution, Fold, Image, Lines, Matrix, Pairing, Pooling, Rescale,
-    Walk,
+    Activation, Affine, Arithmetic, Attention, Convolution, Fold, Image, Lines, Matrix,
+    Normalization, Pairing, Pooling, Rescale, Walk,
 };
 
+#[derive(Clone)]
 pub(crate) struct Program {
     pub slots: Vec<Slot>,
     pub steps: Vec<Step>,
@@ -24,19 +25,25 @@ pub(crate) enum Slot {
     Input(usize),
     /// This many bytes in the pool.
     Pool(usize),
+    /// Bytes of another slot.
+    Within { parent: SlotId, start: usize, len: usize },
 }
 
 pub(crate) type Signature = (DType, Vec<usize>);
 
 /// A slot may be written by several steps, each filling a part of it.
+#[derive(Clone)]
 pub(crate) struct Step {
     pub task: Task,
     /// The model's node that it belongs to.
     pub node: Option<usize>,
+    /// The bands that its layer runs in.
+    pub bands: usize,
     pub reads: Vec<Option<SlotId>>,
     pub write: SlotId,
 }
 
+#[derive(Clone)]
 pub(crate) enum Task {
     Literal(Arc<Tensor>),
     Load {
@@ -48,12 +55,26 @@ pub(crate) enum Task {
     Product(Box<Product>),
     /// Reads: the levels, their zero.
     Pair(Pairing),
-    /// Reads: the sums, the multipliers, the shifts.
-    Rescale(Rescale),
+    /// Reads: the sums, the multipliers, the shifts. With the image, if it is blocked.
+    Rescale(Rescale, Option<Image>),
     Pool(Box<Pooling>),
     Activate {
         activation: Activation,
         len: usize,
+        /// If it is blocked.
+        image: Option<Image>,
+    },
+    /// Reads: the image, the scales, the shifts.
+    Affine(Affine),
+    /// Reads: the lines, the scales, the shifts.
+    Normalize {
+        normalization: Normalization,
+        len: usize,
+    },
+    /// Reads: the queries, the keys, the values, the mask, the shifts.
+    Attend {
+        attention: Box<Attention>,
+        heads: usize,
     },
     Softmax {
         lines: Lines,
@@ -76,6 +97,8 @@ pub(crate) enum Task {
         walk: Box<Walk>,
         function: (Arithmetic, Activation),
         len: usize,
+        /// If both operands are this one in blocks.
+        image: Option<Image>,
     },
     Copy {
         walk: Box<Walk>,
@@ -87,6 +110,7 @@ pub(crate) enum Task {
     Evaluate(Box<Evaluate>),
 }
 
+#[derive(Clone)]
 pub(crate) struct Lookup {
     pub section: usize,
     pub rows: usize,
@@ -94,6 +118,7 @@ pub(crate) struct Lookup {
     pub indices: Signature,
 }
 
+#[derive(Clone)]
 pub(crate) struct Product {
     pub layer: Convolution,
     pub activation: Activation,
@@ -111,13 +136,56 @@ pub(crate) enum Weights {
     Computed { matrix: Matrix, stack: usize },
 }
 
+#[derive(Clone)]
 pub(crate) struct Evaluate {
     pub op: Op,
     pub operands: Vec<Signature>,
     pub result: Signature,
 }
 
+impl Program {
+    pub fn slot(&mut self, slot: Slot) -> SlotId {
+        self.slots.push(slot);
+        SlotId(self.slots.len() - 1)
+    }
+
+    /// Its bytes in the pool.
+    pub fn len(&self, slot: SlotId) -> usize {
+        match self.slots[slot.0] {
+            Slot::Input(_) => 0,
+            Slot::Pool(len) | Slot::Within { len, .. } => len,
+        }
+    }
+
+    /// The outermost slot that `slot` lies in, and where.
+    pub fn locate(&self, mut slot: SlotId) -> (SlotId, usize) {
+        let mut offset = 0;
+        while let Slot::Within { parent, start, .. } = self.slots[slot.0] {
+            (slot, offset) = (parent, offset + start);
+        }
+        (slot, offset)
+    }
+
+    /// For each slot, the steps that write it.
+    pub fn writers(&self) -> Vec<Vec<usize>> {
+        let mut writers = vec![Vec::new(); self.slots.len()];
+        for (index, step) in self.steps.iter().enumerate() {
+            writers[step.write.0].push(index);
+        }
+        writers
+    }
+}
+
 impl Product {
+    /// Multiplications and additions, as the direct algorithm has them.
+    pub fn operations(&self) -> f64 {
+        let (Convolution { output, window, .. }, depth) = (self.layer, self.depth);
+        let stack = if let Weights::Computed { stack, .. } = self.weights { stack } else { 1 };
+        let factors =
+            [2, stack, output.batch, output.channels, output.pixels(), depth, window.taps()];
+        factors.iter().map(|&factor| factor as f64).product()
+    }
+
     /// The weights' input channels that lie before the layer's `channel`.
     pub fn channels_before(&self, channel: usize) -> usize {
         self.depth.min(channel << u8::from(self.layer.pairs))
@@ -125,11 +193,27 @@ impl Product {
 }
 
 impl Task {
+    pub fn copy_bytes(start: usize, len: usize) -> Self {
+        Self::Copy { walk: Box::new(Walk::new(&[len], (start, &[1]), (0, &[1]))), element: 1 }
+    }
+
+    /// Zero unless it is a product.
+    pub fn operations(&self) -> f64 {
+        match self {
+            Self::Product(product) => product.operations(),
+            Self::Attend { attention: a, heads } => {
+                [2, *heads, a.rows, a.length, a.depth + a.width].iter().map(|&x| x as f64).product()
+            }
+            _ => 0.0,
+        }
+    }
+
     /// Whether the output may take the place of the first read.
     pub fn works_in_place(&self) -> bool {
         match self {
             Self::Product(_) | Self::Activate { .. } | Self::Softmax { .. } => true,
-            Self::Combine { .. } | Self::Replace { .. } | Self::Rescale(_) => true,
+            Self::Combine { .. } | Self::Replace { .. } | Self::Rescale(..) => true,
+            Self::Affine(_) | Self::Normalize { .. } => true,
             Self::ToPlain(image) => image.pixels() == 1,
             _ => false,
         }

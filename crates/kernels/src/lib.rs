@@ -8,22 +8,33 @@
 //! of the caller, which has validated the graph, never of a user's input.
 
 mod activation;
+mod affine;
+mod attention;
+mod crew;
+mod dense;
 mod image;
 mod integer;
 mod lines;
 mod product;
+mod region;
 mod simd;
 mod strided;
 mod window;
+mod winograd;
 
 pub use activation::{Activation, activate};
+pub use affine::Affine;
+pub use attention::{Attention, Heads, Stack};
+pub use crew::Crew;
 pub use image::{Image, Layout, to_blocked, to_plain};
 pub use integer::{Levels, Pairing, Rescale};
-pub use lines::{Fold, Lines};
+pub use lines::{Fold, Lines, Normalization};
 pub use product::{Convolution, Epilogue, Matrix, Panels, Residual};
+pub use region::Region;
 pub use simd::Isa;
 pub use strided::{Arithmetic, MAX_AXES, Walk};
 pub use window::{Axis, Pooling, Reduction, Window};
+pub use winograd::{Pass, Winograd};
 
 /// Channels in a block, and outputs in a panel: one AVX-512 vector and one cache line.
 pub const LANES: usize = 16;

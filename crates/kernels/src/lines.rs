@@ -1,4 +1,4 @@
-//! Softmax and reductions along the middle axis of a plain `[outer][extent][inner]` tensor.
+//! Softmax, normalization and reductions along the middle axis of a plain `[outer][extent][inner]` tensor.
 
 use crate::LANES;
 use crate::activation::exp;
@@ -19,6 +19,15 @@ pub enum Fold {
     Min,
 }
 
+/// Scales lines of `extent` neighbours to a mean square of one.
+#[derive(Clone, Copy, Debug)]
+pub struct Normalization {
+    pub extent: usize,
+    /// Whether each line's mean is taken from it first.
+    pub centres: bool,
+    pub epsilon: f32,
+}
+
 /// Sums are carried on in `f64` after this many terms in each lane.
 const RUN: usize = 64;
 
@@ -36,6 +45,13 @@ impl Lines {
     }
 }
 
+impl Normalization {
+    /// Works in place. `lists` are a scale and a shift for each position in a line.
+    pub fn run(self, isa: Isa, lists: [Option<&[f32]>; 2], values: &mut [f32]) {
+        isa.run(Normalize { normalization: self, lists, values });
+    }
+}
+
 #[inline(always)]
 pub(crate) fn greater(a: f32, b: f32) -> f32 {
     if a > b || a.is_nan() { a } else { b }
@@ -46,31 +62,95 @@ pub(crate) fn lesser(a: f32, b: f32) -> f32 {
     if a < b || a.is_nan() { a } else { b }
 }
 
-/// Folds `line` into a block of lanes, and then the lanes.
+/// Folds `term` of each element into a block of lanes, and then the lanes.
 #[inline(always)]
-fn fold(line: &[f32], start: f32, f: impl Fn(f32, f32) -> f32) -> f32 {
+fn fold_terms(
+    line: &[f32],
+    term: impl Fn(f32) -> f32,
+    start: f32,
+    f: impl Fn(f32, f32) -> f32,
+) -> f32 {
     let (blocks, rest) = line.as_chunks::<LANES>();
     let mut lanes = [start; LANES];
     for block in blocks {
         for (lane, &value) in lanes.iter_mut().zip(block) {
-            *lane = f(*lane, value);
+            *lane = f(*lane, term(value));
         }
     }
+    // Left to see both loops, the compiler keeps the lanes in narrow vectors throughout.
+    let mut lanes = std::hint::black_box(lanes);
     for width in [8, 4, 2, 1] {
         for lane in 0..width {
             lanes[lane] = f(lanes[lane], lanes[lane + width]);
         }
     }
-    rest.iter().fold(lanes[0], |folded, &value| f(folded, value))
+    rest.iter().fold(lanes[0], |folded, &value| f(folded, term(value)))
+}
+
+#[inline(always)]
+fn fold(line: &[f32], start: f32, f: impl Fn(f32, f32) -> f32) -> f32 {
+    fold_terms(line, |x| x, start, f)
+}
+
+#[inline(always)]
+fn sum_terms(line: &[f32], term: impl Fn(f32) -> f32) -> f64 {
+    let mut sum = 0.0;
+    for run in line.chunks(RUN * LANES) {
+        sum += f64::from(fold_terms(run, &term, 0.0, |a, b| a + b));
+    }
+    sum
 }
 
 #[inline(always)]
 fn sum(line: &[f32]) -> f64 {
-    let mut sum = 0.0;
-    for run in line.chunks(RUN * LANES) {
-        sum += f64::from(fold(run, 0.0, |a, b| a + b));
+    sum_terms(line, |x| x)
+}
+
+/// Softmax but for its last step: the line is still to be multiplied by the result.
+#[inline(always)]
+pub(crate) fn powers(line: &mut [f32]) -> f32 {
+    // A NaN is passed over here, and spoils the sum anyway.
+    let most = fold(line, f32::NEG_INFINITY, |a, b| if a > b { a } else { b });
+    for value in line.iter_mut() {
+        *value = exp(*value - most);
     }
-    sum
+    sum(line).recip() as f32
+}
+
+struct Normalize<'a> {
+    normalization: Normalization,
+    lists: [Option<&'a [f32]>; 2],
+    values: &'a mut [f32],
+}
+
+impl Kernel for Normalize<'_> {
+    #[inline(always)]
+    fn run<S: Simd>(self, _: S) {
+        let Normalization { extent, centres, epsilon } = self.normalization;
+        for line in self.values.chunks_exact_mut(extent) {
+            let mean = if centres { (sum(line) / extent as f64) as f32 } else { 0.0 };
+            let variance = (sum_terms(line, |x| (x - mean) * (x - mean)) / extent as f64) as f32;
+            let factor = (variance + epsilon).sqrt().recip();
+            match self.lists {
+                [Some(scales), Some(shifts)] => {
+                    for ((x, scale), shift) in line.iter_mut().zip(scales).zip(shifts) {
+                        *x = (*x - mean) * factor * scale + shift;
+                    }
+                }
+                [scales, shifts] => {
+                    for x in line.iter_mut() {
+                        *x = (*x - mean) * factor;
+                    }
+                    for (x, scale) in line.iter_mut().zip(scales.unwrap_or_default()) {
+                        *x *= scale;
+                    }
+                    for (x, shift) in line.iter_mut().zip(shifts.unwrap_or_default()) {
+                        *x += shift;
+                    }
+                }
+            }
+        }
+    }
 }
 
 struct Softmax<'a> {
@@ -85,12 +165,7 @@ impl Kernel for Softmax<'_> {
         let Self { lines: Lines { extent, inner }, logarithm, values } = self;
         for slab in values.chunks_mut(extent * inner) {
             if inner == 1 && !logarithm {
-                // A NaN is passed over here, and spoils the sum anyway.
-                let most = fold(slab, f32::NEG_INFINITY, |a, b| if a > b { a } else { b });
-                for value in slab.iter_mut() {
-                    *value = exp(*value - most);
-                }
-                let scale = sum(slab).recip() as f32;
+                let scale = powers(slab);
                 for value in slab {
                     *value *= scale;
                 }

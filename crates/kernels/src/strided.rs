@@ -1,5 +1,7 @@
 //! Two tensors walked in step: copies and broadcast arithmetic.
 
+use std::ops::Range;
+
 use crate::Activation;
 use crate::integer::add_whole;
 use crate::lines::{greater, lesser};
@@ -66,6 +68,14 @@ impl Walk {
             }
         }
         Self { axes, source: source.0, output: output.0 }
+    }
+
+    /// If it takes neighbouring elements to neighbouring elements: the source's, and the
+    /// output's first.
+    pub fn as_run(&self) -> Option<(Range<usize>, usize)> {
+        let [inner, rows, ..] = self.axes;
+        let is_run = (inner.source, inner.output, rows.steps) == (1, 1, 1);
+        is_run.then_some((self.source..self.source + inner.steps, self.output))
     }
 
     pub fn copy<T: Copy>(&self, source: &[T], output: &mut [T]) {

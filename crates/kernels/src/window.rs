@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::simd::{Block, Isa, Kernel, Simd};
-use crate::{Convolution, Epilogue, Image, LANES, Layout, Panels, Residual};
+use crate::{Convolution, Epilogue, Image, LANES, Panels, Region, Residual};
 
 /// A window's geometry along the rows or the columns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,6 +38,18 @@ pub struct Pooling {
 }
 
 impl Axis {
+    /// The input positions from a window's first tap through its last.
+    pub fn reach(&self) -> usize {
+        (self.size - 1) * self.dilation + 1
+    }
+
+    /// The windows, of `outputs`, that lie wholly on an input of `extent` positions.
+    fn interior(&self, extent: usize, outputs: usize) -> Range<usize> {
+        let last = (extent + self.pad_before).checked_sub(self.reach());
+        let end = last.map_or(0, |last| last / self.stride + 1).min(outputs);
+        self.pad_before.div_ceil(self.stride).min(end)..end
+    }
+
     /// The input position under `tap` of the window at `output`. In the padding before the
     /// input it wraps, so one comparison with the input's extent finds either padding.
     #[inline(always)]
@@ -71,45 +83,151 @@ impl Window {
     pub fn taps(&self) -> usize {
         self.rows.size * self.columns.size
     }
-
-    /// Folds the input under the window at `(y, x)`. `step` also gets the number of the tap.
-    #[inline(always)]
-    fn fold<V>(
-        &self,
-        (image, plane): (&Image, &[Block]),
-        (y, x): (usize, usize),
-        mut value: V,
-        step: impl Fn(V, &Block, usize) -> V,
-    ) -> V {
-        let columns = self.columns.inside(x, image.width);
-        for row in self.rows.inside(y, image.height) {
-            let start = self.rows.position(y, row) * image.width;
-            for column in columns.clone() {
-                let pixel = &plane[start + self.columns.position(x, column)];
-                value = step(value, pixel, row * self.columns.size + column);
-            }
-        }
-        value
-    }
 }
 
 impl Pooling {
+    /// Takes any number of planes.
     pub fn run(&self, isa: Isa, input: &[f32], output: &mut [f32]) {
         isa.run(Pool { layer: self, input: input.as_chunks().0, output: output.as_chunks_mut().0 });
     }
+}
+
+/// What is made of the input under a window.
+trait Fold<S: Simd> {
+    /// `held` is what the output's pixel `at` holds so far.
+    fn start(&self, s: S, at: usize, held: &Block) -> S::Vector;
+    #[inline(always)]
+    fn weight(&self, s: S, _tap: usize) -> S::Vector {
+        s.splat(1.0)
+    }
+    fn step(&self, s: S, value: S::Vector, pixel: S::Vector, weight: S::Vector) -> S::Vector;
+    /// `taps` of the window at `(y, x)` lay on the input.
+    fn finish(&self, s: S, value: S::Vector, at: (usize, usize), taps: usize) -> S::Vector;
+}
+
+/// Windows over one plane.
+struct Sweep {
+    window: Window,
+    input: Image,
+    output: Image,
+    interior: Range<usize>,
+}
+
+impl Sweep {
+    fn new(window: Window, input: Image, output: Image) -> Self {
+        Self { window, input, output, interior: window.columns.interior(input.width, output.width) }
+    }
+
+    /// Away from the edges, several neighbours go together, since each alone is a chain of waits.
+    #[inline(always)]
+    fn row<S: Simd>(
+        &self,
+        s: S,
+        fold: &impl Fold<S>,
+        plane: &[Block],
+        y: usize,
+        row: &mut [Block],
+    ) {
+        assert!(plane.len() >= self.input.pixels() && row.len() == self.output.width);
+        let (Window { rows, columns }, mut x) = (self.window, 0);
+        let rows = rows.inside(y, self.input.height);
+        while x < row.len() {
+            let left =
+                if x < self.interior.start { 0 } else { self.interior.end.saturating_sub(x) };
+            let taps = if left > 0 { 0..columns.size } else { columns.inside(x, self.input.width) };
+            let (at, taps) = ((y, x), (rows.clone(), taps));
+            // SAFETY: the taps are inside for `x`, and for all of the interior if they are whole.
+            x += unsafe {
+                match left {
+                    4.. => self.pixels::<S, 4>(s, fold, plane, at, taps, row),
+                    2.. => self.pixels::<S, 2>(s, fold, plane, at, taps, row),
+                    _ => self.pixels::<S, 1>(s, fold, plane, at, taps, row),
+                }
+            };
+        }
+    }
+
+    /// Returns `N`.
+    ///
+    /// # Safety
+    /// For the `N` windows from `(y, x)` on, the taps in `rows` and `columns` must lie on `plane`.
+    #[inline(always)]
+    #[allow(clippy::needless_range_loop)]
+    unsafe fn pixels<S: Simd, const N: usize>(
+        &self,
+        s: S,
+        fold: &impl Fold<S>,
+        plane: &[Block],
+        (y, x): (usize, usize),
+        (rows, columns): (Range<usize>, Range<usize>),
+        out: &mut [Block],
+    ) -> usize {
+        let (window, out) = (&self.window, &mut out[x..][..N]);
+        let mut values = [s.splat(0.0); N];
+        for n in 0..N {
+            values[n] = fold.start(s, y * self.output.width + x + n, &out[n]);
+        }
+        for row in rows.clone() {
+            let start = window.rows.position(y, row) * self.input.width;
+            for column in columns.clone() {
+                let weight = fold.weight(s, row * window.columns.size + column);
+                let first = start + window.columns.position(x, column);
+                for n in 0..N {
+                    // SAFETY: by this function's contract.
+                    let pixel = unsafe { plane.get_unchecked(first + n * window.columns.stride) };
+                    values[n] = fold.step(s, values[n], s.load(pixel), weight);
+                }
+            }
+        }
+        for n in 0..N {
+            s.store(fold.finish(s, values[n], (y, x + n), rows.len() * columns.len()), &mut out[n]);
+        }
+        N
+    }
+}
+
+struct Greatest;
+
+impl<S: Simd> Fold<S> for Greatest {
+    #[inline(always)]
+    fn start(&self, s: S, _: usize, _: &Block) -> S::Vector {
+        s.splat(f32::NEG_INFINITY)
+    }
 
     #[inline(always)]
-    fn divisor(&self, y: usize, x: usize) -> usize {
+    fn step(&self, s: S, most: S::Vector, pixel: S::Vector, _: S::Vector) -> S::Vector {
+        s.max(most, pixel)
+    }
+
+    #[inline(always)]
+    fn finish(&self, _: S, most: S::Vector, _: (usize, usize), _: usize) -> S::Vector {
+        most
+    }
+}
+
+/// Sums and averages.
+impl<S: Simd> Fold<S> for Pooling {
+    #[inline(always)]
+    fn start(&self, s: S, _: usize, _: &Block) -> S::Vector {
+        s.splat(0.0)
+    }
+
+    #[inline(always)]
+    fn step(&self, s: S, sum: S::Vector, pixel: S::Vector, _: S::Vector) -> S::Vector {
+        s.add(sum, pixel)
+    }
+
+    #[inline(always)]
+    fn finish(&self, s: S, sum: S::Vector, (y, x): (usize, usize), taps: usize) -> S::Vector {
         let (Window { rows, columns }, Image { height, width, .. }) = (self.window, self.input);
-        match self.reduction {
-            Reduction::Average { count_padding: true } => {
+        let count = match self.reduction {
+            Reduction::Average { count_padding: true } if taps < self.window.taps() => {
                 rows.padded(y, height) * columns.padded(x, width)
             }
-            Reduction::Average { .. } => {
-                rows.inside(y, height).len() * columns.inside(x, width).len()
-            }
+            Reduction::Average { .. } => taps,
             _ => 1,
-        }
+        };
+        s.mul(sum, s.splat(1.0 / count.max(1) as f32))
     }
 }
 
@@ -123,83 +241,87 @@ impl Kernel for Pool<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
         let Pooling { input, output, window, reduction } = *self.layer;
-        for plane in 0..input.batch * input.blocks() {
-            let from = (&input, &self.input[plane * input.plane()..][..input.pixels()]);
-            let to = &mut self.output[plane * output.plane()..][..output.pixels()];
-            for (y, row) in to.chunks_mut(output.width).enumerate() {
-                for (x, pixel) in row.iter_mut().enumerate() {
-                    let value = match reduction {
-                        Reduction::Max => window.fold(
-                            from,
-                            (y, x),
-                            s.splat(f32::NEG_INFINITY),
-                            #[inline(always)]
-                            |most, pixel, _| s.max(most, s.load(pixel)),
-                        ),
-                        Reduction::Sum | Reduction::Average { .. } => {
-                            let sum = window.fold(
-                                from,
-                                (y, x),
-                                s.splat(0.0),
-                                #[inline(always)]
-                                |sum, pixel, _| s.add(sum, s.load(pixel)),
-                            );
-                            let count = self.layer.divisor(y, x).max(1);
-                            s.mul(sum, s.splat(1.0 / count as f32))
-                        }
-                    };
-                    s.store(value, pixel);
+        let sweep = Sweep::new(window, input, output);
+        for (from, to) in
+            self.input.chunks(input.plane()).zip(self.output.chunks_mut(output.plane()))
+        {
+            for (y, row) in to[..output.pixels()].chunks_mut(output.width).enumerate() {
+                match reduction {
+                    Reduction::Max => sweep.row(s, &Greatest, from, y, row),
+                    _ => sweep.row(s, self.layer, from, y, row),
                 }
             }
         }
     }
 }
 
+/// One plane of a depthwise convolution.
+struct Weighted<'a> {
+    weights: &'a [Block],
+    bias: Block,
+    residual: Option<&'a [Block]>,
+    in_output: bool,
+    clamp: [f32; 2],
+}
+
+impl<S: Simd> Fold<S> for Weighted<'_> {
+    #[inline(always)]
+    fn start(&self, s: S, at: usize, held: &Block) -> S::Vector {
+        match self.residual {
+            Some(other) => s.add(s.load(&self.bias), s.load(&other[at])),
+            None if self.in_output => s.add(s.load(&self.bias), s.load(held)),
+            None => s.load(&self.bias),
+        }
+    }
+
+    #[inline(always)]
+    fn weight(&self, s: S, tap: usize) -> S::Vector {
+        s.load(&self.weights[tap])
+    }
+
+    #[inline(always)]
+    fn step(&self, s: S, sum: S::Vector, pixel: S::Vector, weight: S::Vector) -> S::Vector {
+        s.mul_add(pixel, weight, sum)
+    }
+
+    #[inline(always)]
+    fn finish(&self, s: S, sum: S::Vector, _: (usize, usize), _: usize) -> S::Vector {
+        s.min(s.splat(self.clamp[1]), s.max(s.splat(self.clamp[0]), sum))
+    }
+}
+
 /// A convolution with one input channel for each output channel.
-pub(crate) struct Depthwise<'a> {
+pub(crate) struct Depthwise<'a, 'b> {
     pub layer: &'a Convolution,
     pub input: &'a [f32],
     pub panels: &'a Panels<'a>,
     pub epilogue: &'a Epilogue<'a>,
-    pub output: &'a mut [f32],
+    pub output: &'a mut Region<'b>,
 }
 
-impl Kernel for Depthwise<'_> {
+impl Kernel for Depthwise<'_, '_> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        let Convolution { input, output, window, layout, .. } = *self.layer;
-        debug_assert_eq!(layout, Layout::Blocked);
-        let (inputs, outputs) = (self.input.as_chunks().0, self.output.as_chunks_mut().0);
+        let Convolution { input, output, window, .. } = *self.layer;
+        let (sweep, inputs) = (Sweep::new(window, input, output), self.input.as_chunks().0);
+        let (clamp, rest) = self.epilogue.activation.split();
         let panels = self.panels.weights.as_chunks::<LANES>().0.chunks(window.taps());
         for (block, weights) in self.panels.blocks.clone().zip(panels) {
-            let bias = match self.epilogue.bias {
-                Some(bias) => s.load(&bias.as_chunks().0[block]),
-                None => s.splat(0.0),
-            };
+            let bias = self.epilogue.bias.map_or([0.0; LANES], |bias| bias.as_chunks().0[block]);
             for image in 0..input.batch {
                 let plane = image * input.blocks() + block;
-                let from = (&input, &inputs[plane * input.plane()..][..input.pixels()]);
-                for y in 0..output.height {
-                    let start = plane * output.plane() + y * output.width;
-                    let row = &mut outputs[start..][..output.width];
-                    for (x, pixel) in row.iter_mut().enumerate() {
-                        let seed = match self.epilogue.residual {
-                            Residual::None => bias,
-                            Residual::InOutput => s.add(bias, s.load(pixel)),
-                            Residual::Separate(other) => {
-                                s.add(bias, s.load(&other.as_chunks().0[start + x]))
-                            }
-                        };
-                        let sum = window.fold(
-                            from,
-                            (y, x),
-                            seed,
-                            #[inline(always)]
-                            |sum, pixel, tap| s.mul_add(s.load(pixel), s.load(&weights[tap]), sum),
-                        );
-                        s.store(sum, pixel);
+                let residual = match self.epilogue.residual {
+                    Residual::Separate(other) => {
+                        Some(&other.as_chunks().0[plane * output.plane()..])
                     }
-                    self.epilogue.activation.apply(row.as_flattened_mut());
+                    _ => None,
+                };
+                let in_output = matches!(self.epilogue.residual, Residual::InOutput);
+                let fold = Weighted { weights, bias, residual, in_output, clamp };
+                let rows = self.output.plane(image, block).chunks_mut(output.width);
+                for (y, row) in rows.enumerate() {
+                    sweep.row(s, &fold, &inputs[plane * input.plane()..], y, row);
+                    rest.apply(row.as_flattened_mut());
                 }
             }
         }

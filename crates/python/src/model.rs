@@ -2,7 +2,7 @@ use std::path::PathBuf;
 use std::sync::{Mutex, PoisonError};
 
 use cloister_client::local;
-use cloister_engine::{Bytes, Runner, isa_from_env};
+use cloister_engine::{Bytes, Runner, isa_from_env, usable_threads};
 use cloister_serve::protocol::ModelMetadata;
 use pyo3::prelude::*;
 
@@ -24,10 +24,12 @@ impl Model {
         path: PathBuf,
         key: Option<PathBuf>,
         memory: Option<String>,
+        threads: usize,
     ) -> Result<Self, Failure> {
         let budget = memory.map_or(Ok(Bytes::DEFAULT_BUDGET), |text| text.parse());
-        let mut runner =
-            Runner::new(budget.map_err(Failure::input)?, isa_from_env().map_err(Failure::input)?);
+        let (budget, isa) =
+            (budget.map_err(Failure::input)?, isa_from_env().map_err(Failure::input)?);
+        let mut runner = Runner::with_threads(budget, isa, usable_threads(threads));
         py.detach(|| {
             let model = local::open(&path, key.as_deref())?;
             if let Some(shapes) = model.description().sample().certain() {

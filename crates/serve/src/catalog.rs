@@ -81,7 +81,7 @@ pub(crate) fn open(
         if let Some(shapes) = model.description().sample().certain() {
             let checked = match served.len() {
                 0 => runner.prepare(&model, &shapes).map(drop),
-                _ => model.outline().plan(&shapes, runner.budget()).map(drop),
+                _ => model.outline().plan(&shapes, runner.budget(), 1).map(drop),
             };
             checked.map_err(|error| Error::redacted(name, error))?;
         }

@@ -28,7 +28,8 @@ pub fn digest(path: &Path) -> Result<Digest, Error> {
 /// Whether `path` looks like a sealed file, whole or damaged.
 pub fn is_sealed(path: &Path) -> Result<bool, Error> {
     let start = read_start(&open_regular(path)?, path)?;
-    Ok(!start.is_empty() && resembles(&start))
+    let is_named = path.extension().is_some_and(|extension| extension == "sealed");
+    Ok(if start.is_empty() { is_named } else { resembles(&start) })
 }
 
 impl Reader {

@@ -12,4 +12,5 @@ pub mod serve;
 pub mod unseal;
 pub mod verify;
 
+mod profile;
 mod request;

@@ -3,9 +3,11 @@ use std::path::PathBuf;
 use cloister_client::Error;
 use cloister_client::local::{self, Import};
 use cloister_engine::{Bytes, Layer, Outline};
+use cloister_vault::{Access, AtomicFile};
 use serde_json::json;
 
 use crate::arguments::{Budget, Importing, KeyFile};
+use crate::chart;
 use crate::console::{self, Console};
 
 #[derive(clap::Args)]
@@ -17,22 +19,40 @@ pub struct Args {
     /// Also list every layer
     #[arg(long)]
     layers: bool,
+    /// Draw the pool over the layers
+    #[arg(long, value_name = "FILE.svg")]
+    svg: Option<PathBuf>,
     #[command(flatten)]
     key: KeyFile,
     #[command(flatten)]
     importing: Importing,
 }
 
+struct Wanted {
+    budget: Budget,
+    layers: bool,
+    svg: Option<PathBuf>,
+}
+
 impl Args {
     pub fn run(self, console: Console) -> Result<(), Error> {
-        let (import, budget) = (Import::from(self.importing), self.budget.memory);
-        let name = local::model_name(&self.model);
+        let (import, name) = (Import::from(self.importing), local::model_name(&self.model));
+        if let Some(path) = self
+            .svg
+            .as_ref()
+            .filter(|path| !path.extension().is_some_and(|end| end.eq_ignore_ascii_case("svg")))
+        {
+            return Err(Error::input(format!(
+                "{} does not end in .svg; name another file",
+                path.display()
+            )));
+        }
+        let wanted = Wanted { budget: self.budget, layers: self.layers, svg: self.svg };
         if cloister_vault::is_sealed(&self.model)? {
             let model = local::open(&self.model, self.key.key.as_deref())?;
-            report(&name, model.outline(), &import.bounds, (budget, self.layers), console)
+            report(&name, model.outline(), &import.bounds, wanted, console)
         } else {
-            let outline = import.outline(&self.model)?;
-            report(&name, &outline, &[], (budget, self.layers), console)
+            report(&name, &import.outline(&self.model)?, &[], wanted, console)
         }
     }
 }
@@ -41,7 +61,7 @@ fn report(
     name: &str,
     outline: &Outline,
     lengths: &[(String, usize)],
-    (budget, with_layers): (Bytes, bool),
+    wanted: Wanted,
     console: Console,
 ) -> Result<(), Error> {
     let model = outline.description();
@@ -49,18 +69,27 @@ fn report(
     for (dim, len) in &sample.guesses {
         console::note(format_args!("planning for {dim}={len}; choose another length with --dim"));
     }
-    let plan = outline.plan(&sample.shapes, budget)?;
-    let layers = outline.layers(&plan);
+    let budget = wanted.budget.memory;
+    let plan = outline.plan(&sample.shapes, budget, wanted.budget.threads())?;
+    let (layers, minimum) = (outline.layers(&plan), outline.minimum(&sample.shapes)?);
+    if let Some(path) = &wanted.svg {
+        AtomicFile::save(
+            path,
+            Access::Usual,
+            chart::draw(name, &plan, &layers, budget).as_bytes(),
+        )?;
+    }
     let inputs = model.inputs.iter().zip(&sample.shapes);
     let json = json!({
         "model": name,
         "inputs": Vec::from_iter(inputs.clone().map(|(port, shape)| json!({"name": port.name, "shape": shape}))),
         "budget_bytes": budget.0,
         "pool_bytes": plan.total().0,
-        "minimum_bytes": plan.minimum.0,
-        "minimum_layer": plan.bottleneck,
+        "minimum_bytes": minimum.budget.0,
+        "minimum_layer": minimum.layer,
         "input_bytes": plan.inputs.0,
         "working_bytes": plan.working.0,
+        "live_bytes": plan.live().into_iter().max().unwrap_or(0),
         "resident_bytes": plan.resident.0,
         "streamed_bytes": plan.streamed.0,
         "layers": Vec::from_iter(layers.iter().map(|layer| json!({
@@ -68,6 +97,8 @@ fn report(
             "operator": layer.operator,
             "live_bytes": layer.live.0,
             "sublayers": layer.sublayers,
+            "bands": layer.bands,
+            "algorithm": layer.algorithm,
         }))),
     });
     console.result(&json, || {
@@ -85,20 +116,19 @@ fn report(
             Bytes(0) => "All weights are resident.\n".into(),
             streamed => format!("Each run reads and decrypts the other {streamed} of weights.\n"),
         };
-        let (least, argument, layer) = (plan.minimum, plan.minimum.as_argument(), &plan.bottleneck);
+        let (least, argument, layer) =
+            (minimum.budget, minimum.budget.as_argument(), &minimum.layer);
         text +=
             &format!("It needs at least {least} (--memory {argument}), set by layer {layer:?}.\n");
-        if with_layers { text + &table(&layers) } else { text }
+        if wanted.layers { text + &table(&layers) } else { text }
     })
 }
 
 fn table(layers: &[Layer]) -> String {
-    let row = |layer: &Layer| {
-        format!(
-            "{:>11}  {:>10}  {:<20}  {}\n",
-            layer.live, layer.sublayers, layer.operator, layer.name
-        )
+    let row = |Layer { live, bands, sublayers, algorithm, operator, name, .. }: &Layer| {
+        let algorithm = algorithm.unwrap_or_default();
+        format!("{live:>11}  {bands:>5}  {sublayers:>10}  {algorithm:<9}  {operator:<20}  {name}\n")
     };
-    let head = format!("\n{:>11}  {:>10}  {:<20}  layer\n", "live", "sub-layers", "operator");
-    head + &layers.iter().map(row).collect::<String>()
+    let head = "\n       live  bands  sub-layers  algorithm  operator              layer\n";
+    layers.iter().map(row).fold(head.into(), |table, row| table + &row)
 }

@@ -13,6 +13,7 @@ use cloister_graph::{Port, Scalar, Tensor, View};
 use cloister_serve::protocol::{ModelMetadata, TensorEntry};
 use serde::Serialize;
 
+use super::profile::Profile;
 use crate::console::{self, Console};
 
 const SHOWN_VALUES: usize = 8;
@@ -49,6 +50,8 @@ struct Answer<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     boxes: Option<Vec<Vec<Detection>>>,
     outputs: Vec<TensorEntry<'a>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    profile: Option<Profile>,
 }
 
 /// Both an input's name and a path may have `=` in them, so the names that exist decide.
@@ -118,14 +121,14 @@ impl Request {
         let outputs = service.infer(model, &ports, &loaded.tensors).await?;
         let outputs: Vec<_> =
             outputs.iter().map(|(name, tensor)| (&name[..], tensor.view())).collect();
-        self.answer(&metadata, &loaded, &outputs, console)
+        self.answer(&metadata, &loaded, (&outputs, None), console)
     }
 
     pub fn answer(
         &self,
         model: &ModelMetadata,
         loaded: &Loaded,
-        outputs: &[(&str, View)],
+        (outputs, profile): (&[(&str, View)], Option<Profile>),
         console: Console,
     ) -> Result<(), Error> {
         if let Some(path) = &self.output {
@@ -147,8 +150,10 @@ impl Request {
             top: top_five(outputs, parameters).filter(|_| is_classifier && !parameters.boxes),
             boxes,
             outputs: outputs.iter().map(|&(name, view)| entry(name, view)).collect(),
+            profile,
         };
-        console.result(&answer, || match (&answer.top, &answer.boxes) {
+        let table = answer.profile.as_ref().map(Profile::table).unwrap_or_default();
+        let text = || match (&answer.top, &answer.boxes) {
             (Some(top), _) => {
                 top.iter().map(|classes| ranking(classes)).collect::<Vec<_>>().join("\n")
             }
@@ -156,7 +161,8 @@ impl Request {
                 boxes.iter().map(|found| listing(found)).collect::<Vec<_>>().join("\n")
             }
             _ => outputs.iter().map(|&(name, view)| summary(name, view)).collect(),
-        })
+        };
+        console.result(&answer, || text() + &table)
     }
 }
 

@@ -1,9 +1,9 @@
-use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use cloister_client::{Error, local};
 use cloister_serve::protocol::ModelMetadata;
 
+use super::profile::Profile;
 use super::request::Request;
 use crate::arguments::{Budget, KeyFile};
 use crate::console::Console;
@@ -15,9 +15,9 @@ pub struct Args {
     request: Request,
     #[command(flatten)]
     budget: Budget,
-    /// The most threads to compute on; this release uses one
-    #[arg(long = "threads", value_name = "N", default_value = "1")]
-    _threads: NonZeroUsize,
+    /// Also show each layer's time, its GFLOP/s and its time spent decrypting
+    #[arg(long)]
+    profile: bool,
     #[command(flatten)]
     key: KeyFile,
 }
@@ -30,9 +30,10 @@ impl Args {
         let description = model.description();
         let metadata = ModelMetadata::of(&local::model_name(&self.sealed), 1, description);
         let loaded = self.request.load(&description.inputs, &metadata)?;
+        let profile = self.profile.then(|| runner.profile(&model, &loaded.tensors)).transpose()?;
         let outputs = runner.run(&model, &loaded.tensors)?;
         let names = description.outputs.iter().map(|port| &port.name[..]);
         let outputs: Vec<_> = names.zip(outputs.iter()).collect();
-        self.request.answer(&metadata, &loaded, &outputs, console)
+        self.request.answer(&metadata, &loaded, (&outputs, profile.map(Profile::new)), console)
     }
 }

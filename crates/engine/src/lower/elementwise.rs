@@ -1,7 +1,7 @@
 //! Activations, broadcast arithmetic and casts.
 
 use cloister_graph::{Binary, DType, Op, Unary, ValueId, broadcast_strides, strides};
-use cloister_kernels::{Activation, Arithmetic, Image, LANES, Layout, Rescale, Walk};
+use cloister_kernels::{Activation, Affine, Arithmetic, Image, LANES, Layout, Rescale, Walk};
 
 use super::layouts::{image, rows};
 use super::{Lowered, Lowering, held};
@@ -83,9 +83,34 @@ impl Lowering<'_> {
     pub(super) fn activate(&mut self, id: ValueId) -> bool {
         let Some(activation) = self.activation(id) else { return false };
         let (x, image, len) = self.any_layout(self.graph[id].operands()[0]);
-        let slot = self.step(Task::Activate { activation, len }, vec![Some(x)], len * 4);
+        let slot = self.step(Task::Activate { activation, len, image }, vec![Some(x)], len * 4);
         self.set(id, slot, image);
         true
+    }
+
+    /// A blocked image times a value for each channel, plus another.
+    pub(super) fn affine(&mut self, id: ValueId) -> Lowered<bool> {
+        let value = &self.graph[id];
+        let (Some(Op::Binary(Binary::Mul)), &[x, scale]) = (value.op(), value.operands()) else {
+            return Ok(false);
+        };
+        let found = self.blocked_as(x).zip(self.sole_sum(id, id));
+        let Some((image, (sum, shift))) = found.filter(|&(image, (sum, shift))| {
+            self.is_float(id)
+                && self.graph[x].len() == value.len()
+                && self.is_per_channel(scale, id, image)
+                && self.is_per_channel(shift, sum, image)
+        }) else {
+            return Ok(false);
+        };
+        self.roots[sum.0] = id;
+        let (activation, list) = (self.fuse_activation(&mut { sum }, id), rows(1, image.channels));
+        let reads =
+            [self.blocked(x, image)?, self.blocked(scale, list)?, self.blocked(shift, list)?];
+        let task = Task::Affine(Affine { image, activation });
+        let slot = self.step(task, reads.map(Some).to_vec(), image.len(Layout::Blocked) * 4);
+        self.set_blocked(id, slot, image);
+        Ok(true)
     }
 
     pub(super) fn combine(&mut self, id: ValueId, function: Binary) -> Lowered<bool> {
@@ -107,7 +132,8 @@ impl Lowering<'_> {
         };
         let len = image.map_or(self.graph[id].len(), |image| image.len(Layout::Blocked));
         let function = (arithmetic, self.fuse_activation(&mut { id }, id));
-        let task = Task::Combine { walk: Box::new(walk), function, len };
+        let twin = image.filter(|_| self.graph[other].len() == self.graph[id].len());
+        let task = Task::Combine { walk: Box::new(walk), function, len, image: twin };
         let slot = self.step(task, reads.map(Some).to_vec(), len * 4);
         self.set(id, slot, image);
         Ok(true)
@@ -186,11 +212,10 @@ impl Lowering<'_> {
         let mut last = id;
         let then = [(); 2].map(|()| self.fuse_activation(&mut last, id));
         let len = image.map_or(plane * LANES, |image| image.len(Layout::Blocked));
-        let task = Task::Rescale(Rescale {
-            plane,
-            blocks: image.filter(|_| !single).map(|image| image.blocks()),
-            then,
-        });
+        let task = Task::Rescale(
+            Rescale { plane, blocks: image.filter(|_| !single).map(|image| image.blocks()), then },
+            image,
+        );
         let slot = self.step(task, reads.map(Some).to_vec(), len * 4);
         self.set(id, slot, image);
         Ok(true)

@@ -3,7 +3,7 @@
 //! Constants are loaded only when a step first asks for them, which keeps their lifetimes short.
 
 use cloister_graph::{DType, Layout as Stored, Op, Source, ValueId};
-use cloister_kernels::{Image, LANES, Layout, Walk};
+use cloister_kernels::{Image, LANES, Layout};
 
 use super::{Lowered, Lowering, held};
 use crate::step::{Evaluate, Slot, SlotId, Task};
@@ -127,8 +127,7 @@ impl Lowering<'_> {
             return slot;
         }
         let bytes = self.plain_bytes(id);
-        let walk = Box::new(Walk::new(&[bytes], (0, &[1]), (0, &[1])));
-        self.step(Task::Copy { walk, element: 1 }, vec![Some(slot)], bytes)
+        self.step(Task::copy_bytes(0, bytes), vec![Some(slot)], bytes)
     }
 
     pub(super) fn converted(&mut self, slot: SlotId, len: usize, from: DType, to: DType) -> SlotId {
@@ -151,7 +150,7 @@ impl Lowering<'_> {
         let value = &self.graph[id];
         let bytes = value.len() * value.dtype.size();
         let slot = match value.source {
-            Source::Input(index) => self.slot(Slot::Input(index)),
+            Source::Input(index) => self.program.slot(Slot::Input(index)),
             Source::Literal(ref tensor) => self.step(Task::Literal(tensor.clone()), vec![], bytes),
             Source::Stored { section, .. } => self.step(Task::Load { section }, vec![], bytes),
             Source::Widened => unreachable!("the graph gives it to no primitive"),

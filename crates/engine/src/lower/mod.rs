@@ -3,14 +3,18 @@
 //! Kernels compute in `f32`, and 16-bit floats are widened to it as they come in. What has no
 //! kernel is left to the graph's own evaluator.
 
+mod attention;
 mod elementwise;
 mod layouts;
 mod lines;
 mod movement;
+mod normalization;
+mod patterns;
 mod products;
 
 use cloister_graph::{DType, Graph, Op, Source, ValueId};
 use layouts::Forms;
+use patterns::Role;
 
 use crate::step::{Evaluate, Program, Signature, Slot, SlotId, Step, Task};
 
@@ -23,6 +27,7 @@ struct Lowering<'a> {
     /// The value whose slots each value shares: it is a reshape of it, or was fused into it.
     roots: Vec<ValueId>,
     forms: Vec<Forms>,
+    roles: Vec<Role>,
     program: Program,
     node: Option<usize>,
 }
@@ -35,9 +40,11 @@ pub(crate) fn lower(graph: &Graph) -> Result<Program, (Option<usize>, String)> {
         users: graph.users(),
         roots: (0..count).map(ValueId).collect(),
         forms: vec![Forms::default(); count],
+        roles: vec![Role::Free; count],
         program: Program { slots: Vec::new(), steps: Vec::new(), outputs: Vec::new() },
         node: None,
     };
+    lowering.find_patterns();
     for (id, value) in graph.values().iter().enumerate() {
         if value.op() == Some(&Op::Reshape) {
             lowering.roots[id] = lowering.roots[value.operands()[0].0];
@@ -63,17 +70,20 @@ fn held(dtype: DType) -> DType {
 
 impl Lowering<'_> {
     fn value(&mut self, id: ValueId, op: &Op) -> Lowered {
+        if self.pattern(id) {
+            return Ok(());
+        }
         let operands = self.graph[id].operands();
         let filled = operands.iter().all(|&x| !self.graph[x].is_empty());
         let floats = operands.iter().chain([&id]).all(|&x| self.is_float(x));
         let has_kernel = match *op {
             _ if !filled => false,
-            Op::View { start, strides } => self.view(id, start, &strides),
+            Op::View { start, strides } => self.view(id, start, &strides)?,
             Op::Concat { axis } => self.concat(id, axis)?,
             Op::Gather => self.lookup(id),
             Op::Cast | Op::Unary(_) if self.activate(id) => true,
             Op::Cast => self.cast(id),
-            Op::Binary(function) => self.combine(id, function)?,
+            Op::Binary(function) => self.affine(id)? || self.combine(id, function)?,
             Op::Select => self.select(id),
             Op::Rescale => self.rescale(id)?,
             Op::ConvolveLevels { window, groups, axis } => {
@@ -124,20 +134,15 @@ impl Lowering<'_> {
         self.graph[id].len() * held(self.graph[id].dtype).size()
     }
 
-    fn slot(&mut self, slot: Slot) -> SlotId {
-        self.program.slots.push(slot);
-        SlotId(self.program.slots.len() - 1)
-    }
-
     /// Adds a step that writes a new slot of `bytes`.
     fn step(&mut self, task: Task, reads: Vec<Option<SlotId>>, bytes: usize) -> SlotId {
-        let write = self.slot(Slot::Pool(bytes));
+        let write = self.program.slot(Slot::Pool(bytes));
         self.step_into(write, task, reads);
         write
     }
 
     fn step_into(&mut self, write: SlotId, task: Task, reads: Vec<Option<SlotId>>) {
-        self.program.steps.push(Step { task, node: self.node, reads, write });
+        self.program.steps.push(Step { task, node: self.node, bands: 1, reads, write });
     }
 
     /// The next value that is computed from `id`, past any reshapes, if nothing else needs `id`.
@@ -146,7 +151,7 @@ impl Lowering<'_> {
         loop {
             let [Some(user)] = self.users[id.0][..] else { return None };
             if self.graph[user].op() != Some(&Op::Reshape) {
-                return Some((user, id));
+                return matches!(self.roles[user.0], Role::Free).then_some((user, id));
             }
             id = user;
         }

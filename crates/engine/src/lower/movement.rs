@@ -8,14 +8,48 @@ use super::{Lowered, Lowering, held};
 use crate::step::{Lookup, Slot, Task};
 
 impl Lowering<'_> {
-    pub(super) fn view(&mut self, id: ValueId, start: usize, moved: &[isize]) -> bool {
+    pub(super) fn view(&mut self, id: ValueId, start: usize, moved: &[isize]) -> Lowered<bool> {
         let value = &self.graph[id];
-        let walk = Box::new(Walk::new(&value.shape, (start, moved), (0, &strides(&value.shape))));
-        let task = Task::Copy { walk, element: held(value.dtype).size() };
-        let reads = vec![Some(self.plain(value.operands()[0]))];
-        let slot = self.step(task, reads, self.plain_bytes(id));
-        self.set_plain(id, slot);
-        true
+        let (x, element) = (value.operands()[0], held(value.dtype).size());
+        let (walk, read, image) = match self.slice_of_blocks(id, start, moved) {
+            Some((whole, part)) => {
+                let [from, len] =
+                    [whole, part].map(|image| image.len(Layout::Blocked) / image.batch);
+                let start = start / whole.pixels() * whole.plane();
+                let walk = Walk::new(
+                    &[part.batch, len],
+                    (start, &[from as isize, 1]),
+                    (0, &[len as isize, 1]),
+                );
+                (walk, self.blocked(x, whole)?, Some(part))
+            }
+            None => {
+                let walk = Walk::new(&value.shape, (start, moved), (0, &strides(&value.shape)));
+                (walk, self.plain(x), None)
+            }
+        };
+        let bytes = image.map_or(Ok(self.plain_bytes(id)), blocked_bytes)?;
+        let slot = self.step(Task::Copy { walk: Box::new(walk), element }, vec![Some(read)], bytes);
+        self.set(id, slot, image);
+        Ok(true)
+    }
+
+    /// If the view `id` takes channels of a blocked image from the start of a block: both images.
+    fn slice_of_blocks(
+        &self,
+        id: ValueId,
+        start: usize,
+        moved: &[isize],
+    ) -> Option<(Image, Image)> {
+        let (x, shape) = (self.graph[id].operands()[0], &self.graph[id].shape);
+        let (from, own) = (&self.graph[x].shape, strides(&self.graph[x].shape));
+        let (whole, part) = (image(from)?, image(shape)?);
+        let is_slice = self.is_blocked_as(x, whole)
+            && (from[0], &from[2..]) == (shape[0], &shape[2..])
+            && (0..shape.len()).all(|axis| shape[axis] == 1 || moved[axis] == own[axis])
+            && start.is_multiple_of(LANES * whole.pixels())
+            && start / whole.pixels() + part.channels <= whole.channels;
+        is_slice.then_some((whole, part))
     }
 
     /// One step for each part, so that a part can be freed as soon as it is copied.
@@ -30,7 +64,7 @@ impl Lowering<'_> {
         });
         let (outer, element) = (shape[..axis].iter().product(), held(graph[id].dtype).size());
         let bytes = in_blocks.map_or(Ok(self.plain_bytes(id)), blocked_bytes)?;
-        let write = self.slot(Slot::Pool(bytes));
+        let write = self.program.slot(Slot::Pool(bytes));
         let mut start = 0;
         for &part in parts {
             let (read, len) = match in_blocks.map(|whole| part_image(whole, part)) {

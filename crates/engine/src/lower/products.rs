@@ -166,7 +166,7 @@ impl Lowering<'_> {
 
     /// The sum that is the only use of `id`, and its other operand, if that exists by the time
     /// `head` is computed.
-    fn sole_sum(&self, id: ValueId, head: ValueId) -> Option<(ValueId, ValueId)> {
+    pub(super) fn sole_sum(&self, id: ValueId, head: ValueId) -> Option<(ValueId, ValueId)> {
         let (sum, own) = self.sole_user(id)?;
         let addend = *self.graph[sum].operands().iter().find(|&&operand| operand != own)?;
         let root = self.root(addend);

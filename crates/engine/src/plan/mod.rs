@@ -6,23 +6,35 @@
 //!         └────────┴──────────────────┴────────────────────────────────────────┴────────┘
 //! ```
 //!
-//! A plan is for one set of input shapes. Lifetimes count steps, not layers, and several steps may
-//! each fill a part of one slot, so a layer can become any number of steps.
+//! A plan is for one set of input shapes. The steps are put in `order`; `bands` gives ways to
+//! lower their peak, and `aliases` takes copies out. Each way that fits becomes an `arrangement`,
+//! whose steps take the cheapest of their `cuts` that they have room for. The cheapest wins.
 
+mod aliases;
+mod arrangement;
+mod bands;
+mod costs;
+mod cuts;
+mod layers;
 mod lifetimes;
 mod offsets;
+mod order;
 mod residency;
-mod sublayers;
 
 use std::ops::Range;
 
-use lifetimes::{Buffer, Lifetimes};
+use arrangement::{Arrangement, Choice};
+use bands::{Ladder, Rung};
+pub(crate) use cuts::Cut;
+pub use layers::{Layer, Span};
+use lifetimes::Buffer;
 pub(crate) use residency::Residency;
-use sublayers::Comfort;
-pub(crate) use sublayers::Cut;
 
-use crate::step::{Program, Signature, Slot, SlotId, Step, Task};
-use crate::{ALIGN, Bytes, Error, lower};
+use crate::step::{Program, Signature, SlotId, Step, Task};
+use crate::{Bytes, Error, lower};
+
+/// The ways of banding that are compared, from the first that fits.
+const COMPARED_RUNGS: usize = 3;
 
 /// All that planning needs to know of a model. It needs no key and no weights.
 pub struct Outline {
@@ -38,26 +50,21 @@ pub struct Plan {
     pub(crate) resident_end: usize,
     /// About what the plan itself takes on the heap.
     pub(crate) own_bytes: usize,
-    /// Bytes in use at each step.
-    live: Vec<usize>,
+    /// Those of the tensors, each with its offset.
+    buffers: Vec<(usize, Buffer)>,
     pub inputs: Bytes,
     /// Activations, scratch and the windows that weights stream through.
     pub working: Bytes,
     pub resident: Bytes,
     /// Weights that each run reads and decrypts again.
     pub streamed: Bytes,
-    /// The smallest budget that works, and the layer that sets it.
-    pub minimum: Bytes,
-    pub bottleneck: String,
 }
 
-/// What a plan does for one of the model's nodes, with all that is fused into it.
-pub struct Layer {
-    pub name: String,
-    pub operator: String,
-    /// The most working memory in use while it runs.
-    pub live: Bytes,
-    pub sublayers: usize,
+/// The smallest budget that works. Every larger one does.
+pub struct Minimum {
+    pub budget: Bytes,
+    /// The layer that sets it.
+    pub layer: String,
 }
 
 /// Ranges are bytes of the pool's working part.
@@ -66,24 +73,14 @@ pub(crate) struct Placement {
     pub reads: Vec<Option<Place>>,
     pub in_place: bool,
     pub write: Range<usize>,
-    pub scratch: Range<usize>,
-    pub window: Range<usize>,
+    /// For scratch and weights in passing.
+    pub room: Range<usize>,
     pub cut: Cut,
 }
 
 pub(crate) enum Place {
     Input(usize),
     Pool(Range<usize>),
-}
-
-/// One way to lay out the working part.
-struct Arrangement {
-    comfort: Comfort,
-    cuts: Vec<Cut>,
-    /// The tensors' buffers, then a scratch and a window for each step.
-    buffers: Vec<Buffer>,
-    offsets: Vec<usize>,
-    len: usize,
 }
 
 impl Outline {
@@ -105,63 +102,111 @@ impl Outline {
     }
 
     /// The fastest plan within `budget` for inputs of `shapes`.
-    pub fn plan(&self, shapes: &[Vec<usize>], budget: Bytes) -> Result<Plan, Error> {
+    ///
+    /// Bands and algorithms are chosen as for one thread, so that `threads` changes no result.
+    pub fn plan(
+        &self,
+        shapes: &[Vec<usize>],
+        budget: Bytes,
+        threads: usize,
+    ) -> Result<Plan, Error> {
+        let (program, inputs) = self.lower(shapes)?;
+        let ladder = Ladder::new(&program);
+        let Some((way, mut choice)) =
+            budget.0.checked_sub(inputs).and_then(|room| self.fastest(&ladder, room))
+        else {
+            let Minimum { budget: needed, layer } = self.least(&ladder, inputs);
+            return Err(Error::Budget { budget, needed, layer });
+        };
+        let room = budget.0 - inputs;
+        if threads > 1 {
+            choice = way.choose(&self.residency, room, threads, Some(&choice));
+        }
+
+        let resident_end = self.residency.end_within(room - choice.len);
+        let (resident, streamed) = self.residency.split(resident_end);
+        let output = |(slot, (dtype, shape)): &(SlotId, Signature)| {
+            let start = way.range(*slot).start;
+            (start..start + shape.iter().product::<usize>() * dtype.size(), (*dtype, shape.clone()))
+        };
+        let placements =
+            Vec::from_iter(choice.cuts.iter().enumerate().map(|(step, &cut)| way.place(step, cut)));
+        Ok(Plan {
+            shapes: shapes.to_vec(),
+            outputs: way.program.outputs.iter().map(output).collect(),
+            own_bytes: way.program.steps.iter().map(own_bytes).sum::<usize>() + size_of::<Plan>(),
+            buffers: way.offsets.into_iter().zip(way.lifetimes.buffers).collect(),
+            steps: way.program.steps.into_iter().zip(placements).collect(),
+            resident_end,
+            inputs: Bytes(inputs),
+            working: Bytes(choice.len),
+            resident,
+            streamed,
+        })
+    }
+
+    pub fn minimum(&self, shapes: &[Vec<usize>]) -> Result<Minimum, Error> {
+        let (program, inputs) = self.lower(shapes)?;
+        Ok(self.least(&Ladder::new(&program), inputs))
+    }
+
+    /// Also returns the bytes of the inputs.
+    fn lower(&self, shapes: &[Vec<usize>]) -> Result<(Program, usize), Error> {
         let graph = self.description.resolve(shapes)?;
         let program = lower::lower(&graph).map_err(|(node, problem)| {
             let (node, operator) = self.names(node);
             cloister_graph::Error::Node { node, operator, problem }
         })?;
-        let inputs: usize = (self.description.inputs.iter().zip(shapes))
-            .map(|(port, shape)| shape.iter().product::<usize>() * port.dtype.size())
-            .sum();
-        let lifetimes = Lifetimes::new(&program);
-        let mut ways = Comfort::ALL.map(|comfort| self.arrange(&program, &lifetimes, comfort));
-        let need = |way: &Arrangement| {
-            let all_weights = way.comfort == Comfort::Resident;
-            inputs + way.len + if all_weights { self.residency.end() } else { 0 }
-        };
-
-        let least = ways.iter().min_by_key(|way| need(way)).expect("there are several ways");
-        let (minimum, live) = (Bytes(need(least)), least.live(program.steps.len()));
-        let peak = (0..live.len()).rev().max_by_key(|&step| live[step]);
-        let (bottleneck, _) = self.names(peak.and_then(|step| program.steps[step].node));
-        let Some(way) = ways.iter_mut().find(|way| need(way) <= budget.0) else {
-            return Err(Error::Budget { budget, needed: minimum, layer: bottleneck });
-        };
-
-        let resident_end = self.residency.end_within(budget.0 - inputs - way.len);
-        let (resident, streamed) = self.residency.split(resident_end);
-        let output = |(slot, (dtype, shape)): &(SlotId, Signature)| {
-            let start = way.range(lifetimes.buffer(*slot)).start;
-            (start..start + shape.iter().product::<usize>() * dtype.size(), (*dtype, shape.clone()))
-        };
-        let placements: Vec<Placement> =
-            (0..program.steps.len()).map(|step| way.place(&program, &lifetimes, step)).collect();
-        Ok(Plan {
-            shapes: shapes.to_vec(),
-            outputs: program.outputs.iter().map(output).collect(),
-            live: way.live(program.steps.len()),
-            own_bytes: program.steps.iter().map(own_bytes).sum::<usize>() + size_of::<Plan>(),
-            steps: program.steps.into_iter().zip(placements).collect(),
-            resident_end,
-            inputs: Bytes(inputs),
-            working: Bytes(way.len),
-            resident,
-            streamed,
-            minimum,
-            bottleneck,
-        })
+        let inputs = (self.description.inputs.iter().zip(shapes))
+            .map(|(port, shape)| shape.iter().product::<usize>() * port.dtype.size());
+        Ok((order::lower_peak(program), inputs.sum()))
     }
 
-    pub fn layers(&self, plan: &Plan) -> Vec<Layer> {
-        let steps: Vec<_> = plan.steps.iter().zip(&plan.live).collect();
-        let layer = |steps: &[(&(Step, Placement), &usize)]| {
-            let (name, operator) = self.names(steps[0].0.0.node);
-            let live = steps.iter().map(|(_, live)| Bytes(**live)).max().unwrap_or_default();
-            let counts = steps.iter().map(|((_, placement), _)| placement.cut.count);
-            Layer { name, operator, live, sublayers: counts.max().unwrap_or(1) }
-        };
-        steps.chunk_by(|a, b| a.0.0.node == b.0.0.node).map(layer).collect()
+    /// Those of `rung` that fit in `limit`: with fewer copies, and with all.
+    fn arrangements(
+        &self,
+        ladder: &Ladder,
+        rung: &Rung,
+        limit: usize,
+    ) -> impl Iterator<Item = Arrangement> {
+        let program = ladder.program(rung);
+        let programs = aliases::without_copies(&program).into_iter().chain([program]);
+        programs.filter_map(move |program| Arrangement::new(program, &self.residency, limit))
+    }
+
+    fn fastest(&self, ladder: &Ladder, room: usize) -> Option<(Arrangement, Choice)> {
+        let (mut best, mut compared) = (None::<(Arrangement, Choice)>, 0);
+        for rung in ladder.rungs().filter(|rung| rung.least_room() <= room) {
+            for way in self.arrangements(ladder, &rung, room) {
+                let choice = way.choose(&self.residency, room, 1, None);
+                let is_cramped = choice.is_cramped;
+                best = best.filter(|(_, best)| best.cost <= choice.cost).or(Some((way, choice)));
+                if !is_cramped {
+                    return best;
+                }
+            }
+            compared += usize::from(best.is_some());
+            if compared == COMPARED_RUNGS {
+                break;
+            }
+        }
+        best
+    }
+
+    fn least(&self, ladder: &Ladder, inputs: usize) -> Minimum {
+        let (mut least, mut node) = (usize::MAX, None);
+        for rung in Vec::from_iter(ladder.rungs()).iter().rev() {
+            if rung.least_room() >= least {
+                continue;
+            }
+            for way in self.arrangements(ladder, rung, least) {
+                if way.len.max(rung.least_room()) <= least {
+                    least = way.len.max(rung.least_room());
+                    node = way.fullest.and_then(|step| way.program.steps[step].node);
+                }
+            }
+        }
+        Minimum { budget: Bytes(inputs + least), layer: self.names(node).0 }
     }
 
     /// A node's name and operator. Steps that belong to no node only pass a value to an output.
@@ -170,17 +215,6 @@ impl Outline {
             Some(node) => (node.label().into(), node.operator.clone()),
             None => ("outputs".into(), "Identity".into()),
         }
-    }
-
-    fn arrange(&self, program: &Program, lifetimes: &Lifetimes, comfort: Comfort) -> Arrangement {
-        let cut = |step: &Step| Cut::new(&step.task, comfort, &self.residency);
-        let cuts: Vec<Cut> = program.steps.iter().map(cut).collect();
-        let mut buffers = lifetimes.buffers.clone();
-        for (step, cut) in cuts.iter().enumerate() {
-            buffers.extend([cut.scratch, cut.window].map(|len| Buffer::new(len, step)));
-        }
-        let (offsets, len) = offsets::pack(&buffers);
-        Arrangement { comfort, cuts, buffers, offsets, len }
     }
 }
 
@@ -198,45 +232,5 @@ impl Plan {
 
     pub(crate) fn pool_len(&self) -> usize {
         self.resident_end + self.working.0
-    }
-}
-
-impl Arrangement {
-    fn range(&self, buffer: usize) -> Range<usize> {
-        debug_assert!(self.offsets[buffer].is_multiple_of(ALIGN));
-        self.offsets[buffer]..self.offsets[buffer] + self.buffers[buffer].len
-    }
-
-    fn place(&self, program: &Program, lifetimes: &Lifetimes, index: usize) -> Placement {
-        let (step, in_place) = (&program.steps[index], lifetimes.in_place[index]);
-        let place = |(position, read): (usize, &Option<SlotId>)| {
-            let slot = read.filter(|_| position > 0 || !in_place)?;
-            Some(match program.slots[slot.0] {
-                Slot::Input(input) => Place::Input(input),
-                Slot::Pool(_) => Place::Pool(self.range(lifetimes.buffer(slot))),
-            })
-        };
-        let own = lifetimes.buffers.len() + 2 * index;
-        Placement {
-            reads: step.reads.iter().enumerate().map(place).collect(),
-            in_place,
-            write: self.range(lifetimes.buffer(step.write)),
-            scratch: self.range(own),
-            window: self.range(own + 1),
-            cut: self.cuts[index],
-        }
-    }
-
-    fn live(&self, steps: usize) -> Vec<usize> {
-        let mut changes = vec![0; steps + 1];
-        for buffer in &self.buffers {
-            changes[buffer.first] += buffer.len as isize;
-            changes[buffer.last + 1] -= buffer.len as isize;
-        }
-        let running = changes[..steps].iter().scan(0, |live, change| {
-            *live += change;
-            Some(*live as usize)
-        });
-        running.collect()
     }
 }

@@ -5,21 +5,41 @@ use std::collections::BTreeSet;
 
 use super::lifetimes::Buffer;
 
-/// Each buffer's offset, and the length that holds them all.
+/// Buffers below this share of the peak fit in somewhere, and are placed after the search.
+const SMALL_SHARE: usize = 128;
+/// The search places at most about this many buffers in all.
+const EFFORT: usize = 6000;
+
+/// Each buffer's offset, and the length that holds them all. It cannot be below `peak`.
 ///
-/// The best packing is NP-hard. This takes the buffers in a few orders, puts each in the lowest
-/// gap that fits, and keeps the shortest result.
-pub(super) fn pack(buffers: &[Buffer]) -> (Vec<usize>, usize) {
-    let priorities: [fn(&Buffer) -> u128; 2] = [
-        |buffer| buffer.len as u128,
-        |buffer| buffer.len as u128 * (buffer.last - buffer.first + 1) as u128,
+/// The best packing is NP-hard. This takes the buffers in some order and puts each in the lowest
+/// gap that fits. Those that stick out above the peak move forward, and it tries again.
+pub(super) fn pack(buffers: &[Buffer], peak: usize) -> (Vec<usize>, usize) {
+    let (large, mut small): (Vec<usize>, Vec<usize>) = (0..buffers.len())
+        .filter(|&index| buffers[index].len > 0)
+        .partition(|&index| buffers[index].len >= peak / SMALL_SHARE);
+    let priorities: [fn(&Buffer) -> f64; 2] = [
+        |buffer| buffer.len as f64,
+        |buffer| buffer.len as f64 * (buffer.last - buffer.first + 1) as f64,
     ];
-    let packings = priorities.map(|priority| {
-        let mut order: Vec<usize> = (0..buffers.len()).filter(|&i| buffers[i].len > 0).collect();
-        order.sort_by_key(|&index| Reverse(priority(&buffers[index])));
-        first_fit(buffers, &order)
-    });
-    packings.into_iter().min_by_key(|(_, len)| *len).expect("there are several orders")
+    let mut searches = priorities.map(|priority| Vec::from_iter(buffers.iter().map(priority)));
+    let (mut best, good) = ((usize::MAX, Vec::new()), peak + peak / 64);
+    for round in 0..(EFFORT / large.len().max(1)).clamp(2, 64) {
+        let (priorities, mut order) = (&mut searches[round % 2], large.clone());
+        order.sort_by(|&a, &b| priorities[b].total_cmp(&priorities[a]));
+        let (offsets, len) = first_fit(buffers, &order);
+        for &index in large.iter().filter(|&&index| offsets[index] + buffers[index].len > good) {
+            priorities[index] *= 2.5;
+        }
+        if len < best.0 {
+            best = (len, order);
+        }
+        if len <= good {
+            break;
+        }
+    }
+    small.sort_by_key(|&index| Reverse(buffers[index].len));
+    first_fit(buffers, &[best.1, small].concat())
 }
 
 fn first_fit(buffers: &[Buffer], order: &[usize]) -> (Vec<usize>, usize) {
@@ -63,6 +83,6 @@ mod tests {
         let chain: Vec<Buffer> = (lens.iter().zip(0..))
             .map(|(&len, first)| Buffer { len, first, last: first + 1 })
             .collect();
-        assert_eq!(pack(&chain).1, 640 + 6400);
+        assert_eq!(pack(&chain, 640 + 6400).1, 640 + 6400);
     }
 }

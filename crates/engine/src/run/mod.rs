@@ -2,15 +2,18 @@
 
 mod pool;
 mod products;
+mod profile;
 mod steps;
 mod weights;
 
 use std::collections::VecDeque;
 
 use cloister_graph::{Tensor, View};
-use cloister_kernels::Isa;
+use cloister_kernels::{Crew, Isa};
 use cloister_vault::Digest;
 use pool::Pool;
+use profile::Meter;
+pub use profile::Timing;
 use weights::Store;
 
 use crate::{Bytes, Error, Model, Plan};
@@ -18,10 +21,14 @@ use crate::{Bytes, Error, Model, Plan};
 /// Plans live in the fixed allowance beside the budget. The oldest are dropped beyond this.
 const CACHED_BYTES: usize = 3 << 20;
 
+/// Their stacks live in that allowance too.
+const MAX_THREADS: usize = 64;
+
 /// Runs any models, one request at a time, within one budget.
 pub struct Runner {
     budget: Bytes,
     isa: Isa,
+    crew: Crew,
     pool: Pool,
     /// The most recently used first.
     plans: VecDeque<(Digest, Plan)>,
@@ -46,9 +53,21 @@ pub fn isa_from_env() -> Result<Isa, String> {
     })
 }
 
+/// The threads that are worth starting, of `wanted`: no more than the process has cores.
+pub fn usable_threads(wanted: usize) -> usize {
+    let cores = || std::thread::available_parallelism().map_or(MAX_THREADS, usize::from);
+    if wanted > 1 { wanted.min(cores()).min(MAX_THREADS) } else { 1 }
+}
+
 impl Runner {
     pub fn new(budget: Bytes, isa: Isa) -> Self {
-        Self { budget, isa, pool: Pool::default(), plans: VecDeque::new(), resident: None }
+        Self::with_threads(budget, isa, 1)
+    }
+
+    /// The number of threads changes no bit of any result.
+    pub fn with_threads(budget: Bytes, isa: Isa, threads: usize) -> Self {
+        let (crew, pool) = (Crew::new(threads), Pool::default());
+        Self { budget, isa, crew, pool, plans: VecDeque::new(), resident: None }
     }
 
     pub fn budget(&self) -> Bytes {
@@ -73,6 +92,15 @@ impl Runner {
     /// `inputs` are in the model's order. Once a plan for their shapes exists, nothing is
     /// allocated.
     pub fn run(&mut self, model: &Model, inputs: &[Tensor]) -> Result<Outputs<'_>, Error> {
+        self.metered(model, inputs, None)
+    }
+
+    fn metered(
+        &mut self,
+        model: &Model,
+        inputs: &[Tensor],
+        meter: Option<&Meter>,
+    ) -> Result<Outputs<'_>, Error> {
         let description = model.description();
         assert_eq!(inputs.len(), description.inputs.len());
         for (index, input) in inputs.iter().enumerate() {
@@ -83,9 +111,12 @@ impl Runner {
 
         let plan = &self.plans[0].1;
         let (resident, working) = self.pool.bytes().split_at_mut(plan.resident_end);
-        let context = steps::Context { isa: self.isa, store: Store { model, resident }, inputs };
+        let store = Store { model, resident, meter };
+        let mut context = steps::Context { isa: self.isa, crew: &mut self.crew, store, inputs };
         for (step, placement) in &plan.steps {
+            meter.inspect(|meter| meter.begin_step());
             context.run(step, placement, working)?;
+            meter.inspect(|meter| meter.end_step());
         }
         Ok(Outputs { plan, working })
     }
@@ -104,7 +135,7 @@ impl Runner {
             Some(entry) => entry,
             None => {
                 let shapes: Vec<_> = shapes.map(<[usize]>::to_vec).collect();
-                (digest, model.outline().plan(&shapes, self.budget)?)
+                (digest, model.outline().plan(&shapes, self.budget, self.crew.threads())?)
             }
         };
         let (inputs, len, end) = (entry.1.inputs, entry.1.pool_len(), entry.1.resident_end);

@@ -62,19 +62,18 @@ impl Pool {
 }
 
 /// The parts of the working memory that a step may only read.
-pub(super) struct Rest<'a>([(usize, &'a [u8]); 4]);
+pub(super) struct Rest<'a>([(usize, &'a [u8]); 3]);
 
-/// Lends out three ranges for writing and everything else for reading.
+/// Lends out two ranges for writing and everything else for reading.
 ///
 /// Panics if they overlap, as reading one of them does: a faulty plan cannot corrupt a result
 /// within a step.
 pub(super) fn split<'a>(
     mut bytes: &'a mut [u8],
-    ranges: [&Range<usize>; 3],
-) -> ([&'a mut [u8]; 3], Rest<'a>) {
-    let mut order = [0, 1, 2];
-    order.sort_unstable_by_key(|&which| ranges[which].start);
-    let (mut lent, mut rest) = (<[&mut [u8]; 3]>::default(), [(0, &[][..]); 4]);
+    ranges: [&Range<usize>; 2],
+) -> ([&'a mut [u8]; 2], Rest<'a>) {
+    let order = if ranges[0].start <= ranges[1].start { [0, 1] } else { [1, 0] };
+    let (mut lent, mut rest) = (<[&mut [u8]; 2]>::default(), [(0, &[][..]); 3]);
     let mut position = 0;
     for which in order.into_iter().filter(|&which| !ranges[which].is_empty()) {
         let (before, from) = bytes.split_at_mut(ranges[which].start - position);
@@ -82,8 +81,13 @@ pub(super) fn split<'a>(
         rest[which] = (position, before);
         position = ranges[which].end;
     }
-    rest[3] = (position, bytes);
+    rest[2] = (position, bytes);
     (lent, Rest(rest))
+}
+
+/// An empty slice may have any address, which a cast would refuse.
+pub(super) fn floats_mut(bytes: &mut [u8]) -> &mut [f32] {
+    if bytes.is_empty() { &mut [] } else { bytemuck::cast_slice_mut(bytes) }
 }
 
 impl<'a> Rest<'a> {

@@ -4,16 +4,27 @@ use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use cloister_graph::DType;
-use cloister_kernels::{Epilogue, Isa, LANES, Layout, Levels, Panels, Residual};
+use cloister_kernels::{
+    Crew, Epilogue, Isa, LANES, Layout, Levels, Matrix, Panels, Region, Residual, Winograd,
+};
 use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 use half::{bf16, f16};
 
+use super::pool::floats_mut;
 use super::weights::Store;
 use crate::Error;
 use crate::plan::Cut;
 use crate::step::{Product, Weights};
 
 const _: () = assert!(cloister_graph::PANEL == LANES, "stored panels are used as they are");
+
+pub(super) struct Layer<'a> {
+    pub isa: Isa,
+    pub store: Store<'a>,
+    pub product: &'a Product,
+    pub cut: &'a Cut,
+    pub operands: Operands<'a>,
+}
 
 pub(super) struct Operands<'a> {
     pub residual: Option<&'a [f32]>,
@@ -23,82 +34,151 @@ pub(super) struct Operands<'a> {
     pub bias: Option<&'a [f32]>,
     pub weights: Option<&'a [u8]>,
     pub zeros: Option<&'a [f32]>,
-    pub scratch: &'a mut [f32],
-    pub output: &'a mut [f32],
 }
 
-pub(super) fn run(
-    isa: Isa,
-    product @ &Product { ref layer, activation, weights, dtype, .. }: &Product,
-    mut cut: Cut,
-    operands: Operands,
-    (store, window): (Store, &mut [u8]),
-) -> Result<(), Error> {
-    let Operands { input, bias, output, .. } = operands;
-    let residual = match operands.residual {
-        Some(residual) => Residual::Separate(residual),
-        None if operands.in_place => Residual::InOutput,
-        None => Residual::None,
-    };
-    let epilogue = Epilogue { bias, residual, activation };
-    let (scratch, staged) =
-        operands.scratch.split_at_mut(layer.scratch_len().next_multiple_of(LANES));
-    let (all_blocks, depth) = (layer.output.blocks(), layer.depth());
-    let channel_len = layer.window.taps() * LANES;
-    let parts = |cut: Cut| {
-        (0..all_blocks).step_by(cut.blocks).flat_map(move |block| {
-            (0..depth).step_by(cut.channels).map(move |channel| {
-                (
-                    block..all_blocks.min(block + cut.blocks),
-                    channel..depth.min(channel + cut.channels),
-                )
-            })
-        })
-    };
-    // Where a part lies in the panels, as bytes.
-    let place = |(blocks, channels): &Part| {
-        let [first, end] = [channels.start, channels.end].map(|at| product.channels_before(at));
-        let [start, len] = [blocks.start * product.depth + first, blocks.len() * (end - first)];
-        start * channel_len * dtype.size()..(start + len) * channel_len * dtype.size()
-    };
-    let mut multiply = |bytes: &[u8], part: Part, input: &[f32], output: &mut [f32]| {
-        let weights = widen(isa, product, (bytes, operands.zeros), &part, staged);
-        let panels = Panels { weights, blocks: part.0, channels: part.1 };
-        layer.run(isa, input, &panels, &epilogue, scratch, output);
-    };
+/// Where the panels come from.
+#[derive(Clone, Copy)]
+enum Supply<'a> {
+    Whole(&'a [u8]),
+    Streamed { section: usize },
+    Packed(Matrix, &'a [u8]),
+}
 
-    match weights {
-        Weights::Stored { section } => {
-            let mut stream = store.stream(section, window);
-            if stream.is_resident() && dtype == DType::Float32 {
-                (cut.blocks, cut.channels) = (all_blocks, depth);
-            }
-            for part in parts(cut) {
-                multiply(stream.fetch(place(&part))?, part, input, output);
-            }
-        }
-        Weights::Computed { matrix, stack } => {
-            let matrices = operands.weights.expect("computed weights are read");
-            let stack = (matrices.chunks(matrix.outputs * matrix.depth * dtype.size()).take(stack))
-                .zip(input.chunks(layer.input.len(layer.layout)))
-                .zip(output.chunks_mut(layer.output.len(Layout::Blocked)));
-            for ((source, input), output) in stack {
-                for part in parts(cut) {
-                    let packed = &mut window[..place(&part).len()];
-                    match dtype.size() {
-                        1 => matrix.pack(source, part.0.clone(), packed),
-                        _ => matrix.pack::<f32>(
-                            cast_slice(source),
-                            part.0.clone(),
-                            cast_slice_mut(packed),
-                        ),
+impl Layer<'_> {
+    pub fn run(&self, crew: &mut Crew, room: &mut [u8], output: &mut [f32]) -> Result<(), Error> {
+        let (Product { layer, weights, dtype, .. }, input) = (self.product, self.operands.input);
+        let (held, room) = room.split_at_mut(self.cut.held);
+        match *weights {
+            Weights::Stored { section } => {
+                let supply = match self.store.resident(section) {
+                    whole if whole.len() == self.store.len(section) => Supply::Whole(whole),
+                    _ if held.is_empty() => Supply::Streamed { section },
+                    _ => {
+                        self.store.copy(crew, section, held)?;
+                        Supply::Whole(held)
                     }
-                    multiply(packed, part, input, output);
-                }
+                };
+                self.share_out(crew, supply, input, room, output)
+            }
+            Weights::Computed { matrix, stack } => {
+                let matrices = self.operands.weights.expect("computed weights are read");
+                (matrices.chunks(matrix.outputs * matrix.depth * dtype.size()).take(stack))
+                    .zip(input.chunks(layer.input.len(layer.layout)))
+                    .zip(output.chunks_mut(layer.output.len(Layout::Blocked)))
+                    .try_for_each(|((source, input), output)| {
+                        self.share_out(crew, Supply::Packed(matrix, source), input, room, output)
+                    })
             }
         }
     }
-    Ok(())
+
+    fn winograd(&self) -> Option<Winograd> {
+        self.cut.winograd.map(|tiles| Winograd::new(self.product.layer, tiles, self.cut.blocks))
+    }
+
+    fn share_out(
+        &self,
+        crew: &mut Crew,
+        supply: Supply,
+        input: &[f32],
+        mut room: &mut [u8],
+        output: &mut [f32],
+    ) -> Result<(), Error> {
+        let Cut { share, scratch, window, .. } = *self.cut;
+        let whole = match self.winograd() {
+            Some(winograd) => winograd.region(output),
+            None => self.product.layer.region(output),
+        };
+        let shares = whole.split(share.blocks, share.cells).map(|region| {
+            let own =
+                [scratch, window].map(|len| room.split_off_mut(..len).expect("each has room"));
+            (region, own)
+        });
+        crew.try_each(shares, |(region, own)| self.compute(supply, input, own, region))
+    }
+
+    /// One thread's share.
+    fn compute(
+        &self,
+        supply: Supply,
+        input: &[f32],
+        [scratch, window]: [&mut [u8]; 2],
+        mut output: Region,
+    ) -> Result<(), Error> {
+        let (isa, layer, operands) = (self.isa, &self.product.layer, &self.operands);
+        let residual = match operands.residual {
+            Some(residual) => Residual::Separate(residual),
+            None if operands.in_place => Residual::InOutput,
+            None => Residual::None,
+        };
+        let epilogue =
+            Epilogue { bias: operands.bias, residual, activation: self.product.activation };
+        let (winograd, blocks) = (self.winograd(), output.blocks());
+        let own = winograd.map_or_else(|| layer.scratch_len(), |winograd| winograd.scratch_len());
+        let (scratch, staged) = floats_mut(scratch).split_at_mut(own.next_multiple_of(LANES));
+        let Some(winograd) = winograd else {
+            return self.each_part(supply, blocks, (window, staged), |panels| {
+                layer.run(isa, input, panels, &epilogue, scratch, &mut output);
+            });
+        };
+        winograd.passes(&output).try_for_each(|mut pass| {
+            self.each_part(supply, blocks.clone(), (window, staged), |panels| {
+                winograd.run(isa, (input, &mut pass), panels, &epilogue, scratch, &mut output);
+            })
+        })
+    }
+
+    /// Brings in the weights of `blocks`, one sub-layer at a time.
+    fn each_part(
+        &self,
+        supply: Supply,
+        blocks: Range<usize>,
+        (window, staged): (&mut [u8], &mut [f32]),
+        mut multiply: impl FnMut(&Panels),
+    ) -> Result<(), Error> {
+        let (product, depth) = (self.product, self.product.layer.depth());
+        let (block_step, channel_step) = match supply {
+            Supply::Whole(_) if product.dtype == DType::Float32 => (blocks.len(), depth),
+            _ => (self.cut.blocks, self.cut.channels),
+        };
+        let parts = blocks.clone().step_by(block_step).flat_map(|block| {
+            let blocks = block..blocks.end.min(block + block_step);
+            let channels = (0..depth).step_by(channel_step);
+            channels.map(move |first| (blocks.clone(), first..depth.min(first + channel_step)))
+        });
+        let mut multiply = |bytes: &[u8], part: Part| {
+            let weights = widen(self.isa, product, (bytes, self.operands.zeros), &part, staged);
+            multiply(&Panels { weights, blocks: part.0, channels: part.1 });
+        };
+        match supply {
+            Supply::Whole(all) => {
+                parts.for_each(|part| multiply(&all[place(product, &part)], part))
+            }
+            Supply::Streamed { section } => {
+                let mut stream = self.store.stream(section, window);
+                for part in parts {
+                    multiply(stream.fetch(place(product, &part))?, part);
+                }
+            }
+            Supply::Packed(matrix, source) => parts.for_each(|part| {
+                let (packed, blocks) = (&mut window[..place(product, &part).len()], part.0.clone());
+                match product.dtype.size() {
+                    1 => matrix.pack(source, blocks, packed),
+                    _ => matrix.pack::<f32>(cast_slice(source), blocks, cast_slice_mut(packed)),
+                }
+                multiply(packed, part);
+            }),
+        }
+        Ok(())
+    }
+}
+
+/// Where a part lies in the panels, as bytes.
+fn place(product: &Product, (blocks, channels): &Part) -> Range<usize> {
+    let [first, end] = [channels.start, channels.end].map(|at| product.channels_before(at));
+    let [start, len] = [blocks.start * product.depth + first, blocks.len() * (end - first)];
+    let channel_bytes = product.layer.window.taps() * LANES * product.dtype.size();
+    start * channel_bytes..(start + len) * channel_bytes
 }
 
 /// Blocks of outputs, and the layer's input channels.

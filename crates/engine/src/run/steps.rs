@@ -4,27 +4,38 @@ use std::hint::select_unpredictable;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use cloister_graph::{Fault, Tensor, View};
-use cloister_kernels::{Isa, activate, to_blocked, to_plain};
+use cloister_kernels::{Crew, Heads, Isa, LANES, activate, to_blocked, to_plain};
 
+use super::pool::{self, floats_mut};
+use super::products;
 use super::weights::{Store, Stream};
-use super::{pool, products};
 use crate::Error;
 use crate::plan::{Place, Placement};
 use crate::step::{Lookup, Step, Task};
 
+/// Fewer elements are not worth handing to another thread.
+const LEAST_SHARE: usize = 8 << 10;
+
 pub(super) struct Context<'a> {
     pub isa: Isa,
+    pub crew: &'a mut Crew,
     pub store: Store<'a>,
     pub inputs: &'a [Tensor],
 }
 
 impl Context<'_> {
-    pub fn run(&self, step: &Step, placement: &Placement, working: &mut [u8]) -> Result<(), Error> {
-        let Placement { reads, in_place, write, scratch, window, cut } = placement;
-        let ([out, scratch, window], rest) = pool::split(working, [write, scratch, window]);
+    pub fn run(
+        &mut self,
+        step: &Step,
+        placement: &Placement,
+        working: &mut [u8],
+    ) -> Result<(), Error> {
+        let Placement { reads, in_place, write, room, cut } = placement;
+        let ([out, room], rest) = pool::split(working, [write, room]);
+        let (isa, store, inputs, crew) = (self.isa, self.store, self.inputs, &mut *self.crew);
         let bytes = |position: usize| {
             Some(match reads.get(position)?.as_ref()? {
-                Place::Input(index) => self.inputs[*index].bytes(),
+                Place::Input(index) => inputs[*index].bytes(),
                 Place::Pool(range) if range.is_empty() => &[],
                 Place::Pool(range) => rest.get(range),
             })
@@ -33,15 +44,14 @@ impl Context<'_> {
         let first = |len: usize| floats(0).map(|values| &values[..len]);
         let given = "the lowering gives each task its reads";
         let refuse = |fault: Fault| {
-            let (node, operator) = self.store.model.outline().names(step.node);
+            let (node, operator) = store.model.outline().names(step.node);
             cloister_graph::Error::Node { node, operator, problem: fault.to_string() }
         };
 
-        let isa = self.isa;
         match &step.task {
             _ if out.is_empty() => {}
             Task::Literal(tensor) => out[..tensor.bytes().len()].copy_from_slice(tensor.bytes()),
-            Task::Load { section } => self.store.copy(*section, out)?,
+            Task::Load { section } => store.copy(crew, *section, out)?,
             Task::Lookup(lookup) => {
                 let (dtype, shape) = &lookup.indices;
                 let indices = View { dtype: *dtype, shape, bytes: bytes(0).expect(given) };
@@ -50,7 +60,8 @@ impl Context<'_> {
                     .values()
                     .try_for_each(|i| i.index(lookup.rows).map(drop))
                     .map_err(refuse)?;
-                let table = self.store.stream(lookup.section, window);
+                let (scratch, window) = room.split_at_mut(cut.scratch);
+                let table = store.stream(lookup.section, window);
                 look_up(lookup, indices, (table, cut.blocks), scratch, out)?;
             }
             Task::Product(product) => {
@@ -61,14 +72,48 @@ impl Context<'_> {
                     bias: floats(2),
                     weights: bytes(3),
                     zeros: floats(4),
-                    scratch: floats_mut(scratch),
-                    output: floats_mut(out),
                 };
-                products::run(isa, product, *cut, operands, (self.store, window))?;
+                let layer = products::Layer { isa, store, product, cut, operands };
+                layer.run(crew, room, floats_mut(out))?;
             }
-            Task::Pool(layer) => layer.run(isa, floats(0).expect(given), floats_mut(out)),
-            &Task::Activate { activation, len } => {
-                activate(isa, activation, first(len), &mut floats_mut(out)[..len]);
+            Task::Pool(layer) => {
+                let (input, planes) =
+                    (floats(0).expect(given), layer.input.batch * layer.input.blocks());
+                let [from, to] = [layer.input, layer.output].map(|image| image.plane() * LANES);
+                share(crew, &mut floats_mut(out)[..planes * to], to, |start, part| {
+                    layer.run(isa, &input[start / to * from..], part);
+                });
+            }
+            &Task::Activate { activation, len, .. } => {
+                share(crew, &mut floats_mut(out)[..len], LANES, |start, part| {
+                    activate(isa, activation, within(floats(0), start, part), part);
+                });
+            }
+            Task::Affine(affine) => {
+                let (lists, plane) =
+                    ([1, 2].map(|at| floats(at).expect(given)), affine.image.plane() * LANES);
+                let len = affine.image.batch * affine.image.blocks() * plane;
+                share(crew, &mut floats_mut(out)[..len], plane, |start, part| {
+                    affine.run(isa, lists, (start / plane, within(floats(0), start, part)), part);
+                });
+            }
+            &Task::Normalize { normalization, len } => {
+                share(crew, &mut floats_mut(out)[..len], normalization.extent, |start, part| {
+                    within(floats(0), start, part).inspect(|lines| part.copy_from_slice(lines));
+                    normalization.run(isa, [floats(1), floats(2)], part);
+                });
+            }
+            Task::Attend { attention, heads: count } => {
+                let [queries, keys, values, shifts] =
+                    [0, 1, 2, 4].map(|at| floats(at).unwrap_or_default());
+                let heads =
+                    Heads { queries, keys, values, mask: bytes(3).unwrap_or_default(), shifts };
+                let len = attention.rows * attention.width;
+                let parts = floats_mut(out)[..count * len].chunks_mut(cut.share.blocks * len);
+                let parts = parts.zip(room.chunks_mut(cut.scratch)).enumerate();
+                crew.each(parts, |(nth, (part, scratch))| {
+                    attention.run(isa, heads, nth * cut.share.blocks, floats_mut(scratch), part);
+                });
             }
             Task::Pair(pairing) => {
                 pairing.run(
@@ -78,18 +123,25 @@ impl Context<'_> {
                     floats_mut(out),
                 );
             }
-            Task::Rescale(rescale) => {
+            Task::Rescale(rescale, _) => {
                 let (whole, len) =
                     (|position| cast_slice(bytes(position).expect(given)), out.len() / 4);
                 rescale.run(isa, whole(1), whole(2), starting_as(floats(0), out, len));
             }
             &Task::Softmax { lines, logarithm, len } => {
-                lines.softmax(isa, logarithm, first(len), &mut floats_mut(out)[..len]);
+                share(
+                    crew,
+                    &mut floats_mut(out)[..len],
+                    lines.extent * lines.inner,
+                    |start, part| {
+                        lines.softmax(isa, logarithm, within(floats(0), start, part), part);
+                    },
+                );
             }
             &Task::Reduce { lines, fold, len } => {
                 lines.reduce(isa, fold, first(len).expect(given), floats_mut(out));
             }
-            &Task::Combine { ref walk, function, len } => {
+            &Task::Combine { ref walk, function, len, .. } => {
                 walk.combine(
                     isa,
                     function,
@@ -115,7 +167,7 @@ impl Context<'_> {
                 Some(blocked) => to_plain(image, blocked, floats_mut(out)),
                 // Rows only close up their unused lanes.
                 None => {
-                    let (len, padded) = (image.channels, image.blocks() * cloister_kernels::LANES);
+                    let (len, padded) = (image.channels, image.blocks() * LANES);
                     for row in 1..image.batch {
                         floats_mut(out).copy_within(row * padded..row * padded + len, row * len);
                     }
@@ -143,9 +195,15 @@ fn starting_as<'a>(start: Option<&[f32]>, out: &'a mut [u8], len: usize) -> &'a 
     out
 }
 
-/// An empty slice may have any address, which a cast would refuse.
-fn floats_mut(bytes: &mut [u8]) -> &mut [f32] {
-    if bytes.is_empty() { &mut [] } else { cast_slice_mut(bytes) }
+/// Gives each thread a part of `out` that has whole `unit`s, and where it starts.
+fn share(crew: &mut Crew, out: &mut [f32], unit: usize, work: impl Fn(usize, &mut [f32]) + Sync) {
+    let len = out.len().div_ceil(crew.threads()).max(LEAST_SHARE).next_multiple_of(unit);
+    crew.each(out.chunks_mut(len).enumerate(), |(nth, part)| work(nth * len, part));
+}
+
+/// What `part` of an output is computed from, unless the step works in place.
+fn within<'a>(input: Option<&'a [f32]>, start: usize, part: &[f32]) -> Option<&'a [f32]> {
+    input.map(|input| &input[start..][..part.len()])
 }
 
 /// Scans the whole table, because reading only the wanted rows would show the host the indices.

@@ -2,19 +2,22 @@
 
 use std::ops::Range;
 
-use cloister_vault::{Error, Reader};
+use cloister_kernels::Crew;
+use cloister_vault::Error;
 
+use super::profile::Meter;
 use crate::Model;
 
 #[derive(Clone, Copy)]
 pub(super) struct Store<'a> {
     pub model: &'a Model,
     pub resident: &'a [u8],
+    pub meter: Option<&'a Meter>,
 }
 
 /// One section, read from front to back through a window.
 pub(super) struct Stream<'a> {
-    reader: &'a Reader,
+    store: Store<'a>,
     section: usize,
     len: usize,
     resident: &'a [u8],
@@ -37,19 +40,38 @@ pub(super) fn load(model: &Model, resident: &mut [u8], loaded: usize) -> Result<
 }
 
 impl<'a> Store<'a> {
+    /// The part of `section` that is.
+    pub fn resident(self, section: usize) -> &'a [u8] {
+        &self.resident[self.model.outline().residency.held(section, self.resident.len())]
+    }
+
+    pub fn len(self, section: usize) -> usize {
+        self.model.outline().residency.len(section)
+    }
+
     pub fn stream(self, section: usize, window: &'a mut [u8]) -> Stream<'a> {
-        let residency = &self.model.outline().residency;
-        let resident = &self.resident[residency.held(section, self.resident.len())];
-        let (reader, len) = (&self.model.reader, residency.len(section));
-        Stream { reader, section, len, resident, window, held: 0..0 }
+        let (len, resident) = (self.len(section), self.resident(section));
+        Stream { store: self, section, len, resident, window, held: 0..0 }
     }
 
     /// Copies a whole section to the start of `out`.
-    pub fn copy(self, section: usize, out: &mut [u8]) -> Result<(), Error> {
-        let Stream { reader, len, resident, .. } = self.stream(section, &mut []);
-        let (front, back) = out[..len].split_at_mut(resident.len());
+    pub fn copy(self, crew: &mut Crew, section: usize, out: &mut [u8]) -> Result<(), Error> {
+        let resident = self.resident(section);
+        let (front, back) = out[..self.len(section)].split_at_mut(resident.len());
         front.copy_from_slice(resident);
-        if back.is_empty() { Ok(()) } else { reader.read(section, resident.len() as u64, back) }
+        let share = back.len().div_ceil(crew.threads()).max(1);
+        let share = share.next_multiple_of(self.model.reader.chunk_len());
+        let parts = back.chunks_mut(share).enumerate();
+        crew.try_each(parts, |(nth, part)| self.read(section, resident.len() + nth * share, part))
+    }
+
+    fn read(self, section: usize, start: usize, out: &mut [u8]) -> Result<(), Error> {
+        let len = out.len();
+        let mut read = || self.model.reader.read(section, start as u64, out);
+        match self.meter {
+            Some(meter) => meter.decrypt(len, read),
+            None => read(),
+        }
     }
 }
 
@@ -65,7 +87,7 @@ impl Stream<'_> {
             return Ok(&self.resident[part]);
         }
         if part.end > self.held.end {
-            let chunk_len = self.reader.chunk_len();
+            let chunk_len = self.store.model.reader.chunk_len();
             let start = part.start / chunk_len * chunk_len;
             let end = part.end.next_multiple_of(chunk_len).min(self.len);
             let kept = if self.held.contains(&start) {
@@ -77,7 +99,7 @@ impl Stream<'_> {
                 front.len()
             };
             let fresh = &mut self.window[kept..end - start];
-            self.reader.read(self.section, (start + kept) as u64, fresh)?;
+            self.store.read(self.section, start + kept, fresh)?;
             self.held = start..end;
         }
         Ok(&self.window[part.start - self.held.start..][..part.len()])

@@ -1,9 +1,9 @@
 //! The engine as a whole, with a view into its plans.
 
 mod models;
+mod planning;
 mod random;
 
-use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::slice::from_ref;
 
@@ -18,7 +18,11 @@ use crate::{Bytes, Error, Isa, Model, Plan, Runner};
 const AMPLE: Bytes = Bytes(1 << 30);
 
 fn plan(model: &Model, input: &Tensor, budget: Bytes) -> Result<Plan, Error> {
-    model.outline().plan(&[input.shape().to_vec()], budget)
+    model.outline().plan(&[input.shape().to_vec()], budget, 1)
+}
+
+fn minimum(model: &Model, input: &Tensor) -> Bytes {
+    model.outline().minimum(&[input.shape().to_vec()]).unwrap().budget
 }
 
 fn run(runner: &mut Runner, model: &Model, input: &Tensor) -> Vec<Tensor> {
@@ -39,38 +43,25 @@ fn assert_close(found: &[Tensor], expected: &[Tensor]) {
     }
 }
 
-/// Walks the plan, noting who owns each range. Every read must find its slot where it was written,
-/// with nothing written over it since.
+/// No two spans that are live together overlap, and a step touches only spans that are live.
 fn assert_no_live_buffers_overlap(plan: &Plan) {
     let overlap = |a: &Range<usize>, b: &Range<usize>| a.start.max(b.start) < a.end.min(b.end);
-    let (mut intact, mut written) = (HashMap::<usize, Range<usize>>::new(), HashSet::new());
-    for (step, placement) in &plan.steps {
-        let own = [&placement.write, &placement.scratch, &placement.window];
-        for (position, (slot, place)) in step.reads.iter().zip(&placement.reads).enumerate() {
-            match place {
-                Some(Place::Pool(range)) => {
-                    assert_eq!(intact.get(&slot.unwrap().0), Some(range));
-                    assert!(!own.iter().any(|own| overlap(own, range)));
-                }
-                None if position == 0 && placement.in_place => {
-                    assert_eq!(intact.get(&slot.unwrap().0), Some(&placement.write));
-                }
-                _ => {}
-            }
+    let spans = Vec::from_iter(plan.spans());
+    for (index, (_, placement)) in plan.steps.iter().enumerate() {
+        let live = Vec::from_iter(spans.iter().filter(|span| span.steps.contains(&index)));
+        for (nth, span) in live.iter().enumerate() {
+            assert!(span.bytes.end <= plan.working.0);
+            assert!(!live[..nth].iter().any(|other| overlap(&span.bytes, &other.bytes)));
         }
-        // A slot that is filled in parts must survive from each part to the next.
-        if !written.insert(step.write.0) {
-            assert_eq!(intact.get(&step.write.0), Some(&placement.write));
+        let reads = placement.reads.iter().filter_map(|place| match place {
+            Some(Place::Pool(range)) => Some(range),
+            _ => None,
+        });
+        assert!(!reads.clone().any(|read| overlap(read, &placement.write)));
+        for range in reads.chain([&placement.write]).filter(|range| !range.is_empty()) {
+            let holds = |span: &Range<usize>| span.start <= range.start && range.end <= span.end;
+            assert!(live.iter().any(|span| !span.is_scratch && holds(&span.bytes)));
         }
-        assert!(!overlap(own[0], own[1]) && !overlap(own[0], own[2]) && !overlap(own[1], own[2]));
-        assert!(own.iter().all(|range| range.end <= plan.working.0));
-        intact.retain(|_, range| !own.iter().any(|own| overlap(own, range)));
-        intact.insert(step.write.0, placement.write.clone());
-    }
-    for (output, _) in &plan.outputs {
-        assert!(
-            intact.values().any(|range| range.start == output.start && range.end >= output.end)
-        );
     }
 }
 
@@ -85,32 +76,33 @@ proptest! {
         let sketch = random::sketch(seed);
         let ((_folder, model), input) = (sketch.seal(), &sketch.input);
         let isa = Isa::available().cycle().nth(isa).unwrap();
-        let ample = plan(&model, input, AMPLE).unwrap();
-        let (least, most) = (ample.minimum.0, ample.total().0);
+        let (least, most) = (minimum(&model, input).0, plan(&model, input, AMPLE).unwrap().total().0);
         let too_small = plan(&model, input, Bytes(least - 1));
         let is_refused = matches!(too_small, Err(Error::Budget { needed, .. }) if needed.0 == least);
         prop_assert!(is_refused);
 
-        let expected = run(&mut Runner::new(AMPLE, isa), &model, input);
-        assert_close(&expected, &sketch.reference(input));
-        for budget in [least, least + ((most - least) as f64 * share) as usize, most].map(Bytes) {
-            let plan = plan(&model, input, budget).unwrap();
-            prop_assert!(plan.total() <= budget);
-            assert_no_live_buffers_overlap(&plan);
-            let mut runner = Runner::new(budget, isa);
-            // The second run finds the pool full of the first one's values.
-            for _ in 0..2 {
-                prop_assert!(run(&mut runner, &model, input) == expected, "the budget changed a bit");
+        let expected = sketch.reference(input);
+        for budget in [least, least + (most.saturating_sub(least) as f64 * share) as usize, AMPLE.0].map(Bytes) {
+            let found = run(&mut Runner::new(budget, isa), &model, input);
+            assert_close(&found, &expected);
+            let threads = 2 + seed as usize % 3;
+            let mut runner = Runner::with_threads(budget, isa, threads);
+            for threads in [1, threads] {
+                let plan = model.outline().plan(&[input.shape().to_vec()], budget, threads).unwrap();
+                prop_assert!(plan.total() <= budget);
+                assert_no_live_buffers_overlap(&plan);
+                // The second run finds the pool full of the first one's values.
+                prop_assert!(run(&mut runner, &model, input) == found, "threads changed a bit");
             }
         }
     }
 
     #[test]
-    fn running_a_plan_allocates_nothing(seed: u64, streams: bool) {
+    fn running_a_plan_allocates_nothing(seed: u64, streams: bool, threads in 1..3_usize) {
         let sketch = random::sketch(seed);
         let ((_folder, model), input) = (sketch.seal(), &sketch.input);
-        let budget = if streams { plan(&model, input, AMPLE).unwrap().minimum } else { AMPLE };
-        let mut runner = Runner::new(budget, Isa::best());
+        let budget = if streams { minimum(&model, input) } else { AMPLE };
+        let mut runner = Runner::with_threads(budget, Isa::best(), threads);
         let planning = allocation_counter::measure(|| {
             runner.prepare(&model, &[input.shape().to_vec()]).unwrap();
         });
@@ -135,7 +127,7 @@ fn wide(seed: u64) -> Sketch {
 fn no_layer_and_no_panel_has_to_fit_at_once() {
     let sketch = wide(1);
     let (_folder, model) = sketch.seal();
-    let least = plan(&model, &sketch.input, AMPLE).unwrap().minimum;
+    let least = minimum(&model, &sketch.input);
     assert!(least < Bytes(200 << 10), "{least}");
     let found = run(&mut Runner::new(least, Isa::best()), &model, &sketch.input);
     assert_close(&found, &sketch.reference(&sketch.input));

@@ -16,6 +16,8 @@ pub struct Sketch {
     /// Each section's plain content, and the layout to seal it in.
     sections: Vec<(Tensor, Layout)>,
     pub input: Tensor,
+    /// Whether all convolutions have their weights in panels, and not only most.
+    pub packs: bool,
 }
 
 impl Dice {
@@ -46,7 +48,13 @@ impl Sketch {
         dims[0] = Dim::Named("batch".into());
         let inputs = vec![Port { name: "x".into(), dtype: DType::Float32, shape: dims }];
         let description = cloister_graph::Model { opset: 17, inputs, ..Default::default() };
-        Self { input: dice.tensor(shape, 1.0), dice, description, sections: Vec::new() }
+        Self {
+            input: dice.tensor(shape, 1.0),
+            dice,
+            description,
+            sections: Vec::new(),
+            packs: false,
+        }
     }
 
     fn constant(&mut self, tensor: &Tensor, data: Data) -> String {
@@ -99,6 +107,7 @@ impl Sketch {
     ) -> String {
         let depth = self.shape(x)[1] / groups;
         let layout = self.dice.pick(&[Layout::Panels(0), Layout::Panels(0), Layout::Plain]);
+        let layout = if self.packs { Layout::Panels(0) } else { layout };
         let scale = (3.0 / (depth * size * size) as f64).sqrt();
         let weights = self.weight(&[outputs, depth, size, size], scale, layout);
         let bias = self.weight(&[outputs], 1.0, Layout::Plain);

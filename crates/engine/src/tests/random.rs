@@ -8,8 +8,9 @@ const ACTIVATIONS: &[&str] = &["Relu", "Relu", "LeakyRelu", "Sigmoid", "HardSwis
 
 pub fn sketch(seed: u64) -> Sketch {
     let mut dice = Dice(seed);
+    let tallest = dice.pick(&[6, 6, 24]);
     let shape =
-        [1 + dice.below(2), dice.pick(&[1, 3, 16, 21]), 1 + dice.below(6), 1 + dice.below(6)];
+        [1 + dice.below(2), dice.pick(&[1, 3, 16, 21]), 1 + dice.below(tallest), 1 + dice.below(5)];
     let mut sketch = Sketch::new(dice, &shape);
     let mut images = vec![String::from("x")];
     for _ in 0..2 + sketch.dice.below(14) {
@@ -69,7 +70,10 @@ fn layer(sketch: &mut Sketch, x: &str, images: &[String]) -> String {
             let own = sketch.dice.pick(&shapes);
             let constant = sketch.weight(&own, 1.0, Layout::Plain);
             let order = sketch.dice.pick(&[[x, &constant], [&constant, x]]);
-            sketch.node(arithmetic, &order, &[])
+            let first = sketch.node(arithmetic, &order, &[]);
+            let shift = sketch.weight(&own, 1.0, Layout::Plain);
+            let operator = sketch.dice.pick(&["Add", "Max"]);
+            sketch.node(operator, &[&first, &shift], &[])
         }
         9 => {
             let pooling = sketch.dice.pick(&["GlobalAveragePool", "GlobalMaxPool"]);
@@ -94,7 +98,9 @@ fn layer(sketch: &mut Sketch, x: &str, images: &[String]) -> String {
             sketch.node("Transpose", &[x], &[("perm", ints(&[0, 1, 3, 2]))])
         }
         _ => {
-            let lists = [channels as i64 / 2, i64::MAX, 1].map(|value| sketch.list(&[value]));
+            let unit = sketch.dice.pick(&[1, 16]);
+            let lists = [(channels / 2 / unit * unit) as i64, i64::MAX, 1]
+                .map(|value| sketch.list(&[value]));
             sketch.node("Slice", &[x, &lists[0], &lists[1], &lists[2]], &[])
         }
     }

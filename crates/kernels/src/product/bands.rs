@@ -3,10 +3,10 @@
 use std::ops::Range;
 use std::ptr;
 
-use super::tile::Tile;
+use super::tile::{Tile, widest};
 use super::{Convolution, Epilogue, Panels, Residual, offsets};
-use crate::simd::{Kernel, Simd};
-use crate::{Activation, LANES, Layout};
+use crate::simd::{Kernel, Simd, strip_panels};
+use crate::{Activation, LANES, Layout, Region};
 
 /// A band's input is read once for each panel, so it should stay in the L2 cache.
 const BAND_INPUT_BYTES: usize = 192 << 10;
@@ -15,21 +15,23 @@ const TABLE_LEN: usize = 4096;
 /// Weights for each output in one pass. A pass is read once for each tile.
 const PASS_DEPTH: usize = 1024;
 
-pub(super) fn band_pixels(layer: &Convolution) -> usize {
+/// Blocks of outputs that are activated together, while they are still in the cache.
+const ACTIVATED_BLOCKS: usize = 8;
+
+/// The most pixels in a band.
+pub(super) fn most_pixels(layer: &Convolution) -> usize {
     let cached = BAND_INPUT_BYTES / (layer.depth().max(1) * size_of::<f32>());
     let listed = TABLE_LEN / (1 + layer.window.taps());
-    let most = cached.max(54).min(listed).max(6);
-    let pixels = (layer.output.batch * layer.output.pixels()).max(1);
-    pixels.div_ceil(pixels.div_ceil(most)).next_multiple_of(6).min(pixels)
+    cached.max(54).min(listed).max(1).next_multiple_of(6)
 }
 
-pub(super) struct Bands<'a> {
+pub(super) struct Bands<'a, 'b> {
     pub layer: &'a Convolution,
     pub input: &'a [f32],
     pub panels: &'a Panels<'a>,
     pub epilogue: &'a Epilogue<'a>,
     pub table: &'a mut [u32],
-    pub output: &'a mut [f32],
+    pub output: &'a mut Region<'b>,
 }
 
 /// Output channels of one group that a tile computes together: whole blocks, or some lanes of a
@@ -40,26 +42,42 @@ struct Strip {
     lanes: Range<usize>,
 }
 
-impl Kernel for Bands<'_> {
+impl Kernel for Bands<'_, '_> {
     #[inline(always)]
     fn run<S: Simd>(mut self, simd: S) {
-        let output = self.layer.output;
-        let (pixels, step) = (output.batch * output.pixels(), band_pixels(self.layer));
-        let end = output.channels.min(self.panels.blocks.end * LANES);
-        for start in (0..pixels).step_by(step) {
-            let band = start..pixels.min(start + step);
+        let (pixels, blocks) = (self.output.cells(), self.panels.blocks.clone());
+        let bands = pixels.len().div_ceil(most_pixels(self.layer));
+        let step = pixels.len().div_ceil(bands.max(1)).max(1).next_multiple_of(6);
+        let end = self.layer.output.channels.min(blocks.end * LANES);
+        let is_last = self.panels.channels.end == self.layer.depth();
+        let activation = if is_last { self.epilogue.activation } else { Activation::Identity };
+        let (clamp, rest) = activation.split();
+        for start in pixels.clone().step_by(step) {
+            let band = start..pixels.end.min(start + step);
             offsets::fill(self.layer, band.clone(), self.table);
-            let mut channel = self.panels.blocks.start * LANES;
+            let (mut channel, mut finished) = (blocks.start * LANES, blocks.start);
             while channel < end {
-                let strip = self.strip_at(channel, S::TILE_PANELS);
+                let strip = self.strip_at(channel, widest::<S>(band.len()));
                 channel = (strip.blocks.end - 1) * LANES + strip.lanes.end;
-                self.run_strip(simd, &strip, band.len());
+                self.run_strip(simd, &strip, band.len(), clamp);
+                let whole = finished..channel / LANES;
+                if rest != Activation::Identity
+                    && (whole.len() >= ACTIVATED_BLOCKS || channel >= end)
+                {
+                    finished = whole.end;
+                    self.output.for_each_run(
+                        whole,
+                        band.clone(),
+                        #[inline(always)]
+                        |run| rest.apply(run),
+                    );
+                }
             }
         }
     }
 }
 
-impl Bands<'_> {
+impl Bands<'_, '_> {
     fn strip_at(&self, channel: usize, most_blocks: usize) -> Strip {
         let Convolution { output, groups, .. } = *self.layer;
         let group = channel / (output.channels / groups);
@@ -71,7 +89,7 @@ impl Bands<'_> {
         let (block, lane) = (channel / LANES, channel % LANES);
         let whole = (group_end / LANES).min(self.panels.blocks.end) - block;
         if lane == 0 && whole > 0 {
-            let count = if whole >= most_blocks { most_blocks } else { whole.min(2) };
+            let count = strip_panels(whole, most_blocks);
             Strip { group, blocks: block..block + count, lanes: 0..LANES }
         } else {
             let lanes = lane..LANES.min(group_end - block * LANES);
@@ -80,7 +98,7 @@ impl Bands<'_> {
     }
 
     #[inline(always)]
-    fn run_strip<S: Simd>(&mut self, simd: S, strip: &Strip, pixels: usize) {
+    fn run_strip<S: Simd>(&mut self, simd: S, strip: &Strip, pixels: usize, clamp: [f32; 2]) {
         let (layer, given) = (self.layer, self.panels.channels.clone());
         let taps = layer.window.taps();
         let panel_len = given.len() * taps * LANES;
@@ -93,10 +111,8 @@ impl Bands<'_> {
 
         for start in given.clone().step_by(step) {
             let end = given.end.min(start + step);
-            let activation =
-                if end == layer.depth() { self.epilogue.activation } else { Activation::Identity };
-            let (clamp, rest) = activation.split();
-            let output = self.output[first_plane..].as_mut_ptr();
+            let clamp = if end == given.end { clamp } else { Activation::Identity.split().0 };
+            let output = self.output.start().wrapping_add(first_plane);
             let weights = &self.panels.weights[panel + (start - given.start) * taps * LANES..];
             let ahead = if end == given.end {
                 self.panels.weights.as_ptr().wrapping_add(panel + strip.blocks.len() * panel_len)
@@ -134,23 +150,9 @@ impl Bands<'_> {
                 let size = size + usize::from(index < larger);
                 // SAFETY: `Convolution::check` has compared each slice with the geometry, the
                 // table was filled from that geometry for `pixels` pixels, and the sizes add up
-                // to `pixels`. The strip's blocks and the pass's channels lie within `panels`.
+                // to `pixels`. The strip's blocks and the pass's channels lie within `panels`,
+                // and the region owns those blocks of the band's pixels.
                 unsafe { tile.run_and_advance(simd, size, strip.blocks.len()) };
-            }
-            if rest != Activation::Identity {
-                self.activate(rest, strip, pixels, plane);
-            }
-        }
-    }
-
-    /// Finishes a strip while it is still in the cache.
-    #[inline(always)]
-    fn activate(&mut self, activation: Activation, strip: &Strip, pixels: usize, plane: usize) {
-        let whole = strip.lanes.len() == LANES;
-        for block in strip.blocks.clone() {
-            for run in self.table[..pixels].chunk_by(|&a, &b| whole && b - a == LANES as u32) {
-                let start = block * plane + run[0] as usize + strip.lanes.start;
-                activation.apply(&mut self.output[start..][..run.len() * strip.lanes.len()]);
             }
         }
     }

@@ -14,7 +14,7 @@ pub use pack::Matrix;
 
 use crate::simd::{Kernel, OnPairs};
 use crate::window::Depthwise;
-use crate::{Activation, Image, Isa, LANES, Layout, Window};
+use crate::{Activation, Image, Isa, LANES, Layout, Region, Window};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Convolution {
@@ -66,10 +66,16 @@ impl Convolution {
 
     /// The elements of scratch that [`run`](Self::run) needs.
     pub fn scratch_len(&self) -> usize {
-        if self.is_depthwise() { 0 } else { offsets::len(self, bands::band_pixels(self)) }
+        let pixels = bands::most_pixels(self).min(self.output.batch * self.output.pixels());
+        if self.is_depthwise() { 0 } else { offsets::len(self, pixels) }
     }
 
-    /// Computes what `panels` contributes to `output`, for the whole batch.
+    /// All of `output`, in cells of one pixel. That of a depthwise layer splits only by blocks.
+    pub fn region<'a>(&self, output: &'a mut [f32]) -> Region<'a> {
+        Region::new(output, self.output, 1)
+    }
+
+    /// Computes what `panels` contributes to `output`.
     pub fn run(
         &self,
         isa: Isa,
@@ -77,9 +83,9 @@ impl Convolution {
         panels: &Panels,
         epilogue: &Epilogue,
         scratch: &mut [f32],
-        output: &mut [f32],
+        output: &mut Region,
     ) {
-        self.check(input, panels, epilogue, output);
+        self.check(input, panels, epilogue, (output, 1));
         if self.is_depthwise() {
             self.start(isa, Depthwise { layer: self, input, panels, epilogue, output });
         } else {
@@ -92,24 +98,30 @@ impl Convolution {
         if self.pairs { isa.run(OnPairs(kernel)) } else { isa.run(kernel) }
     }
 
-    fn is_depthwise(&self) -> bool {
+    pub fn is_depthwise(&self) -> bool {
         self.layout == Layout::Blocked
             && self.groups == self.input.channels
             && self.groups == self.output.channels
     }
 
     /// The register tile reads and writes through pointers. This is what keeps them in bounds.
-    fn check(&self, input: &[f32], panels: &Panels, epilogue: &Epilogue, output: &[f32]) {
+    pub(crate) fn check(
+        &self,
+        input: &[f32],
+        panels: &Panels,
+        epilogue: &Epilogue,
+        (output, side): (&Region, usize),
+    ) {
         let (input_len, output_len) =
             (self.input.len(self.layout), self.output.len(Layout::Blocked));
-        assert!(input.len() >= input_len && output.len() >= output_len);
+        assert!(input.len() >= input_len);
+        output.check(self.output, side, &panels.blocks);
         assert!(input_len.max(output_len) < offsets::PADDING as usize);
         assert_eq!(self.input.batch, self.output.batch);
         assert!(self.input.channels.is_multiple_of(self.groups));
         assert!(self.output.channels.is_multiple_of(self.groups));
 
         let Panels { weights, blocks, channels } = panels;
-        assert!(blocks.end <= self.output.blocks());
         assert!(channels.start < channels.end && channels.end <= self.depth());
         assert!(channels.start.is_multiple_of(LANES));
         assert!(self.groups == 1 || channels.len() == self.depth());

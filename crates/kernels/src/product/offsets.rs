@@ -15,6 +15,7 @@ pub(super) fn len(layer: &Convolution, pixels: usize) -> usize {
 }
 
 /// Fills `table` for `band`, a range of the pixels of all output images in turn.
+#[inline(always)]
 pub(super) fn fill(layer: &Convolution, band: Range<usize>, table: &mut [u32]) {
     let Convolution { input, output, window, .. } = layer;
     let (from, to) = (input.strides(layer.layout), output.strides(Layout::Blocked));
@@ -26,23 +27,36 @@ pub(super) fn fill(layer: &Convolution, band: Range<usize>, table: &mut [u32]) {
         let left = pixel % output.width;
         let run = (output.width - left).min(band.len() - done);
         let mut rows = table.chunks_exact_mut(band.len()).map(|row| &mut row[done..done + run]);
-        let mut next_row = || rows.next().expect("a row for each tap").iter_mut().zip(left..);
+        let mut next_row = || rows.next().expect("a row for each tap");
 
-        for (entry, x) in next_row() {
-            *entry = (image * to.image + (y * output.width + x) * LANES) as u32;
-        }
+        count_up(next_row(), image * to.image + (y * output.width + left) * LANES, LANES);
         for row in (0..window.rows.size).map(|tap| window.rows.position(y, tap)) {
             for tap in 0..window.columns.size {
-                for (entry, x) in next_row() {
-                    let column = window.columns.position(x, tap);
-                    *entry = if row < input.height && column < input.width {
-                        (image * from.image + (row * input.width + column) * from.pixel) as u32
-                    } else {
-                        PADDING
-                    };
+                let (entries, at) = (next_row(), |x: usize| window.columns.position(left + x, tap));
+                let (mut first, mut end) = (if row < input.height { 0 } else { run }, run);
+                while first < end && at(first) >= input.width {
+                    entries[first] = PADDING;
+                    first += 1;
+                }
+                while first < end && at(end - 1) >= input.width {
+                    end -= 1;
+                    entries[end] = PADDING;
+                }
+                if row >= input.height {
+                    entries.fill(PADDING);
+                } else if first < end {
+                    let start = image * from.image + (row * input.width + at(first)) * from.pixel;
+                    count_up(&mut entries[first..end], start, window.columns.stride * from.pixel);
                 }
             }
         }
         done += run;
+    }
+}
+
+#[inline(always)]
+fn count_up(entries: &mut [u32], start: usize, step: usize) {
+    for (entry, index) in entries.iter_mut().zip(0_u32..) {
+        *entry = (start as u32).wrapping_add(index.wrapping_mul(step as u32));
     }
 }

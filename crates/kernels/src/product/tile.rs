@@ -16,6 +16,12 @@ static ZEROS: Block = [0.0; LANES];
 /// Cache lines of coming weights that are requested for each tap of each block of channels.
 const LINES_AHEAD: usize = 2;
 
+/// The most panels in the tiles of a band. A lone pixel needs several to keep the CPU busy.
+#[inline(always)]
+pub(super) fn widest<S: Simd>(pixels: usize) -> usize {
+    if pixels == 1 { 4 } else { S::TILE_PANELS }
+}
+
 pub(super) struct Tile {
     pub input: *const f32,
     pub strides: Strides,
@@ -52,6 +58,8 @@ impl Tile {
     pub unsafe fn run_and_advance<S: Simd>(&mut self, simd: S, pixels: usize, panels: usize) {
         match panels {
             1 => self.dispatch::<S, 1>(simd, pixels),
+            2 if pixels == 1 => simd.run(Shaped::<1, 2>(self)),
+            4 if pixels == 1 => simd.run(Shaped::<1, 4>(self)),
             2 if S::TILE_PANELS >= 2 => self.dispatch::<S, 2>(simd, pixels),
             4 if S::TILE_PANELS >= 4 => self.dispatch::<S, 4>(simd, pixels),
             _ => unreachable!("no tile has {panels} panels"),

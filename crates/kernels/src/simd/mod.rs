@@ -91,6 +91,7 @@ pub(crate) trait Simd: Copy {
     fn load(self, from: &Block) -> Self::Vector;
     fn store(self, value: Self::Vector, to: &mut Block);
     fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn sub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// `a * b + c`.
     fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
@@ -101,6 +102,12 @@ pub(crate) trait Simd: Copy {
     fn add_whole(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// Takes each lane as two `i16`, and gives the sum of their two products as an `i32`.
     fn dot_pairs(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+}
+
+/// The panels that the next register tile takes, of `left`.
+#[inline(always)]
+pub(crate) fn strip_panels(left: usize, most: usize) -> usize {
+    if left >= most { most } else { left.min(2) }
 }
 
 /// Asks for a cache line. Any address will do: nothing is read.

@@ -47,6 +47,10 @@ impl<S: Simd> Simd for Pairs<S> {
         self.0.add_whole(a, b)
     }
 
+    fn sub(self, _: S::Vector, _: S::Vector) -> S::Vector {
+        unreachable!("products only add")
+    }
+
     #[inline(always)]
     fn mul(self, a: S::Vector, b: S::Vector) -> S::Vector {
         self.0.dot_pairs(a, b)

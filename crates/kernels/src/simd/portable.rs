@@ -45,6 +45,11 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    fn sub(self, a: Block, b: Block) -> Block {
+        zip(a, b, |a, b| a - b)
+    }
+
+    #[inline(always)]
     fn mul(self, a: Block, b: Block) -> Block {
         zip(a, b, |a, b| a * b)
     }

@@ -1,4 +1,6 @@
-use cloister_kernels::{Convolution, Epilogue, LANES, Panels, Residual};
+use std::ops::Range;
+
+use cloister_kernels::{Convolution, Epilogue, LANES, Panels, Residual, Winograd};
 
 use super::*;
 
@@ -11,6 +13,8 @@ struct Problem {
     activation: Activation,
     /// The blocks and the channels in one call.
     cut: (usize, usize),
+    /// The tiles in a pass, if the algorithm is Winograd's.
+    winograd: Option<usize>,
 }
 
 impl Problem {
@@ -25,7 +29,14 @@ impl Problem {
             groups: 1,
             pairs: false,
         };
-        Self { layer, bias: true, residual: Some(true), activation: ACTIVATIONS[1], cut: (1, 48) }
+        Self {
+            layer,
+            bias: true,
+            residual: Some(true),
+            activation: ACTIVATIONS[1],
+            cut: (1, 48),
+            winograd: None,
+        }
     }
 
     fn input(&self) -> Vec<f32> {
@@ -65,9 +76,9 @@ impl Problem {
         coordinates(output).zip(self.residual()).map(element).collect()
     }
 
-    fn run(&self, isa: Isa, (block_step, channel_step): (usize, usize)) -> Vec<f32> {
+    fn run(&self, isa: Isa, (block_step, channel_step): (usize, usize), cells: usize) -> Vec<f32> {
         let layer = self.layer;
-        let (depth, taps, all_blocks) = (layer.depth(), layer.window.taps(), layer.output.blocks());
+        let (depth, taps) = (layer.depth(), layer.window.taps());
         let input = match layer.layout {
             Layout::Plain => self.input(),
             Layout::Blocked => blocked(layer.input, &self.input()),
@@ -81,11 +92,17 @@ impl Problem {
         };
         let bias = self.bias.then_some(&bias[..]);
         let epilogue = Epilogue { bias, residual, activation: self.activation };
-        let mut scratch = vec![f32::NAN; layer.scratch_len()];
-        let channel_step = if layer.groups == 1 { channel_step } else { depth };
-        for block in (0..all_blocks).step_by(block_step) {
-            for channel in (0..depth).step_by(channel_step) {
-                let blocks = block..all_blocks.min(block + block_step);
+        let winograd =
+            self.winograd.map(|tiles| Winograd::new(layer, tiles.min(cells), block_step));
+        let mut scratch = vec![f32::NAN; winograd.map_or(layer.scratch_len(), |w| w.scratch_len())];
+        let channel_step =
+            if layer.groups == 1 && winograd.is_none() { channel_step } else { depth };
+        let parts = |blocks: Range<usize>| {
+            let firsts = blocks.clone().step_by(block_step);
+            let firsts =
+                firsts.flat_map(|block| (0..depth).step_by(channel_step).map(move |c| (block, c)));
+            Vec::from_iter(firsts.map(|(block, channel)| {
+                let blocks = block..blocks.end.min(block + block_step);
                 let channels = channel..depth.min(channel + channel_step);
                 let mut weights = Vec::new();
                 for block in blocks.clone() {
@@ -94,8 +111,38 @@ impl Problem {
                         weights.extend(outputs.map(|o| all_weights[o * depth * taps + k]));
                     }
                 }
-                let panels = Panels { weights: &weights, blocks, channels };
-                layer.run(isa, &input, &panels, &epilogue, &mut scratch, &mut output);
+                (weights, blocks, channels)
+            }))
+        };
+        let whole = match winograd {
+            Some(winograd) => winograd.region(&mut output),
+            None => layer.region(&mut output),
+        };
+        let cells = if layer.is_depthwise() && winograd.is_none() { 1 << 20 } else { cells };
+        for mut region in whole.split(2 * block_step + 1, cells) {
+            let parts = parts(region.blocks());
+            let panels = parts.iter().map(|(weights, blocks, channels)| Panels {
+                weights,
+                blocks: blocks.clone(),
+                channels: channels.clone(),
+            });
+            let Some(winograd) = winograd else {
+                panels.for_each(|panels| {
+                    layer.run(isa, &input, &panels, &epilogue, &mut scratch, &mut region)
+                });
+                continue;
+            };
+            for mut pass in winograd.passes(&region) {
+                for panels in panels.clone() {
+                    winograd.run(
+                        isa,
+                        (&input, &mut pass),
+                        &panels,
+                        &epilogue,
+                        &mut scratch,
+                        &mut region,
+                    );
+                }
             }
         }
         plain(layer.output, &output)
@@ -104,9 +151,16 @@ impl Problem {
     fn check(&self) {
         let expected = self.reference();
         for isa in instruction_sets() {
-            let whole = self.run(isa, (1 << 20, 1 << 20));
-            assert_close(isa, &whole, &expected);
-            assert!(whole == self.run(isa, self.cut), "{}: the cut changed a bit", isa.name());
+            let whole = self.run(isa, (1 << 20, 1 << 20), 1 << 20);
+            // Winograd's error grows with the sums, however small an activation makes them.
+            let sums = (self.layer.depth() as f64).sqrt() * 3.0;
+            assert_within(
+                isa,
+                &whole,
+                &expected,
+                if self.winograd.is_some() { 2.0 * sums } else { 1.0 },
+            );
+            assert!(whole == self.run(isa, self.cut, 5), "{}: the cut changed a bit", isa.name());
         }
     }
 }
@@ -134,6 +188,7 @@ fn problem() -> impl Strategy<Value = Problem> {
                 residual: fused.1,
                 activation: fused.2,
                 cut: (blocks, channels * LANES),
+                winograd: None,
             }
         },
     )
@@ -144,6 +199,36 @@ proptest! {
 
     #[test]
     fn matches_the_reference_however_it_is_cut(problem in problem()) {
+        problem.check();
+    }
+
+    #[test]
+    fn winograd_matches_the_reference_however_it_is_cut(
+        mut problem in problem(),
+        (groups, ins, outs) in prop_oneof![
+            (Just(1), 1..80_usize, 1..90_usize),
+            (2..6_usize, prop::sample::select(&[1, 2, 4, 8, 16, 32][..])).prop_map(|(groups, n)| (groups, n, n)),
+        ],
+        (height, width, tiles) in (1..10_usize, 1..10_usize, 1..15_usize),
+    ) {
+        let Convolution { input, output, window, .. } = &mut problem.layer;
+        let sides = [(&mut window.rows, height), (&mut window.columns, width)].map(|(axis, side)| {
+            *axis = Axis { size: 3, stride: 1, dilation: 1, ..*axis };
+            let input = (side + 2).saturating_sub(axis.pad_before + axis.pad_after).max(1);
+            (input, input + axis.pad_before + axis.pad_after - 2)
+        });
+        *input = Image { channels: groups * ins, height: sides[0].0, width: sides[1].0, ..*input };
+        *output = Image { channels: groups * outs, height: sides[0].1, width: sides[1].1, ..*output };
+        let layer = Convolution { layout: Layout::Blocked, groups, ..problem.layer };
+        Problem { layer, winograd: Some(tiles), ..problem }.check();
+    }
+}
+
+#[test]
+fn wide_depthwise_layers() {
+    for (size, stride) in [(3, 1), (3, 2), (5, 1), (5, 2)] {
+        let mut problem = Problem::square([40, 40], 17, size, stride);
+        problem.layer.groups = 40;
         problem.check();
     }
 }
@@ -174,5 +259,12 @@ fn a_short_slice_is_stopped_before_any_pointer_is_used() {
     let layer = Problem::square([16, 16], 2, 1, 1).layer;
     let panels = Panels { weights: &[0.0; 256], blocks: 0..1, channels: 0..16 };
     let epilogue = Epilogue { bias: None, residual: Residual::None, activation: ACTIVATIONS[0] };
-    layer.run(Isa::best(), &[0.0; 64], &panels, &epilogue, &mut [0.0; 64], &mut [0.0; 80]);
+    layer.run(
+        Isa::best(),
+        &[0.0; 64],
+        &panels,
+        &epilogue,
+        &mut [0.0; 64],
+        &mut layer.region(&mut [0.0; 80]),
+    );
 }

@@ -51,7 +51,7 @@ proptest! {
             pairing.run(isa, &image, zero as f32, &mut pairs);
             Levels { bytes: &weights, signed, zeros: &zeros, channels: depth, taps: count }.widen(isa, true, &mut wide);
             let panels = Panels { weights: &wide, blocks: 0..output.blocks(), channels: 0..layer.depth() };
-            layer.run(isa, &pairs, &panels, &epilogue, &mut scratch, &mut sums);
+            layer.run(isa, &pairs, &panels, &epilogue, &mut scratch, &mut layer.region(&mut sums));
             prop_assert!(plain(output, &sums).iter().map(|sum| sum.to_bits() as i32).eq(expected.clone()), "{}", isa.name());
         }
     }

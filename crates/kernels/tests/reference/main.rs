@@ -2,6 +2,7 @@
 
 mod convolution;
 mod elementwise;
+mod fused;
 mod integer;
 mod pooling;
 
@@ -66,9 +67,14 @@ fn coordinates(image: Image) -> impl Iterator<Item = [usize; 4]> {
 }
 
 fn assert_close(isa: Isa, found: &[f32], expected: &[f64]) {
+    assert_within(isa, found, expected, 1.0);
+}
+
+/// Relative to the largest result, or to `least` if that is larger.
+fn assert_within(isa: Isa, found: &[f32], expected: &[f64], least: f64) {
     assert_eq!(found.len(), expected.len());
     let finite = expected.iter().filter(|value| value.is_finite());
-    let tolerance = 1e-5 * finite.fold(1.0_f64, |most, value| most.max(value.abs()));
+    let tolerance = 1e-5 * finite.fold(least, |most, value| most.max(value.abs()));
     for (index, (&found, &expected)) in found.iter().zip(expected).enumerate() {
         let found = f64::from(found);
         assert!(

@@ -1,0 +1,133 @@
+//! Tasks whose output rows each need only a few input rows, and the same tasks on a band.
+
+use std::ops::Range;
+
+use cloister_kernels::{Affine, Axis, Image, LANES, Layout, Pairing, Rescale, Walk};
+
+use crate::step::{Product, Task, Weights};
+
+const POINT: Axis = Axis { size: 1, stride: 1, dilation: 1, pad_before: 0, pad_after: 0 };
+
+#[derive(Clone, Copy)]
+pub(super) struct Rows {
+    /// Blocked.
+    pub output: Image,
+    /// The first two reads, if they are images. All others are needed whole.
+    pub operands: [Option<Operand>; 2],
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Operand {
+    pub image: Image,
+    pub layout: Layout,
+    pub axis: Axis,
+}
+
+impl Rows {
+    pub fn of(task: &Task) -> Option<Self> {
+        let blocked = |image, axis| Some(Operand { image, layout: Layout::Blocked, axis });
+        let (output, operands) = match *task {
+            Task::Product(ref product) if matches!(product.weights, Weights::Stored { .. }) => {
+                let layer = &product.layer;
+                let input =
+                    Operand { image: layer.input, layout: layer.layout, axis: layer.window.rows };
+                (layer.output, [blocked(layer.output, POINT), Some(input)])
+            }
+            Task::Pool(ref layer) => {
+                (layer.output, [blocked(layer.input, layer.window.rows), None])
+            }
+            Task::Activate { image: Some(image), .. }
+            | Task::Rescale(_, Some(image))
+            | Task::Affine(Affine { image, .. }) => (image, [blocked(image, POINT), None]),
+            Task::Pair(pairing @ Pairing { layout: Layout::Blocked, .. }) => {
+                (pairing.output(), [blocked(pairing.input, POINT), None])
+            }
+            Task::Combine { image: Some(image), .. } => (image, [blocked(image, POINT); 2]),
+            _ => return None,
+        };
+        // A band that saw only padding would have no input.
+        let sees_input = |operand: &Operand| {
+            [0, output.height - 1].iter().all(|&y| !operand.under(&(y..y + 1)).is_empty())
+        };
+        (output.height > 1 && operands.iter().flatten().all(sees_input))
+            .then_some(Self { output, operands })
+    }
+}
+
+impl Operand {
+    /// The rows that `outputs` are computed from.
+    pub fn under(&self, outputs: &Range<usize>) -> Range<usize> {
+        let Axis { stride, pad_before, .. } = self.axis;
+        let end = ((outputs.end - 1) * stride + self.axis.reach()).saturating_sub(pad_before);
+        (outputs.start * stride).saturating_sub(pad_before)..end.min(self.image.height)
+    }
+
+    /// The most rows that so many outputs are computed from.
+    pub fn count_under(&self, outputs: usize) -> usize {
+        self.image.height.min((outputs - 1) * self.axis.stride + self.axis.reach())
+    }
+}
+
+pub(super) fn bytes(image: Image, layout: Layout, height: usize) -> usize {
+    Image { height, ..image }.len(layout) * size_of::<f32>()
+}
+
+/// `task` for only `rows` of its output, with operands that have only the rows under those.
+pub(super) fn banded(task: &Task, rows: &Range<usize>) -> Task {
+    let cut = |image: &mut Image| {
+        image.height = rows.len();
+        image.len(Layout::Blocked)
+    };
+    let slide = |input: &mut Image, axis: &mut Axis| {
+        let under = Operand { image: *input, layout: Layout::Blocked, axis: *axis }.under(rows);
+        axis.pad_before = axis.pad_before.saturating_sub(rows.start * axis.stride);
+        axis.pad_after = if under.end == input.height { axis.pad_after } else { 0 };
+        input.height = under.len();
+    };
+    let mut task = task.clone();
+    match &mut task {
+        Task::Product(product) => {
+            let Product { layer, .. } = &mut **product;
+            slide(&mut layer.input, &mut layer.window.rows);
+            cut(&mut layer.output);
+        }
+        Task::Pool(layer) => {
+            slide(&mut layer.input, &mut layer.window.rows);
+            cut(&mut layer.output);
+        }
+        Task::Activate { len, image: Some(image), .. } => *len = cut(image),
+        Task::Affine(Affine { image, .. }) | Task::Pair(Pairing { input: image, .. }) => {
+            _ = cut(image)
+        }
+        Task::Rescale(Rescale { plane, blocks, .. }, Some(image)) => {
+            let len = cut(image);
+            *plane = if blocks.is_some() { image.plane() } else { len / LANES };
+        }
+        Task::Combine { walk, len, image: Some(image), .. } => {
+            *len = cut(image);
+            **walk = Walk::new(&[*len], (0, &[1]), (0, &[1]));
+        }
+        _ => unreachable!("it has rows"),
+    }
+    task
+}
+
+/// Copies `rows` of an image from a slot that has the rows `from` to one that has the rows `to`.
+pub(super) fn copy(
+    image: Image,
+    layout: Layout,
+    rows: &Range<usize>,
+    [from, to]: [&Range<usize>; 2],
+) -> Task {
+    let (planes, pixel) = match layout {
+        Layout::Plain => (image.channels, 1),
+        Layout::Blocked => (image.blocks(), LANES),
+    };
+    let [from, to] = [from, to].map(|held| {
+        let plane = Image { height: held.len(), ..image }.len(layout) / (image.batch * planes);
+        ((rows.start - held.start) * image.width * pixel, [plane as isize, 1])
+    });
+    let shape = [image.batch * planes, rows.len() * image.width * pixel];
+    let walk = Walk::new(&shape, (from.0, &from.1), (to.0, &to.1));
+    Task::Copy { walk: Box::new(walk), element: size_of::<f32>() }
+}

@@ -1,0 +1,95 @@
+//! What things cost, in cycles of a core that multiplies and adds one block in each.
+//!
+//! The figures are rounded from profiles. They depend on shapes alone, so that a plan is the same
+//! on every machine.
+
+use cloister_graph::DType;
+use cloister_kernels::{Convolution, Image, LANES, Winograd};
+
+use super::Cut;
+use crate::step::{Product, Task};
+
+/// Handing a step to other threads, and waiting for them.
+pub(super) const HANDOVER: f64 = 6000.0;
+/// Starting any step or sub-layer.
+const CALL: f64 = 300.0;
+/// The register tile of the widest vectors takes this many panels, and is slower with fewer.
+pub(super) const TILE_PANELS: usize = 4;
+const NARROW_TILE: f64 = 1.1;
+/// What stays in the L2 cache.
+const CACHED_BYTES: f64 = 448.0 * 1024.0;
+
+/// Winograd's transforms, for each block: of a tile of inputs, of a tile of sums, and of the
+/// weights of one input channel.
+const INPUT_TILE: f64 = 260.0;
+const OUTPUT_TILE: f64 = 200.0;
+const WEIGHTS: f64 = 110.0;
+
+pub(super) fn of_decrypting(bytes: usize) -> f64 {
+    0.6 * bytes as f64
+}
+
+pub(super) fn of_moving(bytes: usize) -> f64 {
+    CALL + bytes as f64 / 4.0
+}
+
+/// Of one thread's share of one matrix of `product`, but for decryption.
+pub(super) fn of_share(product: &Product, cut: &Cut) -> f64 {
+    let Convolution { input, output, window, groups, .. } = product.layer;
+    let [blocks, cells, taps] =
+        [cut.share.blocks, cut.share.cells, window.taps()].map(|n| n as f64);
+    let depth = product.layer.depth() as f64;
+    let is_narrow = cut.blocks < TILE_PANELS.min(cut.share.blocks) && cells > 1.0;
+    let slowdown = if is_narrow { NARROW_TILE } else { 1.0 };
+    let widening = if product.dtype == DType::Float32 { 0.0 } else { 2.0 * blocks * depth * taps };
+    // Weights come from beyond the cache, and so does the input, once for each sub-layer.
+    let fetching = 4.0 * blocks * depth * taps;
+    let parts = cut.share.blocks.div_ceil(cut.blocks) as f64;
+    let calls = CALL * cut.count as f64;
+    let Some(most) = cut.winograd else {
+        let each = (output.channels / groups) as f64;
+        let waste = if groups == 1 || product.layer.is_depthwise() {
+            1.0
+        } else {
+            (LANES as f64 / each).max(1.0)
+        };
+        let rereading = parts * cells * (taps + depth / 16.0);
+        return cells * blocks * (depth * taps * waste * slowdown + 8.0)
+            + rereading
+            + fetching
+            + widening
+            + calls;
+    };
+    let (span, passes) =
+        (Winograd::span(&product.layer) as f64, cut.share.cells.div_ceil(most) as f64);
+    let tiles = cells / passes;
+    let transformed = if groups == 1 { input.blocks() as f64 } else { blocks };
+    let hot = 36.0 * 4.0 * tiles * (span + LANES as f64);
+    let slowdown = slowdown * (1.1 + 0.04 * (hot / CACHED_BYTES).log2().clamp(0.0, 3.0));
+    let products = 36.0 * (tiles.max(4.0) * (span + 4.0) * slowdown + 20.0);
+    let pass = tiles * transformed * INPUT_TILE
+        + blocks * (products + tiles * OUTPUT_TILE + span * WEIGHTS);
+    passes * (pass + fetching + widening + calls)
+}
+
+/// What it adds to compute `output` in `bands` of `rows`.
+pub(super) fn of_bands(task: &Task, output: Image, rows: usize, bands: usize) -> f64 {
+    let row = (output.batch * output.blocks() * output.width) as f64;
+    let (row, unit, weights) = match task {
+        Task::Product(product) => {
+            let layer = &product.layer;
+            let weights = output.blocks() * LANES * product.depth * layer.window.taps();
+            let (share, unit) =
+                if Winograd::suits(layer) { (0.4, Winograd::SIDE) } else { (1.0, 1) };
+            (
+                row * share * (layer.depth() * layer.window.taps()) as f64,
+                unit,
+                weights * product.dtype.size(),
+            )
+        }
+        _ => (row * 12.0, 1, 0),
+    };
+    let (full, rest) = (rows.next_multiple_of(unit) * bands, output.height.next_multiple_of(unit));
+    row * full.saturating_sub(rest) as f64
+        + (bands - 1) as f64 * (of_decrypting(weights) + 2.0 * CALL)
+}

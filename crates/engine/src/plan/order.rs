@@ -1,0 +1,49 @@
+//! The order of independent branches.
+//!
+//! A branch that needs much and leaves little should run first, while little else is held. That
+//! rule (Sethi and Ullman's) is exact for trees, so for a graph its result is only a candidate.
+
+use std::cmp::Reverse;
+
+use super::lifetimes::Lifetimes;
+use crate::step::{Program, SlotId};
+
+/// `program` in its own order or that one, whichever has the lower peak.
+pub(super) fn lower_peak(program: Program) -> Program {
+    let writers = program.writers();
+    // The most that making each slot takes at once, and each step's reads in their best order.
+    let (mut needs, mut sources) = (vec![0; program.slots.len()], Vec::new());
+    let best_first = |mut slots: Vec<SlotId>, needs: &[usize]| {
+        slots.sort_by_key(|&slot| Reverse(needs[slot.0].saturating_sub(program.len(slot))));
+        slots
+    };
+    for step in &program.steps {
+        let reads = best_first(step.reads.iter().flatten().copied().collect(), &needs);
+        let (mut held, mut need) = (0, needs[step.write.0]);
+        for &slot in &reads {
+            need = need.max(held + needs[slot.0]);
+            held += program.len(slot);
+        }
+        needs[step.write.0] = need.max(held + program.len(step.write));
+        sources.push(reads);
+    }
+
+    // Depth first, on a stack of its own, since a graph may be very deep.
+    let outputs = best_first(program.outputs.iter().map(|output| output.0).collect(), &needs);
+    let unvisited = |slots: &[SlotId]| {
+        let steps = slots.iter().flat_map(|slot| &writers[slot.0]);
+        steps.rev().map(|&step| (step, false)).collect::<Vec<_>>()
+    };
+    let (mut pending, mut seen) = (unvisited(&outputs), vec![false; program.steps.len()]);
+    let mut steps = Vec::with_capacity(seen.len());
+    while let Some((step, is_ready)) = pending.pop() {
+        if is_ready {
+            steps.push(program.steps[step].clone());
+        } else if !std::mem::replace(&mut seen[step], true) {
+            pending.push((step, true));
+            pending.extend(unvisited(&sources[step]));
+        }
+    }
+    let other = Program { steps, slots: program.slots.clone(), outputs: program.outputs.clone() };
+    if Lifetimes::new(&other).peak() < Lifetimes::new(&program).peak() { other } else { program }
+}

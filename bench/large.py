@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from measure import peak_of_command
+from measure import Setting, Tables, peak_of_command
 from numpy.typing import NDArray
 from onnx import TensorProto, helper
 
@@ -46,13 +46,14 @@ def generate(folder: Path, x: NDArray[np.float32]) -> NDArray[np.float32]:
     return x
 
 
-def main(folder: Path, short: bool) -> None:
+def main(setting: Setting) -> Tables:
+    folder = setting.folder
     x = np.random.default_rng(1).standard_normal((1, WIDTH), np.float32)
     np.save(folder / "x.npy", x)
     expected, sealed = generate(folder, x), folder / "large.sealed"
     peaks = {"`seal`": peak_of_command("seal", folder / "large.onnx")}
     (folder / "large.data").unlink()
-    if not short:
+    if not setting.short:
         peaks["`unseal`"] = peak_of_command("unseal", sealed, "-o", folder / "again.onnx")
         peaks["`seal` of what `unseal` wrote"] = peak_of_command(
             "seal", folder / "again.onnx", "-o", sealed
@@ -62,6 +63,5 @@ def main(folder: Path, short: bool) -> None:
     error = np.abs(np.load(folder / "y.npy") - expected).max() / np.abs(expected).max()
     if not error <= 1e-4:
         sys.exit(f"the answer is wrong by {error:.1e}")
-    print(f"| {sealed.stat().st_size / 1e9:.1f} GB | peak RSS in MiB |\n|---|---|")
-    for name, peak in peaks.items():
-        print(f"| {name} | {peak:.1f} |")
+    head = [f"{sealed.stat().st_size / 1e9:.1f} GB", "peak RSS in MiB"]
+    return {"large": [head, *([name, f"{peak:.1f}"] for name, peak in peaks.items())]}

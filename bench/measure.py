@@ -7,26 +7,34 @@ is the median over the rounds of that round's ratio.
 import json
 import os
 import re
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import onnxruntime
 
 MODELS = Path(os.environ["CLOISTER_CACHE"]) / "models"
 CLOISTER = os.environ["CLOISTER_BIN"]
 MIB = 1 << 20
 
 
-def peer(model: Path) -> Any:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = options.inter_op_num_threads = 1
-    return onnxruntime.InferenceSession(str(model), options, providers=["CPUExecutionProvider"])
+# A table's rows, of which the first is its head, under the name that it has in the manual.
+Tables = dict[str, list[list[str]]]
+
+
+@dataclass(frozen=True)
+class Setting:
+    folder: Path
+    """For temporary files."""
+    plots: Path
+    short: bool
+
+    def rounds(self, full: int) -> int:
+        return 2 if self.short else full
 
 
 def alternate(runs: dict[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
@@ -39,6 +47,14 @@ def alternate(runs: dict[str, Callable[[], object]], rounds: int) -> dict[str, l
             runs[name]()
             seconds[name].append(time.perf_counter() - start)
     return seconds
+
+
+def ratio(own: list[float], theirs: list[float]) -> float:
+    return statistics.median(a / b for a, b in zip(own, theirs, strict=True))
+
+
+def milliseconds(seconds: list[float]) -> str:
+    return f"{1000 * statistics.median(seconds):.1f}"
 
 
 def command(*arguments: object, wrapper: tuple[str, ...] = ()) -> str:

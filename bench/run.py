@@ -1,4 +1,4 @@
-"""Prints the tables of docs/performance.md."""
+"""Measures, and writes the tables and plots of docs/performance.md."""
 
 import argparse
 import re
@@ -6,14 +6,50 @@ import tempfile
 import warnings
 from pathlib import Path
 
+import agreement
 import large
-import onnxruntime
-import resnet50
-import trained
+import peers
+import planning
+import serving
+import speed
+from measure import Setting
 
 import cloister
 
-SUITES = {"resnet50": resnet50.main, "transformers": trained.main, "large": large.main}
+DOCS = Path(__file__).parent.parent / "docs"
+SUITES = {
+    "eight": speed.eight,
+    "others": speed.others,
+    "cores": speed.cores,
+    "budgets": planning.budgets,
+    "vessels": planning.vessels,
+    "growth": planning.growth,
+    "serving": serving.main,
+    "agreement": agreement.main,
+    "large": large.main,
+}
+
+
+def machine() -> str:
+    info = Path("/proc/cpuinfo").read_text()
+    name = "".join(re.findall(r"model name\s*: (.*)", info)[:1])
+    vectors = "AVX-512" if "avx512bw" in info else "AVX2" if "avx2" in info else "no AVX2"
+    return f"{name} ({vectors}); {peers.versions()}."
+
+
+def table(rows: list[list[str]]) -> str:
+    head, *body = (f"| {' | '.join(row)} |" for row in rows)
+    return "\n".join([head, "|---" * len(rows[0]) + "|", *body])
+
+
+def publish(name: str, text: str, short: bool) -> None:
+    """Puts `text` between the manual's marks for `name`."""
+    print(f"{text}\n", flush=True)
+    page = DOCS / "performance.md"
+    before, rest = page.read_text().split(start := f"<!-- {name} -->")
+    _, after = rest.split(end := "<!-- end -->", 1)
+    if not short:
+        page.write_text(f"{before}{start}\n{text}\n{end}{after}")
 
 
 def main() -> None:
@@ -24,12 +60,12 @@ def main() -> None:
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"there is no suite {unknown.pop()!r}")
     warnings.simplefilter("ignore", cloister.SimulationWarning)
-    processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    print(f"{''.join(processor[:1])}, ONNX Runtime {onnxruntime.__version__}")
-    for name in arguments.suites or SUITES:
-        print(f"\n## {name}\n", flush=True)
+    publish("machine", machine(), arguments.short)
+    for suite in arguments.suites or SUITES:
         with tempfile.TemporaryDirectory() as folder:
-            SUITES[name](Path(folder), arguments.short)
+            plots = Path(folder) if arguments.short else DOCS / "plots"
+            for name, rows in SUITES[suite](Setting(Path(folder), plots, arguments.short)).items():
+                publish(name, table(rows), arguments.short)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,17 @@
 //! What `run --profile` shows.
 
-use cloister_engine::{Layer, Timing};
+use std::time::Instant;
+
+use cloister_client::Error;
+use cloister_engine::{Layer, Model, Runner, Timing};
+use cloister_graph::Tensor;
 use serde::Serialize;
 
 #[derive(Serialize)]
 pub struct Profile {
     #[serde(flatten)]
     total: Figures,
+    planning_seconds: f64,
     layers: Vec<Row>,
 }
 
@@ -28,14 +33,18 @@ struct Figures {
 }
 
 impl Profile {
-    pub fn new(layers: Vec<(Layer, Timing)>) -> Self {
+    pub fn measure(runner: &mut Runner, model: &Model, inputs: &[Tensor]) -> Result<Self, Error> {
+        let layers = runner.profile(model, inputs)?;
+        let (shapes, start) = (Vec::from_iter(inputs.iter().map(|input| input.shape().to_vec())), Instant::now());
+        model.outline().plan(&shapes, runner.budget(), runner.threads())?;
+        let planning_seconds = start.elapsed().as_secs_f64();
         let row = |entry @ (layer, _): &(Layer, Timing)| Row {
             name: layer.name.clone(),
             operator: layer.operator.clone(),
             algorithm: layer.algorithm,
             figures: Figures::of(std::slice::from_ref(entry)),
         };
-        Self { total: Figures::of(&layers), layers: layers.iter().map(row).collect() }
+        Ok(Self { total: Figures::of(&layers), planning_seconds, layers: layers.iter().map(row).collect() })
     }
 
     pub fn table(&self) -> String {
@@ -46,7 +55,8 @@ impl Profile {
             let (cells, algorithm) = (figures.cells(), algorithm.unwrap_or_default());
             table += &format!("{cells}  {algorithm:<9}  {operator:<20}  {name}\n");
         }
-        table + &self.total.cells() + "  in all\n"
+        let (total, planning) = (self.total.cells(), 1e3 * self.planning_seconds);
+        format!("{table}{total}  in all\nPlanning takes {planning:.1} ms, once for each shape.\n")
     }
 }
 

@@ -74,6 +74,10 @@ impl Runner {
         self.budget
     }
 
+    pub fn threads(&self) -> usize {
+        self.crew.threads()
+    }
+
     /// Plans for `shapes` and loads the resident weights, so that a run need not.
     pub fn prepare(&mut self, model: &Model, shapes: &[Vec<usize>]) -> Result<&Plan, Error> {
         self.select(model, shapes.iter().map(Vec::as_slice))?;

@@ -60,7 +60,7 @@ struct InPlace<'a>(Activation, &'a mut [f32]);
 impl Kernel for InPlace<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, _: S) {
-        self.0.apply(self.1);
+        self.0.apply::<S>(self.1);
     }
 }
 
@@ -74,7 +74,7 @@ impl Activation {
     }
 
     #[inline(always)]
-    pub(crate) fn apply(self, values: &mut [f32]) {
+    pub(crate) fn apply<S: Simd>(self, values: &mut [f32]) {
         match self {
             Self::Identity => {}
             Self::Clamp { min, max } => map(values, |x| clamp(x, min, max)),
@@ -83,17 +83,17 @@ impl Activation {
                 map(values, |x| clamp(x * slope + offset, 0.0, 1.0));
             }
             Self::HardSwish => map(values, |x| x * clamp(x * (1.0 / 6.0) + 0.5, 0.0, 1.0)),
-            Self::Sigmoid => map(values, sigmoid),
-            Self::Silu => map(values, silu),
-            Self::Tanh => map(values, tanh),
+            Self::Sigmoid => map(values, sigmoid::<S>),
+            Self::Silu => map(values, silu::<S>),
+            Self::Tanh => map(values, tanh::<S>),
             Self::Sqrt => map(values, f32::sqrt),
             Self::Abs => map(values, f32::abs),
-            Self::Erf => map(values, erf),
-            Self::Exp => map(values, wide_exp),
+            Self::Erf => map(values, erf::<S>),
+            Self::Exp => map(values, wide_exp::<S>),
             Self::Floor => map(values, f32::floor),
-            Self::Gelu => map(values, gelu),
-            Self::GeluTanh => map(values, gelu_tanh),
-            Self::Mish => map(values, mish),
+            Self::Gelu => map(values, gelu::<S>),
+            Self::GeluTanh => map(values, gelu_tanh::<S>),
+            Self::Mish => map(values, mish::<S>),
             Self::Neg => map(values, |x| -x),
             Self::Reciprocal => map(values, f32::recip),
             Self::Round => map(values, f32::round_ties_even),
@@ -116,6 +116,21 @@ fn map(values: &mut [f32], f: impl Fn(f32) -> f32) {
     }
 }
 
+#[inline(always)]
+fn mul_add<S: Simd>(a: f32, b: f32, c: f32) -> f32 {
+    if S::FUSES { a.mul_add(b, c) } else { a * b + c }
+}
+
+/// The highest power's factor is first.
+#[inline(always)]
+fn polynomial<S: Simd, const N: usize>(x: f32, factors: [f32; N]) -> f32 {
+    let mut sum = factors[0];
+    for factor in &factors[1..] {
+        sum = mul_add::<S>(sum, x, *factor);
+    }
+    sum
+}
+
 /// Keeps NaN, and gives `max` if the bounds cross, as ONNX does.
 #[inline(always)]
 fn clamp(x: f32, min: f32, max: f32) -> f32 {
@@ -124,80 +139,79 @@ fn clamp(x: f32, min: f32, max: f32) -> f32 {
 }
 
 #[inline(always)]
-fn sigmoid(x: f32) -> f32 {
-    1.0 / (1.0 + exp(-x))
+fn sigmoid<S: Simd>(x: f32) -> f32 {
+    1.0 / (1.0 + exp::<S>(-x))
 }
 
 #[inline(always)]
-fn silu(x: f32) -> f32 {
-    x * sigmoid(x)
+fn silu<S: Simd>(x: f32) -> f32 {
+    x * sigmoid::<S>(x)
 }
 
 #[inline(always)]
-fn tanh(x: f32) -> f32 {
+fn tanh<S: Simd>(x: f32) -> f32 {
     // Near zero the closed form cancels, so the series takes over.
     let square = x * x;
     let series = x * (1.0 + square * (-1.0 / 3.0 + square * (2.0 / 15.0 - square * 17.0 / 315.0)));
-    let closed = 1.0 - 2.0 / (1.0 + exp(2.0 * x));
+    let closed = 1.0 - 2.0 / (1.0 + exp::<S>(2.0 * x));
     if square < 0.04 { series } else { closed }
 }
 
 /// `1 - erf(x)` for `x` from zero on, within 3e-7 (Abramowitz and Stegun, 7.1.26).
 #[inline(always)]
-fn erfc(x: f32) -> f32 {
-    let t = 1.0 / (1.0 + 0.327_591_1 * x);
-    let tail = 1.421_413_8 + t * (-1.453_152_1 + t * 1.061_405_4);
-    t * (0.254_829_6 + t * (-0.284_496_72 + t * tail)) * exp(-x * x)
+fn erfc<S: Simd>(x: f32) -> f32 {
+    let t = 1.0 / mul_add::<S>(0.327_591_1, x, 1.0);
+    let factors = [1.061_405_4, -1.453_152_1, 1.421_413_8, -0.284_496_72, 0.254_829_6];
+    t * polynomial::<S, 5>(t, factors) * exp::<S>(-x * x)
 }
 
 #[inline(always)]
-fn erf(x: f32) -> f32 {
+fn erf<S: Simd>(x: f32) -> f32 {
     let square = x * x;
     let series = 1.0 + square * (-1.0 / 3.0 + square * (0.1 - square * (1.0 / 42.0)));
     let (near, far) =
-        (x * series * std::f32::consts::FRAC_2_SQRT_PI, (1.0 - erfc(x.abs())).copysign(x));
+        (x * series * std::f32::consts::FRAC_2_SQRT_PI, (1.0 - erfc::<S>(x.abs())).copysign(x));
     if square < 0.06 { near } else { far }
 }
 
 #[inline(always)]
-fn gelu(x: f32) -> f32 {
-    let tail = 0.5 * erfc(x.abs() * std::f32::consts::FRAC_1_SQRT_2);
+fn gelu<S: Simd>(x: f32) -> f32 {
+    let tail = 0.5 * erfc::<S>(x.abs() * std::f32::consts::FRAC_1_SQRT_2);
     x * if x < 0.0 { tail } else { 1.0 - tail }
 }
 
 #[inline(always)]
-fn gelu_tanh(x: f32) -> f32 {
-    x * sigmoid(x * (1.595_769_2 + 0.071_354_814 * x * x))
+fn gelu_tanh<S: Simd>(x: f32) -> f32 {
+    x * sigmoid::<S>(x * (1.595_769_2 + 0.071_354_814 * x * x))
 }
 
 #[inline(always)]
-fn mish(x: f32) -> f32 {
-    let power = exp(if x > 20.0 { 20.0 } else { x });
+fn mish<S: Simd>(x: f32) -> f32 {
+    let power = exp::<S>(if x > 20.0 { 20.0 } else { x });
     let grown = power * (power + 2.0);
     x * (grown / (grown + 2.0))
 }
 
 /// As a square, so that it overflows and underflows where it should.
 #[inline(always)]
-fn wide_exp(x: f32) -> f32 {
-    let root = exp(0.5 * x);
+fn wide_exp<S: Simd>(x: f32) -> f32 {
+    let root = exp::<S>(0.5 * x);
     root * root
 }
 
 /// `e^x` as `2^n * e^r`, within 3e-7 of the result. It is zero below -87 and levels off at 88.
 #[inline(always)]
-pub(crate) fn exp(x: f32) -> f32 {
+pub(crate) fn exp<S: Simd>(x: f32) -> f32 {
     // Adding 1.5 * 2^23 rounds to an integer and leaves that integer in the low bits.
     const ROUND: f32 = 12_582_912.0;
     const LN_2_HIGH: f32 = 355.0 / 512.0;
     const LN_2_LOW: f32 = -2.121_944_4e-4;
 
     let bounded = clamp(x, -87.0, 88.0);
-    let shifted = bounded * std::f32::consts::LOG2_E + ROUND;
+    let shifted = mul_add::<S>(bounded, std::f32::consts::LOG2_E, ROUND);
     let n = shifted - ROUND;
-    let r = bounded - n * LN_2_HIGH - n * LN_2_LOW;
-    let tail = 1.0 / 24.0 + r * (1.0 / 120.0 + r * (1.0 / 720.0));
-    let series = 1.0 + r * (1.0 + r * (0.5 + r * (1.0 / 6.0 + r * tail)));
+    let r = mul_add::<S>(n, -LN_2_LOW, mul_add::<S>(n, -LN_2_HIGH, bounded));
+    let series = polynomial::<S, 7>(r, [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0]);
     let power = f32::from_bits(shifted.to_bits().wrapping_add(127) << 23);
     if x < -87.0 { 0.0 } else { series * power }
 }

@@ -163,7 +163,7 @@ impl Kernel for Attend<'_> {
                         shifts.zip((heads.shifts, head), (row, 0), real, |x, shift| x + shift);
                     }
                     filling.fill(f32::NEG_INFINITY);
-                    *factor = powers(line);
+                    *factor = powers::<S>(line);
                     if a.clears_nan && factor.is_nan() {
                         line.fill(0.0);
                         *factor = 0.0;

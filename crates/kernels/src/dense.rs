@@ -164,7 +164,7 @@ unsafe fn step<S: Simd, const ROWS: usize, const PANELS: usize>(
         // SAFETY: by this function's contract.
         let value = s.splat(unsafe { *input.add(row * row_len) });
         for panel in 0..PANELS {
-            sums[row][panel] = s.mul_add(value, blocks[panel], sums[row][panel]);
+            sums[row][panel] = s.accumulate(value, blocks[panel], sums[row][panel]);
         }
     }
 }

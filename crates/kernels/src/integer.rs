@@ -130,31 +130,49 @@ struct Widen<'a> {
 
 impl Kernel for Widen<'_> {
     #[inline(always)]
-    fn run<S: Simd>(self, _: S) {
+    fn run<S: Simd>(self, s: S) {
         let &Levels { bytes, signed, zeros, channels, taps } = self.levels;
         let (flip, width) = (if signed { 0x80 } else { 0 }, 1 + usize::from(self.pairs));
         let panels = bytes.as_chunks::<LANES>().0.chunks(channels * taps);
         let outputs = self.output.chunks_mut(channels.div_ceil(width) * taps);
         for ((panel, output), zeros) in panels.zip(outputs).zip(zeros.as_chunks::<LANES>().0) {
-            let zeros = zeros.map(|zero| i32::from(narrow(zero) as i16) + i32::from(flip));
-            let level = |row: &[u8; LANES], lane: usize| i32::from(row[lane] ^ flip) - zeros[lane];
-            for (rows, output) in panel.chunks(width * taps).zip(output.chunks_mut(taps)) {
-                for (tap, output) in output.iter_mut().enumerate() {
-                    let (low, mut wide) = (rows[tap], [0.0; LANES]);
-                    match rows.get(taps + tap).copied() {
-                        Some(high) => fill(&mut wide, |l| {
-                            f32::from_bits((level(&low, l) & 0xffff | level(&high, l) << 16) as u32)
-                        }),
-                        None if self.pairs => {
-                            fill(&mut wide, |l| f32::from_bits((level(&low, l) & 0xffff) as u32))
-                        }
-                        None => fill(&mut wide, |l| level(&low, l) as f32),
-                    }
-                    *output = wide;
+            let mut shifted = [0.0; LANES];
+            fill(&mut shifted, |lane| zeros[lane] + f32::from(flip));
+            if !self.pairs {
+                for (row, output) in panel.iter().zip(output) {
+                    s.store(s.sub(s.load(&floats(row, flip)), s.load(&shifted)), output);
                 }
+                continue;
+            }
+            let (mut both, mut first) = (shifted, shifted);
+            fill(&mut both, |lane| pair(shifted[lane], shifted[lane]));
+            fill(&mut first, |lane| pair(shifted[lane], 0.0));
+            let (paired, lone) = panel.split_at(channels / 2 * 2 * taps);
+            let (output, last) = output.split_at_mut(paired.len() / 2);
+            if taps == 1 {
+                for ([low, high], output) in paired.as_chunks().0.iter().zip(output) {
+                    s.store(s.pair_levels([low, high], flip, &both), output);
+                }
+            } else {
+                for (rows, output) in paired.chunks(2 * taps).zip(output.chunks_mut(taps)) {
+                    for ((low, high), output) in rows.iter().zip(&rows[taps..]).zip(output) {
+                        s.store(s.pair_levels([low, high], flip, &both), output);
+                    }
+                }
+            }
+            for (low, output) in lone.iter().zip(last) {
+                s.store(s.pair_levels([low, &[flip; LANES]], flip, &first), output);
             }
         }
     }
+}
+
+#[inline(always)]
+fn floats(row: &[u8; LANES], flip: u8) -> Block {
+    // Unseen, the compiler would gather the lanes of several rows instead.
+    let (row, mut block) = (std::hint::black_box(row), [0.0; LANES]);
+    fill(&mut block, |lane| f32::from(row[lane] ^ flip));
+    block
 }
 
 #[inline(always)]
@@ -204,7 +222,7 @@ impl Kernel for Rescaling<'_> {
                     });
                 }
                 for activation in then {
-                    activation.apply(part);
+                    activation.apply::<S>(part);
                 }
             }
         }

@@ -108,11 +108,11 @@ fn sum(line: &[f32]) -> f64 {
 
 /// Softmax but for its last step: the line is still to be multiplied by the result.
 #[inline(always)]
-pub(crate) fn powers(line: &mut [f32]) -> f32 {
+pub(crate) fn powers<S: Simd>(line: &mut [f32]) -> f32 {
     // A NaN is passed over here, and spoils the sum anyway.
     let most = fold(line, f32::NEG_INFINITY, |a, b| if a > b { a } else { b });
     for value in line.iter_mut() {
-        *value = exp(*value - most);
+        *value = exp::<S>(*value - most);
     }
     sum(line).recip() as f32
 }
@@ -165,13 +165,13 @@ impl Kernel for Softmax<'_> {
         let Self { lines: Lines { extent, inner }, logarithm, values } = self;
         for slab in values.chunks_mut(extent * inner) {
             if inner == 1 && !logarithm {
-                let scale = powers(slab);
+                let scale = powers::<S>(slab);
                 for value in slab {
                     *value *= scale;
                 }
             } else {
                 for first in (0..inner).step_by(LANES) {
-                    across(&mut slab[first..], inner, LANES.min(inner - first), logarithm);
+                    across::<S>(&mut slab[first..], inner, LANES.min(inner - first), logarithm);
                 }
             }
         }
@@ -180,7 +180,7 @@ impl Kernel for Softmax<'_> {
 
 /// Softmax of `width` neighbouring lines at once.
 #[inline(always)]
-fn across(values: &mut [f32], stride: usize, width: usize, logarithm: bool) {
+fn across<S: Simd>(values: &mut [f32], stride: usize, width: usize, logarithm: bool) {
     let (mut most, mut sums) = ([f32::NEG_INFINITY; LANES], [0.0; LANES]);
     for row in values.chunks(stride) {
         for (most, &value) in most.iter_mut().zip(&row[..width]) {
@@ -189,7 +189,7 @@ fn across(values: &mut [f32], stride: usize, width: usize, logarithm: bool) {
     }
     for row in values.chunks_mut(stride) {
         for ((value, most), sum) in row[..width].iter_mut().zip(&most).zip(&mut sums) {
-            let power = exp(*value - most);
+            let power = exp::<S>(*value - most);
             *sum += f64::from(power);
             *value = if logarithm { *value - most } else { power };
         }

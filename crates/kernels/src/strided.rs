@@ -172,6 +172,6 @@ impl Kernel for Combine<'_> {
             Arithmetic::Prelu => walk.each(source, output, |a, b| if a < 0.0 { a * b } else { a }),
             Arithmetic::AddWhole => walk.each(source, output, add_whole),
         }
-        self.activation.apply(output);
+        self.activation.apply::<S>(output);
     }
 }

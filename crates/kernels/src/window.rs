@@ -321,7 +321,7 @@ impl Kernel for Depthwise<'_, '_> {
                 let rows = self.output.plane(image, block).chunks_mut(output.width);
                 for (y, row) in rows.enumerate() {
                     sweep.row(s, &fold, &inputs[plane * input.plane()..], y, row);
-                    rest.apply(row.as_flattened_mut());
+                    rest.apply::<S>(row.as_flattened_mut());
                 }
             }
         }

@@ -72,7 +72,7 @@ proptest! {
     })]
 
     #[test]
-    fn random_graphs_are_right_in_any_budget(seed: u64, share in 0.0..1.0_f64, isa in 0..3_usize) {
+    fn random_graphs_are_right_in_any_budget(seed: u64, share in 0.0..1.0_f64, isa in 0..12_usize) {
         let sketch = random::sketch(seed);
         let ((_folder, model), input) = (sketch.seal(), &sketch.input);
         let isa = Isa::available().cycle().nth(isa).unwrap();

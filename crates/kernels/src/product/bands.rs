@@ -6,7 +6,7 @@ use std::ptr;
 use super::tile::{Tile, widest};
 use super::{Convolution, Epilogue, Panels, Residual, offsets};
 use crate::simd::{Kernel, Simd, strip_panels};
-use crate::{Activation, LANES, Layout, Region};
+use crate::{Activation, Axis, LANES, Layout, Region};
 
 /// A band's input is read once for each panel, so it should stay in the L2 cache.
 const BAND_INPUT_BYTES: usize = 192 << 10;
@@ -23,6 +23,18 @@ pub(super) fn most_pixels(layer: &Convolution) -> usize {
     let cached = BAND_INPUT_BYTES / (layer.depth().max(1) * size_of::<f32>());
     let listed = TABLE_LEN / (1 + layer.window.taps());
     cached.max(54).min(listed).max(1).next_multiple_of(6)
+}
+
+#[inline(always)]
+fn is_pointwise(layer: &Convolution) -> bool {
+    let Convolution { input, output, window, groups, layout, .. } = *layer;
+    let is_inside = |axis: Axis, outputs: usize, extent| {
+        axis.size == 1 && axis.pad_before == 0 && axis.position(outputs - 1, 0) < extent
+    };
+    is_inside(window.rows, output.height, input.height)
+        && is_inside(window.columns, output.width, input.width)
+        && input.strides(layout).channel == 1
+        && (groups == 1 || layer.depth().is_multiple_of(LANES))
 }
 
 pub(super) struct Bands<'a, 'b> {
@@ -69,7 +81,7 @@ impl Kernel for Bands<'_, '_> {
                         whole,
                         band.clone(),
                         #[inline(always)]
-                        |run| rest.apply(run),
+                        |run| rest.apply::<S>(run),
                     );
                 }
             }
@@ -124,6 +136,7 @@ impl Bands<'_, '_> {
                 strides: layer.input.strides(layer.layout),
                 channels: group_start + start..group_start + end,
                 taps,
+                is_pointwise: is_pointwise(layer),
                 table: self.table.as_ptr(),
                 table_row: pixels,
                 weights: weights.as_ptr(),

@@ -12,7 +12,7 @@ use std::ops::Range;
 
 pub use pack::Matrix;
 
-use crate::simd::{Kernel, OnPairs};
+use crate::simd::Kernel;
 use crate::window::Depthwise;
 use crate::{Activation, Image, Isa, LANES, Layout, Region, Window};
 
@@ -95,7 +95,7 @@ impl Convolution {
     }
 
     fn start(&self, isa: Isa, kernel: impl Kernel) {
-        if self.pairs { isa.run(OnPairs(kernel)) } else { isa.run(kernel) }
+        if self.pairs { isa.run_on_pairs(kernel) } else { isa.run(kernel) }
     }
 
     pub fn is_depthwise(&self) -> bool {

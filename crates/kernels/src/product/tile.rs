@@ -27,6 +27,8 @@ pub(super) struct Tile {
     pub strides: Strides,
     pub channels: Range<usize>,
     pub taps: usize,
+    /// Whether there is one tap, which is never padding, and the channels are in blocks.
+    pub is_pointwise: bool,
     /// The table's entry for the tile's first pixel, and the length of a row of the table.
     pub table: *const u32,
     pub table_row: usize,
@@ -58,8 +60,8 @@ impl Tile {
     pub unsafe fn run_and_advance<S: Simd>(&mut self, simd: S, pixels: usize, panels: usize) {
         match panels {
             1 => self.dispatch::<S, 1>(simd, pixels),
-            2 if pixels == 1 => simd.run(Shaped::<1, 2>(self)),
-            4 if pixels == 1 => simd.run(Shaped::<1, 4>(self)),
+            2 if pixels == 1 => Shaped::<1, 2>(self).launch(simd),
+            4 if pixels == 1 => Shaped::<1, 4>(self).launch(simd),
             2 if S::TILE_PANELS >= 2 => self.dispatch::<S, 2>(simd, pixels),
             4 if S::TILE_PANELS >= 4 => self.dispatch::<S, 4>(simd, pixels),
             _ => unreachable!("no tile has {panels} panels"),
@@ -71,12 +73,12 @@ impl Tile {
     #[inline(always)]
     fn dispatch<S: Simd, const PANELS: usize>(&self, simd: S, pixels: usize) {
         match pixels {
-            1 => simd.run(Shaped::<1, PANELS>(self)),
-            2 => simd.run(Shaped::<2, PANELS>(self)),
-            3 if S::TILE_PIXELS >= 3 => simd.run(Shaped::<3, PANELS>(self)),
-            4 if S::TILE_PIXELS >= 4 => simd.run(Shaped::<4, PANELS>(self)),
-            5 if S::TILE_PIXELS >= 5 => simd.run(Shaped::<5, PANELS>(self)),
-            6 if S::TILE_PIXELS >= 6 => simd.run(Shaped::<6, PANELS>(self)),
+            1 => Shaped::<1, PANELS>(self).launch(simd),
+            2 => Shaped::<2, PANELS>(self).launch(simd),
+            3 if S::TILE_PIXELS >= 3 => Shaped::<3, PANELS>(self).launch(simd),
+            4 if S::TILE_PIXELS >= 4 => Shaped::<4, PANELS>(self).launch(simd),
+            5 if S::TILE_PIXELS >= 5 => Shaped::<5, PANELS>(self).launch(simd),
+            6 if S::TILE_PIXELS >= 6 => Shaped::<6, PANELS>(self).launch(simd),
             _ => unreachable!("no tile has {pixels} pixels"),
         }
     }
@@ -109,7 +111,59 @@ impl<const PIXELS: usize, const PANELS: usize> Kernel for Shaped<'_, PIXELS, PAN
     }
 }
 
+/// Most of a network's time is spent here, so it has a loop with nothing to look up.
+struct Pointwise<'a, const PIXELS: usize, const PANELS: usize>(Shaped<'a, PIXELS, PANELS>);
+
+impl<const PIXELS: usize, const PANELS: usize> Kernel for Pointwise<'_, PIXELS, PANELS> {
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) {
+        let (shaped, tile) = (&self.0, self.0.0);
+        let mut sums = shaped.start(s);
+        let mut pixels = [tile.input.wrapping_add(tile.strides.offset(tile.channels.start)); PIXELS];
+        for pixel in 0..PIXELS {
+            pixels[pixel] = pixels[pixel].wrapping_add(shaped.offset(1, pixel) as usize);
+        }
+        let (mut weights, mut ahead) = (tile.weights, tile.ahead);
+        for _ in 0..tile.channels.len() / LANES {
+            shaped.look_ahead(&mut ahead);
+            macro_rules! steps {
+                ($($channel:literal)*) => {$(
+                    // SAFETY: each pixel has a whole block of channels.
+                    let input = |pixel: usize| unsafe { *pixels[pixel].add($channel) };
+                    shaped.step(s, &mut sums, weights.wrapping_add($channel * LANES), input);
+                )*};
+            }
+            steps!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15);
+            weights = weights.wrapping_add(LANES * LANES);
+            for pixel in &mut pixels {
+                *pixel = pixel.wrapping_add(tile.strides.block);
+            }
+        }
+        for channel in 0..tile.channels.len() % LANES {
+            // SAFETY: each pixel has the channels of the last block.
+            let input = |pixel: usize| unsafe { *pixels[pixel].add(channel) };
+            shaped.step(s, &mut sums, weights.wrapping_add(channel * LANES), input);
+        }
+        shaped.finish(s, sums);
+    }
+}
+
 impl<const PIXELS: usize, const PANELS: usize> Shaped<'_, PIXELS, PANELS> {
+    #[inline(always)]
+    fn launch<S: Simd>(self, simd: S) {
+        if self.0.is_pointwise { simd.run(Pointwise(self)) } else { simd.run(self) }
+    }
+
+    #[inline(always)]
+    fn look_ahead(&self, ahead: &mut *const f32) {
+        for panel in 0..PANELS {
+            for line in 0..LINES_AHEAD {
+                prefetch(ahead.wrapping_add(panel * self.0.panel_len + line * LANES));
+            }
+        }
+        *ahead = ahead.wrapping_add(LINES_AHEAD * LANES);
+    }
+
     #[inline(always)]
     fn offset(&self, row: usize, pixel: usize) -> u32 {
         // SAFETY: the table has this row, with an entry for each of the tile's pixels.
@@ -163,12 +217,7 @@ impl<const PIXELS: usize, const PANELS: usize> Shaped<'_, PIXELS, PANELS> {
                 pixels[pixel] =
                     std::hint::select_unpredictable(offset == PADDING, pixels[pixel], real);
             }
-            for panel in 0..PANELS {
-                for line in 0..LINES_AHEAD {
-                    prefetch(ahead.wrapping_add(panel * self.0.panel_len + line * LANES));
-                }
-            }
-            *ahead = ahead.wrapping_add(LINES_AHEAD * LANES);
+            self.look_ahead(ahead);
             let mut weights = weights.wrapping_add(tap * LANES);
             for quarter in 0..LANES / 4 {
                 for channel in quarter * 4..quarter * 4 + 4 {
@@ -233,7 +282,7 @@ impl<const PIXELS: usize, const PANELS: usize> Shaped<'_, PIXELS, PANELS> {
         for pixel in 0..PIXELS {
             let value = s.splat(input(pixel));
             for panel in 0..PANELS {
-                sums[pixel][panel] = s.mul_add(value, row[panel], sums[pixel][panel]);
+                sums[pixel][panel] = s.accumulate(value, row[panel], sums[pixel][panel]);
             }
         }
     }

@@ -1,8 +1,10 @@
 //! AVX2 with FMA: a block is two of the 16 registers.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use super::{Block, Kernel, Simd};
+use crate::LANES;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx2(());
@@ -19,6 +21,31 @@ fn enter(simd: Avx2, kernel: impl Kernel) {
     kernel.run(simd);
 }
 
+#[target_feature(enable = "avx2,fma")]
+#[inline]
+fn accumulate(a: __m256, b: __m256, mut c: __m256) -> __m256 {
+    // SAFETY: it touches only these registers.
+    unsafe {
+        asm!("vfmadd231ps {}, {}, {}", inout(ymm_reg) c, in(ymm_reg) a, in(ymm_reg) b, options(nomem, nostack));
+    }
+    c
+}
+
+#[target_feature(enable = "avx2,fma")]
+#[inline]
+fn add_pairs(a: __m256, b: __m256, mut c: __m256) -> __m256 {
+    // SAFETY: it touches only these registers.
+    unsafe {
+        asm!(
+            "vpmaddwd {0}, {1}, {2}",
+            "vpaddd {3}, {3}, {0}",
+            out(ymm_reg) _, in(ymm_reg) a, in(ymm_reg) b, inout(ymm_reg) c,
+            options(nomem, nostack),
+        );
+    }
+    c
+}
+
 // Every block below is sound for one reason: `self` proves that the CPU has the features.
 #[allow(clippy::undocumented_unsafe_blocks)]
 impl Simd for Avx2 {
@@ -26,6 +53,7 @@ impl Simd for Avx2 {
 
     const TILE_PIXELS: usize = 6;
     const TILE_PANELS: usize = 1;
+    const FUSES: bool = true;
 
     #[inline(always)]
     fn run(self, kernel: impl Kernel) {
@@ -90,11 +118,24 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    fn dot_pairs(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+    fn add_pairs(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector {
+        unsafe { [add_pairs(a[0], b[0], c[0]), add_pairs(a[1], b[1], c[1])] }
+    }
+
+    #[inline(always)]
+    fn accumulate(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector {
+        unsafe { [accumulate(a[0], b[0], c[0]), accumulate(a[1], b[1], c[1])] }
+    }
+
+    #[inline(always)]
+    fn pair_levels(self, rows: [&[u8; LANES]; 2], flip: u8, zeros: &Block) -> Self::Vector {
         unsafe {
-            let low = _mm256_madd_epi16(_mm256_castps_si256(a[0]), _mm256_castps_si256(b[0]));
-            let high = _mm256_madd_epi16(_mm256_castps_si256(a[1]), _mm256_castps_si256(b[1]));
-            [_mm256_castsi256_ps(low), _mm256_castsi256_ps(high)]
+            let (flip, zeros) = (_mm_set1_epi8(flip as i8), self.load(zeros));
+            let low = _mm_xor_si128(_mm_loadu_si128(rows[0].as_ptr().cast()), flip);
+            let high = _mm_xor_si128(_mm_loadu_si128(rows[1].as_ptr().cast()), flip);
+let first = _mm256_cvtepu8_epi16(_mm_unpacklo_epi8(low, high));
+let second = _mm256_cvtepu8_epi16(_mm_unpackhi_epi8(low, high));
+[_mm256_castsi256_ps(_mm256_sub_epi16(first, _mm256_castps_si256(zeros[0]))), _mm256_castsi256_ps(_mm256_sub_epi16(second, _mm256_castps_si256(zeros[1])))]
         }
     }
 }

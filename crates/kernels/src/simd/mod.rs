@@ -9,7 +9,7 @@ mod avx512;
 mod pairs;
 mod portable;
 
-pub(crate) use pairs::OnPairs;
+use pairs::OnPairs;
 
 use crate::LANES;
 
@@ -20,7 +20,9 @@ pub struct Isa(Token);
 #[derive(Clone, Copy, Debug)]
 enum Token {
     #[cfg(target_arch = "x86_64")]
-    Avx512(avx512::Avx512),
+    Vnni(avx512::Avx512<true>),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(avx512::Avx512<false>),
     #[cfg(target_arch = "x86_64")]
     Avx2(avx2::Avx2),
     Portable(portable::Portable),
@@ -30,6 +32,8 @@ impl Isa {
     /// Every instruction set that this CPU runs, fastest first.
     pub fn available() -> impl Iterator<Item = Self> + Clone {
         [
+            #[cfg(target_arch = "x86_64")]
+            avx512::Avx512::detect().map(Token::Vnni),
             #[cfg(target_arch = "x86_64")]
             avx512::Avx512::detect().map(Token::Avx512),
             #[cfg(target_arch = "x86_64")]
@@ -48,6 +52,8 @@ impl Isa {
     pub fn name(self) -> &'static str {
         match self.0 {
             #[cfg(target_arch = "x86_64")]
+            Token::Vnni(_) => "avx512vnni",
+            #[cfg(target_arch = "x86_64")]
             Token::Avx512(_) => "avx512",
             #[cfg(target_arch = "x86_64")]
             Token::Avx2(_) => "avx2",
@@ -55,8 +61,19 @@ impl Isa {
         }
     }
 
+    /// Runs a float product's code on pairs of `i16`.
+    pub(crate) fn run_on_pairs(self, kernel: impl Kernel) {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Token::Vnni(simd) => simd.run(OnPairs(kernel)),
+            _ => self.run(OnPairs(kernel)),
+        }
+    }
+
     pub(crate) fn run(self, kernel: impl Kernel) {
         match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Token::Vnni(simd) => simd.without_vnni().run(kernel),
             #[cfg(target_arch = "x86_64")]
             Token::Avx512(simd) => simd.run(kernel),
             #[cfg(target_arch = "x86_64")]
@@ -83,6 +100,8 @@ pub(crate) trait Simd: Copy {
     /// The pixels and panels of a product whose sums fit in the registers together.
     const TILE_PIXELS: usize;
     const TILE_PANELS: usize;
+    /// Whether the CPU multiplies and adds in one instruction.
+    const FUSES: bool;
 
     /// Runs `kernel` as a function of its own, with this token's CPU features.
     fn run(self, kernel: impl Kernel);
@@ -100,8 +119,27 @@ pub(crate) trait Simd: Copy {
     fn min(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// Adds the lanes' bits as `i32`.
     fn add_whole(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
-    /// Takes each lane as two `i16`, and gives the sum of their two products as an `i32`.
-    fn dot_pairs(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// Takes each lane of `a` and `b` as two `i16`, and adds their two products to the `i32` in `c`.
+    fn add_pairs(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
+
+    /// [`mul_add`](Self::mul_add) for a register tile. Like `add_pairs`, it is in assembly where
+    /// there are vectors, since the compiler would reorder a tile until its sums spill.
+    #[inline(always)]
+    fn accumulate(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector {
+        self.mul_add(a, b, c)
+    }
+
+    /// Each lane as two `i16`: its bytes in `rows`, with the bits of `flip` inverted, less the two
+    /// `i16` of `zeros`.
+    #[inline(always)]
+    fn pair_levels(self, rows: [&[u8; LANES]; 2], flip: u8, zeros: &Block) -> Self::Vector {
+        self.load(&std::array::from_fn(|lane| {
+            let [low, high] = rows.map(|row| u16::from(row[lane] ^ flip));
+            let zeros = zeros[lane].to_bits();
+            let [low, high] = [low.wrapping_sub(zeros as u16), high.wrapping_sub((zeros >> 16) as u16)];
+            f32::from_bits(u32::from(low) | u32::from(high) << 16)
+        }))
+    }
 }
 
 /// The panels that the next register tile takes, of `left`.

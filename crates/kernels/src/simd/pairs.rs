@@ -21,6 +21,7 @@ impl<S: Simd> Simd for Pairs<S> {
 
     const TILE_PIXELS: usize = S::TILE_PIXELS;
     const TILE_PANELS: usize = S::TILE_PANELS;
+    const FUSES: bool = S::FUSES;
 
     #[inline(always)]
     fn run(self, kernel: impl Kernel) {
@@ -53,12 +54,12 @@ impl<S: Simd> Simd for Pairs<S> {
 
     #[inline(always)]
     fn mul(self, a: S::Vector, b: S::Vector) -> S::Vector {
-        self.0.dot_pairs(a, b)
+        self.mul_add(a, b, self.splat(0.0))
     }
 
     #[inline(always)]
     fn mul_add(self, a: S::Vector, b: S::Vector, c: S::Vector) -> S::Vector {
-        self.add(self.mul(a, b), c)
+        self.0.add_pairs(a, b, c)
     }
 
     // Whole sums are never clamped, and the bounds are the first operands.
@@ -78,7 +79,7 @@ impl<S: Simd> Simd for Pairs<S> {
     }
 
     #[inline(always)]
-    fn dot_pairs(self, a: S::Vector, b: S::Vector) -> S::Vector {
-        self.mul(a, b)
+    fn add_pairs(self, a: S::Vector, b: S::Vector, c: S::Vector) -> S::Vector {
+        self.mul_add(a, b, c)
     }
 }

@@ -18,6 +18,7 @@ impl Simd for Portable {
 
     const TILE_PIXELS: usize = 2;
     const TILE_PANELS: usize = 1;
+    const FUSES: bool = false;
 
     #[inline(never)]
     fn run(self, kernel: impl Kernel) {
@@ -76,11 +77,12 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    fn dot_pairs(self, a: Block, b: Block) -> Block {
-        zip(a, b, |a, b| {
+    fn add_pairs(self, a: Block, b: Block, c: Block) -> Block {
+        let sums = zip(a, b, |a, b| {
             let (a, b) = (a.to_bits() as i32, b.to_bits() as i32);
             let low = i32::from(a as i16) * i32::from(b as i16);
             f32::from_bits(low.wrapping_add((a >> 16) * (b >> 16)) as u32)
-        })
+        });
+        self.add_whole(sums, c)
     }
 }

@@ -226,7 +226,7 @@ impl Kernel for Outputs<'_, '_> {
                 if rest != Activation::Identity {
                     let len = SIDE.min(width) * LANES;
                     // SAFETY: these are the pixels that were just stored.
-                    rest.apply(unsafe {
+                    rest.apply::<S>(unsafe {
                         std::slice::from_raw_parts_mut(output.add(start).cast(), len)
                     });
                 }

@@ -10,11 +10,11 @@ use cloister_kernels::{Activation, Axis, Image, Isa, Layout, Window, to_blocked,
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
-/// With `CLOISTER_TEST_ISA` set, only that instruction set runs, and the CPU must have it.
+/// With `CLOISTER_TEST_ISA` set, only the sets whose names start so run, and the CPU must have one.
 fn instruction_sets() -> Vec<Isa> {
     let wanted = std::env::var("CLOISTER_TEST_ISA").ok();
     let sets: Vec<Isa> =
-        Isa::available().filter(|isa| wanted.as_ref().is_none_or(|w| w == isa.name())).collect();
+        Isa::available().filter(|isa| wanted.as_ref().is_none_or(|w| isa.name().starts_with(w))).collect();
     assert!(!sets.is_empty(), "this CPU lacks {wanted:?}");
     sets
 }

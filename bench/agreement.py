@@ -28,5 +28,7 @@ def main(setting: Setting) -> Tables:
         }.items():
             a, b = (side.astype(float).ravel() for side in pair)
             cosines.setdefault(name, []).append(a @ b / np.sqrt((a @ a) * (b @ b)))
-    rows = [[name, f"{min(own):.4f}", f"{statistics.median(own):.4f}"] for name, own in cosines.items()]
+    rows = [
+        [name, f"{min(own):.4f}", f"{statistics.median(own):.4f}"] for name, own in cosines.items()
+    ]
     return {"agreement": [["cosine of int8 MiniLM's outputs", "least", "median"], *rows]}

@@ -88,7 +88,9 @@ def vessels(setting: Setting) -> Tables:
 
 def budgets(setting: Setting) -> Tables:
     lines = {}
-    for name in ["ResNet-50"] if setting.short else ["ResNet-50", "DenseNet-201", "Darknet-53", "VGG16"]:
+    for name in (
+        ["ResNet-50"] if setting.short else ["ResNet-50", "DenseNet-201", "Darknet-53", "VGG16"]
+    ):
         sealed = zoo.seal(name, setting)
         models = {size: cloister.Model(sealed, size * MIB) for size in BUDGETS}
         inputs = zoo.inputs(models[BUDGETS[-1]])
@@ -96,8 +98,12 @@ def budgets(setting: Setting) -> Tables:
             zoo.check(name, model.run(inputs), models[BUDGETS[-1]].run(inputs).values())
         runs = {str(size): partial(model.run, inputs) for size, model in models.items()}
         seconds = alternate({**runs}, setting.rounds(15))
-        lines[name] = {size: ratio(seconds[str(size)], seconds[str(BUDGETS[-1])]) for size in BUDGETS}
-    plots.curves(setting.plots / "budgets.svg", lines, ("budget in MiB", "time over that when resident"))
+        lines[name] = {
+            size: ratio(seconds[str(size)], seconds[str(BUDGETS[-1])]) for size in BUDGETS
+        }
+    plots.curves(
+        setting.plots / "budgets.svg", lines, ("budget in MiB", "time over that when resident")
+    )
     rows = [[name, *(f"{value:.2f}" for value in line.values())] for name, line in lines.items()]
     return {"budgets": [["MiB", *map(str, BUDGETS)], *rows]}
 

@@ -62,7 +62,10 @@ def row(name: str, setting: Setting) -> tuple[list[str], list[float]]:
     seconds, ratios, error = race(name, sealed, [RESIDENT, budget], setting)
     flags = zoo.flags(zoo.inputs(cloister.Model(sealed, budget)), setting)
     peak = peak_of_command("run", sealed, *flags, "--memory", budget)
-    cells = [name, *(milliseconds(seconds[key]) if key in seconds else "" for key in (RUNTIME, OPENVINO))]
+    cells = [
+        name,
+        *(milliseconds(seconds[key]) if key in seconds else "" for key in (RUNTIME, OPENVINO)),
+    ]
     if LITERT in seconds:
         cells[1] = f"{milliseconds(seconds[LITERT])} ({LITERT})"
     cells += [f"{ratios[0]:.2f}", budget[:-3], f"{ratios[1]:.2f}", f"{peak:.1f}"]
@@ -90,7 +93,9 @@ def eight(setting: Setting) -> Tables:
         _, batched, _ = race(name, zoo.seal(name, setting), ["93MiB"], setting, batch=4)
         rows.append([*cells[:4], *cells[5:], f"{batched[0]:.2f}"])
         ratios[name] = single + batched
-    means = [f"**{statistics.geometric_mean(own):.2f}**" for own in zip(*ratios.values(), strict=True)]
+    means = [
+        f"**{statistics.geometric_mean(own):.2f}**" for own in zip(*ratios.values(), strict=True)
+    ]
     kinds = ["resident", "in 16 MiB", "batches of 4 in 93 MiB"]
     plots.bars(setting.plots / "time.svg", ratios, kinds, "time over the faster peer's", line=1)
     head = [*HEAD[:4], kinds[1], *HEAD[6:], kinds[2]]

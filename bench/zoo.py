@@ -98,7 +98,9 @@ def plan(sealed: Path, memory: object = "1GiB") -> Any:
 def check(name: str, found: Arrays, expected: Iterable[NDArray[Any]]) -> float:
     """The largest error, relative to each output's largest value. Over 1e-4, the run ends."""
     pairs = zip(found.values(), (array.astype(float) for array in expected), strict=True)
-    error = float(np.max([np.abs(ours - theirs).max() / np.abs(theirs).max() for ours, theirs in pairs]))
+    error = float(
+        np.max([np.abs(ours - theirs).max() / np.abs(theirs).max() for ours, theirs in pairs])
+    )
     if not error <= 1e-4:
         sys.exit(f"{name}: the answer is wrong by {error:.1e}")
     return error

@@ -76,7 +76,7 @@ def test_plan_explains_the_same_before_and_after_sealing(trained):
     assert weights == pytest.approx(Path("resnet50.sealed").stat().st_size, rel=0.002)
     assert "BatchNormalization" not in {layer["operator"] for layer in plan["layers"]}
     causes = [str(plan["minimum_bytes"]), plan["minimum_layer"]]
-    refused(4, causes, "plan", model, "--memory", "5MiB")
+    refused(4, causes, "plan", model, "--memory", "2MiB")
 
 
 def test_unseal_gives_a_model_that_onnx_runtime_runs(trained):

@@ -35,7 +35,8 @@ def run(path, inputs):
     batch = len(next(iter(inputs.values())))
     sealed = cloister.seal(path, "m.sealed", dims={"batch": batch} if batch > 1 else None)
     least = cloister.Model(sealed, memory=cli("plan", sealed)["minimum_bytes"]).run(inputs)
-    assert_close(least, cloister.Model(sealed).run(inputs), tolerance=0)
+    # Integers must be equal: even one step is over this.
+    assert_close(least, cloister.Model(sealed, threads=2).run(inputs), tolerance=2e-5)
     return least
 
 

@@ -56,40 +56,67 @@ impl Stack {
         long.next().is_none().then_some(Self { start, inner: inner.0, strides })
     }
 
-    /// Calls `f` on each of `line` with the element of that column in a row of `matrix`.
     #[inline(always)]
-    fn zip<T: Copy>(
-        &self,
-        (source, matrix): (&[T], usize),
-        (row, column): (usize, usize),
-        line: &mut [f32],
-        f: impl Fn(f32, T) -> f32,
-    ) {
-        let along = [matrix / self.inner, matrix % self.inner, row, column];
-        let offsets = along.into_iter().zip(self.strides).map(|(at, stride)| at as isize * stride);
-        let start = self.start.wrapping_add_signed(offsets.sum());
-        if self.strides[3] == 1 {
-            let source = &source[start..][..line.len()];
+    fn matrix<'a, T>(&self, elements: &'a [T], index: usize) -> Strided<'a, T> {
+        let [outer, inner, row, column] = self.strides;
+        let offset = (index / self.inner) as isize * outer + (index % self.inner) as isize * inner;
+        Strided { elements, start: self.start.wrapping_add_signed(offset), strides: [row, column] }
+    }
+}
+
+/// One matrix.
+#[derive(Clone, Copy)]
+struct Strided<'a, T> {
+    elements: &'a [T],
+    start: usize,
+    strides: [isize; 2],
+}
+
+impl<T: Copy> Strided<'_, T> {
+    #[inline(always)]
+    fn place(&self, row: usize, column: usize) -> usize {
+        let offset = row as isize * self.strides[0] + column as isize * self.strides[1];
+        self.start.wrapping_add_signed(offset)
+    }
+
+    /// Calls `f` on each of `line` with the elements from `(row, column)` rightwards.
+    #[inline(always)]
+    fn zip(&self, (row, column): (usize, usize), line: &mut [f32], f: impl Fn(f32, T) -> f32) {
+        if self.strides[1] == 1 {
+            let source = &self.elements[self.place(row, column)..][..line.len()];
             for (to, &from) in line.iter_mut().zip(source) {
                 *to = f(*to, from);
             }
         } else {
-            for (to, step) in line.iter_mut().zip(0..) {
-                *to = f(*to, source[start.wrapping_add_signed(step * self.strides[3])]);
+            for (to, column) in line.iter_mut().zip(column..) {
+                *to = f(*to, self.elements[self.place(row, column)]);
             }
         }
     }
+}
 
+impl Strided<'_, f32> {
     #[inline(always)]
-    fn pack(&self, source: (&[f32], usize), [rows, columns]: [usize; 2], panels: &mut [f32]) {
+    fn pack(&self, [rows, columns]: [usize; 2], panels: &mut [f32]) {
         for (block, panel) in panels.as_chunks_mut::<LANES>().0.chunks_mut(rows).enumerate() {
-            let count = LANES.min(columns - block * LANES);
+            let (first, count) = (block * LANES, LANES.min(columns - block * LANES));
+            if count < LANES {
+                panel.fill([0.0; LANES]);
+            }
+            if self.strides[0] == 1 {
+                for lane in 0..count {
+                    let column = &self.elements[self.place(0, first + lane)..][..rows];
+                    for (line, &value) in panel.iter_mut().zip(column) {
+                        line[lane] = value;
+                    }
+                }
+                continue;
+            }
             for (row, line) in panel.iter_mut().enumerate() {
-                *line = [0.0; LANES];
-                if count == LANES {
-                    self.zip(source, (row, block * LANES), line, |_, x| x);
+                if count == LANES && self.strides[1] == 1 {
+                    line.copy_from_slice(&self.elements[self.place(row, first)..][..LANES]);
                 } else {
-                    self.zip(source, (row, block * LANES), &mut line[..count], |_, x| x);
+                    self.zip((row, first), &mut line[..count], |_, x| x);
                 }
             }
         }
@@ -140,13 +167,17 @@ impl Kernel for Attend<'_> {
         let [depth, length, width] =
             [a.depth, a.length, a.width].map(|len| len.next_multiple_of(LANES));
         for (output, head) in output.chunks_exact_mut(a.rows * a.width).zip(first..) {
-            a.keys.pack((heads.keys, head), [a.depth, a.length], keys);
-            a.values.pack((heads.values, head), [a.length, a.width], values);
+            a.keys.matrix(heads.keys, head).pack([a.depth, a.length], keys);
+            a.values.matrix(heads.values, head).pack([a.length, a.width], values);
+            let own = a.queries.matrix(heads.queries, head);
+            let mask =
+                a.mask.map(|(mask, when, value)| (mask.matrix(heads.mask, head), when, value));
+            let shifts = a.shifts.map(|shifts| shifts.matrix(heads.shifts, head));
             for (output, top) in output.chunks_mut(ROWS * a.width).zip((0..).step_by(ROWS)) {
                 let rows = top..top + output.len() / a.width;
                 for (query, row) in queries.chunks_mut(depth).zip(rows.clone()) {
                     let query = &mut query[..a.depth];
-                    a.queries.zip((heads.queries, head), (row, 0), query, |_, x| x * a.scale);
+                    own.zip((row, 0), query, |_, x| x * a.scale);
                 }
                 multiply(simd, rows.len(), (queries, depth), (keys, a.depth), (scores, length));
                 let mut factors = [0.0; ROWS];
@@ -154,13 +185,13 @@ impl Kernel for Attend<'_> {
                     scores.chunks_mut(length).zip(rows.clone()).zip(&mut factors)
                 {
                     let (real, filling) = line.split_at_mut(a.length);
-                    if let Some((mask, when, value)) = a.mask {
+                    if let Some((mask, when, value)) = mask {
                         let replace =
                             |kept, mask: u8| if (mask != 0) == when { value } else { kept };
-                        mask.zip((heads.mask, head), (row, 0), real, replace);
+                        mask.zip((row, 0), real, replace);
                     }
-                    if let Some(shifts) = a.shifts {
-                        shifts.zip((heads.shifts, head), (row, 0), real, |x, shift| x + shift);
+                    if let Some(shifts) = shifts {
+                        shifts.zip((row, 0), real, |x, shift| x + shift);
                     }
                     filling.fill(f32::NEG_INFINITY);
                     *factor = powers::<S>(line);

@@ -40,10 +40,12 @@ pub(crate) fn add_whole(a: f32, b: f32) -> f32 {
     f32::from_bits(a.to_bits().wrapping_add(b.to_bits()))
 }
 
-/// Adding 1.5 * 2^23 leaves a small whole number in the low bits.
+/// Adding this, 1.5 * 2^23, leaves a small whole number in the low bits.
+const TO_LOW_BITS: f32 = 12_582_912.0;
+
 #[inline(always)]
 fn narrow(whole: f32) -> u16 {
-    (whole + 12_582_912.0).to_bits() as u16
+    (whole + TO_LOW_BITS).to_bits() as u16
 }
 
 #[inline(always)]
@@ -74,7 +76,7 @@ struct PairImage<'a> {
 
 impl Kernel for PairImage<'_> {
     #[inline(always)]
-    fn run<S: Simd>(self, _: S) {
+    fn run<S: Simd>(self, s: S) {
         let Self { pairing: &Pairing { input: image, layout, groups }, input, zero, output } = self;
         let (paired, depth) = (self.pairing.output(), image.channels / groups);
         let (from, to) = (image.strides(layout), paired.strides(layout));
@@ -87,15 +89,19 @@ impl Kernel for PairImage<'_> {
         for item in 0..image.batch {
             let (input, output) = (&input[item * from.image..], &mut output[item * to.image..]);
             if layout == Layout::Blocked && depth.is_multiple_of(2) {
+                let (levels, shift) = (input.as_chunks().0, s.splat(TO_LOW_BITS - zero));
+                let halves: &mut [[u16; LANES]] = bytemuck::cast_slice_mut(&mut output[..to.image]);
+                if image.pixels() == 1 {
+                    for (half, levels) in halves.iter_mut().zip(&levels[..image.blocks()]) {
+                        s.store_halves(s.add(s.load(levels), shift), half);
+                    }
+                    continue;
+                }
                 for block in 0..image.blocks() {
-                    let levels =
-                        &input[block * from.block..].as_chunks::<LANES>().0[..image.pixels()];
-                    let halves: &mut [[[u16; LANES]; 2]] =
-                        bytemuck::cast_slice_mut(&mut output[block / 2 * to.block..][..to.block]);
+                    let halves = halves[block / 2 * 2 * image.plane()..].as_chunks_mut::<2>().0;
+                    let levels = &levels[block * image.plane()..][..image.pixels()];
                     for (halves, levels) in halves.iter_mut().zip(levels) {
-                        for (to, &level) in halves[block % 2].iter_mut().zip(levels) {
-                            *to = narrow(level - zero);
-                        }
+                        s.store_halves(s.add(s.load(levels), shift), &mut halves[block % 2]);
                     }
                 }
                 continue;

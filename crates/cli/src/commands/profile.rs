@@ -35,7 +35,8 @@ struct Figures {
 impl Profile {
     pub fn measure(runner: &mut Runner, model: &Model, inputs: &[Tensor]) -> Result<Self, Error> {
         let layers = runner.profile(model, inputs)?;
-        let (shapes, start) = (Vec::from_iter(inputs.iter().map(|input| input.shape().to_vec())), Instant::now());
+        let (shapes, start) =
+            (Vec::from_iter(inputs.iter().map(|input| input.shape().to_vec())), Instant::now());
         model.outline().plan(&shapes, runner.budget(), runner.threads())?;
         let planning_seconds = start.elapsed().as_secs_f64();
         let row = |entry @ (layer, _): &(Layer, Timing)| Row {
@@ -44,7 +45,11 @@ impl Profile {
             algorithm: layer.algorithm,
             figures: Figures::of(std::slice::from_ref(entry)),
         };
-        Ok(Self { total: Figures::of(&layers), planning_seconds, layers: layers.iter().map(row).collect() })
+        Ok(Self {
+            total: Figures::of(&layers),
+            planning_seconds,
+            layers: layers.iter().map(row).collect(),
+        })
     }
 
     pub fn table(&self) -> String {

@@ -30,7 +30,10 @@ impl Args {
         let description = model.description();
         let metadata = ModelMetadata::of(&local::model_name(&self.sealed), 1, description);
         let loaded = self.request.load(&description.inputs, &metadata)?;
-        let profile = self.profile.then(|| Profile::measure(&mut runner, &model, &loaded.tensors)).transpose()?;
+        let profile = self
+            .profile
+            .then(|| Profile::measure(&mut runner, &model, &loaded.tensors))
+            .transpose()?;
         let outputs = runner.run(&model, &loaded.tensors)?;
         let names = description.outputs.iter().map(|port| &port.name[..]);
         let outputs: Vec<_> = names.zip(outputs.iter()).collect();

@@ -112,6 +112,24 @@ impl Arrangement {
         Some(choice)
     }
 
+    /// Packs once more, now that each step's room is known. Returns where each room starts, and
+    /// the working memory.
+    pub fn settle(&mut self, choice: &Choice) -> (Vec<usize>, usize) {
+        let rooms = choice.cuts.iter().enumerate().map(|(step, cut)| Buffer::new(cut.room(), step));
+        let buffers = Vec::from_iter(self.lifetimes.buffers.iter().copied().chain(rooms));
+        let peak = live(&buffers, choice.cuts.len()).into_iter().max().unwrap_or(0);
+        let repacked =
+            (!offsets::is_tight(choice.len, peak)).then(|| offsets::pack(&buffers, peak));
+        let Some((mut offsets, len)) = repacked.filter(|(_, len)| *len < choice.len) else {
+            let starts =
+                choice.cuts.iter().enumerate().map(|(step, cut)| self.room(step, cut).start);
+            return (starts.collect(), choice.len);
+        };
+        let starts = offsets.split_off(self.lifetimes.buffers.len());
+        self.offsets = offsets;
+        (starts, len)
+    }
+
     fn room(&self, step: usize, cut: &Cut) -> Range<usize> {
         let (gap, top) = &self.gaps[step];
         let start = if cut.room() <= gap.len() { gap.start } else { *top };
@@ -123,7 +141,7 @@ impl Arrangement {
         self.offsets[buffer] + bytes.start..self.offsets[buffer] + bytes.end
     }
 
-    pub fn place(&self, index: usize, cut: Cut) -> Placement {
+    pub fn place(&self, index: usize, cut: Cut, room: usize) -> Placement {
         let (step, in_place) = (&self.program.steps[index], self.lifetimes.in_place[index]);
         let place = |(position, read): (usize, &Option<SlotId>)| {
             let slot = read.filter(|_| position > 0 || !in_place)?;
@@ -137,7 +155,7 @@ impl Arrangement {
             reads,
             in_place,
             write: self.range(step.write),
-            room: self.room(index, &cut),
+            room: room..room + cut.room(),
             cut,
         }
     }

@@ -112,7 +112,7 @@ impl Outline {
     ) -> Result<Plan, Error> {
         let (program, inputs) = self.lower(shapes)?;
         let ladder = Ladder::new(&program);
-        let Some((way, mut choice)) =
+        let Some((mut way, mut choice)) =
             budget.0.checked_sub(inputs).and_then(|room| self.fastest(&ladder, room))
         else {
             let Minimum { budget: needed, layer } = self.least(&ladder, inputs);
@@ -123,14 +123,16 @@ impl Outline {
             choice = way.choose(&self.residency, room, threads, Some(&choice));
         }
 
-        let resident_end = self.residency.end_within(room - choice.len);
+        let (rooms, working) = way.settle(&choice);
+        let resident_end = self.residency.end_within(room - working);
         let (resident, streamed) = self.residency.split(resident_end);
         let output = |(slot, (dtype, shape)): &(SlotId, Signature)| {
             let start = way.range(*slot).start;
             (start..start + shape.iter().product::<usize>() * dtype.size(), (*dtype, shape.clone()))
         };
-        let placements =
-            Vec::from_iter(choice.cuts.iter().enumerate().map(|(step, &cut)| way.place(step, cut)));
+        let placements = Vec::from_iter(
+            choice.cuts.iter().enumerate().map(|(step, &cut)| way.place(step, cut, rooms[step])),
+        );
         Ok(Plan {
             shapes: shapes.to_vec(),
             outputs: way.program.outputs.iter().map(output).collect(),
@@ -139,7 +141,7 @@ impl Outline {
             steps: way.program.steps.into_iter().zip(placements).collect(),
             resident_end,
             inputs: Bytes(inputs),
-            working: Bytes(choice.len),
+            working: Bytes(working),
             resident,
             streamed,
         })

@@ -8,7 +8,7 @@ use super::lifetimes::Buffer;
 /// Buffers below this share of the peak fit in somewhere, and are placed after the search.
 const SMALL_SHARE: usize = 128;
 /// The search places at most about this many buffers in all.
-const EFFORT: usize = 6000;
+const EFFORT: usize = 20_000;
 
 /// Each buffer's offset, and the length that holds them all. It cannot be below `peak`.
 ///
@@ -23,23 +23,29 @@ pub(super) fn pack(buffers: &[Buffer], peak: usize) -> (Vec<usize>, usize) {
         |buffer| buffer.len as f64 * (buffer.last - buffer.first + 1) as f64,
     ];
     let mut searches = priorities.map(|priority| Vec::from_iter(buffers.iter().map(priority)));
-    let (mut best, good) = ((usize::MAX, Vec::new()), peak + peak / 64);
+    let mut best = (usize::MAX, Vec::new());
     for round in 0..(EFFORT / large.len().max(1)).clamp(2, 64) {
         let (priorities, mut order) = (&mut searches[round % 2], large.clone());
         order.sort_by(|&a, &b| priorities[b].total_cmp(&priorities[a]));
         let (offsets, len) = first_fit(buffers, &order);
-        for &index in large.iter().filter(|&&index| offsets[index] + buffers[index].len > good) {
+        for &index in
+            large.iter().filter(|&&index| !is_tight(offsets[index] + buffers[index].len, peak))
+        {
             priorities[index] *= 2.5;
         }
         if len < best.0 {
             best = (len, order);
         }
-        if len <= good {
+        if is_tight(len, peak) {
             break;
         }
     }
     small.sort_by_key(|&index| Reverse(buffers[index].len));
     first_fit(buffers, &[best.1, small].concat())
+}
+
+pub(super) fn is_tight(len: usize, peak: usize) -> bool {
+    len <= peak + peak / 64
 }
 
 fn first_fit(buffers: &[Buffer], order: &[usize]) -> (Vec<usize>, usize) {

@@ -119,7 +119,8 @@ impl<const PIXELS: usize, const PANELS: usize> Kernel for Pointwise<'_, PIXELS, 
     fn run<S: Simd>(self, s: S) {
         let (shaped, tile) = (&self.0, self.0.0);
         let mut sums = shaped.start(s);
-        let mut pixels = [tile.input.wrapping_add(tile.strides.offset(tile.channels.start)); PIXELS];
+        let mut pixels =
+            [tile.input.wrapping_add(tile.strides.offset(tile.channels.start)); PIXELS];
         for pixel in 0..PIXELS {
             pixels[pixel] = pixels[pixel].wrapping_add(shaped.offset(1, pixel) as usize);
         }

@@ -33,13 +33,17 @@ fn accumulate(a: __m256, b: __m256, mut c: __m256) -> __m256 {
 
 #[target_feature(enable = "avx2,fma")]
 #[inline]
-fn add_pairs(a: __m256, b: __m256, mut c: __m256) -> __m256 {
+fn add_pairs(a: [__m256; 2], b: [__m256; 2], mut c: [__m256; 2]) -> [__m256; 2] {
     // SAFETY: it touches only these registers.
     unsafe {
         asm!(
-            "vpmaddwd {0}, {1}, {2}",
-            "vpaddd {3}, {3}, {0}",
-            out(ymm_reg) _, in(ymm_reg) a, in(ymm_reg) b, inout(ymm_reg) c,
+            "vpmaddwd {t}, {a0}, {b0}",
+            "vpmaddwd {a1}, {a1}, {b1}",
+            "vpaddd {c0}, {c0}, {t}",
+            "vpaddd {c1}, {c1}, {a1}",
+            t = out(ymm_reg) _, a0 = in(ymm_reg) a[0], a1 = inlateout(ymm_reg) a[1] => _,
+            b0 = in(ymm_reg) b[0], b1 = in(ymm_reg) b[1],
+            c0 = inout(ymm_reg) c[0], c1 = inout(ymm_reg) c[1],
             options(nomem, nostack),
         );
     }
@@ -119,7 +123,7 @@ impl Simd for Avx2 {
 
     #[inline(always)]
     fn add_pairs(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector {
-        unsafe { [add_pairs(a[0], b[0], c[0]), add_pairs(a[1], b[1], c[1])] }
+        unsafe { add_pairs(a, b, c) }
     }
 
     #[inline(always)]
@@ -128,14 +132,28 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn store_halves(self, value: Self::Vector, to: &mut [u16; LANES]) {
+        unsafe {
+            let mask = _mm256_set1_epi32(0xffff);
+            let low = _mm256_and_si256(_mm256_castps_si256(value[0]), mask);
+            let high = _mm256_and_si256(_mm256_castps_si256(value[1]), mask);
+            let halves = _mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_packus_epi32(low, high));
+            _mm256_storeu_si256(to.as_mut_ptr().cast(), halves);
+        }
+    }
+
+    #[inline(always)]
     fn pair_levels(self, rows: [&[u8; LANES]; 2], flip: u8, zeros: &Block) -> Self::Vector {
         unsafe {
             let (flip, zeros) = (_mm_set1_epi8(flip as i8), self.load(zeros));
             let low = _mm_xor_si128(_mm_loadu_si128(rows[0].as_ptr().cast()), flip);
             let high = _mm_xor_si128(_mm_loadu_si128(rows[1].as_ptr().cast()), flip);
-let first = _mm256_cvtepu8_epi16(_mm_unpacklo_epi8(low, high));
-let second = _mm256_cvtepu8_epi16(_mm_unpackhi_epi8(low, high));
-[_mm256_castsi256_ps(_mm256_sub_epi16(first, _mm256_castps_si256(zeros[0]))), _mm256_castsi256_ps(_mm256_sub_epi16(second, _mm256_castps_si256(zeros[1])))]
+            let first = _mm256_cvtepu8_epi16(_mm_unpacklo_epi8(low, high));
+            let second = _mm256_cvtepu8_epi16(_mm_unpackhi_epi8(low, high));
+            [
+                _mm256_castsi256_ps(_mm256_sub_epi16(first, _mm256_castps_si256(zeros[0]))),
+                _mm256_castsi256_ps(_mm256_sub_epi16(second, _mm256_castps_si256(zeros[1]))),
+            ]
         }
     }
 }

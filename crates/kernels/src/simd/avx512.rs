@@ -141,14 +141,24 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     }
 
     #[inline(always)]
+    fn store_halves(self, value: Self::Vector, to: &mut [u16; LANES]) {
+        unsafe {
+            _mm256_storeu_si256(
+                to.as_mut_ptr().cast(),
+                _mm512_cvtepi32_epi16(_mm512_castps_si512(value)),
+            )
+        }
+    }
+
+    #[inline(always)]
     fn pair_levels(self, rows: [&[u8; LANES]; 2], flip: u8, zeros: &Block) -> Self::Vector {
         unsafe {
             let (flip, zeros) = (_mm_set1_epi8(flip as i8), self.load(zeros));
             let low = _mm_xor_si128(_mm_loadu_si128(rows[0].as_ptr().cast()), flip);
             let high = _mm_xor_si128(_mm_loadu_si128(rows[1].as_ptr().cast()), flip);
-let high = _mm512_slli_epi32::<16>(_mm512_cvtepu8_epi32(high));
-let pairs = _mm512_or_si512(_mm512_cvtepu8_epi32(low), high);
-_mm512_castsi512_ps(_mm512_sub_epi16(pairs, _mm512_castps_si512(zeros)))
+            let high = _mm512_slli_epi32::<16>(_mm512_cvtepu8_epi32(high));
+            let pairs = _mm512_or_si512(_mm512_cvtepu8_epi32(low), high);
+            _mm512_castsi512_ps(_mm512_sub_epi16(pairs, _mm512_castps_si512(zeros)))
         }
     }
 }

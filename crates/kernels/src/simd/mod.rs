@@ -129,6 +129,14 @@ pub(crate) trait Simd: Copy {
         self.mul_add(a, b, c)
     }
 
+    /// Stores the low 16 bits of each lane.
+    #[inline(always)]
+    fn store_halves(self, value: Self::Vector, to: &mut [u16; LANES]) {
+        let mut block = [0.0; LANES];
+        self.store(value, &mut block);
+        *to = block.map(|lane| lane.to_bits() as u16);
+    }
+
     /// Each lane as two `i16`: its bytes in `rows`, with the bits of `flip` inverted, less the two
     /// `i16` of `zeros`.
     #[inline(always)]
@@ -136,7 +144,8 @@ pub(crate) trait Simd: Copy {
         self.load(&std::array::from_fn(|lane| {
             let [low, high] = rows.map(|row| u16::from(row[lane] ^ flip));
             let zeros = zeros[lane].to_bits();
-            let [low, high] = [low.wrapping_sub(zeros as u16), high.wrapping_sub((zeros >> 16) as u16)];
+            let [low, high] =
+                [low.wrapping_sub(zeros as u16), high.wrapping_sub((zeros >> 16) as u16)];
             f32::from_bits(u32::from(low) | u32::from(high) << 16)
         }))
     }

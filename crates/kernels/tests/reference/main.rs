@@ -13,8 +13,9 @@ use proptest::test_runner::{Config, RngSeed};
 /// With `CLOISTER_TEST_ISA` set, only the sets whose names start so run, and the CPU must have one.
 fn instruction_sets() -> Vec<Isa> {
     let wanted = std::env::var("CLOISTER_TEST_ISA").ok();
-    let sets: Vec<Isa> =
-        Isa::available().filter(|isa| wanted.as_ref().is_none_or(|w| isa.name().starts_with(w))).collect();
+    let sets: Vec<Isa> = Isa::available()
+        .filter(|isa| wanted.as_ref().is_none_or(|w| isa.name().starts_with(w)))
+        .collect();
     assert!(!sets.is_empty(), "this CPU lacks {wanted:?}");
     sets
 }

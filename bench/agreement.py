@@ -2,6 +2,7 @@
 
 import statistics
 
+import numpy as np
 import onnxruntime
 import zoo
 from measure import Setting, Tables

@@ -107,7 +107,8 @@ def test_each_network(name):
     inputs, expected = trained(cfg.read_text())
     sealed = cloister.seal(cfg, "net.sealed", weights="net.weights")
     least = cli("plan", cfg)["minimum_bytes"]
-    assert_close(cloister.Model(sealed, memory=least).run(inputs), expected)
+    for budget in (least, "32MiB" if name == "yolov3" else "16MiB"):
+        assert_close(cloister.Model(sealed, budget, threads=2).run(inputs), expected)
     for large in ("net.weights", sealed):
         Path(large).unlink()
 

@@ -107,7 +107,7 @@ def test_each_network(name):
     inputs, expected = trained(cfg.read_text())
     sealed = cloister.seal(cfg, "net.sealed", weights="net.weights")
     least = cli("plan", cfg)["minimum_bytes"]
-    for budget in (least, "32MiB" if name == "yolov3" else "16MiB"):
+    for budget in (least, "32MiB" if name in ("yolov3", "resnext152-32x4d") else "16MiB"):
         assert_close(cloister.Model(sealed, budget, threads=2).run(inputs), expected)
     for large in ("net.weights", sealed):
         Path(large).unlink()

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use clap::Args;
 use cloister_client::local::Import;
 use cloister_client::{Error, Service, Trust};
-use cloister_engine::{Bytes, Runner, isa_from_env, usable_threads};
+use cloister_engine::{Bytes, Runner, isa_from_env, keep_heap_small, usable_threads};
 use cloister_keys::https::Endpoint;
 
 #[derive(Args)]
@@ -15,7 +15,7 @@ pub struct Budget {
     #[arg(long, value_name = "SIZE", default_value_t = Bytes::DEFAULT_BUDGET)]
     pub memory: Bytes,
     /// The most threads to compute and decrypt on; the results are the same for any number
-    #[arg(long, value_name = "N", default_value = "1")]
+    #[arg(long, value_name = "N", default_value = "1", value_parser = count)]
     threads: NonZeroUsize,
 }
 
@@ -63,6 +63,10 @@ pub struct Calling {
     pub service: Option<String>,
 }
 
+fn count(text: &str) -> Result<NonZeroUsize, &'static str> {
+    text.parse().map_err(|_| "write a whole number, from 1 up")
+}
+
 fn bound(text: &str) -> Result<(String, usize), String> {
     let parts =
         text.rsplit_once('=').and_then(|(name, most)| Some((name.into(), most.parse().ok()?)));
@@ -73,6 +77,7 @@ fn bound(text: &str) -> Result<(String, usize), String> {
 
 impl Budget {
     pub fn runner(&self) -> Result<Runner, Error> {
+        keep_heap_small();
         Ok(Runner::with_threads(self.memory, isa_from_env().map_err(Error::input)?, self.threads()))
     }
 

@@ -41,6 +41,8 @@ pub fn draw(name: &str, plan: &Plan, layers: &[Layer], budget: Bytes) -> String 
         picture =
             picture.add(area([left, 41.0, 12.0, 12.0], colour)).add(text(what, left + 18.0, 51.0));
     }
+    let caption = "Steps run from left to right. A layer in bands comes once for each band.";
+    picture = picture.add(text(caption, LEFT + WIDTH, 51.0).set("text-anchor", "end"));
     for Span { bytes, steps, is_scratch } in plan.spans() {
         let (left, top) = (x(*steps.start()), y(bytes.end));
         let sides = [left, top, x(steps.end() + 1) - left, y(bytes.start) - top];

@@ -49,7 +49,7 @@ fn system(action: &str) -> impl FnOnce(std::io::Error) -> Error {
 }
 
 pub fn block_on<T>(work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
-    // Each thread gets its own heap, which the memory promise has to cover.
+    // Each thread has a stack, which the memory promise has to cover.
     let runtime =
         tokio::runtime::Builder::new_current_thread().max_blocking_threads(2).enable_all().build();
     let runtime = runtime.map_err(system("start"))?;

@@ -7,8 +7,9 @@ pub enum Error {
     #[error(transparent)]
     Graph(#[from] cloister_graph::Error),
     #[error(
-        "the model does not fit a budget of {budget}: it needs at least {needed} ({} bytes), set \
-         by layer {layer:?}; raise the memory budget to {}",
+        "the model does not fit a budget of {budget} ({} bytes): it needs at least {needed} ({} \
+         bytes), set by layer {layer:?}; raise the memory budget to {}",
+        budget.0,
         needed.0,
         needed.as_argument()
     )]

@@ -20,7 +20,7 @@ pub use cloister_kernels::Isa;
 pub use error::Error;
 pub use model::Model;
 pub use plan::{Layer, Minimum, Outline, Plan, Span};
-pub use run::{Outputs, Runner, Timing, isa_from_env, usable_threads};
+pub use run::{Outputs, Runner, Timing, isa_from_env, keep_heap_small, usable_threads};
 
 /// Every buffer starts on a cache line and fills whole lines.
 const ALIGN: usize = 64;

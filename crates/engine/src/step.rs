@@ -52,12 +52,12 @@ pub(crate) enum Task {
     /// Rows of a stored table. Reads: the indices.
     Lookup(Lookup),
     /// Reads: a residual, the input, a bias, computed weights, the zeros of 8-bit weights.
-    Product(Box<Product>),
+    Product(Arc<Product>),
     /// Reads: the levels, their zero.
     Pair(Pairing),
     /// Reads: the sums, the multipliers, the shifts. With the image, if it is blocked.
     Rescale(Rescale, Option<Image>),
-    Pool(Box<Pooling>),
+    Pool(Arc<Pooling>),
     Activate {
         activation: Activation,
         len: usize,
@@ -73,7 +73,7 @@ pub(crate) enum Task {
     },
     /// Reads: the queries, the keys, the values, the mask, the shifts.
     Attend {
-        attention: Box<Attention>,
+        attention: Arc<Attention>,
         heads: usize,
     },
     Softmax {
@@ -88,26 +88,26 @@ pub(crate) enum Task {
     },
     /// Reads: what the output starts as, a mask, the value that replaces it where that is `when`.
     Replace {
-        walk: Box<Walk>,
+        walk: Arc<Walk>,
         when: bool,
         len: usize,
     },
     /// Reads: the operand that is laid out like the output, then the other.
     Combine {
-        walk: Box<Walk>,
+        walk: Arc<Walk>,
         function: (Arithmetic, Activation),
         len: usize,
         /// If both operands are this one in blocks.
         image: Option<Image>,
     },
     Copy {
-        walk: Box<Walk>,
+        walk: Arc<Walk>,
         element: usize,
     },
     ToBlocked(Image),
     ToPlain(Image),
     /// A primitive that has no kernel.
-    Evaluate(Box<Evaluate>),
+    Evaluate(Arc<Evaluate>),
 }
 
 #[derive(Clone)]
@@ -194,7 +194,7 @@ impl Product {
 
 impl Task {
     pub fn copy_bytes(start: usize, len: usize) -> Self {
-        Self::Copy { walk: Box::new(Walk::new(&[len], (start, &[1]), (0, &[1]))), element: 1 }
+        Self::Copy { walk: Arc::new(Walk::new(&[len], (start, &[1]), (0, &[1]))), element: 1 }
     }
 
     /// Zero unless it is a product.

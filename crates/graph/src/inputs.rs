@@ -50,9 +50,13 @@ impl Model {
             .filter_map(|dim| if let Dim::Named(name) = dim { Some(name) } else { None })
             .collect();
         names.find(|name| !known.contains(name)).map_or(Ok(()), |name| {
-            let known = Vec::from_iter(&known);
+            let known = if known.is_empty() {
+                "none".into()
+            } else {
+                format!("{:?}", Vec::from_iter(&known))
+            };
             Err(Error::Input(format!(
-                "the model has no dynamic dimension {name:?}; it has {known:?}"
+                "the model has no dynamic dimension {name:?}; it has {known}"
             )))
         })
     }

@@ -73,6 +73,7 @@ impl Crew {
     }
 
     fn share(&mut self, job: Job) {
+        self.board.panicked.store(false, SeqCst);
         let posted = Posted(&self.board);
         // SAFETY: `posted` takes the job down and waits for all who took it, even in a panic, so
         // no helper has it once this call ends. `&mut self` keeps other jobs off the board.
@@ -80,7 +81,7 @@ impl Crew {
         self.call();
         job();
         drop(posted);
-        assert!(!self.board.panicked.swap(false, SeqCst), "a helper thread panicked");
+        assert!(!self.board.panicked.load(SeqCst), "a helper thread panicked");
     }
 
     fn call(&self) {

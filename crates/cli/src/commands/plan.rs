@@ -83,11 +83,13 @@ fn report(
     let json = json!({
         "model": name,
         "inputs": Vec::from_iter(inputs.clone().map(|(port, shape)| json!({"name": port.name, "shape": shape}))),
+        "threads": wanted.budget.threads(),
         "budget_bytes": budget.0,
         "pool_bytes": plan.total().0,
         "minimum_bytes": minimum.budget.0,
         "minimum_layer": minimum.layer,
         "input_bytes": plan.inputs.0,
+        "bookkeeping_bytes": plan.bookkeeping.0,
         "working_bytes": plan.working.0,
         "live_bytes": plan.live().into_iter().max().unwrap_or(0),
         "resident_bytes": plan.resident.0,
@@ -111,6 +113,12 @@ fn report(
             (plan.resident, "weights that stay resident"),
         ] {
             text += &format!("  {amount:>11}  {what}\n");
+        }
+        if plan.bookkeeping > Bytes(0) {
+            text += &format!(
+                "  {:>11}  the description and the plans of so large a graph\n",
+                plan.bookkeeping
+            );
         }
         text += &match plan.streamed {
             Bytes(0) => "All weights are resident.\n".into(),

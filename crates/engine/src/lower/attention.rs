@@ -1,5 +1,7 @@
 //! Attention as exporters spell it: two products with factors, masks and a softmax between them.
 
+use std::sync::Arc;
+
 use cloister_graph::{Binary, Op, Unary, ValueId, broadcast_strides, strides};
 use cloister_kernels::{Attention, Stack};
 
@@ -18,7 +20,7 @@ impl Lowering<'_> {
     pub(super) fn attend(&mut self, id: ValueId, found: Attending) -> SlotId {
         let reads = found.reads.map(|read| read.map(|read| self.plain(read)));
         let task =
-            Task::Attend { attention: Box::new(found.attention), heads: self.graph[id].shape[0] };
+            Task::Attend { attention: Arc::new(found.attention), heads: self.graph[id].shape[0] };
         self.step(task, reads.to_vec(), self.plain_bytes(id))
     }
 }

@@ -1,5 +1,7 @@
 //! Activations, broadcast arithmetic and casts.
 
+use std::sync::Arc;
+
 use cloister_graph::{Binary, DType, Op, Unary, ValueId, broadcast_strides, strides};
 use cloister_kernels::{Activation, Affine, Arithmetic, Image, LANES, Layout, Rescale, Walk};
 
@@ -133,7 +135,7 @@ impl Lowering<'_> {
         let len = image.map_or(self.graph[id].len(), |image| image.len(Layout::Blocked));
         let function = (arithmetic, self.fuse_activation(&mut { id }, id));
         let twin = image.filter(|_| self.graph[other].len() == self.graph[id].len());
-        let task = Task::Combine { walk: Box::new(walk), function, len, image: twin };
+        let task = Task::Combine { walk: Arc::new(walk), function, len, image: twin };
         let slot = self.step(task, reads.map(Some).to_vec(), len * 4);
         self.set(id, slot, image);
         Ok(true)
@@ -175,7 +177,7 @@ impl Lowering<'_> {
             return false;
         }
         let spread = broadcast_strides(&graph[mask].shape, shape.len());
-        let walk = Box::new(Walk::new(shape, (0, &spread), (0, &strides(shape))));
+        let walk = Arc::new(Walk::new(shape, (0, &spread), (0, &strides(shape))));
         let reads = [main, mask, single].map(|x| Some(self.plain(x))).to_vec();
         let slot = self.step(Task::Replace { walk, when, len }, reads, len * 4);
         self.set_plain(id, slot);

@@ -12,6 +12,8 @@ mod normalization;
 mod patterns;
 mod products;
 
+use std::sync::Arc;
+
 use cloister_graph::{DType, Graph, Op, Source, ValueId};
 use layouts::Forms;
 use patterns::Role;
@@ -118,7 +120,7 @@ impl Lowering<'_> {
 
     fn evaluated(&mut self, task: Evaluate, reads: Vec<Option<SlotId>>) -> SlotId {
         let bytes = task.result.1.iter().product::<usize>() * task.result.0.size();
-        self.step(Task::Evaluate(Box::new(task)), reads, bytes)
+        self.step(Task::Evaluate(Arc::new(task)), reads, bytes)
     }
 
     fn is_float(&self, id: ValueId) -> bool {

@@ -1,5 +1,7 @@
 //! Views, concatenation and look-ups in stored tables.
 
+use std::sync::Arc;
+
 use cloister_graph::{Source, ValueId, strides};
 use cloister_kernels::{Image, LANES, Layout, Walk};
 
@@ -29,7 +31,7 @@ impl Lowering<'_> {
             }
         };
         let bytes = image.map_or(Ok(self.plain_bytes(id)), blocked_bytes)?;
-        let slot = self.step(Task::Copy { walk: Box::new(walk), element }, vec![Some(read)], bytes);
+        let slot = self.step(Task::Copy { walk: Arc::new(walk), element }, vec![Some(read)], bytes);
         self.set(id, slot, image);
         Ok(true)
     }
@@ -73,7 +75,7 @@ impl Lowering<'_> {
             };
             let row = (bytes / element / outer) as isize;
             let walk = Walk::new(&[outer, len], (0, &[len as isize, 1]), (start, &[row, 1]));
-            self.step_into(write, Task::Copy { walk: Box::new(walk), element }, vec![Some(read)]);
+            self.step_into(write, Task::Copy { walk: Arc::new(walk), element }, vec![Some(read)]);
             start += len;
         }
         self.set(id, write, in_blocks);

@@ -1,5 +1,7 @@
 //! Convolutions and matrix products with what fuses into them, and pooling.
 
+use std::sync::Arc;
+
 use cloister_graph::{Binary, DType, Op, Reduce, Slide, Source, ValueId};
 use cloister_kernels::{
     Activation, Axis, Convolution, Image, LANES, Layout, Matrix, Pairing, Pooling, Reduction,
@@ -143,7 +145,7 @@ impl Lowering<'_> {
 
     fn pooling(&mut self, id: ValueId, layer: Pooling) -> Lowered<bool> {
         let reads = vec![Some(self.blocked(self.graph[id].operands()[0], layer.input)?)];
-        let slot = self.step(Task::Pool(Box::new(layer)), reads, blocked_bytes(layer.output)?);
+        let slot = self.step(Task::Pool(Arc::new(layer)), reads, blocked_bytes(layer.output)?);
         self.set_blocked(id, slot, layer.output);
         Ok(true)
     }
@@ -155,7 +157,7 @@ impl Lowering<'_> {
         reads: Vec<Option<SlotId>>,
         output: Image,
     ) -> Lowered<bool> {
-        let slot = self.step(Task::Product(Box::new(product)), reads, blocked_bytes(output)?);
+        let slot = self.step(Task::Product(Arc::new(product)), reads, blocked_bytes(output)?);
         self.set_blocked(id, slot, output);
         Ok(true)
     }

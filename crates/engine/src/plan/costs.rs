@@ -72,8 +72,13 @@ pub(super) fn of_share(product: &Product, cut: &Cut) -> f64 {
     passes * (pass + fetching + widening + calls)
 }
 
-/// What it adds to compute `output` in `bands` of `rows`.
-pub(super) fn of_bands(task: &Task, output: Image, rows: usize, bands: usize) -> f64 {
+/// What it adds to compute `output` in `bands` of `rows`, each `advance` rows below the last.
+pub(super) fn of_bands(
+    task: &Task,
+    output: Image,
+    [rows, advance]: [usize; 2],
+    bands: usize,
+) -> f64 {
     let row = (output.batch * output.blocks() * output.width) as f64;
     let (row, unit, weights) = match task {
         Task::Product(product) => {
@@ -89,7 +94,6 @@ pub(super) fn of_bands(task: &Task, output: Image, rows: usize, bands: usize) ->
         }
         _ => (row * 12.0, 1, 0),
     };
-    let (full, rest) = (rows.next_multiple_of(unit) * bands, output.height.next_multiple_of(unit));
-    row * full.saturating_sub(rest) as f64
-        + (bands - 1) as f64 * (of_decrypting(weights) + 2.0 * CALL)
+    let repeated = rows.next_multiple_of(unit).saturating_sub(advance) as f64;
+    (bands - 1) as f64 * (row * repeated + of_decrypting(weights) + 2.0 * CALL)
 }

@@ -1,6 +1,6 @@
 //! A plan as people see it.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::ops::{Range, RangeInclusive};
 
 use super::{Outline, Plan};
@@ -32,16 +32,15 @@ pub struct Span {
 }
 
 impl Outline {
-    /// In the order of their first steps.
+    /// In the model's order.
     pub fn layers(&self, plan: &Plan) -> Vec<Layer> {
-        let (mut layers, mut positions) = (Vec::<Layer>::new(), HashMap::new());
+        let mut layers = BTreeMap::new();
         for (index, ((step, placement), live)) in plan.steps.iter().zip(plan.live()).enumerate() {
-            let position = *positions.entry(step.node).or_insert(layers.len());
-            if position == layers.len() {
+            let layer = layers.entry(step.node.unwrap_or(usize::MAX)).or_insert_with(|| {
                 let (name, operator) = self.names(step.node);
-                layers.push(Layer { name, operator, bands: 1, ..Layer::default() });
-            }
-            let (layer, cut) = (&mut layers[position], &placement.cut);
+                Layer { name, operator, ..Layer::default() }
+            });
+            let cut = &placement.cut;
             layer.algorithm = algorithm(step, cut.winograd.is_some()).or(layer.algorithm);
             layer.live = layer.live.max(Bytes(live));
             layer.sublayers = layer.sublayers.max(cut.count * cut.share.count);
@@ -49,7 +48,7 @@ impl Outline {
             layer.operations += step.task.operations();
             layer.steps.push(index);
         }
-        layers
+        layers.into_values().collect()
     }
 }
 

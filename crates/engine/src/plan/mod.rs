@@ -13,6 +13,7 @@
 mod aliases;
 mod arrangement;
 mod bands;
+mod bookkeeping;
 mod costs;
 mod cuts;
 mod layers;
@@ -30,7 +31,7 @@ pub use layers::{Layer, Span};
 use lifetimes::Buffer;
 pub(crate) use residency::Residency;
 
-use crate::step::{Program, Signature, SlotId, Step, Task};
+use crate::step::{Program, Signature, SlotId, Step};
 use crate::{Bytes, Error, lower};
 
 /// The ways of banding that are compared, from the first that fits.
@@ -53,6 +54,8 @@ pub struct Plan {
     /// Those of the tensors, each with its offset.
     buffers: Vec<(usize, Buffer)>,
     pub inputs: Bytes,
+    /// What a very large graph needs for its description and for planning.
+    pub bookkeeping: Bytes,
     /// Activations, scratch and the windows that weights stream through.
     pub working: Bytes,
     pub resident: Bytes,
@@ -110,15 +113,15 @@ impl Outline {
         budget: Bytes,
         threads: usize,
     ) -> Result<Plan, Error> {
-        let (program, inputs) = self.lower(shapes)?;
-        let ladder = Ladder::new(&program);
+        let (program, inputs, bookkeeping) = self.lower(shapes)?;
+        let (ladder, fixed) = (Ladder::new(&program), inputs + bookkeeping);
         let Some((mut way, mut choice)) =
-            budget.0.checked_sub(inputs).and_then(|room| self.fastest(&ladder, room))
+            budget.0.checked_sub(fixed).and_then(|room| self.fastest(&ladder, room))
         else {
-            let Minimum { budget: needed, layer } = self.least(&ladder, inputs);
+            let Minimum { budget: needed, layer } = self.least(&ladder, fixed);
             return Err(Error::Budget { budget, needed, layer });
         };
-        let room = budget.0 - inputs;
+        let room = budget.0 - fixed;
         if threads > 1 {
             choice = way.choose(&self.residency, room, threads, Some(&choice));
         }
@@ -136,11 +139,12 @@ impl Outline {
         Ok(Plan {
             shapes: shapes.to_vec(),
             outputs: way.program.outputs.iter().map(output).collect(),
-            own_bytes: way.program.steps.iter().map(own_bytes).sum::<usize>() + size_of::<Plan>(),
+            own_bytes: bookkeeping::of_plan(&way.program),
             buffers: way.offsets.into_iter().zip(way.lifetimes.buffers).collect(),
             steps: way.program.steps.into_iter().zip(placements).collect(),
             resident_end,
             inputs: Bytes(inputs),
+            bookkeeping: Bytes(bookkeeping),
             working: Bytes(working),
             resident,
             streamed,
@@ -148,12 +152,12 @@ impl Outline {
     }
 
     pub fn minimum(&self, shapes: &[Vec<usize>]) -> Result<Minimum, Error> {
-        let (program, inputs) = self.lower(shapes)?;
-        Ok(self.least(&Ladder::new(&program), inputs))
+        let (program, inputs, bookkeeping) = self.lower(shapes)?;
+        Ok(self.least(&Ladder::new(&program), inputs + bookkeeping))
     }
 
-    /// Also returns the bytes of the inputs.
-    fn lower(&self, shapes: &[Vec<usize>]) -> Result<(Program, usize), Error> {
+    /// Also returns the bytes of the inputs, and those of bookkeeping.
+    fn lower(&self, shapes: &[Vec<usize>]) -> Result<(Program, usize, usize), Error> {
         let graph = self.description.resolve(shapes)?;
         let program = lower::lower(&graph).map_err(|(node, problem)| {
             let (node, operator) = self.names(node);
@@ -161,7 +165,8 @@ impl Outline {
         })?;
         let inputs = (self.description.inputs.iter().zip(shapes))
             .map(|(port, shape)| shape.iter().product::<usize>() * port.dtype.size());
-        Ok((order::lower_peak(program), inputs.sum()))
+        let bookkeeping = bookkeeping::charge(&self.description, graph, &program);
+        Ok((order::lower_peak(program), inputs.sum(), bookkeeping))
     }
 
     /// Those of `rung` that fit in `limit`: with fewer copies, and with all.
@@ -195,7 +200,7 @@ impl Outline {
         best
     }
 
-    fn least(&self, ladder: &Ladder, inputs: usize) -> Minimum {
+    fn least(&self, ladder: &Ladder, fixed: usize) -> Minimum {
         let (mut least, mut node) = (usize::MAX, None);
         for rung in Vec::from_iter(ladder.rungs()).iter().rev() {
             if rung.least_room() >= least {
@@ -208,7 +213,7 @@ impl Outline {
                 }
             }
         }
-        Minimum { budget: Bytes(inputs + least), layer: self.names(node).0 }
+        Minimum { budget: Bytes(fixed + least), layer: self.names(node).0 }
     }
 
     /// A node's name and operator. Steps that belong to no node only pass a value to an output.
@@ -220,16 +225,10 @@ impl Outline {
     }
 }
 
-fn own_bytes(step: &Step) -> usize {
-    let literal = if let Task::Literal(tensor) = &step.task { tensor.bytes().len() } else { 0 };
-    // Its lists of reads and its boxed task.
-    size_of::<(Step, Placement)>() + 512 + literal
-}
-
 impl Plan {
     /// All that the plan takes out of its budget.
     pub fn total(&self) -> Bytes {
-        Bytes(self.inputs.0 + self.pool_len())
+        Bytes(self.inputs.0 + self.bookkeeping.0 + self.pool_len())
     }
 
     pub(crate) fn pool_len(&self) -> usize {

@@ -12,6 +12,7 @@ use cloister_graph::{Tensor, View};
 use cloister_kernels::{Crew, Isa};
 use cloister_vault::Digest;
 use pool::Pool;
+pub use pool::keep_heap_small;
 use profile::Meter;
 pub use profile::Timing;
 use weights::Store;
@@ -19,7 +20,7 @@ use weights::Store;
 use crate::{Bytes, Error, Model, Plan};
 
 /// Plans live in the fixed allowance beside the budget. The oldest are dropped beyond this.
-const CACHED_BYTES: usize = 3 << 20;
+const CACHED_BYTES: usize = 2 << 20;
 
 /// Their stacks live in that allowance too.
 const MAX_THREADS: usize = 64;
@@ -88,7 +89,8 @@ impl Runner {
     pub fn make_room(&mut self, inputs: Bytes) -> Result<(), Error> {
         let room =
             self.budget.0.checked_sub(inputs.0).ok_or(Error::InputsOverBudget(self.budget))?;
-        let kept = self.pool.shrink(room);
+        let bookkeeping = self.plans.front().map_or(0, |(_, plan)| plan.bookkeeping.0);
+        let kept = self.pool.shrink(room.saturating_sub(bookkeeping));
         self.forget_beyond(kept);
         Ok(())
     }
@@ -138,18 +140,17 @@ impl Runner {
         let entry = match cached.and_then(|position| self.plans.remove(position)) {
             Some(entry) => entry,
             None => {
+                self.forget_plans(0);
+                pool::trim_heap();
                 let shapes: Vec<_> = shapes.map(<[usize]>::to_vec).collect();
-                (digest, model.outline().plan(&shapes, self.budget, self.crew.threads())?)
+                let plan = model.outline().plan(&shapes, self.budget, self.crew.threads());
+                pool::trim_heap();
+                (digest, plan?)
             }
         };
         let (inputs, len, end) = (entry.1.inputs, entry.1.pool_len(), entry.1.resident_end);
         self.plans.push_front(entry);
-        let mut bytes = 0;
-        let kept = self.plans.iter().take_while(|(_, plan)| {
-            bytes += plan.own_bytes;
-            bytes <= CACHED_BYTES
-        });
-        self.plans.truncate(kept.count().max(1));
+        self.forget_plans(1);
 
         // One model never finds what another left behind.
         if self.resident.is_none_or(|(owner, _)| owner != digest) {
@@ -165,6 +166,16 @@ impl Runner {
             self.resident = Some((digest, end));
         }
         Ok(())
+    }
+
+    /// Keeps those that fit the cache, or the `least` most recent.
+    fn forget_plans(&mut self, least: usize) {
+        let mut bytes = 0;
+        let kept = self.plans.iter().take_while(|(_, plan)| {
+            bytes += plan.own_bytes;
+            bytes <= CACHED_BYTES
+        });
+        self.plans.truncate(kept.count().max(least));
     }
 
     /// Returns the bytes of resident weights that remain.

@@ -61,6 +61,31 @@ impl Pool {
     }
 }
 
+// SAFETY: these are their signatures in glibc, and any arguments are valid.
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+#[allow(unsafe_code)]
+unsafe extern "C" {
+    safe fn malloc_trim(keep: usize) -> std::ffi::c_int;
+    safe fn mallopt(option: std::ffi::c_int, value: std::ffi::c_int) -> std::ffi::c_int;
+}
+
+/// For a process that promises its peak memory, before it starts any thread. Left alone, glibc
+/// keeps a heap for each thread, and holds on to freed blocks as large as the largest so far.
+pub fn keep_heap_small() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    {
+        let (mmap_threshold, arena_max) = (-3, -8);
+        mallopt(mmap_threshold, 128 << 10);
+        mallopt(arena_max, 1);
+    }
+}
+
+/// Gives freed heap back to the system.
+pub(super) fn trim_heap() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    malloc_trim(0);
+}
+
 /// The parts of the working memory that a step may only read.
 pub(super) struct Rest<'a>([(usize, &'a [u8]); 3]);
 

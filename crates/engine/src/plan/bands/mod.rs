@@ -7,17 +7,15 @@
 mod chains;
 mod rows;
 
-use std::cell::OnceCell;
 use std::ops::Range;
 
 use chains::Chain;
-use cloister_kernels::Layout;
 use rows::{Operand, Rows};
 
 use super::lifetimes::{Buffer, Lifetimes, live};
 use crate::step::{Program, Slot, SlotId, Step};
 
-/// A plan lives outside the budget, so bands may add only this many steps to it, copies aside.
+/// A plan lives outside the budget, so bands may add only this many steps to it.
 const MOST_ADDED_STEPS: usize = 2000;
 
 pub(super) struct Ladder<'a> {
@@ -28,14 +26,21 @@ pub(super) struct Ladder<'a> {
     held: Vec<usize>,
     /// The steps that depend on an input. The others make constants, before the chain that they are in.
     varying: Vec<usize>,
-    /// For each of those, the chains that end with it.
-    chains: Vec<OnceCell<Vec<Chain>>>,
 }
 
 pub(super) struct Rung {
     chains: Vec<Chain>,
     /// An estimate.
     peak: usize,
+}
+
+/// The cheapest way through the first few steps.
+#[derive(Clone, Default)]
+struct Path {
+    cost: f64,
+    added: usize,
+    /// The chain that it ends with.
+    chain: Option<Chain>,
 }
 
 impl Rung {
@@ -58,22 +63,16 @@ impl<'a> Ladder<'a> {
         }
         let varying =
             Vec::from_iter((0..held.len()).filter(|&step| varies[program.steps[step].write.0]));
-        let chains = vec![OnceCell::new(); varying.len()];
-        Self { program, live: lifetimes.live(), lifetimes, held, varying, chains }
+        Self { program, live: lifetimes.live(), lifetimes, held, varying }
     }
 
     /// From the one with no bands down.
     pub fn rungs(&self) -> impl Iterator<Item = Rung> {
         let peak = self.varying.iter().map(|&step| self.live[step]).max().unwrap_or(0);
-        let mut ceiling = None;
-        std::iter::from_fn(move || {
-            let rung = match ceiling {
-                None => Rung { chains: Vec::new(), peak },
-                Some(0) => return None,
-                Some(ceiling) => self.cheapest_within(ceiling)?,
-            };
-            ceiling = Some(rung.peak / 8 * 7);
-            Some(rung)
+        std::iter::successors(Some(Rung { chains: Vec::new(), peak }), |above| {
+            // Near the bottom, the steps become small.
+            let mut drops = [8, 32, 128].into_iter().map(|share| above.peak / share);
+            drops.find_map(|drop| self.cheapest_within(above.peak - drop).filter(|_| drop > 0))
         })
     }
 
@@ -83,21 +82,20 @@ impl<'a> Ladder<'a> {
 
     /// A shortest path: each step either fits as it is, or is in a chain that fits.
     fn cheapest_within(&self, ceiling: usize) -> Option<Rung> {
-        // For each number of steps: the least cost, and the chain that it ends with.
-        let mut best: Vec<Option<(f64, Option<&Chain>)>> = vec![Some((0.0, None))];
+        let mut best = vec![Some(Path::default())];
         for (last, &step) in self.varying.iter().enumerate() {
-            let mut found =
-                best[last].filter(|_| self.live[step] <= ceiling).map(|(cost, _)| (cost, None));
-            let is_flat = |since: usize| {
-                best[last.saturating_sub(since)].map(|best| best.0) == found.map(|found| found.0)
-            };
+            let before = best[last].as_ref().filter(|_| self.live[step] <= ceiling);
+            let mut found = before.map(|path| Path { chain: None, ..*path });
+            let earlier = &best[last.saturating_sub(chains::MOST_STEPS)];
             // A chain can only help if the steps that it could take in have cost something.
-            if found.is_none() || !is_flat(chains::MOST_STEPS) {
-                let chains = self.chains[last].get_or_init(|| self.chains(last));
-                for chain in chains.iter().filter(|chain| chain.peak <= ceiling) {
-                    let Some((before, _)) = best[*chain.steps.start()] else { continue };
-                    if found.is_none_or(|(least, _)| before + chain.cost < least) {
-                        found = Some((before + chain.cost, Some(chain)));
+            if before.zip(earlier.as_ref()).is_none_or(|(now, then)| now.cost != then.cost) {
+                for chain in self.chains(last).into_iter().filter(|chain| chain.peak <= ceiling) {
+                    let Some(before) = &best[*chain.steps.start()] else { continue };
+                    let (cost, added) = (before.cost + chain.cost, before.added + chain.added);
+                    if added <= MOST_ADDED_STEPS
+                        && found.as_ref().is_none_or(|path| cost < path.cost)
+                    {
+                        found = Some(Path { cost, added, chain: Some(chain) });
                     }
                 }
             }
@@ -106,18 +104,15 @@ impl<'a> Ladder<'a> {
                 return None;
             }
         }
-        let (mut rung, mut count, mut added) =
-            (Rung { chains: Vec::new(), peak: 0 }, self.varying.len(), 0);
+        let (mut rung, mut count) = (Rung { chains: Vec::new(), peak: 0 }, self.varying.len());
         while count > 0 {
-            let chain = best[count]?.1;
-            rung.peak =
-                rung.peak.max(chain.map_or(self.live[self.varying[count - 1]], |chain| chain.peak));
-            count = chain.map_or(count - 1, |chain| *chain.steps.start());
-            added += chain.map_or(0, |chain| chain.bands * chain.steps.clone().count());
-            rung.chains.extend(chain.cloned());
+            let (chain, alone) = (best[count].take()?.chain, self.live[self.varying[count - 1]]);
+            rung.peak = rung.peak.max(chain.as_ref().map_or(alone, |chain| chain.peak));
+            count = chain.as_ref().map_or(count - 1, |chain| *chain.steps.start());
+            rung.chains.extend(chain);
         }
         rung.chains.reverse();
-        (added <= MOST_ADDED_STEPS).then_some(rung)
+        Some(rung)
     }
 
     pub fn program(&self, rung: &Rung) -> Program {
@@ -181,11 +176,11 @@ fn add_band(program: &mut Program, links: &[(&Step, Rows)], band: Range<usize>, 
                 *read = add(copy, vec![*read], rows::bytes(image, layout, under.len()));
             }
         }
-        let bytes = rows::bytes(shape.output, Layout::Blocked, own.len());
+        let bytes = rows::bytes(shape.output, shape.layout, own.len());
         made.push(add(rows::banded(&step.task, own), reads, bytes));
     }
-    let (step, Rows { output, .. }) = links[links.len() - 1];
-    let task = rows::copy(output, Layout::Blocked, &band, [&band, &(0..output.height)]);
+    let (step, Rows { output, layout, .. }) = links[links.len() - 1];
+    let task = rows::copy(output, layout, &band, [&band, &(0..output.height)]);
     let reads = vec![made[made.len() - 1]];
     program.steps.push(Step { task, node: step.node, bands, reads, write: step.write });
 }

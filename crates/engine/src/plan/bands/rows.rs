@@ -1,6 +1,7 @@
 //! Tasks whose output rows each need only a few input rows, and the same tasks on a band.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use cloister_kernels::{Affine, Axis, Image, LANES, Layout, Pairing, Rescale, Walk};
 
@@ -10,8 +11,8 @@ const POINT: Axis = Axis { size: 1, stride: 1, dilation: 1, pad_before: 0, pad_a
 
 #[derive(Clone, Copy)]
 pub(super) struct Rows {
-    /// Blocked.
     pub output: Image,
+    pub layout: Layout,
     /// The first two reads, if they are images. All others are needed whole.
     pub operands: [Option<Operand>; 2],
 }
@@ -42,15 +43,23 @@ impl Rows {
             Task::Pair(pairing @ Pairing { layout: Layout::Blocked, .. }) => {
                 (pairing.output(), [blocked(pairing.input, POINT), None])
             }
+            Task::ToPlain(image) => (image, [blocked(image, POINT), None]),
+            Task::ToBlocked(image) => {
+                (image, [Some(Operand { image, layout: Layout::Plain, axis: POINT }), None])
+            }
             Task::Combine { image: Some(image), .. } => (image, [blocked(image, POINT); 2]),
             _ => return None,
         };
+        let layout = if let Task::ToPlain(_) = task { Layout::Plain } else { Layout::Blocked };
         // A band that saw only padding would have no input.
         let sees_input = |operand: &Operand| {
             [0, output.height - 1].iter().all(|&y| !operand.under(&(y..y + 1)).is_empty())
         };
-        (output.height > 1 && operands.iter().flatten().all(sees_input))
-            .then_some(Self { output, operands })
+        (output.height > 1 && operands.iter().flatten().all(sees_input)).then_some(Self {
+            output,
+            layout,
+            operands,
+        })
     }
 }
 
@@ -87,25 +96,27 @@ pub(super) fn banded(task: &Task, rows: &Range<usize>) -> Task {
     let mut task = task.clone();
     match &mut task {
         Task::Product(product) => {
-            let Product { layer, .. } = &mut **product;
+            let Product { layer, .. } = Arc::make_mut(product);
             slide(&mut layer.input, &mut layer.window.rows);
             cut(&mut layer.output);
         }
         Task::Pool(layer) => {
+            let layer = Arc::make_mut(layer);
             slide(&mut layer.input, &mut layer.window.rows);
             cut(&mut layer.output);
         }
         Task::Activate { len, image: Some(image), .. } => *len = cut(image),
-        Task::Affine(Affine { image, .. }) | Task::Pair(Pairing { input: image, .. }) => {
-            _ = cut(image)
-        }
+        Task::ToPlain(image)
+        | Task::ToBlocked(image)
+        | Task::Affine(Affine { image, .. })
+        | Task::Pair(Pairing { input: image, .. }) => _ = cut(image),
         Task::Rescale(Rescale { plane, blocks, .. }, Some(image)) => {
             let len = cut(image);
             *plane = if blocks.is_some() { image.plane() } else { len / LANES };
         }
         Task::Combine { walk, len, image: Some(image), .. } => {
             *len = cut(image);
-            **walk = Walk::new(&[*len], (0, &[1]), (0, &[1]));
+            *walk = Arc::new(Walk::new(&[*len], (0, &[1]), (0, &[1])));
         }
         _ => unreachable!("it has rows"),
     }
@@ -129,5 +140,5 @@ pub(super) fn copy(
     });
     let shape = [image.batch * planes, rows.len() * image.width * pixel];
     let walk = Walk::new(&shape, (from.0, &from.1), (to.0, &to.1));
-    Task::Copy { walk: Box::new(walk), element: size_of::<f32>() }
+    Task::Copy { walk: Arc::new(walk), element: size_of::<f32>() }
 }

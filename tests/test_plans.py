@@ -106,3 +106,32 @@ def test_a_profile_accounts_for_operations_and_decryption(tall):
     assert 0 < last["decrypt_seconds"] < last["seconds"]
     text = attempt(*run).stdout
     assert "GFLOP/s" in text and "winograd" in text and "\x07" not in text
+
+
+def least(*flags):
+    return cli("plan", "m.onnx", *flags)["minimum_bytes"]
+
+
+def test_a_smaller_image_needs_no_more():
+    nodes = [node("Conv", [f"x{n}", "w"], [f"x{n + 1}"], pads=[1] * 4) for n in range(6)]
+    nodes.append(node("GlobalAveragePool", ["x6"], ["y"]))
+    save("m.onnx", nodes, {"x0": [1, 32, "h", 128]}, {"w": noise(32, 32, 3, 3)})
+    budgets = [least("--dim", f"h={height}") for height in range(50, 104)]
+    assert budgets == sorted(budgets)
+
+
+def test_a_large_output_is_not_held_twice():
+    layer, weights = node("Conv", ["x", "w"], ["y"]), {"w": noise(20, 1, 3, 3)}
+    save("m.onnx", [layer], {"x": [1, 1, 258, 258]}, weights)
+    assert least() < 1.3 * 20 * 256 * 256 * 4
+    inputs = {"x": noise(1, 1, 258, 258)}
+    found = cloister.Model(cloister.seal("m.onnx"), least()).run(inputs)
+    assert_close(found, judge("m.onnx", inputs))
+
+
+@pytest.mark.parametrize(("depth", "is_charged"), [(300, False), (6000, True)])
+def test_a_very_deep_graph_pays_for_its_plan(depth, is_charged):
+    nodes = [node("Tanh", [f"x{n}"], [f"x{n + 1}"]) for n in range(depth)]
+    save("m.onnx", nodes, {"x0": [4]}, outputs=[f"x{depth}"])
+    plan = cli("plan", "m.onnx")
+    assert (plan["minimum_bytes"] > plan["bookkeeping_bytes"] > 1 << 20) == is_charged

@@ -11,6 +11,8 @@ use std::time::{Duration, Instant};
 
 /// How long a helper waits for the next step before it sleeps.
 const PATIENCE: Duration = Duration::from_micros(500);
+/// How long it stays on a core that it has moved to.
+const STAY: Duration = Duration::from_millis(10);
 
 #[derive(Default)]
 pub struct Crew {
@@ -27,6 +29,8 @@ struct Board {
     round: AtomicUsize,
     /// Helpers that have taken the job and not yet left it. It rises only under the job's lock.
     busy: AtomicUsize,
+    /// The core that the last job came from.
+    core: AtomicUsize,
     panicked: AtomicBool,
     dismissed: AtomicBool,
 }
@@ -74,6 +78,7 @@ impl Crew {
 
     fn share(&mut self, job: Job) {
         self.board.panicked.store(false, SeqCst);
+        self.board.core.store(cores::current().unwrap_or(0), SeqCst);
         let posted = Posted(&self.board);
         // SAFETY: `posted` takes the job down and waits for all who took it, even in a panic, so
         // no helper has it once this call ends. `&mut self` keeps other jobs off the board.
@@ -111,13 +116,19 @@ impl Drop for Posted<'_> {
 
 impl Board {
     fn help(&self) {
-        let mut seen = 0;
+        let (mut seen, mut moved) = (0, None::<Instant>);
         while !self.dismissed.load(SeqCst) {
             let idle = Instant::now();
             while !spin_until(|| self.round.load(SeqCst) != seen) {
                 if idle.elapsed() < PATIENCE { thread::yield_now() } else { thread::park() }
             }
             seen = self.round.load(SeqCst);
+            if let Some(core) = cores::current().filter(|&core| core == self.core.load(SeqCst))
+                && moved.is_none_or(|moved| moved.elapsed() > STAY)
+            {
+                cores::leave(core);
+                moved = Some(Instant::now());
+            }
             let job = lock(&self.job).inspect(|_| _ = self.busy.fetch_add(1, SeqCst));
             if let Some(job) = job {
                 self.panicked.fetch_or(catch_unwind(AssertUnwindSafe(job)).is_err(), SeqCst);
@@ -125,6 +136,36 @@ impl Board {
             }
         }
     }
+}
+
+/// In a virtual machine, Linux often wakes a helper on its caller's core, and leaves it there for
+/// a second while another core sleeps.
+#[cfg(target_os = "linux")]
+mod cores {
+    use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
+
+    pub fn current() -> Option<usize> {
+        Some(sched_getcpu()).filter(|&core| core < CpuSet::MAX_CPU)
+    }
+
+    /// If it may use another. It is then as free to move as before.
+    pub fn leave(core: usize) {
+        let Ok(allowed) = sched_getaffinity(None) else { return };
+        let mut others = allowed;
+        others.unset(core);
+        if sched_setaffinity(None, &others).is_ok() {
+            let _ = sched_setaffinity(None, &allowed);
+        }
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+mod cores {
+    pub fn current() -> Option<usize> {
+        None
+    }
+
+    pub fn leave(_: usize) {}
 }
 
 /// Gives up after some microseconds, so that a thread that waits can leave its core to another.

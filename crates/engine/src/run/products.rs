@@ -1,6 +1,7 @@
 //! A convolution or a matrix product, one sub-layer at a time.
 
 use std::ops::Range;
+use std::sync::{Mutex, PoisonError};
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use cloister_graph::DType;
@@ -17,6 +18,11 @@ use crate::plan::Cut;
 use crate::step::{Product, Weights};
 
 const _: () = assert!(cloister_graph::PANEL == LANES, "stored panels are used as they are");
+
+/// The most pieces in a share, and the least that a piece has.
+const PIECES: usize = 8;
+const PIECE_PIXELS: usize = 48;
+const PIECE_BLOCKS: usize = 4;
 
 pub(super) struct Layer<'a> {
     pub isa: Isa,
@@ -89,15 +95,47 @@ impl Layer<'_> {
             Some(winograd) => winograd.region(output),
             None => self.product.layer.region(output),
         };
-        let shares = whole.split(share.blocks, share.cells).map(|region| {
-            let own =
-                [scratch, window].map(|len| room.split_off_mut(..len).expect("each has room"));
-            (region, own)
+        let (blocks, cells) = self.piece(supply, &whole);
+        let pieces = Mutex::new(whole.split(blocks, cells));
+        let next = || pieces.lock().unwrap_or_else(PoisonError::into_inner).next();
+        let rooms = (0..share.count).map(|_| {
+            [scratch, window].map(|len| room.split_off_mut(..len).expect("each has room"))
         });
-        crew.try_each(shares, |(region, own)| self.compute(supply, input, own, region))
+        crew.try_each(rooms, |[scratch, window]| {
+            std::iter::from_fn(next)
+                .try_for_each(|piece| self.compute(supply, input, [scratch, window], piece))
+        })
     }
 
-    /// One thread's share.
+    /// The blocks and cells that a thread takes at a time. Where it costs nothing, that is less
+    /// than its share, so that a core that is slowed by its neighbours holds up no other.
+    fn piece(&self, supply: Supply, whole: &Region) -> (usize, usize) {
+        let Cut { share, winograd, .. } = *self.cut;
+        let (is_whole, by_cells) =
+            (matches!(supply, Supply::Whole(_)), share.cells < whole.cells().len());
+        match winograd {
+            _ if share.count == 1 => (share.blocks, share.cells),
+            Some(tiles) if by_cells => (share.blocks, tiles),
+            None if by_cells && is_whole && self.product.dtype == DType::Float32 => {
+                let count = (share.cells / PIECE_PIXELS).clamp(1, PIECES);
+                (share.blocks, share.cells.div_ceil(count))
+            }
+            None if !by_cells => {
+                let unit = if is_whole {
+                    PIECE_BLOCKS
+                } else {
+                    self.cut.blocks.next_multiple_of(PIECE_BLOCKS)
+                };
+                let count = (share.blocks / unit).clamp(1, PIECES);
+                let even =
+                    (1..=count).rev().find(|count| share.blocks.is_multiple_of(count * unit));
+                (share.blocks / even.unwrap_or(1), share.cells)
+            }
+            _ => (share.blocks, share.cells),
+        }
+    }
+
+    /// One piece.
     fn compute(
         &self,
         supply: Supply,

@@ -1,10 +1,16 @@
-//! The transforms along one axis, for the points 0, ±1, ±2 and infinity.
+//! The transforms along one axis, for the points 0, ±`NEAR`, ±`FAR` and infinity.
 //!
-//! The weights' transform leaves out its fractions (1/4, -1/6, -1/6, 1/24, 1/24, 1), since it runs
-//! most often. The outputs' transform has them instead.
+//! The weights' transform leaves out each point's divisor, since it runs most often. The outputs'
+//! transform has them instead.
 
 use super::{SIDE, WIDE};
 use crate::simd::Simd;
+
+/// These round less than the textbook's 1 and 2, and their squares are exact too.
+const NEAR: f32 = 0.625;
+const FAR: f32 = 1.5;
+const NEAR_2: f32 = NEAR * NEAR;
+const FAR_2: f32 = FAR * FAR;
 
 /// `factor * a + b`.
 #[inline(always)]
@@ -14,15 +20,15 @@ fn scaled<S: Simd>(s: S, factor: f32, a: S::Vector, b: S::Vector) -> S::Vector {
 
 #[inline(always)]
 pub(super) fn inputs<S: Simd>(s: S, d: [S::Vector; WIDE]) -> [S::Vector; WIDE] {
-    let (even, odd) = (scaled(s, -4.0, d[2], d[4]), scaled(s, -4.0, d[1], d[3]));
-    let (outer, inner) = (s.sub(d[4], d[2]), s.sub(d[3], d[1]));
+    let near = (scaled(s, -FAR_2, d[2], d[4]), scaled(s, -FAR_2, d[1], d[3]));
+    let far = (scaled(s, -NEAR_2, d[2], d[4]), scaled(s, -NEAR_2, d[1], d[3]));
     [
-        scaled(s, 4.0, s.sub(d[0], d[2]), outer),
-        s.add(even, odd),
-        s.sub(even, odd),
-        scaled(s, 2.0, inner, outer),
-        scaled(s, -2.0, inner, outer),
-        scaled(s, -4.0, inner, s.sub(d[5], d[3])),
+        scaled(s, NEAR_2 * FAR_2, d[0], scaled(s, -(NEAR_2 + FAR_2), d[2], d[4])),
+        scaled(s, NEAR, near.1, near.0),
+        scaled(s, -NEAR, near.1, near.0),
+        scaled(s, FAR, far.1, far.0),
+        scaled(s, -FAR, far.1, far.0),
+        scaled(s, NEAR_2 * FAR_2, d[1], scaled(s, -(NEAR_2 + FAR_2), d[3], d[5])),
     ]
 }
 
@@ -31,23 +37,25 @@ pub(super) fn inputs<S: Simd>(s: S, d: [S::Vector; WIDE]) -> [S::Vector; WIDE] {
 pub(super) fn weight<S: Simd>(s: S, point: usize, [a, b, c]: [S::Vector; 3]) -> S::Vector {
     match point {
         0 => a,
-        1 => s.add(s.add(a, c), b),
-        2 => s.sub(s.add(a, c), b),
-        3 => scaled(s, 2.0, b, scaled(s, 4.0, c, a)),
-        4 => scaled(s, -2.0, b, scaled(s, 4.0, c, a)),
+        1 => scaled(s, NEAR, b, scaled(s, NEAR_2, c, a)),
+        2 => scaled(s, -NEAR, b, scaled(s, NEAR_2, c, a)),
+        3 => scaled(s, FAR, b, scaled(s, FAR_2, c, a)),
+        4 => scaled(s, -FAR, b, scaled(s, FAR_2, c, a)),
         _ => c,
     }
 }
 
 #[inline(always)]
 pub(super) fn outputs<S: Simd>(s: S, m: [S::Vector; WIDE]) -> [S::Vector; SIDE] {
-    let sixth = s.splat(-1.0 / 6.0);
-    let (even, odd) = (s.mul(sixth, s.add(m[1], m[2])), s.mul(sixth, s.sub(m[1], m[2])));
-    let (sum, difference) = (s.add(m[3], m[4]), s.sub(m[3], m[4]));
+    let near = |power: f32| power / (2.0 * NEAR_2 * (NEAR_2 - FAR_2));
+    let far = |power: f32| power / (2.0 * FAR_2 * (FAR_2 - NEAR_2));
+    let (even, odd) =
+        ([s.add(m[1], m[2]), s.add(m[3], m[4])], [s.sub(m[1], m[2]), s.sub(m[3], m[4])]);
+    let first = s.mul(s.splat(1.0 / (NEAR_2 * FAR_2)), m[0]);
     [
-        scaled(s, 1.0 / 24.0, sum, scaled(s, 0.25, m[0], even)),
-        scaled(s, 1.0 / 12.0, difference, odd),
-        scaled(s, 1.0 / 6.0, sum, even),
-        scaled(s, 1.0 / 3.0, difference, s.add(odd, m[5])),
+        scaled(s, near(1.0), even[0], scaled(s, far(1.0), even[1], first)),
+        scaled(s, near(NEAR), odd[0], s.mul(s.splat(far(FAR)), odd[1])),
+        scaled(s, near(NEAR_2), even[0], s.mul(s.splat(far(FAR_2)), even[1])),
+        scaled(s, near(NEAR * NEAR_2), odd[0], scaled(s, far(FAR * FAR_2), odd[1], m[5])),
     ]
 }

@@ -36,7 +36,7 @@ class Service:
         self,
         url: str,
         trust: StrPath,
-        identity: StrPath | None,
+        credentials: tuple[StrPath | None, StrPath | None],
         only: str | None,
         timeout: float,
         /,

@@ -20,15 +20,17 @@ def connect(
     trust: StrPath = "trust.toml",
     *,
     identity: StrPath | None = None,
+    credential: StrPath | None = None,
     service: str | None = None,
     timeout: float = 600.0,
 ) -> Service:
     """Attests the server at `url` against the trust file, and returns only if it passes.
 
-    `identity` is the owner's identity, if it is not beside the trust file. `service` accepts only
-    that one of the trust file's services. `timeout` limits each request, in seconds.
+    `identity` is the owner's identity and `credential` an invited client's token, if they are not
+    beside the trust file. `service` accepts only that one of the trust file's services. `timeout`
+    limits each request, in seconds.
     """
-    native = _native.Service(url, trust, identity, service, timeout)
+    native = _native.Service(url, trust, (identity, credential), service, timeout)
     if native.simulated:
         warnings.warn(_native.SIMULATION_WARNING, SimulationWarning, stacklevel=2)
     return Service(native)
@@ -37,8 +39,8 @@ def connect(
 class Service:
     """An attested connection, made by `connect`.
 
-    It reconnects when it must, and attests again if the server's identity has changed. Calls from
-    several threads take turns, and release the GIL while they wait.
+    It reconnects when it must and before the server's certificate ends, and attests each time. Calls
+    from several threads take turns, and release the GIL while they wait.
     """
 
     def __init__(self, native: _native.Service) -> None:

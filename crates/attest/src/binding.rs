@@ -12,12 +12,19 @@ pub type ReportData = [u8; 64];
 pub enum Role {
     KeyService,
     ModelServer,
+    /// A key service that asks a peer for the storage key.
+    Replica,
+    /// A key service that takes over an owner's records.
+    Successor,
 }
 
+#[derive(Clone, Copy)]
 pub struct Binding<'a> {
     pub role: Role,
     /// The prover's own public key, or a certificate that has it.
     pub key: &'a [u8],
+    /// What the prover vouches for beside its key, such as the policy that it runs under.
+    pub statement: &'a [u8],
     pub nonce: &'a Nonce,
 }
 
@@ -36,8 +43,11 @@ impl Binding<'_> {
         let role = match self.role {
             Role::KeyService => "key-service",
             Role::ModelServer => "model-server",
+            Role::Replica => "replica",
+            Role::Successor => "successor",
         };
-        let bytes = transcript("cloister/evidence/v1", &[role.as_bytes(), self.key, self.nonce]);
+        let parts = [role.as_bytes(), self.key, self.statement, self.nonce];
+        let bytes = transcript("cloister/evidence/v2", &parts);
         digest(&SHA512, &bytes).as_ref().try_into().expect("SHA-512 has 64 bytes")
     }
 }

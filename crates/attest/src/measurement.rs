@@ -9,9 +9,13 @@ use serde::{Deserialize, Serialize};
 #[serde(rename_all = "lowercase")]
 pub enum Platform {
     Simulated,
+    Sgx,
+    Tdx,
+    Snp,
+    Nitro,
 }
 
-/// Written `platform:hex`.
+/// Written `platform:hex`, with a dot between registers.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Measurement {
@@ -20,9 +24,27 @@ pub struct Measurement {
 }
 
 impl Platform {
-    fn measurement_len(self) -> usize {
+    pub const ALL: [Self; 5] = [Self::Sgx, Self::Tdx, Self::Snp, Self::Nitro, Self::Simulated];
+
+    pub fn name(self) -> &'static str {
         match self {
-            Self::Simulated => 32,
+            Self::Simulated => "simulated",
+            Self::Sgx => "sgx",
+            Self::Tdx => "tdx",
+            Self::Snp => "snp",
+            Self::Nitro => "nitro",
+        }
+    }
+
+    /// The registers that together identify the code, and the bytes in each.
+    pub(crate) fn registers(self) -> (&'static [&'static str], usize) {
+        match self {
+            Self::Simulated => (&["a made-up value"], 32),
+            Self::Sgx => (&["MRENCLAVE"], 32),
+            // MRTD is the firmware alone. RTMR0 has the ACPI tables, which are code too.
+            Self::Tdx => (&["MRTD", "RTMR0", "RTMR1", "RTMR2"], 48),
+            Self::Snp => (&["the launch digest"], 48),
+            Self::Nitro => (&["PCR0"], 48),
         }
     }
 }
@@ -35,19 +57,21 @@ impl Measurement {
     pub fn value(&self) -> &[u8] {
         &self.value
     }
+
+    pub fn registers(&self) -> impl Iterator<Item = &[u8]> {
+        self.value.chunks(self.platform.registers().1)
+    }
 }
 
 impl FromStr for Platform {
     type Err = String;
 
     fn from_str(name: &str) -> Result<Self, String> {
-        match name {
-            "simulated" => Ok(Self::Simulated),
-            "sgx" | "tdx" | "snp" | "nitro" => Err(format!(
-                "this release does not support {name} yet; its only platform is `simulated`"
-            )),
-            _ => Err(format!("unknown platform {name:?}; this release has only `simulated`")),
-        }
+        let found =
+            Self::ALL.into_iter().find(|platform| platform.name().eq_ignore_ascii_case(name));
+        found.ok_or_else(|| {
+            format!("unknown platform {name:?}; there are {}", Self::ALL.map(Self::name).join(", "))
+        })
     }
 }
 
@@ -55,12 +79,21 @@ impl FromStr for Measurement {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let parts = text.split_once(':');
+        let parts = text.trim().split_once(':');
         let (platform, digits) = parts.ok_or(format!("{text:?} is not written PLATFORM:HEX"))?;
         let platform: Platform = platform.parse()?;
-        let len = platform.measurement_len();
-        let value = hex::decode(digits).ok().filter(|value| value.len() == len);
-        let value = value.ok_or(format!("a {platform} measurement has {} hex digits", 2 * len))?;
+        let (names, len) = platform.registers();
+        let value = hex::decode(digits.replace('.', "")).ok();
+        let value = value.filter(|value| value.len() == names.len() * len).ok_or_else(|| {
+            let (written, digits) = (names.join("."), 2 * len);
+            match names.len() {
+                1 => format!("a measurement of {platform} is {written}, in {digits} hex digits"),
+                _ => format!(
+                    "a measurement of {platform} is {written}, each in {digits} hex digits; the \
+                     first alone covers only the firmware"
+                ),
+            }
+        })?;
         Ok(Self { platform, value })
     }
 }
@@ -81,14 +114,13 @@ impl From<Measurement> for String {
 
 impl fmt::Display for Platform {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(match self {
-            Self::Simulated => "simulated",
-        })
+        f.pad(self.name())
     }
 }
 
 impl fmt::Display for Measurement {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}:{}", self.platform, hex::encode(&self.value))
+        let registers: Vec<String> = self.registers().map(hex::encode).collect();
+        write!(f, "{}:{}", self.platform, registers.join("."))
     }
 }

@@ -1,88 +1,121 @@
-//! The decision whether to trust a prover.
+//! Which code to trust, and on which machines. Every default is the strict one.
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Binding, Measurement, Platform, ReportData, simulated};
+use crate::check::list;
+use crate::{Checks, Claims, Day, Measurement, Platform, Tcb, intel, snp};
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Evidence {
-    pub platform: Platform,
-    /// In the platform's own format.
-    #[serde(with = "serde_bytes")]
-    pub report: Vec<u8>,
-}
+const SIMULATED: &str = "the simulated platform protects nothing and is not accepted; to try things \
+                         out, opt in with `simulated = true` in the trust file (`cloister init --simulated`)";
+const DEBUG: &str = "a debug enclave hides nothing from its host; run a production one, or accept \
+                     it with `debug = true`";
 
-/// What a platform's signature vouches for.
-pub(crate) struct Claims {
-    pub measurement: Measurement,
-    pub report_data: ReportData,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+/// Unknown fields are refused: one could be a restriction that would not be enforced.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 pub struct Policy {
     /// Whether to accept a platform that protects nothing.
     pub simulated: bool,
+    pub debug: bool,
     pub measurements: Vec<Measurement>,
-}
-
-/// Proof that an accepted enclave holds a key right now. Only [`Policy::verify`] makes one.
-#[derive(Clone, Debug)]
-pub struct Verified {
-    measurement: Measurement,
-    key: Vec<u8>,
-}
-
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Refusal {
-    #[error(
-        "the simulated platform protects nothing and is not accepted; to try things out, opt in \
-         with `simulated = true` in the trust file (`cloister init --simulated`)"
-    )]
-    Simulated,
-    #[error("the evidence is damaged or its signature is wrong")]
-    Signature,
-    #[error("measurement {found} is not listed; the accepted ones are [{}]", list(accepted))]
-    Unlisted { found: Measurement, accepted: Vec<Measurement> },
-    #[error("the evidence was made for another nonce, key or role: it is replayed or relayed")]
-    Binding,
-}
-
-fn list(measurements: &[Measurement]) -> String {
-    measurements.iter().map(Measurement::to_string).collect::<Vec<_>>().join(", ")
+    /// An enclave's clock is its host's, so this is what keeps it from believing old collateral.
+    pub oldest_collateral: Option<Day>,
+    pub intel: intel::Rules,
+    pub snp: snp::Rules,
 }
 
 impl Policy {
-    pub fn verify(&self, evidence: &Evidence, expected: &Binding) -> Result<Verified, Refusal> {
-        let claims = match evidence.platform {
-            Platform::Simulated => simulated::claims(&evidence.report)?,
+    /// Accepts that code and no other. For a simulated measurement, this is opting in.
+    pub fn only(measurement: Measurement) -> Self {
+        let simulated = measurement.platform == Platform::Simulated;
+        Self { simulated, measurements: vec![measurement], ..Self::default() }
+    }
+
+    /// The measurements that can be accepted at all.
+    pub fn accepted(&self) -> impl Iterator<Item = &Measurement> {
+        self.measurements.iter().filter(|m| self.simulated || m.platform != Platform::Simulated)
+    }
+
+    pub fn uses(&self, platform: Platform) -> bool {
+        self.accepted().any(|measurement| measurement.platform == platform)
+    }
+
+    /// Checks that `self` accepts every enclave that `other` does.
+    pub fn covers(&self, other: &Self) -> Checks {
+        let mut checks = Checks::default();
+        other.accepted().for_each(|measurement| self.judge_code(measurement, &mut checks));
+        if other.accepted().all(|measurement| measurement.platform == Platform::Simulated) {
+            return checks;
+        }
+        self.judge_debug(other.debug, &mut checks);
+        if let Some(oldest) = self.oldest_collateral {
+            let passed = other.oldest_collateral >= Some(oldest);
+            let values = (format!("{oldest} or later"), list(other.oldest_collateral));
+            checks.require("oldest collateral", passed, values, "it accepts older collateral");
+        }
+        if other.uses(Platform::Sgx) || other.uses(Platform::Tdx) {
+            self.intel.cover(&other.intel, &mut checks);
+        }
+        if other.uses(Platform::Snp) {
+            self.snp.cover(&other.snp, &mut checks);
+        }
+        checks
+    }
+
+    pub fn is_within(&self, other: &Self) -> bool {
+        other.covers(self).failure().is_none()
+    }
+
+    /// Whether the machine that has `tcb` would be accepted with the firmware that a sealing key
+    /// is tied to, as that platform writes its version.
+    pub fn admits_firmware(&self, tcb: &Tcb, version: u64) -> bool {
+        match tcb {
+            Tcb::Snp(tcb) => self.snp.admits_packed(tcb.product, version),
+            Tcb::Intel(_) | Tcb::Unstated => true,
+        }
+    }
+
+    pub(crate) fn judge(&self, claims: &Claims, checks: &mut Checks) {
+        self.judge_debug(claims.debug, checks);
+        self.judge_code(&claims.measurement, checks);
+        match &claims.tcb {
+            Tcb::Unstated => {}
+            Tcb::Intel(tcb) => self.intel.judge(tcb, checks),
+            Tcb::Snp(tcb) => self.snp.judge(tcb, checks),
+        }
+        if let Some((oldest, issued)) = self.oldest_collateral.zip(claims.issued) {
+            let values = (format!("issued on {oldest} or later"), format!("issued {issued}"));
+            let problem = "the collateral is too old; the host must refresh it";
+            checks.require("age of the collateral", issued >= oldest.start(), values, problem);
+        }
+    }
+
+    fn judge_debug(&self, debug: bool, checks: &mut Checks) {
+        let values =
+            (if self.debug { "on or off" } else { "off" }, if debug { "on" } else { "off" });
+        checks.require("debugging", self.debug || !debug, values, DEBUG);
+    }
+
+    fn judge_code(&self, found: &Measurement, checks: &mut Checks) {
+        if found.platform == Platform::Simulated {
+            let expected = if self.simulated { "any, even simulated" } else { "a real TEE" };
+            checks.require("platform", self.simulated, (expected, found.platform), SIMULATED);
+        }
+        let listed = self.measurements.contains(found);
+        let expected = if listed { found.to_string() } else { list(&self.measurements) };
+        let problem = format!("the measurement is not listed{}", self.nearest(found));
+        checks.require("measurement", listed, (expected, found), problem);
+    }
+
+    /// Where a measurement has several registers, which of them differ from the nearest listed one.
+    fn nearest(&self, found: &Measurement) -> String {
+        let (names, _) = found.platform.registers();
+        let differing = |listed: &Measurement| -> Vec<&str> {
+            let pairs = names.iter().zip(listed.registers().zip(found.registers()));
+            pairs.filter(|(_, (a, b))| a != b).map(|(name, _)| *name).collect()
         };
-        self.accepts(&claims.measurement)?;
-        if claims.report_data != expected.report_data() {
-            return Err(Refusal::Binding);
-        }
-        Ok(Verified { measurement: claims.measurement, key: expected.key.to_vec() })
-    }
-
-    pub fn accepts(&self, measurement: &Measurement) -> Result<(), Refusal> {
-        if measurement.platform == Platform::Simulated && !self.simulated {
-            return Err(Refusal::Simulated);
-        }
-        if !self.measurements.contains(measurement) {
-            let (found, accepted) = (measurement.clone(), self.measurements.clone());
-            return Err(Refusal::Unlisted { found, accepted });
-        }
-        Ok(())
-    }
-}
-
-impl Verified {
-    pub fn measurement(&self) -> &Measurement {
-        &self.measurement
-    }
-
-    /// The key that the evidence was bound to.
-    pub fn key(&self) -> &[u8] {
-        &self.key
+        let alike = self.measurements.iter().filter(|listed| listed.platform == found.platform);
+        let nearest = alike.map(differing).min_by_key(Vec::len).filter(|_| names.len() > 1);
+        nearest.map_or(String::new(), |names| format!(": the nearest differs in {}", list(names)))
     }
 }

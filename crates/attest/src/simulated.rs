@@ -5,8 +5,8 @@
 use ring::digest::{SHA256, digest};
 use ring::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
 
-use crate::policy::Claims;
-use crate::{Measurement, Platform, Refusal, transcript};
+use crate::verifier::FORGED;
+use crate::{Checks, Claims, Measurement, Platform, Tcb, transcript};
 
 /// The Ed25519 seed of the pretended vendor.
 pub const VENDOR_SEED: &[u8; 32] = b"cloister simulated vendor key v1";
@@ -23,13 +23,20 @@ pub fn default_measurement() -> Measurement {
     Measurement { platform: Platform::Simulated, value }
 }
 
-pub(crate) fn claims(report: &[u8]) -> Result<Claims, Refusal> {
-    let (measurement, rest) = report.split_first_chunk::<32>().ok_or(Refusal::Signature)?;
-    let (report_data, signature) = rest.split_first_chunk().ok_or(Refusal::Signature)?;
+pub(crate) fn claims(report: &[u8], checks: &mut Checks) -> Option<Claims> {
+    let (measurement, rest) = report.split_first_chunk::<32>()?;
+    let (report_data, signature) = rest.split_first_chunk::<64>()?;
     let vendor = Ed25519KeyPair::from_seed_unchecked(VENDOR_SEED).expect("any 32 bytes are a seed");
-    UnparsedPublicKey::new(&ED25519, vendor.public_key())
-        .verify(&signed_part(measurement, report_data), signature)
-        .map_err(|_| Refusal::Signature)?;
-    let measurement = Measurement { platform: Platform::Simulated, value: measurement.to_vec() };
-    Ok(Claims { measurement, report_data: *report_data })
+    let signed = UnparsedPublicKey::new(&ED25519, vendor.public_key())
+        .verify(&signed_part(measurement, report_data), signature);
+    let expected = "made with the simulator's published key";
+    checks.attempt("signature", expected, signed.map_err(|_| "a wrong one"), FORGED)?;
+    Some(Claims {
+        measurement: Measurement { platform: Platform::Simulated, value: measurement.to_vec() },
+        report_data: Some(report_data.to_vec()),
+        debug: false,
+        tcb: Tcb::Unstated,
+        issued: None,
+        details: Default::default(),
+    })
 }

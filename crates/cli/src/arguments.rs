@@ -2,12 +2,17 @@
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::Args;
 use cloister_client::local::Import;
-use cloister_client::{Error, Service, Trust};
+use cloister_client::owner::{Settings, Steward};
+use cloister_client::{Caller, Error, Service, Trust};
 use cloister_engine::{Bytes, Runner, isa_from_env, keep_heap_small, usable_threads};
+use cloister_keys::OwnerKey;
 use cloister_keys::https::Endpoint;
+
+use crate::console;
 
 #[derive(Args)]
 pub struct Budget {
@@ -45,10 +50,10 @@ pub struct KeyFile {
 #[derive(Args)]
 pub struct Trusting {
     /// The trust file
-    #[arg(long, value_name = "FILE", default_value = "trust.toml")]
+    #[arg(long, global = true, value_name = "FILE", default_value = "trust.toml")]
     pub trust: PathBuf,
     /// The owner's identity [default: owner.identity beside the trust file]
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, global = true, value_name = "FILE")]
     pub identity: Option<PathBuf>,
 }
 
@@ -61,6 +66,37 @@ pub struct Calling {
     /// Accept only this one of the trust file's services
     #[arg(long, value_name = "NAME")]
     pub service: Option<String>,
+    /// An invited client's token [default: client.token beside the trust file]
+    #[arg(long, value_name = "FILE")]
+    credential: Option<PathBuf>,
+}
+
+/// What an owner sets for a service, and what then stays until it is set again.
+#[derive(Args)]
+pub struct Terms {
+    /// A host name or address for the certificate, which stock clients check. Those that are given
+    /// replace the earlier ones, and `none` leaves only loopback
+    #[arg(long = "name", value_name = "HOST")]
+    hosts: Vec<String>,
+    /// How long a server's certificate lasts, and so a server that is cut off [at first: 1day]
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    certificate_age: Option<Duration>,
+    /// The public key of a second owner, who can do all but change this; or `none`
+    #[arg(long, value_name = "KEY", value_parser = backup)]
+    backup_owner: Option<Backup>,
+}
+
+#[derive(Clone, Copy)]
+struct Backup(Option<OwnerKey>);
+
+pub fn duration(text: &str) -> Result<Duration, &'static str> {
+    let read = humantime::parse_duration(text).ok();
+    let read = read.filter(|time| (1..=1 << 32).contains(&time.as_secs()));
+    read.ok_or("write a second or more with its unit, such as 30s, 15min, 6h or 7days")
+}
+
+fn backup(text: &str) -> Result<Backup, String> {
+    Ok(Backup(Some(text).filter(|text| *text != "none").map(str::parse).transpose()?))
 }
 
 fn count(text: &str) -> Result<NonZeroUsize, &'static str> {
@@ -92,11 +128,38 @@ impl From<Importing> for Import {
     }
 }
 
+impl Trusting {
+    pub fn steward(&self) -> Result<Steward, Error> {
+        let steward = Steward::new(Trust::load(&self.trust)?, self.identity.as_deref())?;
+        console::warn_if_simulated(steward.trust.policy.simulated);
+        Ok(steward)
+    }
+}
+
+impl Terms {
+    pub fn settings(self, public: Option<bool>) -> Settings {
+        let Self { hosts, certificate_age, backup_owner } = self;
+        let hosts =
+            (!hosts.is_empty()).then(|| hosts.into_iter().filter(|host| host != "none").collect());
+        Settings {
+            public,
+            hosts,
+            certificate_age,
+            backup_owner: backup_owner.map(|backup| backup.0),
+        }
+    }
+}
+
 impl Calling {
     pub async fn connect(&self, trust: Trust) -> Result<Service, Error> {
-        let (identity, only) = (self.trusting.identity.as_deref(), self.service.as_deref());
-        let service = Service::connect(&self.url, trust, identity, only).await?;
-        crate::console::warn_if_simulated(service.verdict().is_simulated());
+        let (identity, token) = (self.trusting.identity.as_deref(), self.credential.as_deref());
+        let service = Service::connect(
+            &self.url,
+            trust,
+            Caller { identity, token, only: self.service.as_deref() },
+        )
+        .await?;
+        console::warn_if_simulated(service.verdict().is_simulated());
         Ok(service)
     }
 }

@@ -9,7 +9,10 @@ mod roles;
 use std::ffi::OsString;
 
 use clap::{Parser, Subcommand};
-use commands::{deploy, dev, infer, init, keys, plan, run, seal, serve, unseal, verify};
+use commands::{
+    collateral, deploy, dev, doctor, evidence, infer, init, keys, plan, relay, run, seal, serve,
+    services, unseal, verify,
+};
 use console::Console;
 
 /// Machine learning on machines that nobody trusts.
@@ -42,7 +45,9 @@ enum Command {
     Init(init::Args),
     /// Attest the key service and hand it a service's keys and policy
     Deploy(deploy::Args),
-    /// Run the key service
+    /// List, share, change, move and delete an owner's services
+    Services(services::Args),
+    /// Run a replica of the key service
     Keys(keys::Args),
     /// Run a model server
     Serve(serve::Args),
@@ -50,6 +55,14 @@ enum Command {
     Verify(verify::Args),
     /// Attest a server and call one of its models
     Infer(infer::Args),
+    /// Check a saved quote, report or attestation document
+    Evidence(evidence::Args),
+    /// Say which TEEs this machine offers
+    Doctor(doctor::Args),
+    /// Fetch Intel's and AMD's collateral for this host's enclaves
+    Collateral(collateral::Args),
+    /// Carry the traffic and the sealed files of an enclave that has only vsock
+    Relay(relay::Args),
 }
 
 /// Runs the command line `arguments`, the program's name first, and returns its exit code.
@@ -62,6 +75,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         }
     };
     let console = Console { json: cli.json };
+    let is_about_checks = matches!(cli.command, Command::Verify(_) | Command::Evidence(_));
     let done = match cli.command {
         Command::Dev(args) => args.run(console),
         Command::Seal(args) => args.run(console),
@@ -74,9 +88,17 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Serve(args) => args.run(console),
         Command::Verify(args) => args.run(console),
         Command::Infer(args) => args.run(console),
+        Command::Services(args) => args.run(console),
+        Command::Evidence(args) => args.run(console),
+        Command::Doctor(args) => args.run(console),
+        Command::Collateral(args) => args.run(console),
+        Command::Relay(args) => args.run(console),
     };
     done.map_or_else(
         |error| {
+            if is_about_checks && error.checks.failure().is_some() {
+                console::note(&error.checks);
+            }
             console::note(format_args!("error: {error}"));
             error.kind.exit_code()
         },

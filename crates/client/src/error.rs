@@ -2,10 +2,14 @@
 
 use std::{fmt, io};
 
+use cloister_attest::{Checks, Refusal};
+
 #[derive(Debug)]
 pub struct Error {
     pub kind: Kind,
     message: String,
+    /// All that were made, if one of them is the cause.
+    pub checks: Checks,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,7 +65,7 @@ impl Kind {
     fn of_keys(error: &cloister_keys::Error) -> Self {
         use cloister_keys::Error;
         match error {
-            Error::Network(_) => Self::Network,
+            Error::Network(_) | Error::Conflict(_) => Self::Network,
             Error::KeyServiceRefused(_) | Error::Untrusted(_) => Self::Attestation,
             Error::UnknownService(_) | Error::Invalid(_) => Self::Input,
             Error::Platform(_) => Self::System,
@@ -84,11 +88,32 @@ impl Kind {
 
 impl Error {
     pub fn new(kind: Kind, message: impl ToString) -> Self {
-        Self { kind, message: message.to_string() }
+        Self { kind, message: message.to_string(), checks: Checks::default() }
     }
 
     pub fn input(message: impl ToString) -> Self {
         Self::new(Kind::Input, message)
+    }
+
+    pub fn after(self, context: impl fmt::Display) -> Self {
+        Self { message: format!("{context}: {}", self.message), ..self }
+    }
+
+    pub fn refused(subject: &str, refusal: &Refusal) -> Self {
+        Self {
+            checks: refusal.checks().clone(),
+            ..Self::new(Kind::Attestation, format!("{subject}: {refusal}"))
+        }
+    }
+}
+
+impl From<cloister_keys::Error> for Error {
+    fn from(error: cloister_keys::Error) -> Self {
+        let mut sorted = Self::new(Kind::of_keys(&error), &error);
+        if let cloister_keys::Error::KeyServiceRefused(refusal) = error {
+            sorted.checks = refusal.checks().clone();
+        }
+        sorted
     }
 }
 
@@ -107,7 +132,7 @@ sorted! {
     cloister_graph::Error => |_| Kind::Input,
     cloister_engine::Error => Kind::of_engine,
     cloister_formats::Error => Kind::of_formats,
-    cloister_keys::Error => Kind::of_keys,
+    cloister_platform::Error => |_| Kind::System,
     cloister_serve::Error => Kind::of_serve,
 }
 

@@ -5,13 +5,17 @@ pub mod classes;
 mod error;
 pub mod inputs;
 pub mod local;
+mod lookup;
 pub mod owner;
+mod seen;
 mod service;
 mod trust;
+mod verdict;
 
 pub use error::{Error, Kind};
-pub use service::{Service, Verdict};
-pub use trust::Trust;
+pub use service::{Caller, Service};
+pub use trust::{TOKEN_FILE, Trust};
+pub use verdict::Verdict;
 
 /// Said by everything that touches the simulated platform.
 pub const SIMULATION_WARNING: &str =

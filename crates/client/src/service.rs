@@ -4,37 +4,41 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use cloister_attest::{Measurement, Platform};
 use cloister_graph::{Port, Tensor};
-use cloister_keys::https::{Connection, Endpoint, Outgoing, claimed_service};
-use cloister_keys::{Attested, Callers, Description, Owner, ServiceId};
+use cloister_keys::https::{Connection, Endpoint, Outgoing};
 use cloister_serve::protocol::{
     BinarySize, Datatype, ERROR_HEADER, JSON_LENGTH_HEADER, ModelMetadata, TensorEntry,
 };
+use cloister_vault::KeyFile;
 use hyper::StatusCode;
 use hyper::http::response::Parts;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 use serde_json::json;
+use zeroize::Zeroizing;
 
-use crate::{Error, Kind, Trust};
+use crate::trust::load_key;
+use crate::{Error, Kind, TOKEN_FILE, Trust, Verdict};
 
 const MAX_ANSWER_BYTES: usize = 4 << 30;
 
 /// An attested connection to a server.
 pub struct Service {
     trust: Trust,
-    owner: Option<Owner>,
+    token: Option<Zeroizing<String>>,
     verdict: Verdict,
     connection: Connection,
     /// For each request, waiting in the server's queue included.
     pub time_limit: Duration,
 }
 
-/// What was checked, and found good.
-pub struct Verdict {
-    pub key_service: Measurement,
-    pub service: Description,
+/// Who calls what. Files that are not named are looked for beside the trust file.
+#[derive(Default)]
+pub struct Caller<'a> {
+    pub identity: Option<&'a Path>,
+    pub token: Option<&'a Path>,
+    /// Narrows the trust file to one of its services, by name or ID.
+    pub only: Option<&'a str>,
 }
 
 #[derive(Deserialize)]
@@ -50,68 +54,13 @@ struct AnsweredTensor {
     parameters: BinarySize,
 }
 
-impl Verdict {
-    /// Whether the holder of `certificate` is a server of a service that `trust` pins.
-    async fn reach(trust: &Trust, url: &Endpoint, certificate: &[u8]) -> Result<Self, Error> {
-        let refuse = |message| Error::new(Kind::Attestation, message);
-        let id = claimed_service(certificate).ok_or_else(|| {
-            refuse(format!("{url} is not a Cloister model server; check the URL"))
-        })?;
-        if !trust.services.contains(&id) {
-            return Err(refuse(not_pinned(trust, url, &id)));
-        }
-        let mut keys = Attested::connect(&trust.keys, &trust.policy).await?;
-        let service = keys.describe(&id).await?;
-        let service =
-            service.ok_or_else(|| refuse(format!("the key service does not know {id}")))?;
-        for measurement in &service.deployment.servers.measurements {
-            trust.policy.accepts(measurement).map_err(|refusal| {
-                refuse(format!(
-                    "service {:?} allows code that is not trusted: {refusal}",
-                    id.name()
-                ))
-            })?;
-        }
-        if service.certificate != certificate {
-            return Err(refuse(format!(
-                "{url} does not have the identity of service {:?}: it is an impostor, or must be \
-                 restarted after a new deployment",
-                id.name()
-            )));
-        }
-        Ok(Self { key_service: keys.verified().measurement().clone(), service })
-    }
-
-    pub fn is_simulated(&self) -> bool {
-        let mut all =
-            self.service.deployment.servers.measurements.iter().chain([&self.key_service]);
-        all.any(|measurement| measurement.platform() == Platform::Simulated)
-    }
-}
-
-fn not_pinned(trust: &Trust, url: &Endpoint, found: &ServiceId) -> String {
-    match trust.services.iter().find(|pinned| pinned.name() == found.name()) {
-        Some(pinned) => format!(
-            "{url} serves another owner's service called {:?}: expected {pinned}, found {found}",
-            found.name()
-        ),
-        None => format!(
-            "{url} serves {found}, which is not a service that {} pins; check the URL, or get \
-             the trust file from the service's owner",
-            trust.path.display()
-        ),
-    }
-}
-
 impl Service {
-    /// `only` narrows the trust file to one of its services, by name or ID.
     pub async fn connect(
         url: &Endpoint,
         mut trust: Trust,
-        identity: Option<&Path>,
-        only: Option<&str>,
+        caller: Caller<'_>,
     ) -> Result<Self, Error> {
-        if let Some(only) = only {
+        if let Some(only) = caller.only {
             trust.services.retain(|id| id.name() == only || id.to_string() == only);
             if trust.services.is_empty() {
                 return Err(Error::input(format!(
@@ -120,12 +69,20 @@ impl Service {
                 )));
             }
         }
-        let owner = trust.owner(identity)?;
-        let connection = Connection::open(url).await?;
-        let verdict = Verdict::reach(&trust, url, connection.certificate()).await?;
+        let owner = trust.owner(caller.identity)?;
+        let invited =
+            load_key(KeyFile::Token, caller.token, &trust.path.with_file_name(TOKEN_FILE))?;
+        let (connection, verdict) = Verdict::reach(&trust, url, None).await?;
+        let deployment = &verdict.service().deployment;
+        let owner = owner.filter(|owner| {
+            caller.token.is_none() && deployment.owners().any(|key| key == owner.public_key())
+        });
+        let token = owner
+            .map(|owner| owner.token(&deployment.service))
+            .or(invited.map(|key| KeyFile::Token.line(&key)));
         // A later connection must lead to this same service.
-        trust.services = vec![verdict.service.deployment.service.clone()];
-        Ok(Self { trust, owner, verdict, connection, time_limit: Duration::from_secs(600) })
+        trust.services = vec![deployment.service.clone()];
+        Ok(Self { trust, token, verdict, connection, time_limit: Duration::from_secs(600) })
     }
 
     pub fn verdict(&self) -> &Verdict {
@@ -133,7 +90,7 @@ impl Service {
     }
 
     pub fn model_names(&self) -> Vec<String> {
-        self.verdict.service.deployment.models.iter().map(|model| model.name.clone()).collect()
+        self.verdict.service().deployment.models.iter().map(|model| model.name.clone()).collect()
     }
 
     pub async fn metadata(&mut self, model: &str) -> Result<ModelMetadata, Error> {
@@ -178,12 +135,11 @@ impl Service {
 
     /// Requests change nothing, so one that finds its connection closed is sent once more.
     async fn call(&mut self, mut outgoing: Outgoing) -> Result<(Parts, Bytes), Error> {
-        let deployment = &self.verdict.service.deployment;
-        let owner = self.owner.as_ref().filter(|owner| owner.owns(&deployment.service));
-        if let Some(owner) = owner.filter(|_| deployment.callers != Callers::Anyone) {
-            outgoing
-                .headers
-                .push(("authorization", format!("Bearer {}", *owner.token(&deployment.service))));
+        outgoing.headers.extend(
+            self.token.iter().map(|token| ("authorization", format!("Bearer {}", **token))),
+        );
+        if self.verdict.is_due() {
+            self.reconnect().await?;
         }
         let started = Instant::now();
         let mut answer = self.connection.send(&outgoing, MAX_ANSWER_BYTES, self.time_limit).await;
@@ -196,13 +152,8 @@ impl Service {
     }
 
     async fn reconnect(&mut self) -> Result<(), Error> {
-        let connection = Connection::open(self.connection.endpoint()).await?;
-        if connection.certificate() != self.verdict.service.certificate {
-            self.verdict =
-                Verdict::reach(&self.trust, connection.endpoint(), connection.certificate())
-                    .await?;
-        }
-        self.connection = connection;
+        (self.connection, self.verdict) =
+            Verdict::reach(&self.trust, self.connection.endpoint(), Some(&self.verdict)).await?;
         Ok(())
     }
 }

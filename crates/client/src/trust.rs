@@ -1,93 +1,206 @@
 //! The trust file: whom an owner or a client believes. It holds no secret.
 
+use std::collections::BTreeMap;
+use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use cloister_attest::{Measurement, Policy};
+use cloister_attest::{Day, Measurement, Platform, Policy, intel, snp};
 use cloister_keys::https::Endpoint;
-use cloister_keys::{Owner, ServiceId};
+use cloister_keys::{
+    Attested, Deployment, Expectation, KeyServiceId, Owner, ServiceId, Surroundings,
+};
 use cloister_vault::{Access, AtomicFile, KeyFile};
 use serde::Deserialize;
-use toml_edit::{Array, DocumentMut, value};
+use serde::de::DeserializeOwned;
+use toml_edit::{Array, DocumentMut, Item, table, value};
 
 use crate::Error;
 
+/// Where a client's token is, beside its trust file.
+pub const TOKEN_FILE: &str = "client.token";
 const VERSION: u32 = 1;
 const MAX_BYTES: usize = 1 << 20;
+
+const SNP_HINT: &str = "\n\
+# SEV-SNP is refused until the least firmware for its product (milan, genoa or turin) is set.\n\
+# AMD's security bulletins have the levels.\n\
+# [snp.min_tcb]\n\
+# genoa = { bootloader = N, tee = N, snp = N, microcode = N }\n";
 
 #[derive(Clone, PartialEq)]
 pub struct Trust {
     pub path: PathBuf,
     pub keys: Endpoint,
+    pub key_service: Option<KeyServiceId>,
     pub policy: Policy,
     /// The only services that a client will send anything to.
     pub services: Vec<ServiceId>,
+    /// The oldest deployment of each that is accepted.
+    pub versions: BTreeMap<ServiceId, u64>,
 }
 
-/// A misspelt key is an error, never a looser policy.
+/// A misspelt key is an error, never a looser policy. That is why [`Policy`] is spelt out here:
+/// a flattened field would swallow unknown keys.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Fields {
     #[serde(rename = "version")]
     _version: u32,
-    keys: String,
+    keys: Endpoint,
+    key_service: Option<KeyServiceId>,
     #[serde(default)]
     simulated: bool,
+    #[serde(default)]
+    debug: bool,
     measurements: Vec<Measurement>,
+    oldest_collateral: Option<Day>,
+    #[serde(default)]
+    intel: intel::Rules,
+    #[serde(default)]
+    snp: snp::Rules,
     #[serde(default)]
     services: Vec<ServiceId>,
+    #[serde(default)]
+    versions: BTreeMap<ServiceId, u64>,
 }
 
 impl Trust {
-    pub fn load(path: &Path) -> Result<Self, Error> {
-        let invalid = |problem: &dyn ToString| invalid(path, problem);
-        let text = read(path)?;
-        let document: DocumentMut = text.parse().map_err(|error| invalid(&error))?;
-        let version = document.get("version").and_then(|version| version.as_integer());
-        if let Some(other) = version.filter(|&version| version != i64::from(VERSION)) {
-            return Err(invalid(&format!(
-                "this release cannot read version {other}; upgrade Cloister"
-            )));
+    pub fn new(path: PathBuf, keys: Endpoint, policy: Policy) -> Self {
+        Self {
+            path,
+            keys,
+            key_service: None,
+            policy,
+            services: Vec::new(),
+            versions: BTreeMap::new(),
         }
-        let fields: Fields = toml_edit::de::from_str(&text).map_err(|error| invalid(&error))?;
-        Ok(Self {
-            path: path.to_owned(),
-            keys: fields.keys.parse().map_err(|problem| invalid(&problem))?,
-            policy: Policy { simulated: fields.simulated, measurements: fields.measurements },
-            services: fields.services,
-        })
+    }
+
+    pub fn load(path: &Path) -> Result<Self, Error> {
+        Self::of(path, &read(path)?)
+    }
+
+    /// From a trust file, or from a file that has only a policy's keys.
+    pub fn load_policy(path: &Path) -> Result<Policy, Error> {
+        let whole = read(path)?;
+        match whole.1.contains_key("version") || whole.1.contains_key("keys") {
+            true => Ok(Self::of(path, &whole)?.policy),
+            false => fields(path, &whole.0),
+        }
+    }
+
+    fn of(path: &Path, (text, document): &(String, DocumentMut)) -> Result<Self, Error> {
+        let version = document.get("version").and_then(Item::as_integer);
+        if let Some(other) = version.filter(|&version| version != i64::from(VERSION)) {
+            return Err(invalid(
+                path,
+                format!("this release cannot read version {other}; upgrade Cloister"),
+            ));
+        }
+        let Fields {
+            _version,
+            keys,
+            key_service,
+            simulated,
+            debug,
+            measurements,
+            oldest_collateral,
+            intel,
+            snp,
+            services,
+            versions,
+        } = fields(path, text)?;
+        // A floor under a misspelt ID would be no floor. One whose service was taken out may stay.
+        for stray in versions.keys().filter(|id| !services.contains(id)) {
+            if let Some(meant) =
+                services.iter().find(|id| !versions.contains_key(id) && is_misspelt(stray, id))
+            {
+                return Err(invalid(
+                    path,
+                    format!("[versions] has {stray}, where the services have {meant}"),
+                ));
+            }
+        }
+        let policy = Policy { simulated, debug, measurements, oldest_collateral, intel, snp };
+        Ok(Self { path: path.to_owned(), keys, key_service, policy, services, versions })
     }
 
     /// Writes a new file that starts with the comment `heading`.
     pub fn save(&self, heading: &str) -> Result<(), Error> {
-        let text = format!(
-            "# {heading}\n\
-             version = {VERSION}\n\n\
-             # The key service.\n\
-             keys = \"{}\"\n\n\
-             # Whether to accept the simulated platform, which protects nothing.\n\
-             simulated = {}\n\n\
+        Ok(AtomicFile::save(&self.path, Access::Usual, self.text(heading).as_bytes())?)
+    }
+
+    fn text(&self, heading: &str) -> String {
+        let Policy { simulated, debug, measurements, oldest_collateral, intel, snp } = &self.policy;
+        let mut text = format!(
+            "# {heading}\nversion = {VERSION}\n\n# The key service.\nkeys = \"{}\"\n",
+            self.keys
+        );
+        text.extend(self.key_service.map(|id| format!("key_service = \"{id}\"\n")));
+        text += &format!(
+            "\n# Whether to accept the simulated platform, which protects nothing.\n\
+             simulated = {simulated}\n\n\
              # The code that may run the key service and the servers.\n\
              measurements = {}\n\n\
              # The services that may be called.\n\
              services = {}\n",
-            self.keys,
-            self.policy.simulated,
-            list(&self.policy.measurements),
+            list(measurements),
             list(&self.services),
         );
-        Ok(AtomicFile::save(&self.path, Access::Usual, text.as_bytes())?)
+        text.extend(debug.then_some("\ndebug = true\n"));
+        text.extend(oldest_collateral.map(|day| format!("\noldest_collateral = {day}\n")));
+        text.extend(section("intel", intel));
+        text.extend(section("snp", snp));
+        text.extend(
+            (self.policy.uses(Platform::Snp) && snp.min_tcb.is_empty()).then_some(SNP_HINT),
+        );
+        text.extend(section("versions", &self.versions));
+        text
     }
 
-    /// Adds `service` to the file, keeping all else in it as it is.
-    pub fn pin(&self, service: &ServiceId) -> Result<(), Error> {
-        if self.services.contains(service) {
-            return Ok(());
+    /// Adds the service and its version to the file.
+    pub(crate) fn pin(
+        &self,
+        Deployment { service, version, .. }: &Deployment,
+    ) -> Result<(), Error> {
+        self.edit(|now, document| {
+            if !now.services.contains(service) {
+                push(document, "services", service);
+            }
+            if now.versions.get(service) < Some(version) {
+                document.entry("versions").or_insert(table())[service.to_string()] =
+                    value(*version as i64);
+            }
+        })
+    }
+
+    /// Makes the file's key service and measurements those of `self`.
+    pub(crate) fn save_key_service(&self) -> Result<(), Error> {
+        self.edit(|now, document| {
+            document["keys"] = value(self.keys.to_string());
+            self.key_service.inspect(|id| document["key_service"] = value(id.to_string()));
+            let new =
+                self.policy.measurements.iter().filter(|m| !now.policy.measurements.contains(m));
+            new.for_each(|measurement| push(document, "measurements", measurement));
+        })
+    }
+
+    /// Keeps all else in the file as it is, comments included.
+    fn edit(&self, change: impl FnOnce(&Self, &mut DocumentMut)) -> Result<(), Error> {
+        let _lock = lock_folder_of(&self.path);
+        let mut whole = read(&self.path)?;
+        let before = whole.1.to_string();
+        change(&Self::of(&self.path, &whole)?, &mut whole.1);
+        match whole.1.to_string() {
+            after if after == before => Ok(()),
+            after => Ok(AtomicFile::save(&self.path, Access::Usual, after.as_bytes())?),
         }
-        let mut document: DocumentMut =
-            read(&self.path)?.parse().map_err(|e| invalid(&self.path, &e))?;
-        let services = document.entry("services").or_insert(value(Array::new())).as_array_mut();
-        push(services.ok_or_else(|| invalid(&self.path, &"services is not a list"))?, service);
-        Ok(AtomicFile::save(&self.path, Access::Usual, document.to_string().as_bytes())?)
+    }
+
+    /// Connects to the key service at `keys`, if this file accepts it.
+    pub async fn attest(&self, keys: &Endpoint) -> Result<Attested, Error> {
+        let expected = Expectation { policy: &self.policy, identity: self.key_service };
+        Ok(Attested::connect(keys, expected, &Surroundings::default()).await?)
     }
 
     /// Where the owner's identity is, unless they say otherwise.
@@ -97,25 +210,54 @@ impl Trust {
 
     /// The identity at `named`, or else the one beside the file, if there is one.
     pub fn owner(&self, named: Option<&Path>) -> Result<Option<Owner>, Error> {
-        match KeyFile::Identity.load(named.unwrap_or(&self.identity_path())) {
-            Err(error) if error.is_not_found() && named.is_none() => Ok(None),
-            loaded => Ok(Some(Owner::new(loaded?))),
-        }
+        Ok(load_key(KeyFile::Identity, named, &self.identity_path())?.map(Owner::new))
     }
 }
 
-fn read(path: &Path) -> Result<String, Error> {
-    cloister_vault::read_text(path, MAX_BYTES, "a trust file").map_err(|error| match error {
-        missing if missing.is_not_found() => Error::input(format!(
-            "there is no trust file {}; make one with `cloister init`, or get it from the \
-             service's owner",
-            path.display()
-        )),
-        other => other.into(),
-    })
+pub(crate) fn load_key(
+    kind: KeyFile,
+    named: Option<&Path>,
+    usual: &Path,
+) -> Result<Option<cloister_vault::Key>, Error> {
+    match kind.load(named.unwrap_or(usual)) {
+        Err(error) if error.is_not_found() && named.is_none() => Ok(None),
+        loaded => Ok(Some(loaded?)),
+    }
 }
 
-fn invalid(path: &Path, problem: &dyn ToString) -> Error {
+/// Keeps commands that run at once from undoing each other's edits, where the system has locks.
+pub(crate) fn lock_folder_of(path: &Path) -> Option<File> {
+    let path = path.canonicalize().or_else(|_| std::path::absolute(path)).ok()?;
+    File::open(path.parent()?).ok().filter(|folder| folder.lock().is_ok())
+}
+
+fn read(path: &Path) -> Result<(String, DocumentMut), Error> {
+    let text =
+        cloister_vault::read_text(path, MAX_BYTES, "a trust file").map_err(
+            |error| match error {
+                missing if missing.is_not_found() => Error::input(format!(
+                    "there is no trust file {}; make one with `cloister init`, or get it from the \
+             service's owner",
+                    path.display()
+                )),
+                other => other.into(),
+            },
+        )?;
+    let document = text.parse().map_err(|error| invalid(path, error))?;
+    Ok((text, document))
+}
+
+/// Two owners' keys differ in nearly all of their digits.
+fn is_misspelt(written: &ServiceId, meant: &ServiceId) -> bool {
+    let (written, meant) = (written.owner().to_string(), meant.owner().to_string());
+    written.bytes().zip(meant.bytes()).filter(|(a, b)| a != b).count() < 8
+}
+
+fn fields<T: DeserializeOwned>(path: &Path, text: &str) -> Result<T, Error> {
+    toml_edit::de::from_str(text).map_err(|error| invalid(path, error))
+}
+
+fn invalid(path: &Path, problem: impl ToString) -> Error {
     Error::input(format!(
         "{} is not a valid trust file: {}",
         path.display(),
@@ -123,13 +265,23 @@ fn invalid(path: &Path, problem: &dyn ToString) -> Error {
     ))
 }
 
+fn section<T: Default + PartialEq + serde::Serialize>(name: &str, content: &T) -> Option<String> {
+    let lines = toml_edit::ser::to_string(content).expect("TOML can hold it");
+    (*content != T::default()).then(|| format!("\n[{name}]\n{lines}"))
+}
+
 fn list(items: &[impl ToString]) -> Array {
     let mut array = Array::new();
-    items.iter().for_each(|item| push(&mut array, item));
+    items.iter().for_each(|item| push_line(&mut array, item));
     array
 }
 
-fn push(array: &mut Array, item: &impl ToString) {
+fn push(document: &mut DocumentMut, key: &str, item: &impl ToString) {
+    let array = document.entry(key).or_insert(value(Array::new())).as_array_mut();
+    push_line(array.expect("the file was just found valid"), item);
+}
+
+fn push_line(array: &mut Array, item: &impl ToString) {
     array.push_formatted(toml_edit::Value::from(item.to_string()).decorated("\n    ", ""));
     array.set_trailing_comma(true);
     if array.trailing().as_str().is_none_or(|text| !text.contains('\n')) {

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Mutex;
 
-use cloister_vault::{Digest, Key, Kind, Reader};
+use cloister_vault::{Blob, Digest, Key, Kind, Reader, Status, open_regular};
 use zeroize::Zeroizing;
 
 use crate::{Error, Outline};
@@ -12,13 +12,18 @@ pub struct Model {
     pub(crate) reader: Reader,
     outline: Outline,
     /// The file's state when all of it was last found whole.
-    verified: Mutex<Option<[i64; 3]>>,
+    verified: Mutex<Option<Status>>,
 }
 
 impl Model {
     /// Authenticates the whole file, in the memory of one chunk.
     pub fn open(path: &Path, key: &Key) -> Result<Self, Error> {
-        let (reader, description) = Reader::open(path, key, Kind::Model)?;
+        Self::of(Box::new(open_regular(path)?), path, key)
+    }
+
+    /// The same for a file that is not on this machine. `path` is what errors call it.
+    pub fn of(blob: Box<dyn Blob>, path: &Path, key: &Key) -> Result<Self, Error> {
+        let (reader, description) = Reader::of(blob, path, key, Kind::Model)?;
         let sections: Vec<u64> = reader.section_lens().collect();
         let description = cloister_graph::Model::decode(&description, &sections)?;
         let outline = Outline::with_chunks(description, reader.chunk_len())?;
@@ -44,7 +49,7 @@ impl Model {
     /// No answer depends on this: every chunk is authenticated whenever it is read. But damage
     /// to a resident weight would otherwise go unnoticed until the next start.
     pub(crate) fn check_unchanged(&self) -> Result<(), Error> {
-        let now = Some(self.reader.modification()?);
+        let now = Some(self.reader.status()?);
         let mut verified = self.verified.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
         if *verified != now {
             self.reader.verify(&mut Zeroizing::new(vec![0; self.reader.chunk_len()]))?;

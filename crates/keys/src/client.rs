@@ -3,117 +3,209 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use cloister_attest::{Binding, Nonce, Policy, Role, Verified};
-use cloister_platform::Enclave;
-use cloister_vault::{Key, random};
+use cloister_attest::{Binding, Checks, Measurement, Nonce, Policy, Role};
+use cloister_vault::{Digest, Key, random};
 use hyper::StatusCode;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
-use crate::grant::Recipient;
+use crate::charter::Charter;
+use crate::envelope::Envelope;
 use crate::https::{Connection, Endpoint, Outgoing};
 use crate::protocol::{
-    self, Attest, Attestation, Deploy, Describe, Listing, MAX_MESSAGE_BYTES, Release, Request,
-    Secret,
+    self, Attest, Attestation, Challenge, Deploy, Describe, HandOver, List, Listing,
+    MAX_MESSAGE_BYTES, ModelKeys, Order, Receive, Request, Secret,
 };
-use crate::{Deployment, Error, Grant, Owner, ServiceId};
+use crate::{Deployment, Error, KeyServiceId, Owner, ServiceId, Signed, Surroundings};
 
-const TIME_LIMIT: Duration = Duration::from_secs(20);
+/// The most key services that a moved service is followed through.
+pub const MAX_MOVES: usize = 8;
+const TIME_LIMIT: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Copy)]
+pub struct Expectation<'a> {
+    /// For the replica that answers, and for every one that could join it.
+    pub policy: &'a Policy,
+    pub identity: Option<KeyServiceId>,
+}
 
 /// A connection whose other end has proved to be an accepted key service.
 pub struct Attested {
     connection: Connection,
-    verified: Verified,
-    challenge: Nonce,
+    pub(crate) charter: Charter,
+    measurement: Measurement,
+    checks: Checks,
 }
 
 /// A service, with its owner's signature checked.
+#[derive(Clone)]
 pub struct Description {
     pub deployment: Deployment,
-    /// In DER. All servers of the service present it.
-    pub certificate: Vec<u8>,
+    pub signed: Signed,
+    /// The service's identity: the certificate, in DER, that signs those of its servers.
+    pub authority: Vec<u8>,
+}
+
+pub struct Change<'a> {
+    pub deployment: &'a Deployment,
+    /// The version that this key service has now.
+    pub replaces: Option<u64>,
+    /// Of the models that are new to it.
+    pub keys: &'a [(Digest, Key)],
+    /// Asks for a new identity, even if the same code may serve.
+    pub rotate: bool,
 }
 
 /// A connection with evidence that is not yet checked.
-struct Offered {
+pub(crate) struct Offered {
     connection: Connection,
     nonce: Nonce,
     attestation: Attestation,
 }
 
-/// Gets a server its keys.
-///
-/// The host gives a server no policy. Which key services to accept is in the deployment, whose
-/// signature the service's ID is enough to check.
-pub async fn join(
-    keys: &Endpoint,
-    service: &ServiceId,
-    enclave: &dyn Enclave,
-) -> Result<Grant, Error> {
-    let mut offered = Offered::fetch(keys).await?;
-    let described = describe(&mut offered.connection, service).await?;
-    let described = described.ok_or_else(|| Error::UnknownService(service.clone()))?;
-    let mut attested = offered.verify(&described.deployment.key_services)?;
-
-    let recipient = Recipient::generate();
-    let key = recipient.public.clone();
-    let binding = Binding { role: Role::ModelServer, key: &key, nonce: &attested.challenge };
-    let evidence = enclave.evidence(&binding)?;
-    let request = Release { service: service.clone(), key, evidence };
-    let grant = recipient.open(&call(&mut attested.connection, &request).await?, service)?;
-    // The deployment may have changed since it was described.
-    let policy = &grant.deployment.key_services;
-    policy.accepts(attested.verified.measurement()).map_err(Error::KeyServiceRefused)?;
-    Ok(grant)
-}
-
 impl Offered {
-    async fn fetch(keys: &Endpoint) -> Result<Self, Error> {
-        let (mut connection, nonce) = (Connection::open(keys).await?, random());
+    pub async fn fetch(keys: &Endpoint, surroundings: &Surroundings) -> Result<Self, Error> {
+        let (mut connection, nonce) =
+            (Connection::open(&surroundings.network, keys).await?, random());
         let attestation = call(&mut connection, &Attest { nonce }).await?;
         Ok(Self { connection, nonce, attestation })
     }
 
-    fn verify(self, policy: &Policy) -> Result<Attested, Error> {
-        let Self { connection, nonce, attestation: Attestation { evidence, challenge } } = self;
-        let binding =
-            Binding { role: Role::KeyService, key: connection.certificate(), nonce: &nonce };
-        let verified = policy.verify(&evidence, &binding).map_err(Error::KeyServiceRefused)?;
-        Ok(Attested { connection, verified, challenge })
+    /// Only the deployment of it can be believed.
+    pub async fn describe(&mut self, service: &ServiceId) -> Result<Option<Description>, Error> {
+        describe(&mut self.connection, service).await
+    }
+
+    pub fn verify(
+        self,
+        expected: Expectation,
+        surroundings: &Surroundings,
+    ) -> Result<Attested, Error> {
+        let Self { connection, nonce, attestation: Attestation { evidence, charter } } = self;
+        let (role, key) = (Role::KeyService, connection.certificate());
+        let binding = Binding { role, key, statement: &charter, nonce: &nonce };
+        let verified = surroundings.verifier().verify(&evidence, expected.policy, &binding);
+        let verified = verified.map_err(Error::KeyServiceRefused)?;
+        let (charter, mut checks) = (Charter::parse(&charter)?, verified.checks().clone());
+        checks.include("replicas that may join", &expected.policy.covers(charter.policy()));
+        match expected.identity {
+            None => checks.unchecked("lasting identity", ("any", charter.id())),
+            Some(pinned) => {
+                let problem = "this is not the key service that the trust file pins; if that one \
+                               was lost or replaced, get the new identity from its operator";
+                checks.require(
+                    "lasting identity",
+                    pinned == charter.id(),
+                    (pinned, charter.id()),
+                    problem,
+                );
+            }
+        }
+        let checks = checks.passed().map_err(Error::KeyServiceRefused)?;
+        Ok(Attested { connection, charter, measurement: verified.measurement().clone(), checks })
     }
 }
 
 impl Attested {
-    pub async fn connect(keys: &Endpoint, policy: &Policy) -> Result<Self, Error> {
-        Offered::fetch(keys).await?.verify(policy)
+    pub async fn connect(
+        keys: &Endpoint,
+        expected: Expectation<'_>,
+        surroundings: &Surroundings,
+    ) -> Result<Self, Error> {
+        Offered::fetch(keys, surroundings).await?.verify(expected, surroundings)
     }
 
-    pub fn verified(&self) -> &Verified {
-        &self.verified
+    pub fn endpoint(&self) -> &Endpoint {
+        self.connection.endpoint()
+    }
+
+    pub fn measurement(&self) -> &Measurement {
+        &self.measurement
+    }
+
+    pub fn identity(&self) -> KeyServiceId {
+        self.charter.id()
+    }
+
+    /// What a replica must meet to get the storage key.
+    pub fn join_policy(&self) -> &Policy {
+        self.charter.policy()
+    }
+
+    pub fn checks(&self) -> &Checks {
+        &self.checks
     }
 
     pub async fn describe(&mut self, service: &ServiceId) -> Result<Option<Description>, Error> {
         describe(&mut self.connection, service).await
     }
 
-    /// `keys` has one key for each of the deployment's models.
+    /// Those that have `owner` in their ID, ended ones too.
+    pub async fn list(&mut self, owner: &Owner) -> Result<Vec<ServiceId>, Error> {
+        self.order(owner, &List).await
+    }
+
     pub async fn deploy(
-        mut self,
+        &mut self,
         owner: &Owner,
-        deployment: &Deployment,
-        keys: &[Key],
+        change: Change<'_>,
     ) -> Result<Description, Error> {
-        let keys = keys.iter().map(|key| Secret(key.expose().to_vec())).collect();
-        let mut request = Deploy { deployment: deployment.sign(owner)?, keys, proof: Vec::new() };
-        request.proof = owner.sign(Deploy::PROOF_LABEL, &request.proven(&self.challenge));
-        Description::of(call(&mut self.connection, &request).await?, &deployment.service)
+        self.deploy_with(owner, change, None).await
+    }
+
+    /// Deploys with the keys that `old` holds, which pass between the two enclaves unseen.
+    pub async fn take_over(
+        &mut self,
+        old: &mut Self,
+        owner: &Owner,
+        change: Change<'_>,
+    ) -> Result<Description, Error> {
+        let Deployment { service, key_services, .. } = change.deployment.clone();
+        let nonce = old.call(&Challenge).await?;
+        let successor = self.call(&Receive { nonce }).await?;
+        let approval = HandOver { service, policy: key_services, successor };
+        let handed = old.call(&Order::sign(&approval, owner, &nonce)).await?;
+        self.deploy_with(owner, change, Some(handed)).await
+    }
+
+    pub(crate) async fn call<R: Request>(&mut self, request: &R) -> Result<R::Answer, Error> {
+        call(&mut self.connection, request).await
+    }
+
+    async fn deploy_with(
+        &mut self,
+        owner: &Owner,
+        change: Change<'_>,
+        handed: Option<Envelope<ModelKeys>>,
+    ) -> Result<Description, Error> {
+        let Change { deployment, replaces, keys, rotate } = change;
+        let keys = ModelKeys(
+            keys.iter().map(|(digest, key)| (digest.0.into(), Secret::of(key))).collect(),
+        );
+        let command =
+            Deploy { deployment: deployment.sign(owner)?, replaces, keys, handed, rotate };
+        Description::of(self.order(owner, &command).await?, &deployment.service)
+    }
+
+    async fn order<C: Serialize + DeserializeOwned>(
+        &mut self,
+        owner: &Owner,
+        command: &C,
+    ) -> Result<<Order<C> as Request>::Answer, Error>
+    where
+        Order<C>: Request,
+    {
+        let challenge = self.call(&Challenge).await?;
+        self.call(&Order::sign(command, owner, &challenge)).await
     }
 }
 
 impl Description {
-    fn of(listing: Listing, service: &ServiceId) -> Result<Self, Error> {
-        Ok(Self {
-            deployment: listing.deployment.open_for(service)?,
-            certificate: listing.certificate,
-        })
+    fn of(
+        Listing { deployment: signed, authority }: Listing,
+        service: &ServiceId,
+    ) -> Result<Self, Error> {
+        Ok(Self { deployment: signed.open_for(service)?, signed, authority: authority.into_vec() })
     }
 }
 
@@ -125,10 +217,7 @@ async fn describe(
     listing.map(|listing| Description::of(listing, service)).transpose()
 }
 
-pub(crate) async fn call<R: Request>(
-    connection: &mut Connection,
-    request: &R,
-) -> Result<R::Answer, Error> {
+async fn call<R: Request>(connection: &mut Connection, request: &R) -> Result<R::Answer, Error> {
     let outgoing = Outgoing {
         path: R::PATH.into(),
         headers: vec![("content-type", "application/cbor".into())],
@@ -138,13 +227,14 @@ pub(crate) async fn call<R: Request>(
     let refusal = || {
         format!(
             "the key service refused: {}",
-            String::from_utf8_lossy(&body[..body.len().min(2000)])
+            String::from_utf8_lossy(&body[..body.len().min(4000)])
         )
     };
     match head.status {
         StatusCode::OK => protocol::decode(&body),
         StatusCode::FORBIDDEN => Err(Error::Untrusted(refusal())),
         StatusCode::BAD_REQUEST => Err(Error::Invalid(refusal())),
+        StatusCode::CONFLICT => Err(Error::Conflict(refusal())),
         StatusCode::INTERNAL_SERVER_ERROR => Err(Error::Network(refusal())),
         status => Err(Error::Network(format!(
             "{} is not a Cloister key service: it answered {status}; check the URL",

@@ -1,22 +1,31 @@
 //! An owner's signed statement of what a service is. It is public, and holds no secret.
 
+use std::ops::RangeInclusive;
+
 use cloister_attest::Policy;
-use ring::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
 
+use crate::https::{Endpoint, check_host};
+use crate::identity::check_name;
 use crate::protocol::{decode, encode};
-use crate::{Error, Owner, ServiceId};
+use crate::{Callers, Client, Error, Owner, OwnerKey, ServiceId};
 
-/// The label carries the format's version.
+/// The labels carry the format's version.
 const LABEL: &str = "cloister/deployment/v1";
+const BACKUP_LABEL: &str = "cloister/backup-owner/v1";
 const MAX_ENTRIES: usize = 256;
+const MAX_CLIENTS: usize = 2000;
+/// So that any JSON reader gets it exactly, and counting on never overflows.
+const MAX_VERSION: u64 = 1 << 53;
+const CERTIFICATE_AGES: RangeInclusive<u64> = 3..=366 * DAY;
+const DAY: u64 = 24 * 60 * 60;
 
 /// Unknown fields are refused: one could be a restriction that this release would not enforce.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Deployment {
     pub service: ServiceId,
-    /// Each deployment's is higher than the one before.
+    /// Each change to the service has a higher one.
     pub version: u64,
     pub models: Vec<DeployedModel>,
     /// The code that may get the keys.
@@ -26,6 +35,15 @@ pub struct Deployment {
     /// Host names and addresses for the certificate, besides loopback.
     pub names: Vec<String>,
     pub callers: Callers,
+    #[serde(default)]
+    pub clients: Vec<Client>,
+    /// In seconds: how long a server can go on without hearing from the key service.
+    #[serde(default = "Deployment::usual_certificate_age")]
+    pub certificate_age: u64,
+    #[serde(default)]
+    pub backup: Option<Backup>,
+    #[serde(default)]
+    pub end: Option<End>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -38,43 +56,108 @@ pub struct DeployedModel {
     pub digest: [u8; 32],
 }
 
+/// The owner's word on who else may sign deployments. It goes along in each, so that the
+/// service's ID stays enough to check one.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Callers {
-    Anyone,
-    /// The SHA-256 digests of their bearer tokens, in hex.
-    Tokens(Vec<String>),
-}
-
-/// The signature covers these very bytes, so no encoding has to be canonical.
-#[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct Signed {
-    #[serde(with = "serde_bytes")]
-    pub bytes: Vec<u8>,
+pub struct Backup {
+    /// `None` dismisses an earlier one.
+    key: Option<OwnerKey>,
+    /// The version at which the owner said so.
+    since: u64,
     #[serde(with = "serde_bytes")]
     signature: Vec<u8>,
 }
 
-impl Callers {
-    pub fn only(token: &str) -> Self {
-        Self::Tokens(vec![token_digest(token)])
-    }
-
-    /// Digests are compared, so the time that it takes tells nothing about a token.
-    pub fn admit(&self, token: Option<&str>) -> bool {
-        match self {
-            Self::Anyone => true,
-            Self::Tokens(digests) => token.is_some_and(|t| digests.contains(&token_digest(t))),
-        }
-    }
+/// Why a key service has no more of a service than this statement.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum End {
+    Deleted,
+    Moved(Endpoint),
 }
 
-fn token_digest(token: &str) -> String {
-    hex::encode(digest(&SHA256, token.as_bytes()))
+/// The signature covers these very bytes, so no encoding has to be canonical.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Signed {
+    #[serde(with = "serde_bytes")]
+    pub bytes: Vec<u8>,
+    #[serde(with = "serde_bytes")]
+    pub signature: Vec<u8>,
+}
+
+impl Backup {
+    fn parts(&self, service: &ServiceId) -> [String; 3] {
+        let key = self.key.map(|key| key.to_string()).unwrap_or_default();
+        [service.to_string(), key, self.since.to_string()]
+    }
 }
 
 impl Deployment {
+    /// Private, and without a model yet.
+    pub fn new(service: ServiceId, policy: &Policy) -> Self {
+        Self {
+            service,
+            version: 1,
+            models: Vec::new(),
+            servers: policy.clone(),
+            key_services: policy.clone(),
+            names: Vec::new(),
+            callers: Callers::Tokens(Vec::new()),
+            clients: Vec::new(),
+            certificate_age: DAY,
+            backup: None,
+            end: None,
+        }
+    }
+
+    fn usual_certificate_age() -> u64 {
+        DAY
+    }
+
+    /// What is left of it when it ends.
+    pub fn ended(self, end: End) -> Self {
+        let Self { service, version, key_services, backup, .. } = self;
+        Self { version, backup, end: Some(end), ..Self::new(service, &key_services) }
+    }
+
+    pub fn backup_owner(&self) -> Option<OwnerKey> {
+        self.backup.as_ref()?.key
+    }
+
+    pub fn set_backup_owner(&mut self, owner: &Owner, key: Option<OwnerKey>) -> Result<(), Error> {
+        if owner.public_key() != self.service.owner() {
+            return Err(Error::Untrusted(
+                "only the first owner can change the backup owner".into(),
+            ));
+        }
+        let mut backup = Backup { key, since: self.version, signature: Vec::new() };
+        let parts = backup.parts(&self.service);
+        backup.signature = owner.sign(BACKUP_LABEL, &parts.each_ref().map(String::as_bytes));
+        self.backup = Some(backup);
+        Ok(())
+    }
+
+    pub fn owners(&self) -> impl Iterator<Item = OwnerKey> {
+        [self.service.owner()].into_iter().chain(self.backup_owner())
+    }
+
+    /// Refuses what cannot be `earlier` itself or come after it.
+    pub fn check_follows(&self, earlier: &Self) -> Result<(), String> {
+        let since = |deployment: &Self| deployment.backup.as_ref().map(|backup| backup.since);
+        let (version, seen) = (self.version, earlier.version);
+        if version < seen {
+            Err(format!("version {version} is older than {seen}"))
+        } else if version == seen && self != earlier {
+            Err(format!("this version {version} is not the one that was seen before"))
+        } else if since(self) < since(earlier) {
+            Err(format!("version {version} has a backup owner from before version {seen}"))
+        } else {
+            Ok(())
+        }
+    }
+
     pub(crate) fn sign(&self, owner: &Owner) -> Result<Signed, Error> {
         self.validate().map_err(Error::Invalid)?;
         let bytes = encode(self).to_vec();
@@ -82,12 +165,21 @@ impl Deployment {
     }
 
     fn validate(&self) -> Result<(), String> {
-        let lists = [self.models.len(), self.servers.measurements.len(), self.names.len() + 1];
-        if !lists.iter().all(|len| (1..=MAX_ENTRIES).contains(len)) {
+        let models = self.models.len() + usize::from(self.end.is_some());
+        let lists = [models, self.servers.accepted().count(), self.names.len() + 1];
+        if !lists.iter().all(|len| (1..=MAX_ENTRIES).contains(len))
+            || self.clients.len() > MAX_CLIENTS
+        {
             return Err(format!(
-                "a service needs 1 to {MAX_ENTRIES} models and measurements, and under \
-                 {MAX_ENTRIES} host names"
+                "a service needs 1 to {MAX_ENTRIES} models and measurements, under {MAX_ENTRIES} \
+                 host names and at most {MAX_CLIENTS} clients"
             ));
+        }
+        if self.version > MAX_VERSION || (self.end.is_some() && !self.models.is_empty()) {
+            return Err("the deployment is malformed".into());
+        }
+        if !CERTIFICATE_AGES.contains(&self.certificate_age) {
+            return Err("a certificate's age must be between 3 seconds and 366 days".into());
         }
         for (position, DeployedModel { name, .. }) in self.models.iter().enumerate() {
             if !(1..=255).contains(&name.len()) || name.contains(char::is_control) {
@@ -97,15 +189,22 @@ impl Deployment {
                 return Err(format!("two models are called {name:?}; rename one of the files"));
             }
         }
-        self.names.iter().try_for_each(|name| crate::https::check_host(name))
+        self.clients.iter().try_for_each(|client| check_name(&client.name, "client").map(drop))?;
+        self.names.iter().try_for_each(|name| check_host(name))
     }
 }
 
 impl Signed {
-    /// The deployment, if the owner that it names has signed it.
+    /// The deployment, if the owner that it names, or that owner's backup, has signed it.
     pub fn open(&self) -> Result<Deployment, Error> {
         let deployment: Deployment = decode(&self.bytes)?;
-        if !deployment.service.owner_signed(LABEL, &[&self.bytes], &self.signature) {
+        let is_appointed = deployment.backup.iter().all(|backup| {
+            let parts = backup.parts(&deployment.service);
+            let parts = parts.each_ref().map(String::as_bytes);
+            deployment.service.owner().signed(BACKUP_LABEL, &parts, &backup.signature)
+        });
+        let signed = |owner: OwnerKey| owner.signed(LABEL, &[&self.bytes], &self.signature);
+        if !is_appointed || !deployment.owners().any(signed) {
             return Err(Error::Untrusted("the deployment is not signed by its owner".into()));
         }
         deployment.validate().map_err(Error::Invalid)?;

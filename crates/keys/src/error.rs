@@ -11,6 +11,9 @@ pub enum Error {
     /// A signature, a certificate or a peer's verdict says not to go on.
     #[error("{0}")]
     Untrusted(String),
+    /// Another change came first. Reading again and repeating the change may succeed.
+    #[error("{0}")]
+    Conflict(String),
     #[error("the key service has no service {0}; deploy it first, or check the ID")]
     UnknownService(ServiceId),
     #[error("{0}")]

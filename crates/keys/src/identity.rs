@@ -12,13 +12,17 @@ use zeroize::Zeroizing;
 /// The holder of an identity file.
 pub struct Owner(Key);
 
-/// `name@owner`, where the owner is an Ed25519 public key in hex. The ID alone is therefore enough
+/// An owner's Ed25519 public key, written in hex.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct OwnerKey(#[serde(with = "serde_bytes")] [u8; 32]);
+
+/// `name@owner`, where the owner is a public key. The ID alone is therefore enough
 /// to check the owner's signature.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct ServiceId {
     name: String,
-    owner: [u8; 32],
+    owner: OwnerKey,
 }
 
 impl Owner {
@@ -26,16 +30,12 @@ impl Owner {
         Self(secret)
     }
 
-    pub fn public_key(&self) -> String {
-        hex::encode(self.signer().public_key())
+    pub fn public_key(&self) -> OwnerKey {
+        OwnerKey(self.signer().public_key().as_ref().try_into().expect("it has 32 bytes"))
     }
 
     pub fn service(&self, name: &str) -> Result<ServiceId, String> {
-        format!("{}@{}", check_name(name)?, self.public_key()).parse()
-    }
-
-    pub fn owns(&self, service: &ServiceId) -> bool {
-        self.signer().public_key().as_ref() == service.owner
+        Ok(ServiceId { name: check_name(name, "service")?.into(), owner: self.public_key() })
     }
 
     /// The bearer token with which the owner calls one of their own private services.
@@ -59,19 +59,25 @@ impl ServiceId {
         &self.name
     }
 
-    pub(crate) fn owner_signed(&self, label: &str, parts: &[&[u8]], signature: &[u8]) -> bool {
-        let message = Zeroizing::new(transcript(label, parts));
-        UnparsedPublicKey::new(&ED25519, self.owner).verify(&message, signature).is_ok()
+    pub fn owner(&self) -> OwnerKey {
+        self.owner
     }
 }
 
-fn check_name(name: &str) -> Result<&str, String> {
+impl OwnerKey {
+    pub(crate) fn signed(&self, label: &str, parts: &[&[u8]], signature: &[u8]) -> bool {
+        let message = Zeroizing::new(transcript(label, parts));
+        UnparsedPublicKey::new(&ED25519, self.0).verify(&message, signature).is_ok()
+    }
+}
+
+pub(crate) fn check_name<'a>(name: &'a str, what: &str) -> Result<&'a str, String> {
     let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
     if name.len() <= 63 && name.starts_with(char::is_alphanumeric) && name.bytes().all(allowed) {
         return Ok(name);
     }
     Err(format!(
-        "{name:?} cannot name a service; use up to 63 letters, digits, '-', '_' and '.', starting \
+        "{name:?} cannot name a {what}; use up to 63 letters, digits, '-', '_' and '.', starting \
          with a letter or a digit"
     ))
 }
@@ -83,9 +89,25 @@ impl FromStr for ServiceId {
         let invalid =
             || format!("{text:?} is not a service ID; `cloister deploy` prints one, as NAME@OWNER");
         let (name, digits) = text.trim().split_once('@').ok_or_else(invalid)?;
-        let mut owner = [0; 32];
-        hex::decode_to_slice(digits, &mut owner).map_err(|_| invalid())?;
-        Ok(Self { name: check_name(name)?.to_owned(), owner })
+        let owner = digits.parse().map_err(|_| invalid())?;
+        Ok(Self { name: check_name(name, "service")?.to_owned(), owner })
+    }
+}
+
+impl FromStr for OwnerKey {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        // The text is not repeated: by mistake it could be the secret half.
+        let problem =
+            "an owner's key is the 64 hex digits that `cloister init --json` prints as `owner`";
+        hex::FromHex::from_hex(text.trim()).map(Self).map_err(|_| problem.into())
+    }
+}
+
+impl fmt::Display for OwnerKey {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&hex::encode(self.0))
     }
 }
 
@@ -105,6 +127,6 @@ impl From<ServiceId> for String {
 
 impl fmt::Display for ServiceId {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}@{}", self.name, hex::encode(self.owner))
+        write!(f, "{}@{}", self.name, self.owner)
     }
 }

@@ -1,23 +1,37 @@
 //! The key service, its protocol and its client. `docs/security.md` describes the protocol.
 //!
 //! ```text
-//! owner ── attest, deploy ──▶ key service ◀── attest, release ── model server
-//!                                  ▲
-//! client ── attest, describe ──────┘
+//! owner ── attest, deploy ──▶ key service ◀── attest, release, watch ── model server
+//!                              ▲   ▲   └──▶ storage
+//! client ── attest, describe ──┘   └─────── attest, join ────────────── another replica
 //! ```
 
+// Half of the protocol is the key service's alone.
+#![cfg_attr(not(feature = "service"), allow(dead_code))]
+
+mod callers;
+mod charter;
 mod client;
 mod deployment;
+mod envelope;
 mod error;
-mod grant;
 pub mod https;
 mod identity;
+mod lease;
 mod protocol;
+mod prover;
+#[cfg(feature = "service")]
 mod service;
+#[cfg(feature = "service")]
+pub mod storage;
 
-pub use client::{Attested, Description, join};
-pub use deployment::{Callers, DeployedModel, Deployment};
+pub use callers::{Callers, Client, Credential, Fingerprint};
+pub use charter::KeyServiceId;
+pub use client::{Attested, Change, Description, Expectation, MAX_MOVES};
+pub use deployment::{Backup, DeployedModel, Deployment, End, Signed};
 pub use error::Error;
-pub use grant::Grant;
-pub use identity::{Owner, ServiceId};
-pub use service::KeyService;
+pub use identity::{Owner, OwnerKey, ServiceId};
+pub use lease::{Grant, Lease, Update};
+pub use prover::{COLLATERAL_PATH, Prover, Surroundings};
+#[cfg(feature = "service")]
+pub use service::{KeyService, Replica};

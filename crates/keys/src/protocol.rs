@@ -1,20 +1,51 @@
 //! The key service's messages: CBOR, posted over one TLS connection.
 
-use cloister_attest::{Evidence, Nonce};
+use std::io;
+use std::marker::PhantomData;
+use std::time::Duration;
+
+use cloister_attest::{Binding, Evidence, Nonce, Policy, Role};
 use cloister_vault::Key;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use serde_bytes::{ByteArray, ByteBuf};
 use zeroize::Zeroizing;
 
-use crate::deployment::Signed;
-use crate::{Error, ServiceId};
+use crate::envelope::{Content, Envelope};
+use crate::https::TlsIdentity;
+use crate::{Error, Owner, OwnerKey, ServiceId, Signed};
 
-pub(crate) const MAX_MESSAGE_BYTES: usize = 256 << 10;
+pub(crate) const MAX_MESSAGE_BYTES: usize = 1 << 20;
+/// How long a [`Watch`] waits for news.
+pub(crate) const WATCH_LIMIT: Duration = Duration::from_secs(15);
+const ORDER_LABEL: &str = "cloister/order/v1";
 
 /// A request, its path and its answer.
-pub(crate) trait Request: Serialize + DeserializeOwned {
+pub(crate) trait Request: Serialize + DeserializeOwned + Send + 'static {
     const PATH: &str;
     type Answer: Serialize + DeserializeOwned;
+}
+
+macro_rules! requests {
+    ($($request:ty, $path:literal => $answer:ty;)+) => {
+        $(impl Request for $request {
+            const PATH: &str = $path;
+            type Answer = $answer;
+        })+
+    };
+}
+
+requests! {
+    Attest, "/v1/attest" => Attestation;
+    Challenge, "/v1/challenge" => Nonce;
+    Describe, "/v1/describe" => Option<Listing>;
+    Watch, "/v1/watch" => Option<u64>;
+    Release, "/v1/release" => Envelope<Granted>;
+    Join, "/v1/join" => Envelope<StorageKey>;
+    Receive, "/v1/receive" => Successor;
+    Order<Deploy>, "/v1/deploy" => Listing;
+    Order<HandOver>, "/v1/hand-over" => Envelope<ModelKeys>;
+    Order<List>, "/v1/list" => Vec<ServiceId>;
 }
 
 #[derive(Serialize, Deserialize)]
@@ -22,12 +53,16 @@ pub(crate) struct Attest {
     pub nonce: Nonce,
 }
 
+/// The evidence is bound to the connection's certificate and to the charter.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Attestation {
     pub evidence: Evidence,
-    /// For the one `Deploy` or `Release` that follows on this connection.
-    pub challenge: Nonce,
+    pub charter: ByteBuf,
 }
+
+/// Asks for a nonce that is good for the next [`Order`] or [`Applicant`] on this connection.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Challenge;
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Describe {
@@ -37,61 +72,140 @@ pub(crate) struct Describe {
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Listing {
     pub deployment: Signed,
-    #[serde(with = "serde_bytes")]
-    pub certificate: Vec<u8>,
+    /// The certificate that signs those of the servers. Empty for a service that has ended.
+    pub authority: ByteBuf,
 }
 
+/// Answered with the service's version, as soon as it is another.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Deploy {
-    pub deployment: Signed,
-    /// One for each model.
-    pub keys: Vec<Secret>,
-    /// The deployment is public, so the owner signs again, with the keys and the challenge.
-    #[serde(with = "serde_bytes")]
-    pub proof: Vec<u8>,
+pub(crate) struct Watch {
+    pub service: ServiceId,
+    pub version: u64,
+}
+
+/// An enclave that asks for a secret.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Applicant {
+    /// A fresh HPKE public key, which the evidence is bound to.
+    pub key: ByteBuf,
+    pub evidence: Evidence,
 }
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Release {
     pub service: ServiceId,
-    /// A fresh HPKE public key, which the evidence is bound to.
-    #[serde(with = "serde_bytes")]
-    pub key: Vec<u8>,
-    pub evidence: Evidence,
+    pub server: Applicant,
 }
 
-/// A service's record, encrypted to a server's key.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Envelope {
-    #[serde(with = "serde_bytes")]
-    pub encapsulated: Vec<u8>,
-    #[serde(with = "serde_bytes")]
-    pub ciphertext: Vec<u8>,
+pub(crate) struct Granted {
+    pub deployment: Signed,
+    pub keys: ModelKeys,
+    pub identity: TlsIdentity,
 }
 
-impl Request for Attest {
-    const PATH: &str = "/v1/attest";
-    type Answer = Attestation;
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Join(pub Applicant);
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct StorageKey(pub Secret);
+
+/// Asks a key service to apply for the keys that another one holds, under that one's challenge.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Receive {
+    pub nonce: Nonce,
 }
 
-impl Request for Describe {
-    const PATH: &str = "/v1/describe";
-    type Answer = Option<Listing>;
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Successor {
+    pub applicant: Applicant,
+    pub charter: ByteBuf,
 }
 
-impl Request for Deploy {
-    const PATH: &str = "/v1/deploy";
-    type Answer = Listing;
+/// A command, signed together with the challenge so that it works once.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Order<C> {
+    signer: OwnerKey,
+    command: Secret,
+    signature: ByteBuf,
+    #[serde(skip)]
+    kind: PhantomData<fn() -> C>,
 }
 
-impl Request for Release {
-    const PATH: &str = "/v1/release";
-    type Answer = Envelope;
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Deploy {
+    pub deployment: Signed,
+    /// The version that the owner has read, so that two changes cannot undo each other.
+    pub replaces: Option<u64>,
+    /// Those of the models that the key service does not have yet.
+    pub keys: ModelKeys,
+    /// Or the same from another key service, after a [`Receive`].
+    pub handed: Option<Envelope<ModelKeys>>,
+    pub rotate: bool,
 }
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct HandOver {
+    pub service: ServiceId,
+    /// The owner's approval: all that the successor and its replicas may be.
+    pub policy: Policy,
+    pub successor: Successor,
+}
+
+/// Asks for the signer's services.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct List;
+
+/// Each with the digest of its sealed file.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct ModelKeys(pub Vec<(ByteArray<32>, Secret)>);
 
 /// Bytes that are wiped when dropped and have no `Debug` output.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Secret(#[serde(with = "serde_bytes")] pub Vec<u8>);
+
+impl Content for Granted {
+    const LABEL: &str = "cloister/grant/v2";
+}
+
+impl Content for StorageKey {
+    const LABEL: &str = "cloister/storage-key/v1";
+}
+
+impl Content for ModelKeys {
+    const LABEL: &str = "cloister/hand-over/v1";
+}
+
+impl Applicant {
+    pub fn binding<'a>(&'a self, role: Role, statement: &'a [u8], nonce: &'a Nonce) -> Binding<'a> {
+        Binding { role, key: &self.key, statement, nonce }
+    }
+}
+
+impl<C: Serialize + DeserializeOwned> Order<C>
+where
+    Self: Request,
+{
+    pub fn sign(command: &C, owner: &Owner, challenge: &Nonce) -> Self {
+        let command = Secret(std::mem::take(&mut *encode(command)));
+        let signature = owner.sign(ORDER_LABEL, &[Self::PATH.as_bytes(), challenge, &command.0]);
+        Self { signer: owner.public_key(), command, signature: signature.into(), kind: PhantomData }
+    }
+
+    pub fn open(&self, challenge: &Nonce) -> Result<(OwnerKey, C), Error> {
+        let parts = [Self::PATH.as_bytes(), challenge, &self.command.0];
+        if !self.signer.signed(ORDER_LABEL, &parts, &self.signature) {
+            return Err(Error::Untrusted("the request is replayed, or was changed".into()));
+        }
+        Ok((self.signer, decode(&self.command.0)?))
+    }
+}
+
+impl ModelKeys {
+    pub fn find(&self, digest: &[u8; 32]) -> Option<&Secret> {
+        self.0.iter().find(|(found, _)| **found == *digest).map(|(_, key)| key)
+    }
+}
 
 impl Drop for Secret {
     fn drop(&mut self) {
@@ -100,25 +214,21 @@ impl Drop for Secret {
 }
 
 impl Secret {
+    pub fn of(key: &Key) -> Self {
+        Self(key.expose().to_vec())
+    }
+
     pub fn to_key(&self) -> Result<Key, Error> {
         let bytes = self.0[..].try_into();
         bytes.map(Key::from_bytes).map_err(|_| Error::Invalid("a key has 32 bytes".into()))
     }
 }
 
-impl Deploy {
-    pub const PROOF_LABEL: &str = "cloister/deploy-request/v1";
-
-    /// What `proof` signs.
-    pub fn proven<'a>(&'a self, challenge: &'a Nonce) -> Vec<&'a [u8]> {
-        let keys = self.keys.iter().map(|key| &key.0[..]);
-        [challenge, &self.deployment.bytes[..]].into_iter().chain(keys).collect()
-    }
-}
-
 pub(crate) fn encode(message: &impl Serialize) -> Zeroizing<Vec<u8>> {
-    // Sized up front, so that growing it leaves no copy of a key behind.
-    let mut bytes = Zeroizing::new(Vec::with_capacity(16 << 10));
+    // Measured first, so that no buffer grows and leaves a copy of a key behind.
+    let mut len = Length(0);
+    ciborium::into_writer(message, &mut len).expect("counting succeeds");
+    let mut bytes = Zeroizing::new(Vec::with_capacity(len.0));
     ciborium::into_writer(message, &mut *bytes).expect("writing to memory succeeds");
     bytes
 }
@@ -128,4 +238,17 @@ pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Error> {
     ciborium::from_reader(bytes).map_err(|_| {
         Error::Invalid("a key-service message is malformed, or is from a newer release".into())
     })
+}
+
+struct Length(usize);
+
+impl io::Write for Length {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0 += bytes.len();
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }

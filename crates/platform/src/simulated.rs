@@ -1,34 +1,45 @@
 //! A platform that protects nothing: every key here follows from published constants.
 
 use cloister_attest::simulated::{VENDOR_SEED, default_measurement, signed_part};
-use cloister_attest::{Binding, Evidence, Measurement, Platform};
+use cloister_attest::{Evidence, Measurement, Platform, ReportData};
 use cloister_vault::Key;
 use ring::signature::Ed25519KeyPair;
 
-use crate::{Enclave, Error};
+use crate::{Enclave, Error, Generation, Sealer};
 
-pub(crate) struct Simulated(Measurement);
+/// Names the pretended chip, so that replicas can have sealing keys of their own. `none` pretends
+/// to be a platform that cannot seal.
+const CHIP: &str = "CLOISTER_SIMULATED_CHIP";
+
+pub struct Simulated {
+    measurement: Measurement,
+    chip: String,
+}
 
 impl Simulated {
     pub fn new(pretended: Option<Measurement>) -> Self {
-        Self(pretended.unwrap_or_else(default_measurement))
+        let measurement = pretended.unwrap_or_else(default_measurement);
+        Self { measurement, chip: std::env::var(CHIP).unwrap_or_default() }
     }
 }
 
 impl Enclave for Simulated {
-    fn measurement(&self) -> Measurement {
-        self.0.clone()
-    }
-
-    fn evidence(&self, binding: &Binding) -> Result<Evidence, Error> {
-        let (measurement, report_data) = (self.0.value(), binding.report_data());
+    fn evidence(&self, data: &ReportData) -> Result<Evidence, Error> {
+        let measurement = self.measurement.value();
         let vendor = Ed25519KeyPair::from_seed_unchecked(VENDOR_SEED).expect("32 bytes are a seed");
-        let signature = vendor.sign(&signed_part(measurement, &report_data));
-        let report = [measurement, &report_data, signature.as_ref()].concat();
-        Ok(Evidence { platform: Platform::Simulated, report })
+        let signature = vendor.sign(&signed_part(measurement, data));
+        let report = [measurement, data, signature.as_ref()].concat();
+        Ok(Evidence { platform: Platform::Simulated, report, collateral: Vec::new() })
     }
 
-    fn sealing_key(&self) -> Result<Key, Error> {
-        Ok(Key::from_bytes(*VENDOR_SEED).derive("cloister/simulated-sealing/v1", self.0.value()))
+    fn sealer(&self) -> Option<&dyn Sealer> {
+        (self.chip != "none").then_some(self)
+    }
+}
+
+impl Sealer for Simulated {
+    fn key(&self, _: Generation) -> Result<Key, Error> {
+        let salt = [self.measurement.value(), self.chip.as_bytes()].concat();
+        Ok(Key::from_bytes(*VENDOR_SEED).derive("cloister/simulated-sealing/v1", &salt))
     }
 }

@@ -2,7 +2,7 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use cloister_client::{Error, Kind, Trust};
+use cloister_client::{Caller, Error, Kind, Trust};
 use cloister_serve::protocol::ModelMetadata;
 use pyo3::prelude::*;
 use tokio::runtime::{Builder, Runtime};
@@ -36,11 +36,11 @@ impl Service {
         py: Python,
         url: &str,
         trust: PathBuf,
-        identity: Option<PathBuf>,
+        credentials: (Option<PathBuf>, Option<PathBuf>),
         only: Option<String>,
         timeout: f64,
     ) -> Result<Self, Failure> {
-        let url = url.parse().map_err(Failure::input)?;
+        let (url, (identity, token)) = (url.parse().map_err(Failure::input)?, credentials);
         let time_limit = Duration::try_from_secs_f64(timeout).ok().filter(|limit| !limit.is_zero());
         let time_limit = time_limit
             .ok_or_else(|| Failure::input("the timeout must be a positive number of seconds"))?;
@@ -48,16 +48,16 @@ impl Service {
         let runtime = runtime.map_err(|error| Error::new(Kind::System, error))?;
         py.detach(|| {
             let trust = Trust::load(&trust)?;
-            let connect = cloister_client::Service::connect(
-                &url,
-                trust,
-                identity.as_deref(),
-                only.as_deref(),
-            );
-            let mut service = runtime.block_on(connect)?;
+            let caller = Caller {
+                identity: identity.as_deref(),
+                token: token.as_deref(),
+                only: only.as_deref(),
+            };
+            let mut service =
+                runtime.block_on(cloister_client::Service::connect(&url, trust, caller))?;
             service.time_limit = time_limit;
             Ok(Self {
-                id: service.verdict().service.deployment.service.to_string(),
+                id: service.verdict().service().deployment.service.to_string(),
                 models: service.model_names(),
                 simulated: service.verdict().is_simulated(),
                 state: Mutex::new(State { service, known: HashMap::new() }),

@@ -2,16 +2,35 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use cloister_engine::{Model, Runner};
-use cloister_keys::{DeployedModel, Grant};
-use cloister_vault::{Digest, Error as VaultError};
+use cloister_engine::{Bytes, Model, Runner};
+use cloister_keys::DeployedModel;
+use cloister_vault::{Digest, Error as VaultError, Key, Shelf, Status, digest_of};
+use tokio::sync::watch;
 
 use crate::Error;
 
-/// Folders below the models folder that are searched too.
-const MAX_DEPTH: usize = 2;
+#[derive(Clone)]
+pub(crate) struct Catalog {
+    pub shelf: Arc<dyn Shelf>,
+    pub budget: Bytes,
+}
+
+/// A deployed model, which may not be open yet.
+pub(crate) struct Slot {
+    pub deployed: DeployedModel,
+    key: Key,
+    state: watch::Sender<State>,
+}
+
+#[derive(Clone)]
+enum State {
+    Opening,
+    Open(Arc<Served>),
+    /// With the file that was refused, if there is one, so that it is not read again and again.
+    Failed(String, Option<Status>),
+}
 
 pub(crate) struct Served {
     pub name: String,
@@ -21,76 +40,112 @@ pub(crate) struct Served {
     pub ready: AtomicBool,
 }
 
-/// The files at or below `path` that are sealed, or are named as if they were.
-pub fn sealed_files(path: &Path) -> Result<Vec<PathBuf>, Error> {
-    let (mut files, mut pending) = (Vec::new(), vec![(path.to_owned(), 0)]);
-    std::fs::metadata(path).map_err(VaultError::io("open", path))?;
-    while let Some((path, depth)) = pending.pop() {
-        if !path.is_dir() {
-            let named = path.extension().is_some_and(|extension| extension == "sealed");
-            if named || cloister_vault::is_sealed(&path).unwrap_or(false) {
-                files.push(path);
-            }
-        } else if depth <= MAX_DEPTH {
-            match std::fs::read_dir(&path) {
-                Ok(entries) => {
-                    pending.extend(entries.flatten().map(|entry| (entry.path(), depth + 1)))
-                }
-                Err(error) if depth == 0 => return Err(VaultError::io("read", &path)(error).into()),
-                // A volume's lost+found, for one.
-                Err(_) => {}
-            }
+impl Slot {
+    pub fn new(deployed: DeployedModel, key: Key) -> Arc<Self> {
+        Arc::new(Self { deployed, key, state: watch::Sender::new(State::Opening) })
+    }
+
+    pub fn served(&self) -> Option<Arc<Served>> {
+        if let State::Open(served) = &*self.state.borrow() { Some(served.clone()) } else { None }
+    }
+
+    /// Waits for the first attempt to open it. The model that it replaces never answers in its
+    /// place, or a host could keep that one in service by holding the new file back.
+    pub async fn opened(&self) -> Result<Arc<Served>, String> {
+        let mut states = self.state.subscribe();
+        let state = states.wait_for(|state| !matches!(state, State::Opening)).await;
+        match state.as_deref() {
+            Ok(State::Open(served)) => Ok(served.clone()),
+            Ok(State::Failed(problem, _)) => Err(problem.clone()),
+            _ => unreachable!("the sender is in `self`"),
         }
     }
-    files.sort();
-    Ok(files)
+
+    /// One that is being opened counts, since its requests only wait.
+    pub fn is_ready(&self) -> bool {
+        match &*self.state.borrow() {
+            State::Opening => true,
+            State::Open(served) => served.ready.load(Ordering::Relaxed),
+            State::Failed(..) => false,
+        }
+    }
 }
 
-pub(crate) fn open(
-    grant: &Grant,
-    files: &[PathBuf],
-    runner: &mut Runner,
-) -> Result<Vec<Arc<Served>>, Error> {
-    let digests: Vec<_> =
-        files.iter().map(|path| (path, cloister_vault::digest(path).ok())).collect();
-    let deployed = &grant.deployment.models;
-    let mut served = Vec::new();
-    for (DeployedModel { name, version, digest }, key) in deployed.iter().zip(&grant.keys) {
-        let wanted = Digest(*digest);
-        let mismatch = |path: &Path| Error::NotDeployed {
-            model: name.clone(),
-            path: path.into(),
-            deployed: wanted,
-        };
-        let Some((path, _)) = digests.iter().find(|(_, found)| *found == Some(wanted)) else {
-            // Blame the file that was most likely meant: one of that name, or any that is unclaimed.
-            let claimed = |found| deployed.iter().any(|model| found == Some(Digest(model.digest)));
-            let suspects = digests.iter().filter(|(_, found)| !claimed(*found));
-            let suspect = suspects.min_by_key(|(path, _)| path.file_stem() != Some(name.as_ref()));
-            let (path, _) = suspect.ok_or_else(|| Error::Missing(name.clone()))?;
-            return Err(match cloister_vault::digest(path) {
-                Ok(_) | Err(VaultError::NotSealed { .. }) => mismatch(path),
-                Err(error) => error.into(),
-            });
-        };
-        let model = Model::open(path, key).map_err(|error| Error::redacted(name, error))?;
+impl Catalog {
+    /// Also makes `runner` ready for the first.
+    pub fn open_all(&self, slots: &[Arc<Slot>], runner: &mut Runner) -> Result<(), Error> {
+        for (position, slot) in slots.iter().enumerate() {
+            let path = self.find(slot, slots)?;
+            self.open(slot, &path, Some(&mut *runner).filter(|_| position == 0))?;
+        }
+        Ok(())
+    }
+
+    /// A failure is this model's alone, and is logged once.
+    pub fn retry(&self, slot: &Slot, all: &[Arc<Slot>]) {
+        let (before, mut status) = (slot.state.borrow().clone(), None);
+        let opened = self.find(slot, all).and_then(|path| {
+            status = self.shelf.open(&path)?.status().ok();
+            match before {
+                State::Failed(_, refused @ Some(_)) if refused == status => Ok(()),
+                _ => self.open(slot, &path, None),
+            }
+        });
+        let Err(error) = opened else { return };
+        let (problem, may_pass) =
+            (error.to_string(), matches!(error, Error::Vault(VaultError::Io { .. })));
+        if !matches!(before, State::Failed(said, _) if said == problem) {
+            tracing::error!("{problem}");
+        }
+        slot.state.send_replace(State::Failed(problem, status.filter(|_| !may_pass)));
+    }
+
+    fn find(&self, slot: &Slot, all: &[Arc<Slot>]) -> Result<PathBuf, Error> {
+        let digest = |path: &Path| digest_of(self.shelf.open(path)?, path);
+        let (DeployedModel { name, digest: wanted, .. }, mut suspects) =
+            (&slot.deployed, Vec::new());
+        for path in self.shelf.list()? {
+            match digest(&path) {
+                Ok(found) if found.0 == *wanted => return Ok(path),
+                Ok(found) if all.iter().any(|other| other.deployed.digest == found.0) => {}
+                found => suspects.push((path, found)),
+            }
+        }
+        // Blame the file that was most likely meant: one of that name, or any that is unclaimed.
+        let suspect =
+            suspects.into_iter().min_by_key(|(path, _)| path.file_stem() != Some(name.as_ref()));
+        Err(match suspect.ok_or_else(|| Error::Missing(name.clone()))? {
+            (path, Ok(_) | Err(VaultError::NotSealed { .. })) => mismatch(slot, &path),
+            (_, Err(error)) => error.into(),
+        })
+    }
+
+    fn open(&self, slot: &Slot, path: &Path, runner: Option<&mut Runner>) -> Result<(), Error> {
+        let DeployedModel { name, version, digest } = slot.deployed.clone();
+        let redacted = |error| Error::redacted(&name, error);
+        let model = Model::of(self.shelf.open(path)?, path, &slot.key).map_err(redacted)?;
         // The host could have swapped the file since it was listed.
-        if model.digest() != wanted {
-            return Err(mismatch(path));
+        if model.digest().0 != digest {
+            return Err(mismatch(slot, path));
         }
         if let Some(shapes) = model.description().sample().certain() {
-            let checked = match served.len() {
-                0 => runner.prepare(&model, &shapes).map(drop),
-                _ => model.outline().plan(&shapes, runner.budget(), 1).map(drop),
+            let checked = match runner {
+                Some(runner) => runner.prepare(&model, &shapes).map(drop),
+                None => model.outline().plan(&shapes, self.budget, 1).map(drop),
             };
-            checked.map_err(|error| Error::redacted(name, error))?;
+            checked.map_err(redacted)?;
         }
-        served.push(Arc::new(Served {
-            name: name.clone(),
-            version: *version,
+        slot.state.send_replace(State::Open(Arc::new(Served {
+            name,
+            version,
             model,
             ready: true.into(),
-        }));
+        })));
+        Ok(())
     }
-    Ok(served)
+}
+
+fn mismatch(slot: &Slot, path: &Path) -> Error {
+    let DeployedModel { name, digest, .. } = &slot.deployed;
+    Error::NotDeployed { model: name.clone(), path: path.into(), deployed: Digest(*digest) }
 }

@@ -3,7 +3,7 @@ use std::path::PathBuf;
 use cloister_engine::Bytes;
 use cloister_vault::Digest;
 
-/// Why a server cannot start. The host reads these, so they name nothing inside a model.
+/// Why a server cannot start or open a model. The host reads these, so they name nothing inside a model.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]

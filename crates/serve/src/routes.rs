@@ -1,7 +1,6 @@
 //! The protocol's routes, and who may use them.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use axum::body::Body;
 use axum::extract::{Path, State};
@@ -10,12 +9,13 @@ use axum::http::{HeaderMap, HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
+use cloister_keys::{Credential, Fingerprint};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::catalog::Served;
+use crate::catalog::{Served, Slot};
 use crate::protocol::{ERROR_HEADER, ModelMetadata};
-use crate::{Server, inference};
+use crate::{Shared, inference};
 
 /// It goes to the client alone, inside TLS.
 pub(crate) struct Refusal {
@@ -30,14 +30,25 @@ struct Target {
     version: Option<String>,
 }
 
-type Shared = State<Arc<Server>>;
+/// The server, as one connection sees it.
+#[derive(Clone)]
+struct Caller {
+    shared: Arc<Shared>,
+    /// One whose key the caller has proved to hold.
+    certificate: Option<Fingerprint>,
+}
 
-pub(crate) fn router(server: Arc<Server>) -> Router {
-    let mut router = Router::new()
-        .route("/v2", get(server_metadata))
-        .route("/v2/", get(server_metadata))
+pub(crate) fn health() -> Router<Arc<Shared>> {
+    Router::new()
         .route("/v2/health/live", get(async || Json(json!({"live": true}))))
-        .route("/v2/health/ready", get(server_ready));
+        .route("/v2/health/ready", get(server_ready))
+}
+
+pub(crate) fn router(shared: Arc<Shared>, certificate: Option<Fingerprint>) -> Router {
+    let mut router = health()
+        .with_state(shared.clone())
+        .route("/v2", get(server_metadata))
+        .route("/v2/", get(server_metadata));
     for model in ["/v2/models/{name}", "/v2/models/{name}/versions/{version}"] {
         router = router
             .route(model, get(model_metadata))
@@ -52,7 +63,10 @@ pub(crate) fn router(server: Arc<Server>) -> Router {
         let message = "use POST for /infer, and GET for all other routes";
         inference::refuse(body, Refusal::new(StatusCode::METHOD_NOT_ALLOWED, message)).await
     };
-    router.fallback(unknown).method_not_allowed_fallback(wrong_method).with_state(server)
+    router
+        .fallback(unknown)
+        .method_not_allowed_fallback(wrong_method)
+        .with_state(Caller { shared, certificate })
 }
 
 async fn server_metadata() -> Json<Value> {
@@ -60,19 +74,19 @@ async fn server_metadata() -> Json<Value> {
     Json(json!({"name": "cloister", "version": version, "extensions": ["binary_tensor_data"]}))
 }
 
-async fn server_ready(State(server): Shared) -> Response {
-    let ready = server.models.iter().any(|served| served.ready.load(Ordering::Relaxed));
+async fn server_ready(State(shared): State<Arc<Shared>>) -> Response {
+    let ready = shared.terms().is_ready();
     readiness(ready, json!({"ready": ready}))
 }
 
 async fn model_ready(
-    State(server): Shared,
+    State(caller): State<Caller>,
     Path(target): Path<Target>,
     headers: HeaderMap,
 ) -> Result<Response, Refusal> {
-    let served = server.find(&target, &headers)?;
-    let ready = served.ready.load(Ordering::Relaxed);
-    Ok(readiness(ready, json!({"name": served.name, "ready": ready})))
+    let slot = caller.find(&target, &headers)?;
+    let ready = slot.opened().await.is_ok() && slot.is_ready();
+    Ok(readiness(ready, json!({"name": slot.deployed.name, "ready": ready})))
 }
 
 fn readiness(ready: bool, body: Value) -> Response {
@@ -81,45 +95,61 @@ fn readiness(ready: bool, body: Value) -> Response {
 }
 
 async fn model_metadata(
-    State(server): Shared,
+    State(caller): State<Caller>,
     Path(target): Path<Target>,
     headers: HeaderMap,
 ) -> Result<Json<ModelMetadata>, Refusal> {
-    let served = server.find(&target, &headers)?;
+    let served = caller.open(&target, &headers).await?;
     Ok(Json(ModelMetadata::of(&served.name, served.version, served.model.description())))
 }
 
 async fn infer(
-    State(server): Shared,
+    State(caller): State<Caller>,
     Path(target): Path<Target>,
     headers: HeaderMap,
     body: Body,
 ) -> Response {
-    match server.find(&target, &headers) {
-        Ok(served) => {
-            inference::answer(server.runner.clone(), served.clone(), &headers, body).await
-        }
+    match caller.open(&target, &headers).await {
+        Ok(served) => inference::answer(caller.shared.runner.clone(), served, &headers, body).await,
         Err(refusal) => inference::refuse(body, refusal).await,
     }
 }
 
-impl Server {
-    /// The only way to a model, so no route can skip the check of its caller.
-    fn find(&self, target: &Target, headers: &HeaderMap) -> Result<&Arc<Served>, Refusal> {
-        let credentials =
+impl Caller {
+    /// The only way to a model, so no route can skip the check of its caller. It is made for each
+    /// request, so a revocation also reaches connections that are open.
+    fn find(&self, target: &Target, headers: &HeaderMap) -> Result<Arc<Slot>, Refusal> {
+        let terms = self.shared.terms();
+        terms.check_in_force().map_err(Refusal::unavailable)?;
+        let header =
             headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-        let token = credentials.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-        if !self.callers.admit(token.map(|(_, token)| token.trim())) {
-            let message = "the service is private: call it as its owner (with the identity file \
-                           beside the trust file), or have it deployed with --public";
+        let token = header.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+        let token =
+            token.map(|(_, token)| Credential::Token(Fingerprint::of(token.trim().as_bytes())));
+        let shown = token.into_iter().chain(self.certificate.map(Credential::Certificate));
+        if !terms.deployment.admits(shown.clone()) {
+            let message = match shown.count() {
+                0 => {
+                    "the service is private: call it with the owner's identity or a client's token \
+                      beside the trust file; its owner makes one with `cloister services invite`"
+                }
+                _ => {
+                    "the service is private, and this credential is revoked or is another \
+                      service's; ask its owner for an invitation"
+                }
+            };
             return Err(Refusal::new(StatusCode::UNAUTHORIZED, message));
         }
-        let has_version =
-            |served: &Served| target.version.iter().all(|v| *v == served.version.to_string());
-        let found =
-            self.models.iter().find(|served| served.name == target.name && has_version(served));
-        found.ok_or_else(|| {
-            let known = self.models.iter().map(|m| format!("{:?} (version {})", m.name, m.version));
+        let is_meant = |slot: &&Arc<Slot>| {
+            slot.deployed.name == target.name
+                && target.version.iter().all(|v| *v == slot.deployed.version.to_string())
+        };
+        terms.models.iter().find(is_meant).cloned().ok_or_else(|| {
+            let known = terms
+                .deployment
+                .models
+                .iter()
+                .map(|m| format!("{:?} (version {})", m.name, m.version));
             let known = known.collect::<Vec<_>>().join(", ");
             Refusal::new(
                 StatusCode::NOT_FOUND,
@@ -127,11 +157,19 @@ impl Server {
             )
         })
     }
+
+    async fn open(&self, target: &Target, headers: &HeaderMap) -> Result<Arc<Served>, Refusal> {
+        self.find(target, headers)?.opened().await.map_err(Refusal::unavailable)
+    }
 }
 
 impl Refusal {
     pub fn new(status: StatusCode, message: impl ToString) -> Self {
         Self { status, message: message.to_string(), cause: None }
+    }
+
+    fn unavailable(message: impl ToString) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, message)
     }
 
     pub fn invalid(message: impl ToString) -> Self {

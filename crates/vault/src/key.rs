@@ -18,6 +18,8 @@ pub struct Key(Zeroizing<[u8; 32]>);
 pub enum KeyFile {
     Sealing,
     Identity,
+    /// The whole line is a client's bearer token.
+    Token,
 }
 
 /// Bytes from the operating system's generator.
@@ -53,13 +55,14 @@ impl Key {
 }
 
 impl KeyFile {
-    pub(crate) const ALL: [Self; 2] = [Self::Sealing, Self::Identity];
+    pub(crate) const ALL: [Self; 3] = [Self::Sealing, Self::Identity, Self::Token];
 
     /// What every version of this kind of file starts with.
     pub(crate) fn prefix(self) -> &'static str {
         match self {
             Self::Sealing => "cloister-key-v",
             Self::Identity => "cloister-identity-v",
+            Self::Token => "cloister-token-v",
         }
     }
 
@@ -67,6 +70,7 @@ impl KeyFile {
         let name = match self {
             Self::Sealing => "a key file made by `cloister seal`",
             Self::Identity => "an identity file made by `cloister init`",
+            Self::Token => "a token made by `cloister services invite`",
         };
         let text = Zeroizing::new(read_text(path, 4096, name)?);
         let malformed = || Error::unsuitable(path, format!("is not {name}"));
@@ -82,6 +86,12 @@ impl KeyFile {
         Ok(key)
     }
 
+    /// What the file holds, without the line's end.
+    pub fn line(self, key: &Key) -> Zeroizing<String> {
+        let digits = Zeroizing::new(hex::encode(key.expose()));
+        Zeroizing::new([self.prefix(), "1:", &digits].concat())
+    }
+
     /// Loads the key at `path`, or makes one there. Also tells whether it is new.
     pub fn load_or_create(self, path: &Path) -> Result<(Key, bool), Error> {
         match self.load(path) {
@@ -89,11 +99,8 @@ impl KeyFile {
             loaded => return Ok((loaded?, false)),
         }
         let key = Key::generate();
-        let mut digits = Zeroizing::new([0; 64]);
-        hex::encode_to_slice(key.expose(), &mut *digits).expect("two digits for each byte");
         let mut file = AtomicFile::create_new(path, Access::Owner)?;
-        let line = [self.prefix().as_bytes(), b"1:", &*digits, b"\n"];
-        line.iter().try_for_each(|part| file.write_all(part)).map_err(Error::io("write", path))?;
+        writeln!(file, "{}", *self.line(&key)).map_err(Error::io("write", path))?;
         match file.commit() {
             // Another process was faster. Its key may already be in use, so it wins.
             Err(Error::Io { source, .. }) if source.kind() == io::ErrorKind::AlreadyExists => {

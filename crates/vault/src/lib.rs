@@ -10,6 +10,7 @@
 //! The index holds the length of each section and a description whose meaning the caller gives.
 
 mod atomic;
+mod blob;
 mod cipher;
 mod error;
 mod header;
@@ -19,10 +20,11 @@ mod text;
 mod writer;
 
 pub use atomic::{Access, AtomicFile};
+pub use blob::{Blob, Folders, Shelf, Status};
 pub use cipher::Cipher;
 pub use error::{Damage, Error};
 pub use header::{Digest, Kind};
 pub use key::{Key, KeyFile, random};
-pub use reader::{Reader, digest, is_sealed};
-pub use text::{open_regular, read_text};
-pub use writer::{CHUNK_LEN, Writer};
+pub use reader::{Reader, digest, digest_of, is_sealed};
+pub use text::{decode_text, open_regular, read_bytes, read_text};
+pub use writer::{CHUNK_LEN, Writer, seal};

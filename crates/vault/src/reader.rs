@@ -1,8 +1,6 @@
 //! Random access to a sealed file. Bytes are copied in, authenticated, and only then used.
 
-use std::fs::File;
-use std::io::{self, IoSliceMut, Read};
-use std::os::unix::fs::MetadataExt;
+use std::io::{self, IoSliceMut};
 use std::path::{Path, PathBuf};
 
 use ring::digest::{Context, SHA256};
@@ -10,7 +8,7 @@ use zeroize::Zeroizing;
 
 use crate::cipher::{ChunkCipher, TAG_LEN, Tag};
 use crate::header::{Extent, HEADER_LEN, Header, field, resembles};
-use crate::{Damage, Digest, Error, Key, Kind, open_regular};
+use crate::{Blob, Damage, Digest, Error, Key, Kind, Status, open_regular};
 
 pub struct Reader {
     source: Source,
@@ -19,10 +17,14 @@ pub struct Reader {
     digest: Digest,
 }
 
-/// The digest of the sealed file at `path`. Only [`Reader::digest`] is safe to act on, since the
-/// file can change before it is opened again.
+/// The digest of a sealed file. Only [`Reader::digest`] is safe to act on, since the file can
+/// change before it is opened again.
 pub fn digest(path: &Path) -> Result<Digest, Error> {
-    Source::open(path)?.read_index(|_, _, _| Ok(()))
+    digest_of(Box::new(open_regular(path)?), path)
+}
+
+pub fn digest_of(blob: Box<dyn Blob>, path: &Path) -> Result<Digest, Error> {
+    Source::open(blob, path)?.read_index(|_, _, _| Ok(()))
 }
 
 /// Whether `path` looks like a sealed file, whole or damaged.
@@ -35,7 +37,17 @@ pub fn is_sealed(path: &Path) -> Result<bool, Error> {
 impl Reader {
     /// Also returns the description that the file was created with.
     pub fn open(path: &Path, key: &Key, kind: Kind) -> Result<(Self, Zeroizing<Vec<u8>>), Error> {
-        let source = Source::open(path)?;
+        Self::of(Box::new(open_regular(path)?), path, key, kind)
+    }
+
+    /// `path` is what errors call the blob.
+    pub fn of(
+        blob: Box<dyn Blob>,
+        path: &Path,
+        key: &Key,
+        kind: Kind,
+    ) -> Result<(Self, Zeroizing<Vec<u8>>), Error> {
+        let source = Source::open(blob, path)?;
         let header = &source.header;
         if header.kind != kind {
             return Err(Error::WrongKind { path: path.into(), expected: kind, found: header.kind });
@@ -124,10 +136,8 @@ impl Reader {
         extents.try_for_each(|extent| self.stream_extent(extent, buffer, |_| Ok(())))
     }
 
-    /// A value that changes when the file is written to, if the host is honest about it.
-    pub fn modification(&self) -> Result<[i64; 3], Error> {
-        let found = self.source.file.metadata().map_err(Error::io("read", self.path()))?;
-        Ok([found.ctime(), found.ctime_nsec(), found.size() as i64])
+    pub fn status(&self) -> Result<Status, Error> {
+        self.source.blob.status().map_err(Error::io("read", self.path()))
     }
 }
 
@@ -145,15 +155,22 @@ fn sections(header: &Header, index: &[u8]) -> Option<Vec<Extent>> {
     (end.offset == header.file_len && end.first_chunk == header.chunks).then_some(sections)
 }
 
-fn read_start(file: &File, path: &Path) -> Result<Vec<u8>, Error> {
-    let mut start = Vec::with_capacity(HEADER_LEN);
-    file.take(HEADER_LEN as u64).read_to_end(&mut start).map_err(Error::io("read", path))?;
+fn read_start(blob: &dyn Blob, path: &Path) -> Result<Vec<u8>, Error> {
+    let (mut start, mut len) = (vec![0; HEADER_LEN], 0);
+    while len < HEADER_LEN {
+        let rest = &mut [IoSliceMut::new(&mut start[len..])];
+        match blob.read_at(len as u64, rest).map_err(Error::io("read", path))? {
+            0 => break,
+            count => len += count,
+        }
+    }
+    start.truncate(len);
     Ok(start)
 }
 
 /// A file whose header has been parsed, though nothing of it is authenticated.
 struct Source {
-    file: File,
+    blob: Box<dyn Blob>,
     path: PathBuf,
     header: Header,
     header_bytes: [u8; HEADER_LEN],
@@ -166,18 +183,17 @@ struct Place {
 }
 
 impl Source {
-    fn open(path: &Path) -> Result<Self, Error> {
-        let file = open_regular(path)?;
-        let start = read_start(&file, path)?;
+    fn open(blob: Box<dyn Blob>, path: &Path) -> Result<Self, Error> {
+        let start = read_start(&*blob, path)?;
         let header = Header::decode(&start, path)?;
-        let source = Self { file, path: path.to_owned(), header, header_bytes: field(&start, 0) };
+        let source = Self { blob, path: path.to_owned(), header, header_bytes: field(&start, 0) };
         source.check_len()?;
         Ok(source)
     }
 
     fn check_len(&self) -> Result<(), Error> {
         let expected = self.header.file_len;
-        match self.file.metadata().map_err(Error::io("read", &self.path))?.len() {
+        match self.blob.status().map_err(Error::io("read", &self.path))?.len {
             found if found < expected => Err(Damage::Truncated { expected, found }.at(&self.path)),
             found if found > expected => Err(Damage::Extended(found - expected).at(&self.path)),
             _ => Ok(()),
@@ -229,7 +245,7 @@ impl Source {
 
     fn read_exact(&self, mut offset: u64, mut parts: &mut [IoSliceMut]) -> Result<(), Error> {
         while !parts.is_empty() {
-            match rustix::io::preadv(&self.file, parts, offset).map_err(io::Error::from) {
+            match self.blob.read_at(offset, parts) {
                 Ok(0) => {
                     self.check_len()?;
                     let expected = self.header.file_len;

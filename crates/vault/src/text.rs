@@ -25,9 +25,8 @@ pub fn open_regular(path: &Path) -> Result<File, Error> {
     }
 }
 
-/// Reads up to `limit` bytes of UTF-8 or UTF-16, without its byte order mark. `what` says what
-/// the file should be, such as "a trust file".
-pub fn read_text(path: &Path, limit: usize, what: &str) -> Result<String, Error> {
+/// Reads up to `limit` bytes. `what` says what the file should be, such as "a trust file".
+pub fn read_bytes(path: &Path, limit: usize, what: &str) -> Result<Zeroizing<Vec<u8>>, Error> {
     if path.is_dir() {
         return Err(Error::unsuitable(path, format!("is a folder, not {what}")));
     }
@@ -38,16 +37,25 @@ pub fn read_text(path: &Path, limit: usize, what: &str) -> Result<String, Error>
     if bytes.len() > limit {
         return Err(Error::unsuitable(path, format!("is not {what}: it has over {limit} bytes")));
     }
+    Ok(bytes)
+}
+
+/// The same for UTF-8 or UTF-16, without its byte order mark.
+pub fn read_text(path: &Path, limit: usize, what: &str) -> Result<String, Error> {
+    decode_text(&read_bytes(path, limit, what)?).ok_or_else(|| {
+        Error::unsuitable(path, format!("is not UTF-8 text; if it is {what}, save it as UTF-8"))
+    })
+}
+
+pub fn decode_text(bytes: &[u8]) -> Option<String> {
     let wide = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
         let (units, []) = bytes.as_chunks() else { return None };
         char::decode_utf16(units.iter().copied().map(unit)).collect::<Result<_, _>>().ok()
     };
-    let text = match &bytes[..] {
+    let text = match bytes {
         [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes),
         [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes),
         [0xef, 0xbb, 0xbf, rest @ ..] | rest => str::from_utf8(rest).ok().map(String::from),
     };
-    text.filter(|text| !text.contains('\0')).ok_or_else(|| {
-        Error::unsuitable(path, format!("is not UTF-8 text; if it is {what}, save it as UTF-8"))
-    })
+    text.filter(|text| !text.contains('\0'))
 }

@@ -1,7 +1,7 @@
 //! Sealing as a stream, one chunk in memory at a time.
 
 use std::io::Write;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use zeroize::Zeroizing;
 
@@ -13,8 +13,9 @@ use crate::{Access, AtomicFile, Cipher, Error, Key, Kind, random};
 pub const CHUNK_LEN: usize = 64 << 10;
 
 /// Takes the sections' bytes in order. Nothing appears at the path before [`Writer::finish`].
-pub struct Writer {
-    file: AtomicFile,
+pub struct Writer<Sink = AtomicFile> {
+    sink: Sink,
+    path: PathBuf,
     cipher: ChunkCipher,
     chunk: Zeroizing<Vec<u8>>,
     number: u64,
@@ -22,8 +23,32 @@ pub struct Writer {
     missing: Vec<u64>,
 }
 
+/// A container without sections, in memory. `path` is what an error calls it.
+pub fn seal(path: &Path, key: &Key, kind: Kind, description: &[u8]) -> Result<Vec<u8>, Error> {
+    Ok(Writer::start(Vec::new(), path, key, (kind, Cipher::default()), description, &[])?.sink)
+}
+
 impl Writer {
     pub fn create(
+        path: &Path,
+        key: &Key,
+        content: (Kind, Cipher),
+        description: &[u8],
+        sections: &[u64],
+    ) -> Result<Self, Error> {
+        let file = AtomicFile::create(path, Access::Usual)?;
+        Self::start(file, path, key, content, description, sections)
+    }
+
+    pub fn finish(self) -> Result<(), Error> {
+        assert!(self.missing.is_empty(), "all the bytes that were announced are written");
+        self.sink.commit()
+    }
+}
+
+impl<Sink: Write> Writer<Sink> {
+    fn start(
+        mut sink: Sink,
         path: &Path,
         key: &Key,
         (kind, cipher): (Kind, Cipher),
@@ -49,11 +74,11 @@ impl Writer {
         }
         .encode();
 
-        let mut file = AtomicFile::create(path, Access::Usual)?;
-        file.write_all(&header).map_err(Error::io("write", path))?;
+        sink.write_all(&header).map_err(Error::io("write", path))?;
         let lens = sections.iter().rev().chain([&index_len]);
         let mut writer = Self {
-            file,
+            sink,
+            path: path.to_owned(),
             cipher: ChunkCipher::new(cipher, key, &salt, header),
             chunk: Zeroizing::new(Vec::with_capacity(CHUNK_LEN + TAG_LEN)),
             number: 0,
@@ -82,17 +107,12 @@ impl Writer {
         Ok(())
     }
 
-    pub fn finish(self) -> Result<(), Error> {
-        assert!(self.missing.is_empty(), "all the bytes that were announced are written");
-        self.file.commit()
-    }
-
     fn seal_chunk(&mut self) -> Result<(), Error> {
         let tag = self.cipher.seal(self.number, &mut self.chunk);
         self.chunk.extend_from_slice(&tag);
-        let written = self.file.write_all(&self.chunk);
+        let written = self.sink.write_all(&self.chunk);
         self.chunk.clear();
         self.number += 1;
-        written.map_err(Error::io("write", self.file.path()))
+        written.map_err(Error::io("write", &self.path))
     }
 }

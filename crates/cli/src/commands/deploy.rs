@@ -1,32 +1,33 @@
 use std::path::PathBuf;
 
 use cloister_attest::Measurement;
-use cloister_client::owner::{self, Offer};
-use cloister_client::{Error, Trust};
-use cloister_keys::{Callers, Deployment};
-use cloister_vault::Digest;
-use serde_json::{Value, json};
+use cloister_client::Error;
+use cloister_client::owner::Offer;
 
-use crate::arguments::{KeyFile, Trusting};
+use super::services;
+use crate::arguments::{KeyFile, Terms, Trusting};
 use crate::console::{self, Console};
 use crate::roles;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The service's name
+    /// The service's name. A backup owner writes its whole ID
     service: String,
     /// All of its models. They replace those of an earlier deployment
     #[arg(required = true, value_name = "SEALED")]
     models: Vec<PathBuf>,
-    /// A host name or address for the certificate, which stock clients check
-    #[arg(long = "name", value_name = "HOST")]
-    hosts: Vec<String>,
     /// Code that may serve [default: all that the trust file accepts]
     #[arg(long = "measurement", value_name = "PLATFORM:HEX")]
     measurements: Vec<Measurement>,
-    /// Let anyone call it, not only its owner
+    /// Let anyone call it, not only its owners and invited clients
     #[arg(long)]
     public: bool,
+    #[command(flatten)]
+    terms: Terms,
+    /// Go on from the newest deployment that was seen here, even if the key service was rolled
+    /// back or says that the service has moved. The service gets a new identity
+    #[arg(long)]
+    anew: bool,
     #[command(flatten)]
     key: KeyFile,
     #[command(flatten)]
@@ -35,42 +36,21 @@ pub struct Args {
 
 impl Args {
     pub fn run(self, console: Console) -> Result<(), Error> {
-        let trust = Trust::load(&self.trusting.trust)?;
-        let owner = trust.owner(self.trusting.identity.as_deref())?.ok_or_else(|| {
-            let path = trust.identity_path();
-            Error::input(format!(
-                "there is no identity {}; run `cloister init`, or name it with --identity",
-                path.display()
-            ))
-        })?;
-        console::warn_if_simulated(trust.policy.simulated);
+        let steward = self.trusting.steward()?;
         let offer = Offer {
             name: &self.service,
             models: &self.models,
             key: self.key.key.as_deref(),
-            hosts: self.hosts,
             measurements: self.measurements,
-            public: self.public,
+            settings: self.terms.settings(Some(self.public)),
+            anew: self.anew,
         };
-        let deployment = roles::block_on(owner::deploy(&trust, &owner, offer))?.deployment;
+        let deployment = roles::block_on(steward.deploy(offer))?.deployment;
         console::note(format_args!(
-            "deployed version {}, {}; start or restart its servers with this --service:",
+            "deployed version {}, {}. Running servers take it up; start others with this --service:",
             deployment.version,
-            if self.public { "open to anyone" } else { "private to its owner" }
+            services::audience(&deployment),
         ));
-        console.result(&describe(&deployment), || deployment.service.to_string())
+        console.result(&services::describe(&deployment), || deployment.service.to_string())
     }
-}
-
-pub(super) fn describe(deployment: &Deployment) -> Value {
-    let models = deployment.models.iter().map(|model| {
-        json!({"name": model.name, "version": model.version, "digest": Digest(model.digest).to_string()})
-    });
-    json!({
-        "service": deployment.service,
-        "version": deployment.version,
-        "public": deployment.callers == Callers::Anyone,
-        "measurements": deployment.servers.measurements,
-        "models": Vec::from_iter(models),
-    })
 }

@@ -2,15 +2,17 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use cloister_attest::Policy;
 use cloister_client::local::{self, Destination, Import};
-use cloister_client::owner::{self, Offer};
-use cloister_client::{Error, Kind, Service, Trust};
-use cloister_keys::https::to_pem;
-use cloister_keys::{KeyService, Owner};
-use cloister_serve::Server;
-use cloister_vault::{Access, AtomicFile, Error as VaultError, KeyFile};
+use cloister_client::owner::{Offer, Settings, Steward};
+use cloister_client::{Caller, Error, Kind, Service, Trust};
+use cloister_keys::https::{Endpoint, to_pem};
+use cloister_keys::{KeyService, Prover, Replica, Surroundings, storage};
+use cloister_platform::simulated::Simulated;
+use cloister_serve::{Launch, Server};
+use cloister_vault::{Access, AtomicFile, Error as VaultError, Folders, KeyFile};
 use serde_json::json;
 
 use super::request::Request;
@@ -57,52 +59,72 @@ impl Args {
     }
 
     async fn start(self, console: Console) -> Result<(), Error> {
-        let (enclave, runner) = (roles::enclave("simulated")?, self.budget.runner()?);
+        console::warn_if_simulated(true);
+        let (prover, runner) = (simulated()?, self.budget.runner()?);
         self.models.iter().try_for_each(|model| self.request.protect(model))?;
         let (folder, _temporary) = folder(self.dir.as_deref())?;
-        let key_service = KeyService::open(enclave.clone(), &folder.join("store"))?;
+        let _lock = lock(&folder)?;
+        let (policy, storage) =
+            (Policy::only(prover.measurement().clone()), storage::folder(&folder.join("store"))?);
+        let key_service =
+            KeyService::open(Replica { prover, storage, peers: Vec::new(), policy: None }).await?;
         let files = seal_all(&self.models, &self.importing.into(), &folder)?;
 
-        let (listener, keys) = roles::listen(ANY_PORT).await?;
+        let (listener, keys) = roles::listen("https", ANY_PORT).await?;
         tokio::spawn(key_service.serve(listener));
-        let trust = Trust {
-            path: folder.join("trust.toml"),
-            keys: keys.parse().map_err(Error::input)?,
-            policy: Policy { simulated: true, measurements: vec![enclave.measurement()] },
-            services: Vec::new(),
-        };
+        let keys: Endpoint = keys.parse().map_err(Error::input)?;
+        let trust = Trust::new(folder.join("trust.toml"), keys.clone(), policy);
         trust.save(HEADING)?;
-        let owner = Owner::new(KeyFile::Identity.load_or_create(&trust.identity_path())?.0);
-        let offer = Offer { name: "dev", models: &files, public: true, ..Offer::default() };
-        let deployed = owner::deploy(&trust, &owner, offer).await?;
+        let _ = fs::remove_dir_all(trust.seen_folder());
+        KeyFile::Identity.load_or_create(&trust.identity_path())?;
+        let settings = Settings { public: Some(true), ..Settings::default() };
+        let offer = Offer { name: "dev", models: &files, settings, ..Offer::default() };
+        let deployed = Steward::new(trust.clone(), None)?.deploy(offer).await?;
         console::note(format_args!("attested the key service at {keys} and deployed to it"));
 
-        let grant =
-            cloister_keys::join(&trust.keys, &deployed.deployment.service, &*enclave).await?;
-        let server = Server::open(grant, &files, runner)?;
-        let (listener, url) = roles::listen(&format!("127.0.0.1:{}", self.port)).await?;
+        let (service, shelf) = (deployed.deployment.service, Arc::new(Folders(files)));
+        let server =
+            Server::open(Launch { prover: simulated()?, keys, service, shelf, runner }).await?;
+        let (listener, url) = roles::listen("https", &format!("127.0.0.1:{}", self.port)).await?;
         console::note(format_args!(
             "a server proved its measurement, got the keys, and has {}",
             self.budget.memory
         ));
         let certificate = folder.join("certificate.pem");
-        AtomicFile::save(&certificate, Access::Usual, to_pem(&deployed.certificate).as_bytes())?;
+        AtomicFile::save(&certificate, Access::Usual, to_pem(&deployed.authority).as_bytes())?;
 
         if self.request.inputs.is_empty() {
             let (certificate, trust) =
                 (certificate.to_string_lossy(), trust.path.to_string_lossy());
-            let json = json!({"url": url, "grpc": null, "certificate": certificate, "trust": trust, "metrics": null});
+            let (metrics, at) = roles::listen("http", ANY_PORT).await?;
+            let json = json!({"url": url, "grpc": null, "certificate": certificate, "trust": trust, "metrics": at + "/metrics"});
             console.result(&json, || {
                 format!("serving at {url} with trust file {trust} and certificate {certificate}")
             })?;
-            return Err(server.serve(listener).await.into());
+            match server.serve(listener, Some(metrics)).await {}
         }
-        tokio::spawn(server.serve(listener));
+        tokio::spawn(server.serve(listener, None));
         let endpoint = url.parse().map_err(Error::input)?;
         let mut service =
-            Service::connect(&endpoint, Trust::load(&trust.path)?, None, None).await?;
+            Service::connect(&endpoint, Trust::load(&trust.path)?, Caller::default()).await?;
         console::note(format_args!("attested {url}; sending the input over TLS"));
         self.request.send(&mut service, self.model.as_deref(), console).await
+    }
+}
+
+fn simulated() -> Result<Prover, Error> {
+    Ok(Prover::new(Arc::new(Simulated::new(None)), Surroundings::default(), None)?)
+}
+
+/// A second `dev` there would take over the first one's service and trust file.
+fn lock(folder: &Path) -> Result<fs::File, Error> {
+    let path = folder.join("dev.lock");
+    let file = fs::File::create(&path).map_err(VaultError::io("create", &path))?;
+    match file.try_lock() {
+        Err(fs::TryLockError::WouldBlock) => {
+            Err(Error::input(format!("{} is in use; choose another --dir", folder.display())))
+        }
+        _ => Ok(file),
     }
 }
 

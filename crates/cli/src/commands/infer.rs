@@ -2,7 +2,7 @@ use cloister_client::{Error, Trust};
 
 use super::request::Request;
 use crate::arguments::Calling;
-use crate::console::Console;
+use crate::console::{self, Console};
 use crate::roles;
 
 #[derive(clap::Args)]
@@ -22,6 +22,9 @@ impl Args {
         self.request.protect(&trust.path)?;
         roles::block_on(async {
             let mut service = self.calling.connect(trust).await?;
+            if let Some(outage) = &service.verdict().outage {
+                console::warn(format_args!("going by the key service's last answer: {outage}"));
+            }
             self.request.send(&mut service, self.model.as_deref(), console).await
         })
     }

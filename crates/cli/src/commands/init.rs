@@ -1,7 +1,7 @@
 use cloister_attest::{Measurement, Platform, Policy, simulated};
 use cloister_client::{Error, Trust};
-use cloister_keys::Owner;
 use cloister_keys::https::Endpoint;
+use cloister_keys::{KeyServiceId, Owner};
 use cloister_vault::KeyFile;
 use serde_json::json;
 
@@ -23,7 +23,10 @@ pub struct Args {
     /// Accept the simulated platform, which protects nothing
     #[arg(long)]
     simulated: bool,
-    /// Replace the settings of an existing trust file. Its services and the identity are kept
+    /// Accept only the key service with this lasting identity
+    #[arg(long, value_name = "ID")]
+    key_service: Option<KeyServiceId>,
+    /// Replace these settings in an existing trust file. The others and the identity are kept
     #[arg(long)]
     force: bool,
     #[command(flatten)]
@@ -32,18 +35,16 @@ pub struct Args {
 
 impl Args {
     pub fn run(self, console: Console) -> Result<(), Error> {
-        let Self { keys, mut measurements, simulated, force, trusting } = self;
+        let Self { keys, mut measurements, simulated, key_service, force, trusting } = self;
         if simulated && measurements.iter().all(|listed| listed.platform() != Platform::Simulated) {
             measurements.push(simulated::default_measurement());
         }
         let old = Trust::load(&trusting.trust).ok();
-        let services = old.as_ref().map(|old| old.services.clone()).unwrap_or_default();
-        let trust = Trust {
-            path: trusting.trust,
-            keys,
-            policy: Policy { simulated, measurements },
-            services,
-        };
+        let base = old
+            .clone()
+            .unwrap_or_else(|| Trust::new(trusting.trust, keys.clone(), Policy::default()));
+        let policy = Policy { simulated, measurements, ..base.policy };
+        let trust = Trust { keys, key_service, policy, ..base };
         let is_unchanged = old.as_ref() == Some(&trust);
         if trust.path.exists() && !is_unchanged && !force {
             let path = trust.path.display();
@@ -58,6 +59,9 @@ impl Args {
             trust.save("Whom to trust. This file holds no secret: give a copy to each client.")?;
         }
         console::warn_if_simulated(simulated);
+        if trust.policy.uses(Platform::Snp) && trust.policy.snp.min_tcb.is_empty() {
+            console::warn("SEV-SNP is refused until you set its least firmware; the file says how");
+        }
         let (identity, path) = (identity.to_string_lossy(), trust.path.to_string_lossy());
         if is_new {
             console::note(format_args!(
@@ -65,8 +69,9 @@ impl Args {
             ));
         }
         let owner = Owner::new(secret).public_key();
-        console.result(&json!({"trust": path, "identity": identity, "owner": owner}), || {
-            path.to_string()
-        })
+        console.result(
+            &json!({"trust": path, "identity": identity, "owner": owner.to_string()}),
+            || path.to_string(),
+        )
     }
 }

@@ -1,14 +1,19 @@
 //! One file for each command.
 
+pub mod collateral;
 pub mod deploy;
 pub mod dev;
+pub mod doctor;
+pub mod evidence;
 pub mod infer;
 pub mod init;
 pub mod keys;
 pub mod plan;
+pub mod relay;
 pub mod run;
 pub mod seal;
 pub mod serve;
+pub mod services;
 pub mod unseal;
 pub mod verify;
 

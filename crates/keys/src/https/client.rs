@@ -1,27 +1,22 @@
-use std::error::Error as StdError;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use cloister_platform::Network;
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::client::conn::http1::{SendRequest, handshake};
 use hyper::http::response::Parts;
 use hyper::{Method, Request};
 use hyper_util::rt::TokioIo;
+use rustls::ClientConfig;
 use rustls::client::Resumption;
-use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls13_signature};
-use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
-use rustls::{ClientConfig, DigitallySignedStruct, SignatureScheme};
-use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
-use super::Endpoint;
+use super::possession::Possession;
+use super::{Endpoint, within};
 use crate::Error;
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(10);
-
-type Failure = Box<dyn StdError + Send + Sync>;
 
 /// One TLS connection to whoever holds the key of [`Connection::certificate`].
 ///
@@ -41,10 +36,9 @@ pub struct Outgoing {
 }
 
 impl Connection {
-    pub async fn open(endpoint: &Endpoint) -> Result<Self, Error> {
+    pub async fn open(network: &Network, endpoint: &Endpoint) -> Result<Self, Error> {
         let open = async {
-            let socket = TcpStream::connect((&*endpoint.host.to_str(), endpoint.port)).await?;
-            socket.set_nodelay(true)?;
+            let socket = network.connect(&endpoint.host.to_str(), endpoint.port).await?;
             let connector = TlsConnector::from(Arc::new(config()?));
             let stream = connector.connect(endpoint.host.clone(), socket).await?;
             let chain = stream.get_ref().1.peer_certificates().unwrap_or_default();
@@ -95,62 +89,13 @@ impl Connection {
     }
 }
 
-async fn within<T>(
-    limit: Duration,
-    work: impl Future<Output = Result<T, Failure>>,
-) -> Result<T, Failure> {
-    let done = tokio::time::timeout(limit, work).await;
-    done.unwrap_or_else(|_| Err(format!("no answer within {limit:?}").into()))
-}
-
 fn config() -> Result<ClientConfig, rustls::Error> {
-    let provider = super::provider();
-    let verifier = Arc::new(Possession(provider.signature_verification_algorithms));
-    let mut config = ClientConfig::builder_with_provider(provider)
+    let mut config = ClientConfig::builder_with_provider(super::provider())
         .with_protocol_versions(&[&rustls::version::TLS13])?
         .dangerous()
-        .with_custom_certificate_verifier(verifier)
+        .with_custom_certificate_verifier(Possession::new())
         .with_no_client_auth();
     config.alpn_protocols = vec![super::ALPN.to_vec()];
     config.resumption = Resumption::disabled();
     Ok(config)
-}
-
-/// Checks that the peer holds its certificate's key, and nothing about who issued it.
-#[derive(Debug)]
-struct Possession(WebPkiSupportedAlgorithms);
-
-impl ServerCertVerifier for Possession {
-    fn verify_server_cert(
-        &self,
-        _: &CertificateDer,
-        _: &[CertificateDer],
-        _: &ServerName,
-        _: &[u8],
-        _: UnixTime,
-    ) -> Result<ServerCertVerified, rustls::Error> {
-        Ok(ServerCertVerified::assertion())
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        _: &[u8],
-        _: &CertificateDer,
-        _: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        Err(rustls::PeerIncompatible::Tls12NotOffered.into())
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls13_signature(message, certificate, signature, &self.0)
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.0.supported_schemes()
-    }
 }

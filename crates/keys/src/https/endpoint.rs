@@ -3,9 +3,11 @@ use std::str::FromStr;
 
 use hyper::Uri;
 use rustls::pki_types::ServerName;
+use serde::{Deserialize, Serialize};
 
 /// A host and a port, written `https://host:port` or `host:port`.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
 pub struct Endpoint {
     pub(super) host: ServerName<'static>,
     pub(super) port: u16,
@@ -29,16 +31,26 @@ impl FromStr for Endpoint {
         if uri.scheme_str().is_some_and(|scheme| scheme != "https") {
             return Err(format!("{text:?} must start with https://; Cloister speaks only TLS"));
         }
-        let (host, authority) = uri.host().zip(uri.authority()).ok_or_else(invalid)?;
-        let port = match authority.as_str().strip_prefix(host).ok_or_else(invalid)? {
-            "" => 443,
-            _ => uri.port_u16().ok_or_else(invalid)?,
-        };
+        let (host, port) = super::address(&uri).ok_or_else(invalid)?;
         if !matches!(uri.path(), "" | "/") || uri.query().is_some() {
             return Err(invalid());
         }
-        let host = host.trim_matches(['[', ']']).to_owned().try_into().map_err(|_| invalid())?;
+        let host = host.to_owned().try_into().map_err(|_| invalid())?;
         Ok(Self { host, port })
+    }
+}
+
+impl TryFrom<String> for Endpoint {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl From<Endpoint> for String {
+    fn from(endpoint: Endpoint) -> Self {
+        endpoint.to_string()
     }
 }
 

@@ -1,22 +1,44 @@
-//! HTTP over TLS 1.3, where trust comes from attestation and not from certificate authorities.
+//! HTTP over TLS 1.3, where trust comes from attestation and not from certificate authorities; and
+//! plain HTTP, for what is the host's own.
 
+mod certificates;
 mod client;
 mod endpoint;
-mod identity;
+mod possession;
 mod server;
+mod web;
 
 use std::sync::Arc;
+use std::time::Duration;
 
+#[cfg(feature = "service")]
+pub(crate) use certificates::Authority;
+pub(crate) use certificates::check_host;
+pub use certificates::{TlsIdentity, check_server, claimed_service, from_pem, to_pem};
 pub use client::{Connection, Outgoing};
 pub use endpoint::Endpoint;
-pub(crate) use identity::check_host;
-pub use identity::{TlsIdentity, claimed_service, to_pem};
-pub use server::serve;
+pub use server::{Acceptor, accept, answer, listen};
+pub use web::{Web, address, web_url};
 
 const ALPN: &[u8] = b"http/1.1";
+
+type Failure = Box<dyn std::error::Error + Send + Sync>;
+
+/// Between half of `pause` and all of it, so that those who failed together do not return together.
+pub fn jittered(pause: Duration) -> Duration {
+    pause.mul_f64(0.5 + f64::from(cloister_vault::random::<1>()[0]) / 510.0)
+}
 
 // rustls deprecates `ring` for having no post-quantum key exchange. docs/security.md says so.
 #[allow(deprecated)]
 fn provider() -> Arc<rustls::crypto::CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
+}
+
+async fn within<T>(
+    limit: Duration,
+    work: impl Future<Output = Result<T, Failure>>,
+) -> Result<T, Failure> {
+    let done = tokio::time::timeout(limit, work).await;
+    done.unwrap_or_else(|_| Err(format!("no answer within {limit:?}").into()))
 }

@@ -1,51 +1,93 @@
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
+use cloister_platform::{Listener, Network, Stream};
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
-use tokio::net::{TcpListener, TcpStream};
+use rustls::ServerConfig;
+use rustls::pki_types::PrivatePkcs8KeyDer;
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 
 use super::TlsIdentity;
-use crate::Error;
+use super::possession::Possession;
+use crate::{Error, Fingerprint};
 
-/// These two bound what connections can take outside the memory budget. Further connections wait
-/// in the kernel's queue.
-const MAX_CONNECTIONS: usize = 128;
+/// With the number of connections, it bounds what they take outside the memory budget.
 const BUFFER_BYTES: usize = 32 << 10;
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
 /// For a request's head, and so also for an idle connection.
 const HEAD_LIMIT: Duration = Duration::from_secs(30);
 
-/// Serves each connection with its own `router()`, until the future is dropped. Returns only if
-/// it cannot start.
-pub async fn serve(
-    listener: TcpListener,
-    identity: &TlsIdentity,
-    router: impl Fn() -> Router,
-) -> Error {
-    let acceptor = match identity.server_config() {
-        Ok(config) => TlsAcceptor::from(Arc::new(config)),
-        Err(error) => return Error::Invalid(format!("the TLS identity is unusable: {error}")),
-    };
-    let (places, mut connections) = (Arc::new(Semaphore::new(MAX_CONNECTIONS)), JoinSet::new());
+#[derive(Clone)]
+pub struct Acceptor(TlsAcceptor);
+
+impl Acceptor {
+    /// A client that is asked for a certificate need not show one.
+    pub fn new(identity: &TlsIdentity, asks_for_certificate: bool) -> Result<Self, Error> {
+        let configure = || {
+            let builder = ServerConfig::builder_with_provider(super::provider())
+                .with_protocol_versions(&[&rustls::version::TLS13])?;
+            let builder = match asks_for_certificate {
+                true => builder.with_client_cert_verifier(Possession::new()),
+                false => builder.with_no_client_auth(),
+            };
+            let key = PrivatePkcs8KeyDer::from(identity.key.0.clone());
+            builder.with_single_cert(vec![identity.certificate().to_vec().into()], key.into())
+        };
+        let mut config = configure()
+            .map_err(|error| Error::Invalid(format!("the TLS identity is unusable: {error}")))?;
+        config.alpn_protocols = vec![super::ALPN.to_vec()];
+        config.send_tls13_tickets = 0;
+        Ok(Self(TlsAcceptor::from(Arc::new(config))))
+    }
+
+    /// Also gives the client's certificate. A failure concerns only that client, and is dropped.
+    pub async fn open(&self, socket: Stream) -> Option<(Stream, Option<Fingerprint>)> {
+        let stream = timeout(HANDSHAKE_LIMIT, self.0.accept(socket)).await.ok()?.ok()?;
+        let shown = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
+        let shown = shown.map(|certificate| Fingerprint::of(certificate));
+        Some((Box::new(stream), shown))
+    }
+}
+
+pub async fn listen(network: &Network, address: &str) -> Result<Listener, Error> {
+    network.listen(address).await.map_err(|error| match error.kind() {
+        std::io::ErrorKind::InvalidInput => {
+            Error::Invalid(format!("{address:?} is not an address like 127.0.0.1:8443"))
+        }
+        _ => Error::Network(format!("cannot listen on {address}: {error}")),
+    })
+}
+
+/// Runs `serve` for up to `most` connections at once, until the future is dropped. Further ones
+/// wait in the kernel's queue.
+pub async fn accept<F>(listener: Listener, most: usize, serve: impl Fn(Stream) -> F) -> Infallible
+where
+    F: Future<Output = ()> + Send + 'static,
+{
+    let (places, mut connections) = (Arc::new(Semaphore::new(most)), JoinSet::new());
+    let mut is_failing = false;
     loop {
         let place = places.clone().acquire_owned().await;
         match listener.accept().await {
-            Ok((socket, _)) => {
-                let served = connection(acceptor.clone(), socket, router());
+            Ok(socket) => {
+                let served = serve(socket);
                 connections.spawn(async move {
                     served.await;
                     drop(place);
                 });
+                is_failing = false;
             }
             Err(error) => {
-                tracing::warn!("cannot accept a connection: {error}");
+                if !std::mem::replace(&mut is_failing, true) {
+                    tracing::warn!("cannot accept a connection: {error}");
+                }
                 sleep(Duration::from_millis(100)).await;
             }
         }
@@ -53,10 +95,8 @@ pub async fn serve(
     }
 }
 
-/// A connection that fails concerns only its client, so errors are dropped.
-async fn connection(acceptor: TlsAcceptor, socket: TcpStream, router: Router) {
-    let _ = socket.set_nodelay(true);
-    let Ok(Ok(stream)) = timeout(HANDSHAKE_LIMIT, acceptor.accept(socket)).await else { return };
+/// Speaks HTTP on one connection until it ends.
+pub async fn answer(stream: Stream, router: Router) {
     let _ = http1::Builder::new()
         .timer(TokioTimer::new())
         .header_read_timeout(HEAD_LIMIT)

@@ -1,118 +1,150 @@
-//! The key service: one replica, with its state in a local folder.
+//! The key service: replicas that share one storage key, and their state in the host's storage.
 
+mod enclaves;
+mod first_format;
+mod keyring;
+mod ledger;
+mod owners;
 mod routes;
-mod store;
+mod start;
+mod state;
 #[cfg(test)]
 mod tests;
 
-use std::path::Path;
+use std::convert::Infallible;
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
 
-use cloister_attest::{Binding, Nonce, Role};
-use cloister_platform::Enclave;
-use store::Store;
-use tokio::net::TcpListener;
+use cloister_attest::{Binding, Nonce, Policy, Role};
+use cloister_platform::Listener;
+use ledger::Ledger;
 
-use crate::Error;
-use crate::grant::Record;
-use crate::https::{self, TlsIdentity};
-use crate::protocol::{Attest, Attestation, Deploy, Describe, Envelope, Listing, Release};
+use crate::envelope::Recipient;
+use crate::https::{self, Acceptor, Endpoint, TlsIdentity};
+use crate::protocol::{Attest, Attestation, Challenge, Describe, Listing, WATCH_LIMIT, Watch};
+use crate::storage::Storage;
+use crate::{Error, KeyServiceId, Prover};
+
+/// Each server keeps one open.
+const MAX_CONNECTIONS: usize = 4096;
+/// How soon a replica sees what another has written, if no request makes it look.
+const POLL: Duration = Duration::from_millis(500);
+
+pub struct Replica {
+    pub prover: Prover,
+    pub storage: Box<dyn Storage>,
+    /// Other replicas, or a balancer in front of them.
+    pub peers: Vec<Endpoint>,
+    /// For joining. Without measurements it means this replica's own.
+    pub policy: Option<Policy>,
+}
 
 pub struct KeyService {
-    enclave: Arc<dyn Enclave>,
+    ledger: Ledger,
     /// Made at each start. Evidence is what makes it trusted.
     identity: TlsIdentity,
-    store: Mutex<Store>,
+    acceptor: Acceptor,
 }
 
 /// The service as one connection sees it.
 struct Session {
     service: Arc<KeyService>,
     challenge: Mutex<Option<Nonce>>,
+    /// For the keys that another key service is handing over.
+    recipient: Mutex<Option<Recipient>>,
 }
 
 impl KeyService {
-    /// Opens the state in `folder`, or starts it.
-    pub fn open(enclave: Arc<dyn Enclave>, folder: &Path) -> Result<Self, Error> {
-        let store = Mutex::new(Store::open(folder, &enclave.sealing_key()?)?);
-        Ok(Self { enclave, identity: TlsIdentity::generate(None, &[])?, store })
+    pub async fn open(replica: Replica) -> Result<Self, Error> {
+        let identity = TlsIdentity::self_signed()?;
+        let acceptor = Acceptor::new(&identity, false)?;
+        Ok(Self { ledger: start::start(replica).await?, identity, acceptor })
     }
 
-    /// Serves until the future is dropped. Returns only if it cannot start.
-    pub async fn serve(self, listener: TcpListener) -> Error {
-        let (identity, service) = (self.identity.clone(), Arc::new(self));
-        https::serve(listener, &identity, || routes::router(Session::new(service.clone()))).await
+    pub fn id(&self) -> KeyServiceId {
+        self.ledger.view().charter.id()
+    }
+
+    /// Serves until the future is dropped.
+    pub async fn serve(self, listener: Listener) -> Infallible {
+        let service = Arc::new(self);
+        let serving = https::accept(listener, MAX_CONNECTIONS, |socket| {
+            let service = service.clone();
+            async move {
+                if let Some((stream, _)) = service.acceptor.open(socket).await {
+                    https::answer(stream, routes::router(Session::new(service))).await;
+                }
+            }
+        });
+        tokio::select! {
+            never = serving => never,
+            never = service.poll() => never,
+        }
+    }
+
+    async fn poll(&self) -> Infallible {
+        let mut said = None;
+        loop {
+            tokio::time::sleep(POLL).await;
+            let problem = self.ledger.current().await.err().map(|error| error.to_string());
+            match &problem {
+                Some(problem) if said.is_none() => tracing::error!("{problem}"),
+                None if said.is_some() => tracing::info!("the store is in order again"),
+                _ => {}
+            }
+            said = problem;
+        }
     }
 }
 
-/// A panic cannot leave either of the locked values half changed.
+/// A panic cannot leave any of the locked values half changed.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
 }
 
+/// What anyone may ask. `owners.rs` and `enclaves.rs` have the rest.
 impl Session {
-    fn new(service: Arc<KeyService>) -> Self {
-        Self { service, challenge: Mutex::new(None) }
+    fn new(service: Arc<KeyService>) -> Arc<Self> {
+        Arc::new(Self { service, challenge: Mutex::new(None), recipient: Mutex::new(None) })
     }
 
-    fn attest(&self, Attest { nonce }: Attest) -> Result<Attestation, Error> {
-        let key = self.service.identity.certificate();
-        let evidence = self.service.enclave.evidence(&Binding {
-            role: Role::KeyService,
-            key,
-            nonce: &nonce,
-        })?;
-        let challenge = *lock(&self.challenge).insert(cloister_vault::random());
-        Ok(Attestation { evidence, challenge })
+    async fn attest(self: Arc<Self>, Attest { nonce }: Attest) -> Result<Attestation, Error> {
+        let (charter, key) =
+            (self.ledger().view().charter.bytes.clone(), self.service.identity.certificate());
+        let binding = Binding { role: Role::KeyService, key, statement: &charter, nonce: &nonce };
+        let evidence = self.prover().evidence(binding.report_data()).await?;
+        Ok(Attestation { evidence, charter: charter.into() })
     }
 
-    fn describe(&self, Describe { service }: Describe) -> Result<Option<Listing>, Error> {
-        Ok(lock(&self.service.store).get(&service)?.as_ref().map(Record::listing))
+    async fn challenge(self: Arc<Self>, _: Challenge) -> Result<Nonce, Error> {
+        Ok(*lock(&self.challenge).insert(cloister_vault::random()))
     }
 
-    fn deploy(&self, request: Deploy) -> Result<Listing, Error> {
-        let (challenge, new) = (self.take_challenge()?, request.deployment.open()?);
-        let id = &new.service;
-        if !id.owner_signed(Deploy::PROOF_LABEL, &request.proven(&challenge), &request.proof) {
-            return Err(Error::Untrusted("the request is replayed, or is not the owner's".into()));
-        }
-        if request.keys.len() != new.models.len() {
-            return Err(Error::Invalid("each model needs one key".into()));
-        }
-        request.keys.iter().try_for_each(|key| key.to_key().map(drop))?;
-
-        let store = lock(&self.service.store);
-        let mut identity = None;
-        if let Some(record) = store.get(id)? {
-            let old = record.deployment.open()?;
-            if new.version <= old.version {
-                let (new, old) = (new.version, old.version);
-                return Err(Error::Invalid(format!(
-                    "version {new} is not above {old}; deploy again"
-                )));
-            }
-            // Code that was allowed before holds the old key, and clients must check the new list.
-            identity =
-                (old.servers == new.servers && old.names == new.names).then_some(record.identity);
-        }
-        let identity = identity.map_or_else(|| TlsIdentity::generate(Some(id), &new.names), Ok)?;
-        let record = Record { deployment: request.deployment, keys: request.keys, identity };
-        store.put(id, &record)?;
-        tracing::info!("deployed {id} at version {}", new.version);
-        Ok(record.listing())
+    async fn describe(
+        self: Arc<Self>,
+        Describe { service }: Describe,
+    ) -> Result<Option<Listing>, Error> {
+        Ok(self.ledger().read(&service).await?.map(|stored| stored.record.listing()))
     }
 
-    fn release(&self, Release { service, key, evidence }: Release) -> Result<Envelope, Error> {
-        let nonce = &self.take_challenge()?;
-        let record = lock(&self.service.store).get(&service)?;
-        let record = record.ok_or_else(|| Error::UnknownService(service.clone()))?;
-        let server = (record.deployment.open()?.servers)
-            .verify(&evidence, &Binding { role: Role::ModelServer, key: &key, nonce })
-            .map_err(|refusal| {
-                Error::Untrusted(format!("the server failed attestation: {refusal}"))
-            })?;
-        tracing::info!("releasing the keys of {service} to {}", server.measurement());
-        record.seal_to(&server)
+    async fn watch(
+        self: Arc<Self>,
+        Watch { service, version }: Watch,
+    ) -> Result<Option<u64>, Error> {
+        let found =
+            |view: &ledger::View| view.index.services.get(&service).map(|entry| entry.version);
+        let mut views = self.ledger().views.subscribe();
+        let news = views.wait_for(|view| found(view) != Some(version));
+        drop(tokio::time::timeout(WATCH_LIMIT, news).await);
+        Ok(found(&self.ledger().view()))
+    }
+
+    fn ledger(&self) -> &Ledger {
+        &self.service.ledger
+    }
+
+    fn prover(&self) -> &Prover {
+        &self.ledger().keyring.prover
     }
 
     fn take_challenge(&self) -> Result<Nonce, Error> {

@@ -17,28 +17,30 @@ const READ_LIMIT: Duration = Duration::from_secs(10);
 
 type Routes = Router<Arc<Session>>;
 
-pub(super) fn router(session: Session) -> Router {
+pub(super) fn router(session: Arc<Session>) -> Router {
     let routes = route(Router::new(), Session::attest);
+    let routes = route(routes, Session::challenge);
     let routes = route(routes, Session::describe);
+    let routes = route(routes, Session::watch);
+    let routes = route(routes, Session::release);
+    let routes = route(routes, Session::join);
+    let routes = route(routes, Session::receive);
     let routes = route(routes, Session::deploy);
-    route(routes, Session::release).with_state(Arc::new(session))
+    let routes = route(routes, Session::hand_over);
+    route(routes, Session::list).with_state(session)
 }
 
-fn route<R: Request + 'static>(
-    routes: Routes,
-    answer: fn(&Session, R) -> Result<R::Answer, Error>,
-) -> Routes {
+fn route<R: Request, F>(routes: Routes, answer: fn(Arc<Session>, R) -> F) -> Routes
+where
+    F: Future<Output = Result<R::Answer, Error>> + Send + 'static,
+{
     let handle = move |State(session): State<Arc<Session>>, body: Body| async move {
         let body = tokio::time::timeout(READ_LIMIT, to_bytes(body, MAX_MESSAGE_BYTES)).await;
         let Ok(Ok(body)) = body else {
             return Err((StatusCode::BAD_REQUEST, "the request is too large or too slow".into()));
         };
-        // Answers wait for the disk.
-        let work = move || Ok(encode(&answer(&session, decode(&body)?)?).to_vec());
-        let answered = tokio::task::spawn_blocking(work).await;
-        answered
-            .unwrap_or_else(|_| Err(Error::Network("an internal fault".into())))
-            .map_err(refusal::<R>)
+        let request = decode(&body).map_err(refusal::<R>)?;
+        answer(session, request).await.map(|answer| encode(&answer).to_vec()).map_err(refusal::<R>)
     };
     routes.route(R::PATH, post(handle))
 }
@@ -47,6 +49,7 @@ fn refusal<R: Request>(error: Error) -> (StatusCode, String) {
     let status = match &error {
         Error::Untrusted(_) => StatusCode::FORBIDDEN,
         Error::Vault(error) if error.is_integrity() => StatusCode::FORBIDDEN,
+        Error::Conflict(_) => StatusCode::CONFLICT,
         Error::Invalid(_) | Error::UnknownService(_) => StatusCode::BAD_REQUEST,
         _ => StatusCode::INTERNAL_SERVER_ERROR,
     };

@@ -1,0 +1,124 @@
+//! AWS Nitro Enclaves: a COSE-signed document that carries its own certificates.
+//!
+//! AWS publishes no revocation for them; the last of them lives for three hours.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use coset::iana::Algorithm;
+use coset::{CborSerializable, CoseSign1, TaggedCborSerializable};
+use ring::signature::{ECDSA_P384_SHA384_FIXED, UnparsedPublicKey};
+use rustls_pki_types::{CertificateDer, UnixTime};
+use serde::Deserialize;
+use serde_bytes::{ByteArray, ByteBuf};
+use serde_json::json;
+
+use crate::claims::details;
+use crate::verifier::{DAMAGED, FORGED};
+use crate::{Checks, Claims, Evidence, Measurement, Platform, Tcb, Time, Verifier, roots, x509};
+
+const MAX_AUTHORITIES: usize = 8;
+
+#[derive(Deserialize)]
+struct Document {
+    module_id: String,
+    digest: String,
+    /// In milliseconds.
+    timestamp: u64,
+    pcrs: BTreeMap<u8, ByteArray<48>>,
+    certificate: ByteBuf,
+    /// The root comes first.
+    cabundle: Vec<ByteBuf>,
+    public_key: Option<ByteBuf>,
+    user_data: Option<ByteBuf>,
+    nonce: Option<ByteBuf>,
+}
+
+pub(crate) fn stated_measurement(bytes: &[u8]) -> Result<Measurement, String> {
+    Ok(parse(bytes)?.1.measurement())
+}
+
+pub(crate) fn claims(
+    evidence: &Evidence,
+    verifier: Verifier,
+    checks: &mut Checks,
+) -> Option<Claims> {
+    let (envelope, document) =
+        checks.attempt("format", "a document of nitro", parse(&evidence.report), DAMAGED)?;
+    // The document has its root. One that is offered beside it must be the same.
+    let offered = x509::items(&evidence.collateral).ok()?;
+    for root in offered.iter().chain([&*document.cabundle[0]]) {
+        roots::check("AWS", &[&verifier.roots.aws], root, checks)?;
+    }
+    let chain = [&document.certificate].into_iter().chain(&document.cabundle);
+    let chain: Vec<_> = chain.map(|der| x509::certificate(der)).collect::<Option<_>>()?;
+    x509::check_certificate_dates(&chain, verifier.now, checks)?;
+    checks.attempt(
+        "certificates",
+        "each signed by its issuer",
+        document.check_path(verifier.now),
+        FORGED,
+    )?;
+
+    let key =
+        UnparsedPublicKey::new(&ECDSA_P384_SHA384_FIXED, &chain[0].public_key().subject_public_key);
+    let signed = envelope.verify_signature(&[], |signature, data| key.verify(data, signature));
+    checks.attempt(
+        "signature",
+        "made with the certified key",
+        signed.map_err(|_| "a wrong one"),
+        FORGED,
+    )?;
+
+    let measurement = document.measurement();
+    Some(Claims {
+        // The hypervisor reports zeros for an enclave whose console the host can read.
+        debug: measurement.value.iter().all(|&byte| byte == 0),
+        measurement,
+        report_data: document.user_data.map(ByteBuf::into_vec),
+        tcb: Tcb::Unstated,
+        issued: Some(Time(document.timestamp / 1000)),
+        details: details(json!({
+            "module_id": document.module_id,
+            "timestamp_ms": document.timestamp,
+            "pcr1": document.pcrs.get(&1).map(|pcr| hex::encode(**pcr)),
+            "pcr2": document.pcrs.get(&2).map(|pcr| hex::encode(**pcr)),
+            "nonce": document.nonce.map(hex::encode),
+            "public_key": document.public_key.map(hex::encode),
+        })),
+    })
+}
+
+fn parse(bytes: &[u8]) -> Result<(CoseSign1, Document), String> {
+    let envelope = CoseSign1::from_slice(bytes).or_else(|_| CoseSign1::from_tagged_slice(bytes));
+    let envelope = envelope.map_err(|_| "no COSE_Sign1 structure")?;
+    if envelope.protected.header.alg != Some(coset::Algorithm::Assigned(Algorithm::ES384)) {
+        return Err("a signature that is not ES384".into());
+    }
+    let payload = envelope.payload.as_deref().unwrap_or_default();
+    let document = ciborium::from_reader(payload).ok().filter(|document: &Document| {
+        document.digest == "SHA384"
+            && document.pcrs.contains_key(&0)
+            && (1..=MAX_AUTHORITIES).contains(&document.cabundle.len())
+    });
+    Ok((envelope, document.ok_or("a missing or malformed field")?))
+}
+
+impl Document {
+    fn measurement(&self) -> Measurement {
+        Measurement { platform: Platform::Nitro, value: self.pcrs[&0].to_vec() }
+    }
+
+    fn check_path(&self, now: Time) -> Result<(), webpki::Error> {
+        let bundle: Vec<_> =
+            self.cabundle.iter().map(|der| CertificateDer::from(&der[..])).collect();
+        let (root, leaf) =
+            ([webpki::anchor_from_trusted_cert(&bundle[0])?], self.certificate[..].into());
+        let now = UnixTime::since_unix_epoch(Duration::from_secs(now.0));
+        // The certificates name no purpose, which passes for any.
+        let (algorithms, usage) =
+            ([webpki::ring::ECDSA_P384_SHA384], webpki::KeyUsage::server_auth());
+        let leaf = webpki::EndEntityCert::try_from(&leaf)?;
+        leaf.verify_for_usage(&algorithms, &root, &bundle[1..], now, usage, None, None).map(drop)
+    }
+}

@@ -1,0 +1,104 @@
+//! From evidence to a verdict.
+
+use crate::{
+    Binding, Checks, Claims, Evidence, Measurement, Platform, Policy, Refusal, Roots, Time, intel,
+    nitro, snp,
+};
+
+pub(crate) const DAMAGED: &str = "the evidence is damaged, or is of another platform";
+pub(crate) const FORGED: &str =
+    "the evidence or its collateral was changed, or its signature is wrong";
+
+#[derive(Clone, Copy)]
+pub struct Verifier<'a> {
+    pub roots: &'a Roots,
+    pub now: Time,
+}
+
+/// Evidence that its vendor vouches for. It says nothing of who made it, or when.
+#[derive(Debug)]
+pub struct Appraisal {
+    pub claims: Claims,
+    pub checks: Checks,
+}
+
+/// Proof that an accepted enclave holds a key right now. Only [`Verifier::verify`] makes one.
+#[derive(Clone, Debug)]
+pub struct Verified {
+    measurement: Measurement,
+    key: Vec<u8>,
+    checks: Checks,
+}
+
+impl Verifier<'_> {
+    /// Checks the root, the dates, revocation and the signatures; and `policy`, if there is one.
+    pub fn appraise(
+        self,
+        evidence: &Evidence,
+        policy: Option<&Policy>,
+    ) -> Result<Appraisal, Refusal> {
+        self.run(evidence, |claims, checks| policy.iter().for_each(|p| p.judge(claims, checks)))
+    }
+
+    pub fn verify(
+        self,
+        evidence: &Evidence,
+        policy: &Policy,
+        binding: &Binding,
+    ) -> Result<Verified, Refusal> {
+        let Appraisal { claims, checks } = self.run(evidence, |claims, checks| {
+            policy.judge(claims, checks);
+            let expected = hex::encode(binding.report_data());
+            let found = claims.report_data.as_ref().map_or("none".into(), hex::encode);
+            checks.require(
+                "binding to the role, key and nonce",
+                expected == found,
+                (&expected, &found),
+                "the evidence was made for another nonce, key or role: it is replayed or relayed",
+            );
+        })?;
+        Ok(Verified { measurement: claims.measurement, key: binding.key.to_vec(), checks })
+    }
+
+    fn run(
+        self,
+        evidence: &Evidence,
+        judge: impl FnOnce(&Claims, &mut Checks),
+    ) -> Result<Appraisal, Refusal> {
+        let mut checks = Checks::default();
+        let claims = match evidence.platform {
+            Platform::Sgx | Platform::Tdx => intel::claims(evidence, self, &mut checks),
+            Platform::Snp => snp::claims(evidence, self, &mut checks),
+            Platform::Nitro => nitro::claims(evidence, self, &mut checks),
+            #[cfg(feature = "simulated")]
+            Platform::Simulated => crate::simulated::claims(&evidence.report, &mut checks),
+            #[cfg(not(feature = "simulated"))]
+            Platform::Simulated => {
+                let problem = "this program is built without the simulator";
+                checks.attempt("platform", "a real TEE", Err("simulated"), problem)
+            }
+        };
+        match &claims {
+            Some(claims) => judge(claims, &mut checks),
+            None if checks.failure().is_some() => {}
+            None => drop(checks.require("evidence", false, ("all parts", "one missing"), DAMAGED)),
+        }
+        let checks = checks.passed()?;
+        Ok(Appraisal { claims: claims.expect("no check failed"), checks })
+    }
+}
+
+impl Verified {
+    pub fn measurement(&self) -> &Measurement {
+        &self.measurement
+    }
+
+    /// The key that the evidence was bound to.
+    pub fn key(&self) -> &[u8] {
+        &self.key
+    }
+
+    pub fn checks(&self) -> &Checks {
+        &self.checks
+    }
+}

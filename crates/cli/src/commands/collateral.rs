@@ -1,0 +1,75 @@
+use std::path::PathBuf;
+use std::time::Duration;
+
+use cloister_attest::Platform;
+use cloister_client::Error;
+use cloister_fleet::collateral::{AMD, Fetcher, INTEL, Sources};
+use cloister_vault::{Access, AtomicFile, Error as VaultError, read_text};
+use serde_json::json;
+
+use crate::arguments::duration;
+use crate::console::Console;
+use crate::roles;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Fetch once, for this saved quote or report, and write files for `cloister evidence`
+    #[arg(requires_all = ["platform", "output"], conflicts_with = "listen")]
+    file: Option<PathBuf>,
+    /// The file's platform: sgx, tdx or snp
+    #[arg(long, requires = "file")]
+    platform: Option<Platform>,
+    /// The folder to write the files to
+    #[arg(short, long, value_name = "DIR", requires = "file")]
+    output: Option<PathBuf>,
+    /// The address to serve enclaves on, in plain HTTP
+    #[arg(long, value_name = "HOST:PORT", required_unless_present = "file")]
+    listen: Option<String>,
+    /// Intel's PCS, or a PCCS
+    #[arg(long, value_name = "URL", default_value = INTEL)]
+    intel: String,
+    /// AMD's KDS, or a cache of it
+    #[arg(long, value_name = "URL", default_value = AMD)]
+    amd: String,
+    /// Authorities to accept for those URLs, beside the public ones
+    #[arg(long, value_name = "FILE.pem")]
+    ca: Option<PathBuf>,
+    /// Keep what was fetched here, so that a restart rides out a vendor's outage
+    #[arg(long, value_name = "DIR")]
+    cache: Option<PathBuf>,
+    /// How often to fetch again
+    #[arg(long, value_name = "TIME", default_value = "6h", value_parser = duration)]
+    refresh: Duration,
+}
+
+impl Args {
+    pub fn run(self, console: Console) -> Result<(), Error> {
+        roles::log();
+        let Self { file, platform, output, listen, intel, amd, ca, cache, refresh } = self;
+        let authorities =
+            ca.map(|path| read_text(&path, 4 << 20, "a file of certificates")).transpose()?;
+        let fetcher = Fetcher::new(Sources { intel, amd, authorities, cache, refresh })?;
+        roles::block_on(async {
+            let (Some(file), Some(platform), Some(folder)) = (file, platform, output) else {
+                let (listener, url) = roles::listen("http", &listen.unwrap_or_default()).await?;
+                let announce =
+                    || console.result(&json!({"url": url}), || format!("collateral at {url}"));
+                return roles::until_stopped(fetcher.serve(listener), announce).await;
+            };
+            let files = fetcher.files(&super::evidence::read(platform, &file, &[])?).await?;
+            std::fs::create_dir_all(&folder).map_err(VaultError::io("create", &folder))?;
+            let names = ["vcek.der", "issuer.der", "root.der", "crl.der"];
+            let names = if files.len() == 1 {
+                &["collateral.json"]
+            } else {
+                &names[names.len() - files.len()..]
+            };
+            let mut paths = Vec::new();
+            for (path, file) in names.iter().map(|name| folder.join(name)).zip(files) {
+                AtomicFile::save(&path, Access::Usual, &file)?;
+                paths.push(path.to_string_lossy().into_owned());
+            }
+            console.result(&json!({"files": paths}), || paths.join("\n"))
+        })
+    }
+}

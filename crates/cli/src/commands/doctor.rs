@@ -1,0 +1,109 @@
+use std::fs;
+use std::path::Path;
+
+use cloister_attest::{Measurement, Platform};
+use cloister_client::Error;
+use cloister_engine::Isa;
+use serde::Serialize;
+use serde_json::json;
+
+use crate::console::Console;
+
+#[derive(clap::Args)]
+pub struct Args {}
+
+#[derive(Serialize)]
+struct Finding {
+    platform: Platform,
+    /// Whether this process runs in such an enclave, and gets evidence.
+    inside: bool,
+    measurement: Option<Measurement>,
+    /// Whether it gets a sealing key there.
+    seals: bool,
+    /// Whether this machine can start one.
+    host: bool,
+    detail: String,
+}
+
+impl Args {
+    pub fn run(self, console: Console) -> Result<(), Error> {
+        let findings = [Platform::Sgx, Platform::Tdx, Platform::Snp, Platform::Nitro].map(examine);
+        let kernels: Vec<&str> = Isa::available().map(Isa::name).collect();
+        let (vsock, epc) = (Path::new("/dev/vsock").exists(), epc_bytes());
+        let json =
+            json!({"platforms": findings, "kernels": kernels, "vsock": vsock, "epc_bytes": epc});
+        console.result(&json, || {
+            let mut text: String = findings
+                .iter()
+                .map(|found| format!("{:11}{}\n", found.platform, found.detail))
+                .collect();
+            text += "simulated  runs anywhere, and protects nothing\n\n";
+            text.extend((epc > 0).then(|| format!("EPC        {}\n", cloister_engine::Bytes(epc))));
+            text + &format!(
+                "vsock      {}\nkernels    {}",
+                if vsock { "yes" } else { "no" },
+                kernels.join(", ")
+            )
+        })
+    }
+}
+
+fn examine(platform: Platform) -> Finding {
+    let sign = match platform {
+        Platform::Tdx => "/sys/module/kvm_intel/parameters/tdx",
+        Platform::Snp => "/sys/module/kvm_amd/parameters/sev_snp",
+        Platform::Nitro => "/dev/nitro_enclaves",
+        _ => "/dev/sgx_enclave",
+    };
+    let host = match sign.starts_with("/dev") {
+        true => Path::new(sign).exists(),
+        false => fs::read_to_string(sign).is_ok_and(|text| matches!(text.trim(), "Y" | "1")),
+    };
+    let mut finding = Finding {
+        platform,
+        inside: false,
+        measurement: None,
+        seals: false,
+        host,
+        detail: String::new(),
+    };
+    let opened = cloister_platform::open(platform)
+        .and_then(|enclave| Ok((enclave.evidence(&[0; 64])?, enclave)));
+    finding.detail = match opened {
+        Ok((evidence, enclave)) => {
+            finding.inside = true;
+            finding.seals = enclave.sealer().is_some_and(|sealer| {
+                sealer.generation().and_then(|newest| sealer.key(newest)).is_ok()
+            });
+            let measurement = evidence.stated_measurement();
+            finding.measurement = measurement.clone().ok();
+            let sealing = if finding.seals { "can" } else { "cannot" };
+            format!(
+                "yes: this is an enclave that {sealing} seal, and states {}",
+                measurement.map_or_else(|problem| problem, String::from)
+            )
+        }
+        Err(cloister_platform::Error::Absent { .. }) if finding.host => {
+            "yes: this machine can start such enclaves".into()
+        }
+        Err(cloister_platform::Error::Absent { cause, .. }) => {
+            format!("no: as a host, {sign} is missing or off; as an enclave, {cause}")
+        }
+        Err(error) => format!("broken: {error}"),
+    };
+    finding
+}
+
+/// SGX's protected memory, on all NUMA nodes.
+fn epc_bytes() -> usize {
+    let nodes = fs::read_dir("/sys/devices/system/node").into_iter().flatten().flatten();
+    nodes
+        .filter_map(|node| {
+            fs::read_to_string(node.path().join("x86/sgx_total_bytes"))
+                .ok()?
+                .trim()
+                .parse::<usize>()
+                .ok()
+        })
+        .sum()
+}

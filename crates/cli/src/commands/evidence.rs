@@ -1,0 +1,90 @@
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use cloister_attest::{Appraisal, Evidence, Platform, Roots, Tcb, Time, Verifier};
+use cloister_client::{Error, Trust};
+use cloister_vault::{decode_text, read_bytes};
+use serde_json::{Value, json};
+
+use crate::console::{self, Console};
+
+const MAX_BYTES: usize = 1 << 20;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A quote, a report or an attestation document: as bytes, in hex or in base64
+    file: PathBuf,
+    /// sgx, tdx, snp or nitro
+    #[arg(long)]
+    platform: Platform,
+    /// For SGX and TDX, one JSON file. For SEV-SNP, AMD's certificates and revocation list
+    #[arg(long, value_name = "FILE")]
+    collateral: Vec<PathBuf>,
+    /// The time to check at, in seconds since 1970 or as 2026-06-01T12:00:00Z [default: now]
+    #[arg(long, value_name = "TIME")]
+    at: Option<Time>,
+    /// Also check the measurement, debugging and the TCB against this trust file
+    #[arg(long, value_name = "FILE")]
+    trust: Option<PathBuf>,
+}
+
+impl Args {
+    pub fn run(self, console: Console) -> Result<(), Error> {
+        let policy = self.trust.as_deref().map(Trust::load_policy).transpose()?;
+        let evidence = read(self.platform, &self.file, &self.collateral)?;
+        console::warn_if_simulated(self.platform == Platform::Simulated);
+        let verifier = Verifier {
+            roots: &Roots::default(),
+            now: self.at.unwrap_or_else(|| SystemTime::now().into()),
+        };
+        let Appraisal { claims, checks } = verifier
+            .appraise(&evidence, policy.as_ref())
+            .map_err(|refusal| Error::refused("the evidence is refused", &refusal))?;
+
+        let mut json = json!({
+            "platform": self.platform,
+            "measurement": claims.measurement.registers().next().map(hex::encode),
+            "pin": claims.measurement,
+            "report_data": claims.report_data.map(hex::encode),
+            "debug": claims.debug,
+            "tcb_status": if let Tcb::Intel(tcb) = &claims.tcb { Some(&tcb.status) } else { None },
+        });
+        let fields = json.as_object_mut().expect("an object");
+        fields.extend(claims.details);
+        let line = |(name, value): (&String, &Value)| {
+            format!("{name:16}{}\n", value.as_str().map_or(value.to_string(), String::from))
+        };
+        let lines: String = fields.iter().filter(|(_, value)| !value.is_null()).map(line).collect();
+        json["checks"] = json!(checks);
+        if policy.is_none() {
+            console::note(
+                "the vendor vouches for these claims; --trust says whether they are acceptable",
+            );
+        }
+        console.result(&json, || format!("{checks}\n{lines}"))
+    }
+}
+
+pub(super) fn read(
+    platform: Platform,
+    file: &Path,
+    collateral: &[PathBuf],
+) -> Result<Evidence, Error> {
+    let collateral = collateral.iter().map(|path| Ok(bytes(path, "collateral")?.into()));
+    Ok(Evidence {
+        platform,
+        report: bytes(file, "evidence")?,
+        collateral: collateral.collect::<Result<_, Error>>()?,
+    })
+}
+
+/// No raw evidence or DER is also text.
+fn bytes(path: &Path, what: &str) -> Result<Vec<u8>, Error> {
+    let bytes = read_bytes(path, MAX_BYTES, what)?;
+    let Some(text) = decode_text(&bytes) else { return Ok(bytes.to_vec()) };
+    let word: String = text.split_whitespace().collect();
+    let decoded =
+        hex::decode(word.trim_start_matches("0x")).or_else(|_| BASE64_STANDARD.decode(&word));
+    Ok(decoded.unwrap_or_else(|_| text.into_bytes()))
+}

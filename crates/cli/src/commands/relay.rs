@@ -1,0 +1,46 @@
+use std::path::PathBuf;
+
+use cloister_client::Error;
+use cloister_fleet::relay::{Door, Relay};
+use cloister_platform::Settings;
+use serde_json::json;
+
+use crate::console::{self, Console};
+use crate::roles;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The enclave's settings
+    #[arg(value_name = "SETTINGS.toml")]
+    settings: PathBuf,
+    /// The enclave's vsock context ID
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(3..1 << 31))]
+    cid: u32,
+    /// The Unix socket of a hypervisor that has vsock that way, such as Cloud Hypervisor
+    #[arg(long, value_name = "PATH")]
+    socket: Option<PathBuf>,
+}
+
+impl Args {
+    pub fn run(self, console: Console) -> Result<(), Error> {
+        roles::log();
+        let (settings, text) = Settings::load(&self.settings)?;
+        roles::block_on(async {
+            let relay =
+                Relay::open(text, &settings, |line| console::note(format_args!("enclave: {line}")))
+                    .await?;
+            let door = Door::open(self.cid, self.socket.as_deref())
+                .map_err(roles::system("listen for the enclave"))?;
+            let url = format!("https://{}", relay.bound(&settings.listen).unwrap_or_default());
+            let metrics = settings
+                .metrics
+                .and_then(|address| Some(format!("http://{}/metrics", relay.bound(&address)?)));
+            let announce = || {
+                console.result(&json!({"url": url, "metrics": metrics}), || {
+                    format!("relaying {url} to enclave {}", self.cid)
+                })
+            };
+            roles::until_stopped(relay.serve(door), announce).await
+        })
+    }
+}

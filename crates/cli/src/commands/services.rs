@@ -1,0 +1,220 @@
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::Subcommand;
+use cloister_attest::Measurement;
+use cloister_client::owner::{Invitation, Steward, Successor};
+use cloister_client::{Error, TOKEN_FILE};
+use cloister_keys::https::Endpoint;
+use cloister_keys::{Callers, Client, Credential, Deployment, Description, End, KeyServiceId};
+use cloister_vault::Digest;
+use serde_json::{Value, json};
+
+use crate::arguments::{Terms, Trusting};
+use crate::console::{self, Console};
+use crate::roles;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    action: Action,
+    #[command(flatten)]
+    trusting: Trusting,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// List your services, and those that the trust file pins
+    List,
+    /// Show a service's models, clients and terms
+    Show { service: String },
+    /// Let a client call a service, and write its trust file and token
+    Invite {
+        service: String,
+        /// A name to revoke it by. The host can read it
+        client: String,
+        /// The folder to give to the client [default: one with the client's name]
+        #[arg(short, long, value_name = "DIR")]
+        output: Option<PathBuf>,
+        /// Admit the holder of this TLS client certificate, and make no token
+        #[arg(long, value_name = "FILE.pem")]
+        certificate: Option<PathBuf>,
+    },
+    /// Stop a client from calling a service
+    Revoke { service: String, client: String },
+    /// Change a service's terms, and keep its models
+    Set {
+        service: String,
+        /// Let anyone call it
+        #[arg(long, conflicts_with = "private")]
+        public: bool,
+        /// Let only its owners and invited clients call it
+        #[arg(long)]
+        private: bool,
+        #[command(flatten)]
+        terms: Terms,
+    },
+    /// Give a service a new TLS identity. Stock clients then need a new export
+    Rotate { service: String },
+    /// Delete a service's keys. Its servers stop answering
+    Delete { service: String },
+    /// Approve another key service, and have all your services handed over to it
+    Migrate {
+        /// The successor, as https://host:port
+        #[arg(long, value_name = "URL")]
+        to: Endpoint,
+        /// Its code, if the trust file does not list it. Take it from a release or your own build
+        #[arg(long = "measurement", value_name = "PLATFORM:HEX")]
+        measurements: Vec<Measurement>,
+        /// Its lasting identity, to check and to pin
+        #[arg(long, value_name = "ID")]
+        key_service: Option<KeyServiceId>,
+    },
+}
+
+impl Args {
+    pub fn run(self, console: Console) -> Result<(), Error> {
+        roles::block_on(self.action.run(&self.trusting.steward()?, console))
+    }
+}
+
+impl Action {
+    async fn run(self, steward: &Steward, console: Console) -> Result<(), Error> {
+        let id = |text: &str| steward.service(text);
+        let changed = |Description { deployment, .. }, what: &str| {
+            let (name, version) = (deployment.service.name(), deployment.version);
+            console.result(&describe(&deployment), || {
+                format!("{name} is at version {version}: {what}")
+            })
+        };
+        match self {
+            Self::List => print_list(&steward.list().await?, console),
+            Self::Show { service } => {
+                let deployment = steward.show(&id(&service)?).await?.deployment;
+                console.result(&describe(&deployment), || text(&deployment))
+            }
+            Self::Invite { service, client, output, certificate } => {
+                let (folder, certificate) =
+                    (&output.unwrap_or_else(|| client.clone().into()), certificate.as_deref());
+                let invited = steward
+                    .invite(&id(&service)?, Invitation { client: &client, folder, certificate })
+                    .await?;
+                let path = |name| folder.join(name).to_string_lossy().into_owned();
+                let mut json = describe(&invited.deployment);
+                json["trust"] = json!(path("trust.toml"));
+                json["credential"] = json!(certificate.is_none().then(|| path(TOKEN_FILE)));
+                let secret = if certificate.is_none() {
+                    ", in private, since the token is a secret"
+                } else {
+                    ""
+                };
+                console::note(format_args!("invited {client}; give them this folder{secret}:"));
+                console.result(&json, || folder.display().to_string())
+            }
+            Self::Revoke { service, client } => {
+                let revoked = steward.revoke(&id(&service)?, &client).await?;
+                if revoked.deployment.callers == Callers::Anyone {
+                    console::warn("the service is public, so anyone may still call it");
+                }
+                changed(revoked, &format!("{client} is revoked"))
+            }
+            Self::Set { service, public, private, terms } => {
+                let settings = terms.settings((public || private).then_some(public));
+                let deployment = steward.set(&id(&service)?, &settings).await?.deployment;
+                console.result(&describe(&deployment), || text(&deployment))
+            }
+            Self::Rotate { service } => {
+                changed(steward.rotate(&id(&service)?).await?, "it has a new identity")
+            }
+            Self::Delete { service } => {
+                changed(steward.delete(&id(&service)?).await?, "it is deleted")
+            }
+            Self::Migrate { to, measurements, key_service } => {
+                let moved = steward
+                    .migrate(Successor { keys: to.clone(), measurements, identity: key_service })
+                    .await?;
+                console::note(format_args!(
+                    "the trust file now names {to}. Give clients its `keys` and `measurements`, and \
+                     stock clients a new export. Moved:"
+                ));
+                print_list(&moved, console)
+            }
+        }
+    }
+}
+
+pub(super) fn describe(deployment: &Deployment) -> Value {
+    let models = deployment.models.iter().map(|model| {
+        json!({"name": model.name, "version": model.version, "digest": Digest(model.digest).to_string()})
+    });
+    let clients = deployment
+        .clients
+        .iter()
+        .map(|client| json!({"name": client.name, "credential": kind(client)}));
+    json!({
+        "service": deployment.service,
+        "version": deployment.version,
+        "public": deployment.callers == Callers::Anyone,
+        "measurements": deployment.servers.measurements,
+        "models": Vec::from_iter(models),
+        "clients": Vec::from_iter(clients),
+        "names": deployment.names,
+        "certificate_age": deployment.certificate_age,
+        "backup_owner": deployment.backup_owner().map(|key| key.to_string()),
+        "deleted": deployment.end == Some(End::Deleted),
+    })
+}
+
+pub(super) fn audience(deployment: &Deployment) -> String {
+    match (&deployment.callers, deployment.clients.len()) {
+        (Callers::Anyone, _) => "open to anyone".into(),
+        (_, 0) => "private to its owner".into(),
+        (_, count) => format!("private to its owner and {count} invited"),
+    }
+}
+
+pub(super) fn text(deployment: &Deployment) -> String {
+    let Deployment { service, version, models, servers, names, clients, certificate_age, .. } =
+        deployment;
+    let mut lines = vec![
+        ("service", service.to_string()),
+        ("version", version.to_string()),
+        ("callers", audience(deployment)),
+    ];
+    lines.extend(models.iter().map(|m| {
+        ("model", format!("{}, version {}, digest {}", m.name, m.version, Digest(m.digest)))
+    }));
+    lines.extend(
+        servers.measurements.iter().map(|measurement| ("may run", measurement.to_string())),
+    );
+    lines.extend(
+        clients.iter().map(|client| ("client", format!("{}, by {}", client.name, kind(client)))),
+    );
+    lines.extend(names.iter().map(|name| ("host name", name.clone())));
+    lines.push((
+        "certificate age",
+        humantime::format_duration(Duration::from_secs(*certificate_age)).to_string(),
+    ));
+    lines.extend(deployment.backup_owner().map(|key| ("backup owner", key.to_string())));
+    lines.iter().map(|(name, value)| format!("{name:17}{value}\n")).collect()
+}
+
+fn kind(client: &Client) -> &'static str {
+    match client.credential {
+        Credential::Token(_) => "token",
+        Credential::Certificate(_) => "certificate",
+    }
+}
+
+fn print_list(services: &[Description], console: Console) -> Result<(), Error> {
+    let deployments = services.iter().map(|service| &service.deployment);
+    let line = |found: &Deployment| {
+        format!("{}  version {}, {}\n", found.service, found.version, audience(found))
+    };
+    console.result(&json!({"services": Vec::from_iter(deployments.clone().map(describe))}), || {
+        match services {
+            [] => "no services".into(),
+            _ => deployments.map(line).collect(),
+        }
+    })
+}

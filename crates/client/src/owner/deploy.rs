@@ -1,0 +1,68 @@
+//! Deploying models.
+
+use std::path::{Path, PathBuf};
+
+use cloister_attest::{Measurement, Policy};
+use cloister_engine::Model;
+use cloister_keys::{DeployedModel, Deployment, Description};
+
+use super::{Manner, Settings, Steward};
+use crate::{Error, local};
+
+#[derive(Default)]
+pub struct Offer<'a> {
+    /// Or an ID, for a backup owner.
+    pub name: &'a str,
+    pub models: &'a [PathBuf],
+    /// The key of all the models, if theirs are not beside them.
+    pub key: Option<&'a Path>,
+    /// The code that may serve. If empty, all that the trust file accepts.
+    pub measurements: Vec<Measurement>,
+    pub settings: Settings,
+    /// Overrules a key service that was rolled back.
+    pub anew: bool,
+}
+
+impl Steward {
+    /// Attests the key service, hands it the keys, and pins the service in the trust file.
+    pub async fn deploy(&self, offer: Offer<'_>) -> Result<Description, Error> {
+        let (id, policy) = (self.own(offer.name)?, &self.trust.policy);
+        let mut keys = Vec::new();
+        for path in offer.models {
+            let key = local::key_for(path, offer.key)?;
+            keys.push((Model::open(path, &key)?.digest(), key));
+        }
+        let mut measurements = offer.measurements;
+        if let Some(unlisted) =
+            measurements.iter().find(|m| !policy.accepted().any(|listed| listed == *m))
+        {
+            return Err(Error::input(format!(
+                "the trust file must accept each server, and {unlisted} is not listed"
+            )));
+        }
+        if measurements.is_empty() {
+            measurements.extend(policy.accepted().cloned());
+        }
+        measurements.sort();
+        measurements.dedup();
+
+        let edit = |next: &mut Deployment| {
+            let models = offer.models.iter().zip(&keys).map(|(path, (digest, _))| {
+                let (name, digest) = (local::model_name(path), digest.0);
+                // A model's version is that of the deployment that brought its file.
+                let unchanged =
+                    next.models.iter().find(|old| old.name == name && old.digest == digest);
+                DeployedModel {
+                    version: unchanged.map_or(next.version, |old| old.version),
+                    name,
+                    digest,
+                }
+            });
+            next.models = models.collect();
+            next.servers = Policy { measurements: measurements.clone(), ..policy.clone() };
+            next.key_services = policy.clone();
+            self.apply(&offer.settings, next)
+        };
+        self.change(&id, Manner { keys: &keys, anew: offer.anew, rotate: false }, edit).await
+    }
+}

@@ -1,0 +1,102 @@
+//! Moving an owner's services to another key service.
+//!
+//! ```text
+//! old   version v ──── keys, enclave to enclave ───▶ new   version v + 2
+//! old   version v + 1: "moved to new", without keys
+//! ```
+//!
+//! Either step can be the last before a failure, and running it again finishes the job.
+
+use cloister_attest::Measurement;
+use cloister_keys::https::Endpoint;
+use cloister_keys::{Change, Deployment, Description, End, KeyServiceId, ServiceId};
+
+use super::Steward;
+use crate::lookup::Lookup;
+use crate::seen::Sighting;
+use crate::{Error, Trust};
+
+pub struct Successor {
+    pub keys: Endpoint,
+    /// The code that is approved, beside what the trust file lists.
+    pub measurements: Vec<Measurement>,
+    pub identity: Option<KeyServiceId>,
+}
+
+impl Steward {
+    /// Also points the trust file to the successor.
+    pub async fn migrate(&self, successor: Successor) -> Result<Vec<Description>, Error> {
+        let mut new =
+            Trust { keys: successor.keys, key_service: successor.identity, ..self.trust.clone() };
+        for measurement in successor.measurements {
+            if !new.policy.measurements.contains(&measurement) {
+                new.policy.measurements.push(measurement);
+            }
+        }
+        let mut old = self.trust.attest(&self.trust.keys).await?;
+        let identity = new
+            .attest(&new.keys)
+            .await
+            .map_err(|error| error.after("the successor is not approved"))?
+            .identity();
+        if identity == old.identity() {
+            return Err(Error::input(format!(
+                "{} is the trust file's own key service, so there is nothing to move",
+                new.keys
+            )));
+        }
+        let is_pinned = self.trust.key_service.or(new.key_service.replace(identity)).is_some();
+
+        let mut moved = Vec::new();
+        for id in self.known(&mut old).await? {
+            let sighting = self
+                .move_one(&id, &new)
+                .await
+                .map_err(|error| error.after(format!("{:?} is not moved", id.name())))?;
+            moved.extend(sighting.map(|sighting| self.note(sighting)).transpose()?);
+        }
+        new.key_service.take_if(|_| !is_pinned);
+        new.save_key_service().map(|()| moved)
+    }
+
+    /// `None` if there is nothing of it to move.
+    async fn move_one(&self, id: &ServiceId, to: &Trust) -> Result<Option<Sighting>, Error> {
+        let mut old = Lookup::first(&self.trust, id, self.trust.seen(id)?).await?;
+        let mut new = Lookup::first(to, id, None).await?;
+        let Some(current) = old.deployment().filter(|found| self.owns(found)).cloned() else {
+            return old.require_fresh().map(|()| None);
+        };
+        if let Some(End::Moved(_)) = current.end {
+            let arrived = new.found.filter(|found| found.deployment.version > current.version);
+            return Ok(arrived.map(|found| Sighting::new(found, &new.keys)));
+        }
+        old.require_fresh()?;
+        if current.end.is_some() {
+            return Ok(None);
+        }
+
+        let (replaces, version) = (new.deployment().map(|found| found.version), current.version);
+        let arrived = match new.found.take().filter(|found| found.deployment.version >= version + 2)
+        {
+            Some(earlier_attempt) => earlier_attempt,
+            None => {
+                let deployment = &Deployment {
+                    version: version + 2,
+                    key_services: to.policy.clone(),
+                    ..current.clone()
+                };
+                let change = Change { deployment, replaces, keys: &[], rotate: false };
+                new.keys.take_over(&mut old.keys, &self.owner, change).await?
+            }
+        };
+        let deployment =
+            &Deployment { version: version + 1, ..current }.ended(End::Moved(to.keys.clone()));
+        old.keys
+            .deploy(
+                &self.owner,
+                Change { deployment, replaces: Some(version), keys: &[], rotate: false },
+            )
+            .await?;
+        Ok(Some(Sighting::new(arrived, &new.keys)))
+    }
+}

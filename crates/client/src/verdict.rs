@@ -1,0 +1,161 @@
+//! Whether a server may be called.
+
+use std::time::{Duration, Instant, SystemTime};
+
+use cloister_attest::{Checks, Measurement, Platform, Time};
+use cloister_keys::https::{Connection, Endpoint, check_server, claimed_service};
+use cloister_keys::{Description, KeyServiceId, ServiceId};
+use cloister_platform::Network;
+
+use crate::lookup::Lookup;
+use crate::seen::Sighting;
+use crate::{Error, Kind, Trust};
+
+/// How long a server gets to hear of a deployment that was just made.
+const CATCHING_UP: Duration = Duration::from_secs(2);
+
+/// What was checked, and found good.
+pub struct Verdict {
+    sighting: Sighting,
+    pub checks: Checks,
+    /// Of the server's certificate.
+    pub expiry: Time,
+    /// Why the key service could not be asked, if its last answer stood in.
+    pub outage: Option<String>,
+    due: Time,
+}
+
+impl Verdict {
+    /// Connects to `url`, if it is a server of a service that `trust` pins.
+    pub(crate) async fn reach(
+        trust: &Trust,
+        url: &Endpoint,
+        earlier: Option<&Self>,
+    ) -> Result<(Connection, Self), Error> {
+        let mut connection = Connection::open(&Network::Direct, url).await?;
+        let id = pinned(trust, &connection)?;
+        let known =
+            trust.seen(&id)?.into_iter().chain(earlier.map(|earlier| earlier.sighting.clone()));
+        let known =
+            known.max_by_key(|seen| (seen.service.deployment.version, seen.witness.attested));
+        let (sighting, mut checks, outage) = match Lookup::last(trust, &id, known.clone()).await {
+            Ok(lookup) => answered(trust, lookup, &id)?,
+            Err(error) => remembered(trust, known, error)?,
+        };
+        let deployment = &sighting.service.deployment;
+        checks.require("service", true, (&id, &deployment.service), "");
+        checks.require("signature of the deployment", true, ("by its owner", "so"), "");
+        checks.include("servers", &trust.policy.covers(&deployment.servers));
+        let subject = format!("service {:?} allows code that is not trusted", id.name());
+        let checks = checks.passed().map_err(|refusal| Error::refused(&subject, &refusal))?;
+
+        let (started, mut pause) = (Instant::now(), Duration::from_millis(10));
+        loop {
+            let (now, mut checks) = (SystemTime::now().into(), checks.clone());
+            let expiry =
+                check_server(connection.certificate(), &sighting.service, now, &mut checks);
+            match checks.passed() {
+                Ok(checks) => {
+                    let expiry = expiry.expect("no check failed");
+                    let due = Time(now.0.midpoint(expiry.min(sighting.expiry()).0));
+                    return Ok((connection, Self { sighting, checks, expiry, outage, due }));
+                }
+                Err(refusal) if started.elapsed() > CATCHING_UP => {
+                    return Err(Error::refused(&format!("{url} is refused"), &refusal));
+                }
+                Err(_) => tokio::time::sleep(pause).await,
+            }
+            pause = (2 * pause).min(CATCHING_UP / 8);
+            connection = Connection::open(&Network::Direct, url).await?;
+        }
+    }
+
+    /// Whether half of the time that it is good for has passed.
+    pub(crate) fn is_due(&self) -> bool {
+        Time::from(SystemTime::now()) > self.due
+    }
+
+    pub fn service(&self) -> &Description {
+        &self.sighting.service
+    }
+
+    pub fn key_service(&self) -> (&Measurement, KeyServiceId) {
+        (&self.sighting.witness.measurement, self.sighting.witness.identity)
+    }
+
+    pub fn is_simulated(&self) -> bool {
+        let mut all = self
+            .service()
+            .deployment
+            .servers
+            .accepted()
+            .chain(self.sighting.witness.policy.accepted());
+        all.any(|measurement| measurement.platform() == Platform::Simulated)
+    }
+}
+
+type Basis = (Sighting, Checks, Option<String>);
+
+fn answered(trust: &Trust, lookup: Lookup, id: &ServiceId) -> Result<Basis, Error> {
+    let mut checks = Checks::default();
+    checks.include("key service", lookup.keys.checks());
+    lookup.check_fresh(&mut checks);
+    let checks = checks
+        .passed()
+        .map_err(|refusal| Error::refused("the key service is refused", &refusal))?;
+    let found = lookup.found.ok_or_else(|| {
+        refuse(format!(
+            "the key service does not know {id}; if its state was lost, the owner must deploy again"
+        ))
+    })?;
+    let sighting = Sighting::new(found, &lookup.keys);
+    // A client's folder may be read-only. The floors in its trust file hold all the same.
+    let _ = trust.remember(&sighting);
+    match sighting.service.deployment.end {
+        None => Ok((sighting, checks, None)),
+        Some(_) => Err(refuse(format!("its owner has deleted {id}"))),
+    }
+}
+
+/// A host gains nothing by blocking the key service: its last answer lasts no longer than a
+/// server's certificate does, and must still pass the trust file.
+fn remembered(trust: &Trust, known: Option<Sighting>, error: Error) -> Result<Basis, Error> {
+    let is_usable = |known: &Sighting| {
+        let (witness, deployment) = (&known.witness, &known.service.deployment);
+        error.kind == Kind::Network
+            && (witness.attested..=known.expiry()).contains(&SystemTime::now().into())
+            && witness.policy.is_within(&trust.policy)
+            && trust.key_service.is_none_or(|pinned| pinned == witness.identity)
+            && trust.versions.get(&deployment.service) <= Some(&deployment.version)
+            && deployment.end.is_none()
+    };
+    match known.filter(is_usable) {
+        Some(known) => Ok((known, Checks::default(), Some(error.to_string()))),
+        None => Err(error),
+    }
+}
+
+fn pinned(trust: &Trust, connection: &Connection) -> Result<ServiceId, Error> {
+    let url = connection.endpoint();
+    let found = claimed_service(connection.certificate());
+    let found = found
+        .ok_or_else(|| refuse(format!("{url} is not a Cloister model server; check the URL")))?;
+    if trust.services.contains(&found) {
+        return Ok(found);
+    }
+    Err(refuse(match trust.services.iter().find(|pinned| pinned.name() == found.name()) {
+        Some(pinned) => format!(
+            "{url} serves another owner's service called {:?}: expected {pinned}, found {found}",
+            found.name()
+        ),
+        None => format!(
+            "{url} serves {found}, which is not a service that {} pins; check the URL, or get \
+             the trust file from the service's owner",
+            trust.path.display()
+        ),
+    }))
+}
+
+fn refuse(message: String) -> Error {
+    Error::new(Kind::Attestation, message)
+}

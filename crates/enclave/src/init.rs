@@ -1,0 +1,110 @@
+//! Being the first and only process of a VM. There is no shell, and no disk or network is set up.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use cloister_platform::relay::{Parent, Request, port};
+use cloister_platform::{Network, Settings, nitro};
+use rustix::mount::{MountFlags, mount};
+use rustix::system::{RebootCommand, finit_module, reboot};
+
+use crate::{Failure, log_to};
+
+/// Loaded in the order of their names.
+const MODULES: &str = "/modules";
+const MOUNTS: [(&str, &str); 4] = [
+    ("devtmpfs", "/dev"),
+    ("proc", "/proc"),
+    ("sysfs", "/sys"),
+    ("configfs", "/sys/kernel/config"),
+];
+const HOST_CID: u32 = 2;
+const NITRO_PARENT_CID: u32 = 3;
+/// `nitro-cli` waits there for one byte, which it sends back.
+const NITRO_READY: (u32, u8) = (9000, 0xb7);
+/// For the relay to be started.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// The log, through the relay. Lines are dropped while it is away.
+struct Log(Parent, Option<UnixStream>);
+
+/// Powers the VM off when `role` ends.
+pub fn run(role: fn(Settings, Network) -> Result<(), Failure>) -> Result<(), Failure> {
+    if std::process::id() != 1 {
+        return Err("/init must be the first process of a VM".into());
+    }
+    let done = boot().and_then(|(parent, text)| {
+        log_to(Log(parent.clone(), None));
+        let settings = Settings::parse(&text)
+            .map_err(|problem| format!("the settings are not valid: {problem}").into());
+        settings
+            .and_then(|settings| role(settings, Network::Relayed(parent)))
+            .inspect_err(|error| tracing::error!("{error}"))
+    });
+    if let Err(error) = done {
+        let _ = writeln!(io::stderr(), "error: {error}");
+        // The last line of the log is still on its way.
+        std::thread::sleep(Duration::from_millis(500));
+    }
+    Ok(reboot(RebootCommand::PowerOff)?)
+}
+
+/// Gives the relay, and the settings from it.
+fn boot() -> Result<(Parent, String), Failure> {
+    let mut modules: Vec<_> =
+        fs::read_dir(MODULES).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
+    modules.sort();
+    for module in modules {
+        // The drivers of the other TEEs find no device. One that is needed shows by its absence.
+        if let Err(error) = finit_module(File::open(&module)?, c"", 0) {
+            writeln!(io::stderr(), "{} is not loaded: {error}", module.display()).ok();
+        }
+    }
+    for (kind, path) in MOUNTS {
+        if let Err(error) = mount(kind, path, kind, MountFlags::NOSUID | MountFlags::NOEXEC, None) {
+            writeln!(io::stderr(), "{path} is not mounted: {error}").ok();
+        }
+    }
+
+    let no_vsock = |error| {
+        format!("there is no vsock ({error}); the VM needs the device, and the image its modules")
+    };
+    let own = vsock::get_local_cid().map_err(no_vsock)?;
+    let is_nitro = Path::new(nitro::DEVICE).exists();
+    if is_nitro {
+        let mut parent =
+            vsock::VsockStream::connect_with_cid_port(NITRO_PARENT_CID, NITRO_READY.0)?;
+        parent.write_all(&[NITRO_READY.1])?;
+        parent.read_exact(&mut [0])?;
+    }
+    let parent =
+        Parent::Vsock { cid: if is_nitro { NITRO_PARENT_CID } else { HOST_CID }, port: port(own) };
+    let started = Instant::now();
+    loop {
+        match parent.call(&Request::Settings) {
+            Ok((text, _)) => return Ok((parent, text)),
+            Err(error) if started.elapsed() > PATIENCE => {
+                return Err(format!("the relay does not answer ({error}); run `cloister relay --cid {own}` on the host").into());
+            }
+            Err(_) => std::thread::sleep(Duration::from_millis(200)),
+        }
+    }
+}
+
+impl Write for Log {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        let Self(parent, stream) = self;
+        if stream.as_mut().is_none_or(|stream| stream.write_all(line).is_err()) {
+            let opened = parent.call(&Request::Log).map(|((), stream)| stream);
+            *stream = opened.and_then(|mut stream| stream.write_all(line).map(|()| stream)).ok();
+        }
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

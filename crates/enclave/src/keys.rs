@@ -1,0 +1,48 @@
+//! The role of a replica of the key service.
+
+use std::convert::Infallible;
+use std::path::PathBuf;
+
+use cloister_keys::https::{Endpoint, listen};
+use cloister_keys::{Error, KeyService, Prover, Replica, storage};
+use cloister_platform::Settings;
+
+use crate::{Failure, parsed, refuse_any, required};
+
+pub const NAME: &str = "keys";
+
+pub struct Role {
+    store: PathBuf,
+    peers: Vec<Endpoint>,
+}
+
+impl Role {
+    pub fn of(settings: &Settings) -> Result<Self, Failure> {
+        refuse_any(&settings.of_a_server())?;
+        let peers = settings.peers.iter().flatten().map(|peer| parsed("peers", peer));
+        Ok(Self {
+            store: required("store", &settings.store)?.into(),
+            peers: peers.collect::<Result<_, _>>()?,
+        })
+    }
+
+    pub async fn run(self, prover: Prover, settings: &Settings) -> Result<Infallible, Failure> {
+        let network = &prover.surroundings.network;
+        let listener = listen(network, &settings.listen).await?;
+        let s3 = || {
+            settings.s3.clone().ok_or_else(|| {
+                Error::Invalid("the settings lack [s3], which this store needs".into())
+            })
+        };
+        let storage = storage::open(&self.store, network, s3).await?;
+        let service = KeyService::open(Replica {
+            prover,
+            storage,
+            peers: self.peers,
+            policy: settings.policy.clone(),
+        })
+        .await?;
+        tracing::info!("key service {} at https://{}", service.id(), listener.address);
+        Ok(service.serve(listener).await)
+    }
+}

@@ -1,0 +1,100 @@
+//! `cloister-enclave`: one role, fixed when it is built. The host gives it only [`Settings`].
+//!
+//! As `/init` of a VM, it has no disk and no network, and gets all through the host's relay.
+//! Otherwise its one argument is the settings file, which a Gramine manifest fixes.
+
+#[cfg(all(feature = "keys", feature = "serve"))]
+compile_error!("a build has one role; add --no-default-features");
+
+mod init;
+#[cfg_attr(feature = "keys", path = "keys.rs")]
+#[cfg_attr(feature = "serve", path = "serve.rs")]
+mod role;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+use std::sync::{Arc, Mutex};
+
+use cloister_keys::{Prover, Surroundings};
+use cloister_platform::{Enclave, Network, Settings, process};
+
+type Failure = Box<dyn std::error::Error>;
+
+const SIMULATOR: &str =
+    if cfg!(feature = "simulated") { ", test build with the simulator" } else { "" };
+
+fn main() -> ExitCode {
+    process::keep_secrets();
+    let arguments: Vec<_> = std::env::args_os().collect();
+    let done = match &arguments[..] {
+        [name, ..] if name == "/init" => init::run(run),
+        [_, flag] if flag == "--version" => {
+            let version = env!("CARGO_PKG_VERSION");
+            writeln!(io::stdout(), "cloister-enclave {version} ({}{SIMULATOR})", role::NAME)
+                .map_err(Failure::from)
+        }
+        [_, path] if !path.as_encoded_bytes().starts_with(b"-") => {
+            log_to(io::stderr());
+            Settings::load(path.as_ref())
+                .map_err(Failure::from)
+                .and_then(|(settings, _)| run(settings, Network::Direct))
+        }
+        _ => Err("usage: cloister-enclave SETTINGS.toml".into()),
+    };
+    done.map_or_else(
+        |error| {
+            let _ = writeln!(io::stderr(), "error: {error}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+fn log_to(writer: impl Write + Send + 'static) {
+    tracing_subscriber::fmt().with_writer(Mutex::new(writer)).with_target(false).init();
+}
+
+fn run(settings: Settings, network: Network) -> Result<(), Failure> {
+    let role = role::Role::of(&settings)?;
+    let surroundings = Surroundings { network, ..Surroundings::default() };
+    let prover = Prover::new(enclave()?, surroundings, settings.collateral.as_deref())?;
+    tracing::info!("running as {}", prover.measurement());
+    process::block_on(async {
+        tokio::select! {
+            () = process::stopped()? => Ok(()),
+            failed = role.run(prover, &settings) => failed.map(|never| match never {}),
+        }
+    })?
+}
+
+#[cfg(not(feature = "simulated"))]
+fn enclave() -> Result<Arc<dyn Enclave>, Failure> {
+    Ok(cloister_platform::detect()?)
+}
+
+#[cfg(feature = "simulated")]
+fn enclave() -> Result<Arc<dyn Enclave>, Failure> {
+    tracing::warn!("this is a test build: the simulated platform protects nothing");
+    Ok(Arc::new(cloister_platform::simulated::Simulated::new(None)))
+}
+
+fn required<'a, T>(name: &str, setting: &'a Option<T>) -> Result<&'a T, Failure> {
+    Ok(setting
+        .as_ref()
+        .ok_or_else(|| format!("the settings lack `{name}`, which this role needs"))?)
+}
+
+fn parsed<T: std::str::FromStr<Err = String>>(name: &str, text: &str) -> Result<T, Failure> {
+    Ok(text.parse().map_err(|problem| format!("the setting `{name}` is wrong: {problem}"))?)
+}
+
+/// A setting of the other role means that the wrong image was started.
+fn refuse_any(foreign: &[&str]) -> Result<(), Failure> {
+    match foreign.first() {
+        Some(name) => {
+            Err(format!("`{name}` is not a setting of this image, whose role is {}", role::NAME)
+                .into())
+        }
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,58 @@
+//! The role of a model server.
+
+use std::convert::Infallible;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use cloister_engine::{Bytes, Isa, Runner, keep_heap_small, usable_threads};
+use cloister_keys::https::{Endpoint, listen};
+use cloister_keys::{Prover, ServiceId};
+use cloister_platform::Settings;
+use cloister_serve::{Launch, Server};
+
+use crate::{Failure, parsed, refuse_any, required};
+
+pub const NAME: &str = "serve";
+
+pub struct Role {
+    keys: Endpoint,
+    service: ServiceId,
+    models: PathBuf,
+    memory: Bytes,
+}
+
+impl Role {
+    pub fn of(settings: &Settings) -> Result<Self, Failure> {
+        refuse_any(&settings.of_a_key_service())?;
+        Ok(Self {
+            keys: parsed("keys", required("keys", &settings.keys)?)?,
+            service: parsed("service", required("service", &settings.service)?)?,
+            models: required("models", &settings.models)?.clone(),
+            memory: parsed("memory", required("memory", &settings.memory)?)?,
+        })
+    }
+
+    pub async fn run(self, prover: Prover, settings: &Settings) -> Result<Infallible, Failure> {
+        keep_heap_small();
+        let (Self { keys, service, models, memory }, network) =
+            (self, prover.surroundings.network.clone());
+        let threads = usable_threads(settings.threads.map_or(1, usize::from));
+        let (runner, shelf) =
+            (Runner::with_threads(memory, Isa::best(), threads), Arc::from(network.shelf(models)));
+        let server = Server::open(Launch { prover, keys, service, shelf, runner }).await?;
+        let listener = listen(&network, &settings.listen).await?;
+        let mut metrics = None;
+        if let Some(address) = &settings.metrics {
+            tracing::info!(
+                "metrics at http://{}/metrics",
+                metrics.insert(listen(&network, address).await?).address
+            );
+        }
+        tracing::info!(
+            "serving {} at https://{}",
+            server.model_names().join(", "),
+            listener.address
+        );
+        Ok(server.serve(listener, metrics).await)
+    }
+}

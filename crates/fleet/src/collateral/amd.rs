@@ -1,0 +1,67 @@
+//! AMD's Key Distribution Service (publication 57230).
+
+use cloister_attest::snp::{Level, Need, Product};
+use cloister_keys::Fingerprint;
+use serde_bytes::ByteBuf;
+
+use super::{Fetcher, Files, der};
+
+/// An old report does not name its product, but a certificate that came with it does.
+pub(super) fn narrow(need: &mut Need, given: &[ByteBuf]) {
+    let is_named = |(product, ..): &(Product, _, _)| {
+        let name = format!("-{product}");
+        let mut certificates = given.iter().filter_map(|file| der("", file).ok());
+        certificates.any(|der| der.windows(name.len()).any(|window| window == name.as_bytes()))
+    };
+    if need.candidates.iter().any(is_named) {
+        need.candidates.retain(is_named);
+    }
+}
+
+pub(super) fn name(need: &Need) -> String {
+    let paths =
+        need.candidates.iter().map(|(product, chip, level)| key_path(*product, chip, level));
+    format!("{}-{}", signer(need), Fingerprint::of(paths.collect::<String>().as_bytes()))
+}
+
+pub(super) async fn fetch(fetcher: &Fetcher, need: &Need) -> Result<Files, String> {
+    let base = &fetcher.sources.amd;
+    for (product, chip, level) in &need.candidates {
+        let mut files = Vec::new();
+        // Otherwise only the host has the key's certificate, and gives it to the guest.
+        if !need.is_by_provider && chip.bytes().any(|digit| digit != b'0') {
+            let Some(key) = fetcher.find(base, &key_path(*product, chip, level)).await? else {
+                continue;
+            };
+            files.push(der("the VCEK", key.body())?);
+        }
+        let get =
+            async |name| fetcher.get(base, &format!("/{}/v1/{product}/{name}", signer(need))).await;
+        let chain =
+            pem::parse_many(get("cert_chain").await?.body()).ok().filter(|chain| chain.len() == 2);
+        files.extend(
+            chain
+                .ok_or("AMD's certificates came damaged")?
+                .into_iter()
+                .map(pem::Pem::into_contents),
+        );
+        files.push(der("AMD's revocation list", get("crl").await?.body())?);
+        return Ok(files.into_iter().map(ByteBuf::from).collect());
+    }
+    Err(format!("{base} does not know this chip; check the URL"))
+}
+
+fn signer(need: &Need) -> &'static str {
+    if need.is_by_provider { "vlek" } else { "vcek" }
+}
+
+fn key_path(
+    product: Product,
+    chip: &str,
+    Level { fmc, bootloader, tee, snp, microcode }: &Level,
+) -> String {
+    let fmc = fmc.map_or(String::new(), |fmc| format!("fmcSPL={fmc}&"));
+    format!(
+        "/vcek/v1/{product}/{chip}?{fmc}blSPL={bootloader}&teeSPL={tee}&snpSPL={snp}&ucodeSPL={microcode}"
+    )
+}

@@ -1,0 +1,222 @@
+//! Fetches the vendors' collateral, keeps it fresh, and hands it to enclaves, which pass it on with
+//! their evidence. While a vendor is away, the last that it gave goes on serving.
+
+mod amd;
+mod intel;
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use axum::Router;
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::routing::post;
+use bytes::Bytes;
+use cloister_attest::{Evidence, Need};
+use cloister_keys::https::{self, Web, web_url};
+use cloister_keys::{COLLATERAL_PATH, Error};
+use cloister_platform::{Listener, Network};
+use cloister_vault::{Access, AtomicFile, Error as VaultError, read_bytes};
+use hyper::{Request, Response};
+use serde_bytes::ByteBuf;
+use tokio::sync::Mutex;
+
+pub const INTEL: &str = "https://api.trustedservices.intel.com";
+pub const AMD: &str = "https://kdsintf.amd.com";
+
+/// Kinds of Intel platform, and AMD chips.
+const MAX_KEPT: usize = 4096;
+const MAX_CONNECTIONS: usize = 256;
+const MAX_CACHED_BYTES: usize = 4 << 20;
+/// After a failure. AMD refuses a request that is repeated within ten seconds.
+const RETRY: Duration = Duration::from_secs(15);
+
+pub struct Sources {
+    /// Intel's PCS, or a PCCS.
+    pub intel: String,
+    pub amd: String,
+    /// In PEM, for a PCCS with a certificate of its own.
+    pub authorities: Option<String>,
+    /// Lets a restart ride out an outage too.
+    pub cache: Option<PathBuf>,
+    pub refresh: Duration,
+}
+
+pub struct Fetcher {
+    sources: Sources,
+    web: Web,
+    kept: Mutex<HashMap<Need, Arc<Mutex<Kept>>>>,
+}
+
+type Files = Vec<ByteBuf>;
+
+struct Kept {
+    files: Result<Files, String>,
+    due: Instant,
+}
+
+impl Fetcher {
+    pub fn new(mut sources: Sources) -> Result<Self, Error> {
+        // Intel's own tools are given the URL with this path.
+        sources.intel = sources.intel.split("/sgx/certification").next().unwrap_or_default().into();
+        web_url(&sources.intel, "").and(web_url(&sources.amd, ""))?;
+        if let Some(folder) = &sources.cache {
+            std::fs::create_dir_all(folder).map_err(VaultError::io("create", folder))?;
+        }
+        let web = Web::new(Network::Direct, sources.authorities.as_deref())?;
+        Ok(Self { sources, web, kept: Mutex::default() })
+    }
+
+    /// Those that `evidence` needs, beside what it has.
+    pub async fn files(&self, evidence: &Evidence) -> Result<Files, Error> {
+        let need = evidence.need().map_err(|problem| {
+            Error::Invalid(format!("this is no evidence of {}: {problem}", evidence.platform))
+        })?;
+        let Some(mut need) = need else { return Ok(Vec::new()) };
+        if let Need::Snp(need) = &mut need {
+            amd::narrow(need, &evidence.collateral);
+        }
+        let mut all = self.kept.lock().await;
+        if all.len() >= MAX_KEPT {
+            all.retain(|_, kept| kept.try_lock().is_ok_and(|kept| kept.files.is_ok()));
+        }
+        if all.len() >= MAX_KEPT && !all.contains_key(&need) {
+            return Err(Error::Invalid(format!("it has its limit of {MAX_KEPT} platforms")));
+        }
+        let first = || Arc::new(Mutex::new(Kept { files: self.load(&need), due: Instant::now() }));
+        let kept = all.entry(need.clone()).or_insert_with(first).clone();
+        drop(all);
+        self.refresh(&need, &kept).await.map_err(Error::Network)
+    }
+
+    /// Serves until the future is dropped.
+    pub async fn serve(self, listener: Listener) -> Infallible {
+        let fetcher = Arc::new(self);
+        let router = Router::new().route(COLLATERAL_PATH, post(answer)).with_state(fetcher.clone());
+        tokio::select! {
+            never = https::accept(listener, MAX_CONNECTIONS, |socket| https::answer(socket, router.clone())) => never,
+            never = fetcher.keep_fresh() => never,
+        }
+    }
+
+    async fn keep_fresh(&self) -> Infallible {
+        loop {
+            tokio::time::sleep(RETRY.min(self.sources.refresh)).await;
+            let all = self.kept.lock().await.clone();
+            for (need, kept) in all {
+                if kept.lock().await.files.is_ok() {
+                    let _ = self.refresh(&need, &kept).await;
+                }
+            }
+        }
+    }
+
+    async fn refresh(&self, need: &Need, kept: &Mutex<Kept>) -> Result<Files, String> {
+        let (mut before, refresh) = (kept.lock().await, self.sources.refresh);
+        if Instant::now() < before.due {
+            return before.files.clone();
+        }
+        before.due = Instant::now() + RETRY.min(refresh);
+        // Nobody waits for a slow vendor while there are older files.
+        let held = Some(before).filter(|before| before.files.is_err());
+        let fetched = match need {
+            Need::Intel(need) => intel::fetch(self, need).await,
+            Need::Snp(need) => amd::fetch(self, need).await,
+        };
+        let mut kept = match held {
+            Some(held) => held,
+            None => kept.lock().await,
+        };
+        match fetched {
+            Ok(files) => {
+                self.store(need, &files);
+                *kept = Kept { files: Ok(files), due: Instant::now() + refresh };
+            }
+            Err(problem) if kept.files.is_ok() => {
+                tracing::warn!("keeping the older collateral: {problem}")
+            }
+            Err(problem) => kept.files = Err(problem),
+        }
+        kept.files.clone()
+    }
+
+    /// `None` if there is no such thing.
+    async fn find(&self, base: &str, path: &str) -> Result<Option<Response<Bytes>>, String> {
+        let url = web_url(base, path).map_err(|error| error.to_string())?;
+        let request = Request::get(&url).body(Bytes::new()).expect("the URL is valid");
+        let answer = self.web.send(request).await.map_err(|error| error.to_string())?;
+        match answer.status() {
+            StatusCode::OK => Ok(Some(answer)),
+            StatusCode::NOT_FOUND | StatusCode::BAD_REQUEST => Ok(None),
+            status => Err(format!("{url} answered {status}")),
+        }
+    }
+
+    async fn get(&self, base: &str, path: &str) -> Result<Response<Bytes>, String> {
+        self.find(base, path)
+            .await?
+            .ok_or_else(|| format!("{base} does not have {path}; check the URL"))
+    }
+
+    fn cached(&self, need: &Need) -> Option<PathBuf> {
+        let name = match need {
+            Need::Intel(need) => format!("{}-{}-{}", need.tee, need.fmspc, need.authority),
+            Need::Snp(need) => amd::name(need),
+        };
+        Some(self.sources.cache.as_ref()?.join(name + ".cbor"))
+    }
+
+    fn load(&self, need: &Need) -> Result<Files, String> {
+        let bytes = self
+            .cached(need)
+            .and_then(|path| read_bytes(&path, MAX_CACHED_BYTES, "collateral").ok());
+        bytes
+            .and_then(|bytes| ciborium::from_reader(&bytes[..]).ok())
+            .ok_or_else(|| "it is not fetched yet".into())
+    }
+
+    fn store(&self, need: &Need, files: &Files) {
+        if let Some(Err(error)) =
+            self.cached(need).map(|path| AtomicFile::save(&path, Access::Usual, &encode(files)))
+        {
+            tracing::warn!("{error}");
+        }
+    }
+}
+
+async fn answer(
+    State(fetcher): State<Arc<Fetcher>>,
+    body: Bytes,
+) -> Result<Vec<u8>, (StatusCode, String)> {
+    let evidence = ciborium::from_reader(&body[..]);
+    let evidence = evidence.map_err(|_| (StatusCode::BAD_REQUEST, "this is no evidence".into()))?;
+    // In a task of its own, so that an enclave that gives up does not stop the fetch.
+    match tokio::spawn(async move { fetcher.files(&evidence).await }).await {
+        Ok(Ok(files)) => Ok(encode(&files)),
+        Ok(Err(error)) => {
+            tracing::warn!("{error}");
+            Err((StatusCode::BAD_GATEWAY, error.to_string()))
+        }
+        Err(_) => Err((StatusCode::INTERNAL_SERVER_ERROR, "an internal fault".into())),
+    }
+}
+
+fn encode(files: &Files) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    ciborium::into_writer(files, &mut bytes).expect("writing to memory succeeds");
+    bytes
+}
+
+/// From DER, PEM or hex. A proxy's error page must not take a good file's place.
+fn der(what: &str, body: &[u8]) -> Result<Vec<u8>, String> {
+    let decoded =
+        pem::parse(body).map(pem::Pem::into_contents).or_else(|_| hex::decode(body.trim_ascii()));
+    let der = decoded.unwrap_or_else(|_| body.into());
+    let is_whole = x509_parser::der_parser::parse_der(&der).is_ok_and(|(rest, _)| rest.is_empty());
+    (is_whole && der.starts_with(&[0x30]))
+        .then_some(der)
+        .ok_or_else(|| format!("{what} came damaged"))
+}

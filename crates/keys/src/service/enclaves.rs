@@ -1,0 +1,66 @@
+//! What other enclaves ask for: servers, replicas and successors.
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use cloister_attest::{Binding, Policy, Role, Verified};
+
+use super::state::Record;
+use super::{Session, lock};
+use crate::Error;
+use crate::envelope::Envelope;
+use crate::protocol::{Applicant, Granted, Join, Receive, Release, Secret, StorageKey, Successor};
+
+impl Session {
+    pub(super) async fn release(
+        self: Arc<Self>,
+        Release { service, server }: Release,
+    ) -> Result<Envelope<Granted>, Error> {
+        let challenge = self.take_challenge()?;
+        let Some(Record { deployment: signed, keys, authority: Some(authority) }) =
+            self.ledger().read(&service).await?.map(|stored| stored.record)
+        else {
+            return Err(Error::UnknownService(service));
+        };
+        let deployment = signed.open()?;
+        let binding = server.binding(Role::ModelServer, &[], &challenge);
+        let server = self.verify("server", &server, &deployment.servers, &binding)?;
+        tracing::info!("releasing the keys of {service} to {}", server.measurement());
+        let identity = authority.issue(&deployment, SystemTime::now())?;
+        Envelope::seal(&Granted { deployment: signed, keys, identity }, &server)
+    }
+
+    pub(super) async fn join(
+        self: Arc<Self>,
+        Join(replica): Join,
+    ) -> Result<Envelope<StorageKey>, Error> {
+        let (challenge, view) = (self.take_challenge()?, self.ledger().view());
+        let binding = replica.binding(Role::Replica, &view.charter.bytes, &challenge);
+        let replica = self.verify("replica", &replica, view.charter.policy(), &binding)?;
+        tracing::info!("giving the storage key to a replica that runs {}", replica.measurement());
+        Envelope::seal(&StorageKey(Secret::of(&view.key)), &replica)
+    }
+
+    pub(super) async fn receive(
+        self: Arc<Self>,
+        Receive { nonce }: Receive,
+    ) -> Result<Successor, Error> {
+        let charter = self.ledger().view().charter.bytes.clone();
+        let (recipient, applicant) = self.prover().apply(Role::Successor, &charter, &nonce).await?;
+        *lock(&self.recipient) = Some(recipient);
+        Ok(Successor { applicant, charter: charter.into() })
+    }
+
+    pub(super) fn verify(
+        &self,
+        who: &str,
+        applicant: &Applicant,
+        policy: &Policy,
+        binding: &Binding,
+    ) -> Result<Verified, Error> {
+        let verified =
+            self.prover().surroundings.verifier().verify(&applicant.evidence, policy, binding);
+        verified
+            .map_err(|refusal| Error::Untrusted(format!("the {who} failed attestation: {refusal}")))
+    }
+}

@@ -1,0 +1,109 @@
+//! What owners order. Each order is signed together with this connection's challenge.
+
+use std::sync::Arc;
+
+use cloister_attest::Role;
+
+use super::ledger::changed;
+use super::state::Record;
+use super::{Session, lock};
+use crate::charter::Charter;
+use crate::envelope::Envelope;
+use crate::https::Authority;
+use crate::protocol::{Deploy, HandOver, List, Listing, ModelKeys, Order, Successor};
+use crate::{Deployment, Error, OwnerKey, ServiceId};
+
+impl Session {
+    pub(super) async fn deploy(self: Arc<Self>, order: Order<Deploy>) -> Result<Listing, Error> {
+        let (signer, Deploy { deployment: signed, replaces, mut keys, handed, rotate }) =
+            order.open(&self.take_challenge()?)?;
+        let new = signed.open()?;
+        check_owner(signer, &new)?;
+        if let Some(envelope) = handed {
+            let recipient = lock(&self.recipient).take();
+            keys = recipient
+                .ok_or_else(|| Error::Invalid("no keys were asked for".into()))?
+                .open(&envelope)?;
+        }
+
+        let (id, mut authority) = (&new.service, None);
+        let stored = self.ledger().read(id).await?;
+        if replaces != stored.as_ref().map(|stored| stored.entry.version) {
+            return Err(changed(id));
+        }
+        if let Some(stored) = &stored {
+            let old = stored.record.deployment.open()?;
+            if new.version <= old.version {
+                return Err(Error::Invalid(format!(
+                    "version {} is not above {}",
+                    new.version, old.version
+                )));
+            }
+            new.check_follows(&old).map_err(Error::Untrusted)?;
+            // Code that was allowed before has certificates, and clients must check the new list.
+            authority =
+                stored.record.authority.clone().filter(|_| !rotate && old.servers == new.servers);
+            keys.0.extend(stored.record.keys.0.iter().cloned());
+        }
+        let authority = new.end.is_none().then(|| authority.map_or_else(Authority::generate, Ok));
+        let record = Record {
+            deployment: signed,
+            keys: needed(&new, &keys)?,
+            authority: authority.transpose()?,
+        };
+        self.ledger().write(id, stored.as_ref().map(|stored| &stored.entry), &record).await?;
+        tracing::info!("{id} is at version {}", new.version);
+        Ok(record.listing())
+    }
+
+    /// The service's authority stays here. An owner could otherwise approve code that leaks it,
+    /// and pose as a server to their own clients.
+    pub(super) async fn hand_over(
+        self: Arc<Self>,
+        order: Order<HandOver>,
+    ) -> Result<Envelope<ModelKeys>, Error> {
+        let challenge = self.take_challenge()?;
+        let (signer, HandOver { service, policy, successor: Successor { applicant, charter } }) =
+            order.open(&challenge)?;
+        let stored = self.ledger().read(&service).await?;
+        let record = stored.ok_or_else(|| Error::UnknownService(service.clone()))?.record;
+        check_owner(signer, &record.deployment.open()?)?;
+        let binding = applicant.binding(Role::Successor, &charter, &challenge);
+        let successor = self.verify("successor", &applicant, &policy, &binding)?;
+        policy.covers(Charter::parse(&charter)?.policy()).passed().map_err(|refusal| {
+            Error::Untrusted(format!(
+                "the successor lets replicas join that are not approved: {refusal}"
+            ))
+        })?;
+        tracing::info!("handing {service} over to {}", successor.measurement());
+        Envelope::seal(&record.keys, &successor)
+    }
+
+    pub(super) async fn list(self: Arc<Self>, order: Order<List>) -> Result<Vec<ServiceId>, Error> {
+        let (signer, List) = order.open(&self.take_challenge()?)?;
+        let view = self.ledger().current().await?;
+        Ok(view.index.services.keys().filter(|id| id.owner() == signer).cloned().collect())
+    }
+}
+
+fn check_owner(signer: OwnerKey, deployment: &Deployment) -> Result<(), Error> {
+    match deployment.owners().any(|owner| owner == signer) {
+        true => Ok(()),
+        false => Err(Error::Untrusted(format!(
+            "the request is not from an owner of {}",
+            deployment.service
+        ))),
+    }
+}
+
+/// Of `keys`, the first for each of the deployment's models.
+fn needed(deployment: &Deployment, keys: &ModelKeys) -> Result<ModelKeys, Error> {
+    let found = deployment.models.iter().map(|model| {
+        let key = keys.find(&model.digest).filter(|key| key.to_key().is_ok());
+        let key = key.ok_or_else(|| {
+            Error::Invalid(format!("model {:?} has no key; deploy its file", model.name))
+        })?;
+        Ok((model.digest.into(), key.clone()))
+    });
+    found.collect::<Result<_, _>>().map(ModelKeys)
+}

@@ -1,0 +1,168 @@
+//! What the store holds. `docs/formats.md` specifies it.
+//!
+//! ```text
+//! head            the charter in the clear, then the sealed index: for each service, the digest
+//!                 and the key of its record. The only object that is ever replaced.
+//! record-<hex>    one version of one service, named by its digest
+//! sealed-<hex>    the storage key, under one chip's sealing key
+//! ```
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use cloister_vault::{Error as VaultError, Key, Kind, Reader};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::first_format::Remainder;
+use crate::charter::Charter;
+use crate::https::Authority;
+use crate::protocol::{Listing, ModelKeys, Secret, decode, encode};
+use crate::{Error, Fingerprint, ServiceId, Signed};
+
+pub(super) const HEAD: &str = "head";
+pub(super) const RECORD_PREFIX: &str = "record-";
+const MAGIC: &[u8; 8] = b"CLOISKEY";
+const VERSION: u16 = 2;
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Index {
+    /// Rises with each write.
+    pub generation: u64,
+    /// A service that has ended stays, so that its old versions cannot come back.
+    pub services: BTreeMap<ServiceId, Entry>,
+    pub remainder: Option<Remainder>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Entry {
+    pub version: u64,
+    pub digest: Fingerprint,
+    key: Secret,
+}
+
+/// All that the key service keeps of a service.
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Record {
+    pub deployment: Signed,
+    pub keys: ModelKeys,
+    /// A service that has ended has none.
+    pub authority: Option<Authority>,
+}
+
+/// The head as it is read: nothing of it is authenticated yet.
+pub(super) struct Head<'a> {
+    pub charter: Charter,
+    sealed: &'a [u8],
+    place: &'a str,
+}
+
+impl<'a> Head<'a> {
+    pub fn encode(charter: &Charter, key: &Key, index: &Index) -> Result<Vec<u8>, Error> {
+        let (len, sealed) = (charter.bytes.len() as u32, seal(&index_key(charter, key), index)?);
+        Ok([&MAGIC[..], &VERSION.to_le_bytes(), &len.to_le_bytes(), &charter.bytes, &sealed]
+            .concat())
+    }
+
+    pub fn parse(bytes: &'a [u8], place: &'a str) -> Result<Self, Error> {
+        let rest = bytes.strip_prefix(MAGIC).and_then(<[u8]>::split_first_chunk);
+        let (version, rest) = rest.ok_or_else(|| edited(place))?;
+        match u16::from_le_bytes(*version) {
+            VERSION => {}
+            found => {
+                return Err(
+                    VaultError::TooNew { path: place.into(), what: "state format", found }.into()
+                );
+            }
+        }
+        let parts = rest
+            .split_first_chunk()
+            .and_then(|(len, rest)| rest.split_at_checked(u32::from_le_bytes(*len) as usize));
+        let (charter, sealed) = parts.ok_or_else(|| edited(place))?;
+        Ok(Self { charter: Charter::parse(charter).map_err(|_| edited(place))?, sealed, place })
+    }
+
+    pub fn open(&self, key: &Key) -> Result<Index, Error> {
+        unseal(self.sealed, self.place, &index_key(&self.charter, key))
+    }
+}
+
+impl Index {
+    /// Refuses what cannot have come after `seen`, which is another head.
+    pub fn check_follows(&self, seen: &Self) -> Result<(), String> {
+        if self.generation <= seen.generation {
+            return Err(format!(
+                "it is at write {}, and was at {}",
+                self.generation, seen.generation
+            ));
+        }
+        let is_kept = |(service, old): (&ServiceId, &Entry)| {
+            self.services
+                .get(service)
+                .is_some_and(|new| new.version > old.version || new.digest == old.digest)
+        };
+        seen.services
+            .iter()
+            .all(is_kept)
+            .then_some(())
+            .ok_or_else(|| "it lacks a change that it had".into())
+    }
+}
+
+impl Entry {
+    /// Also gives the object. Its key is its own, so a new storage key needs no new records.
+    pub fn seal(record: &Record, version: u64) -> Result<(Self, Vec<u8>), Error> {
+        let key = Key::generate();
+        let bytes = seal(&key, record)?;
+        Ok((Self { version, digest: Fingerprint::of(&bytes), key: Secret::of(&key) }, bytes))
+    }
+
+    pub fn object(&self) -> String {
+        format!("{RECORD_PREFIX}{}", self.digest)
+    }
+
+    pub fn open(&self, bytes: &[u8], place: &str) -> Result<Record, Error> {
+        if Fingerprint::of(bytes) != self.digest {
+            return Err(edited(place));
+        }
+        unseal(bytes, place, &self.key.to_key()?)
+    }
+}
+
+impl Record {
+    pub fn listing(&self) -> Listing {
+        let authority = self.authority.as_ref().map_or(&[][..], Authority::certificate);
+        Listing { deployment: self.deployment.clone(), authority: authority.to_vec().into() }
+    }
+}
+
+pub(super) fn seal(key: &Key, value: &impl Serialize) -> Result<Vec<u8>, Error> {
+    Ok(cloister_vault::seal(
+        Path::new("the key service's state"),
+        key,
+        Kind::KeyService,
+        &encode(value),
+    )?)
+}
+
+pub(super) fn unseal<T: DeserializeOwned>(
+    bytes: &[u8],
+    place: &str,
+    key: &Key,
+) -> Result<T, Error> {
+    let opened = Reader::of(Box::new(bytes.to_vec()), place.as_ref(), key, Kind::KeyService);
+    decode(&opened.map_err(|_| edited(place))?.1)
+}
+
+pub(super) fn edited(place: &str) -> Error {
+    Error::Untrusted(format!(
+        "{place} failed its integrity check: it was edited or damaged; restore it"
+    ))
+}
+
+fn index_key(charter: &Charter, key: &Key) -> Key {
+    key.derive("cloister/store/v2/index", &charter.bytes)
+}

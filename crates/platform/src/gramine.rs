@@ -1,0 +1,59 @@
+//! SGX, through Gramine's `/dev/attestation`.
+
+use std::path::Path;
+use std::sync::Mutex;
+
+use cloister_attest::{Evidence, Platform, ReportData};
+use cloister_vault::Key;
+use zeroize::Zeroizing;
+
+use crate::files::{failed, read, read_word};
+use crate::{Enclave, Error, Files, Generation, Sealer, lock};
+
+const KIND: &str = "/dev/attestation/attestation_type";
+const REPORT_DATA: &str = "/dev/attestation/user_report_data";
+const QUOTE: &str = "/dev/attestation/quote";
+/// It also depends on the debug flag and the microcode's version.
+const SEALING_KEY: &str = "/dev/attestation/keys/_sgx_mrenclave";
+
+/// The report data is one for the whole process, from its write to the quote's read.
+pub struct Gramine<F>(Mutex<F>);
+
+impl<F: Files> Gramine<F> {
+    pub fn open(files: F) -> Result<Self, Error> {
+        let platform = Platform::Sgx;
+        match read_word(&files, KIND.as_ref()).map_err(|error| error.absent(platform))?.as_str() {
+            "dcap" => Ok(Self(Mutex::new(files))),
+            other => {
+                let cause = format!("Gramine's attestation is {other:?}, and must be \"dcap\"");
+                Err(Error::Absent { platform, cause })
+            }
+        }
+    }
+}
+
+impl<F: Files> Enclave for Gramine<F> {
+    fn evidence(&self, data: &ReportData) -> Result<Evidence, Error> {
+        let (files, path) = (lock(&self.0), Path::new(REPORT_DATA));
+        files.write(path, data).map_err(failed("write", path))?;
+        let report = read(&*files, QUOTE.as_ref())?;
+        Ok(Evidence { platform: Platform::Sgx, report, collateral: Vec::new() })
+    }
+
+    fn sealer(&self) -> Option<&dyn Sealer> {
+        Some(self)
+    }
+}
+
+impl<F: Files> Sealer for Gramine<F> {
+    fn key(&self, _: Generation) -> Result<Key, Error> {
+        let secret = Zeroizing::new(read(&*lock(&self.0), SEALING_KEY.as_ref())?);
+        // Without SGX the file is empty, and reading it is no error.
+        if secret.len() != 16 {
+            return Err(Error::Device(format!("{SEALING_KEY} has {} bytes, not 16", secret.len())));
+        }
+        let mut padded = Zeroizing::new([0; 32]);
+        padded[..16].copy_from_slice(&secret);
+        Ok(Key::from_bytes(*padded).derive("cloister/sealing/v1/sgx", &[]))
+    }
+}

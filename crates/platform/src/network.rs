@@ -1,0 +1,92 @@
+//! TCP, from an enclave that has it or through the parent of one that has not.
+
+use std::io;
+use std::path::PathBuf;
+
+use cloister_vault::{Folders, Shelf};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpStream};
+
+use crate::relay::{Parent, Request};
+
+#[derive(Clone, Debug, Default)]
+pub enum Network {
+    #[default]
+    Direct,
+    Relayed(Parent),
+}
+
+pub trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
+
+pub type Stream = Box<dyn Duplex>;
+
+pub struct Listener {
+    source: Source,
+    /// With the port that was picked, if 0 was asked for.
+    pub address: String,
+}
+
+enum Source {
+    Socket(TcpListener),
+    /// With the address as the settings write it.
+    Relay(Parent, String),
+}
+
+impl Network {
+    pub async fn connect(&self, host: &str, port: u16) -> io::Result<Stream> {
+        match self {
+            Self::Direct => prompt(TcpStream::connect((host, port)).await?),
+            Self::Relayed(parent) => {
+                Ok(parent.ask::<()>(&Request::Connect { host: host.into(), port }).await?.1)
+            }
+        }
+    }
+
+    /// The sealed files in `folder`. A relay has the same setting, and goes by its own.
+    pub fn shelf(&self, folder: PathBuf) -> Box<dyn Shelf> {
+        match self {
+            Self::Direct => Box::new(Folders(vec![folder])),
+            Self::Relayed(parent) => Box::new(parent.clone()),
+        }
+    }
+
+    /// `:PORT` is that port on every interface.
+    pub async fn listen(&self, address: &str) -> io::Result<Listener> {
+        match self {
+            Self::Direct => {
+                let every = if address.starts_with(':') { "0.0.0.0" } else { "" };
+                let socket = TcpListener::bind(format!("{every}{address}")).await?;
+                Ok(Listener {
+                    address: socket.local_addr()?.to_string(),
+                    source: Source::Socket(socket),
+                })
+            }
+            Self::Relayed(parent) => {
+                let (bound, _) = parent.ask(&Request::Listen(address.into())).await?;
+                Ok(Listener {
+                    source: Source::Relay(parent.clone(), address.into()),
+                    address: bound,
+                })
+            }
+        }
+    }
+}
+
+impl Listener {
+    pub async fn accept(&self) -> io::Result<Stream> {
+        match &self.source {
+            Source::Socket(socket) => prompt(socket.accept().await?.0),
+            Source::Relay(parent, address) => {
+                Ok(parent.ask::<()>(&Request::Accept(address.clone())).await?.1)
+            }
+        }
+    }
+}
+
+fn prompt(socket: TcpStream) -> io::Result<Stream> {
+    // It fails only on a connection that is gone, which its first use will show.
+    let _ = socket.set_nodelay(true);
+    Ok(Box::new(socket))
+}

@@ -1,0 +1,52 @@
+//! AWS Nitro Enclaves, through the Nitro Secure Module. It has no key to seal with.
+
+use std::fs::File;
+use std::os::fd::AsRawFd;
+
+pub use aws_nitro_enclaves_nsm_api::api::{self, Request, Response};
+use aws_nitro_enclaves_nsm_api::driver::nsm_process_request;
+use cloister_attest::{Evidence, Platform, ReportData};
+
+use crate::files::failed;
+use crate::{Enclave, Error, Sealer};
+
+pub const DEVICE: &str = "/dev/nsm";
+
+pub trait Module: Send + Sync {
+    fn process(&self, request: Request) -> Response;
+}
+
+/// The real one.
+pub struct Device(File);
+
+pub struct Nitro<M>(pub M);
+
+impl Device {
+    pub fn open() -> Result<Self, Error> {
+        let file = File::options().read(true).write(true).open(DEVICE);
+        file.map(Self)
+            .map_err(|error| failed("open", DEVICE.as_ref())(error).absent(Platform::Nitro))
+    }
+}
+
+impl Module for Device {
+    fn process(&self, request: Request) -> Response {
+        nsm_process_request(self.0.as_raw_fd(), request)
+    }
+}
+
+impl<M: Module> Enclave for Nitro<M> {
+    fn evidence(&self, data: &ReportData) -> Result<Evidence, Error> {
+        let user_data = Some(data.to_vec().into());
+        match self.0.process(Request::Attestation { user_data, nonce: None, public_key: None }) {
+            Response::Attestation { document } => {
+                Ok(Evidence { platform: Platform::Nitro, report: document, collateral: Vec::new() })
+            }
+            other => Err(Error::Device(format!("{DEVICE} answered {other:?}"))),
+        }
+    }
+
+    fn sealer(&self) -> Option<&dyn Sealer> {
+        None
+    }
+}

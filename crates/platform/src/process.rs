@@ -1,0 +1,40 @@
+//! What every process that holds secrets does at its start.
+
+use std::io::{self, Write};
+
+use rustix::process::{Resource, Rlimit, setrlimit};
+use tokio::signal::unix::{SignalKind, signal};
+
+/// A request, a model that is being opened, the platform, and a file or a host name. Each has a
+/// stack, which the memory promise has to cover.
+const BLOCKING_THREADS: usize = 4;
+
+/// A panic's message or a core file could carry a secret to the host.
+pub fn keep_secrets() {
+    std::panic::set_hook(Box::new(|panic| {
+        let place = panic.location().map(ToString::to_string).unwrap_or_default();
+        let _ = writeln!(io::stderr(), "error: an internal fault at {place}; please report it");
+    }));
+    let _ = setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) });
+}
+
+/// Runs `work` on this thread, and does not wait for what it leaves behind.
+pub fn block_on<T>(work: impl Future<Output = T>) -> io::Result<T> {
+    let mut builder = tokio::runtime::Builder::new_current_thread();
+    let runtime = builder.max_blocking_threads(BLOCKING_THREADS).enable_all().build()?;
+    let done = runtime.block_on(work);
+    runtime.shutdown_background();
+    Ok(done)
+}
+
+/// Catches SIGINT and SIGTERM from now on. The future ends when one has come.
+pub fn stopped() -> io::Result<impl Future<Output = ()>> {
+    let (mut interrupt, mut terminate) =
+        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    Ok(async move {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    })
+}

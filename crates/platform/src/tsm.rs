@@ -1,0 +1,159 @@
+//! Confidential VMs: evidence through Linux's configfs-tsm, and SEV-SNP's derived key.
+
+use std::path::{Path, PathBuf};
+
+use cloister_attest::{Evidence, Platform, ReportData};
+use cloister_vault::{Key, random};
+use serde_bytes::ByteBuf;
+pub use sev::firmware::guest::DerivedKey;
+use sev::firmware::guest::{Firmware, GuestFieldSelect};
+
+use crate::files::{failed, read, read_word};
+use crate::{Enclave, Error, Files, Generation, Sealer};
+
+const REPORTS: &str = "/sys/kernel/config/tsm/report";
+/// Where a report has the oldest firmware that the host can still go back to.
+const COMMITTED_TCB: usize = 0x1e0;
+
+pub struct Tdx<F>(F);
+
+pub struct Snp<F, D> {
+    files: F,
+    deriver: D,
+}
+
+/// The secure processor's `MSG_KEY_REQ`.
+pub trait Deriver: Send + Sync {
+    fn derive(&self, request: DerivedKey) -> Result<[u8; 32], String>;
+}
+
+/// The real one, `/dev/sev-guest`.
+pub struct SevGuest;
+
+/// A folder of our own in configfs, which dropping removes.
+struct Entry<'a, F: Files> {
+    files: &'a F,
+    path: PathBuf,
+}
+
+impl<'a, F: Files> Entry<'a, F> {
+    fn create(files: &'a F) -> Result<Self, Error> {
+        let path = Path::new(REPORTS).join(format!("cloister-{:x}", u64::from_le_bytes(random())));
+        files.create_dir(&path).map_err(failed("create a folder in", REPORTS.as_ref()))?;
+        Ok(Self { files, path })
+    }
+
+    fn check_provider(files: &'a F, platform: Platform, wanted: &str) -> Result<(), Error> {
+        let found =
+            Self::create(files).and_then(|entry| read_word(files, &entry.path.join("provider")));
+        match found.map_err(|error| error.absent(platform))? {
+            found if found == wanted => Ok(()),
+            found => {
+                Err(Error::Absent { platform, cause: format!("its reports come from {found}") })
+            }
+        }
+    }
+
+    fn report(&self, data: &ReportData) -> Result<Vec<u8>, Error> {
+        let input = self.path.join("inblob");
+        self.files.write(&input, data).map_err(failed("write", &input))?;
+        let report = read(self.files, &self.path.join("outblob"))?;
+        // It counts the writes, of which ours must be the only one.
+        match read_word(self.files, &self.path.join("generation"))?.as_str() {
+            "1" => Ok(report),
+            _ => Err(Error::Device("another process changed the request for a report".into())),
+        }
+    }
+}
+
+impl<F: Files> Drop for Entry<'_, F> {
+    fn drop(&mut self) {
+        let _ = self.files.remove_dir(&self.path);
+    }
+}
+
+impl<F: Files> Tdx<F> {
+    pub fn open(files: F) -> Result<Self, Error> {
+        Entry::check_provider(&files, Platform::Tdx, "tdx_guest")?;
+        Ok(Self(files))
+    }
+}
+
+impl<F: Files> Enclave for Tdx<F> {
+    fn evidence(&self, data: &ReportData) -> Result<Evidence, Error> {
+        let report = Entry::create(&self.0)?.report(data)?;
+        if report.is_empty() {
+            let problem = "the quote is empty; the host must run Intel's quote generation service";
+            return Err(Error::Device(problem.into()));
+        }
+        Ok(Evidence { platform: Platform::Tdx, report, collateral: Vec::new() })
+    }
+
+    fn sealer(&self) -> Option<&dyn Sealer> {
+        None
+    }
+}
+
+impl<F: Files, D: Deriver> Snp<F, D> {
+    pub fn open(files: F, deriver: D) -> Result<Self, Error> {
+        Entry::check_provider(&files, Platform::Snp, "sev_guest")?;
+        Ok(Self { files, deriver })
+    }
+}
+
+impl<F: Files, D: Deriver> Enclave for Snp<F, D> {
+    fn evidence(&self, data: &ReportData) -> Result<Evidence, Error> {
+        let entry = Entry::create(&self.files)?;
+        let report = entry.report(data)?;
+        let table = read(&self.files, &entry.path.join("auxblob")).unwrap_or_default();
+        Ok(Evidence { platform: Platform::Snp, report, collateral: certificates(&table) })
+    }
+
+    fn sealer(&self) -> Option<&dyn Sealer> {
+        Some(self)
+    }
+}
+
+impl<F: Files, D: Deriver> Sealer for Snp<F, D> {
+    fn generation(&self) -> Result<Generation, Error> {
+        let report = Entry::create(&self.files)?.report(&[0; 64])?;
+        let level = report.get(COMMITTED_TCB..).and_then(|rest| rest.first_chunk());
+        let level = level.ok_or_else(|| Error::Device("the report is too short".into()))?;
+        Ok(Generation(u64::from_le_bytes(*level)))
+    }
+
+    fn key(&self, generation: Generation) -> Result<Key, Error> {
+        let mut fields = GuestFieldSelect::default();
+        // The policy has the debug flag, which the measurement does not cover.
+        fields.set_guest_policy(true);
+        fields.set_measurement(true);
+        fields.set_tcb_version(true);
+        let request = DerivedKey::new(false, fields, 0, 0, generation.0, None);
+        let secret = self.deriver.derive(request).map(Key::from_bytes);
+        let secret =
+            secret.map_err(|cause| Error::Device(format!("cannot derive a key: {cause}")))?;
+        Ok(secret.derive("cloister/sealing/v1/snp", &[]))
+    }
+}
+
+impl Deriver for SevGuest {
+    fn derive(&self, request: DerivedKey) -> Result<[u8; 32], String> {
+        let mut firmware = Firmware::open().map_err(|error| format!("/dev/sev-guest: {error}"))?;
+        firmware.get_derived_key(Some(1), request).map_err(|error| error.to_string())
+    }
+}
+
+/// The files in the host's certificate table (GHCB specification, 4.1.8.1): entries of a GUID, an
+/// offset and a length, up to one of zeros. Those that are not DER or PEM are left out.
+fn certificates(table: &[u8]) -> Vec<ByteBuf> {
+    let entries = table.as_chunks::<24>().0.iter().take_while(|entry| entry[..16] != [0; 16]);
+    let file = |entry: &[u8; 24]| {
+        let [.., offset, len] = entry.as_chunks().0 else { return None };
+        table.get(u32::from_le_bytes(*offset) as usize..)?.get(..u32::from_le_bytes(*len) as usize)
+    };
+    let files = entries.take(8).filter_map(file);
+    files
+        .filter(|file| file.starts_with(&[0x30, 0x82]) || file.starts_with(b"-----"))
+        .map(ByteBuf::from)
+        .collect()
+}

@@ -1,0 +1,60 @@
+//! What the owner has last granted: who may call, with which models, and until when.
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use cloister_attest::Time;
+use cloister_keys::https::Acceptor;
+use cloister_keys::{Deployment, Grant};
+
+use crate::Error;
+use crate::catalog::Slot;
+
+pub(crate) struct Terms {
+    pub deployment: Deployment,
+    pub acceptor: Acceptor,
+    /// Of the certificate.
+    pub expiry: Time,
+    /// None once the service is withdrawn.
+    pub models: Vec<Arc<Slot>>,
+}
+
+impl Terms {
+    /// Models that `old` has too stay open.
+    pub fn granted(
+        Grant { deployment, keys, identity }: Grant,
+        old: Option<&Self>,
+    ) -> Result<Self, Error> {
+        let slot = |(deployed, key): (&_, _)| {
+            let kept =
+                old.iter().flat_map(|old| &old.models).find(|slot| slot.deployed == *deployed);
+            kept.cloned().unwrap_or_else(|| Slot::new(deployed.clone(), key))
+        };
+        Ok(Self {
+            models: deployment.models.iter().zip(keys).map(slot).collect(),
+            acceptor: Acceptor::new(&identity, deployment.takes_certificates())?,
+            expiry: identity.expiry(),
+            deployment,
+        })
+    }
+
+    pub fn withdrawn(&self) -> Self {
+        let (deployment, acceptor) = (self.deployment.clone(), self.acceptor.clone());
+        Self { deployment, acceptor, expiry: self.expiry, models: Vec::new() }
+    }
+
+    /// The clock is the host's. What binds a hostile host is the same check on the client's.
+    pub fn check_in_force(&self) -> Result<(), &'static str> {
+        if self.models.is_empty() {
+            Err("the owner has deleted the service, or no longer allows this server")
+        } else if Time::from(SystemTime::now()) > self.expiry {
+            Err("the server's certificate has expired, since it cannot reach the key service")
+        } else {
+            Ok(())
+        }
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.check_in_force().is_ok() && self.models.iter().any(|slot| slot.is_ready())
+    }
+}

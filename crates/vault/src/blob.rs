@@ -1,0 +1,90 @@
+//! Where sealed bytes lie. All of it is the host's, so nothing here is believed.
+
+use std::fs::File;
+use std::io::{self, IoSliceMut, Read};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use crate::{Error, is_sealed, open_regular};
+
+/// Folders below a shelf's that are searched too.
+const MAX_DEPTH: usize = 2;
+
+/// Bytes that can be read at any offset.
+pub trait Blob: Send + Sync {
+    fn status(&self) -> io::Result<Status>;
+
+    /// Fills as much of `parts` as it likes, and returns 0 only at the end. Allocates nothing.
+    fn read_at(&self, offset: u64, parts: &mut [IoSliceMut]) -> io::Result<usize>;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Status {
+    pub len: u64,
+    /// Changes with each write, if the host is honest about it.
+    pub stamp: u64,
+}
+
+/// A place with sealed files.
+pub trait Shelf: Send + Sync {
+    fn list(&self) -> Result<Vec<PathBuf>, Error>;
+
+    fn open(&self, path: &Path) -> Result<Box<dyn Blob>, Error>;
+}
+
+/// The files at or below some paths that are sealed, or are named as if they were.
+pub struct Folders(pub Vec<PathBuf>);
+
+impl Blob for File {
+    fn status(&self) -> io::Result<Status> {
+        let found = self.metadata()?;
+        Ok(Status { len: found.len(), stamp: (found.ctime() << 30 ^ found.ctime_nsec()) as u64 })
+    }
+
+    fn read_at(&self, offset: u64, parts: &mut [IoSliceMut]) -> io::Result<usize> {
+        Ok(rustix::io::preadv(self, parts, offset)?)
+    }
+}
+
+impl Blob for Vec<u8> {
+    fn status(&self) -> io::Result<Status> {
+        Ok(Status { len: self.len() as u64, stamp: 0 })
+    }
+
+    fn read_at(&self, offset: u64, parts: &mut [IoSliceMut]) -> io::Result<usize> {
+        self.get(offset as usize..).unwrap_or_default().read_vectored(parts)
+    }
+}
+
+impl Shelf for Folders {
+    fn list(&self) -> Result<Vec<PathBuf>, Error> {
+        let (mut files, mut pending) = (Vec::new(), Vec::new());
+        for path in &self.0 {
+            std::fs::metadata(path).map_err(Error::io("open", path))?;
+            pending.push((path.clone(), 0));
+        }
+        while let Some((path, depth)) = pending.pop() {
+            if !path.is_dir() {
+                let named = path.extension().is_some_and(|extension| extension == "sealed");
+                if named || is_sealed(&path).unwrap_or(false) {
+                    files.push(path);
+                }
+            } else if depth <= MAX_DEPTH {
+                match std::fs::read_dir(&path) {
+                    Ok(entries) => {
+                        pending.extend(entries.flatten().map(|entry| (entry.path(), depth + 1)))
+                    }
+                    Err(error) if depth == 0 => return Err(Error::io("read", &path)(error)),
+                    // A volume's lost+found, for one.
+                    Err(_) => {}
+                }
+            }
+        }
+        files.sort();
+        Ok(files)
+    }
+
+    fn open(&self, path: &Path) -> Result<Box<dyn Blob>, Error> {
+        Ok(Box::new(open_regular(path)?))
+    }
+}

@@ -1,0 +1,78 @@
+//! Evidence from real machines, in `../shared/data/attestation`.
+
+use std::io::Write;
+use std::path::Path;
+
+use cloister_attest::{Evidence, Platform, Policy, Roots, Time, Verifier};
+use serde_json::Value;
+
+/// Each with the time at which it is valid.
+fn recordings() -> Vec<(Evidence, Time, Value)> {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/data/attestation");
+    let Ok(expected) = std::fs::read(folder.join("expected.json")) else {
+        assert!(std::env::var_os("CI").is_none(), "in CI nothing may be skipped");
+        // Not `eprintln`, which a test that passes keeps to itself.
+        let _ = writeln!(std::io::stderr(), "skipped: ../shared/data/attestation is not there");
+        return Vec::new();
+    };
+    let read = |case: Value| {
+        let files = case["files"].as_object().unwrap().iter();
+        let (own, others): (Vec<_>, _) = files.partition(|(name, _)| ["quote", "report", "document"].contains(&&name[..]));
+        let read = |(_, file): (_, &Value)| std::fs::read(folder.join(file["file"].as_str().unwrap())).unwrap();
+        let platform = case["platform"].as_str().unwrap().parse().unwrap();
+        let evidence = Evidence { platform, report: read(own[0]), collateral: others.into_iter().map(|file| read(file).into()).collect() };
+        (evidence, Time(case["verify_at_unix"].as_u64().unwrap()), case)
+    };
+    let cases: Vec<Value> = serde_json::from_slice(&expected).unwrap();
+    assert_eq!(cases.len(), 8);
+    cases.into_iter().map(read).collect()
+}
+
+fn failed_check(evidence: &Evidence, roots: &Roots, now: Time, policy: Option<&Policy>) -> Option<String> {
+    Verifier { roots, now }.appraise(evidence, policy).err().map(|refusal| refusal.cause().name.clone())
+}
+
+#[test]
+fn a_changed_signed_byte_is_refused() {
+    for (evidence, now, case) in recordings() {
+        assert_eq!(failed_check(&evidence, &Roots::default(), now, None), None);
+        let signed = match evidence.platform {
+            Platform::Sgx => 48 + 384,
+            Platform::Tdx => 48 + 584,
+            _ => evidence.report.len(),
+        };
+        for position in (0..signed).step_by(signed / 200 * 2 + 1) {
+            let mut changed = evidence.clone();
+            changed.report[position] ^= 1 << (position % 8);
+            assert!(failed_check(&changed, &Roots::default(), now, None).is_some(), "{} at {position}", case["name"]);
+        }
+    }
+}
+
+#[test]
+fn another_time_or_root_is_refused() {
+    let real = Roots::default();
+    let amd = real.amd.iter().map(|(product, _)| (*product, real.intel.clone())).collect();
+    let other = Roots { intel: real.aws.clone(), aws: real.intel.clone(), amd };
+    for (evidence, now, _) in recordings() {
+        let decade = 10 * 365 * 24 * 60 * 60;
+        for time in [0, now.0 - decade, now.0 + decade, u64::MAX] {
+            assert!(failed_check(&evidence, &real, Time(time), None).unwrap().starts_with("dates of"));
+        }
+        assert_eq!(failed_check(&evidence, &other, now, None).unwrap(), "root certificate");
+    }
+}
+
+#[test]
+fn a_default_policy_takes_no_debugging_and_no_doubtful_tcb() {
+    for (evidence, now, case) in recordings() {
+        let expected = match (case["debug"] == true, evidence.platform) {
+            (true, _) => Some("debugging"),
+            (_, Platform::Sgx) => Some("TCB status"),
+            (_, Platform::Snp) => Some("TCB of Milan"),
+            _ => None,
+        };
+        let policy = Policy::only(evidence.stated_measurement().unwrap());
+        assert_eq!(failed_check(&evidence, &Roots::default(), now, Some(&policy)).as_deref(), expected);
+    }
+}

@@ -1,0 +1,169 @@
+//! From each device, through the collateral service, to the verifier's verdict.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use cloister_attest::intel::Status;
+use cloister_attest::{Binding, Evidence, Platform, Policy, Refusal, Role, Roots, Time, Verified, Verifier};
+use cloister_fleet::collateral::{Fetcher, Sources};
+use cloister_mocks::devices::{Configfs, DevAttestation, Machine};
+use cloister_mocks::{ADVISORY, Guest, HARDWARE, PATCHED, Vendors, assert_refused};
+use cloister_platform::gramine::Gramine;
+use cloister_platform::tsm::Tdx;
+use cloister_platform::{Enclave, Generation};
+
+const BINDING: Binding = Binding { role: Role::ModelServer, key: b"key", statement: b"", nonce: &[1; 32] };
+const RATED: [Platform; 3] = [Platform::Sgx, Platform::Tdx, Platform::Snp];
+
+async fn evidence(vendors: &Arc<Vendors>, platform: Platform, guest: Guest) -> Evidence {
+    let mut evidence = vendors.enclave(platform, guest).evidence(&BINDING.report_data()).unwrap();
+    let files = Fetcher::new(vendors.sources()).unwrap().files(&evidence).await.unwrap();
+    evidence.collateral.extend(files);
+    evidence
+}
+
+async fn verdict(vendors: &Arc<Vendors>, guest: Guest, policy: &Policy) -> Result<Verified, Refusal> {
+    let evidence = evidence(vendors, policy.measurements[0].platform(), guest).await;
+    vendors.surroundings().verifier().verify(&evidence, policy, &BINDING)
+}
+
+#[tokio::test]
+async fn only_the_listed_code_passes_and_only_for_its_binding() {
+    let (vendors, usual) = (Vendors::start().await, Guest::default());
+    for platform in HARDWARE {
+        let policy = vendors.policy(platform);
+        assert_eq!(verdict(&vendors, usual, &policy).await.unwrap().measurement(), &policy.measurements[0]);
+        let cause = if platform == Platform::Tdx { "differs in RTMR2" } else { "not listed" };
+        assert_refused(verdict(&vendors, Guest { code: 2, ..usual }, &policy).await, cause);
+        assert_refused(verdict(&vendors, Guest { debug: true, ..usual }, &policy).await, "debug enclave");
+
+        let (evidence, surroundings) = (evidence(&vendors, platform, usual).await, vendors.surroundings());
+        let others = [
+            Binding { role: Role::Replica, ..BINDING },
+            Binding { key: b"other", ..BINDING },
+            Binding { key: b"", statement: b"key", ..BINDING },
+            Binding { nonce: &[2; 32], ..BINDING },
+        ];
+        for other in others {
+            assert_refused(surroundings.verifier().verify(&evidence, &policy, &other), "replayed or relayed");
+        }
+        let real = Verifier { roots: &Roots::default(), ..surroundings.verifier() };
+        assert_refused(real.appraise(&evidence, None), "'s root");
+    }
+}
+
+#[tokio::test]
+async fn old_firmware_passes_only_as_a_named_exception() {
+    let (vendors, old) = (Vendors::start().await, Guest { firmware: PATCHED - 1, ..Guest::default() });
+    for platform in [Platform::Sgx, Platform::Tdx] {
+        let mut policy = vendors.policy(platform);
+        assert_refused(verdict(&vendors, old, &policy).await, "found OutOfDate");
+        policy.intel.statuses.insert(Status::OutOfDate);
+        assert_refused(verdict(&vendors, old, &policy).await, ADVISORY);
+        policy.intel.advisories.insert(ADVISORY.to_owned().try_into().unwrap());
+        verdict(&vendors, old, &policy).await.unwrap();
+        assert_refused(verdict(&vendors, Guest { firmware: 0, ..old }, &policy).await, "revoked");
+        policy.intel.min_evaluation = 18;
+        assert_refused(verdict(&vendors, old, &policy).await, "expected 18 or higher; found 17");
+    }
+    let mut policy = vendors.policy(Platform::Snp);
+    assert_refused(verdict(&vendors, old, &policy).await, "too old");
+    verdict(&vendors, Guest { has_vlek: true, ..Guest::default() }, &policy).await.unwrap();
+    policy.snp.min_tcb.clear();
+    assert_refused(verdict(&vendors, Guest::default(), &policy).await, "no minimum is set");
+}
+
+#[tokio::test]
+async fn revoked_expired_and_aged_collateral_is_refused() {
+    let (vendors, guest) = (Vendors::start().await, Guest::default());
+    let week_ago = Time::from(SystemTime::now() - Duration::from_secs(7 * 24 * 60 * 60));
+    for platform in RATED {
+        let oldest_collateral = week_ago.to_string()[..10].parse().ok();
+        let policy = Policy { oldest_collateral, ..vendors.policy(platform) };
+        for (age, cause) in [(31, "expired"), (9, "too old")] {
+            vendors.mood().age_in_days = age;
+            assert_refused(verdict(&vendors, guest, &policy).await, cause);
+        }
+        vendors.mood().age_in_days = 5;
+        verdict(&vendors, guest, &policy).await.unwrap();
+        vendors.mood().revokes = true;
+        assert_refused(verdict(&vendors, guest, &policy).await, "has revoked");
+        vendors.mood().revokes = false;
+    }
+    // Leaving the list out is no way round a revocation.
+    let mut evidence = evidence(&vendors, Platform::Snp, guest).await;
+    evidence.collateral.pop();
+    let policy = vendors.policy(Platform::Snp);
+    assert_refused(vendors.surroundings().verifier().appraise(&evidence, Some(&policy)), "list is missing");
+}
+
+#[tokio::test]
+async fn collateral_is_kept_refreshed_and_outlasts_a_vendors_outage() {
+    let (vendors, cache) = (Vendors::start().await, tempfile::tempdir().unwrap());
+    let fetcher = |refresh| Fetcher::new(Sources { cache: Some(cache.path().into()), refresh, ..vendors.sources() }).unwrap();
+    for platform in RATED {
+        *vendors.mood() = Default::default();
+        let evidence = vendors.enclave(platform, Guest::default()).evidence(&[0; 64]).unwrap();
+        vendors.mood().is_down = true;
+        assert_refused(fetcher(Duration::ZERO).files(&evidence).await, "503");
+
+        *vendors.mood() = cloister_mocks::Mood { is_pccs: true, ..Default::default() };
+        let patient = fetcher(Duration::from_secs(1000));
+        let (first, requests) = (patient.files(&evidence).await.unwrap(), vendors.mood().requests);
+        assert_eq!(patient.files(&evidence).await.unwrap(), first);
+        assert_eq!(vendors.mood().requests, requests);
+
+        let eager = fetcher(Duration::ZERO);
+        let second = eager.files(&evidence).await.unwrap();
+        assert_ne!(second, first);
+        vendors.mood().is_garbled = true;
+        assert_eq!(eager.files(&evidence).await.unwrap(), second);
+        vendors.mood().is_down = true;
+        assert_eq!(fetcher(Duration::ZERO).files(&evidence).await.unwrap(), second);
+    }
+}
+
+#[tokio::test]
+async fn a_sealing_key_is_one_codes_on_one_chip() {
+    let (vendors, usual) = (Vendors::start().await, Guest::default());
+    let key = |platform, guest, generation: Option<Generation>| {
+        let enclave = vendors.enclave(platform, guest);
+        let sealer = enclave.sealer()?;
+        Some(*sealer.key(generation.unwrap_or(sealer.generation().unwrap())).ok()?.expose())
+    };
+    let (older, newer) = (Guest { firmware: PATCHED - 1, ..usual }, Guest { firmware: PATCHED + 1, ..usual });
+    for platform in [Platform::Sgx, Platform::Snp] {
+        let own = key(platform, usual, None).unwrap();
+        assert_eq!(key(platform, usual, None), Some(own));
+        for other in [Guest { code: 2, ..usual }, Guest { chip: 2, ..usual }, Guest { debug: true, ..usual }, older] {
+            assert_ne!(key(platform, other, None).unwrap(), own);
+        }
+    }
+    let generation = vendors.enclave(Platform::Snp, usual).sealer().unwrap().generation().ok();
+    assert_eq!(key(Platform::Snp, newer, generation), key(Platform::Snp, usual, None));
+    assert_eq!(key(Platform::Snp, older, generation), None);
+    assert_eq!([Platform::Tdx, Platform::Nitro].map(|platform| key(platform, usual, None)), [None; 2]);
+}
+
+#[tokio::test]
+async fn the_devices_own_pitfalls() {
+    let machine = Machine { vendors: Vendors::start().await, guest: Guest::default() };
+    let mut direct = DevAttestation::new(machine.clone());
+    direct.kind = "none";
+    assert_refused(Gramine::open(direct), "must be \"dcap\"");
+    let mut keyless = DevAttestation::new(machine.clone());
+    keyless.key_len = 0;
+    let gramine = Gramine::open(keyless).unwrap();
+    assert_refused(gramine.sealer().unwrap().key(Generation::default()), "0 bytes");
+    std::thread::scope(|threads| {
+        for (own, gramine) in (0..8).map(|number| ([number; 64], &gramine)) {
+            threads.spawn(move || (0..10).for_each(|_| assert_eq!(gramine.evidence(&own).unwrap().report[368..432], own)));
+        }
+    });
+
+    assert_refused(Tdx::open(Configfs::new(machine.clone(), Platform::Snp)), "come from sev_guest");
+    let mut raced = Configfs::new(machine, Platform::Tdx);
+    raced.is_raced = true;
+    assert_refused(Tdx::open(raced.clone()).unwrap().evidence(&[0; 64]), "another process");
+    assert!(raced.entries.lock().unwrap().is_empty());
+}

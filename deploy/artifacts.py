@@ -1,0 +1,81 @@
+"""What the scripts here share. They need Python 3.11, and nothing from PyPI."""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+# With `loglevel=0` not even a crash prints registers, and the host's seed is not trusted.
+KERNEL_COMMAND_LINE = (HERE / "kernel-cmdline").read_text().strip()
+
+
+class Refusal(Exception):
+    """Its message names the cause and the fix."""
+
+
+def main(parser: argparse.ArgumentParser) -> None:
+    """Calls the `action` that the arguments choose, and prints what it returns."""
+    arguments = parser.parse_args()
+    try:
+        print(arguments.action(arguments))
+    except (Refusal, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, Refusal | FileNotFoundError | IsADirectoryError) else 1)
+
+
+def run(
+    tool: str,
+    *arguments: object,
+    source: str,
+    folder: Path | None = None,
+) -> str:
+    """Returns the tool's output. `source` says where to get it."""
+    if not shutil.which(tool):
+        raise Refusal(f"{tool} is not on the PATH; get it from {source}")
+    line = [tool, *map(str, arguments)]
+    done = subprocess.run(line, cwd=folder, stdout=subprocess.PIPE, text=True)
+    if done.returncode:
+        raise Refusal(f"{tool} failed, and says why above")
+    return done.stdout
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[Path]:
+    """Yields a path to make a file or a folder at, which becomes `path` if all goes well."""
+    if path.is_dir():
+        raise Refusal(f"{path} exists; remove it, or name another output")
+    if not path.absolute().parent.is_dir():
+        raise Refusal(f"there is no folder {path.parent}; create it")
+    with tempfile.TemporaryDirectory(dir=path.absolute().parent) as folder:
+        yield Path(folder) / "new"
+        os.replace(Path(folder) / "new", path)
+
+
+def program(path: Path) -> bytes:
+    data = path.read_bytes()
+    if not data.startswith(b"\x7fELF") or b"usage: cloister-enclave" not in data:
+        raise Refusal(f"{path} is not a cloister-enclave; make one with deploy/build.py")
+    count = int.from_bytes(data[56:58], "little")
+    kinds = {data[64 + 56 * number :][:4] for number in range(count)}
+    if b"\x03\0\0\0" in kinds:
+        raise Refusal(f"{path} needs shared libraries; make a static one with deploy/build.py")
+    return data
+
+
+def check_real(content: bytes) -> None:
+    if b"usage: cloister-enclave" not in content:
+        raise Refusal("this image has no cloister-enclave, or is compressed")
+    if b"this is a test build" in content:
+        raise Refusal("a test build only pretends; trust it with `cloister init --simulated`")
+
+
+def trust_lines(platform: str, registers: list[str], content: bytes) -> str:
+    """`content` is what was measured, uncompressed."""
+    check_real(content)
+    return f'measurements = [\n    "{platform}:{".".join(registers)}",\n]'

@@ -1,0 +1,63 @@
+#!/usr/bin/env python3
+"""Builds a static cloister-enclave. The same source, Rust, C compiler and glibc give the same
+bytes, in any folder and on any CPU."""
+
+import argparse
+import hashlib
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+from artifacts import HERE, Refusal, main, run, writing
+
+TARGET = "x86_64-unknown-linux-gnu"
+# They would change the code.
+STEERING = re.compile(r"RUSTFLAGS|CARGO_(PROFILE_.*|INCREMENTAL)|((TARGET|HOST)_)?CFLAGS(_.*)?")
+
+
+def rust(tool: str, *arguments: str) -> str:
+    return run(tool, *arguments, source="rustup.rs", folder=HERE.parent)
+
+
+def renamings(metadata: dict[str, list[dict[str, str]]]) -> dict[str, str]:
+    """Each folder whose path would be in the program, and what to write in its place."""
+    packages = [package for package in metadata["packages"] if package["source"]]
+    found = {str(Path(package["manifest_path"]).parents[1]): "/crates" for package in packages}
+    commit = rust("rustc", "-vV").split("commit-hash: ")[1].split()[0]
+    library = rust("rustc", "--print", "sysroot").strip() + "/lib/rustlib/src/rust"
+    return {**found, library: f"/rustc/{commit}", str(metadata["target_directory"]): "/target"}
+
+
+def build(arguments: argparse.Namespace) -> str:
+    listing = ["--locked", "--format-version=1", f"--filter-platform={TARGET}"]
+    metadata = json.loads(rust("cargo", "metadata", *listing))
+    pairs = [f"{old}={new}" for old, new in sorted(renamings(metadata).items())]
+    flags = ["-Ctarget-feature=+crt-static", *(f"--remap-path-prefix={pair}" for pair in pairs)]
+    environment = {name: value for name, value in os.environ.items() if not STEERING.fullmatch(name)}
+    environment |= {
+        "CARGO_ENCODED_RUSTFLAGS": "\x1f".join(flags),
+        # One library would tune itself to this CPU.
+        "CFLAGS": shlex.join(["-mtune=generic", *(f"-ffile-prefix-map={pair}" for pair in pairs)]),
+        "CC_SHELL_ESCAPED_FLAGS": "1",
+    }
+    features = arguments.role + (",simulated" if arguments.simulated else "")
+    line = ["cargo", "build", "--locked", "--profile=enclave", f"--target={TARGET}"]
+    line += ["--package=cloister-enclave", "--no-default-features", f"--features={features}"]
+    with writing(arguments.output) as new:
+        if subprocess.run(line, cwd=HERE.parent, env=environment).returncode:
+            raise Refusal("the build failed, and says why above")
+        shutil.copy(Path(metadata["target_directory"], TARGET, "enclave/cloister-enclave"), new)
+    return f"{hashlib.sha256(arguments.output.read_bytes()).hexdigest()}  {arguments.output}"
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("role", choices=["serve", "keys"])
+    parser.add_argument("-o", "--output", type=Path, required=True)
+    parser.add_argument("--simulated", action="store_true", help="for tests; it protects nothing")
+    parser.set_defaults(action=build)
+    main(parser)

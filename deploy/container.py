@@ -1,0 +1,127 @@
+#!/usr/bin/env python3
+"""Makes an OCI image with no base image and no container engine, and the lines that trust it."""
+
+import argparse
+import hashlib
+import io
+import json
+import re
+import tarfile
+import tempfile
+from pathlib import Path, PurePosixPath
+
+import sgx
+from artifacts import Refusal, check_real, main, program, run, writing
+
+HOME = "/cloister"
+MEDIA = "application/vnd.oci.image"
+
+
+def build(arguments: argparse.Namespace) -> str:
+    if arguments.source.is_dir():
+        files, command = with_gramine(arguments.source)
+    else:
+        files = {f"{HOME}/{sgx.FILES[0]}": program(arguments.source)}
+        command = [*files, "settings.toml"]
+    blobs: dict[str, bytes] = {}
+
+    def blob(kind: str, data: bytes) -> dict[str, object]:
+        digest = hashlib.sha256(data).hexdigest()
+        blobs[f"blobs/sha256/{digest}"] = data
+        return {"mediaType": f"{MEDIA}.{kind}", "digest": f"sha256:{digest}", "size": len(data)}
+
+    layer = blob("layer.v1.tar", archive(files, f"{HOME}/host"))
+    folder = HOME if arguments.source.is_dir() else f"{HOME}/host"
+    config = {
+        "architecture": "amd64",
+        "os": "linux",
+        "config": {"Entrypoint": command, "WorkingDir": folder, "User": "65532:65532"},
+        "rootfs": {"type": "layers", "diff_ids": [layer["digest"]]},
+    }
+    manifest = {
+        "schemaVersion": 2,
+        "mediaType": f"{MEDIA}.manifest.v1+json",
+        "config": blob("config.v1+json", encoded(config)),
+        "layers": [layer],
+    }
+    tag = arguments.name.rpartition(":")[2]
+    names = {"io.containerd.image.name": arguments.name, "org.opencontainers.image.ref.name": tag}
+    entry = {**blob("manifest.v1+json", encoded(manifest)), "annotations": names}
+    blobs["index.json"] = encoded({"schemaVersion": 2, "manifests": [entry]})
+    blobs["oci-layout"] = encoded({"imageLayoutVersion": "1.0.0"})
+    with writing(arguments.output) as new:
+        new.write_bytes(archive(blobs))
+    return str(arguments.output)
+
+
+def with_gramine(folder: Path) -> tuple[dict[str, bytes], list[str]]:
+    """The files of `sgx.py build`, and as much of this machine's Gramine as runs them."""
+    libos = libos_of(folder)
+    loader, libpal = libos.parent / "sgx/loader", libos.parent / "sgx/libpal.so"
+    libraries = re.findall(r"(/\S+) \(0x", run("ldd", loader, source="glibc"))
+    files = {str(path): Path(path).read_bytes() for path in (libos, loader, libpal, *libraries)}
+    files |= {f"{HOME}/{name}": (folder / name).read_bytes() for name in sgx.FILES}
+    return files, [str(loader), str(libpal), "init", "cloister"]
+
+
+def libos_of(folder: Path) -> Path:
+    manifest = sgx.read_manifest(folder / sgx.FILES[1])
+    return Path(manifest["loader"]["entrypoint"]["uri"].removeprefix("file:"))
+
+
+def measure(arguments: argparse.Namespace) -> str:
+    try:
+        outer = contents(arguments.image.read_bytes())
+
+        def blob(descriptor: dict[str, str]) -> bytes:
+            return outer["blobs/" + descriptor["digest"].replace(":", "/")]
+
+        [entry] = json.loads(outer["index.json"])["manifests"]
+        [layer] = json.loads(blob(entry))["layers"]
+        files = contents(blob(layer))
+        bundle = {name: files.get(f"{HOME[1:]}/{name}", b"") for name in sgx.FILES}
+    except (tarfile.TarError, KeyError, ValueError):
+        raise Refusal(f"{arguments.image} is not from `container.py build`") from None
+    libpals = [data for name, data in files.items() if name.endswith("/sgx/libpal.so")]
+    if not libpals:
+        check_real(bundle[sgx.FILES[0]])
+        raise Refusal("no TEE measures a plain container; build it from a folder of sgx.py")
+    with tempfile.TemporaryDirectory() as folder:
+        for name, data in {**bundle, "libpal.so": libpals[0]}.items():
+            Path(folder, name).write_bytes(data)
+        return sgx.measure(Path(folder), Path(folder, "libpal.so"))
+
+
+def encoded(value: object) -> bytes:
+    return json.dumps(value, sort_keys=True).encode()
+
+
+def archive(files: dict[str, bytes], *empty: str) -> bytes:
+    """A tar without times or owners, so that the same files give the same bytes."""
+    folders = {str(up) for name in (*files, *empty) for up in PurePosixPath(name).parents}
+    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as tar:
+        for name in sorted({*folders, *empty, *files} - {".", "/"}):
+            info, data = tarfile.TarInfo(name.lstrip("/")), files.get(name, b"")
+            info.type = tarfile.REGTYPE if name in files else tarfile.DIRTYPE
+            info.mode, info.size = 0o755, len(data)
+            tar.addfile(info, io.BytesIO(data))
+    return buffer.getvalue()
+
+
+def contents(data: bytes) -> dict[str, bytes]:
+    with tarfile.open(fileobj=io.BytesIO(data)) as tar:
+        return {info.name: file.read() for info in tar if (file := tar.extractfile(info))}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    commands = parser.add_subparsers(required=True)
+    command = commands.add_parser("build", help="make the image")
+    command.add_argument("source", type=Path, help="a folder of sgx.py; or a test build alone")
+    command.add_argument("--name", default="localhost/cloister-enclave:latest", help="NAME:TAG")
+    command.add_argument("-o", "--output", type=Path, required=True)
+    command.set_defaults(action=build)
+    command = commands.add_parser("measure", help="print its measurement")
+    command.add_argument("image", type=Path)
+    command.set_defaults(action=measure)
+    main(parser)

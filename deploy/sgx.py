@@ -1,0 +1,111 @@
+#!/usr/bin/env python3
+"""Makes a folder that `gramine-sgx cloister` runs in, and the lines that trust it."""
+
+import argparse
+import hashlib
+import re
+import tempfile
+import tomllib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from artifacts import HERE, Refusal, main, program, run, trust_lines, writing
+
+FILES = ["cloister-enclave", "cloister.manifest.sgx", "cloister.sig"]
+# Each lets the host steer or watch the enclave, and Gramine's signer accepts each.
+UNSAFE = re.compile(
+    r".*(insecure__|debug__|passthrough|_src_file|seal_key|allowed_ioctls|profile).*"
+    r"|sgx\.(debug|enable_stats)|loader\.log_file"
+)
+# Where SIGSTRUCT has MRENCLAVE.
+ENCLAVE_HASH = slice(960, 992)
+
+
+def gramine(tool: str, *arguments: object, folder: Path) -> None:
+    run(f"gramine-{tool}", *arguments, source="gramineproject.io", folder=folder)
+
+
+def build(arguments: argparse.Namespace) -> str:
+    if not re.fullmatch(r"(64|128|256|512)M|(1|2|4|8|16|32|64|128|256)G", arguments.size):
+        raise Refusal("--size must be a power of two from 64M up, such as 256M or 2G")
+    with writing(arguments.output) as folder:
+        (folder / "host").mkdir(parents=True)
+        (folder / FILES[0]).write_bytes(program(arguments.binary))
+        (folder / FILES[0]).chmod(0o755)
+        values = [f"-Dsize={arguments.size}", f"-Dthreads={arguments.threads}"]
+        gramine("manifest", *values, HERE / "cloister.manifest.template", "cloister.manifest", folder=folder)
+        check(read_manifest(folder / "cloister.manifest"))
+        sign(folder / "cloister.manifest", folder)
+    return str(arguments.output)
+
+
+def sign(manifest: Path, into: Path, *more: object) -> None:
+    """Trust files pin the code and never its signer, so the key is thrown away."""
+    with tempfile.TemporaryDirectory() as secret:
+        key = Path(secret, "key.pem")
+        gramine("sgx-gen-private-key", key, folder=into)
+        outputs = [f"--output={FILES[1]}", f"--sigfile={FILES[2]}"]
+        gramine("sgx-sign", "--quiet", f"--key={key}", f"--manifest={manifest}", *outputs, *more, folder=into)
+
+
+def measure(folder: Path, libpal: Path | None = None) -> str:
+    """Computes MRENCLAVE afresh, since the signature's own word on it proves nothing."""
+    manifest, content = read_manifest(folder / FILES[1]), program(folder / FILES[0])
+    check(manifest)
+    pinned = {"uri": "file:cloister-enclave", "sha256": hashlib.sha256(content).hexdigest()}
+    if manifest["sgx"].get("trusted_files") != [pinned]:
+        raise Refusal(f"the manifest is not that of this {FILES[0]}; build the folder again")
+    with tempfile.TemporaryDirectory() as again:
+        sign((folder / FILES[1]).resolve(), Path(again), *([f"--libpal={libpal}"] if libpal else []))
+        found = Path(again, FILES[2]).read_bytes()[ENCLAVE_HASH]
+    if found != (folder / FILES[2]).read_bytes()[ENCLAVE_HASH]:
+        raise Refusal("it was changed, or was signed with another Gramine; build the folder again")
+    return trust_lines("sgx", [found.hex()], content)
+
+
+def read_manifest(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text())
+    except ValueError as error:
+        raise Refusal(f"{path} is not a manifest: {error}") from None
+
+
+def check(manifest: dict[str, Any]) -> None:
+    found = dict(settings(manifest))
+    wanted = {
+        "libos.entrypoint": "/cloister-enclave",
+        "sgx.remote_attestation": "dcap",
+        "sgx.allowed_files": ["file:host/"],
+    }
+    wrong = [name for name, value in wanted.items() if found.get(name) != value]
+    wrong += [name for name, value in found.items() if UNSAFE.fullmatch(name) and value is not False]
+    if found.get("sgx.file_check_policy", "strict") != "strict":
+        wrong.append("sgx.file_check_policy")
+    if found.get("loader.log_level", "error") not in ("none", "error"):
+        wrong.append("loader.log_level")
+    if wrong:
+        raise Refusal(f"the manifest is not safe; put back the template's {', '.join(wrong)}")
+
+
+def settings(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in table.items():
+        if isinstance(value, dict):
+            yield from settings(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    commands = parser.add_subparsers(required=True)
+    command = commands.add_parser("build", help="make and sign the folder")
+    command.add_argument("binary", type=Path)
+    command.add_argument("--size", default="256M", help="of the enclave: `memory` and 64M more")
+    command.add_argument("--threads", type=int, default=4, help="the most that `threads` may be")
+    command.add_argument("-o", "--output", type=Path, required=True)
+    command.set_defaults(action=build)
+    command = commands.add_parser("measure", help="print its measurement")
+    command.add_argument("folder", type=Path)
+    command.set_defaults(action=lambda arguments: measure(arguments.folder))
+    main(parser)

@@ -36,11 +36,12 @@ test: binary package
 	$(VENV)/pytest -m "not slow"
 
 test-slow: binary package needs-slow
-	$(VENV)/pytest -m slow
+	PATH=$(VENV):"$$CLOISTER_CACHE/tools/bin:$$PATH" $(VENV)/pytest -m slow
 
 lint: needs-test
 	cargo fmt --all --check
 	PYO3_PYTHON=$(VENV)/python cargo clippy --locked --workspace --all-targets -- -D warnings
+	cargo clippy --locked -p cloister-enclave --no-default-features --features keys,simulated -- -D warnings
 	$(VENV)/ruff format --check
 	$(VENV)/ruff check
 	$(VENV)/mypy

@@ -62,7 +62,9 @@ def plain(name: str) -> str:
 
 def unpacked(path: Path) -> bytes:
     if path.suffix == ".zst":
-        return subprocess.run(["zstd", "-dc", "--", path], stdout=subprocess.PIPE, check=True).stdout
+        return subprocess.run(
+            ["zstd", "-dc", "--", path], stdout=subprocess.PIPE, check=True
+        ).stdout
     data = path.read_bytes()
     if path.suffix == ".xz":
         return lzma.decompress(data)

@@ -5,11 +5,11 @@ import argparse
 import hashlib
 import re
 import tempfile
-import tomllib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import tomllib
 from artifacts import HERE, Refusal, main, program, run, trust_lines, writing
 
 FILES = ["cloister-enclave", "cloister.manifest.sgx", "cloister.sig"]
@@ -34,7 +34,13 @@ def build(arguments: argparse.Namespace) -> str:
         (folder / FILES[0]).write_bytes(program(arguments.binary))
         (folder / FILES[0]).chmod(0o755)
         values = [f"-Dsize={arguments.size}", f"-Dthreads={arguments.threads}"]
-        gramine("manifest", *values, HERE / "cloister.manifest.template", "cloister.manifest", folder=folder)
+        gramine(
+            "manifest",
+            *values,
+            HERE / "cloister.manifest.template",
+            "cloister.manifest",
+            folder=folder,
+        )
         check(read_manifest(folder / "cloister.manifest"))
         sign(folder / "cloister.manifest", folder)
     return str(arguments.output)
@@ -46,7 +52,15 @@ def sign(manifest: Path, into: Path, *more: object) -> None:
         key = Path(secret, "key.pem")
         gramine("sgx-gen-private-key", key, folder=into)
         outputs = [f"--output={FILES[1]}", f"--sigfile={FILES[2]}"]
-        gramine("sgx-sign", "--quiet", f"--key={key}", f"--manifest={manifest}", *outputs, *more, folder=into)
+        gramine(
+            "sgx-sign",
+            "--quiet",
+            f"--key={key}",
+            f"--manifest={manifest}",
+            *outputs,
+            *more,
+            folder=into,
+        )
 
 
 def measure(folder: Path, libpal: Path | None = None) -> str:
@@ -57,7 +71,9 @@ def measure(folder: Path, libpal: Path | None = None) -> str:
     if manifest["sgx"].get("trusted_files") != [pinned]:
         raise Refusal(f"the manifest is not that of this {FILES[0]}; build the folder again")
     with tempfile.TemporaryDirectory() as again:
-        sign((folder / FILES[1]).resolve(), Path(again), *([f"--libpal={libpal}"] if libpal else []))
+        sign(
+            (folder / FILES[1]).resolve(), Path(again), *([f"--libpal={libpal}"] if libpal else [])
+        )
         found = Path(again, FILES[2]).read_bytes()[ENCLAVE_HASH]
     if found != (folder / FILES[2]).read_bytes()[ENCLAVE_HASH]:
         raise Refusal("it was changed, or was signed with another Gramine; build the folder again")
@@ -79,7 +95,9 @@ def check(manifest: dict[str, Any]) -> None:
         "sgx.allowed_files": ["file:host/"],
     }
     wrong = [name for name, value in wanted.items() if found.get(name) != value]
-    wrong += [name for name, value in found.items() if UNSAFE.fullmatch(name) and value is not False]
+    wrong += [
+        name for name, value in found.items() if UNSAFE.fullmatch(name) and value is not False
+    ]
     if found.get("sgx.file_check_policy", "strict") != "strict":
         wrong.append("sgx.file_check_policy")
     if found.get("loader.log_level", "error") not in ("none", "error"):

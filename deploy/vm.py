@@ -43,8 +43,12 @@ def tdx(arguments: argparse.Namespace) -> str:
         metadata.flush()
         shape = [f"--cpu={arguments.vcpus}", f"--memory={arguments.memory}", *arguments.more]
         source = "github.com/Dstack-TEE/dstack"
-        found = json.loads(run("dstack-mr", "measure", "--json", *shape, metadata.name, source=source))
-    return trust_lines("tdx", [found[name] for name in ("mrtd", "rtmr0", "rtmr1", "rtmr2")], content)
+        found = json.loads(
+            run("dstack-mr", "measure", "--json", *shape, metadata.name, source=source)
+        )
+    return trust_lines(
+        "tdx", [found[name] for name in ("mrtd", "rtmr0", "rtmr1", "rtmr2")], content
+    )
 
 
 if __name__ == "__main__":

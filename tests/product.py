@@ -1,20 +1,30 @@
 """Driving the `cloister` program as its users do. Everything listens on loopback."""
 
+import http.client
 import json
 import os
 import select
+import shutil
 import socket
+import ssl
 import subprocess
 import threading
-from contextlib import ExitStack, contextmanager, suppress
+import time
+from contextlib import ExitStack, closing, contextmanager, suppress
+from datetime import datetime
 from pathlib import Path
 
 import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
 ROOT = Path(__file__).parent.parent
 CACHE = Path(os.environ["CLOISTER_CACHE"])
 BINARY = os.environ["CLOISTER_BIN"]
 HOSTING = ["--platform", "simulated", "--listen", "127.0.0.1:0"]
+OTHER_CODE = "simulated:" + "ab" * 32
 
 
 def unavailable(reason):
@@ -26,6 +36,19 @@ def shared(path):
     found = ROOT.parent / "shared" / "data" / path
     if not found.exists():
         unavailable(f"../shared/data/{path} is not there")
+    return found
+
+
+def tool(name):
+    return shutil.which(name) or unavailable(f"{name} is not on the PATH; `.ci/tools` installs it")
+
+
+def eventually(check, seconds=60):
+    """Waits for `check` to give something true, and returns that."""
+    deadline = time.monotonic() + seconds
+    while not (found := check()):
+        assert time.monotonic() < deadline, "it did not happen"
+        time.sleep(0.05)
     return found
 
 
@@ -48,15 +71,19 @@ def refused(code, causes, *arguments):
     assert (done.returncode, done.stdout) == (code, ""), done.stderr
     for cause in [causes] if isinstance(causes, str) else causes:
         assert cause in done.stderr
-    assert set(Path().iterdir()) == before
+    assert (
+        {path for path in Path().iterdir() if path.suffix != ".seen"}
+        <= before
+        <= set(Path().iterdir())
+    )
     return done.stderr
 
 
 @contextmanager
-def running(*arguments, log=None):
+def running(*arguments, log=None, **options):
     """Starts a long-running command, and yields its first line with its `pid`."""
     line = [BINARY, *map(str, arguments), "--json"]
-    with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=log) as process:
+    with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=log, **options) as process:
         try:
             assert select.select([process.stdout], [], [], 60)[0], "it did not start"
             yield {**json.loads(process.stdout.readline()), "pid": process.pid}
@@ -69,10 +96,19 @@ class Site(ExitStack):
     """A key service in the current folder, with an owner who trusts it."""
 
     def start(self, log=None, through=lambda url: url):
-        self.log = log
-        self.keys = through(self.role("keys", "--store", "store")["url"])
+        self.log, self.key_service = log, self.enter_context(ExitStack())
+        self.keys = through(self.start_keys("127.0.0.1:0")["url"])
         cli("init", "--keys", self.keys, "--simulated", "--force")
         return self
+
+    def start_keys(self, listen=None):
+        """By default, at the address that it had."""
+        hosting = ["--platform", "simulated", "--listen", listen or self.keys.split("//")[1]]
+        started = running("keys", *hosting, "--store", "store", log=self.log)
+        return self.key_service.enter_context(started)
+
+    def stop_keys(self):
+        self.key_service.close()
 
     def role(self, command, *arguments):
         return self.enter_context(running(command, *HOSTING, *arguments, log=self.log))
@@ -91,6 +127,49 @@ class Site(ExitStack):
 def address(url):
     host, port = url.removeprefix("https://").split(":")
     return host, int(port)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def status(url, token=None, certificate=None, authority="service.pem", path="/v2/models/m"):
+    """What a stock client gets that has the service's exported certificate."""
+    context = ssl.create_default_context(cafile=authority)
+    context.verify_flags |= ssl.VERIFY_X509_STRICT
+    if certificate:
+        context.load_cert_chain(certificate)
+    with closing(http.client.HTTPSConnection(*address(url), context=context)) as connection:
+        connection.request(
+            "GET", path, headers={"authorization": f"Bearer {token}"} if token else {}
+        )
+        return connection.getresponse().status
+
+
+def gauges(url):
+    """The metrics at `url`, as Prometheus's own client reads them."""
+    with closing(http.client.HTTPConnection(url.split("/")[2])) as connection:
+        connection.request("GET", "/metrics")
+        families = text_string_to_metric_families(connection.getresponse().read().decode())
+    return {family.name.removeprefix("cloister_"): family.samples[0].value for family in families}
+
+
+def self_signed(path):
+    """Writes a certificate and its key."""
+    key, name = ec.generate_private_key(ec.SECP256R1()), x509.Name.from_rfc4514_string("CN=x")
+    dates = datetime(2020, 1, 1), datetime(2040, 1, 1)
+    certificate = x509.CertificateBuilder(name, name, key.public_key(), 1, *dates)
+    pem = serialization.Encoding.PEM
+    Path(path).write_bytes(
+        certificate.sign(key, hashes.SHA256()).public_bytes(pem)
+        + key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    )
+    return path
+
+
+def flipped(data, position):
+    return data[:position] + bytes([data[position] ^ 1]) + data[position + 1 :]
 
 
 @contextmanager

@@ -1,12 +1,13 @@
 """All that the host can see in a full run holds no key, weight or input."""
 
 import base64
+import os
 import shutil
 from pathlib import Path
 
 import models
 import numpy as np
-from product import Site, attempt, cli, wiretap
+from product import HOSTING, Site, attempt, cli, running, wiretap
 
 import cloister
 
@@ -16,7 +17,7 @@ def needles(small):
     found = {"a name": [b"secret_"], "a label": [b"secret label"], "a TLS key": [b"PRIVATE KEY"]}
     # How every P-256 private key in PKCS #8 goes on after its algorithm.
     found["a TLS key"].append(bytes.fromhex("046d306b0201010420"))
-    for path in "m.key", "owner.identity":
+    for path in "m.key", "owner.identity", "ann/client.token":
         digits = Path(path).read_text().strip().split(":")[1]
         raw = bytes.fromhex(digits)
         found[path] = [raw[:8], digits[:16].encode(), base64.b64encode(raw)[:12]]
@@ -53,6 +54,11 @@ def test_the_host_sees_no_secret(small, monkeypatch):
         url = site.enter_context(wiretap(server["url"], streams))
 
         cli("verify", url)
+        cli("services", "invite", "svc", "ann")
+        cli("infer", url, "--input", "x.npy", "--trust", "ann/trust.toml")
+        other = {**os.environ, "CLOISTER_SIMULATED_CHIP": "none"}
+        replica = ["keys", *HOSTING, "--store", "store", "--peer", site.keys]
+        site.enter_context(running(*replica, log=log, env=other))
         cli("infer", url, "--input", "x.npy", "--output", "y.npz")
         models.assert_close(cloister.connect(url).infer("m", {"x": "x.npy"}), small)
         # Failures are where secrets slip into logs.
@@ -67,12 +73,13 @@ def test_the_host_sees_no_secret(small, monkeypatch):
     view |= {str(path): path.read_bytes() for path in files}
     view |= {f"stream {number}": bytes(stream) for number, stream in enumerate(streams)}
     assert b"integrity check" in view["host/log"] and b"releasing" in view["host/log"]
-    assert len(list(Path("store").iterdir())) == 2
+    assert len(list(Path("store").iterdir())) == 3
     assert len(streams) >= 20 and max(map(len, streams)) > Path("x.npy").stat().st_size
 
     secrets = needles({"y": np.load("y.npz")["y"]})
     assert leaks(secrets, view) == set()
     # The search does find them where they are in the clear.
     owners = ["m.onnx", "labels.txt", "m.key", "owner.identity", "x.npy", "y.npz"]
+    owners.append("ann/client.token")
     plain = leaks(secrets, {path: Path(path).read_bytes() for path in owners})
     assert {name for name, _ in plain} == secrets.keys() - {"a TLS key"}

@@ -7,30 +7,21 @@ import shutil
 import ssl
 import threading
 from contextlib import contextmanager
-from datetime import datetime
 from pathlib import Path
 
 import models
 import numpy as np
 import pytest
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 from models import node
-from product import HOSTING, address, cli, refused, wiretap
+from product import HOSTING, OTHER_CODE, address, cli, flipped, refused, self_signed, wiretap
 
 import cloister
 
 RUN = ["run", "m.sealed", "--input", "x.npy", "--output", "y.npz"]
 CALL = ["--input", "x.npy", "--output", "y.npz"]
-OTHER_CODE = "simulated:" + "ab" * 32
 CHUNK = 65536 + 16
 
 pytestmark = pytest.mark.usefixtures("small")
-
-
-def flipped(data, position):
-    return data[:position] + bytes([data[position] ^ 1]) + data[position + 1 :]
 
 
 def swapped(data):
@@ -148,26 +139,17 @@ def test_an_unlisted_measurement(site):
 
 def test_a_service_that_allows_more_code_than_the_client_trusts(site):
     site.deploy("m.sealed")
-    stale, [usual] = site.serve(), cli("deploy", "svc", "m.sealed")["measurements"]
+    [usual] = cli("deploy", "svc", "m.sealed")["measurements"]
     shutil.copy("trust.toml", "client.toml")
     both = ["--measurement", usual, "--measurement", OTHER_CODE]
     cli("init", "--keys", site.keys, "--simulated", *both, "--force")
     site.deploy("m.sealed")
     refused(3, ["allows code", OTHER_CODE], "infer", site.serve(), *CALL, "--trust", "client.toml")
-    refused(3, "does not have the identity", "infer", stale, *CALL)
 
 
 @contextmanager
 def impostor(keys, replays):
     """Ends TLS itself, and answers with the real key service's evidence: fresh, or the first."""
-    key, name = ec.generate_private_key(ec.SECP256R1()), x509.Name.from_rfc4514_string("CN=x")
-    dates = datetime(2020, 1, 1), datetime(2040, 1, 1)
-    certificate = x509.CertificateBuilder(name, name, key.public_key(), 1, *dates)
-    pem = serialization.Encoding.PEM
-    Path("impostor.pem").write_bytes(
-        certificate.sign(key, hashes.SHA256()).public_bytes(pem)
-        + key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    )
     answers = {}
 
     class Handler(http.server.BaseHTTPRequestHandler):
@@ -187,7 +169,7 @@ def impostor(keys, replays):
             self.wfile.write(answers[self.path])
 
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain("impostor.pem")
+    context.load_cert_chain(self_signed("impostor.pem"))
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.socket = context.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -215,29 +197,6 @@ def test_simulated_evidence_without_the_opt_in(site):
         refused(3, ["simulated", "opt in"], *command)
     with pytest.raises(cloister.AttestationError, match="opt in"):
         cloister.connect(url)
-
-
-def test_a_private_service_admits_only_its_owner(site):
-    site.deploy("m.sealed")
-    Path("client").mkdir()
-    shutil.copy("trust.toml", "client")
-    call = [*CALL, "--trust", "client/trust.toml"]
-    refused(3, "private", "infer", site.serve(), *call)
-    site.deploy("m.sealed", "--public")
-    assert cli("infer", site.serve(), *call)["model"] == "m"
-
-
-def test_a_store_that_was_edited_or_belongs_to_other_code(site):
-    site.deploy("m.sealed")
-    refused(2, "in use", "keys", *HOSTING, "--store", "store")
-    [record] = Path("store").glob("service-*")
-    record.write_bytes(flipped(record.read_bytes(), 150))
-    refused(3, "integrity check", "serve", *HOSTING, *site.flags())
-    site.close()
-    other = ["--platform", OTHER_CODE, "--listen", "127.0.0.1:0"]
-    refused(3, "another measurement", "keys", *other, "--store", "store")
-    Path("store/root.sealed").unlink()
-    refused(3, "root.sealed is missing", "keys", *HOSTING, "--store", "store")
 
 
 @pytest.mark.parametrize(
@@ -322,6 +281,17 @@ def test_a_request_over_the_budget_leaves_the_server_serving(site):
         ("version = 1", "version = 2", "upgrade"),
         ('"simulated:', '"simulated:00', "64 hex digits"),
         ("https://", "http://", "https://"),
+        ("services = []", 'key_service = "ab"', "64 hex digits"),
+        ("services = []", 'keyservice = "ab"', "unknown field `keyservice`"),
+        ("services = []", 'oldest_collateral = "soon"', "oldest_collateral"),
+        ("services = []", "[intel]\nmin_evalutaion = 18", "unknown field `min_evalutaion`"),
+        ("services = []", '[intel]\nstatuses = ["Revoked"]', "unknown variant `Revoked`"),
+        ("services = []", '[intel]\nadvisories = ["*"]', "not an advisory"),
+        ("services = []", "[intel]\noldest_collateral = 2026-01-01", "unknown field"),
+        ("services = []", "[sev]\nallow_missing_crl = false", "unknown field `sev`"),
+        ("services = []", "[snp.min_tcb]\nmilan = { snp = 24 }", "missing field"),
+        ("services = []", "[snp.min_tcb]\nrome = {}", "unknown variant `rome`"),
+        ("measurements = [", f'measurements = ["tdx:{"0" * 96}",', "only the firmware"),
     ],
 )
 def test_a_mistake_in_the_trust_file(old, new, cause):

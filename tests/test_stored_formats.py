@@ -48,9 +48,16 @@ def test_key_service_state_identity_and_trust_file(expected):
         site.service = expected["service"]
         url = site.serve()
         check(cloister.connect(url).infer("aegis", {"x": expected["x"]}), expected)
+        for token in Path().glob("*/client.token"):
+            guest = shutil.copy("trust.toml", token.parent)
+            check(cloister.connect(url, guest).infer("aegis", {"x": expected["x"]}), expected)
+        version = cli("verify", url)["version"]
         again = site.deploy("gcm.sealed", "--key", "model.key", "--name", "models.example")
         assert again == expected["service"]
-        assert cli("verify", url)["version"] == 2
+        assert cli("verify", url)["version"] == version + 1
+        site.stop_keys()
+        site.start_keys()
+        check(cloister.connect(site.serve()).infer("gcm", {"x": expected["x"]}), expected)
 
 
 def test_the_container_can_be_read_from_its_specification_alone(small):

@@ -39,8 +39,8 @@ def connect(
 class Service:
     """An attested connection, made by `connect`.
 
-    It reconnects when it must and before the server's certificate ends, and attests each time. Calls
-    from several threads take turns, and release the GIL while they wait.
+    It reconnects when it must and before the server's certificate ends, and attests each time.
+    Calls from several threads take turns, and release the GIL while they wait.
     """
 
     def __init__(self, native: _native.Service) -> None:

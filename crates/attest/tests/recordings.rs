@@ -4,6 +4,10 @@ use std::io::Write;
 use std::path::Path;
 
 use cloister_attest::{Evidence, Platform, Policy, Roots, Time, Verifier};
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::sample::Index;
+use proptest::test_runner::{Config, RngSeed, TestRunner};
 use serde_json::Value;
 
 /// Each with the time at which it is valid.
@@ -17,10 +21,17 @@ fn recordings() -> Vec<(Evidence, Time, Value)> {
     };
     let read = |case: Value| {
         let files = case["files"].as_object().unwrap().iter();
-        let (own, others): (Vec<_>, _) = files.partition(|(name, _)| ["quote", "report", "document"].contains(&&name[..]));
-        let read = |(_, file): (_, &Value)| std::fs::read(folder.join(file["file"].as_str().unwrap())).unwrap();
+        let (own, others): (Vec<_>, _) =
+            files.partition(|(name, _)| ["quote", "report", "document"].contains(&&name[..]));
+        let read = |(_, file): (_, &Value)| {
+            std::fs::read(folder.join(file["file"].as_str().unwrap())).unwrap()
+        };
         let platform = case["platform"].as_str().unwrap().parse().unwrap();
-        let evidence = Evidence { platform, report: read(own[0]), collateral: others.into_iter().map(|file| read(file).into()).collect() };
+        let evidence = Evidence {
+            platform,
+            report: read(own[0]),
+            collateral: others.into_iter().map(|file| read(file).into()).collect(),
+        };
         (evidence, Time(case["verify_at_unix"].as_u64().unwrap()), case)
     };
     let cases: Vec<Value> = serde_json::from_slice(&expected).unwrap();
@@ -28,8 +39,16 @@ fn recordings() -> Vec<(Evidence, Time, Value)> {
     cases.into_iter().map(read).collect()
 }
 
-fn failed_check(evidence: &Evidence, roots: &Roots, now: Time, policy: Option<&Policy>) -> Option<String> {
-    Verifier { roots, now }.appraise(evidence, policy).err().map(|refusal| refusal.cause().name.clone())
+fn failed_check(
+    evidence: &Evidence,
+    roots: &Roots,
+    now: Time,
+    policy: Option<&Policy>,
+) -> Option<String> {
+    Verifier { roots, now }
+        .appraise(evidence, policy)
+        .err()
+        .map(|refusal| refusal.cause().name.clone())
 }
 
 #[test]
@@ -41,10 +60,14 @@ fn a_changed_signed_byte_is_refused() {
             Platform::Tdx => 48 + 584,
             _ => evidence.report.len(),
         };
-        for position in (0..signed).step_by(signed / 200 * 2 + 1) {
+        for position in (0..signed).step_by((signed / 100) | 1) {
             let mut changed = evidence.clone();
             changed.report[position] ^= 1 << (position % 8);
-            assert!(failed_check(&changed, &Roots::default(), now, None).is_some(), "{} at {position}", case["name"]);
+            assert!(
+                failed_check(&changed, &Roots::default(), now, None).is_some(),
+                "{} at {position}",
+                case["name"]
+            );
         }
     }
 }
@@ -57,7 +80,9 @@ fn another_time_or_root_is_refused() {
     for (evidence, now, _) in recordings() {
         let decade = 10 * 365 * 24 * 60 * 60;
         for time in [0, now.0 - decade, now.0 + decade, u64::MAX] {
-            assert!(failed_check(&evidence, &real, Time(time), None).unwrap().starts_with("dates of"));
+            assert!(
+                failed_check(&evidence, &real, Time(time), None).unwrap().starts_with("dates of")
+            );
         }
         assert_eq!(failed_check(&evidence, &other, now, None).unwrap(), "root certificate");
     }
@@ -73,6 +98,54 @@ fn a_default_policy_takes_no_debugging_and_no_doubtful_tcb() {
             _ => None,
         };
         let policy = Policy::only(evidence.stated_measurement().unwrap());
-        assert_eq!(failed_check(&evidence, &Roots::default(), now, Some(&policy)).as_deref(), expected);
+        assert_eq!(
+            failed_check(&evidence, &Roots::default(), now, Some(&policy)).as_deref(),
+            expected
+        );
+    }
+}
+
+/// Parts that no signature covers may change. The claims must not.
+#[test]
+fn damage_anywhere_is_refused_or_changes_no_claim() {
+    let edits = (
+        any::<Index>(),
+        any::<Index>(),
+        0..5_usize,
+        vec(prop_oneof![Just(0xff), any::<u8>()], 0..5),
+    );
+    for (evidence, now, _) in recordings() {
+        let claims = |evidence: &Evidence| {
+            let claims =
+                Verifier { roots: &Roots::default(), now }.appraise(evidence, None).ok()?.claims;
+            Some((claims.measurement, claims.report_data, claims.debug, claims.details))
+        };
+        let (expected, config) = (
+            claims(&evidence),
+            Config {
+                cases: 150,
+                rng_seed: RngSeed::Fixed(5),
+                failure_persistence: None,
+                ..Config::default()
+            },
+        );
+        let check = |(file, position, len, new): (Index, Index, usize, Vec<u8>)| {
+            let mut changed = evidence.clone();
+            let mut files: Vec<&mut Vec<u8>> = changed
+                .collateral
+                .iter_mut()
+                .map(|file| &mut **file)
+                .chain([&mut changed.report])
+                .collect();
+            let file = file.get_mut(&mut files);
+            let start = position.index(file.len());
+            let end = file.len().min(start + if len == 4 { new.len() } else { len });
+            file.splice(start..end, new);
+            let _ = changed.need();
+            let found = claims(&changed);
+            prop_assert!(found.is_none() || found == expected);
+            Ok(())
+        };
+        TestRunner::new(config).run(&edits, check).unwrap();
     }
 }

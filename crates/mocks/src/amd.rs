@@ -34,11 +34,18 @@ impl Amd {
 
     pub fn key(&self, chip: Option<u8>, firmware: u8) -> Arc<Holder> {
         let issue = || {
-            let extension = |suffix: &[u64], content| CustomExtension::from_oid_content(&[&[1, 3, 6, 1, 4, 1, 3704, 1], suffix].concat(), content);
+            let extension = |suffix: &[u64], content| {
+                CustomExtension::from_oid_content(
+                    &[&[1, 3, 6, 1, 4, 1, 3704, 1], suffix].concat(),
+                    content,
+                )
+            };
             let integer = |value: u8| tlv(2, &[0, value][usize::from(value < 128)..]);
             let (mut params, level) = (params("SEV-VCEK", false), level(firmware));
-            let parts = [(1, level.bootloader), (2, level.tee), (3, level.snp), (8, level.microcode)];
-            params.custom_extensions = parts.map(|(number, value)| extension(&[3, number], integer(value))).into();
+            let parts =
+                [(1, level.bootloader), (2, level.tee), (3, level.snp), (8, level.microcode)];
+            params.custom_extensions =
+                parts.map(|(number, value)| extension(&[3, number], integer(value))).into();
             params.custom_extensions.extend(chip.map(|chip| extension(&[4], vec![chip; 64])));
             Arc::new(self.issuers[usize::from(chip.is_none())].issue(params))
         };

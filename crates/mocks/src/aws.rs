@@ -17,7 +17,8 @@ pub(crate) struct Aws {
 
 impl Aws {
     pub fn new() -> Self {
-        let (root, mut authorities) = (Holder::root(params("aws.nitro-enclaves", true), &PKCS_ECDSA_P384_SHA384), Vec::new());
+        let (root, mut authorities) =
+            (Holder::root(params("aws.nitro-enclaves", true), &PKCS_ECDSA_P384_SHA384), Vec::new());
         for name in ["region", "zone", "instance"] {
             authorities.push(authorities.last().unwrap_or(&root).issue(params(name, true)));
         }
@@ -28,11 +29,24 @@ impl Aws {
         let (mut leaf, now) = (params("enclave", false), SystemTime::now());
         leaf.not_after = (now + Duration::from_secs(3 * 60 * 60)).into();
         let leaf = self.authorities[2].issue(leaf);
-        let pcrs = (0..16).map(|number| (number, vec![if number < 3 && !guest.debug { guest.code } else { 0 }; 48]));
-        let bundle = [&self.root].into_iter().chain(&self.authorities).map(|holder| holder.der.clone());
+        let pcrs = (0..16).map(|number| {
+            (number, vec![if number < 3 && !guest.debug { guest.code } else { 0 }; 48])
+        });
+        let bundle =
+            [&self.root].into_iter().chain(&self.authorities).map(|holder| holder.der.clone());
         let timestamp = now.duration_since(UNIX_EPOCH).unwrap().as_millis() as u64;
         let (id, certificate) = ("i-0-enc0".into(), leaf.der.clone());
-        let document = AttestationDoc::new(id, Digest::SHA384, timestamp, pcrs.collect(), certificate, bundle.collect(), user_data, None, None);
+        let document = AttestationDoc::new(
+            id,
+            Digest::SHA384,
+            timestamp,
+            pcrs.collect(),
+            certificate,
+            bundle.collect(),
+            user_data,
+            None,
+            None,
+        );
         let header = HeaderBuilder::new().algorithm(iana::Algorithm::ES384).build();
         let envelope = CoseSign1Builder::new().protected(header).payload(document.to_binary());
         envelope.create_signature(&[], |data| leaf.sign(data)).build().to_vec().unwrap()

@@ -58,8 +58,14 @@ impl Files for DevAttestation {
         let Machine { vendors, guest } = &self.machine;
         match path.to_str().and_then(|path| path.strip_prefix("/dev/attestation/")) {
             Some("attestation_type") => Ok(self.kind.into()),
-            Some("quote") => Ok(vendors.intel.quote(Platform::Sgx, *guest, &self.report_data.lock().unwrap())),
-            Some("keys/_sgx_mrenclave") => Ok(self.machine.secret(&[guest.code, guest.debug.into(), guest.firmware])[..self.key_len].into()),
+            Some("quote") => {
+                Ok(vendors.intel.quote(Platform::Sgx, *guest, &self.report_data.lock().unwrap()))
+            }
+            Some("keys/_sgx_mrenclave") => {
+                Ok(self.machine.secret(&[guest.code, guest.debug.into(), guest.firmware])
+                    [..self.key_len]
+                    .into())
+            }
             _ => Err(ErrorKind::NotFound.into()),
         }
     }
@@ -98,7 +104,10 @@ impl Files for Configfs {
             ("outblob", Some(data)) if is_snp => Ok(vendors.amd.report(*guest, &data)),
             ("outblob", Some(data)) => Ok(vendors.intel.quote(Platform::Tdx, *guest, &data)),
             ("auxblob", Some(_)) if is_snp && guest.has_vlek => {
-                let vlek = CertTableEntry::new(CertType::VLEK, vendors.amd.key(None, guest.firmware).der.clone());
+                let vlek = CertTableEntry::new(
+                    CertType::VLEK,
+                    vendors.amd.key(None, guest.firmware).der.clone(),
+                );
                 Ok(CertTableEntry::cert_table_to_vec_bytes(&[vlek]).unwrap())
             }
             ("auxblob", Some(_)) if is_snp => Ok(Vec::new()),
@@ -110,8 +119,12 @@ impl Files for Configfs {
     fn write(&self, path: &Path, bytes: &[u8]) -> io::Result<()> {
         let mut entries = self.entries.lock().unwrap();
         let entry = entries.get_mut(path.parent().unwrap()).filter(|_| path.ends_with("inblob"));
-        let (entry, data) = (entry.ok_or(ErrorKind::NotFound)?, bytes.try_into().map_err(|_| ErrorKind::InvalidInput)?);
-        *entry = if self.is_raced { (Some([0xee; 64]), entry.1 + 2) } else { (Some(data), entry.1 + 1) };
+        let (entry, data) = (
+            entry.ok_or(ErrorKind::NotFound)?,
+            bytes.try_into().map_err(|_| ErrorKind::InvalidInput)?,
+        );
+        *entry =
+            if self.is_raced { (Some([0xee; 64]), entry.1 + 2) } else { (Some(data), entry.1 + 1) };
         Ok(())
     }
 
@@ -119,7 +132,11 @@ impl Files for Configfs {
         if path.parent() != Some("/sys/kernel/config/tsm/report".as_ref()) {
             return Err(ErrorKind::NotFound.into());
         }
-        self.entries.lock().unwrap().insert(path.into(), (None, 0)).map_or(Ok(()), |_| Err(ErrorKind::AlreadyExists.into()))
+        self.entries
+            .lock()
+            .unwrap()
+            .insert(path.into(), (None, 0))
+            .map_or(Ok(()), |_| Err(ErrorKind::AlreadyExists.into()))
     }
 
     fn remove_dir(&self, path: &Path) -> io::Result<()> {
@@ -146,7 +163,12 @@ impl Module for Machine {
     fn process(&self, request: Request) -> Response {
         match request {
             Request::Attestation { user_data, nonce: None, public_key: None } => {
-                Response::Attestation { document: self.vendors.aws.document(self.guest, user_data.map(|data| data.into_vec())) }
+                Response::Attestation {
+                    document: self
+                        .vendors
+                        .aws
+                        .document(self.guest, user_data.map(|data| data.into_vec())),
+                }
             }
             _ => Response::Error(ErrorCode::InvalidOperation),
         }

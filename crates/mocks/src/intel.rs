@@ -26,16 +26,23 @@ pub(crate) struct Intel {
 impl Intel {
     pub fn new(url: &str) -> Self {
         let mut root = params("Intel SGX Root CA", true);
-        root.crl_distribution_points = vec![CrlDistributionPoint { uris: vec![format!("{url}/IntelSGXRootCA.der")] }];
+        root.crl_distribution_points =
+            vec![CrlDistributionPoint { uris: vec![format!("{url}/IntelSGXRootCA.der")] }];
         let root = Holder::root(root, &PKCS_ECDSA_P256_SHA256);
         let authority = root.issue(params("Intel SGX PCK Platform CA", true));
         let platform = |firmware| {
             let mut params = params("Intel SGX PCK Certificate", false);
-            params.custom_extensions = vec![CustomExtension::from_oid_content(&SGX_EXTENSION, extension(firmware))];
+            params.custom_extensions =
+                vec![CustomExtension::from_oid_content(&SGX_EXTENSION, extension(firmware))];
             authority.issue(params)
         };
         let platforms = (0..=PATCHED + 1).map(platform).collect();
-        Self { signer: root.issue(params("Intel SGX TCB Signing", false)), root, authority, platforms }
+        Self {
+            signer: root.issue(params("Intel SGX TCB Signing", false)),
+            root,
+            authority,
+            platforms,
+        }
     }
 
     pub fn quote(&self, platform: Platform, guest: Guest, data: &ReportData) -> Vec<u8> {
@@ -44,14 +51,34 @@ impl Intel {
             _ => (4, 0x81, td_report(guest, data)),
         };
         let vendor = hex::decode(VENDOR_ID).unwrap();
-        let signed = [&version.to_le_bytes()[..], &[2, 0], &tee.to_le_bytes(), &[0; 4], &vendor, &[0; 20], &body].concat();
+        let signed = [
+            &version.to_le_bytes()[..],
+            &[2, 0],
+            &tee.to_le_bytes(),
+            &[0; 4],
+            &vendor,
+            &[0; 20],
+            &body,
+        ]
+        .concat();
 
-        let (quoter, pck) = (Holder::root(params("quoter", false), &PKCS_ECDSA_P256_SHA256), &self.platforms[usize::from(guest.firmware)]);
+        let (quoter, pck) = (
+            Holder::root(params("quoter", false), &PKCS_ECDSA_P256_SHA256),
+            &self.platforms[usize::from(guest.firmware)],
+        );
         let (key, authentication) = (&quoter.key.public_key_raw()[1..], [7; 32]);
-        let vouched = [digest(&SHA256, &[key, &authentication].concat()).as_ref(), &[0; 32]].concat();
+        let vouched =
+            [digest(&SHA256, &[key, &authentication].concat()).as_ref(), &[0; 32]].concat();
         let report = enclave_report(0x99, false, &vouched);
         let chain = pem(&[pck, &self.authority, &self.root]);
-        let mut certification = [&report, &pck.sign(&report), &[32, 0][..], &authentication, &typed(5, chain.as_bytes())].concat();
+        let mut certification = [
+            &report,
+            &pck.sign(&report),
+            &[32, 0][..],
+            &authentication,
+            &typed(5, chain.as_bytes()),
+        ]
+        .concat();
         if version == 4 {
             certification = typed(6, &certification);
         }
@@ -61,7 +88,8 @@ impl Intel {
 
     pub fn tcb_info(&self, tee: &str, mood: Mood) -> String {
         let level = |firmware: u8, status: &str, advisories: &[&str]| {
-            let mut tcb = json!({"sgxtcbcomponents": vec![json!({"svn": firmware}); 16], "pcesvn": 13});
+            let mut tcb =
+                json!({"sgxtcbcomponents": vec![json!({"svn": firmware}); 16], "pcesvn": 13});
             if tee == "tdx" {
                 tcb["tdxtcbcomponents"] = json!(vec![json!({"svn": 0}); 16]);
             }
@@ -95,7 +123,10 @@ impl Intel {
         statement["tcbEvaluationDataNumber"] = json!(17);
         // With spaces, which a fetcher that wrote the JSON anew would lose.
         let text = format!("{statement:#}");
-        format!(r#"{{"{field}":{text},"signature":"{}"}}"#, hex::encode(self.signer.sign(text.as_bytes())))
+        format!(
+            r#"{{"{field}":{text},"signature":"{}"}}"#,
+            hex::encode(self.signer.sign(text.as_bytes()))
+        )
     }
 }
 
@@ -123,12 +154,23 @@ fn enclave_report(code: u8, debug: bool, data: &[u8]) -> Vec<u8> {
 /// Only RTMR2, which has the initramfs, tells one code from another.
 fn td_report(guest: Guest, data: &[u8]) -> Vec<u8> {
     let attributes = [u8::from(guest.debug), 0, 0, 0x10];
-    laid_out(584, &[(120, &attributes), (136, &[0xf0; 48]), (328, &[0xf1; 96]), (424, &[guest.code; 48]), (520, data)])
+    laid_out(
+        584,
+        &[
+            (120, &attributes),
+            (136, &[0xf0; 48]),
+            (328, &[0xf1; 96]),
+            (424, &[guest.code; 48]),
+            (520, data),
+        ],
+    )
 }
 
 fn laid_out(len: usize, fields: &[(usize, &[u8])]) -> Vec<u8> {
     let mut bytes = vec![0; len];
-    fields.iter().for_each(|(offset, field)| bytes[*offset..][..field.len()].copy_from_slice(field));
+    fields
+        .iter()
+        .for_each(|(offset, field)| bytes[*offset..][..field.len()].copy_from_slice(field));
     bytes
 }
 

@@ -83,21 +83,37 @@ impl Vendors {
     }
 
     pub fn surroundings(&self) -> Surroundings {
-        let [intel, amd, aws] = [&self.intel.root, &self.amd.root, &self.aws.root].map(|root| Roots::fingerprint(&root.der));
-        Surroundings { network: Network::Direct, roots: Roots { intel, aws, amd: vec![(Product::Genoa, amd)] } }
+        let [intel, amd, aws] = [&self.intel.root, &self.amd.root, &self.aws.root]
+            .map(|root| Roots::fingerprint(&root.der));
+        Surroundings {
+            network: Network::Direct,
+            roots: Roots { intel, aws, amd: vec![(Product::Genoa, amd)] },
+        }
     }
 
     pub fn sources(&self) -> Sources {
-        Sources { intel: self.url.clone(), amd: self.url.clone(), authorities: None, cache: None, refresh: DAY }
+        Sources {
+            intel: self.url.clone(),
+            amd: self.url.clone(),
+            authorities: None,
+            cache: None,
+            refresh: DAY,
+        }
     }
 
     /// The real back end, on a mock device.
     pub fn enclave(self: &Arc<Self>, platform: Platform, guest: Guest) -> Arc<dyn Enclave> {
         let machine = devices::Machine { vendors: self.clone(), guest };
         match platform {
-            Platform::Sgx => Arc::new(Gramine::open(devices::DevAttestation::new(machine)).unwrap()),
-            Platform::Tdx => Arc::new(Tdx::open(devices::Configfs::new(machine, platform)).unwrap()),
-            Platform::Snp => Arc::new(Snp::open(devices::Configfs::new(machine.clone(), platform), machine).unwrap()),
+            Platform::Sgx => {
+                Arc::new(Gramine::open(devices::DevAttestation::new(machine)).unwrap())
+            }
+            Platform::Tdx => {
+                Arc::new(Tdx::open(devices::Configfs::new(machine, platform)).unwrap())
+            }
+            Platform::Snp => Arc::new(
+                Snp::open(devices::Configfs::new(machine.clone(), platform), machine).unwrap(),
+            ),
             _ => Arc::new(Nitro(machine)),
         }
     }

@@ -8,7 +8,9 @@ use rcgen::{
     KeyIdMethod, KeyPair, KeyUsagePurpose, RevokedCertParams, SignatureAlgorithm,
 };
 use ring::rand::SystemRandom;
-use ring::signature::{ECDSA_P256_SHA256_FIXED_SIGNING, ECDSA_P384_SHA384_FIXED_SIGNING, EcdsaKeyPair};
+use ring::signature::{
+    ECDSA_P256_SHA256_FIXED_SIGNING, ECDSA_P384_SHA384_FIXED_SIGNING, EcdsaKeyPair,
+};
 
 use crate::{DAY, Mood};
 
@@ -22,7 +24,8 @@ pub fn params(name: &str, is_ca: bool) -> CertificateParams {
     let mut params = CertificateParams::default();
     params.distinguished_name.push(DnType::CommonName, name);
     params.serial_number = Some(u64::from(u32::from_le_bytes(cloister_vault::random()) | 1).into());
-    (params.not_before, params.not_after) = ((SystemTime::now() - DAY * 365).into(), (SystemTime::now() + DAY * 365).into());
+    (params.not_before, params.not_after) =
+        ((SystemTime::now() - DAY * 365).into(), (SystemTime::now() + DAY * 365).into());
     if is_ca {
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
@@ -55,7 +58,11 @@ impl Holder {
         Self { der: params.signed_by(&key, &self.issuer()).unwrap().der().to_vec(), key, params }
     }
 
-    pub fn revocation_list<'a>(&self, revoked: impl IntoIterator<Item = &'a Self>, mood: Mood) -> Vec<u8> {
+    pub fn revocation_list<'a>(
+        &self,
+        revoked: impl IntoIterator<Item = &'a Self>,
+        mood: Mood,
+    ) -> Vec<u8> {
         let (from, until) = mood.validity();
         let entry = |holder: &Self| RevokedCertParams {
             serial_number: holder.params.serial_number.clone().unwrap(),
@@ -77,8 +84,13 @@ impl Holder {
     /// R and then S, in big-endian.
     pub fn sign(&self, message: &[u8]) -> Vec<u8> {
         let is_small = self.key.algorithm() == &rcgen::PKCS_ECDSA_P256_SHA256;
-        let algorithm = if is_small { &ECDSA_P256_SHA256_FIXED_SIGNING } else { &ECDSA_P384_SHA384_FIXED_SIGNING };
-        let pair = EcdsaKeyPair::from_pkcs8(algorithm, self.key.serialized_der(), &SystemRandom::new());
+        let algorithm = if is_small {
+            &ECDSA_P256_SHA256_FIXED_SIGNING
+        } else {
+            &ECDSA_P384_SHA384_FIXED_SIGNING
+        };
+        let pair =
+            EcdsaKeyPair::from_pkcs8(algorithm, self.key.serialized_der(), &SystemRandom::new());
         pair.unwrap().sign(&SystemRandom::new(), message).unwrap().as_ref().to_vec()
     }
 

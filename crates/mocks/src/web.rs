@@ -20,32 +20,51 @@ pub(crate) async fn serve(vendors: Arc<Vendors>, listener: Listener) -> Infallib
         match *vendors.mood() {
             Mood { is_down: true, .. } => StatusCode::SERVICE_UNAVAILABLE.into_response(),
             Mood { is_garbled: true, .. } => "<html>Please log in</html>".into_response(),
-            mood => answer(&vendors, &url, mood).unwrap_or_else(|| StatusCode::NOT_FOUND.into_response()),
+            mood => answer(&vendors, &url, mood)
+                .unwrap_or_else(|| StatusCode::NOT_FOUND.into_response()),
         }
     });
     https::accept(listener, 64, |socket| https::answer(socket, router.clone())).await
 }
 
 fn answer(Vendors { intel, amd, .. }: &Vendors, url: &Uri, mood: Mood) -> Option<Response> {
-    let chain = |name, first: &Holder| [(name, utf8_percent_encode(&pem(&[first, &intel.root]), NON_ALPHANUMERIC).to_string())];
+    let chain = |name, first: &Holder| {
+        [(name, utf8_percent_encode(&pem(&[first, &intel.root]), NON_ALPHANUMERIC).to_string())]
+    };
     let parts: Vec<&str> = url.path().split('/').skip(1).collect();
     Some(match (&parts[..], url.query().unwrap_or_default()) {
-        ([tee, "certification", "v4", "tcb"], query) if query.eq_ignore_ascii_case(&format!("fmspc={}", hex::encode(FMSPC))) => {
-            (chain("tcb-info-issuer-chain", &intel.signer), intel.tcb_info(tee, mood)).into_response()
+        ([tee, "certification", "v4", "tcb"], query)
+            if query.eq_ignore_ascii_case(&format!("fmspc={}", hex::encode(FMSPC))) =>
+        {
+            (chain("tcb-info-issuer-chain", &intel.signer), intel.tcb_info(tee, mood))
+                .into_response()
         }
-        ([tee, "certification", "v4", "qe", "identity"], "") => {
-            (chain("sgx-enclave-identity-issuer-chain", &intel.signer), intel.qe_identity(tee, mood)).into_response()
+        ([tee, "certification", "v4", "qe", "identity"], "") => (
+            chain("sgx-enclave-identity-issuer-chain", &intel.signer),
+            intel.qe_identity(tee, mood),
+        )
+            .into_response(),
+        (["sgx", "certification", "v4", "pckcrl"], "ca=platform&encoding=der") => (
+            chain("sgx-pck-crl-issuer-chain", &intel.authority),
+            intel.authority.revocation_list(&intel.platforms, mood),
+        )
+            .into_response(),
+        (["sgx", "certification", "v4", "rootcacrl"], "") if mood.is_pccs => {
+            hex::encode(intel.root.revocation_list([], mood)).into_response()
         }
-        (["sgx", "certification", "v4", "pckcrl"], "ca=platform&encoding=der") => {
-            (chain("sgx-pck-crl-issuer-chain", &intel.authority), intel.authority.revocation_list(&intel.platforms, mood)).into_response()
+        (["IntelSGXRootCA.der"], "") if !mood.is_pccs => {
+            intel.root.revocation_list([], mood).into_response()
         }
-        (["sgx", "certification", "v4", "rootcacrl"], "") if mood.is_pccs => hex::encode(intel.root.revocation_list([], mood)).into_response(),
-        (["IntelSGXRootCA.der"], "") if !mood.is_pccs => intel.root.revocation_list([], mood).into_response(),
-        ([kind @ ("vcek" | "vlek"), "v1", "Genoa", "cert_chain"], "") => pem(&[&amd.issuers[usize::from(*kind == "vlek")], &amd.root]).into_response(),
-        (["vcek" | "vlek", "v1", "Genoa", "crl"], "") => amd.root.revocation_list(&amd.issuers, mood).into_response(),
+        ([kind @ ("vcek" | "vlek"), "v1", "Genoa", "cert_chain"], "") => {
+            pem(&[&amd.issuers[usize::from(*kind == "vlek")], &amd.root]).into_response()
+        }
+        (["vcek" | "vlek", "v1", "Genoa", "crl"], "") => {
+            amd.root.revocation_list(&amd.issuers, mood).into_response()
+        }
         (["vcek", "v1", "Genoa", chip], query) => {
             let chip: [u8; 64] = hex::FromHex::from_hex(chip).ok()?;
-            let firmware = query.strip_prefix("blSPL=3&teeSPL=1&snpSPL=")?.strip_suffix("&ucodeSPL=200")?;
+            let firmware =
+                query.strip_prefix("blSPL=3&teeSPL=1&snpSPL=")?.strip_suffix("&ucodeSPL=200")?;
             amd.key(Some(chip[0]), firmware.parse().ok()?).der.clone().into_response()
         }
         _ => return None,

@@ -8,10 +8,12 @@ use cloister_attest::snp::Product;
 use cloister_attest::{Platform, Policy};
 use cloister_keys::https::Endpoint;
 use cloister_keys::{
-    Attested, Change, DeployedModel, Deployment, Error, Expectation, KeyService, KeyServiceId, Lease, Owner, Replica,
-    ServiceId, storage,
+    Attested, Change, DeployedModel, Deployment, Error, Expectation, KeyService, KeyServiceId,
+    Lease, Owner, Replica, ServiceId, storage,
 };
-use cloister_mocks::{ADVISORY, Guest, HARDWARE, PATCHED, Vendors, assert_refused, level, loopback};
+use cloister_mocks::{
+    ADVISORY, Guest, HARDWARE, PATCHED, Vendors, assert_refused, level, loopback,
+};
 use cloister_vault::{Digest, Key};
 use tempfile::TempDir;
 use tokio::task::JoinHandle;
@@ -51,22 +53,49 @@ impl World {
             policy: Some(self.policy.clone()),
         });
         let (service, listener) = (service.await?, loopback().await);
-        Ok(Running { url: listener.address.parse().unwrap(), id: service.id(), task: tokio::spawn(service.serve(listener)) })
+        Ok(Running {
+            url: listener.address.parse().unwrap(),
+            id: service.id(),
+            task: tokio::spawn(service.serve(listener)),
+        })
     }
 
     async fn attest(&self, replica: &Running, policy: &Policy) -> Result<Attested, Error> {
-        Attested::connect(&replica.url, Expectation { policy, identity: Some(replica.id) }, &self.vendors.surroundings()).await
+        Attested::connect(
+            &replica.url,
+            Expectation { policy, identity: Some(replica.id) },
+            &self.vendors.surroundings(),
+        )
+        .await
     }
 
     async fn deploy(&self, replica: &Running) -> ServiceId {
         let owner = Owner::new(Key::generate());
         let models = vec![DeployedModel { name: "m".into(), version: 1, digest: [3; 32] }];
-        let deployment = &Deployment { models, ..Deployment::new(owner.service("s").unwrap(), &self.policy) };
-        let change = Change { deployment, replaces: None, keys: &[(Digest([3; 32]), Key::from_bytes(KEY))], rotate: false };
-        self.attest(replica, &self.policy).await.unwrap().deploy(&owner, change).await.unwrap().deployment.service
+        let deployment =
+            &Deployment { models, ..Deployment::new(owner.service("s").unwrap(), &self.policy) };
+        let change = Change {
+            deployment,
+            replaces: None,
+            keys: &[(Digest([3; 32]), Key::from_bytes(KEY))],
+            rotate: false,
+        };
+        self.attest(replica, &self.policy)
+            .await
+            .unwrap()
+            .deploy(&owner, change)
+            .await
+            .unwrap()
+            .deployment
+            .service
     }
 
-    async fn key(&self, replica: &Running, service: &ServiceId, guest: Guest) -> Result<[u8; 32], Error> {
+    async fn key(
+        &self,
+        replica: &Running,
+        service: &ServiceId,
+        guest: Guest,
+    ) -> Result<[u8; 32], Error> {
         let prover = self.vendors.prover(self.platform, guest).await;
         Ok(*Lease::take(replica.url.clone(), service.clone(), prover).await?.1.keys[0].expose())
     }
@@ -84,11 +113,20 @@ async fn a_replica_joins_by_attestation_and_seals_where_it_can() {
         let service = world.deploy(&first).await;
         assert_refused(world.replica(on_chip(2), &[]).await, "no peer gave it");
         let second = world.replica(on_chip(2), &[&first]).await.unwrap();
-        assert_eq!((second.id, world.key(&second, &service, on_chip(3)).await.unwrap()), (first.id, KEY));
+        assert_eq!(
+            (second.id, world.key(&second, &service, on_chip(3)).await.unwrap()),
+            (first.id, KEY)
+        );
 
         for (guest, causes) in [
             (Guest { code: 2, ..on_chip(3) }, ["another measurement", "not listed"]),
-            (Guest { debug: true, ..on_chip(3) }, [if platform == Platform::Nitro { "another measurement" } else { "debug" }, "debug"]),
+            (
+                Guest { debug: true, ..on_chip(3) },
+                [
+                    if platform == Platform::Nitro { "another measurement" } else { "debug" },
+                    "debug",
+                ],
+            ),
         ] {
             assert_refused(world.replica(guest, &[&first]).await, causes[0]);
             assert_refused(world.key(&first, &service, guest).await, causes[1]);
@@ -97,7 +135,9 @@ async fn a_replica_joins_by_attestation_and_seals_where_it_can() {
         drop((first, second));
         let again = world.replica(on_chip(2), &[]).await;
         match platform {
-            Platform::Sgx | Platform::Snp => assert_eq!(world.key(&again.unwrap(), &service, on_chip(3)).await.unwrap(), KEY),
+            Platform::Sgx | Platform::Snp => {
+                assert_eq!(world.key(&again.unwrap(), &service, on_chip(3)).await.unwrap(), KEY)
+            }
             _ => assert_refused(again, "deploy again"),
         }
     }
@@ -106,14 +146,16 @@ async fn a_replica_joins_by_attestation_and_seals_where_it_can() {
 #[tokio::test]
 async fn the_policy_for_joining_is_attested_and_only_tightens() {
     for platform in [Platform::Sgx, Platform::Tdx, Platform::Snp] {
-        let (mut world, old) = (World::new(platform).await, Guest { firmware: PATCHED - 1, ..on_chip(2) });
+        let (mut world, old) =
+            (World::new(platform).await, Guest { firmware: PATCHED - 1, ..on_chip(2) });
         let strict = world.policy.clone();
         world.policy.intel.statuses.insert(Status::OutOfDate);
         world.policy.intel.advisories.insert(ADVISORY.to_owned().try_into().unwrap());
         world.policy.snp.min_tcb.insert(Product::Genoa, level(old.firmware));
         let loose = world.policy.clone();
         let first = world.replica(on_chip(1), &[]).await.unwrap();
-        let (weak, service) = (world.replica(old, &[&first]).await.unwrap(), world.deploy(&first).await);
+        let (weak, service) =
+            (world.replica(old, &[&first]).await.unwrap(), world.deploy(&first).await);
         // The one that answers is up to date, but the key is on a machine that is not.
         assert_refused(world.attest(&first, &strict).await, "replicas that may join");
 
@@ -133,7 +175,8 @@ async fn the_policy_for_joining_is_attested_and_only_tightens() {
 
 #[tokio::test]
 async fn a_sealed_key_outlives_an_update_of_the_firmware() {
-    let (world, updated) = (World::new(Platform::Snp).await, Guest { firmware: PATCHED + 1, ..on_chip(1) });
+    let (world, updated) =
+        (World::new(Platform::Snp).await, Guest { firmware: PATCHED + 1, ..on_chip(1) });
     let id = world.replica(on_chip(1), &[]).await.unwrap().id;
     assert_eq!(world.replica(updated, &[]).await.unwrap().id, id);
     // It is sealed anew, so going back to the older firmware does not open it.

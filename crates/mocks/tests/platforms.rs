@@ -4,7 +4,9 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use cloister_attest::intel::Status;
-use cloister_attest::{Binding, Evidence, Platform, Policy, Refusal, Role, Roots, Time, Verified, Verifier};
+use cloister_attest::{
+    Binding, Evidence, Platform, Policy, Refusal, Role, Roots, Time, Verified, Verifier,
+};
 use cloister_fleet::collateral::{Fetcher, Sources};
 use cloister_mocks::devices::{Configfs, DevAttestation, Machine};
 use cloister_mocks::{ADVISORY, Guest, HARDWARE, PATCHED, Vendors, assert_refused};
@@ -12,7 +14,8 @@ use cloister_platform::gramine::Gramine;
 use cloister_platform::tsm::Tdx;
 use cloister_platform::{Enclave, Generation};
 
-const BINDING: Binding = Binding { role: Role::ModelServer, key: b"key", statement: b"", nonce: &[1; 32] };
+const BINDING: Binding =
+    Binding { role: Role::ModelServer, key: b"key", statement: b"", nonce: &[1; 32] };
 const RATED: [Platform; 3] = [Platform::Sgx, Platform::Tdx, Platform::Snp];
 
 async fn evidence(vendors: &Arc<Vendors>, platform: Platform, guest: Guest) -> Evidence {
@@ -22,7 +25,11 @@ async fn evidence(vendors: &Arc<Vendors>, platform: Platform, guest: Guest) -> E
     evidence
 }
 
-async fn verdict(vendors: &Arc<Vendors>, guest: Guest, policy: &Policy) -> Result<Verified, Refusal> {
+async fn verdict(
+    vendors: &Arc<Vendors>,
+    guest: Guest,
+    policy: &Policy,
+) -> Result<Verified, Refusal> {
     let evidence = evidence(vendors, policy.measurements[0].platform(), guest).await;
     vendors.surroundings().verifier().verify(&evidence, policy, &BINDING)
 }
@@ -32,12 +39,19 @@ async fn only_the_listed_code_passes_and_only_for_its_binding() {
     let (vendors, usual) = (Vendors::start().await, Guest::default());
     for platform in HARDWARE {
         let policy = vendors.policy(platform);
-        assert_eq!(verdict(&vendors, usual, &policy).await.unwrap().measurement(), &policy.measurements[0]);
+        assert_eq!(
+            verdict(&vendors, usual, &policy).await.unwrap().measurement(),
+            &policy.measurements[0]
+        );
         let cause = if platform == Platform::Tdx { "differs in RTMR2" } else { "not listed" };
         assert_refused(verdict(&vendors, Guest { code: 2, ..usual }, &policy).await, cause);
-        assert_refused(verdict(&vendors, Guest { debug: true, ..usual }, &policy).await, "debug enclave");
+        assert_refused(
+            verdict(&vendors, Guest { debug: true, ..usual }, &policy).await,
+            "debug enclave",
+        );
 
-        let (evidence, surroundings) = (evidence(&vendors, platform, usual).await, vendors.surroundings());
+        let (evidence, surroundings) =
+            (evidence(&vendors, platform, usual).await, vendors.surroundings());
         let others = [
             Binding { role: Role::Replica, ..BINDING },
             Binding { key: b"other", ..BINDING },
@@ -45,7 +59,10 @@ async fn only_the_listed_code_passes_and_only_for_its_binding() {
             Binding { nonce: &[2; 32], ..BINDING },
         ];
         for other in others {
-            assert_refused(surroundings.verifier().verify(&evidence, &policy, &other), "replayed or relayed");
+            assert_refused(
+                surroundings.verifier().verify(&evidence, &policy, &other),
+                "replayed or relayed",
+            );
         }
         let real = Verifier { roots: &Roots::default(), ..surroundings.verifier() };
         assert_refused(real.appraise(&evidence, None), "'s root");
@@ -54,7 +71,8 @@ async fn only_the_listed_code_passes_and_only_for_its_binding() {
 
 #[tokio::test]
 async fn old_firmware_passes_only_as_a_named_exception() {
-    let (vendors, old) = (Vendors::start().await, Guest { firmware: PATCHED - 1, ..Guest::default() });
+    let (vendors, old) =
+        (Vendors::start().await, Guest { firmware: PATCHED - 1, ..Guest::default() });
     for platform in [Platform::Sgx, Platform::Tdx] {
         let mut policy = vendors.policy(platform);
         assert_refused(verdict(&vendors, old, &policy).await, "found OutOfDate");
@@ -94,13 +112,19 @@ async fn revoked_expired_and_aged_collateral_is_refused() {
     let mut evidence = evidence(&vendors, Platform::Snp, guest).await;
     evidence.collateral.pop();
     let policy = vendors.policy(Platform::Snp);
-    assert_refused(vendors.surroundings().verifier().appraise(&evidence, Some(&policy)), "list is missing");
+    assert_refused(
+        vendors.surroundings().verifier().appraise(&evidence, Some(&policy)),
+        "list is missing",
+    );
 }
 
 #[tokio::test]
 async fn collateral_is_kept_refreshed_and_outlasts_a_vendors_outage() {
     let (vendors, cache) = (Vendors::start().await, tempfile::tempdir().unwrap());
-    let fetcher = |refresh| Fetcher::new(Sources { cache: Some(cache.path().into()), refresh, ..vendors.sources() }).unwrap();
+    let fetcher = |refresh| {
+        Fetcher::new(Sources { cache: Some(cache.path().into()), refresh, ..vendors.sources() })
+            .unwrap()
+    };
     for platform in RATED {
         *vendors.mood() = Default::default();
         let evidence = vendors.enclave(platform, Guest::default()).evidence(&[0; 64]).unwrap();
@@ -131,18 +155,27 @@ async fn a_sealing_key_is_one_codes_on_one_chip() {
         let sealer = enclave.sealer()?;
         Some(*sealer.key(generation.unwrap_or(sealer.generation().unwrap())).ok()?.expose())
     };
-    let (older, newer) = (Guest { firmware: PATCHED - 1, ..usual }, Guest { firmware: PATCHED + 1, ..usual });
+    let (older, newer) =
+        (Guest { firmware: PATCHED - 1, ..usual }, Guest { firmware: PATCHED + 1, ..usual });
     for platform in [Platform::Sgx, Platform::Snp] {
         let own = key(platform, usual, None).unwrap();
         assert_eq!(key(platform, usual, None), Some(own));
-        for other in [Guest { code: 2, ..usual }, Guest { chip: 2, ..usual }, Guest { debug: true, ..usual }, older] {
+        for other in [
+            Guest { code: 2, ..usual },
+            Guest { chip: 2, ..usual },
+            Guest { debug: true, ..usual },
+            older,
+        ] {
             assert_ne!(key(platform, other, None).unwrap(), own);
         }
     }
     let generation = vendors.enclave(Platform::Snp, usual).sealer().unwrap().generation().ok();
     assert_eq!(key(Platform::Snp, newer, generation), key(Platform::Snp, usual, None));
     assert_eq!(key(Platform::Snp, older, generation), None);
-    assert_eq!([Platform::Tdx, Platform::Nitro].map(|platform| key(platform, usual, None)), [None; 2]);
+    assert_eq!(
+        [Platform::Tdx, Platform::Nitro].map(|platform| key(platform, usual, None)),
+        [None; 2]
+    );
 }
 
 #[tokio::test]
@@ -157,7 +190,10 @@ async fn the_devices_own_pitfalls() {
     assert_refused(gramine.sealer().unwrap().key(Generation::default()), "0 bytes");
     std::thread::scope(|threads| {
         for (own, gramine) in (0..8).map(|number| ([number; 64], &gramine)) {
-            threads.spawn(move || (0..10).for_each(|_| assert_eq!(gramine.evidence(&own).unwrap().report[368..432], own)));
+            threads.spawn(move || {
+                (0..10)
+                    .for_each(|_| assert_eq!(gramine.evidence(&own).unwrap().report[368..432], own))
+            });
         }
     });
 

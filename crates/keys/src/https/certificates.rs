@@ -136,12 +136,14 @@ impl TlsIdentity {
     fn generate(
         certify: impl FnOnce(&KeyPair) -> Result<rcgen::Certificate, rcgen::Error>,
     ) -> Result<Self, Error> {
-        let generated = KeyPair::generate().map(Zeroizing::new).and_then(|pair| {
-            Ok(Self {
-                certificate: certify(&pair)?.der().to_vec(),
-                key: Secret(pair.serialize_der()),
-            })
-        });
+        let generated = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
+            .map(Zeroizing::new)
+            .and_then(|pair| {
+                Ok(Self {
+                    certificate: certify(&pair)?.der().to_vec(),
+                    key: Secret(pair.serialize_der()),
+                })
+            });
         generated.map_err(|error| Error::Invalid(format!("cannot make a certificate: {error}")))
     }
 }

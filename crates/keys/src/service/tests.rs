@@ -12,7 +12,9 @@ use tempfile::TempDir;
 
 use super::*;
 use crate::envelope::Envelope;
-use crate::protocol::{Applicant, Deploy, HandOver, Join, ModelKeys, Order, Receive, Release, Secret};
+use crate::protocol::{
+    Applicant, Deploy, HandOver, Join, ModelKeys, Order, Receive, Release, Secret,
+};
 use crate::storage::{self, Condition, Fetched, Tag};
 use crate::{DeployedModel, Deployment, Owner, Surroundings};
 
@@ -41,8 +43,14 @@ impl World {
         let (folder, owner) = (TempDir::new().unwrap(), Owner::new(Key::generate()));
         let policy = Policy::only(prover(None).measurement().clone());
         let models = vec![DeployedModel { name: "m".into(), version: 1, digest: [3; 32] }];
-        let deployment = Deployment { models, ..Deployment::new(owner.service("s").unwrap(), &policy) };
-        Self { service: open(code, storage::folder(folder.path()).unwrap()).await, folder, owner, deployment }
+        let deployment =
+            Deployment { models, ..Deployment::new(owner.service("s").unwrap(), &policy) };
+        Self {
+            service: open(code, storage::folder(folder.path()).unwrap()).await,
+            folder,
+            owner,
+            deployment,
+        }
     }
 
     async fn connect(&self) -> (Arc<Session>, Nonce) {
@@ -92,7 +100,8 @@ async fn a_servers_evidence_works_once_and_only_for_its_own_key_and_role() {
     world.deploy().await.unwrap();
     let release = |server| Release { service: world.deployment.service.clone(), server };
     let (session, challenge) = world.connect().await;
-    let (recipient, recorded) = prover(None).apply(Role::ModelServer, &[], &challenge).await.unwrap();
+    let (recipient, recorded) =
+        prover(None).apply(Role::ModelServer, &[], &challenge).await.unwrap();
     let granted = recipient.open(&session.clone().release(release(copy(&recorded))).await.unwrap());
     assert_eq!(granted.unwrap().keys.find(&[3; 32]).unwrap().0, [9; 32]);
     assert_refused(session.release(release(copy(&recorded))).await, "replayed");
@@ -123,11 +132,18 @@ async fn the_storage_key_goes_only_to_a_replica_of_the_same_code() {
 #[tokio::test]
 async fn a_fake_peer_is_not_even_asked_for_the_key() {
     let (world, asked) = (World::new(None).await, Arc::new(AtomicUsize::new(0)));
-    let (charter, identity) = (world.service.ledger.view().charter.clone(), TlsIdentity::self_signed().unwrap());
-    let (acceptor, bytes, count) = (Acceptor::new(&identity, false).unwrap(), charter.bytes.clone(), asked.clone());
+    let (charter, identity) =
+        (world.service.ledger.view().charter.clone(), TlsIdentity::self_signed().unwrap());
+    let (acceptor, bytes, count) =
+        (Acceptor::new(&identity, false).unwrap(), charter.bytes.clone(), asked.clone());
     let attest = async move |body: bytes::Bytes| {
         let Attest { nonce } = crate::protocol::decode(&body).unwrap();
-        let binding = Binding { role: Role::KeyService, key: identity.certificate(), statement: &bytes, nonce: &nonce };
+        let binding = Binding {
+            role: Role::KeyService,
+            key: identity.certificate(),
+            statement: &bytes,
+            nonce: &nonce,
+        };
         let evidence = prover(Some(other_code())).evidence(binding.report_data()).await.unwrap();
         crate::protocol::encode(&Attestation { evidence, charter: bytes.into() }).to_vec()
     };
@@ -141,7 +157,8 @@ async fn a_fake_peer_is_not_even_asked_for_the_key() {
     }));
 
     let empty = TempDir::new().unwrap();
-    let keyring = keyring::Keyring::new(prover(None), peers, storage::folder(empty.path()).unwrap().into());
+    let keyring =
+        keyring::Keyring::new(prover(None), peers, storage::folder(empty.path()).unwrap().into());
     assert_refused(keyring.obtain(&charter).await, "not listed");
     assert_eq!(asked.load(Ordering::Relaxed), 0);
 }
@@ -182,7 +199,10 @@ async fn versions_rise_and_new_measurements_get_a_new_identity() {
     let mut world = World::new(None).await;
     let first = world.deploy().await.unwrap().authority;
     assert_refused(world.deploy().await, "changed meanwhile");
-    assert_refused(world.order(&Deploy { replaces: Some(1), ..world.command() }, &world.owner).await, "not above 1");
+    assert_refused(
+        world.order(&Deploy { replaces: Some(1), ..world.command() }, &world.owner).await,
+        "not above 1",
+    );
     assert_eq!(world.next().await.unwrap().authority, first);
     world.deployment.servers.measurements.push(other_code());
     assert_ne!(world.next().await.unwrap().authority, first);
@@ -213,8 +233,15 @@ async fn a_replica_takes_no_fork_even_if_that_has_more_writes() {
     fs::write(&head, before).unwrap();
     assert_refused(world.describe().await, "rolled back");
 
-    let witness = std::mem::replace(&mut world.service, open(None, storage::folder(world.folder.path()).unwrap()).await);
-    world.deployment = Deployment { service: world.owner.service("other").unwrap(), version: 0, ..world.deployment };
+    let witness = std::mem::replace(
+        &mut world.service,
+        open(None, storage::folder(world.folder.path()).unwrap()).await,
+    );
+    world.deployment = Deployment {
+        service: world.owner.service("other").unwrap(),
+        version: 0,
+        ..world.deployment
+    };
     for _ in 0..3 {
         world.next().await.unwrap();
     }
@@ -227,7 +254,8 @@ struct Flaky(Box<dyn Storage>, AtomicUsize);
 
 impl Flaky {
     async fn call<T>(&self, work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
-        let (turn, failure) = (self.1.fetch_add(1, Ordering::Relaxed) % 7, Err(Error::Network("flaky".into())));
+        let (turn, failure) =
+            (self.1.fetch_add(1, Ordering::Relaxed) % 7, Err(Error::Network("flaky".into())));
         match turn {
             0 => failure,
             3 => work.await.and(failure),
@@ -246,7 +274,12 @@ impl Storage for Flaky {
         self.call(self.0.get(name, known)).await
     }
 
-    async fn put(&self, name: &str, bytes: &[u8], condition: Condition) -> Result<Option<Tag>, Error> {
+    async fn put(
+        &self,
+        name: &str,
+        bytes: &[u8],
+        condition: Condition,
+    ) -> Result<Option<Tag>, Error> {
         self.call(self.0.put(name, bytes, condition)).await
     }
 
@@ -263,13 +296,22 @@ impl Storage for Flaky {
 async fn a_write_whose_answer_is_lost_counts_once() {
     for phase in 0..7 {
         let (mut world, folder) = (World::new(None).await, TempDir::new().unwrap());
-        world.service = open(None, Box::new(Flaky(storage::folder(folder.path()).unwrap(), phase.into()))).await;
+        world.service =
+            open(None, Box::new(Flaky(storage::folder(folder.path()).unwrap(), phase.into())))
+                .await;
         world.deployment.version = 0;
         for _ in 0..4 {
             world.next().await.unwrap();
         }
-        assert_eq!(world.describe().await.unwrap().unwrap().deployment.open().unwrap(), world.deployment);
+        assert_eq!(
+            world.describe().await.unwrap().unwrap().deployment.open().unwrap(),
+            world.deployment
+        );
         assert_eq!(world.service.ledger.view().index.generation, 4);
-        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 3, "the head, the sealed key and a record");
+        assert_eq!(
+            fs::read_dir(folder.path()).unwrap().count(),
+            3,
+            "the head, the sealed key and a record"
+        );
     }
 }

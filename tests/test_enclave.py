@@ -1,0 +1,303 @@
+"""`cloister-enclave` and its images. What runs here is the test build, with the simulator."""
+
+import hashlib
+import json
+import os
+import shutil
+import struct
+import subprocess
+import sys
+import uuid
+from contextlib import contextmanager
+from pathlib import Path
+
+import models
+import pytest
+import tomllib
+from product import (
+    CACHE,
+    ROOT,
+    attempt,
+    cli,
+    eventually,
+    free_port,
+    gauges,
+    running,
+    tool,
+    unavailable,
+)
+
+import cloister
+
+pytestmark = pytest.mark.slow
+
+
+def script(name, *arguments, code=0, root=ROOT, **options):
+    line = [sys.executable, root / "deploy" / name, *map(str, arguments)]
+    done = subprocess.run(line, capture_output=True, text=True, **options)
+    assert done.returncode == code, done.stderr
+    return done.stderr if code else done.stdout
+
+
+def trusted(lines):
+    """The one measurement of `lines`, which a trust file must take."""
+    [measurement] = tomllib.loads(lines)["measurements"]
+    cli("init", "--keys", "127.0.0.1:1", "--measurement", measurement, "--force")
+    return measurement
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("enclaves")
+
+    def build(*arguments):
+        if not (path := folder / "".join(arguments)).exists():
+            script("build.py", *arguments, "-o", path)
+        return path
+
+    return build
+
+
+@pytest.fixture
+def guest():
+    """A kernel, and the folder with its modules."""
+    if not (folder := CACHE / "tools/guest").exists():
+        unavailable("there is no guest kernel; `.ci/tools` installs it")
+    return next(folder.glob("boot/vmlinuz-*")), next(folder.glob("**/lib/modules/*"))
+
+
+@contextmanager
+def background(*line):
+    with subprocess.Popen(list(map(str, line)), stdin=subprocess.DEVNULL) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def settings(path="settings.toml", **values):
+    Path(path).write_text(
+        "".join(f"{name} = {json.dumps(value)}\n" for name, value in values.items())
+    )
+    return path
+
+
+def of_a_server(site, **more):
+    usual = {"listen": "127.0.0.1:0", "keys": site.keys, "service": site.service, "models": "."}
+    return settings(**{**usual, "memory": "16MiB", **more})
+
+
+def answers(url):
+    try:
+        return cloister.connect(url)
+    except cloister.NetworkError:
+        return None
+
+
+def test_two_builds_in_different_folders_are_identical(built, tmp_path):
+    copy = tmp_path / "another place"
+    listed = subprocess.check_output(
+        ["git", "ls-files", "-coz", "--exclude-standard"], cwd=ROOT, text=True
+    )
+    for name in filter(lambda name: (ROOT / name).is_file(), listed.split("\0")):
+        (copy / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, copy / name)
+    env = {**os.environ, "CARGO_TARGET_DIR": str(copy / "out"), "RUSTFLAGS": "-Ctarget-cpu=native"}
+    script("build.py", "serve", "-o", "again", root=copy, env=env)
+    shutil.rmtree(copy)
+    digests = {
+        hashlib.sha256(path.read_bytes()).hexdigest() for path in (Path("again"), built("serve"))
+    }
+    assert len(digests) == 1
+
+
+def test_a_real_build_is_static_and_has_no_simulator(built, small, site):
+    real, test = built("serve"), built("serve", "--simulated")
+    assert (
+        "statically linked" in subprocess.run(["ldd", real], capture_output=True, text=True).stdout
+    )
+    for mark in b"CLOISTER_SIMULATED_CHIP", b"cloister/simulated":
+        assert mark in test.read_bytes() and mark not in real.read_bytes()
+    assert b"cloister/store/" not in real.read_bytes()
+    site.deploy("m.sealed")
+    done = subprocess.run([real, of_a_server(site)], capture_output=True, text=True, timeout=60)
+    assert done.returncode == 1 and "this is no enclave" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"platform": "simulated"}, "unknown field `platform`"),
+        ({"public": True}, "unknown field `public`"),
+        ({"store": "state"}, "`store` is not a setting of this image"),
+        ({"memory": "lots"}, "`memory` is wrong"),
+        ({"threads": 0}, "line 6"),
+        ({"service": "svc"}, "not a service ID"),
+    ],
+)
+def test_settings_are_strict(built, small, site, change, cause):
+    site.deploy("m.sealed")
+    line = [built("serve", "--simulated"), of_a_server(site, **change)]
+    done = subprocess.run(line, capture_output=True, text=True, timeout=60)
+    assert done.returncode == 1 and cause in done.stderr
+
+
+@contextmanager
+def booted(binary, guest, name, path):
+    """Yields the relay's line, for a VM that has no disk and no network."""
+    kernel, modules = guest
+    script("vm.py", "build", binary, "--modules", modules, "-o", f"{name}.cpio")
+    device = f"guest-cid=3,socket={name}.vhost,uds-path={name}.vsock"
+    machine = [
+        *(tool("qemu-system-x86_64"), "-nodefaults", "-display", "none", "-no-reboot"),
+        *("-accel", "tcg", "-cpu", "max", "-m", "256M", "-serial", "stdio"),
+        *(
+            "-object",
+            "memory-backend-memfd,id=ram,size=256M,share=on",
+            "-machine",
+            "q35,memory-backend=ram",
+        ),
+        *(
+            "-chardev",
+            f"socket,id=vsock,path={name}.vhost",
+            "-device",
+            "vhost-user-vsock-pci,chardev=vsock",
+        ),
+        *("-kernel", kernel, "-initrd", f"{name}.cpio"),
+        *("-append", (ROOT / "deploy/kernel-cmdline").read_text().strip()),
+    ]
+    with background(tool("vhost-device-vsock"), "--vm", device):
+        eventually(Path(f"{name}.vhost").exists)
+        with (
+            running("relay", path, "--cid", 3, "--socket", f"{name}.vsock") as relay,
+            background(*machine),
+        ):
+            yield relay
+
+
+def test_both_roles_boot_and_serve_under_qemu(built, guest, small, minio):
+    s3 = {
+        f"s3.{name}": os.environ[f"AWS_{name.upper()}"]
+        for name in ("access_key_id", "secret_access_key")
+    }
+    s3["s3.endpoint"] = f"http://127.0.0.1:{minio}"
+    path = settings("keys.toml", listen="127.0.0.1:0", store="s3://keys/vm", **s3)
+    with booted(built("keys", "--simulated"), guest, "keys", path) as keys:
+        cli("init", "--keys", keys["url"], "--simulated")
+        eventually(lambda: attempt("verify", keys["url"]).returncode == 0, 200)
+        service = cli("deploy", "svc", "m.sealed")["service"]
+        path = settings(
+            listen="127.0.0.1:0",
+            metrics=f"127.0.0.1:{free_port()}",
+            keys=keys["url"],
+            service=service,
+            models=".",
+            memory="200KiB",
+        )
+        with booted(built("serve", "--simulated"), guest, "serve", path) as server:
+            connected = eventually(lambda: answers(server["url"]), 200)
+            models.assert_close(connected.infer("m", {"x": "x.npy"}), small)
+            cli("services", "delete", "svc")
+            eventually(lambda: gauges(server["metrics"])["ready"] == 0)
+
+
+def firmware(path):
+    """Debian's OVMF, changed to claim a table for the hashes of the kernel and initramfs."""
+    if not (source := Path("/usr/share/ovmf/OVMF.fd")).exists():
+        unavailable("there is no OVMF; `.ci/tools` installs it")
+    data = bytearray(source.read_bytes())
+    entry = data.rindex(uuid.UUID("7255371f-3a3b-4b04-927b-1da6efa8d454").bytes_le)
+    struct.pack_into("<II", data, entry - 10, 0x810C00, 0x400)
+    metadata = data.rindex(b"ASEV")
+    [count] = struct.unpack_from("<I", data, metadata + 12)
+    struct.pack_into("<III", data, metadata + 16 + 12 * (count - 1), 0x810000, 0x1000, 0x10)
+    Path(path).write_bytes(data)
+    return source, path
+
+
+def test_the_measurement_on_sev_snp(built, guest):
+    tool("sev-snp-measure")
+    (kernel, modules), (plain, checking) = guest, firmware("checking.fd")
+    for name, binary in (
+        ("real", built("serve")),
+        ("again", built("serve")),
+        ("test", built("serve", "--simulated")),
+    ):
+        script("vm.py", "build", binary, "--modules", modules, "-o", name)
+    script("vm.py", "build", built("serve"), "-o", "bare")
+
+    def measure(image="real", vcpus=2, firmware=checking, code=0):
+        shape = ["--vcpus", vcpus, "--vcpu-type", "EPYC-v4"]
+        return script(
+            "vm.py", "snp", image, "--firmware", firmware, "--kernel", kernel, *shape, code=code
+        )
+
+    assert trusted(measure()) == trusted(measure("again"))
+    assert len({measure(), measure(vcpus=4), measure("bare")}) == 3
+    assert "test build" in measure("test", code=2)
+    # This firmware would boot any kernel under the same measurement.
+    assert "OVMF" in measure(firmware=plain, code=2)
+
+
+def test_the_image_for_nitro(built, guest):
+    tool("eif_build")
+    kernel, modules = guest
+    for name in "a.eif", "b.eif":
+        # It compares its own PCR0 with that of AWS's tool.
+        script(
+            "nitro.py",
+            "build",
+            built("serve"),
+            "--kernel",
+            kernel,
+            "--modules",
+            modules,
+            "-o",
+            name,
+        )
+    assert trusted(script("nitro.py", "measure", "a.eif")).startswith("nitro:")
+    assert Path("a.eif").read_bytes() == Path("b.eif").read_bytes()
+    Path("b.eif").write_bytes(Path("a.eif").read_bytes()[:-5000])
+    assert "damaged" in script("nitro.py", "measure", "b.eif", code=2)
+
+
+def test_the_container_image(built, small, site):
+    script("container.py", "build", built("serve", "--simulated"), "-o", "image.tar")
+    assert "test build" in script("container.py", "measure", "image.tar", code=2)
+    shutil.unpack_archive("image.tar", "image", filter="data")
+    subprocess.run(
+        [tool("umoci"), "unpack", "--rootless", "--image", "image:latest", "bundle"], check=True
+    )
+    program, *arguments = json.loads(Path("bundle/config.json").read_text())["process"]["args"]
+    site.deploy("m.sealed")
+    of_a_server(site, listen=f"127.0.0.1:{(port := free_port())}")
+    with background(f"bundle/rootfs{program}", *arguments):
+        connected = eventually(lambda: answers(f"https://127.0.0.1:{port}"))
+        models.assert_close(connected.infer("m", {"x": "x.npy"}), small)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "name"),
+    [
+        ("sgx.debug = false", "sgx.debug = true", "sgx.debug"),
+        (
+            "loader.argv = ",
+            "loader.insecure__use_cmdline_argv = true #",
+            "insecure__use_cmdline_argv",
+        ),
+        ("loader.argv = ", "loader.env.LANG = { passthrough = true } #", "passthrough"),
+        ('"file:host/"', '"file:/"', "sgx.allowed_files"),
+        ('"error"', '"trace"', "loader.log_level"),
+    ],
+)
+def test_a_manifest_that_gramine_would_sign_may_still_be_refused(built, old, new, name):
+    text = (
+        (ROOT / "deploy/cloister.manifest.template")
+        .read_text()
+        .replace("{{ threads | int + 8 }}", "9")
+    )
+    shutil.copy(built("serve"), "cloister-enclave")
+    Path("cloister.manifest.sgx").write_text(text)
+    assert "not safe" not in script("sgx.py", "measure", ".", code=2)
+    Path("cloister.manifest.sgx").write_text(text.replace(old, new))
+    assert name in script("sgx.py", "measure", ".", code=2).partition("not safe")[2]

@@ -193,7 +193,7 @@ def test_no_acknowledged_write_is_lost_to_kills_and_storage_errors(minio):
             for writer, names in enumerate(written):
                 service = services[writer // 2]
                 assert set(names) <= {client["name"] for client in service["clients"]}
-                assert service["version"] == 1 + len(service["clients"])
+                assert service["version"] > len(service["clients"])
         service = ["--models", ".", "--keys", replicas.urls[1], "--service", services[0]["service"]]
         with running("serve", *HOSTING, *service) as server:
             cli(

@@ -13,10 +13,11 @@ import tomllib
 from artifacts import HERE, Refusal, main, program, run, trust_lines, writing
 
 FILES = ["cloister-enclave", "cloister.manifest.sgx", "cloister.sig"]
-# Each lets the host steer or watch the enclave, and Gramine's signer accepts each.
-UNSAFE = re.compile(
-    r".*(insecure__|debug__|passthrough|_src_file|seal_key|allowed_ioctls|profile).*"
-    r"|sgx\.(debug|enable_stats)|loader\.log_file"
+TEMPLATE = HERE / "cloister.manifest.template"
+# What may differ from the template. `measure` checks the files; the rest gives the host no say.
+FREE = re.compile(
+    r"loader\.entrypoint\.(uri|sha256)|sys\.(fds\.limit|stack\.size)"
+    r"|sgx\.(enclave_size|max_threads|isvprodid|isvsvn|edmm_enable|trusted_files|cpu_features\..*)"
 )
 # Where SIGSTRUCT has MRENCLAVE.
 ENCLAVE_HASH = slice(960, 992)
@@ -37,7 +38,7 @@ def build(arguments: argparse.Namespace) -> str:
         gramine(
             "manifest",
             *values,
-            HERE / "cloister.manifest.template",
+            TEMPLATE,
             "cloister.manifest",
             folder=folder,
         )
@@ -71,6 +72,11 @@ def measure(folder: Path, libpal: Path | None = None) -> str:
     if manifest["sgx"].get("trusted_files") != [pinned]:
         raise Refusal(f"the manifest is not that of this {FILES[0]}; build the folder again")
     with tempfile.TemporaryDirectory() as again:
+        values = ["-Dsize=64M", "-Dthreads=0", TEMPLATE, Path(again, "usual")]
+        gramine("manifest", *values, folder=folder)
+        usual = read_manifest(Path(again, "usual"))["loader"]["entrypoint"]
+        if manifest["loader"].get("entrypoint") != usual:
+            raise Refusal("its library OS is not this Gramine's; build the folder again")
         sign(
             (folder / FILES[1]).resolve(), Path(again), *([f"--libpal={libpal}"] if libpal else [])
         )
@@ -88,20 +94,14 @@ def read_manifest(path: Path) -> dict[str, Any]:
 
 
 def check(manifest: dict[str, Any]) -> None:
-    found = dict(settings(manifest))
-    wanted = {
-        "libos.entrypoint": "/cloister-enclave",
-        "sgx.remote_attestation": "dcap",
-        "sgx.allowed_files": ["file:host/"],
-    }
-    wrong = [name for name, value in wanted.items() if found.get(name) != value]
-    wrong += [
-        name for name, value in found.items() if UNSAFE.fullmatch(name) and value is not False
+    """Gramine's signer accepts keys that let the host steer or watch the enclave."""
+    template = tomllib.loads(re.sub(r"\{\{.*?}}", "0", TEMPLATE.read_text()))
+    found, wanted = dict(settings(manifest)), dict(settings(template))
+    wrong = [
+        name
+        for name in sorted(found | wanted)
+        if not FREE.fullmatch(name) and found.get(name, False) != wanted.get(name, False)
     ]
-    if found.get("sgx.file_check_policy", "strict") != "strict":
-        wrong.append("sgx.file_check_policy")
-    if found.get("loader.log_level", "error") not in ("none", "error"):
-        wrong.append("loader.log_level")
     if wrong:
         raise Refusal(f"the manifest is not safe; put back the template's {', '.join(wrong)}")
 

@@ -103,24 +103,28 @@ def test_two_builds_in_different_folders_are_identical(built, tmp_path):
         (copy / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / name, copy / name)
     env = {**os.environ, "CARGO_TARGET_DIR": str(copy / "out"), "RUSTFLAGS": "-Ctarget-cpu=native"}
-    script("build.py", "serve", "-o", "again", root=copy, env=env)
+    script("build.py", "keys", "-o", "again", root=copy, env=env)
     shutil.rmtree(copy)
     digests = {
-        hashlib.sha256(path.read_bytes()).hexdigest() for path in (Path("again"), built("serve"))
+        hashlib.sha256(path.read_bytes()).hexdigest() for path in (Path("again"), built("keys"))
     }
     assert len(digests) == 1
 
 
-def test_a_real_build_is_static_and_has_no_simulator(built, small, site):
-    real, test = built("serve"), built("serve", "--simulated")
+def test_a_real_build_is_static_and_has_no_simulator(built):
+    real, test = built("keys"), built("keys", "--simulated")
     assert (
         "statically linked" in subprocess.run(["ldd", real], capture_output=True, text=True).stdout
     )
     for mark in b"CLOISTER_SIMULATED_CHIP", b"cloister/simulated":
         assert mark in test.read_bytes() and mark not in real.read_bytes()
-    assert b"cloister/store/" not in real.read_bytes()
-    site.deploy("m.sealed")
-    done = subprocess.run([real, of_a_server(site)], capture_output=True, text=True, timeout=60)
+    assert b"cloister/store/" not in built("serve", "--simulated").read_bytes()
+    done = subprocess.run(
+        [real, settings(listen="127.0.0.1:0", store="store")],
+        capture_output=True,
+        text=True,
+        timeout=60,
+    )
     assert done.returncode == 1 and "this is no enclave" in done.stderr
 
 
@@ -219,12 +223,12 @@ def test_the_measurement_on_sev_snp(built, guest):
     tool("sev-snp-measure")
     (kernel, modules), (plain, checking) = guest, firmware("checking.fd")
     for name, binary in (
-        ("real", built("serve")),
-        ("again", built("serve")),
+        ("real", built("keys")),
+        ("again", built("keys")),
         ("test", built("serve", "--simulated")),
     ):
         script("vm.py", "build", binary, "--modules", modules, "-o", name)
-    script("vm.py", "build", built("serve"), "-o", "bare")
+    script("vm.py", "build", built("keys"), "-o", "bare")
 
     def measure(image="real", vcpus=2, firmware=checking, code=0):
         shape = ["--vcpus", vcpus, "--vcpu-type", "EPYC-v4"]
@@ -247,7 +251,7 @@ def test_the_image_for_nitro(built, guest):
         script(
             "nitro.py",
             "build",
-            built("serve"),
+            built("keys"),
             "--kernel",
             kernel,
             "--modules",
@@ -287,6 +291,7 @@ def test_the_container_image(built, small, site):
         ),
         ("loader.argv = ", "loader.env.LANG = { passthrough = true } #", "passthrough"),
         ('"file:host/"', '"file:/"', "sgx.allowed_files"),
+        ('uri = "file:cloister-enclave"', 'uri = "file:host/other"', "fs.mounts"),
         ('"error"', '"trace"', "loader.log_level"),
     ],
 )
@@ -296,7 +301,7 @@ def test_a_manifest_that_gramine_would_sign_may_still_be_refused(built, old, new
         .read_text()
         .replace("{{ threads | int + 8 }}", "9")
     )
-    shutil.copy(built("serve"), "cloister-enclave")
+    shutil.copy(built("keys"), "cloister-enclave")
     Path("cloister.manifest.sgx").write_text(text)
     assert "not safe" not in script("sgx.py", "measure", ".", code=2)
     Path("cloister.manifest.sgx").write_text(text.replace(old, new))

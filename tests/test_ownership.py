@@ -2,13 +2,14 @@
 
 import shutil
 import ssl
+import subprocess
 import time
 from pathlib import Path
 
 import models
 import numpy as np
 import pytest
-from product import attempt, cli, eventually, gauges, refused, self_signed, status
+from product import attempt, cli, eventually, gauges, refused, self_signed, status, tool
 
 import cloister
 
@@ -81,6 +82,35 @@ def test_a_client_certificate(url):
     cli("services", "revoke", "svc", "ann")
     cli("verify", url)
     assert status(url, certificate=own) == 401
+
+
+@pytest.mark.parametrize("key", ["rsa:2048", "ed25519", "rsa:1024", "rsa-pss"])
+def test_client_certificates_as_openssl_makes_them(url, key):
+    request = [
+        "req",
+        "-new",
+        "-newkey",
+        key,
+        "-nodes",
+        "-subj",
+        "/CN=ann",
+        "-keyout",
+        "ann.pem",
+        "-out",
+        "csr",
+    ]
+    subprocess.run([tool("openssl"), *request], check=True, capture_output=True)
+    signed = subprocess.check_output(
+        ["openssl", "x509", "-req", "-in", "csr", "-signkey", "ann.pem"]
+    )
+    Path("ann.pem").write_bytes(Path("ann.pem").read_bytes() + signed)
+    invite = ["services", "invite", "svc", "ann", "--certificate", "ann.pem"]
+    if key in ("rsa:1024", "rsa-pss"):
+        refused(2, "cannot check", *invite)
+    else:
+        cli(*invite)
+        cli("verify", url)
+        assert status(url, certificate="ann.pem") == 200
 
 
 def test_only_an_owner_changes_a_service(site, url):

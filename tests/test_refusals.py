@@ -281,6 +281,7 @@ def test_a_request_over_the_budget_leaves_the_server_serving(site):
         ("version = 1", "version = 2", "upgrade"),
         ('"simulated:', '"simulated:00', "64 hex digits"),
         ("https://", "http://", "https://"),
+        ("services = []", "[versions]\ndebug = true", "move it above"),
         ("services = []", 'key_service = "ab"', "64 hex digits"),
         ("services = []", 'keyservice = "ab"', "unknown field `keyservice`"),
         ("services = []", 'oldest_collateral = "soon"', "oldest_collateral"),
@@ -298,6 +299,19 @@ def test_a_mistake_in_the_trust_file(old, new, cause):
     cli("init", "--keys", "127.0.0.1:1", "--simulated")
     Path("trust.toml").write_text(Path("trust.toml").read_text().replace(old, new))
     refused(2, ["trust.toml", cause], "deploy", "svc", "m.sealed")
+
+
+def test_a_key_that_is_named_as_a_trust_file_is_not_printed():
+    digits = Path("m.key").read_text().split(":")[1][:16]
+    for command in (
+        ["verify", "127.0.0.1:1", "--trust"],
+        ["keys", *HOSTING, "--store", "s", "--policy"],
+    ):
+        assert digits not in refused(2, "line 1", *command, "m.key")
+
+
+def test_a_misspelt_bucket_is_not_taken_for_a_folder():
+    refused(2, "s3://bucket/prefix", "keys", *HOSTING, "--store", "s3:/bucket/keys")
 
 
 def test_no_command_overwrites_a_key_or_its_own_source():

@@ -1,11 +1,23 @@
 """A host that edits, rewinds, forks or loses the key service, and owners who move away from one."""
 
+import json
 import os
 import shutil
 from pathlib import Path
 
 import pytest
-from product import HOSTING, OTHER_CODE, cli, eventually, flipped, gauges, refused, running, wiretap
+from product import (
+    HOSTING,
+    OTHER_CODE,
+    attempt,
+    cli,
+    eventually,
+    flipped,
+    gauges,
+    refused,
+    running,
+    wiretap,
+)
 
 CALL = ["--input", "x.npy"]
 ANN = ["--trust", "ann/trust.toml"]
@@ -83,6 +95,63 @@ def test_a_server_that_is_cut_off_loses_its_clients(site):
     refused(3, "does not have the identity", "infer", stale, *CALL, *ANN)
 
 
+def test_tightening_leaves_no_trust_in_what_looser_code_made(site):
+    [usual] = cli("verify", site.keys)["policy"]["measurements"]
+    site.stop_keys()
+    shutil.rmtree("store")
+    for name, code in ("loose", [usual, OTHER_CODE]), ("tight", [usual]):
+        Path(name).write_text(f"measurements = {json.dumps(code)}")
+    loose = site.enter_context(running(*SUCCESSOR, "--store", "store", "--policy", "loose"))["url"]
+    cli(
+        "init",
+        "--keys",
+        loose,
+        "--simulated",
+        "--measurement",
+        usual,
+        "--measurement",
+        OTHER_CODE,
+        "--force",
+    )
+    service = cli("deploy", "svc", "m.sealed", "--public", "--measurement", usual)["service"]
+    flags = ["--models", ".", "--service", service]
+    old = site.role("serve", *flags, "--keys", loose)["url"]
+
+    tight = site.role("keys", "--store", "store", "--policy", "tight", "--peer", loose)["url"]
+    cli("init", "--keys", tight, "--simulated", "--force")
+    refused(3, "does not have the identity", "infer", old, *CALL)
+    cli("infer", site.role("serve", *flags, "--keys", tight)["url"], *CALL)
+    refused(3, "refuses this replica", "serve", *HOSTING, *flags, "--keys", loose)
+
+
+@pytest.mark.parametrize("occasion", ["upgrade", "loss"])
+def test_a_dismissed_backup_owner_who_is_first_at_a_new_key_service(site, occasion):
+    Path("other").mkdir()
+    theirs = ["--trust", "other/trust.toml"]
+    site.deploy(
+        "m.sealed",
+        "--backup-owner",
+        cli("init", "--keys", site.keys, "--simulated", *theirs)["owner"],
+    )
+    cli("services", "set", site.service, "--name", "a.example", *theirs)
+    new = site.role("keys", "--store", "new")["url"]
+    assert cli("services", "migrate", "--to", new, *theirs)["services"] == []
+    cli("services", "set", "svc", "--backup-owner", "none")
+
+    trust = Path("other/trust.toml")
+    usual = trust.read_text()
+    trust.write_text(usual.replace('" = 2', f'" = {2**53 - 1}'))
+    refused(3, "so high a version", "deploy", site.service, "m.sealed", "--anew", *theirs)
+    trust.write_text(usual.replace('" = 2', '" = 100'))
+    cli("deploy", site.service, "m.sealed", "--public", "--anew", *theirs)
+    if occasion == "upgrade":
+        [found] = cli("services", "migrate", "--to", new)["services"]
+    else:
+        cli("init", "--keys", new, "--simulated", "--force")
+        found = cli("deploy", "svc", "m.sealed", "--anew")
+    assert (found["backup_owner"], found["public"], found["version"]) == (None, False, 102)
+
+
 def test_total_loss_is_mended_by_deploying_again(site):
     site.deploy("m.sealed")
     cli("services", "invite", "svc", "ann")
@@ -101,7 +170,7 @@ def test_total_loss_is_mended_by_deploying_again(site):
     shutil.rmtree("store")
     assert site.start_keys()["identity"] != identity
     refused(3, "deploy again", "infer", server["url"], *CALL, *ANN)
-    site.deploy("m.sealed")
+    assert 'from version 2, with clients ["ann"]' in attempt("deploy", "svc", "m.sealed").stderr
     eventually(lambda: gauges(server["metrics"])["deployment_version"] == 3)
     cli("infer", server["url"], *CALL, *ANN)
     refused(

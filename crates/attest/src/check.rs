@@ -58,7 +58,7 @@ impl Checks {
         result: Result<T, impl Display>,
         problem: &str,
     ) -> Option<T> {
-        let found = result.as_ref().map_or_else(ToString::to_string, |_| "so".into());
+        let found = result.as_ref().map_or_else(ToString::to_string, |_| "as expected".into());
         self.require(name, result.is_ok(), (expected, found), problem);
         result.ok()
     }

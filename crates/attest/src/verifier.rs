@@ -7,7 +7,10 @@ use crate::{
 
 pub(crate) const DAMAGED: &str = "the evidence is damaged, or is of another platform";
 pub(crate) const FORGED: &str =
-    "the evidence or its collateral was changed, or its signature is wrong";
+    "the evidence or its collateral was changed, or the two do not belong together";
+
+/// How far a verifier's clock may be behind that of whoever has just issued a certificate.
+const LAG_SECONDS: u64 = 300;
 
 #[derive(Clone, Copy)]
 pub struct Verifier<'a> {
@@ -46,7 +49,7 @@ impl Verifier<'_> {
         policy: &Policy,
         binding: &Binding,
     ) -> Result<Verified, Refusal> {
-        let Appraisal { claims, checks } = self.run(evidence, |claims, checks| {
+        let judge = |claims: &Claims, checks: &mut Checks| {
             policy.judge(claims, checks);
             let expected = hex::encode(binding.report_data());
             let found = claims.report_data.as_ref().map_or("none".into(), hex::encode);
@@ -56,6 +59,11 @@ impl Verifier<'_> {
                 (&expected, &found),
                 "the evidence was made for another nonce, key or role: it is replayed or relayed",
             );
+        };
+        let Appraisal { claims, checks } = self.run(evidence, judge).or_else(|refusal| {
+            let later = Self { now: Time(self.now.0.saturating_add(LAG_SECONDS)), ..self };
+            let is_about_time = refusal.cause().name.starts_with("dates of");
+            is_about_time.then(|| later.run(evidence, judge).ok()).flatten().ok_or(refusal)
         })?;
         Ok(Verified { measurement: claims.measurement, key: binding.key.to_vec(), checks })
     }

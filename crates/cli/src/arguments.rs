@@ -130,7 +130,8 @@ impl From<Importing> for Import {
 
 impl Trusting {
     pub fn steward(&self) -> Result<Steward, Error> {
-        let steward = Steward::new(Trust::load(&self.trust)?, self.identity.as_deref())?;
+        let mut steward = Steward::new(Trust::load(&self.trust)?, self.identity.as_deref())?;
+        steward.warn = Box::new(console::warn);
         console::warn_if_simulated(steward.trust.policy.simulated);
         Ok(steward)
     }
@@ -139,8 +140,8 @@ impl Trusting {
 impl Terms {
     pub fn settings(self, public: Option<bool>) -> Settings {
         let Self { hosts, certificate_age, backup_owner } = self;
-        let hosts =
-            (!hosts.is_empty()).then(|| hosts.into_iter().filter(|host| host != "none").collect());
+        let hosts = (!hosts.is_empty())
+            .then(|| hosts.into_iter().filter(|host| !host.eq_ignore_ascii_case("none")).collect());
         Settings {
             public,
             hosts,

@@ -51,7 +51,7 @@ enum Command {
     Keys(keys::Args),
     /// Run a model server
     Serve(serve::Args),
-    /// Check a server against the trust file
+    /// Check a server, or a replica of the key service, against the trust file
     Verify(verify::Args),
     /// Attest a server and call one of its models
     Infer(infer::Args),

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use cloister_attest::{Day, Measurement, Platform, Policy, intel, snp};
@@ -12,7 +13,7 @@ use cloister_keys::{
 use cloister_vault::{Access, AtomicFile, KeyFile};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use toml_edit::{Array, DocumentMut, Item, table, value};
+use toml_edit::{Array, DocumentMut, Item, TomlError, table, value};
 
 use crate::Error;
 
@@ -243,7 +244,9 @@ fn read(path: &Path) -> Result<(String, DocumentMut), Error> {
                 other => other.into(),
             },
         )?;
-    let document = text.parse().map_err(|error| invalid(path, error))?;
+    let document = text
+        .parse()
+        .map_err(|error: TomlError| mistake(path, &text, error.span(), error.message()))?;
     Ok((text, document))
 }
 
@@ -254,7 +257,26 @@ fn is_misspelt(written: &ServiceId, meant: &ServiceId) -> bool {
 }
 
 fn fields<T: DeserializeOwned>(path: &Path, text: &str) -> Result<T, Error> {
-    toml_edit::de::from_str(text).map_err(|error| invalid(path, error))
+    toml_edit::de::from_str(text)
+        .map_err(|error| mistake(path, text, error.span(), error.message()))
+}
+
+/// Never quotes the line: a file that is named by mistake may hold a key.
+fn mistake(path: &Path, text: &str, span: Option<Range<usize>>, message: &str) -> Error {
+    let number =
+        text.get(..span.unwrap_or_default().start).unwrap_or_default().matches('\n').count();
+    let key = text.lines().nth(number).and_then(|line| Some(line.split_once('=')?.0.trim()));
+    let key = key.filter(|key| {
+        key.len() < 32 && key.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'_')
+    });
+    let message = match key {
+        Some(key) if key != "services" && message.contains("not a service ID") => {
+            format!("`{key}` is under [versions]; move it above the first line in brackets")
+        }
+        Some(key) if !message.contains(key) => format!("`{key}`: {message}"),
+        _ => message.into(),
+    };
+    invalid(path, format!("line {}: {message}", number + 1))
 }
 
 fn invalid(path: &Path, problem: impl ToString) -> Error {

@@ -44,7 +44,7 @@ impl Verdict {
         };
         let deployment = &sighting.service.deployment;
         checks.require("service", true, (&id, &deployment.service), "");
-        checks.require("signature of the deployment", true, ("by its owner", "so"), "");
+        checks.require("signature of the deployment", true, ("by its owner", "by its owner"), "");
         checks.include("servers", &trust.policy.covers(&deployment.servers));
         let subject = format!("service {:?} allows code that is not trusted", id.name());
         let checks = checks.passed().map_err(|refusal| Error::refused(&subject, &refusal))?;
@@ -61,13 +61,23 @@ impl Verdict {
                     return Ok((connection, Self { sighting, checks, expiry, outage, due }));
                 }
                 Err(refusal) if started.elapsed() > CATCHING_UP => {
-                    return Err(Error::refused(&format!("{url} is refused"), &refusal));
+                    let basis = outage.map_or(String::new(), |outage| {
+                        format!(
+                            " by the key service's last answer, which may be out of date ({outage})"
+                        )
+                    });
+                    return Err(Error::refused(&format!("{url} is refused{basis}"), &refusal));
                 }
                 Err(_) => tokio::time::sleep(pause).await,
             }
             pause = (2 * pause).min(CATCHING_UP / 8);
             connection = Connection::open(&Network::Direct, url).await?;
         }
+    }
+
+    /// Whether what listens at `url` says that it is a model server. Anyone can say so.
+    pub async fn claims_a_service(url: &Endpoint) -> Result<bool, Error> {
+        Ok(claimed_service(Connection::open(&Network::Direct, url).await?.certificate()).is_some())
     }
 
     /// Whether half of the time that it is good for has passed.

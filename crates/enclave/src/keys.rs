@@ -35,13 +35,9 @@ impl Role {
             })
         };
         let storage = storage::open(&self.store, network, s3).await?;
-        let service = KeyService::open(Replica {
-            prover,
-            storage,
-            peers: self.peers,
-            policy: settings.policy.clone(),
-        })
-        .await?;
+        let replica =
+            Replica { prover, storage, peers: self.peers, policy: settings.policy.clone() };
+        let service = KeyService::open_at(replica, &listener).await?;
         tracing::info!("key service {} at https://{}", service.id(), listener.address);
         Ok(service.serve(listener).await)
     }

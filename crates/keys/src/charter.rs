@@ -61,7 +61,7 @@ impl Charter {
     }
 
     pub fn tightened(&self, policy: Policy, key: &Key) -> Self {
-        let (first, epoch) = (self.fields.first.clone(), self.fields.epoch.saturating_add(1));
+        let (first, epoch) = (self.fields.first.clone(), self.fields.epoch + 1);
         Self::of(Fields { first, epoch, terms: Terms::new(policy, key) })
     }
 
@@ -74,10 +74,7 @@ impl Charter {
         let read = || {
             let fields: Fields = decode(bytes).ok()?;
             let first: Terms = decode(&fields.first).ok()?;
-            fields
-                .terms
-                .policy
-                .is_within(&first.policy)
+            (fields.epoch < u32::MAX && fields.terms.policy.is_within(&first.policy))
                 .then(|| Self { bytes: bytes.into(), fields })
         };
         read().ok_or_else(|| Error::Untrusted("the key service's policy was edited".into()))
@@ -92,6 +89,10 @@ impl Charter {
 
     pub fn policy(&self) -> &Policy {
         &self.fields.terms.policy
+    }
+
+    pub fn epoch(&self) -> u32 {
+        self.fields.epoch
     }
 
     pub fn fits(&self, key: &Key) -> bool {

@@ -17,6 +17,8 @@ const MAX_ENTRIES: usize = 256;
 const MAX_CLIENTS: usize = 2000;
 /// So that any JSON reader gets it exactly, and counting on never overflows.
 const MAX_VERSION: u64 = 1 << 53;
+/// Leaves the first owner versions with which to dismiss a backup owner.
+const MAX_BACKUP_VERSION: u64 = MAX_VERSION / 2;
 const CERTIFICATE_AGES: RangeInclusive<u64> = 3..=366 * DAY;
 const DAY: u64 = 24 * 60 * 60;
 
@@ -143,15 +145,19 @@ impl Deployment {
         [self.service.owner()].into_iter().chain(self.backup_owner())
     }
 
+    /// Orders deployments. A dismissed backup owner can sign any version, but not a later appointment.
+    pub fn rank(&self) -> (Option<u64>, u64) {
+        (self.backup.as_ref().map(|backup| backup.since), self.version)
+    }
+
     /// Refuses what cannot be `earlier` itself or come after it.
     pub fn check_follows(&self, earlier: &Self) -> Result<(), String> {
-        let since = |deployment: &Self| deployment.backup.as_ref().map(|backup| backup.since);
         let (version, seen) = (self.version, earlier.version);
         if version < seen {
             Err(format!("version {version} is older than {seen}"))
         } else if version == seen && self != earlier {
             Err(format!("this version {version} is not the one that was seen before"))
-        } else if since(self) < since(earlier) {
+        } else if self.rank() < earlier.rank() {
             Err(format!("version {version} has a backup owner from before version {seen}"))
         } else {
             Ok(())
@@ -206,6 +212,9 @@ impl Signed {
         let signed = |owner: OwnerKey| owner.signed(LABEL, &[&self.bytes], &self.signature);
         if !is_appointed || !deployment.owners().any(signed) {
             return Err(Error::Untrusted("the deployment is not signed by its owner".into()));
+        }
+        if deployment.version > MAX_BACKUP_VERSION && !signed(deployment.service.owner()) {
+            return Err(Error::Untrusted("only the first owner can sign so high a version".into()));
         }
         deployment.validate().map_err(Error::Invalid)?;
         Ok(deployment)

@@ -14,7 +14,9 @@ pub enum Error {
     /// Another change came first. Reading again and repeating the change may succeed.
     #[error("{0}")]
     Conflict(String),
-    #[error("the key service has no service {0}; deploy it first, or check the ID")]
+    #[error(
+        "the key service has no service {0}: it is not deployed yet, was deleted, or was lost with the key service's state; deploy it, or check the ID"
+    )]
     UnknownService(ServiceId),
     #[error("{0}")]
     Invalid(String),

@@ -99,8 +99,7 @@ impl FromStr for OwnerKey {
 
     fn from_str(text: &str) -> Result<Self, String> {
         // The text is not repeated: by mistake it could be the secret half.
-        let problem =
-            "an owner's key is the 64 hex digits that `cloister init --json` prints as `owner`";
+        let problem = "an owner's key is the 64 hex digits that `cloister init` prints as `owner` with --json";
         hex::FromHex::from_hex(text.trim()).map(Self).map_err(|_| problem.into())
     }
 }

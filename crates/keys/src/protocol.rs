@@ -76,7 +76,8 @@ pub(crate) struct Listing {
     pub authority: ByteBuf,
 }
 
-/// Answered with the service's version, as soon as it is another.
+/// Answered with the service's version, as soon as it is another; or with none, if the server must
+/// start over.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Watch {
     pub service: ServiceId,

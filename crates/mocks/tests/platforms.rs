@@ -70,6 +70,23 @@ async fn only_the_listed_code_passes_and_only_for_its_binding() {
 }
 
 #[tokio::test]
+async fn a_clock_may_lag_by_minutes_and_no_more() {
+    let vendors = Vendors::start().await;
+    let (evidence, roots) =
+        (evidence(&vendors, Platform::Nitro, Guest::default()).await, vendors.surroundings().roots);
+    let at = |now| Verifier { roots: &roots, now: Time(now) };
+    let mut earliest = Time::from(SystemTime::now()).0;
+    for step in (0..30).rev().map(|power| 1 << power) {
+        earliest -= step * u64::from(at(earliest - step).appraise(&evidence, None).is_ok());
+    }
+    at(earliest - 300).verify(&evidence, &vendors.policy(Platform::Nitro), &BINDING).unwrap();
+    assert_refused(
+        at(earliest - 301).verify(&evidence, &vendors.policy(Platform::Nitro), &BINDING),
+        "dates of",
+    );
+}
+
+#[tokio::test]
 async fn old_firmware_passes_only_as_a_named_exception() {
     let (vendors, old) =
         (Vendors::start().await, Guest { firmware: PATCHED - 1, ..Guest::default() });

@@ -42,7 +42,14 @@ impl Blob for File {
     }
 
     fn read_at(&self, offset: u64, parts: &mut [IoSliceMut]) -> io::Result<usize> {
-        Ok(rustix::io::preadv(self, parts, offset)?)
+        match rustix::io::preadv(self, &mut *parts, offset) {
+            // Gramine has only the plain call.
+            Err(rustix::io::Errno::NOSYS) => {
+                let first = parts.iter_mut().find(|part| !part.is_empty());
+                first.map_or(Ok(0), |part| Ok(rustix::io::pread(self, &mut part[..], offset)?))
+            }
+            read => Ok(read?),
+        }
     }
 }
 

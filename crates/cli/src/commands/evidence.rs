@@ -18,7 +18,8 @@ pub struct Args {
     /// sgx, tdx, snp or nitro
     #[arg(long)]
     platform: Platform,
-    /// For SGX and TDX, one JSON file. For SEV-SNP, AMD's certificates and revocation list
+    /// For SGX and TDX, one JSON file. For SEV-SNP, AMD's certificates and revocation list; repeat
+    /// the flag for each file
     #[arg(long, value_name = "FILE")]
     collateral: Vec<PathBuf>,
     /// The time to check at, in seconds since 1970 or as 2026-06-01T12:00:00Z [default: now]
@@ -38,9 +39,12 @@ impl Args {
             roots: &Roots::default(),
             now: self.at.unwrap_or_else(|| SystemTime::now().into()),
         };
-        let Appraisal { claims, checks } = verifier
-            .appraise(&evidence, policy.as_ref())
-            .map_err(|refusal| Error::refused("the evidence is refused", &refusal))?;
+        let Appraisal { claims, checks } =
+            verifier.appraise(&evidence, policy.as_ref()).map_err(|refusal| {
+                let is_old = self.at.is_none() && refusal.cause().name.starts_with("dates of");
+                let hint = if is_old { " at present (--at checks at another time)" } else { "" };
+                Error::refused(&format!("the evidence is refused{hint}"), &refusal)
+            })?;
 
         let mut json = json!({
             "platform": self.platform,

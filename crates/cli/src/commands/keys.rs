@@ -35,8 +35,11 @@ impl Args {
         roles::block_on(async {
             let (listener, url) = roles::listen("https", &self.hosting.listen).await?;
             let storage = storage::open(&self.store, &Network::Direct, s3_from_env).await?;
-            let service =
-                KeyService::open(Replica { prover, storage, peers: self.peers, policy }).await?;
+            let service = KeyService::open_at(
+                Replica { prover, storage, peers: self.peers, policy },
+                &listener,
+            )
+            .await?;
             let identity = service.id();
             let json = json!({"url": url, "measurement": measurement, "identity": identity});
             let announce = || {

@@ -6,7 +6,9 @@ use cloister_attest::Measurement;
 use cloister_client::owner::{Invitation, Steward, Successor};
 use cloister_client::{Error, TOKEN_FILE};
 use cloister_keys::https::Endpoint;
-use cloister_keys::{Callers, Client, Credential, Deployment, Description, End, KeyServiceId};
+use cloister_keys::{
+    Callers, Client, Credential, Deployment, Description, End, KeyServiceId, ServiceId,
+};
 use cloister_vault::Digest;
 use serde_json::{Value, json};
 
@@ -27,9 +29,13 @@ enum Action {
     /// List your services, and those that the trust file pins
     List,
     /// Show a service's models, clients and terms
-    Show { service: String },
+    Show {
+        /// Its name, or its whole ID
+        service: String,
+    },
     /// Let a client call a service, and write its trust file and token
     Invite {
+        /// Its name, or its whole ID
         service: String,
         /// A name to revoke it by. The host can read it
         client: String,
@@ -41,9 +47,15 @@ enum Action {
         certificate: Option<PathBuf>,
     },
     /// Stop a client from calling a service
-    Revoke { service: String, client: String },
+    Revoke {
+        /// Its name, or its whole ID
+        service: String,
+        /// The name that it was invited by
+        client: String,
+    },
     /// Change a service's terms, and keep its models
     Set {
+        /// Its name, or its whole ID
         service: String,
         /// Let anyone call it
         #[arg(long, conflicts_with = "private")]
@@ -55,9 +67,15 @@ enum Action {
         terms: Terms,
     },
     /// Give a service a new TLS identity. Stock clients then need a new export
-    Rotate { service: String },
+    Rotate {
+        /// Its name, or its whole ID
+        service: String,
+    },
     /// Delete a service's keys. Its servers stop answering
-    Delete { service: String },
+    Delete {
+        /// Its name, or its whole ID
+        service: String,
+    },
     /// Approve another key service, and have all your services handed over to it
     Migrate {
         /// The successor, as https://host:port
@@ -69,6 +87,9 @@ enum Action {
         /// Its lasting identity, to check and to pin
         #[arg(long, value_name = "ID")]
         key_service: Option<KeyServiceId>,
+        /// Also move this service, of which you are the backup owner
+        #[arg(long, value_name = "ID")]
+        also: Vec<ServiceId>,
     },
 }
 
@@ -129,12 +150,17 @@ impl Action {
             Self::Delete { service } => {
                 changed(steward.delete(&id(&service)?).await?, "it is deleted")
             }
-            Self::Migrate { to, measurements, key_service } => {
+            Self::Migrate { to, measurements, key_service, also } => {
                 let moved = steward
-                    .migrate(Successor { keys: to.clone(), measurements, identity: key_service })
+                    .migrate(Successor {
+                        keys: to.clone(),
+                        measurements,
+                        identity: key_service,
+                        also,
+                    })
                     .await?;
                 console::note(format_args!(
-                    "the trust file now names {to}. Give clients its `keys` and `measurements`, and \
+                    "the trust file now names {to}. Give clients its `keys`, `key_service` and `measurements`, and \
                      stock clients a new export. Moved:"
                 ));
                 print_list(&moved, console)

@@ -1,8 +1,8 @@
 use std::path::PathBuf;
 
 use cloister_attest::Platform;
-use cloister_client::{Error, Kind, Trust};
-use cloister_keys::https::to_pem;
+use cloister_client::{Error, Kind, Trust, Verdict};
+use cloister_keys::https::{Endpoint, to_pem};
 use cloister_vault::{Access, AtomicFile};
 use serde_json::json;
 
@@ -23,8 +23,9 @@ pub struct Args {
 impl Args {
     pub fn run(self, console: Console) -> Result<(), Error> {
         let trust = Trust::load(&self.calling.trusting.trust)?;
-        if self.calling.url == trust.keys && self.export.is_none() {
-            return key_service(&trust, console);
+        let url = &self.calling.url;
+        if self.export.is_none() && !roles::block_on(Verdict::claims_a_service(url))? {
+            return key_service(&trust, url, console);
         }
         let service = roles::block_on(self.calling.connect(trust.clone()))?;
         let verdict = service.verdict();
@@ -47,8 +48,8 @@ impl Args {
     }
 }
 
-fn key_service(trust: &Trust, console: Console) -> Result<(), Error> {
-    let keys = roles::block_on(trust.attest(&trust.keys))?;
+fn key_service(trust: &Trust, url: &Endpoint, console: Console) -> Result<(), Error> {
+    let keys = roles::block_on(trust.attest(url))?;
     let simulated = keys.join_policy().uses(Platform::Simulated);
     console::warn_if_simulated(simulated);
     let json = json!({

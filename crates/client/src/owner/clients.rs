@@ -4,7 +4,7 @@ use std::fs;
 use std::io::Write;
 use std::path::Path;
 
-use cloister_keys::https::from_pem;
+use cloister_keys::https::{from_pem, has_usable_key};
 use cloister_keys::{Client, Credential, Deployment, Description, Fingerprint, ServiceId};
 use cloister_vault::{
     Access, AtomicFile, Error as VaultError, Key, KeyFile, decode_text, read_bytes,
@@ -103,13 +103,11 @@ impl Steward {
         }
         let (services, versions) =
             (vec![id.clone()], [(id.clone(), invited.deployment.version)].into());
-        Trust {
-            path: invitation.folder.join("trust.toml"),
-            services,
-            versions,
-            ..self.trust.clone()
-        }
-        .save(HEADING)?;
+        let path = invitation.folder.join("trust.toml");
+        let theirs = Trust { path, services, versions, ..self.trust.clone() };
+        theirs.save(HEADING)?;
+        // A version alone would not tell the client who is no longer an owner.
+        self.trust.seen(id)?.iter().try_for_each(|seen| theirs.remember(seen))?;
         Ok(invited)
     }
 }
@@ -118,5 +116,9 @@ fn certificate(path: &Path) -> Result<Fingerprint, Error> {
     let bytes = read_bytes(path, MAX_CERTIFICATE_BYTES, "a certificate")?;
     let der = from_pem(decode_text(&bytes).as_deref().map_or(&bytes, str::as_bytes))
         .ok_or_else(|| VaultError::unsuitable(path, "has no certificate in PEM or DER"))?;
+    if !has_usable_key(&der) {
+        let problem = "has a key that servers cannot check; use P-256, P-384, Ed25519, or plain RSA of 2048 bits or more";
+        return Err(VaultError::unsuitable(path, problem).into());
+    }
     Ok(Fingerprint::of(&der))
 }

@@ -27,6 +27,11 @@ impl Steward {
     /// Attests the key service, hands it the keys, and pins the service in the trust file.
     pub async fn deploy(&self, offer: Offer<'_>) -> Result<Description, Error> {
         let (id, policy) = (self.own(offer.name)?, &self.trust.policy);
+        if let Some(other) = self.service(offer.name).ok().filter(|pinned| *pinned != id) {
+            (self.warn)(format!(
+                "this is your own service; to deploy {other}, write that whole ID"
+            ));
+        }
         let mut keys = Vec::new();
         for path in offer.models {
             let key = local::key_for(path, offer.key)?;

@@ -21,6 +21,8 @@ pub struct Successor {
     /// The code that is approved, beside what the trust file lists.
     pub measurements: Vec<Measurement>,
     pub identity: Option<KeyServiceId>,
+    /// Services to move as their backup owner.
+    pub also: Vec<ServiceId>,
 }
 
 impl Steward {
@@ -48,7 +50,8 @@ impl Steward {
         let is_pinned = self.trust.key_service.or(new.key_service.replace(identity)).is_some();
 
         let mut moved = Vec::new();
-        for id in self.known(&mut old).await? {
+        let is_own = |id: &ServiceId| id.owner() == self.owner.public_key();
+        for id in self.known(&mut old).await?.into_iter().filter(is_own).chain(successor.also) {
             let sighting = self
                 .move_one(&id, &new)
                 .await
@@ -66,8 +69,13 @@ impl Steward {
         let Some(current) = old.deployment().filter(|found| self.owns(found)).cloned() else {
             return old.require_fresh().map(|()| None);
         };
+        // A dismissed backup owner can deploy to a successor that has not heard of the dismissal.
+        let follows = |found: &Description, steps| {
+            found.deployment.version >= current.version + steps
+                && found.deployment.check_follows(&current).is_ok()
+        };
         if let Some(End::Moved(_)) = current.end {
-            let arrived = new.found.filter(|found| found.deployment.version > current.version);
+            let arrived = new.found.filter(|found| follows(found, 1));
             return Ok(arrived.map(|found| Sighting::new(found, &new.keys)));
         }
         old.require_fresh()?;
@@ -76,21 +84,20 @@ impl Steward {
         }
 
         let (replaces, version) = (new.deployment().map(|found| found.version), current.version);
-        let arrived = match new.found.take().filter(|found| found.deployment.version >= version + 2)
-        {
+        let arrived = match new.found.take().filter(|found| follows(found, 2)) {
             Some(earlier_attempt) => earlier_attempt,
             None => {
                 let deployment = &Deployment {
-                    version: version + 2,
+                    version: (version + 2).max(replaces.unwrap_or(0) + 1),
                     key_services: to.policy.clone(),
                     ..current.clone()
                 };
-                let change = Change { deployment, replaces, keys: &[], rotate: false };
+                let change = Change { deployment, replaces, keys: &[], rotate: true };
                 new.keys.take_over(&mut old.keys, &self.owner, change).await?
             }
         };
-        let deployment =
-            &Deployment { version: version + 1, ..current }.ended(End::Moved(to.keys.clone()));
+        let deployment = &Deployment { version: version + 1, ..current.clone() }
+            .ended(End::Moved(to.keys.clone()));
         old.keys
             .deploy(
                 &self.owner,

@@ -28,6 +28,8 @@ const PATIENCE: Duration = Duration::from_secs(20);
 pub struct Steward {
     pub trust: Trust,
     owner: Owner,
+    /// Takes what the owner should know, though nothing has failed.
+    pub warn: Box<dyn Fn(String) + Send + Sync>,
 }
 
 /// Each stays as it is unless it is given.
@@ -57,7 +59,7 @@ impl Steward {
                 path.display()
             ))
         })?;
-        Ok(Self { trust, owner })
+        Ok(Self { trust, owner, warn: Box::new(drop) })
     }
 
     /// An ID; or the name of the owner's own service, or else of one that the trust file pins.
@@ -71,7 +73,11 @@ impl Steward {
     pub async fn list(&self) -> Result<Vec<Description>, Error> {
         let mut listed = Vec::new();
         for id in self.known(&mut self.trust.attest(&self.trust.keys).await?).await? {
-            listed.extend(self.read(&id).await?.filter(|found| found.deployment.end.is_none()));
+            let found = self.read(&id).await?;
+            if found.is_none() {
+                (self.warn)(KeysError::UnknownService(id).to_string());
+            }
+            listed.extend(found.filter(|found| found.deployment.end.is_none()));
         }
         Ok(listed)
     }
@@ -131,7 +137,8 @@ impl Steward {
         }
         settings.hosts.as_ref().inspect(|hosts| deployment.names.clone_from(hosts));
         settings.certificate_age.inspect(|age| deployment.certificate_age = age.as_secs());
-        if let Some(key) = settings.backup_owner.filter(|key| *key != deployment.backup_owner()) {
+        let is_news = |key: &Option<_>| key.is_none() || *key != deployment.backup_owner();
+        if let Some(key) = settings.backup_owner.filter(is_news) {
             deployment.set_backup_owner(&self.owner, key)?;
             // The one who is dismissed may have had a token.
             if let Callers::Tokens(tokens) = &mut deployment.callers {
@@ -188,7 +195,7 @@ impl Steward {
             return Err(KeysError::UnknownService(id.clone()).into());
         }
         let known = lookup.found.iter().chain(lookup.seen.as_ref().map(|seen| &seen.service));
-        let newest = known.map(|known| &known.deployment).max_by_key(|known| known.version);
+        let newest = known.map(|known| &known.deployment).max_by_key(|known| known.rank());
         let mut next =
             newest.cloned().unwrap_or_else(|| Deployment::new(id.clone(), &self.trust.policy));
         if !self.owns(&next) {
@@ -198,12 +205,19 @@ impl Steward {
             ));
         }
         (next.version, next.end) = (replaces.unwrap_or(0).max(lookup.floor) + 1, None);
+        if newest.is_none() && lookup.floor > 0 {
+            // Others may remember a backup owner of whom nothing is left here.
+            next.set_backup_owner(&self.owner, None)?;
+        }
         edit(&mut next)?;
         let token = Fingerprint::of(self.owner.token(id).as_bytes()).to_string();
         if let Callers::Tokens(tokens) = &mut next.callers
             && !tokens.contains(&token)
         {
             tokens.push(token);
+        }
+        if sent.is_none() && lookup.floor > 0 && (manner.anew || replaces.is_none()) {
+            (self.warn)(restoring(newest, &next));
         }
         let rotate = manner.rotate || manner.anew;
         let change = Change { deployment: sent.insert(next), replaces, keys: manner.keys, rotate };
@@ -213,13 +227,30 @@ impl Steward {
 
     fn note(&self, sighting: Sighting) -> Result<Description, Error> {
         let Deployment { service, version, .. } = &sighting.service.deployment;
-        let noted = self
-            .trust
-            .remember(&sighting)
-            .and_then(|()| self.trust.pin(&sighting.service.deployment));
-        noted.map_err(|error| {
-            error.after(format!("{service} is at version {version}, but that is not noted here"))
-        })?;
+        let pinned = self.trust.pin(&sighting.service.deployment);
+        let is_callable = pinned.is_ok() || self.trust.services.contains(service);
+        if let Err(error) = pinned.and(self.trust.remember(&sighting)) {
+            let error = error.after(format!(
+                "{service} is at version {version}, but that is not noted here, so a rollback would go unseen"
+            ));
+            if !is_callable {
+                return Err(error);
+            }
+            (self.warn)(error.to_string());
+        }
         Ok(sighting.service)
     }
+}
+
+fn restoring(base: Option<&Deployment>, next: &Deployment) -> String {
+    let Some(base) = base else {
+        return "no record of the earlier deployment is here, so its clients and its backup owner are gone".into();
+    };
+    let clients: Vec<&str> = next.clients.iter().map(|client| &client.name[..]).collect();
+    format!(
+        "going on from version {}, with clients {clients:?} and backup owner {}. A later change that was \
+         made elsewhere, such as a revocation, is undone: make it again",
+        base.version,
+        next.backup_owner().map_or("none".into(), |key| key.to_string()),
+    )
 }

@@ -13,6 +13,9 @@ use rcgen::{
 };
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use serde::{Deserialize, Serialize};
+use x509_parser::oid_registry::{
+    OID_EC_P256, OID_NIST_EC_P384, OID_PKCS1_RSAENCRYPTION, OID_SIG_ED25519,
+};
 use x509_parser::prelude::{FromDer, X509Certificate};
 use zeroize::Zeroizing;
 
@@ -99,6 +102,22 @@ pub fn to_pem(certificate: &[u8]) -> String {
 pub fn from_pem(file: &[u8]) -> Option<Vec<u8>> {
     let first = pem::parse_many(file).ok()?.into_iter().find(|block| block.tag() == "CERTIFICATE");
     Some(first.map_or(file.to_vec(), pem::Pem::into_contents)).filter(|der| validity(der).is_some())
+}
+
+/// Whether a handshake with the key of `certificate` can be checked here.
+pub fn has_usable_key(certificate: &[u8]) -> bool {
+    let Ok((_, parsed)) = X509Certificate::from_der(certificate) else { return false };
+    let key = parsed.public_key();
+    let curve = key.algorithm.parameters.as_ref().and_then(|curve| curve.as_oid().ok());
+    if key.algorithm.algorithm == OID_PKCS1_RSAENCRYPTION {
+        return key.parsed().is_ok_and(|key| (2048..=8192).contains(&key.key_size()));
+    }
+    key.algorithm.algorithm == OID_SIG_ED25519
+        || curve.is_some_and(|curve| [OID_EC_P256, OID_NIST_EC_P384].contains(&curve))
+}
+
+pub(super) fn public_key(certificate: &[u8]) -> Option<&[u8]> {
+    Some(X509Certificate::from_der(certificate).ok()?.1.tbs_certificate.subject_pki.raw)
 }
 
 pub(crate) fn check_host(name: &str) -> Result<(), String> {

@@ -14,7 +14,9 @@ use std::time::Duration;
 #[cfg(feature = "service")]
 pub(crate) use certificates::Authority;
 pub(crate) use certificates::check_host;
-pub use certificates::{TlsIdentity, check_server, claimed_service, from_pem, to_pem};
+pub use certificates::{
+    TlsIdentity, check_server, claimed_service, from_pem, has_usable_key, to_pem,
+};
 pub use client::{Connection, Outgoing};
 pub use endpoint::Endpoint;
 pub use server::{Acceptor, accept, answer, listen};
@@ -40,5 +42,9 @@ async fn within<T>(
     work: impl Future<Output = Result<T, Failure>>,
 ) -> Result<T, Failure> {
     let done = tokio::time::timeout(limit, work).await;
-    done.unwrap_or_else(|_| Err(format!("no answer within {limit:?}").into()))
+    let done = done.unwrap_or_else(|_| Err(format!("no answer within {limit:?}").into()));
+    done.map_err(|cause| match cause.to_string().contains("InvalidContentType") {
+        true => "that port does not speak TLS".into(),
+        false => cause,
+    })
 }

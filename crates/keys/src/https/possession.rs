@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls13_signature};
+use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls13_signature_with_raw_key};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::{DigitallySignedStruct, DistinguishedName, Error, SignatureScheme};
@@ -35,7 +35,10 @@ macro_rules! signature_checks {
             certificate: &CertificateDer,
             signature: &DigitallySignedStruct,
         ) -> Result<HandshakeSignatureValid, Error> {
-            verify_tls13_signature(message, certificate, signature, &self.0)
+            // Not by rustls' own parser, which refuses the first version of X.509.
+            let key = super::certificates::public_key(certificate)
+                .ok_or(rustls::CertificateError::BadEncoding)?;
+            verify_tls13_signature_with_raw_key(message, &key.into(), signature, &self.0)
         }
 
         fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {

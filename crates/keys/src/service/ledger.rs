@@ -11,6 +11,7 @@ use tokio::time::Instant;
 use super::keyring::Keyring;
 use super::state::{Entry, HEAD, Head, Index, Record, edited};
 use crate::charter::Charter;
+use crate::https::Authority;
 use crate::storage::{Backoff, Condition, Fetched, Storage, Tag};
 use crate::{Error, Fingerprint, ServiceId};
 
@@ -90,7 +91,16 @@ impl Ledger {
             };
             let place = self.storage.place(&entry.object());
             if let Some((bytes, _)) = self.storage.read(&entry.object()).await? {
-                return Ok(Some(Stored { record: entry.open(&bytes, &place)?, entry }));
+                let stored = Stored { record: entry.open(&bytes, &place)?, entry };
+                if stored.entry.epoch == view.charter.epoch() {
+                    return Ok(Some(stored));
+                }
+                match self.renew(service, stored, &view).await {
+                    Ok(()) | Err(Error::Conflict(_)) => {}
+                    Err(error) => return Err(error),
+                }
+                backoff.after(changed(service)).await?;
+                continue;
             }
             // Another replica may just have replaced it.
             if missed.replace(entry.digest) == Some(entry.digest) {
@@ -107,7 +117,8 @@ impl Ledger {
         old: Option<&Entry>,
         record: &Record,
     ) -> Result<(), Error> {
-        let (entry, bytes) = Entry::seal(record, record.deployment.open()?.version)?;
+        let epoch = old.map_or_else(|| self.view().charter.epoch(), |old| old.epoch);
+        let (entry, bytes) = Entry::seal(record, epoch)?;
         self.storage.write(&entry.object(), &bytes).await?;
         let written = self.commit(|view| {
             let services = &view.index.services;
@@ -148,7 +159,13 @@ impl Ledger {
         let (charter, key) = self.keyring.propose(|key| old.tightened(policy.clone(), key)).await?;
         self.commit(|view| {
             let is_next = view.charter.bytes == old.bytes;
-            Ok(is_next.then(|| (charter.clone(), key.clone(), view.index.clone())))
+            let mut index = view.index.clone();
+            // Whoever had the old key could have written any number there.
+            index
+                .services
+                .values_mut()
+                .for_each(|entry| entry.epoch = entry.epoch.min(old.epoch()));
+            Ok(is_next.then(|| (charter.clone(), key.clone(), index)))
         })
         .await?;
         if self.view().charter.bytes != charter.bytes {
@@ -158,14 +175,28 @@ impl Ledger {
         Ok(())
     }
 
+    /// Code that the policy no longer accepts may know the authority's key, or have planted it.
+    /// The rest of a record is checked against the owner's signature wherever it is used.
+    async fn renew(
+        &self,
+        service: &ServiceId,
+        Stored { mut record, entry }: Stored,
+        view: &View,
+    ) -> Result<(), Error> {
+        record.authority = record.authority.map(|_| Authority::generate()).transpose()?;
+        let mut old = entry;
+        old.epoch = view.charter.epoch();
+        self.write(service, Some(&old), &record).await
+    }
+
     /// Whether the service has moved on without `entry`, so that no late write can bring it in.
     async fn is_unused(&self, service: &ServiceId, entry: &Entry) -> bool {
         let view = self.current().await;
         view.is_ok_and(|view| {
-            view.index
-                .services
-                .get(service)
-                .is_some_and(|found| found.digest != entry.digest && found.version >= entry.version)
+            view.index.services.get(service).is_some_and(|found| {
+                found.digest != entry.digest
+                    && (found.version, found.epoch) >= (entry.version, entry.epoch)
+            })
         })
     }
 

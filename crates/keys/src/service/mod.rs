@@ -49,6 +49,8 @@ pub struct KeyService {
 /// The service as one connection sees it.
 struct Session {
     service: Arc<KeyService>,
+    /// The charter's, when the connection was made.
+    epoch: u32,
     challenge: Mutex<Option<Nonce>>,
     /// For the keys that another key service is handing over.
     recipient: Mutex<Option<Recipient>>,
@@ -59,6 +61,22 @@ impl KeyService {
         let identity = TlsIdentity::self_signed()?;
         let acceptor = Acceptor::new(&identity, false)?;
         Ok(Self { ledger: start::start(replica).await?, identity, acceptor })
+    }
+
+    /// Turns connections away meanwhile, so that a balancer, and through it this very replica, moves
+    /// on to one that can answer.
+    pub async fn open_at(replica: Replica, listener: &Listener) -> Result<Self, Error> {
+        let turn_away = async {
+            loop {
+                if listener.accept().await.is_err() {
+                    tokio::time::sleep(POLL).await;
+                }
+            }
+        };
+        tokio::select! {
+            opened = Self::open(replica) => opened,
+            never = turn_away => never,
+        }
     }
 
     pub fn id(&self) -> KeyServiceId {
@@ -105,7 +123,8 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 /// What anyone may ask. `owners.rs` and `enclaves.rs` have the rest.
 impl Session {
     fn new(service: Arc<KeyService>) -> Arc<Self> {
-        Arc::new(Self { service, challenge: Mutex::new(None), recipient: Mutex::new(None) })
+        let epoch = service.ledger.view().charter.epoch();
+        Arc::new(Self { service, epoch, challenge: Mutex::new(None), recipient: Mutex::new(None) })
     }
 
     async fn attest(self: Arc<Self>, Attest { nonce }: Attest) -> Result<Attestation, Error> {
@@ -133,10 +152,13 @@ impl Session {
     ) -> Result<Option<u64>, Error> {
         let found =
             |view: &ledger::View| view.index.services.get(&service).map(|entry| entry.version);
+        let is_same_key = |view: &ledger::View| view.charter.epoch() == self.epoch;
         let mut views = self.ledger().views.subscribe();
-        let news = views.wait_for(|view| found(view) != Some(version));
+        let news = views.wait_for(|view| found(view) != Some(version) || !is_same_key(view));
         drop(tokio::time::timeout(WATCH_LIMIT, news).await);
-        Ok(found(&self.ledger().view()))
+        // A replica that has lost the store must not say that nothing has changed.
+        let view = self.ledger().current().await?;
+        Ok(found(&view).filter(|_| is_same_key(&view)))
     }
 
     fn ledger(&self) -> &Ledger {

@@ -37,8 +37,23 @@ pub(super) async fn start(
     let ledger = Ledger::new(storage, keyring, view);
     while !ledger.view().charter.policy().is_within(&policy) {
         check_policy(ledger.view().charter.policy(), &policy, may_tighten)?;
-        ledger.tighten(&policy).await?;
-        tracing::info!("the policy for joining is tightened, and the storage key is a new one");
+        // The write may have landed, and then this process has the only copy of the key.
+        while let Err(error) = ledger.tighten(&policy).await {
+            if !matches!(error, Error::Network(_)) {
+                return Err(error);
+            }
+            tracing::warn!("{error}");
+            while ledger.current().await.is_err() {
+                tokio::time::sleep(Duration::from_secs(1)).await;
+            }
+            if ledger.view().charter.policy().is_within(&policy) {
+                break;
+            }
+        }
+        tracing::warn!(
+            "the policy for joining is tightened, and each service gets a new authority. Only this \
+             replica has the new storage key: keep it up until the others have asked for it"
+        );
     }
     if !policy.is_within(ledger.view().charter.policy()) {
         tracing::warn!("the store's policy for joining is tighter than this replica's, and stays");
@@ -65,8 +80,10 @@ async fn join(
         ))
     })?;
     let head = Head::parse(&bytes, &place)?;
-    if let Some(lost) = proposed.filter(|proposed| proposed.bytes != head.charter.bytes) {
-        keyring.forget(&lost).await;
+    match proposed {
+        Some(lost) if lost.bytes != head.charter.bytes => keyring.forget(&lost).await,
+        Some(_) => tracing::warn!("there was no {place}, so this is a new key service"),
+        None => {}
     }
     if !head.charter.policy().measurements.contains(keyring.prover.measurement()) {
         return Err(Error::Untrusted(format!(

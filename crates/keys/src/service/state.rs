@@ -39,6 +39,8 @@ pub(super) struct Index {
 #[serde(deny_unknown_fields)]
 pub(super) struct Entry {
     pub version: u64,
+    /// The charter's, when the service's authority was made.
+    pub epoch: u32,
     pub digest: Fingerprint,
     key: Secret,
 }
@@ -100,9 +102,9 @@ impl Index {
             ));
         }
         let is_kept = |(service, old): (&ServiceId, &Entry)| {
-            self.services
-                .get(service)
-                .is_some_and(|new| new.version > old.version || new.digest == old.digest)
+            self.services.get(service).is_some_and(|new| {
+                (new.version, new.epoch) > (old.version, old.epoch) || new.digest == old.digest
+            })
         };
         seen.services
             .iter()
@@ -114,10 +116,10 @@ impl Index {
 
 impl Entry {
     /// Also gives the object. Its key is its own, so a new storage key needs no new records.
-    pub fn seal(record: &Record, version: u64) -> Result<(Self, Vec<u8>), Error> {
-        let key = Key::generate();
+    pub fn seal(record: &Record, epoch: u32) -> Result<(Self, Vec<u8>), Error> {
+        let (key, version) = (Key::generate(), record.deployment.open()?.version);
         let bytes = seal(&key, record)?;
-        Ok((Self { version, digest: Fingerprint::of(&bytes), key: Secret::of(&key) }, bytes))
+        Ok((Self { version, epoch, digest: Fingerprint::of(&bytes), key: Secret::of(&key) }, bytes))
     }
 
     pub fn object(&self) -> String {
@@ -159,7 +161,7 @@ pub(super) fn unseal<T: DeserializeOwned>(
 
 pub(super) fn edited(place: &str) -> Error {
     Error::Untrusted(format!(
-        "{place} failed its integrity check: it was edited or damaged; restore it"
+        "{place} failed its integrity check: it was edited, damaged or removed; restore it"
     ))
 }
 

@@ -249,6 +249,23 @@ async fn a_replica_takes_no_fork_even_if_that_has_more_writes() {
     assert_refused(world.describe().await, "lacks a change");
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_replica_without_its_store_does_not_tell_servers_that_all_is_well() {
+    let world = World::new(None).await;
+    world.deploy().await.unwrap();
+    let watch = async || {
+        world
+            .connect()
+            .await
+            .0
+            .watch(Watch { service: world.deployment.service.clone(), version: 1 })
+            .await
+    };
+    assert_eq!(watch().await.unwrap(), Some(1));
+    fs::remove_file(world.folder.path().join(state::HEAD)).unwrap();
+    assert_refused(watch().await, "it is gone");
+}
+
 /// Two calls in seven fail: one before, and one after it has taken effect.
 struct Flaky(Box<dyn Storage>, AtomicUsize);
 

@@ -65,6 +65,9 @@ pub async fn open(
 ) -> Result<Box<dyn Storage>, Error> {
     match location.to_str().and_then(|text| text.split_once("://")) {
         Some(("s3", rest)) => Ok(Box::new(s3::Bucket::open(rest, s3()?, network).await?)),
+        None if location.to_string_lossy().to_lowercase().starts_with("s3:") => {
+            Err(Error::Invalid(format!("{} is not like s3://bucket/prefix", location.display())))
+        }
         None if matches!(network, Network::Direct) => folder(location),
         None => Err(Error::Invalid(
             "this enclave has no disk; its store must be s3://bucket/prefix".into(),

@@ -112,7 +112,7 @@ impl Bucket {
             S3Error::NotFound { .. } => {
                 Error::Invalid(format!("there is no bucket {}; create it", self.name))
             }
-            other => Error::Network(format!("{place} failed: {other}")),
+            other => Error::Network(format!("{place} failed; check the endpoint: {other}")),
         }
     }
 

@@ -299,7 +299,7 @@ def test_a_manifest_that_gramine_would_sign_may_still_be_refused(built, old, new
     text = (
         (ROOT / "deploy/cloister.manifest.template")
         .read_text()
-        .replace("{{ threads | int + 8 }}", "9")
+        .replace("{{ 2 * threads | int + 8 }}", "9")
     )
     shutil.copy(built("keys"), "cloister-enclave")
     Path("cloister.manifest.sgx").write_text(text)

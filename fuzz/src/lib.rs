@@ -149,6 +149,9 @@ pub fn request(data: &[u8]) -> bool {
     };
     let ports = vec![port("x", DType::Float32), port("i", DType::Int8)];
     let model = Model { inputs: ports.clone(), outputs: ports, ..Model::default() };
-    let json_len = data.iter().position(|&byte| byte == b'\n').map(|end| end as u64 + 1);
-    cloister_serve::accepts(data, json_len, &model, &mut Runner::new(BUDGET, Isa::best()))
+    cloister_serve::accepts(
+        data.split(|&byte| byte == b'\n').next().unwrap_or(data),
+        &model,
+        BUDGET,
+    )
 }

@@ -1,6 +1,9 @@
 """Machine learning on machines that nobody trusts."""
 
+from cloister import aio
 from cloister._boxes import Box
+from cloister._deploy import Deployment, deploy
+from cloister._dev import Dev, dev
 from cloister._errors import (
     AttestationError,
     BudgetError,
@@ -8,6 +11,7 @@ from cloister._errors import (
     InputError,
     IntegrityError,
     NetworkError,
+    OverloadedError,
     SimulationWarning,
 )
 from cloister._local import Model, seal
@@ -21,15 +25,21 @@ __all__ = [
     "AttestationError",
     "Box",
     "BudgetError",
+    "Deployment",
+    "Dev",
     "Error",
     "InputError",
     "IntegrityError",
     "Metadata",
     "Model",
     "NetworkError",
+    "OverloadedError",
     "Service",
     "SimulationWarning",
     "TensorInfo",
+    "aio",
     "connect",
+    "deploy",
+    "dev",
     "seal",
 ]

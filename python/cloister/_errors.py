@@ -13,6 +13,10 @@ class NetworkError(Error):
     """A server cannot be reached, or has failed."""
 
 
+class OverloadedError(NetworkError):
+    """The queue of each server that could be reached is full. Try again later."""
+
+
 class AttestationError(Error):
     """A peer is not one that the trust file accepts, or does not accept the caller."""
 

@@ -21,6 +21,11 @@ def seal(
     /,
 ) -> StrPath: ...
 
+def deploy(name: str, models: list[StrPath], options: dict[str, object], /) -> tuple[str, int, bool, list[str]]: ...
+
+class Cancellation:
+    def cancel(self) -> None: ...
+
 class Model:
     def __init__(
         self, path: StrPath, key: StrPath | None, memory: str | None, threads: int, /
@@ -34,7 +39,7 @@ class Service:
     simulated: bool
     def __init__(
         self,
-        url: str,
+        urls: list[str],
         trust: StrPath,
         credentials: tuple[StrPath | None, StrPath | None],
         only: str | None,
@@ -43,5 +48,5 @@ class Service:
     ) -> None: ...
     def metadata(self, model: str) -> str: ...
     def infer(
-        self, model: str, inputs: list[tuple[str, Given]], thresholds: Thresholds, /
+        self, model: str, inputs: list[tuple[str, Given]], thresholds: Thresholds, cancellation: Cancellation, /
     ) -> Answer: ...

@@ -12,11 +12,13 @@ from cloister._errors import NetworkError, SimulationWarning
 from cloister._metadata import Metadata, parse_metadata
 
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+
     from cloister._arrays import Input, Inputs, Outputs, StrPath
 
 
 def connect(
-    url: str,
+    url: str | Sequence[str],
     trust: StrPath = "trust.toml",
     *,
     identity: StrPath | None = None,
@@ -26,21 +28,23 @@ def connect(
 ) -> Service:
     """Attests the server at `url` against the trust file, and returns only if it passes.
 
+    With several URLs, each call moves on to the next when one is away, refused or overloaded.
     `identity` is the owner's identity and `credential` an invited client's token, if they are not
     beside the trust file. `service` accepts only that one of the trust file's services. `timeout`
     limits each request, in seconds.
     """
-    native = _native.Service(url, trust, (identity, credential), service, timeout)
+    urls = url.split(",") if isinstance(url, str) else list(url)
+    native = _native.Service(urls, trust, (identity, credential), service, timeout)
     if native.simulated:
         warnings.warn(_native.SIMULATION_WARNING, SimulationWarning, stacklevel=2)
     return Service(native)
 
 
 class Service:
-    """An attested connection, made by `connect`.
+    """Attested connections, made by `connect`.
 
-    It reconnects when it must and before the server's certificate ends, and attests each time.
-    Calls from several threads take turns, and release the GIL while they wait.
+    It reconnects when it must and before the server's certificate ends, and attests again. Calls
+    from several threads go on at once, and release the GIL while they wait.
     """
 
     def __init__(self, native: _native.Service) -> None:
@@ -59,14 +63,13 @@ class Service:
         Each input is an array, or the path of a .npy, .npz, JPEG or PNG file. A photo is prepared
         here, as the model's metadata says.
         """
-        return unpack(self._open().infer(model, pack(inputs), None))
+        return self._infer(model, inputs, _native.Cancellation())
 
     def detect(
         self, model: str, image: Input, threshold: float = THRESHOLD, overlap: float = OVERLAP
     ) -> list[Box]:
         """Returns the boxes that a YOLO model finds in one photo or array, as `Model.detect`."""
-        inputs = {info.name: image for info in self.metadata(model).inputs[:1]}
-        return parse_boxes(self._open().infer(model, pack(inputs), thresholds(threshold, overlap)))
+        return self._detect(model, image, (threshold, overlap), _native.Cancellation())
 
     def close(self) -> None:
         """Closes the connection."""
@@ -80,6 +83,13 @@ class Service:
 
     def __repr__(self) -> str:
         return f"<cloister.Service {self.id}>"
+
+    def _infer(self, model: str, inputs: Inputs, cancellation: _native.Cancellation) -> Outputs:
+        return unpack(self._open().infer(model, pack(inputs), None, cancellation))
+
+    def _detect(self, model: str, image: Input, limits: tuple[float, float], cancellation: _native.Cancellation) -> list[Box]:
+        inputs = {info.name: image for info in self.metadata(model).inputs[:1]}
+        return parse_boxes(self._open().infer(model, pack(inputs), thresholds(*limits), cancellation))
 
     def _open(self) -> _native.Service:
         if self._native is None:

@@ -11,6 +11,7 @@ use cloister_client::{Caller, Error, Service, Trust};
 use cloister_engine::{Bytes, Runner, isa_from_env, keep_heap_small, usable_threads};
 use cloister_keys::OwnerKey;
 use cloister_keys::https::Endpoint;
+use cloister_serve::Capacity;
 
 use crate::console;
 
@@ -59,8 +60,9 @@ pub struct Trusting {
 
 #[derive(Args)]
 pub struct Calling {
-    /// The server, as https://host:port
-    pub url: Endpoint,
+    /// The server, as https://host:port. With commas between several, the next is tried when one fails
+    #[arg(value_name = "URL", required = true, num_args = 1, value_delimiter = ',', action = clap::ArgAction::Set)]
+    pub urls: Vec<Endpoint>,
     #[command(flatten)]
     pub trusting: Trusting,
     /// Accept only this one of the trust file's services
@@ -117,6 +119,18 @@ impl Budget {
         Ok(Runner::with_threads(self.memory, isa_from_env().map_err(Error::input)?, self.threads()))
     }
 
+    pub fn capacity(&self) -> Result<Capacity, Error> {
+        keep_heap_small();
+        let isa = isa_from_env().map_err(Error::input)?;
+        Ok(Capacity {
+            budget: self.memory,
+            threads: self.threads(),
+            queue: Capacity::USUAL_QUEUE,
+            isa,
+            memory: None,
+        })
+    }
+
     pub fn threads(&self) -> usize {
         usable_threads(self.threads.get())
     }
@@ -152,14 +166,13 @@ impl Terms {
 }
 
 impl Calling {
-    pub async fn connect(&self, trust: Trust) -> Result<Service, Error> {
+    pub fn caller(&self) -> Caller<'_> {
         let (identity, token) = (self.trusting.identity.as_deref(), self.credential.as_deref());
-        let service = Service::connect(
-            &self.url,
-            trust,
-            Caller { identity, token, only: self.service.as_deref() },
-        )
-        .await?;
+        Caller { identity, token, only: self.service.as_deref() }
+    }
+
+    pub async fn connect(&self, trust: Trust) -> Result<Service, Error> {
+        let service = Service::connect(self.urls.clone(), trust, self.caller()).await?;
         console::warn_if_simulated(service.verdict().is_simulated());
         Ok(service)
     }

@@ -4,14 +4,15 @@ mod arguments;
 mod chart;
 mod commands;
 mod console;
+mod paging;
 mod roles;
 
 use std::ffi::OsString;
 
 use clap::{Parser, Subcommand};
 use commands::{
-    collateral, deploy, dev, doctor, evidence, infer, init, keys, plan, relay, run, seal, serve,
-    services, unseal, verify,
+    collateral, deploy, dev, doctor, evidence, fleet, infer, init, keys, load, plan, proxy, relay,
+    run, seal, serve, services, unseal, verify,
 };
 use console::Console;
 
@@ -55,6 +56,10 @@ enum Command {
     Verify(verify::Args),
     /// Attest a server and call one of its models
     Infer(infer::Args),
+    /// Attest for clients that cannot, and pass on their plain HTTP and gRPC
+    Proxy(proxy::Args),
+    /// Send traffic to a server, and report throughput and latency
+    Load(load::Args),
     /// Check a saved quote, report or attestation document
     Evidence(evidence::Args),
     /// Say which TEEs this machine offers
@@ -63,6 +68,9 @@ enum Command {
     Collateral(collateral::Args),
     /// Carry the traffic and the sealed files of an enclave that has only vsock
     Relay(relay::Args),
+    /// Tools for the machines that enclaves run on
+    #[command(subcommand)]
+    Fleet(fleet::Args),
 }
 
 /// Runs the command line `arguments`, the program's name first, and returns its exit code.
@@ -92,6 +100,9 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Evidence(args) => args.run(console),
         Command::Doctor(args) => args.run(console),
         Command::Collateral(args) => args.run(console),
+        Command::Proxy(args) => args.run(console),
+        Command::Load(args) => args.run(console),
+        Command::Fleet(args) => args.run(console),
         Command::Relay(args) => args.run(console),
     };
     done.map_or_else(

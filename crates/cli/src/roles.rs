@@ -5,12 +5,10 @@ use std::sync::Arc;
 
 use clap::Args;
 use cloister_attest::{Measurement, Platform};
-use cloister_client::{Error, Kind};
+use cloister_client::{Error, Kind, SIMULATION_WARNING};
 use cloister_keys::{Prover, Surroundings, https};
 use cloister_platform::simulated::Simulated;
 use cloister_platform::{Listener, Network, process};
-
-use crate::console;
 
 #[derive(Args)]
 pub struct Hosting {
@@ -24,6 +22,9 @@ pub struct Hosting {
     /// Where `cloister collateral` runs; SGX, TDX and SEV-SNP need it
     #[arg(long, value_name = "URL")]
     collateral: Option<String>,
+    /// Write the log as one JSON object on each line
+    #[arg(long)]
+    json_logs: bool,
 }
 
 fn platform(text: &str) -> Result<(Platform, Option<Measurement>), String> {
@@ -34,21 +35,27 @@ fn platform(text: &str) -> Result<(Platform, Option<Measurement>), String> {
 }
 
 impl Hosting {
+    pub fn is_simulated(&self) -> bool {
+        self.platform.0 == Platform::Simulated
+    }
+
     /// Opens the platform and readies the process for holding secrets.
     pub fn enter(&self) -> Result<Prover, Error> {
-        log();
+        process::log_to(std::io::stderr(), self.json_logs);
         process::keep_secrets();
         let enclave = match self.platform.clone() {
             (Platform::Simulated, pretended) => Arc::new(Simulated::new(pretended)),
             (hardware, _) => cloister_platform::open(hardware)?,
         };
-        console::warn_if_simulated(self.platform.0 == Platform::Simulated);
+        if self.is_simulated() {
+            tracing::warn!("{SIMULATION_WARNING}");
+        }
         Ok(Prover::new(enclave, Surroundings::default(), self.collateral.as_deref())?)
     }
 }
 
 pub fn log() {
-    let _ = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).try_init();
+    process::log_to(std::io::stderr(), false);
 }
 
 pub fn system(action: &str) -> impl FnOnce(std::io::Error) -> Error {

@@ -17,6 +17,8 @@ pub enum Kind {
     /// A disk or the memory failed.
     System,
     Network,
+    /// A server's queue is full.
+    Overloaded,
     Input,
     Attestation,
     Integrity,
@@ -26,7 +28,7 @@ pub enum Kind {
 impl Kind {
     pub fn exit_code(self) -> u8 {
         match self {
-            Self::System | Self::Network => 1,
+            Self::System | Self::Network | Self::Overloaded => 1,
             Self::Input => 2,
             Self::Attestation | Self::Integrity => 3,
             Self::Budget => 4,
@@ -82,6 +84,7 @@ impl Kind {
             Error::NotDeployed { .. } => Self::Integrity,
             Error::Budget { .. } => Self::Budget,
             Error::Memory(error) => Self::of_engine(error),
+            Error::Thread(_) => Self::System,
         }
     }
 }

@@ -4,16 +4,20 @@ pub mod boxes;
 pub mod classes;
 mod error;
 pub mod inputs;
+mod link;
+pub mod load;
 pub mod local;
 mod lookup;
 pub mod owner;
+pub mod proxy;
 mod seen;
 mod service;
 mod trust;
 mod verdict;
 
 pub use error::{Error, Kind};
-pub use service::{Caller, Service};
+pub use link::{Caller, Link};
+pub use service::Service;
 pub use trust::{TOKEN_FILE, Trust};
 pub use verdict::Verdict;
 

@@ -1,45 +1,37 @@
 //! Calling a served model. No byte is sent to a server before its identity is attested.
 
-use std::path::Path;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use cloister_graph::{Port, Tensor};
-use cloister_keys::https::{Connection, Endpoint, Outgoing};
+use cloister_keys::https::{Connection, Endpoint, HTTP_1, Outgoing};
 use cloister_serve::protocol::{
     BinarySize, Datatype, ERROR_HEADER, JSON_LENGTH_HEADER, ModelMetadata, TensorEntry,
 };
-use cloister_vault::KeyFile;
 use hyper::StatusCode;
 use hyper::http::response::Parts;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 use serde_json::json;
-use zeroize::Zeroizing;
 
-use crate::trust::load_key;
-use crate::{Error, Kind, TOKEN_FILE, Trust, Verdict};
+use crate::link::lock;
+use crate::{Caller, Error, Kind, Link, Trust, Verdict};
 
 const MAX_ANSWER_BYTES: usize = 4 << 30;
+/// A server has only so many, for all of its clients.
+const MAX_IDLE_CONNECTIONS: usize = 16;
 
-/// An attested connection to a server.
+/// Attested connections to the servers of one service: one for each request that is under way.
 pub struct Service {
-    trust: Trust,
-    token: Option<Zeroizing<String>>,
-    verdict: Verdict,
-    connection: Connection,
-    /// For each request, waiting in the server's queue included.
+    link: Link,
+    idle: Mutex<Vec<(Connection, Arc<Verdict>)>>,
+    /// For each request at each address, waiting in the server's queue included.
     pub time_limit: Duration,
 }
 
-/// Who calls what. Files that are not named are looked for beside the trust file.
-#[derive(Default)]
-pub struct Caller<'a> {
-    pub identity: Option<&'a Path>,
-    pub token: Option<&'a Path>,
-    /// Narrows the trust file to one of its services, by name or ID.
-    pub only: Option<&'a str>,
-}
+/// An inference request, which can be sent any number of times.
+pub struct Prepared(Outgoing);
 
 #[derive(Deserialize)]
 struct Answer {
@@ -56,56 +48,39 @@ struct AnsweredTensor {
 
 impl Service {
     pub async fn connect(
-        url: &Endpoint,
-        mut trust: Trust,
+        urls: Vec<Endpoint>,
+        trust: Trust,
         caller: Caller<'_>,
     ) -> Result<Self, Error> {
-        if let Some(only) = caller.only {
-            trust.services.retain(|id| id.name() == only || id.to_string() == only);
-            if trust.services.is_empty() {
-                return Err(Error::input(format!(
-                    "{} pins no service {only:?}",
-                    trust.path.display()
-                )));
-            }
-        }
-        let owner = trust.owner(caller.identity)?;
-        let invited =
-            load_key(KeyFile::Token, caller.token, &trust.path.with_file_name(TOKEN_FILE))?;
-        let (connection, verdict) = Verdict::reach(&trust, url, None).await?;
-        let deployment = &verdict.service().deployment;
-        let owner = owner.filter(|owner| {
-            caller.token.is_none() && deployment.owners().any(|key| key == owner.public_key())
-        });
-        let token = owner
-            .map(|owner| owner.token(&deployment.service))
-            .or(invited.map(|key| KeyFile::Token.line(&key)));
-        // A later connection must lead to this same service.
-        trust.services = vec![deployment.service.clone()];
-        Ok(Self { trust, token, verdict, connection, time_limit: Duration::from_secs(600) })
+        let (link, line) = Link::open(urls, trust, caller).await?;
+        let idle = Mutex::new(vec![(Connection::over(line).await?, link.verdict())]);
+        Ok(Self { link, idle, time_limit: Duration::from_secs(600) })
     }
 
-    pub fn verdict(&self) -> &Verdict {
-        &self.verdict
+    pub fn verdict(&self) -> Arc<Verdict> {
+        self.link.verdict()
     }
 
     pub fn model_names(&self) -> Vec<String> {
-        self.verdict.service().deployment.models.iter().map(|model| model.name.clone()).collect()
+        self.verdict().service().deployment.model_names()
     }
 
-    pub async fn metadata(&mut self, model: &str) -> Result<ModelMetadata, Error> {
-        let (_, body) =
-            self.call(Outgoing { path: path(model), headers: vec![], body: None }).await?;
+    pub async fn metadata(&self, model: &str) -> Result<ModelMetadata, Error> {
+        let (_, body) = self.call(&self.outgoing(path(model), Vec::new(), None)).await?;
         serde_json::from_slice(&body).map_err(|error| garbled(&error))
     }
 
     /// `inputs` has a tensor for each of `ports`.
     pub async fn infer(
-        &mut self,
+        &self,
         model: &str,
         ports: &[Port],
         inputs: &[Tensor],
     ) -> Result<Vec<(String, Tensor)>, Error> {
+        self.send(&self.prepare(model, ports, inputs)).await
+    }
+
+    pub fn prepare(&self, model: &str, ports: &[Port], inputs: &[Tensor]) -> Prepared {
         let entries =
             ports.iter().zip(inputs).map(|(port, x)| TensorEntry::binary(&port.name, x.view()));
         let request =
@@ -116,8 +91,13 @@ impl Service {
             ("content-type", "application/octet-stream".into()),
         ];
         inputs.iter().for_each(|input| body.extend_from_slice(input.bytes()));
-        let outgoing = Outgoing { path: path(model) + "/infer", headers, body: Some(body.into()) };
+        Prepared(self.outgoing(path(model) + "/infer", headers, Some(body.into())))
+    }
 
+    pub async fn send(
+        &self,
+        Prepared(outgoing): &Prepared,
+    ) -> Result<Vec<(String, Tensor)>, Error> {
         let (head, body) = self.call(outgoing).await?;
         let json_len =
             head.headers.get(JSON_LENGTH_HEADER).and_then(|len| len.to_str().ok()?.parse().ok());
@@ -133,28 +113,61 @@ impl Service {
         answer.outputs.into_iter().map(tensor).collect()
     }
 
-    /// Requests change nothing, so one that finds its connection closed is sent once more.
-    async fn call(&mut self, mut outgoing: Outgoing) -> Result<(Parts, Bytes), Error> {
-        outgoing.headers.extend(
-            self.token.iter().map(|token| ("authorization", format!("Bearer {}", **token))),
+    fn outgoing(
+        &self,
+        path: String,
+        mut headers: Vec<(&'static str, String)>,
+        body: Option<Bytes>,
+    ) -> Outgoing {
+        headers.extend(
+            self.link.authorization.iter().map(|value| ("authorization", value.to_string())),
         );
-        if self.verdict.is_due() {
-            self.reconnect().await?;
-        }
-        let started = Instant::now();
-        let mut answer = self.connection.send(&outgoing, MAX_ANSWER_BYTES, self.time_limit).await;
-        if answer.is_err() && started.elapsed() < self.time_limit {
-            self.reconnect().await?;
-            answer = self.connection.send(&outgoing, MAX_ANSWER_BYTES, self.time_limit).await;
-        }
-        let (head, body) = answer?;
-        if head.status == StatusCode::OK { Ok((head, body)) } else { Err(refusal(&head, &body)) }
+        Outgoing { path, headers, body }
     }
 
-    async fn reconnect(&mut self) -> Result<(), Error> {
-        (self.connection, self.verdict) =
-            Verdict::reach(&self.trust, self.connection.endpoint(), Some(&self.verdict)).await?;
-        Ok(())
+    async fn call(&self, outgoing: &Outgoing) -> Result<(Parts, Bytes), Error> {
+        self.link.anywhere(|url| self.call_at(url, outgoing)).await
+    }
+
+    /// Requests change nothing, so one that finds its connection closed is sent once more.
+    async fn call_at(&self, url: &Endpoint, outgoing: &Outgoing) -> Result<(Parts, Bytes), Error> {
+        let mut kept = {
+            let mut idle = lock(&self.idle);
+            idle.retain(|(_, verdict)| !verdict.is_due());
+            idle.iter()
+                .rposition(|(connection, _)| connection.endpoint() == url)
+                .map(|position| idle.remove(position))
+        };
+        let (started, mut may_repeat) = (Instant::now(), kept.is_some());
+        loop {
+            let (mut connection, verdict) = match kept.take() {
+                Some(kept) => kept,
+                None => {
+                    let (line, verdict) = self.link.dial(url, HTTP_1).await?;
+                    (Connection::over(line).await?, verdict)
+                }
+            };
+            let (head, body) =
+                match connection.send(outgoing, MAX_ANSWER_BYTES, self.time_limit).await {
+                    Err(_)
+                        if std::mem::take(&mut may_repeat)
+                            && started.elapsed() < self.time_limit =>
+                    {
+                        continue;
+                    }
+                    answer => answer?,
+                };
+            let mut idle = lock(&self.idle);
+            if idle.len() == MAX_IDLE_CONNECTIONS {
+                idle.remove(0);
+            }
+            idle.push((connection, verdict));
+            return if head.status == StatusCode::OK {
+                Ok((head, body))
+            } else {
+                Err(refusal(&head, &body))
+            };
+        }
     }
 }
 
@@ -173,6 +186,7 @@ fn refusal(head: &Parts, body: &[u8]) -> Error {
     let kind = match (head.headers.get(ERROR_HEADER).map(|cause| cause.as_bytes()), head.status) {
         (Some(b"integrity"), _) => Kind::Integrity,
         (Some(b"budget"), _) => Kind::Budget,
+        (_, StatusCode::TOO_MANY_REQUESTS) => Kind::Overloaded,
         (_, StatusCode::UNAUTHORIZED) => Kind::Attestation,
         (_, status) if status.is_client_error() => Kind::Input,
         _ => Kind::Network,

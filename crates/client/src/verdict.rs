@@ -1,9 +1,10 @@
 //! Whether a server may be called.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use cloister_attest::{Checks, Measurement, Platform, Time};
-use cloister_keys::https::{Connection, Endpoint, check_server, claimed_service};
+use cloister_keys::https::{Endpoint, HTTP_1, Line, check_server, claimed_service};
 use cloister_keys::{Description, KeyServiceId, ServiceId};
 use cloister_platform::Network;
 
@@ -13,6 +14,8 @@ use crate::{Error, Kind, Trust};
 
 /// How long a server gets to hear of a deployment that was just made.
 const CATCHING_UP: Duration = Duration::from_secs(2);
+/// How long the key service's answer serves for further connections.
+const REUSE: Duration = Duration::from_secs(5);
 
 /// What was checked, and found good.
 pub struct Verdict {
@@ -23,17 +26,21 @@ pub struct Verdict {
     /// Why the key service could not be asked, if its last answer stood in.
     pub outage: Option<String>,
     due: Time,
+    made: Instant,
 }
 
 impl Verdict {
     /// Connects to `url`, if it is a server of a service that `trust` pins.
     pub(crate) async fn reach(
         trust: &Trust,
-        url: &Endpoint,
-        earlier: Option<&Self>,
-    ) -> Result<(Connection, Self), Error> {
-        let mut connection = Connection::open(&Network::Direct, url).await?;
-        let id = pinned(trust, &connection)?;
+        (url, protocol): (&Endpoint, &[u8]),
+        earlier: Option<&Arc<Self>>,
+    ) -> Result<(Line, Arc<Self>), Error> {
+        let mut line = Line::open(&Network::Direct, url, protocol).await?;
+        if let Some(earlier) = earlier.filter(|earlier| earlier.also_covers(&line)) {
+            return Ok((line, earlier.clone()));
+        }
+        let id = pinned(trust, &line)?;
         let known =
             trust.seen(&id)?.into_iter().chain(earlier.map(|earlier| earlier.sighting.clone()));
         let known =
@@ -52,13 +59,16 @@ impl Verdict {
         let (started, mut pause) = (Instant::now(), Duration::from_millis(10));
         loop {
             let (now, mut checks) = (SystemTime::now().into(), checks.clone());
-            let expiry =
-                check_server(connection.certificate(), &sighting.service, now, &mut checks);
+            let expiry = check_server(&line.certificate, &sighting.service, now, &mut checks);
             match checks.passed() {
                 Ok(checks) => {
                     let expiry = expiry.expect("no check failed");
                     let due = Time(now.0.midpoint(expiry.min(sighting.expiry()).0));
-                    return Ok((connection, Self { sighting, checks, expiry, outage, due }));
+                    let made = Instant::now();
+                    return Ok((
+                        line,
+                        Arc::new(Self { sighting, checks, expiry, outage, due, made }),
+                    ));
                 }
                 Err(refusal) if started.elapsed() > CATCHING_UP => {
                     let basis = outage.map_or(String::new(), |outage| {
@@ -71,13 +81,27 @@ impl Verdict {
                 Err(_) => tokio::time::sleep(pause).await,
             }
             pause = (2 * pause).min(CATCHING_UP / 8);
-            connection = Connection::open(&Network::Direct, url).await?;
+            line = Line::open(&Network::Direct, url, protocol).await?;
         }
+    }
+
+    fn also_covers(&self, line: &Line) -> bool {
+        let expiry = || {
+            check_server(
+                &line.certificate,
+                self.service(),
+                SystemTime::now().into(),
+                &mut Checks::default(),
+            )
+        };
+        self.made.elapsed() < REUSE
+            && !self.is_due()
+            && expiry().is_some_and(|expiry| expiry >= self.due)
     }
 
     /// Whether what listens at `url` says that it is a model server. Anyone can say so.
     pub async fn claims_a_service(url: &Endpoint) -> Result<bool, Error> {
-        Ok(claimed_service(Connection::open(&Network::Direct, url).await?.certificate()).is_some())
+        Ok(claimed_service(&Line::open(&Network::Direct, url, HTTP_1).await?.certificate).is_some())
     }
 
     /// Whether half of the time that it is good for has passed.
@@ -145,9 +169,8 @@ fn remembered(trust: &Trust, known: Option<Sighting>, error: Error) -> Result<Ba
     }
 }
 
-fn pinned(trust: &Trust, connection: &Connection) -> Result<ServiceId, Error> {
-    let url = connection.endpoint();
-    let found = claimed_service(connection.certificate());
+fn pinned(trust: &Trust, line: &Line) -> Result<ServiceId, Error> {
+    let (url, found) = (&line.endpoint, claimed_service(&line.certificate));
     let found = found
         .ok_or_else(|| refuse(format!("{url} is not a Cloister model server; check the URL")))?;
     if trust.services.contains(&found) {

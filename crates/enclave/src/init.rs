@@ -6,12 +6,13 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use cloister_platform::process::log_to;
 use cloister_platform::relay::{Parent, Request, port};
 use cloister_platform::{Network, Settings, nitro};
 use rustix::mount::{MountFlags, mount};
 use rustix::system::{RebootCommand, finit_module, reboot};
 
-use crate::{Failure, log_to};
+use crate::Failure;
 
 /// Loaded in the order of their names.
 const MODULES: &str = "/modules";
@@ -37,10 +38,13 @@ pub fn run(role: fn(Settings, Network) -> Result<(), Failure>) -> Result<(), Fai
         return Err("/init must be the first process of a VM".into());
     }
     let done = boot().and_then(|(parent, text)| {
-        log_to(Log(parent.clone(), None));
-        let settings = Settings::parse(&text)
-            .map_err(|problem| format!("the settings are not valid: {problem}").into());
+        let settings = Settings::parse(&text);
+        log_to(
+            Log(parent.clone(), None),
+            settings.as_ref().is_ok_and(|settings| settings.json_logs),
+        );
         settings
+            .map_err(|problem| format!("the settings are not valid: {problem}").into())
             .and_then(|settings| role(settings, Network::Relayed(parent)))
             .inspect_err(|error| tracing::error!("{error}"))
     });

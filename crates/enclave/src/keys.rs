@@ -1,11 +1,10 @@
 //! The role of a replica of the key service.
 
-use std::convert::Infallible;
 use std::path::PathBuf;
 
 use cloister_keys::https::{Endpoint, listen};
 use cloister_keys::{Error, KeyService, Prover, Replica, storage};
-use cloister_platform::Settings;
+use cloister_platform::{Settings, process};
 
 use crate::{Failure, parsed, refuse_any, required};
 
@@ -26,7 +25,7 @@ impl Role {
         })
     }
 
-    pub async fn run(self, prover: Prover, settings: &Settings) -> Result<Infallible, Failure> {
+    pub async fn run(self, prover: Prover, settings: &Settings) -> Result<(), Failure> {
         let network = &prover.surroundings.network;
         let listener = listen(network, &settings.listen).await?;
         let s3 = || {
@@ -39,6 +38,9 @@ impl Role {
             Replica { prover, storage, peers: self.peers, policy: settings.policy.clone() };
         let service = KeyService::open_at(replica, &listener).await?;
         tracing::info!("key service {} at https://{}", service.id(), listener.address);
-        Ok(service.serve(listener).await)
+        tokio::select! {
+            never = service.serve(listener) => match never {},
+            () = process::stopped()? => Ok(()),
+        }
     }
 }

@@ -13,7 +13,7 @@ mod role;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use cloister_keys::{Prover, Surroundings};
 use cloister_platform::{Enclave, Network, Settings, process};
@@ -34,10 +34,10 @@ fn main() -> ExitCode {
                 .map_err(Failure::from)
         }
         [_, path] if !path.as_encoded_bytes().starts_with(b"-") => {
-            log_to(io::stderr());
-            Settings::load(path.as_ref())
-                .map_err(Failure::from)
-                .and_then(|(settings, _)| run(settings, Network::Direct))
+            Settings::load(path.as_ref()).map_err(Failure::from).and_then(|(settings, _)| {
+                process::log_to(io::stderr(), settings.json_logs);
+                run(settings, Network::Direct)
+            })
         }
         _ => Err("usage: cloister-enclave SETTINGS.toml".into()),
     };
@@ -50,21 +50,12 @@ fn main() -> ExitCode {
     )
 }
 
-fn log_to(writer: impl Write + Send + 'static) {
-    tracing_subscriber::fmt().with_writer(Mutex::new(writer)).with_target(false).init();
-}
-
 fn run(settings: Settings, network: Network) -> Result<(), Failure> {
     let role = role::Role::of(&settings)?;
     let surroundings = Surroundings { network, ..Surroundings::default() };
     let prover = Prover::new(enclave()?, surroundings, settings.collateral.as_deref())?;
     tracing::info!("running as {}", prover.measurement());
-    process::block_on(async {
-        tokio::select! {
-            () = process::stopped()? => Ok(()),
-            failed = role.run(prover, &settings) => failed.map(|never| match never {}),
-        }
-    })?
+    process::block_on(role.run(prover, &settings))?
 }
 
 #[cfg(not(feature = "simulated"))]

@@ -1,14 +1,13 @@
 //! The role of a model server.
 
-use std::convert::Infallible;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use cloister_engine::{Bytes, Isa, Runner, keep_heap_small, usable_threads};
+use cloister_engine::{Bytes, Isa, keep_heap_small, usable_threads};
 use cloister_keys::https::{Endpoint, listen};
 use cloister_keys::{Prover, ServiceId};
-use cloister_platform::Settings;
-use cloister_serve::{Launch, Server};
+use cloister_platform::{Settings, process};
+use cloister_serve::{Capacity, Launch, Server};
 
 use crate::{Failure, parsed, refuse_any, required};
 
@@ -32,14 +31,15 @@ impl Role {
         })
     }
 
-    pub async fn run(self, prover: Prover, settings: &Settings) -> Result<Infallible, Failure> {
+    pub async fn run(self, prover: Prover, settings: &Settings) -> Result<(), Failure> {
         keep_heap_small();
         let (Self { keys, service, models, memory }, network) =
             (self, prover.surroundings.network.clone());
         let threads = usable_threads(settings.threads.map_or(1, usize::from));
-        let (runner, shelf) =
-            (Runner::with_threads(memory, Isa::best(), threads), Arc::from(network.shelf(models)));
-        let server = Server::open(Launch { prover, keys, service, shelf, runner }).await?;
+        let queue = settings.queue.map_or(Capacity::USUAL_QUEUE, usize::from);
+        let capacity = Capacity { budget: memory, threads, queue, isa: Isa::best(), memory: None };
+        let shelf = Arc::from(network.shelf(models));
+        let server = Server::open(Launch { prover, keys, service, shelf, capacity }).await?;
         let listener = listen(&network, &settings.listen).await?;
         let mut metrics = None;
         if let Some(address) = &settings.metrics {
@@ -53,6 +53,7 @@ impl Role {
             server.model_names().join(", "),
             listener.address
         );
-        Ok(server.serve(listener, metrics).await)
+        server.serve(listener, metrics, process::stopped()?).await;
+        Ok(())
     }
 }

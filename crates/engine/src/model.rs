@@ -2,6 +2,7 @@
 
 use std::path::Path;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use cloister_vault::{Blob, Digest, Key, Kind, Reader, Status, open_regular};
 use zeroize::Zeroizing;
@@ -13,6 +14,7 @@ pub struct Model {
     outline: Outline,
     /// The file's state when all of it was last found whole.
     verified: Mutex<Option<Status>>,
+    decrypted: AtomicU64,
 }
 
 impl Model {
@@ -27,7 +29,8 @@ impl Model {
         let sections: Vec<u64> = reader.section_lens().collect();
         let description = cloister_graph::Model::decode(&description, &sections)?;
         let outline = Outline::with_chunks(description, reader.chunk_len())?;
-        let model = Self { reader, outline, verified: Mutex::new(None) };
+        let model =
+            Self { reader, outline, verified: Mutex::new(None), decrypted: AtomicU64::new(0) };
         model.check_unchanged()?;
         Ok(model)
     }
@@ -42,6 +45,21 @@ impl Model {
 
     pub fn digest(&self) -> Digest {
         self.reader.digest()
+    }
+
+    /// The bytes of weights that runs have decrypted since this was last asked.
+    pub fn take_decrypted(&self) -> u64 {
+        self.decrypted.swap(0, Ordering::Relaxed)
+    }
+
+    pub(crate) fn read(
+        &self,
+        section: usize,
+        start: usize,
+        out: &mut [u8],
+    ) -> Result<(), cloister_vault::Error> {
+        self.decrypted.fetch_add(out.len() as u64, Ordering::Relaxed);
+        self.reader.read(section, start as u64, out)
     }
 
     /// Authenticates the file again if it looks changed.

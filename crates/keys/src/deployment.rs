@@ -29,6 +29,7 @@ pub struct Deployment {
     pub service: ServiceId,
     /// Each change to the service has a higher one.
     pub version: u64,
+    /// The versions of one name go from the newest to the oldest.
     pub models: Vec<DeployedModel>,
     /// The code that may get the keys.
     pub servers: Policy,
@@ -124,6 +125,19 @@ impl Deployment {
         Self { version, backup, end: Some(end), ..Self::new(service, &key_services) }
     }
 
+    /// Each once.
+    pub fn model_names(&self) -> Vec<String> {
+        let is_newest = |(position, model): &(usize, &DeployedModel)| {
+            self.models[..*position].iter().all(|other| other.name != model.name)
+        };
+        self.models
+            .iter()
+            .enumerate()
+            .filter(is_newest)
+            .map(|(_, model)| model.name.clone())
+            .collect()
+    }
+
     pub fn backup_owner(&self) -> Option<OwnerKey> {
         self.backup.as_ref()?.key
     }
@@ -187,11 +201,14 @@ impl Deployment {
         if !CERTIFICATE_AGES.contains(&self.certificate_age) {
             return Err("a certificate's age must be between 3 seconds and 366 days".into());
         }
-        for (position, DeployedModel { name, .. }) in self.models.iter().enumerate() {
+        for (position, DeployedModel { name, version, .. }) in self.models.iter().enumerate() {
             if !(1..=255).contains(&name.len()) || name.contains(char::is_control) {
                 return Err(format!("{name:?} cannot name a model; rename its file"));
             }
-            if self.models[..position].iter().any(|earlier| earlier.name == *name) {
+            if self.models[..position]
+                .iter()
+                .any(|earlier| earlier.name == *name && earlier.version <= *version)
+            {
                 return Err(format!("two models are called {name:?}; rename one of the files"));
             }
         }

@@ -3,6 +3,8 @@
 //!
 //! Each back end reaches its device through a small trait, so that a mock can stand in for it.
 
+#[cfg(feature = "simulated")]
+pub mod epc;
 mod files;
 pub mod gramine;
 mod network;

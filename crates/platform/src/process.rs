@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
-/// A request, a model that is being opened, the platform, and a file or a host name. Each has a
+/// Two requests in JSON, a model that is being opened, and the platform or a host name. Each has a
 /// stack, which the memory promise has to cover.
 const BLOCKING_THREADS: usize = 4;
 
@@ -16,6 +16,13 @@ pub fn keep_secrets() {
         let _ = writeln!(io::stderr(), "error: an internal fault at {place}; please report it");
     }));
     let _ = setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) });
+}
+
+/// Sends the log to `writer`, as text or as a JSON object on each line.
+pub fn log_to(writer: impl Write + Send + 'static, as_json: bool) {
+    let log =
+        tracing_subscriber::fmt().with_writer(std::sync::Mutex::new(writer)).with_target(false);
+    let _ = if as_json { log.json().flatten_event(true).try_init() } else { log.try_init() };
 }
 
 /// Runs `work` on this thread, and does not wait for what it leaves behind.

@@ -14,6 +14,8 @@ pub struct Settings {
     pub listen: String,
     /// The URL of `cloister collateral`.
     pub collateral: Option<String>,
+    #[serde(default)]
+    pub json_logs: bool,
 
     pub keys: Option<String>,
     /// A key service that the owner may move the service to, for the relay to let through.
@@ -22,6 +24,7 @@ pub struct Settings {
     pub models: Option<PathBuf>,
     pub memory: Option<String>,
     pub threads: Option<std::num::NonZeroUsize>,
+    pub queue: Option<u16>,
     pub metrics: Option<String>,
 
     pub store: Option<String>,
@@ -70,6 +73,7 @@ impl Settings {
             ("models", self.models.is_some()),
             ("memory", self.memory.is_some()),
             ("threads", self.threads.is_some()),
+            ("queue", self.queue.is_some()),
             ("metrics", self.metrics.is_some()),
         ])
     }

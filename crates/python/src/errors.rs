@@ -23,6 +23,7 @@ impl From<Failure> for PyErr {
         let name = match error.kind {
             Kind::System => "Error",
             Kind::Network => "NetworkError",
+            Kind::Overloaded => "OverloadedError",
             Kind::Input => "InputError",
             Kind::Attestation => "AttestationError",
             Kind::Integrity => "IntegrityError",

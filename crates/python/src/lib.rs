@@ -3,6 +3,7 @@
 //! Whatever may take long runs without the GIL.
 
 mod arrays;
+mod deploy;
 mod errors;
 mod model;
 mod service;
@@ -40,6 +41,8 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add("SIMULATION_WARNING", cloister_client::SIMULATION_WARNING)?;
     module.add_function(wrap_pyfunction!(seal, module)?)?;
     module.add_function(wrap_pyfunction!(command_line, module)?)?;
+    module.add_function(wrap_pyfunction!(deploy::deploy, module)?)?;
     module.add_class::<model::Model>()?;
+    module.add_class::<service::Cancellation>()?;
     module.add_class::<service::Service>()
 }

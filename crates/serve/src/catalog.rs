@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use cloister_engine::{Bytes, Model, Runner};
+use cloister_engine::{Model, Scheduler};
 use cloister_keys::DeployedModel;
 use cloister_vault::{Digest, Error as VaultError, Key, Shelf, Status, digest_of};
 use tokio::sync::watch;
@@ -14,7 +14,7 @@ use crate::Error;
 #[derive(Clone)]
 pub(crate) struct Catalog {
     pub shelf: Arc<dyn Shelf>,
-    pub budget: Bytes,
+    pub scheduler: Arc<Scheduler>,
 }
 
 /// A deployed model, which may not be open yet.
@@ -35,7 +35,7 @@ enum State {
 pub(crate) struct Served {
     pub name: String,
     pub version: u64,
-    pub model: Model,
+    pub model: Arc<Model>,
     /// False while its file is found damaged.
     pub ready: AtomicBool,
 }
@@ -61,6 +61,11 @@ impl Slot {
         }
     }
 
+    /// As Triton calls it.
+    pub fn state_name(&self) -> &'static str {
+        if self.is_ready() { "READY" } else { "UNAVAILABLE" }
+    }
+
     /// One that is being opened counts, since its requests only wait.
     pub fn is_ready(&self) -> bool {
         match &*self.state.borrow() {
@@ -72,13 +77,17 @@ impl Slot {
 }
 
 impl Catalog {
-    /// Also makes `runner` ready for the first.
-    pub fn open_all(&self, slots: &[Arc<Slot>], runner: &mut Runner) -> Result<(), Error> {
-        for (position, slot) in slots.iter().enumerate() {
-            let path = self.find(slot, slots)?;
-            self.open(slot, &path, Some(&mut *runner).filter(|_| position == 0))?;
+    /// A missing or damaged file fails the start only if no model can be served.
+    pub fn open_all(&self, slots: &[Arc<Slot>]) -> Result<(), Error> {
+        let mut failures = Vec::new();
+        for slot in slots {
+            match self.find(slot, slots).and_then(|path| self.open(slot, &path)) {
+                Ok(()) => {}
+                Err(error @ (Error::Budget { .. } | Error::Unrunnable(_))) => return Err(error),
+                Err(error) => failures.push(error),
+            }
         }
-        Ok(())
+        if failures.len() < slots.len() { Ok(()) } else { failures.into_iter().try_for_each(Err) }
     }
 
     /// A failure is this model's alone, and is logged once.
@@ -88,14 +97,14 @@ impl Catalog {
             status = self.shelf.open(&path)?.status().ok();
             match before {
                 State::Failed(_, refused @ Some(_)) if refused == status => Ok(()),
-                _ => self.open(slot, &path, None),
+                _ => self.open(slot, &path),
             }
         });
         let Err(error) = opened else { return };
         let (problem, may_pass) =
             (error.to_string(), matches!(error, Error::Vault(VaultError::Io { .. })));
         if !matches!(before, State::Failed(said, _) if said == problem) {
-            tracing::error!("{problem}");
+            tracing::error!(model = slot.deployed.name, "{problem}");
         }
         slot.state.send_replace(State::Failed(problem, status.filter(|_| !may_pass)));
     }
@@ -120,7 +129,7 @@ impl Catalog {
         })
     }
 
-    fn open(&self, slot: &Slot, path: &Path, runner: Option<&mut Runner>) -> Result<(), Error> {
+    fn open(&self, slot: &Slot, path: &Path) -> Result<(), Error> {
         let DeployedModel { name, version, digest } = slot.deployed.clone();
         let redacted = |error| Error::redacted(&name, error);
         let model = Model::of(self.shelf.open(path)?, path, &slot.key).map_err(redacted)?;
@@ -128,17 +137,11 @@ impl Catalog {
         if model.digest().0 != digest {
             return Err(mismatch(slot, path));
         }
-        if let Some(shapes) = model.description().sample().certain() {
-            let checked = match runner {
-                Some(runner) => runner.prepare(&model, &shapes).map(drop),
-                None => model.outline().plan(&shapes, self.budget, 1).map(drop),
-            };
-            checked.map_err(redacted)?;
-        }
+        self.scheduler.admit(&model).map_err(redacted)?;
         slot.state.send_replace(State::Open(Arc::new(Served {
             name,
             version,
-            model,
+            model: Arc::new(model),
             ready: true.into(),
         })));
         Ok(())

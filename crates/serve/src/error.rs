@@ -31,6 +31,8 @@ pub enum Error {
     Unrunnable(String),
     #[error(transparent)]
     Memory(cloister_engine::Error),
+    #[error("cannot start a thread ({0}); allow more, or lower `threads`")]
+    Thread(std::io::Error),
 }
 
 impl Error {

@@ -1,34 +1,44 @@
-//! The model server: the Open Inference Protocol (KServe v2) over HTTPS.
+//! The model server: the Open Inference Protocol (KServe v2), as REST and as gRPC, on one TLS port.
 //!
-//! One request at a time holds the whole budget. It is read, run and answered as streams, so that
-//! its tensors are the only copies; others wait, unread, in their connections.
+//! A request waits unread in its connection until the scheduler has memory for it. It is then read
+//! straight into tensors and answered from its outputs, so those are the only copies.
 
+mod caller;
 mod catalog;
+pub mod connection;
 mod error;
+pub mod grpc;
 mod inference;
 mod monitoring;
 pub mod protocol;
-mod routes;
+mod refusal;
+mod rest;
+mod streams;
 mod terms;
 
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
+use caller::Caller;
 use catalog::Catalog;
-use cloister_engine::Runner;
+use cloister_engine::{Bytes, Isa, Limits, Memory, Scheduler};
 use cloister_keys::{Lease, Prover, ServiceId, Update, https};
 use cloister_platform::{Listener, Stream};
-use cloister_vault::Shelf;
+use cloister_vault::{Digest, Shelf};
 pub use error::Error;
-pub use inference::accepts;
+use monitoring::Metrics;
+pub use rest::accepts;
 use terms::Terms;
-use tokio::sync::{Mutex, watch};
+use tokio::sync::{Semaphore, watch};
 
-/// With each one's buffers, it bounds what they take outside the memory budget.
-const MAX_CONNECTIONS: usize = 128;
+const MAX_CONNECTIONS: usize = 256;
+/// What a connection's buffers take while it is in use.
+const CONNECTION_BYTES: usize = 48 << 10;
 /// Between looks for a deployed file that is not there yet.
 const RETRY: Duration = Duration::from_secs(2);
+/// Under the 30 seconds after which Kubernetes kills.
+const DRAIN_LIMIT: Duration = Duration::from_secs(25);
 
 /// What the host chooses.
 pub struct Launch {
@@ -36,7 +46,16 @@ pub struct Launch {
     pub keys: https::Endpoint,
     pub service: ServiceId,
     pub shelf: Arc<dyn Shelf>,
-    pub runner: Runner,
+    pub capacity: Capacity,
+}
+
+pub struct Capacity {
+    pub budget: Bytes,
+    pub threads: usize,
+    /// The most requests that wait.
+    pub queue: usize,
+    pub isa: Isa,
+    pub memory: Option<Arc<dyn Memory>>,
 }
 
 pub struct Server {
@@ -48,37 +67,88 @@ pub struct Server {
 struct Shared {
     /// Replaced as a whole, so a certificate never runs ahead of the list of callers.
     terms: watch::Sender<Arc<Terms>>,
-    /// Its queue is fair.
-    runner: Arc<Mutex<Runner>>,
+    scheduler: Arc<Scheduler>,
+    metrics: Metrics,
+    /// Each connection has a receiver.
+    draining: watch::Sender<bool>,
+    /// For JSON that has arrived, and for JSON that is parsed as it arrives. Each takes a thread.
+    parsers: [Arc<Semaphore>; 2],
+}
+
+impl Capacity {
+    pub const USUAL_QUEUE: usize = 128;
+
+    fn limits(self) -> Limits {
+        let Self { budget, threads, queue, isa, memory } = self;
+        let buffers = MAX_CONNECTIONS * CONNECTION_BYTES + queue * window(budget);
+        Limits { budget, reserve: Bytes(buffers.min(budget.0 / 8)), threads, queue, isa, memory }
+    }
+}
+
+/// What a client of HTTP/2 may send of a request that is not read yet.
+fn window(budget: Bytes) -> usize {
+    (budget.0 / 1024).clamp(64 << 10, 1 << 20)
 }
 
 impl Server {
     /// Gets the keys, finds each deployed model, authenticates it and checks that it fits.
     pub async fn open(
-        Launch { prover, keys, service, shelf, mut runner }: Launch,
+        Launch { prover, keys, service, shelf, capacity }: Launch,
     ) -> Result<Self, Error> {
-        let catalog = Catalog { shelf, budget: runner.budget() };
+        let scheduler = Arc::new(Scheduler::start(capacity.limits()).map_err(Error::Thread)?);
+        let catalog = Catalog { shelf, scheduler: scheduler.clone() };
         catalog.shelf.list()?;
         let (lease, grant) = Lease::take(keys, service, prover).await?;
         let terms = Terms::granted(grant, None)?;
-        catalog.open_all(&terms.models, &mut runner)?;
-        let (terms, runner) = (watch::Sender::new(Arc::new(terms)), Arc::new(Mutex::new(runner)));
-        Ok(Self { shared: Arc::new(Shared { terms, runner }), lease, catalog })
+        catalog.open_all(&terms.models)?;
+        let shared = Shared {
+            terms: watch::Sender::new(Arc::new(terms)),
+            scheduler,
+            metrics: Metrics::new(),
+            draining: watch::Sender::new(false),
+            parsers: [(); 2].map(|()| Arc::new(Semaphore::new(1))),
+        };
+        Ok(Self { shared: Arc::new(shared), lease, catalog })
     }
 
     pub fn model_names(&self) -> Vec<String> {
-        self.shared.terms().models.iter().map(|slot| slot.deployed.name.clone()).collect()
+        self.shared.terms().deployment.model_names()
     }
 
-    /// Serves until the future is dropped. `metrics` is a plain port for the host.
-    pub async fn serve(self, listener: Listener, metrics: Option<Listener>) -> Infallible {
+    /// Serves until `stopped`, and then finishes what it has taken on. `metrics` is a plain port for
+    /// the host.
+    pub async fn serve(
+        self,
+        listener: Listener,
+        metrics: Option<Listener>,
+        stopped: impl Future<Output = ()>,
+    ) {
         let Self { shared, lease, catalog } = self;
-        let connection = |socket| shared.clone().connection(socket);
+        // In a task of its own, which outlives the listener.
+        let connection = |socket| {
+            let task = tokio::spawn(shared.clone().connection(socket, shared.draining.subscribe()));
+            async { drop(task.await) }
+        };
+        let serving = async {
+            tokio::select! {
+                never = https::accept(listener, MAX_CONNECTIONS, connection) => match never {},
+                () = stopped => {}
+            }
+            shared.draining.send_replace(true);
+            let usage = shared.scheduler.usage();
+            tracing::info!(requests = usage.waiting + usage.running, "draining");
+            if tokio::time::timeout(DRAIN_LIMIT, shared.draining.closed()).await.is_err() {
+                tracing::warn!(
+                    connections = shared.draining.receiver_count(),
+                    "giving up on the rest"
+                );
+            }
+        };
         tokio::select! {
-            never = https::accept(listener, MAX_CONNECTIONS, connection) => never,
-            never = monitoring::serve(metrics, shared.clone()) => never,
-            never = shared.follow(lease) => never,
-            never = shared.open_new_models(catalog) => never,
+            () = serving => {}
+            never = monitoring::serve(metrics, shared.clone()) => match never {},
+            never = shared.follow(lease) => match never {},
+            never = shared.open_new_models(catalog) => match never {},
         }
     }
 }
@@ -88,11 +158,19 @@ impl Shared {
         self.terms.borrow().clone()
     }
 
-    async fn connection(self: Arc<Self>, socket: Stream) {
+    fn is_ready(&self) -> bool {
+        self.terms().is_ready() && !*self.draining.borrow()
+    }
+
+    async fn connection(self: Arc<Self>, socket: Stream, mut draining: watch::Receiver<bool>) {
         let acceptor = self.terms().acceptor.clone();
-        if let Some((stream, certificate)) = acceptor.open(socket).await {
-            https::answer(stream, routes::router(self, certificate)).await;
-        }
+        let Some((stream, certificate)) = acceptor.open(socket).await else { return };
+        let (stream, window) = (self.metrics.timed(stream), window(self.scheduler.limits().budget));
+        let router = rest::router(&self)
+            .merge(grpc::router())
+            .with_state(Caller { shared: self, certificate });
+        let stopped = async { drop(draining.wait_for(|is_draining| *is_draining).await) };
+        connection::speak(stream, router, window, stopped).await;
     }
 
     async fn follow(&self, mut lease: Lease) -> Infallible {
@@ -107,7 +185,7 @@ impl Shared {
                 old.withdrawn()
             });
             if new.deployment.version != old.deployment.version {
-                tracing::info!("taking up version {}", new.deployment.version);
+                tracing::info!(version = new.deployment.version, "taking up a new deployment");
             }
             self.terms.send_replace(Arc::new(new));
         }
@@ -117,10 +195,8 @@ impl Shared {
         let mut changes = self.terms.subscribe();
         loop {
             let models = changes.borrow_and_update().models.clone();
-            if models.is_empty() {
-                // Gives up the pool, and with it the last of the weights.
-                let _ = self.runner.lock().await.make_room(catalog.budget);
-            }
+            self.scheduler
+                .retain(&Vec::from_iter(models.iter().map(|slot| Digest(slot.deployed.digest))));
             for slot in models.iter().filter(|slot| slot.served().is_none()) {
                 let (catalog, models, slot) = (catalog.clone(), models.clone(), slot.clone());
                 let _ = tokio::task::spawn_blocking(move || catalog.retry(&slot, &models)).await;

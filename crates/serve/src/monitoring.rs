@@ -1,50 +1,239 @@
-//! Metrics and health, on a plain port. They show only what the host knows anyway.
+//! Metrics and health, on a plain port. They show only what the host can tell from times and sizes.
 
 use std::convert::Infallible;
+use std::io;
+use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::task::{Context, Poll};
+use std::time::Instant;
 
 use axum::Router;
 use axum::extract::State;
+use axum::http::HeaderValue;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
 use axum::routing::get;
 use cloister_keys::https;
-use cloister_platform::Listener;
+use cloister_platform::{Listener, Stream};
 use prometheus_client::encoding::text::encode;
+use prometheus_client::metrics::counter::{ConstCounter, Counter};
+use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::ConstGauge;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use crate::{Shared, routes};
+use crate::inference::Reply;
+use crate::refusal::Refusal;
+use crate::{Shared, rest};
 
 const MAX_CONNECTIONS: usize = 8;
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
+type Labels = Vec<(&'static str, String)>;
+type Seconds = Counter<f64, AtomicU64>;
+
+#[derive(Clone)]
+pub(crate) struct Metrics {
+    requests: Family<Labels, Counter>,
+    latency: Family<Labels, Histogram>,
+    waiting: Family<Labels, Histogram>,
+    batch: Family<Labels, Histogram>,
+    running: Family<Labels, Seconds>,
+    decrypted: Family<Labels, Counter>,
+    tls: Seconds,
+}
+
+/// One request, which is counted when this is dropped.
+pub(crate) struct Visit {
+    metrics: Metrics,
+    pub arrival: Instant,
+    /// A deployed model's name, and never what a client has sent.
+    pub model: String,
+    outcome: &'static str,
+}
+
+/// Adds up the time in a TLS stream's calls, those of its socket included.
+struct Timed(Stream, Seconds);
+
+impl Metrics {
+    pub fn new() -> Self {
+        let seconds = || {
+            Family::<_, _>::new_with_constructor(|| {
+                Histogram::new(exponential_buckets(0.001, 2.0, 17))
+            })
+        };
+        Self {
+            requests: Family::default(),
+            latency: seconds(),
+            waiting: seconds(),
+            batch: Family::new_with_constructor(|| Histogram::new([1.0, 2.0, 3.0, 4.0, 6.0, 8.0])),
+            running: Family::default(),
+            decrypted: Family::default(),
+            tls: Seconds::default(),
+        }
+    }
+
+    pub fn visit(&self) -> Visit {
+        Visit {
+            metrics: self.clone(),
+            arrival: Instant::now(),
+            model: String::new(),
+            outcome: "abandoned",
+        }
+    }
+
+    pub fn timed(&self, stream: Stream) -> Stream {
+        Box::new(Timed(stream, self.tls.clone()))
+    }
+}
+
+impl Visit {
+    /// Gives the value of `Server-Timing`.
+    pub fn answered(&mut self, Reply { served, answer, .. }: &Reply) -> HeaderValue {
+        let [all, waited, ran] =
+            [self.arrival.elapsed(), answer.waited(), answer.ran()].map(|time| time.as_secs_f64());
+        let (metrics, labels) = (&self.metrics, &self.labels());
+        metrics.latency.get_or_create(labels).observe(all);
+        metrics.waiting.get_or_create(labels).observe(waited);
+        metrics.batch.get_or_create(labels).observe(answer.batch() as f64);
+        metrics.running.get_or_create(labels).inc_by(ran / answer.batch() as f64);
+        metrics.decrypted.get_or_create(labels).inc_by(served.model.take_decrypted());
+        self.outcome = "answered";
+        let [read, waited, ran] = [all - waited - ran, waited, ran].map(|seconds| 1000.0 * seconds);
+        format!("read;dur={read:.3}, queue;dur={waited:.3}, run;dur={ran:.3}")
+            .try_into()
+            .expect("it is ASCII")
+    }
+
+    pub fn refused(&mut self, refusal: &Refusal) {
+        self.outcome = match refusal.status.as_u16() {
+            401 => "unauthorized",
+            429 => "overloaded",
+            504 => "late",
+            ..500 => "invalid",
+            _ => "failed",
+        };
+    }
+
+    fn labels(&self) -> Labels {
+        vec![("model", self.model.clone())]
+    }
+}
+
+impl Drop for Visit {
+    fn drop(&mut self) {
+        let labels = [self.labels(), vec![("outcome", self.outcome.into())]].concat();
+        self.metrics.requests.get_or_create(&labels).inc();
+    }
+}
+
 pub(crate) async fn serve(listener: Option<Listener>, shared: Arc<Shared>) -> Infallible {
     let Some(listener) = listener else { return std::future::pending().await };
     let router =
-        Router::new().route("/metrics", get(metrics)).merge(routes::health()).with_state(shared);
+        Router::new().route("/metrics", get(metrics)).merge(rest::health()).with_state(shared);
     https::accept(listener, MAX_CONNECTIONS, |socket| https::answer(socket, router.clone())).await
 }
 
 async fn metrics(State(shared): State<Arc<Shared>>) -> impl IntoResponse {
     let (terms, mut registry) = (shared.terms(), Registry::with_prefix("cloister"));
+    let Metrics { requests, latency, waiting, batch, running, decrypted, tls } =
+        shared.metrics.clone();
+    registry.register("requests", "Inference requests that have ended", requests);
+    registry.register("request_seconds", "From a request's arrival to its answer", latency);
+    registry.register("queue_seconds", "From a request's last byte to its run", waiting);
+    registry.register("batch_size", "The requests in the batch that a request ran in", batch);
+    registry.register("run_seconds", "Time in runs", running);
+    registry.register("decrypted_bytes", "Weights that were decrypted", decrypted);
+    registry.register("tls_seconds", "Time in TLS and its sockets, but for handshakes", tls);
+
+    let (usage, limits) = (shared.scheduler.usage(), shared.scheduler.limits());
     let gauges = [
         (
             "certificate_expiry_timestamp_seconds",
             "When the server's certificate ends",
-            terms.expiry.0,
+            terms.expiry.0 as usize,
         ),
         (
             "deployment_version",
             "The deployment that the server was last given",
-            terms.deployment.version,
+            terms.deployment.version as usize,
         ),
-        ("ready", "Whether the server can answer", terms.is_ready().into()),
+        ("ready", "Whether the server can answer", shared.is_ready().into()),
+        (
+            "connections",
+            "Open connections and streams of requests",
+            shared.draining.receiver_count(),
+        ),
+        ("waiting_requests", "Requests that have a place and do not run", usage.waiting),
+        ("running_requests", "Requests that run", usage.running),
+        ("queue_limit", "The most requests that wait", limits.queue),
+        ("budget_bytes", "The memory budget", limits.budget.0),
+        ("tensor_bytes", "Inputs and outputs of requests that do not run", usage.tensors.0),
+        ("pool_bytes", "Working memory, in use or kept for the next run", usage.working.0),
+        ("resident_bytes", "Weights that stay decrypted", usage.resident.0),
     ];
     for (name, help, value) in gauges {
-        registry.register(name, help, ConstGauge::new(value));
+        registry.register(name, help, ConstGauge::new(value as u64));
+    }
+    if let Some(faults) = page_faults() {
+        registry.register(
+            "page_faults",
+            "The process's page faults, minor and major",
+            ConstCounter::new(faults),
+        );
+    }
+    if let Some(memory) = &limits.memory {
+        registry.register(
+            "emulated_epc_faults",
+            "Pages that the emulated EPC brought back in",
+            ConstCounter::new(memory.faults()),
+        );
     }
     let mut text = String::new();
     encode(&mut text, &registry).expect("writing to memory succeeds");
     ([(CONTENT_TYPE, OPEN_METRICS)], text)
+}
+
+fn page_faults() -> Option<u64> {
+    let stat = std::fs::read_to_string("/proc/self/stat").ok()?;
+    let fields: Vec<&str> = stat.rsplit_once(") ")?.1.split(' ').collect();
+    [7, 9].iter().map(|&field| fields.get(field)?.parse::<u64>().ok()).sum()
+}
+
+impl Timed {
+    fn time<T>(&mut self, call: impl FnOnce(Pin<&mut Stream>) -> T) -> T {
+        let (start, result) = (Instant::now(), call(Pin::new(&mut self.0)));
+        self.1.inc_by(start.elapsed().as_secs_f64());
+        result
+    }
+}
+
+impl AsyncRead for Timed {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        buffer: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
+        self.time(|stream| stream.poll_read(context, buffer))
+    }
+}
+
+impl AsyncWrite for Timed {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.time(|stream| stream.poll_write(context, bytes))
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        self.time(|stream| stream.poll_flush(context))
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        self.time(|stream| stream.poll_shutdown(context))
+    }
 }

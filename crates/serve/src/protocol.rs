@@ -7,8 +7,10 @@ use serde::{Deserialize, Serialize, Serializer};
 
 /// The length of a body's JSON, when binary tensors follow it.
 pub const JSON_LENGTH_HEADER: &str = "inference-header-content-length";
-/// On a refusal: `integrity` or `budget`, where the status alone would not tell.
+/// On a refusal: `integrity`, `budget` or `overload`, where the status alone would not tell.
 pub const ERROR_HEADER: &str = "cloister-error";
+pub(crate) const EXTENSIONS: [&str; 3] =
+    ["binary_tensor_data", "classification", "model_configuration"];
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct ModelMetadata {
@@ -63,7 +65,7 @@ pub struct BinarySize {
     pub binary_data_size: Option<usize>,
 }
 
-struct Elements<'a>(View<'a>);
+pub(crate) struct Elements<'a>(pub View<'a>);
 
 impl ModelMetadata {
     pub fn of(name: &str, version: u64, model: &Model) -> Self {

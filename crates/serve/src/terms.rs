@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use cloister_attest::Time;
-use cloister_keys::https::Acceptor;
+use cloister_keys::https::{Acceptor, HTTP_1, HTTP_2};
 use cloister_keys::{Deployment, Grant};
 
 use crate::Error;
@@ -32,7 +32,7 @@ impl Terms {
         };
         Ok(Self {
             models: deployment.models.iter().zip(keys).map(slot).collect(),
-            acceptor: Acceptor::new(&identity, deployment.takes_certificates())?,
+            acceptor: Acceptor::new(&identity, deployment.takes_certificates(), &[HTTP_2, HTTP_1])?,
             expiry: identity.expiry(),
             deployment,
         })

@@ -19,6 +19,9 @@ pub struct Args {
     /// Code that may serve [default: all that the trust file accepts]
     #[arg(long = "measurement", value_name = "PLATFORM:HEX")]
     measurements: Vec<Measurement>,
+    /// Keep this many earlier versions of each model in service too
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    keep: usize,
     /// Let anyone call it, not only its owners and invited clients
     #[arg(long)]
     public: bool,
@@ -44,6 +47,7 @@ impl Args {
             measurements: self.measurements,
             settings: self.terms.settings(Some(self.public)),
             anew: self.anew,
+            keep: self.keep,
         };
         let deployment = roles::block_on(steward.deploy(offer))?.deployment;
         console::note(format_args!(

@@ -1,6 +1,7 @@
 //! Every role in one process, speaking the real protocol over loopback.
 
 use std::fs;
+use std::future::pending;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -60,7 +61,7 @@ impl Args {
 
     async fn start(self, console: Console) -> Result<(), Error> {
         console::warn_if_simulated(true);
-        let (prover, runner) = (simulated()?, self.budget.runner()?);
+        let (prover, capacity) = (simulated()?, self.budget.capacity()?);
         self.models.iter().try_for_each(|model| self.request.protect(model))?;
         let (folder, _temporary) = folder(self.dir.as_deref())?;
         let _lock = lock(&folder)?;
@@ -84,7 +85,7 @@ impl Args {
 
         let (service, shelf) = (deployed.deployment.service, Arc::new(Folders(files)));
         let server =
-            Server::open(Launch { prover: simulated()?, keys, service, shelf, runner }).await?;
+            Server::open(Launch { prover: simulated()?, keys, service, shelf, capacity }).await?;
         let (listener, url) = roles::listen("https", &format!("127.0.0.1:{}", self.port)).await?;
         console::note(format_args!(
             "a server proved its measurement, got the keys, and has {}",
@@ -97,18 +98,19 @@ impl Args {
             let (certificate, trust) =
                 (certificate.to_string_lossy(), trust.path.to_string_lossy());
             let (metrics, at) = roles::listen("http", ANY_PORT).await?;
-            let json = json!({"url": url, "grpc": null, "certificate": certificate, "trust": trust, "metrics": at + "/metrics"});
+            let json = json!({"url": url, "grpc": listener.address, "certificate": certificate, "trust": trust, "metrics": at + "/metrics"});
             console.result(&json, || {
                 format!("serving at {url} with trust file {trust} and certificate {certificate}")
             })?;
-            match server.serve(listener, Some(metrics)).await {}
+            server.serve(listener, Some(metrics), pending()).await;
+            return Ok(());
         }
-        tokio::spawn(server.serve(listener, None));
+        tokio::spawn(server.serve(listener, None, pending()));
         let endpoint = url.parse().map_err(Error::input)?;
-        let mut service =
-            Service::connect(&endpoint, Trust::load(&trust.path)?, Caller::default()).await?;
+        let service =
+            Service::connect(vec![endpoint], Trust::load(&trust.path)?, Caller::default()).await?;
         console::note(format_args!("attested {url}; sending the input over TLS"));
-        self.request.send(&mut service, self.model.as_deref(), console).await
+        self.request.send(&service, self.model.as_deref(), console).await
     }
 }
 

@@ -21,11 +21,11 @@ impl Args {
         let trust = Trust::load(&self.calling.trusting.trust)?;
         self.request.protect(&trust.path)?;
         roles::block_on(async {
-            let mut service = self.calling.connect(trust).await?;
+            let service = self.calling.connect(trust).await?;
             if let Some(outage) = &service.verdict().outage {
                 console::warn(format_args!("going by the key service's last answer: {outage}"));
             }
-            self.request.send(&mut service, self.model.as_deref(), console).await
+            self.request.send(&service, self.model.as_deref(), console).await
         })
     }
 }

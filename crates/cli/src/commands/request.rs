@@ -66,18 +66,25 @@ fn split<'a>(argument: &'a Path, ports: &[Port]) -> (Option<&'a str>, &'a Path) 
     named.map_or((None, argument), |(name, path)| (Some(name), path))
 }
 
+/// Reads the files of `--input`.
+pub fn gather<'a>(
+    arguments: &[PathBuf],
+    ports: &'a [Port],
+    model: &'a ModelMetadata,
+) -> Result<Inputs<'a>, Error> {
+    let mut files: Vec<_> = arguments.iter().map(|argument| split(argument, ports)).collect();
+    files.sort_by_key(|(name, _)| name.is_none());
+    let mut inputs = Inputs::new(ports, model.parameters.preprocess.as_ref());
+    files.into_iter().try_for_each(|(name, path)| inputs.add_file(name, path)).map(|()| inputs)
+}
+
 impl Request {
     pub fn load(&self, ports: &[Port], model: &ModelMetadata) -> Result<Loaded, Error> {
         if model.parameters.boxes || self.draw.is_some() {
             self.thresholds().check(model)?;
         }
-        let mut files: Vec<_> = self.inputs.iter().map(|argument| split(argument, ports)).collect();
-        files.sort_by_key(|(name, _)| name.is_none());
-        let mut inputs = Inputs::new(ports, model.parameters.preprocess.as_ref());
-        for (name, path) in files {
-            self.protect(path)?;
-            inputs.add_file(name, path)?;
-        }
+        self.inputs.iter().try_for_each(|argument| self.protect(split(argument, ports).1))?;
+        let mut inputs = gather(&self.inputs, ports, model)?;
         let tensors = inputs.finish()?;
         if let Some(path) = &self.draw {
             drawing::format(path)?;
@@ -101,7 +108,7 @@ impl Request {
     /// Calls `model`, or the service's only one, and shows its answer.
     pub async fn send(
         &self,
-        service: &mut Service,
+        service: &Service,
         model: Option<&str>,
         console: Console,
     ) -> Result<(), Error> {

@@ -23,7 +23,9 @@ pub struct Args {
 impl Args {
     pub fn run(self, console: Console) -> Result<(), Error> {
         let trust = Trust::load(&self.calling.trusting.trust)?;
-        let url = &self.calling.url;
+        let [url] = &self.calling.urls[..] else {
+            return Err(Error::input("verify one URL at a time"));
+        };
         if self.export.is_none() && !roles::block_on(Verdict::claims_a_service(url))? {
             return key_service(&trust, url, console);
         }

@@ -21,6 +21,8 @@ pub struct Offer<'a> {
     pub settings: Settings,
     /// Overrules a key service that was rolled back.
     pub anew: bool,
+    /// The earlier versions of each model that stay deployed.
+    pub keep: usize,
 }
 
 impl Steward {
@@ -52,18 +54,22 @@ impl Steward {
         measurements.dedup();
 
         let edit = |next: &mut Deployment| {
-            let models = offer.models.iter().zip(&keys).map(|(path, (digest, _))| {
+            let (earlier, version) = (std::mem::take(&mut next.models), next.version);
+            for (path, (digest, _)) in offer.models.iter().zip(&keys) {
                 let (name, digest) = (local::model_name(path), digest.0);
-                // A model's version is that of the deployment that brought its file.
-                let unchanged =
-                    next.models.iter().find(|old| old.name == name && old.digest == digest);
-                DeployedModel {
-                    version: unchanged.map_or(next.version, |old| old.version),
-                    name,
-                    digest,
+                if next.models.iter().any(|model| model.name == name) {
+                    return Err(Error::input(format!(
+                        "two models are called {name:?}; rename one of the files"
+                    )));
                 }
-            });
-            next.models = models.collect();
+                let mut alike = earlier.iter().filter(|old| old.name == name).peekable();
+                // A model's version is that of the deployment that brought its file.
+                let version = alike
+                    .next_if(|newest| newest.digest == digest)
+                    .map_or(version, |newest| newest.version);
+                next.models.push(DeployedModel { name: name.clone(), version, digest });
+                next.models.extend(alike.take(offer.keep).cloned());
+            }
             next.servers = Policy { measurements: measurements.clone(), ..policy.clone() };
             next.key_services = policy.clone();
             self.apply(&offer.settings, next)

@@ -14,8 +14,7 @@ const VALUE: usize = 350;
 const PLANNED_STEP: usize = 750;
 const COMPARED_STEP: usize = 1400;
 
-/// What is over the allowance, and so comes out of the budget.
-pub(super) fn charge(description: &Model, graph: Graph, program: &Program) -> usize {
+pub(crate) fn of_description(description: &Model) -> usize {
     let nodes = description
         .nodes
         .iter()
@@ -25,11 +24,16 @@ pub(super) fn charge(description: &Model, graph: Graph, program: &Program) -> us
         Data::Section { .. } => CONSTANT,
     });
     let labels = description.labels.iter().map(|label| 48 + label.len());
+    nodes.chain(constants).chain(labels).sum()
+}
+
+/// What is over the allowance, and so comes out of the budget.
+pub(super) fn charge(description: &Model, graph: Graph, program: &Program) -> usize {
     let values = graph.values().iter().map(|value| match &value.source {
         Source::Literal(tensor) => VALUE + tensor.bytes().len(),
         _ => VALUE,
     });
-    let total: usize = nodes.chain(constants).chain(labels).chain(values).sum();
+    let total = of_description(description) + values.sum::<usize>();
     (total + COMPARED_STEP * program.steps.len()).saturating_sub(ALLOWANCE)
 }
 

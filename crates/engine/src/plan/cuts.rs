@@ -100,11 +100,11 @@ impl Means<'_> {
         self.residency.len(section) - self.residency.held(section, self.resident_end).len()
     }
 
-    /// A part starts anywhere in a chunk, and only whole chunks can be decrypted.
+    /// A part starts anywhere in a chunk, and only whole chunks can be decrypted. Resident weights
+    /// get a window too, so that a server can give them up under a plan that it keeps.
     fn window(&self, section: usize, part: usize) -> usize {
         let (chunk, len) = (self.residency.chunk_len, self.residency.len(section));
-        let window = (part.next_multiple_of(chunk) + chunk).min(len.next_multiple_of(ALIGN));
-        if self.streamed(section) == 0 { 0 } else { window }
+        (part.next_multiple_of(chunk) + chunk).min(len.next_multiple_of(ALIGN))
     }
 
     fn of_product(&self, product: &Product, offer: &mut impl FnMut(Cut)) {

@@ -26,6 +26,7 @@ use std::ops::Range;
 
 use arrangement::{Arrangement, Choice};
 use bands::{Ladder, Rung};
+pub(crate) use bookkeeping::of_description;
 pub(crate) use cuts::Cut;
 pub use layers::{Layer, Span};
 use lifetimes::Buffer;

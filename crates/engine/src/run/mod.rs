@@ -1,26 +1,30 @@
 //! Running plans in one pool.
 
-mod pool;
+mod batch;
+mod lookup;
+pub(crate) mod pool;
 mod products;
 mod profile;
 mod steps;
-mod weights;
+pub(crate) mod weights;
 
 use std::collections::VecDeque;
 
+pub(crate) use batch::{MAX_BATCH, Member, run_batch};
 use cloister_graph::{Tensor, View};
 use cloister_kernels::{Crew, Isa};
 use cloister_vault::Digest;
 use pool::Pool;
-pub use pool::keep_heap_small;
+pub use pool::{Mapping, Memory, keep_heap_small};
 use profile::Meter;
 pub use profile::Timing;
+use steps::Loan;
 use weights::Store;
 
 use crate::{Bytes, Error, Model, Plan};
 
 /// Plans live in the fixed allowance beside the budget. The oldest are dropped beyond this.
-const CACHED_BYTES: usize = 2 << 20;
+pub(crate) const CACHED_BYTES: usize = 2 << 20;
 
 /// Their stacks live in that allowance too.
 const MAX_THREADS: usize = 64;
@@ -86,7 +90,7 @@ impl Runner {
     }
 
     /// Gives up as much of the pool as it takes to hold `inputs` beside it.
-    pub fn make_room(&mut self, inputs: Bytes) -> Result<(), Error> {
+    fn make_room(&mut self, inputs: Bytes) -> Result<(), Error> {
         let room =
             self.budget.0.checked_sub(inputs.0).ok_or(Error::InputsOverBudget(self.budget))?;
         let bookkeeping = self.plans.front().map_or(0, |(_, plan)| plan.bookkeeping.0);
@@ -118,10 +122,10 @@ impl Runner {
         let plan = &self.plans[0].1;
         let (resident, working) = self.pool.bytes().split_at_mut(plan.resident_end);
         let store = Store { model, resident, meter };
-        let mut context = steps::Context { isa: self.isa, crew: &mut self.crew, store, inputs };
+        let mut context = steps::Context { isa: self.isa, crew: &mut self.crew, store };
         for (step, placement) in &plan.steps {
             meter.inspect(|meter| meter.begin_step());
-            context.run(step, placement, working)?;
+            context.run(step, placement, Loan::new(placement, inputs, working))?;
             meter.inspect(|meter| meter.end_step());
         }
         Ok(Outputs { plan, working })

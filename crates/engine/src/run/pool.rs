@@ -2,7 +2,9 @@
 //!
 //! It is mapped, not taken from the allocator, so that giving it back really lowers the RSS.
 
-use std::ops::Range;
+use std::io;
+use std::ops::{DerefMut, Range};
+use std::sync::Arc;
 
 use memmap2::{MmapMut, UncheckedAdvice};
 
@@ -11,14 +13,61 @@ use crate::{Bytes, Error};
 /// A multiple of the page size of every supported system.
 const PAGE: usize = 64 << 10;
 
+/// Where pools come from, if not straight from the system.
+pub trait Memory: Send + Sync {
+    fn map(&self, len: usize) -> io::Result<Box<dyn Mapping>>;
+
+    /// The pages that it has had to bring back in.
+    fn faults(&self) -> u64;
+}
+
+/// Zeroed pages, of which a part at the front is in use.
+pub trait Mapping: DerefMut<Target = [u8]> + Send + Sync {
+    fn grow(&mut self, _len: usize) -> io::Result<()> {
+        Ok(())
+    }
+
+    /// Gives back the pages from `start` on.
+    fn release(&mut self, start: usize) -> io::Result<()>;
+}
+
 #[derive(Default)]
-pub(super) struct Pool {
-    map: Option<MmapMut>,
+pub(crate) struct Pool {
+    memory: Option<Arc<dyn Memory>>,
+    map: Option<Box<dyn Mapping>>,
     /// The bytes that may have been touched.
     used: usize,
 }
 
+impl Mapping for MmapMut {
+    #[allow(unsafe_code)]
+    fn release(&mut self, start: usize) -> io::Result<()> {
+        // SAFETY: this changes the pages' content, and `&mut self` proves that nothing refers to it.
+        unsafe { self.unchecked_advise_range(UncheckedAdvice::DontNeed, start, self.len() - start) }
+    }
+}
+
+fn map_plainly(len: usize) -> io::Result<Box<dyn Mapping>> {
+    let map = MmapMut::map_anon(len)?;
+    // Keeps plaintext out of core dumps, where the system can.
+    #[cfg(target_os = "linux")]
+    let _ = map.advise(memmap2::Advice::DontDump);
+    Ok(Box::new(map))
+}
+
 impl Pool {
+    pub fn new(memory: Option<Arc<dyn Memory>>) -> Self {
+        Self { memory, map: None, used: 0 }
+    }
+
+    pub fn len(&self) -> usize {
+        self.used
+    }
+
+    pub fn view(&self) -> &[u8] {
+        self.map.as_ref().map_or(&[], |map| &map[..self.used])
+    }
+
     pub fn bytes(&mut self) -> &mut [u8] {
         self.map.as_mut().map_or(&mut [], |map| &mut map[..self.used])
     }
@@ -26,38 +75,40 @@ impl Pool {
     /// Makes `len` bytes usable, and returns how many kept their content. If that takes a new
     /// mapping, it has `spare` more bytes of addresses to grow into.
     pub fn extend(&mut self, len: usize, spare: usize) -> Result<usize, Error> {
-        if self.map.as_ref().is_none_or(|map| map.len() < len) {
-            *self = Self::default();
-            let map = MmapMut::map_anon((len + spare).max(1).next_multiple_of(PAGE));
-            let map = map.map_err(|error| Error::Reserve(Bytes(len), error))?;
-            // Keeps plaintext out of core dumps, where the system can.
-            #[cfg(target_os = "linux")]
-            let _ = map.advise(memmap2::Advice::DontDump);
-            self.map = Some(map);
-        }
+        let failed = |error| Error::Reserve(Bytes(len), error);
+        let map = match &mut self.map {
+            Some(map) if map.len() >= len => map,
+            map => {
+                (*map, self.used) = (None, 0);
+                let whole = (len + spare).max(1).next_multiple_of(PAGE);
+                let new = self
+                    .memory
+                    .as_ref()
+                    .map_or_else(|| map_plainly(whole), |memory| memory.map(whole));
+                map.insert(new.map_err(failed)?)
+            }
+        };
         let kept = self.used;
+        map.grow(len).map_err(failed)?;
         self.used = kept.max(len);
         Ok(kept)
     }
 
     /// Gives back what lies beyond `len`, and returns how many bytes kept their content.
-    #[allow(unsafe_code)]
     pub fn shrink(&mut self, len: usize) -> usize {
         if self.used > len {
-            let start = len / PAGE * PAGE;
-            let released = self.map.as_mut().filter(|_| start > 0).is_some_and(|map| {
-                let advice = UncheckedAdvice::DontNeed;
-                // SAFETY: this changes the pages' content, and `&mut self` proves that nothing
-                // refers to it.
-                unsafe { map.unchecked_advise_range(advice, start, map.len() - start) }.is_ok()
-            });
-            if released {
-                self.used = start;
-            } else {
-                *self = Self::default();
+            self.used = len / PAGE * PAGE;
+            if self.used == 0 || self.map.as_mut().is_none_or(|map| map.release(self.used).is_err())
+            {
+                (self.map, self.used) = (None, 0);
             }
         }
         self.used
+    }
+
+    /// The addresses that it holds, which in SGX are as scarce as memory.
+    pub fn span(&self) -> usize {
+        self.map.as_ref().map_or(0, |map| map.len())
     }
 }
 
@@ -81,12 +132,13 @@ pub fn keep_heap_small() {
 }
 
 /// Gives freed heap back to the system.
-pub(super) fn trim_heap() {
+pub(crate) fn trim_heap() {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     malloc_trim(0);
 }
 
 /// The parts of the working memory that a step may only read.
+#[derive(Clone, Copy)]
 pub(super) struct Rest<'a>([(usize, &'a [u8]); 3]);
 
 /// Lends out two ranges for writing and everything else for reading.

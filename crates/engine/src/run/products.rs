@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
+use arrayvec::ArrayVec;
 use bytemuck::{cast_slice, cast_slice_mut};
 use cloister_graph::DType;
 use cloister_kernels::{
@@ -11,7 +12,9 @@ use cloister_kernels::{
 use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 use half::{bf16, f16};
 
+use super::MAX_BATCH;
 use super::pool::floats_mut;
+use super::steps::Loan;
 use super::weights::Store;
 use crate::Error;
 use crate::plan::Cut;
@@ -29,9 +32,9 @@ pub(super) struct Layer<'a> {
     pub store: Store<'a>,
     pub product: &'a Product,
     pub cut: &'a Cut,
-    pub operands: Operands<'a>,
 }
 
+#[derive(Clone, Copy)]
 pub(super) struct Operands<'a> {
     pub residual: Option<&'a [f32]>,
     /// Whether the output holds the residual.
@@ -50,51 +53,102 @@ enum Supply<'a> {
     Packed(Matrix, &'a [u8]),
 }
 
-impl Layer<'_> {
-    pub fn run(&self, crew: &mut Crew, room: &mut [u8], output: &mut [f32]) -> Result<(), Error> {
-        let (Product { layer, weights, dtype, .. }, input) = (self.product, self.operands.input);
+/// One request's part in a piece.
+struct Lane<'a, 'b> {
+    operands: Operands<'a>,
+    scratch: &'a mut [u8],
+    output: Region<'b>,
+}
+
+impl<'a> Layer<'a> {
+    pub fn run(
+        &self,
+        crew: &mut Crew,
+        operands: Operands,
+        room: &mut [u8],
+        output: &mut [f32],
+    ) -> Result<(), Error> {
+        let Product { layer, weights, dtype, .. } = self.product;
         let (held, room) = room.split_at_mut(self.cut.held);
         match *weights {
             Weights::Stored { section } => {
-                let supply = match self.store.resident(section) {
-                    whole if whole.len() == self.store.len(section) => Supply::Whole(whole),
-                    _ if held.is_empty() => Supply::Streamed { section },
-                    _ => {
-                        self.store.copy(crew, section, held)?;
-                        Supply::Whole(held)
-                    }
-                };
-                self.share_out(crew, supply, input, room, output)
+                let supply = self.supply(crew, section, held)?;
+                self.share_out(crew, supply, operands, room, output)
             }
             Weights::Computed { matrix, stack } => {
-                let matrices = self.operands.weights.expect("computed weights are read");
+                let matrices = operands.weights.expect("computed weights are read");
                 (matrices.chunks(matrix.outputs * matrix.depth * dtype.size()).take(stack))
-                    .zip(input.chunks(layer.input.len(layer.layout)))
+                    .zip(operands.input.chunks(layer.input.len(layer.layout)))
                     .zip(output.chunks_mut(layer.output.len(Layout::Blocked)))
                     .try_for_each(|((source, input), output)| {
-                        self.share_out(crew, Supply::Packed(matrix, source), input, room, output)
+                        self.share_out(
+                            crew,
+                            Supply::Packed(matrix, source),
+                            Operands { input, ..operands },
+                            room,
+                            output,
+                        )
                     })
             }
         }
+    }
+
+    /// On one thread, with stored weights. Each sub-layer serves all before the next is decrypted.
+    pub fn run_together(
+        &self,
+        crew: &mut Crew,
+        loans: impl Iterator<Item = Loan<'a>>,
+    ) -> Result<(), Error> {
+        let (Weights::Stored { section }, 1) = (self.product.weights, self.cut.share.count) else {
+            unreachable!("a batch has a plan for one thread")
+        };
+        let (mut held, mut window) = (&mut [][..], &mut [][..]);
+        let lane = |Loan { out, room, reads }: Loan<'a>| {
+            let (rest, scratch);
+            (held, rest) = room.split_at_mut(self.cut.held);
+            (scratch, window) = rest.split_at_mut(self.cut.scratch);
+            Lane { operands: reads.of_product(), scratch, output: self.region(floats_mut(out)) }
+        };
+        let mut lanes: ArrayVec<_, MAX_BATCH> = loans.map(lane).collect();
+        self.compute(self.supply(crew, section, held)?, window, &mut lanes)
+    }
+
+    fn supply<'b>(
+        &'b self,
+        crew: &mut Crew,
+        section: usize,
+        held: &'b mut [u8],
+    ) -> Result<Supply<'b>, Error> {
+        Ok(match self.store.resident(section) {
+            whole if whole.len() == self.store.len(section) => Supply::Whole(whole),
+            _ if held.is_empty() => Supply::Streamed { section },
+            _ => {
+                self.store.copy(crew, section, held)?;
+                Supply::Whole(held)
+            }
+        })
     }
 
     fn winograd(&self) -> Option<Winograd> {
         self.cut.winograd.map(|tiles| Winograd::new(self.product.layer, tiles, self.cut.blocks))
     }
 
+    fn region<'b>(&self, output: &'b mut [f32]) -> Region<'b> {
+        match self.winograd() {
+            Some(winograd) => winograd.region(output),
+            None => self.product.layer.region(output),
+        }
+    }
+
     fn share_out(
         &self,
         crew: &mut Crew,
         supply: Supply,
-        input: &[f32],
+        operands: Operands,
         mut room: &mut [u8],
         output: &mut [f32],
     ) -> Result<(), Error> {
-        let Cut { share, scratch, window, .. } = *self.cut;
-        let whole = match self.winograd() {
-            Some(winograd) => winograd.region(output),
-            None => self.product.layer.region(output),
-        };
+        let (Cut { share, scratch, window, .. }, whole) = (*self.cut, self.region(output));
         let (blocks, cells) = self.piece(supply, &whole);
         let pieces = Mutex::new(whole.split(blocks, cells));
         let next = || pieces.lock().unwrap_or_else(PoisonError::into_inner).next();
@@ -102,8 +156,9 @@ impl Layer<'_> {
             [scratch, window].map(|len| room.split_off_mut(..len).expect("each has room"))
         });
         crew.try_each(rooms, |[scratch, window]| {
-            std::iter::from_fn(next)
-                .try_for_each(|piece| self.compute(supply, input, [scratch, window], piece))
+            std::iter::from_fn(next).try_for_each(|output| {
+                self.compute(supply, window, &mut [Lane { operands, scratch, output }])
+            })
         })
     }
 
@@ -135,35 +190,65 @@ impl Layer<'_> {
         }
     }
 
-    /// One piece.
-    fn compute(
-        &self,
-        supply: Supply,
-        input: &[f32],
-        [scratch, window]: [&mut [u8]; 2],
-        mut output: Region,
-    ) -> Result<(), Error> {
-        let (isa, layer, operands) = (self.isa, &self.product.layer, &self.operands);
+    /// One piece, which is the same in each lane.
+    fn compute(&self, supply: Supply, window: &mut [u8], lanes: &mut [Lane]) -> Result<(), Error> {
+        let (isa, layer, blocks) = (self.isa, &self.product.layer, lanes[0].output.blocks());
+        let Some(winograd) = self.winograd() else {
+            return self.each_part(supply, blocks, window, |bytes, part| {
+                for Lane { operands, scratch, output } in &mut *lanes {
+                    let (panels, scratch) =
+                        self.stage(operands, (bytes, &part), scratch, layer.scratch_len());
+                    layer.run(
+                        isa,
+                        operands.input,
+                        &panels,
+                        &self.epilogue(operands),
+                        scratch,
+                        output,
+                    );
+                }
+            });
+        };
+        winograd.passes(&lanes[0].output).try_for_each(|pass| {
+            let mut passes: ArrayVec<_, MAX_BATCH> = lanes.iter().map(|_| pass.clone()).collect();
+            self.each_part(supply, blocks.clone(), window, |bytes, part| {
+                for (Lane { operands, scratch, output }, pass) in lanes.iter_mut().zip(&mut passes)
+                {
+                    let (panels, scratch) =
+                        self.stage(operands, (bytes, &part), scratch, winograd.scratch_len());
+                    winograd.run(
+                        isa,
+                        (operands.input, pass),
+                        &panels,
+                        &self.epilogue(operands),
+                        scratch,
+                        output,
+                    );
+                }
+            })
+        })
+    }
+
+    fn epilogue<'b>(&self, operands: &Operands<'b>) -> Epilogue<'b> {
         let residual = match operands.residual {
             Some(residual) => Residual::Separate(residual),
             None if operands.in_place => Residual::InOutput,
             None => Residual::None,
         };
-        let epilogue =
-            Epilogue { bias: operands.bias, residual, activation: self.product.activation };
-        let (winograd, blocks) = (self.winograd(), output.blocks());
-        let own = winograd.map_or_else(|| layer.scratch_len(), |winograd| winograd.scratch_len());
+        Epilogue { bias: operands.bias, residual, activation: self.product.activation }
+    }
+
+    /// A part's panels, and the `own` floats of scratch that the kernel needs.
+    fn stage<'b>(
+        &self,
+        operands: &Operands,
+        (bytes, part): (&'b [u8], &Part),
+        scratch: &'b mut [u8],
+        own: usize,
+    ) -> (Panels<'b>, &'b mut [f32]) {
         let (scratch, staged) = floats_mut(scratch).split_at_mut(own.next_multiple_of(LANES));
-        let Some(winograd) = winograd else {
-            return self.each_part(supply, blocks, (window, staged), |panels| {
-                layer.run(isa, input, panels, &epilogue, scratch, &mut output);
-            });
-        };
-        winograd.passes(&output).try_for_each(|mut pass| {
-            self.each_part(supply, blocks.clone(), (window, staged), |panels| {
-                winograd.run(isa, (input, &mut pass), panels, &epilogue, scratch, &mut output);
-            })
-        })
+        let weights = widen(self.isa, self.product, (bytes, operands.zeros), part, staged);
+        (Panels { weights, blocks: part.0.clone(), channels: part.1.clone() }, scratch)
     }
 
     /// Brings in the weights of `blocks`, one sub-layer at a time.
@@ -171,8 +256,8 @@ impl Layer<'_> {
         &self,
         supply: Supply,
         blocks: Range<usize>,
-        (window, staged): (&mut [u8], &mut [f32]),
-        mut multiply: impl FnMut(&Panels),
+        window: &mut [u8],
+        mut multiply: impl FnMut(&[u8], Part),
     ) -> Result<(), Error> {
         let (product, depth) = (self.product, self.product.layer.depth());
         let (block_step, channel_step) = match supply {
@@ -184,10 +269,6 @@ impl Layer<'_> {
             let channels = (0..depth).step_by(channel_step);
             channels.map(move |first| (blocks.clone(), first..depth.min(first + channel_step)))
         });
-        let mut multiply = |bytes: &[u8], part: Part| {
-            let weights = widen(self.isa, product, (bytes, self.operands.zeros), &part, staged);
-            multiply(&Panels { weights, blocks: part.0, channels: part.1 });
-        };
         match supply {
             Supply::Whole(all) => {
                 parts.for_each(|part| multiply(&all[place(product, &part)], part))

@@ -1,17 +1,16 @@
 //! One step: its buffers are lent out of the pool and handed to a kernel.
 
-use std::hint::select_unpredictable;
-
 use bytemuck::{cast_slice, cast_slice_mut};
 use cloister_graph::{Fault, Tensor, View};
 use cloister_kernels::{Crew, Heads, Isa, LANES, activate, to_blocked, to_plain};
 
-use super::pool::{self, floats_mut};
-use super::products;
-use super::weights::{Store, Stream};
+use super::lookup::{self, Seeker};
+use super::pool::{self, Rest, floats_mut};
+use super::products::{self, Operands};
+use super::weights::Store;
 use crate::Error;
 use crate::plan::{Place, Placement};
-use crate::step::{Lookup, Step, Task};
+use crate::step::{Step, Task};
 
 /// Fewer elements are not worth handing to another thread.
 const LEAST_SHARE: usize = 8 << 10;
@@ -20,61 +19,88 @@ pub(super) struct Context<'a> {
     pub isa: Isa,
     pub crew: &'a mut Crew,
     pub store: Store<'a>,
-    pub inputs: &'a [Tensor],
+}
+
+/// One request's buffers for one step.
+pub(super) struct Loan<'a> {
+    pub out: &'a mut [u8],
+    pub room: &'a mut [u8],
+    pub reads: Reads<'a>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Reads<'a> {
+    placement: &'a Placement,
+    inputs: &'a [Tensor],
+    rest: Rest<'a>,
+}
+
+impl<'a> Loan<'a> {
+    pub fn new(placement: &'a Placement, inputs: &'a [Tensor], working: &'a mut [u8]) -> Self {
+        let ([out, room], rest) = pool::split(working, [&placement.write, &placement.room]);
+        Self { out, room, reads: Reads { placement, inputs, rest } }
+    }
+}
+
+impl<'a> Reads<'a> {
+    pub fn bytes(self, position: usize) -> Option<&'a [u8]> {
+        Some(match self.placement.reads.get(position)?.as_ref()? {
+            Place::Input(index) => self.inputs[*index].bytes(),
+            Place::Pool(range) if range.is_empty() => &[],
+            Place::Pool(range) => self.rest.get(range),
+        })
+    }
+
+    pub fn of_product(self) -> Operands<'a> {
+        let floats = |position| self.bytes(position).map(cast_slice::<u8, f32>);
+        Operands {
+            residual: floats(0),
+            in_place: self.placement.in_place,
+            input: floats(1).expect("a product has an input"),
+            bias: floats(2),
+            weights: self.bytes(3),
+            zeros: floats(4),
+        }
+    }
+}
+
+pub(super) fn refusal(store: Store, step: &Step, fault: Fault) -> cloister_graph::Error {
+    let (node, operator) = store.model.outline().names(step.node);
+    cloister_graph::Error::Node { node, operator, problem: fault.to_string() }
 }
 
 impl Context<'_> {
     pub fn run(
         &mut self,
         step: &Step,
-        placement: &Placement,
-        working: &mut [u8],
+        Placement { cut, .. }: &Placement,
+        loan: Loan,
     ) -> Result<(), Error> {
-        let Placement { reads, in_place, write, room, cut } = placement;
-        let ([out, room], rest) = pool::split(working, [write, room]);
-        let (isa, store, inputs, crew) = (self.isa, self.store, self.inputs, &mut *self.crew);
-        let bytes = |position: usize| {
-            Some(match reads.get(position)?.as_ref()? {
-                Place::Input(index) => inputs[*index].bytes(),
-                Place::Pool(range) if range.is_empty() => &[],
-                Place::Pool(range) => rest.get(range),
-            })
-        };
+        let (isa, store, crew, reads) = (self.isa, self.store, &mut *self.crew, loan.reads);
+        let bytes = |position| reads.bytes(position);
         let floats = |position| bytes(position).map(cast_slice::<u8, f32>);
         let first = |len: usize| floats(0).map(|values| &values[..len]);
         let given = "the lowering gives each task its reads";
-        let refuse = |fault: Fault| {
-            let (node, operator) = store.model.outline().names(step.node);
-            cloister_graph::Error::Node { node, operator, problem: fault.to_string() }
-        };
+        let refuse = |fault| refusal(store, step, fault);
+        let Loan { out, room, .. } = loan;
 
         match &step.task {
             _ if out.is_empty() => {}
             Task::Literal(tensor) => out[..tensor.bytes().len()].copy_from_slice(tensor.bytes()),
             Task::Load { section } => store.copy(crew, *section, out)?,
             Task::Lookup(lookup) => {
-                let (dtype, shape) = &lookup.indices;
-                let indices = View { dtype: *dtype, shape, bytes: bytes(0).expect(given) };
-                // Checked first: stopping halfway through the table would place the bad index.
-                indices
-                    .values()
-                    .try_for_each(|i| i.index(lookup.rows).map(drop))
-                    .map_err(refuse)?;
-                let (scratch, window) = room.split_at_mut(cut.scratch);
-                let table = store.stream(lookup.section, window);
-                look_up(lookup, indices, (table, cut.blocks), scratch, out)?;
+                let (decoy, window) = room.split_at_mut(cut.scratch);
+                let seeker = Seeker::new(lookup, reads, decoy, out).map_err(refuse)?;
+                lookup::scan(
+                    lookup,
+                    store.stream(lookup.section, window),
+                    cut.blocks,
+                    &mut [seeker],
+                )?;
             }
             Task::Product(product) => {
-                let operands = products::Operands {
-                    residual: floats(0),
-                    in_place: *in_place,
-                    input: floats(1).expect(given),
-                    bias: floats(2),
-                    weights: bytes(3),
-                    zeros: floats(4),
-                };
-                let layer = products::Layer { isa, store, product, cut, operands };
-                layer.run(crew, room, floats_mut(out))?;
+                let layer = products::Layer { isa, store, product, cut };
+                layer.run(crew, reads.of_product(), room, floats_mut(out))?;
             }
             Task::Pool(layer) => {
                 let (input, planes) =
@@ -204,28 +230,4 @@ fn share(crew: &mut Crew, out: &mut [f32], unit: usize, work: impl Fn(usize, &mu
 /// What `part` of an output is computed from, unless the step works in place.
 fn within<'a>(input: Option<&'a [f32]>, start: usize, part: &[f32]) -> Option<&'a [f32]> {
     input.map(|input| &input[start..][..part.len()])
-}
-
-/// Scans the whole table, because reading only the wanted rows would show the host the indices.
-/// Each part copies a row for every index, to `decoy` if it is not there, so that the time
-/// between reads does not show them either.
-fn look_up(
-    lookup: &Lookup,
-    indices: View,
-    (mut table, part_rows): (Stream, usize),
-    decoy: &mut [u8],
-    out: &mut [u8],
-) -> Result<(), Error> {
-    let Lookup { rows, row_bytes, .. } = *lookup;
-    let part_rows = if table.is_resident() { rows } else { part_rows };
-    for start in (0..rows).step_by(part_rows) {
-        let count = part_rows.min(rows - start);
-        let part = table.fetch(start * row_bytes..(start + count) * row_bytes)?;
-        for (index, wanted) in indices.values().zip(out.chunks_mut(row_bytes)) {
-            let row = index.index(rows).expect("the indices were checked").wrapping_sub(start);
-            let to = select_unpredictable(row < count, wanted, &mut decoy[..row_bytes]);
-            to.copy_from_slice(&part[row.min(count - 1) * row_bytes..][..row_bytes]);
-        }
-    }
-    Ok(())
 }

@@ -27,13 +27,13 @@ pub(super) struct Stream<'a> {
 }
 
 /// Fills `resident`, whose first `loaded` bytes are already right.
-pub(super) fn load(model: &Model, resident: &mut [u8], loaded: usize) -> Result<(), Error> {
+pub(crate) fn load(model: &Model, resident: &mut [u8], loaded: usize) -> Result<(), Error> {
     let residency = &model.outline().residency;
     for section in 0..residency.sections() {
         let (done, wanted) =
             (residency.held(section, loaded), residency.held(section, resident.len()));
         if done.len() < wanted.len() {
-            model.reader.read(section, done.len() as u64, &mut resident[wanted][done.len()..])?;
+            model.read(section, done.len(), &mut resident[wanted][done.len()..])?;
         }
     }
     Ok(())
@@ -67,7 +67,7 @@ impl<'a> Store<'a> {
 
     fn read(self, section: usize, start: usize, out: &mut [u8]) -> Result<(), Error> {
         let len = out.len();
-        let mut read = || self.model.reader.read(section, start as u64, out);
+        let mut read = || self.model.read(section, start, out);
         match self.meter {
             Some(meter) => meter.decrypt(len, read),
             None => read(),

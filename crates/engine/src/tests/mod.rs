@@ -3,6 +3,7 @@
 mod models;
 mod planning;
 mod random;
+mod scheduling;
 
 use std::ops::Range;
 use std::slice::from_ref;

@@ -35,6 +35,7 @@ pub struct Winograd {
 }
 
 /// Some tiles of a region.
+#[derive(Clone)]
 pub struct Pass {
     tiles: Range<usize>,
     /// The first of the input channels that the scratch holds transformed.

@@ -2,7 +2,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use cloister_platform::Network;
+use cloister_platform::{Network, Stream};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::client::conn::http1::{SendRequest, handshake};
 use hyper::http::response::Parts;
@@ -13,7 +13,7 @@ use rustls::client::Resumption;
 use tokio_rustls::TlsConnector;
 
 use super::possession::Possession;
-use super::{Endpoint, within};
+use super::{Endpoint, HTTP_1, within};
 use crate::Error;
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(10);
@@ -35,23 +35,47 @@ pub struct Outgoing {
     pub body: Option<Bytes>,
 }
 
-impl Connection {
-    pub async fn open(network: &Network, endpoint: &Endpoint) -> Result<Self, Error> {
+/// The same before it speaks HTTP.
+pub struct Line {
+    pub endpoint: Endpoint,
+    /// In DER.
+    pub certificate: Vec<u8>,
+    pub stream: Stream,
+}
+
+impl Line {
+    pub async fn open(
+        network: &Network,
+        endpoint: &Endpoint,
+        protocol: &[u8],
+    ) -> Result<Self, Error> {
         let open = async {
             let socket = network.connect(&endpoint.host.to_str(), endpoint.port).await?;
-            let connector = TlsConnector::from(Arc::new(config()?));
+            let connector = TlsConnector::from(Arc::new(config(protocol)?));
             let stream = connector.connect(endpoint.host.clone(), socket).await?;
             let chain = stream.get_ref().1.peer_certificates().unwrap_or_default();
             let certificate = chain.first().ok_or("it has no certificate")?.to_vec();
-            let (sender, connection) = handshake(TokioIo::new(stream)).await?;
-            tokio::spawn(connection);
-            Ok(Self { endpoint: endpoint.clone(), certificate, sender })
+            Ok(Self { endpoint: endpoint.clone(), certificate, stream: Box::new(stream) })
         };
         within(CONNECT_LIMIT, open).await.map_err(|cause| {
             Error::Network(format!(
                 "cannot reach {endpoint}: {cause}; check the URL, and that it runs"
             ))
         })
+    }
+}
+
+impl Connection {
+    pub async fn open(network: &Network, endpoint: &Endpoint) -> Result<Self, Error> {
+        Self::over(Line::open(network, endpoint, HTTP_1).await?).await
+    }
+
+    pub async fn over(Line { endpoint, certificate, stream }: Line) -> Result<Self, Error> {
+        let shaken = handshake(TokioIo::new(stream)).await;
+        let (sender, connection) =
+            shaken.map_err(|cause| Error::Network(format!("cannot reach {endpoint}: {cause}")))?;
+        tokio::spawn(connection);
+        Ok(Self { endpoint, certificate, sender })
     }
 
     pub fn endpoint(&self) -> &Endpoint {
@@ -89,13 +113,13 @@ impl Connection {
     }
 }
 
-fn config() -> Result<ClientConfig, rustls::Error> {
+fn config(protocol: &[u8]) -> Result<ClientConfig, rustls::Error> {
     let mut config = ClientConfig::builder_with_provider(super::provider())
         .with_protocol_versions(&[&rustls::version::TLS13])?
         .dangerous()
         .with_custom_certificate_verifier(Possession::new())
         .with_no_client_auth();
-    config.alpn_protocols = vec![super::ALPN.to_vec()];
+    config.alpn_protocols = vec![protocol.to_vec()];
     config.resumption = Resumption::disabled();
     Ok(config)
 }

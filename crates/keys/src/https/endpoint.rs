@@ -14,7 +14,7 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    pub(super) fn authority(&self) -> String {
+    pub fn authority(&self) -> String {
         match self.host.to_str() {
             host if host.contains(':') => format!("[{host}]:{}", self.port),
             host => format!("{host}:{}", self.port),

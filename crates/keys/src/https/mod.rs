@@ -17,12 +17,13 @@ pub(crate) use certificates::check_host;
 pub use certificates::{
     TlsIdentity, check_server, claimed_service, from_pem, has_usable_key, to_pem,
 };
-pub use client::{Connection, Outgoing};
+pub use client::{Connection, Line, Outgoing};
 pub use endpoint::Endpoint;
 pub use server::{Acceptor, accept, answer, listen};
 pub use web::{Web, address, web_url};
 
-const ALPN: &[u8] = b"http/1.1";
+pub const HTTP_1: &[u8] = b"http/1.1";
+pub const HTTP_2: &[u8] = b"h2";
 
 type Failure = Box<dyn std::error::Error + Send + Sync>;
 

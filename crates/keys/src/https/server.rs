@@ -29,7 +29,11 @@ pub struct Acceptor(TlsAcceptor);
 
 impl Acceptor {
     /// A client that is asked for a certificate need not show one.
-    pub fn new(identity: &TlsIdentity, asks_for_certificate: bool) -> Result<Self, Error> {
+    pub fn new(
+        identity: &TlsIdentity,
+        asks_for_certificate: bool,
+        protocols: &[&[u8]],
+    ) -> Result<Self, Error> {
         let configure = || {
             let builder = ServerConfig::builder_with_provider(super::provider())
                 .with_protocol_versions(&[&rustls::version::TLS13])?;
@@ -42,7 +46,7 @@ impl Acceptor {
         };
         let mut config = configure()
             .map_err(|error| Error::Invalid(format!("the TLS identity is unusable: {error}")))?;
-        config.alpn_protocols = vec![super::ALPN.to_vec()];
+        config.alpn_protocols = protocols.iter().map(|name| name.to_vec()).collect();
         config.send_tls13_tickets = 0;
         Ok(Self(TlsAcceptor::from(Arc::new(config))))
     }

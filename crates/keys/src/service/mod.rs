@@ -59,7 +59,7 @@ struct Session {
 impl KeyService {
     pub async fn open(replica: Replica) -> Result<Self, Error> {
         let identity = TlsIdentity::self_signed()?;
-        let acceptor = Acceptor::new(&identity, false)?;
+        let acceptor = Acceptor::new(&identity, false, &[https::HTTP_1])?;
         Ok(Self { ledger: start::start(replica).await?, identity, acceptor })
     }
 

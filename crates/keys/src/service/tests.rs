@@ -134,8 +134,11 @@ async fn a_fake_peer_is_not_even_asked_for_the_key() {
     let (world, asked) = (World::new(None).await, Arc::new(AtomicUsize::new(0)));
     let (charter, identity) =
         (world.service.ledger.view().charter.clone(), TlsIdentity::self_signed().unwrap());
-    let (acceptor, bytes, count) =
-        (Acceptor::new(&identity, false).unwrap(), charter.bytes.clone(), asked.clone());
+    let (acceptor, bytes, count) = (
+        Acceptor::new(&identity, false, &[https::HTTP_1]).unwrap(),
+        charter.bytes.clone(),
+        asked.clone(),
+    );
     let attest = async move |body: bytes::Bytes| {
         let Attest { nonce } = crate::protocol::decode(&body).unwrap();
         let binding = Binding {

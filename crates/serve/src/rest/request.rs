@@ -4,24 +4,21 @@ use std::cell::Cell;
 use std::fmt;
 use std::io::{self, BufReader, Read};
 
-use cloister_engine::Runner;
 use cloister_graph::{Model, Port, Tensor};
 use serde::Deserialize;
 use serde::de::{self, DeserializeSeed, IgnoredAny, MapAccess, SeqAccess, Visitor};
 
-use super::elements::{Account, Elements};
+use super::elements::{Elements, Parsing};
+use crate::inference::{self, Account, MAX_PLAIN_BYTES, Request, Wanted};
 use crate::protocol::{BinarySize, Datatype};
-use crate::routes::Refusal;
+use crate::refusal::Refusal;
+use crate::streams::Intake;
 
-/// The most JSON that may pass without an element of a tensor. It bounds every string and list.
-pub(super) const MAX_PLAIN_JSON: usize = 64 << 10;
-
-pub(super) struct Request {
-    pub id: Option<String>,
-    /// In the model's order.
-    pub inputs: Vec<Tensor>,
-    /// The position of each wanted output, and whether it is wanted as bytes.
-    pub outputs: Vec<(usize, bool)>,
+/// A request whose binary tensors have yet to be read.
+pub(super) struct Draft {
+    request: Request,
+    /// In the body's order, each with whether its bytes are to come.
+    inputs: Vec<(String, Tensor, bool)>,
 }
 
 #[derive(Default)]
@@ -51,55 +48,71 @@ struct Output {
 struct Parameters {
     binary_data_output: Option<bool>,
     binary_data: Option<bool>,
-    classification: Option<u64>,
+    classification: Option<usize>,
+    timeout: Option<u64>,
 }
 
-/// `json_len` is where binary tensors start, if there are any.
-pub(super) fn read(
-    body: &mut impl Read,
-    json_len: Option<u64>,
+pub(super) fn parse(
+    json: impl Read,
     model: &Model,
-    runner: &mut Runner,
-) -> Result<Request, Refusal> {
-    let allowance = Cell::new(MAX_PLAIN_JSON);
-    let mut account = Account::new(model, runner, &allowance);
-    let json = BufReader::new(body.by_ref().take(json_len.unwrap_or(u64::MAX)));
-    let mut parser = serde_json::Deserializer::from_reader(Metered(json, &allowance));
-    let envelope = de::Deserializer::deserialize_map(&mut parser, EnvelopeVisitor(&mut account));
+    account: &mut Account,
+) -> Result<Draft, Refusal> {
+    let allowance = Cell::new(MAX_PLAIN_BYTES);
+    let mut parsing = Parsing { model, account, allowance: &allowance, stop: None };
+    let mut parser =
+        serde_json::Deserializer::from_reader(Metered(BufReader::new(json), &allowance));
+    let envelope = de::Deserializer::deserialize_map(&mut parser, EnvelopeVisitor(&mut parsing));
     let envelope = envelope.and_then(|envelope| parser.end().map(|()| envelope));
-    let envelope = envelope.map_err(|error| {
+    let Envelope { id, inputs, outputs, parameters } = envelope.map_err(|error| {
         let invalid = || Refusal::invalid(format!("the request is not valid: {error}"));
-        account.refusal.take().unwrap_or_else(invalid)
+        parsing.stop.take().unwrap_or_else(invalid)
     })?;
 
-    let inputs = envelope.inputs.into_iter().map(|input| tensor(input, body, &mut account));
-    let inputs = Port::arrange(&model.inputs, inputs.collect::<Result<Vec<_>, _>>()?)?;
-    if body.read(&mut [0]).map_err(Refusal::invalid)? > 0 {
-        return Err(Refusal::invalid("the body goes on after its last tensor"));
-    }
-
-    let all_binary = envelope.parameters.and_then(|p| p.binary_data_output).unwrap_or(false);
-    let wanted = |output: &Output| {
-        let parameters = output.parameters.unwrap_or_default();
-        if parameters.classification.is_some_and(|count| count > 0) {
-            return Err(Refusal::invalid("classification is not supported; ask for the tensor"));
-        }
-        let position = Port::position(&model.outputs, "output", &output.name)?;
-        Ok((position, parameters.binary_data.unwrap_or(all_binary)))
+    let inputs =
+        inputs.into_iter().map(|input| tensor(input, model, account)).collect::<Result<_, _>>()?;
+    let Parameters { binary_data_output, timeout, .. } = parameters.unwrap_or_default();
+    let all_binary = binary_data_output.unwrap_or(false);
+    let wanted = |Output { name, parameters }| {
+        let Parameters { binary_data, classification, .. } = parameters.unwrap_or_default();
+        let position = Port::position(&model.outputs, "output", &name)?;
+        Ok(Wanted {
+            position,
+            is_binary: binary_data.unwrap_or(all_binary),
+            classes: classification.unwrap_or(0),
+        })
     };
-    let outputs = match envelope.outputs.unwrap_or_default() {
-        none if none.is_empty() => (0..model.outputs.len()).map(|i| (i, all_binary)).collect(),
-        listed => listed.iter().map(wanted).collect::<Result<_, _>>()?,
-    };
-    Ok(Request { id: envelope.id, inputs, outputs })
+    let named = outputs.into_iter().flatten().map(wanted).collect::<Result<_, Refusal>>()?;
+    let outputs = inference::wanted(model, named, all_binary)?;
+    Ok(Draft { request: Request { id, inputs: Vec::new(), outputs, timeout }, inputs })
 }
 
-/// Checks an input against the model before any of its bytes are taken from `body`.
+impl Draft {
+    pub async fn complete(mut self, model: &Model, body: &mut Intake) -> Result<Request, Refusal> {
+        for (name, tensor, _) in self.inputs.iter_mut().filter(|(.., is_to_come)| *is_to_come) {
+            let bytes = tensor.bytes().len();
+            body.fill(tensor.bytes_mut()).await.map_err(|error| {
+                Refusal::invalid(format!(
+                    "input {name:?}: its {bytes} bytes did not arrive: {error}"
+                ))
+            })?;
+        }
+        let inputs = Port::arrange(
+            &model.inputs,
+            self.inputs.into_iter().map(|(name, tensor, _)| (name, tensor)),
+        )?;
+        if !body.take(1).await.map_err(Refusal::invalid)?.is_empty() {
+            return Err(Refusal::invalid("the body goes on after its last tensor"));
+        }
+        Ok(Request { inputs, ..self.request })
+    }
+}
+
+/// Checks an input against the model before it takes any memory for bytes that are to come.
 fn tensor(
     input: Input,
-    body: &mut impl Read,
+    model: &Model,
     account: &mut Account,
-) -> Result<(String, Tensor), Refusal> {
+) -> Result<(String, Tensor, bool), Refusal> {
     let Input {
         name: Some(name),
         datatype: Some(Datatype(dtype)),
@@ -110,25 +123,22 @@ fn tensor(
     else {
         return Err(Refusal::invalid("each input needs a name, a datatype and a shape"));
     };
-    let model = account.model;
     model.check_input(Port::position(&model.inputs, "input", &name)?, dtype, &shape)?;
     let invalid = |problem| Refusal::invalid(format!("input {name:?}: {problem}"));
     let bytes = shape.iter().product::<usize>() * dtype.size();
+    let is_to_come = data.is_none();
     let tensor = match (data, parameters.unwrap_or_default().binary_data_size) {
         (Some(elements), None) => elements.into_tensor(dtype, shape, account)?.map_err(invalid)?,
         (None, Some(size)) if size == bytes => {
             account.charge(bytes)?;
-            let mut tensor = Tensor::zeros(dtype, shape).map_err(invalid)?;
-            let read = body.read_exact(tensor.bytes_mut());
-            read.map_err(|error| invalid(format!("its {bytes} bytes did not arrive: {error}")))?;
-            tensor
+            Tensor::zeros(dtype, shape).map_err(invalid)?
         }
         (None, Some(size)) => {
             return Err(invalid(format!("its shape takes {bytes} bytes, not {size}")));
         }
         _ => return Err(invalid("it needs either data or a binary_data_size".into())),
     };
-    Ok((name, tensor))
+    Ok((name, tensor, is_to_come))
 }
 
 struct Metered<'a, R>(R, &'a Cell<usize>);
@@ -138,13 +148,13 @@ impl<R: Read> Read for Metered<'_, R> {
     fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
         let count = self.0.read(out)?;
         let excess =
-            || io::Error::other(format!("over {MAX_PLAIN_JSON} bytes are not tensor data"));
+            || io::Error::other(format!("over {MAX_PLAIN_BYTES} bytes are not tensor data"));
         self.1.set(self.1.get().checked_sub(count).ok_or_else(excess)?);
         Ok(count)
     }
 }
 
-struct EnvelopeVisitor<'a, 'b>(&'a mut Account<'b>);
+struct EnvelopeVisitor<'a, 'b>(&'a mut Parsing<'b>);
 
 impl<'de> Visitor<'de> for EnvelopeVisitor<'_, '_> {
     type Value = Envelope;
@@ -168,7 +178,7 @@ impl<'de> Visitor<'de> for EnvelopeVisitor<'_, '_> {
     }
 }
 
-struct Inputs<'a, 'b>(&'a mut Account<'b>);
+struct Inputs<'a, 'b>(&'a mut Parsing<'b>);
 
 impl<'de> DeserializeSeed<'de> for Inputs<'_, '_> {
     type Value = Vec<Input>;
@@ -201,7 +211,7 @@ impl<'de> Visitor<'de> for Inputs<'_, '_> {
     }
 }
 
-struct OneInput<'a, 'b>(&'a mut Account<'b>);
+struct OneInput<'a, 'b>(&'a mut Parsing<'b>);
 
 impl<'de> DeserializeSeed<'de> for OneInput<'_, '_> {
     type Value = Input;

@@ -3,26 +3,24 @@
 use std::cell::Cell;
 use std::fmt;
 
-use cloister_engine::{Bytes, Runner};
-use cloister_graph::{DType, Dim, Model, Scalar, Tensor};
+use cloister_graph::{DType, Model, Scalar, Tensor};
 use serde::de::{self, DeserializeSeed, SeqAccess, Visitor};
 
-use super::request::MAX_PLAIN_JSON;
+use crate::inference::{Account, MAX_PLAIN_BYTES, most_elements};
 use crate::protocol::Datatype;
-use crate::routes::Refusal;
+use crate::refusal::Refusal;
 
 /// Elements that are charged to the budget at once.
-const STEP: usize = 4096;
+pub(super) const STEP: usize = 512;
 
-/// The memory that a request has taken so far.
-pub(super) struct Account<'a> {
+/// What the parser of one request needs beside its JSON.
+pub(super) struct Parsing<'a> {
     pub model: &'a Model,
-    runner: &'a mut Runner,
-    bytes: usize,
-    /// What is left of [`MAX_PLAIN_JSON`].
-    allowance: &'a Cell<usize>,
+    pub account: &'a mut Account,
+    /// What is left of [`MAX_PLAIN_BYTES`].
+    pub allowance: &'a Cell<usize>,
     /// Why parsing was stopped, if the parser's error does not say it well.
-    pub refusal: Option<Refusal>,
+    pub stop: Option<Refusal>,
 }
 
 pub(super) struct Elements {
@@ -34,22 +32,13 @@ pub(super) struct Elements {
     /// can name the wrong shape.
     most: usize,
     misfit: Option<usize>,
+    /// Why the rest was only counted, if there was no memory for it.
+    shortage: Option<Refusal>,
 }
 
-pub(super) struct Collector<'a, 'b>(&'a mut Elements, &'a mut Account<'b>);
+pub(super) struct Collector<'a, 'b>(&'a mut Elements, &'a mut Parsing<'b>);
 
-impl<'a> Account<'a> {
-    pub fn new(model: &'a Model, runner: &'a mut Runner, allowance: &'a Cell<usize>) -> Self {
-        Self { model, runner, bytes: 0, allowance, refusal: None }
-    }
-
-    pub fn charge(&mut self, bytes: usize) -> Result<(), Refusal> {
-        self.bytes += bytes;
-        Ok(self.runner.make_room(Bytes(self.bytes))?)
-    }
-}
-
-fn fits(value: Scalar, dtype: DType) -> bool {
+pub(crate) fn fits(value: Scalar, dtype: DType) -> bool {
     let [least, greatest] = dtype.range().map(Scalar::whole);
     dtype.is_float() || (value.real().fract() == 0.0 && (least..=greatest).contains(&value.whole()))
 }
@@ -59,16 +48,19 @@ impl Elements {
         let mut types = model.inputs.iter().map(|port| port.dtype);
         let common = types.next().filter(|&first| types.all(|dtype| dtype == first));
         let dtype = stated.map(|stated| stated.0).or(common).unwrap_or(DType::Float64);
-        let len = |dim: &Dim| if let Dim::Fixed(len) = dim { *len } else { usize::MAX };
-        let lens = model
-            .inputs
-            .iter()
-            .map(|port| port.shape.iter().map(len).fold(1, usize::saturating_mul));
-        Self { dtype, words: Vec::new(), count: 0, most: lens.max().unwrap_or(0), misfit: None }
+        let lens = model.inputs.iter().map(|port| most_elements(model, port));
+        Self {
+            dtype,
+            words: Vec::new(),
+            count: 0,
+            most: lens.max().unwrap_or(0),
+            misfit: None,
+            shortage: None,
+        }
     }
 
-    pub fn collector<'a, 'b>(&'a mut self, account: &'a mut Account<'b>) -> Collector<'a, 'b> {
-        Collector(self, account)
+    pub fn collector<'a, 'b>(&'a mut self, parsing: &'a mut Parsing<'b>) -> Collector<'a, 'b> {
+        Collector(self, parsing)
     }
 
     /// The inner error says what is wrong with the data.
@@ -86,6 +78,9 @@ impl Elements {
                 "shape {shape:?} has {len} elements, but its data has {}",
                 self.count
             )));
+        }
+        if let Some(refusal) = self.shortage {
+            return Err(refusal);
         }
         if let Some(position) = self.misfit {
             return misfit(position);
@@ -112,23 +107,22 @@ impl Elements {
 
 impl Collector<'_, '_> {
     fn push<E: de::Error>(self, value: Scalar) -> Result<(), E> {
-        let Self(elements, account) = self;
+        let Self(elements, Parsing { account, allowance, stop, .. }) = self;
         let (index, size) = (elements.count, elements.dtype.size());
         elements.count += 1;
-        account.allowance.set(MAX_PLAIN_JSON);
+        allowance.set(MAX_PLAIN_BYTES);
         if index >= elements.most {
-            let hopeless = index - elements.most > account.runner.budget().0;
-            return if hopeless {
-                Err(E::custom("an input has far too many elements"))
-            } else {
-                Ok(())
-            };
+            if index - elements.most > account.budget.0 {
+                *stop = elements.shortage.take();
+                return Err(E::custom("an input has far too many elements"));
+            }
+            return Ok(());
         }
         if index.is_multiple_of(STEP) {
             let more = STEP.min(elements.most - index) * size;
-            account.refusal = account.charge(more).err();
-            if account.refusal.is_some() {
-                return Err(E::custom("over the budget"));
+            if let Err(refusal) = account.charge(more) {
+                (elements.most, elements.shortage) = (index, Some(refusal));
+                return Ok(());
             }
             elements.words.resize((index * size + more).div_ceil(8), 0);
         }

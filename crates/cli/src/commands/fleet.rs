@@ -1,0 +1,65 @@
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use cloister_client::Error;
+use cloister_engine::Bytes;
+use serde_json::json;
+
+use crate::arguments::duration;
+use crate::console::{self, Console};
+use crate::paging::Paging;
+use crate::roles;
+
+const PAGE: usize = 4096;
+
+#[derive(clap::Subcommand)]
+pub enum Args {
+    /// Compete for an emulated EPC, by going round and round some memory
+    Stress {
+        #[command(flatten)]
+        paging: Paging,
+        /// The memory to go round
+        #[arg(long, value_name = "SIZE")]
+        memory: Bytes,
+        /// Stop after this long [default: when it is told to]
+        #[arg(long, value_name = "TIME", value_parser = duration)]
+        duration: Option<Duration>,
+    },
+}
+
+impl Args {
+    pub fn run(self, console: Console) -> Result<(), Error> {
+        let Self::Stress { paging, memory, duration } = self;
+        let epc =
+            paging.join(true)?.ok_or_else(|| Error::input("name the EPC with --epc and --node"))?;
+        let mut region = epc.map(memory.0.max(1)).map_err(roles::system("reserve the memory"))?;
+        let (start, is_over) = (Instant::now(), Arc::new(AtomicBool::new(false)));
+        let rounds = roles::block_on(async {
+            let (stopped, ended) = (roles::stopped()?, is_over.clone());
+            let working = tokio::task::spawn_blocking(move || {
+                let (mut rounds, mut pages) = (0_u64, (0..0).step_by(PAGE));
+                while !ended.load(Ordering::Relaxed) {
+                    let Some(page) = pages.next() else {
+                        (rounds, pages) = (rounds + 1, (0..region.len()).step_by(PAGE));
+                        // One that fits would otherwise take a whole core.
+                        std::thread::sleep(Duration::from_millis(1));
+                        continue;
+                    };
+                    region.commit(page + PAGE);
+                    *std::hint::black_box(&mut region[page]) ^= 1;
+                }
+                rounds.saturating_sub(1)
+            });
+            console::note(format_args!("going round {memory} of an emulated EPC"));
+            let _ = tokio::time::timeout(duration.unwrap_or(Duration::MAX), stopped).await;
+            is_over.store(true, Ordering::Relaxed);
+            Ok(working.await.unwrap_or(0))
+        })?;
+        let (faults, seconds) = (epc.faults(), start.elapsed().as_secs_f64());
+        console.result(
+            &json!({"rounds": rounds, "emulated_faults": faults, "seconds": seconds}),
+            || format!("{rounds} rounds and {faults} emulated faults in {seconds:.1} s"),
+        )
+    }
+}

@@ -1,0 +1,37 @@
+use cloister_client::{Error, Link, Trust, proxy};
+use serde_json::json;
+
+use crate::arguments::Calling;
+use crate::console::{self, Console};
+use crate::roles;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    calling: Calling,
+    /// A loopback address, for plain HTTP and gRPC; port 0 picks a free one
+    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:8000")]
+    listen: String,
+}
+
+impl Args {
+    pub fn run(self, console: Console) -> Result<(), Error> {
+        if !self.listen.rsplit_once(':').is_some_and(|(host, _)| proxy::is_loopback(host)) {
+            return Err(Error::input(
+                "the proxy speaks in the clear and adds your credential, so it listens only on loopback, as in 127.0.0.1:8000",
+            ));
+        }
+        roles::log();
+        let trust = Trust::load(&self.calling.trusting.trust)?;
+        roles::block_on(async {
+            let (link, _) =
+                Link::open(self.calling.urls.clone(), trust, self.calling.caller()).await?;
+            console::warn_if_simulated(link.verdict().is_simulated());
+            let (listener, url) = roles::listen("http", &self.listen).await?;
+            let service = link.verdict().service().deployment.service.clone();
+            let json = json!({"url": url, "grpc": listener.address, "service": service});
+            let announce = || console.result(&json, || format!("{} is at {url}", service.name()));
+            roles::until_stopped(proxy::serve(link, listener), announce).await
+        })
+    }
+}

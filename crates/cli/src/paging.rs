@@ -1,0 +1,80 @@
+//! The emulated EPC, as the engine's memory.
+
+use std::io;
+use std::ops::{Deref, DerefMut};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use cloister_client::{Error, Kind};
+use cloister_engine::{Bytes, Mapping, Memory};
+use cloister_platform::epc::{Epc, Region};
+
+#[derive(clap::Args)]
+pub struct Paging {
+    /// On the simulated platform: emulate an EPC of this size, in which overflow really faults
+    #[arg(long, value_name = "SIZE", requires = "node")]
+    epc: Option<Bytes>,
+    /// A file that stands for the machine. Those that name the same one share its EPC
+    #[arg(long, value_name = "FILE", requires = "epc")]
+    node: Option<PathBuf>,
+}
+
+struct Emulated<T>(T);
+
+impl Paging {
+    pub fn join(&self, is_simulated: bool) -> Result<Option<Epc>, Error> {
+        let Some((size, node)) = self.epc.zip(self.node.as_ref()) else { return Ok(None) };
+        if !is_simulated {
+            return Err(Error::input("--epc is for the simulated platform"));
+        }
+        Epc::join(node, size.0).map(Some).map_err(|error| {
+            let is_input = matches!(
+                error.kind(),
+                io::ErrorKind::InvalidInput | io::ErrorKind::NotFound | io::ErrorKind::IsADirectory
+            );
+            Error::new(
+                if is_input { Kind::Input } else { Kind::System },
+                format!("cannot emulate the EPC of {}: {error}", node.display()),
+            )
+        })
+    }
+}
+
+pub fn memory(epc: Epc) -> Arc<dyn Memory> {
+    Arc::new(Emulated(epc))
+}
+
+impl Memory for Emulated<Epc> {
+    fn map(&self, len: usize) -> io::Result<Box<dyn Mapping>> {
+        Ok(Box::new(Emulated(self.0.map(len)?)))
+    }
+
+    fn faults(&self) -> u64 {
+        self.0.faults()
+    }
+}
+
+impl Mapping for Emulated<Region> {
+    fn grow(&mut self, len: usize) -> io::Result<()> {
+        self.0.commit(len);
+        Ok(())
+    }
+
+    fn release(&mut self, start: usize) -> io::Result<()> {
+        self.0.release(start)
+    }
+}
+
+impl Deref for Emulated<Region> {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl DerefMut for Emulated<Region> {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        &mut self.0
+    }
+}

@@ -1,0 +1,130 @@
+//! The way to one service: its addresses, the caller's credential, and the newest verdict on it.
+
+use std::path::Path;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use cloister_keys::https::{Endpoint, HTTP_1, Line};
+use cloister_vault::KeyFile;
+use zeroize::Zeroizing;
+
+use crate::trust::load_key;
+use crate::{Error, Kind, TOKEN_FILE, Trust, Verdict};
+
+pub struct Link {
+    trust: Trust,
+    urls: Vec<Endpoint>,
+    /// The one to try first.
+    preferred: AtomicUsize,
+    /// The value of the header.
+    pub(crate) authorization: Option<Zeroizing<String>>,
+    verdict: Mutex<Arc<Verdict>>,
+}
+
+/// Who calls what. Files that are not named are looked for beside the trust file.
+#[derive(Default)]
+pub struct Caller<'a> {
+    pub identity: Option<&'a Path>,
+    pub token: Option<&'a Path>,
+    /// Narrows the trust file to one of its services, by name or ID.
+    pub only: Option<&'a str>,
+}
+
+impl Link {
+    /// Attests the first of `urls` that passes, and also gives the connection to it.
+    pub async fn open(
+        urls: Vec<Endpoint>,
+        mut trust: Trust,
+        caller: Caller<'_>,
+    ) -> Result<(Self, Line), Error> {
+        if let Some(only) = caller.only {
+            trust.services.retain(|id| id.name() == only || id.to_string() == only);
+            if trust.services.is_empty() {
+                return Err(Error::input(format!(
+                    "{} pins no service {only:?}",
+                    trust.path.display()
+                )));
+            }
+        }
+        let owner = trust.owner(caller.identity)?;
+        let invited =
+            load_key(KeyFile::Token, caller.token, &trust.path.with_file_name(TOKEN_FILE))?;
+        let preferred = AtomicUsize::new(0);
+        let (line, verdict) =
+            first_good((&urls, &preferred), |url| Verdict::reach(&trust, (url, HTTP_1), None))
+                .await?;
+        let deployment = &verdict.service().deployment;
+        let owner = owner.filter(|owner| {
+            caller.token.is_none() && deployment.owners().any(|key| key == owner.public_key())
+        });
+        let token = owner
+            .map(|owner| owner.token(&deployment.service))
+            .or(invited.map(|key| KeyFile::Token.line(&key)));
+        let authorization = token.map(|token| Zeroizing::new(format!("Bearer {}", *token)));
+        // A later connection must lead to this same service.
+        trust.services = vec![deployment.service.clone()];
+        Ok((Self { trust, urls, preferred, authorization, verdict: Mutex::new(verdict) }, line))
+    }
+
+    pub fn verdict(&self) -> Arc<Verdict> {
+        lock(&self.verdict).clone()
+    }
+
+    /// An attested connection, with the verdict that says for how long.
+    pub(crate) async fn dial(
+        &self,
+        url: &Endpoint,
+        protocol: &[u8],
+    ) -> Result<(Line, Arc<Verdict>), Error> {
+        let (line, verdict) =
+            Verdict::reach(&self.trust, (url, protocol), Some(&self.verdict())).await?;
+        let (mut newest, version) =
+            (lock(&self.verdict), |verdict: &Verdict| verdict.service().deployment.version);
+        if version(&verdict) >= version(&newest) {
+            *newest = verdict.clone();
+        }
+        Ok((line, verdict))
+    }
+
+    /// Does `work` at each address in turn, until one is neither away, refused nor overloaded.
+    pub(crate) async fn anywhere<'a, T, F>(
+        &'a self,
+        work: impl Fn(&'a Endpoint) -> F,
+    ) -> Result<T, Error>
+    where
+        F: Future<Output = Result<T, Error>>,
+    {
+        first_good((&self.urls, &self.preferred), work).await
+    }
+}
+
+async fn first_good<'a, T, F>(
+    (urls, preferred): (&'a [Endpoint], &AtomicUsize),
+    work: impl Fn(&'a Endpoint) -> F,
+) -> Result<T, Error>
+where
+    F: Future<Output = Result<T, Error>>,
+{
+    let (first, mut failures) = (preferred.load(Ordering::Relaxed), Vec::new());
+    for position in (0..urls.len()).map(|step| (first + step) % urls.len()) {
+        match work(&urls[position]).await {
+            Err(error) if !matches!(error.kind, Kind::Input | Kind::Budget) => {
+                preferred.store((position + 1) % urls.len(), Ordering::Relaxed);
+                failures.push(error);
+            }
+            done => return done,
+        }
+    }
+    // One that has answered says more than one that is away.
+    let telling = failures.into_iter().min_by_key(|error| error.kind == Kind::Network);
+    let telling = telling.unwrap_or_else(|| Error::input("give at least one URL"));
+    Err(if urls.len() > 1 {
+        telling.after(format!("all {} addresses have failed", urls.len()))
+    } else {
+        telling
+    })
+}
+
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,97 @@
+//! Several requests that go through one plan in step. Each has its own inputs and working memory,
+//! and computes just what it would alone. They share nothing but the decryption of the weights.
+
+use arrayvec::ArrayVec;
+use cloister_graph::Tensor;
+use cloister_kernels::{Crew, Isa};
+
+use super::lookup::{self, Seeker};
+use super::products::Layer;
+use super::steps::{Context, Loan, refusal};
+use super::weights::Store;
+use crate::plan::Placement;
+use crate::step::{Step, Task, Weights};
+use crate::{Error, Model, Plan};
+
+pub(crate) const MAX_BATCH: usize = 8;
+
+pub(crate) struct Member<'a> {
+    pub inputs: &'a [Tensor],
+    pub working: &'a mut [u8],
+    /// Asked before each step.
+    pub is_wanted: &'a dyn Fn() -> bool,
+    /// What is wrong with this one's values. The others go on without it.
+    pub fault: Option<cloister_graph::Error>,
+}
+
+/// An error is that of all. With more than one member, `plan` is for one thread.
+pub(crate) fn run_batch(
+    (isa, crew): (Isa, &mut Crew),
+    (model, resident): (&Model, &[u8]),
+    plan: &Plan,
+    members: &mut [Member],
+) -> Result<(), Error> {
+    let mut context = Context { isa, crew, store: Store { model, resident, meter: None } };
+    for (step, placement) in &plan.steps {
+        let active =
+            members.iter_mut().filter(|member| member.fault.is_none() && (member.is_wanted)());
+        let loans = active
+            .map(|member| (Loan::new(placement, member.inputs, member.working), &mut member.fault));
+        let loans: ArrayVec<_, MAX_BATCH> = loans.collect();
+        if loans.is_empty() {
+            break;
+        }
+        context.run_all(step, placement, loans)?;
+    }
+    Ok(())
+}
+
+impl Context<'_> {
+    fn run_all(
+        &mut self,
+        step: &Step,
+        placement: &Placement,
+        mut loans: ArrayVec<(Loan, &mut Option<cloister_graph::Error>), MAX_BATCH>,
+    ) -> Result<(), Error> {
+        let (isa, store, cut) = (self.isa, self.store, &placement.cut);
+        let is_shared = loans.len() > 1 && !placement.write.is_empty();
+        match &step.task {
+            Task::Product(product)
+                if is_shared && matches!(product.weights, Weights::Stored { .. }) =>
+            {
+                Layer { isa, store, product, cut }
+                    .run_together(self.crew, loans.into_iter().map(|(loan, _)| loan))
+            }
+            Task::Load { section } if is_shared => {
+                let ((first, _), others) = loans.split_first_mut().expect("there are several");
+                store.copy(self.crew, *section, first.out)?;
+                let loaded = &first.out[..store.len(*section)];
+                others
+                    .iter_mut()
+                    .for_each(|(loan, _)| loan.out[..loaded.len()].copy_from_slice(loaded));
+                Ok(())
+            }
+            Task::Lookup(lookup) if is_shared => {
+                let (mut seekers, mut window) = (ArrayVec::<_, MAX_BATCH>::new(), &mut [][..]);
+                for (Loan { out, room, reads }, fault) in loans {
+                    let decoy;
+                    (decoy, window) = room.split_at_mut(cut.scratch);
+                    match Seeker::new(lookup, reads, decoy, out) {
+                        Ok(seeker) => seekers.push(seeker),
+                        Err(found) => *fault = Some(refusal(store, step, found)),
+                    }
+                }
+                lookup::scan(lookup, store.stream(lookup.section, window), cut.blocks, &mut seekers)
+            }
+            _ => loans.into_iter().try_for_each(|(loan, fault)| {
+                match self.run(step, placement, loan) {
+                    Err(Error::Graph(found)) => {
+                        *fault = Some(found);
+                        Ok(())
+                    }
+                    done => done,
+                }
+            }),
+        }
+    }
+}

@@ -1,0 +1,215 @@
+//! Where the budget is. What requests do not need keeps the weights of the busiest models, and is
+//! taken back when they do.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use cloister_vault::Digest;
+
+use super::Limits;
+use crate::plan::of_description;
+use crate::run::pool::Pool;
+use crate::{Memory, Model};
+
+/// In seconds, of how busy a model counts as, and of what requests have needed.
+const HALF_LIFE: f64 = 5.0;
+/// The allowance beside the budget has room for the largest description, and this much of others.
+const FREE_DESCRIPTIONS: usize = 1 << 20;
+
+pub(super) struct Ledger {
+    budget: usize,
+    memory: Option<Arc<dyn Memory>>,
+    /// The tensors of requests that do not run.
+    pub claimed: usize,
+    /// The pools and inputs of those that do.
+    pub lent: usize,
+    /// Each goes only to the model that had it. Another's is unmapped, and so wiped.
+    idle: Vec<(Digest, Pool)>,
+    tenants: Vec<Tenant>,
+    /// The most that requests have wanted lately.
+    demand: f64,
+    faded: Instant,
+}
+
+struct Tenant {
+    model: Digest,
+    description: usize,
+    /// Recent runs, each of which a resident byte spares one decryption.
+    heat: f64,
+    /// The bytes that its weights count for. While they grow, a worker has them.
+    held: usize,
+    weights: Option<Arc<Weights>>,
+}
+
+/// The front of a model's line of weights.
+#[derive(Default)]
+pub(super) struct Weights {
+    pub pool: Pool,
+    pub loaded: usize,
+}
+
+pub(super) enum Residence {
+    Shared(Arc<Weights>),
+    /// To be loaded up to this end, and then handed to [`Ledger::settle`].
+    Growing(Weights, usize),
+}
+
+impl Tenant {
+    /// What it can give back now: nothing while a run reads it.
+    fn loose(&self) -> usize {
+        let is_loose = self.weights.as_ref().is_some_and(|weights| Arc::strong_count(weights) == 1);
+        if is_loose { self.held } else { 0 }
+    }
+
+    fn give_back(&mut self, bytes: usize) {
+        if let Some(weights) = self.weights.as_mut().and_then(Arc::get_mut) {
+            let len = self.held.saturating_sub(bytes);
+            self.held = weights.pool.shrink(if len < weights.pool.span() / 8 { 0 } else { len });
+            weights.loaded = weights.loaded.min(self.held);
+        }
+    }
+}
+
+impl Ledger {
+    pub fn new(limits: &Limits) -> Self {
+        Self {
+            budget: limits.budget.0,
+            memory: limits.memory.clone(),
+            claimed: 0,
+            lent: 0,
+            idle: Vec::new(),
+            tenants: Vec::new(),
+            demand: 0.0,
+            faded: Instant::now(),
+        }
+    }
+
+    pub fn register(&mut self, model: &Model) {
+        self.position(model);
+    }
+
+    pub fn retain(&mut self, is_kept: impl Fn(&Digest) -> bool) {
+        self.idle.retain(|(model, _)| is_kept(model));
+        self.tenants.retain(|tenant| is_kept(&tenant.model) || tenant.loose() < tenant.held);
+    }
+
+    /// The budget, less the models' descriptions.
+    pub fn room(&self) -> usize {
+        let all = self.tenants.iter().map(|tenant| tenant.description);
+        let others = all.clone().sum::<usize>() - all.max().unwrap_or(0);
+        self.budget.saturating_sub(others.saturating_sub(FREE_DESCRIPTIONS))
+    }
+
+    pub fn idle(&self) -> usize {
+        self.idle.iter().map(|(_, pool)| pool.len()).sum()
+    }
+
+    pub fn resident(&self) -> usize {
+        self.tenants.iter().map(|tenant| tenant.held).sum()
+    }
+
+    /// Frees what it takes for `more` to fit in `limit`, if that is possible now.
+    pub fn make_room(&mut self, more: usize, limit: usize) -> bool {
+        let loose: usize = self.tenants.iter().map(Tenant::loose).sum();
+        if self.claimed + self.lent + self.resident() - loose + more > limit {
+            return false;
+        }
+        let excess = |this: &Self| {
+            (this.claimed + this.lent + this.idle() + this.resident() + more).saturating_sub(limit)
+        };
+        while excess(self) > 0 && !self.idle.is_empty() {
+            self.idle.remove(0);
+        }
+        self.evict(self.resident() - excess(self));
+        true
+    }
+
+    /// Lends a pool that may grow to `len`, if that fits in `limit`.
+    pub fn lend(&mut self, model: Digest, len: usize, limit: usize) -> Option<Pool> {
+        let own = self.idle.iter().rposition(|(owner, _)| *owner == model);
+        let mut pool =
+            own.map_or_else(|| Pool::new(self.memory.clone()), |own| self.idle.remove(own).1);
+        pool.shrink(len);
+        self.make_room(len, limit).then(|| {
+            self.lent += len;
+            pool
+        })
+    }
+
+    pub fn take_back(&mut self, model: Digest, pool: Pool) {
+        self.idle.push((model, pool));
+    }
+
+    /// Notes that requests would use `bytes` if they could, so that weights leave them that much.
+    pub fn want(&mut self, bytes: usize) {
+        let fading = 0.5_f64.powf(
+            std::mem::replace(&mut self.faded, Instant::now()).elapsed().as_secs_f64() / HALF_LIFE,
+        );
+        self.tenants.iter_mut().for_each(|tenant| tenant.heat *= fading);
+        self.demand = (self.demand * fading).max(bytes as f64);
+    }
+
+    /// The weights for a run that starts now.
+    pub fn house(&mut self, model: &Model, limit: usize) -> Residence {
+        let allowance = limit.saturating_sub((self.demand as usize).max(self.claimed + self.lent));
+        // Small swings in demand move no weights, unless the memory is really needed.
+        let slack = limit / 32;
+        self.evict(allowance + slack);
+        let (own, resident) = (self.position(model), self.resident());
+        self.tenants[own].heat += 1.0;
+        let tenant = &self.tenants[own];
+        let is_colder = |other: &&Tenant| 2.0 * other.heat + 1.0 < tenant.heat;
+        let displaceable: usize = self.tenants.iter().filter(is_colder).map(Tenant::loose).sum();
+        let residency = &model.outline().residency;
+        let end =
+            residency.end_within(allowance.saturating_sub(resident - tenant.held - displaceable));
+
+        let is_worth_it =
+            end > tenant.held + slack || (end > tenant.held && end == residency.end());
+        if is_worth_it
+            && let Some(weights) =
+                self.tenants[own].weights.take_if(|weights| Arc::strong_count(weights) == 1)
+        {
+            let more = end - self.tenants[own].held;
+            self.evict(allowance - more);
+            self.make_room(more, limit);
+            let own = self.position(model);
+            self.tenants[own].held = end;
+            return Residence::Growing(Arc::into_inner(weights).expect("nothing else has it"), end);
+        }
+        // Runs that overlap would hold the weights for ever, so one does without to let them shrink.
+        let weights = self.tenants[own].weights.clone().filter(|_| resident <= allowance + slack);
+        Residence::Shared(weights.unwrap_or_default())
+    }
+
+    pub fn settle(&mut self, model: &Model, weights: Arc<Weights>) {
+        let own = self.position(model);
+        (self.tenants[own].held, self.tenants[own].weights) = (weights.pool.len(), Some(weights));
+    }
+
+    /// Brings the resident weights down to `most`, as far as it can, the coldest first.
+    fn evict(&mut self, most: usize) {
+        self.tenants.sort_by(|a, b| a.heat.total_cmp(&b.heat));
+        for position in 0..self.tenants.len() {
+            if let Some(excess @ 1..) = self.resident().checked_sub(most) {
+                self.tenants[position].give_back(excess);
+            }
+        }
+    }
+
+    fn position(&mut self, model: &Model) -> usize {
+        self.tenants.iter().position(|tenant| tenant.model == model.digest()).unwrap_or_else(|| {
+            self.tenants.push(Tenant {
+                model: model.digest(),
+                description: of_description(model.description()),
+                heat: 0.0,
+                held: 0,
+                weights: Some(Arc::new(Weights {
+                    pool: Pool::new(self.memory.clone()),
+                    loaded: 0,
+                })),
+            });
+            self.tenants.len() - 1
+        })
+    }
+}

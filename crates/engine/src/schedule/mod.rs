@@ -1,0 +1,225 @@
+//! The requests of many models, in one budget and on a few cores.
+//!
+//! ```text
+//! enter ──▶ claim ─────────▶ run ───────────────────────────────────────▶ answer
+//! a place   memory for the   waits its turn for a core and a pool; others   holds its outputs'
+//!           inputs, in turn  that wait for the same plan go along           memory until dropped
+//! ```
+//!
+//! `queue` decides who goes next, `ledger` where the memory is, and `worker` does the running.
+
+mod ledger;
+mod plans;
+mod queue;
+mod worker;
+
+use std::ops::Range;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use cloister_graph::{Tensor, View};
+use cloister_kernels::Crew;
+use cloister_vault::Digest;
+use queue::{Job, Queue};
+use tokio::sync::oneshot;
+
+use crate::run::pool::Pool;
+use crate::step::Signature;
+use crate::{Bytes, Error, Isa, Memory, Model};
+
+#[derive(Clone)]
+pub struct Limits {
+    pub budget: Bytes,
+    /// Of the budget, what is left to the caller unless a request cannot run without it.
+    pub reserve: Bytes,
+    pub threads: usize,
+    /// The most requests that wait, beside one for each thread.
+    pub queue: usize,
+    pub isa: Isa,
+    pub memory: Option<Arc<dyn Memory>>,
+}
+
+/// Its threads end when it is dropped.
+pub struct Scheduler(Arc<Shared>);
+
+/// A request's place. Dropping it withdraws the request, even from a run.
+pub struct Ticket {
+    shared: Arc<Shared>,
+    number: u64,
+}
+
+#[derive(Clone, Debug)]
+pub enum Failure {
+    /// Its inputs were in the way of a request that had waited longer.
+    Shed,
+    Refused(Arc<Error>),
+    Fault,
+}
+
+pub struct Answer {
+    outcome: Outcome,
+    // After the outcome, so that the memory is free before it counts as free.
+    _ticket: Ticket,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Usage {
+    /// Requests that have a place and do not run: they wait, are read, or are answered.
+    pub waiting: usize,
+    pub running: usize,
+    /// Their inputs and outputs.
+    pub tensors: Bytes,
+    pub working: Bytes,
+    pub resident: Bytes,
+}
+
+struct Outcome {
+    outputs: Outputs,
+    waited: Duration,
+    ran: Duration,
+    batch: usize,
+}
+
+enum Outputs {
+    Copied(Vec<Tensor>),
+    /// Too large to copy: they stay in what is left of their pool.
+    Pooled(Pool, Vec<(Range<usize>, Signature)>),
+}
+
+struct Shared {
+    limits: Limits,
+    queue: Mutex<Queue>,
+    changed: Condvar,
+    /// For a request that has all the cores.
+    crew: Mutex<Crew>,
+}
+
+impl Scheduler {
+    pub fn start(limits: Limits) -> std::io::Result<Self> {
+        let (queue, crew) =
+            (Mutex::new(Queue::new(&limits)), Mutex::new(Crew::new(limits.threads)));
+        let scheduler = Self(Arc::new(Shared { limits, queue, changed: Condvar::new(), crew }));
+        for _ in 0..scheduler.0.limits.threads {
+            let shared = scheduler.0.clone();
+            std::thread::Builder::new()
+                .name("worker".into())
+                .spawn(move || worker::work(&shared))?;
+        }
+        Ok(scheduler)
+    }
+
+    pub fn limits(&self) -> &Limits {
+        &self.0.limits
+    }
+
+    /// Counts the model's description from now on, and checks that it fits if its shapes are known.
+    pub fn admit(&self, model: &Model) -> Result<(), Error> {
+        self.0.change(|queue| queue.ledger.register(model));
+        let Some(shapes) = model.description().sample().certain() else { return Ok(()) };
+        let room = self.0.lock().ledger.room();
+        let plan = plans::make(model, &shapes, 1, (self.0.limits.budget, room))?;
+        self.0.change(|queue| queue.note_plan(model.digest(), 1, plan));
+        Ok(())
+    }
+
+    /// Forgets all other models, as far as no request has them in use.
+    pub fn retain(&self, models: &[Digest]) {
+        self.0.change(|queue| queue.retain(models));
+    }
+
+    /// `None` if the queue is full.
+    pub fn enter(&self) -> Option<Ticket> {
+        let number = self.0.lock().enter()?;
+        Some(Ticket { shared: self.0.clone(), number })
+    }
+
+    pub fn usage(&self) -> Usage {
+        self.0.lock().usage()
+    }
+}
+
+impl Drop for Scheduler {
+    fn drop(&mut self) {
+        self.0.change(|queue| queue.is_closed = true);
+    }
+}
+
+impl Ticket {
+    /// Waits for up to `bytes` of the budget, and says how many it has. It may be called once, so
+    /// that no two requests can each hold what the other needs.
+    pub async fn claim(&mut self, bytes: Bytes) -> Bytes {
+        let (sender, granted) = oneshot::channel();
+        self.shared.change(|queue| queue.claim(self.number, bytes.0, sender));
+        Bytes(granted.await.unwrap_or(0))
+    }
+
+    /// `inputs` are in the model's order, and within the claim.
+    pub async fn run(self, model: Arc<Model>, inputs: Vec<Tensor>) -> Result<Answer, Failure> {
+        let description = model.description();
+        assert_eq!(inputs.len(), description.inputs.len());
+        for (index, input) in inputs.iter().enumerate() {
+            description
+                .check_input(index, input.dtype(), input.shape())
+                .map_err(|error| Failure::from(Error::from(error)))?;
+        }
+        let (reply, outcome) = oneshot::channel();
+        let job = Job { ticket: self.number, model, inputs, since: Instant::now(), reply };
+        self.shared.change(|queue| queue.push(job));
+        Ok(Answer { outcome: outcome.await.unwrap_or(Err(Failure::Fault))?, _ticket: self })
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        self.shared.change(|queue| queue.leave(self.number));
+    }
+}
+
+impl Answer {
+    /// In the model's order.
+    pub fn output(&self, index: usize) -> View<'_> {
+        match &self.outcome.outputs {
+            Outputs::Copied(tensors) => tensors[index].view(),
+            Outputs::Pooled(pool, places) => {
+                let (range, (dtype, shape)) = &places[index];
+                let bytes = if range.is_empty() { &[] } else { &pool.view()[range.clone()] };
+                View { dtype: *dtype, shape, bytes }
+            }
+        }
+    }
+
+    /// From when its inputs were whole until it ran.
+    pub fn waited(&self) -> Duration {
+        self.outcome.waited
+    }
+
+    pub fn ran(&self) -> Duration {
+        self.outcome.ran
+    }
+
+    /// The requests that it ran with, itself included.
+    pub fn batch(&self) -> usize {
+        self.outcome.batch
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Refused(Arc::new(error))
+    }
+}
+
+impl Shared {
+    fn lock(&self) -> MutexGuard<'_, Queue> {
+        self.queue.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn change(&self, change: impl FnOnce(&mut Queue)) {
+        let mut queue = self.lock();
+        change(&mut queue);
+        queue.grant();
+        if queue.has_work() {
+            self.changed.notify_all();
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! A server's plans. One depends on the model, the shapes and the budget, and never on the load,
+//! so a request gets the same bits whatever else is asked.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use cloister_vault::Digest;
+
+use crate::run::CACHED_BYTES;
+use crate::run::pool::trim_heap;
+use crate::{Bytes, Error, Model, Plan};
+
+/// With less, a plan gets much slower.
+const AMPLE: usize = 16 << 20;
+
+/// The most recently used first, each with its threads.
+pub(super) struct Plans {
+    kept: VecDeque<(Digest, usize, Arc<Plan>)>,
+    capacity: usize,
+}
+
+/// What a plan takes of the budget, if that is enough: it leaves room for a second and a queue.
+pub(super) fn share(budget: Bytes) -> usize {
+    (budget.0 / 8 * 3).max(AMPLE.min(budget.0 / 8 * 7))
+}
+
+/// `room` is the most that a request can have.
+pub(super) fn make(
+    model: &Model,
+    shapes: &[Vec<usize>],
+    threads: usize,
+    (budget, room): (Bytes, usize),
+) -> Result<Plan, Error> {
+    let plan = |limit: usize| model.outline().plan(shapes, Bytes(limit.min(room)), threads);
+    trim_heap();
+    let made = match plan(share(budget)) {
+        Err(Error::Budget { needed, .. }) if needed.0 <= room => plan(needed.0 / 4 * 5),
+        Err(Error::Budget { needed, layer, .. }) => {
+            Err(Error::Budget { budget, needed: Bytes(needed.0 + (budget.0 - room)), layer })
+        }
+        made => made,
+    };
+    trim_heap();
+    made
+}
+
+impl Plans {
+    pub fn new(budget: Bytes) -> Self {
+        Self { kept: VecDeque::new(), capacity: CACHED_BYTES + budget.0 / 32 }
+    }
+
+    pub fn find<'a>(
+        &mut self,
+        model: Digest,
+        threads: usize,
+        shapes: impl Iterator<Item = &'a [usize]> + Clone,
+    ) -> Option<Arc<Plan>> {
+        let position = self.kept.iter().position(|(owner, own, plan)| {
+            (*owner, *own) == (model, threads)
+                && plan.shapes.iter().map(Vec::as_slice).eq(shapes.clone())
+        })?;
+        let entry = self.kept.remove(position)?;
+        self.kept.push_front(entry);
+        Some(self.kept[0].2.clone())
+    }
+
+    /// Keeps at least two, since a request may need its plans for one thread and for all.
+    pub fn insert(&mut self, model: Digest, threads: usize, plan: Plan) {
+        self.kept.push_front((model, threads, Arc::new(plan)));
+        while self.kept.len() > 2 && self.bytes() > self.capacity {
+            self.kept.pop_back();
+        }
+    }
+
+    pub fn retain(&mut self, is_kept: impl Fn(&Digest) -> bool) {
+        self.kept.retain(|(model, ..)| is_kept(model));
+    }
+
+    /// What they, and making another, take beyond the allowance beside the budget.
+    pub fn charge(&self) -> usize {
+        let planning = self.kept.iter().map(|(.., plan)| plan.bookkeeping.0).max();
+        self.bytes().saturating_sub(CACHED_BYTES) + planning.unwrap_or(0)
+    }
+
+    /// The most that one of them needs, beside its inputs.
+    pub fn largest(&self) -> usize {
+        self.kept.iter().map(|(.., plan)| plan.working.0 + plan.bookkeeping.0).max().unwrap_or(0)
+    }
+
+    fn bytes(&self) -> usize {
+        self.kept.iter().map(|(.., plan)| plan.own_bytes).sum()
+    }
+}

@@ -1,0 +1,155 @@
+//! One core's thread: it plans or runs what the queue gives it.
+
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, PoisonError};
+use std::time::Instant;
+
+use cloister_graph::{Tensor, View};
+use cloister_kernels::Crew;
+
+use super::ledger::{Residence, Weights};
+use super::queue::{Batch, Job, Work};
+use super::{Failure, Outcome, Outputs, Shared, plans};
+use crate::run::pool::Pool;
+use crate::run::{Member, run_batch, weights};
+use crate::step::Signature;
+use crate::{ALIGN, Error, Model, Plan};
+
+/// Outputs up to this size are copied, which frees their pool for the next request.
+const COPIED_BYTES: usize = 64 << 10;
+/// Pools are given back in these units.
+const GRAIN: usize = 64 << 10;
+
+pub(super) fn work(shared: &Shared) {
+    let mut alone = Crew::default();
+    loop {
+        let mut queue = shared.lock();
+        let work = loop {
+            let work = queue.next();
+            queue.grant();
+            match work {
+                Some(work) => break work,
+                None if queue.is_closed => return,
+                None => queue = shared.changed.wait(queue).unwrap_or_else(PoisonError::into_inner),
+            }
+        };
+        let room = queue.ledger.room();
+        drop(queue);
+        match work {
+            Work::Plan { ticket, model, shapes, threads } => {
+                let made =
+                    guarded(|| plans::make(&model, &shapes, threads, (shared.limits.budget, room)));
+                shared.change(|queue| {
+                    let failure =
+                        made.map(|plan| queue.note_plan(model.digest(), threads, plan)).err();
+                    queue.end_planning(ticket, failure);
+                });
+            }
+            Work::Run(batch) if batch.threads == 1 => run(shared, &mut alone, batch),
+            Work::Run(batch) => {
+                run(shared, &mut shared.crew.lock().unwrap_or_else(PoisonError::into_inner), batch)
+            }
+        }
+    }
+}
+
+fn guarded<T>(work: impl FnOnce() -> Result<T, Error>) -> Result<T, Failure> {
+    Ok(catch_unwind(AssertUnwindSafe(work)).map_err(|_| Failure::Fault)??)
+}
+
+fn run(shared: &Shared, crew: &mut Crew, Batch { plan, threads, mut members, residence }: Batch) {
+    let (started, model, batch) = (Instant::now(), members[0].0.model.clone(), members.len());
+    let weights = match residence {
+        Residence::Shared(weights) => weights,
+        Residence::Growing(mut weights, end) => {
+            // The run does without them, and meets any damage itself.
+            if guarded(|| grow(&model, &mut weights, end)).is_err() {
+                weights.loaded = weights.pool.shrink(0);
+            }
+            let weights = Arc::new(weights);
+            shared.change(|queue| queue.ledger.settle(&model, weights.clone()));
+            weights
+        }
+    };
+    let mut faults = guarded(|| {
+        model.check_unchanged()?;
+        let spare = if model.description().is_dynamic() { plan.working.0 / 2 } else { 0 };
+        members
+            .iter_mut()
+            .try_for_each(|(_, pool)| pool.extend(plan.working.0, spare).map(drop))?;
+        let (jobs, pools): (Vec<&Job>, Vec<_>) =
+            members.iter_mut().map(|(job, pool)| (&*job, pool.bytes())).unzip();
+        let checks: Vec<_> = jobs.iter().map(|job| || !job.reply.is_closed()).collect();
+        let mut running: Vec<Member> = (jobs.iter().zip(pools).zip(&checks))
+            .map(|((job, working), is_wanted)| Member {
+                inputs: &job.inputs,
+                working,
+                is_wanted,
+                fault: None,
+            })
+            .collect();
+        let resident = &weights.pool.view()[..weights.loaded];
+        run_batch((shared.limits.isa, crew), (&model, resident), &plan, &mut running)?;
+        Ok(Vec::from_iter(running.into_iter().map(|member| member.fault)).into_iter())
+    });
+    drop(weights);
+
+    let ran = started.elapsed();
+    let finish = |(Job { ticket, since, reply, .. }, pool): (Job, Pool)| {
+        let fault = faults.as_mut().map(|faults| faults.next().flatten().map(Error::from));
+        let (outputs, pool) = match fault {
+            Ok(None) if !reply.is_closed() => collect(&plan, pool),
+            Ok(fault) => (Err(fault.map_or(Failure::Fault, Failure::from)), Some(pool)),
+            Err(failure) => (Err(failure.clone()), None),
+        };
+        (
+            ticket,
+            reply,
+            outputs.map(|outputs| Outcome { outputs, waited: started - since, ran, batch }),
+            pool,
+        )
+    };
+    let finished: Vec<_> = members.into_iter().map(finish).collect();
+    shared.change(|queue| {
+        queue.end_run(&plan, threads, batch);
+        for (ticket, reply, outcome, pool) in finished {
+            if let Ok(Outcome { outputs: Outputs::Pooled(pool, _), .. }) = &outcome {
+                queue.hold(ticket, pool.len());
+            }
+            pool.into_iter().for_each(|pool| queue.ledger.take_back(model.digest(), pool));
+            let _ = reply.send(outcome);
+        }
+    });
+}
+
+fn grow(model: &Model, Weights { pool, loaded }: &mut Weights, end: usize) -> Result<(), Error> {
+    let kept = pool.extend(end, end.min(model.outline().residency.end() - end))?;
+    weights::load(model, &mut pool.bytes()[..end], kept.min(*loaded))?;
+    *loaded = end;
+    Ok(())
+}
+
+/// Also gives the pool, unless the outputs stay in it.
+fn collect(plan: &Plan, mut pool: Pool) -> (Result<Outputs, Failure>, Option<Pool>) {
+    if plan.outputs.iter().map(|(range, _)| range.len()).sum::<usize>() <= COPIED_BYTES {
+        let copy = |(range, (dtype, shape)): &(Range<usize>, Signature)| -> Tensor {
+            View { dtype: *dtype, shape, bytes: &pool.view()[range.clone()] }.to_tensor()
+        };
+        return (Ok(Outputs::Copied(plan.outputs.iter().map(copy).collect())), Some(pool));
+    }
+    // They move to the front, so that a slow reader holds no more than they take. Some may overlap.
+    let mut places = plan.outputs.clone();
+    let mut order: Vec<&mut Range<usize>> = places.iter_mut().map(|(range, _)| range).collect();
+    order.sort_by_key(|range| range.start);
+    let (mut moved, mut shift) = (0, 0);
+    for range in order {
+        shift += range.start.saturating_sub(moved) / ALIGN * ALIGN;
+        let rest = range.start.max(moved)..range.end.max(moved);
+        moved = rest.end;
+        pool.bytes().copy_within(rest.clone(), rest.start - shift);
+        *range = range.start - shift..range.end - shift;
+    }
+    pool.shrink((moved - shift).next_multiple_of(GRAIN));
+    (Ok(Outputs::Pooled(pool, places)), None)
+}

@@ -1,0 +1,99 @@
+//! An emulated EPC: a number of pages that the simulated enclaves of one node share.
+//!
+//! A page that is evicted is unmapped. Touching it then faults, and the thread sleeps until this
+//! process's pager has made room and mapped it again. The node's oldest pages go first, whoever has
+//! them. Only regions are paged; the rest of a process counts as pinned.
+
+mod bounce;
+mod node;
+mod pager;
+mod userfault;
+
+use std::io;
+use std::ops::{Deref, DerefMut};
+use std::path::Path;
+use std::sync::Arc;
+
+pub use bounce::Bounced;
+use memmap2::MmapMut;
+use pager::Pager;
+
+const PAGE: usize = 4096;
+
+#[derive(Clone)]
+pub struct Epc(Arc<Pager>);
+
+/// Zeroed pages, of which those at the front count against the EPC.
+pub struct Region {
+    pager: Arc<Pager>,
+    map: MmapMut,
+    committed: usize,
+}
+
+impl Epc {
+    /// Joins those that name the same `node`, a file that is made if need be. It lasts as long as
+    /// the process.
+    pub fn join(node: &Path, bytes: usize) -> io::Result<Self> {
+        let pager = Arc::new(Pager::new(node::Node::join(node, (bytes / PAGE) as u64)?)?);
+        let serving = pager.clone();
+        std::thread::Builder::new().name("pager".into()).spawn(move || serving.serve())?;
+        Ok(Self(pager))
+    }
+
+    pub fn map(&self, len: usize) -> io::Result<Region> {
+        let map = self.0.faults.map(len.next_multiple_of(PAGE))?;
+        Ok(Region { pager: self.0.clone(), map, committed: 0 })
+    }
+
+    /// The pages of this process that were brought back in.
+    pub fn faults(&self) -> u64 {
+        self.0.reloaded()
+    }
+}
+
+impl Region {
+    /// Makes the first `len` bytes usable, at the cost of the node's oldest pages.
+    pub fn commit(&mut self, len: usize) {
+        while self.committed < len {
+            self.pager.make_way();
+            let pages = self.committed..len.min(self.committed + 32 * PAGE).next_multiple_of(PAGE);
+            self.map[pages.clone()]
+                .iter_mut()
+                .step_by(PAGE)
+                .for_each(|byte| *std::hint::black_box(byte) = 0);
+            self.pager.add(self.address(pages.start)..self.address(pages.end));
+            self.committed = pages.end;
+        }
+    }
+
+    /// Gives back the pages from `start` on, which is a multiple of their size.
+    pub fn release(&mut self, start: usize) -> io::Result<()> {
+        self.pager.forget(self.address(start)..self.address(self.committed));
+        self.committed = start.min(self.committed);
+        userfault::remove(&mut self.map, start)
+    }
+
+    fn address(&self, offset: usize) -> usize {
+        self.map.as_ptr() as usize + offset
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        self.pager.forget(self.address(0)..self.address(self.committed));
+    }
+}
+
+impl Deref for Region {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.map
+    }
+}
+
+impl DerefMut for Region {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        &mut self.map
+    }
+}

@@ -1,0 +1,95 @@
+//! Why a request gets no answer.
+
+use axum::Json;
+use axum::http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
+use axum::http::{HeaderValue, StatusCode};
+use axum::response::{IntoResponse, Response};
+use cloister_engine::{Error, Failure};
+use serde_json::json;
+
+use crate::protocol::ERROR_HEADER;
+
+/// It goes to the client alone, inside TLS.
+pub(crate) struct Refusal {
+    pub status: StatusCode,
+    pub message: String,
+    pub cause: Option<&'static str>,
+}
+
+impl Refusal {
+    pub fn new(status: StatusCode, message: impl ToString) -> Self {
+        Self { status, message: message.to_string(), cause: None }
+    }
+
+    pub fn unavailable(message: impl ToString) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, message)
+    }
+
+    pub fn invalid(message: impl ToString) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, message)
+    }
+
+    pub fn overloaded() -> Self {
+        let message = "its queue is full; try again later, or at another replica";
+        Self { cause: Some("overload"), ..Self::new(StatusCode::TOO_MANY_REQUESTS, message) }
+    }
+
+    pub fn late() -> Self {
+        Self::new(StatusCode::GATEWAY_TIMEOUT, "the request's deadline has passed")
+    }
+
+    pub fn compressed() -> Self {
+        Self::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "send the body uncompressed")
+    }
+
+    pub fn fault() -> Self {
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, "an internal fault")
+    }
+}
+
+impl From<cloister_graph::Error> for Refusal {
+    fn from(error: cloister_graph::Error) -> Self {
+        Self::invalid(error)
+    }
+}
+
+impl From<Failure> for Refusal {
+    fn from(failure: Failure) -> Self {
+        let error = match failure {
+            Failure::Shed => return Self::overloaded(),
+            Failure::Fault => return Self::fault(),
+            Failure::Refused(error) => error,
+        };
+        let (status, cause) = match &*error {
+            Error::Graph(_) => (StatusCode::BAD_REQUEST, None),
+            Error::Budget { .. } | Error::InputsOverBudget(_) => {
+                (StatusCode::PAYLOAD_TOO_LARGE, Some("budget"))
+            }
+            Error::Vault(error) if error.is_integrity() => {
+                (StatusCode::INTERNAL_SERVER_ERROR, Some("integrity"))
+            }
+            Error::Vault(_) | Error::Reserve(..) => (StatusCode::INTERNAL_SERVER_ERROR, None),
+        };
+        // These concern the host's own files and memory. The others could describe a request.
+        if status.is_server_error() {
+            tracing::error!("{error}");
+        }
+        Self { cause, ..Self::new(status, error) }
+    }
+}
+
+impl IntoResponse for Refusal {
+    fn into_response(self) -> Response {
+        let mut response = (self.status, Json(json!({"error": self.message}))).into_response();
+        if let Some(cause) = self.cause {
+            response.headers_mut().insert(ERROR_HEADER, HeaderValue::from_static(cause));
+        }
+        if self.status == StatusCode::UNAUTHORIZED {
+            response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+        }
+        if self.status == StatusCode::TOO_MANY_REQUESTS {
+            response.headers_mut().insert(RETRY_AFTER, HeaderValue::from_static("1"));
+        }
+        response
+    }
+}

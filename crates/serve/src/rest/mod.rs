@@ -1,0 +1,135 @@
+//! The protocol's REST form, with the routes of Triton's that its clients commonly call.
+
+mod elements;
+mod infer;
+mod request;
+mod response;
+
+use std::sync::Arc;
+
+use axum::body::Body;
+use axum::extract::{Path, State};
+use axum::http::{HeaderMap, StatusCode, Uri};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::{Json, Router};
+pub(crate) use elements::fits;
+pub use infer::accepts;
+use serde_json::{Value, json};
+
+use crate::caller::{Caller, Target};
+use crate::protocol::{EXTENSIONS, ModelMetadata, TensorMetadata};
+use crate::refusal::Refusal;
+use crate::streams::Intake;
+use crate::{Shared, grpc};
+
+pub(crate) fn health() -> Router<Arc<Shared>> {
+    Router::new()
+        .route("/v2/health/live", get(async || Json(json!({"live": true}))))
+        .route("/v2/health/ready", get(server_ready))
+}
+
+pub(crate) fn router(shared: &Arc<Shared>) -> Router<Caller> {
+    let mut router = health()
+        .with_state(shared.clone())
+        .route("/v2", get(server_metadata))
+        .route("/v2/", get(server_metadata))
+        .route("/v2/models", get(names))
+        .route("/v2/repository/index", post(index));
+    for model in ["/v2/models/{name}", "/v2/models/{name}/versions/{version}"] {
+        router = router
+            .route(model, get(model_metadata))
+            .route(&format!("{model}/config"), get(model_config))
+            .route(&format!("{model}/ready"), get(model_ready))
+            .route(&format!("{model}/infer"), post(infer::infer));
+    }
+    let unknown = async |url: Uri, body| {
+        if url.path().starts_with(grpc::SERVICE) {
+            return grpc::unimplemented();
+        }
+        refuse(
+            body,
+            StatusCode::NOT_FOUND,
+            "there is no such route; inference is POST /v2/models/NAME/infer",
+        )
+        .await
+    };
+    let wrong_method = async |body| {
+        refuse(
+            body,
+            StatusCode::METHOD_NOT_ALLOWED,
+            "use POST for /infer and /index, and GET for all other routes",
+        )
+        .await
+    };
+    router.fallback(unknown).method_not_allowed_fallback(wrong_method)
+}
+
+async fn refuse(body: Body, status: StatusCode, message: &str) -> Response {
+    Intake::new(body).discard().await;
+    Refusal::new(status, message).into_response()
+}
+
+async fn server_metadata() -> Json<Value> {
+    Json(
+        json!({"name": "cloister", "version": env!("CARGO_PKG_VERSION"), "extensions": EXTENSIONS}),
+    )
+}
+
+async fn server_ready(State(shared): State<Arc<Shared>>) -> Response {
+    let ready = shared.is_ready();
+    readiness(ready, json!({"ready": ready}))
+}
+
+async fn model_ready(
+    State(caller): State<Caller>,
+    Path(target): Path<Target>,
+    headers: HeaderMap,
+) -> Result<Response, Refusal> {
+    let ready = caller.admit(&headers)?.is_ready(&target).await?;
+    Ok(readiness(ready, json!({"name": target.name, "ready": ready})))
+}
+
+fn readiness(ready: bool, body: Value) -> Response {
+    (if ready { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, Json(body))
+        .into_response()
+}
+
+async fn model_metadata(
+    State(caller): State<Caller>,
+    Path(target): Path<Target>,
+    headers: HeaderMap,
+) -> Result<Json<ModelMetadata>, Refusal> {
+    Ok(Json(caller.admit(&headers)?.metadata(&target).await?))
+}
+
+async fn model_config(
+    State(caller): State<Caller>,
+    Path(target): Path<Target>,
+    headers: HeaderMap,
+) -> Result<Json<Value>, Refusal> {
+    let ModelMetadata { name, platform, inputs, outputs, .. } =
+        caller.admit(&headers)?.metadata(&target).await?;
+    let describe = |TensorMetadata { name, datatype, shape }| json!({"name": name, "data_type": format!("TYPE_{}", <&str>::from(datatype)), "dims": shape, "format": "FORMAT_NONE"});
+    let [input, output] =
+        [inputs, outputs].map(|ports| Vec::from_iter(ports.into_iter().map(describe)));
+    Ok(Json(
+        json!({"name": name, "platform": platform, "max_batch_size": 0, "input": input, "output": output}),
+    ))
+}
+
+async fn names(State(caller): State<Caller>, headers: HeaderMap) -> Result<Json<Value>, Refusal> {
+    caller.admit(&headers)?;
+    Ok(Json(json!({"models": caller.shared.terms().deployment.model_names()})))
+}
+
+async fn index(
+    State(caller): State<Caller>,
+    headers: HeaderMap,
+    body: Body,
+) -> Result<Json<Value>, Refusal> {
+    Intake::new(body).discard().await;
+    let admitted = caller.admit(&headers)?;
+    let entries = admitted.slots().iter().map(|slot| json!({"name": slot.deployed.name, "version": slot.deployed.version.to_string(), "state": slot.state_name()}));
+    Ok(Json(entries.collect()))
+}

@@ -1,0 +1,164 @@
+//! Bodies, piece by piece. A slow client holds memory that others need, so each has a deadline.
+
+use std::convert::Infallible;
+use std::io::{self, Read};
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::http::HeaderMap;
+use bytes::Bytes;
+use futures_util::stream::poll_fn;
+use http_body_util::{BodyExt, StreamBody};
+use hyper::body::Frame;
+use tokio::runtime::Handle;
+use tokio::sync::mpsc;
+use tokio::time::{Instant, timeout, timeout_at};
+
+const PIECE_BYTES: usize = 32 << 10;
+/// A body may take this long, and then as long as it keeps up this rate.
+const GRACE: Duration = Duration::from_secs(10);
+const LEAST_BYTES_PER_SECOND: u32 = 32 << 10;
+
+pub(crate) struct Intake {
+    body: Body,
+    piece: Bytes,
+    deadline: Deadline,
+}
+
+pub(crate) struct Outlet {
+    sender: mpsc::Sender<Frame<Bytes>>,
+    piece: Vec<u8>,
+    deadline: Deadline,
+}
+
+struct Deadline(Instant);
+
+impl Deadline {
+    fn start() -> Self {
+        Self(Instant::now() + GRACE)
+    }
+
+    async fn wait<T>(&self, work: impl Future<Output = T>) -> io::Result<T> {
+        timeout_at(self.0, work)
+            .await
+            .map_err(|_| io::Error::new(io::ErrorKind::TimedOut, "the body came too slowly"))
+    }
+
+    /// A fast start does not buy a long stall.
+    fn credit(&mut self, bytes: usize) {
+        let earned = Duration::from_secs(bytes as u64) / LEAST_BYTES_PER_SECOND;
+        self.0 = (self.0 + earned).min(Instant::now() + GRACE);
+    }
+}
+
+impl Intake {
+    pub fn new(body: Body) -> Self {
+        Self { body, piece: Bytes::new(), deadline: Deadline::start() }
+    }
+
+    /// After a wait that was not the client's fault.
+    pub fn resume(&mut self) {
+        self.deadline = Deadline::start();
+    }
+
+    /// Waits for the next byte, for any time.
+    pub async fn has_more(&mut self) -> io::Result<bool> {
+        while self.piece.is_empty() {
+            let Some(frame) = self.body.frame().await else { return Ok(false) };
+            self.piece = frame.map_err(io::Error::other)?.into_data().unwrap_or_default();
+        }
+        Ok(true)
+    }
+
+    /// Up to `most` bytes, and none only at the end.
+    pub async fn take(&mut self, most: usize) -> io::Result<Bytes> {
+        if self.piece.is_empty() {
+            Deadline(self.deadline.0).wait(self.has_more()).await??;
+            self.deadline.credit(self.piece.len());
+        }
+        Ok(self.piece.split_to(most.min(self.piece.len())))
+    }
+
+    pub async fn fill(&mut self, mut out: &mut [u8]) -> io::Result<()> {
+        while !out.is_empty() {
+            let piece = self.take(out.len()).await?;
+            if piece.is_empty() {
+                return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the body ended"));
+            }
+            out.split_off_mut(..piece.len()).expect("it is no longer").copy_from_slice(&piece);
+        }
+        Ok(())
+    }
+
+    /// Before a refusal: a client that is still sending would see a reset instead of the reason.
+    pub async fn discard(mut self) {
+        if self.deadline.0 > Instant::now() {
+            let _ =
+                timeout(GRACE, async { while let Some(Ok(_)) = self.body.frame().await {} }).await;
+        }
+    }
+}
+
+/// For a thread that may block.
+impl Read for Intake {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        let piece = Handle::current().block_on(self.take(out.len()))?;
+        out[..piece.len()].copy_from_slice(&piece);
+        Ok(piece.len())
+    }
+}
+
+impl Outlet {
+    pub fn new() -> (Self, Body) {
+        let (sender, mut receiver) = mpsc::channel(1);
+        let frames = poll_fn(move |context| {
+            receiver.poll_recv(context).map(|frame| frame.map(Ok::<_, Infallible>))
+        });
+        (
+            Self { sender, piece: Vec::new(), deadline: Deadline::start() },
+            Body::new(StreamBody::new(frames)),
+        )
+    }
+
+    pub fn resume(&mut self) {
+        self.deadline = Deadline::start();
+    }
+
+    /// Ends when the client has gone.
+    pub fn closed(&self) -> impl Future<Output = ()> + use<> {
+        let sender = self.sender.clone();
+        async move { sender.closed().await }
+    }
+
+    pub async fn write(&mut self, mut bytes: &[u8]) -> io::Result<()> {
+        while !bytes.is_empty() {
+            let len = bytes.len().min(PIECE_BYTES - self.piece.len());
+            self.piece.extend_from_slice(bytes.split_off(..len).expect("it is no longer"));
+            if self.piece.len() == PIECE_BYTES {
+                self.flush().await?;
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn flush(&mut self) -> io::Result<()> {
+        let piece = Bytes::from(std::mem::take(&mut self.piece));
+        if !piece.is_empty() {
+            self.send(Frame::data(piece.clone())).await?;
+            self.deadline.credit(piece.len());
+        }
+        Ok(())
+    }
+
+    pub async fn end_with(mut self, trailers: HeaderMap) -> io::Result<()> {
+        self.flush().await?;
+        self.send(Frame::trailers(trailers)).await
+    }
+
+    async fn send(&self, frame: Frame<Bytes>) -> io::Result<()> {
+        self.deadline
+            .wait(self.sender.send(frame))
+            .await?
+            .map_err(|_| io::ErrorKind::BrokenPipe.into())
+    }
+}

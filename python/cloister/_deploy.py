@@ -1,0 +1,48 @@
+"""Handing sealed models to the key service."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from cloister import _native
+from cloister._errors import InputError, SimulationWarning
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from cloister._arrays import StrPath
+
+
+@dataclass(frozen=True)
+class Deployment:
+    service: str
+    """The ID that servers are started with."""
+    version: int
+
+
+def deploy(
+    service: str,
+    *models: StrPath,
+    trust: StrPath = "trust.toml",
+    identity: StrPath | None = None,
+    key: StrPath | None = None,
+    public: bool = False,
+    names: Sequence[str] | None = None,
+    measurements: Sequence[str] = (),
+    certificate_age: float | None = None,
+    keep: int = 0,
+) -> Deployment:
+    """Does what `cloister deploy` does. `certificate_age` is in seconds."""
+    if keep < 0:
+        raise InputError("keep must not be negative")
+    files: dict[str, object] = {"trust": trust, "identity": identity, "key": key}
+    terms = {"public": public, "names": names, "certificate_age": certificate_age, "keep": keep}
+    options = {**files, **terms, "measurements": measurements}
+    name, version, is_simulated, remarks = _native.deploy(service, list(models), options)
+    if is_simulated:
+        warnings.warn(_native.SIMULATION_WARNING, SimulationWarning, stacklevel=2)
+    for remark in remarks:
+        warnings.warn(remark, stacklevel=2)
+    return Deployment(name, version)

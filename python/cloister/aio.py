@@ -1,0 +1,82 @@
+"""The client for asyncio."""
+
+from __future__ import annotations
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import TYPE_CHECKING, TypeVar
+
+from cloister import _native, _service
+from cloister._boxes import OVERLAP, THRESHOLD, Box
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+
+    from cloister._arrays import Input, Inputs, Outputs, StrPath
+    from cloister._metadata import Metadata
+
+__all__ = ["Service", "connect"]
+
+_T = TypeVar("_T")
+# Further calls wait here. Each takes one of the server's connections.
+_MOST_CALLS = 64
+
+
+async def connect(
+    url: str | Sequence[str],
+    trust: StrPath = "trust.toml",
+    *,
+    identity: StrPath | None = None,
+    credential: StrPath | None = None,
+    service: str | None = None,
+    timeout: float = 600.0,
+) -> Service:
+    """Attests the server, as `cloister.connect` does."""
+    call = partial(_service.connect, url, trust, identity=identity, credential=credential, service=service, timeout=timeout)
+    return Service(await asyncio.to_thread(call))
+
+
+class Service:
+    """A `cloister.Service` whose calls are awaited. Cancelling one withdraws it from the server."""
+
+    def __init__(self, service: _service.Service) -> None:
+        self._service = service
+        self._threads = ThreadPoolExecutor(_MOST_CALLS, "cloister")
+        self.id: str = service.id
+        self.models: tuple[str, ...] = service.models
+        self.simulated: bool = service.simulated
+
+    async def metadata(self, model: str) -> Metadata:
+        """Returns a model's inputs, outputs, labels and preprocessing."""
+        return await self._call(lambda _: self._service.metadata(model))
+
+    async def infer(self, model: str, inputs: Inputs) -> Outputs:
+        """Returns the outputs by name. The inputs must stay as they are until then."""
+        return await self._call(partial(self._service._infer, model, inputs))
+
+    async def detect(self, model: str, image: Input, threshold: float = THRESHOLD, overlap: float = OVERLAP) -> list[Box]:
+        """Returns the boxes that a YOLO model finds in one photo or array."""
+        return await self._call(partial(self._service._detect, model, image, (threshold, overlap)))
+
+    async def close(self) -> None:
+        """Takes no further calls. Those that are under way go on."""
+        self._service.close()
+        self._threads.shutdown(wait=False)
+
+    async def __aenter__(self) -> Service:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    def __repr__(self) -> str:
+        return f"<cloister.aio.Service {self.id}>"
+
+    async def _call(self, work: Callable[[_native.Cancellation], _T]) -> _T:
+        self._service._open()
+        cancellation = _native.Cancellation()
+        try:
+            return await asyncio.wrap_future(self._threads.submit(work, cancellation))
+        finally:
+            cancellation.cancel()

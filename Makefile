@@ -12,6 +12,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 # Paths reach the shell as variables, so any character in them stays text.
 export MODEL INPUT LABELS PREPROCESS MEMORY
 VENV := "$$CLOISTER_CACHE/venv/bin"
+needs-clients: VENV := "$$CLOISTER_CACHE/clients/bin"
 
 .PHONY: run test test-slow lint bench binary package
 .NOTPARALLEL:
@@ -35,7 +36,7 @@ test: binary package
 	cargo test --locked --workspace --exclude cloister-python
 	$(VENV)/pytest -m "not slow"
 
-test-slow: binary package needs-slow
+test-slow: binary package needs-slow needs-clients
 	PATH=$(VENV):"$$CLOISTER_CACHE/tools/bin:$$PATH" $(VENV)/pytest -m slow
 
 lint: needs-test
@@ -46,7 +47,7 @@ lint: needs-test
 	$(VENV)/ruff check
 	$(VENV)/mypy
 
-bench: binary package needs-slow
+bench: binary package needs-slow needs-clients
 	PYTHONPATH=examples $(VENV)/python bench/run.py $(BENCH)
 
 binary:
@@ -57,7 +58,7 @@ package: needs-test
 
 # The copy of the lists in the environment says what it was last filled from.
 needs-%:
-	@test -x $(VENV)/pip || $(PYTHON) -m venv "$$CLOISTER_CACHE/venv"
+	@test -x $(VENV)/pip || $(PYTHON) -m venv "$$(dirname $(VENV))"
 	@cat requirements/*.txt | cmp -s - $(VENV)/../$*.installed || { \
 	    echo "installing requirements/$*.txt" >&2; \
 	    $(VENV)/pip install --quiet -r requirements/$*.txt && \

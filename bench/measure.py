@@ -4,6 +4,7 @@ A machine's speed drifts, so each round runs every contender once, in rotating o
 is the median over the rounds of that round's ratio.
 """
 
+import http.client
 import json
 import os
 import re
@@ -12,10 +13,12 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 MODELS = Path(os.environ["CLOISTER_CACHE"]) / "models"
 CLOISTER = os.environ["CLOISTER_BIN"]
@@ -62,15 +65,33 @@ def command(*arguments: object, wrapper: tuple[str, ...] = ()) -> str:
     return subprocess.run(line, check=True, capture_output=True, text=True).stdout
 
 
+@dataclass(frozen=True)
+class Process:
+    url: str
+    pid: int
+    metrics: str | None
+
+    def counts(self) -> dict[str, float]:
+        """Each metric, summed over its labels."""
+        with closing(http.client.HTTPConnection(str(self.metrics).split("/")[2])) as connection:
+            connection.request("GET", "/metrics")
+            text = connection.getresponse().read().decode()
+        found: dict[str, float] = defaultdict(float)
+        for name, value in re.findall(r"^cloister_(\w+).* (\S+)$", text, re.MULTILINE):
+            found[name] += float(value)
+        return found
+
+
 @contextmanager
-def role(*arguments: object) -> Iterator[tuple[str, int]]:
+def role(*arguments: object) -> Iterator[Process]:
     line = [CLOISTER, *map(str, arguments), "--platform=simulated", "--listen=127.0.0.1:0"]
     with subprocess.Popen(
         [*line, "--json"], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
     ) as p:
         try:
             assert p.stdout is not None
-            yield json.loads(p.stdout.readline())["url"], p.pid
+            first = json.loads(p.stdout.readline())
+            yield Process(first["url"], p.pid, first.get("metrics"))
         finally:
             p.terminate()
 
@@ -90,13 +111,30 @@ def peak_of_command(*arguments: object) -> float:
     return int(command(*arguments, wrapper=(sys.executable, "-S", "-c", measure))) / 1024
 
 
+@dataclass(frozen=True)
+class Site:
+    """A public service."""
+
+    trust: Path
+    flags: list[object]
+
+    def server(self, budget: str, *more: object) -> AbstractContextManager[Process]:
+        return role("serve", *self.flags, "--metrics=127.0.0.1:0", "--memory", budget, *more)
+
+    def load(self, server: Process, *flags: object) -> Any:
+        return json.loads(
+            command("load", server.url, "--trust", self.trust, "--timeout=10min", *flags)
+        )
+
+
 @contextmanager
-def server(sealed: Path, budget: str) -> Iterator[tuple[str, Path, int]]:
-    """Gives the URL, the trust file and the process ID of a server for `sealed` alone."""
-    with tempfile.TemporaryDirectory() as folder, role("keys", "--store", folder) as (keys, _):
+def site(*sealed: Path) -> Iterator[Site]:
+    """The files are in one folder."""
+    with tempfile.TemporaryDirectory() as folder, role("keys", "--store", folder) as keys:
         trust = Path(folder, "trust.toml")
-        command("init", "--keys", keys, "--simulated", "--trust", trust)
-        service = json.loads(command("deploy", "bench", sealed, "--trust", trust))["service"]
-        flags = ["--models", sealed.parent, "--keys", keys, "--service", service]
-        with role("serve", *flags, "--memory", budget) as (url, pid):
-            yield url, trust, pid
+        command("init", "--keys", keys.url, "--simulated", "--trust", trust)
+        deployed = json.loads(command("deploy", "bench", *sealed, "--public", "--trust", trust))
+        yield Site(
+            trust,
+            ["--models", sealed[0].parent, "--keys", keys.url, "--service", deployed["service"]],
+        )

@@ -24,9 +24,9 @@ def versions() -> str:
     return ", ".join(f"{name} {version(package)}" for name, package in PACKAGES.items())
 
 
-def session(model: Path, batch: int = 1) -> Any:
+def session(model: Path, batch: int = 1, threads: int = 1) -> Any:
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = options.inter_op_num_threads = 1
+    options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
     options.add_free_dimension_override_by_name("batch", batch)
     return onnxruntime.InferenceSession(str(model), options, providers=["CPUExecutionProvider"])
 

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import agreement
 import large
+import overload
+import paging
 import peers
 import planning
 import serving
@@ -25,6 +27,10 @@ SUITES = {
     "vessels": planning.vessels,
     "growth": planning.growth,
     "serving": serving.main,
+    "overhead": serving.overhead,
+    "saturation": serving.resnet,
+    "paging": paging.main,
+    "overload": overload.main,
     "agreement": agreement.main,
     "large": large.main,
 }

@@ -59,6 +59,12 @@ def seal(name: str, setting: Setting) -> Path:
     return cloister.seal(path(name), setting.folder / "model.sealed")
 
 
+def seal_nine(setting: Setting) -> dict[str, Path]:
+    """The models of Vessels, each under its own name. A short run has two small ones."""
+    names = ["AlexNet", "MobileNetV1"] if setting.short else [*EIGHT, "YOLOv3"]
+    return {name: cloister.seal(path(name), setting.folder / f"{name}.sealed") for name in names}
+
+
 def budget(name: str) -> str:
     return "32MiB" if name in ("YOLOv3", "ResNet-50", *FROM_HUB) else "16MiB"
 

@@ -119,7 +119,9 @@ if __name__ == "__main__":
     commands = parser.add_subparsers(required=True)
     command = commands.add_parser("build", help="make and sign the folder")
     command.add_argument("binary", type=Path)
-    command.add_argument("--size", default="256M", help="of the enclave: twice `memory`, and 64M more")
+    command.add_argument(
+        "--size", default="256M", help="of the enclave: twice `memory`, and 64M more"
+    )
     command.add_argument("--threads", type=int, default=4, help="the most that `threads` may be")
     command.add_argument("-o", "--output", type=Path, required=True)
     command.set_defaults(action=build)

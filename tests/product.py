@@ -10,6 +10,7 @@ import ssl
 import subprocess
 import threading
 import time
+from collections import defaultdict
 from contextlib import ExitStack, closing, contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
@@ -147,12 +148,16 @@ def status(url, token=None, certificate=None, authority="service.pem", path="/v2
         return connection.getresponse().status
 
 
-def gauges(url):
-    """The metrics at `url`, as Prometheus's own client reads them."""
+def gauges(url, **labels):
+    """The sums of the samples at `url` that have `labels`, as Prometheus's client reads them."""
     with closing(http.client.HTTPConnection(url.split("/")[2])) as connection:
         connection.request("GET", "/metrics")
         families = text_string_to_metric_families(connection.getresponse().read().decode())
-    return {family.name.removeprefix("cloister_"): family.samples[0].value for family in families}
+    found = defaultdict(float)
+    for sample in (sample for family in families for sample in family.samples):
+        if labels.items() <= sample.labels.items():
+            found[sample.name.removeprefix("cloister_")] += sample.value
+    return found
 
 
 def self_signed(path):

@@ -49,7 +49,7 @@ def answer(reply):
 def test_health_and_metadata(call):
     for path in "/v2/health/live", "/v2/health/ready", "/v2/models/m/versions/1/ready":
         assert call(path)[0] == 200
-    assert call("/v2")[1]["extensions"] == ["binary_tensor_data"]
+    assert call("/v2")[1]["extensions"][0] == "binary_tensor_data"
     metadata = call("/v2/models/m")[1]
     assert metadata["inputs"] == [{"name": "x", "datatype": "FP32", "shape": [1, 3, 16, 16]}]
     assert metadata["outputs"] == [{"name": "y", "datatype": "FP32", "shape": [1, 10]}]
@@ -126,6 +126,18 @@ def test_bad_requests_are_refused_and_the_server_goes_on(call, small):
     assert call("/v2/models/two%20words/infer", {"inputs": [many]})[0] == 413
     assert call(INFER, b"x", {"Content-Encoding": "gzip"})[0] == 415
     assert_close(answer(call(INFER, {"inputs": [good]})), small)
+
+
+def test_large_tensors_in_each_form(call):
+    flag, a = entry(np.zeros(()), "flag", "BOOL", data=[False]), np.arange(20_000) * 10**6
+    numbers = [entry(a, name, "INT64", data=a.tolist()) for name in "ab"]
+    text = json.dumps({"inputs": [flag, *numbers]})
+    for body in text, iter([text.encode()]):
+        outputs = call("/v2/models/two%20words/infer", body)[1]["outputs"]
+        assert [output["data"] for output in outputs] == [(2 * a).tolist(), [True]]
+    wanted = [{"name": "not"}, {"name": "sum", "parameters": {"binary_data": True}}]
+    reply = call("/v2/models/two%20words/infer", {"inputs": [flag, *numbers], "outputs": wanted})[1]
+    assert (reply["outputs"][0]["data"], reply["bytes"]) == ([True], (2 * a).tobytes())
 
 
 def test_concurrent_callers_each_get_their_own_answer(call):

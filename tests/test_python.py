@@ -1,5 +1,6 @@
 """The Python package."""
 
+import asyncio
 import sys
 import threading
 from pathlib import Path
@@ -8,7 +9,7 @@ import models
 import numpy as np
 import pytest
 from models import assert_close, node, noise
-from product import address, running
+from product import HOSTING, address, cli, eventually, free_port, gauges, running
 
 import cloister
 
@@ -108,3 +109,63 @@ def test_the_gil_is_released(small, site):
             assert released
     finally:
         sys.setswitchinterval(interval)
+
+
+def test_dev_runs_for_a_block(small):
+    with (
+        cloister.dev("m.onnx", memory="1MiB", labels="labels.txt") as dev,
+        dev.connect() as service,
+    ):
+        models.assert_close(service.infer("m", {"x": "x.npy"}), small)
+        assert service.metadata("m").labels[1] == "secret label 1" and dev.certificate.exists()
+    assert not dev.trust.exists()
+    with (
+        pytest.raises(cloister.BudgetError, match="does not fit"),
+        cloister.dev("m.onnx", memory=1000),
+    ):
+        pass
+
+
+def test_deploy_and_failover(small, site):
+    deployed = cloister.deploy("svc", "m.sealed", names=["models.example"], certificate_age=3600)
+    assert (
+        cli("services", "show", "svc").items()
+        >= {
+            "service": deployed.service,
+            "version": deployed.version,
+            "certificate_age": 3600,
+        }.items()
+    )
+    with pytest.raises(cloister.InputError, match="no key"):
+        cloister.deploy("svc", "m.sealed", key="missing.key")
+    site.service, away = deployed.service, f"127.0.0.1:{free_port()}"
+    with running("serve", *HOSTING, *site.flags()) as last:
+        with running("serve", *HOSTING, *site.flags()) as first:
+            service = cloister.connect([away, site.keys, first["url"], last["url"]])
+            models.assert_close(service.infer("m", {"x": "x.npy"}), small)
+        models.assert_close(service.infer("m", {"x": "x.npy"}), small)
+        cli("infer", f"{away},{last['url']}", "--input", "x.npy")
+    with pytest.raises(cloister.Error, match="all 4 addresses"):
+        service.infer("m", {"x": "x.npy"})
+
+
+def test_asyncio_calls_overlap_and_a_cancelled_one_leaves_the_server(small):
+    weights = {"w": models.noise(64, 64, 3, 3) / 30}
+    layers = [models.node("Conv", [f"x{n}", "w"], [f"x{n + 1}"], pads=[1] * 4) for n in range(150)]
+    models.save("long.onnx", layers, {"x0": [1, 64, 256, 256]}, weights, outputs=["x150"])
+    inputs = [{"x": models.noise(1, 3, 16, 16, seed=seed)} for seed in range(20)]
+
+    async def main(dev):
+        async with await cloister.aio.connect(dev.url, dev.trust) as service:
+            long = asyncio.create_task(
+                service.infer("long", {"x0": np.zeros((1, 64, 256, 256), np.float32)})
+            )
+            await asyncio.to_thread(eventually, lambda: gauges(dev.metrics)["running_requests"])
+            assert (await service.metadata("m")).name == "m"
+            long.cancel()
+            return await asyncio.gather(*(service.infer("m", each) for each in inputs))
+
+    with cloister.dev("m.onnx", "long.onnx") as dev:
+        for found, each in zip(asyncio.run(main(dev)), inputs, strict=True):
+            models.assert_close(found, models.judge("m.onnx", each))
+        assert gauges(dev.metrics, model="long", outcome="abandoned")["requests_total"] == 1

@@ -58,7 +58,9 @@ def dev(
     line = [sys.executable, "-c", start, "dev", "--json", *flags, "--", *map(os.fspath, models)]
     with (
         tempfile.TemporaryFile("w+", errors="replace") as log,
-        subprocess.Popen(line, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log) as process,
+        subprocess.Popen(
+            line, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log
+        ) as process,
     ):
         try:
             assert process.stdout is not None
@@ -67,6 +69,12 @@ def dev(
                 log.seek(0)
                 raise failure(log.read().split("error: ", 1)[-1].strip())
             found = json.loads(first)
-            yield Dev(found["url"], found["grpc"], Path(found["certificate"]), Path(found["trust"]), found["metrics"])
+            yield Dev(
+                found["url"],
+                found["grpc"],
+                Path(found["certificate"]),
+                Path(found["trust"]),
+                found["metrics"],
+            )
         finally:
             process.terminate()

@@ -20,8 +20,9 @@ def seal(
     bounds: list[tuple[str, int]],
     /,
 ) -> StrPath: ...
-
-def deploy(name: str, models: list[StrPath], options: dict[str, object], /) -> tuple[str, int, bool, list[str]]: ...
+def deploy(
+    name: str, models: list[StrPath], options: dict[str, object], /
+) -> tuple[str, int, bool, list[str]]: ...
 
 class Cancellation:
     def cancel(self) -> None: ...
@@ -48,5 +49,10 @@ class Service:
     ) -> None: ...
     def metadata(self, model: str) -> str: ...
     def infer(
-        self, model: str, inputs: list[tuple[str, Given]], thresholds: Thresholds, cancellation: Cancellation, /
+        self,
+        model: str,
+        inputs: list[tuple[str, Given]],
+        thresholds: Thresholds,
+        cancellation: Cancellation,
+        /,
     ) -> Answer: ...

@@ -87,9 +87,17 @@ class Service:
     def _infer(self, model: str, inputs: Inputs, cancellation: _native.Cancellation) -> Outputs:
         return unpack(self._open().infer(model, pack(inputs), None, cancellation))
 
-    def _detect(self, model: str, image: Input, limits: tuple[float, float], cancellation: _native.Cancellation) -> list[Box]:
+    def _detect(
+        self,
+        model: str,
+        image: Input,
+        limits: tuple[float, float],
+        cancellation: _native.Cancellation,
+    ) -> list[Box]:
         inputs = {info.name: image for info in self.metadata(model).inputs[:1]}
-        return parse_boxes(self._open().infer(model, pack(inputs), thresholds(*limits), cancellation))
+        return parse_boxes(
+            self._open().infer(model, pack(inputs), thresholds(*limits), cancellation)
+        )
 
     def _open(self) -> _native.Service:
         if self._native is None:

@@ -33,7 +33,15 @@ async def connect(
     timeout: float = 600.0,
 ) -> Service:
     """Attests the server, as `cloister.connect` does."""
-    call = partial(_service.connect, url, trust, identity=identity, credential=credential, service=service, timeout=timeout)
+    call = partial(
+        _service.connect,
+        url,
+        trust,
+        identity=identity,
+        credential=credential,
+        service=service,
+        timeout=timeout,
+    )
     return Service(await asyncio.to_thread(call))
 
 
@@ -55,7 +63,9 @@ class Service:
         """Returns the outputs by name. The inputs must stay as they are until then."""
         return await self._call(partial(self._service._infer, model, inputs))
 
-    async def detect(self, model: str, image: Input, threshold: float = THRESHOLD, overlap: float = OVERLAP) -> list[Box]:
+    async def detect(
+        self, model: str, image: Input, threshold: float = THRESHOLD, overlap: float = OVERLAP
+    ) -> list[Box]:
         """Returns the boxes that a YOLO model finds in one photo or array."""
         return await self._call(partial(self._service._detect, model, image, (threshold, overlap)))
 

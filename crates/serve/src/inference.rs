@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use cloister_engine::{Answer, Bytes, Error, Failure, Ticket};
 use cloister_graph::{Dim, Model, Port, Scalar, Tensor, View};
@@ -142,6 +142,7 @@ pub(crate) async fn run(
         .filter(|micros| *micros > 0)
         .and_then(|micros| visit.arrival.checked_add(Duration::from_micros(micros)));
     let outcome = match deadline {
+        Some(deadline) if deadline <= Instant::now() => return Err(Refusal::late()),
         Some(deadline) => {
             timeout_at(deadline.into(), running).await.map_err(|_| Refusal::late())?
         }

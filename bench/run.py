@@ -19,6 +19,13 @@ from measure import Setting
 import cloister
 
 DOCS = Path(__file__).parent.parent / "docs"
+SERVING = {
+    "overhead": serving.overhead,
+    "saturation": serving.resnet,
+    "paging": paging.main,
+    "overload": overload.main,
+    "serving": serving.main,
+}
 SUITES = {
     "eight": speed.eight,
     "others": speed.others,
@@ -26,13 +33,9 @@ SUITES = {
     "budgets": planning.budgets,
     "vessels": planning.vessels,
     "growth": planning.growth,
-    "serving": serving.main,
-    "overhead": serving.overhead,
-    "saturation": serving.resnet,
-    "paging": paging.main,
-    "overload": overload.main,
     "agreement": agreement.main,
     "large": large.main,
+    **SERVING,
 }
 
 
@@ -66,8 +69,8 @@ def main() -> None:
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"there is no suite {unknown.pop()!r}")
     warnings.simplefilter("ignore", cloister.SimulationWarning)
-    publish("machine", machine(), arguments.short)
     for suite in arguments.suites or SUITES:
+        publish("serving machine" if suite in SERVING else "machine", machine(), arguments.short)
         with tempfile.TemporaryDirectory() as folder:
             plots = Path(folder) if arguments.short else DOCS / "plots"
             for name, rows in SUITES[suite](Setting(Path(folder), plots, arguments.short)).items():

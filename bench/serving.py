@@ -79,8 +79,9 @@ def overhead(setting: Setting) -> Tables:
             "round trip",
             "inference",
             "the server's TLS and socket",
-            "protocol, and all of the client",
-            "added",
+            "protocol, and waiting for bytes",
+            "the client's own",
+            "added in all",
         ]
     ]
     with (
@@ -103,19 +104,10 @@ def overhead(setting: Setting) -> Tables:
         for name, client in clients.items():
             before, whole, after = server.counts(), client(), server.counts()
             requests = after["requests_total"] - before["requests_total"]
-            run, tls = (
-                (after[key] - before[key]) / requests
-                for key in ("run_seconds_total", "tls_seconds_total")
-            )
-            rows.append(
-                [
-                    name,
-                    *(
-                        f"{1000 * part:.2f}"
-                        for part in (whole, run, tls, whole - run - tls, whole - run)
-                    ),
-                ]
-            )
+            keys = "run_seconds_total", "tls_seconds_total", "request_seconds_sum"
+            run, tls, inside = ((after[key] - before[key]) / requests for key in keys)
+            parts = whole, run, tls, inside - run - tls, whole - inside, whole - run
+            rows.append([name, *(f"{1000 * part:.2f}" for part in parts)])
     return {"overhead": rows}
 
 

@@ -14,7 +14,14 @@ from tritonclient.utils import InferenceServerException
 
 url, *secrets = sys.argv[1:]
 address, (x, y) = url.split("//")[1], (np.load("x.npy"), np.load("y.npy"))
-call = {"headers": {"authorization": f"Bearer {secrets[1]}"}} if secrets else {}
+headers = {"authorization": f"Bearer {secrets[1]}"} if secrets else {}
+
+
+def call():
+    """A copy, since the HTTP client writes into it."""
+    return {"headers": dict(headers)}
+
+
 if secrets:
     context = gevent.ssl.create_default_context(cafile=secrets[0])
     web = over_http.InferenceServerClient(
@@ -49,46 +56,48 @@ def refused(cause, work, *arguments, **options):
 
 for module, client, plain in (over_http, web, {}), (over_grpc, remote, {"as_json": True}):
     assert client.is_server_live() and client.is_server_ready()
-    assert client.is_model_ready("m", "1", **call) and not client.is_model_ready("other", **call)
+    assert client.is_model_ready("m", "1", **call()) and not client.is_model_ready(
+        "other", **call()
+    )
     assert client.get_server_metadata(**plain)["name"] == "cloister"
-    assert client.get_model_metadata("m", **plain, **call)["inputs"][0]["datatype"] == "FP32"
-    config = client.get_model_config("m", **plain, **call)
+    assert client.get_model_metadata("m", **plain, **call())["inputs"][0]["datatype"] == "FP32"
+    config = client.get_model_config("m", **plain, **call())
     [port] = config.get("config", config)["input"]
     assert (port["data_type"], list(map(int, port["dims"]))) == ("TYPE_FP32", [1, 3, 16, 16])
-    index = client.get_model_repository_index(**plain, **call)
+    index = client.get_model_repository_index(**plain, **call())
     assert {"name": "m", "version": "1", "state": "READY"} in (index["models"] if plain else index)
 
-    result = client.infer("m", [given(module, x)], request_id="seven", **call)
+    result = client.infer("m", [given(module, x)], request_id="seven", **call())
     check(result)
     assert result.get_response(**plain)["id"] == "seven"
     wanted = [module.InferRequestedOutput("y", class_count=3)]
-    [classes] = client.infer("m", [given(module, x)], outputs=wanted, **call).as_numpy("y")
+    [classes] = client.infer("m", [given(module, x)], outputs=wanted, **call()).as_numpy("y")
     best = [f"{index}:secret label {index}" for index in np.argsort(-y[0])[:3]]
     assert [text.decode().split(":", 1)[1] for text in classes] == best
 
     large = np.arange(300_000)
     inputs = [given(module, large, name, "INT64") for name in "ab"]
-    assert (client.infer("add", inputs, **call).as_numpy("sum") == 2 * large).all()
+    assert (client.infer("add", inputs, **call()).as_numpy("sum") == 2 * large).all()
     inputs = [given(module, np.arange(4_000_000), name, "INT64") for name in "ab"]
-    refused("budget", client.infer, "add", inputs, **call)
-    refused("wrong shape", client.infer, "m", [given(module, x[0])], **call)
-    refused("no such model", client.infer, "other", [given(module, x)], **call)
-    refused("deadline", client.infer, "m", [given(module, x)], timeout=1, **call)
+    refused("budget", client.infer, "add", inputs, **call())
+    refused("wrong shape", client.infer, "m", [given(module, x[0])], **call())
+    refused("no such model", client.infer, "other", [given(module, x)], **call())
+    refused("deadline", client.infer, "m", [given(module, x)], timeout=1, **call())
     if secrets:
         refused("private", client.infer, "m", [given(module, x)])
 
 as_text = [over_http.InferRequestedOutput("y", binary_data=False)]
-check(web.infer("m", [given(over_http, x, binary_data=False)], outputs=as_text, **call))
-for pending in [web.async_infer("m", [given(over_http, x)], **call) for _ in range(8)]:
+check(web.infer("m", [given(over_http, x, binary_data=False)], outputs=as_text, **call()))
+for pending in [web.async_infer("m", [given(over_http, x)], **call()) for _ in range(8)]:
     check(pending.get_result())
-refused("UNIMPLEMENTED", remote.load_model, "m", **call)
+refused("UNIMPLEMENTED", remote.load_model, "m", **call())
 refused(
     "uncompressed",
     remote.infer,
     "add",
     [given(over_grpc, 0 * large, "a", "INT64")],
     compression_algorithm="gzip",
-    **call,
+    **call(),
 )
 
 results = queue.Queue()
@@ -97,11 +106,12 @@ for _ in range(80):
         "add",
         [given(over_grpc, large, name, "INT64") for name in "ab"],
         lambda result, error: results.put(error or result),
-        **call,
+        **call(),
     )
-for _ in range(80):
-    assert results.get(timeout=60).as_numpy("sum")[-1] == 2 * large[-1]
-remote.start_stream(lambda result, error: results.put(error or result), **call)
+burst = [results.get(timeout=60) for _ in range(80)]
+answers = [each for each in burst if "RESOURCE_EXHAUSTED" not in str(each)]
+assert len(answers) >= 8 and all(each.as_numpy("sum")[-1] == 2 * large[-1] for each in answers)
+remote.start_stream(lambda result, error: results.put(error or result), **call())
 for array in x, x[0], x:
     remote.async_stream_infer("m", [given(over_grpc, array)])
 check(results.get(timeout=60))
@@ -115,7 +125,7 @@ if secrets:
         channel = grpc.secure_channel(address, grpc.ssl_channel_credentials(file.read()))
 else:
     channel = grpc.insecure_channel(address)
-metadata = list(call.get("headers", {}).items())
+metadata = list(headers.items())
 typed, raw = (service_pb2.ModelInferRequest(model_name="add") for _ in range(2))
 for name in "ab":
     typed.inputs.add(name=name, datatype="INT64", shape=[2]).contents.int64_contents.extend(

@@ -64,6 +64,10 @@ impl Tensor {
         Ok(tensor)
     }
 
+    pub fn into_words(self) -> Vec<u64> {
+        self.words
+    }
+
     pub fn dtype(&self) -> DType {
         self.dtype
     }

@@ -2,9 +2,11 @@
 
 use std::io;
 use std::path::PathBuf;
+use std::pin::Pin;
+use std::task::{Context, Poll};
 
 use cloister_vault::{Folders, Shelf};
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpStream};
 
 use crate::relay::{Parent, Request};
@@ -88,5 +90,56 @@ impl Listener {
 fn prompt(socket: TcpStream) -> io::Result<Stream> {
     // It fails only on a connection that is gone, which its first use will show.
     let _ = socket.set_nodelay(true);
-    Ok(Box::new(socket))
+    Ok(Box::new(Prompt { socket, owes_ack: false }))
+}
+
+/// Acknowledges what it has read before it waits for more. A client that uses Nagle's algorithm
+/// holds back the end of a request until then, which Linux would delay by 40 ms.
+struct Prompt {
+    socket: TcpStream,
+    owes_ack: bool,
+}
+
+impl AsyncRead for Prompt {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        buffer: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
+        let read = Pin::new(&mut self.socket).poll_read(context, buffer);
+        if std::mem::replace(&mut self.owes_ack, read.is_ready()) && read.is_pending() {
+            let _ = self.socket.set_quickack(true);
+        }
+        read
+    }
+}
+
+impl AsyncWrite for Prompt {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.socket).poll_write(context, bytes)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        parts: &[io::IoSlice],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.socket).poll_write_vectored(context, parts)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.socket).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.socket).poll_shutdown(context)
+    }
 }

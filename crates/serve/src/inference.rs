@@ -42,6 +42,7 @@ pub(crate) struct Account {
     left: usize,
     /// Whether the claim is all that there is.
     is_capped: bool,
+    spare: Vec<u64>,
 }
 
 pub(crate) struct Reply {
@@ -106,7 +107,7 @@ pub(crate) fn wanted(
 
 impl Account {
     pub fn of(budget: Bytes) -> Self {
-        Self { budget, left: budget.0, is_capped: true }
+        Self { budget, left: budget.0, is_capped: true, spare: Vec::new() }
     }
 
     /// Waits for `most` bytes. The request is known to need `least`.
@@ -118,7 +119,14 @@ impl Account {
         let budget = shared.scheduler.limits().budget;
         Self::of(budget).charge(least)?;
         let left = ticket.claim(Bytes(most)).await.0;
-        Ok(Self { budget, left, is_capped: left < most })
+        let spare = Some(ticket.take_spare()).filter(|spare| 8 * spare.len() <= left);
+        Ok(Self { budget, left, is_capped: left < most, spare: spare.unwrap_or_default() })
+    }
+
+    /// Zeros for `bytes` that have been charged.
+    pub fn words(&mut self, bytes: usize) -> Vec<u64> {
+        let (spare, len) = (std::mem::take(&mut self.spare), bytes.div_ceil(8));
+        Some(spare).filter(|spare| spare.len() == len).unwrap_or_else(|| vec![0; len])
     }
 
     pub fn charge(&mut self, bytes: usize) -> Result<(), Refusal> {

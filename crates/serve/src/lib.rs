@@ -22,7 +22,7 @@ use std::time::Duration;
 
 use caller::Caller;
 use catalog::Catalog;
-use cloister_engine::{Bytes, Isa, Limits, Memory, Scheduler};
+use cloister_engine::{Bytes, Isa, Limits, Memory, Scheduler, Ticket};
 use cloister_keys::{Lease, Prover, ServiceId, Update, https};
 use cloister_platform::{Listener, Stream};
 use cloister_vault::{Digest, Shelf};
@@ -30,11 +30,13 @@ pub use error::Error;
 use monitoring::Metrics;
 pub use rest::accepts;
 use terms::Terms;
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::{Semaphore, SemaphorePermit, watch};
 
 const MAX_CONNECTIONS: usize = 256;
 /// What a connection's buffers take while it is in use.
 const CONNECTION_BYTES: usize = 48 << 10;
+/// The allowance beside the budget has room for this much.
+const LEAST_UNREAD_BYTES: usize = 1 << 20;
 /// Between looks for a deployed file that is not there yet.
 const RETRY: Duration = Duration::from_secs(2);
 /// Under the 30 seconds after which Kubernetes kills.
@@ -73,6 +75,8 @@ struct Shared {
     draining: watch::Sender<bool>,
     /// For JSON that has arrived, and for JSON that is parsed as it arrives. Each takes a thread.
     parsers: [Arc<Semaphore>; 2],
+    /// The KiB that HTTP/2 may buffer for requests that are not read yet.
+    unread: Semaphore,
 }
 
 impl Capacity {
@@ -87,7 +91,7 @@ impl Capacity {
 
 /// What a client of HTTP/2 may send of a request that is not read yet.
 fn window(budget: Bytes) -> usize {
-    (budget.0 / 1024).clamp(64 << 10, 1 << 20)
+    (budget.0 / 256).clamp(64 << 10, 1 << 20)
 }
 
 impl Server {
@@ -102,6 +106,9 @@ impl Server {
         let terms = Terms::granted(grant, None)?;
         catalog.open_all(&terms.models)?;
         let shared = Shared {
+            unread: Semaphore::new(
+                (scheduler.limits().reserve.0 / 4 * 3).max(LEAST_UNREAD_BYTES) >> 10,
+            ),
             terms: watch::Sender::new(Arc::new(terms)),
             scheduler,
             metrics: Metrics::new(),
@@ -156,6 +163,14 @@ impl Server {
 impl Shared {
     fn terms(&self) -> Arc<Terms> {
         self.terms.borrow().clone()
+    }
+
+    /// A place in the queue, for a request of which HTTP/2 may buffer `unread` bytes until the
+    /// permit is dropped.
+    fn enter(&self, unread: usize) -> Option<(Ticket, SemaphorePermit<'_>)> {
+        let buffered = unread.min(window(self.scheduler.limits().budget)) >> 10;
+        let permit = self.unread.try_acquire_many(buffered as u32).ok()?;
+        Some((self.scheduler.enter()?, permit))
     }
 
     fn is_ready(&self) -> bool {

@@ -92,13 +92,21 @@ struct Shared {
     changed: Condvar,
     /// For a request that has all the cores.
     crew: Mutex<Crew>,
+    /// The wiped memory of a recent input, out of the reserve. New pages cost more than TLS does.
+    spare: Mutex<Vec<u64>>,
 }
 
 impl Scheduler {
     pub fn start(limits: Limits) -> std::io::Result<Self> {
         let (queue, crew) =
             (Mutex::new(Queue::new(&limits)), Mutex::new(Crew::new(limits.threads)));
-        let scheduler = Self(Arc::new(Shared { limits, queue, changed: Condvar::new(), crew }));
+        let scheduler = Self(Arc::new(Shared {
+            limits,
+            queue,
+            changed: Condvar::new(),
+            crew,
+            spare: Mutex::default(),
+        }));
         for _ in 0..scheduler.0.limits.threads {
             let shared = scheduler.0.clone();
             std::thread::Builder::new()
@@ -151,6 +159,11 @@ impl Ticket {
         let (sender, granted) = oneshot::channel();
         self.shared.change(|queue| queue.claim(self.number, bytes.0, sender));
         Bytes(granted.await.unwrap_or(0))
+    }
+
+    /// Zeros that an input of that length can take in place of new memory.
+    pub fn take_spare(&self) -> Vec<u64> {
+        std::mem::take(&mut self.shared.spare.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
     /// `inputs` are in the model's order, and within the claim.

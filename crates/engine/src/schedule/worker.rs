@@ -96,7 +96,13 @@ fn run(shared: &Shared, crew: &mut Crew, Batch { plan, threads, mut members, res
     drop(weights);
 
     let ran = started.elapsed();
-    let finish = |(Job { ticket, since, reply, .. }, pool): (Job, Pool)| {
+    let finish = |(Job { ticket, since, reply, inputs, .. }, pool): (Job, Pool)| {
+        let is_worth_keeping =
+            |input: &Tensor| (GRAIN..=shared.limits.reserve.0 / 8).contains(&input.bytes().len());
+        if let Some(mut words) = inputs.into_iter().find(is_worth_keeping).map(Tensor::into_words) {
+            words.fill(0);
+            *shared.spare.lock().unwrap_or_else(PoisonError::into_inner) = words;
+        }
         let fault = faults.as_mut().map(|faults| faults.next().flatten().map(Error::from));
         let (outputs, pool) = match fault {
             Ok(None) if !reply.is_closed() => collect(&plan, pool),

@@ -78,7 +78,7 @@ impl<'a> Incoming<'a> {
         admitted: &Admitted,
         visit: &mut Visit,
     ) -> Result<(Ticket, Arc<Served>, Request), Refusal> {
-        let (mut ticket, whole) = (shared.scheduler.enter(), self.left);
+        let ((mut ticket, _unread), whole) = (shared.enter(self.left).unzip(), self.left);
         let (mut inputs, mut raw, mut plain, mut claimed) = (Vec::new(), Vec::new(), 0, None);
         while let Some((number, len)) = self.next_field().await? {
             let has_elements = number == RAW_INPUT || (number == INPUT && len > BARE_INPUT_BYTES);
@@ -115,7 +115,7 @@ impl<'a> Incoming<'a> {
                 .try_for_each(|account| account.charge(len))?;
             match number {
                 RAW_INPUT => {
-                    let mut words = vec![0_u64; len.div_ceil(8)];
+                    let mut words = claimed.as_mut().expect("it has claimed").words(len);
                     self.fill(&mut bytemuck::cast_slice_mut(&mut words)[..len]).await?;
                     raw.push((words, len));
                 }

@@ -4,8 +4,8 @@ use std::io::Read;
 
 use axum::body::Body;
 use axum::extract::{Path, State};
-use axum::http::HeaderMap;
 use axum::http::header::{CONTENT_ENCODING, CONTENT_LENGTH};
+use axum::http::{HeaderMap, Version};
 use axum::response::{IntoResponse, Response};
 use cloister_engine::Bytes;
 use cloister_graph::Model;
@@ -25,11 +25,12 @@ const JSON_GROWTH: usize = 8;
 pub(super) async fn infer(
     State(caller): State<Caller>,
     Path(target): Path<Target>,
+    version: Version,
     headers: HeaderMap,
     body: Body,
 ) -> Response {
     let (mut visit, mut body) = (caller.shared.metrics.visit(), Intake::new(body));
-    match answer(&caller, &target, (&headers, &mut body), &mut visit).await {
+    match answer(&caller, &target, (version, &headers, &mut body), &mut visit).await {
         Ok(reply) => response::of(reply, visit).await,
         Err(refusal) => {
             visit.refused(&refusal);
@@ -47,7 +48,7 @@ pub fn accepts(json: &[u8], model: &Model, budget: Bytes) -> bool {
 async fn answer(
     caller: &Caller,
     target: &Target,
-    (headers, body): (&HeaderMap, &mut Intake),
+    (version, headers, body): (Version, &HeaderMap, &mut Intake),
     visit: &mut Visit,
 ) -> Result<Reply, Refusal> {
     let (shared, admitted) = (&*caller.shared, caller.admit(headers)?);
@@ -57,7 +58,8 @@ async fn answer(
     }
     let (whole, stated) =
         (length(headers, CONTENT_LENGTH.as_str())?, length(headers, JSON_LENGTH_HEADER)?);
-    let mut ticket = shared.scheduler.enter().ok_or_else(Refusal::overloaded)?;
+    let buffered = if version == Version::HTTP_2 { whole.unwrap_or(usize::MAX) } else { 0 };
+    let (mut ticket, unread) = shared.enter(buffered).ok_or_else(Refusal::overloaded)?;
     let served = admitted.open(target).await?;
     let model = served.model.description();
 
@@ -104,6 +106,7 @@ async fn answer(
         draft
     };
     let request = draft?.complete(model, body).await?;
+    drop(unread);
     inference::run(ticket, served, request, visit).await
 }
 

@@ -131,7 +131,7 @@ fn tensor(
         (Some(elements), None) => elements.into_tensor(dtype, shape, account)?.map_err(invalid)?,
         (None, Some(size)) if size == bytes => {
             account.charge(bytes)?;
-            Tensor::zeros(dtype, shape).map_err(invalid)?
+            Tensor::from_words(dtype, shape, account.words(bytes)).map_err(invalid)?
         }
         (None, Some(size)) => {
             return Err(invalid(format!("its shape takes {bytes} bytes, not {size}")));

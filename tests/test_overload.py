@@ -30,7 +30,7 @@ def serve(site, *flags, files=("m.sealed",)):
 class Stalled:
     """A request that lacks its last byte."""
 
-    def __init__(self, server, path="/v2/models/m/infer"):
+    def __init__(self, server, path="/v2/models/m/infer", **parameters):
         x = np.load("x.npy")
         sized = {
             "name": "x",
@@ -38,7 +38,7 @@ class Stalled:
             "shape": x.shape,
             "parameters": {"binary_data_size": x.nbytes},
         }
-        head = json.dumps({"inputs": [sized]}).encode()
+        head = json.dumps({"inputs": [sized], "parameters": parameters}).encode()
         self.body, context = head + x.tobytes(), ssl.create_default_context(cafile="service.pem")
         self.connection = http.client.HTTPSConnection(*address(server["url"]), context=context)
         headers = {"content-length": len(self.body), "inference-header-content-length": len(head)}
@@ -68,7 +68,7 @@ def hold(server, count):
 def test_a_full_queue_refuses_and_an_abandoned_place_is_free_again(site, small):
     server = serve(site, "--queue", 2)
     first, second, third = hold(server, 3)
-    assert Stalled(server).finish()[0] == 429
+    assert Stalled(server).finish()[0] == Stalled(server).answer()[0] == 429
     refused(1, "queue is full", "infer", server["url"], "--input", "x.npy")
     with pytest.raises(cloister.OverloadedError):
         cloister.connect(server["url"]).infer("m", {"x": "x.npy"})
@@ -79,7 +79,7 @@ def test_a_full_queue_refuses_and_an_abandoned_place_is_free_again(site, small):
     eventually(lambda: gauges(server["metrics"])["waiting_requests"] == 2)
     for answer in Stalled(server).finish(), third.finish(), second.finish():
         models.assert_close(scores(answer), small)
-    assert gauges(server["metrics"], outcome="overloaded", model="m")["requests_total"] == 4
+    assert gauges(server["metrics"], outcome="overloaded", model="m")["requests_total"] == 5
     assert gauges(server["metrics"])["tensor_bytes"] == 0
 
 
@@ -88,8 +88,22 @@ def test_a_slow_client_loses_its_memory_to_the_next(site, small):
     server = serve(site, "--memory", least)
     [stalled] = hold(server, 1)
     assert 0 < gauges(server["metrics"])["tensor_bytes"] <= least
+    assert Stalled(server, timeout=1000).answer()[0] == 504
+    assert gauges(server["metrics"])["waiting_requests"] == 1
     models.assert_close(scores(Stalled(server).finish()), small)
     assert "too slowly" in stalled.answer()[1]["error"]
+
+
+def test_an_answer_that_nobody_reads_does_not_keep_requests_out(site):
+    node, sizes = models.node("Tile", ["x", "times"], ["y"]), {"times": np.int64([1 << 20])}
+    cli("seal", models.save("wide.onnx", [node], {"x": (np.float32, [4])}, sizes))
+    server = serve(site, "--memory", "64MiB", files=["wide.sealed", "m.sealed"])
+    np.save("x.npy", np.ones(4, np.float32))
+    unread = Stalled(server, "/v2/models/wide/infer", binary_data_output=True)
+    unread.connection.send(unread.body[-1:])
+    eventually(lambda: gauges(server["metrics"])["tensor_bytes"] >= 16 << 20)
+    assert cloister.connect(server["url"]).infer("wide", {"x": "x.npy"})["y"].all()
+    assert len(unread.connection.getresponse().read()) > 16 << 20
 
 
 def test_a_server_that_is_told_to_stop_answers_what_it_has(site, small):

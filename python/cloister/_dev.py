@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -54,8 +53,9 @@ def dev(
     flags = [f"--{name}={value}" for name, value in given.items() if value is not None]
     flags += [f"--dim={name}={most}" for name, most in (dims or {}).items()]
     # Without this, a file in the current folder could stand in for the package.
-    start = "import sys; del sys.path[0]; from cloister.__main__ import main; main()"
-    line = [sys.executable, "-c", start, "dev", "--json", *flags, "--", *map(os.fspath, models)]
+    start = "import sys; sys.path = [*filter(None, sys.path)]; "
+    start += "from cloister.__main__ import main; main()"
+    line = [sys.executable, "-c", start, "dev", "--json", *flags, "--", *models]
     with (
         tempfile.TemporaryFile("w+", errors="replace") as log,
         subprocess.Popen(

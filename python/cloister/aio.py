@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from cloister import _native, _service
 from cloister._boxes import OVERLAP, THRESHOLD, Box
+from cloister._errors import NetworkError
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
@@ -49,7 +50,7 @@ class Service:
     """A `cloister.Service` whose calls are awaited. Cancelling one withdraws it from the server."""
 
     def __init__(self, service: _service.Service) -> None:
-        self._service = service
+        self._service: _service.Service | None = service
         self._threads = ThreadPoolExecutor(_MOST_CALLS, "cloister")
         self.id: str = service.id
         self.models: tuple[str, ...] = service.models
@@ -57,21 +58,22 @@ class Service:
 
     async def metadata(self, model: str) -> Metadata:
         """Returns a model's inputs, outputs, labels and preprocessing."""
-        return await self._call(lambda _: self._service.metadata(model))
+        return await self._call(lambda service, _: service.metadata(model))
 
     async def infer(self, model: str, inputs: Inputs) -> Outputs:
         """Returns the outputs by name. The inputs must stay as they are until then."""
-        return await self._call(partial(self._service._infer, model, inputs))
+        return await self._call(lambda service, end: service._infer(model, inputs, end))
 
     async def detect(
         self, model: str, image: Input, threshold: float = THRESHOLD, overlap: float = OVERLAP
     ) -> list[Box]:
         """Returns the boxes that a YOLO model finds in one photo or array."""
-        return await self._call(partial(self._service._detect, model, image, (threshold, overlap)))
+        limits = threshold, overlap
+        return await self._call(lambda service, end: service._detect(model, image, limits, end))
 
     async def close(self) -> None:
         """Takes no further calls. Those that are under way go on."""
-        self._service.close()
+        self._service = None
         self._threads.shutdown(wait=False)
 
     async def __aenter__(self) -> Service:
@@ -83,10 +85,13 @@ class Service:
     def __repr__(self) -> str:
         return f"<cloister.aio.Service {self.id}>"
 
-    async def _call(self, work: Callable[[_native.Cancellation], _T]) -> _T:
-        self._service._open()
+    async def _call(self, work: Callable[[_service.Service, _native.Cancellation], _T]) -> _T:
+        if self._service is None:
+            raise NetworkError("the connection was closed; call cloister.aio.connect again")
         cancellation = _native.Cancellation()
         try:
-            return await asyncio.wrap_future(self._threads.submit(work, cancellation))
+            return await asyncio.wrap_future(
+                self._threads.submit(work, self._service, cancellation)
+            )
         finally:
             cancellation.cancel()

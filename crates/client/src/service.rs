@@ -138,7 +138,7 @@ impl Service {
                 .rposition(|(connection, _)| connection.endpoint() == url)
                 .map(|position| idle.remove(position))
         };
-        let (started, mut may_repeat) = (Instant::now(), kept.is_some());
+        let (started, mut may_repeat) = (Instant::now(), true);
         loop {
             let (mut connection, verdict) = match kept.take() {
                 Some(kept) => kept,

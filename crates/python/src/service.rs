@@ -121,13 +121,15 @@ impl Service {
             Ok::<_, Failure>(answer)
         };
         let unless_cancelled = async {
-            tokio::select! {
-                done = call => return done,
-                () = cancellation.0.notified() => {}
+            let done = tokio::select! {
+                done = call => done,
+                () = cancellation.0.notified() => Err(Error::new(Kind::Network, "the call was cancelled").into()),
+            };
+            if done.is_err() {
+                // The connection's own task closes it, which tells the server.
+                tokio::time::sleep(Duration::from_millis(1)).await;
             }
-            // The connection's own task closes it, which tells the server.
-            tokio::time::sleep(Duration::from_millis(1)).await;
-            Err(Error::new(Kind::Network, "the call was cancelled").into())
+            done
         };
         // A failure may mean that the model was replaced.
         let answer = py

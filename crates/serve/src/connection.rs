@@ -11,11 +11,15 @@ use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto::Builder;
 use hyper_util::service::TowerToHyperService;
+use tokio::sync::Notify;
+use tokio_io_timeout::TimeoutWriter;
 
 const BUFFER_BYTES: usize = 32 << 10;
 const MAX_STREAMS: u32 = 100;
-/// For a request's head, and for a connection on which no request begins.
+/// For a request's head, a connection on which no request begins, and one that takes no byte.
 const IDLE_LIMIT: Duration = Duration::from_secs(30);
+/// When the server stops, for the first request of a client that has just connected.
+const FIRST_REQUEST_GRACE: Duration = Duration::from_secs(1);
 
 /// After `stopped`, it takes no new request and ends with the last. `window` is what a client of
 /// HTTP/2 may send of a request that is not read yet.
@@ -47,11 +51,19 @@ pub async fn speak(
             tokio::time::sleep(IDLE_LIMIT).await;
         }
     };
+    let has_begun = Notify::new();
     let service = service_fn(|request| {
+        has_begun.notify_one();
         is_used.store(true, Ordering::Relaxed);
         service.call(request)
     });
-    let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
+    let stopped = async {
+        stopped.await;
+        let _ = tokio::time::timeout(FIRST_REQUEST_GRACE, has_begun.notified()).await;
+    };
+    let mut stream = TimeoutWriter::new(stream);
+    stream.set_timeout(Some(IDLE_LIMIT));
+    let mut connection = pin!(builder.serve_connection(TokioIo::new(Box::pin(stream)), service));
     tokio::select! {
         biased;
         _ = connection.as_mut() => return,

@@ -2,11 +2,9 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::{Duration, Instant};
 
 use cloister_engine::{Answer, Bytes, Error, Failure, Ticket};
 use cloister_graph::{Dim, Model, Port, Scalar, Tensor, View};
-use tokio::time::timeout_at;
 
 use crate::Shared;
 use crate::catalog::Served;
@@ -142,20 +140,11 @@ pub(crate) async fn run(
     ticket: Ticket,
     served: Arc<Served>,
     request: Request,
-    visit: &Visit,
+    visit: &mut Visit,
 ) -> Result<Reply, Refusal> {
     let Request { id, inputs, outputs, timeout } = request;
-    let running = ticket.run(served.model.clone(), inputs);
-    let deadline = timeout
-        .filter(|micros| *micros > 0)
-        .and_then(|micros| visit.arrival.checked_add(Duration::from_micros(micros)));
-    let outcome = match deadline {
-        Some(deadline) if deadline <= Instant::now() => return Err(Refusal::late()),
-        Some(deadline) => {
-            timeout_at(deadline.into(), running).await.map_err(|_| Refusal::late())?
-        }
-        None => running.await,
-    };
+    visit.limit(timeout);
+    let outcome = visit.in_time(ticket.run(served.model.clone(), inputs)).await?;
     match &outcome {
         Ok(_) => served.ready.store(true, Ordering::Relaxed),
         Err(Failure::Refused(error)) if matches!(**error, Error::Vault(_)) => {

@@ -30,6 +30,7 @@ pub use error::Error;
 use monitoring::Metrics;
 pub use rest::accepts;
 use terms::Terms;
+use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::sync::{Semaphore, SemaphorePermit, watch};
 
 const MAX_CONNECTIONS: usize = 256;
@@ -78,6 +79,9 @@ struct Shared {
     /// The KiB that HTTP/2 may buffer for requests that are not read yet.
     unread: Semaphore,
 }
+
+/// A request's place in the queue, and the room for what is buffered of it.
+type Place<'a> = (Ticket, SemaphorePermit<'a>);
 
 impl Capacity {
     pub const USUAL_QUEUE: usize = 128;
@@ -131,6 +135,7 @@ impl Server {
         stopped: impl Future<Output = ()>,
     ) {
         let Self { shared, lease, catalog } = self;
+        let (deployed, to_open) = mpsc::unbounded_channel();
         // In a task of its own, which outlives the listener.
         let connection = |socket| {
             let task = tokio::spawn(shared.clone().connection(socket, shared.draining.subscribe()));
@@ -154,8 +159,8 @@ impl Server {
         tokio::select! {
             () = serving => {}
             never = monitoring::serve(metrics, shared.clone()) => match never {},
-            never = shared.follow(lease) => match never {},
-            never = shared.open_new_models(catalog) => match never {},
+            never = shared.follow(lease, deployed) => match never {},
+            never = shared.open_new_models(catalog, to_open) => match never {},
         }
     }
 }
@@ -165,11 +170,14 @@ impl Shared {
         self.terms.borrow().clone()
     }
 
-    /// A place in the queue, for a request of which HTTP/2 may buffer `unread` bytes until the
-    /// permit is dropped.
-    fn enter(&self, unread: usize) -> Option<(Ticket, SemaphorePermit<'_>)> {
+    /// Room for HTTP/2 to buffer `unread` bytes of one request, until the permit is dropped.
+    fn buffer(&self, unread: usize) -> Option<SemaphorePermit<'_>> {
         let buffered = unread.min(window(self.scheduler.limits().budget)) >> 10;
-        let permit = self.unread.try_acquire_many(buffered as u32).ok()?;
+        self.unread.try_acquire_many(buffered as u32).ok()
+    }
+
+    fn enter(&self, unread: usize) -> Option<Place<'_>> {
+        let permit = self.buffer(unread)?;
         Some((self.scheduler.enter()?, permit))
     }
 
@@ -188,7 +196,7 @@ impl Shared {
         connection::speak(stream, router, window, stopped).await;
     }
 
-    async fn follow(&self, mut lease: Lease) -> Infallible {
+    async fn follow(&self, mut lease: Lease, deployed: UnboundedSender<Arc<Terms>>) -> Infallible {
         loop {
             let (update, old) = (lease.next().await, self.terms());
             let new = match update {
@@ -203,21 +211,25 @@ impl Shared {
                 tracing::info!(version = new.deployment.version, "taking up a new deployment");
             }
             self.terms.send_replace(Arc::new(new));
+            let _ = deployed.send(self.terms());
         }
     }
 
-    async fn open_new_models(&self, catalog: Catalog) -> Infallible {
-        let mut changes = self.terms.subscribe();
+    /// It passes over no deployment, since requests may wait for the models of each.
+    async fn open_new_models(
+        &self,
+        catalog: Catalog,
+        mut deployed: UnboundedReceiver<Arc<Terms>>,
+    ) -> Infallible {
         loop {
-            let models = changes.borrow_and_update().models.clone();
+            let next = tokio::time::timeout(RETRY, deployed.recv()).await.ok().flatten();
+            let models = next.unwrap_or_else(|| self.terms()).models.clone();
             self.scheduler
                 .retain(&Vec::from_iter(models.iter().map(|slot| Digest(slot.deployed.digest))));
             for slot in models.iter().filter(|slot| slot.served().is_none()) {
                 let (catalog, models, slot) = (catalog.clone(), models.clone(), slot.clone());
                 let _ = tokio::task::spawn_blocking(move || catalog.retry(&slot, &models)).await;
             }
-            drop(models);
-            let _ = tokio::time::timeout(RETRY, changes.changed()).await;
         }
     }
 }

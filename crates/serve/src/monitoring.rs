@@ -6,7 +6,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::task::{Context, Poll};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use axum::Router;
 use axum::extract::State;
@@ -48,7 +48,8 @@ pub(crate) struct Metrics {
 /// One request, which is counted when this is dropped.
 pub(crate) struct Visit {
     metrics: Metrics,
-    pub arrival: Instant,
+    arrival: Instant,
+    deadline: Option<Instant>,
     /// A deployed model's name, and never what a client has sent.
     pub model: String,
     outcome: &'static str,
@@ -79,6 +80,7 @@ impl Metrics {
         Visit {
             metrics: self.clone(),
             arrival: Instant::now(),
+            deadline: None,
             model: String::new(),
             outcome: "abandoned",
         }
@@ -90,6 +92,22 @@ impl Metrics {
 }
 
 impl Visit {
+    /// Takes Triton's parameter `timeout`: microseconds from the request's arrival, or 0 for none.
+    pub fn limit(&mut self, micros: Option<u64>) {
+        let limit = micros.filter(|micros| *micros > 0).map(Duration::from_micros);
+        self.deadline = limit.and_then(|limit| self.arrival.checked_add(limit));
+    }
+
+    pub async fn in_time<T>(&self, work: impl Future<Output = T>) -> Result<T, Refusal> {
+        match self.deadline {
+            Some(deadline) if deadline <= Instant::now() => Err(Refusal::late()),
+            Some(deadline) => {
+                tokio::time::timeout_at(deadline.into(), work).await.map_err(|_| Refusal::late())
+            }
+            None => Ok(work.await),
+        }
+    }
+
     /// Gives the value of `Server-Timing`.
     pub fn answered(&mut self, Reply { served, answer, .. }: &Reply) -> HeaderValue {
         let [all, waited, ran] =

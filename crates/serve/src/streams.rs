@@ -70,6 +70,23 @@ impl Intake {
         Ok(true)
     }
 
+    /// At least the next `len` bytes, which stay to be taken. It gives fewer only at the end.
+    pub async fn peek(&mut self, len: usize) -> io::Result<&[u8]> {
+        let mut seen = Vec::new();
+        while seen.len() < len {
+            match self.take(usize::MAX).await? {
+                piece if piece.is_empty() => break,
+                piece if seen.is_empty() && piece.len() >= len => {
+                    self.piece = piece;
+                    return Ok(&self.piece);
+                }
+                piece => seen.extend_from_slice(&piece),
+            }
+        }
+        self.piece = seen.into();
+        Ok(&self.piece)
+    }
+
     /// Up to `most` bytes, and none only at the end.
     pub async fn take(&mut self, most: usize) -> io::Result<Bytes> {
         if self.piece.is_empty() {
@@ -90,11 +107,12 @@ impl Intake {
         Ok(())
     }
 
-    /// Before a refusal: a client that is still sending would see a reset instead of the reason.
-    pub async fn discard(mut self) {
+    /// Beside a refusal: a client that is still sending would see a reset instead of the reason.
+    pub fn discard(mut self) {
         if self.deadline.0 > Instant::now() {
-            let _ =
-                timeout(GRACE, async { while let Some(Ok(_)) = self.body.frame().await {} }).await;
+            tokio::spawn(timeout(GRACE, async move {
+                while let Some(Ok(_)) = self.body.frame().await {}
+            }));
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Who goes next. Memory for inputs and turns to run both go in the order of arrival, so a large
 //! request is never passed over for small ones. Only a batch takes requests out of turn.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -22,6 +22,8 @@ pub(super) struct Queue {
     limits: Limits,
     /// Each with the bytes that it has claimed.
     tickets: HashMap<u64, usize>,
+    /// Those whose bytes are outputs. A slow reader must not keep inputs out.
+    answered: HashSet<u64>,
     issued: u64,
     claims: VecDeque<(u64, usize, Sender<usize>)>,
     jobs: VecDeque<Job>,
@@ -72,6 +74,7 @@ impl Queue {
             plans: Plans::new(limits.budget),
             limits: limits.clone(),
             tickets: HashMap::new(),
+            answered: HashSet::new(),
             issued: 0,
             claims: VecDeque::new(),
             jobs: VecDeque::new(),
@@ -95,6 +98,7 @@ impl Queue {
         self.jobs.retain(|job| job.ticket != ticket);
         self.hold(ticket, 0);
         self.tickets.remove(&ticket);
+        self.answered.remove(&ticket);
     }
 
     pub fn claim(&mut self, ticket: u64, bytes: usize, granted: Sender<usize>) {
@@ -106,8 +110,13 @@ impl Queue {
         self.jobs.push_back(job);
     }
 
+    pub fn hold_outputs(&mut self, ticket: u64, bytes: usize) {
+        self.hold(ticket, bytes);
+        self.answered.extend(self.tickets.contains_key(&ticket).then_some(ticket));
+    }
+
     /// Sets what a ticket has claimed, if it is still there.
-    pub fn hold(&mut self, ticket: u64, bytes: usize) {
+    fn hold(&mut self, ticket: u64, bytes: usize) {
         if let Some(held) = self.tickets.get_mut(&ticket) {
             self.ledger.claimed = self.ledger.claimed + bytes - std::mem::replace(held, bytes);
         }
@@ -118,7 +127,9 @@ impl Queue {
         while let Some(&(ticket, wanted, _)) = self.claims.front() {
             let (claimed, room) = (self.ledger.claimed, self.ledger.room());
             let bytes = wanted.min(room);
-            if claimed > 0 && claimed + bytes > self.for_inputs() {
+            let inputs =
+                claimed - self.answered.iter().map(|ticket| self.tickets[ticket]).sum::<usize>();
+            if inputs > 0 && inputs + bytes > self.for_inputs() {
                 return;
             }
             self.ledger.want(claimed + self.ledger.lent + bytes);

@@ -121,7 +121,7 @@ fn run(shared: &Shared, crew: &mut Crew, Batch { plan, threads, mut members, res
         queue.end_run(&plan, threads, batch);
         for (ticket, reply, outcome, pool) in finished {
             if let Ok(Outcome { outputs: Outputs::Pooled(pool, _), .. }) = &outcome {
-                queue.hold(ticket, pool.len());
+                queue.hold_outputs(ticket, pool.len());
             }
             pool.into_iter().for_each(|pool| queue.ledger.take_back(model.digest(), pool));
             let _ = reply.send(outcome);

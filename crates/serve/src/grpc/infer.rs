@@ -13,6 +13,7 @@ use prost::encoding::{WireType, encode_key, encode_varint};
 use super::messages::{InferResponse, StreamFailure, Tensor};
 use super::request::Incoming;
 use super::{framed, malformed, prefix, refuse, respond, status};
+use crate::Place;
 use crate::caller::Caller;
 use crate::inference::{self, Reply};
 use crate::monitoring::Visit;
@@ -29,7 +30,9 @@ pub(super) async fn unary(
 ) -> Response {
     let (mut visit, mut body) = (caller.shared.metrics.visit(), Intake::new(body));
     let work = async {
-        answer(&caller, &headers, &mut Incoming::begin(&mut body).await?, &mut visit).await
+        let mut incoming = Incoming::begin(&mut body).await?;
+        let place = caller.shared.enter(incoming.left());
+        answer(&caller, &headers, (&mut incoming, place), &mut visit).await
     };
     match within(&headers, work).await {
         Ok(reply) => {
@@ -79,8 +82,8 @@ async fn converse(
     loop {
         let has_more = tokio::select! {
             biased;
-            () = async { drop(draining.wait_for(|is_draining| *is_draining).await) } => return Err(Refusal::unavailable("the server is stopping")),
             has_more = body.has_more() => has_more.map_err(|_| malformed())?,
+            () = async { drop(draining.wait_for(|is_draining| *is_draining).await) } => return Err(Refusal::unavailable("the server is stopping")),
         };
         if !has_more {
             return Ok(());
@@ -88,7 +91,10 @@ async fn converse(
         body.resume();
         let (mut visit, mut incoming) =
             (caller.shared.metrics.visit(), Incoming::begin(&mut body).await?);
-        let answered = answer(caller, headers, &mut incoming, &mut visit).await;
+        // Later messages may fill the stream's window until this one is answered.
+        let window = caller.shared.buffer(usize::MAX);
+        let place = window.as_ref().and_then(|_| caller.shared.enter(0));
+        let answered = answer(caller, headers, (&mut incoming, place), &mut visit).await;
         outlet.resume();
         let sent = match answered {
             Ok(reply) => {
@@ -114,11 +120,11 @@ async fn converse(
 async fn answer(
     caller: &Caller,
     headers: &HeaderMap,
-    incoming: &mut Incoming<'_>,
+    (incoming, place): (&mut Incoming<'_>, Option<Place<'_>>),
     visit: &mut Visit,
 ) -> Result<Reply, Refusal> {
     let (ticket, served, request) =
-        incoming.read(&caller.shared, &caller.admit(headers)?, visit).await?;
+        incoming.read(&caller.shared, place, &caller.admit(headers)?, visit).await?;
     inference::run(ticket, served, request, visit).await
 }
 

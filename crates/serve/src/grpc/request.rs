@@ -12,13 +12,13 @@ use prost::encoding::{WireType, encode_key, encode_varint};
 use super::contents::Input;
 use super::messages::{InferRequest, Output, Parameter};
 use super::{malformed, target};
-use crate::Shared;
 use crate::caller::Admitted;
 use crate::catalog::Served;
 use crate::inference::{self, Account, MAX_PLAIN_BYTES, Request, Wanted, most_bytes};
 use crate::monitoring::Visit;
 use crate::refusal::Refusal;
 use crate::streams::Intake;
+use crate::{Place, Shared};
 
 const INPUT: u64 = 5;
 const RAW_INPUT: u64 = 7;
@@ -57,6 +57,10 @@ impl<'a> Incoming<'a> {
         M::decode(self.bytes(len).await?).map_err(|_| malformed())
     }
 
+    pub fn left(&self) -> usize {
+        self.left
+    }
+
     /// As far as it has been read.
     pub fn head(&self) -> Result<InferRequest, Refusal> {
         InferRequest::decode(&self.head[..]).map_err(|_| malformed())
@@ -75,10 +79,11 @@ impl<'a> Incoming<'a> {
     pub async fn read(
         &mut self,
         shared: &Shared,
+        place: Option<Place<'_>>,
         admitted: &Admitted,
         visit: &mut Visit,
     ) -> Result<(Ticket, Arc<Served>, Request), Refusal> {
-        let ((mut ticket, _unread), whole) = (shared.enter(self.left).unzip(), self.left);
+        let ((mut ticket, _unread), whole) = (place.unzip(), self.left);
         let (mut inputs, mut raw, mut plain, mut claimed) = (Vec::new(), Vec::new(), 0, None);
         while let Some((number, len)) = self.next_field().await? {
             let has_elements = number == RAW_INPUT || (number == INPUT && len > BARE_INPUT_BYTES);
@@ -103,10 +108,8 @@ impl<'a> Incoming<'a> {
                             + most.min(GROWTH * whole),
                     ],
                 };
-                claimed = Some(
-                    Account::open(shared, ticket.as_mut().ok_or_else(Refusal::overloaded)?, bounds)
-                        .await?,
-                );
+                let ticket = ticket.as_mut().ok_or_else(Refusal::overloaded)?;
+                claimed = Some(visit.in_time(Account::open(shared, ticket, bounds)).await??);
                 self.body.resume();
             }
             claimed
@@ -135,8 +138,8 @@ impl<'a> Incoming<'a> {
         let mut account = match claimed {
             Some(account) => account,
             None => {
-                Account::open(shared, &mut ticket, [0, most_bytes(model, 0).min(GROWTH * whole)])
-                    .await?
+                let bounds = [0, most_bytes(model, 0).min(GROWTH * whole)];
+                visit.in_time(Account::open(shared, &mut ticket, bounds)).await??
             }
         };
         if !raw.is_empty() && raw.len() != inputs.len() {
@@ -185,13 +188,14 @@ impl<'a> Incoming<'a> {
         ))
     }
 
-    /// Every encoder writes the model's name before the inputs.
+    /// Every encoder writes the model's name and the parameters before the inputs.
     async fn find(
         &mut self,
         admitted: &Admitted,
         visit: &mut Visit,
     ) -> Result<Arc<Served>, Refusal> {
-        let InferRequest { model_name, model_version, .. } = self.head()?;
+        let InferRequest { model_name, model_version, parameters, .. } = self.head()?;
+        visit.limit(parameters.get("timeout").map(number));
         let served = admitted.open(&target(model_name, model_version)).await?;
         visit.model.clone_from(&served.name);
         Ok(served)

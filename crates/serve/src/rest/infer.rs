@@ -1,6 +1,6 @@
 //! `POST …/infer`, from its body to its answer.
 
-use std::io::Read;
+use std::io::{self, Cursor, Read};
 
 use axum::body::Body;
 use axum::extract::{Path, State};
@@ -21,6 +21,8 @@ use crate::streams::Intake;
 
 /// An element takes two bytes of JSON or more, and may be held as `f64` before it has its type.
 const JSON_GROWTH: usize = 8;
+/// JSON up to this size is looked at for a deadline before the request waits for memory.
+const EARLY_BYTES: usize = 4 << 10;
 
 pub(super) async fn infer(
     State(caller): State<Caller>,
@@ -34,7 +36,7 @@ pub(super) async fn infer(
         Ok(reply) => response::of(reply, visit).await,
         Err(refusal) => {
             visit.refused(&refusal);
-            body.discard().await;
+            body.discard();
             refusal.into_response()
         }
     }
@@ -56,13 +58,27 @@ async fn answer(
     if headers.get(CONTENT_ENCODING).is_some_and(|encoding| encoding != "identity") {
         return Err(Refusal::compressed());
     }
-    let (whole, stated) =
+    let (mut whole, stated) =
         (length(headers, CONTENT_LENGTH.as_str())?, length(headers, JSON_LENGTH_HEADER)?);
-    let buffered = if version == Version::HTTP_2 { whole.unwrap_or(usize::MAX) } else { 0 };
+    let buffered = match (version, whole) {
+        (Version::HTTP_2, _) => whole.unwrap_or(usize::MAX),
+        (_, None) => MAX_PLAIN_BYTES,
+        _ => 0,
+    };
     let (mut ticket, unread) = shared.enter(buffered).ok_or_else(Refusal::overloaded)?;
     let served = admitted.open(target).await?;
     let model = served.model.description();
 
+    body.resume();
+    if whole.is_none() {
+        // Or each small body without a length would claim the most that the model can take.
+        let seen = body.peek(MAX_PLAIN_BYTES).await.map_err(unreadable)?.len();
+        whole = Some(seen).filter(|seen| *seen < MAX_PLAIN_BYTES);
+    }
+    if let Some(len @ ..=EARLY_BYTES) = stated.or(whole) {
+        let head = body.peek(len).await.map_err(unreadable)?;
+        visit.limit(head.get(..len).and_then(request::timeout));
+    }
     let json = stated.or(whole).unwrap_or(usize::MAX);
     let binary =
         stated.map_or(0, |json| whole.map_or(usize::MAX, |whole| whole.saturating_sub(json)));
@@ -76,19 +92,17 @@ async fn answer(
         .min(most_bytes(model, if is_uniform { 0 } else { 8 }));
     let most = tensors.saturating_add(text + (model.inputs.len() + 1) * STEP * 8);
     let least = whole.map_or(0, |_| binary.min(most_bytes(model, 0)));
-    let mut account = Account::open(shared, &mut ticket, [least, most]).await?;
+    let mut account = visit.in_time(Account::open(shared, &mut ticket, [least, most])).await??;
     body.resume();
 
     let mut collected = Vec::new();
     if is_collected {
         account.charge(text)?;
         collected = vec![0; json];
-        body.fill(&mut collected)
-            .await
-            .map_err(|error| Refusal::invalid(format!("the request is not valid: {error}")))?;
+        body.fill(&mut collected).await.map_err(unreadable)?;
     }
     let draft = if json <= MAX_PLAIN_BYTES {
-        request::parse(&collected[..], model, &mut account)
+        request::parse(Cursor::new(collected), model, &mut account)
     } else {
         let turn = shared.parsers[usize::from(is_collected)].clone().acquire_owned().await;
         let (mut rest, model) =
@@ -108,6 +122,10 @@ async fn answer(
     let request = draft?.complete(model, body).await?;
     drop(unread);
     inference::run(ticket, served, request, visit).await
+}
+
+fn unreadable(error: io::Error) -> Refusal {
+    Refusal::invalid(format!("the request is not valid: {error}"))
 }
 
 fn length(headers: &HeaderMap, name: &str) -> Result<Option<usize>, Refusal> {

@@ -52,7 +52,6 @@ pub(crate) fn router(shared: &Arc<Shared>) -> Router<Caller> {
             StatusCode::NOT_FOUND,
             "there is no such route; inference is POST /v2/models/NAME/infer",
         )
-        .await
     };
     let wrong_method = async |body| {
         refuse(
@@ -60,13 +59,12 @@ pub(crate) fn router(shared: &Arc<Shared>) -> Router<Caller> {
             StatusCode::METHOD_NOT_ALLOWED,
             "use POST for /infer and /index, and GET for all other routes",
         )
-        .await
     };
     router.fallback(unknown).method_not_allowed_fallback(wrong_method)
 }
 
-async fn refuse(body: Body, status: StatusCode, message: &str) -> Response {
-    Intake::new(body).discard().await;
+fn refuse(body: Body, status: StatusCode, message: &str) -> Response {
+    Intake::new(body).discard();
     Refusal::new(status, message).into_response()
 }
 
@@ -128,7 +126,7 @@ async fn index(
     headers: HeaderMap,
     body: Body,
 ) -> Result<Json<Value>, Refusal> {
-    Intake::new(body).discard().await;
+    Intake::new(body).discard();
     let admitted = caller.admit(&headers)?;
     let entries = admitted.slots().iter().map(|slot| json!({"name": slot.deployed.name, "version": slot.deployed.version.to_string(), "state": slot.state_name()}));
     Ok(Json(entries.collect()))

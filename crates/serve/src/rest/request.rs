@@ -52,6 +52,15 @@ struct Parameters {
     timeout: Option<u64>,
 }
 
+/// Whatever is wrong with `json` is left for [`parse`] to say.
+pub(super) fn timeout(json: &[u8]) -> Option<u64> {
+    #[derive(Deserialize)]
+    struct Head {
+        parameters: Parameters,
+    }
+    serde_json::from_slice::<Head>(json).ok()?.parameters.timeout
+}
+
 pub(super) fn parse(
     json: impl Read,
     model: &Model,

@@ -43,7 +43,12 @@ pub async fn serve(link: Link, listener: Listener) -> Infallible {
         let (link, upstream) = (link.clone(), Arc::new(Mutex::new(None)));
         let router = Router::new()
             .fallback(async move |request: Request| answer(&link, &upstream, request).await);
-        connection::speak(socket, router, WINDOW_BYTES, std::future::pending())
+        connection::speak(
+            socket,
+            (router, ()),
+            connection::Manners { window: WINDOW_BYTES, is_crowded: &|| false },
+            std::future::pending(),
+        )
     })
     .await
 }

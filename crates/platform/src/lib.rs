@@ -3,6 +3,7 @@
 //!
 //! Each back end reaches its device through a small trait, so that a mock can stand in for it.
 
+pub mod code;
 #[cfg(feature = "simulated")]
 pub mod epc;
 mod files;

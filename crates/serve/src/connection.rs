@@ -1,32 +1,39 @@
 //! HTTP/1.1 or HTTP/2 on one connection.
 
 use std::pin::pin;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use axum::Router;
 use cloister_platform::Stream;
+use hyper::Request;
+use hyper::body::Incoming;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto::Builder;
 use hyper_util::service::TowerToHyperService;
-use tokio::sync::Notify;
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
 use tokio_io_timeout::TimeoutWriter;
 
-const BUFFER_BYTES: usize = 32 << 10;
+const BUFFER_BYTES: usize = 16 << 10;
 const MAX_STREAMS: u32 = 100;
 /// For a request's head, a connection on which no request begins, and one that takes no byte.
 const IDLE_LIMIT: Duration = Duration::from_secs(30);
-/// When the server stops, for the first request of a client that has just connected.
-const FIRST_REQUEST_GRACE: Duration = Duration::from_secs(1);
+/// For a request that is on its way when its connection is to end.
+const GRACE: Duration = Duration::from_secs(1);
 
-/// After `stopped`, it takes no new request and ends with the last. `window` is what a client of
-/// HTTP/2 may send of a request that is not read yet.
+pub struct Manners<'a> {
+    /// What a client of HTTP/2 may send of a request that is not read yet.
+    pub window: usize,
+    /// Whether further clients have to wait for a connection to end.
+    pub is_crowded: &'a (dyn Fn() -> bool + Sync),
+}
+
+/// Each request has `extension`. After `stopped`, it takes no new request and ends with the last.
 pub async fn speak(
     stream: Stream,
-    router: Router,
-    window: usize,
+    (router, extension): (Router, impl Clone + Send + Sync + 'static),
+    Manners { window, is_crowded }: Manners<'_>,
     stopped: impl Future<Output = ()>,
 ) {
     let mut builder = Builder::new(TokioExecutor::new());
@@ -45,21 +52,26 @@ pub async fn speak(
         // Requests that wait must never use up the window of the one that is being read.
         .initial_connection_window_size(window as u32 * MAX_STREAMS * 2);
 
-    let (service, is_used) = (TowerToHyperService::new(router), Arc::new(AtomicBool::new(true)));
-    let idle = async {
-        while is_used.swap(false, Ordering::Relaxed) {
-            tokio::time::sleep(IDLE_LIMIT).await;
-        }
-    };
-    let has_begun = Notify::new();
-    let service = service_fn(|request| {
-        has_begun.notify_one();
-        is_used.store(true, Ordering::Relaxed);
+    let (service, requests) = (TowerToHyperService::new(router), watch::Sender::new(0_u64));
+    let service = service_fn(|mut request: Request<Incoming>| {
+        requests.send_modify(|count| *count += 1);
+        request.extensions_mut().insert(extension.clone());
         service.call(request)
     });
+    let idle = async {
+        while let Ok(Ok(())) = timeout(IDLE_LIMIT, requests.subscribe().changed()).await {}
+    };
+    // Ending it during a request tells the client, which could otherwise be sending the next.
+    let crowded = async {
+        sleep(GRACE).await;
+        while !is_crowded() {
+            sleep(GRACE).await;
+        }
+        let _ = timeout(GRACE, requests.subscribe().changed()).await;
+    };
     let stopped = async {
         stopped.await;
-        let _ = tokio::time::timeout(FIRST_REQUEST_GRACE, has_begun.notified()).await;
+        let _ = timeout(GRACE, requests.subscribe().wait_for(|count| *count > 0)).await;
     };
     let mut stream = TimeoutWriter::new(stream);
     stream.set_timeout(Some(IDLE_LIMIT));
@@ -69,6 +81,7 @@ pub async fn speak(
         _ = connection.as_mut() => return,
         () = stopped => {}
         () = idle => {}
+        () = crowded => {}
     }
     connection.as_mut().graceful_shutdown();
     let _ = connection.await;

@@ -3,6 +3,7 @@
 //! A request waits unread in its connection until the scheduler has memory for it. It is then read
 //! straight into tensors and answered from its outputs, so those are the only copies.
 
+mod buffers;
 mod caller;
 mod catalog;
 pub mod connection;
@@ -20,12 +21,15 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
+use axum::Router;
+use buffers::Buffers;
 use caller::Caller;
 use catalog::Catalog;
 use cloister_engine::{Bytes, Isa, Limits, Memory, Scheduler, Ticket};
 use cloister_keys::{Lease, Prover, ServiceId, Update, https};
 use cloister_platform::{Listener, Stream};
 use cloister_vault::{Digest, Shelf};
+use connection::Manners;
 pub use error::Error;
 use monitoring::Metrics;
 pub use rest::accepts;
@@ -33,11 +37,6 @@ use terms::Terms;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::sync::{Semaphore, SemaphorePermit, watch};
 
-const MAX_CONNECTIONS: usize = 256;
-/// What a connection's buffers take while it is in use.
-const CONNECTION_BYTES: usize = 48 << 10;
-/// The allowance beside the budget has room for this much.
-const LEAST_UNREAD_BYTES: usize = 1 << 20;
 /// Between looks for a deployed file that is not there yet.
 const RETRY: Duration = Duration::from_secs(2);
 /// Under the 30 seconds after which Kubernetes kills.
@@ -78,6 +77,7 @@ struct Shared {
     parsers: [Arc<Semaphore>; 2],
     /// The KiB that HTTP/2 may buffer for requests that are not read yet.
     unread: Semaphore,
+    buffers: Buffers,
 }
 
 /// A request's place in the queue, and the room for what is buffered of it.
@@ -88,14 +88,8 @@ impl Capacity {
 
     fn limits(self) -> Limits {
         let Self { budget, threads, queue, isa, memory } = self;
-        let buffers = MAX_CONNECTIONS * CONNECTION_BYTES + queue * window(budget);
-        Limits { budget, reserve: Bytes(buffers.min(budget.0 / 8)), threads, queue, isa, memory }
+        Limits { budget, reserve: Buffers::of(budget, queue).reserve, threads, queue, isa, memory }
     }
-}
-
-/// What a client of HTTP/2 may send of a request that is not read yet.
-fn window(budget: Bytes) -> usize {
-    (budget.0 / 256).clamp(64 << 10, 1 << 20)
 }
 
 impl Server {
@@ -103,6 +97,7 @@ impl Server {
     pub async fn open(
         Launch { prover, keys, service, shelf, capacity }: Launch,
     ) -> Result<Self, Error> {
+        let buffers = Buffers::of(capacity.budget, capacity.queue);
         let scheduler = Arc::new(Scheduler::start(capacity.limits()).map_err(Error::Thread)?);
         let catalog = Catalog { shelf, scheduler: scheduler.clone() };
         catalog.shelf.list()?;
@@ -110,9 +105,8 @@ impl Server {
         let terms = Terms::granted(grant, None)?;
         catalog.open_all(&terms.models)?;
         let shared = Shared {
-            unread: Semaphore::new(
-                (scheduler.limits().reserve.0 / 4 * 3).max(LEAST_UNREAD_BYTES) >> 10,
-            ),
+            unread: Semaphore::new(buffers.unread >> 10),
+            buffers,
             terms: watch::Sender::new(Arc::new(terms)),
             scheduler,
             metrics: Metrics::new(),
@@ -136,14 +130,19 @@ impl Server {
     ) {
         let Self { shared, lease, catalog } = self;
         let (deployed, to_open) = mpsc::unbounded_channel();
+        let router = rest::router(&shared).merge(grpc::router());
         // In a task of its own, which outlives the listener.
         let connection = |socket| {
-            let task = tokio::spawn(shared.clone().connection(socket, shared.draining.subscribe()));
+            let task = tokio::spawn(shared.clone().connection(
+                socket,
+                router.clone(),
+                shared.draining.subscribe(),
+            ));
             async { drop(task.await) }
         };
         let serving = async {
             tokio::select! {
-                never = https::accept(listener, MAX_CONNECTIONS, connection) => match never {},
+                never = https::accept(listener, shared.buffers.connections, connection) => match never {},
                 () = stopped => {}
             }
             shared.draining.send_replace(true);
@@ -172,7 +171,7 @@ impl Shared {
 
     /// Room for HTTP/2 to buffer `unread` bytes of one request, until the permit is dropped.
     fn buffer(&self, unread: usize) -> Option<SemaphorePermit<'_>> {
-        let buffered = unread.min(window(self.scheduler.limits().budget)) >> 10;
+        let buffered = unread.min(self.buffers.window) >> 10;
         self.unread.try_acquire_many(buffered as u32).ok()
     }
 
@@ -185,15 +184,21 @@ impl Shared {
         self.terms().is_ready() && !*self.draining.borrow()
     }
 
-    async fn connection(self: Arc<Self>, socket: Stream, mut draining: watch::Receiver<bool>) {
+    async fn connection(
+        self: Arc<Self>,
+        socket: Stream,
+        router: Router,
+        mut draining: watch::Receiver<bool>,
+    ) {
         let acceptor = self.terms().acceptor.clone();
         let Some((stream, certificate)) = acceptor.open(socket).await else { return };
-        let (stream, window) = (self.metrics.timed(stream), window(self.scheduler.limits().budget));
-        let router = rest::router(&self)
-            .merge(grpc::router())
-            .with_state(Caller { shared: self, certificate });
         let stopped = async { drop(draining.wait_for(|is_draining| *is_draining).await) };
-        connection::speak(stream, router, window, stopped).await;
+        let manners = Manners {
+            window: self.buffers.window,
+            is_crowded: &|| self.draining.receiver_count() >= self.buffers.connections,
+        };
+        let caller = Caller { shared: self.clone(), certificate };
+        connection::speak(self.metrics.timed(stream), (router, caller), manners, stopped).await;
     }
 
     async fn follow(&self, mut lease: Lease, deployed: UnboundedSender<Arc<Terms>>) -> Infallible {

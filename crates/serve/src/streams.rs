@@ -14,7 +14,7 @@ use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, timeout, timeout_at};
 
-const PIECE_BYTES: usize = 32 << 10;
+const PIECE_BYTES: usize = 16 << 10;
 /// A body may take this long, and then as long as it keeps up this rate.
 const GRACE: Duration = Duration::from_secs(10);
 const LEAST_BYTES_PER_SECOND: u32 = 32 << 10;

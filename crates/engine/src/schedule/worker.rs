@@ -98,7 +98,7 @@ fn run(shared: &Shared, crew: &mut Crew, Batch { plan, threads, mut members, res
     let ran = started.elapsed();
     let finish = |(Job { ticket, since, reply, inputs, .. }, pool): (Job, Pool)| {
         let is_worth_keeping =
-            |input: &Tensor| (GRAIN..=shared.limits.reserve.0 / 8).contains(&input.bytes().len());
+            |input: &Tensor| (GRAIN..=shared.limits.reserve.0 / 16).contains(&input.bytes().len());
         if let Some(mut words) = inputs.into_iter().find(is_worth_keeping).map(Tensor::into_words) {
             words.fill(0);
             *shared.spare.lock().unwrap_or_else(PoisonError::into_inner) = words;

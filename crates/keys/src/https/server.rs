@@ -53,7 +53,9 @@ impl Acceptor {
 
     /// Also gives the client's certificate. A failure concerns only that client, and is dropped.
     pub async fn open(&self, socket: Stream) -> Option<(Stream, Option<Fingerprint>)> {
-        let stream = timeout(HANDSHAKE_LIMIT, self.0.accept(socket)).await.ok()?.ok()?;
+        let mut stream =
+            timeout(HANDSHAKE_LIMIT, Box::pin(self.0.accept(socket))).await.ok()?.ok()?;
+        stream.get_mut().1.set_buffer_limit(Some(BUFFER_BYTES));
         let shown = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
         let shown = shown.map(|certificate| Fingerprint::of(certificate));
         Some((Box::new(stream), shown))

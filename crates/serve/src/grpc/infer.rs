@@ -4,7 +4,7 @@ use std::io;
 use std::time::Duration;
 
 use axum::body::Body;
-use axum::extract::State;
+use axum::extract::Extension;
 use axum::http::HeaderMap;
 use axum::response::Response;
 use prost::Message;
@@ -24,7 +24,7 @@ const RAW_OUTPUT: u32 = 6;
 const STREAMED_RESPONSE: u32 = 2;
 
 pub(super) async fn unary(
-    State(caller): State<Caller>,
+    Extension(caller): Extension<Caller>,
     headers: HeaderMap,
     body: Body,
 ) -> Response {
@@ -53,7 +53,7 @@ pub(super) async fn unary(
 }
 
 pub(super) async fn stream(
-    State(caller): State<Caller>,
+    Extension(caller): Extension<Caller>,
     headers: HeaderMap,
     body: Body,
 ) -> Response {

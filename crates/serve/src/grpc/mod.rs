@@ -7,7 +7,7 @@ mod request;
 
 use axum::Router;
 use axum::body::Body;
-use axum::extract::State;
+use axum::extract::Extension;
 use axum::http::header::CONTENT_TYPE;
 use axum::http::{HeaderMap, HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
@@ -34,7 +34,7 @@ const TRITON_TYPES: [&str; 14] = [
     "FP32", "FP64", "STRING", "BF16",
 ];
 
-pub(crate) fn router() -> Router<Caller> {
+pub(crate) fn router() -> Router {
     let calls = [
         ("ServerLive", call(|_, _, ()| async { Ok(Flag { value: true }) })),
         (
@@ -63,13 +63,13 @@ pub(crate) fn unimplemented() -> Response {
     failure(StatusCode::NOT_IMPLEMENTED, "Cloister does not have this call")
 }
 
-fn call<Q, A, F>(answer: fn(Caller, HeaderMap, Q) -> F) -> MethodRouter<Caller>
+fn call<Q, A, F>(answer: fn(Caller, HeaderMap, Q) -> F) -> MethodRouter
 where
     Q: Message + Default + 'static,
     A: Message,
     F: Future<Output = Result<A, Refusal>> + Send + 'static,
 {
-    post(move |State(caller): State<Caller>, headers: HeaderMap, body: Body| async move {
+    post(move |Extension(caller): Extension<Caller>, headers: HeaderMap, body: Body| async move {
         let work = async {
             let question = Incoming::begin(&mut Intake::new(body)).await?.decode().await?;
             answer(caller, headers, question).await.map(|answer| framed(&answer))

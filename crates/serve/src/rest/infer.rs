@@ -3,7 +3,7 @@
 use std::io::{self, Cursor, Read};
 
 use axum::body::Body;
-use axum::extract::{Path, State};
+use axum::extract::{Extension, Path};
 use axum::http::header::{CONTENT_ENCODING, CONTENT_LENGTH};
 use axum::http::{HeaderMap, Version};
 use axum::response::{IntoResponse, Response};
@@ -25,7 +25,7 @@ const JSON_GROWTH: usize = 8;
 const EARLY_BYTES: usize = 4 << 10;
 
 pub(super) async fn infer(
-    State(caller): State<Caller>,
+    Extension(caller): Extension<Caller>,
     Path(target): Path<Target>,
     version: Version,
     headers: HeaderMap,

@@ -8,7 +8,7 @@ mod response;
 use std::sync::Arc;
 
 use axum::body::Body;
-use axum::extract::{Path, State};
+use axum::extract::{Extension, Path, State};
 use axum::http::{HeaderMap, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
@@ -29,7 +29,7 @@ pub(crate) fn health() -> Router<Arc<Shared>> {
         .route("/v2/health/ready", get(server_ready))
 }
 
-pub(crate) fn router(shared: &Arc<Shared>) -> Router<Caller> {
+pub(crate) fn router(shared: &Arc<Shared>) -> Router {
     let mut router = health()
         .with_state(shared.clone())
         .route("/v2", get(server_metadata))
@@ -80,7 +80,7 @@ async fn server_ready(State(shared): State<Arc<Shared>>) -> Response {
 }
 
 async fn model_ready(
-    State(caller): State<Caller>,
+    Extension(caller): Extension<Caller>,
     Path(target): Path<Target>,
     headers: HeaderMap,
 ) -> Result<Response, Refusal> {
@@ -94,7 +94,7 @@ fn readiness(ready: bool, body: Value) -> Response {
 }
 
 async fn model_metadata(
-    State(caller): State<Caller>,
+    Extension(caller): Extension<Caller>,
     Path(target): Path<Target>,
     headers: HeaderMap,
 ) -> Result<Json<ModelMetadata>, Refusal> {
@@ -102,7 +102,7 @@ async fn model_metadata(
 }
 
 async fn model_config(
-    State(caller): State<Caller>,
+    Extension(caller): Extension<Caller>,
     Path(target): Path<Target>,
     headers: HeaderMap,
 ) -> Result<Json<Value>, Refusal> {
@@ -116,13 +116,16 @@ async fn model_config(
     ))
 }
 
-async fn names(State(caller): State<Caller>, headers: HeaderMap) -> Result<Json<Value>, Refusal> {
+async fn names(
+    Extension(caller): Extension<Caller>,
+    headers: HeaderMap,
+) -> Result<Json<Value>, Refusal> {
     caller.admit(&headers)?;
     Ok(Json(json!({"models": caller.shared.terms().deployment.model_names()})))
 }
 
 async fn index(
-    State(caller): State<Caller>,
+    Extension(caller): Extension<Caller>,
     headers: HeaderMap,
     body: Body,
 ) -> Result<Json<Value>, Refusal> {

@@ -1,0 +1,54 @@
+//! Keeps the program's own code from filling the allowance beside the budget.
+//!
+//! For each page that is touched, Linux maps 64 KiB of the program, or up to 2 MiB where the file
+//! system caches in large pieces. The RSS then counts code that never runs. Linux never maps past
+//! the end of an area, so the program is cut into small ones.
+
+use std::ffi::c_void;
+use std::ops::Range;
+
+use rustix::mm::{Advice, madvise};
+
+/// Smaller ones would spare little more, and slow the start.
+const AREA: usize = 16 << 10;
+
+/// For the start of a native program. Where it fails, only the RSS is higher.
+#[allow(unsafe_code)]
+pub fn map_sparingly() {
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
+    let areas: Vec<_> = maps.lines().filter_map(Area::parse).collect();
+    let here = map_sparingly as fn() as usize;
+    let Some(own) = areas.iter().find(|area| area.addresses.contains(&here)) else { return };
+    for Area { addresses, .. } in areas.iter().filter(|area| area.is_pure && area.file == own.file)
+    {
+        // Neighbours with different advice stay separate.
+        for start in addresses.clone().step_by(2 * AREA) {
+            let len = AREA.min(addresses.end - start);
+            // SAFETY: this advice changes no content.
+            let _ = unsafe { madvise(start as *mut c_void, len, Advice::LinuxDontDump) };
+        }
+        // SAFETY: nothing has written to these pages, so they come back from the file as they are.
+        let _ = unsafe {
+            madvise(addresses.start as *mut c_void, addresses.len(), Advice::LinuxDontNeed)
+        };
+    }
+}
+
+struct Area<'a> {
+    addresses: Range<usize>,
+    file: [&'a str; 2],
+    /// Code, or the constants at the file's start. The loader has patched later ones.
+    is_pure: bool,
+}
+
+impl<'a> Area<'a> {
+    fn parse(line: &'a str) -> Option<Self> {
+        let [range, access, offset, device, inode] =
+            *line.split(' ').collect::<Vec<_>>().first_chunk()?;
+        let (number, (start, end)) =
+            (|hex| usize::from_str_radix(hex, 16).ok(), range.split_once('-')?);
+        let is_pure =
+            inode != "0" && (access == "r-xp" || (access == "r--p" && number(offset)? == 0));
+        Some(Self { addresses: number(start)?..number(end)?, file: [device, inode], is_pure })
+    }
+}

@@ -43,6 +43,7 @@ lint: needs-test
 	cargo fmt --all --check
 	PYO3_PYTHON=$(VENV)/python cargo clippy --locked --workspace --all-targets -- -D warnings
 	cargo clippy --locked -p cloister-enclave --no-default-features --features keys,simulated -- -D warnings
+	cargo clippy --locked -p cloister-enclave --no-default-features --features train -- -D warnings
 	$(VENV)/ruff format --check
 	$(VENV)/ruff check
 	$(VENV)/mypy

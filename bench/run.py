@@ -7,7 +7,10 @@ import warnings
 from pathlib import Path
 
 import agreement
+import interruptions
 import large
+import learning
+import mirroring
 import overload
 import paging
 import peers
@@ -26,6 +29,12 @@ SERVING = {
     "overload": overload.main,
     "serving": serving.main,
 }
+TRAINING = {
+    "step": learning.step,
+    "accuracy": learning.accuracy,
+    "kills": interruptions.main,
+    "mirror": mirroring.main,
+}
 SUITES = {
     "eight": speed.eight,
     "others": speed.others,
@@ -36,6 +45,7 @@ SUITES = {
     "agreement": agreement.main,
     "large": large.main,
     **SERVING,
+    **TRAINING,
 }
 
 
@@ -70,7 +80,8 @@ def main() -> None:
         parser.error(f"there is no suite {unknown.pop()!r}")
     warnings.simplefilter("ignore", cloister.SimulationWarning)
     for suite in arguments.suites or SUITES:
-        publish("serving machine" if suite in SERVING else "machine", machine(), arguments.short)
+        part = "serving " if suite in SERVING else "training " if suite in TRAINING else ""
+        publish(f"{part}machine", machine(), arguments.short)
         with tempfile.TemporaryDirectory() as folder:
             plots = Path(folder) if arguments.short else DOCS / "plots"
             for name, rows in SUITES[suite](Setting(Path(folder), plots, arguments.short)).items():

@@ -14,6 +14,7 @@ from pathlib import Path
 import models
 import pytest
 import tomllib
+import training
 from product import (
     CACHE,
     ROOT,
@@ -144,6 +145,15 @@ def test_settings_are_strict(built, small, site, change, cause):
     line = [built("serve", "--simulated"), of_a_server(site, **change)]
     done = subprocess.run(line, capture_output=True, text=True, timeout=60)
     assert done.returncode == 1 and cause in done.stderr
+
+
+def test_an_enclave_trains_to_the_bits_of_a_local_run(built, site):
+    training.prepare()
+    service = cli("runs", "deploy", "job", "--model=net.cfg", "--data=d.sealed")["service"]
+    path = settings(keys=site.keys, service=service, models=".", state="there", memory="1MiB")
+    subprocess.run([built("train", "--simulated"), path], check=True, timeout=120)
+    report = cli("runs", "report", "there/report.sealed", "--key=job.key")
+    assert report["weights_sha256"] == training.train()[-1]["weights_sha256"]
 
 
 @contextmanager

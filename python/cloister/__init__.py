@@ -18,6 +18,7 @@ from cloister._local import Model, seal
 from cloister._metadata import Metadata, TensorInfo
 from cloister._native import VERSION
 from cloister._service import Service, connect
+from cloister._training import Score, Step, Trained, seal_data, train
 
 __version__: str = VERSION
 
@@ -34,12 +35,17 @@ __all__ = [
     "Model",
     "NetworkError",
     "OverloadedError",
+    "Score",
     "Service",
     "SimulationWarning",
+    "Step",
     "TensorInfo",
+    "Trained",
     "aio",
     "connect",
     "deploy",
     "dev",
     "seal",
+    "seal_data",
+    "train",
 ]

@@ -1,4 +1,5 @@
 import os
+from collections.abc import Callable
 from typing import TypeAlias
 
 import numpy as np
@@ -23,6 +24,14 @@ def seal(
 def deploy(
     name: str, models: list[StrPath], options: dict[str, object], /
 ) -> tuple[str, int, bool, list[str]]: ...
+def seal_data(source: StrPath, options: dict[str, object], /) -> StrPath: ...
+def train(
+    places: dict[str, object],
+    recipe: tuple[str, list[tuple[str, int]]],
+    means: tuple[str | None, int | None, int],
+    on_step: Callable[[str], None],
+    /,
+) -> str: ...
 
 class Cancellation:
     def cancel(self) -> None: ...

@@ -101,7 +101,7 @@ fn backup(text: &str) -> Result<Backup, String> {
     Ok(Backup(Some(text).filter(|text| *text != "none").map(str::parse).transpose()?))
 }
 
-fn count(text: &str) -> Result<NonZeroUsize, &'static str> {
+pub fn count(text: &str) -> Result<NonZeroUsize, &'static str> {
     text.parse().map_err(|_| "write a whole number, from 1 up")
 }
 

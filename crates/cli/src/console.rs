@@ -2,8 +2,10 @@
 
 use std::fmt::Display;
 use std::io::{self, BufWriter, Write};
+use std::path::Path;
 
 use cloister_client::{Error, Kind, SIMULATION_WARNING};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
 
 #[derive(Clone, Copy)]
@@ -40,6 +42,23 @@ pub fn warn_if_simulated(simulated: bool) {
     if simulated {
         warn(SIMULATION_WARNING);
     }
+}
+
+pub fn note_key(path: &Path, is_new: bool) {
+    if is_new {
+        note(format_args!("made the key {}: keep it off the host, and back it up", path.display()));
+    }
+}
+
+/// It shows only on a terminal.
+pub fn bar(template: &str) -> ProgressBar {
+    let style = ProgressStyle::with_template(template).expect("the template is valid");
+    ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear)
+}
+
+pub fn advance(bar: &ProgressBar, done: u64, total: u64) {
+    bar.set_length(total);
+    bar.set_position(done);
 }
 
 /// Names and labels come from files and servers, and must not be able to steer a terminal.

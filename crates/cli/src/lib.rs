@@ -11,8 +11,8 @@ use std::ffi::OsString;
 
 use clap::{Parser, Subcommand};
 use commands::{
-    collateral, deploy, dev, doctor, evidence, fleet, infer, init, keys, load, plan, proxy, relay,
-    run, seal, serve, services, unseal, verify,
+    collateral, data, deploy, dev, doctor, evidence, fleet, infer, init, keys, load, plan, proxy,
+    relay, run, runs, seal, serve, services, train, unseal, verify,
 };
 use console::Console;
 
@@ -60,6 +60,14 @@ enum Command {
     Proxy(proxy::Args),
     /// Send traffic to a server, and report throughput and latency
     Load(load::Args),
+    /// Prepare data sets for training
+    #[command(subcommand)]
+    Data(data::Args),
+    /// Train a model on sealed data here, with its key. The same command resumes
+    Train(Box<train::Args>),
+    /// Train in an attested enclave, on a host that holds no key
+    #[command(subcommand)]
+    Runs(runs::Args),
     /// Check a saved quote, report or attestation document
     Evidence(evidence::Args),
     /// Say which TEEs this machine offers
@@ -102,6 +110,9 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Collateral(args) => args.run(console),
         Command::Proxy(args) => args.run(console),
         Command::Load(args) => args.run(console),
+        Command::Data(args) => args.run(console),
+        Command::Train(args) => args.run(console),
+        Command::Runs(args) => args.run(console),
         Command::Fleet(args) => args.run(console),
         Command::Relay(args) => args.run(console),
     };

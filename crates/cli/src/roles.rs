@@ -12,13 +12,19 @@ use cloister_platform::{Listener, Network, process};
 
 #[derive(Args)]
 pub struct Hosting {
+    #[command(flatten)]
+    pub enclosure: Enclosure,
+    /// The address to listen on; port 0 picks a free one
+    #[arg(long, value_name = "HOST:PORT")]
+    pub listen: String,
+}
+
+#[derive(Args)]
+pub struct Enclosure {
     /// The enclave that this runs in: sgx, tdx, snp or nitro. `simulated` protects nothing, and
     /// `simulated:HEX` pretends to be other code
     #[arg(long, value_name = "PLATFORM", value_parser = platform)]
     platform: (Platform, Option<Measurement>),
-    /// The address to listen on; port 0 picks a free one
-    #[arg(long, value_name = "HOST:PORT")]
-    pub listen: String,
     /// Where `cloister collateral` runs; SGX, TDX and SEV-SNP need it
     #[arg(long, value_name = "URL")]
     collateral: Option<String>,
@@ -34,7 +40,7 @@ fn platform(text: &str) -> Result<(Platform, Option<Measurement>), String> {
     }
 }
 
-impl Hosting {
+impl Enclosure {
     pub fn is_simulated(&self) -> bool {
         self.platform.0 == Platform::Simulated
     }

@@ -75,6 +75,21 @@ impl Kind {
         }
     }
 
+    fn of_train(error: &cloister_train::Error) -> Self {
+        use cloister_train::Error;
+        match error {
+            Error::Vault(error) => Self::of_vault(error),
+            Error::Keys(error) => Self::of_keys(error),
+            Error::Memory(error) => Self::of_engine(error),
+            Error::Graph(_) | Error::Unfit(_) | Error::OtherRun { .. } | Error::Missing { .. } => {
+                Self::Input
+            }
+            Error::Busy(_) => Self::System,
+            Error::Damaged { .. } => Self::Integrity,
+            Error::Budget { .. } => Self::Budget,
+        }
+    }
+
     fn of_serve(error: &cloister_serve::Error) -> Self {
         use cloister_serve::Error;
         match error {
@@ -137,6 +152,7 @@ sorted! {
     cloister_formats::Error => Kind::of_formats,
     cloister_platform::Error => |_| Kind::System,
     cloister_serve::Error => Kind::of_serve,
+    cloister_train::Error => Kind::of_train,
 }
 
 impl fmt::Display for Error {

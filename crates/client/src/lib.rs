@@ -2,6 +2,7 @@
 
 pub mod boxes;
 pub mod classes;
+pub mod data;
 mod error;
 pub mod inputs;
 mod link;
@@ -12,6 +13,7 @@ pub mod owner;
 pub mod proxy;
 mod seen;
 mod service;
+pub mod training;
 mod trust;
 mod verdict;
 

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use cloister_engine::{Bytes, Model, Outline};
-use cloister_formats::{Prepared, Weights, labels, preprocess};
+use cloister_formats::{Draft, Prepared, Weights, labels, preprocess};
 use cloister_vault::{Cipher, Key, KeyFile};
 
 use crate::Error;
@@ -38,18 +38,27 @@ pub fn model_name(path: &Path) -> String {
     path.file_stem().unwrap_or_default().to_string_lossy().into_owned()
 }
 
-fn key_path(sealed: &Path, named: Option<&Path>) -> PathBuf {
+pub(crate) fn key_path(sealed: &Path, named: Option<&Path>) -> PathBuf {
     named.map_or_else(|| sealed.with_extension("key"), Path::to_owned)
 }
 
 /// The key at `named`, or else the one beside `sealed`.
 pub fn key_for(sealed: &Path, named: Option<&Path>) -> Result<Key, Error> {
+    key_under(sealed, named, ("model", "--key"))
+}
+
+/// The same for any kind of file, whose key has its own flag.
+pub(crate) fn key_under(
+    sealed: &Path,
+    named: Option<&Path>,
+    (what, flag): (&str, &str),
+) -> Result<Key, Error> {
     // What is wrong with the file itself says more than that it has no key.
     cloister_vault::digest(sealed)?;
     let path = key_path(sealed, named);
     KeyFile::Sealing.load(&path).map_err(|error| match error {
         missing if missing.is_not_found() => Error::input(format!(
-            "there is no key {}; put the model's key there, or name it with --key",
+            "there is no key {}; put the {what}'s key there, or name it with {flag}",
             path.display()
         )),
         other => other.into(),
@@ -77,7 +86,7 @@ impl Import {
         self.files().next().is_none() && self.bounds.is_empty()
     }
 
-    fn files(&self) -> impl Iterator<Item = &Path> {
+    pub(crate) fn files(&self) -> impl Iterator<Item = &Path> {
         [&self.weights, &self.labels, &self.preprocess].into_iter().flatten().map(PathBuf::as_path)
     }
 
@@ -92,6 +101,11 @@ impl Import {
             model,
             self.weights.as_deref().map_or(weights, Weights::At),
         )?;
+        self.annotate(&mut draft)?;
+        Ok(draft.prepare()?)
+    }
+
+    pub(crate) fn annotate(&self, draft: &mut Draft) -> Result<(), Error> {
         if let Some(path) = &self.labels {
             draft.model.labels = labels::read(path)?;
         }
@@ -99,7 +113,7 @@ impl Import {
             draft.model.preprocess = Some(preprocess::read(path)?);
         }
         draft.model.bounds.extend(self.bounds.iter().cloned());
-        Ok(draft.prepare()?)
+        Ok(())
     }
 
     /// `progress` gets the bytes that are done, and how many there are.

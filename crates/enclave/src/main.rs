@@ -3,12 +3,16 @@
 //! As `/init` of a VM, it has no disk and no network, and gets all through the host's relay.
 //! Otherwise its one argument is the settings file, which a Gramine manifest fixes.
 
-#[cfg(all(feature = "keys", feature = "serve"))]
+#[cfg(any(
+    all(feature = "keys", feature = "serve"),
+    all(feature = "train", any(feature = "keys", feature = "serve"))
+))]
 compile_error!("a build has one role; add --no-default-features");
 
 mod init;
 #[cfg_attr(feature = "keys", path = "keys.rs")]
 #[cfg_attr(feature = "serve", path = "serve.rs")]
+#[cfg_attr(feature = "train", path = "train.rs")]
 mod role;
 
 use std::io::{self, Write};
@@ -79,7 +83,7 @@ fn parsed<T: std::str::FromStr<Err = String>>(name: &str, text: &str) -> Result<
     Ok(text.parse().map_err(|problem| format!("the setting `{name}` is wrong: {problem}"))?)
 }
 
-/// A setting of the other role means that the wrong image was started.
+/// A setting of another role means that the wrong image was started.
 fn refuse_any(foreign: &[&str]) -> Result<(), Failure> {
     match foreign.first() {
         Some(name) => {

@@ -22,7 +22,7 @@ pub struct Role {
 
 impl Role {
     pub fn of(settings: &Settings) -> Result<Self, Failure> {
-        refuse_any(&settings.of_a_key_service())?;
+        refuse_any(&[settings.of_a_key_service(), settings.of_a_run()].concat())?;
         Ok(Self {
             keys: parsed("keys", required("keys", &settings.keys)?)?,
             service: parsed("service", required("service", &settings.service)?)?,

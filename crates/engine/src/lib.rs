@@ -21,7 +21,8 @@ pub use bytes::Bytes;
 pub use cloister_kernels::Isa;
 pub use error::Error;
 pub use model::Model;
-pub use plan::{Layer, Minimum, Outline, Plan, Span};
+pub use plan::{Buffer, Layer, Minimum, Outline, Plan, Span, pack};
+pub use run::pool::{Pool, trim_heap};
 pub use run::{
     Mapping, Memory, Outputs, Runner, Timing, isa_from_env, keep_heap_small, usable_threads,
 };

@@ -11,7 +11,7 @@ use zip::write::SimpleFileOptions;
 
 use crate::Error;
 
-const NPY_MAGIC: &[u8] = b"\x93NUMPY";
+pub(crate) const NPY_MAGIC: &[u8] = b"\x93NUMPY";
 const MAX_HEADER_BYTES: usize = 4096;
 const MAX_BYTES: u64 = 4 << 30;
 /// Deflate cannot do better, so an entry that claims to is lying about its size.
@@ -50,9 +50,24 @@ fn npz(file: File, len: u64) -> Result<Arrays, String> {
     Ok(arrays)
 }
 
+/// What comes before an array's elements.
+pub(crate) struct Head {
+    pub dtype: DType,
+    pub shape: Vec<usize>,
+    pub is_big_endian: bool,
+    pub is_by_columns: bool,
+}
+
+fn damaged(error: io::Error) -> String {
+    format!("it is not a whole NumPy array ({error})")
+}
+
 fn npy(mut source: impl Read, size: u64) -> Result<Tensor, String> {
-    let damaged = |error: io::Error| format!("it is not a whole NumPy array ({error})");
-    let header = header(&mut source).map_err(damaged)?;
+    elements(npy_head(&mut source)?, source, size)
+}
+
+pub(crate) fn npy_head(source: &mut impl Read) -> Result<Head, String> {
+    let header = header(source).map_err(damaged)?;
     let unsupported = || format!("its type {} is not a plain number", header.dtype().descr());
     let npyz::DType::Plain(code) = header.dtype() else { return Err(unsupported()) };
     let matches = |dtype: &DType| {
@@ -60,6 +75,14 @@ fn npy(mut source: impl Read, size: u64) -> Result<Tensor, String> {
     };
     let dtype = DType::ALL.into_iter().find(matches).ok_or_else(unsupported)?;
     let shape: Vec<usize> = header.shape().iter().map(|&len| len as usize).collect();
+    let (is_big_endian, is_by_columns) =
+        (code.endianness() == Endianness::Big, header.order() == Order::Fortran);
+    Ok(Head { dtype, shape, is_big_endian, is_by_columns })
+}
+
+/// `size` is the most that `source` can have.
+pub(crate) fn elements(head: Head, mut source: impl Read, size: u64) -> Result<Tensor, String> {
+    let Head { dtype, shape, is_big_endian, is_by_columns } = head;
     let bytes = (checked_len(&shape)? * dtype.size()) as u64;
     if bytes > size.min(MAX_BYTES) {
         return Err(format!(
@@ -71,10 +94,10 @@ fn npy(mut source: impl Read, size: u64) -> Result<Tensor, String> {
     source.read_exact(tensor.bytes_mut()).map_err(damaged)?;
     // An archive checks an entry's checksum when it is read to its end.
     io::copy(&mut source.take(size), &mut io::sink()).map_err(damaged)?;
-    if code.endianness() == Endianness::Big {
+    if is_big_endian {
         tensor.bytes_mut().chunks_mut(dtype.size()).for_each(<[u8]>::reverse);
     }
-    if header.order() == Order::Fortran {
+    if is_by_columns {
         let mut strides = strides(&shape.iter().rev().copied().collect::<Vec<_>>());
         strides[..shape.len()].reverse();
         let columns = std::mem::replace(&mut tensor, Tensor::zeros(dtype, shape.clone())?);

@@ -107,6 +107,15 @@ pub enum Op {
     },
     /// `[batch, m, k]` times `[batch, k, n]`.
     MatMul,
+    /// Batch normalisation by a gain, a shift, a running mean and a running variance. Only a graph
+    /// for training has this and `Dropout`.
+    Normalize {
+        epsilon: f32,
+        momentum: f32,
+    },
+    Dropout {
+        ratio: f32,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -8,6 +8,7 @@
 //! sees.
 
 mod builder;
+mod data;
 mod dtype;
 mod error;
 mod evaluate;
@@ -20,6 +21,7 @@ mod resolve;
 mod shape;
 mod tensor;
 
+pub use data::{DataSet, Target, scramble};
 pub use dtype::{DType, Scalar};
 pub use error::{Error, Fault};
 pub use evaluate::{Binary, Unary};

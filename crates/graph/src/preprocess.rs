@@ -58,6 +58,15 @@ impl Preprocess {
         Self { resize, filter, crop, even_margins: false, bgr: false, scale, mean, std }
     }
 
+    /// The same for a photo that is to fill `size`. A square is cut from its centre.
+    pub fn filling(size @ [height, width]: [u32; 2]) -> Self {
+        let square = (Resize::ShortestEdge(width), Some(size));
+        Self::new(
+            if height == width { square } else { (Resize::Exact(size), None) },
+            Filter::Bilinear,
+        )
+    }
+
     /// The height and width of the result, if they do not depend on the photo.
     pub fn size(&self) -> Option<[u32; 2]> {
         match (self.crop, self.resize) {

@@ -43,9 +43,23 @@ impl Model {
 
     /// `shapes` has one entry for each input.
     pub fn resolve(&self, shapes: &[Vec<usize>]) -> Result<Graph, Error> {
+        self.resolve_in(Scope::default(), shapes)
+    }
+
+    /// The same, but batch normalisation and dropout stay what they are.
+    pub fn resolve_for_training(&self, shapes: &[Vec<usize>]) -> Result<Graph, Error> {
+        let mut scope = Scope::default();
+        scope.builder.is_training = true;
+        self.resolve_in(scope, shapes)
+    }
+
+    fn resolve_in<'a>(
+        &'a self,
+        mut scope: Scope<'a>,
+        shapes: &[Vec<usize>],
+    ) -> Result<Graph, Error> {
         assert_eq!(shapes.len(), self.inputs.len());
         self.check_operators()?;
-        let mut scope = Scope::default();
         for (index, (port, shape)) in self.inputs.iter().zip(shapes).enumerate() {
             self.check_input(index, port.dtype, shape)?;
             let input = scope.builder.add(port.dtype, shape.clone(), Source::Input(index));

@@ -19,6 +19,7 @@ mod product;
 mod region;
 mod simd;
 mod strided;
+pub mod training;
 mod window;
 mod winograd;
 

@@ -38,6 +38,11 @@ impl<'a> Region<'a> {
         self.cells.clone()
     }
 
+    pub fn only(self, blocks: Range<usize>) -> Self {
+        self.check(self.image, self.side, &blocks);
+        Self { blocks, ..self }
+    }
+
     /// Into regions of at most so many blocks and cells.
     pub fn split(self, blocks: usize, cells: usize) -> impl Iterator<Item = Self> + Send {
         assert!(blocks > 0 && cells > 0);

@@ -57,6 +57,21 @@ impl Axis {
         (output * self.stride + tap * self.dilation).wrapping_sub(self.pad_before)
     }
 
+    /// The windows, of `outputs`, whose `tap` falls on an input of `extent` positions.
+    #[inline(always)]
+    pub(crate) fn touching(&self, tap: usize, extent: usize, outputs: usize) -> Range<usize> {
+        let before = |limit: usize| limit.saturating_sub(tap * self.dilation).div_ceil(self.stride);
+        before(self.pad_before).min(outputs)..before(self.pad_before + extent).min(outputs)
+    }
+
+    /// The window, of `outputs`, that has `tap` on the input's position `at`.
+    #[inline(always)]
+    pub(crate) fn window_over(&self, at: usize, tap: usize, outputs: usize) -> Option<usize> {
+        let start = (at + self.pad_before).checked_sub(tap * self.dilation)?;
+        let window = if self.stride == 1 { start } else { start / self.stride };
+        (window * self.stride == start && window < outputs).then_some(window)
+    }
+
     /// How many taps of the window at `output` lie before `limit`, a padded position.
     #[inline(always)]
     fn taps_before(&self, output: usize, limit: usize) -> usize {
@@ -67,14 +82,14 @@ impl Axis {
 
     /// The taps of the window at `output` that fall on an input of `extent` positions.
     #[inline(always)]
-    fn inside(&self, output: usize, extent: usize) -> Range<usize> {
+    pub(crate) fn inside(&self, output: usize, extent: usize) -> Range<usize> {
         self.taps_before(output, self.pad_before)
             ..self.taps_before(output, self.pad_before + extent)
     }
 
     /// The taps that fall on the input or its padding; a last window may reach past both.
     #[inline(always)]
-    fn padded(&self, output: usize, extent: usize) -> usize {
+    pub(crate) fn padded(&self, output: usize, extent: usize) -> usize {
         self.taps_before(output, self.pad_before + extent + self.pad_after)
     }
 }

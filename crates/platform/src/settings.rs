@@ -11,6 +11,8 @@ use serde::Deserialize;
 #[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Settings {
+    /// A training run has none.
+    #[serde(default)]
     pub listen: String,
     /// The URL of `cloister collateral`.
     pub collateral: Option<String>,
@@ -26,6 +28,9 @@ pub struct Settings {
     pub threads: Option<std::num::NonZeroUsize>,
     pub queue: Option<u16>,
     pub metrics: Option<String>,
+
+    pub state: Option<PathBuf>,
+    pub mirror_every: Option<u64>,
 
     pub store: Option<String>,
     pub peers: Option<Vec<String>>,
@@ -58,10 +63,14 @@ impl Settings {
 
     /// An error names the line, and never quotes it.
     pub fn parse(text: &str) -> Result<Self, String> {
-        toml_edit::de::from_str(text).map_err(|error| {
+        let settings: Self = toml_edit::de::from_str(text).map_err(|error| {
             let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
             format!("line {}: {}", before.matches('\n').count() + 1, error.message())
-        })
+        })?;
+        let is_whole = !settings.listen.is_empty() || settings.state.is_some();
+        is_whole
+            .then_some(settings)
+            .ok_or_else(|| "missing field `listen`, or for a training run `state`".into())
     }
 
     /// The names of those that are set, and that only a model server takes.
@@ -76,6 +85,11 @@ impl Settings {
             ("queue", self.queue.is_some()),
             ("metrics", self.metrics.is_some()),
         ])
+    }
+
+    /// The same for a training run.
+    pub fn of_a_run(&self) -> Vec<&'static str> {
+        named([("state", self.state.is_some()), ("mirror_every", self.mirror_every.is_some())])
     }
 
     /// The same for a key service.

@@ -57,7 +57,7 @@ pub fn deploy(
             measurements,
             settings,
             keep,
-            anew: false,
+            ..Offer::default()
         };
         let deployment = runtime()?.block_on(steward.deploy(offer))?.deployment;
         Ok((

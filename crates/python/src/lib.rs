@@ -7,6 +7,7 @@ mod deploy;
 mod errors;
 mod model;
 mod service;
+mod training;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -42,6 +43,8 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(seal, module)?)?;
     module.add_function(wrap_pyfunction!(command_line, module)?)?;
     module.add_function(wrap_pyfunction!(deploy::deploy, module)?)?;
+    module.add_function(wrap_pyfunction!(training::seal_data, module)?)?;
+    module.add_function(wrap_pyfunction!(training::train, module)?)?;
     module.add_class::<model::Model>()?;
     module.add_class::<service::Cancellation>()?;
     module.add_class::<service::Service>()

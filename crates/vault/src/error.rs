@@ -20,6 +20,8 @@ pub enum Error {
     WrongKey { path: PathBuf },
     #[error("{} failed its integrity check: {damage}; restore it from a good copy", path.display())]
     Damaged { path: PathBuf, damage: Damage },
+    #[error("what was spilled to {} came back changed; check that disk, and run again", folder.display())]
+    Spilled { folder: PathBuf },
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -48,7 +50,7 @@ impl Error {
 
     /// Whether the bytes or the key are not the ones that were sealed.
     pub fn is_integrity(&self) -> bool {
-        matches!(self, Self::WrongKey { .. } | Self::Damaged { .. })
+        matches!(self, Self::WrongKey { .. } | Self::Damaged { .. } | Self::Spilled { .. })
     }
 
     pub fn is_not_found(&self) -> bool {

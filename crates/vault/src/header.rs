@@ -20,12 +20,17 @@ pub(crate) const HEADER_LEN: usize = 96;
 pub(crate) const MAGIC: &[u8; 8] = b"CLOISTER";
 pub(crate) const MAX_INDEX_LEN: u64 = 64 << 20;
 const VERSION: u16 = 1;
-const CHUNK_LENS: std::ops::RangeInclusive<usize> = 4 << 10..=256 << 10;
+pub const MAX_CHUNK_LEN: usize = 256 << 10;
+pub const MIN_CHUNK_LEN: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     Model = 1,
     KeyService = 2,
+    Data = 3,
+    TrainingState = 4,
+    Run = 5,
+    Report = 6,
 }
 
 /// SHA-256 of a file's header and encrypted index. It takes no key to compute.
@@ -50,6 +55,17 @@ pub(crate) struct Extent {
     pub first_chunk: u64,
     /// Bytes of plaintext.
     pub len: u64,
+}
+
+impl Kind {
+    const ALL: [Self; 6] =
+        [Self::Model, Self::KeyService, Self::Data, Self::TrainingState, Self::Run, Self::Report];
+
+    /// A data set's chunks follow its examples, so that each can be read alone.
+    pub(crate) fn allows(self, chunk_len: usize) -> bool {
+        (MIN_CHUNK_LEN..=MAX_CHUNK_LEN).contains(&chunk_len)
+            && (self == Self::Data || (chunk_len >= 4 << 10 && chunk_len.is_power_of_two()))
+    }
 }
 
 impl Extent {
@@ -111,7 +127,7 @@ impl Header {
             return Err(too_new("container format", version));
         }
         let cipher = Cipher::ALL.into_iter().find(|&cipher| cipher as u8 == bytes[10]);
-        let kind = [Kind::Model, Kind::KeyService].into_iter().find(|&k| k as u8 == bytes[11]);
+        let kind = Kind::ALL.into_iter().find(|&k| k as u8 == bytes[11]);
         let header = Self {
             cipher: cipher.ok_or_else(|| too_new("cipher", bytes[10].into()))?,
             kind: kind.ok_or_else(|| too_new("content kind", bytes[11].into()))?,
@@ -122,8 +138,7 @@ impl Header {
             salt: field(bytes, 40),
             key_check: field(bytes, 72),
         };
-        let sound = CHUNK_LENS.contains(&header.chunk_len)
-            && header.chunk_len.is_power_of_two()
+        let sound = header.kind.allows(header.chunk_len)
             && header.index_len <= MAX_INDEX_LEN.min(header.file_len);
         if sound { Ok(header) } else { Err(Damage::Header.at(path)) }
     }
@@ -151,6 +166,10 @@ impl fmt::Display for Kind {
         f.write_str(match self {
             Self::Model => "a model",
             Self::KeyService => "a key service's state",
+            Self::Data => "a data set",
+            Self::TrainingState => "the state of a training run",
+            Self::Run => "the order for a training run",
+            Self::Report => "the report of a training run",
         })
     }
 }

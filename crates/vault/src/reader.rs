@@ -100,6 +100,31 @@ impl Reader {
         Ok(())
     }
 
+    /// The same for any range. A chunk that it takes only a part of goes through `buffer`.
+    pub fn read_range(
+        &self,
+        section: usize,
+        mut start: u64,
+        mut out: &mut [u8],
+        buffer: &mut [u8],
+    ) -> Result<(), Error> {
+        let chunk_len = self.chunk_len() as u64;
+        while !out.is_empty() {
+            let (first, skipped) = (start / chunk_len * chunk_len, (start % chunk_len) as usize);
+            let whole = chunk_len.min(self.sections[section].len - first) as usize;
+            let now = out.split_off_mut(..out.len().min(whole - skipped)).expect("within it");
+            if now.len() == whole {
+                self.read(section, first, now)?;
+            } else {
+                self.read(section, first, &mut buffer[..whole])?;
+                now.copy_from_slice(&buffer[skipped..][..now.len()]);
+            }
+            assert!(!now.is_empty(), "the range lies in the section");
+            start += now.len() as u64;
+        }
+        Ok(())
+    }
+
     /// Passes each chunk of `section` to `consume`. `buffer` holds at least one chunk.
     pub fn stream<E: From<Error>>(
         &self,

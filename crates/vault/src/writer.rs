@@ -18,54 +18,87 @@ pub struct Writer<Sink = AtomicFile> {
     path: PathBuf,
     cipher: ChunkCipher,
     chunk: Zeroizing<Vec<u8>>,
+    chunk_len: usize,
     number: u64,
     /// The bytes still missing from each unfinished section, last section first.
     missing: Vec<u64>,
 }
 
+/// What a new file holds, and how it is encrypted.
+#[derive(Clone, Copy)]
+pub struct Form {
+    pub kind: Kind,
+    pub cipher: Cipher,
+    pub chunk_len: usize,
+}
+
 /// A container without sections, in memory. `path` is what an error calls it.
 pub fn seal(path: &Path, key: &Key, kind: Kind, description: &[u8]) -> Result<Vec<u8>, Error> {
-    Ok(Writer::start(Vec::new(), path, key, (kind, Cipher::default()), description, &[])?.sink)
+    Ok(Writer::start(Vec::new(), path, key, kind.into(), description, &[])?.into_sink())
+}
+
+impl Form {
+    /// The length of the whole file, unless that is past the limits.
+    pub fn file_len(self, description: &[u8], sections: &[u64]) -> Option<u64> {
+        self.measure(description, sections).map(|(_, end)| end.offset)
+    }
+
+    fn measure(self, description: &[u8], sections: &[u64]) -> Option<(u64, Extent)> {
+        let index_len = (8 + 8 * sections.len() + description.len()) as u64;
+        let end = (sections.iter().chain(&[0]))
+            .try_fold(Extent::index(index_len), |extent, &len| extent.next(len, self.chunk_len))?;
+        (index_len <= MAX_INDEX_LEN).then_some((index_len, end))
+    }
+}
+
+impl From<(Kind, Cipher)> for Form {
+    fn from((kind, cipher): (Kind, Cipher)) -> Self {
+        Self { kind, cipher, chunk_len: CHUNK_LEN }
+    }
+}
+
+impl From<Kind> for Form {
+    fn from(kind: Kind) -> Self {
+        (kind, Cipher::default()).into()
+    }
 }
 
 impl Writer {
     pub fn create(
         path: &Path,
         key: &Key,
-        content: (Kind, Cipher),
+        form: impl Into<Form>,
         description: &[u8],
         sections: &[u64],
     ) -> Result<Self, Error> {
         let file = AtomicFile::create(path, Access::Usual)?;
-        Self::start(file, path, key, content, description, sections)
+        Self::start(file, path, key, form.into(), description, sections)
     }
 
     pub fn finish(self) -> Result<(), Error> {
-        assert!(self.missing.is_empty(), "all the bytes that were announced are written");
-        self.sink.commit()
+        self.into_sink().commit()
     }
 }
 
 impl<Sink: Write> Writer<Sink> {
-    fn start(
+    /// `path` is what errors call the sink.
+    pub fn start(
         mut sink: Sink,
         path: &Path,
         key: &Key,
-        (kind, cipher): (Kind, Cipher),
+        form: Form,
         description: &[u8],
         sections: &[u64],
     ) -> Result<Self, Error> {
+        let Form { kind, cipher, chunk_len } = form;
+        assert!(kind.allows(chunk_len));
         let too_large = || Error::unsuitable(path, "would exceed the limits of a sealed file");
-        let index_len = (8 + 8 * sections.len() + description.len()) as u64;
-        let end = (sections.iter().chain(&[0]))
-            .try_fold(Extent::index(index_len), |extent, &len| extent.next(len, CHUNK_LEN))
-            .filter(|_| index_len <= MAX_INDEX_LEN)
-            .ok_or_else(too_large)?;
+        let (index_len, end) = form.measure(description, sections).ok_or_else(too_large)?;
         let salt = random();
         let header = Header {
             cipher,
             kind,
-            chunk_len: CHUNK_LEN,
+            chunk_len,
             index_len,
             chunks: end.first_chunk,
             file_len: end.offset,
@@ -80,7 +113,8 @@ impl<Sink: Write> Writer<Sink> {
             sink,
             path: path.to_owned(),
             cipher: ChunkCipher::new(cipher, key, &salt, header),
-            chunk: Zeroizing::new(Vec::with_capacity(CHUNK_LEN + TAG_LEN)),
+            chunk: Zeroizing::new(Vec::with_capacity(chunk_len + TAG_LEN)),
+            chunk_len,
             number: 0,
             missing: lens.copied().filter(|&len| len > 0).collect(),
         };
@@ -94,17 +128,22 @@ impl<Sink: Write> Writer<Sink> {
     pub fn write(&mut self, mut bytes: &[u8]) -> Result<(), Error> {
         while !bytes.is_empty() {
             let missing = self.missing.last_mut().expect("no more bytes than were announced");
-            let room = (*missing).min((CHUNK_LEN - self.chunk.len()) as u64) as usize;
+            let room = (*missing).min((self.chunk_len - self.chunk.len()) as u64) as usize;
             let (now, later) = bytes.split_at(room.min(bytes.len()));
             self.chunk.extend_from_slice(now);
             *missing -= now.len() as u64;
             bytes = later;
             let section_ends = self.missing.pop_if(|missing| *missing == 0).is_some();
-            if section_ends || self.chunk.len() == CHUNK_LEN {
+            if section_ends || self.chunk.len() == self.chunk_len {
                 self.seal_chunk()?;
             }
         }
         Ok(())
+    }
+
+    pub fn into_sink(self) -> Sink {
+        assert!(self.missing.is_empty(), "all the bytes that were announced are written");
+        self.sink
     }
 
     fn seal_chunk(&mut self) -> Result<(), Error> {

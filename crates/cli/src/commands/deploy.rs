@@ -48,6 +48,7 @@ impl Args {
             settings: self.terms.settings(Some(self.public)),
             anew: self.anew,
             keep: self.keep,
+            is_run: false,
         };
         let deployment = roles::block_on(steward.deploy(offer))?.deployment;
         console::note(format_args!(

@@ -29,8 +29,10 @@ pub struct Args {
 
 impl Args {
     pub fn run(self, console: Console) -> Result<(), Error> {
-        let (prover, policy) =
-            (self.hosting.enter()?, self.policy.as_deref().map(Trust::load_policy).transpose()?);
+        let (prover, policy) = (
+            self.hosting.enclosure.enter()?,
+            self.policy.as_deref().map(Trust::load_policy).transpose()?,
+        );
         let measurement = prover.measurement().clone();
         roles::block_on(async {
             let (listener, url) = roles::listen("https", &self.hosting.listen).await?;

@@ -1,6 +1,7 @@
 //! One file for each command.
 
 pub mod collateral;
+pub mod data;
 pub mod deploy;
 pub mod dev;
 pub mod doctor;
@@ -14,11 +15,14 @@ pub mod plan;
 pub mod proxy;
 pub mod relay;
 pub mod run;
+pub mod runs;
 pub mod seal;
 pub mod serve;
 pub mod services;
+pub mod train;
 pub mod unseal;
 pub mod verify;
 
 mod profile;
+mod recipe;
 mod request;

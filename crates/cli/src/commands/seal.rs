@@ -3,7 +3,6 @@ use std::path::{Path, PathBuf};
 use cloister_client::Error;
 use cloister_client::local::{Destination, Import, Sealed};
 use cloister_vault::Cipher;
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde_json::json;
 
 use crate::arguments::{Importing, KeyFile};
@@ -30,9 +29,7 @@ impl Args {
         let to = Destination { output: self.output, key: self.key.key, cipher: self.cipher };
         let sealed = with_progress(&self.importing.into(), &self.model, &to)?;
         let (path, key) = (sealed.path.to_string_lossy(), sealed.key_path.to_string_lossy());
-        if sealed.key_is_new {
-            console::note(format_args!("made the key {key}: keep it off the host, and back it up"));
-        }
+        console::note_key(&sealed.key_path, sealed.key_is_new);
         let digest = cloister_vault::digest(&sealed.path)?.to_string();
         let json =
             json!({"sealed": path, "key": key, "digest": digest, "weight_bytes": sealed.weights.0});
@@ -40,20 +37,11 @@ impl Args {
     }
 }
 
-/// The bar shows only on a terminal.
 pub(super) fn with_progress(
     import: &Import,
     model: &Path,
     to: &Destination,
 ) -> Result<Sealed, Error> {
-    let style =
-        ProgressStyle::with_template("sealing {wide_bar} {bytes}/{total_bytes}, {eta} left");
-    let bar = ProgressBar::no_length().with_style(style.expect("the template is valid"));
-    let bar = bar.with_finish(ProgressFinish::AndClear);
-    import.seal(model, to, |done, total| {
-        bar.update(|state| {
-            state.set_len(total);
-            state.set_pos(done);
-        });
-    })
+    let bar = console::bar("sealing {wide_bar} {bytes}/{total_bytes}, {eta} left");
+    import.seal(model, to, |done, total| console::advance(&bar, done, total))
 }

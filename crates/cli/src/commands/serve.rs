@@ -49,9 +49,9 @@ fn folder(text: &str) -> Result<PathBuf, &'static str> {
 
 impl Args {
     pub fn run(self, console: Console) -> Result<(), Error> {
-        let (prover, mut capacity) = (self.hosting.enter()?, self.budget.capacity()?);
+        let (prover, mut capacity) = (self.hosting.enclosure.enter()?, self.budget.capacity()?);
         let (epc, folders) =
-            (self.paging.join(self.hosting.is_simulated())?, Folders(vec![self.models]));
+            (self.paging.join(self.hosting.enclosure.is_simulated())?, Folders(vec![self.models]));
         let shelf: Arc<dyn Shelf> =
             if epc.is_some() { Arc::new(Bounced(folders)) } else { Arc::new(folders) };
         (capacity.queue, capacity.memory) = (self.queue.into(), epc.map(paging::memory));

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use cloister_attest::{Measurement, Policy};
 use cloister_engine::Model;
 use cloister_keys::{DeployedModel, Deployment, Description};
+use cloister_train::Order;
 
 use super::{Manner, Settings, Steward};
 use crate::{Error, local};
@@ -23,6 +24,8 @@ pub struct Offer<'a> {
     pub anew: bool,
     /// The earlier versions of each model that stay deployed.
     pub keep: usize,
+    /// Whether its one file is the order for a training run.
+    pub is_run: bool,
 }
 
 impl Steward {
@@ -37,7 +40,12 @@ impl Steward {
         let mut keys = Vec::new();
         for path in offer.models {
             let key = local::key_for(path, offer.key)?;
-            keys.push((Model::open(path, &key)?.digest(), key));
+            let digest = if offer.is_run {
+                cloister_vault::digest(path)?
+            } else {
+                Model::open(path, &key)?.digest()
+            };
+            keys.push((digest, key));
         }
         let mut measurements = offer.measurements;
         if let Some(unlisted) =
@@ -55,8 +63,14 @@ impl Steward {
 
         let edit = |next: &mut Deployment| {
             let (earlier, version) = (std::mem::take(&mut next.models), next.version);
+            if offer.is_run && earlier.iter().any(|old| !old.name.ends_with(Order::SUFFIX)) {
+                return Err(Error::input(format!("{id} serves models; give the run another name")));
+            }
             for (path, (digest, _)) in offer.models.iter().zip(&keys) {
-                let (name, digest) = (local::model_name(path), digest.0);
+                let (name, digest) = (
+                    local::model_name(path) + if offer.is_run { Order::SUFFIX } else { "" },
+                    digest.0,
+                );
                 if next.models.iter().any(|model| model.name == name) {
                     return Err(Error::input(format!(
                         "two models are called {name:?}; rename one of the files"

@@ -7,7 +7,7 @@ use crate::step::{Program, Slot, SlotId};
 
 /// Bytes that are needed from step `first` through step `last`.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Buffer {
+pub struct Buffer {
     pub len: usize,
     pub first: usize,
     pub last: usize,

@@ -29,7 +29,8 @@ use bands::{Ladder, Rung};
 pub(crate) use bookkeeping::of_description;
 pub(crate) use cuts::Cut;
 pub use layers::{Layer, Span};
-use lifetimes::Buffer;
+pub use lifetimes::Buffer;
+pub use offsets::pack;
 pub(crate) use residency::Residency;
 
 use crate::step::{Program, Signature, SlotId, Step};

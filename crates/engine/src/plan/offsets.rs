@@ -14,7 +14,7 @@ const EFFORT: usize = 20_000;
 ///
 /// The best packing is NP-hard. This takes the buffers in some order and puts each in the lowest
 /// gap that fits. Those that stick out above the peak move forward, and it tries again.
-pub(super) fn pack(buffers: &[Buffer], peak: usize) -> (Vec<usize>, usize) {
+pub fn pack(buffers: &[Buffer], peak: usize) -> (Vec<usize>, usize) {
     let (large, mut small): (Vec<usize>, Vec<usize>) = (0..buffers.len())
         .filter(|&index| buffers[index].len > 0)
         .partition(|&index| buffers[index].len >= peak / SMALL_SHARE);

@@ -32,7 +32,7 @@ pub trait Mapping: DerefMut<Target = [u8]> + Send + Sync {
 }
 
 #[derive(Default)]
-pub(crate) struct Pool {
+pub struct Pool {
     memory: Option<Arc<dyn Memory>>,
     map: Option<Box<dyn Mapping>>,
     /// The bytes that may have been touched.
@@ -60,7 +60,7 @@ impl Pool {
         Self { memory, map: None, used: 0 }
     }
 
-    pub fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         self.used
     }
 
@@ -132,7 +132,7 @@ pub fn keep_heap_small() {
 }
 
 /// Gives freed heap back to the system.
-pub(crate) fn trim_heap() {
+pub fn trim_heap() {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     malloc_trim(0);
 }

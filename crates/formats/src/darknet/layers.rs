@@ -33,23 +33,21 @@ impl Network {
         Ok(Image { name, ..x })
     }
 
-    /// The factor for each output's weights, and its bias, with the statistics that follow folded in.
-    fn normalise(
-        &mut self,
-        section: &Section,
-        bias: Weight,
-    ) -> Result<(Option<Vec<f64>>, String), String> {
+    /// Reads the statistics that follow a bias. Except for training, they are folded in.
+    fn normalise(&mut self, section: &Section, bias: Weight) -> Result<Ending, String> {
         if !section.flag("batch_normalize")? {
-            return Ok((None, self.out.weight(bias)));
+            return Ok(Ending { bias: self.out.weight(bias), ..Ending::default() });
         }
-        let shape = bias.shape.clone();
+        let (shape, from) = (bias.shape.clone(), &mut self.weights);
+        let (gain, mean, variance) =
+            (from.take_ones(shape[0])?, from.take(&shape)?, from.take_ones(shape[0])?);
+        if self.is_training {
+            let statistics =
+                Some([gain, bias, mean, variance].map(|vector| self.out.weight(vector)));
+            return Ok(Ending { statistics, ..Ending::default() });
+        }
         let mut vectors = Vec::new();
-        for weight in [
-            bias,
-            self.weights.take(&shape)?,
-            self.weights.take(&shape)?,
-            self.weights.take(&shape)?,
-        ] {
+        for weight in [bias, gain, mean, variance] {
             let tensor = weight.tensor().map_err(|error| error.to_string())?;
             vectors.push(tensor.view().values().map(Scalar::real).collect::<Vec<_>>());
         }
@@ -62,12 +60,38 @@ impl Network {
             .collect();
         let shift = (0..shape[0]).map(|c| bias[c] - mean[c] * scale[c]);
         let shift = self.out.weight(Tensor::from_values(DType::Float32, shape, shift)?.into());
-        Ok((Some(scale), shift))
+        Ok(Ending { scale: Some(scale), bias: shift, statistics: None })
     }
 
-    fn scaled(&mut self, weight: Weight, scale: Option<Vec<f64>>) -> String {
-        self.out.weight(scale.into_iter().fold(weight, Weight::scaled))
+    fn product(
+        &mut self,
+        operator: &str,
+        (x, weights): (&str, Weight),
+        ending: &Ending,
+        attributes: &[(&str, Attribute)],
+    ) -> String {
+        let weights =
+            self.out.weight(ending.scale.clone().into_iter().fold(weights, Weight::scaled));
+        let inputs = [x, &weights, &ending.bias];
+        self.out.node_with(operator, &inputs[..3 - usize::from(ending.bias.is_empty())], attributes)
     }
+
+    fn end(&mut self, section: &Section, ending: Ending, mut x: Image) -> Defined {
+        if let Some([gain, shift, mean, variance]) = &ending.statistics {
+            x.name = self.out.node("BatchNormalization", &[&x.name, gain, shift, mean, variance]);
+        }
+        self.activate(section, "logistic", x)
+    }
+}
+
+/// What comes between a product and its activation.
+#[derive(Default)]
+struct Ending {
+    /// For each output's weights.
+    scale: Option<Vec<f64>>,
+    /// Empty if the statistics have it.
+    bias: String,
+    statistics: Option<[String; 4]>,
 }
 
 /// The height and the width that a window gives.
@@ -98,17 +122,16 @@ pub(super) fn convolution(network: &mut Network, section: &Section, x: Image) ->
     }
     let [height, width] = extents(x.shape, (size - 1) * dilation + 1, stride, 2 * padding)?;
     let bias = network.weights.take(&[filters])?;
-    let (scale, bias) = network.normalise(section, bias)?;
-    let weights = network.weights.take(&[filters, x.shape[0] / groups, size, size])?;
-    let weights = network.scaled(weights, scale);
+    let ending = network.normalise(section, bias)?;
+    let weights = network.weights.take_matrix(&[filters, x.shape[0] / groups, size, size])?;
     let attributes = [
         ("strides", ints(&[stride; 2])),
         ("pads", ints(&[padding; 4])),
         ("dilations", ints(&[dilation; 2])),
         ("group", Attribute::Int(groups as i64)),
     ];
-    let name = network.out.node_with("Conv", &[&x.name, &weights, &bias], &attributes);
-    network.activate(section, "logistic", Image { name, shape: [filters, height, width] })
+    let name = network.product("Conv", (&x.name, weights), &ending, &attributes);
+    network.end(section, ending, Image { name, shape: [filters, height, width] })
 }
 
 pub(super) fn connected(network: &mut Network, section: &Section, x: Image) -> Defined {
@@ -116,15 +139,24 @@ pub(super) fn connected(network: &mut Network, section: &Section, x: Image) -> D
     let bias = network.weights.take(&[outputs])?;
     let weights = match network.weights.is_transposed {
         true => network.weights.take(&[inputs, outputs])?.transposed(&[1, 0]),
-        false => network.weights.take(&[outputs, inputs])?,
+        false => network.weights.take_matrix(&[outputs, inputs])?,
     };
-    let (scale, bias) = network.normalise(section, bias)?;
-    let (weights, out) = (network.scaled(weights, scale), &mut network.out);
-    let flat = out.node("Flatten", &[&x.name]);
+    let ending = network.normalise(section, bias)?;
+    let flat = network.out.node("Flatten", &[&x.name]);
     let product =
-        out.node_with("Gemm", &[&flat, &weights, &bias], &[("transB", Attribute::Int(1))]);
-    let name = out.with_lists("Reshape", &product, &[&[0, outputs as i64, 1, 1]]);
-    network.activate(section, "logistic", Image { name, shape: [outputs, 1, 1] })
+        network.product("Gemm", (&flat, weights), &ending, &[("transB", Attribute::Int(1))]);
+    let name = network.out.with_lists("Reshape", &product, &[&[0, outputs as i64, 1, 1]]);
+    network.end(section, ending, Image { name, shape: [outputs, 1, 1] })
+}
+
+pub(super) fn dropout(network: &mut Network, section: &Section, x: Image) -> Defined {
+    if !network.is_training {
+        return Ok(x);
+    }
+    Ok(Image {
+        name: network.out.with_floats("Dropout", &x.name, &[section.number("probability", 0.5)?]),
+        ..x
+    })
 }
 
 pub(super) fn max_pool(network: &mut Network, section: &Section, x: Image) -> Defined {

@@ -3,6 +3,7 @@
 mod cfg;
 mod joins;
 mod layers;
+mod recipe;
 mod weights;
 mod yolo;
 
@@ -10,6 +11,7 @@ use std::path::Path;
 
 use cfg::Section;
 use cloister_graph::{DType, Dim, Filter, Port, Preprocess, Resize, checked_len};
+pub use recipe::Recipe;
 use weights::Cursor;
 pub use weights::Weights;
 
@@ -46,7 +48,8 @@ const LAYERS: &[(&[&str], Define)] = &[
     (&["connected", "conn"], layers::connected),
     (&["convolutional", "conv"], layers::convolution),
     (&["crop"], layers::crop),
-    (&["dropout", "cost"], |_, _, x| Ok(x)),
+    (&["cost"], |_, _, x| Ok(x)),
+    (&["dropout"], layers::dropout),
     (&["maxpool", "max"], layers::max_pool),
     (&["route"], joins::route),
     (&["shortcut"], joins::shortcut),
@@ -69,16 +72,27 @@ struct Network {
     input: [usize; 3],
     layers: Vec<Image>,
     channels: usize,
+    is_training: bool,
 }
 
-pub(crate) fn read(path: &Path, weights: Weights) -> Result<Draft, Error> {
+/// A `seed` reads it for training.
+pub(crate) fn read(
+    path: &Path,
+    weights: Weights,
+    seed: Option<u64>,
+) -> Result<(Draft, Option<Recipe>), Error> {
     let text = cloister_vault::read_text(path, MAX_BYTES, "a Darknet cfg")?;
     let sections = cfg::parse(&text).map_err(|problem| Error::invalid(path, problem))?;
-    let (out, weights) = (Assembler::new(), Cursor::open(path, weights)?);
-    let mut network = Network { out, weights, input: [0; 3], layers: Vec::new(), channels: 0 };
+    let (out, weights, is_training) =
+        (Assembler::new(), Cursor::open(path, weights, seed)?, seed.is_some());
+    let mut network =
+        Network { out, weights, input: [0; 3], layers: Vec::new(), channels: 0, is_training };
     network.build(&sections).map_err(|problem| Error::invalid(path, problem))?;
     network.weights.finish()?;
-    Ok(network.out.draft)
+    let recipe = is_training.then(|| Recipe::of(&sections[0])).transpose();
+    let recipe = recipe
+        .map_err(|problem| Error::invalid(path, format!("{}: {problem}", place(&sections[0]))))?;
+    Ok((network.out.draft, recipe))
 }
 
 fn find(section: &Section) -> Option<Define> {

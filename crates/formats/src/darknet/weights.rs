@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use cloister_graph::{DType, checked_len};
+use cloister_graph::{DType, Tensor, checked_len};
 
 use crate::Error;
 use crate::draft::{Backing, Content, Weight};
@@ -14,7 +14,7 @@ pub enum Weights<'a> {
     At(&'a Path),
     /// In the file of the same name that ends in `.weights`.
     Beside,
-    /// Nowhere: the model is only planned.
+    /// Nowhere: the model is only planned, or trained from its start.
     Unneeded,
 }
 
@@ -22,15 +22,17 @@ pub enum Weights<'a> {
 pub(super) struct Cursor {
     backing: Option<Arc<Backing>>,
     position: u64,
+    /// For a network that starts its training without a file.
+    seed: Option<u64>,
     /// Old files keep a connected layer as `[inputs][outputs]`.
     pub is_transposed: bool,
 }
 
 impl Cursor {
-    pub fn open(cfg: &Path, weights: Weights) -> Result<Self, Error> {
+    pub fn open(cfg: &Path, weights: Weights, seed: Option<u64>) -> Result<Self, Error> {
         let beside = cfg.with_extension("weights");
         let path = match weights {
-            Weights::Unneeded => return Ok(Self::default()),
+            Weights::Unneeded => return Ok(Self { seed, ..Self::default() }),
             Weights::At(path) => path,
             Weights::Beside if beside.exists() => &beside,
             Weights::Beside => {
@@ -48,7 +50,7 @@ impl Cursor {
         let is_wide = major * 10 + minor >= 2 && major < 1000 && minor < 1000;
         let (position, is_transposed) =
             (if is_wide { 20 } else { 16 }, major > 1000 || minor > 1000);
-        Ok(Self { backing: Some(Backing::open(path)?.0), position, is_transposed })
+        Ok(Self { backing: Some(Backing::open(path)?.0), position, seed: None, is_transposed })
     }
 
     /// Past the end it gives zeros, so that [`finish`](Self::finish) can say how much is missing.
@@ -59,6 +61,26 @@ impl Cursor {
         let content =
             backing.map_or(Content::Zeros, |backing| Content::File { backing, offset, len });
         Weight::new(DType::Float32, shape.to_vec(), content)
+    }
+
+    /// The first axis counts the outputs.
+    pub fn take_matrix(&mut self, shape: &[usize]) -> Result<Weight, String> {
+        let (position, stored) = (self.position, self.take(shape)?);
+        let depth = shape[1..].iter().product::<usize>() as f64;
+        // He's bound, which keeps the signal's size through a rectifier.
+        self.seed.map_or(Ok(stored), |seed| {
+            Weight::drawn(shape.to_vec(), (seed, position), (6.0 / depth).sqrt())
+        })
+    }
+
+    /// A gain or a variance.
+    pub fn take_ones(&mut self, len: usize) -> Result<Weight, String> {
+        let stored = self.take(&[len])?;
+        let ones = |_| {
+            Tensor::from_values(DType::Float32, vec![len], std::iter::repeat_n(1.0, len))
+                .map(Weight::from)
+        };
+        self.seed.map_or(Ok(stored), ones)
     }
 
     /// Darknet runs with whatever it finds, and so gives nonsense for another network's weights.

@@ -5,14 +5,16 @@ mod batch_norm;
 mod layouts;
 mod nodes;
 pub(crate) mod panels;
+mod training;
 mod weight;
 
 use std::collections::{HashMap, HashSet};
+use std::io::Write;
 use std::path::Path;
 
 pub(crate) use assembler::{Assembler, ints};
 use cloister_graph::{Constant, Data, Dim, Layout, Model, Port};
-use cloister_vault::{Cipher, Key, Kind, Writer};
+use cloister_vault::{Access, AtomicFile, Cipher, Key, Kind, Writer};
 pub(crate) use weight::{Backing, Content, Weight};
 
 use crate::Error;
@@ -35,14 +37,24 @@ pub struct Prepared {
 impl Draft {
     /// Simplifies the graph, lays out its weights and checks every node.
     pub fn prepare(mut self) -> Result<Prepared, Error> {
+        self.tidy()?;
+        nodes::widen_for_each_use(&mut self);
+        batch_norm::fold(&mut self)?;
+        self.finish(&HashSet::new())
+    }
+
+    fn tidy(&mut self) -> Result<(), Error> {
         self.model.check_operators()?;
         self.model.check_dimensions(self.model.bounds.keys())?;
         nodes::sort(&mut self.model)?;
-        nodes::alias_weights(&mut self);
+        nodes::alias_weights(self);
         nodes::prune(&mut self.model);
-        nodes::widen_for_each_use(&mut self);
-        batch_norm::fold(&mut self)?;
-        let mut prepared = self.place_weights()?;
+        Ok(())
+    }
+
+    /// The weights in `stored` get a section, however small they are.
+    fn finish(self, stored: &HashSet<String>) -> Result<Prepared, Error> {
+        let mut prepared = self.place_weights(stored)?;
         prepared.describe_outputs()?;
         prepared.check_labels()?;
         Ok(prepared)
@@ -57,7 +69,7 @@ impl Draft {
 
     /// Makes a constant for each layout that a weight is used in, in the order of first use, so
     /// that a run reads the file from front to back.
-    fn place_weights(mut self) -> Result<Prepared, Error> {
+    fn place_weights(mut self, stored: &HashSet<String>) -> Result<Prepared, Error> {
         let layouts = layouts::choose(&self);
         let mut nodes = std::mem::take(&mut self.model.nodes);
         let mut sections = Vec::new();
@@ -65,7 +77,7 @@ impl Draft {
         let mut named = HashSet::new();
         let mut place = |draft: &mut Self, name: &str, wanted: Layout| {
             let Some(weight) = draft.weights.get(name).cloned() else { return Ok(name.to_owned()) };
-            let is_inline = weight.byte_len() <= INLINE_BYTES;
+            let is_inline = weight.byte_len() <= INLINE_BYTES && !stored.contains(name);
             let key = (name.to_owned(), if is_inline { Layout::Plain } else { wanted });
             if let Some(name) = placed.get(&key) {
                 return Ok::<_, Error>(name.clone());
@@ -111,18 +123,32 @@ impl Prepared {
     pub fn seal(
         &self,
         path: &Path,
+        secret: (&Key, Cipher),
+        progress: impl FnMut(usize),
+    ) -> Result<(), Error> {
+        Ok(self
+            .seal_into(AtomicFile::create(path, Access::Usual)?, path, secret, progress)?
+            .commit()?)
+    }
+
+    /// `path` is what errors call the sink.
+    pub fn seal_into<Sink: Write>(
+        &self,
+        sink: Sink,
+        path: &Path,
         (key, cipher): (&Key, Cipher),
         mut progress: impl FnMut(usize),
-    ) -> Result<(), Error> {
+    ) -> Result<Sink, Error> {
         let (description, lens) = (self.model.encode()?, self.model.section_lens()?);
-        let mut writer = Writer::create(path, key, (Kind::Model, cipher), &description, &lens)?;
+        let mut writer =
+            Writer::start(sink, path, key, (Kind::Model, cipher).into(), &description, &lens)?;
         for (weight, layout) in &self.sections {
             panels::write(weight, *layout, &mut |bytes| {
                 progress(bytes.len());
                 Ok(writer.write(bytes)?)
             })?;
         }
-        Ok(writer.finish()?)
+        Ok(writer.into_sink())
     }
 
     /// Resolves the graph once, and replaces what the source says of its outputs with the truth.
@@ -158,7 +184,7 @@ impl Prepared {
     }
 
     /// Labels that are one too few or too many would silently name the wrong classes.
-    fn check_labels(&self) -> Result<(), cloister_graph::Error> {
+    pub fn check_labels(&self) -> Result<(), cloister_graph::Error> {
         let (count, outputs) = (self.model.labels.len(), &self.model.outputs);
         let scores = count + if self.model.boxes { 5 } else { 0 };
         let may_fit = |dim: &Dim| !matches!(dim, Dim::Fixed(len) if *len != scores);

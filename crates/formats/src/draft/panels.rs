@@ -1,6 +1,7 @@
 //! Weights to and from the layout that they are sealed in.
 
 use cloister_graph::{Constant, Layout, PANEL};
+use cloister_vault::Reader;
 
 use super::Weight;
 use crate::Error;
@@ -59,14 +60,25 @@ pub(super) fn write(
     sink(&piece)
 }
 
+/// The plain bytes of a constant that is sealed in `section`.
+pub(crate) fn read(
+    reader: &Reader,
+    section: usize,
+    (constant, layout): (&Constant, Layout),
+) -> Result<Vec<u8>, Error> {
+    let len = constant.shape.iter().product::<usize>() * constant.dtype.size();
+    let (mut plain, mut start) = (vec![0; len], 0);
+    reader.stream(section, &mut vec![0; reader.chunk_len()], |stored| {
+        restore((constant, layout), start, stored, &mut plain);
+        start += stored.len();
+        Ok::<_, Error>(())
+    })?;
+    Ok(plain)
+}
+
 /// Puts `stored`, which starts at byte `start` of a section in `layout`, where it belongs in the
 /// plain bytes of `constant`.
-pub(crate) fn restore(
-    (constant, layout): (&Constant, Layout),
-    start: usize,
-    stored: &[u8],
-    plain: &mut [u8],
-) {
+fn restore((constant, layout): (&Constant, Layout), start: usize, stored: &[u8], plain: &mut [u8]) {
     let Layout::Panels(axis) = layout else {
         return plain[start..][..stored.len()].copy_from_slice(stored);
     };

@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use cloister_graph::{DType, Tensor, checked_len, strides};
+use cloister_graph::{Constant, DType, Data, Tensor, checked_len, scramble, strides};
+use cloister_vault::Reader;
 
 use crate::Error;
 
@@ -31,6 +32,12 @@ pub(crate) enum Content {
     Transposed(Arc<Weight>, Vec<usize>),
     /// Stands in for weights that only a plan is made for.
     Zeros,
+    /// Uniform between `-bound` and `bound`.
+    Drawn {
+        seed: u64,
+        bound: f32,
+    },
+    Sealed(Arc<Reader>, Arc<Constant>),
 }
 
 /// A file of weights. It is opened for each read: a model may have more files than a process may
@@ -54,12 +61,22 @@ impl Weight {
         let found = match &content {
             Content::Memory(bytes) => bytes.len() as u64,
             Content::File { backing, offset, len } => backing.len.saturating_sub(*offset).min(*len),
-            Content::Transposed(..) | Content::Zeros => expected,
+            _ => expected,
         };
         if found != expected {
             return Err(format!("{dtype} {shape:?} takes {expected} bytes, but it has {found}"));
         }
         Ok(Self { dtype, shape, content, scale: None })
+    }
+
+    /// Each `stream` of a run's seed gives other values.
+    pub fn drawn(
+        shape: Vec<usize>,
+        (seed, stream): (u64, u64),
+        bound: f64,
+    ) -> Result<Self, String> {
+        let seed = scramble(scramble(seed, 2), stream);
+        Self::new(DType::Float32, shape, Content::Drawn { seed, bound: bound as f32 })
     }
 
     pub fn scaled(self, mut scale: Vec<f64>) -> Self {
@@ -96,7 +113,7 @@ impl Weight {
         match &self.content {
             Content::File { backing, .. } => Some(&backing.path),
             Content::Transposed(source, _) => source.file(),
-            Content::Memory(_) | Content::Zeros => None,
+            _ => None,
         }
     }
 
@@ -125,6 +142,25 @@ impl Weight {
                 })
             }
             Content::Transposed(source, order) => transposing(source.tensor()?, order),
+            &Content::Drawn { seed, bound } => Box::new(move |start, out| {
+                for (value, index) in out.as_chunks_mut().0.iter_mut().zip(start as u64 / 4..) {
+                    let share = (scramble(seed, index) >> 40) as f32 / (1 << 23) as f32;
+                    *value = ((share - 1.0) * bound).to_le_bytes();
+                }
+                Ok(())
+            }),
+            Content::Sealed(reader, constant) => {
+                let plain = match constant.data {
+                    Data::Section { index, layout } => {
+                        super::panels::read(reader, index, (constant, layout))?
+                    }
+                    Data::Inline(ref bytes) => bytes.clone(),
+                };
+                Box::new(move |start, out| {
+                    out.copy_from_slice(&plain[start..][..out.len()]);
+                    Ok(())
+                })
+            }
             Content::Zeros => Box::new(|_, out| {
                 out.fill(0);
                 Ok(())

@@ -65,16 +65,10 @@ pub fn unseal(sealed: &Path, key: &Key, output: &Path) -> Result<(), Error> {
     let mut data = data.transpose()?;
     put(&mut file, &header(&model).encode_to_vec())?;
     put(&mut file, &[field(MODEL_GRAPH, graph.len() + initializers), graph].concat())?;
-    let mut chunk = vec![0; reader.chunk_len()];
     for (constant, (head, _)) in model.constants.iter().zip(heads) {
         put(&mut file, &head)?;
         let Data::Section { index, layout } = constant.data else { continue };
-        let (mut plain, mut start) = (vec![0; plain_len(constant)], 0);
-        reader.stream(index, &mut chunk, |stored| {
-            panels::restore((constant, layout), start, stored, &mut plain);
-            start += stored.len();
-            Ok::<_, Error>(())
-        })?;
+        let plain = panels::read(&reader, index, (constant, layout))?;
         put(data.as_mut().unwrap_or(&mut file), &plain)?;
     }
     data.map(AtomicFile::commit).transpose()?;

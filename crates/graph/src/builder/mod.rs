@@ -30,6 +30,7 @@ pub(crate) struct Builder {
     pub values: Vec<Value>,
     /// The node that new values belong to.
     pub node: usize,
+    pub is_training: bool,
     literal_bytes: usize,
     /// Floats that stand for values of a narrower type, which a product or a look-up reads instead.
     narrow: HashMap<ValueId, Narrow>,
@@ -119,6 +120,11 @@ impl Builder {
         Ok(a)
     }
 
+    /// An operation that only training has. Its result is shaped like its first operand.
+    pub fn in_training(&mut self, op: Op, operands: &[ValueId]) -> Built {
+        self.compute(op, operands, self.dtype(operands[0]), self.shape(operands[0]))
+    }
+
     fn compute(&mut self, op: Op, operands: &[ValueId], dtype: DType, shape: Vec<usize>) -> Built {
         for (position, &operand) in operands.iter().enumerate() {
             match (&op, &self.values[operand.0].source) {
@@ -141,6 +147,8 @@ impl Builder {
                 | Op::Overlap { .. }
                 | Op::Pool { .. }
                 | Op::MatMul
+                | Op::Normalize { .. }
+                | Op::Dropout { .. }
         );
         if len == 0 || (cheap && len <= FOLD_LEN && operands.iter().all(small)) {
             let mut result = Tensor::zeros(dtype, shape.clone())?;

@@ -89,6 +89,7 @@ impl Op {
             }
             Self::Overlap { window } => products::overlap(window, x, &mut out),
             Self::Pool { window, average } => products::pool(window, average, x, &mut out),
+            Self::Normalize { .. } | Self::Dropout { .. } => unreachable!("it is only trained"),
             Self::MatMul => products::multiply(x, nth(1), &mut out),
         }
         Ok(())

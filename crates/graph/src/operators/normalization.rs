@@ -2,11 +2,11 @@ use super::{Call, Operator};
 use crate::builder::Built;
 use crate::error::{Problem, ensure};
 use crate::shape::length;
-use crate::{Binary, DType, Reduce, Slide, Unary, ValueId};
+use crate::{Binary, DType, Op, Reduce, Slide, Unary, ValueId};
 
 pub(super) const OPERATORS: &[Operator] = &[
     ("BatchNormalization", batch, ""),
-    ("Dropout", dropout, "inference only"),
+    ("Dropout", dropout, "passes all, except in [training](training.md)"),
     ("GroupNormalization", group, ""),
     ("InstanceNormalization", instance, ""),
     ("LayerNormalization", layer, ""),
@@ -50,7 +50,15 @@ fn dropout(c: &mut Call) -> Built {
     let (kept, shape) = (c.scalar(x, true)?, c.shape(x));
     let kept = if c.opset >= 10 { c.cast(kept, DType::Bool)? } else { kept };
     c.more = vec![c.expand(kept, &shape)?];
-    Ok(x)
+    if !c.is_training {
+        return Ok(x);
+    }
+    let ratio = match c.optional(1) {
+        Some(ratio) => c.number(ratio).ok_or("its ratio is not a constant")? as f32,
+        None => c.float_or("ratio", 0.5)?,
+    };
+    ensure!((0.0..1.0).contains(&ratio), "its ratio must be at least 0 and below 1");
+    c.in_training(Op::Dropout { ratio }, &[x])
 }
 
 /// `x * scale + shift`, with a scale and a shift for each channel.
@@ -86,6 +94,11 @@ fn batch(c: &mut Call) -> Built {
     let uses_own = c.flag("training_mode", false)? || c.output_count() > 1;
     ensure!(c.flag("spatial", true)?, "statistics for each pixel are not supported");
     let [x, gamma, beta, mean, variance] = c.inputs()?;
+    if c.is_training {
+        let (epsilon, momentum) = (c.float_or("epsilon", 1e-5)?, c.float_or("momentum", 0.9)?);
+        return c
+            .in_training(Op::Normalize { epsilon, momentum }, &[x, gamma, beta, mean, variance]);
+    }
     let (gamma, beta) = (widened(c, gamma)?, widened(c, beta)?);
     let (mut mean, mut variance) = (widened(c, mean)?, widened(c, variance)?);
     if uses_own {

@@ -42,6 +42,7 @@ pub(super) struct Bands<'a, 'b> {
     pub input: &'a [f32],
     pub panels: &'a Panels<'a>,
     pub epilogue: &'a Epilogue<'a>,
+    pub is_transposed: bool,
     pub table: &'a mut [u32],
     pub output: &'a mut Region<'b>,
 }
@@ -66,7 +67,10 @@ impl Kernel for Bands<'_, '_> {
         let (clamp, rest) = activation.split();
         for start in pixels.clone().step_by(step) {
             let band = start..pixels.end.min(start + step);
-            offsets::fill(self.layer, band.clone(), self.table);
+            match self.is_transposed {
+                true => offsets::fill_transposed(self.layer, band.clone(), self.table),
+                false => offsets::fill(self.layer, band.clone(), self.table),
+            }
             let (mut channel, mut finished) = (blocks.start * LANES, blocks.start);
             while channel < end {
                 let strip = self.strip_at(channel, widest::<S>(band.len()));
@@ -136,7 +140,7 @@ impl Bands<'_, '_> {
                 strides: layer.input.strides(layer.layout),
                 channels: group_start + start..group_start + end,
                 taps,
-                is_pointwise: is_pointwise(layer),
+                is_pointwise: !self.is_transposed && is_pointwise(layer),
                 table: self.table.as_ptr(),
                 table_row: pixels,
                 weights: weights.as_ptr(),

@@ -90,8 +90,58 @@ impl Convolution {
             self.start(isa, Depthwise { layer: self, input, panels, epilogue, output });
         } else {
             let table = bytemuck::cast_slice_mut(&mut scratch[..self.scratch_len()]);
-            self.start(isa, bands::Bands { layer: self, input, panels, epilogue, table, output });
+            self.start(
+                isa,
+                bands::Bands {
+                    layer: self,
+                    input,
+                    panels,
+                    epilogue,
+                    is_transposed: false,
+                    table,
+                    output,
+                },
+            );
         }
+    }
+
+    /// Like [`run`](Self::run), with the same bits on every instruction set.
+    pub fn run_exact(
+        &self,
+        isa: Isa,
+        (input, is_transposed): (&[f32], bool),
+        panels: &Panels,
+        bias: Option<&[f32]>,
+        scratch: &mut [f32],
+        output: &mut Region,
+    ) {
+        let epilogue =
+            &Epilogue { bias, residual: Residual::None, activation: Activation::Identity };
+        self.check(input, panels, epilogue, (output, 1));
+        assert!(!(self.pairs || is_transposed && self.is_grouped()));
+        if self.is_depthwise() {
+            isa.run_exact(Depthwise { layer: self, input, panels, epilogue, output });
+        } else {
+            let table = bytemuck::cast_slice_mut(&mut scratch[..self.scratch_len()]);
+            isa.run_exact(bands::Bands {
+                layer: self,
+                input,
+                panels,
+                epilogue,
+                is_transposed,
+                table,
+                output,
+            });
+        }
+    }
+
+    /// With the weights of [`transpose`](Self::transpose), it carries gradients back.
+    pub fn transposed(&self) -> Self {
+        Self { input: self.output, output: self.input, ..*self }
+    }
+
+    pub fn is_grouped(&self) -> bool {
+        self.groups > 1 || self.is_depthwise()
     }
 
     fn start(&self, isa: Isa, kernel: impl Kernel) {

@@ -54,6 +54,35 @@ pub(super) fn fill(layer: &Convolution, band: Range<usize>, table: &mut [u32]) {
     }
 }
 
+/// The same for a layer that carries gradients back: its windows slide over its output.
+#[inline(always)]
+pub(super) fn fill_transposed(layer: &Convolution, band: Range<usize>, table: &mut [u32]) {
+    let Convolution { input, output, window, .. } = layer;
+    let (from, to) = (input.strides(layer.layout), output.strides(Layout::Blocked));
+    let mut done = 0;
+    while done < band.len() {
+        let pixel = band.start + done;
+        let (image, y) = (pixel / output.pixels(), pixel % output.pixels() / output.width);
+        let left = pixel % output.width;
+        let run = (output.width - left).min(band.len() - done);
+        let mut rows = table.chunks_exact_mut(band.len()).map(|row| &mut row[done..done + run]);
+        let mut next_row = || rows.next().expect("a row for each tap");
+
+        count_up(next_row(), image * to.image + (y * output.width + left) * LANES, LANES);
+        for row in (0..window.rows.size).map(|tap| window.rows.window_over(y, tap, input.height)) {
+            for tap in 0..window.columns.size {
+                for (entry, x) in next_row().iter_mut().zip(left..) {
+                    let place = row.zip(window.columns.window_over(x, tap, input.width));
+                    *entry = place.map_or(PADDING, |(row, column)| {
+                        (image * from.image + (row * input.width + column) * from.pixel) as u32
+                    });
+                }
+            }
+        }
+        done += run;
+    }
+}
+
 #[inline(always)]
 fn count_up(entries: &mut [u32], start: usize, step: usize) {
     for (entry, index) in entries.iter_mut().zip(0_u32..) {

@@ -25,7 +25,7 @@ enum Token {
     Avx512(avx512::Avx512<false>),
     #[cfg(target_arch = "x86_64")]
     Avx2(avx2::Avx2),
-    Portable(portable::Portable),
+    Portable(portable::Portable<false>),
 }
 
 impl Isa {
@@ -68,6 +68,32 @@ impl Isa {
             Token::Vnni(simd) => simd.run(OnPairs(kernel)),
             _ => self.run(OnPairs(kernel)),
         }
+    }
+
+    /// Like [`run`](Self::run), with the same bits on every instruction set.
+    pub(crate) fn run_exact(self, kernel: impl Kernel) {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Token::Vnni(simd) => simd.without_vnni().run(kernel),
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx512(simd) => simd.run(kernel),
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx2(simd) => simd.run(kernel),
+            Token::Portable(_) => portable::Portable::<true>.run(kernel),
+        }
+    }
+
+    /// Lets the compiler use the vectors for `work`, which must be `#[inline(always)]`. Rust fuses
+    /// and reorders nothing, so the bits are the same on every instruction set.
+    pub(crate) fn with(self, work: impl FnOnce()) {
+        struct Plain<F>(F);
+        impl<F: FnOnce()> Kernel for Plain<F> {
+            #[inline(always)]
+            fn run<S: Simd>(self, _: S) {
+                self.0();
+            }
+        }
+        self.run(Plain(work));
     }
 
     pub(crate) fn run(self, kernel: impl Kernel) {

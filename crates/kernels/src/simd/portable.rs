@@ -2,8 +2,9 @@
 
 use super::{Block, Kernel, Simd};
 
+/// With `FUSES`, it rounds as the vector units do, at the price of a library call.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Portable;
+pub(crate) struct Portable<const FUSES: bool>;
 
 #[inline(always)]
 fn zip(mut a: Block, b: Block, f: impl Fn(f32, f32) -> f32) -> Block {
@@ -13,12 +14,12 @@ fn zip(mut a: Block, b: Block, f: impl Fn(f32, f32) -> f32) -> Block {
     a
 }
 
-impl Simd for Portable {
+impl<const FUSES: bool> Simd for Portable<FUSES> {
     type Vector = Block;
 
     const TILE_PIXELS: usize = 2;
     const TILE_PANELS: usize = 1;
-    const FUSES: bool = false;
+    const FUSES: bool = FUSES;
 
     #[inline(never)]
     fn run(self, kernel: impl Kernel) {
@@ -55,10 +56,12 @@ impl Simd for Portable {
         zip(a, b, |a, b| a * b)
     }
 
-    // Not `f32::mul_add`, which is a library call on a CPU without FMA.
     #[inline(always)]
     fn mul_add(self, a: Block, b: Block, c: Block) -> Block {
-        self.add(self.mul(a, b), c)
+        match FUSES {
+            true => std::array::from_fn(|lane| a[lane].mul_add(b[lane], c[lane])),
+            false => self.add(self.mul(a, b), c),
+        }
     }
 
     #[inline(always)]

@@ -5,6 +5,7 @@ mod elementwise;
 mod fused;
 mod integer;
 mod pooling;
+mod training;
 
 use cloister_kernels::{Activation, Axis, Image, Isa, Layout, Window, to_blocked, to_plain};
 use proptest::prelude::*;

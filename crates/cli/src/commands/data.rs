@@ -1,0 +1,122 @@
+use std::path::PathBuf;
+
+use cloister_client::local::Destination;
+use cloister_client::{Error, data};
+use cloister_formats::data::Options;
+use cloister_graph::Target;
+use cloister_vault::Cipher;
+
+use crate::arguments::KeyFile;
+use crate::console::{self, Console};
+
+#[derive(clap::Subcommand)]
+pub enum Args {
+    /// Encrypt a data set into a sealed file
+    Seal(Seal),
+}
+
+#[derive(clap::Args)]
+pub struct Seal {
+    /// An IDX, .npy, .npz or CSV file, perhaps gzipped, or a folder with a folder of photos for each class
+    source: PathBuf,
+    /// The targets of an IDX or .npy file
+    #[arg(value_name = "LABELS")]
+    targets: Option<PathBuf>,
+    /// Where to write [default: the source's path, ending in .sealed]
+    #[arg(long, short, value_name = "FILE")]
+    output: Option<PathBuf>,
+    #[command(flatten)]
+    key: KeyFile,
+    /// aegis-128l or aes-256-gcm
+    #[arg(long, default_value = Cipher::default().name())]
+    cipher: Cipher,
+    /// The classes' names, in the order of their numbers
+    #[arg(long, value_name = "FILE")]
+    labels: Option<PathBuf>,
+    /// The targets are amounts, even if they are whole numbers
+    #[arg(long)]
+    regression: bool,
+    /// Multiply each value by this, such as 1/255 [default: that for uint8, and otherwise 1]
+    #[arg(long, value_name = "FACTOR", value_parser = factor)]
+    scale: Option<f64>,
+    /// In an archive, take x_NAME and y_NAME [default: x and y, or else train]
+    #[arg(long, value_name = "NAME")]
+    split: Option<String>,
+    /// A table's column of targets, by name or by number from 1 [default: label, class, target, y, or the last]
+    #[arg(long, value_name = "COLUMN")]
+    target: Vec<String>,
+    /// A table's column to leave out
+    #[arg(long, value_name = "COLUMN")]
+    drop: Vec<String>,
+    /// Bring photos to this size, such as 224 or 240x320
+    #[arg(long, value_name = "HEIGHTxWIDTH", value_parser = size)]
+    size: Option<[u32; 2]>,
+    /// 1 or 3 [default: 1 if all photos are grey]
+    #[arg(long, value_name = "N")]
+    channels: Option<usize>,
+}
+
+fn factor(text: &str) -> Result<f64, &'static str> {
+    let (above, below) = text.split_once('/').unwrap_or((text, "1"));
+    let [above, below] = [above, below].map(|part| part.trim().parse::<f64>().ok());
+    above.zip(below).map(|(above, below)| above / below).ok_or("write a number, or one like 1/255")
+}
+
+fn size(text: &str) -> Result<[u32; 2], &'static str> {
+    let (height, width) = text.split_once(['x', 'X', '×', ',']).unwrap_or((text, text));
+    height
+        .trim()
+        .parse()
+        .ok()
+        .zip(width.trim().parse().ok())
+        .map(Into::into)
+        .ok_or("write one like 224 or 240x320")
+}
+
+impl Args {
+    pub fn run(self, console: Console) -> Result<(), Error> {
+        let Self::Seal(Seal {
+            source,
+            targets,
+            output,
+            key,
+            cipher,
+            labels,
+            regression,
+            scale,
+            split,
+            target,
+            drop,
+            size,
+            channels,
+        }) = self;
+        let options = Options {
+            targets,
+            labels: Vec::new(),
+            regression,
+            scale,
+            split,
+            target,
+            drop,
+            size,
+            channels,
+        };
+        let to = Destination { output, key: key.key, cipher };
+        let bar = console::bar("sealing {wide_bar} {pos}/{len} examples, {eta} left");
+        let sealed = data::seal(&source, (options, labels.as_deref()), &to, move |done, total| {
+            console::advance(&bar, done, total)
+        })?;
+        console::note_key(&sealed.key_path, sealed.key_is_new);
+        let (set, mut json) = (&sealed.set, sealed.describe());
+        let targets = match set.target {
+            Target::Class(classes) => format!("in {classes} classes"),
+            Target::Values(values) => format!("with {values} to predict for each"),
+        };
+        console::note(format_args!(
+            "{} examples of {} {:?}, {targets}",
+            set.count, set.dtype, set.shape
+        ));
+        json["digest"] = cloister_vault::digest(&sealed.path)?.to_string().into();
+        console.result(&json, || sealed.path.display().to_string())
+    }
+}

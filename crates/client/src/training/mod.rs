@@ -1,0 +1,236 @@
+//! Training on the owner's own machine, and ordering it from a host.
+
+mod plot;
+mod wishes;
+
+use std::path::{Path, PathBuf};
+
+use cloister_formats::{Draft, Prepared};
+use cloister_graph::{DataSet, Target};
+use cloister_train::{
+    Host, Job, Order, Outcome, Pinned, Progress, Report, Settings, Source, Trainer,
+};
+use cloister_vault::{
+    Access, AtomicFile, Cipher, Error as VaultError, Key, KeyFile, Kind as Content, Reader,
+};
+use serde_json::{Value, json};
+pub use wishes::Wishes;
+
+use crate::Error;
+use crate::local::{Import, check_distinct, key_path, key_under};
+
+/// What is to be trained.
+pub struct Request {
+    pub model: PathBuf,
+    /// If the model is sealed.
+    pub model_key: Option<PathBuf>,
+    pub import: Import,
+    pub data: PathBuf,
+    pub validation: Option<PathBuf>,
+    /// Of both, if theirs are not beside them.
+    pub data_key: Option<PathBuf>,
+    pub wishes: Wishes,
+}
+
+/// A run that has been checked and restored.
+pub struct Training {
+    trainer: Trainer,
+    key: Key,
+    plot: Option<PathBuf>,
+    pub key_path: PathBuf,
+    pub key_is_new: bool,
+}
+
+/// The files of an attested run. The host gets all but the key.
+pub struct Ordered {
+    pub order: PathBuf,
+    pub files: Vec<PathBuf>,
+    pub key_path: PathBuf,
+    pub key_is_new: bool,
+}
+
+struct Ingredients {
+    start: Prepared,
+    model_key: Option<Key>,
+    data: Vec<(PathBuf, Key)>,
+    settings: Settings,
+}
+
+impl Request {
+    pub fn open(
+        &self,
+        host: Host,
+        key: Option<&Path>,
+        plot: Option<PathBuf>,
+    ) -> Result<Training, Error> {
+        let (parts, key_path) = (self.gather()?, key_path(&host.output, key));
+        let state = ["state", "lock"].map(|name| host.state.join(name));
+        for output in plot.iter().chain([&host.output]) {
+            let others = [&key_path, &host.state].into_iter().chain(&state);
+            self.sources(&parts)
+                .chain(others.map(PathBuf::as_path))
+                .try_for_each(|source| check_distinct(output, source))?;
+        }
+        if let Some(plot) = plot.as_ref().filter(|plot| plot.parent() != Some(&host.state)) {
+            check_distinct(plot, &host.output)?;
+            drop(AtomicFile::create(plot, Access::Owner)?);
+        }
+        let state_key = parts.sources()?[0].state_key(parts.model_key.as_ref());
+        let job = parts.job(&self.model)?;
+        drop(parts);
+        let trainer = Trainer::open(job, state_key, host)?;
+        let (key, key_is_new) = KeyFile::Sealing.load_or_create(&key_path)?;
+        Ok(Training { trainer, key, plot, key_path, key_is_new })
+    }
+
+    /// Writes `NAME.run`, `NAME.start.sealed` and `NAME.key`, where `stem` is the path of `NAME`.
+    pub fn order(&self, stem: &Path) -> Result<Ordered, Error> {
+        let parts = self.gather()?;
+        let [order, start, key_path] = [Order::SUFFIX, ".start.sealed", ".key"].map(|ending| {
+            let mut path = stem.as_os_str().to_owned();
+            path.push(ending);
+            PathBuf::from(path)
+        });
+        self.sources(&parts).try_for_each(|source| {
+            check_distinct(&start, source).and(check_distinct(&order, source))
+        })?;
+        // Whatever the enclave would refuse is refused now, to the one who may read why.
+        let mut digests = parts.job(&self.model)?.digests();
+        let (key, key_is_new) = KeyFile::Sealing.load_or_create(&key_path)?;
+        parts.start.seal(&start, (&key, Cipher::default()), drop)?;
+        digests[0] = cloister_vault::digest(&start)?;
+        let (files, keys): (Vec<_>, Vec<_>) =
+            [(start, key.clone())].into_iter().chain(parts.data).unzip();
+        let pin = |(digest, key): (cloister_vault::Digest, Key)| Pinned {
+            digest: digest.0,
+            key: (*key.expose()).into(),
+        };
+        Order { settings: parts.settings, files: digests.into_iter().zip(keys).map(pin).collect() }
+            .save(&order, &key)?;
+        Ok(Ordered { order, files, key_path, key_is_new })
+    }
+
+    fn sources<'a>(&'a self, parts: &'a Ingredients) -> impl Iterator<Item = &'a Path> {
+        let named =
+            [&self.model, &self.data].into_iter().chain(&self.validation).map(PathBuf::as_path);
+        named.chain(self.import.files()).chain(parts.start.files())
+    }
+
+    fn gather(&self) -> Result<Ingredients, Error> {
+        let mut data = Vec::new();
+        for path in [&self.data].into_iter().chain(&self.validation) {
+            if path.is_dir() || !cloister_vault::is_sealed(path)? {
+                return Err(Error::input(format!(
+                    "{} is not sealed; run `cloister data seal` on it",
+                    path.display()
+                )));
+            }
+            data.push((
+                path.clone(),
+                key_under(path, self.data_key.as_deref(), ("data set", "--data-key"))?,
+            ));
+        }
+        let description = Reader::open(&self.data, &data[0].1, Content::Data)?.1;
+        let set = DataSet::decode(&description)
+            .map_err(|problem| Error::input(problem).after(self.data.display()))?;
+
+        let is_sealed = cloister_vault::is_sealed(&self.model)?;
+        let model_key = is_sealed
+            .then(|| key_under(&self.model, self.model_key.as_deref(), ("model", "--model-key")))
+            .transpose()?;
+        let (mut draft, recipe) = match &model_key {
+            Some(_) if self.import.weights.is_some() => {
+                return Err(Error::input("a sealed model has its weights; leave out --weights"));
+            }
+            Some(key) => (Draft::of_sealed(&self.model, key)?, None),
+            None => cloister_formats::read_model_to_train(
+                &self.model,
+                self.import.weights.as_deref(),
+                self.wishes.seed,
+            )?,
+        };
+        if recipe.is_some() && self.wishes.new_head {
+            return Err(Error::input(
+                "--new-head is not for a cfg; change the size of its last layer there",
+            ));
+        }
+        self.import.annotate(&mut draft)?;
+        let labels = self.import.labels.as_ref().map(|_| std::mem::take(&mut draft.model.labels));
+        let (Target::Class(outputs) | Target::Values(outputs)) = set.target;
+        let mut start =
+            draft.prepare_to_train(self.wishes.new_head.then_some((outputs, self.wishes.seed)))?;
+        if let Some(labels) = labels {
+            start.model.labels = labels;
+            start.check_labels()?;
+        }
+        Ok(Ingredients {
+            start,
+            model_key,
+            data,
+            settings: self.wishes.settle(recipe.as_ref(), set.count)?,
+        })
+    }
+}
+
+impl Ingredients {
+    fn sources(&self) -> Result<Vec<Source>, Error> {
+        Ok(self
+            .data
+            .iter()
+            .map(|(path, key)| Source::open(path, key.clone()))
+            .collect::<Result<_, _>>()?)
+    }
+
+    /// The model is sealed into a file without a name, under a key that is never stored.
+    fn job(&self, model: &Path) -> Result<Job, Error> {
+        let (folder, key) = (std::env::temp_dir(), Key::generate());
+        let file = tempfile::tempfile().map_err(VaultError::io("write to", &folder))?;
+        let blob =
+            Box::new(self.start.seal_into(file, &folder, (&key, Cipher::default()), drop)?);
+        Ok(Job::new(
+            Source { blob, path: model.into(), key },
+            self.sources()?,
+            self.settings.clone(),
+        )?)
+    }
+}
+
+impl Training {
+    /// Those that are done, and all.
+    pub fn steps(&self) -> [u64; 2] {
+        self.trainer.report().steps
+    }
+
+    pub fn run(
+        self,
+        mut observe: impl FnMut(&Progress) -> Result<(), Error>,
+    ) -> Result<Outcome, Error> {
+        let outcome = self.trainer.run(&self.key, |progress, _| match progress.score.loss.is_finite() {
+            true => observe(progress),
+            false => Err(Error::input(format!(
+                "the loss is not finite at step {}; start again in a new state with a lower --lr, or scale the data",
+                progress.step
+            ))),
+        })?;
+        self.plot.map_or(Ok(()), |path| draw(&outcome.report, &path))?;
+        Ok(outcome)
+    }
+}
+
+pub fn open_report(path: &Path, key: &Path) -> Result<Report, Error> {
+    Ok(Report::open(path, &key_under(path, Some(key), ("run", "--key"))?)?)
+}
+
+pub fn draw(report: &Report, path: &Path) -> Result<(), Error> {
+    Ok(AtomicFile::save(path, Access::Owner, plot::draw(report).as_bytes())?)
+}
+
+pub fn describe(report: &Report) -> Value {
+    let (score, restarts) =
+        (report.score(), report.points().map(|point| point.restarts).sum::<u32>());
+    json!({
+        "steps": report.steps[0], "of": report.steps[1], "loss": score.map(|score| score.loss),
+        "accuracy": score.and_then(|score| score.accuracy), "validation": report.validation(),
+        "restarts": restarts, "weights_sha256": report.weights_sha256.map(hex::encode),
+    })
+}

@@ -1,0 +1,56 @@
+//! The role of a training run.
+
+use std::path::PathBuf;
+
+use cloister_engine::{Isa, keep_heap_small, usable_threads};
+use cloister_keys::https::Endpoint;
+use cloister_keys::{Prover, ServiceId};
+use cloister_platform::{Network, Settings};
+use cloister_train::{Attested, Host};
+
+use crate::{Failure, parsed, refuse_any, required};
+
+pub const NAME: &str = "train";
+
+pub struct Role {
+    keys: Endpoint,
+    service: ServiceId,
+    files: PathBuf,
+    host: Host,
+}
+
+impl Role {
+    pub fn of(settings: &Settings) -> Result<Self, Failure> {
+        refuse_any(&settings.of_a_key_service())?;
+        let state = required("state", &settings.state)?.clone();
+        let host = Host {
+            output: state.join(Attested::OUTPUT),
+            state,
+            memory: parsed("memory", required("memory", &settings.memory)?)?,
+            threads: usable_threads(settings.threads.map_or(1, usize::from)),
+            isa: Isa::best(),
+            mirror_every: settings.mirror_every.unwrap_or(1),
+        };
+        Ok(Self {
+            keys: parsed("keys", required("keys", &settings.keys)?)?,
+            service: parsed("service", required("service", &settings.service)?)?,
+            files: required("models", &settings.models)?.clone(),
+            host,
+        })
+    }
+
+    pub async fn run(self, prover: Prover, _: &Settings) -> Result<(), Failure> {
+        keep_heap_small();
+        let network = prover.surroundings.network.clone();
+        if !matches!(network, Network::Direct) {
+            return Err(
+                "training needs a disk for its state, and this VM has none; run it under Gramine"
+                    .into(),
+            );
+        }
+        let run = Attested::fetch(prover, self.keys, self.service).await?;
+        let steps = run.run(&*network.shelf(self.files), self.host)?;
+        tracing::info!("all {steps} steps are done");
+        Ok(())
+    }
+}

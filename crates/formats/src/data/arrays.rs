@@ -1,0 +1,200 @@
+//! Examples and targets as two arrays: IDX files, `.npy` files, or entries of an `.npz` archive.
+
+use std::io::{self, BufReader, Cursor, Read};
+use std::path::{Path, PathBuf};
+
+use cloister_graph::{DType, checked_len};
+
+use super::targets::MAX_VALUES;
+use super::{Examples, Targets, open, unreadable};
+use crate::Error;
+use crate::arrays::{Head, NPY_MAGIC, elements, npy_head};
+
+const EXAMPLES: &[&str] = &["x", "images", "image", "data", "inputs", "input", "features", "arr_0"];
+const TARGETS: &[&str] = &["y", "labels", "label", "targets", "target", "classes", "arr_1"];
+const MAX_ROW_LEN: usize = 64 << 20;
+
+struct Array {
+    path: PathBuf,
+    entry: Option<String>,
+}
+
+pub(super) fn starts_one(start: &[u8]) -> bool {
+    start.starts_with(NPY_MAGIC) || matches!(start, [0, 0, 8..=14, 1..=8, ..])
+}
+
+pub(super) fn in_files(path: &Path, targets: Option<&Path>) -> Result<Examples, Error> {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    let beside = path.with_file_name(name.replace("images", "labels").replace("idx3", "idx1"));
+    let targets = targets.or(Some(&*beside).filter(|beside| *beside != path && beside.exists()));
+    let targets = targets
+        .ok_or_else(|| Error::invalid(path, "it has no labels; name their file after it"))?;
+    let [examples, targets] = [path, targets].map(|path| Array { path: path.into(), entry: None });
+    pair(examples, &targets)
+}
+
+pub(super) fn in_archive(path: &Path, split: Option<&str>) -> Result<Examples, Error> {
+    let archive = archive(path)?;
+    let names: Vec<String> = archive.file_names().flatten().map(|name| name.to_string()).collect();
+    let find = |kinds: &[&str]| {
+        let called = |wanted: Vec<String>| {
+            names.iter().find(|name| {
+                wanted.iter().any(|stem| name.eq_ignore_ascii_case(&format!("{stem}.npy")))
+            })
+        };
+        let part = split.unwrap_or("train");
+        let whole =
+            called(kinds.iter().map(|&kind| kind.into()).collect()).filter(|_| split.is_none());
+        let entry = whole.or_else(|| {
+            called(
+                kinds
+                    .iter()
+                    .flat_map(|kind| [format!("{kind}_{part}"), format!("{part}_{kind}")])
+                    .collect(),
+            )
+        });
+        let [x, y] =
+            ["x", "y"].map(|stem| split.map_or(stem.into(), |part| format!("{stem}_{part}")));
+        let missing = || {
+            Error::invalid(
+                path,
+                format!(
+                    "it needs arrays called {x} and {y}, but has {:?}",
+                    &names[..names.len().min(20)]
+                ),
+            )
+        };
+        Ok::<_, Error>(Array { path: path.into(), entry: Some(entry.ok_or_else(missing)?.clone()) })
+    };
+    pair(find(EXAMPLES)?, &find(TARGETS)?)
+}
+
+fn archive(path: &Path) -> Result<zip::ZipArchive<BufReader<std::fs::File>>, Error> {
+    zip::ZipArchive::new(BufReader::new(cloister_vault::open_regular(path)?)).map_err(|error| {
+        Error::invalid(path, format!("it is not a whole .npz archive ({error}); save it again"))
+    })
+}
+
+fn pair(examples: Array, targets: &Array) -> Result<Examples, Error> {
+    let [(dtype, shape), (_, wanted)] = [examples.peek()?, targets.peek()?];
+    if shape[0] != wanted[0] {
+        return Err(examples
+            .invalid(format!("it has {} examples, but there are {} labels", shape[0], wanted[0])));
+    }
+    let (width, mut values) = (wanted[1..].iter().product(), Vec::new());
+    if wanted[0].saturating_mul(width) > MAX_VALUES || wanted.len() > shape.len().max(2) {
+        return Err(
+            targets.invalid(format!("{wanted:?} is too much for targets; name the examples first"))
+        );
+    }
+    targets.each_row(false, &mut |row| {
+        values.extend(row.as_chunks().0.iter().map(|&value| f32::from_le_bytes(value)));
+        Ok(())
+    })?;
+    let dtype = if dtype == DType::Uint8 { dtype } else { DType::Float32 };
+    let read = Box::new(move |take: &mut dyn FnMut(&[u8]) -> _| examples.each_row(true, take));
+    Ok(Examples { dtype, shape: shape[1..].into(), targets: Targets::Numbers(width, values), read })
+}
+
+impl Array {
+    fn peek(&self) -> Result<(DType, Vec<usize>), Error> {
+        self.visit(|head, _| Ok((head.dtype, head.shape)))
+    }
+
+    /// As `float32`, except for bytes that are to be kept.
+    fn each_row(
+        &self,
+        keeps_bytes: bool,
+        take: &mut dyn FnMut(&[u8]) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        self.visit(|head, source| {
+            let (dtype, count, len) =
+                (head.dtype, head.shape[0], head.shape[1..].iter().product::<usize>());
+            let swaps = head.is_big_endian && !head.is_by_columns;
+            let mut source: Box<dyn Read> = match head.is_by_columns {
+                true => Box::new(Cursor::new(
+                    elements(head, source, u64::MAX)
+                        .map_err(|problem| self.invalid(problem))?
+                        .bytes()
+                        .to_vec(),
+                )),
+                false => Box::new(source),
+            };
+            let (mut row, mut floats) = (vec![0; len * dtype.size()], vec![0.0_f32; len]);
+            for number in 0..count {
+                source.read_exact(&mut row).map_err(|error| unreadable(&self.path, error))?;
+                if keeps_bytes && dtype == DType::Uint8 {
+                    take(&row)?;
+                    continue;
+                }
+                row.chunks_mut(dtype.size()).filter(|_| swaps).for_each(<[u8]>::reverse);
+                floats
+                    .iter_mut()
+                    .enumerate()
+                    .for_each(|(at, value)| *value = dtype.read(&row, at).real() as f32);
+                if !floats.iter().all(|value| value.is_finite()) {
+                    return Err(self.invalid(format!(
+                        "row {number} has a value that is not finite; fill it in or drop the row"
+                    )));
+                }
+                take(bytemuck::cast_slice(&floats))?;
+            }
+            // The end is where an archive checks its sum.
+            match io::copy(&mut source.take(1), &mut io::sink())
+                .map_err(|error| unreadable(&self.path, error))?
+            {
+                0 => Ok(()),
+                _ => Err(self.invalid("it has more bytes than its header says")),
+            }
+        })
+    }
+
+    fn visit<T>(
+        &self,
+        work: impl FnOnce(Head, &mut dyn Read) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let mut container = self.entry.as_ref().map(|_| archive(&self.path)).transpose()?;
+        let mut source: Box<dyn Read> = match container.as_mut().zip(self.entry.as_ref()) {
+            Some((archive, name)) => Box::new(BufReader::new(
+                archive.by_name(name).map_err(|error| self.invalid(error))?,
+            )),
+            None => open(&self.path)?,
+        };
+        let mut start = [0; 4];
+        source.read_exact(&mut start).map_err(|error| unreadable(&self.path, error))?;
+        let head = match start {
+            [0, 0, code, rank] => idx_head(code, rank, &mut source),
+            [0x93, ..] => npy_head(&mut (&start[..]).chain(&mut source)),
+            _ => Err("it is not an IDX or .npy file".into()),
+        };
+        let head = head.map_err(|problem| self.invalid(problem))?;
+        match head.shape.split_first().map(|(&count, rest)| (count, checked_len(rest))) {
+            Some((1.., Ok(1..=MAX_ROW_LEN))) => work(head, &mut source),
+            _ => Err(self.invalid(format!(
+                "its shape is {:?}, which has no rows, or empty or huge ones",
+                head.shape
+            ))),
+        }
+    }
+
+    fn invalid(&self, problem: impl std::fmt::Display) -> Error {
+        let entry = self.entry.as_ref().map_or(String::new(), |name| format!("entry {name:?}: "));
+        Error::invalid(&self.path, format!("{entry}{problem}"))
+    }
+}
+
+fn idx_head(code: u8, rank: u8, source: &mut impl Read) -> Result<Head, String> {
+    let dtype = match code {
+        8 => DType::Uint8,
+        9 => DType::Int8,
+        11 => DType::Int16,
+        12 => DType::Int32,
+        13 => DType::Float32,
+        14 => DType::Float64,
+        _ => return Err("it is not an IDX file".into()),
+    };
+    let mut lens = vec![[0; 4]; rank.into()];
+    source.read_exact(lens.as_flattened_mut()).map_err(|_| "it is cut short")?;
+    let shape = lens.into_iter().map(|len| u32::from_be_bytes(len) as usize).collect();
+    Ok(Head { dtype, shape, is_big_endian: true, is_by_columns: false })
+}

@@ -1,0 +1,119 @@
+use cloister_kernels::training::{Bend, Block, Moments, Norm, Update, measure};
+use cloister_kernels::{Convolution, LANES, Panels};
+
+use super::*;
+
+/// The result, which every instruction set of this CPU gives to the bit.
+fn agreed(run: impl Fn(Isa) -> Vec<f32>) -> Vec<f32> {
+    let bits = |isa| Vec::from_iter(run(isa).into_iter().map(f32::to_bits));
+    let expected = bits(Isa::best());
+    for isa in Isa::available() {
+        assert!(bits(isa) == expected, "{} gives other bits", isa.name());
+    }
+    expected.into_iter().map(f32::from_bits).collect()
+}
+
+/// Visits each product, as positions in the plain input, the panels and the plain output.
+fn each_product(layer: Convolution, mut visit: impl FnMut([usize; 3])) {
+    let (Convolution { input, output, window, groups, .. }, depth) = (layer, layer.depth());
+    for (to, [n, o, y, x]) in coordinates(output).enumerate() {
+        let first = n * input.channels + o / (output.channels / groups) * depth;
+        for (tap, pixel) in taps(window, input, y, x).into_iter().enumerate() {
+            let Some(pixel) = pixel else { continue };
+            for c in 0..depth {
+                let row = (o / LANES * depth + c) * window.taps() + tap;
+                visit([(first + c) * input.pixels() + pixel, row * LANES + o % LANES, to]);
+            }
+        }
+    }
+}
+
+fn convolve(isa: Isa, layer: Convolution, input: (&[f32], bool), weights: &[f32]) -> Vec<f32> {
+    let panels = Panels { weights, blocks: 0..layer.output.blocks(), channels: 0..layer.depth() };
+    let mut scratch = vec![f32::NAN; layer.scratch_len()];
+    let mut output = vec![f32::NAN; layer.output.len(Layout::Blocked)];
+    layer.run_exact(isa, input, &panels, None, &mut scratch, &mut layer.region(&mut output));
+    plain(layer.output, &output)
+}
+
+fn check(layer: Convolution) {
+    let (Convolution { input, output, .. }, blocks) = (layer, 0..layer.output.blocks());
+    let panel = layer.depth() * layer.window.taps() * LANES;
+    let given = [input.len(Layout::Plain), blocks.len() * panel, output.len(Layout::Plain)];
+    let given = [0, 1, 2].map(|which| noise(which as u64, given[which]));
+    // What goes to each of the three comes from the other two.
+    let mut expected = given.each_ref().map(|values| vec![0.0; values.len()]);
+    each_product(layer, |places| {
+        let value = |which: usize| f64::from(given[which % 3][places[which % 3]]);
+        (0..3).for_each(|to| expected[to][places[to]] += value(to + 1) * value(to + 2));
+    });
+    let (x, weights, dy) = (blocked(input, &given[0]), &given[1], blocked(output, &given[2]));
+    let panels = Panels { weights, blocks: blocks.clone(), channels: 0..layer.depth() };
+
+    let back = agreed(|isa| {
+        if layer.is_grouped() {
+            let mut dx = vec![0.0; x.len()];
+            let examples = dx.chunks_mut(x.len() / input.batch);
+            for (dx, dy) in examples.zip(dy.chunks(dy.len() / input.batch)) {
+                layer.add_grouped_back(isa, dy, &panels, dx);
+            }
+            return plain(input, &dx);
+        }
+        let len = input.blocks() * output.channels * layer.window.taps() * LANES;
+        let mut transposed = vec![f32::NAN; len];
+        layer.transpose(&panels, 0, &mut transposed);
+        convolve(isa, layer.transposed(), (&dy, true), &transposed)
+    });
+    let gradient = agreed(|isa| {
+        let mut sums = vec![0.0; weights.len()];
+        layer.add_gradient(isa, [&x, &dy], blocks.clone(), &mut sums);
+        let is_used = |at: usize| at / panel * LANES + at % LANES < output.channels;
+        (0..sums.len()).map(|at| if is_used(at) { sums[at] } else { 0.0 }).collect()
+    });
+    let forward = agreed(|isa| convolve(isa, layer, (&x, false), weights));
+    for (found, expected) in [back, gradient, forward].iter().zip(&expected) {
+        assert_close(Isa::best(), found, expected);
+    }
+}
+
+proptest! {
+    #![proptest_config(config())]
+
+    #[test]
+    fn a_convolution_and_its_gradients_have_the_same_bits_everywhere(
+        (window, input, output) in geometry(),
+        (groups, ins, outs) in prop_oneof![
+            (Just(1), 1..36_usize, 1..70_usize),
+            (2..5_usize, 1..10_usize, 1..20_usize),
+            (1..40_usize, Just(1), 1..3_usize),
+        ],
+    ) {
+        let input = Image { channels: groups * ins, ..input };
+        let output = Image { channels: groups * outs, ..output };
+        check(Convolution { input, layout: Layout::Blocked, output, window, groups, pairs: false });
+    }
+}
+
+#[test]
+fn normalization_and_updates_have_the_same_bits_everywhere() {
+    let [x, dy, constants] = [1, 2, 3].map(|seed| noise(seed, 37 * LANES));
+    let planes: [&[Block]; 2] = [x.as_chunks().0, dy.as_chunks().0];
+    let norm = Norm::from_blocks(constants.as_chunks().0[..Norm::BLOCKS].try_into().unwrap());
+    let adam =
+        Update::AdamW { rate: 0.1, betas: [0.9, 0.99], corrections: [0.1, 0.01], epsilon: 1e-8 };
+    let found = agreed(|isa| {
+        let (bend, mut sums) = (Bend::leaky(0.1), [Moments::default(); 2]);
+        let [mut y, mut dx] = [0; 2].map(|_| planes[0].to_vec());
+        measure(isa, planes[0], &mut sums[0]);
+        norm.tally(isa, bend, planes, &mut sums[1]);
+        norm.apply(isa, bend, planes[0], &mut y);
+        norm.back(isa, bend, planes, &mut dx);
+        let mut kept = [x.clone(), constants.clone(), vec![0.5; x.len()]];
+        for update in [Update::Sgd { rate: 0.1, momentum: 0.9 }, adam] {
+            update.apply(isa, 0.01, &dy, kept.each_mut().map(Vec::as_mut_slice));
+        }
+        [[sums.concat(), y, dx].concat().concat(), kept.concat()].concat()
+    });
+    let sum = |lane: usize| planes[0].iter().map(|pixel| f64::from(pixel[lane])).sum();
+    assert_close(Isa::best(), &found[..LANES], &Vec::from_iter((0..LANES).map(sum)));
+}

@@ -1,0 +1,133 @@
+use std::path::PathBuf;
+
+use cloister_client::local::{Destination, Import};
+use cloister_client::training::{Request, describe};
+use cloister_client::{Error, data};
+use cloister_engine::{Bytes, isa_from_env, usable_threads};
+use cloister_formats::data::Options;
+use cloister_train::Host;
+use pyo3::prelude::*;
+use serde_json::json;
+
+use crate::errors::Failure;
+
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+pub struct Sealing {
+    targets: Option<PathBuf>,
+    output: Option<PathBuf>,
+    key: Option<PathBuf>,
+    cipher: String,
+    labels: Option<PathBuf>,
+    regression: bool,
+    scale: Option<f64>,
+    split: Option<String>,
+    target: Vec<String>,
+    drop: Vec<String>,
+    size: Option<[u32; 2]>,
+    channels: Option<usize>,
+}
+
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+pub struct Places {
+    model: PathBuf,
+    data: PathBuf,
+    state: PathBuf,
+    output: PathBuf,
+    validation: Option<PathBuf>,
+    key: Option<PathBuf>,
+    model_key: Option<PathBuf>,
+    data_key: Option<PathBuf>,
+    weights: Option<PathBuf>,
+    labels: Option<PathBuf>,
+    preprocess: Option<PathBuf>,
+    plot: Option<PathBuf>,
+}
+
+/// The memory, the threads, and the steps between saves.
+type Means = (Option<String>, Option<usize>, u64);
+
+#[pyfunction]
+pub fn seal_data(py: Python, source: PathBuf, sealing: Sealing) -> Result<PathBuf, Failure> {
+    let Sealing {
+        targets,
+        output,
+        key,
+        cipher,
+        labels,
+        regression,
+        scale,
+        split,
+        target,
+        drop,
+        size,
+        channels,
+    } = sealing;
+    let to = Destination { output, key, cipher: cipher.parse().map_err(Failure::input)? };
+    let options = Options {
+        targets,
+        regression,
+        scale,
+        split,
+        target,
+        drop,
+        size,
+        channels,
+        ..Options::default()
+    };
+    Ok(py.detach(|| data::seal(&source, (options, labels.as_deref()), &to, |_, _| {}))?.path)
+}
+
+/// The wishes, each step and the result are JSON.
+#[pyfunction]
+pub fn train(
+    py: Python,
+    places: Places,
+    recipe: (String, Vec<(String, usize)>),
+    means: Means,
+    on_step: Py<PyAny>,
+) -> PyResult<String> {
+    let Places {
+        model,
+        data,
+        state,
+        output,
+        validation,
+        key,
+        model_key,
+        data_key,
+        weights,
+        labels,
+        preprocess,
+        plot,
+    } = places;
+    let ((wishes, bounds), (memory, threads, mirror_every)) = (recipe, means);
+    let mut raised = None;
+    let outcome = py.detach(|| {
+        let wishes = serde_json::from_str(&wishes)
+            .map_err(|error| Error::input(error).after("a setting is out of range"))?;
+        let memory =
+            memory.map_or(Ok(Bytes::DEFAULT_BUDGET), |text| text.parse()).map_err(Error::input)?;
+        let (threads, isa) =
+            (usable_threads(threads.unwrap_or(usize::MAX)), isa_from_env().map_err(Error::input)?);
+        let import = Import { weights, labels, preprocess, bounds };
+        let request = Request { model, model_key, import, data, validation, data_key, wishes };
+        let training = request.open(
+            Host { state, output, memory, threads, isa, mirror_every },
+            key.as_deref(),
+            plot,
+        )?;
+        training.run(|progress| {
+            let called = Python::attach(|py| {
+                py.check_signals().and_then(|()| on_step.call1(py, (json!(progress).to_string(),)))
+            });
+            called.map(drop).map_err(|error| Error::input(raised.insert(error)))
+        })
+    });
+    let outcome = outcome.map_err(|error| raised.unwrap_or_else(|| Failure::from(error).into()))?;
+    let mut result = describe(&outcome.report);
+    (result["resumed_at"], result["history"]) =
+        (json!(outcome.resumed_at), json!(outcome.report.points().collect::<Vec<_>>()));
+    Ok(result.to_string())
+}

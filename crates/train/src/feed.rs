@@ -1,0 +1,175 @@
+//! Examples from a sealed data set, each decrypted when its batch comes.
+
+use cloister_graph::{DType, DataSet, Model, Preprocess, Target, scramble};
+use cloister_kernels::{Image, LANES, Layout};
+use cloister_vault::{Error as VaultError, Kind, Reader};
+
+use crate::{Error, Source};
+
+pub(crate) struct Feed {
+    reader: Reader,
+    pub set: DataSet,
+    /// The bytes from one record to the next: whole chunks.
+    stride: usize,
+    input: Image,
+    channels_last: bool,
+    is_reversed: bool,
+    /// A factor and a shift, for each channel or for all.
+    scales: Vec<[f32; 2]>,
+}
+
+impl Feed {
+    /// Reads no example yet. [`fit`](Self::fit) must follow.
+    pub fn open(Source { blob, path, key }: Source) -> Result<Self, Error> {
+        let (reader, description) = Reader::of(blob, &path, &key, Kind::Data)?;
+        let set = DataSet::decode(&description).map_err(|problem| {
+            VaultError::unsuitable(&path, format!("is not a usable data set: {problem}"))
+        })?;
+        let stride = set.record_bytes().next_multiple_of(reader.chunk_len());
+        if !reader.section_lens().map(Some).eq([set.count.checked_mul(stride as u64)]) {
+            return Err(
+                VaultError::unsuitable(&path, "does not have the examples that it lists").into()
+            );
+        }
+        let input = Image { batch: 1, channels: 0, height: 0, width: 0 };
+        Ok(Self {
+            reader,
+            set,
+            stride,
+            input,
+            channels_last: false,
+            is_reversed: false,
+            scales: Vec::new(),
+        })
+    }
+
+    /// Gives the model the data's names of classes, and the steps that make a photo like its examples.
+    pub fn describe(&self, model: &mut Model, input: Image, outputs: usize) {
+        if !self.set.labels.is_empty() {
+            model.labels = Some(self.set.labels.clone())
+                .filter(|names| names.len() == outputs)
+                .unwrap_or_default();
+        }
+        if self.set.dtype == DType::Uint8 && matches!(input.channels, 1 | 3) && input.height > 1 {
+            let size = [input.height, input.width].map(|edge| edge as u32);
+            let mut steps = model.preprocess.take().unwrap_or_else(|| Preprocess::filling(size));
+            steps.scale = self.set.scale.unwrap_or(steps.scale);
+            model.preprocess = Some(steps).filter(|steps| steps.validate().is_ok());
+        }
+    }
+
+    pub fn fit(&mut self, model: &Model, input: Image, outputs: usize) -> Result<(), Error> {
+        let Image { channels, height, width, .. } = input;
+        let squeezed =
+            |shape: &[usize]| shape.iter().copied().filter(|&len| len > 1).collect::<Vec<_>>();
+        let (own, wanted) = (squeezed(&self.set.shape), squeezed(&[channels, height, width]));
+        let is_flat = own.len().min(wanted.len()) == 1
+            && own.iter().product::<usize>() == input.len(Layout::Plain);
+        self.channels_last = own != wanted && own == squeezed(&[height, width, channels]);
+        let unfit = |problem: String| {
+            Err(Error::Unfit(format!("{} {problem}", self.reader.path().display())))
+        };
+        if own != wanted && !is_flat && !self.channels_last {
+            return unfit(format!(
+                "has examples of shape {:?}, but the model takes {:?}; change the model, or seal photos with --size and --channels",
+                self.set.shape,
+                if input.pixels() == 1 { vec![channels] } else { vec![channels, height, width] }
+            ));
+        }
+        match self.set.target {
+            Target::Class(classes) if classes > outputs => {
+                return unfit(format!(
+                    "has {classes} classes, but the model has {outputs} outputs; add --new-head, or if its targets are \
+                     amounts, seal it with --regression"
+                ));
+            }
+            Target::Values(values) if values != outputs => {
+                return unfit(format!(
+                    "has {values} targets for each example, but the model has {outputs} outputs; add --new-head"
+                ));
+            }
+            _ => {}
+        }
+        let is_pixels = self.set.dtype == DType::Uint8;
+        self.scales =
+            vec![[self.set.scale.unwrap_or(if is_pixels { 1.0 / 255.0 } else { 1.0 }) as f32, 0.0]];
+        if let Some(steps) =
+            model.preprocess.as_ref().filter(|_| is_pixels && matches!(channels, 1 | 3))
+        {
+            let scale = |channel: usize| {
+                let [mean, deviation] =
+                    [&steps.mean, &steps.std].map(|list| list[channel % list.len()]);
+                [(steps.scale / deviation) as f32, (-mean / deviation) as f32]
+            };
+            (self.scales, self.is_reversed) = ((0..channels).map(scale).collect(), steps.bgr);
+        }
+        self.input = input;
+        Ok(())
+    }
+
+    pub fn digest(&self) -> cloister_vault::Digest {
+        self.reader.digest()
+    }
+
+    /// In floats, as the next.
+    pub fn record_len(&self) -> usize {
+        self.stride.div_ceil(4)
+    }
+
+    pub fn target_len(&self) -> usize {
+        self.set.target.stored_values()
+    }
+
+    /// The example at `position` of an endless run of epochs. Each has its own order: a Feistel
+    /// network, which needs no table.
+    pub fn example(&self, position: u64, seed: Option<u64>) -> u64 {
+        let (epoch, mut index) = (position / self.set.count, position % self.set.count);
+        let Some(key) = seed.map(|seed| scramble(scramble(seed, 0), epoch)) else { return index };
+        let half = self.set.count.ilog2() / 2 + 1;
+        let mask = (1 << half) - 1;
+        loop {
+            let (mut left, mut right) = (index >> half, index & mask);
+            for round in 0..6 {
+                (left, right) = (right, left ^ scramble(key, right << 3 | round) & mask);
+            }
+            index = left << half | right;
+            if index < self.set.count {
+                return index;
+            }
+        }
+    }
+
+    pub fn load(
+        &self,
+        example: u64,
+        [input, target, record]: [&mut [f32]; 3],
+    ) -> Result<(), Error> {
+        let bytes = &mut bytemuck::cast_slice_mut(record)[..self.stride];
+        self.reader.read(0, example * self.stride as u64, bytes)?;
+        let (stored, values) = record.split_at(target.len());
+        target.copy_from_slice(stored);
+        match self.set.dtype {
+            DType::Uint8 => self.convert(bytemuck::cast_slice::<_, u8>(values), input),
+            _ => self.convert(values, input),
+        }
+        Ok(())
+    }
+
+    fn convert<T: Copy + Into<f32>>(&self, values: &[T], input: &mut [f32]) {
+        let (channels, pixels) = (self.input.channels, self.input.pixels());
+        input.fill(0.0);
+        for channel in 0..channels {
+            let ([factor, shift], from) = (
+                self.scales[channel % self.scales.len()],
+                if self.is_reversed { channels - 1 - channel } else { channel },
+            );
+            let (first, step) =
+                if self.channels_last { (from, channels) } else { (from * pixels, 1) };
+            let plane = &mut input.as_chunks_mut::<LANES>().0
+                [channel / LANES * self.input.plane()..][..pixels];
+            for (block, &value) in plane.iter_mut().zip(values[first..].iter().step_by(step)) {
+                block[channel % LANES] = value.into() * factor + shift;
+            }
+        }
+    }
+}

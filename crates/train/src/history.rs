@@ -1,0 +1,133 @@
+//! How a run has gone. Its bytes have a fixed length, which therefore tells the host nothing.
+
+use std::path::Path;
+
+use cloister_vault::{Access, AtomicFile, Error as VaultError, Key, Kind, Reader};
+use serde::Serialize;
+
+/// A longer run has several steps in each.
+const POINTS: u64 = 1000;
+const VERSION: u32 = 1;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct Score {
+    pub loss: f32,
+    /// None in a regression.
+    pub accuracy: Option<f32>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Point {
+    /// The last of the steps whose mean this is.
+    pub step: u64,
+    #[serde(flatten)]
+    pub score: Score,
+    pub validation: Option<Score>,
+    /// How often the run was resumed with one of these steps.
+    pub restarts: u32,
+}
+
+#[derive(Clone)]
+pub struct Report {
+    /// Those that are done, and all.
+    pub steps: [u64; 2],
+    /// Once the run is done.
+    pub weights_sha256: Option<[u8; 32]>,
+    /// The last step's, and then one for each point.
+    rows: Vec<Row>,
+}
+
+/// Sums of loss and accuracy, and their count; the same for a validation; restarts. NaN stands for
+/// no accuracy.
+type Row = [f32; 7];
+
+fn score(sums: &[f32]) -> Option<Score> {
+    let accuracy = Some(sums[1] / sums[2]).filter(|accuracy| !accuracy.is_nan());
+    (sums[2] > 0.0).then_some(Score { loss: sums[0] / sums[2], accuracy })
+}
+
+impl Report {
+    pub(crate) fn new(steps: u64) -> Self {
+        Self {
+            steps: [0, steps],
+            weights_sha256: None,
+            rows: vec![[0.0; 7]; 1 + steps.min(POINTS) as usize],
+        }
+    }
+
+    /// `key` is the run's.
+    pub fn open(path: &Path, key: &Key) -> Result<Self, VaultError> {
+        let (_, bytes) = Reader::open(path, key, Kind::Report)?;
+        Self::decode(&bytes).ok_or_else(|| {
+            VaultError::unsuitable(path, "is a newer kind of report; upgrade Cloister")
+        })
+    }
+
+    /// Of the last step.
+    pub fn score(&self) -> Option<Score> {
+        score(&self.rows[0][..3])
+    }
+
+    /// The last one.
+    pub fn validation(&self) -> Option<Score> {
+        score(&self.rows[0][3..6])
+    }
+
+    pub fn points(&self) -> impl Iterator<Item = Point> {
+        let ([done, all], count) = (self.steps, self.rows.len() as u64 - 1);
+        self.rows[1..].iter().zip(1..).filter_map(move |(row, number)| {
+            let step = (number * all).div_ceil(count).min(done);
+            Some(Point {
+                step,
+                score: score(&row[..3])?,
+                validation: score(&row[3..6]),
+                restarts: row[6] as u32,
+            })
+        })
+    }
+
+    pub(crate) fn add(&mut self, score: Score, validation: Option<Score>, is_restart: bool) {
+        let sums = |score: Score| [score.loss, score.accuracy.unwrap_or(f32::NAN), 1.0];
+        let point = 1 + (self.steps[0] * (self.rows.len() as u64 - 1) / self.steps[1]) as usize;
+        self.rows[0][..3].copy_from_slice(&sums(score));
+        self.rows[point].iter_mut().zip(sums(score)).for_each(|(sum, new)| *sum += new);
+        self.rows[point][6] += f32::from(is_restart);
+        if let Some(validation) = validation {
+            [0, point]
+                .into_iter()
+                .for_each(|row| self.rows[row][3..6].copy_from_slice(&sums(validation)));
+        }
+        self.steps[0] += 1;
+    }
+
+    pub(crate) fn save(&self, path: &Path, key: &Key) -> Result<(), VaultError> {
+        AtomicFile::save(
+            path,
+            Access::Usual,
+            &cloister_vault::seal(path, key, Kind::Report, &self.encode())?,
+        )
+    }
+
+    pub(crate) fn encode(&self) -> Vec<u8> {
+        let (steps, digest) =
+            (self.steps.map(u64::to_le_bytes), self.weights_sha256.unwrap_or_default());
+        [&VERSION.to_le_bytes(), steps.as_flattened(), &digest, bytemuck::cast_slice(&self.rows)]
+            .concat()
+    }
+
+    pub(crate) fn decode(bytes: &[u8]) -> Option<Self> {
+        let (done, rest) = bytes.strip_prefix(&VERSION.to_le_bytes())?.split_first_chunk()?;
+        let (all, rest) = rest.split_first_chunk()?;
+        let (digest, rows) = rest.split_first_chunk()?;
+        let steps @ [done, all] = [*done, *all].map(u64::from_le_bytes);
+        let mut report = Self {
+            steps,
+            weights_sha256: Some(*digest).filter(|digest| *digest != [0; 32]),
+            ..Self::new(all)
+        };
+        let own: &mut [u8] = bytemuck::cast_slice_mut(&mut report.rows);
+        (done <= all && all < 1 << 48 && own.len() == rows.len())
+            .then(|| own.copy_from_slice(rows))?;
+        Some(report)
+    }
+}

@@ -1,0 +1,103 @@
+//! The pool and the spill, and walking a plan through them.
+
+use std::path::Path;
+
+use cloister_engine::Pool;
+use cloister_vault::{Receipt, Spill};
+
+use crate::Error;
+use crate::plan::{Keeping, Plan};
+use crate::program::{Action, Kept, MAX_OPERANDS, Program, Tile};
+
+pub(crate) type Operands<'a> = [&'a mut [f32]; MAX_OPERANDS];
+
+pub(crate) struct Machine {
+    pool: Pool,
+    spill: Spill,
+    /// For each kept tile, and then for the other tiles of each program.
+    receipts: Vec<Vec<Option<Receipt>>>,
+    programs: Vec<(Program, Plan)>,
+    kept: Vec<usize>,
+    /// Of the kept tiles, if they are resident.
+    offsets: Option<Vec<usize>>,
+}
+
+impl Machine {
+    pub fn new(
+        programs: Vec<(Program, Plan)>,
+        kept: &Kept,
+        keeping: Keeping,
+        folder: &Path,
+    ) -> Result<Self, Error> {
+        let mut pool = Pool::default();
+        pool.extend(4 * programs.iter().map(|(_, plan)| plan.len).max().unwrap_or(0), 0)?;
+        let counts = [kept.lens.len()]
+            .into_iter()
+            .chain(programs.iter().map(|(program, _)| program.lens.len()));
+        Ok(Self {
+            pool,
+            spill: Spill::create(folder)?,
+            receipts: counts.map(|count| vec![None; count]).collect(),
+            programs,
+            kept: kept.lens.clone(),
+            offsets: (keeping == Keeping::Resident).then(|| kept.offsets()),
+        })
+    }
+
+    /// After an error, the kept tiles are part of the way through a step.
+    pub fn run(
+        &mut self,
+        number: usize,
+        mut work: impl FnMut(&Action, Operands) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let (program, plan) = &self.programs[number];
+        let floats: &mut [f32] = bytemuck::cast_slice_mut(self.pool.bytes());
+        let list = |tile: Tile| if tile < self.kept.len() { 0 } else { 1 + number };
+        for (action, uses) in program.actions.iter().zip(&plan.uses) {
+            let places = || {
+                action.tiles.iter().zip(uses).map(|(&tile, used)| {
+                    (tile, used, used.offset..used.offset + program.lens[tile])
+                })
+            };
+            for (tile, _, range) in places().filter(|(_, used, _)| used.fetches) {
+                let receipt = self.receipts[list(tile)][tile].expect("it was spilled");
+                self.spill.get(receipt, bytemuck::cast_slice_mut(&mut floats[range]))?;
+            }
+            let mut ranges = [const { 0..0 }; MAX_OPERANDS];
+            ranges.iter_mut().zip(places()).for_each(|(to, (.., range))| *to = range);
+            work(action, floats.get_disjoint_mut(ranges).expect("a plan keeps its tiles apart"))?;
+            for (tile, _, range) in places().filter(|(_, used, _)| used.spills) {
+                let receipt = &mut self.receipts[list(tile)][tile];
+                *receipt =
+                    Some(self.spill.put(bytemuck::cast_slice_mut(&mut floats[range]), *receipt)?);
+            }
+        }
+        Ok(())
+    }
+
+    /// Between steps: `fill` gets a kept tile's bytes, as zeros.
+    pub fn set(
+        &mut self,
+        tile: Tile,
+        fill: impl FnOnce(&mut [u8]) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let start = self.offsets.as_ref().map_or(0, |offsets| offsets[tile]);
+        let bytes = &mut self.pool.bytes()[4 * start..][..4 * self.kept[tile]];
+        bytes.fill(0);
+        fill(bytes)?;
+        if self.offsets.is_none() {
+            self.receipts[0][tile] = Some(self.spill.put(bytes, self.receipts[0][tile])?);
+        }
+        Ok(())
+    }
+
+    /// Between steps.
+    pub fn get(&mut self, tile: Tile) -> Result<&[u8], Error> {
+        let start = self.offsets.as_ref().map_or(0, |offsets| offsets[tile]);
+        let bytes = &mut self.pool.bytes()[4 * start..][..4 * self.kept[tile]];
+        if let Some(receipt) = self.receipts[0][tile] {
+            self.spill.get(receipt, bytes)?;
+        }
+        Ok(bytes)
+    }
+}

@@ -1,0 +1,351 @@
+//! From a graph's primitives to layers. The graph may be hostile, so each shape is compared here.
+
+use std::collections::HashSet;
+
+use cloister_graph::{
+    Binary, DType, Graph, Layout, Model, Op, Reduce, Slide, Source, Unary, ValueId,
+    broadcast_strides,
+};
+use cloister_kernels::training::Bend;
+use cloister_kernels::{Axis, Image, LANES, Reduction, Window};
+
+use super::{Kind, Layer, Network, Parameter, Role};
+use crate::Error;
+
+/// Of one example's tensor, as it is stored. It keeps the kernels' offsets within 32 bits.
+const MAX_LEN: usize = 1 << 28;
+const UNSUPPORTED: &str =
+    "it has no gradient in Cloister; docs/training.md lists the layers that do";
+const MIXES: &str = "it does not take each example of the batch on its own";
+
+type Lowered<T = usize> = Result<T, &'static str>;
+
+struct Lowering<'a> {
+    graph: &'a Graph,
+    users: Vec<Vec<Option<ValueId>>>,
+    batch: usize,
+    /// For each value that depends on the input: the tensor with its elements, in whatever shape.
+    tensors: Vec<Option<usize>>,
+    sections: HashSet<usize>,
+    dropouts: u64,
+    name: &'a str,
+    network: Network,
+}
+
+pub(super) fn lower(model: &Model, graph: &Graph) -> Result<Network, Error> {
+    let network = Network {
+        shapes: Vec::new(),
+        layers: Vec::new(),
+        parameters: Vec::new(),
+        ends_in_softmax: false,
+    };
+    let (input, output) = (ValueId(0), graph.outputs()[0]);
+    let mut this = Lowering {
+        graph,
+        users: graph.users(),
+        batch: graph[input].shape[0],
+        tensors: vec![None; graph.values().len()],
+        sections: HashSet::new(),
+        dropouts: 0,
+        name: "",
+        network,
+    };
+    let whole = |problem| Error::Unfit(format!("the model cannot be trained: {problem}"));
+    let shape = this.image(input).map_err(whole)?;
+    this.network.shapes.push(shape);
+    this.tensors[0] = Some(0);
+    for (id, value) in graph.values().iter().enumerate() {
+        let Source::Computed { op, operands, node } = &value.source else { continue };
+        if this.users[id].is_empty() || operands.iter().all(|x| this.tensors[x.0].is_none()) {
+            continue;
+        }
+        let node = &model.nodes[*node];
+        this.name = node.label();
+        this.tensors[id] = Some(this.value(ValueId(id), op, operands).map_err(|problem| {
+            Error::Unfit(format!(
+                "node {:?} ({}) cannot be trained: {problem}",
+                node.label(),
+                node.operator
+            ))
+        })?);
+    }
+    let flat =
+        this.image(output).map(|image| flat(image.channels * image.pixels())).map_err(whole)?;
+    this.shaped(output, flat).map_err(whole)?;
+    Ok(this.network)
+}
+
+fn flat(channels: usize) -> Image {
+    Image { batch: 1, channels, height: 1, width: 1 }
+}
+
+fn window([rows, columns]: [Slide; 2]) -> Window {
+    let axis = |Slide { size, stride, dilation, pads }| Axis {
+        size,
+        stride,
+        dilation,
+        pad_before: pads[0],
+        pad_after: pads[1],
+    };
+    Window { rows: axis(rows), columns: axis(columns) }
+}
+
+impl Lowering<'_> {
+    fn value(&mut self, id: ValueId, op: &Op, operands: &[ValueId]) -> Lowered {
+        let (graph, x) = (self.graph, operands[0]);
+        if graph[id].dtype != DType::Float32 {
+            return Err("only float32 is trained");
+        }
+        match *op {
+            Op::Reshape => self.tensor(x),
+            Op::Convolve { window: slides, groups, axis } => {
+                let (input, shape) = (self.as_image(x)?, self.image(id)?);
+                let depth = graph[operands[1]].len() / shape.channels;
+                let weights = self.parameter(
+                    operands[1],
+                    (Role::Weights(depth), shape.channels),
+                    Layout::Panels(axis),
+                    None,
+                )?;
+                let bias = operands
+                    .get(2)
+                    .map(|&bias| self.vector(bias, Role::Vector, shape))
+                    .transpose()?;
+                Ok(self.add(
+                    Kind::Product { weights, bias, window: window(slides), groups },
+                    &[input],
+                    shape,
+                ))
+            }
+            Op::Normalize { epsilon, momentum } => {
+                let (input, shape, mut parameters) = (self.as_image(x)?, self.image(id)?, [0; 4]);
+                for (at, parameter) in parameters.iter_mut().enumerate() {
+                    *parameter = self.vector(
+                        operands[1 + at],
+                        if at < 2 { Role::Vector } else { Role::Statistic },
+                        shape,
+                    )?;
+                }
+                Ok(self.add(
+                    Kind::Normalize { parameters, epsilon, momentum, bend: Bend::NONE },
+                    &[input],
+                    shape,
+                ))
+            }
+            Op::Unary(Unary::LeakyRelu { alpha }) => self.bend(x, Bend::leaky(alpha)),
+            Op::Unary(Unary::Clamp { min, max }) if min.is_finite() && min < max => {
+                self.bend(x, Bend::clamp(min, max))
+            }
+            Op::Unary(Unary::Sigmoid) => self.map(x, Kind::Sigmoid),
+            Op::Unary(Unary::Tanh) => self.map(x, Kind::Tanh),
+            Op::Dropout { ratio } => {
+                self.dropouts += 1;
+                self.map(x, Kind::Dropout { ratio, nth: self.dropouts - 1 })
+            }
+            Op::Pool { window: slides, average } => {
+                let reduction = average
+                    .map_or(Reduction::Max, |count_padding| Reduction::Average { count_padding });
+                let (input, shape) = (self.as_image(x)?, self.image(id)?);
+                Ok(self.add(Kind::Pool { window: window(slides), reduction }, &[input], shape))
+            }
+            Op::Reduce(reduce @ (Reduce::Mean | Reduce::Max)) => self.global_pool(x, reduce),
+            Op::Concat { axis: 1 } => {
+                let parts = operands
+                    .iter()
+                    .map(|&part| self.as_image(part))
+                    .collect::<Lowered<Vec<_>>>()?;
+                Ok(self.add(Kind::Join, &parts, self.image(id)?))
+            }
+            Op::Binary(function) => self.combine(id, function, [x, operands[1]]),
+            Op::Softmax { .. }
+                if self.is_last(id)
+                    && matches!(graph[x].shape[..], [rows, _, 1] if rows == self.batch) =>
+            {
+                self.network.ends_in_softmax = true;
+                self.tensor(x)
+            }
+            Op::Softmax { .. } => Err("a softmax must be the last layer, and over all outputs"),
+            _ => Err(UNSUPPORTED),
+        }
+    }
+
+    fn bend(&mut self, x: ValueId, new: Bend) -> Lowered {
+        match self.sole_source(x).map(|layer| &mut self.network.layers[layer].kind) {
+            Some(Kind::Normalize { bend, .. }) if *bend == Bend::NONE => {
+                *bend = new;
+                self.tensor(x)
+            }
+            _ => self.map(x, Kind::Bend(new)),
+        }
+    }
+
+    fn map(&mut self, x: ValueId, kind: Kind) -> Lowered {
+        let input = self.tensor(x)?;
+        Ok(self.add(kind, &[input], self.network.shapes[input]))
+    }
+
+    fn global_pool(&mut self, x: ValueId, reduce: Reduce) -> Lowered {
+        let input = self.tensor(x)?;
+        let shape = self.network.shapes[input];
+        if self.graph[x].shape != [self.batch * shape.channels, shape.pixels(), 1] {
+            return Err("only a mean or a maximum over all pixels is trained");
+        }
+        let window = window([shape.height, shape.width].map(|size| Slide { size, ..Slide::POINT }));
+        let reduction = if reduce == Reduce::Max {
+            Reduction::Max
+        } else {
+            Reduction::Average { count_padding: false }
+        };
+        Ok(self.add(Kind::Pool { window, reduction }, &[input], flat(shape.channels)))
+    }
+
+    /// A residual, a bias, or a fixed scale or shift.
+    fn combine(&mut self, id: ValueId, function: Binary, [a, b]: [ValueId; 2]) -> Lowered {
+        let (graph, shape) = (self.graph, self.image(id)?);
+        let is_whole = |x: ValueId| graph[x].shape == graph[id].shape;
+        let (x, other) = match (function, self.tensors[a.0], self.tensors[b.0]) {
+            (Binary::Add, Some(_), Some(_)) if is_whole(a) && is_whole(b) => {
+                let terms = [self.as_image(a)?, self.as_image(b)?];
+                return Ok(self.add(Kind::Sum, &terms, shape));
+            }
+            (_, Some(_), None) if is_whole(a) => (a, b),
+            (Binary::Add | Binary::Mul, None, Some(_)) if is_whole(b) => (b, a),
+            _ => return Err(UNSUPPORTED),
+        };
+        let len = graph[other].len();
+        let strides = broadcast_strides(&graph[other].shape, graph[id].shape.len());
+        if len != 1 && (len != shape.channels || strides[1] != 1) {
+            return Err("its constant must have one value, or one for each channel");
+        }
+        let input = self.as_image(x)?;
+        if let Source::Literal(constant) = &graph[other].source {
+            let mut blocks = vec![[[0.0; LANES]; 2]; shape.blocks()];
+            for channel in 0..shape.channels {
+                let (value, [factor, shift]) = (
+                    constant.view().get(channel % len).real() as f32,
+                    &mut blocks[channel / LANES],
+                );
+                (factor[channel % LANES], shift[channel % LANES]) = match function {
+                    Binary::Add => (1.0, value),
+                    Binary::Sub => (1.0, -value),
+                    Binary::Mul => (value, 0.0),
+                    Binary::Div => (value.recip(), 0.0),
+                    _ => return Err(UNSUPPORTED),
+                };
+            }
+            return Ok(self.add(Kind::Scale(blocks), &[input], shape));
+        }
+        let layer = self
+            .sole_source(x)
+            .filter(|layer| function == Binary::Add && layer + 1 == input)
+            .ok_or(UNSUPPORTED)?;
+        let new =
+            self.parameter(other, (Role::Vector, shape.channels), Layout::Plain, Some(layer))?;
+        let Kind::Product { bias: bias @ None, .. } = &mut self.network.layers[layer].kind else {
+            return Err(UNSUPPORTED);
+        };
+        *bias = Some(new);
+        Ok(input)
+    }
+
+    fn vector(&mut self, x: ValueId, role: Role, shape: Image) -> Lowered {
+        self.parameter(x, (role, shape.channels), Layout::Plain, None)
+    }
+
+    /// Without a `layer`, it is the next one's.
+    fn parameter(
+        &mut self,
+        x: ValueId,
+        (role, outputs): (Role, usize),
+        wanted: Layout,
+        layer: Option<usize>,
+    ) -> Lowered {
+        let x = self.before_reshapes(x).last().unwrap_or(x);
+        let value = &self.graph[x];
+        let section = match value.source {
+            Source::Stored { section, layout }
+                if layout == wanted && value.dtype == DType::Float32 =>
+            {
+                section
+            }
+            _ => {
+                return Err(
+                    "its weights must be stored as plain float32, not computed or quantized",
+                );
+            }
+        };
+        if wanted == Layout::Plain && value.len() != outputs {
+            return Err("it needs one value for each channel");
+        }
+        if !self.sections.insert(section) {
+            return Err("it shares its weights with another layer");
+        }
+        let layer = layer.unwrap_or(self.network.layers.len());
+        self.network.parameters.push(Parameter { section, layer, role, outputs });
+        Ok(self.network.parameters.len() - 1)
+    }
+
+    fn add(&mut self, kind: Kind, inputs: &[usize], shape: Image) -> usize {
+        self.network.layers.push(Layer {
+            name: self.name.into(),
+            kind,
+            inputs: inputs.into(),
+            learns: false,
+        });
+        self.network.shapes.push(shape);
+        self.network.layers.len()
+    }
+
+    fn tensor(&self, x: ValueId) -> Lowered {
+        self.tensors[x.0].ok_or(UNSUPPORTED)
+    }
+
+    fn as_image(&mut self, x: ValueId) -> Lowered {
+        self.shaped(x, self.image(x)?)
+    }
+
+    fn shaped(&mut self, x: ValueId, shape: Image) -> Lowered {
+        let tensor = self.tensor(x)?;
+        Ok(if self.network.shapes[tensor] == shape {
+            tensor
+        } else {
+            self.add(Kind::Join, &[tensor], shape)
+        })
+    }
+
+    fn image(&self, x: ValueId) -> Lowered<Image> {
+        let (batch, channels, height, width) = match self.graph[x].shape[..] {
+            [batch] => (batch, 1, 1, 1),
+            [batch, channels] => (batch, channels, 1, 1),
+            [batch, channels, width] => (batch, channels, 1, width),
+            [batch, channels, height, width] => (batch, channels, height, width),
+            _ => return Err(MIXES),
+        };
+        let image = Image { batch: 1, channels, height, width };
+        if batch != self.batch || self.graph[x].is_empty() {
+            Err(MIXES)
+        } else if image.len(cloister_kernels::Layout::Blocked) > MAX_LEN {
+            Err("one example's tensor takes over 1 GiB")
+        } else {
+            Ok(image)
+        }
+    }
+
+    /// `x`, and each value that it is only another shape of.
+    fn before_reshapes(&self, x: ValueId) -> impl Iterator<Item = ValueId> {
+        let earlier = |&x: &ValueId| {
+            (self.graph[x].op() == Some(&Op::Reshape)).then(|| self.graph[x].operands()[0])
+        };
+        std::iter::successors(Some(x), earlier)
+    }
+
+    /// The layer that gives `x`, if nothing else takes its result.
+    fn sole_source(&self, x: ValueId) -> Option<usize> {
+        let is_sole = self.before_reshapes(x).all(|value| self.users[value.0].len() == 1);
+        self.tensors[x.0]?.checked_sub(1).filter(|_| is_sole)
+    }
+
+    fn is_last(&self, id: ValueId) -> bool {
+        self.before_reshapes(self.graph.outputs()[0]).any(|value| value == id)
+    }
+}

@@ -1,0 +1,142 @@
+//! All that decides a run's result, besides its model and its data.
+
+use std::str::FromStr;
+
+use cloister_kernels::training::Update;
+use serde::{Deserialize, Serialize};
+
+use crate::Error;
+
+const MAX_STEPS: u64 = 1 << 40;
+const MAX_BATCH: usize = 1 << 16;
+
+/// Each field has the name of its flag.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "kebab-case")]
+pub struct Settings {
+    pub steps: u64,
+    pub batch: usize,
+    pub seed: u64,
+    pub no_shuffle: bool,
+    pub optimizer: Optimizer,
+    pub lr: f64,
+    /// For AdamW, the first beta.
+    pub momentum: f64,
+    pub weight_decay: f64,
+    pub schedule: String,
+    pub warmup: u64,
+    /// Without one, the model and the data decide.
+    pub loss: Option<Loss>,
+    pub freeze: Vec<String>,
+    pub train_only: Vec<String>,
+    pub validate_every: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Optimizer {
+    Sgd,
+    AdamW,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Loss {
+    CrossEntropy,
+    SquaredError,
+}
+
+impl Settings {
+    pub fn validate(&self) -> Result<(), Error> {
+        let is_rate = |rate: f64| rate >= 0.0 && (rate as f32).is_finite();
+        let checks = [
+            ((1..=MAX_STEPS).contains(&self.steps), "--steps must be from 1 to 2^40"),
+            ((1..=MAX_BATCH).contains(&self.batch), "--batch must be from 1 to 65536"),
+            (is_rate(self.lr) && self.lr > 0.0, "--lr must be a number above 0"),
+            ((0.0..1.0).contains(&self.momentum), "--momentum must be at least 0 and below 1"),
+            (is_rate(self.weight_decay), "--weight-decay must be a number from 0 up"),
+            (self.validate_every > 0, "--validate-every must be at least 1"),
+            (
+                self.share(0).is_some(),
+                "--schedule must be constant, cosine, poly:POWER, step:EVERY:FACTOR or \
+                 steps:STEP=FACTOR,STEP=FACTOR",
+            ),
+        ];
+        checks
+            .iter()
+            .find(|(holds, _)| !holds)
+            .map_or(Ok(()), |(_, rule)| Err(Error::Unfit((*rule).into())))
+    }
+
+    /// The learning rate after `done` steps.
+    pub(crate) fn rate(&self, done: u64) -> f64 {
+        let warmth = ((done + 1) as f64 / self.warmup.max(1) as f64).min(1.0);
+        self.lr * warmth * self.share(done).expect("the schedule was validated")
+    }
+
+    pub(crate) fn update(&self, done: u64) -> Update {
+        let (rate, betas) = (self.rate(done) as f32, [self.momentum, 0.999]);
+        match self.optimizer {
+            Optimizer::Sgd => Update::Sgd { rate, momentum: self.momentum as f32 },
+            Optimizer::AdamW => Update::AdamW {
+                rate,
+                betas: betas.map(|beta| beta as f32),
+                corrections: betas.map(|beta| (1.0 - libm::pow(beta, (done + 1) as f64)) as f32),
+                epsilon: 1e-8,
+            },
+        }
+    }
+
+    /// The values that the optimizer keeps for each weight.
+    pub(crate) fn moments(&self) -> usize {
+        match self.optimizer {
+            Optimizer::Sgd => usize::from(self.momentum > 0.0),
+            Optimizer::AdamW => 2,
+        }
+    }
+
+    /// `libm` gives the same bits on every system, as the system's own functions need not.
+    fn share(&self, done: u64) -> Option<f64> {
+        let factor =
+            |text: &str| text.parse().ok().filter(|number: &f64| (0.0..1e6).contains(number));
+        let passed = done as f64 / self.steps as f64;
+        Some(match self.schedule.split(':').collect::<Vec<_>>()[..] {
+            ["constant"] => 1.0,
+            ["cosine"] => (1.0 + libm::cos(std::f64::consts::PI * passed)) / 2.0,
+            ["poly", power] => libm::pow(1.0 - passed, factor(power)?),
+            ["step", every, by] => {
+                libm::pow(factor(by)?, done.checked_div(every.parse().ok()?)? as f64)
+            }
+            ["steps", list] => list.split(',').try_fold(1.0, |share, entry| {
+                let (step, by) = entry.split_once('=')?;
+                let (step, by) = (step.parse::<u64>().ok()?, factor(by)?);
+                Some(if done >= step { share * by } else { share })
+            })?,
+            _ => return None,
+        })
+    }
+}
+
+impl FromStr for Optimizer {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        match &name.to_ascii_lowercase()[..] {
+            "sgd" => Ok(Self::Sgd),
+            "adamw" => Ok(Self::AdamW),
+            _ => Err(format!("unknown optimizer {name:?}; use sgd or adamw")),
+        }
+    }
+}
+
+impl FromStr for Loss {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        match &name.to_ascii_lowercase().replace('_', "-")[..] {
+            "cross-entropy" => Ok(Self::CrossEntropy),
+            "squared-error" | "mse" => Ok(Self::SquaredError),
+            _ => Err(format!("unknown loss {name:?}; use cross-entropy or squared-error")),
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! Layers without parameters, which take each plane on its own.
+
+use cloister_graph::scramble;
+use cloister_kernels::training::{Block, scale};
+use cloister_kernels::{Image, LANES, Pooling};
+
+use super::{Pass, plane};
+use crate::network::Kind;
+use crate::program::Action;
+
+impl Pass<'_> {
+    pub(super) fn map(&mut self, action: &Action, y: &mut [f32], x: &[f32]) {
+        let ([input, output], isa, kind) =
+            (self.images(action), self.isa, &self.network.layers[action.layer].kind);
+        let dropout = self.dropout(action);
+        self.each_plane(y, output, |index, out| {
+            let x = plane(x, input, index);
+            match *kind {
+                Kind::Bend(bend) => bend.apply(isa, x, out),
+                Kind::Sigmoid => each_element(out, [x, x], |x, _| 1.0 / (1.0 + libm::expf(-x))),
+                Kind::Tanh => each_element(out, [x, x], |x, _| libm::tanhf(x)),
+                Kind::Scale(ref blocks) => scale(isa, blocks[index % blocks.len()], x, out),
+                Kind::Pool { window, reduction } => {
+                    Pooling { input, output, window, reduction }.run(
+                        isa,
+                        x.as_flattened(),
+                        out.as_flattened_mut(),
+                    );
+                }
+                Kind::Dropout { ratio, nth } => dropout.apply((ratio, nth), index, x, out),
+                _ => unreachable!("it has actions of its own"),
+            }
+        });
+    }
+
+    pub(super) fn map_back(&mut self, action: &Action, dx: &mut [f32], [x, y, dy]: [&[f32]; 3]) {
+        let ([input, output], isa, kind) =
+            (self.images(action), self.isa, &self.network.layers[action.layer].kind);
+        let dropout = self.dropout(action);
+        self.each_plane(dx, input, |index, out| {
+            let (x, y, dy) =
+                (plane(x, input, index), plane(y, output, index), plane(dy, output, index));
+            match *kind {
+                Kind::Bend(bend) => {
+                    bend.apply_back(isa, [if bend.keeps_sides() { y } else { x }, dy], out)
+                }
+                Kind::Sigmoid => each_element(out, [y, dy], |y, dy| dy * y * (1.0 - y)),
+                Kind::Tanh => each_element(out, [y, dy], |y, dy| dy * (1.0 - y * y)),
+                Kind::Scale(ref blocks) => {
+                    scale(isa, [blocks[index % blocks.len()][0], [0.0; LANES]], dy, out)
+                }
+                Kind::Pool { window, reduction } => {
+                    Pooling { input, output, window, reduction }.back(isa, [x, y, dy], out)
+                }
+                Kind::Dropout { ratio, nth } => dropout.apply((ratio, nth), index, dy, out),
+                _ => unreachable!("it has actions of its own"),
+            }
+        });
+    }
+
+    fn dropout(&self, action: &Action) -> Dropout {
+        let seed = scramble(scramble(self.settings.seed, 1), self.done);
+        Dropout { seed, image: self.images(action)[0], first: action.examples.start }
+    }
+}
+
+/// The mask is drawn again for the way back, from each element's place in the plain batch.
+struct Dropout {
+    seed: u64,
+    image: Image,
+    /// The slab's first example.
+    first: usize,
+}
+
+impl Dropout {
+    fn apply(&self, (ratio, nth): (f32, u64), plane: usize, x: &[Block], out: &mut [Block]) {
+        let (image, seed) = (self.image, scramble(self.seed, nth));
+        let (least, factor) = ((ratio * (1 << 24) as f32) as u64, 1.0 / (1.0 - ratio));
+        let channel =
+            (self.first + plane / image.blocks()) * image.channels + plane % image.blocks() * LANES;
+        for (pixel, (to, from)) in out.iter_mut().zip(x).enumerate() {
+            let mut place = (channel * image.pixels() + pixel) as u64;
+            for (to, from) in to.iter_mut().zip(from) {
+                let is_kept = scramble(seed, place) >> 40 >= least;
+                *to = f32::from_bits((from * factor).to_bits() & u32::from(is_kept).wrapping_neg());
+                place = place.wrapping_add(image.pixels() as u64);
+            }
+        }
+    }
+}
+
+fn each_element(out: &mut [Block], [a, b]: [&[Block]; 2], function: impl Fn(f32, f32) -> f32) {
+    for ((to, &a), &b) in
+        out.as_flattened_mut().iter_mut().zip(a.as_flattened()).zip(b.as_flattened())
+    {
+        *to = function(a, b);
+    }
+}

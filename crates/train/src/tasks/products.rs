@@ -1,0 +1,115 @@
+//! Convolutions and dense layers.
+
+use std::ops::Range;
+
+use cloister_kernels::{Convolution, LANES, Layout, Panels};
+
+use super::Pass;
+use crate::program::Action;
+
+/// With fewer pixels for each thread, they share out the blocks instead.
+const LEAST_PIXELS: usize = 48;
+
+impl Pass<'_> {
+    pub(super) fn multiply(
+        &mut self,
+        action: &Action,
+        blocks: &Range<usize>,
+        y: &mut [f32],
+        [x, weights, bias]: [&[f32]; 3],
+    ) {
+        let layer = self.convolution(action);
+        let panels = Panels { weights, blocks: blocks.clone(), channels: 0..layer.depth() };
+        self.convolve(layer, (x, false), panels, Some(bias).filter(|bias| !bias.is_empty()), y);
+    }
+
+    pub(super) fn transpose(
+        &mut self,
+        action: &Action,
+        blocks: &Range<usize>,
+        out: &mut [f32],
+        weights: &[f32],
+    ) {
+        let layer = self.convolution(action);
+        let (panels, len) = (
+            Panels { weights, blocks: blocks.clone(), channels: 0..layer.depth() },
+            out.len() / layer.input.blocks(),
+        );
+        self.in_parts(out, (len, len), |block, panel| layer.transpose(&panels, block, panel));
+    }
+
+    pub(super) fn multiply_back(
+        &mut self,
+        action: &Action,
+        blocks: &Range<usize>,
+        dx: &mut [f32],
+        [dy, weights]: [&[f32]; 2],
+    ) {
+        let (layer, isa) = (self.convolution(action), self.isa);
+        if !layer.is_grouped() {
+            let channels = blocks.start * LANES..layer.output.channels.min(blocks.end * LANES);
+            let panels = Panels { weights, blocks: 0..layer.input.blocks(), channels };
+            return self.convolve(layer.transposed(), (dy, true), panels, None, dx);
+        }
+        let panels = Panels { weights, blocks: blocks.clone(), channels: 0..layer.depth() };
+        let [from, to] =
+            self.network.images(action.layer, 1).map(|image| image.len(Layout::Blocked));
+        self.in_parts(dx, (from, to), |example, dx| {
+            if blocks.start == 0 {
+                dx.fill(0.0);
+            }
+            layer.add_grouped_back(isa, &dy[example * to..], &panels, dx);
+        });
+    }
+
+    pub(super) fn gradient(
+        &mut self,
+        action: &Action,
+        blocks: &Range<usize>,
+        sums: &mut [f32],
+        tensors: [&[f32]; 2],
+    ) {
+        let (layer, isa) = (self.convolution(action), self.isa);
+        let (each, panel) = (blocks.len().div_ceil(self.crew.threads()), sums.len() / blocks.len());
+        self.crew.each(
+            sums.chunks_mut(each * panel).zip(blocks.clone().step_by(each)),
+            |(sums, first)| {
+                if action.examples.start == 0 {
+                    sums.fill(0.0);
+                }
+                layer.add_gradient(isa, tensors, first..first + sums.len() / panel, sums);
+            },
+        );
+    }
+
+    fn convolve(
+        &mut self,
+        layer: Convolution,
+        input: (&[f32], bool),
+        panels: Panels,
+        bias: Option<&[f32]>,
+        out: &mut [f32],
+    ) {
+        let (threads, isa, all) = (self.crew.threads(), self.isa, &panels.blocks);
+        let (region, panel) =
+            (layer.region(out).only(all.clone()), panels.weights.len() / all.len());
+        let parts = match region.cells().len() {
+            pixels if pixels >= threads * LEAST_PIXELS && !layer.is_depthwise() => {
+                region.split(all.len(), pixels.div_ceil(threads))
+            }
+            pixels => region.split(all.len().div_ceil(threads), pixels),
+        };
+        let scratch = self.scratch.chunks_mut(self.scratch.len() / threads);
+        self.crew.each(parts.zip(scratch), |(mut part, scratch)| {
+            let blocks = part.blocks();
+            let weights =
+                &panels.weights[(blocks.start - all.start) * panel..][..blocks.len() * panel];
+            let own = Panels { weights, blocks, channels: panels.channels.clone() };
+            layer.run_exact(isa, input, &own, bias, scratch, &mut part);
+        });
+    }
+
+    fn convolution(&self, action: &Action) -> Convolution {
+        self.network.convolution(action.layer, action.examples.len()).expect("it is a product")
+    }
+}

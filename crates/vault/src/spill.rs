@@ -1,0 +1,74 @@
+//! Memory that an enclave lends to its host.
+//!
+//! The key lives and dies with the process, and no two writes share a nonce. The nonce and the tag
+//! stay inside, so the host cannot give back older bytes, or others.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use crate::cipher::{ChunkCipher, Tag};
+use crate::header::HEADER_LEN;
+use crate::{Cipher, Error, Key};
+
+pub struct Spill {
+    /// It has no name, so nothing is left of it after a kill.
+    file: File,
+    folder: PathBuf,
+    cipher: ChunkCipher,
+    writes: u64,
+    len: u64,
+}
+
+/// What it takes to get one write back.
+#[derive(Clone, Copy)]
+pub struct Receipt {
+    offset: u64,
+    number: u64,
+    tag: Tag,
+}
+
+impl Spill {
+    pub fn create(folder: &Path) -> Result<Self, Error> {
+        let file = tempfile::tempfile_in(folder).map_err(Error::io("spill to", folder))?;
+        let cipher = ChunkCipher::new(Cipher::default(), &Key::generate(), &[], [0; HEADER_LEN]);
+        Ok(Self { file, folder: folder.into(), cipher, writes: 0, len: 0 })
+    }
+
+    /// Leaves ciphertext in `bytes`. They take the place of `earlier`, which was as long.
+    pub fn put(&mut self, bytes: &mut [u8], earlier: Option<Receipt>) -> Result<Receipt, Error> {
+        let offset = earlier.map_or(self.len, |earlier| earlier.offset);
+        (self.len, self.writes) = (self.len.max(offset + bytes.len() as u64), self.writes + 1);
+        let tag = self.cipher.seal(self.writes, bytes);
+        self.file.write_all_at(bytes, offset).map_err(Error::io("spill to", &self.folder))?;
+        Ok(Receipt { offset, number: self.writes, tag })
+    }
+
+    pub fn get(
+        &self,
+        Receipt { offset, number, tag }: Receipt,
+        out: &mut [u8],
+    ) -> Result<(), Error> {
+        self.file.read_exact_at(out, offset).map_err(Error::io("read back from", &self.folder))?;
+        let changed = || Error::Spilled { folder: self.folder.clone() };
+        self.cipher.open(number, out, tag).then_some(()).ok_or_else(changed)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_older_write_is_not_taken_for_the_last() {
+        let mut spill = Spill::create(&std::env::temp_dir()).unwrap();
+        let (mut old, mut new, mut out) = ([1; 100], [1; 100], [0; 100]);
+        let first = spill.put(&mut old, None).unwrap();
+        let second = spill.put(&mut new, Some(first)).unwrap();
+        assert_ne!(old, new);
+        spill.get(second, &mut out).unwrap();
+        assert_eq!(out, [1; 100]);
+        spill.file.write_all_at(&old, 0).unwrap();
+        assert!(spill.get(second, &mut out).unwrap_err().is_integrity());
+    }
+}

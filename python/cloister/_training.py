@@ -1,0 +1,148 @@
+"""Sealing data, and training on it."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from cloister import _native
+from cloister._errors import InputError
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Mapping, Sequence
+
+    from cloister._arrays import StrPath
+
+
+@dataclass(frozen=True)
+class Score:
+    loss: float
+    accuracy: float | None
+    """From 0 to 1. None in a regression."""
+
+
+@dataclass(frozen=True)
+class Step:
+    step: int
+    """From 1 on."""
+    loss: float
+    accuracy: float | None
+    validation: Score | None
+
+
+@dataclass(frozen=True)
+class Trained:
+    sealed: Path
+    steps: int
+    loss: float
+    accuracy: float | None
+    validation: Score | None
+    weights_sha256: str
+    resumed_at: int
+    """The steps that the state already had."""
+    history: tuple[Step, ...]
+    """Of the whole run. Past 1,000 steps, each entry is the mean of several."""
+
+
+def _scores(found: dict[str, Any]) -> tuple[float, float | None, Score | None]:
+    return found["loss"], found["accuracy"], found["validation"] and Score(**found["validation"])
+
+
+def _step(found: dict[str, Any]) -> Step:
+    return Step(found["step"], *_scores(found))
+
+
+def _texts(given: str | int | Sequence[str | int]) -> list[str]:
+    return [str(each) for each in ([given] if isinstance(given, (str, int)) else given)]
+
+
+def seal_data(
+    source: StrPath,
+    targets: StrPath | None = None,
+    *,
+    output: StrPath | None = None,
+    key: StrPath | None = None,
+    cipher: str = "aegis-128l",
+    labels: StrPath | None = None,
+    regression: bool = False,
+    scale: float | None = None,
+    split: str | None = None,
+    target: str | int | Sequence[str | int] = (),
+    drop: str | int | Sequence[str | int] = (),
+    size: int | tuple[int, int] | None = None,
+    channels: int | None = None,
+) -> Path:
+    """Does what `cloister data seal` does, and returns the sealed file's path."""
+    edges = (size, size) if isinstance(size, int) else size
+    if not all(0 < number < 1 << 31 for number in (*(edges or ()), channels or 1)):
+        raise InputError("size and channels must be above 0, and not huge")
+    options: dict[str, object] = {"targets": targets, "output": output, "key": key}
+    options |= {"cipher": cipher, "labels": labels, "regression": regression, "scale": scale}
+    options |= {"split": split, "target": _texts(target), "drop": _texts(drop)}
+    return Path(_native.seal_data(source, options | {"size": edges, "channels": channels}))
+
+
+def train(
+    model: StrPath,
+    data: StrPath,
+    *,
+    state: StrPath,
+    output: StrPath,
+    validation: StrPath | None = None,
+    steps: int | None = None,
+    epochs: float | None = None,
+    batch: int | None = None,
+    optimizer: str = "sgd",
+    lr: float | None = None,
+    momentum: float | None = None,
+    weight_decay: float | None = None,
+    schedule: str | None = None,
+    warmup: int | None = None,
+    loss: str | None = None,
+    seed: int = 0,
+    shuffle: bool = True,
+    freeze: str | Sequence[str] = (),
+    train_only: str | Sequence[str] = (),
+    new_head: bool = False,
+    validate_every: int | None = None,
+    memory: str | int | None = None,
+    threads: int | None = None,
+    mirror_every: int = 1,
+    key: StrPath | None = None,
+    model_key: StrPath | None = None,
+    data_key: StrPath | None = None,
+    weights: StrPath | None = None,
+    labels: StrPath | None = None,
+    preprocess: StrPath | None = None,
+    dims: Mapping[str, int] | None = None,
+    plot: StrPath | None = None,
+    on_step: Callable[[Step], object] | None = None,
+) -> Trained:
+    """Does what `cloister train` does. The same call resumes.
+
+    An exception in `on_step`, or Ctrl-C, ends the run and loses only that step.
+    """
+    bounds = list((dims or {}).items())
+    if mirror_every < 0 or (threads is not None and threads < 1) or any(n < 1 for _, n in bounds):
+        raise InputError("threads and dims must be at least 1, and mirror_every at least 0")
+    places: dict[str, object] = {"model": model, "data": data, "state": state, "output": output}
+    places |= {"validation": validation, "key": key, "model_key": model_key, "data_key": data_key}
+    places |= {"weights": weights, "labels": labels, "preprocess": preprocess, "plot": plot}
+    wishes: dict[str, object] = {"steps": steps, "epochs": epochs, "batch": batch, "seed": seed}
+    wishes |= {"optimizer": optimizer, "lr": lr, "momentum": momentum, "weight_decay": weight_decay}
+    wishes |= {"schedule": schedule, "warmup": warmup, "loss": loss, "shuffle": shuffle}
+    wishes |= {"freeze": _texts(freeze), "train_only": _texts(train_only), "new_head": new_head}
+    # NumPy's numbers are welcome too.
+    text = json.dumps(wishes | {"validate_every": validate_every}, default=lambda n: n.item())
+    means = (None if memory is None else str(memory), threads, mirror_every)
+
+    def observe(line: str) -> None:
+        if on_step is not None:
+            on_step(_step(json.loads(line)))
+
+    found = json.loads(_native.train(places, (text, bounds), means, observe))
+    history = tuple(map(_step, found["history"]))
+    rest = found["weights_sha256"], found["resumed_at"], history
+    return Trained(Path(output), found["steps"], *_scores(found), *rest)

@@ -51,8 +51,9 @@ lint: needs-test
 bench: binary package needs-slow needs-clients
 	PYTHONPATH=examples $(VENV)/python bench/run.py $(BENCH)
 
+# Naming the bindings too gives both builds the same features, so that they share their crates.
 binary:
-	cargo build --locked --release -p cloister-cli
+	cargo build --locked --release -p cloister-cli -p cloister-python --bin cloister
 
 package: needs-test
 	PATH=$(VENV):"$$PATH" $(VENV)/pip install --quiet --no-build-isolation --no-deps --force-reinstall .

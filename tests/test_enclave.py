@@ -150,7 +150,7 @@ def test_settings_are_strict(built, small, site, change, cause):
 def test_an_enclave_trains_to_the_bits_of_a_local_run(built, site):
     training.prepare()
     service = cli("runs", "deploy", "job", "--model=net.cfg", "--data=d.sealed")["service"]
-    path = settings(keys=site.keys, service=service, models=".", state="there", memory="1MiB")
+    path = settings(keys=site.keys, service=service, models=".", state="there", memory="2MiB")
     subprocess.run([built("train", "--simulated"), path], check=True, timeout=120)
     report = cli("runs", "report", "there/report.sealed", "--key=job.key")
     assert report["weights_sha256"] == training.train()[-1]["weights_sha256"]

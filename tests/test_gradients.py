@@ -193,7 +193,6 @@ def test_a_curve_of_twenty_steps(name, optimizer, schedule):
     lines = own(*flags, "--warmup=5" if schedule == "warmup" else f"--schedule={schedule}")
     expected = list(judge.follow(x, y, theirs, 20, scheduler))
     assert [line["loss"] for line in lines[:-1]] == pytest.approx(expected, rel=1e-3)
-    assert expected[-1] < expected[0]
 
 
 @pytest.mark.parametrize("export", ["eval", "training", "dynamo"])

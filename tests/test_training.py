@@ -111,7 +111,7 @@ def test_fifty_kills_lose_only_the_steps_in_flight():
     )
     expected = train(*flags, state="unbroken")
     for _ in range(50):
-        means = ["--threads", chance.choice([1, 2]), "--memory", chance.choice(["1MiB", "1GiB"])]
+        means = ["--threads", chance.choice([1, 2]), "--memory", chance.choice(["2MiB", "1GiB"])]
         with training.start(*command(*flags, *means)) as run:
             lines = [run.stdout.readline() for _ in range(chance.randrange(7))]
             time.sleep(chance.random() / 200)

@@ -10,10 +10,25 @@ const POINTS: u64 = 1000;
 const VERSION: u32 = 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(into = "Printed")]
 pub struct Score {
     pub loss: f32,
     /// None in a regression.
     pub accuracy: Option<f32>,
+}
+
+/// With the fewest digits, which a JSON value would otherwise pad to those of 64 bits.
+#[derive(Serialize)]
+struct Printed {
+    loss: Option<f64>,
+    accuracy: Option<f64>,
+}
+
+impl From<Score> for Printed {
+    fn from(Score { loss, accuracy }: Score) -> Self {
+        let short = |value: f32| value.to_string().parse().ok();
+        Self { loss: short(loss), accuracy: accuracy.and_then(short) }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Serialize)]

@@ -63,6 +63,10 @@ impl Plan {
         kept: &Kept,
         room: usize,
     ) -> Result<(Vec<Self>, Keeping), usize> {
+        let smallest = |program| Self::holding(program, kept, Keeping::Spilled, 0).0.len;
+        if let Some(needed) = programs.iter().map(smallest).max().filter(|&needed| needed > room) {
+            return Err(needed);
+        }
         let all = |keeping| {
             programs.iter().map(move |program| Self::within(program, kept, keeping, room))
         };
@@ -75,11 +79,7 @@ impl Plan {
                 return Ok((plans, Keeping::Resident));
             }
         }
-        let plans: Vec<Self> = all(Keeping::Spilled).collect();
-        match plans.iter().map(|plan| plan.len).max() {
-            Some(needed) if needed > room => Err(needed),
-            _ => Ok((plans, Keeping::Spilled)),
-        }
+        Ok((all(Keeping::Spilled).collect(), Keeping::Spilled))
     }
 
     /// Or else the smallest.

@@ -227,10 +227,10 @@ pub fn draw(report: &Report, path: &Path) -> Result<(), Error> {
 
 pub fn describe(report: &Report) -> Value {
     let (score, restarts) =
-        (report.score(), report.points().map(|point| point.restarts).sum::<u32>());
+        (json!(report.score()), report.points().map(|point| point.restarts).sum::<u32>());
     json!({
-        "steps": report.steps[0], "of": report.steps[1], "loss": score.map(|score| score.loss),
-        "accuracy": score.and_then(|score| score.accuracy), "validation": report.validation(),
+        "steps": report.steps[0], "of": report.steps[1], "loss": score["loss"],
+        "accuracy": score["accuracy"], "validation": report.validation(),
         "restarts": restarts, "weights_sha256": report.weights_sha256.map(hex::encode),
     })
 }

@@ -78,10 +78,7 @@ impl Columns {
             let count = if rows.advance()? { rows.record.len() } else { 0 };
             (0..count)
                 .map(|column| {
-                    Ok((
-                        rows.cell(column)?.trim_start_matches("# ").to_lowercase(),
-                        rows.number(column).is_some(),
-                    ))
+                    Ok((rows.cell(column)?.to_lowercase(), rows.number(column).is_some()))
                 })
                 .collect()
         };
@@ -200,6 +197,10 @@ impl Rows {
         }
         if start.contains(&0) {
             return Err(Error::invalid(path, "it is not IDX, NumPy's, or a table in UTF-8"));
+        }
+        // NumPy writes its header as a comment.
+        if start.starts_with(b"# ") {
+            start.drain(..2);
         }
         let line = start.trim_ascii().split(|&byte| byte == b'\r').next().unwrap_or_default();
         let is_used = |mark: &u8| {

@@ -143,6 +143,8 @@ pub(crate) trait Simd: Copy {
     /// `b` if either is NaN, as on x86. The same holds for `min`.
     fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn min(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// For each lane, the first choice if the first side is greater, and else the second.
+    fn if_greater(self, sides: [Self::Vector; 2], choices: [Self::Vector; 2]) -> Self::Vector;
     /// Adds the lanes' bits as `i32`.
     fn add_whole(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// Takes each lane of `a` and `b` as two `i16`, and adds their two products to the `i32` in `c`.

@@ -64,6 +64,11 @@ impl<S: Simd> Simd for Pairs<S> {
 
     // Whole sums are never clamped, and the bounds are the first operands.
     #[inline(always)]
+    fn if_greater(self, [a, b]: [Self::Vector; 2], [yes, no]: [Self::Vector; 2]) -> Self::Vector {
+        self.0.if_greater([a, b], [yes, no])
+    }
+
+    #[inline(always)]
     fn max(self, _: S::Vector, sum: S::Vector) -> S::Vector {
         sum
     }

@@ -65,6 +65,11 @@ impl<const FUSES: bool> Simd for Portable<FUSES> {
     }
 
     #[inline(always)]
+    fn if_greater(self, [a, b]: [Self::Vector; 2], [yes, no]: [Self::Vector; 2]) -> Self::Vector {
+        std::array::from_fn(|lane| if a[lane] > b[lane] { yes[lane] } else { no[lane] })
+    }
+
+    #[inline(always)]
     fn max(self, a: Block, b: Block) -> Block {
         zip(a, b, |a, b| if a > b { a } else { b })
     }

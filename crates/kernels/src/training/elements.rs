@@ -1,6 +1,7 @@
 //! Steps that take each element on its own.
 
-use super::{Block, lanes};
+use super::Block;
+use crate::simd::{Kernel, Simd};
 use crate::{Image, Isa, LANES, Layout};
 
 /// ReLU, leaky ReLU or a clamp: `x` between the bounds, and `slope * x + floor` below them.
@@ -34,26 +35,11 @@ impl Bend {
     }
 
     pub fn apply(self, isa: Isa, plane: &[Block], out: &mut [Block]) {
-        isa.with(
-            #[inline(always)]
-            move || {
-                for (to, &x) in out.as_flattened_mut().iter_mut().zip(plane.as_flattened()) {
-                    *to = self.at(x);
-                }
-            },
-        );
+        isa.run_exact(Bending { bend: self, plane, gradient: None, out });
     }
 
     pub fn apply_back(self, isa: Isa, [plane, gradient]: [&[Block]; 2], out: &mut [Block]) {
-        isa.with(
-            #[inline(always)]
-            move || {
-                let given = plane.as_flattened().iter().zip(gradient.as_flattened());
-                for (to, (&x, &dy)) in out.as_flattened_mut().iter_mut().zip(given) {
-                    *to = self.back(x, dy);
-                }
-            },
-        );
+        isa.run_exact(Bending { bend: self, plane, gradient: Some(gradient), out });
     }
 
     /// Whether the result lies on the same side of each bound as `x`, and so can stand in for it.
@@ -62,28 +48,37 @@ impl Bend {
     }
 
     #[inline(always)]
-    pub(super) fn at(self, x: f32) -> f32 {
-        let (below, above) =
-            (x * self.slope + self.floor, if x < self.high { x } else { self.high });
-        if x > self.low { above } else { below }
+    pub(super) fn at<S: Simd>(self, s: S, x: S::Vector) -> S::Vector {
+        let below = s.add(s.mul(x, s.splat(self.slope)), s.splat(self.floor));
+        s.if_greater([x, s.splat(self.low)], [s.min(x, s.splat(self.high)), below])
     }
 
     #[inline(always)]
-    pub(super) fn back(self, x: f32, gradient: f32) -> f32 {
-        let (below, above) = (gradient * self.slope, if x < self.high { gradient } else { 0.0 });
-        if x > self.low { above } else { below }
+    pub(super) fn back<S: Simd>(self, s: S, x: S::Vector, gradient: S::Vector) -> S::Vector {
+        let above = s.if_greater([s.splat(self.high), x], [gradient, s.splat(0.0)]);
+        s.if_greater([x, s.splat(self.low)], [above, s.mul(gradient, s.splat(self.slope))])
     }
 }
 
-pub fn scale(isa: Isa, [factor, shift]: [Block; 2], plane: &[Block], out: &mut [Block]) {
-    isa.with(
-        #[inline(always)]
-        move || {
-            for (to, &x) in out.iter_mut().zip(plane) {
-                *to = lanes(|l| x[l] * factor[l] + shift[l]);
-            }
-        },
-    );
+struct Bending<'a> {
+    bend: Bend,
+    plane: &'a [Block],
+    /// On the way back.
+    gradient: Option<&'a [Block]>,
+    out: &'a mut [Block],
+}
+
+impl Kernel for Bending<'_> {
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) {
+        for (at, (to, x)) in self.out.iter_mut().zip(self.plane).enumerate() {
+            let result = match self.gradient {
+                Some(gradient) => self.bend.back(s, s.load(x), s.load(&gradient[at])),
+                None => self.bend.at(s, s.load(x)),
+            };
+            s.store(result, to);
+        }
+    }
 }
 
 impl Span {
@@ -108,16 +103,21 @@ impl Span {
                 false => output.copy_from_slice(input),
             };
         }
-        for (from, to) in places(from, skipped).zip(places(to, start)).take(len) {
+        let (mut from, mut to) = (places(from, skipped), places(to, start));
+        for _ in 0..len {
+            let (from, to) = (from(), to());
             output[to] = if adds { output[to] + input[from] } else { input[from] };
         }
     }
 }
 
-/// Where the elements lie, from the `first` on.
-fn places(image: Image, first: usize) -> impl Iterator<Item = usize> {
-    let (strides, pixels) = (image.strides(Layout::Blocked), image.pixels());
-    let channel =
-        move |channel| (0..pixels).map(move |pixel| strides.offset(channel) + pixel * LANES);
-    (first / pixels..image.channels).flat_map(channel).skip(first % pixels)
+/// Says where each element lies, from the `first` on.
+fn places(image: Image, first: usize) -> impl FnMut() -> usize {
+    let (plane, pixels) = (image.plane(), image.pixels());
+    let (mut channel, mut pixel) = (first / pixels, first % pixels);
+    move || {
+        let place = (channel / LANES * plane + pixel) * LANES + channel % LANES;
+        (channel, pixel) = if pixel + 1 < pixels { (channel, pixel + 1) } else { (channel + 1, 0) };
+        place
+    }
 }

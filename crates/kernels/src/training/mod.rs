@@ -10,8 +10,8 @@ mod optimizer;
 mod pooling;
 mod products;
 
-pub use channels::{Moments, Norm, measure};
-pub use elements::{Bend, Span, scale};
+pub use channels::{Moments, Norm, measure, scale};
+pub use elements::{Bend, Span};
 pub use optimizer::Update;
 
 /// Sixteen channels of one pixel.

@@ -7,6 +7,9 @@ use super::Pass;
 use crate::program::Action;
 use crate::{Loss, Score};
 
+/// A smaller error in a probability would carry subnormal numbers back, which are slow on many CPUs.
+const LEAST_MISS: f64 = 1e-12;
+
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Tally {
     loss: f64,
@@ -61,7 +64,8 @@ impl Pass<'_> {
                     self.tally.loss +=
                         pairs().map(|(found, wanted)| wanted * (level - found)).sum::<f64>();
                     for (slope, (found, wanted)) in slopes {
-                        *slope = ((libm::exp(found - level) * mass - wanted) / batch as f64) as f32;
+                        let miss = libm::exp(found - level) * mass - wanted;
+                        *slope = (miss * f64::from(miss.abs() >= LEAST_MISS) / batch as f64) as f32;
                     }
                 }
                 Loss::SquaredError => {

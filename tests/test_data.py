@@ -90,6 +90,7 @@ def test_an_example_of_several_chunks():
         ('sep=;\na;b;kind\n1,5;-2;"wolf; grey"\n3;400;cat\n0;0,25;"wolf; grey"\n', []),
         (",a,b,c\n0,1.5,-2,True\n1,3,400,False\n2,0,0.25,True\n", []),
         ("1.5\t-2\twolf\r3\t400\tcat\r0\t0.25\twolf\r", []),
+        ("1,500\t-2\t1\n3\t400\t0\n0\t0,25\t1\n", []),
         ("# a b c\n1.5 -2 1.0\n3 400 0.0\n0 0.25 1.0\n", []),
         (
             "id, Kind, a, b\nq, 1, 1.5, -2\nr, 0, 3, 400\ns, 1, 0, 0.25\n",
@@ -141,6 +142,8 @@ def test_bad_data_is_named():
         "gap.csv": b"a,b,c\n1,2,3\n4,,6\n",
         "untold.csv": b"a,b\n1,2\n3,\n",
         "header.csv": b"a,b\n",
+        "mixed.csv": b"a;b\n1,5;0\n1.200;1\n",
+        "thousands.csv": b"a\tb\n15\t0\n1,200\t1\n",
         "empty.csv": b"",
     }.items():
         Path(name).write_bytes(data)
@@ -161,6 +164,8 @@ def test_bad_data_is_named():
         "gap.csv --target=d": "no column",
         "untold.csv": "line 3",
         "header.csv": "no examples",
+        "mixed.csv": 'line 3: "1.200" has another mark',
+        "thousands.csv": 'line 3: "1,200"',
         "empty.csv": "table",
     }.items():
         refused(2, cause, "data", "seal", *arguments.split(), "--key=good.key")

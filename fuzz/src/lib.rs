@@ -115,6 +115,18 @@ pub fn arrays(data: &[u8]) -> bool {
     matches!(cloister_formats::arrays::read(&Folder::new().with("x", data)), Ok(Some(_)))
 }
 
+/// A data set. An IDX or `.npy` file is its own file of targets.
+pub fn data(data: &[u8]) -> bool {
+    let folder = Folder::new();
+    let path = folder.with("x", data);
+    [None, Some(path.clone())].into_iter().any(|targets| {
+        let options = cloister_formats::data::Options { targets, ..Default::default() };
+        cloister_formats::data::find(&path, &options).is_ok_and(|found| {
+            found.seal(&folder.path("d.sealed"), (&key(), Cipher::default()), || {}).is_ok()
+        })
+    })
+}
+
 /// Labels, preprocessing and sizes.
 pub fn texts(data: &[u8]) -> bool {
     let folder = Folder::new();

@@ -91,7 +91,7 @@ macro_rules! mutated {
     )*};
 }
 
-mutated!(arrays, container, darknet, description, onnx, request, texts, tflite);
+mutated!(arrays, container, darknet, data, description, onnx, request, texts, tflite);
 
 #[test]
 fn operators() {

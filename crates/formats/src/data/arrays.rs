@@ -120,18 +120,21 @@ impl Array {
                 )),
                 false => Box::new(source),
             };
-            let (mut row, mut floats) = (vec![0; len * dtype.size()], vec![0.0_f32; len]);
+            // These grow with the bytes that come, whatever the header says.
+            let (mut row, mut floats) = (Vec::new(), Vec::new());
             for number in 0..count {
-                source.read_exact(&mut row).map_err(|error| unreadable(&self.path, error))?;
+                row.clear();
+                let read = (&mut source).take((len * dtype.size()) as u64).read_to_end(&mut row);
+                if read.map_err(|error| unreadable(&self.path, error))? < len * dtype.size() {
+                    return Err(unreadable(&self.path, io::ErrorKind::UnexpectedEof.into()));
+                }
                 if keeps_bytes && dtype == DType::Uint8 {
                     take(&row)?;
                     continue;
                 }
                 row.chunks_mut(dtype.size()).filter(|_| swaps).for_each(<[u8]>::reverse);
-                floats
-                    .iter_mut()
-                    .enumerate()
-                    .for_each(|(at, value)| *value = dtype.read(&row, at).real() as f32);
+                floats.clear();
+                floats.extend((0..len).map(|at| dtype.read(&row, at).real() as f32));
                 if !floats.iter().all(|value| value.is_finite()) {
                     return Err(self.invalid(format!(
                         "row {number} has a value that is not finite; fill it in or drop the row"

@@ -33,6 +33,16 @@ struct Columns {
     targets: Vec<usize>,
 }
 
+/// Whether a table's points and commas mark decimals, or may mark thousands.
+#[derive(Default)]
+struct Marks {
+    /// The first number with either.
+    first: Option<String>,
+    /// Whether a number's comma cannot be that of thousands.
+    is_sure: bool,
+    doubt: Option<Error>,
+}
+
 pub(super) fn find(path: &Path, options: &Options) -> Result<Examples, Error> {
     let columns = Columns::choose(path, options)?;
     let (mut numbers, mut texts, mut positions) =
@@ -147,7 +157,7 @@ impl Columns {
         path: &Path,
         mut take: impl FnMut(&Rows, &[f32]) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        let (mut rows, mut values) = (Rows::open(path)?, Vec::new());
+        let (mut rows, mut values, mut marks) = (Rows::open(path)?, Vec::new(), Marks::default());
         if !self.names.is_empty() {
             rows.advance()?;
         }
@@ -163,9 +173,13 @@ impl Columns {
             for &column in &self.features {
                 values.push(self.number(&rows, column)?);
             }
+            if rows.delimiter != b',' {
+                let mut used = self.features.iter().chain(&self.targets);
+                used.try_for_each(|&column| marks.note(&rows, column))?;
+            }
             take(&rows, &values)?;
         }
-        Ok(())
+        marks.doubt.filter(|_| !marks.is_sure && rows.delimiter != b';').map_or(Ok(()), Err)
     }
 
     fn number(&self, rows: &Rows, column: usize) -> Result<f32, Error> {
@@ -174,6 +188,27 @@ impl Columns {
             let text: String = String::from_utf8_lossy(&rows.record[column]).chars().take(40).collect();
             rows.invalid(format!("column {name} has {text:?}, which is not a number; mend it, or name the column with --drop or --target"))
         })
+    }
+}
+
+impl Marks {
+    fn note(&mut self, rows: &Rows, column: usize) -> Result<(), Error> {
+        let text = rows.cell(column)?;
+        if !text.contains(['.', ',']) || rows.number(column).is_none() {
+            return Ok(());
+        }
+        let refuse = |doubt| rows.invalid(format!("{doubt}; save it without marks for thousands"));
+        let first = self.first.get_or_insert_with(|| text.into());
+        if first.contains(',') != text.contains(',') {
+            return Err(refuse(format!("{text:?} has another mark than {first:?}")));
+        }
+        if let Some((whole, rest)) = text.trim_start_matches(['-', '+']).split_once(',') {
+            self.is_sure |= rest.len() != 3 || whole.len() > 3 || whole.starts_with('0');
+            self.doubt.get_or_insert_with(|| {
+                refuse(format!("{text:?} is a decimal only between semicolons"))
+            });
+        }
+        Ok(())
     }
 }
 

@@ -4,6 +4,7 @@ import gzip
 import struct
 from pathlib import Path
 
+import models
 import numpy as np
 import pytest
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
@@ -75,6 +76,21 @@ def test_idx_and_numpy():
     assert sealed("bare.npz", "--regression")[2]["targets"] == 1
 
 
+def test_sealing_again_loses_nothing():
+    def digest(*flags, x=X):
+        np.savez("d.npz", x=x, y=Y, x_test=X[:3], y_test=Y[:3])
+        return cli("data", "seal", "d.npz", *flags)["digest"]
+
+    first = digest()
+    assert digest("--split=test") != first == digest()
+    assert Path("d.test.sealed").exists()
+    assert digest(x=np.concatenate([X[:-1], X[:1]])) != first
+    assert digest() != digest("--cipher=aes-256-gcm")
+    refused(2, "holds a data set", "seal", models.small("d.onnx"))
+    cli("seal", "d.onnx", "-o", "m.sealed")
+    refused(2, "holds a model", "data", "seal", "d.npz", "-o", "m.sealed")
+
+
 def test_an_example_of_several_chunks():
     large = np.random.default_rng(0).standard_normal((2, 150_001), np.float32)
     np.savez("large.npz", x=large, y=large[:, :3])
@@ -91,6 +107,7 @@ def test_an_example_of_several_chunks():
         (",a,b,c\n0,1.5,-2,True\n1,3,400,False\n2,0,0.25,True\n", []),
         ("1.5\t-2\twolf\r3\t400\tcat\r0\t0.25\twolf\r", []),
         ("1,500\t-2\t1\n3\t400\t0\n0\t0,25\t1\n", []),
+        ("a,b,kind,\n1.5,-2,wolf,\n3,400,cat,\n0,0.25,wolf,\n", []),
         ("# a b c\n1.5 -2 1.0\n3 400 0.0\n0 0.25 1.0\n", []),
         (
             "id, Kind, a, b\nq, 1, 1.5, -2\nr, 0, 3, 400\ns, 1, 0, 0.25\n",
@@ -132,6 +149,7 @@ def test_bad_data_is_named():
     np.savez("names.npz", pictures=X, y=Y)
     np.savez("holes.npz", x=np.where(X[4, 0, 0] == X, np.nan, X), y=Y)
     np.savez("good.npz", x=X, y=Y)
+    np.savez("four.npz", X, X, Y, Y)
     cli("data", "seal", "good.npz")
     for name, data in {
         "cut": idx(X)[:-1],
@@ -142,6 +160,8 @@ def test_bad_data_is_named():
         "gap.csv": b"a,b,c\n1,2,3\n4,,6\n",
         "untold.csv": b"a,b\n1,2\n3,\n",
         "header.csv": b"a,b\n",
+        "unknown.csv": b"a,b\n1,2\n3,?\n",
+        "typo.csv": b"a,b\n1,2\n3,l\n4,1\n",
         "mixed.csv": b"a;b\n1,5;0\n1.200;1\n",
         "thousands.csv": b"a\tb\n15\t0\n1,200\t1\n",
         "empty.csv": b"",
@@ -164,6 +184,9 @@ def test_bad_data_is_named():
         "gap.csv --target=d": "no column",
         "untold.csv": "line 3",
         "header.csv": "no examples",
+        "unknown.csv": "line 3",
+        "typo.csv": 'line 3: the target "l" is text',
+        "four.npz": "without names",
         "mixed.csv": 'line 3: "1.200" has another mark',
         "thousands.csv": 'line 3: "1,200"',
         "empty.csv": "table",

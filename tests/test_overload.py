@@ -151,7 +151,7 @@ def test_a_damaged_model_does_not_stop_the_others(site, small):
     Path("bad.sealed").write_bytes(flipped(good, len(good) // 2))
     service = cloister.connect(url := site.serve())
     models.assert_close(service.infer("m", {"x": "x.npy"}), small)
-    refused(1, "integrity check", "infer", url, "--model", "bad", "--input", "x.npy")
+    refused(3, "integrity check", "infer", url, "--model", "bad", "--input", "x.npy")
     Path("bad.sealed").write_bytes(good)
     eventually(lambda: attempt("infer", url, "--model", "bad", "--input", "x.npy").returncode == 0)
 

@@ -111,7 +111,7 @@ def test_bad_requests_are_refused_and_the_server_goes_on(call, small):
         ({"inputs": [{**good, "datatype": "INT32"}]}, "wrong type"),
         ({"inputs": [{**good, "datatype": "BYTES"}]}, "not supported"),
         ({"inputs": [{**good, "shape": [2, 3, 16, 16], "data": good["data"] * 2}]}, "wrong shape"),
-        ({"inputs": [{**good, "shape": [-1, 3]}]}, "not valid"),
+        ({"inputs": [{**good, "shape": [-1, 3]}]}, "own lengths"),
         ({"inputs": [{**good, "data": [1.0]}]}, "768 elements, but its data has 1"),
         ({"inputs": [{**good, "data": ["1"]}]}, "a number"),
         ({"inputs": [entry(x)]}, "either data"),

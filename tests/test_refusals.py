@@ -337,3 +337,9 @@ def test_a_server_that_is_not_there(site):
     refused(1, "cannot reach", "infer", url, *CALL)
     with pytest.raises(cloister.NetworkError):
         cloister.connect(url)
+
+
+def test_a_secret_given_as_a_path_is_not_repeated(small):
+    secret = Path("m.key").read_text().strip()
+    said = refused(2, "give the path", "run", "m.sealed", "--input", "x.npy", "--key", secret)
+    assert secret.split(":")[1] not in said

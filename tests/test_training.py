@@ -248,6 +248,8 @@ def test_what_cannot_be_trained_is_named():
         "holds a data set, not a model": command(model="v.sealed"),
         "same --labels": command("--validation=unnamed.sealed"),
         "would be overwritten": command(output="d.sealed"),
+        "holds a data set, which": command(output="v.sealed"),
+        "end in .svg": command("--plot=loss.png"),
         "cannot write": command(output="nowhere/out.sealed"),
         "is a file": command(state="names.txt"),
         "--batch must": command("--batch=0"),
@@ -258,6 +260,37 @@ def test_what_cannot_be_trained_is_named():
         refused(2, cause, *line)
     diverged = attempt(*command("--lr=1e30"))
     assert diverged.returncode == 2 and "lower --lr" in diverged.stderr
+
+
+def test_a_table_trains_a_flat_network():
+    Path("net.cfg").write_text(
+        "[net]\ninputs=3\n[connected]\noutput=4\nactivation=linear\n[softmax]"
+    )
+    rows = "1,0,0,cat\n0,1,0,dog\n0,0,1,elk\n"
+    for name, header in {"d": "a,b,c,kind\n", "v": "b,a,c,kind\n"}.items():
+        Path(f"{name}.csv").write_text(header + rows)
+        cli("data", "seal", f"{name}.csv")
+    refused(2, 'the column "b" where', *command("--validation=v.sealed"))
+    train("--steps=50", "--lr=1", "--batch=3")
+    model = cloister.Model("out.sealed")
+    assert list(model.metadata.labels) == ["cat", "dog", "elk", "unused class 3"]
+    assert model.run({"input": np.float32([[0, 1, 0]])})["output"].argmax() == 1
+
+
+def test_only_the_owner_hears_of_divergence(site):
+    service = cli("runs", "deploy", "job", "--model=net.cfg", "--data=d.sealed", "--lr=1e30")
+    hosting = [*HOSTING[:2], "--keys", site.keys, "--service", service["service"]]
+    assert cli("runs", "start", *hosting, "--files=.", "--state=there")["steps"] == 30
+    assert "lower --lr" in attempt("runs", "report", "there/report.sealed", "--key=job.key").stderr
+
+
+def test_python_names_a_wrong_argument():
+    for name, value in {"scale": "1/255", "labels": ["a"], "size": "16x16"}.items():
+        with pytest.raises(cloister.InputError, match=f"^{name} "):
+            cloister.seal_data("d.npz", **{name: value})
+    for name, value in {"lr": float("nan"), "steps": -1, "plot": True}.items():
+        with pytest.raises(cloister.InputError, match=f"^{name} "):
+            cloister.train("net.cfg", "d.sealed", state="s", output="o.sealed", **{name: value})
 
 
 def test_python_resumes_after_an_exception():

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from cloister import _native
-from cloister._errors import InputError, SimulationWarning
+from cloister._arguments import check_finite, check_whole, naming_options, texts
+from cloister._errors import SimulationWarning
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -35,12 +36,14 @@ def deploy(
     keep: int = 0,
 ) -> Deployment:
     """Does what `cloister deploy` does. `certificate_age` is in seconds."""
-    if keep < 0:
-        raise InputError("keep must not be negative")
+    check_whole(0, keep=keep)
+    check_finite(certificate_age=certificate_age)
+    names = None if names is None else texts(names)
     files: dict[str, object] = {"trust": trust, "identity": identity, "key": key}
     terms = {"public": public, "names": names, "certificate_age": certificate_age, "keep": keep}
-    options = {**files, **terms, "measurements": measurements}
-    name, version, is_simulated, remarks = _native.deploy(service, list(models), options)
+    options = {**files, **terms, "measurements": texts(measurements)}
+    with naming_options():
+        name, version, is_simulated, remarks = _native.deploy(service, list(models), options)
     if is_simulated:
         warnings.warn(_native.SIMULATION_WARNING, SimulationWarning, stacklevel=2)
     for remark in remarks:

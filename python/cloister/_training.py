@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cloister import _native
-from cloister._errors import InputError
+from cloister._arguments import check_finite, check_whole, naming_options, texts
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping, Sequence
@@ -54,10 +54,6 @@ def _step(found: dict[str, Any]) -> Step:
     return Step(found["step"], *_scores(found))
 
 
-def _texts(given: str | int | Sequence[str | int]) -> list[str]:
-    return [str(each) for each in ([given] if isinstance(given, (str, int)) else given)]
-
-
 def seal_data(
     source: StrPath,
     targets: StrPath | None = None,
@@ -75,13 +71,16 @@ def seal_data(
     channels: int | None = None,
 ) -> Path:
     """Does what `cloister data seal` does, and returns the sealed file's path."""
-    edges = (size, size) if isinstance(size, int) else size
-    if not all(0 < number < 1 << 31 for number in (*(edges or ()), channels or 1)):
-        raise InputError("size and channels must be above 0, and not huge")
+    edges = size if size is None or isinstance(size, (tuple, list)) else (size, size)
+    for edge in edges or ():
+        check_whole(1, size=edge)
+    check_whole(1, channels=channels)
+    check_finite(scale=scale)
     options: dict[str, object] = {"targets": targets, "output": output, "key": key}
     options |= {"cipher": cipher, "labels": labels, "regression": regression, "scale": scale}
-    options |= {"split": split, "target": _texts(target), "drop": _texts(drop)}
-    return Path(_native.seal_data(source, options | {"size": edges, "channels": channels}))
+    options |= {"split": split, "target": texts(target), "drop": texts(drop)}
+    with naming_options():
+        return Path(_native.seal_data(source, options | {"size": edges, "channels": channels}))
 
 
 def train(
@@ -125,15 +124,17 @@ def train(
     An exception in `on_step`, or Ctrl-C, ends the run and loses only that step.
     """
     bounds = list((dims or {}).items())
-    if mirror_every < 0 or (threads is not None and threads < 1) or any(n < 1 for _, n in bounds):
-        raise InputError("threads and dims must be at least 1, and mirror_every at least 0")
+    check_whole(1, steps=steps, batch=batch, validate_every=validate_every, threads=threads)
+    check_whole(1, **{f"dims[{name!r}]": most for name, most in bounds})
+    check_whole(0, warmup=warmup, seed=seed, mirror_every=mirror_every)
+    check_finite(epochs=epochs, lr=lr, momentum=momentum, weight_decay=weight_decay)
     places: dict[str, object] = {"model": model, "data": data, "state": state, "output": output}
     places |= {"validation": validation, "key": key, "model_key": model_key, "data_key": data_key}
     places |= {"weights": weights, "labels": labels, "preprocess": preprocess, "plot": plot}
     wishes: dict[str, object] = {"steps": steps, "epochs": epochs, "batch": batch, "seed": seed}
     wishes |= {"optimizer": optimizer, "lr": lr, "momentum": momentum, "weight_decay": weight_decay}
     wishes |= {"schedule": schedule, "warmup": warmup, "loss": loss, "shuffle": shuffle}
-    wishes |= {"freeze": _texts(freeze), "train_only": _texts(train_only), "new_head": new_head}
+    wishes |= {"freeze": texts(freeze), "train_only": texts(train_only), "new_head": new_head}
     # NumPy's numbers are welcome too.
     text = json.dumps(wishes | {"validate_every": validate_every}, default=lambda n: n.item())
     means = (None if memory is None else str(memory), threads, mirror_every)
@@ -142,7 +143,8 @@ def train(
         if on_step is not None:
             on_step(_step(json.loads(line)))
 
-    found = json.loads(_native.train(places, (text, bounds), means, observe))
+    with naming_options():
+        found = json.loads(_native.train(places, (text, bounds), means, observe))
     history = tuple(map(_step, found["history"]))
     rest = found["weights_sha256"], found["resumed_at"], history
     return Trained(Path(output), found["steps"], *_scores(found), *rest)

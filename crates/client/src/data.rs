@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use cloister_formats::data::{self, Options};
 use cloister_graph::{DataSet, Target};
-use cloister_vault::KeyFile;
+use cloister_vault::{KeyFile, Kind};
 use serde_json::{Value, json};
 
 use crate::Error;
@@ -35,12 +35,15 @@ pub fn seal(
         } else {
             source.canonicalize().unwrap_or_default()
         };
-        (if is_packed { whole.with_extension("") } else { whole }).with_extension("sealed")
+        let part = options.split.as_ref().map_or(String::new(), |part| format!("{part}."));
+        let ending = part.replace('/', "-") + "sealed";
+        (if is_packed { whole.with_extension("") } else { whole }).with_extension(ending)
     });
     let key_path = key_path(&path, to.key.as_deref());
     for other in [source, &key_path].into_iter().chain(options.targets.as_deref()).chain(labels) {
         check_distinct(&path, other)?;
     }
+    cloister_vault::check_replaceable(&path, Kind::Data)?;
     let ((key, key_is_new), set, mut done) =
         (KeyFile::Sealing.load_or_create(&key_path)?, found.set.clone(), 0);
     found.seal(&path, (&key, to.cipher), || {

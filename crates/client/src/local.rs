@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use cloister_engine::{Bytes, Model, Outline};
 use cloister_formats::{Draft, Prepared, Weights, labels, preprocess};
-use cloister_vault::{Cipher, Key, KeyFile};
+use cloister_vault::{Cipher, Key, KeyFile, Kind};
 
 use crate::Error;
 
@@ -129,6 +129,7 @@ impl Import {
         for source in [model, &key_path].into_iter().chain(self.files()).chain(prepared.files()) {
             check_distinct(&path, source)?;
         }
+        cloister_vault::check_replaceable(&path, Kind::Model)?;
         // Whatever the engine would refuse is refused now, by the one who can still mend it.
         let outline = Outline::new(prepared.model.clone())?;
         outline.plan(&prepared.model.sample().shapes, Bytes(usize::MAX), 1)?;

@@ -62,7 +62,9 @@ impl Photo {
             Ok(Ok(Self(image.into_rgb8())))
         };
         let photo = decode().unwrap_or_else(|error| match error {
-            ImageError::Unsupported(_) => Err("it is not a JPEG, PNG, .npy or .npz file".into()),
+            ImageError::Unsupported(_) => {
+                Err("it is not a JPEG, PNG, .npy or .npz file; convert it, or save it again".into())
+            }
             other => Err(format!("the image cannot be decoded: {other}")),
         });
         photo.map_err(|problem| Error::invalid(path, problem))

@@ -21,6 +21,8 @@ pub struct DataSet {
     pub target: Target,
     /// The classes' names, if they have any.
     pub labels: Vec<String>,
+    /// The names of an example's values, if a table's header gave them.
+    pub columns: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -38,7 +38,9 @@ impl Caller {
         terms.check_in_force().map_err(Refusal::unavailable)?;
         let header =
             headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-        let token = header.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+        let token = header.filter(|(scheme, token)| {
+            scheme.eq_ignore_ascii_case("bearer") && !token.trim().is_empty()
+        });
         let token =
             token.map(|(_, token)| Credential::Token(Fingerprint::of(token.trim().as_bytes())));
         let shown = token.into_iter().chain(self.certificate.map(Credential::Certificate));
@@ -46,7 +48,8 @@ impl Caller {
             let message = match shown.count() {
                 0 => {
                     "the service is private: call it with the owner's identity or a client's token \
-                      beside the trust file; its owner makes one with `cloister services invite`"
+                      beside the trust file, or send the header `Authorization: Bearer TOKEN`; its \
+                      owner makes a token with `cloister services invite`"
                 }
                 _ => {
                     "the service is private, and this credential is revoked or is another \
@@ -85,7 +88,7 @@ impl Admitted {
     }
 
     pub async fn open(&self, target: &Target) -> Result<Arc<Served>, Refusal> {
-        self.find(target)?.opened().await.map_err(Refusal::unavailable)
+        self.find(target)?.opened().await
     }
 
     pub async fn is_ready(&self, target: &Target) -> Result<bool, Refusal> {

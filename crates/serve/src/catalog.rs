@@ -10,6 +10,7 @@ use cloister_vault::{Digest, Error as VaultError, Key, Shelf, Status, digest_of}
 use tokio::sync::watch;
 
 use crate::Error;
+use crate::refusal::Refusal;
 
 #[derive(Clone)]
 pub(crate) struct Catalog {
@@ -29,7 +30,7 @@ enum State {
     Opening,
     Open(Arc<Served>),
     /// With the file that was refused, if there is one, so that it is not read again and again.
-    Failed(String, Option<Status>),
+    Failed(Refusal, Option<Status>),
 }
 
 pub(crate) struct Served {
@@ -51,7 +52,7 @@ impl Slot {
 
     /// Waits for the first attempt to open it. The model that it replaces never answers in its
     /// place, or a host could keep that one in service by holding the new file back.
-    pub async fn opened(&self) -> Result<Arc<Served>, String> {
+    pub async fn opened(&self) -> Result<Arc<Served>, Refusal> {
         let mut states = self.state.subscribe();
         let state = states.wait_for(|state| !matches!(state, State::Opening)).await;
         match state.as_deref() {
@@ -87,7 +88,14 @@ impl Catalog {
                 Err(error) => failures.push(error),
             }
         }
-        if failures.len() < slots.len() { Ok(()) } else { failures.into_iter().try_for_each(Err) }
+        if failures.len() == slots.len() {
+            return failures.into_iter().try_for_each(Err);
+        }
+        slots
+            .iter()
+            .filter(|slot| slot.served().is_none())
+            .for_each(|slot| self.retry(slot, slots));
+        Ok(())
     }
 
     /// A failure is this model's alone, and is logged once.
@@ -101,10 +109,13 @@ impl Catalog {
             }
         });
         let Err(error) = opened else { return };
-        let (problem, may_pass) =
-            (error.to_string(), matches!(error, Error::Vault(VaultError::Io { .. })));
-        if !matches!(before, State::Failed(said, _) if said == problem) {
-            tracing::error!(model = slot.deployed.name, "{problem}");
+        let may_pass = matches!(error, Error::Vault(VaultError::Io { .. }));
+        let problem = match error {
+            Error::Vault(error) if error.is_integrity() => Refusal::damaged(error),
+            other => Refusal::unavailable(other),
+        };
+        if !matches!(before, State::Failed(said, _) if said.message == problem.message) {
+            tracing::error!(model = slot.deployed.name, "{}", problem.message);
         }
         slot.state.send_replace(State::Failed(problem, status.filter(|_| !may_pass)));
     }

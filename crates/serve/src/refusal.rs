@@ -10,6 +10,7 @@ use serde_json::json;
 use crate::protocol::ERROR_HEADER;
 
 /// It goes to the client alone, inside TLS.
+#[derive(Clone)]
 pub(crate) struct Refusal {
     pub status: StatusCode,
     pub message: String,
@@ -32,6 +33,10 @@ impl Refusal {
     pub fn overloaded() -> Self {
         let message = "its queue is full; try again later, or at another replica";
         Self { cause: Some("overload"), ..Self::new(StatusCode::TOO_MANY_REQUESTS, message) }
+    }
+
+    pub fn damaged(message: impl ToString) -> Self {
+        Self { cause: Some("integrity"), ..Self::new(StatusCode::INTERNAL_SERVER_ERROR, message) }
     }
 
     pub fn late() -> Self {

@@ -6,6 +6,8 @@ use cloister_vault::{Error as VaultError, Kind, Reader};
 
 use crate::{Error, Source};
 
+const REFIT: &str = "add --new-head, or in a cfg change the last layer";
+
 pub(crate) struct Feed {
     reader: Reader,
     pub set: DataSet,
@@ -46,9 +48,10 @@ impl Feed {
     /// Gives the model the data's names of classes, and the steps that make a photo like its examples.
     pub fn describe(&self, model: &mut Model, input: Image, outputs: usize) {
         if !self.set.labels.is_empty() {
-            model.labels = Some(self.set.labels.clone())
-                .filter(|names| names.len() == outputs)
-                .unwrap_or_default();
+            let name = |class| self.set.labels.get(class).cloned();
+            model.labels = (0..outputs)
+                .map(|class| name(class).unwrap_or_else(|| format!("unused class {class}")))
+                .collect();
         }
         if self.set.dtype == DType::Uint8 && matches!(input.channels, 1 | 3) && input.height > 1 {
             let size = [input.height, input.width].map(|edge| edge as u32);
@@ -79,13 +82,13 @@ impl Feed {
         match self.set.target {
             Target::Class(classes) if classes > outputs => {
                 return unfit(format!(
-                    "has {classes} classes, but the model has {outputs} outputs; add --new-head, or if its targets are \
+                    "has {classes} classes, but the model has {outputs} outputs; {REFIT}. If its targets are \
                      amounts, seal it with --regression"
                 ));
             }
             Target::Values(values) if values != outputs => {
                 return unfit(format!(
-                    "has {values} targets for each example, but the model has {outputs} outputs; add --new-head"
+                    "has {values} targets for each example, but the model has {outputs} outputs; {REFIT}"
                 ));
             }
             _ => {}

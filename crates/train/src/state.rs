@@ -104,7 +104,9 @@ impl State {
         };
         let stored: Value = serde_json::from_slice(text)
             .map_err(|_| self.damaged("its description cannot be read"))?;
-        if let Some((name, now)) = self.run.iter().find(|(name, now)| stored[name] != **now) {
+        // Another cfg brings other settings, so it is named first.
+        let differences = self.run.iter().filter(|(name, now)| stored[name] != **now);
+        if let Some((name, now)) = differences.min_by_key(|(name, _)| *name != "model") {
             return Err(self.other_run(match &name[..] {
                 "model" => "another model".into(),
                 "data" => "other data".into(),

@@ -72,6 +72,12 @@ impl KeyFile {
             Self::Identity => "an identity file made by `cloister init`",
             Self::Token => "a token made by `cloister services invite`",
         };
+        let is_secret =
+            |kind: &Self| path.to_string_lossy().contains(&format!("{}1:", kind.prefix()));
+        if [Self::Sealing, Self::Identity, Self::Token].iter().any(is_secret) {
+            let problem = format!("is a secret itself; give the path of {name}");
+            return Err(Error::unsuitable("what was given".as_ref(), problem));
+        }
         let text = Zeroizing::new(read_text(path, 4096, name)?);
         let malformed = || Error::unsuitable(path, format!("is not {name}"));
         let (version, digits) = (text.trim().strip_prefix(self.prefix()))

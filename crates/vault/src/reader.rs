@@ -8,7 +8,7 @@ use zeroize::Zeroizing;
 
 use crate::cipher::{ChunkCipher, TAG_LEN, Tag};
 use crate::header::{Extent, HEADER_LEN, Header, field, resembles};
-use crate::{Blob, Damage, Digest, Error, Key, Kind, Status, open_regular};
+use crate::{Blob, Cipher, Damage, Digest, Error, Key, Kind, Status, open_regular};
 
 pub struct Reader {
     source: Source,
@@ -32,6 +32,17 @@ pub fn is_sealed(path: &Path) -> Result<bool, Error> {
     let start = read_start(&open_regular(path)?, path)?;
     let is_named = path.extension().is_some_and(|extension| extension == "sealed");
     Ok(if start.is_empty() { is_named } else { resembles(&start) })
+}
+
+/// Refuses a path whose sealed file is of another kind than the one that would replace it.
+pub fn check_replaceable(path: &Path, kind: Kind) -> Result<(), Error> {
+    match open_regular(path).and_then(|file| Source::open(Box::new(file), path)) {
+        Ok(Source { header, .. }) if header.kind != kind => Err(Error::unsuitable(
+            path,
+            format!("holds {}, which would be overwritten; name another output", header.kind),
+        )),
+        _ => Ok(()),
+    }
 }
 
 impl Reader {
@@ -73,6 +84,10 @@ impl Reader {
 
     pub fn digest(&self) -> Digest {
         self.digest
+    }
+
+    pub fn cipher(&self) -> Cipher {
+        self.source.header.cipher
     }
 
     pub fn chunk_len(&self) -> usize {

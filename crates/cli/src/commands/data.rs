@@ -22,7 +22,7 @@ pub struct Seal {
     /// The targets of an IDX or .npy file
     #[arg(value_name = "LABELS")]
     targets: Option<PathBuf>,
-    /// Where to write [default: the source's path, ending in .sealed]
+    /// Where to write [default: the source's path, ending in .sealed or .SPLIT.sealed]
     #[arg(long, short, value_name = "FILE")]
     output: Option<PathBuf>,
     #[command(flatten)]
@@ -116,6 +116,11 @@ impl Args {
             "{} examples of {} {:?}, {targets}",
             set.count, set.dtype, set.shape
         ));
+        if matches!(set.target, Target::Class(classes) if classes as u64 > set.count)
+            && set.labels.is_empty()
+        {
+            console::note("that is more classes than examples; for amounts, add --regression");
+        }
         json["digest"] = cloister_vault::digest(&sealed.path)?.to_string().into();
         console.result(&json, || sealed.path.display().to_string())
     }

@@ -78,6 +78,10 @@ impl Args {
                     local::check_distinct(&plot, &path)?;
                     training::draw(&report, &plot)?;
                 }
+                let scores = [report.score(), report.validation()];
+                if let Err(problem) = training::check_finite(report.steps[0], scores) {
+                    console::note(format_args!("warning: {problem}"));
+                }
                 let mut json = training::describe(&report);
                 json["history"] = json!(report.points().collect::<Vec<_>>());
                 console.result(&json, || summary(&report))

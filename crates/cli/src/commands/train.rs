@@ -46,7 +46,9 @@ impl Args {
                 }
                 bar.set_message(words(score));
                 bar.set_position(step);
-                if validation.is_some() || (bar.is_hidden() && step % steps.div_ceil(10) == 0) {
+                let is_due =
+                    validation.is_some() || (bar.is_hidden() && step % steps.div_ceil(10) == 0);
+                if is_due && step < steps {
                     bar.suspend(|| console::note(line([step, steps], score, validation)));
                 }
                 Ok(())

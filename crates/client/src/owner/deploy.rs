@@ -37,6 +37,12 @@ impl Steward {
                 "this is your own service; to deploy {other}, write that whole ID"
             ));
         }
+        if offer.name.ends_with(".sealed") {
+            (self.warn)(format!(
+                "{} is taken as the service's name, which comes before the models",
+                offer.name
+            ));
+        }
         let mut keys = Vec::new();
         for path in offer.models {
             let key = local::key_for(path, offer.key)?;

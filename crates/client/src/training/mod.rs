@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use cloister_formats::{Draft, Prepared};
 use cloister_graph::{DataSet, Target};
 use cloister_train::{
-    Host, Job, Order, Outcome, Pinned, Progress, Report, Settings, Source, Trainer,
+    Host, Job, Order, Outcome, Pinned, Progress, Report, Score, Settings, Source, Trainer,
 };
 use cloister_vault::{
     Access, AtomicFile, Cipher, Error as VaultError, Key, KeyFile, Kind as Content, Reader,
@@ -71,6 +71,8 @@ impl Request {
                 .chain(others.map(PathBuf::as_path))
                 .try_for_each(|source| check_distinct(output, source))?;
         }
+        cloister_vault::check_replaceable(&host.output, Content::Model)?;
+        plot.as_deref().map_or(Ok(()), check_plot)?;
         if let Some(plot) = plot.as_ref().filter(|plot| plot.parent() != Some(&host.state)) {
             check_distinct(plot, &host.output)?;
             drop(AtomicFile::create(plot, Access::Owner)?);
@@ -94,6 +96,7 @@ impl Request {
         self.sources(&parts).try_for_each(|source| {
             check_distinct(&start, source).and(check_distinct(&order, source))
         })?;
+        cloister_vault::check_replaceable(&start, Content::Model)?;
         // Whatever the enclave would refuse is refused now, to the one who may read why.
         let mut digests = parts.job(&self.model)?.digests();
         let (key, key_is_new) = KeyFile::Sealing.load_or_create(&key_path)?;
@@ -205,16 +208,31 @@ impl Training {
         self,
         mut observe: impl FnMut(&Progress) -> Result<(), Error>,
     ) -> Result<Outcome, Error> {
-        let outcome = self.trainer.run(&self.key, |progress, _| match progress.score.loss.is_finite() {
-            true => observe(progress),
-            false => Err(Error::input(format!(
-                "the loss is not finite at step {}; start again in a new state with a lower --lr, or scale the data",
-                progress.step
-            ))),
+        let outcome = self.trainer.run(&self.key, |progress, _| {
+            check_finite(progress.step, [Some(progress.score), progress.validation])?;
+            observe(progress)
         })?;
         self.plot.map_or(Ok(()), |path| draw(&outcome.report, &path))?;
         Ok(outcome)
     }
+}
+
+pub fn check_finite(step: u64, scores: [Option<Score>; 2]) -> Result<(), Error> {
+    if scores.iter().flatten().all(|score| score.loss.is_finite()) {
+        return Ok(());
+    }
+    Err(Error::input(format!(
+        "the loss is not finite at step {step}; start again in a new state with a lower --lr, or \
+         scale the data"
+    )))
+}
+
+fn check_plot(path: &Path) -> Result<(), Error> {
+    let ending = path.extension().unwrap_or_default();
+    if ["png", "jpg", "jpeg", "pdf"].iter().any(|other| ending.eq_ignore_ascii_case(other)) {
+        return Err(Error::input(format!("a plot is SVG; let {} end in .svg", path.display())));
+    }
+    Ok(())
 }
 
 pub fn open_report(path: &Path, key: &Path) -> Result<Report, Error> {
@@ -222,6 +240,7 @@ pub fn open_report(path: &Path, key: &Path) -> Result<Report, Error> {
 }
 
 pub fn draw(report: &Report, path: &Path) -> Result<(), Error> {
+    check_plot(path)?;
     Ok(AtomicFile::save(path, Access::Owner, plot::draw(report).as_bytes())?)
 }
 

@@ -123,10 +123,16 @@ impl Network {
             ));
         }
         let in_net = |problem| format!("{}: {problem}", place(net));
-        for (len, key) in self.input.iter_mut().zip(["channels", "height", "width"]) {
+        let is_flat = net.text("inputs").is_some() && net.text("channels").is_none();
+        let keys: &[&str] = if is_flat { &["inputs"] } else { &["channels", "height", "width"] };
+        self.input = [1; 3];
+        for (len, key) in self.input.iter_mut().zip(keys) {
             *len = net.size(key, 0).map_err(in_net)?;
         }
         let mut x = Image { name: "input".into(), shape: self.input };
+        if is_flat {
+            x.name = self.out.with_lists("Reshape", &x.name, &[&[0, x.shape[0] as i64, 1, 1]]);
+        }
         checked_len(&x.shape).map_err(in_net)?;
         for (index, section) in sections.iter().enumerate() {
             self.out.layer = format!("{}_{index}", section.kind);
@@ -147,10 +153,11 @@ impl Network {
         model.inputs = vec![Port {
             name: "input".into(),
             dtype: DType::Float32,
-            shape: batch_of(&self.input),
+            shape: batch_of(&self.input[..keys.len()]),
         }];
         model.preprocess =
-            preprocess(self.input, model.boxes, net.flag("letter_box").map_err(in_net)?);
+            preprocess(self.input, model.boxes, net.flag("letter_box").map_err(in_net)?)
+                .filter(|_| !is_flat);
         Ok(())
     }
 

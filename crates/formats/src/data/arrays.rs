@@ -36,6 +36,10 @@ pub(super) fn in_files(path: &Path, targets: Option<&Path>) -> Result<Examples, 
 pub(super) fn in_archive(path: &Path, split: Option<&str>) -> Result<Examples, Error> {
     let archive = archive(path)?;
     let names: Vec<String> = archive.file_names().flatten().map(|name| name.to_string()).collect();
+    if names.iter().any(|name| name == "arr_2.npy") {
+        let problem = "it has over two arrays without names; save it with np.savez(path, x=…, y=…)";
+        return Err(Error::invalid(path, problem));
+    }
     let find = |kinds: &[&str]| {
         let called = |wanted: Vec<String>| {
             names.iter().find(|name| {
@@ -93,7 +97,13 @@ fn pair(examples: Array, targets: &Array) -> Result<Examples, Error> {
     })?;
     let dtype = if dtype == DType::Uint8 { dtype } else { DType::Float32 };
     let read = Box::new(move |take: &mut dyn FnMut(&[u8]) -> _| examples.each_row(true, take));
-    Ok(Examples { dtype, shape: shape[1..].into(), targets: Targets::Numbers(width, values), read })
+    Ok(Examples {
+        dtype,
+        shape: shape[1..].into(),
+        columns: Vec::new(),
+        targets: Targets::Numbers(width, values),
+        read,
+    })
 }
 
 impl Array {

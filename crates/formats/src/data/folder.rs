@@ -64,6 +64,7 @@ pub(super) fn find(path: &Path, options: &Options) -> Result<Examples, Error> {
     Ok(Examples {
         dtype: DType::Uint8,
         shape,
+        columns: Vec::new(),
         targets: Targets::Names(names, classes),
         read: Box::new(read),
     })

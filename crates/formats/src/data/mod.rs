@@ -9,7 +9,7 @@ use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
 use cloister_graph::{DType, DataSet};
-use cloister_vault::{Cipher, Form, Key, Kind, MAX_CHUNK_LEN, MIN_CHUNK_LEN, Writer};
+use cloister_vault::{Cipher, Form, Key, Kind, MAX_CHUNK_LEN, MIN_CHUNK_LEN, Reader, Writer};
 use targets::Targets;
 
 use crate::Error;
@@ -45,6 +45,7 @@ type Walk = Box<dyn FnOnce(&mut dyn FnMut(&[u8]) -> Result<(), Error>) -> Result
 struct Examples {
     dtype: DType,
     shape: Vec<usize>,
+    columns: Vec<String>,
     targets: Targets,
     read: Walk,
 }
@@ -75,7 +76,7 @@ pub fn find(path: &Path, options: &Options) -> Result<Found, Error> {
     if let Some((_, problem)) = misplaced.iter().find(|(holds, _)| *holds) {
         return Err(Error::invalid(path, problem));
     }
-    let Examples { dtype, shape, targets, read } = match () {
+    let Examples { dtype, shape, columns, targets, read } = match () {
         () if is_table => table::find(path, options)?,
         () if is_archive => arrays::in_archive(path, options.split.as_deref())?,
         () if is_array => arrays::in_files(path, options.targets.as_deref())?,
@@ -84,13 +85,14 @@ pub fn find(path: &Path, options: &Options) -> Result<Found, Error> {
     let invalid = |problem| Error::invalid(path, problem);
     let (target, labels, targets) = targets.settle(options).map_err(invalid)?;
     let count = (targets.len() / target.stored_values().max(1)) as u64;
-    let set = DataSet { count, dtype, shape, scale: options.scale, target, labels };
+    let set = DataSet { count, dtype, shape, scale: options.scale, target, labels, columns };
     set.validate().map_err(invalid)?;
     Ok(Found { set, targets, read })
 }
 
 impl Found {
-    /// `progress` is told of each example.
+    /// `progress` is told of each example. A file that has the same content already is kept, since
+    /// runs are bound to its digest.
     pub fn seal(
         self,
         path: &Path,
@@ -99,26 +101,40 @@ impl Found {
     ) -> Result<(), Error> {
         let len = self.set.record_bytes();
         let chunk_len = len.div_ceil(len.div_ceil(MAX_CHUNK_LEN)).max(MIN_CHUNK_LEN);
-        let (form, padding) = (
-            Form { kind: Kind::Data, cipher, chunk_len },
-            vec![0; len.next_multiple_of(chunk_len) - len],
-        );
-        let section = self.set.count * (len + padding.len()) as u64;
-        let mut writer = Writer::create(path, key, form, &self.set.encode(), &[section])?;
-        let mut targets = self.targets.chunks(self.set.target.stored_values());
+        let (form, stride) =
+            (Form { kind: Kind::Data, cipher, chunk_len }, len.next_multiple_of(chunk_len));
+        let (description, section) = (self.set.encode(), self.set.count * stride as u64);
+        let mut writer = Writer::create(path, key, form, &description, &[section])?;
+        let mut twin = Reader::open(path, key, Kind::Data).ok().and_then(|(old, described)| {
+            let is_alike = (old.cipher(), old.chunk_len()) == (cipher, chunk_len);
+            (is_alike && *described == description && old.section_lens().eq([section]))
+                .then_some(old)
+        });
+        let mut targets = self.targets.chunks(self.set.target.stored_values()).zip(0..);
+        let (mut record, mut stored) = (Vec::new(), Vec::new());
         let changed =
             || Error::invalid(path, "its source changed while it was read; seal it again");
         (self.read)(&mut |example| {
-            let target: &[u8] = bytemuck::cast_slice(
-                targets
-                    .next()
-                    .filter(|target| 4 * target.len() + example.len() == len)
-                    .ok_or_else(changed)?,
-            );
+            let (target, number) = targets
+                .next()
+                .filter(|(target, _)| 4 * target.len() + example.len() == len)
+                .ok_or_else(changed)?;
+            record.clear();
+            record.extend_from_slice(bytemuck::cast_slice(target));
+            record.extend_from_slice(example);
+            record.resize(stride, 0);
+            twin.take_if(|old| {
+                stored.resize(stride, 0);
+                old.read(0, number * stride as u64, &mut stored).is_err() || stored != record
+            });
             progress();
-            Ok([target, example, &padding].into_iter().try_for_each(|part| writer.write(part))?)
+            Ok(writer.write(&record)?)
         })?;
-        if targets.next().is_some() { Err(changed()) } else { Ok(writer.finish()?) }
+        match (targets.next(), twin) {
+            (Some(_), _) => Err(changed()),
+            (None, Some(_)) => Ok(()),
+            (None, None) => Ok(writer.finish()?),
+        }
     }
 }
 

@@ -48,14 +48,23 @@ pub(super) fn find(path: &Path, options: &Options) -> Result<Examples, Error> {
     let (mut numbers, mut texts, mut positions) =
         (Some(Vec::new()), HashMap::<String, u32>::new(), Vec::new());
     let is_single = columns.targets.len() == 1 && !options.regression;
+    let (mut has_number, mut first_text) = (false, None);
     columns.each_row(path, |rows, _| {
         for &column in &columns.targets {
             let (text, number) = (rows.cell(column)?, columns.number(rows, column));
             let is_missing =
-                ["", "na", "nan", "n/a", "null"].iter().any(|mark| text.eq_ignore_ascii_case(mark));
+                ["", "?", "na", "nan", "n/a", "null"].iter().any(|mark| text.eq_ignore_ascii_case(mark));
             match number {
-                Ok(number) => numbers.iter_mut().for_each(|numbers| numbers.push(number)),
-                Err(_) if is_single && !is_missing => numbers = None,
+                Ok(number) => {
+                    has_number = true;
+                    numbers.iter_mut().for_each(|numbers| numbers.push(number));
+                }
+                Err(_) if is_single && !is_missing => {
+                    numbers = None;
+                    first_text.get_or_insert_with(|| rows.invalid(format!(
+                        "the target {text:?} is text, and others are numbers; mend it, or list all classes with --labels"
+                    )));
+                }
                 Err(error) => return Err(error),
             }
             let known = texts.len() as u32;
@@ -67,6 +76,7 @@ pub(super) fn find(path: &Path, options: &Options) -> Result<Examples, Error> {
             Ok(())
         }
     })?;
+    first_text.filter(|_| has_number && options.labels.is_empty()).map_or(Ok(()), Err)?;
     let targets = numbers
         .map(|numbers| Targets::Numbers(columns.targets.len(), numbers))
         .unwrap_or_else(|| {
@@ -75,10 +85,11 @@ pub(super) fn find(path: &Path, options: &Options) -> Result<Examples, Error> {
             Targets::Names(names.into_iter().map(|(name, _)| name).collect(), positions)
         });
     let (shape, path) = (vec![columns.features.len()], path.to_owned());
+    let names = columns.features.iter().filter_map(|&at| columns.names.get(at).cloned()).collect();
     let read = move |take: &mut dyn FnMut(&[u8]) -> _| {
         columns.each_row(&path, |_, row| take(bytemuck::cast_slice(row)))
     };
-    Ok(Examples { dtype: DType::Float32, shape, targets, read: Box::new(read) })
+    Ok(Examples { dtype: DType::Float32, shape, columns: names, targets, read: Box::new(read) })
 }
 
 impl Columns {
@@ -110,6 +121,9 @@ impl Columns {
                 .iter()
                 .zip(0..)
                 .all(|((text, _), number): (_, usize)| *text == number.to_string());
+        let ends_in_mark = [&first, &second]
+            .iter()
+            .all(|line| line.last().is_some_and(|(text, _)| text.is_empty()));
         let has_header = is_numbered || first.iter().enumerate().any(is_title);
         let names: Vec<String> =
             first.into_iter().map(|(text, _)| text).filter(|_| has_header).collect();
@@ -139,6 +153,7 @@ impl Columns {
         let mut unused = options.drop.iter().map(column).collect::<Result<Vec<_>, _>>()?;
         // pandas writes its index under an empty name.
         unused.extend(names.first().filter(|name| name.is_empty()).map(|_| 0));
+        unused.extend(ends_in_mark.then_some(count - 1));
         let mut targets = options.target.iter().map(column).collect::<Result<Vec<_>, _>>()?;
         if targets.is_empty() {
             let named = TARGET_NAMES
@@ -164,7 +179,7 @@ impl Columns {
         while rows.advance()? {
             if rows.record.len() != self.count {
                 return Err(rows.invalid(format!(
-                    "it has {} cells, and the first line {}",
+                    "it has {} cells, and the first line {}; mend it, or remove a title above the table",
                     rows.record.len(),
                     self.count
                 )));

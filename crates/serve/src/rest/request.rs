@@ -243,7 +243,13 @@ impl<'de> Visitor<'de> for OneInput<'_, '_> {
             match &key[..] {
                 "name" => input.name = map.next_value()?,
                 "datatype" => input.datatype = map.next_value()?,
-                "shape" => input.shape = map.next_value()?,
+                "shape" => {
+                    input.shape = map.next_value().map_err(|error| {
+                        de::Error::custom(format!(
+                            "a shape lists the tensor's own lengths: {error}"
+                        ))
+                    })?;
+                }
                 "parameters" => input.parameters = map.next_value()?,
                 "data" => {
                     let elements = input.data.insert(Elements::new(input.datatype, self.0.model));

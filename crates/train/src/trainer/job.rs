@@ -69,6 +69,12 @@ impl Job {
                 "the validation set has another type or scale than the training set; seal both alike",
             );
         }
+        let (own, other) = (&first.set.columns, &last.set.columns);
+        if let Some((own, other)) = own.iter().zip(other).find(|(own, other)| own != other) {
+            return unfit(&format!(
+                "the validation set has the column {other:?} where the training set has {own:?}; give both the same columns, in one order"
+            ));
+        }
         let usual = if has_class(first) || network.ends_in_softmax {
             Loss::CrossEntropy
         } else {

@@ -31,7 +31,12 @@ def test_pip_gives_the_command_and_the_package(small, way):
     if way == "wheel":
         run("env/bin/pip", "wheel", "--no-deps", ROOT)
         [source] = Path().glob("cloister-*.whl")
-    run("env/bin/pip", "install", source)
+    # A clone is in another folder, so our crates are built again. Unoptimised, that is quick.
+    crates = (ROOT / "crates").iterdir() if way == "git" else []
+    quick = [f"--config=profile.release.package.cloister-{c.name}.opt-level=0" for c in crates]
+    run(
+        "env/bin/pip", "install", source, env={**os.environ, "MATURIN_PEP517_ARGS": " ".join(quick)}
+    )
     best = small["y"].argmax()
     assert run("env/bin/python", "-c", PROGRAM).strip() == str(best)
     answer = run("env/bin/cloister", "dev", "m.onnx", "--labels", "labels.txt", "--input", "x.npy")

@@ -104,9 +104,10 @@ impl State {
         };
         let stored: Value = serde_json::from_slice(text)
             .map_err(|_| self.damaged("its description cannot be read"))?;
-        // Another cfg brings other settings, so it is named first.
+        // Causes before effects: the seed draws a new model's weights, and a cfg brings settings.
+        let rank = |name: &str| (name != "seed", name != "model");
         let differences = self.run.iter().filter(|(name, now)| stored[name] != **now);
-        if let Some((name, now)) = differences.min_by_key(|(name, _)| *name != "model") {
+        if let Some((name, now)) = differences.min_by_key(|(name, _)| rank(name)) {
             return Err(self.other_run(match &name[..] {
                 "model" => "another model".into(),
                 "data" => "other data".into(),

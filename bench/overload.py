@@ -112,9 +112,10 @@ def main(setting: Setting) -> Tables:
                 await asyncio.sleep(due - time.perf_counter())
                 [kind] = chance.choices(list(KINDS), list(KINDS.values()))
                 tasks.append(asyncio.create_task(send(chance.choice(list(sealed)), kind)))
-            answered = outcomes["good", 200]
+            # The sender may fall behind, so the storm can last longer than was planned.
+            rate = outcomes["good", 200] / (time.perf_counter() - start)
             await asyncio.gather(*tasks)
-            return answered / seconds
+            return rate
 
         def quiet() -> float:
             start = time.perf_counter()

@@ -17,8 +17,8 @@ from learning import FIVE, fashion, fresh
 from matplotlib.figure import Figure
 from measure import CLOISTER, Setting, Tables
 
-# Each step that was done: its time, counted in steps, and its loss.
-Curve = list[tuple[int, float]]
+# Each step that was done: its time, counted in steps, its number and its loss.
+Curve = list[tuple[int, int, float]]
 # When a machine is given, and for how many steps. The last is not taken away.
 Lives = list[tuple[int, int]]
 
@@ -35,10 +35,12 @@ def live(line: list[object], lives: Lives, chance: random.Random) -> tuple[Curve
             for tick, text in zip(range(start, start + length), run.stdout, strict=False):
                 if "weights_sha256" in (found := json.loads(text)):
                     return curve, found["weights_sha256"]
-                curve.append((tick, found["loss"]))
+                curve.append((tick, found["step"], found["loss"]))
             # Anywhere in the next step, its mirroring included.
             time.sleep(chance.random() * (time.perf_counter() - began) / length)
             run.kill()
+            late = [found for found in map(json.loads, run.stdout) if "loss" in found]
+            curve += [(start + length - 1, found["step"], found["loss"]) for found in late]
         if run.returncode not in (0, -9):
             sys.exit(f"training ended with {run.returncode}")
     return curve, None
@@ -78,7 +80,7 @@ def main(setting: Setting) -> Tables:
         "five convolutions, killed at random": (FIVE, at_random(steps, setting.rounds(50), chance)),
         f"twelve convolutions, {source}": (twelve, spot),
     }
-    rows = [["run", "kills", "steps done in all", "weights, beside an unbroken run's"]]
+    rows = [["run", "kills", "steps done again", "weights, beside an unbroken run's"]]
     figure = Figure(figsize=(10, 6), layout="constrained")
     for axes, (name, (model, lives)) in zip(figure.subplots(2), cases.items(), strict=True):
         flags = ["--steps", steps, *["--batch=16"] * setting.short]
@@ -94,7 +96,7 @@ def main(setting: Setting) -> Tables:
             "killed": broken,
             "unbroken": whole,
         }.items():
-            losses = dict(curve)
+            losses = {tick: loss for tick, _, loss in curve}
             axes.plot(
                 [losses.get(tick, float("nan")) for tick in range(end)], label=label, linewidth=0.8
             )
@@ -102,6 +104,7 @@ def main(setting: Setting) -> Tables:
             axes.axvline(start, color="grey", linewidth=0.3)
         axes.set(title=name, xlabel="time in steps; grey lines are restarts", ylabel="loss")
         axes.legend(loc="upper right")
-        rows.append([name, str(len(used) - 1), str(len(broken)), "the same bits"])
+        again = len(broken) - len({step for _, step, _ in broken})
+        rows.append([name, str(len(used) - 1), str(again), "the same bits"])
     plots.save(figure, setting.plots / "kills.svg")
     return {"kills": rows}

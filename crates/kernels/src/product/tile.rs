@@ -8,7 +8,7 @@ use std::ops::Range;
 use super::offsets::PADDING;
 use crate::LANES;
 use crate::image::Strides;
-use crate::simd::{Block, Kernel, Simd, prefetch};
+use crate::simd::{Block, Kernel, Simd, prefetch, prefetch_near};
 
 /// What a tap in the padding reads.
 static ZEROS: Block = [0.0; LANES];
@@ -126,7 +126,7 @@ impl<const PIXELS: usize, const PANELS: usize> Kernel for Pointwise<'_, PIXELS, 
         }
         let (mut weights, mut ahead) = (tile.weights, tile.ahead);
         for _ in 0..tile.channels.len() / LANES {
-            shaped.look_ahead(&mut ahead);
+            shaped.look_ahead(&mut ahead, &pixels);
             macro_rules! steps {
                 ($($channel:literal)*) => {$(
                     // SAFETY: each pixel has a whole block of channels.
@@ -155,8 +155,12 @@ impl<const PIXELS: usize, const PANELS: usize> Shaped<'_, PIXELS, PANELS> {
         if self.0.is_pointwise { simd.run(Pointwise(self)) } else { simd.run(self) }
     }
 
+    /// The next block of channels is a plane away, where the CPU would not look by itself.
     #[inline(always)]
-    fn look_ahead(&self, ahead: &mut *const f32) {
+    fn look_ahead(&self, ahead: &mut *const f32, pixels: &[*const f32; PIXELS]) {
+        for pixel in pixels {
+            prefetch_near(pixel.wrapping_add(self.0.strides.block));
+        }
         for panel in 0..PANELS {
             for line in 0..LINES_AHEAD {
                 prefetch(ahead.wrapping_add(panel * self.0.panel_len + line * LANES));
@@ -218,7 +222,7 @@ impl<const PIXELS: usize, const PANELS: usize> Shaped<'_, PIXELS, PANELS> {
                 pixels[pixel] =
                     std::hint::select_unpredictable(offset == PADDING, pixels[pixel], real);
             }
-            self.look_ahead(ahead);
+            self.look_ahead(ahead, &pixels);
             let mut weights = weights.wrapping_add(tap * LANES);
             for quarter in 0..LANES / 4 {
                 for channel in quarter * 4..quarter * 4 + 4 {

@@ -188,11 +188,25 @@ pub(crate) fn strip_panels(left: usize, most: usize) -> usize {
 /// Asks for a cache line. Any address will do: nothing is read.
 #[inline(always)]
 pub(crate) fn prefetch(address: *const f32) {
+    request::<false>(address);
+}
+
+/// The same for a line that is needed within some hundred cycles, and so goes to the L1 cache.
+#[inline(always)]
+pub(crate) fn prefetch_near(address: *const f32) {
+    request::<true>(address);
+}
+
+#[inline(always)]
+fn request<const IS_NEAR: bool>(address: *const f32) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: SSE is part of x86-64, and a prefetch never faults.
     unsafe {
-        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
-        _mm_prefetch::<_MM_HINT_T1>(address.cast());
+        use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
+        match IS_NEAR {
+            true => _mm_prefetch::<_MM_HINT_T0>(address.cast()),
+            false => _mm_prefetch::<_MM_HINT_T1>(address.cast()),
+        }
     }
     #[cfg(not(target_arch = "x86_64"))]
     let _ = address;

@@ -39,7 +39,7 @@ def live(line: list[object], lives: Lives, chance: random.Random) -> tuple[Curve
             # Anywhere in the next step, its mirroring included.
             time.sleep(chance.random() * (time.perf_counter() - began) / length)
             run.kill()
-            late = [found for found in map(json.loads, run.stdout) if "loss" in found]
+            late = [found for found in map(json.loads, run.stdout) if "step" in found]
             curve += [(start + length - 1, found["step"], found["loss"]) for found in late]
         if run.returncode not in (0, -9):
             sys.exit(f"training ended with {run.returncode}")

@@ -14,7 +14,7 @@ export MODEL INPUT LABELS PREPROCESS MEMORY
 VENV := "$$CLOISTER_CACHE/venv/bin"
 needs-clients: VENV := "$$CLOISTER_CACHE/clients/bin"
 
-.PHONY: run test test-slow lint bench binary package
+.PHONY: run test test-slow examples lint bench binary package
 .NOTPARALLEL:
 
 ## Seals a model, serves it attested on loopback, and calls it. MODEL, INPUT, LABELS, PREPROCESS
@@ -39,17 +39,25 @@ test: binary package
 test-slow: binary package needs-slow needs-clients
 	PATH=$(VENV):"$$CLOISTER_CACHE/tools/bin:$$PATH" $(VENV)/pytest -m slow
 
+## The three examples of jobs. VIDEO takes the third one's flags.
+examples: package needs-examples
+	$(VENV)/python examples/jobs/joint.py
+	$(VENV)/python examples/jobs/federated.py
+	PATH="$$CLOISTER_CACHE/tools/bin:$$PATH" $(VENV)/python examples/jobs/video.py $(VIDEO)
+
 lint: needs-test
 	cargo fmt --all --check
 	PYO3_PYTHON=$(VENV)/python cargo clippy --locked --workspace --all-targets -- -D warnings
 	cargo clippy --locked -p cloister-enclave --no-default-features --features keys,simulated -- -D warnings
 	cargo clippy --locked -p cloister-enclave --no-default-features --features train -- -D warnings
+	cargo clippy --locked -p cloister-enclave --no-default-features --features job -- -D warnings
 	$(VENV)/ruff format --check
 	$(VENV)/ruff check
 	$(VENV)/mypy
 
 bench: binary package needs-slow needs-clients
-	PYTHONPATH=examples $(VENV)/python bench/run.py $(BENCH)
+	PATH="$$CLOISTER_CACHE/tools/bin:$$PATH" PYTHONPATH=examples:examples/jobs \
+	    $(VENV)/python bench/run.py $(BENCH)
 
 # Naming the bindings too gives both builds the same features, so that they share their crates.
 binary:

@@ -14,15 +14,17 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 MODELS = Path(os.environ["CLOISTER_CACHE"]) / "models"
 CLOISTER = os.environ["CLOISTER_BIN"]
 MIB = 1 << 20
+T = TypeVar("T")
 
 
 # A table's rows, of which the first is its head, under the name that it has in the manual.
@@ -40,16 +42,25 @@ class Setting:
         return 2 if self.short else full
 
 
-def alternate(runs: dict[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
+def rotate(runs: Mapping[str, Callable[[], T]], rounds: int) -> dict[str, list[T]]:
+    """What each run gives in each round."""
     names = list(runs)
-    seconds: dict[str, list[float]] = {name: [] for name in names}
+    found: dict[str, list[T]] = {name: [] for name in names}
     for number in range(rounds):
         shift = number % len(names)
         for name in names[shift:] + names[:shift]:
-            start = time.perf_counter()
-            runs[name]()
-            seconds[name].append(time.perf_counter() - start)
-    return seconds
+            found[name].append(runs[name]())
+    return found
+
+
+def timed(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def alternate(runs: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
+    return rotate({name: partial(timed, run) for name, run in runs.items()}, rounds)
 
 
 def ratio(own: list[float], theirs: list[float]) -> float:

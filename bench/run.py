@@ -7,6 +7,7 @@ import warnings
 from pathlib import Path
 
 import agreement
+import confidential
 import interruptions
 import large
 import learning
@@ -15,6 +16,7 @@ import overload
 import paging
 import peers
 import planning
+import sandbox
 import serving
 import speed
 from measure import Setting
@@ -35,6 +37,15 @@ TRAINING = {
     "kills": interruptions.main,
     "mirror": mirroring.main,
 }
+JOBS = {
+    "start": confidential.start,
+    "kernels": sandbox.kernels,
+    "guest": sandbox.inference,
+    "files": sandbox.files,
+    "video": confidential.frames,
+    "homomorphic": confidential.homomorphic,
+}
+PARTS = {"serving ": SERVING, "training ": TRAINING, "jobs ": JOBS}
 SUITES = {
     "eight": speed.eight,
     "others": speed.others,
@@ -46,6 +57,7 @@ SUITES = {
     "large": large.main,
     **SERVING,
     **TRAINING,
+    **JOBS,
 }
 
 
@@ -80,7 +92,7 @@ def main() -> None:
         parser.error(f"there is no suite {unknown.pop()!r}")
     warnings.simplefilter("ignore", cloister.SimulationWarning)
     for suite in arguments.suites or SUITES:
-        part = "serving " if suite in SERVING else "training " if suite in TRAINING else ""
+        part = "".join(name for name, suites in PARTS.items() if suite in suites)
         publish(f"{part}machine", machine(), arguments.short)
         with tempfile.TemporaryDirectory() as folder:
             plots = Path(folder) if arguments.short else DOCS / "plots"

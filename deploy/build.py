@@ -58,7 +58,7 @@ def build(arguments: argparse.Namespace) -> str:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("role", choices=["serve", "keys", "train"])
+    parser.add_argument("role", choices=["serve", "keys", "train", "job"])
     parser.add_argument("-o", "--output", type=Path, required=True)
     parser.add_argument("--simulated", action="store_true", help="for tests; it protects nothing")
     parser.set_defaults(action=build)

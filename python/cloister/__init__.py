@@ -1,6 +1,6 @@
 """Machine learning on machines that nobody trusts."""
 
-from cloister import aio
+from cloister import aio, functions, jobs
 from cloister._boxes import Box
 from cloister._deploy import Deployment, deploy
 from cloister._dev import Dev, dev
@@ -12,6 +12,7 @@ from cloister._errors import (
     IntegrityError,
     NetworkError,
     OverloadedError,
+    ProgramError,
     SimulationWarning,
 )
 from cloister._local import Model, seal
@@ -35,6 +36,7 @@ __all__ = [
     "Model",
     "NetworkError",
     "OverloadedError",
+    "ProgramError",
     "Score",
     "Service",
     "SimulationWarning",
@@ -45,6 +47,8 @@ __all__ = [
     "connect",
     "deploy",
     "dev",
+    "functions",
+    "jobs",
     "seal",
     "seal_data",
     "train",

@@ -29,5 +29,9 @@ class BudgetError(Error):
     """The model does not fit the memory budget. The message gives the least that would do."""
 
 
+class ProgramError(Error):
+    """A job's program has failed."""
+
+
 class SimulationWarning(UserWarning):
     """The service runs on the simulated platform, which protects nothing."""

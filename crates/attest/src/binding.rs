@@ -16,6 +16,10 @@ pub enum Role {
     Replica,
     /// A key service that takes over an owner's records.
     Successor,
+    /// An instance of a job, to a party.
+    Job,
+    /// The same to a key service that is to certify it.
+    Candidate,
 }
 
 #[derive(Clone, Copy)]
@@ -45,6 +49,8 @@ impl Binding<'_> {
             Role::ModelServer => "model-server",
             Role::Replica => "replica",
             Role::Successor => "successor",
+            Role::Job => "job",
+            Role::Candidate => "candidate",
         };
         let parts = [role.as_bytes(), self.key, self.statement, self.nonce];
         let bytes = transcript("cloister/evidence/v2", &parts);

@@ -9,6 +9,7 @@ use cloister_client::local::Import;
 use cloister_client::owner::{Settings, Steward};
 use cloister_client::{Caller, Error, Service, Trust};
 use cloister_engine::{Bytes, Runner, isa_from_env, keep_heap_small, usable_threads};
+use cloister_jobs::policy::Place;
 use cloister_keys::OwnerKey;
 use cloister_keys::https::Endpoint;
 use cloister_serve::Capacity;
@@ -59,6 +60,13 @@ pub struct Trusting {
 }
 
 #[derive(Args)]
+pub struct Identity {
+    /// Your identity, from `cloister job identity` or `cloister init`
+    #[arg(long, value_name = "FILE", default_value = "owner.identity")]
+    pub identity: PathBuf,
+}
+
+#[derive(Args)]
 pub struct Calling {
     /// The server, as https://host:port. With commas between several, the next is tried when one fails
     #[arg(value_name = "URL", required = true, num_args = 1, value_delimiter = ',', action = clap::ArgAction::Set)]
@@ -99,6 +107,14 @@ pub fn duration(text: &str) -> Result<Duration, &'static str> {
 
 fn backup(text: &str) -> Result<Backup, String> {
     Ok(Backup(Some(text).filter(|text| *text != "none").map(str::parse).transpose()?))
+}
+
+/// A path in a job, and the file on this machine that goes there.
+pub fn placed(text: &str) -> Result<(Place, PathBuf), String> {
+    let (place, file) = text
+        .split_once('=')
+        .ok_or("write the path in the job and then your file, as in /in/data.csv=data.csv")?;
+    Ok((place.parse()?, file.into()))
 }
 
 pub fn count(text: &str) -> Result<NonZeroUsize, &'static str> {

@@ -1,7 +1,7 @@
 //! Results go to standard output, and all else to standard error.
 
 use std::fmt::Display;
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufWriter, IsTerminal, Write};
 use std::path::Path;
 
 use cloister_client::{Error, Kind, SIMULATION_WARNING};
@@ -21,12 +21,26 @@ impl Console {
             true => serde_json::to_writer(&mut out, json).map_err(io::Error::from),
             false => out.write_all(printable(&text()).trim_end().as_bytes()),
         };
-        match written.and_then(|()| writeln!(out)).and_then(|()| out.flush()) {
-            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-                Err(Error::new(Kind::System, format!("cannot print the result: {error}")))
-            }
-            _ => Ok(()),
+        printed(written.and_then(|()| writeln!(out)).and_then(|()| out.flush()))
+    }
+}
+
+/// A file's bytes as they are; or on a terminal, which they must not steer, as text.
+pub fn bytes(bytes: &[u8]) -> Result<(), Error> {
+    let mut out = io::stdout().lock();
+    let written = match out.is_terminal() {
+        true => out.write_all(printable(&String::from_utf8_lossy(bytes)).as_bytes()),
+        false => out.write_all(bytes),
+    };
+    printed(written.and_then(|()| out.flush()))
+}
+
+fn printed(written: io::Result<()>) -> Result<(), Error> {
+    match written {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(Error::new(Kind::System, format!("cannot print the result: {error}")))
         }
+        _ => Ok(()),
     }
 }
 

@@ -11,8 +11,8 @@ use std::ffi::OsString;
 
 use clap::{Parser, Subcommand};
 use commands::{
-    collateral, data, deploy, dev, doctor, evidence, fleet, infer, init, keys, load, plan, proxy,
-    relay, run, runs, seal, serve, services, train, unseal, verify,
+    collateral, data, deploy, dev, doctor, evidence, fleet, functions, infer, init, job, keys,
+    load, plan, proxy, relay, run, runs, seal, serve, services, train, unseal, verify,
 };
 use console::Console;
 
@@ -68,6 +68,12 @@ enum Command {
     /// Train in an attested enclave, on a host that holds no key
     #[command(subcommand)]
     Runs(runs::Args),
+    /// Compute on several parties' files, under one policy
+    #[command(subcommand)]
+    Job(job::Args),
+    /// Register jobs as functions, and start instances of them
+    #[command(subcommand)]
+    Functions(functions::Args),
     /// Check a saved quote, report or attestation document
     Evidence(evidence::Args),
     /// Say which TEEs this machine offers
@@ -82,7 +88,8 @@ enum Command {
 }
 
 /// Runs the command line `arguments`, the program's name first, and returns its exit code.
-pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
+/// `itself` is how to start this program again.
+pub fn main(arguments: impl IntoIterator<Item = OsString>, itself: Vec<OsString>) -> u8 {
     let cli = match Cli::try_parse_from(arguments) {
         Ok(cli) => cli,
         Err(error) => {
@@ -113,6 +120,8 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Data(args) => args.run(console),
         Command::Train(args) => args.run(console),
         Command::Runs(args) => args.run(console),
+        Command::Job(args) => args.run(console),
+        Command::Functions(args) => args.run(console, itself),
         Command::Fleet(args) => args.run(console),
         Command::Relay(args) => args.run(console),
     };

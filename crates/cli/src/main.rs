@@ -1,4 +1,5 @@
 fn main() -> std::process::ExitCode {
     cloister_platform::code::map_sparingly();
-    cloister_cli::main(std::env::args_os()).into()
+    let itself = std::env::current_exe().unwrap_or_else(|_| "cloister".into());
+    cloister_cli::main(std::env::args_os(), vec![itself.into()]).into()
 }

@@ -27,10 +27,10 @@ pub struct Enclosure {
     platform: (Platform, Option<Measurement>),
     /// Where `cloister collateral` runs; SGX, TDX and SEV-SNP need it
     #[arg(long, value_name = "URL")]
-    collateral: Option<String>,
+    pub collateral: Option<String>,
     /// Write the log as one JSON object on each line
     #[arg(long)]
-    json_logs: bool,
+    pub json_logs: bool,
 }
 
 fn platform(text: &str) -> Result<(Platform, Option<Measurement>), String> {
@@ -43,6 +43,18 @@ fn platform(text: &str) -> Result<(Platform, Option<Measurement>), String> {
 impl Enclosure {
     pub fn is_simulated(&self) -> bool {
         self.platform.0 == Platform::Simulated
+    }
+
+    /// The same choices as flags, for another process.
+    pub fn flags(&self) -> Vec<String> {
+        let platform =
+            self.platform.1.as_ref().map_or(self.platform.0.to_string(), ToString::to_string);
+        let collateral = self.collateral.iter().map(|url| format!("--collateral={url}"));
+        [format!("--platform={platform}")]
+            .into_iter()
+            .chain(collateral)
+            .chain(self.json_logs.then(|| "--json-logs".into()))
+            .collect()
     }
 
     /// Opens the platform and readies the process for holding secrets.

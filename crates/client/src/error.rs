@@ -135,6 +135,25 @@ impl From<cloister_keys::Error> for Error {
     }
 }
 
+impl From<cloister_jobs::Error> for Error {
+    fn from(error: cloister_jobs::Error) -> Self {
+        use cloister_jobs::Error;
+        let kind = match error {
+            Error::Keys(error) => return error.into(),
+            Error::Refused(refusal) => {
+                return Self::refused("the instance failed attestation", &refusal);
+            }
+            Error::Invalid(_) | Error::Absent(_) | Error::Untimely(_) => Kind::Input,
+            Error::Denied(_) => Kind::Attestation,
+            Error::Mismatch(_) => Kind::Integrity,
+            Error::TooLarge(_) => Kind::Budget,
+            Error::Busy(_) => Kind::Overloaded,
+            Error::System(_) => Kind::Network,
+        };
+        Self::new(kind, error)
+    }
+}
+
 macro_rules! sorted {
     ($($source:ty => $kind:expr,)+) => {
         $(impl From<$source> for Error {

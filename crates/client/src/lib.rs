@@ -5,6 +5,7 @@ pub mod classes;
 pub mod data;
 mod error;
 pub mod inputs;
+pub mod jobs;
 mod link;
 pub mod load;
 pub mod local;

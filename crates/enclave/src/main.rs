@@ -5,7 +5,8 @@
 
 #[cfg(any(
     all(feature = "keys", feature = "serve"),
-    all(feature = "train", any(feature = "keys", feature = "serve"))
+    all(feature = "train", any(feature = "keys", feature = "serve")),
+    all(feature = "job", any(feature = "keys", feature = "serve", feature = "train"))
 ))]
 compile_error!("a build has one role; add --no-default-features");
 
@@ -13,6 +14,7 @@ mod init;
 #[cfg_attr(feature = "keys", path = "keys.rs")]
 #[cfg_attr(feature = "serve", path = "serve.rs")]
 #[cfg_attr(feature = "train", path = "train.rs")]
+#[cfg_attr(feature = "job", path = "job.rs")]
 mod role;
 
 use std::io::{self, Write};

@@ -22,7 +22,9 @@ pub struct Role {
 
 impl Role {
     pub fn of(settings: &Settings) -> Result<Self, Failure> {
-        refuse_any(&[settings.of_a_key_service(), settings.of_a_run()].concat())?;
+        refuse_any(
+            &[settings.of_a_key_service(), settings.of_a_run(), settings.of_a_job()].concat(),
+        )?;
         Ok(Self {
             keys: parsed("keys", required("keys", &settings.keys)?)?,
             service: parsed("service", required("service", &settings.service)?)?,

@@ -23,7 +23,7 @@ pub type Arrays = Vec<(Option<String>, Tensor)>;
 /// The arrays in a file. `None` if it is neither kind.
 pub fn read(path: &Path) -> Result<Option<Arrays>, Error> {
     let start = crate::recognise::start(path)?;
-    let (backing, file) = crate::draft::Backing::open(path)?;
+    let (backing, file) = (crate::draft::Backing::open(path)?, cloister_vault::open_regular(path)?);
     let arrays = if start.starts_with(NPY_MAGIC) {
         npy(BufReader::new(file), backing.len).map(|tensor| vec![(None, tensor)])
     } else if start.starts_with(b"PK") {

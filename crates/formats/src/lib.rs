@@ -17,11 +17,15 @@ mod recognise;
 mod tflite;
 
 use std::path::Path;
+use std::sync::Arc;
 
-pub use darknet::{Recipe, Weights};
+use cloister_graph::Recipe;
+use cloister_vault::Blob;
+pub use darknet::Weights;
+use draft::Backing;
 pub use draft::{Draft, Prepared};
 pub use error::Error;
-pub use onnx::unseal;
+pub use onnx::{Share, average, unseal, unseal_into};
 use recognise::Format;
 
 /// Reads the structure of the model at `path`, but not yet its large weights.
@@ -31,8 +35,17 @@ pub fn read_model(path: &Path, weights: Weights) -> Result<Draft, Error> {
         (_, Weights::At(_)) => {
             Err(Error::invalid(path, "it is not a Darknet cfg; leave out --weights"))
         }
-        (Format::Onnx, _) => onnx::read(path),
-        (Format::Tflite, _) => tflite::read(path),
+        (Format::Onnx, _) => onnx::read(&Backing::open(path)?),
+        (Format::Tflite, _) => tflite::read(&Backing::open(path)?),
+    }
+}
+
+/// The same for an ONNX or TFLite model that is not on disk. No other file is opened.
+pub fn read_blob(blob: Arc<dyn Blob>, path: &Path) -> Result<Draft, Error> {
+    let (backing, mut start) = (Backing::of(blob, path)?, [0; 8]);
+    match backing.cursor()?.read_exact_at(&mut start, 0) {
+        Ok(()) if start.ends_with(b"TFL3") => tflite::read(&backing),
+        _ => onnx::read(&backing),
     }
 }
 

@@ -34,6 +34,18 @@ pub enum Target {
     Values(usize),
 }
 
+/// What a model's own file suggests for its training.
+pub struct Recipe {
+    pub steps: Option<u64>,
+    pub batch: Option<usize>,
+    pub rate: Option<f64>,
+    pub momentum: Option<f64>,
+    pub decay: Option<f64>,
+    pub warmup: Option<u64>,
+    /// As `--schedule` takes it, or the name of a policy that Cloister does not have.
+    pub schedule: Result<String, String>,
+}
+
 /// SplitMix64's output for a counter. Training draws all its chances from it, so that a seed and
 /// a step are its whole random state. It hides nothing.
 #[inline(always)]

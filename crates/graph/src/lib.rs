@@ -21,7 +21,7 @@ mod resolve;
 mod shape;
 mod tensor;
 
-pub use data::{DataSet, Target, scramble};
+pub use data::{DataSet, Recipe, Target, scramble};
 pub use dtype::{DType, Scalar};
 pub use error::{Error, Fault};
 pub use evaluate::{Binary, Unary};

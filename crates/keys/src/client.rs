@@ -11,12 +11,12 @@ use serde::de::DeserializeOwned;
 
 use crate::charter::Charter;
 use crate::envelope::Envelope;
-use crate::https::{Connection, Endpoint, Outgoing};
+use crate::https::{Connection, Endpoint, Outgoing, TlsIdentity};
 use crate::protocol::{
-    self, Attest, Attestation, Challenge, Deploy, Describe, HandOver, List, Listing,
-    MAX_MESSAGE_BYTES, ModelKeys, Order, Receive, Request, Secret,
+    self, Applicant, Attest, Attestation, Certify, Challenge, Deploy, Describe, HandOver, List,
+    Listing, MAX_MESSAGE_BYTES, ModelKeys, Order, Receive, Request, Secret,
 };
-use crate::{Deployment, Error, KeyServiceId, Owner, ServiceId, Signed, Surroundings};
+use crate::{Deployment, Error, KeyServiceId, Owner, Prover, ServiceId, Signed, Surroundings};
 
 /// The most key services that a moved service is followed through.
 pub const MAX_MOVES: usize = 8;
@@ -207,6 +207,26 @@ impl Description {
     ) -> Result<Self, Error> {
         Ok(Self { deployment: signed.open_for(service)?, signed, authority: authority.into_vec() })
     }
+}
+
+/// Gets an instance of the job with the digest `policy` a certificate for its own key. No secret
+/// passes either way, so the key service need not be attested.
+pub async fn certify(
+    (keys, service): (&Endpoint, ServiceId),
+    policy: [u8; 32],
+    identity: TlsIdentity,
+    prover: &Prover,
+) -> Result<TlsIdentity, Error> {
+    let mut connection = Connection::open(&prover.surroundings.network, keys).await?;
+    let (nonce, key) = (call(&mut connection, &Challenge).await?, identity.public_key()?);
+    let binding = Binding { role: Role::Candidate, key: &key, statement: &policy, nonce: &nonce };
+    let evidence = prover.evidence(binding.report_data()).await?;
+    let request = Certify {
+        service,
+        policy: policy.into(),
+        instance: Applicant { key: key.into(), evidence },
+    };
+    Ok(identity.with_certificate(call(&mut connection, &request).await?.into_vec()))
 }
 
 async fn describe(

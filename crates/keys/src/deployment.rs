@@ -47,6 +47,9 @@ pub struct Deployment {
     pub backup: Option<Backup>,
     #[serde(default)]
     pub end: Option<End>,
+    /// In place of models: the digest of a job's policy, whose instances get certificates.
+    #[serde(default, skip_serializing_if = "Option::is_none", with = "serde_bytes")]
+    pub job: Option<[u8; 32]>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -112,6 +115,7 @@ impl Deployment {
             certificate_age: DAY,
             backup: None,
             end: None,
+            job: None,
         }
     }
 
@@ -185,7 +189,8 @@ impl Deployment {
     }
 
     fn validate(&self) -> Result<(), String> {
-        let models = self.models.len() + usize::from(self.end.is_some());
+        let is_bare = self.end.is_some() || self.job.is_some();
+        let models = self.models.len() + usize::from(is_bare);
         let lists = [models, self.servers.accepted().count(), self.names.len() + 1];
         if !lists.iter().all(|len| (1..=MAX_ENTRIES).contains(len))
             || self.clients.len() > MAX_CLIENTS
@@ -195,7 +200,7 @@ impl Deployment {
                  host names and at most {MAX_CLIENTS} clients"
             ));
         }
-        if self.version > MAX_VERSION || (self.end.is_some() && !self.models.is_empty()) {
+        if self.version > MAX_VERSION || (is_bare && !self.models.is_empty()) {
             return Err("the deployment is malformed".into());
         }
         if !CERTIFICATE_AGES.contains(&self.certificate_age) {

@@ -14,7 +14,7 @@ pub struct Owner(Key);
 
 /// An owner's Ed25519 public key, written in hex.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct OwnerKey(#[serde(with = "serde_bytes")] [u8; 32]);
+pub struct OwnerKey(#[serde(with = "serde_bytes")] pub(crate) [u8; 32]);
 
 /// `name@owner`, where the owner is a public key. The ID alone is therefore enough
 /// to check the owner's signature.
@@ -48,9 +48,13 @@ impl Owner {
         self.signer().sign(&Zeroizing::new(transcript(label, parts))).as_ref().to_vec()
     }
 
+    /// It also signs TLS handshakes, whose messages start with spaces, as no transcript does.
+    pub(crate) fn seed(&self) -> Key {
+        self.0.derive("cloister/owner/v1/signing", &[])
+    }
+
     fn signer(&self) -> Ed25519KeyPair {
-        let seed = self.0.derive("cloister/owner/v1/signing", &[]);
-        Ed25519KeyPair::from_seed_unchecked(seed.expose()).expect("any 32 bytes are a seed")
+        Ed25519KeyPair::from_seed_unchecked(self.seed().expose()).expect("any 32 bytes are a seed")
     }
 }
 
@@ -71,7 +75,7 @@ impl OwnerKey {
     }
 }
 
-pub(crate) fn check_name<'a>(name: &'a str, what: &str) -> Result<&'a str, String> {
+pub fn check_name<'a>(name: &'a str, what: &str) -> Result<&'a str, String> {
     let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
     if name.len() <= 63 && name.starts_with(char::is_alphanumeric) && name.bytes().all(allowed) {
         return Ok(name);

@@ -27,11 +27,12 @@ pub mod storage;
 
 pub use callers::{Callers, Client, Credential, Fingerprint};
 pub use charter::KeyServiceId;
-pub use client::{Attested, Change, Description, Expectation, MAX_MOVES};
+pub use client::{Attested, Change, Description, Expectation, MAX_MOVES, certify};
 pub use deployment::{Backup, DeployedModel, Deployment, End, Signed};
 pub use error::Error;
-pub use identity::{Owner, OwnerKey, ServiceId};
+pub use identity::{Owner, OwnerKey, ServiceId, check_name};
 pub use lease::{Grant, Lease, Update};
+pub use protocol::{decode, encode};
 pub use prover::{COLLATERAL_PATH, Prover, Surroundings};
 #[cfg(feature = "service")]
 pub use service::{KeyService, Replica};

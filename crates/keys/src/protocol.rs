@@ -41,6 +41,7 @@ requests! {
     Describe, "/v1/describe" => Option<Listing>;
     Watch, "/v1/watch" => Option<u64>;
     Release, "/v1/release" => Envelope<Granted>;
+    Certify, "/v1/certify" => ByteBuf;
     Join, "/v1/join" => Envelope<StorageKey>;
     Receive, "/v1/receive" => Successor;
     Order<Deploy>, "/v1/deploy" => Listing;
@@ -96,6 +97,14 @@ pub(crate) struct Applicant {
 pub(crate) struct Release {
     pub service: ServiceId,
     pub server: Applicant,
+}
+
+/// Asks for a certificate for an instance's own P-256 key, which is the applicant's.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Certify {
+    pub service: ServiceId,
+    pub policy: ByteArray<32>,
+    pub instance: Applicant,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -225,7 +234,7 @@ impl Secret {
     }
 }
 
-pub(crate) fn encode(message: &impl Serialize) -> Zeroizing<Vec<u8>> {
+pub fn encode(message: &impl Serialize) -> Zeroizing<Vec<u8>> {
     // Measured first, so that no buffer grows and leaves a copy of a key behind.
     let mut len = Length(0);
     ciborium::into_writer(message, &mut len).expect("counting succeeds");
@@ -235,10 +244,9 @@ pub(crate) fn encode(message: &impl Serialize) -> Zeroizing<Vec<u8>> {
 }
 
 /// The parser's own message could quote a secret, so it is dropped.
-pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Error> {
-    ciborium::from_reader(bytes).map_err(|_| {
-        Error::Invalid("a key-service message is malformed, or is from a newer release".into())
-    })
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Error> {
+    ciborium::from_reader(bytes)
+        .map_err(|_| Error::Invalid("a message is malformed, or is from a newer release".into()))
 }
 
 struct Length(usize);

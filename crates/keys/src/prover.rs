@@ -94,7 +94,7 @@ impl Prover {
         Ok((recipient, Applicant { key: key.into(), evidence }))
     }
 
-    pub(crate) async fn evidence(&self, data: ReportData) -> Result<Evidence, Error> {
+    pub async fn evidence(&self, data: ReportData) -> Result<Evidence, Error> {
         let enclave = self.enclave.clone();
         let mut evidence = blocking(move || Ok(enclave.evidence(&data)?)).await?;
         let Some((source, need)) = self.source.as_ref().zip(evidence.need().map_err(unreadable)?)

@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use rustix::process::{Resource, Rlimit, setrlimit};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
 /// Two requests in JSON, a model that is being opened, and the platform or a host name. Each has a
@@ -16,6 +16,13 @@ pub fn keep_secrets() {
         let _ = writeln!(io::stderr(), "error: an internal fault at {place}; please report it");
     }));
     let _ = setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) });
+}
+
+/// Past `bytes` of writable memory, allocating fails. It never raises a limit that is set.
+pub fn limit_memory(bytes: usize) {
+    let old = getrlimit(Resource::Data);
+    let current = Some(old.current.unwrap_or(u64::MAX).min(bytes as u64));
+    let _ = setrlimit(Resource::Data, Rlimit { current, ..old });
 }
 
 /// Sends the log to `writer`, as text or as a JSON object on each line.

@@ -32,6 +32,9 @@ pub struct Settings {
     pub state: Option<PathBuf>,
     pub mirror_every: Option<u64>,
 
+    /// The text of a job's policy.
+    pub job: Option<String>,
+
     pub store: Option<String>,
     pub peers: Option<Vec<String>>,
     pub s3: Option<S3Settings>,
@@ -51,7 +54,7 @@ pub struct S3Settings {
 }
 
 impl Settings {
-    const MAX_BYTES: usize = 256 << 10;
+    const MAX_BYTES: usize = 512 << 10;
 
     /// Also gives the text.
     pub fn load(path: &Path) -> Result<(Self, String), Error> {
@@ -90,6 +93,11 @@ impl Settings {
     /// The same for a training run.
     pub fn of_a_run(&self) -> Vec<&'static str> {
         named([("state", self.state.is_some()), ("mirror_every", self.mirror_every.is_some())])
+    }
+
+    /// The same for a job.
+    pub fn of_a_job(&self) -> Vec<&'static str> {
+        named([("job", self.job.is_some())])
     }
 
     /// The same for a key service.

@@ -5,6 +5,7 @@
 mod arrays;
 mod deploy;
 mod errors;
+mod jobs;
 mod model;
 mod service;
 mod training;
@@ -32,8 +33,8 @@ fn seal(
 
 #[pyfunction]
 #[pyo3(name = "main")]
-fn command_line(py: Python, arguments: Vec<OsString>) -> u8 {
-    py.detach(|| cloister_cli::main(arguments))
+fn command_line(py: Python, arguments: Vec<OsString>, itself: Vec<OsString>) -> u8 {
+    py.detach(|| cloister_cli::main(arguments, itself))
 }
 
 #[pymodule]
@@ -45,6 +46,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(deploy::deploy, module)?)?;
     module.add_function(wrap_pyfunction!(training::seal_data, module)?)?;
     module.add_function(wrap_pyfunction!(training::train, module)?)?;
+    jobs::add_to(module)?;
     module.add_class::<model::Model>()?;
     module.add_class::<service::Cancellation>()?;
     module.add_class::<service::Service>()

@@ -9,15 +9,21 @@ use crate::{Error, Source};
 const REFIT: &str = "add --new-head, or in a cfg change the last layer";
 
 pub(crate) struct Feed {
-    reader: Reader,
+    /// One, unless several owners' sets are pooled.
+    parts: Vec<Part>,
     pub set: DataSet,
-    /// The bytes from one record to the next: whole chunks.
-    stride: usize,
     input: Image,
     channels_last: bool,
     is_reversed: bool,
     /// A factor and a shift, for each channel or for all.
     scales: Vec<[f32; 2]>,
+}
+
+struct Part {
+    reader: Reader,
+    count: u64,
+    /// The bytes from one record to the next: whole chunks.
+    stride: usize,
 }
 
 impl Feed {
@@ -35,14 +41,33 @@ impl Feed {
         }
         let input = Image { batch: 1, channels: 0, height: 0, width: 0 };
         Ok(Self {
-            reader,
+            parts: vec![Part { reader, count: set.count, stride }],
             set,
-            stride,
             input,
             channels_last: false,
             is_reversed: false,
             scales: Vec::new(),
         })
+    }
+
+    /// Appends the examples of a set that has the same form.
+    pub fn pool(mut self, other: Self) -> Result<Self, Error> {
+        let (own, set) = (&mut self.set, &other.set);
+        let target = match (own.target, set.target) {
+            (Target::Class(a), Target::Class(b)) => Some(Target::Class(a.max(b))),
+            (a, b) => (a == b).then_some(a),
+        };
+        let form = |set: &DataSet| (set.dtype, set.shape.clone(), set.scale, set.columns.clone());
+        let Some(target) = target.filter(|_| form(own) == form(set) && own.labels == set.labels)
+        else {
+            let [first, second] = [&self, &other].map(|feed| feed.parts[0].reader.path().display());
+            return Err(Error::Unfit(format!(
+                "{second} has another type, shape, scale, columns or classes than {first}; seal both alike, with the same --labels"
+            )));
+        };
+        (own.target, own.count) = (target, own.count + set.count);
+        self.parts.extend(other.parts);
+        Ok(self)
     }
 
     /// Gives the model the data's names of classes, and the steps that make a photo like its examples.
@@ -70,7 +95,7 @@ impl Feed {
             && own.iter().product::<usize>() == input.len(Layout::Plain);
         self.channels_last = own != wanted && own == squeezed(&[height, width, channels]);
         let unfit = |problem: String| {
-            Err(Error::Unfit(format!("{} {problem}", self.reader.path().display())))
+            Err(Error::Unfit(format!("{} {problem}", self.parts[0].reader.path().display())))
         };
         if own != wanted && !is_flat && !self.channels_last {
             return unfit(format!(
@@ -111,12 +136,12 @@ impl Feed {
     }
 
     pub fn digest(&self) -> cloister_vault::Digest {
-        self.reader.digest()
+        self.parts[0].reader.digest()
     }
 
     /// In floats, as the next.
     pub fn record_len(&self) -> usize {
-        self.stride.div_ceil(4)
+        self.parts.iter().map(|part| part.stride.div_ceil(4)).fold(0, usize::max)
     }
 
     pub fn target_len(&self) -> usize {
@@ -144,11 +169,21 @@ impl Feed {
 
     pub fn load(
         &self,
-        example: u64,
+        mut example: u64,
         [input, target, record]: [&mut [f32]; 3],
     ) -> Result<(), Error> {
-        let bytes = &mut bytemuck::cast_slice_mut(record)[..self.stride];
-        self.reader.read(0, example * self.stride as u64, bytes)?;
+        let mut parts = self.parts.iter();
+        let Part { reader, stride, .. } = loop {
+            match parts.next().expect("the example is in the set") {
+                part if example < part.count => break part,
+                part => example -= part.count,
+            }
+        };
+        reader.read(
+            0,
+            example * *stride as u64,
+            &mut bytemuck::cast_slice_mut(record)[..*stride],
+        )?;
         let (stored, values) = record.split_at(target.len());
         target.copy_from_slice(stored);
         match self.set.dtype {

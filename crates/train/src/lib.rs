@@ -19,12 +19,14 @@ mod settings;
 mod state;
 mod tasks;
 mod trainer;
+mod wishes;
 
 pub use error::Error;
 pub use history::{Point, Report, Score};
 pub use order::{Attested, Order, Pinned};
 pub use settings::{Loss, Optimizer, Settings};
-pub use trainer::{Host, Job, Outcome, Progress, Source, Spent, Trainer};
+pub use trainer::{Host, Job, Learner, Outcome, Progress, Source, Spent, Trainer};
+pub use wishes::Wishes;
 
 /// The version of the algorithms and of the order of every sum. A state names it, and a run goes on
 /// only in the arithmetic that it began with.

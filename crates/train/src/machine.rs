@@ -9,11 +9,14 @@ use crate::Error;
 use crate::plan::{Keeping, Plan};
 use crate::program::{Action, Kept, MAX_OPERANDS, Program, Tile};
 
+const PLANNED: &str = "a plan that spills has a folder";
+
 pub(crate) type Operands<'a> = [&'a mut [f32]; MAX_OPERANDS];
 
 pub(crate) struct Machine {
     pool: Pool,
-    spill: Spill,
+    /// Only a plan that spills nothing has none.
+    spill: Option<Spill>,
     /// For each kept tile, and then for the other tiles of each program.
     receipts: Vec<Vec<Option<Receipt>>>,
     programs: Vec<(Program, Plan)>,
@@ -27,7 +30,7 @@ impl Machine {
         programs: Vec<(Program, Plan)>,
         kept: &Kept,
         keeping: Keeping,
-        folder: &Path,
+        folder: Option<&Path>,
     ) -> Result<Self, Error> {
         let mut pool = Pool::default();
         pool.extend(4 * programs.iter().map(|(_, plan)| plan.len).max().unwrap_or(0), 0)?;
@@ -36,7 +39,7 @@ impl Machine {
             .chain(programs.iter().map(|(program, _)| program.lens.len()));
         Ok(Self {
             pool,
-            spill: Spill::create(folder)?,
+            spill: folder.map(Spill::create).transpose()?,
             receipts: counts.map(|count| vec![None; count]).collect(),
             programs,
             kept: kept.lens.clone(),
@@ -61,15 +64,22 @@ impl Machine {
             };
             for (tile, _, range) in places().filter(|(_, used, _)| used.fetches) {
                 let receipt = self.receipts[list(tile)][tile].expect("it was spilled");
-                self.spill.get(receipt, bytemuck::cast_slice_mut(&mut floats[range]))?;
+                self.spill
+                    .as_ref()
+                    .expect(PLANNED)
+                    .get(receipt, bytemuck::cast_slice_mut(&mut floats[range]))?;
             }
             let mut ranges = [const { 0..0 }; MAX_OPERANDS];
             ranges.iter_mut().zip(places()).for_each(|(to, (.., range))| *to = range);
             work(action, floats.get_disjoint_mut(ranges).expect("a plan keeps its tiles apart"))?;
             for (tile, _, range) in places().filter(|(_, used, _)| used.spills) {
                 let receipt = &mut self.receipts[list(tile)][tile];
-                *receipt =
-                    Some(self.spill.put(bytemuck::cast_slice_mut(&mut floats[range]), *receipt)?);
+                *receipt = Some(
+                    self.spill
+                        .as_mut()
+                        .expect(PLANNED)
+                        .put(bytemuck::cast_slice_mut(&mut floats[range]), *receipt)?,
+                );
             }
         }
         Ok(())
@@ -86,7 +96,8 @@ impl Machine {
         bytes.fill(0);
         fill(bytes)?;
         if self.offsets.is_none() {
-            self.receipts[0][tile] = Some(self.spill.put(bytes, self.receipts[0][tile])?);
+            self.receipts[0][tile] =
+                Some(self.spill.as_mut().expect(PLANNED).put(bytes, self.receipts[0][tile])?);
         }
         Ok(())
     }
@@ -96,7 +107,7 @@ impl Machine {
         let start = self.offsets.as_ref().map_or(0, |offsets| offsets[tile]);
         let bytes = &mut self.pool.bytes()[4 * start..][..4 * self.kept[tile]];
         if let Some(receipt) = self.receipts[0][tile] {
-            self.spill.get(receipt, bytes)?;
+            self.spill.as_ref().expect(PLANNED).get(receipt, bytes)?;
         }
         Ok(bytes)
     }

@@ -82,6 +82,18 @@ impl Plan {
         Ok((all(Keeping::Spilled).collect(), Keeping::Spilled))
     }
 
+    /// The same without any spill.
+    pub fn unspilled(
+        programs: &[Program],
+        kept: &Kept,
+        room: usize,
+    ) -> Result<(Vec<Self>, Keeping), usize> {
+        let plan = |program| Self::holding(program, kept, Keeping::Resident, usize::MAX).0;
+        let plans: Vec<Self> = programs.iter().map(plan).collect();
+        let needed = plans.iter().map(|plan| plan.len).fold(0, usize::max);
+        if needed > room { Err(needed) } else { Ok((plans, Keeping::Resident)) }
+    }
+
     /// Or else the smallest.
     fn within(program: &Program, kept: &Kept, keeping: Keeping, room: usize) -> Self {
         let mut capacity = room;

@@ -1,9 +1,10 @@
 //! Where sealed bytes lie. All of it is the host's, so nothing here is believed.
 
 use std::fs::File;
-use std::io::{self, IoSliceMut, Read};
+use std::io::{self, IoSliceMut, Read, Seek, SeekFrom};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use crate::{Error, is_sealed, open_regular};
 
@@ -34,6 +35,43 @@ pub trait Shelf: Send + Sync {
 
 /// The files at or below some paths that are sealed, or are named as if they were.
 pub struct Folders(pub Vec<PathBuf>);
+
+/// A blob, read like a file.
+pub struct Cursor {
+    blob: Arc<dyn Blob>,
+    position: u64,
+}
+
+impl Cursor {
+    pub fn new(blob: Arc<dyn Blob>) -> Self {
+        Self { blob, position: 0 }
+    }
+
+    /// Leaves the position as it is.
+    pub fn read_exact_at(&self, out: &mut [u8], position: u64) -> io::Result<()> {
+        Self { blob: self.blob.clone(), position }.read_exact(out)
+    }
+}
+
+impl Read for Cursor {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        let len = self.blob.read_at(self.position, &mut [IoSliceMut::new(out)])?;
+        self.position += len as u64;
+        Ok(len)
+    }
+}
+
+impl Seek for Cursor {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        let position = match to {
+            SeekFrom::Start(position) => Some(position),
+            SeekFrom::Current(offset) => self.position.checked_add_signed(offset),
+            SeekFrom::End(offset) => self.blob.status()?.len.checked_add_signed(offset),
+        };
+        self.position = position.ok_or(io::ErrorKind::InvalidInput)?;
+        Ok(self.position)
+    }
+}
 
 impl Blob for File {
     fn status(&self) -> io::Result<Status> {

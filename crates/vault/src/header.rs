@@ -31,6 +31,7 @@ pub enum Kind {
     TrainingState = 4,
     Run = 5,
     Report = 6,
+    File = 7,
 }
 
 /// SHA-256 of a file's header and encrypted index. It takes no key to compute.
@@ -58,8 +59,15 @@ pub(crate) struct Extent {
 }
 
 impl Kind {
-    const ALL: [Self; 6] =
-        [Self::Model, Self::KeyService, Self::Data, Self::TrainingState, Self::Run, Self::Report];
+    const ALL: [Self; 7] = [
+        Self::Model,
+        Self::KeyService,
+        Self::Data,
+        Self::TrainingState,
+        Self::Run,
+        Self::Report,
+        Self::File,
+    ];
 
     /// A data set's chunks follow its examples, so that each can be read alone.
     pub(crate) fn allows(self, chunk_len: usize) -> bool {
@@ -170,6 +178,7 @@ impl fmt::Display for Kind {
             Self::TrainingState => "the state of a training run",
             Self::Run => "the order for a training run",
             Self::Report => "the report of a training run",
+            Self::File => "a file for a job",
         })
     }
 }

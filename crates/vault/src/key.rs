@@ -66,20 +66,28 @@ impl KeyFile {
         }
     }
 
-    pub fn load(self, path: &Path) -> Result<Key, Error> {
-        let name = match self {
+    fn name(self) -> &'static str {
+        match self {
             Self::Sealing => "a key file made by `cloister seal`",
             Self::Identity => "an identity file made by `cloister init`",
             Self::Token => "a token made by `cloister services invite`",
-        };
+        }
+    }
+
+    pub fn load(self, path: &Path) -> Result<Key, Error> {
+        let name = self.name();
         let is_secret =
             |kind: &Self| path.to_string_lossy().contains(&format!("{}1:", kind.prefix()));
         if [Self::Sealing, Self::Identity, Self::Token].iter().any(is_secret) {
             let problem = format!("is a secret itself; give the path of {name}");
             return Err(Error::unsuitable("what was given".as_ref(), problem));
         }
-        let text = Zeroizing::new(read_text(path, 4096, name)?);
-        let malformed = || Error::unsuitable(path, format!("is not {name}"));
+        self.parse(&Zeroizing::new(read_text(path, 4096, name)?), path)
+    }
+
+    /// `path` is what errors call the text.
+    pub fn parse(self, text: &str, path: &Path) -> Result<Key, Error> {
+        let malformed = || Error::unsuitable(path, format!("is not {}", self.name()));
         let (version, digits) = (text.trim().strip_prefix(self.prefix()))
             .and_then(|rest| rest.split_once(':'))
             .ok_or_else(malformed)?;

@@ -34,6 +34,13 @@ pub fn is_sealed(path: &Path) -> Result<bool, Error> {
     Ok(if start.is_empty() { is_named } else { resembles(&start) })
 }
 
+/// What a blob says that it holds, unless it is not sealed at all.
+pub fn kind_of(blob: &dyn Blob, path: &Path) -> Result<Option<Kind>, Error> {
+    let start = read_start(blob, path)?;
+    let is_sealed = !start.is_empty() && resembles(&start);
+    is_sealed.then(|| Ok(Header::decode(&start, path)?.kind)).transpose()
+}
+
 /// Refuses a path whose sealed file is of another kind than the one that would replace it.
 pub fn check_replaceable(path: &Path, kind: Kind) -> Result<(), Error> {
     match open_regular(path).and_then(|file| Source::open(Box::new(file), path)) {

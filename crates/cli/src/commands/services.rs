@@ -178,6 +178,7 @@ pub(super) fn describe(deployment: &Deployment) -> Value {
         .iter()
         .map(|client| json!({"name": client.name, "credential": kind(client)}));
     json!({
+        "job": deployment.job.map(hex::encode),
         "service": deployment.service,
         "version": deployment.version,
         "public": deployment.callers == Callers::Anyone,
@@ -216,6 +217,7 @@ pub(super) fn text(deployment: &Deployment) -> String {
     lines.extend(
         clients.iter().map(|client| ("client", format!("{}, by {}", client.name, kind(client)))),
     );
+    lines.extend(deployment.job.map(|policy| ("certifies the policy", hex::encode(policy))));
     lines.extend(names.iter().map(|name| ("host name", name.clone())));
     lines.push((
         "certificate age",

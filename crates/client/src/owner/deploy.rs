@@ -69,6 +69,9 @@ impl Steward {
 
         let edit = |next: &mut Deployment| {
             let (earlier, version) = (std::mem::take(&mut next.models), next.version);
+            if next.job.is_some() {
+                return Err(Error::input(format!("{id} certifies a job; take another name")));
+            }
             if offer.is_run && earlier.iter().any(|old| !old.name.ends_with(Order::SUFFIX)) {
                 return Err(Error::input(format!("{id} serves models; give the run another name")));
             }
@@ -94,6 +97,6 @@ impl Steward {
             next.key_services = policy.clone();
             self.apply(&offer.settings, next)
         };
-        self.change(&id, Manner { keys: &keys, anew: offer.anew, rotate: false }, edit).await
+        self.change(&id, Manner { keys: Some(&keys), anew: offer.anew, rotate: false }, edit).await
     }
 }

@@ -1,6 +1,7 @@
 //! What an owner does to a service. Each change reads the deployment, edits it, and signs it as the
 //! next version.
 
+mod certify;
 mod clients;
 mod deploy;
 mod migrate;
@@ -43,8 +44,8 @@ pub struct Settings {
 
 #[derive(Clone, Copy, Default)]
 struct Manner<'a> {
-    /// Only a change that brings keys can make a service, or bring one back.
-    keys: &'a [(Digest, Key)],
+    /// Only a change that says what the service is, with all its keys, can make one or bring one back.
+    keys: Option<&'a [(Digest, Key)]>,
     rotate: bool,
     /// Goes on from the newest deployment that was seen, whatever the key service has.
     anew: bool,
@@ -191,7 +192,7 @@ impl Steward {
             return Ok(Sighting::new(done, &lookup.keys));
         }
         let replaces = lookup.deployment().map(|found| found.version);
-        if manner.keys.is_empty() && lookup.deployment().is_none_or(|found| found.end.is_some()) {
+        if manner.keys.is_none() && lookup.deployment().is_none_or(|found| found.end.is_some()) {
             return Err(KeysError::UnknownService(id.clone()).into());
         }
         let known = lookup.found.iter().chain(lookup.seen.as_ref().map(|seen| &seen.service));
@@ -220,7 +221,12 @@ impl Steward {
             (self.warn)(restoring(newest, &next));
         }
         let rotate = manner.rotate || manner.anew;
-        let change = Change { deployment: sent.insert(next), replaces, keys: manner.keys, rotate };
+        let change = Change {
+            deployment: sent.insert(next),
+            replaces,
+            keys: manner.keys.unwrap_or_default(),
+            rotate,
+        };
         let deployed = lookup.keys.deploy(&self.owner, change).await?;
         Ok(Sighting::new(deployed, &lookup.keys))
     }

@@ -1,20 +1,20 @@
 //! Training on the owner's own machine, and ordering it from a host.
 
 mod plot;
-mod wishes;
 
 use std::path::{Path, PathBuf};
 
 use cloister_formats::{Draft, Prepared};
 use cloister_graph::{DataSet, Target};
+pub use cloister_train::Wishes;
 use cloister_train::{
     Host, Job, Order, Outcome, Pinned, Progress, Report, Score, Settings, Source, Trainer,
 };
 use cloister_vault::{
     Access, AtomicFile, Cipher, Error as VaultError, Key, KeyFile, Kind as Content, Reader,
+    open_regular,
 };
 use serde_json::{Value, json};
-pub use wishes::Wishes;
 
 use crate::Error;
 use crate::local::{Import, check_distinct, key_path, key_under};
@@ -145,7 +145,9 @@ impl Request {
             Some(_) if self.import.weights.is_some() => {
                 return Err(Error::input("a sealed model has its weights; leave out --weights"));
             }
-            Some(key) => (Draft::of_sealed(&self.model, key)?, None),
+            Some(key) => {
+                (Draft::of_sealed(Box::new(open_regular(&self.model)?), &self.model, key)?, None)
+            }
             None => cloister_formats::read_model_to_train(
                 &self.model,
                 self.import.weights.as_deref(),

@@ -161,6 +161,13 @@ impl Ticket {
         Bytes(granted.await.unwrap_or(0))
     }
 
+    /// The same for memory that another process will use. It may take any share of the budget.
+    pub async fn reserve(&mut self, bytes: Bytes) -> Bytes {
+        let (sender, granted) = oneshot::channel();
+        self.shared.change(|queue| queue.reserve(self.number, bytes.0, sender));
+        Bytes(granted.await.unwrap_or(0))
+    }
+
     /// Zeros that an input of that length can take in place of new memory.
     pub fn take_spare(&self) -> Vec<u64> {
         std::mem::take(&mut self.shared.spare.lock().unwrap_or_else(PoisonError::into_inner))

@@ -22,7 +22,7 @@ pub(super) struct Queue {
     limits: Limits,
     /// Each with the bytes that it has claimed.
     tickets: HashMap<u64, usize>,
-    /// Those whose bytes are outputs. A slow reader must not keep inputs out.
+    /// Those whose bytes are outputs, or another process's. Neither must keep inputs out.
     answered: HashSet<u64>,
     issued: u64,
     claims: VecDeque<(u64, usize, Sender<usize>)>,
@@ -103,6 +103,11 @@ impl Queue {
 
     pub fn claim(&mut self, ticket: u64, bytes: usize, granted: Sender<usize>) {
         self.claims.push_back((ticket, bytes, granted));
+    }
+
+    pub fn reserve(&mut self, ticket: u64, bytes: usize, granted: Sender<usize>) {
+        self.answered.insert(ticket);
+        self.claim(ticket, bytes, granted);
     }
 
     pub fn push(&mut self, job: Job) {

@@ -10,8 +10,7 @@ mod yolo;
 use std::path::Path;
 
 use cfg::Section;
-use cloister_graph::{DType, Dim, Filter, Port, Preprocess, Resize, checked_len};
-pub use recipe::Recipe;
+use cloister_graph::{DType, Dim, Filter, Port, Preprocess, Recipe, Resize, checked_len};
 use weights::Cursor;
 pub use weights::Weights;
 
@@ -89,7 +88,7 @@ pub(crate) fn read(
         Network { out, weights, input: [0; 3], layers: Vec::new(), channels: 0, is_training };
     network.build(&sections).map_err(|problem| Error::invalid(path, problem))?;
     network.weights.finish()?;
-    let recipe = is_training.then(|| Recipe::of(&sections[0])).transpose();
+    let recipe = is_training.then(|| recipe::of(&sections[0])).transpose();
     let recipe = recipe
         .map_err(|problem| Error::invalid(path, format!("{}: {problem}", place(&sections[0]))))?;
     Ok((network.out.draft, recipe))

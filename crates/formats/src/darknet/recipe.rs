@@ -1,45 +1,33 @@
 //! What a cfg's `[net]` says about training.
 
+use cloister_graph::Recipe;
+
 use super::Section;
 
-pub struct Recipe {
-    pub steps: Option<u64>,
-    pub batch: Option<usize>,
-    pub rate: Option<f64>,
-    pub momentum: Option<f64>,
-    pub decay: Option<f64>,
-    pub warmup: Option<u64>,
-    /// As `--schedule` takes it, or the name of a policy that Cloister does not have.
-    pub schedule: Result<String, String>,
-}
-
-impl Recipe {
-    pub(super) fn of(net: &Section) -> Result<Self, String> {
-        let text = |key, usual| net.text(key).unwrap_or(usual);
-        let list = |key| text(key, "").split(',').filter(|entry| !entry.is_empty());
-        let schedule = match &text("policy", "constant").to_ascii_lowercase()[..] {
-            "constant" => Ok("constant".into()),
-            "poly" => Ok(format!("poly:{}", text("power", "4"))),
-            "step" => Ok(format!("step:{}:{}", text("step", "1"), text("scale", "1"))),
-            "steps" if list("steps").count() == list("scales").count() => {
-                let pairs = list("steps")
-                    .zip(list("scales"))
-                    .map(|(step, scale)| format!("{step}={scale}"));
-                Ok(format!("steps:{}", pairs.collect::<Vec<_>>().join(",")))
-            }
-            "steps" => return Err("steps and scales must be equally many".into()),
-            other => Err(other.into()),
-        };
-        Ok(Self {
-            steps: number(net, "max_batches")?,
-            batch: number(net, "batch")?,
-            rate: number(net, "learning_rate")?,
-            momentum: number(net, "momentum")?,
-            decay: number(net, "decay")?,
-            warmup: number(net, "burn_in")?,
-            schedule,
-        })
-    }
+pub(super) fn of(net: &Section) -> Result<Recipe, String> {
+    let text = |key, usual| net.text(key).unwrap_or(usual);
+    let list = |key| text(key, "").split(',').filter(|entry| !entry.is_empty());
+    let schedule = match &text("policy", "constant").to_ascii_lowercase()[..] {
+        "constant" => Ok("constant".into()),
+        "poly" => Ok(format!("poly:{}", text("power", "4"))),
+        "step" => Ok(format!("step:{}:{}", text("step", "1"), text("scale", "1"))),
+        "steps" if list("steps").count() == list("scales").count() => {
+            let pairs =
+                list("steps").zip(list("scales")).map(|(step, scale)| format!("{step}={scale}"));
+            Ok(format!("steps:{}", pairs.collect::<Vec<_>>().join(",")))
+        }
+        "steps" => return Err("steps and scales must be equally many".into()),
+        other => Err(other.into()),
+    };
+    Ok(Recipe {
+        steps: number(net, "max_batches")?,
+        batch: number(net, "batch")?,
+        rate: number(net, "learning_rate")?,
+        momentum: number(net, "momentum")?,
+        decay: number(net, "decay")?,
+        warmup: number(net, "burn_in")?,
+        schedule,
+    })
 }
 
 fn number<T: std::str::FromStr>(net: &Section, key: &str) -> Result<Option<T>, String> {

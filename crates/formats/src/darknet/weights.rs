@@ -50,7 +50,7 @@ impl Cursor {
         let is_wide = major * 10 + minor >= 2 && major < 1000 && minor < 1000;
         let (position, is_transposed) =
             (if is_wide { 20 } else { 16 }, major > 1000 || minor > 1000);
-        Ok(Self { backing: Some(Backing::open(path)?.0), position, seed: None, is_transposed })
+        Ok(Self { backing: Some(Backing::open(path)?), position, seed: None, is_transposed })
     }
 
     /// Past the end it gives zeros, so that [`finish`](Self::finish) can say how much is missing.

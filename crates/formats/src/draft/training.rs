@@ -5,15 +5,15 @@ use std::path::Path;
 use std::sync::Arc;
 
 use cloister_graph::{DType, Data, Error as GraphError, Model, Node, Tensor};
-use cloister_vault::{Key, Kind, Reader};
+use cloister_vault::{Blob, Key, Kind, Reader};
 
 use super::{Content, Draft, Prepared, Weight};
 use crate::Error;
 
 impl Draft {
     /// Each of its tensors is later decrypted whole.
-    pub fn of_sealed(path: &Path, key: &Key) -> Result<Self, Error> {
-        let (reader, description) = Reader::open(path, key, Kind::Model)?;
+    pub fn of_sealed(blob: Box<dyn Blob>, path: &Path, key: &Key) -> Result<Self, Error> {
+        let (reader, description) = Reader::of(blob, path, key, Kind::Model)?;
         let mut model = Model::decode(&description, &reader.section_lens().collect::<Vec<_>>())?;
         let (reader, mut weights) = (Arc::new(reader), HashMap::new());
         for constant in std::mem::take(&mut model.constants) {

@@ -1,13 +1,11 @@
 //! A constant whose bytes are read only when they are needed.
 
-use std::fs::File;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Bytes;
 use cloister_graph::{Constant, DType, Data, Tensor, checked_len, scramble, strides};
-use cloister_vault::Reader;
+use cloister_vault::{Blob, Cursor, Reader};
 
 use crate::Error;
 
@@ -45,13 +43,31 @@ pub(crate) enum Content {
 pub(crate) struct Backing {
     pub path: PathBuf,
     pub len: u64,
+    /// If it is not on this machine's disk. `path` is then only a name.
+    blob: Option<Arc<dyn Blob>>,
 }
 
 impl Backing {
-    pub fn open(path: &Path) -> Result<(Arc<Self>, File), Error> {
+    pub fn open(path: &Path) -> Result<Arc<Self>, Error> {
         let file = cloister_vault::open_regular(path)?;
         let len = file.metadata().map_err(cloister_vault::Error::io("read", path))?.len();
-        Ok((Arc::new(Self { path: path.to_owned(), len }), file))
+        Ok(Arc::new(Self { path: path.to_owned(), len, blob: None }))
+    }
+
+    pub fn of(blob: Arc<dyn Blob>, path: &Path) -> Result<Arc<Self>, Error> {
+        let len = blob.status().map_err(cloister_vault::Error::io("read", path))?.len;
+        Ok(Arc::new(Self { path: path.to_owned(), len, blob: Some(blob) }))
+    }
+
+    pub fn is_on_disk(&self) -> bool {
+        self.blob.is_none()
+    }
+
+    pub fn cursor(&self) -> Result<Cursor, Error> {
+        Ok(Cursor::new(match &self.blob {
+            Some(blob) => blob.clone(),
+            None => Arc::new(cloister_vault::open_regular(&self.path)?),
+        }))
     }
 }
 
@@ -135,7 +151,7 @@ impl Weight {
                 Ok(())
             }),
             Content::File { backing, offset, .. } => {
-                let (_, file) = Backing::open(&backing.path)?;
+                let file = backing.cursor()?;
                 Box::new(move |start, out| {
                     let read = file.read_exact_at(out, offset + start as u64);
                     Ok(read.map_err(cloister_vault::Error::io("read", &backing.path))?)

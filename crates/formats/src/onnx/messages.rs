@@ -17,10 +17,11 @@ pub(super) const TENSOR: i32 = 4;
 pub(super) const GRAPH: i32 = 5;
 pub(super) const FLOATS: i32 = 6;
 pub(super) const INTS: i32 = 7;
+pub(super) const STRINGS: i32 = 8;
 
 pub(super) const EXTERNAL: i32 = 1;
 
-#[derive(Clone, Message)]
+#[derive(Clone, PartialEq, Message)]
 pub(super) struct Model {
     #[prost(int64, tag = "1")]
     pub ir_version: i64,
@@ -34,7 +35,7 @@ pub(super) struct Model {
     pub functions: Vec<Function>,
 }
 
-#[derive(Clone, Message)]
+#[derive(Clone, PartialEq, Message)]
 pub(super) struct Opset {
     #[prost(string, tag = "1")]
     pub domain: String,
@@ -42,7 +43,7 @@ pub(super) struct Opset {
     pub version: i64,
 }
 
-#[derive(Clone, Message)]
+#[derive(Clone, PartialEq, Message)]
 pub(super) struct Entry {
     #[prost(string, tag = "1")]
     pub key: String,
@@ -50,7 +51,7 @@ pub(super) struct Entry {
     pub value: String,
 }
 
-#[derive(Clone, Message)]
+#[derive(Clone, PartialEq, Message)]
 pub(super) struct Graph {
     #[prost(message, repeated, tag = "1")]
     pub nodes: Vec<Node>,
@@ -65,7 +66,7 @@ pub(super) struct Graph {
     pub outputs: Vec<ValueInfo>,
 }
 
-#[derive(Clone, Message)]
+#[derive(Clone, PartialEq, Message)]
 pub(super) struct Function {
     #[prost(string, tag = "1")]
     pub name: String,
@@ -85,7 +86,7 @@ pub(super) struct Function {
     pub overload: String,
 }
 
-#[derive(Clone, Message)]
+#[derive(Clone, PartialEq, Message)]
 pub(super) struct Node {
     #[prost(string, repeated, tag = "1")]
     pub inputs: Vec<String>,
@@ -103,7 +104,7 @@ pub(super) struct Node {
     pub overload: String,
 }
 
-#[derive(Clone, Message)]
+#[derive(Clone, PartialEq, Message)]
 pub(super) struct Attribute {
     #[prost(string, tag = "1")]
     pub name: String,
@@ -121,6 +122,8 @@ pub(super) struct Attribute {
     pub floats: Vec<f32>,
     #[prost(int64, repeated, tag = "8")]
     pub ints: Vec<i64>,
+    #[prost(bytes = "vec", repeated, tag = "9")]
+    pub texts: Vec<Vec<u8>>,
     #[prost(int32, tag = "20")]
     pub kind: i32,
     /// In a function: the attribute of the calling node that this one stands for.
@@ -128,7 +131,7 @@ pub(super) struct Attribute {
     pub reference: String,
 }
 
-#[derive(Clone, Message)]
+#[derive(Clone, PartialEq, Message)]
 pub(super) struct Tensor {
     #[prost(int64, repeated, tag = "1")]
     pub dims: Vec<i64>,
@@ -154,7 +157,7 @@ pub(super) struct Tensor {
     pub data_location: i32,
 }
 
-#[derive(Clone, Message)]
+#[derive(Clone, PartialEq, Message)]
 pub(super) struct ValueInfo {
     #[prost(string, tag = "1")]
     pub name: String,
@@ -162,13 +165,13 @@ pub(super) struct ValueInfo {
     pub kind: Option<Type>,
 }
 
-#[derive(Clone, Message)]
+#[derive(Clone, PartialEq, Message)]
 pub(super) struct Type {
     #[prost(message, optional, tag = "1")]
     pub tensor: Option<TensorType>,
 }
 
-#[derive(Clone, Message)]
+#[derive(Clone, PartialEq, Message)]
 pub(super) struct TensorType {
     #[prost(int32, tag = "1")]
     pub element: i32,
@@ -176,13 +179,13 @@ pub(super) struct TensorType {
     pub shape: Option<Shape>,
 }
 
-#[derive(Clone, Message)]
+#[derive(Clone, PartialEq, Message)]
 pub(super) struct Shape {
     #[prost(message, repeated, tag = "1")]
     pub dims: Vec<Dimension>,
 }
 
-#[derive(Clone, Message)]
+#[derive(Clone, PartialEq, Message)]
 pub(super) struct Dimension {
     #[prost(int64, optional, tag = "1")]
     pub value: Option<i64>,

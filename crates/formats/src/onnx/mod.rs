@@ -1,5 +1,6 @@
 //! ONNX files.
 
+mod average;
 mod functions;
 mod messages;
 mod nodes;
@@ -9,8 +10,9 @@ mod tensors;
 mod wire;
 mod write;
 
+pub use average::{Share, average};
 pub(crate) use read::read;
-pub use write::unseal;
+pub use write::{unseal, unseal_into};
 
 /// Metadata that keeps, as JSON, what a sealed model has beyond its graph.
 const LABELS_KEY: &str = "cloister.labels";

@@ -1,8 +1,7 @@
 //! From an ONNX file to a draft.
 
 use std::collections::{HashMap, HashSet};
-use std::io::ErrorKind;
-use std::path::Path;
+use std::sync::Arc;
 
 use cloister_graph::{DType, Dim, Model, Port};
 use serde::de::DeserializeOwned;
@@ -16,28 +15,14 @@ use super::{
 use crate::draft::Backing;
 use crate::{Draft, Error};
 
-pub(crate) fn read(path: &Path) -> Result<Draft, Error> {
-    let (backing, file) = Backing::open(path)?;
-    let wire::Parsed { model: mut source, graph, mut initializers } =
-        wire::parse(file, backing.len).map_err(|error| match error.kind() {
-            ErrorKind::UnexpectedEof => Error::invalid(
-                path,
-                "it is cut short, or is not an ONNX model; download or export it again",
-            ),
-            ErrorKind::InvalidData => {
-                Error::invalid(path, format!("it is not an ONNX model: {error}"))
-            }
-            _ => cloister_vault::Error::io("read", path)(error).into(),
-        })?;
-    let invalid = |problem: String| Error::invalid(path, problem);
+pub(crate) fn read(backing: &Arc<Backing>) -> Result<Draft, Error> {
+    let wire::Parsed { model: mut source, graph, mut initializers } = wire::parse(backing)?;
+    let invalid = |problem: String| Error::invalid(&backing.path, problem);
 
     source.functions.retain(|function| !rescale::is(function));
     let mut model = Model { opset: opset(&source), ..Model::default() };
-    let mut nodes = Nodes {
-        inliner: Inliner::new(&source.functions),
-        backing: &backing,
-        constants: Vec::new(),
-    };
+    let mut nodes =
+        Nodes { inliner: Inliner::new(&source.functions), backing, constants: Vec::new() };
     model.nodes = nodes.main(graph.nodes).map_err(invalid)?;
     initializers.extend(nodes.constants.into_iter().map(|tensor| (tensor, None)));
     // The most useful refusal comes first: nothing else is worth fixing until these are.
@@ -48,7 +33,7 @@ pub(crate) fn read(path: &Path) -> Result<Draft, Error> {
         model.nodes.iter().flat_map(|n| &n.inputs).chain(outputs).collect();
     let mut weights = HashMap::new();
     for (tensor, raw) in initializers.iter().filter(|(tensor, _)| used.contains(&tensor.name)) {
-        let weight = tensors::weight(tensor, raw.clone(), &backing);
+        let weight = tensors::weight(tensor, raw.clone(), backing);
         let weight =
             weight.map_err(|problem| invalid(format!("weight {:?}: {problem}", tensor.name)));
         weights.insert(tensor.name.clone(), weight?);

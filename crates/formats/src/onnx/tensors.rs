@@ -20,6 +20,9 @@ pub(super) fn weight(
     let shape = tensor.dims.iter().map(|&len| usize::try_from(len));
     let shape: Vec<usize> = shape.collect::<Result<_, _>>().map_err(|_| "a length is negative")?;
     let content = if tensor.data_location == EXTERNAL {
+        if !model.is_on_disk() {
+            return Err("its data is in another file; save the model as one file (in PyTorch, with external_data=False), or seal it".into());
+        }
         external(tensor, checked_len(&shape)? * dtype.size(), &model.path)?
     } else if let Some(raw) = raw.filter(|raw| !raw.is_empty()) {
         Content::File { backing: model.clone(), offset: raw.start, len: raw.end - raw.start }
@@ -67,7 +70,7 @@ fn external(tensor: &Tensor, expected: usize, model: &Path) -> Result<Content, S
         return Err(outside());
     }
     crate::recognise::start(&real).map_err(|error| error.to_string())?;
-    let (backing, _) = Backing::open(&real).map_err(|error| error.to_string())?;
+    let backing = Backing::open(&real).map_err(|error| error.to_string())?;
     Ok(Content::File {
         backing,
         offset: number("offset", 0)?,

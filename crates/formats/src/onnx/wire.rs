@@ -3,15 +3,17 @@
 //! Only the path from the model to its initializers' raw data is walked here. All other fields
 //! are collected as they are and decoded by `prost`.
 
-use std::fs::File;
-use std::io::{self, BufReader, Read};
+use std::io::{self, BufReader, ErrorKind, Read};
 use std::ops::Range;
 
 use bytes::Bytes;
+use cloister_vault::Cursor;
 use prost::Message;
 
 use super::MAX_NODES;
 use super::messages::{self, GRAPH_INITIALIZER, GRAPH_NODE, MODEL_GRAPH, TENSOR_RAW_DATA};
+use crate::Error;
+use crate::draft::Backing;
 
 pub(super) struct Parsed {
     pub model: messages::Model,
@@ -21,15 +23,27 @@ pub(super) struct Parsed {
 }
 
 struct Wire {
-    file: BufReader<File>,
+    file: BufReader<Cursor>,
     position: u64,
 }
 
 fn invalid(problem: impl Into<String>) -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, problem.into())
+    io::Error::new(ErrorKind::InvalidData, problem.into())
 }
 
-pub(super) fn parse(file: File, len: u64) -> io::Result<Parsed> {
+pub(super) fn parse(backing: &Backing) -> Result<Parsed, Error> {
+    let path = &backing.path;
+    walk(backing.cursor()?, backing.len).map_err(|error| match error.kind() {
+        ErrorKind::UnexpectedEof => Error::invalid(
+            path,
+            "it is cut short, or is not an ONNX model; download or export it again",
+        ),
+        ErrorKind::InvalidData => Error::invalid(path, format!("it is not an ONNX model: {error}")),
+        _ => cloister_vault::Error::io("read", path)(error).into(),
+    })
+}
+
+fn walk(file: Cursor, len: u64) -> io::Result<Parsed> {
     let mut wire = Wire { file: BufReader::new(file), position: 0 };
     let (mut graph, mut initializers, mut nodes) = (None, Vec::new(), 0);
     let model = wire.message(len, |wire, field, end| {
@@ -85,11 +99,11 @@ impl Wire {
                 _ => return Err(invalid("a field is unknown")),
             };
             let field_end = self.position.checked_add(len).filter(|&field_end| field_end <= end);
-            let field_end = field_end.ok_or(io::ErrorKind::UnexpectedEof)?;
+            let field_end = field_end.ok_or(ErrorKind::UnexpectedEof)?;
             if key & 7 == 2 && take(self, (key >> 3) as u32, field_end)? {
                 kept.truncate(start);
             } else if self.file.by_ref().take(len).read_to_end(&mut kept)? as u64 != len {
-                return Err(io::ErrorKind::UnexpectedEof.into());
+                return Err(ErrorKind::UnexpectedEof.into());
             }
             self.position = field_end;
         }

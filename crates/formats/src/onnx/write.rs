@@ -5,7 +5,7 @@ use std::io::Write;
 use std::path::Path;
 
 use cloister_graph::{Attribute, Branch, Constant, Data, Dim, Model, Node, Port};
-use cloister_vault::{Access, AtomicFile, Key, Kind, Reader};
+use cloister_vault::{Access, AtomicFile, Blob, Key, Kind, Reader};
 use prost::Message;
 use prost::encoding::{WireType, encode_key, encode_varint};
 
@@ -20,10 +20,39 @@ const MAX_EMBEDDED_BYTES: u64 = 2000 << 20;
 /// Writes the model to `output`, readable by its owner alone.
 pub fn unseal(sealed: &Path, key: &Key, output: &Path) -> Result<(), Error> {
     let (reader, description) = Reader::open(sealed, key, Kind::Model)?;
-    let lens: Vec<u64> = reader.section_lens().collect();
-    let model = Model::decode(&description, &lens)?;
-    let data_name = format!("{}.data", output.file_name().unwrap_or_default().display());
-    let is_large = lens.iter().sum::<u64>() > MAX_EMBEDDED_BYTES;
+    let mut file = AtomicFile::create(output, Access::Owner)?;
+    let data = (reader.section_lens().sum::<u64>() > MAX_EMBEDDED_BYTES)
+        .then(|| AtomicFile::create(&output.with_file_name(data_name(output)), Access::Owner));
+    let mut data = data.transpose()?;
+    write((reader, &description), (&mut file, output), data.as_mut())?;
+    data.map(AtomicFile::commit).transpose()?;
+    Ok(file.commit()?)
+}
+
+/// The same into one `sink`. `paths` are what errors call the blob and the sink.
+pub fn unseal_into(
+    blob: Box<dyn Blob>,
+    key: &Key,
+    sink: &mut dyn Write,
+    [path, output]: [&Path; 2],
+) -> Result<(), Error> {
+    let (reader, description) = Reader::of(blob, path, key, Kind::Model)?;
+    if reader.section_lens().sum::<u64>() > MAX_EMBEDDED_BYTES {
+        return Err(Error::invalid(path, "it is too large for one ONNX file"));
+    }
+    write((reader, &description), (sink, output), None)
+}
+
+fn data_name(output: &Path) -> String {
+    format!("{}.data", output.file_name().unwrap_or_default().display())
+}
+
+fn write(
+    (reader, description): (Reader, &[u8]),
+    (file, output): (&mut dyn Write, &Path),
+    mut data: Option<&mut AtomicFile>,
+) -> Result<(), Error> {
+    let model = Model::decode(description, &reader.section_lens().collect::<Vec<_>>())?;
 
     // Each initializer is a head, which ends with the length of the data that follows it.
     let (mut heads, mut offset) = (Vec::new(), 0);
@@ -32,8 +61,8 @@ pub fn unseal(sealed: &Path, key: &Key, output: &Path) -> Result<(), Error> {
         let mut follows = 0;
         if let Data::Section { .. } = constant.data {
             follows = plain_len(constant);
-            if is_large {
-                let place = [("location", data_name.clone()), ("offset", offset.to_string())];
+            if data.is_some() {
+                let place = [("location", data_name(output)), ("offset", offset.to_string())];
                 let place = place.into_iter().chain([("length", follows.to_string())]);
                 tensor.external_data = place.map(entry).collect();
                 tensor.data_location = messages::EXTERNAL;
@@ -56,23 +85,21 @@ pub fn unseal(sealed: &Path, key: &Key, output: &Path) -> Result<(), Error> {
     .encode_to_vec();
     let initializers: usize = heads.iter().map(|(head, follows)| head.len() + follows).sum();
 
-    let put = |file: &mut AtomicFile, bytes: &[u8]| {
-        file.write_all(bytes).map_err(cloister_vault::Error::io("write", file.path()))
+    let put = |file: &mut dyn Write, bytes: &[u8]| {
+        file.write_all(bytes).map_err(cloister_vault::Error::io("write", output))
     };
-    let mut file = AtomicFile::create(output, Access::Owner)?;
-    let data =
-        is_large.then(|| AtomicFile::create(&output.with_file_name(data_name), Access::Owner));
-    let mut data = data.transpose()?;
-    put(&mut file, &header(&model).encode_to_vec())?;
-    put(&mut file, &[field(MODEL_GRAPH, graph.len() + initializers), graph].concat())?;
+    put(file, &header(&model).encode_to_vec())?;
+    put(file, &[field(MODEL_GRAPH, graph.len() + initializers), graph].concat())?;
     for (constant, (head, _)) in model.constants.iter().zip(heads) {
-        put(&mut file, &head)?;
+        put(file, &head)?;
         let Data::Section { index, layout } = constant.data else { continue };
         let plain = panels::read(&reader, index, (constant, layout))?;
-        put(data.as_mut().unwrap_or(&mut file), &plain)?;
+        match &mut data {
+            Some(data) => put(data, &plain)?,
+            None => put(file, &plain)?,
+        }
     }
-    data.map(AtomicFile::commit).transpose()?;
-    Ok(file.commit()?)
+    Ok(())
 }
 
 fn plain_len(constant: &Constant) -> usize {
@@ -80,7 +107,7 @@ fn plain_len(constant: &Constant) -> usize {
 }
 
 /// The start of a field of `len` bytes.
-fn field(number: u32, len: usize) -> Vec<u8> {
+pub(super) fn field(number: u32, len: usize) -> Vec<u8> {
     let mut start = Vec::new();
     encode_key(number, WireType::LengthDelimited, &mut start);
     encode_varint(len as u64, &mut start);

@@ -1,11 +1,10 @@
 //! FlatBuffers tables, read from a file with every offset checked, so that weights stay on disk.
 
 use std::cell::Cell;
-use std::fs::File;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 
 use bytemuck::Pod;
+use cloister_vault::Cursor;
 
 /// Tables may share their parts, so a small file can describe endless ones. Each read counts at
 /// least `READ_COST`.
@@ -15,7 +14,7 @@ const READ_COST: u64 = 16;
 pub(super) type Read<T> = Result<T, String>;
 
 pub(super) struct Source {
-    file: File,
+    file: Cursor,
     len: u64,
     allowance: Cell<u64>,
 }
@@ -32,7 +31,7 @@ fn damaged() -> String {
 }
 
 impl Source {
-    pub fn new(file: File, len: u64) -> Self {
+    pub fn new(file: Cursor, len: u64) -> Self {
         Self { file, len, allowance: Cell::new(MAX_READ_BYTES.min((1 << 20) + 64 * len)) }
     }
 

@@ -10,7 +10,6 @@ mod names;
 mod tensors;
 mod windows;
 
-use std::path::Path;
 use std::sync::Arc;
 
 use cloister_graph::Port;
@@ -44,10 +43,9 @@ struct Call<'a> {
     options: Table<'a>,
 }
 
-pub(crate) fn read(path: &Path) -> Result<Draft, Error> {
-    let (backing, file) = Backing::open(path)?;
-    translate(&Source::new(file, backing.len), &backing)
-        .map_err(|problem| Error::invalid(path, problem))
+pub(crate) fn read(backing: &Arc<Backing>) -> Result<Draft, Error> {
+    translate(&Source::new(backing.cursor()?, backing.len), backing)
+        .map_err(|problem| Error::invalid(&backing.path, problem))
 }
 
 fn find(code: i32) -> Option<(&'static str, Define)> {

@@ -1,4 +1,4 @@
-//! Certificates, all ECDSA P-256, which every stock client accepts.
+//! Certificates. Those of servers are all ECDSA P-256, which every stock client accepts.
 //!
 //! A service's identity is an authority of its own, whose key never leaves the key service. Servers
 //! get short-lived certificates from it.
@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 use cloister_attest::{Checks, Time};
 use rcgen::{
     BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
-    KeyUsagePurpose, SanType,
+    KeyUsagePurpose, PublicKeyData, SanType,
 };
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use serde::{Deserialize, Serialize};
@@ -20,7 +20,7 @@ use x509_parser::prelude::{FromDer, X509Certificate};
 use zeroize::Zeroizing;
 
 use crate::protocol::Secret;
-use crate::{Deployment, Description, Error, Fingerprint, ServiceId};
+use crate::{Deployment, Description, Error, Fingerprint, Owner, OwnerKey, ServiceId};
 
 /// A server's certificate has its service's ID as a URI with this start.
 const SERVICE_URI: &str = "urn:cloister:service:";
@@ -29,6 +29,10 @@ const VERSION_URI: &str = "urn:cloister:version:";
 const LOOPBACK: [&str; 3] = ["localhost", "127.0.0.1", "::1"];
 /// How far a client's clock may be behind the key service's.
 const SKEW: Duration = Duration::from_secs(300);
+/// What comes before a key's 32 bytes in DER, by RFC 8410.
+const ED25519_PUBLIC: [u8; 12] = *b"\x30\x2a\x30\x05\x06\x03\x2b\x65\x70\x03\x21\x00";
+const ED25519_PRIVATE: [u8; 16] =
+    *b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x04\x22\x04\x20";
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -93,9 +97,18 @@ pub fn check_server(
     Some(until)
 }
 
+/// The key of a client's certificate, if that is of Ed25519.
+pub fn owner_key(certificate: &[u8]) -> Option<OwnerKey> {
+    Some(OwnerKey(public_key(certificate)?.strip_prefix(&ED25519_PUBLIC)?.try_into().ok()?))
+}
+
 pub fn to_pem(certificate: &[u8]) -> String {
+    block("CERTIFICATE", certificate)
+}
+
+fn block(tag: &str, der: &[u8]) -> String {
     let config = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
-    pem::encode_config(&pem::Pem::new("CERTIFICATE", certificate), config)
+    pem::encode_config(&pem::Pem::new(tag, der), config)
 }
 
 /// The first certificate of a file in PEM or DER.
@@ -138,9 +151,33 @@ fn validity(certificate: &[u8]) -> Option<(Time, Time)> {
 }
 
 impl TlsIdentity {
-    /// A key service's, which evidence vouches for.
-    pub(crate) fn self_signed() -> Result<Self, Error> {
-        Self::generate(|pair| server("Cloister key service", &[])?.self_signed(pair))
+    /// With a new key, which only evidence can vouch for.
+    pub fn self_signed(name: &str) -> Result<Self, Error> {
+        Self::generate(|pair| server(name, &[])?.self_signed(pair))
+    }
+
+    /// A client's, whose key is the owner's own.
+    pub fn of(owner: &Owner) -> Result<Self, Error> {
+        let key = Secret([&ED25519_PRIVATE[..], owner.seed().expose()].concat());
+        let pair = Zeroizing::new(KeyPair::try_from(&key.0[..]).map_err(unmade)?);
+        let mut params = CertificateParams::default();
+        params.distinguished_name.push(DnType::CommonName, "Cloister party");
+        Ok(Self { certificate: params.self_signed(&*pair).map_err(unmade)?.der().to_vec(), key })
+    }
+
+    /// The certificate and then the secret key.
+    pub fn to_pem(&self) -> Zeroizing<String> {
+        Zeroizing::new(to_pem(&self.certificate) + &block("PRIVATE KEY", &self.key.0))
+    }
+
+    pub(crate) fn public_key(&self) -> Result<Vec<u8>, Error> {
+        let pair = Zeroizing::new(KeyPair::try_from(&self.key.0[..]).map_err(unmade)?);
+        Ok(pair.public_key_raw().to_vec())
+    }
+
+    /// The same key under another certificate.
+    pub(crate) fn with_certificate(self, certificate: Vec<u8>) -> Self {
+        Self { certificate, ..self }
     }
 
     /// In DER.
@@ -163,7 +200,24 @@ impl TlsIdentity {
                     key: Secret(pair.serialize_der()),
                 })
             });
-        generated.map_err(|error| Error::Invalid(format!("cannot make a certificate: {error}")))
+        generated.map_err(unmade)
+    }
+}
+
+fn unmade(error: rcgen::Error) -> Error {
+    Error::Invalid(format!("cannot make a certificate: {error}"))
+}
+
+/// A P-256 public key.
+struct Point<'a>(&'a [u8]);
+
+impl PublicKeyData for Point<'_> {
+    fn der_bytes(&self) -> &[u8] {
+        self.0
+    }
+
+    fn algorithm(&self) -> &'static rcgen::SignatureAlgorithm {
+        &rcgen::PKCS_ECDSA_P256_SHA256
     }
 }
 
@@ -177,18 +231,35 @@ impl Authority {
     }
 
     pub fn issue(&self, deployment: &Deployment, now: SystemTime) -> Result<TlsIdentity, Error> {
+        TlsIdentity::generate(|pair| self.sign(pair, deployment, now))
+    }
+
+    /// The same for a key that another enclave keeps to itself.
+    pub fn certify(
+        &self,
+        key: &[u8],
+        deployment: &Deployment,
+        now: SystemTime,
+    ) -> Result<Vec<u8>, Error> {
+        Ok(self.sign(&Point(key), deployment, now).map_err(unmade)?.der().to_vec())
+    }
+
+    fn sign(
+        &self,
+        key: &impl PublicKeyData,
+        deployment: &Deployment,
+        now: SystemTime,
+    ) -> Result<rcgen::Certificate, rcgen::Error> {
         let Deployment { service, version, names, certificate_age, .. } = deployment;
-        TlsIdentity::generate(|pair| {
-            let mut params = server(service.name(), names)?;
-            for uri in [format!("{SERVICE_URI}{service}"), format!("{VERSION_URI}{version}")] {
-                params.subject_alt_names.push(SanType::URI(uri.try_into()?));
-            }
-            params.not_before = (now - SKEW).into();
-            params.not_after = (now + Duration::from_secs(*certificate_age)).into();
-            params.use_authority_key_identifier_extension = true;
-            let own = Zeroizing::new(KeyPair::try_from(&self.0.key.0[..])?);
-            params.signed_by(pair, &Issuer::new(Self::params(&own), &*own))
-        })
+        let mut params = server(service.name(), names)?;
+        for uri in [format!("{SERVICE_URI}{service}"), format!("{VERSION_URI}{version}")] {
+            params.subject_alt_names.push(SanType::URI(uri.try_into()?));
+        }
+        params.not_before = (now - SKEW).into();
+        params.not_after = (now + Duration::from_secs(*certificate_age)).into();
+        params.use_authority_key_identifier_extension = true;
+        let own = Zeroizing::new(KeyPair::try_from(&self.0.key.0[..])?);
+        params.signed_by(key, &Issuer::new(Self::params(&own), &*own))
     }
 
     /// They follow from the key, and must stay so: certificates name their issuer by them.

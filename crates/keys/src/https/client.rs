@@ -10,10 +10,11 @@ use hyper::{Method, Request};
 use hyper_util::rt::TokioIo;
 use rustls::ClientConfig;
 use rustls::client::Resumption;
+use rustls::pki_types::PrivatePkcs8KeyDer;
 use tokio_rustls::TlsConnector;
 
 use super::possession::Possession;
-use super::{Endpoint, HTTP_1, within};
+use super::{Endpoint, HTTP_1, TlsIdentity, within};
 use crate::Error;
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(10);
@@ -49,18 +50,32 @@ impl Line {
         endpoint: &Endpoint,
         protocol: &[u8],
     ) -> Result<Self, Error> {
+        Self::open_as(network, endpoint, protocol, None, None).await
+    }
+
+    /// Shows `identity`. With a `pinned` certificate, it does so to no other server.
+    pub async fn open_as(
+        network: &Network,
+        endpoint: &Endpoint,
+        protocol: &[u8],
+        identity: Option<&TlsIdentity>,
+        pinned: Option<&[u8]>,
+    ) -> Result<Self, Error> {
         let open = async {
             let socket = network.connect(&endpoint.host.to_str(), endpoint.port).await?;
-            let connector = TlsConnector::from(Arc::new(config(protocol)?));
+            let connector = TlsConnector::from(Arc::new(config(protocol, identity, pinned)?));
             let stream = connector.connect(endpoint.host.clone(), socket).await?;
             let chain = stream.get_ref().1.peer_certificates().unwrap_or_default();
             let certificate = chain.first().ok_or("it has no certificate")?.to_vec();
             Ok(Self { endpoint: endpoint.clone(), certificate, stream: Box::new(stream) })
         };
-        within(CONNECT_LIMIT, open).await.map_err(|cause| {
-            Error::Network(format!(
+        within(CONNECT_LIMIT, open).await.map_err(|cause| match cause.to_string() {
+            cause if cause.contains("ApplicationVerificationFailure") => Error::Untrusted(format!(
+                "{endpoint} is no longer the one that was attested; nothing was sent to it"
+            )),
+            cause => Error::Network(format!(
                 "cannot reach {endpoint}: {cause}; check the URL, and that it runs"
-            ))
+            )),
         })
     }
 }
@@ -113,12 +128,23 @@ impl Connection {
     }
 }
 
-fn config(protocol: &[u8]) -> Result<ClientConfig, rustls::Error> {
-    let mut config = ClientConfig::builder_with_provider(super::provider())
+fn config(
+    protocol: &[u8],
+    identity: Option<&TlsIdentity>,
+    pinned: Option<&[u8]>,
+) -> Result<ClientConfig, rustls::Error> {
+    let builder = ClientConfig::builder_with_provider(super::provider())
         .with_protocol_versions(&[&rustls::version::TLS13])?
         .dangerous()
-        .with_custom_certificate_verifier(Possession::new())
-        .with_no_client_auth();
+        .with_custom_certificate_verifier(Possession::new(pinned));
+    let mut config = match identity {
+        Some(identity) => {
+            let key = PrivatePkcs8KeyDer::from(identity.key.0.clone());
+            builder
+                .with_client_auth_cert(vec![identity.certificate().to_vec().into()], key.into())?
+        }
+        None => builder.with_no_client_auth(),
+    };
     config.alpn_protocols = vec![protocol.to_vec()];
     config.resumption = Resumption::disabled();
     Ok(config)

@@ -14,6 +14,14 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
+    /// One on every interface, for a caller that has reached this machine at `authority`.
+    pub fn seen_from(&self, authority: &str) -> Self {
+        let is_everywhere =
+            self.host.to_str().parse().is_ok_and(|ip: std::net::IpAddr| ip.is_unspecified());
+        let other = authority.parse::<Self>().ok().filter(|_| is_everywhere);
+        Self { host: other.as_ref().unwrap_or(self).host.clone(), port: self.port }
+    }
+
     pub fn authority(&self) -> String {
         match self.host.to_str() {
             host if host.contains(':') => format!("[{host}]:{}", self.port),

@@ -15,7 +15,7 @@ use std::time::Duration;
 pub(crate) use certificates::Authority;
 pub(crate) use certificates::check_host;
 pub use certificates::{
-    TlsIdentity, check_server, claimed_service, from_pem, has_usable_key, to_pem,
+    TlsIdentity, check_server, claimed_service, from_pem, has_usable_key, owner_key, to_pem,
 };
 pub use client::{Connection, Line, Outgoing};
 pub use endpoint::Endpoint;

@@ -9,11 +9,16 @@ use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::{DigitallySignedStruct, DistinguishedName, Error, SignatureScheme};
 
 #[derive(Debug)]
-pub(super) struct Possession(WebPkiSupportedAlgorithms);
+pub(super) struct Possession {
+    algorithms: WebPkiSupportedAlgorithms,
+    /// The only certificate that a server may have.
+    pinned: Option<Vec<u8>>,
+}
 
 impl Possession {
-    pub fn new() -> Arc<Self> {
-        Arc::new(Self(super::provider().signature_verification_algorithms))
+    pub fn new(pinned: Option<&[u8]>) -> Arc<Self> {
+        let algorithms = super::provider().signature_verification_algorithms;
+        Arc::new(Self { algorithms, pinned: pinned.map(Vec::from) })
     }
 }
 
@@ -38,11 +43,11 @@ macro_rules! signature_checks {
             // Not by rustls' own parser, which refuses the first version of X.509.
             let key = super::certificates::public_key(certificate)
                 .ok_or(rustls::CertificateError::BadEncoding)?;
-            verify_tls13_signature_with_raw_key(message, &key.into(), signature, &self.0)
+            verify_tls13_signature_with_raw_key(message, &key.into(), signature, &self.algorithms)
         }
 
         fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-            self.0.supported_schemes()
+            self.algorithms.supported_schemes()
         }
     };
 }
@@ -50,12 +55,15 @@ macro_rules! signature_checks {
 impl ServerCertVerifier for Possession {
     fn verify_server_cert(
         &self,
-        _: &CertificateDer,
+        certificate: &CertificateDer,
         _: &[CertificateDer],
         _: &ServerName,
         _: &[u8],
         _: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
+        if self.pinned.as_ref().is_some_and(|pinned| pinned[..] != certificate[..]) {
+            return Err(rustls::CertificateError::ApplicationVerificationFailure.into());
+        }
         Ok(ServerCertVerified::assertion())
     }
 

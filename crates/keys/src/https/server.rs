@@ -38,7 +38,7 @@ impl Acceptor {
             let builder = ServerConfig::builder_with_provider(super::provider())
                 .with_protocol_versions(&[&rustls::version::TLS13])?;
             let builder = match asks_for_certificate {
-                true => builder.with_client_cert_verifier(Possession::new()),
+                true => builder.with_client_cert_verifier(Possession::new(None)),
                 false => builder.with_no_client_auth(),
             };
             let key = PrivatePkcs8KeyDer::from(identity.key.0.clone());
@@ -53,11 +53,20 @@ impl Acceptor {
 
     /// Also gives the client's certificate. A failure concerns only that client, and is dropped.
     pub async fn open(&self, socket: Stream) -> Option<(Stream, Option<Fingerprint>)> {
+        self.open_with(socket, |certificate| Some(Fingerprint::of(certificate))).await
+    }
+
+    /// The same with what `read` makes of the certificate.
+    pub async fn open_with<T>(
+        &self,
+        socket: Stream,
+        read: fn(&[u8]) -> Option<T>,
+    ) -> Option<(Stream, Option<T>)> {
         let mut stream =
             timeout(HANDSHAKE_LIMIT, Box::pin(self.0.accept(socket))).await.ok()?.ok()?;
         stream.get_mut().1.set_buffer_limit(Some(BUFFER_BYTES));
         let shown = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
-        let shown = shown.map(|certificate| Fingerprint::of(certificate));
+        let shown = shown.and_then(|certificate| read(certificate));
         Some((Box::new(stream), shown))
     }
 }

@@ -1,15 +1,18 @@
-//! What other enclaves ask for: servers, replicas and successors.
+//! What other enclaves ask for: servers, instances of jobs, replicas and successors.
 
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use cloister_attest::{Binding, Policy, Role, Verified};
+use serde_bytes::ByteBuf;
 
 use super::state::Record;
 use super::{Session, lock};
 use crate::Error;
 use crate::envelope::Envelope;
-use crate::protocol::{Applicant, Granted, Join, Receive, Release, Secret, StorageKey, Successor};
+use crate::protocol::{
+    Applicant, Certify, Granted, Join, Receive, Release, Secret, StorageKey, Successor,
+};
 
 impl Session {
     pub(super) async fn release(
@@ -23,11 +26,36 @@ impl Session {
             return Err(Error::UnknownService(service));
         };
         let deployment = signed.open()?;
+        if deployment.job.is_some() {
+            return Err(Error::Invalid(format!("{service} is a job, and has no models")));
+        }
         let binding = server.binding(Role::ModelServer, &[], &challenge);
         let server = self.verify("server", &server, &deployment.servers, &binding)?;
         tracing::info!("releasing the keys of {service} to {}", server.measurement());
         let identity = authority.issue(&deployment, SystemTime::now())?;
         Envelope::seal(&Granted { deployment: signed, keys, identity }, &server)
+    }
+
+    pub(super) async fn certify(
+        self: Arc<Self>,
+        Certify { service, policy, instance }: Certify,
+    ) -> Result<ByteBuf, Error> {
+        let (challenge, stored) = (self.take_challenge()?, self.ledger().read(&service).await?);
+        let Some(Record { deployment, authority: Some(authority), .. }) =
+            stored.map(|stored| stored.record)
+        else {
+            return Err(Error::UnknownService(service));
+        };
+        let deployment = deployment.open()?;
+        if deployment.job != Some(*policy) {
+            return Err(Error::Untrusted(format!(
+                "{service} does not certify this policy; its owner can, with `cloister job certify`"
+            )));
+        }
+        let binding = instance.binding(Role::Candidate, &*policy, &challenge);
+        let instance = self.verify("instance", &instance, &deployment.servers, &binding)?;
+        tracing::info!("certifying an instance of {service} that runs {}", instance.measurement());
+        Ok(authority.certify(instance.key(), &deployment, SystemTime::now())?.into())
     }
 
     pub(super) async fn join(

@@ -58,7 +58,7 @@ struct Session {
 
 impl KeyService {
     pub async fn open(replica: Replica) -> Result<Self, Error> {
-        let identity = TlsIdentity::self_signed()?;
+        let identity = TlsIdentity::self_signed("Cloister key service")?;
         let acceptor = Acceptor::new(&identity, false, &[https::HTTP_1])?;
         Ok(Self { ledger: start::start(replica).await?, identity, acceptor })
     }

@@ -41,8 +41,8 @@ impl Session {
             }
             new.check_follows(&old).map_err(Error::Untrusted)?;
             // Code that was allowed before has certificates, and clients must check the new list.
-            authority =
-                stored.record.authority.clone().filter(|_| !rotate && old.servers == new.servers);
+            let is_same = old.servers == new.servers && old.job == new.job;
+            authority = stored.record.authority.clone().filter(|_| !rotate && is_same);
             keys.0.extend(stored.record.keys.0.iter().cloned());
         }
         let authority = new.end.is_none().then(|| authority.map_or_else(Authority::generate, Ok));

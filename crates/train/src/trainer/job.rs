@@ -47,11 +47,23 @@ impl Source {
 impl Job {
     /// `data` has the training set, and then perhaps a validation set.
     pub fn new(model: Source, data: Vec<Source>, settings: Settings) -> Result<Self, Error> {
+        Self::pooled(model, data.into_iter().map(|set| vec![set]).collect(), settings)
+    }
+
+    /// The same where each of the two may have several owners' files. It cannot be resumed.
+    pub fn pooled(
+        model: Source,
+        data: Vec<Vec<Source>>,
+        settings: Settings,
+    ) -> Result<Self, Error> {
         settings.validate()?;
         let (start, description) = Reader::of(model.blob, &model.path, &model.key, Kind::Model)?;
         let mut model = Model::decode(&description, &start.section_lens().collect::<Vec<_>>())?;
         let network = Network::of(&model, &settings)?;
-        let mut feeds = data.into_iter().map(Feed::open).collect::<Result<Vec<_>, _>>()?;
+        let pool = |files: Vec<Source>| {
+            files.into_iter().map(Feed::open).reduce(|all, next| all?.pool(next?))
+        };
+        let mut feeds = data.into_iter().filter_map(pool).collect::<Result<Vec<_>, _>>()?;
         let (input, outputs) = (network.shapes[0], network.outputs());
         feeds[0].describe(&mut model, input, outputs);
         feeds.iter_mut().try_for_each(|feed| feed.fit(&model, input, outputs))?;

@@ -1,12 +1,14 @@
 //! The kept tiles, to and from sealed sections.
 
+use std::io::Write;
 use std::path::Path;
 
 use cloister_vault::{Key, Kind, Reader, Writer};
 use ring::digest::{Context, SHA256};
 
-use super::{Job, Trainer};
+use super::{Job, Learner};
 use crate::program::{NONE, Piece};
+use crate::state::State;
 use crate::{Error, Report};
 
 /// A parameter's values, or one of its moments.
@@ -39,7 +41,7 @@ impl Job {
     }
 }
 
-impl Trainer {
+impl Learner {
     /// From the last commit, or else from the start. Frozen layers are always the model's.
     pub(super) fn restore(&mut self, last: Option<&Reader>) -> Result<(), Error> {
         let (job, mut buffer) = (&self.job, self.job.buffer());
@@ -69,19 +71,20 @@ impl Trainer {
                 load(List { pieces, which: 0 }, Some((&job.start, parameter.section)))?;
             }
         }
-        if let Some(reader) = last {
-            let mut bytes = self.report.encode();
-            reader.read(0, 0, &mut bytes)?;
-            let report =
-                Report::decode(&bytes).filter(|report| report.steps[1] == job.settings.steps);
-            self.report =
-                report.ok_or_else(|| self.state.damaged("its progress cannot be read"))?;
-        }
         Ok(())
     }
 
-    pub(super) fn save(&mut self) -> Result<(), Error> {
-        self.state.save(|sink| {
+    /// Says whether the commit's could be read.
+    pub(super) fn restore_report(&mut self, last: &Reader) -> Result<bool, Error> {
+        let mut bytes = self.report.encode();
+        last.read(0, 0, &mut bytes)?;
+        let report =
+            Report::decode(&bytes).filter(|report| report.steps[1] == self.job.settings.steps);
+        Ok(report.map(|report| self.report = report).is_some())
+    }
+
+    pub(super) fn save(&mut self, state: &mut State) -> Result<(), Error> {
+        state.save(|sink| {
             sink.write(&self.report.encode())?;
             for List { pieces, which } in self.job.changing() {
                 for piece in pieces {
@@ -92,11 +95,18 @@ impl Trainer {
         })
     }
 
-    /// Writes the model as it is now, and returns the SHA-256 of its sections.
-    pub(super) fn export(&mut self, path: &Path, key: &Key) -> Result<[u8; 32], Error> {
+    /// Writes the model as it is now, and notes the SHA-256 of its sections. `path` is what errors
+    /// call the sink.
+    pub fn export<Sink: Write>(
+        &mut self,
+        sink: Sink,
+        path: &Path,
+        key: &Key,
+    ) -> Result<Sink, Error> {
         let (job, mut hash) = (&self.job, Context::new(&SHA256));
         let lens = job.model.section_lens()?;
-        let mut writer = Writer::create(path, key, Kind::Model, &job.model.encode()?, &lens)?;
+        let mut writer =
+            Writer::start(sink, path, key, Kind::Model.into(), &job.model.encode()?, &lens)?;
         let mut write = |bytes: &[u8]| {
             hash.update(bytes);
             writer.write(bytes)
@@ -117,7 +127,7 @@ impl Trainer {
                 None => job.start.stream(section, &mut job.buffer(), &mut write)?,
             }
         }
-        writer.finish()?;
-        Ok(hash.finish().as_ref().try_into().expect("SHA-256 has 32 bytes"))
+        self.report.weights_sha256 = hash.finish().as_ref().try_into().ok();
+        Ok(writer.into_sink())
     }
 }

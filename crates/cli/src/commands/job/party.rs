@@ -1,0 +1,159 @@
+//! What a party does with an instance's files.
+
+use std::path::{Path, PathBuf};
+
+use base64::prelude::*;
+use cloister_client::Error;
+use cloister_client::jobs::{self, Joining, Party};
+use cloister_jobs::policy::Place;
+use cloister_jobs::protocol::{Entry, Status};
+use cloister_keys::https::Endpoint;
+use serde_json::json;
+
+use crate::arguments::{Identity, placed};
+use crate::console::{self, Console};
+use crate::roles;
+
+#[derive(clap::Args)]
+pub struct Standing {
+    /// Your own copy of the policy. The instance must run this very one
+    #[arg(long, value_name = "FILE", default_value = "policy.toml")]
+    pub policy: PathBuf,
+    #[command(flatten)]
+    identity: Identity,
+    /// A trust file that must accept all the enclaves that the policy does
+    #[arg(long, value_name = "FILE")]
+    trust: Option<PathBuf>,
+    /// Accept only this instance [default: the one that you have given inputs under this policy]
+    #[arg(long, value_name = "ID")]
+    instance: Option<String>,
+}
+
+#[derive(clap::Args)]
+pub struct Visit {
+    /// The instance, as https://host:port
+    url: Endpoint,
+    #[command(flatten)]
+    standing: Standing,
+}
+
+#[derive(clap::Args)]
+pub struct Put {
+    #[command(flatten)]
+    visit: Visit,
+    /// A path in the job, and the file or folder that goes there; `-` is standard input
+    #[arg(required = true, value_name = "PATH=FILE", value_parser = placed)]
+    files: Vec<(Place, PathBuf)>,
+}
+
+#[derive(clap::Args)]
+pub struct Get {
+    #[command(flatten)]
+    visit: Visit,
+    /// A file; or with a slash at its end, a folder
+    path: Place,
+    /// Where to save it [default: print the file, or list the folder]
+    #[arg(long, short, value_name = "FILE|DIR")]
+    output: Option<PathBuf>,
+    /// First wait until the job has run
+    #[arg(long)]
+    wait: bool,
+}
+
+impl Standing {
+    pub async fn join(&self, url: &Endpoint) -> Result<Party, Error> {
+        let (policy, identity) = (jobs::load_policy(&self.policy)?, &self.identity.identity);
+        let joining = Joining {
+            policy,
+            identity,
+            trust: self.trust.as_deref(),
+            instance: self.instance.as_deref(),
+        };
+        Party::join(url, joining)
+            .await
+            .inspect(|party| console::warn_if_simulated(party.is_simulated()))
+    }
+}
+
+impl Visit {
+    pub fn status(self, console: Console) -> Result<(), Error> {
+        roles::block_on(async {
+            let party = self.join().await?;
+            let status = party.session.status().await?;
+            let (instance, mut json) = (&party.session.instance, json!(status));
+            json["instance"] = json!(instance.id().to_string());
+            json["measurement"] = json!(instance.measurement);
+            json["checks"] = json!(instance.checks);
+            console.result(&json, || format!("{}\ninstance {}", text(&status), instance.id()))
+        })
+    }
+
+    pub fn stop(self, console: Console) -> Result<(), Error> {
+        let status = roles::block_on(async { Ok(self.join().await?.session.stop().await?) })?;
+        console.result(&Status { seconds_left: 0, ..status.clone() }, || {
+            format!("stopped {}", status.job)
+        })
+    }
+
+    async fn join(&self) -> Result<Party, Error> {
+        self.standing.join(&self.url).await
+    }
+}
+
+impl Put {
+    pub fn run(self, console: Console) -> Result<(), Error> {
+        let stdin = |(place, file): (Place, PathBuf)| {
+            (place, if file == Path::new("-") { "/dev/stdin".into() } else { file })
+        };
+        let files: Vec<_> = self.files.into_iter().map(stdin).collect();
+        entries(
+            console,
+            &roles::block_on(async { self.visit.join().await?.put_files(&files).await })?,
+        )
+    }
+}
+
+impl Get {
+    pub fn run(self, console: Console) -> Result<(), Error> {
+        roles::block_on(async {
+            let party = self.visit.join().await?;
+            if self.wait {
+                party.session.wait().await?;
+            }
+            match &self.output {
+                Some(output) => entries(console, &party.save(&self.path, output).await?),
+                None if self.path.is_folder() => {
+                    entries(console, &party.session.list(&self.path).await?)
+                }
+                None => match party.session.get(&self.path).await? {
+                    bytes if !console.json => console::bytes(&bytes),
+                    bytes => {
+                        let json = json!({"path": self.path, "bytes": bytes.len(), "base64": BASE64_STANDARD.encode(&bytes)});
+                        console.result(&json, String::new)
+                    }
+                },
+            }
+        })
+    }
+}
+
+fn entries(console: Console, files: &[Entry]) -> Result<(), Error> {
+    let line = |Entry { path, bytes }: &Entry| format!("{bytes:>12}  {path}\n");
+    console.result(&json!({"files": files}), || {
+        if files.is_empty() { "no files".into() } else { files.iter().map(line).collect() }
+    })
+}
+
+fn text(
+    Status { job, party, running, runs_done, runs_left, missing, seconds_left }: &Status,
+) -> String {
+    let state = match (running, runs_done) {
+        (true, _) => "is running",
+        (false, 0) => "has not run yet",
+        (false, _) => "has run",
+    };
+    let missing: String = missing.iter().map(|input| format!("\nmissing: {input}")).collect();
+    format!(
+        "{job} {state}; runs left: {runs_left}; gone in {seconds_left} s\nyou are {party}{missing}"
+    )
+}

@@ -1,0 +1,105 @@
+use std::path::PathBuf;
+
+use cloister_client::jobs::{self, Report};
+use cloister_client::{Error, Kind};
+use cloister_jobs::policy::Terms;
+use serde_json::json;
+
+use super::party::Standing;
+use crate::console::{self, Console};
+use crate::roles;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The instance, as https://host:port. With --local, a folder that stands for the job's root
+    #[arg(value_name = "URL|DIR")]
+    target: String,
+    /// The program or pipeline [default: the only one that you may run]
+    name: Option<String>,
+    /// Run here, on plain files and as every party, to debug. Results are written into the folder
+    #[arg(long, conflicts_with_all = ["no_wait", "instance", "trust"])]
+    local: bool,
+    /// Return once it has begun
+    #[arg(long)]
+    no_wait: bool,
+    #[command(flatten)]
+    standing: Standing,
+}
+
+impl Args {
+    pub fn run(self, console: Console) -> Result<(), Error> {
+        if self.local {
+            return self.rehearse(console);
+        }
+        let url = self
+            .target
+            .parse()
+            .map_err(|problem| Error::input(format!("{problem}; for a folder, add --local")))?;
+        roles::block_on(async {
+            let party = self.standing.join(&url).await?;
+            let (name, mut status) = party.start(self.name.as_deref()).await?;
+            let mut reports = Vec::new();
+            if !self.no_wait {
+                status = party.session.wait().await?;
+                reports = party.reports(name).await?;
+            }
+            let mut json = json!(status);
+            json["programs"] = json!(reports);
+            console.result(&json, || match &reports[..] {
+                [] if self.no_wait => format!("started {name}"),
+                [] => format!("{name} has ended; the policy does not tell {} how", party.name()),
+                _ => text(&reports),
+            })?;
+            check(&reports)
+        })
+    }
+
+    fn rehearse(self, console: Console) -> Result<(), Error> {
+        let folder = PathBuf::from(self.target);
+        let done = jobs::local::run(
+            jobs::load_policy(&self.standing.policy)?,
+            &folder,
+            self.name.as_deref(),
+        )?;
+        for Report { program, .. } in &done.programs {
+            for stream in ["stdout", "stderr"] {
+                let bytes = std::fs::read(folder.join(&Terms::record(program, stream).path()[1..]))
+                    .unwrap_or_default();
+                if !bytes.is_empty() {
+                    console::note(format_args!(
+                        "{program}, {stream}:\n{}",
+                        String::from_utf8_lossy(&bytes).trim_end()
+                    ));
+                }
+            }
+        }
+        console.result(&done, || {
+            format!(
+                "{}wrote {} files into {}",
+                text(&done.programs),
+                done.files.len(),
+                folder.display()
+            )
+        })?;
+        check(&done.programs)
+    }
+}
+
+fn text(reports: &[Report]) -> String {
+    let line = |Report { program, exit }: &Report| match exit.is_success() {
+        true => format!("{program} succeeded in {:.2} s\n", exit.seconds),
+        false => format!("{program} failed after {:.2} s\n", exit.seconds),
+    };
+    reports.iter().map(line).collect()
+}
+
+fn check(reports: &[Report]) -> Result<(), Error> {
+    let Some(Report { program, exit }) = reports.iter().find(|report| !report.exit.is_success())
+    else {
+        return Ok(());
+    };
+    Err(Error::new(
+        Kind::System,
+        format!("{program} {exit}\nIts own words are in {}", Terms::record(program, "stderr")),
+    ))
+}

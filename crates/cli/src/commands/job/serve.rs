@@ -1,0 +1,67 @@
+use cloister_client::{Error, Kind};
+use cloister_engine::{Bytes, isa_from_env, keep_heap_small};
+use cloister_jobs::Server;
+use cloister_keys::ServiceId;
+use cloister_keys::https::Endpoint;
+use cloister_platform::process;
+use serde_json::json;
+
+use super::PolicyFile;
+use crate::console::Console;
+use crate::roles::{self, Hosting};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    policy: PolicyFile,
+    #[command(flatten)]
+    hosting: Hosting,
+    /// Refuse a policy whose limits add up to more
+    #[arg(long, value_name = "SIZE")]
+    memory: Option<Bytes>,
+    /// The key service that is to certify this instance for thin clients
+    #[arg(long, value_name = "URL", requires = "service")]
+    keys: Option<Endpoint>,
+    /// The ID that `cloister job certify` printed
+    #[arg(long, value_name = "ID", requires = "keys")]
+    service: Option<ServiceId>,
+    /// End when standard input closes, and so with the program that started it
+    #[arg(long)]
+    attached: bool,
+}
+
+impl Args {
+    pub fn run(self, console: Console) -> Result<(), Error> {
+        keep_heap_small();
+        let (policy, isa) = (self.policy.load()?, isa_from_env().map_err(Error::input)?);
+        let (needed, digest, name) =
+            (policy.terms().footprint(), policy.digest(), policy.terms().name.clone());
+        if let Some(budget) = self.memory.filter(|&budget| budget < needed) {
+            let message = format!(
+                "the policy's limits add up to {needed}, which does not fit {budget}; raise --memory to {}",
+                needed.as_argument()
+            );
+            return Err(Error::new(Kind::Budget, message));
+        }
+        let prover = self.hosting.enclosure.enter()?;
+        process::limit_memory(policy.terms().backstop().0);
+        roles::block_on(async {
+            let server = Server::open(policy, prover, isa, self.keys.zip(self.service)).await?;
+            let (listener, url) = roles::listen("https", &self.hosting.listen).await?;
+            let (instance, stopped) = (server.id().to_string(), roles::stopped()?);
+            let json = json!({"url": url, "job": name, "digest": digest, "instance": instance, "memory_bytes": needed.0});
+            console.result(&json, || format!("{name} at {url}, as instance {instance}"))?;
+            let closed = || {
+                tokio::task::spawn_blocking(|| {
+                    std::io::copy(&mut std::io::stdin(), &mut std::io::sink())
+                })
+            };
+            tokio::select! {
+                () = server.serve(listener) => {}
+                () = stopped => {}
+                _ = async { closed().await }, if self.attached => {}
+            }
+            Ok(())
+        })
+    }
+}

@@ -1,0 +1,232 @@
+//! Using a function service. It is the host's, so nothing that it says is believed.
+
+use std::collections::BTreeMap;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use base64::prelude::*;
+use cloister_attest::Platform;
+use cloister_jobs::function::api::{FUNCTIONS, INSTANCES, Listed, Registration, Running, Start};
+use cloister_jobs::function::{Function, MAX_BUNDLE, SERVICE, UsersPart};
+use cloister_jobs::policy::{Place, Sha256};
+use cloister_jobs::{Instance, Policy, exchange, foreign};
+use cloister_keys::https::{Connection, Endpoint, HTTP_1, Line, Outgoing, TlsIdentity};
+use cloister_keys::{OwnerKey, Surroundings, check_name};
+use cloister_platform::Network;
+use cloister_vault::{Access, AtomicFile};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use super::{check_trust, load_function, load_identity, load_policy};
+use crate::{Error, Kind, Trust};
+
+const MAX_ANSWER_BYTES: usize = 16 << 20;
+const TIME_LIMIT: Duration = Duration::from_secs(300);
+
+pub struct Functions {
+    url: Endpoint,
+    identity: TlsIdentity,
+    key: OwnerKey,
+}
+
+pub struct Order<'a> {
+    /// The function's file, or its ID.
+    pub function: &'a str,
+    /// A role's key in hex, or `me`.
+    pub parties: Vec<(String, String)>,
+    pub lifetime: Option<Duration>,
+    pub trust: &'a Path,
+    /// For the policy.
+    pub output: &'a Path,
+}
+
+impl Functions {
+    pub fn new(url: Endpoint, identity: &Path) -> Result<Self, Error> {
+        let owner = load_identity(identity)?;
+        Ok(Self { url, identity: TlsIdentity::of(&owner)?, key: owner.public_key() })
+    }
+
+    /// A pinned file that is not among those `named` is looked for beside the function, by its name.
+    pub async fn register(&self, path: &Path, named: &[(Place, PathBuf)]) -> Result<Listed, Error> {
+        let (function, mut files) = (load_function(path)?, BTreeMap::new());
+        let bundled = function.bundled();
+        if let Some((place, _)) = named.iter().find(|(place, _)| !bundled.contains_key(place)) {
+            return Err(Error::input(format!(
+                "{place} does not come with the function: only what is pinned, and is no party's to write, does"
+            )));
+        }
+        for (place, pinned) in bundled {
+            let beside =
+                || path.with_file_name(place.path().rsplit('/').next().unwrap_or_default());
+            let file = named
+                .iter()
+                .find(|(named, _)| *named == place)
+                .map_or_else(beside, |(_, file)| file.clone());
+            let bytes = cloister_vault::read_bytes(&file, MAX_BUNDLE.0, "a function's file");
+            let bytes = bytes.map_err(|error| {
+                Error::from(error).after(format_args!("give it as {place}=FILE"))
+            })?;
+            if Sha256::of(&bytes) != pinned {
+                let message = format!(
+                    "{} has sha256 {}, but the function pins {pinned}",
+                    file.display(),
+                    Sha256::of(&bytes)
+                );
+                return Err(Error::new(Kind::Integrity, message));
+            }
+            files.insert(place, BASE64_STANDARD.encode(&*bytes));
+        }
+        self.call(
+            FUNCTIONS.into(),
+            Some(json!(Registration { text: function.text().into(), files })),
+        )
+        .await
+    }
+
+    pub async fn list(&self) -> Result<Vec<Listed>, Error> {
+        self.call(FUNCTIONS.into(), None).await
+    }
+
+    /// By its name; or by its ID, which is then checked.
+    pub async fn show(&self, wanted: &str) -> Result<Function, Error> {
+        let listed: Listed = self.call(format!("{FUNCTIONS}/{}", name(wanted)?), None).await?;
+        let function =
+            Function::parse(&listed.text.unwrap_or_default()).map_err(|problem| lying(&problem))?;
+        if wanted.contains('@') && !function.id().eq_ignore_ascii_case(wanted) {
+            return Err(Error::new(
+                Kind::Integrity,
+                format!(
+                    "the service has {}, not {wanted}; read that one before you use it",
+                    function.id()
+                ),
+            ));
+        }
+        Ok(function)
+    }
+
+    pub async fn remove(&self, function: &str) -> Result<Listed, Error> {
+        self.call(format!("{FUNCTIONS}/{}/remove", name(function)?), Some(Value::Null)).await
+    }
+
+    /// Describes the instance, once its policy is checked and saved and it is attested.
+    pub async fn start(
+        &self,
+        Order { function, parties, lifetime, trust, output }: Order<'_>,
+    ) -> Result<Value, Error> {
+        let (trusted, mut file) = (Trust::load_policy(trust)?, reserve(output)?);
+        let function = match function {
+            file if Path::new(file).exists() || file.ends_with(".toml") => {
+                load_function(file.as_ref())?
+            }
+            id if id.contains('@') => self.show(id).await?,
+            _ => {
+                return Err(Error::input(
+                    "the service could put any function under a name; give the function's file, or the NAME@DIGEST that its publisher gave you",
+                ));
+            }
+        };
+        let mut user = UsersPart {
+            parties: BTreeMap::new(),
+            nonce: hex::encode(cloister_vault::random::<16>()),
+            lifetime_seconds: lifetime.map(|lifetime| lifetime.as_secs()),
+        };
+        for (role, key) in parties {
+            let key = if key == "me" { Ok(self.key) } else { key.parse() };
+            let key = key.map_err(|_| {
+                Error::input(format!(
+                    "the key of {role} must be `me`, or what `cloister job identity` prints"
+                ))
+            })?;
+            if user.parties.insert(role.clone(), key.to_string()).is_some() {
+                return Err(Error::input(format!("{role} is given twice")));
+            }
+        }
+        function.check(&user).map_err(Error::input)?;
+        let mut running: Running = self
+            .call(
+                INSTANCES.into(),
+                Some(json!(Start { function: function.id(), user: user.clone() })),
+            )
+            .await?;
+        let checked = async {
+            let policy = Policy::parse(&running.policy.take().unwrap_or_default())
+                .map_err(|problem| lying(&problem))?;
+            if !function.is_drafted_as(&user, &policy) {
+                return Err(lying("it is not the function's part with yours"));
+            }
+            check_trust(&trusted, &policy)?;
+            let url = running.url.parse().map_err(|problem: String| lying(&problem))?;
+            let instance = Instance::attest(&url, &policy, &Surroundings::default()).await?;
+            file.write_all(policy.text().as_bytes())
+                .map_err(cloister_vault::Error::io("write", output))?;
+            file.commit()?;
+            let mut json = json!(running);
+            json["instance"] = json!(instance.id().to_string());
+            json["digest"] = json!(policy.digest());
+            json["policy"] = json!(output.to_string_lossy());
+            json["simulated"] = json!(policy.enclave().uses(Platform::Simulated));
+            Ok(json)
+        };
+        let checked = checked.await;
+        if checked.is_err() {
+            let _ = self.stop(&running.id).await;
+        }
+        checked
+    }
+
+    /// Those that this user has started, or is a party to.
+    pub async fn instances(&self) -> Result<Vec<Running>, Error> {
+        self.call(INSTANCES.into(), None).await
+    }
+
+    pub async fn stop(&self, id: &str) -> Result<Running, Error> {
+        self.call(
+            format!(
+                "{INSTANCES}/{}/stop",
+                check_name(id, "running instance").map_err(Error::input)?
+            ),
+            Some(Value::Null),
+        )
+        .await
+    }
+
+    async fn call<T: DeserializeOwned>(
+        &self,
+        path: String,
+        body: Option<Value>,
+    ) -> Result<T, Error> {
+        let line =
+            Line::open_as(&Network::Direct, &self.url, HTTP_1, Some(&self.identity), None).await?;
+        let request = Outgoing {
+            path,
+            headers: vec![("content-type", "application/json".into())],
+            body: body.map(|body| body.to_string().into()),
+        };
+        let answer =
+            exchange(&mut Connection::over(line).await?, &request, MAX_ANSWER_BYTES, TIME_LIMIT)
+                .await?;
+        Ok(serde_json::from_slice(&answer).map_err(|_| foreign(&self.url))?)
+    }
+}
+
+/// Only an earlier instance's policy is replaced.
+fn reserve(output: &Path) -> Result<AtomicFile, Error> {
+    if output.exists()
+        && !load_policy(output).is_ok_and(|policy| policy.terms().parties.contains_key(SERVICE))
+    {
+        return Err(Error::input(format!(
+            "{} is not an earlier instance's policy; name another output",
+            output.display()
+        )));
+    }
+    Ok(AtomicFile::create(output, Access::Usual)?)
+}
+
+fn name(function: &str) -> Result<&str, Error> {
+    check_name(function.split('@').next().unwrap_or_default(), "function").map_err(Error::input)
+}
+
+fn lying(problem: &str) -> Error {
+    Error::new(Kind::Attestation, format!("the service's answer is refused: {problem}"))
+}

@@ -1,0 +1,166 @@
+//! One party's dealings with one instance.
+
+use std::path::{Path, PathBuf};
+
+use bytes::Bytes;
+use cloister_attest::Platform;
+use cloister_jobs::policy::{Place, Terms};
+use cloister_jobs::protocol::{Entry, Status};
+use cloister_jobs::{Error as JobError, Exit, Instance, Policy, Session};
+use cloister_keys::Surroundings;
+use cloister_keys::https::Endpoint;
+use cloister_vault::{Access, AtomicFile, Error as VaultError};
+use serde::Serialize;
+
+use super::pin::Pin;
+use super::{destination, files_in, load_identity, only, place};
+use crate::{Error, Kind, Trust};
+
+pub struct Joining<'a> {
+    pub policy: Policy,
+    pub identity: &'a Path,
+    /// A trust file that must accept all the code that the policy does.
+    pub trust: Option<&'a Path>,
+    pub instance: Option<&'a str>,
+}
+
+pub struct Party {
+    pub policy: Policy,
+    pub session: Session,
+    name: String,
+    pin: Pin,
+}
+
+/// How a program has ended, for a party who may know.
+#[derive(Serialize)]
+pub struct Report {
+    pub program: String,
+    #[serde(flatten)]
+    pub exit: Exit,
+}
+
+impl Party {
+    pub async fn join(
+        url: &Endpoint,
+        Joining { policy, identity, trust, instance }: Joining<'_>,
+    ) -> Result<Self, Error> {
+        let owner = load_identity(identity)?;
+        let (key, parties) = (owner.public_key(), &policy.terms().parties);
+        let Some((name, _)) = parties.iter().find(|(_, party)| party.key == Some(key)) else {
+            let message = format!(
+                "{} has the key {key}, which is not that of a party to this job",
+                identity.display()
+            );
+            return Err(Error::new(Kind::Attestation, message));
+        };
+        trust.map_or(Ok(()), |trust| check_trust(&Trust::load_policy(trust)?, &policy))?;
+        let attested = Instance::attest(url, &policy, &Surroundings::default()).await?;
+        let pin = Pin::new(identity, policy.digest(), attested.id().to_string(), instance)?;
+        Ok(Self { session: attested.enter(&owner)?, name: name.clone(), policy, pin })
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn is_simulated(&self) -> bool {
+        self.session.instance.measurement.platform() == Platform::Simulated
+    }
+
+    pub fn quota(&self) -> cloister_engine::Bytes {
+        self.policy.terms().parties[&self.name].quota
+    }
+
+    pub async fn put(&self, place: &Place, bytes: Bytes) -> Result<Entry, Error> {
+        self.check_len(place, bytes.len() as u64)?;
+        self.pin.note()?;
+        Ok(self.session.put(place, bytes).await?)
+    }
+
+    /// Each source is a file, or a folder. All are looked at before any is sent.
+    pub async fn put_files(&self, sources: &[(Place, PathBuf)]) -> Result<Vec<Entry>, Error> {
+        let (mut files, mut entries) = (Vec::new(), Vec::new());
+        for (to, source) in sources {
+            let name = source.file_name().filter(|_| to.is_folder() && !source.is_dir());
+            files.extend(files_in(
+                source,
+                &place(&format!("{to}{}", name.unwrap_or_default().display()))?,
+            )?);
+        }
+        for (to, file) in &files {
+            self.check_len(to, file.metadata().map_err(VaultError::io("open", file))?.len())?;
+        }
+        for (to, file) in files {
+            let bytes = cloister_vault::read_bytes(
+                &file,
+                self.quota().0,
+                "a file within the policy's quota",
+            )?;
+            entries.push(self.put(&to, Bytes::from_owner(bytes)).await?);
+        }
+        Ok(entries)
+    }
+
+    /// A file goes to `to`, or into it if that is a folder. The files of a folder go below it.
+    pub async fn save(&self, from: &Place, to: &Path) -> Result<Vec<Entry>, Error> {
+        if !from.is_folder() {
+            let name = from.path().rsplit('/').next().filter(|_| to.is_dir());
+            return Ok(vec![
+                self.save_file(from, &name.map_or_else(|| to.into(), |name| to.join(name))).await?,
+            ]);
+        }
+        let mut saved = Vec::new();
+        for entry in self.session.list(from).await? {
+            let file = place(&entry.path)?;
+            saved.push(self.save_file(&file, &destination(to, from, &file)?).await?);
+        }
+        Ok(saved)
+    }
+
+    /// Says what it has started.
+    pub async fn start<'a>(&'a self, name: Option<&'a str>) -> Result<(&'a str, Status), Error> {
+        let name = only(name, &self.policy.terms().parties[&self.name].run)?;
+        Ok((name, self.session.start(name).await?))
+    }
+
+    /// The exits that this party may read, of the programs of `name` that have run.
+    pub async fn reports(&self, name: &str) -> Result<Vec<Report>, Error> {
+        let mut reports = Vec::new();
+        for (program, _) in self.policy.terms().programs_of(name) {
+            match self.session.get(&Terms::record(program, "exit")).await {
+                Err(JobError::Denied(_) | JobError::Absent(_)) => {}
+                bytes => {
+                    let exit = serde_json::from_slice(&bytes?).map_err(|_| {
+                        Error::input("an exit is from a newer release; upgrade Cloister")
+                    })?;
+                    reports.push(Report { program: program.clone(), exit });
+                }
+            }
+        }
+        Ok(reports)
+    }
+
+    async fn save_file(&self, from: &Place, to: &Path) -> Result<Entry, Error> {
+        let bytes = self.session.get(from).await?;
+        AtomicFile::save(to, Access::Owner, &bytes)?;
+        Ok(Entry { path: from.to_string(), bytes: bytes.len() as u64 })
+    }
+
+    fn check_len(&self, place: &Place, len: u64) -> Result<(), Error> {
+        let (name, quota, len) = (&self.name, self.quota(), cloister_engine::Bytes(len as usize));
+        if len > quota {
+            return Err(Error::new(
+                Kind::Budget,
+                format!("{place} has {len}, but the policy gives {name} a `quota` of {quota}"),
+            ));
+        }
+        Ok(())
+    }
+}
+
+pub(crate) fn check_trust(trusted: &cloister_attest::Policy, policy: &Policy) -> Result<(), Error> {
+    let checks = trusted.covers(policy.enclave()).passed();
+    checks.map(drop).map_err(|refusal| {
+        Error::refused("the policy accepts enclaves that the trust file does not", &refusal)
+    })
+}

@@ -1,0 +1,31 @@
+//! Having the key service certify a job's instances, for clients that cannot attest.
+
+use cloister_jobs::Policy;
+use cloister_keys::{Deployment, Description};
+
+use super::{Manner, Settings, Steward};
+use crate::Error;
+
+impl Steward {
+    /// The service's authority then signs for instances of this policy alone.
+    pub async fn certify(
+        &self,
+        name: &str,
+        policy: &Policy,
+        settings: &Settings,
+    ) -> Result<Description, Error> {
+        let id = self.own(name)?;
+        crate::jobs::check_trust(&self.trust.policy, policy)?;
+        let edit = |next: &mut Deployment| {
+            if !next.models.is_empty() {
+                return Err(Error::input(format!("{id} has models; take another name")));
+            }
+            (next.job, next.servers) = (Some(policy.digest().0), policy.enclave().clone());
+            next.key_services = self.trust.policy.clone();
+            // An instance asks once, at its start.
+            next.certificate_age = policy.terms().limits.lifetime.as_secs().max(60);
+            self.apply(settings, next)
+        };
+        self.change(&id, Manner { keys: Some(&[]), ..Manner::default() }, edit).await
+    }
+}

@@ -1,0 +1,176 @@
+//! An instance's life: admitted, started, given its function's files, and ended.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use cloister_engine::{Bytes, Ticket};
+use cloister_jobs::function::ServicesPart;
+use cloister_jobs::function::api::{Running, Start};
+use cloister_jobs::{Error, Instance, Policy};
+use cloister_keys::{OwnerKey, Surroundings};
+use tokio::sync::{Notify, watch};
+
+use super::{FunctionService, lock};
+
+/// For an instance's code, its connections and its compiler.
+pub const ALLOWANCE: Bytes = Bytes(48 << 20);
+/// After its lifetime, for an instance to end by itself.
+const GRACE: Duration = Duration::from_secs(2);
+
+pub(super) struct Live {
+    pub running: Running,
+    pub policy: Policy,
+    starter: OwnerKey,
+    end: Instant,
+    stop: Arc<Notify>,
+    /// Closes when its memory is free again.
+    gone: watch::Receiver<()>,
+}
+
+impl Live {
+    pub fn concerns(&self, caller: OwnerKey) -> bool {
+        self.starter == caller
+            || self.policy.terms().parties.values().any(|party| party.key == Some(caller))
+    }
+
+    pub fn describe(&self) -> Running {
+        Running {
+            seconds_left: self.end.saturating_duration_since(Instant::now()).as_secs(),
+            ..self.running.clone()
+        }
+    }
+}
+
+impl FunctionService {
+    /// `host` is the name by which the caller has reached this machine.
+    pub(super) async fn start(
+        self: Arc<Self>,
+        Start { function: id, user }: Start,
+        starter: OwnerKey,
+        host: &str,
+    ) -> Result<Running, Error> {
+        let wanted = id.clone();
+        let (function, bundle) = self
+            .with_registry(move |registry| {
+                let function =
+                    &registry.get(wanted.split('@').next().unwrap_or_default())?.function;
+                if function.id() != wanted {
+                    return Err(Error::Mismatch(format!(
+                        "the service has {}, not {wanted}; read that one before you use it",
+                        function.id()
+                    )));
+                }
+                Ok((function.clone(), registry.bundle(function)?))
+            })
+            .await?;
+        let quota = ServicesPart::quota_for(bundle.iter().map(|(_, bytes)| bytes.len() as u64));
+        let own = ServicesPart {
+            enclave: self.terms.enclave.clone(),
+            key: self.owner.public_key(),
+            quota,
+        };
+        let policy = function.draft(&user, &own).map_err(Error::Invalid)?;
+        let (memory, lifetime) =
+            (Bytes(policy.terms().footprint().0 + ALLOWANCE.0), policy.terms().limits.lifetime);
+        if lifetime > self.terms.max_lifetime {
+            let most = self.terms.max_lifetime.as_secs();
+            return Err(Error::Invalid(format!(
+                "an instance lives at most {most}s here; ask for a shorter lifetime"
+            )));
+        }
+
+        let ticket = self.admit(memory).await?;
+        let mut launched = self.terms.launcher.launch(&policy).await?;
+        let session = Instance::attest(&launched.url, &policy, &Surroundings::default())
+            .await?
+            .enter(&self.owner)?;
+        for (place, bytes) in bundle {
+            session.put(&place, bytes).await?;
+        }
+        let (url, seconds_left) = (launched.url.seen_from(host).to_string(), lifetime.as_secs());
+        let running = Running {
+            id: hex::encode(cloister_vault::random::<8>()),
+            function: id,
+            url,
+            memory_bytes: memory.0,
+            seconds_left,
+            policy: None,
+        };
+        tracing::info!(
+            "started {}, an instance of {}, at {}",
+            running.id,
+            running.function,
+            running.url
+        );
+        let (answer, id) =
+            (Running { policy: Some(policy.text().into()), ..running.clone() }, running.id.clone());
+        let (stop, (is_there, gone)) = (Arc::new(Notify::new()), watch::channel(()));
+        let live = Live {
+            running,
+            policy,
+            starter,
+            end: Instant::now() + lifetime,
+            stop: stop.clone(),
+            gone,
+        };
+        lock(&self.instances).insert(id.clone(), live);
+        tokio::spawn(async move {
+            tokio::select! {
+                () = launched.ended() => {}
+                () = stop.notified() => {}
+                () = tokio::time::sleep(lifetime + GRACE) => {}
+            }
+            launched.end().await;
+            lock(&self.instances).remove(&id);
+            tracing::info!("{id} has ended");
+            drop((ticket, is_there));
+        });
+        Ok(answer)
+    }
+
+    pub(super) async fn stop(&self, id: &str, caller: OwnerKey) -> Result<Running, Error> {
+        let (running, mut gone) = {
+            let instances = lock(&self.instances);
+            let live = instances.get(id).filter(|live| live.concerns(caller));
+            let live = live.ok_or_else(|| {
+                Error::Absent(format!("you have no instance {id:?}; it may have ended"))
+            })?;
+            let may_stop = live
+                .policy
+                .terms()
+                .parties
+                .values()
+                .any(|party| party.key == Some(caller) && party.stop);
+            if live.starter != caller && !may_stop {
+                return Err(Error::Denied(
+                    "only who started it, or a party that the policy lets, can stop it".into(),
+                ));
+            }
+            live.stop.notify_one();
+            (live.describe(), live.gone.clone())
+        };
+        let _ = gone.changed().await;
+        Ok(Running { seconds_left: 0, ..running })
+    }
+
+    /// Starts wait their turn for memory, in the order of arrival.
+    async fn admit(&self, memory: Bytes) -> Result<Ticket, Error> {
+        let budget = self.scheduler.limits().budget;
+        if memory > budget {
+            return Err(Error::TooLarge(format!(
+                "an instance takes {memory}, but the service has {budget}; lower the function's limits, or raise --memory to {}",
+                memory.as_argument()
+            )));
+        }
+        let full = || {
+            Error::Busy(format!(
+                "other instances leave no {memory} of the service's {budget}; try again later, or stop one"
+            ))
+        };
+        let mut ticket = self.scheduler.enter().ok_or_else(full)?;
+        tokio::time::timeout(self.terms.patience, ticket.reserve(memory))
+            .await
+            .map_err(|_| full())?;
+        Ok(ticket)
+    }
+}

@@ -1,0 +1,207 @@
+//! The weighted mean of ONNX models that differ only in their real weights.
+//!
+//! The result is written anew from what was compared, so nothing else of any one file gets into it.
+
+use std::collections::{BTreeMap, HashSet};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use cloister_graph::{DType, Scalar};
+use cloister_vault::Blob;
+use prost::Message;
+
+use super::messages::{self, GRAPH_INITIALIZER, MODEL_GRAPH, STRINGS, TENSOR_RAW_DATA};
+use super::write::field;
+use super::{tensors, wire};
+use crate::Error;
+use crate::draft::{Backing, Weight};
+
+/// The elements that are averaged at a time.
+const PIECE: usize = 16 << 10;
+
+/// One of the models. `path` is what errors call it.
+pub struct Share {
+    pub blob: Arc<dyn Blob>,
+    pub path: PathBuf,
+    /// Only the proportions count.
+    pub weight: f64,
+}
+
+struct Member {
+    path: PathBuf,
+    fraction: f64,
+    model: messages::Model,
+    graph: messages::Graph,
+    weights: BTreeMap<String, Weight>,
+}
+
+/// After an error, `sink` may have got the result's start. `output` is what errors call it.
+pub fn average(shares: Vec<Share>, sink: &mut dyn Write, output: &Path) -> Result<(), Error> {
+    let total: f64 = shares.iter().map(|share| share.weight).sum();
+    if !total.is_normal() || shares.iter().any(|share| share.weight < 0.0) {
+        return Err(Error::invalid(
+            output,
+            "give models with weights from 0 up, not all of them 0",
+        ));
+    }
+    let members = shares.into_iter().map(|share| Member::read(share, total));
+    let members = members.collect::<Result<Vec<_>, _>>()?;
+    let first = &members[0];
+    for other in &members[1..] {
+        if let Some(difference) = first.difference(other) {
+            let first = first.path.display();
+            let problem = format!(
+                "its graph is not that of {first}: {difference}; export the same network in the same way"
+            );
+            return Err(Error::invalid(&other.path, problem));
+        }
+    }
+
+    let mut model = first.model.clone();
+    model.metadata.retain(|entry| members.iter().all(|other| other.model.metadata.contains(entry)));
+    let head = |(name, weight): (&String, &Weight)| {
+        let (dims, len) = (weight.shape.iter().map(|&len| len as i64).collect(), weight.byte_len());
+        let tensor = messages::Tensor {
+            dims,
+            data_type: weight.dtype as i32,
+            name: name.clone(),
+            ..Default::default()
+        };
+        let head = [tensor.encode_to_vec(), field(TENSOR_RAW_DATA, len)].concat();
+        ([field(GRAPH_INITIALIZER, head.len() + len), head].concat(), len)
+    };
+    let (heads, graph): (Vec<_>, _) =
+        (first.weights.iter().map(head).collect(), first.graph.encode_to_vec());
+    let len = graph.len() + heads.iter().map(|(head, len)| head.len() + len).sum::<usize>();
+    let mut put = |bytes: &[u8]| {
+        Ok(sink.write_all(bytes).map_err(cloister_vault::Error::io("write", output))?)
+    };
+    put(&[model.encode_to_vec(), field(MODEL_GRAPH, len), graph].concat())?;
+    for (name, (head, _)) in first.weights.keys().zip(heads) {
+        put(&head)?;
+        mean(&members, name, &mut put)?;
+    }
+    Ok(())
+}
+
+fn mean(
+    members: &[Member],
+    name: &str,
+    put: &mut impl FnMut(&[u8]) -> Result<(), Error>,
+) -> Result<(), Error> {
+    let (dtype, len) = (members[0].weights[name].dtype, members[0].weights[name].byte_len());
+    let is_real =
+        matches!(dtype, DType::Float16 | DType::Bfloat16 | DType::Float32 | DType::Float64);
+    let readers = members.iter().map(|member| member.weights[name].reader());
+    let (readers, size) = (readers.collect::<Result<Vec<_>, _>>()?, dtype.size());
+    for start in (0..len).step_by(PIECE * size) {
+        let mut pieces = vec![vec![0; (len - start).min(PIECE * size)]; members.len()];
+        readers.iter().zip(&mut pieces).try_for_each(|(read, piece)| read(start, piece))?;
+        let mut result = pieces[0].clone();
+        let refuse = |position: usize, problem: &str| {
+            Err(Error::invalid(&members[position].path, format!("its weight {name:?} {problem}")))
+        };
+        // What all have in common stays, such as a mask's infinity.
+        for at in (0..result.len()).step_by(size) {
+            let Some(other) =
+                pieces.iter().position(|piece| piece[at..at + size] != result[at..at + size])
+            else {
+                continue;
+            };
+            if !is_real {
+                return refuse(
+                    other,
+                    "has other whole numbers than the first model's; average before quantizing",
+                );
+            }
+            let values = pieces.iter().map(|piece| dtype.read(piece, at / size).real());
+            if let Some(position) = values.clone().position(|value| !value.is_finite()) {
+                return refuse(position, "is not finite; train it again");
+            }
+            let mean = values.zip(members).map(|(value, member)| value * member.fraction).sum();
+            dtype.write(&mut result, at / size, Scalar::Real(mean));
+        }
+        put(&result)?;
+    }
+    Ok(())
+}
+
+impl Member {
+    fn read(Share { blob, path, weight }: Share, total: f64) -> Result<Self, Error> {
+        let backing = Backing::of(blob, &path)?;
+        let wire::Parsed { mut model, mut graph, initializers } = wire::parse(&backing)?;
+        let invalid = |problem: String| Error::invalid(&path, problem);
+        let mut used: HashSet<String> =
+            graph.outputs.iter().map(|port| port.name.clone()).collect();
+        tidy(&mut graph.nodes, &mut used).map_err(invalid)?;
+        for function in &mut model.functions {
+            tidy(&mut function.nodes, &mut HashSet::new()).map_err(invalid)?;
+        }
+        // Old exporters list every weight as an input too, and counters that nothing reads.
+        let stored: HashSet<&String> =
+            initializers.iter().map(|(tensor, _)| &tensor.name).collect();
+        graph.inputs.retain(|port| used.contains(&port.name) || !stored.contains(&port.name));
+        let is_tensor = |port: &&messages::ValueInfo| {
+            port.kind.as_ref().is_some_and(|kind| kind.tensor.is_some())
+        };
+        if let Some(port) = graph.inputs.iter().chain(&graph.outputs).find(|port| !is_tensor(port))
+        {
+            return Err(invalid(format!("{:?} is not a tensor", port.name)));
+        }
+        let mut weights = BTreeMap::new();
+        for (tensor, raw) in initializers.iter().filter(|(tensor, _)| used.contains(&tensor.name)) {
+            let weight = tensors::weight(tensor, raw.clone(), &backing);
+            let weight = weight
+                .map_err(|problem| invalid(format!("weight {:?}: {problem}", tensor.name)))?;
+            weights.insert(tensor.name.clone(), weight);
+        }
+        (model.producer_name, graph.name) = ("cloister".into(), "model".into());
+        Ok(Self { path, fraction: weight / total, model, graph, weights })
+    }
+
+    fn difference(&self, other: &Self) -> Option<String> {
+        let versions = |member: &Self| (member.model.ir_version, member.model.opset_import.clone());
+        let (own, others) = (&self.graph, &other.graph);
+        let mut nodes = own.nodes.iter().zip(&others.nodes).enumerate();
+        let form = |member: &Self, name| {
+            member.weights.get(name).map(|weight| (weight.dtype, weight.shape.clone()))
+        };
+        let mut names = self.weights.keys().chain(other.weights.keys());
+        if versions(self) != versions(other) {
+            Some("it has another version of ONNX or of its operators".into())
+        } else if own.nodes.len() != others.nodes.len() {
+            Some(format!("it has {} nodes, not {}", others.nodes.len(), own.nodes.len()))
+        } else if let Some((position, (_, node))) = nodes.find(|(_, (own, other))| own != other) {
+            Some(format!("node {position}, a {:?}, differs", node.op_type))
+        } else if self.model.functions != other.model.functions {
+            Some("it has other functions".into())
+        } else if let Some(name) = names.find(|&name| form(self, name) != form(other, name)) {
+            Some(format!("the weight {name:?} is missing, or has another type or shape"))
+        } else {
+            (own != others).then(|| "it has other inputs or outputs".into())
+        }
+    }
+}
+
+/// Drops what has no meaning, refuses what would be lost, and collects the names that are read.
+fn tidy(nodes: &mut [messages::Node], used: &mut HashSet<String>) -> Result<(), String> {
+    for node in nodes {
+        node.name.clear();
+        node.attributes.sort_by(|a, b| a.name.cmp(&b.name));
+        used.extend(node.inputs.iter().cloned());
+        for attribute in &mut node.attributes {
+            if attribute.kind > STRINGS {
+                return Err(format!(
+                    "the attribute {:?} is of a kind that is not supported",
+                    attribute.name
+                ));
+            }
+            if let Some(branch) = &mut attribute.graph {
+                used.extend(branch.outputs.iter().map(|port| port.name.clone()));
+                tidy(&mut branch.nodes, used)?;
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,162 @@
+//! Talking to an instance. Before it is attested it gets a nonce, and does not learn who asks.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use cloister_attest::{Binding, Checks, Measurement, Role};
+use cloister_keys::https::{Connection, Endpoint, HTTP_1, Line, Outgoing, TlsIdentity};
+use cloister_keys::{Fingerprint, Owner, Surroundings, decode, encode};
+use cloister_platform::Network;
+use serde::de::DeserializeOwned;
+
+use crate::policy::Place;
+use crate::protocol::{
+    ATTEST, Attest, Attestation, Entry, FILES, RUNS, STATUS, STOP, Status, WAIT, route,
+};
+use crate::{Error, Policy};
+
+const MAX_EVIDENCE_BYTES: usize = 1 << 20;
+const TIME_LIMIT: Duration = Duration::from_secs(60);
+/// A file gets a second more for each so many bytes.
+const LEAST_RATE: usize = 32 << 10;
+
+/// Proof that an accepted enclave holds this certificate's key, and runs this very policy.
+pub struct Instance {
+    endpoint: Endpoint,
+    network: Network,
+    certificate: Vec<u8>,
+    /// No file of the job can be longer.
+    most_bytes: usize,
+    pub measurement: Measurement,
+    pub checks: Checks,
+}
+
+/// A party's way to one instance. Each connection is refused unless it has that one's certificate.
+pub struct Session {
+    pub instance: Instance,
+    identity: TlsIdentity,
+}
+
+impl Instance {
+    pub async fn attest(
+        endpoint: &Endpoint,
+        policy: &Policy,
+        surroundings: &Surroundings,
+    ) -> Result<Self, Error> {
+        let (network, nonce) = (surroundings.network.clone(), cloister_vault::random());
+        let mut connection = Connection::open(&network, endpoint).await?;
+        let request = Outgoing {
+            path: ATTEST.into(),
+            headers: Vec::new(),
+            body: Some(encode(&Attest { nonce }).to_vec().into()),
+        };
+        let answer = exchange(&mut connection, &request, MAX_EVIDENCE_BYTES, TIME_LIMIT).await?;
+        let Attestation { evidence, policy: found } =
+            decode(&answer).map_err(|_| foreign(endpoint))?;
+
+        let certificate = connection.certificate().to_vec();
+        let binding =
+            Binding { role: Role::Job, key: &certificate, statement: &found.0, nonce: &nonce };
+        let verified = surroundings
+            .verifier()
+            .verify(&evidence, policy.enclave(), &binding)
+            .map_err(Error::Refused)?;
+        let (mut checks, own) = (verified.checks().clone(), policy.digest());
+        let problem = "it runs under another policy than this one, so nothing was sent; compare the files with `cloister job check`";
+        checks.require("policy", own == found, (own, found), problem);
+        Ok(Self {
+            endpoint: endpoint.clone(),
+            network,
+            certificate,
+            most_bytes: policy.terms().footprint().0 + MAX_EVIDENCE_BYTES,
+            measurement: verified.measurement().clone(),
+            checks: checks.passed().map_err(Error::Refused)?,
+        })
+    }
+
+    pub fn id(&self) -> Fingerprint {
+        Fingerprint::of(&self.certificate)
+    }
+
+    pub fn enter(self, party: &Owner) -> Result<Session, Error> {
+        Ok(Session { instance: self, identity: TlsIdentity::of(party)? })
+    }
+}
+
+impl Session {
+    pub async fn put(&self, place: &Place, bytes: Bytes) -> Result<Entry, Error> {
+        self.json(route(FILES, &place.to_string()), Some(bytes)).await
+    }
+
+    pub async fn get(&self, file: &Place) -> Result<Bytes, Error> {
+        self.send(route(FILES, file.path()), None, self.instance.most_bytes).await
+    }
+
+    pub async fn list(&self, folder: &Place) -> Result<Vec<Entry>, Error> {
+        self.json(route(FILES, folder.path()) + "/", None).await
+    }
+
+    /// Returns once the run has begun. It goes on whatever becomes of this client.
+    pub async fn start(&self, name: &str) -> Result<Status, Error> {
+        self.json(route(&format!("{RUNS}/"), name), Some(Bytes::new())).await
+    }
+
+    /// Until nothing runs, and something has.
+    pub async fn wait(&self) -> Result<Status, Error> {
+        loop {
+            let status: Status = self.json(WAIT.into(), None).await?;
+            if !status.running && status.runs_done > 0 {
+                return Ok(status);
+            }
+        }
+    }
+
+    pub async fn status(&self) -> Result<Status, Error> {
+        self.json(STATUS.into(), None).await
+    }
+
+    pub async fn stop(&self) -> Result<Status, Error> {
+        self.json(STOP.into(), Some(Bytes::new())).await
+    }
+
+    async fn json<T: DeserializeOwned>(
+        &self,
+        path: String,
+        body: Option<Bytes>,
+    ) -> Result<T, Error> {
+        let len = body.as_ref().map_or(0, Bytes::len);
+        serde_json::from_slice(&self.send(path, body, len).await?)
+            .map_err(|_| foreign(&self.instance.endpoint))
+    }
+
+    /// `bytes` may pass, which sets the time limit.
+    async fn send(&self, path: String, body: Option<Bytes>, bytes: usize) -> Result<Bytes, Error> {
+        let Instance { network, endpoint, certificate, most_bytes, .. } = &self.instance;
+        let line =
+            Line::open_as(network, endpoint, HTTP_1, Some(&self.identity), Some(certificate))
+                .await?;
+        let (request, limit) = (
+            Outgoing { path, headers: Vec::new(), body },
+            TIME_LIMIT + Duration::from_secs((bytes / LEAST_RATE) as u64),
+        );
+        exchange(&mut Connection::over(line).await?, &request, *most_bytes, limit).await
+    }
+}
+
+/// The body of an answer, or the refusal that it is.
+pub async fn exchange(
+    connection: &mut Connection,
+    request: &Outgoing,
+    most_bytes: usize,
+    limit: Duration,
+) -> Result<Bytes, Error> {
+    match connection.send(request, most_bytes, limit).await? {
+        (head, body) if head.status.is_success() => Ok(body),
+        (head, body) => Err(Error::of_response(head.status, &body)
+            .unwrap_or_else(|| foreign(connection.endpoint()))),
+    }
+}
+
+pub fn foreign(endpoint: &Endpoint) -> Error {
+    Error::System(format!("{endpoint} is another kind of server; check the URL"))
+}

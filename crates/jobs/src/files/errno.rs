@@ -1,0 +1,49 @@
+//! Why a call fails, by WASI's numbers.
+
+use std::io;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Errno {
+    #[error("the policy does not allow it")]
+    Access = 2,
+    #[error("no such descriptor")]
+    BadDescriptor = 8,
+    #[error("it exists")]
+    Exists = 20,
+    #[error("an address is outside the program's memory")]
+    Fault = 21,
+    #[error("it is not UTF-8")]
+    Encoding = 25,
+    #[error("an argument is invalid")]
+    Invalid = 28,
+    #[error("it is a folder")]
+    IsFolder = 31,
+    #[error("too many links")]
+    Loop = 32,
+    #[error("too many files are open")]
+    TooManyOpen = 33,
+    #[error("the name is too long")]
+    NameTooLong = 37,
+    #[error("there is no such file")]
+    Absent = 44,
+    #[error("the policy's storage or count of files is used up")]
+    NoSpace = 51,
+    #[error("it is not a folder")]
+    NotFolder = 54,
+    #[error("it is not empty")]
+    NotEmpty = 55,
+    #[error("it is not a socket")]
+    NotSocket = 57,
+    #[error("it is not permitted")]
+    NotPermitted = 63,
+    #[error("it is a stream")]
+    Stream = 70,
+    #[error("it is outside what was opened")]
+    NotCapable = 76,
+}
+
+impl From<Errno> for io::Error {
+    fn from(errno: Errno) -> Self {
+        Self::other(errno)
+    }
+}

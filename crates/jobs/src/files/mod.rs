@@ -1,0 +1,66 @@
+//! A job's file system. It is all in the enclave's memory, and a read or a write is one copy.
+
+mod access;
+mod blocks;
+mod errno;
+#[cfg(test)]
+mod tests;
+mod tree;
+
+use std::io::{self, IoSliceMut, Write};
+use std::sync::{Arc, Mutex};
+
+pub use access::{Access, Found, Opening};
+pub use blocks::BLOCK;
+use cloister_vault::{Blob, Status};
+pub use errno::Errno;
+pub use tree::{Account, Body, Id, Node, Room, Tree};
+
+use crate::lock;
+
+pub type Files = Arc<Mutex<Tree>>;
+
+/// An open file, for native modules. Writing appends.
+pub struct Handle {
+    files: Files,
+    id: Id,
+}
+
+impl Handle {
+    /// Takes over a hold.
+    pub fn new(files: &Files, id: Id) -> Self {
+        Self { files: files.clone(), id }
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        lock(&self.files).release(self.id);
+    }
+}
+
+impl Blob for Handle {
+    fn status(&self) -> io::Result<Status> {
+        Ok(Status { len: lock(&self.files)[self.id].len(), stamp: 0 })
+    }
+
+    fn read_at(&self, offset: u64, parts: &mut [IoSliceMut]) -> io::Result<usize> {
+        let tree = lock(&self.files);
+        parts
+            .iter_mut()
+            .try_fold(0, |done, part| Ok(done + tree.read(self.id, offset + done as u64, part)?))
+    }
+}
+
+impl Write for Handle {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let mut tree = lock(&self.files);
+        let end = tree[self.id].len();
+        tree.write(self.id, end, bytes)?;
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

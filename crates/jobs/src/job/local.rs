@@ -1,0 +1,49 @@
+//! A job on plain files, for debugging. One person plays every party, and all else is as it would be.
+
+use std::sync::{Arc, mpsc};
+
+use super::{Caller, Download, Job, Upload};
+use crate::Error;
+use crate::files::Account;
+use crate::policy::{Party, Place, RECORDS};
+use crate::sandbox::Exit;
+
+pub struct Rehearsal(pub Arc<Job>);
+
+impl Rehearsal {
+    /// `None` if it is nobody's to put in.
+    pub fn put(&self, place: Place) -> Option<Result<Upload, Error>> {
+        let caller = self
+            .anyone(|party| party.write.cover(place.path()))
+            .filter(|_| !place.path().starts_with(RECORDS))?;
+        Some(self.0.put(&caller, place))
+    }
+
+    pub fn run(&self, name: &str) -> Result<Vec<(String, Exit)>, Error> {
+        let caller = self.anyone(|party| party.run.iter().any(|run| run == name));
+        let caller =
+            caller.ok_or_else(|| Error::Denied(format!("the policy lets nobody run {name:?}")))?;
+        let (sender, exits) = mpsc::channel();
+        self.0.start(&caller, name, move |ended| _ = sender.send(ended))?;
+        exits.recv().map_err(|_| Error::System("an internal fault ended the run".into()))
+    }
+
+    /// All that the programs have written, and their records.
+    pub fn results(&self) -> Result<Vec<(Place, Download)>, Error> {
+        let root = "/".parse().map_err(Error::Invalid)?;
+        let entries = self
+            .0
+            .entries(&root, |_, account| [Account::SYSTEM, Account::PROGRAMS].contains(&account))?;
+        let places = entries.into_iter().filter_map(|entry| entry.path.parse().ok());
+        places.map(|place| self.0.take_out(&place).map(|file| (place, file))).collect()
+    }
+
+    fn anyone(&self, may: impl Fn(&Party) -> bool) -> Option<Caller> {
+        self.0
+            .terms()
+            .parties
+            .iter()
+            .find(|(_, party)| may(party))
+            .map(|(name, _)| Caller(name.clone()))
+    }
+}

@@ -1,0 +1,204 @@
+//! Running a pipeline.
+//!
+//! Each program is a transaction. The host can make one run out of time whenever it likes, and
+//! must not be able to show a receiver half-done work that way, or to lose an earlier run's.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use wasmtime::Module;
+
+use super::{Caller, Job, make_folders, require};
+use crate::files::{Access, Account, Body, Errno, Id, Opening, Tree};
+use crate::policy::{Step, Terms};
+use crate::sandbox::{Exit, Outcome, THREAD_STACK};
+use crate::wasi::{Clock, Wasi};
+use crate::{Error, lock};
+
+/// Of each of its two streams, what is kept of a program that did not exit.
+const TAIL_BYTES: usize = 64 << 10;
+pub(super) const RECORD_BYTES: usize = 2 * TAIL_BYTES + (16 << 10);
+const STREAMS: [&str; 2] = ["stdout", "stderr"];
+
+struct Run<'a> {
+    job: &'a Job,
+    clock: Clock,
+    left: Duration,
+    exits: Vec<(String, Exit)>,
+}
+
+impl Job {
+    /// Returns once the run has begun. When it has ended, `ended` gets each program's exit.
+    pub fn start(
+        self: &Arc<Self>,
+        caller: &Caller,
+        name: &str,
+        ended: impl FnOnce(Vec<(String, Exit)>) + Send + 'static,
+    ) -> Result<(), Error> {
+        require(
+            self.party(caller).run.iter().any(|run| run == name),
+            caller,
+            format_args!("run {name:?}"),
+        )?;
+        let (mut state, mut tree, limits) = (self.idle()?, lock(&self.files), self.terms().limits);
+        if state.started == limits.runs {
+            let runs =
+                if limits.runs == 1 { "once".into() } else { format!("{} times", limits.runs) };
+            return Err(Error::Untimely(format!(
+                "the job runs only {runs}, and has; start another instance"
+            )));
+        }
+        let missing =
+            self.terms().needs(name).into_iter().filter(|input| tree.find(input.path()).is_none());
+        let missing: Vec<String> = missing.map(String::from).collect();
+        if !missing.is_empty() {
+            return Err(Error::Untimely(format!(
+                "{name} cannot run before these are put in: {}",
+                missing.join(", ")
+            )));
+        }
+        let (job, steps) = (self.clone(), self.terms().steps(name));
+        let work = move || {
+            let mut run = Run {
+                job: &job,
+                clock: Clock::start(limits.clock),
+                left: limits.cpu,
+                exits: Vec::new(),
+            };
+            run.steps(&steps);
+            lock(&job.state).is_running = false;
+            ended(run.exits);
+        };
+        let thread =
+            std::thread::Builder::new().name("run".into()).stack_size(THREAD_STACK).spawn(work);
+        thread.map_err(|error| Error::System(format!("cannot start the run: {error}")))?;
+        state.arriving.drain(..).for_each(|node| tree.release(node));
+        (state.started, state.is_running) = (state.started + 1, true);
+        // An earlier run's records would pass for this one's.
+        for (program, _) in self.terms().programs_of(name) {
+            forget_records(&mut tree, program);
+        }
+        Ok(())
+    }
+
+    fn module(&self, program: &str) -> Result<Module, Exit> {
+        if let Some(module) = lock(&self.modules).get(program) {
+            return Ok(module.clone());
+        }
+        let tree = lock(&self.files);
+        let wasm = tail(&tree, tree.find(Terms::module(program).path()), usize::MAX);
+        drop(tree);
+        let module = self.sandbox.compile(&wasm);
+        cloister_engine::trim_heap();
+        module.inspect(|module| _ = lock(&self.modules).insert(program.into(), module.clone()))
+    }
+}
+
+impl Run<'_> {
+    /// Says whether all have succeeded.
+    fn steps(&mut self, steps: &[Step]) -> bool {
+        steps.iter().all(|step| match step {
+            Step::Program(name) => self.program(name),
+            Step::Branch(branch) => {
+                let exists = lock(&self.job.files).find(branch.if_exists.path()).is_some();
+                self.steps(if exists { &branch.then } else { &branch.otherwise })
+            }
+        })
+    }
+
+    fn program(&mut self, name: &str) -> bool {
+        let files = &self.job.files;
+        let mut tree = lock(files);
+        let folder = forget_records(&mut tree, name);
+        tree.begin();
+        drop(tree);
+        let exit = catch_unwind(AssertUnwindSafe(|| self.attempt(name, folder)));
+        let exit = exit.unwrap_or_else(|_| {
+            Exit::abnormal(Outcome::Trapped, "an internal fault; please report it")
+        });
+
+        let (mut tree, mut records) = (lock(files), Vec::new());
+        if exit.outcome == Outcome::Exited {
+            tree.commit();
+        } else {
+            let kept =
+                |stream| tail(&tree, tree.find(Terms::record(name, stream).path()), TAIL_BYTES);
+            records.extend(STREAMS.map(|stream| (stream, kept(stream))));
+            tree.roll_back();
+        }
+        records.push(("exit", format!("{}\n", serde_json::json!(exit)).into_bytes()));
+        for (record, bytes) in records {
+            let written = tree
+                .create(folder, record, Body::file(), Account::SYSTEM)
+                .and_then(|id| tree.write(id, 0, &bytes));
+            written.expect("records have room of their own");
+        }
+        let is_success = exit.is_success();
+        self.exits.push((name.into(), exit));
+        is_success
+    }
+
+    fn attempt(&mut self, name: &str, records: Id) -> Exit {
+        let (Job { files, sandbox, .. }, terms, begun) =
+            (self.job, self.job.terms(), Instant::now());
+        let module = match self.job.module(name) {
+            Ok(module) => module,
+            Err(exit) => return exit,
+        };
+        let (program, start) = (&terms.programs[name], Instant::now());
+        let access = Access::new(terms, program);
+        let streams = || {
+            let (mut tree, how) =
+                (lock(files), Opening { reads: true, follows: true, ..Opening::default() });
+            let input = match &program.stdin {
+                Some(input) => access.open(&mut tree, (Tree::ROOT, &input.path()[1..]), how, 0)?.0,
+                None => tree.make(Body::file(), Account::SYSTEM)?,
+            };
+            let [output, errors] = STREAMS.map(|stream| {
+                tree.create(records, stream, Body::file(), Account::PROGRAMS)
+                    .inspect(|&id| tree.hold(id))
+            });
+            Ok::<_, Errno>([input, output?, errors?])
+        };
+        let streams = match streams() {
+            Ok(streams) => streams,
+            Err(errno) => {
+                return Exit::abnormal(
+                    Outcome::Unrunnable,
+                    format!("its standard streams cannot be opened: {errno}"),
+                );
+            }
+        };
+        let wasi = Wasi::new(
+            (files.clone(), access),
+            (name, program),
+            streams,
+            (self.clock, start + self.left),
+        );
+        let exit = sandbox.run(&module, wasi, &program.native);
+        self.left = self.left.saturating_sub(start.elapsed());
+        Exit {
+            seconds: start.elapsed().as_secs_f64(),
+            compile_seconds: (start - begun).as_secs_f64(),
+            ..exit
+        }
+    }
+}
+
+/// Gives their folder.
+fn forget_records(tree: &mut Tree, program: &str) -> Id {
+    let folder = make_folders(tree, &Terms::record(program, "").to_string(), Account::SYSTEM)
+        .expect("the policy's folders stay")
+        .0;
+    STREAMS.into_iter().chain(["exit"]).for_each(|record| tree.unlink(folder, record));
+    folder
+}
+
+/// The last bytes of a file.
+fn tail(tree: &Tree, file: Option<Id>, most: usize) -> Vec<u8> {
+    let Some(file) = file else { return Vec::new() };
+    let len = tree[file].len();
+    let mut bytes = vec![0; most.min(len as usize)];
+    tree.read(file, len - bytes.len() as u64, &mut bytes).map_or(Vec::new(), |_| bytes)
+}

@@ -1,0 +1,226 @@
+//! An instance on the network. A party is whoever holds the key of its TLS client certificate.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::{Body, to_bytes};
+use axum::extract::{FromRequestParts, Path, Request, State};
+use axum::http::request::Parts;
+use axum::http::{Uri, header};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use bytes::Bytes;
+use cloister_attest::{Binding, Platform, Role};
+use cloister_engine::Isa;
+use cloister_keys::https::{self, Acceptor, Endpoint, TlsIdentity};
+use cloister_keys::{Fingerprint, Prover, ServiceId, decode, encode};
+use cloister_platform::Listener;
+use http_body_util::BodyExt;
+use percent_encoding::percent_decode_str;
+use tokio::sync::Notify;
+use tokio::time::{sleep, sleep_until, timeout};
+
+use crate::policy::Place;
+use crate::protocol::{
+    ATTEST, Attest, Attestation, Entry, FILES, RUNS, STATUS, STOP, Status, WAIT,
+};
+use crate::{Bounds, Caller, Error, Job, Policy};
+
+const MAX_CONNECTIONS: usize = 256;
+/// For each piece of a request's body.
+const READ_LIMIT: Duration = Duration::from_secs(30);
+const WAIT_LIMIT: Duration = Duration::from_secs(15);
+/// For the answer to `stop` to get out.
+const FAREWELL: Duration = Duration::from_millis(50);
+const PIECE_BYTES: usize = 64 << 10;
+
+pub struct Server {
+    job: Arc<Job>,
+    prover: Prover,
+    /// Its key is made here, and goes nowhere.
+    identity: TlsIdentity,
+    acceptor: Acceptor,
+    ended: Notify,
+    stopped: Notify,
+}
+
+/// The server as one connection sees it.
+#[derive(Clone)]
+struct Visit {
+    server: Arc<Server>,
+    caller: Option<Caller>,
+}
+
+impl Server {
+    /// With a `certifier`, which is a key service and a service of it, stock clients can check it too.
+    pub async fn open(
+        policy: Policy,
+        prover: Prover,
+        isa: Isa,
+        certifier: Option<(Endpoint, ServiceId)>,
+    ) -> Result<Self, Error> {
+        let own = prover.measurement();
+        if !policy.enclave().accepted().any(|accepted| accepted == own) {
+            return Err(Error::Denied(format!(
+                "the policy does not accept this enclave, which is {own}; no party would use it"
+            )));
+        }
+        let mut identity = TlsIdentity::self_signed("Cloister job")?;
+        if let Some((keys, service)) = certifier {
+            identity =
+                cloister_keys::certify((&keys, service), policy.digest().0, identity, &prover)
+                    .await?;
+        }
+        let bounds =
+            if own.platform() == Platform::Sgx { Bounds::Checked } else { Bounds::Guarded };
+        let (job, acceptor) =
+            (Job::new(policy, bounds, isa)?, Acceptor::new(&identity, true, &[https::HTTP_1])?);
+        Ok(Self { job, prover, identity, acceptor, ended: Notify::new(), stopped: Notify::new() })
+    }
+
+    /// What tells it from every other instance: the digest of its certificate.
+    pub fn id(&self) -> Fingerprint {
+        Fingerprint::of(self.identity.certificate())
+    }
+
+    /// Until its lifetime is over, or a party stops it. A run may go on until the process ends.
+    pub async fn serve(self, listener: Listener) {
+        let server = Arc::new(self);
+        let serving = https::accept(listener, MAX_CONNECTIONS, |socket| {
+            let server = server.clone();
+            async move {
+                if let Some((stream, key)) =
+                    server.acceptor.open_with(socket, https::owner_key).await
+                {
+                    let caller = key.and_then(|key| server.job.caller(key));
+                    https::answer(stream, router(Visit { server, caller })).await;
+                }
+            }
+        });
+        let stopped = async {
+            server.stopped.notified().await;
+            sleep(FAREWELL).await;
+        };
+        tokio::select! {
+            never = serving => match never {},
+            () = stopped => tracing::info!("a party has stopped the job"),
+            () = sleep_until(server.job.end().into()) => tracing::info!("the job's lifetime is over"),
+        }
+    }
+}
+
+fn router(visit: Visit) -> Router {
+    let files = get(read).put(write).post(write);
+    Router::new()
+        .route(ATTEST, post(attest))
+        .route(STATUS, get(status))
+        .route(WAIT, get(wait))
+        .route(&format!("{FILES}/"), files.clone())
+        .route(&format!("{FILES}/{{*path}}"), files)
+        .route(&format!("{RUNS}/{{name}}"), post(run))
+        .route(STOP, post(stop))
+        .with_state(visit)
+}
+
+impl FromRequestParts<Visit> for Caller {
+    type Rejection = Error;
+
+    async fn from_request_parts(_: &mut Parts, visit: &Visit) -> Result<Self, Error> {
+        visit.caller.clone().ok_or_else(|| {
+            Error::Denied("the caller's key is not that of a party to this job".into())
+        })
+    }
+}
+
+async fn attest(State(Visit { server, .. }): State<Visit>, body: Body) -> Result<Vec<u8>, Error> {
+    let Ok(Ok(body)) = timeout(READ_LIMIT, to_bytes(body, 1024)).await else {
+        return Err(cut_short());
+    };
+    let Attest { nonce } = decode(&body).map_err(|error| Error::Invalid(error.to_string()))?;
+    let (policy, key) = (server.job.policy().digest(), server.identity.certificate());
+    let binding = Binding { role: Role::Job, key, statement: &policy.0, nonce: &nonce };
+    let evidence = server.prover.evidence(binding.report_data()).await?;
+    Ok(encode(&Attestation { evidence, policy }).to_vec())
+}
+
+async fn status(State(Visit { server, .. }): State<Visit>, caller: Caller) -> Json<Status> {
+    Json(server.job.status(&caller))
+}
+
+async fn wait(State(Visit { server, .. }): State<Visit>, caller: Caller) -> Json<Status> {
+    let (ended, status) = (server.ended.notified(), server.job.status(&caller));
+    if status.running || status.runs_done == 0 {
+        let _ = timeout(WAIT_LIMIT, ended).await;
+    }
+    Json(server.job.status(&caller))
+}
+
+async fn run(
+    State(Visit { server, .. }): State<Visit>,
+    caller: Caller,
+    Path(name): Path<String>,
+) -> Result<Json<Status>, Error> {
+    let told = server.clone();
+    // How it has ended is for the policy to give out, so the log does not have it.
+    server.job.start(&caller, &name, move |_| told.ended.notify_waiters())?;
+    tracing::info!("{} has started {name}", caller.name());
+    Ok(Json(server.job.status(&caller)))
+}
+
+async fn stop(
+    State(Visit { server, .. }): State<Visit>,
+    caller: Caller,
+) -> Result<Json<Status>, Error> {
+    server.job.check_stop(&caller)?;
+    server.stopped.notify_one();
+    Ok(Json(server.job.status(&caller)))
+}
+
+async fn read(
+    State(Visit { server, .. }): State<Visit>,
+    caller: Caller,
+    uri: Uri,
+) -> Result<Response, Error> {
+    let place = place(&uri)?;
+    if place.is_folder() {
+        return Ok(Json(server.job.list(&caller, &place)?).into_response());
+    }
+    let mut file = server.job.get(&caller, &place)?;
+    let headers = [
+        (header::CONTENT_LENGTH, file.len.to_string()),
+        (header::CONTENT_TYPE, "application/octet-stream".into()),
+    ];
+    let pieces = (0..file.len.div_ceil(PIECE_BYTES as u64)).map(move |_| {
+        let mut piece = vec![0; PIECE_BYTES];
+        file.read(&mut piece).map(|len| Bytes::from(piece).slice(..len))
+    });
+    Ok((headers, Body::from_stream(futures_util::stream::iter(pieces))).into_response())
+}
+
+async fn write(
+    State(Visit { server, .. }): State<Visit>,
+    caller: Caller,
+    request: Request,
+) -> Result<Json<Entry>, Error> {
+    let (head, mut body) = request.into_parts();
+    let mut upload = place(&head.uri).and_then(|place| server.job.put(&caller, place));
+    // A client that is still sending would see a broken connection, and not the refusal.
+    while upload.is_ok() || !head.headers.contains_key(header::EXPECT) {
+        let Some(frame) = timeout(READ_LIMIT, body.frame()).await.map_err(|_| cut_short())? else {
+            break;
+        };
+        let bytes = frame.map_err(|_| cut_short())?.into_data().unwrap_or_default();
+        upload = upload.and_then(|mut upload| upload.write(&bytes).map(|()| upload));
+    }
+    upload?.finish().map(Json)
+}
+
+fn place(uri: &Uri) -> Result<Place, Error> {
+    let path = percent_decode_str(&uri.path()[FILES.len()..]).decode_utf8();
+    path.map_err(|_| "a path is UTF-8".into()).and_then(|path| path.parse()).map_err(Error::Invalid)
+}
+
+fn cut_short() -> Error {
+    Error::Invalid("the request is cut short, or too slow".into())
+}

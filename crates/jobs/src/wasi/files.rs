@@ -1,0 +1,241 @@
+//! What is done with an open file or folder.
+
+use super::descriptors::{APPEND, Role, file_type, right};
+use super::{Done, Memory, Wasi};
+use crate::files::{Errno, Id, Node, Tree};
+use crate::lock;
+
+/// Cookies of a listing: `.`, `..`, and from here on the folder's own numbers.
+const FIRST_ENTRY: u64 = 2;
+
+pub(super) fn stat(id: Id, node: &Node, kind: u64) -> [u64; 8] {
+    let [accessed, modified, changed] = node.times;
+    [1, inode(id), kind, node.names.into(), node.len(), accessed, modified, changed]
+}
+
+fn inode(id: Id) -> u64 {
+    id.0 as u64 + 1
+}
+
+/// For each time, one flag takes the given value and the next takes `now`.
+pub(super) fn set_times(node: &mut Node, given: [u64; 2], flags: u32, now: u64) -> Done {
+    let choose = |which: usize| match flags >> (2 * which) & 3 {
+        0 => Ok(node.times[which]),
+        1 => Ok(given[which]),
+        2 => Ok(now),
+        _ => Err(Errno::Invalid),
+    };
+    node.times = [choose(0)?, choose(1)?, now];
+    Ok(())
+}
+
+impl Wasi {
+    pub(super) fn fd_read(
+        &mut self,
+        memory: Memory,
+        fd: u32,
+        buffers: u32,
+        count: u32,
+        out: u32,
+    ) -> Done {
+        let found = self.descriptor(fd, right::READ)?;
+        let end =
+            read(&lock(&self.files), found.node, found.position, memory, [buffers, count, out])?;
+        self.descriptor_mut(fd, 0).map(|found| found.position = end)
+    }
+
+    pub(super) fn fd_pread(
+        &mut self,
+        memory: Memory,
+        fd: u32,
+        buffers: u32,
+        count: u32,
+        offset: u64,
+        out: u32,
+    ) -> Done {
+        let node = self.descriptor(fd, right::READ | right::SEEK)?.node;
+        read(&lock(&self.files), node, offset, memory, [buffers, count, out]).map(drop)
+    }
+
+    pub(super) fn fd_write(
+        &mut self,
+        memory: Memory,
+        fd: u32,
+        buffers: u32,
+        count: u32,
+        out: u32,
+    ) -> Done {
+        let found = self.descriptor(fd, right::WRITE)?;
+        let appends = found.flags & APPEND != 0 || found.role == Role::Stream;
+        let end = self.write(
+            found.node,
+            (!appends).then_some(found.position),
+            memory,
+            [buffers, count, out],
+        )?;
+        self.descriptor_mut(fd, 0).map(|found| found.position = end)
+    }
+
+    pub(super) fn fd_pwrite(
+        &mut self,
+        memory: Memory,
+        fd: u32,
+        buffers: u32,
+        count: u32,
+        offset: u64,
+        out: u32,
+    ) -> Done {
+        let node = self.descriptor(fd, right::WRITE | right::SEEK)?.node;
+        self.write(node, Some(offset), memory, [buffers, count, out]).map(drop)
+    }
+
+    /// At the file's end unless there is an `offset`. Returns where it has stopped.
+    fn write(
+        &self,
+        node: Id,
+        offset: Option<u64>,
+        mut memory: Memory,
+        [buffers, count, out]: [u32; 3],
+    ) -> Result<u64, Errno> {
+        let (mut tree, mut done) = (lock(&self.files), 0_u32);
+        let start = offset.unwrap_or(tree[node].len());
+        memory.slice(out, 4)?;
+        for index in 0..memory.count_buffers(buffers, count)? {
+            let [at, len] = memory.buffer(buffers, index)?;
+            let bytes = memory.slice(at, len.min(u32::MAX - done))?;
+            match tree.write(node, start + u64::from(done), bytes) {
+                Err(errno) if done == 0 => return Err(errno),
+                Err(_) => break,
+                Ok(()) => done += bytes.len() as u32,
+            }
+        }
+        tree[node].times[1..].fill(self.clock.now());
+        memory.put_u32(out, done).map(|()| start + u64::from(done))
+    }
+
+    pub(super) fn fd_seek(
+        &mut self,
+        mut memory: Memory,
+        fd: u32,
+        offset: i64,
+        whence: u32,
+        out: u32,
+    ) -> Done {
+        let found = self
+            .descriptor(fd, if (offset, whence) == (0, 1) { right::TELL } else { right::SEEK })?;
+        let start = match whence {
+            0 => 0,
+            1 => found.position,
+            2 => lock(&self.files)[found.node].len(),
+            _ => return Err(Errno::Invalid),
+        };
+        let position = (start as i64)
+            .checked_add(offset)
+            .and_then(|sum| u64::try_from(sum).ok())
+            .ok_or(Errno::Invalid)?;
+        memory.put_words(out, &[position])?;
+        self.descriptor_mut(fd, 0).map(|found| found.position = position)
+    }
+
+    pub(super) fn fd_tell(&mut self, memory: Memory, fd: u32, out: u32) -> Done {
+        self.fd_seek(memory, fd, 0, 1, out)
+    }
+
+    pub(super) fn fd_advise(&mut self, _: Memory, fd: u32, _: u64, _: u64, advice: u32) -> Done {
+        self.descriptor(fd, right::ADVISE)?;
+        if advice <= 5 { Ok(()) } else { Err(Errno::Invalid) }
+    }
+
+    pub(super) fn fd_allocate(&mut self, _: Memory, fd: u32, offset: u64, len: u64) -> Done {
+        let (node, mut tree) = (self.descriptor(fd, right::ALLOCATE)?.node, lock(&self.files));
+        let end = offset.saturating_add(len).max(tree[node].len());
+        tree.resize(node, end)
+    }
+
+    pub(super) fn fd_filestat_set_size(&mut self, _: Memory, fd: u32, len: u64) -> Done {
+        let (node, mut tree) = (self.descriptor(fd, right::SET_SIZE)?.node, lock(&self.files));
+        tree.resize(node, len).map(|()| tree[node].times[1..].fill(self.clock.now()))
+    }
+
+    pub(super) fn fd_datasync(&mut self, _: Memory, fd: u32) -> Done {
+        self.descriptor(fd, 0).map(drop)
+    }
+
+    pub(super) fn fd_sync(&mut self, memory: Memory, fd: u32) -> Done {
+        self.fd_datasync(memory, fd)
+    }
+
+    pub(super) fn fd_filestat_get(&mut self, mut memory: Memory, fd: u32, out: u32) -> Done {
+        let (found, tree) = (self.descriptor(fd, right::STAT)?, lock(&self.files));
+        let node = &tree[found.node];
+        memory.put_words(out, &stat(found.node, node, found.file_type(node)))
+    }
+
+    pub(super) fn fd_filestat_set_times(
+        &mut self,
+        _: Memory,
+        fd: u32,
+        accessed: u64,
+        modified: u64,
+        flags: u32,
+    ) -> Done {
+        let found = self.descriptor(fd, right::SET_TIMES)?;
+        if !found.is_changeable {
+            return Err(Errno::Access);
+        }
+        set_times(&mut lock(&self.files)[found.node], [accessed, modified], flags, self.clock.now())
+    }
+
+    /// A listing that does not fit is cut off in the middle of an entry, as WASI has it.
+    pub(super) fn fd_readdir(
+        &mut self,
+        mut memory: Memory,
+        fd: u32,
+        at: u32,
+        len: u32,
+        cookie: u64,
+        out: u32,
+    ) -> Done {
+        let tree = lock(&self.files);
+        let id = self.base(&tree, fd, right::LIST)?;
+        let (folder, path) = (tree.folder(id)?, tree.path(id)?);
+        let dots = [(0, ".", id), (1, "..", folder.parent().unwrap_or(id))];
+        let own = folder
+            .entries(cookie.saturating_sub(FIRST_ENTRY))
+            .filter(|(_, name, _)| self.access.lists(&format!("{path}/{name}")));
+        let own = own.map(|(number, name, id)| (number + FIRST_ENTRY, name, id));
+        let (room, mut used) = (memory.slice_mut(at, len)?, 0);
+        for (number, name, id) in dots.into_iter().filter(|dot| dot.0 >= cookie).chain(own) {
+            let head = [number + 1, inode(id), name.len() as u64 | file_type(&tree[id]) << 32];
+            for part in [bytemuck::cast_slice(&head), name.as_bytes()] {
+                let len = part.len().min(room.len() - used);
+                room[used..][..len].copy_from_slice(&part[..len]);
+                used += len;
+            }
+            if used == room.len() {
+                break;
+            }
+        }
+        memory.put_u32(out, used as u32)
+    }
+}
+
+/// Returns where it has stopped.
+fn read(
+    tree: &Tree,
+    node: Id,
+    start: u64,
+    mut memory: Memory,
+    [buffers, count, out]: [u32; 3],
+) -> Result<u64, Errno> {
+    let mut done = 0_u32;
+    for index in 0..memory.count_buffers(buffers, count)? {
+        let [at, len] = memory.buffer(buffers, index)?;
+        done += tree.read(
+            node,
+            start + u64::from(done),
+            memory.slice_mut(at, len.min(u32::MAX - done))?,
+        )? as u32;
+    }
+    memory.put_u32(out, done).map(|()| start + u64::from(done))
+}

@@ -1,0 +1,238 @@
+//! Jobs and functions. Results cross as JSON.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use cloister_client::Error;
+use cloister_client::jobs::functions::Order;
+use cloister_client::jobs::{self, Joining, place};
+use cloister_jobs::policy::Place;
+use cloister_keys::Owner;
+use cloister_vault::KeyFile;
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+use serde_json::json;
+
+use crate::errors::Failure;
+use crate::service::runtime;
+
+/// How soon Ctrl-C is noticed.
+const GLANCE: Duration = Duration::from_millis(100);
+
+#[pyclass(frozen)]
+struct Party(jobs::Party);
+
+#[pyclass(frozen)]
+struct Functions(jobs::functions::Functions);
+
+pub fn add_to(module: &Bound<PyModule>) -> PyResult<()> {
+    module.add_function(wrap_pyfunction!(job_identity, module)?)?;
+    module.add_function(wrap_pyfunction!(job_check, module)?)?;
+    module.add_function(wrap_pyfunction!(job_rehearse, module)?)?;
+    module.add_function(wrap_pyfunction!(job_seal, module)?)?;
+    module.add_function(wrap_pyfunction!(job_unseal, module)?)?;
+    module.add_class::<Party>()?;
+    module.add_class::<Functions>()
+}
+
+/// Without the GIL, until it is done or a signal's handler raises.
+fn wait<T: Send, E: Into<Error>>(
+    py: Python,
+    work: impl Future<Output = Result<T, E>> + Send,
+) -> PyResult<T> {
+    let interrupted = async {
+        loop {
+            tokio::time::sleep(GLANCE).await;
+            if let Err(raised) = Python::attach(|py| py.check_signals()) {
+                return raised;
+            }
+        }
+    };
+    py.detach(|| {
+        runtime().map_err(Failure::from)?.block_on(async {
+            tokio::select! {
+                done = work => Ok(done.map_err(|error| Failure::from(error.into()))?),
+                raised = interrupted => Err(raised),
+            }
+        })
+    })
+}
+
+fn placed(files: Vec<(String, PathBuf)>) -> Result<Vec<(Place, PathBuf)>, Error> {
+    files.into_iter().map(|(path, file)| Ok((place(&path)?, file))).collect()
+}
+
+#[pyfunction]
+fn job_identity(path: PathBuf) -> Result<String, Failure> {
+    Ok(Owner::new(KeyFile::Identity.load_or_create(&path)?.0).public_key().to_string())
+}
+
+#[pyfunction]
+fn job_check(path: PathBuf) -> Result<(String, String), Failure> {
+    let policy = jobs::load_policy(&path)?;
+    let (json, text) = jobs::explain(policy.terms(), ("digest", policy.digest().to_string()));
+    Ok((json.to_string(), text))
+}
+
+#[pyfunction]
+fn job_rehearse(
+    py: Python,
+    policy: PathBuf,
+    folder: PathBuf,
+    name: Option<String>,
+) -> Result<String, Failure> {
+    let done =
+        py.detach(|| jobs::local::run(jobs::load_policy(&policy)?, &folder, name.as_deref()))?;
+    Ok(json!(done.programs).to_string())
+}
+
+#[pyfunction]
+fn job_seal(
+    py: Python,
+    file: PathBuf,
+    output: Option<PathBuf>,
+    key: Option<PathBuf>,
+) -> Result<PathBuf, Failure> {
+    Ok(py.detach(|| jobs::seal(&file, output.as_deref(), key.as_deref()))?.path)
+}
+
+#[pyfunction]
+fn job_unseal(
+    py: Python,
+    sealed: PathBuf,
+    output: PathBuf,
+    key: Option<PathBuf>,
+) -> Result<(), Failure> {
+    Ok(py.detach(|| jobs::unseal(&sealed, key.as_deref(), &output))?)
+}
+
+#[pymethods]
+impl Party {
+    #[new]
+    fn new(
+        py: Python,
+        url: &str,
+        policy: PathBuf,
+        identity: PathBuf,
+        trust: Option<PathBuf>,
+        instance: Option<String>,
+    ) -> PyResult<Self> {
+        let join = async {
+            let (url, policy) = (url.parse().map_err(Error::input)?, jobs::load_policy(&policy)?);
+            let joining = Joining {
+                policy,
+                identity: &identity,
+                trust: trust.as_deref(),
+                instance: instance.as_deref(),
+            };
+            jobs::Party::join(&url, joining).await
+        };
+        wait(py, join).map(Self)
+    }
+
+    /// The party's name, the instance's ID, and whether it is simulated.
+    fn facts(&self) -> (&str, String, bool) {
+        (self.0.name(), self.0.session.instance.id().to_string(), self.0.is_simulated())
+    }
+
+    fn put(&self, py: Python, path: &str, bytes: &[u8]) -> PyResult<()> {
+        wait(py, async { self.0.put(&place(path)?, bytes.to_vec().into()).await }).map(drop)
+    }
+
+    fn put_files(&self, py: Python, files: Vec<(String, PathBuf)>) -> PyResult<()> {
+        wait(py, async { self.0.put_files(&placed(files)?).await }).map(drop)
+    }
+
+    fn get<'py>(&self, py: Python<'py>, path: &str) -> PyResult<Bound<'py, PyBytes>> {
+        let bytes = wait(py, async { Ok::<_, Error>(self.0.session.get(&place(path)?).await?) })?;
+        Ok(PyBytes::new(py, &bytes))
+    }
+
+    fn save(&self, py: Python, path: &str, to: PathBuf) -> PyResult<()> {
+        wait(py, async { self.0.save(&place(path)?, &to).await }).map(drop)
+    }
+
+    fn entries(&self, py: Python, folder: &str) -> PyResult<String> {
+        let entries =
+            wait(py, async { Ok::<_, Error>(self.0.session.list(&place(folder)?).await?) })?;
+        Ok(json!(entries).to_string())
+    }
+
+    fn start(&self, py: Python, name: Option<&str>) -> PyResult<String> {
+        Ok(wait(py, self.0.start(name))?.0.into())
+    }
+
+    fn wait(&self, py: Python, timeout: Option<f64>) -> PyResult<Option<String>> {
+        let limit = timeout
+            .map_or(Ok(Duration::MAX), Duration::try_from_secs_f64)
+            .map_err(Failure::input)?;
+        let status = wait(py, async {
+            tokio::time::timeout(limit, self.0.session.wait()).await.ok().transpose()
+        })?;
+        Ok(status.map(|status| json!(status).to_string()))
+    }
+
+    fn reports(&self, py: Python, name: &str) -> PyResult<String> {
+        Ok(json!(wait(py, self.0.reports(name))?).to_string())
+    }
+
+    fn status(&self, py: Python) -> PyResult<String> {
+        Ok(json!(wait(py, self.0.session.status())?).to_string())
+    }
+
+    fn stop(&self, py: Python) -> PyResult<()> {
+        wait(py, self.0.session.stop()).map(drop)
+    }
+}
+
+#[pymethods]
+impl Functions {
+    #[new]
+    fn new(url: &str, identity: PathBuf) -> Result<Self, Failure> {
+        Ok(Self(jobs::functions::Functions::new(url.parse().map_err(Failure::input)?, &identity)?))
+    }
+
+    fn register(
+        &self,
+        py: Python,
+        function: PathBuf,
+        files: Vec<(String, PathBuf)>,
+    ) -> PyResult<String> {
+        Ok(wait(py, async { self.0.register(&function, &placed(files)?).await })?.function)
+    }
+
+    fn functions(&self, py: Python) -> PyResult<String> {
+        Ok(json!(wait(py, self.0.list())?).to_string())
+    }
+
+    fn remove(&self, py: Python, function: &str) -> PyResult<()> {
+        wait(py, self.0.remove(function)).map(drop)
+    }
+
+    fn start(
+        &self,
+        py: Python,
+        function: &str,
+        parties: Vec<(String, String)>,
+        lifetime: Option<u64>,
+        trust: PathBuf,
+        output: PathBuf,
+    ) -> PyResult<String> {
+        let order = Order {
+            function,
+            parties,
+            lifetime: lifetime.map(Duration::from_secs),
+            trust: &trust,
+            output: &output,
+        };
+        Ok(wait(py, self.0.start(order))?.to_string())
+    }
+
+    fn instances(&self, py: Python) -> PyResult<String> {
+        Ok(json!(wait(py, self.0.instances())?).to_string())
+    }
+
+    fn stop(&self, py: Python, id: &str) -> PyResult<()> {
+        wait(py, self.0.stop(id)).map(drop)
+    }
+}

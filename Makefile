@@ -14,7 +14,7 @@ export MODEL INPUT LABELS PREPROCESS MEMORY
 VENV := "$$CLOISTER_CACHE/venv/bin"
 needs-clients: VENV := "$$CLOISTER_CACHE/clients/bin"
 
-.PHONY: run test test-slow examples lint bench binary package
+.PHONY: run test test-slow test-cluster image examples lint bench binary package
 .NOTPARALLEL:
 
 ## Seals a model, serves it attested on loopback, and calls it. MODEL, INPUT, LABELS, PREPROCESS
@@ -38,6 +38,14 @@ test: binary package
 
 test-slow: binary package needs-slow needs-clients
 	PATH=$(VENV):"$$CLOISTER_CACHE/tools/bin:$$PATH" $(VENV)/pytest -m slow
+
+## On a Kubernetes node of its own, in a user namespace. It needs root, and `.ci/tools`.
+test-cluster: image package
+	PATH=$(VENV):"$$CLOISTER_CACHE/tools/bin:$$PATH" $(VENV)/pytest tests/cluster
+
+## The chart's `images.tools`, as an OCI archive.
+image: binary
+	$(PYTHON) deploy/container.py tools "$$CLOISTER_BIN" -o "$$CLOISTER_CACHE/image.tar"
 
 ## The three examples of jobs. VIDEO takes the third one's flags.
 examples: package needs-examples

@@ -94,17 +94,27 @@ class Process:
 
 
 @contextmanager
-def role(*arguments: object) -> Iterator[Process]:
-    line = [CLOISTER, *map(str, arguments), "--platform=simulated", "--listen=127.0.0.1:0"]
-    with subprocess.Popen(
-        [*line, "--json"], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
-    ) as p:
+def started(*arguments: object) -> Iterator[tuple[Any, int]]:
+    """A long-running command's first line, and its process."""
+    line = [CLOISTER, *map(str, arguments), "--listen=127.0.0.1:0", "--json"]
+    with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as p:
         try:
             assert p.stdout is not None
-            first = json.loads(p.stdout.readline())
-            yield Process(first["url"], p.pid, first.get("metrics"))
+            yield json.loads(p.stdout.readline()), p.pid
         finally:
             p.terminate()
+
+
+@contextmanager
+def role(*arguments: object) -> Iterator[Process]:
+    with started(*arguments, "--platform=simulated") as (first, pid):
+        yield Process(first["url"], pid, first.get("metrics"))
+
+
+def cpu_seconds(pid: int) -> float:
+    """So far, of the threads that it has now."""
+    threads = Path(f"/proc/{pid}/task").glob("*/schedstat")
+    return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
 
 
 def peak_of_process(pid: int) -> float:
@@ -128,6 +138,7 @@ class Site:
 
     trust: Path
     flags: list[object]
+    keys: Process
 
     def server(self, budget: str, *more: object) -> AbstractContextManager[Process]:
         return role("serve", *self.flags, "--metrics=127.0.0.1:0", "--memory", budget, *more)
@@ -148,4 +159,5 @@ def site(*sealed: Path) -> Iterator[Site]:
         yield Site(
             trust,
             ["--models", sealed[0].parent, "--keys", keys.url, "--service", deployed["service"]],
+            keys,
         )

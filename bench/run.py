@@ -7,6 +7,7 @@ import warnings
 from pathlib import Path
 
 import agreement
+import balancing
 import confidential
 import interruptions
 import large
@@ -17,6 +18,7 @@ import paging
 import peers
 import planning
 import sandbox
+import scaling
 import serving
 import speed
 from measure import Setting
@@ -45,7 +47,8 @@ JOBS = {
     "video": confidential.frames,
     "homomorphic": confidential.homomorphic,
 }
-PARTS = {"serving ": SERVING, "training ": TRAINING, "jobs ": JOBS}
+FLEET = {"balancing": balancing.main, "replicas": scaling.throughput, "thousand": scaling.model}
+PARTS = {"serving ": SERVING, "training ": TRAINING, "jobs ": JOBS, "fleet ": FLEET}
 SUITES = {
     "eight": speed.eight,
     "others": speed.others,
@@ -58,6 +61,7 @@ SUITES = {
     **SERVING,
     **TRAINING,
     **JOBS,
+    **FLEET,
 }
 
 

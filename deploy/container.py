@@ -23,6 +23,26 @@ def build(arguments: argparse.Namespace) -> str:
     else:
         files = {f"{HOME}/{sgx.FILES[0]}": program(arguments.source)}
         command = [*files, "settings.toml"]
+    folder = HOME if arguments.source.is_dir() else f"{HOME}/host"
+    return write(arguments, files, command, folder)
+
+
+def tools(arguments: argparse.Namespace) -> str:
+    content = arguments.source.read_bytes()
+    if not content.startswith(b"\x7fELF") or b"cloister/in-rotation" not in content:
+        raise Refusal(f"{arguments.source} is not the native `cloister`; `make binary` builds it")
+    files = {f"{HOME}/cloister": content, **libraries(arguments.source)}
+    return write(arguments, files, [f"{HOME}/cloister"], f"{HOME}/host")
+
+
+def libraries(path: Path) -> dict[str, bytes]:
+    names = re.findall(r"(/\S+) \(0x", run("ldd", path, source="glibc"))
+    return {name: Path(name).read_bytes() for name in names}
+
+
+def write(
+    arguments: argparse.Namespace, files: dict[str, bytes], command: list[str], folder: str
+) -> str:
     blobs: dict[str, bytes] = {}
 
     def blob(kind: str, data: bytes) -> dict[str, object]:
@@ -31,7 +51,6 @@ def build(arguments: argparse.Namespace) -> str:
         return {"mediaType": f"{MEDIA}.{kind}", "digest": f"sha256:{digest}", "size": len(data)}
 
     layer = blob("layer.v1.tar", archive(files, f"{HOME}/host"))
-    folder = HOME if arguments.source.is_dir() else f"{HOME}/host"
     config = {
         "architecture": "amd64",
         "os": "linux",
@@ -58,8 +77,7 @@ def with_gramine(folder: Path) -> tuple[dict[str, bytes], list[str]]:
     """The files of `sgx.py build`, and as much of this machine's Gramine as runs them."""
     libos = libos_of(folder)
     loader, libpal = libos.parent / "sgx/loader", libos.parent / "sgx/libpal.so"
-    libraries = re.findall(r"(/\S+) \(0x", run("ldd", loader, source="glibc"))
-    files = {str(path): Path(path).read_bytes() for path in (libos, loader, libpal, *libraries)}
+    files = {str(path): path.read_bytes() for path in (libos, loader, libpal)} | libraries(loader)
     files |= {f"{HOME}/{name}": (folder / name).read_bytes() for name in sgx.FILES}
     return files, [str(loader), str(libpal), "init", "cloister"]
 
@@ -85,7 +103,7 @@ def measure(arguments: argparse.Namespace) -> str:
     libpals = [data for name, data in files.items() if name.endswith("/sgx/libpal.so")]
     if not libpals:
         check_real(bundle[sgx.FILES[0]])
-        raise Refusal("no TEE measures a plain container; build it from a folder of sgx.py")
+        raise Refusal("no TEE measures a plain container; use sgx.py, or pin it with coco.py")
     with tempfile.TemporaryDirectory() as folder:
         for name, data in {**bundle, "libpal.so": libpals[0]}.items():
             Path(folder, name).write_bytes(data)
@@ -117,10 +135,15 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(required=True)
     command = commands.add_parser("build", help="make the image")
-    command.add_argument("source", type=Path, help="a folder of sgx.py; or a test build alone")
+    command.add_argument("source", type=Path, help="a folder of sgx.py; or the program alone")
     command.add_argument("--name", default="localhost/cloister-enclave:latest", help="NAME:TAG")
     command.add_argument("-o", "--output", type=Path, required=True)
     command.set_defaults(action=build)
+    command = commands.add_parser("tools", help="make the image of the `cloister` command")
+    command.add_argument("source", type=Path, help="the native program")
+    command.add_argument("--name", default="localhost/cloister:latest", help="NAME:TAG")
+    command.add_argument("-o", "--output", type=Path, required=True)
+    command.set_defaults(action=tools)
     command = commands.add_parser("measure", help="print its measurement")
     command.add_argument("image", type=Path)
     command.set_defaults(action=measure)

@@ -1,12 +1,11 @@
-import socket
-import subprocess
 from pathlib import Path
 
 import models
 import numpy as np
 import pytest
 import resnet
-from product import CACHE, Site, cli, eventually, free_port, tool, unavailable
+import s3
+from product import CACHE, Site, cli, unavailable
 
 
 @pytest.fixture(autouse=True)
@@ -42,42 +41,11 @@ def trained():
     return fetch
 
 
-def listens(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
-
-
 @pytest.fixture
 def minio(monkeypatch):
     """Its port. The environment has its address and credentials."""
-    port = free_port()
-    settings = {
-        "MINIO_ROOT_USER": "tester",
-        "AWS_ACCESS_KEY_ID": "tester",
-        "MINIO_ROOT_PASSWORD": "not a secret",
-        "AWS_SECRET_ACCESS_KEY": "not a secret",
-        "MINIO_UPDATE": "off",
-        "MINIO_BROWSER": "off",
-        "MINIO_CALLHOME_ENABLE": "off",
-        "AWS_ENDPOINT_URL_S3": f"http://127.0.0.1:{port}",
-    }
-    for name, value in settings.items():
-        monkeypatch.setenv(name, value)
     monkeypatch.delenv("AWS_SESSION_TOKEN", raising=False)
-    Path("minio/keys").mkdir(parents=True)
-    line = [
-        tool("minio"),
-        "server",
-        "--quiet",
-        "--certs-dir",
-        "certs",
-        "--address",
-        f"127.0.0.1:{port}",
-        "minio",
-    ]
-    with subprocess.Popen(line) as process:
-        try:
-            eventually(lambda: listens(port))
-            yield port
-        finally:
-            process.kill()
+    with s3.server() as (port, variables):
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        yield port

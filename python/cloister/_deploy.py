@@ -34,6 +34,7 @@ def deploy(
     measurements: Sequence[str] = (),
     certificate_age: float | None = None,
     keep: int = 0,
+    overlap: bool = False,
 ) -> Deployment:
     """Does what `cloister deploy` does. `certificate_age` is in seconds."""
     check_whole(0, keep=keep)
@@ -41,7 +42,7 @@ def deploy(
     names = None if names is None else texts(names)
     files: dict[str, object] = {"trust": trust, "identity": identity, "key": key}
     terms = {"public": public, "names": names, "certificate_age": certificate_age, "keep": keep}
-    options = {**files, **terms, "measurements": texts(measurements)}
+    options = {**files, **terms, "measurements": texts(measurements), "overlap": overlap}
     with naming_options():
         name, version, is_simulated, remarks = _native.deploy(service, list(models), options)
     if is_simulated:

@@ -56,7 +56,7 @@ impl Evidence {
             Platform::Nitro => nitro::stated_measurement(&self.report),
             Platform::Simulated => {
                 let value = self.report.get(..32).ok_or("a short report")?.to_vec();
-                Ok(Measurement { platform: Platform::Simulated, value })
+                Ok(Measurement::new(Platform::Simulated, value))
             }
         }
     }

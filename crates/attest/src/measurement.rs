@@ -15,12 +15,15 @@ pub enum Platform {
     Nitro,
 }
 
-/// Written `platform:hex`, with a dot between registers.
+/// Written `platform:hex`, with a dot between registers, and `+hex` for a configuration.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Measurement {
     pub(crate) platform: Platform,
     pub(crate) value: Vec<u8>,
+    /// What the host has bound to a VM at its launch, such as the digest of a container agent's
+    /// policy. Empty if it is zero.
+    config: Vec<u8>,
 }
 
 impl Platform {
@@ -47,9 +50,38 @@ impl Platform {
             Self::Nitro => (&["PCR0"], 48),
         }
     }
+
+    /// The field that holds a configuration, and its bytes.
+    fn config(self) -> Option<(&'static str, usize)> {
+        match self {
+            Self::Tdx => Some(("MRCONFIGID", 48)),
+            Self::Snp => Some(("HOST_DATA", 32)),
+            Self::Simulated | Self::Sgx | Self::Nitro => None,
+        }
+    }
 }
 
 impl Measurement {
+    pub(crate) fn new(platform: Platform, value: Vec<u8>) -> Self {
+        Self { platform, value, config: Vec::new() }
+    }
+
+    pub(crate) fn configured(self, config: &[u8]) -> Self {
+        let is_set = config.iter().any(|byte| *byte != 0);
+        Self { config: if is_set { config.into() } else { Vec::new() }, ..self }
+    }
+
+    /// The code alone.
+    pub fn in_any_config(&self) -> Self {
+        Self::new(self.platform, self.value.clone())
+    }
+
+    /// Whether listing this one accepts `found`. One without a configuration accepts any.
+    pub fn admits(&self, found: &Self) -> bool {
+        (self.platform, &self.value) == (found.platform, &found.value)
+            && (self.config.is_empty() || self.config == found.config)
+    }
+
     pub fn platform(&self) -> Platform {
         self.platform
     }
@@ -83,6 +115,8 @@ impl FromStr for Measurement {
         let (platform, digits) = parts.ok_or(format!("{text:?} is not written PLATFORM:HEX"))?;
         let platform: Platform = platform.parse()?;
         let (names, len) = platform.registers();
+        let (digits, config) =
+            digits.split_once('+').map_or((digits, None), |(code, config)| (code, Some(config)));
         let value = hex::decode(digits.replace('.', "")).ok();
         let value = value.filter(|value| value.len() == names.len() * len).ok_or_else(|| {
             let (written, digits) = (names.join("."), 2 * len);
@@ -94,7 +128,15 @@ impl FromStr for Measurement {
                 ),
             }
         })?;
-        Ok(Self { platform, value })
+        let Some(config) = config else { return Ok(Self::new(platform, value)) };
+        let (name, len) =
+            platform.config().ok_or(format!("a measurement of {platform} has no part after +"))?;
+        let config = hex::decode(config).ok();
+        let config = config.filter(|bytes| bytes.len() == len && bytes.iter().any(|b| *b != 0));
+        let config = config.ok_or_else(|| {
+            format!("after the + comes {name}, in {} hex digits that are not all zero", 2 * len)
+        })?;
+        Ok(Self { platform, value, config })
     }
 }
 
@@ -121,6 +163,7 @@ impl fmt::Display for Platform {
 impl fmt::Display for Measurement {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let registers: Vec<String> = self.registers().map(hex::encode).collect();
-        write!(f, "{}:{}", self.platform, registers.join("."))
+        let plus = if self.config.is_empty() { "" } else { "+" };
+        write!(f, "{}:{}{plus}{}", self.platform, registers.join("."), hex::encode(&self.config))
     }
 }

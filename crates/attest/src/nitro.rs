@@ -106,7 +106,7 @@ fn parse(bytes: &[u8]) -> Result<(CoseSign1, Document), String> {
 
 impl Document {
     fn measurement(&self) -> Measurement {
-        Measurement { platform: Platform::Nitro, value: self.pcrs[&0].to_vec() }
+        Measurement::new(Platform::Nitro, self.pcrs[&0].to_vec())
     }
 
     fn check_path(&self, now: Time) -> Result<(), webpki::Error> {

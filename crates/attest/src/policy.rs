@@ -36,6 +36,10 @@ impl Policy {
         self.measurements.iter().filter(|m| self.simulated || m.platform != Platform::Simulated)
     }
 
+    pub fn admits(&self, found: &Measurement) -> bool {
+        self.accepted().any(|listed| listed.admits(found))
+    }
+
     pub fn uses(&self, platform: Platform) -> bool {
         self.accepted().any(|measurement| measurement.platform == platform)
     }
@@ -101,7 +105,7 @@ impl Policy {
             let expected = if self.simulated { "any, even simulated" } else { "a real TEE" };
             checks.require("platform", self.simulated, (expected, found.platform), SIMULATED);
         }
-        let listed = self.measurements.contains(found);
+        let listed = self.measurements.iter().any(|listed| listed.admits(found));
         let expected = if listed { found.to_string() } else { list(&self.measurements) };
         let problem = format!("the measurement is not listed{}", self.nearest(found));
         checks.require("measurement", listed, (expected, found), problem);
@@ -109,6 +113,10 @@ impl Policy {
 
     /// Where a measurement has several registers, which of them differ from the nearest listed one.
     fn nearest(&self, found: &Measurement) -> String {
+        if self.measurements.iter().any(|listed| listed.in_any_config().admits(found)) {
+            return ": the VM is, but not with this configuration, which pins its containers"
+                .into();
+        }
         let (names, _) = found.platform.registers();
         let differing = |listed: &Measurement| -> Vec<&str> {
             let pairs = names.iter().zip(listed.registers().zip(found.registers()));

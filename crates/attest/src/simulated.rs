@@ -20,7 +20,7 @@ pub fn signed_part(measurement: &[u8], report_data: &[u8]) -> Vec<u8> {
 /// simulated state and trust files survive an upgrade.
 pub fn default_measurement() -> Measurement {
     let value = digest(&SHA256, b"cloister/simulated-measurement/v1").as_ref().to_vec();
-    Measurement { platform: Platform::Simulated, value }
+    Measurement::new(Platform::Simulated, value)
 }
 
 pub(crate) fn claims(report: &[u8], checks: &mut Checks) -> Option<Claims> {
@@ -32,7 +32,7 @@ pub(crate) fn claims(report: &[u8], checks: &mut Checks) -> Option<Claims> {
     let expected = "made with the simulator's published key";
     checks.attempt("signature", expected, signed.map_err(|_| "a wrong one"), FORGED)?;
     Some(Claims {
-        measurement: Measurement { platform: Platform::Simulated, value: measurement.to_vec() },
+        measurement: Measurement::new(Platform::Simulated, measurement.to_vec()),
         report_data: Some(report_data.to_vec()),
         debug: false,
         tcb: Tcb::Unstated,

@@ -12,7 +12,7 @@ use std::ffi::OsString;
 use clap::{Parser, Subcommand};
 use commands::{
     collateral, data, deploy, dev, doctor, evidence, fleet, functions, infer, init, job, keys,
-    load, plan, proxy, relay, run, runs, seal, serve, services, train, unseal, verify,
+    load, plan, proxy, relay, run, runs, seal, serve, services, simulate, train, unseal, verify,
 };
 use console::Console;
 
@@ -82,6 +82,8 @@ enum Command {
     Collateral(collateral::Args),
     /// Carry the traffic and the sealed files of an enclave that has only vsock
     Relay(relay::Args),
+    /// Do what `cloister-enclave` would with a settings file, on the simulated platform
+    Simulate(simulate::Args),
     /// Tools for the machines that enclaves run on
     #[command(subcommand)]
     Fleet(fleet::Args),
@@ -122,7 +124,8 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>, itself: Vec<OsString>
         Command::Runs(args) => args.run(console),
         Command::Job(args) => args.run(console),
         Command::Functions(args) => args.run(console, itself),
-        Command::Fleet(args) => args.run(console),
+        Command::Simulate(args) => args.run(),
+        Command::Fleet(args) => args.run(console, itself),
         Command::Relay(args) => args.run(console),
     };
     done.map_or_else(

@@ -1,5 +1,6 @@
 //! The emulated EPC, as the engine's memory.
 
+use std::ffi::OsString;
 use std::io;
 use std::ops::{Deref, DerefMut};
 use std::path::PathBuf;
@@ -22,12 +23,18 @@ pub struct Paging {
 struct Emulated<T>(T);
 
 impl Paging {
-    pub fn join(&self, is_simulated: bool) -> Result<Option<Epc>, Error> {
+    /// The EPC's size, and the same choices as flags for another process.
+    pub fn flags(&self) -> Option<(Bytes, [OsString; 4])> {
+        let (size, node) = self.epc.zip(self.node.as_ref())?;
+        Some((size, ["--epc".into(), size.0.to_string().into(), "--node".into(), node.into()]))
+    }
+
+    pub fn join(&self, is_simulated: bool, role: &str) -> Result<Option<Epc>, Error> {
         let Some((size, node)) = self.epc.zip(self.node.as_ref()) else { return Ok(None) };
         if !is_simulated {
             return Err(Error::input("--epc is for the simulated platform"));
         }
-        Epc::join(node, size.0).map(Some).map_err(|error| {
+        Epc::join(node, size.0, role).map(Some).map_err(|error| {
             let is_input = matches!(
                 error.kind(),
                 io::ErrorKind::InvalidInput | io::ErrorKind::NotFound | io::ErrorKind::IsADirectory

@@ -95,6 +95,16 @@ pub fn stopped() -> Result<impl Future<Output = ()>, Error> {
     process::stopped().map_err(system("catch signals"))
 }
 
+/// Drives `work`, which ends only by failing.
+pub async fn unless_stopped(
+    work: impl Future<Output = Result<Infallible, cloister_keys::Error>>,
+) -> Result<(), Error> {
+    tokio::select! {
+        failure = work => match failure? {},
+        () = stopped()? => Ok(()),
+    }
+}
+
 /// Calls `announce` once a signal would stop the process cleanly, then drives `serving`.
 pub async fn until_stopped(
     serving: impl Future<Output = Infallible>,

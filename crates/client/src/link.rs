@@ -3,13 +3,20 @@
 use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
-use cloister_keys::https::{Endpoint, HTTP_1, Line};
+use cloister_keys::https::{Endpoint, HTTP_1, Line, jittered};
 use cloister_vault::KeyFile;
 use zeroize::Zeroizing;
 
 use crate::trust::load_key;
 use crate::{Error, Kind, TOKEN_FILE, Trust, Verdict};
+
+/// How long a request is sent again while servers are away, so that a balancer can notice.
+const PATIENCE: Duration = Duration::from_secs(4);
+/// The same at the start, when the address may simply be wrong.
+const FIRST_PATIENCE: Duration = Duration::from_millis(500);
+const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 
 pub struct Link {
     trust: Trust,
@@ -50,9 +57,9 @@ impl Link {
         let invited =
             load_key(KeyFile::Token, caller.token, &trust.path.with_file_name(TOKEN_FILE))?;
         let preferred = AtomicUsize::new(0);
-        let (line, verdict) =
-            first_good((&urls, &preferred), |url| Verdict::reach(&trust, (url, HTTP_1), None))
-                .await?;
+        let round =
+            || first_good((&urls, &preferred), |url| Verdict::reach(&trust, (url, HTTP_1), None));
+        let (line, verdict) = persist(FIRST_PATIENCE, FIRST_PATIENCE * 8, round).await?;
         let deployment = &verdict.service().deployment;
         let owner = owner.filter(|owner| {
             caller.token.is_none() && deployment.owners().any(|key| key == owner.public_key())
@@ -86,15 +93,41 @@ impl Link {
         Ok((line, verdict))
     }
 
-    /// Does `work` at each address in turn, until one is neither away, refused nor overloaded.
+    /// Does `work` at each address in turn, until one is neither away, refused nor overloaded. It
+    /// goes round again while all are away, but not past `time_limit`.
     pub(crate) async fn anywhere<'a, T, F>(
         &'a self,
+        time_limit: Duration,
         work: impl Fn(&'a Endpoint) -> F,
     ) -> Result<T, Error>
     where
         F: Future<Output = Result<T, Error>>,
     {
-        first_good((&self.urls, &self.preferred), work).await
+        persist(PATIENCE, time_limit, || first_good((&self.urls, &self.preferred), &work)).await
+    }
+}
+
+/// Repeats `round` for `patience` from its first failure. Behind one address there may be many
+/// servers, and each new connection may lead to another.
+async fn persist<T, F>(
+    patience: Duration,
+    time_limit: Duration,
+    round: impl Fn() -> F,
+) -> Result<T, Error>
+where
+    F: Future<Output = Result<T, Error>>,
+{
+    let (started, mut failed, mut pause) = (Instant::now(), None, Duration::from_millis(2));
+    loop {
+        match round().await {
+            Err(error)
+                if error.kind == Kind::Network
+                    && failed.get_or_insert_with(Instant::now).elapsed() < patience
+                    && started.elapsed() < time_limit => {}
+            done => return done,
+        }
+        tokio::time::sleep(jittered(pause)).await;
+        pause = LONGEST_PAUSE.min(2 * pause);
     }
 }
 

@@ -40,6 +40,7 @@ pub struct Tally {
 pub struct Percentiles {
     pub p50: f64,
     pub p90: f64,
+    pub p95: f64,
     pub p99: f64,
     pub max: f64,
 }
@@ -54,6 +55,9 @@ pub struct Report {
 
 /// SplitMix64, so that a seed gives the same traffic everywhere.
 pub struct Dice(pub u64);
+
+/// A service, and a request for each model that is to be called.
+pub type Requests = (Service, Vec<(String, Prepared)>);
 
 type Outcome = (usize, Result<Duration, Error>);
 
@@ -81,14 +85,13 @@ impl Dice {
     }
 }
 
-/// Each request is one of `requests`, chosen at random.
+/// Each request is one of the named ones, chosen at random.
 pub async fn drive(
-    service: Service,
-    requests: Vec<(String, Prepared)>,
+    shared: Arc<Requests>,
     (traffic, duration): (Traffic, Duration),
     mut dice: Dice,
 ) -> Report {
-    let (shared, start) = (Arc::new((service, requests)), Instant::now());
+    let start = Instant::now();
     let (mut under_way, mut outcomes, mut due) = (JoinSet::<Outcome>::new(), Vec::new(), start);
     loop {
         match traffic {
@@ -155,6 +158,7 @@ impl Tally {
         let latency_ms = (!times.is_empty()).then(|| Percentiles {
             p50: at(50),
             p90: at(90),
+            p95: at(95),
             p99: at(99),
             max: at(100),
         });

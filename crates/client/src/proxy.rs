@@ -3,6 +3,7 @@
 use std::convert::Infallible;
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::Router;
 use axum::body::Body;
@@ -17,7 +18,7 @@ use cloister_serve::{connection, grpc};
 use hyper::client::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use serde_json::json;
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, Notify};
 
 use crate::{Error, Kind, Link, Verdict};
 
@@ -43,12 +44,14 @@ pub async fn serve(link: Link, listener: Listener) -> Infallible {
         let (link, upstream) = (link.clone(), Arc::new(Mutex::new(None)));
         let router = Router::new()
             .fallback(async move |request: Request| answer(&link, &upstream, request).await);
-        connection::speak(
-            socket,
-            (router, ()),
-            connection::Manners { window: WINDOW_BYTES, is_crowded: &|| false },
-            std::future::pending(),
-        )
+        async move {
+            let manners = connection::Manners {
+                window: WINDOW_BYTES,
+                is_crowded: &|| false,
+                moving: &Notify::new(),
+            };
+            connection::speak(socket, (router, ()), manners, std::future::pending()).await;
+        }
     })
     .await
 }
@@ -123,8 +126,9 @@ async fn forward(
 
 impl Upstream {
     async fn open(link: &Link, is_two: bool) -> Result<Self, Error> {
-        let (line, verdict) =
-            link.anywhere(|url| link.dial(url, if is_two { HTTP_2 } else { HTTP_1 })).await?;
+        let (line, verdict) = link
+            .anywhere(Duration::MAX, |url| link.dial(url, if is_two { HTTP_2 } else { HTTP_1 }))
+            .await?;
         let (stream, authority) = (TokioIo::new(line.stream), line.endpoint.authority());
         let sender = if is_two {
             let (sender, connection) =

@@ -43,6 +43,8 @@ struct Fields {
     signature: Vec<u8>,
     #[serde(with = "hex")]
     authority: Vec<u8>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty", with = "hex")]
+    earlier: Vec<u8>,
     key_service: Witness,
 }
 
@@ -87,16 +89,20 @@ impl Trust {
         if let Ok(found @ 2..) = u16::deserialize(&json["version"]) {
             return Err(VaultError::TooNew { path, what: "format", found }.into());
         }
-        let Fields { deployment: bytes, signature, authority, key_service: witness, .. } =
-            Fields::deserialize(json).map_err(|_| damaged())?;
+        let Fields {
+            deployment: bytes, signature, authority, earlier, key_service: witness, ..
+        } = Fields::deserialize(json).map_err(|_| damaged())?;
         let signed = Signed { bytes, signature };
         let deployment = signed.open_for(service).map_err(|_| damaged())?;
-        Ok(Some(Sighting { service: Description { deployment, signed, authority }, witness }))
+        Ok(Some(Sighting {
+            service: Description { deployment, signed, authority, earlier },
+            witness,
+        }))
     }
 
     /// Unless another command has remembered something newer meanwhile.
     pub(crate) fn remember(&self, new: &Sighting) -> Result<(), Error> {
-        let Description { deployment, signed, authority } = new.service.clone();
+        let Description { deployment, signed, authority, earlier } = new.service.clone();
         let (folder, path) = (self.seen_folder(), self.seen_path(&deployment.service));
         fs::create_dir_all(&folder).map_err(VaultError::io("create", &folder))?;
         let _lock = lock_folder_of(&path);
@@ -111,8 +117,14 @@ impl Trust {
             return Ok(());
         }
         let (Signed { bytes, signature }, key_service) = (signed, new.witness.clone());
-        let fields =
-            Fields { version: VERSION, deployment: bytes, signature, authority, key_service };
+        let fields = Fields {
+            version: VERSION,
+            deployment: bytes,
+            signature,
+            authority,
+            earlier,
+            key_service,
+        };
         let text = serde_json::to_string_pretty(&fields).expect("JSON can hold it") + "\n";
         Ok(AtomicFile::save(&path, Access::Usual, text.as_bytes())?)
     }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use cloister_graph::{Port, Tensor};
-use cloister_keys::https::{Connection, Endpoint, HTTP_1, Outgoing};
+use cloister_keys::https::{Connection, Endpoint, HTTP_1, Line, Outgoing};
 use cloister_serve::protocol::{
     BinarySize, Datatype, ERROR_HEADER, JSON_LENGTH_HEADER, ModelMetadata, TensorEntry,
 };
@@ -25,9 +25,17 @@ const MAX_IDLE_CONNECTIONS: usize = 16;
 /// Attested connections to the servers of one service: one for each request that is under way.
 pub struct Service {
     link: Link,
-    idle: Mutex<Vec<(Connection, Arc<Verdict>)>>,
+    idle: Mutex<Vec<Kept>>,
+    /// How long a connection is used for. A balancer can move only new ones to a new server.
+    pub connection_age: Duration,
     /// For each request at each address, waiting in the server's queue included.
     pub time_limit: Duration,
+}
+
+struct Kept {
+    connection: Connection,
+    verdict: Arc<Verdict>,
+    opened: Instant,
 }
 
 /// An inference request, which can be sent any number of times.
@@ -53,8 +61,9 @@ impl Service {
         caller: Caller<'_>,
     ) -> Result<Self, Error> {
         let (link, line) = Link::open(urls, trust, caller).await?;
-        let idle = Mutex::new(vec![(Connection::over(line).await?, link.verdict())]);
-        Ok(Self { link, idle, time_limit: Duration::from_secs(600) })
+        let idle = Mutex::new(vec![Kept::over(line, link.verdict()).await?]);
+        let [connection_age, time_limit] = [30, 600].map(Duration::from_secs);
+        Ok(Self { link, idle, connection_age, time_limit })
     }
 
     pub fn verdict(&self) -> Arc<Verdict> {
@@ -126,29 +135,30 @@ impl Service {
     }
 
     async fn call(&self, outgoing: &Outgoing) -> Result<(Parts, Bytes), Error> {
-        self.link.anywhere(|url| self.call_at(url, outgoing)).await
+        self.link.anywhere(self.time_limit, |url| self.call_at(url, outgoing)).await
     }
 
     /// Requests change nothing, so one that finds its connection closed is sent once more.
     async fn call_at(&self, url: &Endpoint, outgoing: &Outgoing) -> Result<(Parts, Bytes), Error> {
-        let mut kept = {
+        let mut found = {
             let mut idle = lock(&self.idle);
-            idle.retain(|(_, verdict)| !verdict.is_due());
-            idle.iter()
-                .rposition(|(connection, _)| connection.endpoint() == url)
-                .map(|position| idle.remove(position))
+            idle.retain(|kept| {
+                !kept.verdict.is_due() && kept.opened.elapsed() < self.connection_age
+            });
+            let position = idle.iter().rposition(|kept| kept.connection.endpoint() == url);
+            position.map(|position| idle.remove(position))
         };
         let (started, mut may_repeat) = (Instant::now(), true);
         loop {
-            let (mut connection, verdict) = match kept.take() {
+            let mut kept = match found.take() {
                 Some(kept) => kept,
                 None => {
                     let (line, verdict) = self.link.dial(url, HTTP_1).await?;
-                    (Connection::over(line).await?, verdict)
+                    Kept::over(line, verdict).await?
                 }
             };
             let (head, body) =
-                match connection.send(outgoing, MAX_ANSWER_BYTES, self.time_limit).await {
+                match kept.connection.send(outgoing, MAX_ANSWER_BYTES, self.time_limit).await {
                     Err(_)
                         if std::mem::take(&mut may_repeat)
                             && started.elapsed() < self.time_limit =>
@@ -157,17 +167,26 @@ impl Service {
                     }
                     answer => answer?,
                 };
-            let mut idle = lock(&self.idle);
-            if idle.len() == MAX_IDLE_CONNECTIONS {
-                idle.remove(0);
+            // Another connection may lead to a server that is in better shape.
+            if !head.status.is_server_error() {
+                let mut idle = lock(&self.idle);
+                if idle.len() == MAX_IDLE_CONNECTIONS {
+                    idle.remove(0);
+                }
+                idle.push(kept);
             }
-            idle.push((connection, verdict));
             return if head.status == StatusCode::OK {
                 Ok((head, body))
             } else {
                 Err(refusal(&head, &body))
             };
         }
+    }
+}
+
+impl Kept {
+    async fn over(line: Line, verdict: Arc<Verdict>) -> Result<Self, Error> {
+        Ok(Self { connection: Connection::over(line).await?, verdict, opened: Instant::now() })
     }
 }
 

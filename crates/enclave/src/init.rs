@@ -29,6 +29,19 @@ const NITRO_READY: (u32, u8) = (9000, 0xb7);
 /// For the relay to be started.
 const PATIENCE: Duration = Duration::from_secs(60);
 
+/// A container in a confidential VM has the VM's devices, but not the file system for evidence.
+#[cfg(not(feature = "simulated"))]
+pub fn mount_reports() {
+    let is_there = |path: &&str| std::path::Path::new(path).exists();
+    if ["/dev/sev-guest", "/dev/tdx_guest"].iter().any(is_there)
+        && !is_there(&"/sys/kernel/config/tsm")
+    {
+        // If it fails, opening the platform says what is missing.
+        let flags = rustix::mount::MountFlags::empty();
+        let _ = rustix::mount::mount("configfs", "/sys/kernel/config", "configfs", flags, None);
+    }
+}
+
 /// The log, through the relay. Lines are dropped while it is away.
 struct Log(Parent, Option<UnixStream>);
 

@@ -11,11 +11,6 @@
 compile_error!("a build has one role; add --no-default-features");
 
 mod init;
-#[cfg_attr(feature = "keys", path = "keys.rs")]
-#[cfg_attr(feature = "serve", path = "serve.rs")]
-#[cfg_attr(feature = "train", path = "train.rs")]
-#[cfg_attr(feature = "job", path = "job.rs")]
-mod role;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -23,8 +18,15 @@ use std::sync::Arc;
 
 use cloister_keys::{Prover, Surroundings};
 use cloister_platform::{Enclave, Network, Settings, process};
-
-type Failure = Box<dyn std::error::Error>;
+use cloister_roles::Failure;
+#[cfg(feature = "job")]
+use cloister_roles::job as role;
+#[cfg(feature = "keys")]
+use cloister_roles::keys as role;
+#[cfg(feature = "serve")]
+use cloister_roles::serve as role;
+#[cfg(feature = "train")]
+use cloister_roles::train as role;
 
 const SIMULATOR: &str =
     if cfg!(feature = "simulated") { ", test build with the simulator" } else { "" };
@@ -66,6 +68,7 @@ fn run(settings: Settings, network: Network) -> Result<(), Failure> {
 
 #[cfg(not(feature = "simulated"))]
 fn enclave() -> Result<Arc<dyn Enclave>, Failure> {
+    init::mount_reports();
     Ok(cloister_platform::detect()?)
 }
 
@@ -73,25 +76,4 @@ fn enclave() -> Result<Arc<dyn Enclave>, Failure> {
 fn enclave() -> Result<Arc<dyn Enclave>, Failure> {
     tracing::warn!("this is a test build: the simulated platform protects nothing");
     Ok(Arc::new(cloister_platform::simulated::Simulated::new(None)))
-}
-
-fn required<'a, T>(name: &str, setting: &'a Option<T>) -> Result<&'a T, Failure> {
-    Ok(setting
-        .as_ref()
-        .ok_or_else(|| format!("the settings lack `{name}`, which this role needs"))?)
-}
-
-fn parsed<T: std::str::FromStr<Err = String>>(name: &str, text: &str) -> Result<T, Failure> {
-    Ok(text.parse().map_err(|problem| format!("the setting `{name}` is wrong: {problem}"))?)
-}
-
-/// A setting of another role means that the wrong image was started.
-fn refuse_any(foreign: &[&str]) -> Result<(), Failure> {
-    match foreign.first() {
-        Some(name) => {
-            Err(format!("`{name}` is not a setting of this image, whose role is {}", role::NAME)
-                .into())
-        }
-        None => Ok(()),
-    }
 }

@@ -1,5 +1,16 @@
 //! What a host runs beside its enclaves. No enclave and no client trusts any of it.
 
+mod cluster;
 pub mod collateral;
+pub mod control;
+mod exposition;
 pub mod functions;
+pub mod monitor;
+pub mod profile;
 pub mod relay;
+pub mod sync;
+
+/// A panic cannot leave what these locks guard half changed.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -61,7 +61,7 @@ impl Server {
         certifier: Option<(Endpoint, ServiceId)>,
     ) -> Result<Self, Error> {
         let own = prover.measurement();
-        if !policy.enclave().accepted().any(|accepted| accepted == own) {
+        if !policy.enclave().admits(own) {
             return Err(Error::Denied(format!(
                 "the policy does not accept this enclave, which is {own}; no party would use it"
             )));

@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 
 use crate::charter::Charter;
 use crate::envelope::Envelope;
-use crate::https::{Connection, Endpoint, Outgoing, TlsIdentity};
+use crate::https::{Connection, Endpoint, Outgoing, TlsIdentity, to_pem};
 use crate::protocol::{
     self, Applicant, Attest, Attestation, Certify, Challenge, Deploy, Describe, HandOver, List,
     Listing, MAX_MESSAGE_BYTES, ModelKeys, Order, Receive, Request, Secret,
@@ -44,6 +44,8 @@ pub struct Description {
     pub signed: Signed,
     /// The service's identity: the certificate, in DER, that signs those of its servers.
     pub authority: Vec<u8>,
+    /// The same for the old code of an upgrade that overlaps. Otherwise empty.
+    pub earlier: Vec<u8>,
 }
 
 pub struct Change<'a> {
@@ -52,8 +54,19 @@ pub struct Change<'a> {
     pub replaces: Option<u64>,
     /// Of the models that are new to it.
     pub keys: &'a [(Digest, Key)],
-    /// Asks for a new identity, even if the same code may serve.
-    pub rotate: bool,
+    pub identity: Identity,
+}
+
+/// What a change does to the service's identity.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Identity {
+    /// It lasts until other code may serve.
+    #[default]
+    Usual,
+    /// Code that is added gets a new one, and the code from before keeps the old.
+    Overlapping,
+    /// A new one, even if the same code may serve.
+    New,
 }
 
 /// A connection with evidence that is not yet checked.
@@ -178,12 +191,13 @@ impl Attested {
         change: Change<'_>,
         handed: Option<Envelope<ModelKeys>>,
     ) -> Result<Description, Error> {
-        let Change { deployment, replaces, keys, rotate } = change;
+        let Change { deployment, replaces, keys, identity } = change;
+        let (rotate, overlap) = (identity == Identity::New, identity == Identity::Overlapping);
         let keys = ModelKeys(
             keys.iter().map(|(digest, key)| (digest.0.into(), Secret::of(key))).collect(),
         );
         let command =
-            Deploy { deployment: deployment.sign(owner)?, replaces, keys, handed, rotate };
+            Deploy { deployment: deployment.sign(owner)?, replaces, keys, handed, rotate, overlap };
         Description::of(self.order(owner, &command).await?, &deployment.service)
     }
 
@@ -201,11 +215,22 @@ impl Attested {
 }
 
 impl Description {
+    /// The current one first.
+    pub fn authorities(&self) -> impl Iterator<Item = &[u8]> {
+        [&self.authority[..], &self.earlier].into_iter().filter(|der| !der.is_empty())
+    }
+
+    /// All that a stock client should accept.
+    pub fn to_pem(&self) -> String {
+        self.authorities().map(to_pem).collect()
+    }
+
     fn of(
-        Listing { deployment: signed, authority }: Listing,
+        Listing { deployment: signed, authority, earlier }: Listing,
         service: &ServiceId,
     ) -> Result<Self, Error> {
-        Ok(Self { deployment: signed.open_for(service)?, signed, authority: authority.into_vec() })
+        let (authority, earlier) = (authority.into_vec(), earlier.into_vec());
+        Ok(Self { deployment: signed.open_for(service)?, signed, authority, earlier })
     }
 }
 

@@ -27,7 +27,7 @@ pub mod storage;
 
 pub use callers::{Callers, Client, Credential, Fingerprint};
 pub use charter::KeyServiceId;
-pub use client::{Attested, Change, Description, Expectation, MAX_MOVES, certify};
+pub use client::{Attested, Change, Description, Expectation, Identity, MAX_MOVES, certify};
 pub use deployment::{Backup, DeployedModel, Deployment, End, Signed};
 pub use error::Error;
 pub use identity::{Owner, OwnerKey, ServiceId, check_name};

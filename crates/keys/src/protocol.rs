@@ -75,6 +75,9 @@ pub(crate) struct Listing {
     pub deployment: Signed,
     /// The certificate that signs those of the servers. Empty for a service that has ended.
     pub authority: ByteBuf,
+    /// The same for the old code of an upgrade that overlaps. Otherwise empty.
+    #[serde(default)]
+    pub earlier: ByteBuf,
 }
 
 /// Answered with the service's version, as soon as it is another; or with none, if the server must
@@ -152,6 +155,8 @@ pub(crate) struct Deploy {
     /// Or the same from another key service, after a [`Receive`].
     pub handed: Option<Envelope<ModelKeys>>,
     pub rotate: bool,
+    #[serde(default)]
+    pub overlap: bool,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -64,6 +64,7 @@ impl Amd {
             key_info: KeyInfo::from(u32::from(guest.has_vlek) << 2),
             report_data: *data,
             measurement: [guest.code; 48],
+            host_data: [guest.config; 32],
             cpuid_fam_id: Some(0x19),
             cpuid_mod_id: Some(0x11),
             cpuid_step: Some(1),

@@ -159,6 +159,7 @@ fn td_report(guest: Guest, data: &[u8]) -> Vec<u8> {
         &[
             (120, &attributes),
             (136, &[0xf0; 48]),
+            (184, &[guest.config; 48]),
             (328, &[0xf1; 96]),
             (424, &[guest.code; 48]),
             (520, data),

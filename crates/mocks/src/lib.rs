@@ -33,6 +33,8 @@ const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 #[derive(Clone, Copy)]
 pub struct Guest {
     pub code: u8,
+    /// SEV-SNP and TDX: what the host binds to the VM at its launch.
+    pub config: u8,
     pub debug: bool,
     pub chip: u8,
     pub firmware: u8,
@@ -42,7 +44,7 @@ pub struct Guest {
 
 impl Default for Guest {
     fn default() -> Self {
-        Self { code: 1, debug: false, chip: 1, firmware: PATCHED, has_vlek: false }
+        Self { code: 1, config: 0, debug: false, chip: 1, firmware: PATCHED, has_vlek: false }
     }
 }
 

@@ -78,7 +78,7 @@ impl World {
             deployment,
             replaces: None,
             keys: &[(Digest([3; 32]), Key::from_bytes(KEY))],
-            rotate: false,
+            identity: cloister_keys::Identity::Usual,
         };
         self.attest(replica, &self.policy)
             .await

@@ -35,6 +35,29 @@ async fn verdict(
 }
 
 #[tokio::test]
+async fn a_pinned_configuration_refuses_the_same_vm_with_other_containers() {
+    let vendors = Vendors::start().await;
+    let guest = |config| Guest { config, ..Guest::default() };
+    for (platform, len) in [(Platform::Snp, 32), (Platform::Tdx, 48)] {
+        let any = vendors.policy(platform);
+        let pin = format!("{}+{}", any.measurements[0], "07".repeat(len));
+        let pinned = Policy { measurements: vec![pin.parse().unwrap()], ..any.clone() };
+        for policy in [&pinned, &any] {
+            let verified = verdict(&vendors, guest(7), policy).await.unwrap();
+            assert_eq!(verified.measurement().to_string(), pin);
+        }
+        for other in [0, 8] {
+            assert_refused(verdict(&vendors, guest(other), &pinned).await, "this configuration");
+        }
+        assert!(pinned.is_within(&any) && !any.is_within(&pinned));
+        for wrong in ["", "07", &"00".repeat(len)] {
+            let text = format!("{}+{wrong}", any.measurements[0]);
+            assert_refused(text.parse::<cloister_attest::Measurement>(), "after the +");
+        }
+    }
+}
+
+#[tokio::test]
 async fn only_the_listed_code_passes_and_only_for_its_binding() {
     let (vendors, usual) = (Vendors::start().await, Guest::default());
     for platform in HARDWARE {

@@ -4,10 +4,12 @@ use std::io;
 use std::path::PathBuf;
 use std::pin::Pin;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use cloister_vault::{Folders, Shelf};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::{TcpListener, TcpStream, lookup_host};
+use tokio::time::sleep;
 
 use crate::relay::{Parent, Request};
 
@@ -39,7 +41,7 @@ enum Source {
 impl Network {
     pub async fn connect(&self, host: &str, port: u16) -> io::Result<Stream> {
         match self {
-            Self::Direct => prompt(TcpStream::connect((host, port)).await?),
+            Self::Direct => prompt(connect(host, port).await?),
             Self::Relayed(parent) => {
                 Ok(parent.ask::<()>(&Request::Connect { host: host.into(), port }).await?.1)
             }
@@ -84,6 +86,26 @@ impl Listener {
                 Ok(parent.ask::<()>(&Request::Accept(address.clone())).await?.1)
             }
         }
+    }
+}
+
+/// A balancer may send a connection to a machine that is gone, where TCP would try for minutes. So
+/// further ones are begun beside it, and the first to end decides.
+async fn connect(host: &str, port: u16) -> io::Result<TcpStream> {
+    let addresses = Vec::from_iter(lookup_host((host, port)).await?);
+    let attempt = async |milliseconds| {
+        if milliseconds > 0 {
+            sleep(Duration::from_millis(milliseconds)).await;
+        }
+        TcpStream::connect(&addresses[..]).await
+    };
+    tokio::select! {
+        biased;
+        ended = attempt(0) => ended,
+        ended = attempt(300) => ended,
+        ended = attempt(900) => ended,
+        ended = attempt(2000) => ended,
+        ended = attempt(4000) => ended,
     }
 }
 

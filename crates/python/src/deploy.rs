@@ -20,6 +20,7 @@ pub struct Options {
     measurements: Vec<String>,
     certificate_age: Option<f64>,
     keep: usize,
+    overlap: bool,
 }
 
 /// The service's ID and version, whether it is simulated, and any warnings.
@@ -32,8 +33,17 @@ pub fn deploy(
     models: Vec<PathBuf>,
     options: Options,
 ) -> Result<Deployed, Failure> {
-    let Options { trust, identity, key, public, names, measurements, certificate_age, keep } =
-        options;
+    let Options {
+        trust,
+        identity,
+        key,
+        public,
+        names,
+        measurements,
+        certificate_age,
+        keep,
+        overlap,
+    } = options;
     let measurements = measurements
         .iter()
         .map(|text| text.parse())
@@ -57,6 +67,7 @@ pub fn deploy(
             measurements,
             settings,
             keep,
+            overlap,
             ..Offer::default()
         };
         let deployment = runtime()?.block_on(steward.deploy(offer))?.deployment;

@@ -11,7 +11,7 @@ use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto::Builder;
 use hyper_util::service::TowerToHyperService;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
 use tokio_io_timeout::TimeoutWriter;
 
@@ -27,13 +27,15 @@ pub struct Manners<'a> {
     pub window: usize,
     /// Whether further clients have to wait for a connection to end.
     pub is_crowded: &'a (dyn Fn() -> bool + Sync),
+    /// Asks the client to connect again.
+    pub moving: &'a Notify,
 }
 
 /// Each request has `extension`. After `stopped`, it takes no new request and ends with the last.
 pub async fn speak(
     stream: Stream,
     (router, extension): (Router, impl Clone + Send + Sync + 'static),
-    Manners { window, is_crowded }: Manners<'_>,
+    Manners { window, is_crowded, moving }: Manners<'_>,
     stopped: impl Future<Output = ()>,
 ) {
     let mut builder = Builder::new(TokioExecutor::new());
@@ -69,6 +71,10 @@ pub async fn speak(
         }
         let _ = timeout(GRACE, requests.subscribe().changed()).await;
     };
+    let moved = async {
+        moving.notified().await;
+        let _ = timeout(GRACE, requests.subscribe().changed()).await;
+    };
     let stopped = async {
         stopped.await;
         let _ = timeout(GRACE, requests.subscribe().wait_for(|count| *count > 0)).await;
@@ -82,6 +88,7 @@ pub async fn speak(
         () = stopped => {}
         () = idle => {}
         () = crowded => {}
+        () = moved => {}
     }
     connection.as_mut().graceful_shutdown();
     let _ = connection.await;

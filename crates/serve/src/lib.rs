@@ -35,7 +35,7 @@ use monitoring::Metrics;
 pub use rest::accepts;
 use terms::Terms;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
-use tokio::sync::{Semaphore, SemaphorePermit, watch};
+use tokio::sync::{Notify, Semaphore, SemaphorePermit, watch};
 
 /// Between looks for a deployed file that is not there yet.
 const RETRY: Duration = Duration::from_secs(2);
@@ -73,6 +73,8 @@ struct Shared {
     metrics: Metrics,
     /// Each connection has a receiver.
     draining: watch::Sender<bool>,
+    /// Asks the connections of the moment to end, so that a balancer can place them anew.
+    moving: Notify,
     /// For JSON that has arrived, and for JSON that is parsed as it arrives. Each takes a thread.
     parsers: [Arc<Semaphore>; 2],
     /// The KiB that HTTP/2 may buffer for requests that are not read yet.
@@ -111,6 +113,7 @@ impl Server {
             scheduler,
             metrics: Metrics::new(),
             draining: watch::Sender::new(false),
+            moving: Notify::new(),
             parsers: [(); 2].map(|()| Arc::new(Semaphore::new(1))),
         };
         Ok(Self { shared: Arc::new(shared), lease, catalog })
@@ -196,6 +199,7 @@ impl Shared {
         let manners = Manners {
             window: self.buffers.window,
             is_crowded: &|| self.draining.receiver_count() >= self.buffers.connections,
+            moving: &self.moving,
         };
         let caller = Caller { shared: self.clone(), certificate };
         connection::speak(self.metrics.timed(stream), (router, caller), manners, stopped).await;

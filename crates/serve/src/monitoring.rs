@@ -8,12 +8,12 @@ use std::sync::atomic::AtomicU64;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use axum::Router;
 use axum::extract::State;
 use axum::http::HeaderValue;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
-use axum::routing::get;
+use axum::routing::{get, post};
+use axum::{Json, Router};
 use cloister_keys::https;
 use cloister_platform::{Listener, Stream};
 use prometheus_client::encoding::text::encode;
@@ -22,6 +22,7 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
+use serde_json::json;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use crate::inference::Reply;
@@ -43,6 +44,7 @@ pub(crate) struct Metrics {
     running: Family<Labels, Seconds>,
     decrypted: Family<Labels, Counter>,
     tls: Seconds,
+    load: Seconds,
 }
 
 /// One request, which is counted when this is dropped.
@@ -73,6 +75,7 @@ impl Metrics {
             running: Family::default(),
             decrypted: Family::default(),
             tls: Seconds::default(),
+            load: Seconds::default(),
         }
     }
 
@@ -118,6 +121,7 @@ impl Visit {
         metrics.batch.get_or_create(labels).observe(answer.batch() as f64);
         metrics.running.get_or_create(labels).inc_by(ran / answer.batch() as f64);
         metrics.decrypted.get_or_create(labels).inc_by(served.model.take_decrypted());
+        metrics.load.inc_by(waited + ran);
         self.outcome = "answered";
         let [read, waited, ran] = [all - waited - ran, waited, ran].map(|seconds| 1000.0 * seconds);
         format!("read;dur={read:.3}, queue;dur={waited:.3}, run;dur={ran:.3}")
@@ -149,14 +153,29 @@ impl Drop for Visit {
 
 pub(crate) async fn serve(listener: Option<Listener>, shared: Arc<Shared>) -> Infallible {
     let Some(listener) = listener else { return std::future::pending().await };
-    let router =
-        Router::new().route("/metrics", get(metrics)).merge(rest::health()).with_state(shared);
+    let router = Router::new()
+        .route("/metrics", get(metrics))
+        .route("/load", get(load))
+        .route("/drain", post(drain))
+        .merge(rest::health())
+        .with_state(shared);
     https::accept(listener, MAX_CONNECTIONS, |socket| https::answer(socket, router.clone())).await
+}
+
+/// For the controller.
+async fn load(State(shared): State<Arc<Shared>>) -> Json<serde_json::Value> {
+    Json(json!({"ready": shared.is_ready(), "load_seconds": shared.metrics.load.get()}))
+}
+
+/// It refuses nothing, so whoever asks can cost the clients no more than a handshake.
+async fn drain(state: State<Arc<Shared>>) -> Json<serde_json::Value> {
+    state.moving.notify_waiters();
+    load(state).await
 }
 
 async fn metrics(State(shared): State<Arc<Shared>>) -> impl IntoResponse {
     let (terms, mut registry) = (shared.terms(), Registry::with_prefix("cloister"));
-    let Metrics { requests, latency, waiting, batch, running, decrypted, tls } =
+    let Metrics { requests, latency, waiting, batch, running, decrypted, tls, load } =
         shared.metrics.clone();
     registry.register("requests", "Inference requests that have ended", requests);
     registry.register("request_seconds", "From a request's arrival to its answer", latency);
@@ -165,6 +184,7 @@ async fn metrics(State(shared): State<Arc<Shared>>) -> impl IntoResponse {
     registry.register("run_seconds", "Time in runs", running);
     registry.register("decrypted_bytes", "Weights that were decrypted", decrypted);
     registry.register("tls_seconds", "Time in TLS and its sockets, but for handshakes", tls);
+    registry.register("load_seconds", "Time that answered requests have waited and run", load);
 
     let (usage, limits) = (shared.scheduler.usage(), shared.scheduler.limits());
     let gauges = [

@@ -138,11 +138,11 @@ fn measurement(report: &Report) -> Measurement {
     match report.as_td10() {
         Some(td) => {
             let value = [td.mr_td, td.rt_mr0, td.rt_mr1, td.rt_mr2].concat();
-            Measurement { platform: Platform::Tdx, value }
+            Measurement::new(Platform::Tdx, value).configured(&td.mr_config_id)
         }
         None => {
             let value = report.as_sgx().expect("a report of one of the two").mr_enclave.to_vec();
-            Measurement { platform: Platform::Sgx, value }
+            Measurement::new(Platform::Sgx, value)
         }
     }
 }

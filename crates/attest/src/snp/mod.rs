@@ -57,10 +57,11 @@ impl Need {
 }
 
 pub(crate) fn stated_measurement(report: &[u8]) -> Result<Measurement, String> {
-    Ok(Measurement {
-        platform: Platform::Snp,
-        value: Report::parse(report)?.measurement().to_vec(),
-    })
+    Ok(measurement(&Report::parse(report)?))
+}
+
+fn measurement(report: &Report) -> Measurement {
+    Measurement::new(Platform::Snp, report.measurement().to_vec()).configured(report.host_data())
 }
 
 pub(crate) fn claims(
@@ -99,7 +100,7 @@ pub(crate) fn claims(
 
     let (reported, vmpl) = (report.reported_level(product), report.vmpl());
     Some(Claims {
-        measurement: Measurement { platform: Platform::Snp, value: report.measurement().to_vec() },
+        measurement: measurement(&report),
         report_data: Some(report.report_data().to_vec()),
         debug: report.allows_debugging(),
         tcb: crate::Tcb::Snp(Tcb {

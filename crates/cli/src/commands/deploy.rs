@@ -19,6 +19,10 @@ pub struct Args {
     /// Code that may serve [default: all that the trust file accepts]
     #[arg(long = "measurement", value_name = "PLATFORM:HEX")]
     measurements: Vec<Measurement>,
+    /// For an upgrade that adds measurements: the old code keeps its identity until it is dropped,
+    /// so that stock clients lose no server
+    #[arg(long, conflicts_with = "anew")]
+    overlap: bool,
     /// Keep this many earlier versions of each model in service too
     #[arg(long, value_name = "N", default_value_t = 0)]
     keep: usize,
@@ -47,6 +51,7 @@ impl Args {
             measurements: self.measurements,
             settings: self.terms.settings(Some(self.public)),
             anew: self.anew,
+            overlap: self.overlap,
             keep: self.keep,
             is_run: false,
         };

@@ -9,7 +9,7 @@ use cloister_attest::Policy;
 use cloister_client::local::{self, Destination, Import};
 use cloister_client::owner::{Offer, Settings, Steward};
 use cloister_client::{Caller, Error, Kind, Service, Trust};
-use cloister_keys::https::{Endpoint, to_pem};
+use cloister_keys::https::Endpoint;
 use cloister_keys::{KeyService, Prover, Replica, Surroundings, storage};
 use cloister_platform::simulated::Simulated;
 use cloister_serve::{Launch, Server};
@@ -83,7 +83,7 @@ impl Args {
         let deployed = Steward::new(trust.clone(), None)?.deploy(offer).await?;
         console::note(format_args!("attested the key service at {keys} and deployed to it"));
 
-        let (service, shelf) = (deployed.deployment.service, Arc::new(Folders(files)));
+        let (service, shelf) = (deployed.deployment.service.clone(), Arc::new(Folders(files)));
         let server =
             Server::open(Launch { prover: simulated()?, keys, service, shelf, capacity }).await?;
         let (listener, url) = roles::listen("https", &format!("127.0.0.1:{}", self.port)).await?;
@@ -92,7 +92,7 @@ impl Args {
             self.budget.memory
         ));
         let certificate = folder.join("certificate.pem");
-        AtomicFile::save(&certificate, Access::Usual, to_pem(&deployed.authority).as_bytes())?;
+        AtomicFile::save(&certificate, Access::Usual, deployed.to_pem().as_bytes())?;
 
         if self.request.inputs.is_empty() {
             let (certificate, trust) =

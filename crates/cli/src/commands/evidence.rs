@@ -49,7 +49,8 @@ impl Args {
         let mut json = json!({
             "platform": self.platform,
             "measurement": claims.measurement.registers().next().map(hex::encode),
-            "pin": claims.measurement,
+            "pin": claims.measurement.in_any_config(),
+            "configured_pin": claims.measurement,
             "report_data": claims.report_data.map(hex::encode),
             "debug": claims.debug,
             "tcb_status": if let Tcb::Intel(tcb) = &claims.tcb { Some(&tcb.status) } else { None },

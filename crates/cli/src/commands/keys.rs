@@ -53,7 +53,7 @@ impl Args {
 }
 
 /// The variables that AWS's own tools read.
-fn s3_from_env() -> Result<S3Settings, KeysError> {
+pub fn s3_from_env() -> Result<S3Settings, KeysError> {
     let first = |names: &[&str]| {
         names.iter().find_map(|name| env::var(name).ok().filter(|value| !value.is_empty()))
     };

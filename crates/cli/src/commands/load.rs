@@ -1,7 +1,8 @@
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
-use cloister_client::load::{self, Dice, MAX_UNDER_WAY, Percentiles, Tally, Traffic};
+use cloister_client::load::{self, Dice, MAX_UNDER_WAY, Percentiles, Requests, Tally, Traffic};
 use cloister_client::{Error, Trust};
 
 use super::request::gather;
@@ -22,6 +23,13 @@ pub struct Args {
     /// How long to send for
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = duration)]
     duration: Duration,
+    #[command(flatten)]
+    mix: Mix,
+}
+
+/// What to send.
+#[derive(clap::Args)]
+pub struct Mix {
     /// A model to call; each request takes one at random [default: all of the service's]
     #[arg(long = "model", value_name = "NAME")]
     models: Vec<String>,
@@ -34,36 +42,50 @@ pub struct Args {
     /// Decides the times, the models and the noise
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
+    /// Open a connection for each request, so that a balancer places each one
+    #[arg(long)]
+    reconnect: bool,
 }
 
-fn rate(text: &str) -> Result<f64, &'static str> {
+pub fn rate(text: &str) -> Result<f64, &'static str> {
     text.parse()
         .ok()
         .filter(|rate| *rate > 0.0 && *rate <= 1e5)
         .ok_or("write a number above 0, and up to 100000")
 }
 
+impl Mix {
+    pub async fn prepare(&self, calling: &Calling) -> Result<(Arc<Requests>, Dice), Error> {
+        let (trust, mut dice) = (Trust::load(&calling.trusting.trust)?, Dice(self.seed));
+        let (mut service, mut requests) = (calling.connect(trust).await?, Vec::new());
+        service.time_limit = self.timeout;
+        if self.reconnect {
+            service.connection_age = Duration::ZERO;
+        }
+        for name in if self.models.is_empty() { service.model_names() } else { self.models.clone() }
+        {
+            let metadata = service.metadata(&name).await?;
+            let ports = metadata.ports();
+            let inputs = match self.inputs.is_empty() {
+                true => ports.iter().map(|port| dice.input(port)).collect(),
+                false => gather(&self.inputs, &ports, &metadata)?.finish(),
+            };
+            let request =
+                service.prepare(&name, &ports, &inputs.map_err(|error| error.after(&name))?);
+            requests.push((name, request));
+        }
+        Ok((Arc::new((service, requests)), dice))
+    }
+}
+
 impl Args {
     pub fn run(self, console: Console) -> Result<(), Error> {
-        let (trust, mut dice) = (Trust::load(&self.calling.trusting.trust)?, Dice(self.seed));
         let report = roles::block_on(async {
-            let (mut service, mut requests) = (self.calling.connect(trust).await?, Vec::new());
-            service.time_limit = self.timeout;
-            for name in if self.models.is_empty() { service.model_names() } else { self.models } {
-                let metadata = service.metadata(&name).await?;
-                let ports = metadata.ports();
-                let inputs = match self.inputs.is_empty() {
-                    true => ports.iter().map(|port| dice.input(port)).collect(),
-                    false => gather(&self.inputs, &ports, &metadata)?.finish(),
-                };
-                let request =
-                    service.prepare(&name, &ports, &inputs.map_err(|error| error.after(&name))?);
-                requests.push((name, request));
-            }
+            let (requests, dice) = self.mix.prepare(&self.calling).await?;
             let traffic = self
                 .rate
                 .map_or(Traffic::Clients(self.clients.unwrap_or(1).into()), Traffic::Poisson);
-            Ok(load::drive(service, requests, (traffic, self.duration), dice).await)
+            Ok(load::drive(requests, (traffic, self.duration), dice).await)
         })?;
         report
             .all
@@ -96,7 +118,7 @@ impl Args {
 fn cells(
     Tally { sent, answered, overloaded, failed, throughput, latency_ms, .. }: &Tally,
 ) -> Vec<String> {
-    let times = latency_ms.as_ref().map(|Percentiles { p50, p90, p99, max }| {
+    let times = latency_ms.as_ref().map(|Percentiles { p50, p90, p99, max, .. }| {
         [p50, p90, p99, max].map(|time| format!("{time:.1}"))
     });
     let counts = [sent, answered, overloaded, failed].map(usize::to_string);

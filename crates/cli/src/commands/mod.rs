@@ -21,6 +21,7 @@ pub mod runs;
 pub mod seal;
 pub mod serve;
 pub mod services;
+pub mod simulate;
 pub mod train;
 pub mod unseal;
 pub mod verify;

@@ -9,6 +9,7 @@ use cloister_serve::{Capacity, Launch, Server};
 use cloister_vault::{Folders, Shelf};
 use serde_json::json;
 
+use super::fleet::sync;
 use crate::arguments::Budget;
 use crate::console::Console;
 use crate::paging::{self, Paging};
@@ -16,8 +17,9 @@ use crate::roles::{self, Hosting};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The folder with the sealed files. They are found by digest, under any name
-    #[arg(long, value_name = "DIR", value_parser = folder)]
+    /// The folder with the sealed files, which are found by digest under any name; or
+    /// s3://BUCKET/PREFIX, with the variables that `cloister keys` takes
+    #[arg(long, value_name = "DIR|URL")]
     models: PathBuf,
     /// The key service, as https://host:port
     #[arg(long, value_name = "URL")]
@@ -39,24 +41,30 @@ pub struct Args {
     paging: Paging,
 }
 
-fn folder(text: &str) -> Result<PathBuf, &'static str> {
-    if text.contains("://") {
-        Err("this release takes only a local folder")
-    } else {
-        Ok(text.into())
-    }
-}
-
 impl Args {
     pub fn run(self, console: Console) -> Result<(), Error> {
         let (prover, mut capacity) = (self.hosting.enclosure.enter()?, self.budget.capacity()?);
-        let (epc, folders) =
-            (self.paging.join(self.hosting.enclosure.is_simulated())?, Folders(vec![self.models]));
+        let (mut folder, mut bucket) = (self.models.clone(), None);
+        if let Some(url) = self.models.to_str().filter(|text| text.contains("://")) {
+            let copy =
+                tempfile::tempdir().map_err(roles::system("make a folder for the models"))?;
+            folder = copy.path().into();
+            bucket = Some((sync::follower(url, folder.clone())?, copy));
+        }
+        let (epc, folders) = (
+            self.paging.join(self.hosting.enclosure.is_simulated(), "serve")?,
+            Folders(vec![folder]),
+        );
         let shelf: Arc<dyn Shelf> =
             if epc.is_some() { Arc::new(Bounced(folders)) } else { Arc::new(folders) };
         (capacity.queue, capacity.memory) = (self.queue.into(), epc.map(paging::memory));
         let (keys, service) = (self.keys, self.service.clone());
+        let (follower, _copy) = bucket.unzip();
         roles::block_on(async {
+            if let Some(mut follower) = follower {
+                follower.update().await?;
+                tokio::spawn(follower.follow(sync::USUAL_PERIOD));
+            }
             let server = Server::open(Launch { prover, keys, service, shelf, capacity }).await?;
             let (listener, url) = roles::listen("https", &self.hosting.listen).await?;
             let (metrics, metrics_url) = match &self.metrics {

@@ -2,7 +2,7 @@ use std::path::PathBuf;
 
 use cloister_attest::Platform;
 use cloister_client::{Error, Kind, Trust, Verdict};
-use cloister_keys::https::{Endpoint, to_pem};
+use cloister_keys::https::Endpoint;
 use cloister_vault::{Access, AtomicFile};
 use serde_json::json;
 
@@ -36,7 +36,7 @@ impl Args {
         }
         if let Some(path) = &self.export {
             cloister_client::local::check_distinct(path, &trust.path)?;
-            AtomicFile::save(path, Access::Usual, to_pem(&verdict.service().authority).as_bytes())?;
+            AtomicFile::save(path, Access::Usual, verdict.service().to_pem().as_bytes())?;
         }
         let (deployment, (measurement, identity)) =
             (&verdict.service().deployment, verdict.key_service());

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use cloister_attest::{Measurement, Policy};
 use cloister_engine::Model;
-use cloister_keys::{DeployedModel, Deployment, Description};
+use cloister_keys::{DeployedModel, Deployment, Description, Identity};
 use cloister_train::Order;
 
 use super::{Manner, Settings, Steward};
@@ -22,6 +22,8 @@ pub struct Offer<'a> {
     pub settings: Settings,
     /// Overrules a key service that was rolled back.
     pub anew: bool,
+    /// The code from before keeps its identity, beside a new one for the code that is added.
+    pub overlap: bool,
     /// The earlier versions of each model that stay deployed.
     pub keep: usize,
     /// Whether its one file is the order for a training run.
@@ -54,9 +56,7 @@ impl Steward {
             keys.push((digest, key));
         }
         let mut measurements = offer.measurements;
-        if let Some(unlisted) =
-            measurements.iter().find(|m| !policy.accepted().any(|listed| listed == *m))
-        {
+        if let Some(unlisted) = measurements.iter().find(|m| !policy.admits(m)) {
             return Err(Error::input(format!(
                 "the trust file must accept each server, and {unlisted} is not listed"
             )));
@@ -97,6 +97,7 @@ impl Steward {
             next.key_services = policy.clone();
             self.apply(&offer.settings, next)
         };
-        self.change(&id, Manner { keys: Some(&keys), anew: offer.anew, rotate: false }, edit).await
+        let identity = if offer.overlap { Identity::Overlapping } else { Identity::Usual };
+        self.change(&id, Manner { keys: Some(&keys), anew: offer.anew, identity }, edit).await
     }
 }

@@ -9,7 +9,7 @@
 
 use cloister_attest::Measurement;
 use cloister_keys::https::Endpoint;
-use cloister_keys::{Change, Deployment, Description, End, KeyServiceId, ServiceId};
+use cloister_keys::{Change, Deployment, Description, End, Identity, KeyServiceId, ServiceId};
 
 use super::Steward;
 use crate::lookup::Lookup;
@@ -92,7 +92,7 @@ impl Steward {
                     key_services: to.policy.clone(),
                     ..current.clone()
                 };
-                let change = Change { deployment, replaces, keys: &[], rotate: true };
+                let change = Change { deployment, replaces, keys: &[], identity: Identity::New };
                 new.keys.take_over(&mut old.keys, &self.owner, change).await?
             }
         };
@@ -101,7 +101,12 @@ impl Steward {
         old.keys
             .deploy(
                 &self.owner,
-                Change { deployment, replaces: Some(version), keys: &[], rotate: false },
+                Change {
+                    deployment,
+                    replaces: Some(version),
+                    keys: &[],
+                    identity: Identity::Usual,
+                },
             )
             .await?;
         Ok(Some(Sighting::new(arrived, &new.keys)))

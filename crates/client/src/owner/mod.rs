@@ -13,7 +13,7 @@ pub use clients::Invitation;
 use cloister_keys::https::jittered;
 use cloister_keys::{
     Attested, Callers, Change, Deployment, Description, End, Error as KeysError, Fingerprint,
-    Owner, OwnerKey, ServiceId,
+    Identity, Owner, OwnerKey, ServiceId,
 };
 use cloister_vault::{Digest, Key};
 pub use deploy::Offer;
@@ -46,7 +46,7 @@ pub struct Settings {
 struct Manner<'a> {
     /// Only a change that says what the service is, with all its keys, can make one or bring one back.
     keys: Option<&'a [(Digest, Key)]>,
-    rotate: bool,
+    identity: Identity,
     /// Goes on from the newest deployment that was seen, whatever the key service has.
     anew: bool,
 }
@@ -94,7 +94,7 @@ impl Steward {
 
     /// Gives the service a new identity, so that all that the old one has certified is refused.
     pub async fn rotate(&self, id: &ServiceId) -> Result<Description, Error> {
-        self.change(id, Manner { rotate: true, ..Manner::default() }, |_| Ok(())).await
+        self.change(id, Manner { identity: Identity::New, ..Manner::default() }, |_| Ok(())).await
     }
 
     pub async fn delete(&self, id: &ServiceId) -> Result<Description, Error> {
@@ -186,8 +186,9 @@ impl Steward {
             lookup.require_fresh()?;
         }
         // Another's rotation would look the same, so a rotation is made again.
-        let is_done =
-            |found: &mut Description| Some(&found.deployment) == sent.as_ref() && !manner.rotate;
+        let is_done = |found: &mut Description| {
+            Some(&found.deployment) == sent.as_ref() && manner.identity != Identity::New
+        };
         if let Some(done) = lookup.found.take_if(is_done) {
             return Ok(Sighting::new(done, &lookup.keys));
         }
@@ -220,12 +221,12 @@ impl Steward {
         if sent.is_none() && lookup.floor > 0 && (manner.anew || replaces.is_none()) {
             (self.warn)(restoring(newest, &next));
         }
-        let rotate = manner.rotate || manner.anew;
+        let identity = if manner.anew { Identity::New } else { manner.identity };
         let change = Change {
             deployment: sent.insert(next),
             replaces,
             keys: manner.keys.unwrap_or_default(),
-            rotate,
+            identity,
         };
         let deployed = lookup.keys.deploy(&self.owner, change).await?;
         Ok(Sighting::new(deployed, &lookup.keys))

@@ -80,14 +80,15 @@ impl FunctionService {
         }
 
         let ticket = self.admit(memory).await?;
-        let mut launched = self.terms.launcher.launch(&policy).await?;
-        let session = Instance::attest(&launched.url, &policy, &Surroundings::default())
+        let mut launched = self.terms.launcher.launch(&policy, memory).await?;
+        let session = Instance::attest(launched.url(), &policy, &Surroundings::default())
             .await?
             .enter(&self.owner)?;
         for (place, bytes) in bundle {
             session.put(&place, bytes).await?;
         }
-        let (url, seconds_left) = (launched.url.seen_from(host).to_string(), lifetime.as_secs());
+        let (url, seconds_left) =
+            (launched.public_url().seen_from(host).to_string(), lifetime.as_secs());
         let running = Running {
             id: hex::encode(cloister_vault::random::<8>()),
             function: id,

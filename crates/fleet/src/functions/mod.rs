@@ -3,13 +3,15 @@
 //! It is the host's. Its checks keep order, and no party's secret depends on them.
 
 mod instances;
+mod kubernetes;
 mod launcher;
+mod process;
 mod registry;
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use axum::body::{Body, to_bytes};
@@ -31,9 +33,12 @@ use cloister_platform::Listener;
 use cloister_vault::Key;
 pub use instances::ALLOWANCE;
 use instances::Live;
-pub use launcher::Launcher;
+pub use kubernetes::Jobs;
+pub use launcher::{Launcher, Means};
 use registry::Registry;
 use serde::de::DeserializeOwned;
+
+use crate::lock;
 
 const MAX_CONNECTIONS: usize = 1024;
 /// Those that wait to start count too.
@@ -120,10 +125,6 @@ impl FunctionService {
         let done = tokio::task::spawn_blocking(move || work(&mut lock(&service.registry))).await;
         done.unwrap_or_else(|_| Err(Error::System("an internal fault".into())))
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn router(visit: Visit) -> Router {

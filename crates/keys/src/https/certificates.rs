@@ -63,13 +63,15 @@ pub fn check_server(
     let authority = &service.authority[..];
     let issued = || {
         let (from, until) = validity(certificate)?;
-        let (authority, certificate) = (authority.into(), certificate.into());
-        let anchor = [webpki::anchor_from_trusted_cert(&authority).ok()?];
+        let (authorities, certificate) =
+            (Vec::from_iter(service.authorities().map(CertificateDer::from)), certificate.into());
+        let anchors = authorities.iter().map(|der| webpki::anchor_from_trusted_cert(der).ok());
+        let anchors: Vec<_> = anchors.collect::<Option<_>>()?;
         let (algorithms, usage) =
             ([webpki::ring::ECDSA_P256_SHA256], webpki::KeyUsage::server_auth());
         let then = UnixTime::since_unix_epoch(Duration::from_secs(from.0));
         let parsed = webpki::EndEntityCert::try_from(&certificate).ok()?;
-        parsed.verify_for_usage(&algorithms, &anchor, &[], then, usage, None, None).ok()?;
+        parsed.verify_for_usage(&algorithms, &anchors, &[], then, usage, None, None).ok()?;
         Some((from, until))
     };
     let problem = "the server does not have the identity of its service: it is an impostor, or has \

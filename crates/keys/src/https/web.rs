@@ -19,7 +19,6 @@ use super::{Failure, within};
 use crate::Error;
 
 const MAX_ANSWER_BYTES: usize = 32 << 20;
-const MAX_IDLE: usize = 16;
 
 type Sender = SendRequest<Full<Bytes>>;
 
@@ -28,6 +27,7 @@ pub struct Web {
     tls: TlsConnector,
     /// Open connections, each with its scheme and authority.
     idle: Mutex<Vec<(String, Sender)>>,
+    pub most_idle: usize,
     pub time_limit: Duration,
 }
 
@@ -69,7 +69,7 @@ impl Web {
             .with_root_certificates(roots)
             .with_no_client_auth();
         let (tls, time_limit) = (Arc::new(config).into(), Duration::from_secs(10));
-        Ok(Self { network, tls, idle: Mutex::default(), time_limit })
+        Ok(Self { network, tls, idle: Mutex::default(), most_idle: 16, time_limit })
     }
 
     /// A request that meets a closed connection is sent again, so it must be safe to repeat.
@@ -120,7 +120,7 @@ impl Web {
         sender.ready().await?;
         let (head, body) = sender.send_request(request).await?.into_parts();
         let body = Limited::new(body, MAX_ANSWER_BYTES).collect().await?.to_bytes();
-        if let Some(mut idle) = self.idle.lock().ok().filter(|idle| idle.len() < MAX_IDLE) {
+        if let Some(mut idle) = self.idle.lock().ok().filter(|idle| idle.len() < self.most_idle) {
             idle.push((origin.into(), sender));
         }
         Ok(Response::from_parts(head, body))

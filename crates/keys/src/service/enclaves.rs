@@ -20,20 +20,21 @@ impl Session {
         Release { service, server }: Release,
     ) -> Result<Envelope<Granted>, Error> {
         let challenge = self.take_challenge()?;
-        let Some(Record { deployment: signed, keys, authority: Some(authority) }) =
-            self.ledger().read(&service).await?.map(|stored| stored.record)
-        else {
+        let record = self.ledger().read(&service).await?.map(|stored| stored.record);
+        let Some(record) = record.filter(|record| record.authority.is_some()) else {
             return Err(Error::UnknownService(service));
         };
-        let deployment = signed.open()?;
+        let deployment = record.deployment.open()?;
         if deployment.job.is_some() {
             return Err(Error::Invalid(format!("{service} is a job, and has no models")));
         }
         let binding = server.binding(Role::ModelServer, &[], &challenge);
         let server = self.verify("server", &server, &deployment.servers, &binding)?;
         tracing::info!("releasing the keys of {service} to {}", server.measurement());
+        let authority = record.authority_for(server.measurement()).expect("it has not ended");
         let identity = authority.issue(&deployment, SystemTime::now())?;
-        Envelope::seal(&Granted { deployment: signed, keys, identity }, &server)
+        let Record { deployment, keys, .. } = record;
+        Envelope::seal(&Granted { deployment, keys, identity }, &server)
     }
 
     pub(super) async fn certify(

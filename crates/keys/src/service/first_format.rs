@@ -76,7 +76,10 @@ impl Remainder {
         let digests =
             deployment.open_for(service)?.models.into_iter().map(|model| model.digest.into());
         let keys = ModelKeys(digests.zip(keys).collect());
-        Ok(Some((Record { deployment, keys, authority: Some(Authority::generate()?) }, name)))
+        Ok(Some((
+            Record { deployment, keys, authority: Some(Authority::generate()?), earlier: None },
+            name,
+        )))
     }
 }
 

@@ -184,6 +184,7 @@ impl Ledger {
         view: &View,
     ) -> Result<(), Error> {
         record.authority = record.authority.map(|_| Authority::generate()).transpose()?;
+        record.earlier = None;
         let mut old = entry;
         old.epoch = view.charter.epoch();
         self.write(service, Some(&old), &record).await

@@ -8,6 +8,7 @@ mod owners;
 mod routes;
 mod start;
 mod state;
+mod succession;
 #[cfg(test)]
 mod tests;
 

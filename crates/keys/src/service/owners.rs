@@ -11,11 +11,11 @@ use crate::charter::Charter;
 use crate::envelope::Envelope;
 use crate::https::Authority;
 use crate::protocol::{Deploy, HandOver, List, Listing, ModelKeys, Order, Successor};
-use crate::{Deployment, Error, OwnerKey, ServiceId};
+use crate::{Deployment, Error, Identity, OwnerKey, ServiceId};
 
 impl Session {
     pub(super) async fn deploy(self: Arc<Self>, order: Order<Deploy>) -> Result<Listing, Error> {
-        let (signer, Deploy { deployment: signed, replaces, mut keys, handed, rotate }) =
+        let (signer, Deploy { deployment: signed, replaces, mut keys, handed, rotate, overlap }) =
             order.open(&self.take_challenge()?)?;
         let new = signed.open()?;
         check_owner(signer, &new)?;
@@ -26,7 +26,7 @@ impl Session {
                 .open(&envelope)?;
         }
 
-        let (id, mut authority) = (&new.service, None);
+        let (id, mut authority, mut earlier) = (&new.service, None, None);
         let stored = self.ledger().read(id).await?;
         if replaces != stored.as_ref().map(|stored| stored.entry.version) {
             return Err(changed(id));
@@ -40,9 +40,12 @@ impl Session {
                 )));
             }
             new.check_follows(&old).map_err(Error::Untrusted)?;
-            // Code that was allowed before has certificates, and clients must check the new list.
-            let is_same = old.servers == new.servers && old.job == new.job;
-            authority = stored.record.authority.clone().filter(|_| !rotate && is_same);
+            let identity = match (rotate, overlap) {
+                (true, _) => Identity::New,
+                (false, true) => Identity::Overlapping,
+                (false, false) => Identity::Usual,
+            };
+            (authority, earlier) = stored.record.kept((&old, &new), identity)?;
             keys.0.extend(stored.record.keys.0.iter().cloned());
         }
         let authority = new.end.is_none().then(|| authority.map_or_else(Authority::generate, Ok));
@@ -50,6 +53,7 @@ impl Session {
             deployment: signed,
             keys: needed(&new, &keys)?,
             authority: authority.transpose()?,
+            earlier,
         };
         self.ledger().write(id, stored.as_ref().map(|stored| &stored.entry), &record).await?;
         tracing::info!("{id} is at version {}", new.version);

@@ -7,7 +7,7 @@ use axum::Router;
 use axum::body::{Body, to_bytes};
 use axum::extract::State;
 use axum::http::StatusCode;
-use axum::routing::post;
+use axum::routing::{get, post};
 
 use super::Session;
 use crate::Error;
@@ -28,7 +28,12 @@ pub(super) fn router(session: Arc<Session>) -> Router {
     let routes = route(routes, Session::receive);
     let routes = route(routes, Session::deploy);
     let routes = route(routes, Session::hand_over);
-    route(routes, Session::list).with_state(session)
+    route(routes, Session::list).route("/health", get(health)).with_state(session)
+}
+
+/// For a balancer: whether this replica has its store.
+async fn health(State(session): State<Arc<Session>>) -> StatusCode {
+    session.ledger().current().await.map_or(StatusCode::SERVICE_UNAVAILABLE, |_| StatusCode::OK)
 }
 
 fn route<R: Request, F>(routes: Routes, answer: fn(Arc<Session>, R) -> F) -> Routes

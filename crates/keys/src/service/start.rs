@@ -85,7 +85,7 @@ async fn join(
         Some(_) => tracing::warn!("there was no {place}, so this is a new key service"),
         None => {}
     }
-    if !head.charter.policy().measurements.contains(keyring.prover.measurement()) {
+    if !head.charter.policy().admits(keyring.prover.measurement()) {
         return Err(Error::Untrusted(format!(
             "{place} belongs to a key service with another measurement than {}; other code needs a \
              store of its own, to which the owners migrate",

@@ -15,6 +15,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::first_format::Remainder;
+use super::succession::Earlier;
 use crate::charter::Charter;
 use crate::https::Authority;
 use crate::protocol::{Listing, ModelKeys, Secret, decode, encode};
@@ -53,6 +54,8 @@ pub(super) struct Record {
     pub keys: ModelKeys,
     /// A service that has ended has none.
     pub authority: Option<Authority>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub earlier: Option<Earlier>,
 }
 
 /// The head as it is read: nothing of it is authenticated yet.
@@ -137,7 +140,12 @@ impl Entry {
 impl Record {
     pub fn listing(&self) -> Listing {
         let authority = self.authority.as_ref().map_or(&[][..], Authority::certificate);
-        Listing { deployment: self.deployment.clone(), authority: authority.to_vec().into() }
+        let earlier = self.earlier.as_ref().map(|earlier| earlier.authority.certificate().to_vec());
+        Listing {
+            deployment: self.deployment.clone(),
+            authority: authority.to_vec().into(),
+            earlier: earlier.unwrap_or_default().into(),
+        }
     }
 }
 

@@ -62,7 +62,7 @@ impl World {
         let deployment = self.deployment.sign(&self.owner).unwrap();
         let replaces = Some(self.deployment.version - 1).filter(|version| *version > 0);
         let keys = ModelKeys(vec![([3; 32].into(), Secret(vec![9; 32]))]);
-        Deploy { deployment, replaces, keys, handed: None, rotate: false }
+        Deploy { deployment, replaces, keys, handed: None, rotate: false, overlap: false }
     }
 
     async fn order(&self, command: &Deploy, signer: &Owner) -> Result<Listing, Error> {
@@ -209,6 +209,43 @@ async fn versions_rise_and_new_measurements_get_a_new_identity() {
     assert_eq!(world.next().await.unwrap().authority, first);
     world.deployment.servers.measurements.push(other_code());
     assert_ne!(world.next().await.unwrap().authority, first);
+}
+
+#[tokio::test]
+async fn an_overlap_keeps_each_code_with_its_own_authority() {
+    for is_rolled_back in [false, true] {
+        let mut world = World::new(None).await;
+        let (first, old) = (world.deploy().await.unwrap().authority, world.deployment.clone());
+        let overlap = async |world: &World| {
+            world.order(&Deploy { overlap: true, ..world.command() }, &world.owner).await
+        };
+        world.deployment.version += 1;
+        world.deployment.servers.measurements = vec![other_code()];
+        assert_refused(overlap(&world).await, "only if measurements are added");
+        world.deployment.servers.measurements.extend(old.servers.measurements.clone());
+        world.deployment.servers.debug = true;
+        assert_refused(overlap(&world).await, "only if measurements are added");
+        world.deployment.servers.debug = false;
+        let both = overlap(&world).await.unwrap();
+        assert!(both.earlier == first && both.authority != first);
+        assert_eq!(world.next().await.unwrap().earlier, first);
+
+        let record = world.service.ledger.read(&old.service).await.unwrap().unwrap().record;
+        let issuer = |code| record.authority_for(code).unwrap().certificate();
+        assert_eq!(issuer(&old.servers.measurements[0]), &first[..]);
+        assert_eq!(issuer(&other_code()), &both.authority[..]);
+
+        world.deployment.version += 1;
+        world.deployment.servers.measurements.push(format!("simulated:{:064}", 2).parse().unwrap());
+        assert_refused(overlap(&world).await, "overlaps already");
+        let (servers, kept) = match is_rolled_back {
+            true => (old.servers.clone(), first),
+            false => (Policy::only(other_code()), both.authority),
+        };
+        world.deployment.servers = servers;
+        let last = world.deploy().await.unwrap();
+        assert!(last.authority == kept && last.earlier.is_empty());
+    }
 }
 
 #[tokio::test]

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use cloister_platform::{Network, S3Settings};
+pub use s3::Bucket;
 use tokio::time::{Instant, sleep};
 
 use crate::Error;

@@ -23,21 +23,32 @@ use super::{Backoff, Condition, Fetched, Storage, Tag};
 use crate::Error;
 use crate::https::{Web, web_url};
 
-pub(super) struct Bucket {
-    store: AmazonS3,
+pub struct Bucket {
+    pub store: AmazonS3,
     name: String,
-    prefix: Path,
+    pub prefix: Path,
 }
 
 #[derive(Clone)]
 struct Transport(Arc<Web>);
 
 impl Bucket {
-    /// `location` is `bucket/prefix`.
-    pub async fn open(
+    /// For the key service's state.
+    pub(super) async fn open(
         location: &str,
         settings: S3Settings,
         network: &Network,
+    ) -> Result<Self, Error> {
+        let bucket = Self::new(location, settings, network, Duration::from_secs(5))?;
+        bucket.check_conditions().await.map(|()| bucket)
+    }
+
+    /// `location` is `bucket/prefix`, and `time_limit` is for each request.
+    pub fn new(
+        location: &str,
+        settings: S3Settings,
+        network: &Network,
+        time_limit: Duration,
     ) -> Result<Self, Error> {
         let (name, prefix) = location.split_once('/').unwrap_or((location, ""));
         let is_plain = |text: &str, others: &str| {
@@ -59,7 +70,7 @@ impl Bucket {
         }
 
         let mut web = Web::new(network.clone(), settings.ca.as_deref())?;
-        web.time_limit = Duration::from_secs(5);
+        web.time_limit = time_limit;
         let mut builder = AmazonS3Builder::new()
             .with_endpoint(web_url(&settings.endpoint, "")?.to_string().trim_end_matches('/'))
             .with_allow_http(true)
@@ -74,8 +85,7 @@ impl Bucket {
             builder = builder.with_token(token);
         }
         let store = builder.build().map_err(|error| Error::Invalid(error.to_string()))?;
-        let bucket = Self { store, name: name.into(), prefix };
-        bucket.check_conditions().await.map(|()| bucket)
+        Ok(Self { store, name: name.into(), prefix })
     }
 
     /// Some stores accept a condition and ignore it, which would lose writes without a sign.
@@ -101,7 +111,7 @@ impl Bucket {
         self.prefix.clone().join(name)
     }
 
-    fn failure(&self, error: S3Error) -> Error {
+    pub fn failure(&self, error: S3Error) -> Error {
         let place = self.place("");
         match error {
             S3Error::PermissionDenied { .. } | S3Error::Unauthenticated { .. } => {

@@ -16,6 +16,7 @@ use std::sync::Arc;
 
 pub use bounce::Bounced;
 use memmap2::MmapMut;
+pub use node::{Survey, Tenant};
 use pager::Pager;
 
 const PAGE: usize = 4096;
@@ -32,9 +33,9 @@ pub struct Region {
 
 impl Epc {
     /// Joins those that name the same `node`, a file that is made if need be. It lasts as long as
-    /// the process.
-    pub fn join(node: &Path, bytes: usize) -> io::Result<Self> {
-        let pager = Arc::new(Pager::new(node::Node::join(node, (bytes / PAGE) as u64)?)?);
+    /// the process. `role` is one word, for a monitor to show.
+    pub fn join(node: &Path, bytes: usize, role: &str) -> io::Result<Self> {
+        let pager = Arc::new(Pager::new(node::Node::join(node, (bytes / PAGE) as u64, role)?)?);
         let serving = pager.clone();
         std::thread::Builder::new().name("pager".into()).spawn(move || serving.serve())?;
         Ok(Self(pager))

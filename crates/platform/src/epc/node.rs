@@ -2,15 +2,19 @@
 
 use std::fs::OpenOptions;
 use std::io;
+use std::mem::offset_of;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU8, AtomicU64};
 
-use memmap2::MmapRaw;
+use memmap2::{MmapOptions, MmapRaw};
 use rustix::time::{ClockId, clock_gettime};
 
 const MAGIC: u64 = u64::from_le_bytes(*b"CLOISEPC");
 const MEMBERS: usize = 64;
+const TAG_BYTES: usize = 96;
+const SIZES: [u64; 2] = [offset_of!(Table, reloaded) as u64, size_of::<Table>() as u64];
 /// In milliseconds. A member that has been silent for this long is gone, or stopped.
 const SILENCE: u64 = 1000;
 
@@ -21,6 +25,10 @@ struct Table {
     /// Counts the pages that have come in.
     clock: AtomicU64,
     members: [Member; MEMBERS],
+    /// Counts those that have come back in. A file of the first release ends before it.
+    reloaded: AtomicU64,
+    /// For each member its process, role and host name, with spaces between.
+    tags: [[AtomicU8; TAG_BYTES]; MEMBERS],
 }
 
 #[repr(C)]
@@ -42,27 +50,66 @@ pub(super) struct Census {
     pub oldest: u64,
 }
 
+/// A node, as one who is not a member sees it.
+pub struct Survey {
+    pub capacity_bytes: u64,
+    pub reloaded_pages: u64,
+    pub tenants: Vec<Tenant>,
+}
+
+pub struct Tenant {
+    /// As it sees itself, which in a container is not as the node does.
+    pub process: u32,
+    pub role: String,
+    pub host_name: String,
+    pub pages: u64,
+}
+
+impl Survey {
+    pub fn of(path: &Path) -> io::Result<Self> {
+        if std::fs::metadata(path)?.len() != SIZES[1] {
+            return Err(foreign());
+        }
+        let file = OpenOptions::new().read(true).open(path)?;
+        // Relaxed loads of this size are sound on memory that is mapped read-only.
+        let node = Node { map: MmapOptions::new().map_raw_read_only(&file)?, place: 0 };
+        let (table, now) = (node.table(), now());
+        if table.magic.load(Relaxed) != MAGIC {
+            return Err(foreign());
+        }
+        let tenant = |(member, tag): (&Member, &[AtomicU8; TAG_BYTES])| {
+            let tag = tag.each_ref().map(|byte| byte.load(Relaxed));
+            let tag = String::from_utf8_lossy(&tag);
+            let mut words = tag.trim_end_matches('\0').splitn(3, ' ').map(String::from);
+            let mut word = || words.next().unwrap_or_default();
+            let (process, pages) = (word().parse().unwrap_or(0), member.pages.load(Relaxed));
+            Tenant { process, role: word(), host_name: word(), pages }
+        };
+        let alive =
+            table.members.iter().zip(&table.tags).filter(|(member, _)| member.is_alive(now));
+        Ok(Self {
+            capacity_bytes: table.capacity.load(Relaxed).saturating_mul(super::PAGE as u64),
+            reloaded_pages: table.reloaded.load(Relaxed),
+            tenants: alive.map(tenant).collect(),
+        })
+    }
+}
+
 impl Node {
-    pub fn join(path: &Path, capacity: u64) -> io::Result<Self> {
+    pub fn join(path: &Path, capacity: u64, role: &str) -> io::Result<Self> {
         let file =
             OpenOptions::new().read(true).write(true).create(true).truncate(false).open(path)?;
         file.lock()?;
-        let (len, foreign) = (file.metadata()?.len(), || {
-            io::Error::new(
-                io::ErrorKind::InvalidInput,
-                "the file has other content; name a new one",
-            )
-        });
-        match len {
-            0 => file.set_len(size_of::<Table>() as u64)?,
-            _ if len != size_of::<Table>() as u64 => return Err(foreign()),
-            _ => {}
+        let (len, mut magic) = (file.metadata()?.len(), [0; 8]);
+        if len > 0 {
+            let is_read = SIZES.contains(&len) && file.read_exact_at(&mut magic, 0).is_ok();
+            if !is_read || u64::from_ne_bytes(magic) != MAGIC {
+                return Err(foreign());
+            }
         }
+        file.set_len(SIZES[1])?;
         let mut node = Self { map: MmapRaw::map_raw(&file)?, place: 0 };
         let (table, now) = (node.table(), now());
-        if len > 0 && table.magic.load(Relaxed) != MAGIC {
-            return Err(foreign());
-        }
         let theirs = table.capacity.load(Relaxed);
         if theirs != capacity && table.members.iter().any(|member| member.is_alive(now)) {
             let problem = format!(
@@ -76,6 +123,10 @@ impl Node {
         let free = table.members.iter().position(|member| !member.is_alive(now));
         node.place = free
             .ok_or_else(|| io::Error::other(format!("it has its limit of {MEMBERS} enclaves")))?;
+        let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
+        let tag = format!("{} {role} {}", std::process::id(), host.trim());
+        let bytes = tag.bytes().chain(std::iter::repeat(0));
+        node.table().tags[node.place].iter().zip(bytes).for_each(|(to, b)| to.store(b, Relaxed));
         node.publish(0, u64::MAX);
         // The mapping would keep the lock.
         file.unlock().map(|()| node)
@@ -84,6 +135,10 @@ impl Node {
     /// The time of the first of `pages` that come in now.
     pub fn stamp(&self, pages: usize) -> u64 {
         self.table().clock.fetch_add(pages as u64, Relaxed)
+    }
+
+    pub fn count_reload(&self) {
+        self.table().reloaded.fetch_add(1, Relaxed);
     }
 
     pub fn publish(&self, pages: usize, oldest: u64) {
@@ -112,6 +167,10 @@ impl Member {
     fn is_alive(&self, now: u64) -> bool {
         self.heard.load(Relaxed).abs_diff(now) < SILENCE
     }
+}
+
+fn foreign() -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidInput, "the file has other content; name a new one")
 }
 
 fn now() -> u64 {

@@ -56,6 +56,7 @@ impl Pager {
                 if pages.present.insert(page) {
                     pages.order.push_back((self.node.stamp(1), page));
                     pages.reloaded += 1;
+                    self.node.count_reload();
                 }
                 self.faults.resolve(page);
             }

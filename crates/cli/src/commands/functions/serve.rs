@@ -1,11 +1,12 @@
 use std::ffi::OsString;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use cloister_attest::Policy;
 use cloister_client::{Error, Trust};
 use cloister_engine::Bytes;
-use cloister_fleet::functions::{FunctionService, Launcher, Terms};
+use cloister_fleet::functions::{FunctionService, Jobs, Launcher, Means, Terms};
 use cloister_keys::OwnerKey;
 use cloister_platform::process;
 use serde_json::json;
@@ -48,36 +49,42 @@ pub struct Args {
     /// each instance is a `cloister job serve`]
     #[arg(long, value_name = "PROGRAM", requires = "enclave")]
     launcher: Option<OsString>,
+    /// Start each instance as a Kubernetes Job, from this one in JSON
+    #[arg(long, value_name = "FILE", requires = "enclave", conflicts_with = "launcher")]
+    job_template: Option<PathBuf>,
+    /// Pass connections on to those Jobs from these ports, one for each [default: parties call the pod]
+    #[arg(long, value_name = "FIRST-LAST", requires = "job_template", value_parser = ports)]
+    ports: Option<RangeInclusive<u16>>,
+}
+
+fn ports(text: &str) -> Result<RangeInclusive<u16>, &'static str> {
+    let read = || {
+        let (first, last) = text.split_once('-')?;
+        Some(first.parse().ok()?..=last.parse().ok()?).filter(|ports| !ports.is_empty())
+    };
+    read().ok_or("write a range such as 9500-9519")
 }
 
 impl Args {
     pub fn run(self, console: Console, itself: Vec<OsString>) -> Result<(), Error> {
-        let (enclosure, chosen) =
-            (&self.hosting.enclosure, self.enclave.as_deref().map(Trust::load_policy).transpose()?);
-        let listen = format!("{}:0", self.hosting.listen.rsplit_once(':').unwrap_or_default().0);
-        let (launcher, enclave) = match self.launcher.zip(chosen.clone()) {
-            Some((program, enclave)) => {
-                process::log_to(std::io::stderr(), enclosure.json_logs);
-                let settings = [("listen", listen)]
-                    .into_iter()
-                    .chain(enclosure.collateral.clone().map(|url| ("collateral", url)));
-                (Launcher { command: vec![program], settings: Some(settings.collect()) }, enclave)
+        let chosen = self.enclave.as_deref().map(Trust::load_policy).transpose()?;
+        let enclave = match chosen {
+            Some(chosen) if self.launcher.is_some() || self.job_template.is_some() => {
+                process::log_to(std::io::stderr(), self.hosting.enclosure.json_logs);
+                chosen
             }
-            None => {
-                let own = Policy::only(enclosure.enter()?.measurement().clone());
-                let flags = ["job", "serve", "--json", "--attached", "--listen", &listen]
-                    .map(String::from)
-                    .into_iter()
-                    .chain(enclosure.flags());
-                let command = itself.into_iter().chain(flags.map(OsString::from)).collect();
-                (Launcher { command, settings: None }, chosen.unwrap_or(own))
+            _ => {
+                let own = Policy::only(self.hosting.enclosure.enter()?.measurement().clone());
+                chosen.unwrap_or(own)
             }
         };
-        let measurements = enclave.measurements.clone();
-        let Self { users, publishers, memory, wait: patience, max_lifetime, .. } = self;
-        let terms = Terms { users, publishers, enclave, launcher, memory, patience, max_lifetime };
-        let service = FunctionService::open(&self.registry, terms)?;
         roles::block_on(async {
+            let (launcher, measurements) =
+                (self.launcher(itself).await?, enclave.measurements.clone());
+            let Self { users, publishers, memory, wait: patience, max_lifetime, .. } = self;
+            let terms =
+                Terms { users, publishers, enclave, launcher, memory, patience, max_lifetime };
+            let service = FunctionService::open(&self.registry, terms)?;
             let (listener, url) = roles::listen("https", &self.hosting.listen).await?;
             let announce = || {
                 console.result(&json!({"url": url, "measurements": measurements}), || {
@@ -86,5 +93,29 @@ impl Args {
             };
             roles::until_stopped(service.serve(listener), announce).await
         })
+    }
+
+    async fn launcher(&self, itself: Vec<OsString>) -> Result<Launcher, Error> {
+        let (enclosure, host) =
+            (&self.hosting.enclosure, self.hosting.listen.rsplit_once(':').unwrap_or_default().0);
+        let settings = |listen: String| {
+            let collateral = enclosure.collateral.clone().map(|url| ("collateral", url));
+            Some([("listen", listen)].into_iter().chain(collateral).collect())
+        };
+        let listen = format!("{host}:0");
+        let (means, settings) = if let Some(template) = &self.job_template {
+            let jobs =
+                Jobs::open(template, self.ports.clone().map(|ports| (host.into(), ports))).await?;
+            let settings = settings(format!("{host}:{}", jobs.port()));
+            (Means::Kubernetes(Box::new(jobs)), settings)
+        } else if let Some(program) = &self.launcher {
+            (Means::Command(vec![program.clone()]), settings(listen))
+        } else {
+            let flags =
+                ["job", "serve", "--json", "--attached", "--listen", &listen].map(String::from);
+            let flags = flags.into_iter().chain(enclosure.flags()).map(OsString::from);
+            (Means::Command(itself.into_iter().chain(flags).collect()), None)
+        };
+        Ok(Launcher { means, settings })
     }
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use cloister_client::local::check_distinct;
 use cloister_client::{Error, jobs};
 use cloister_keys::Owner;
-use cloister_keys::https::{TlsIdentity, to_pem};
+use cloister_keys::https::TlsIdentity;
 use cloister_vault::{Access, AtomicFile};
 use serde_json::json;
 
@@ -103,7 +103,7 @@ impl Certify {
             .try_for_each(|source| check_distinct(&self.export, source))?;
         let certified =
             roles::block_on(steward.certify(&self.service, &policy, &self.terms.settings(None)))?;
-        AtomicFile::save(&self.export, Access::Usual, to_pem(&certified.authority).as_bytes())?;
+        AtomicFile::save(&self.export, Access::Usual, certified.to_pem().as_bytes())?;
         console::note(format_args!(
             "give thin clients {}, and start instances with this --service:",
             self.export.display()

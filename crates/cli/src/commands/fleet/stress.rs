@@ -1,3 +1,4 @@
+use std::num::NonZeroU64;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -12,33 +13,37 @@ use crate::paging::Paging;
 use crate::roles;
 
 const PAGE: usize = 4096;
+/// How far it may fall behind its pace.
+const SLACK: Duration = Duration::from_millis(20);
 
-#[derive(clap::Subcommand)]
-pub enum Args {
-    /// Compete for an emulated EPC, by going round and round some memory
-    Stress {
-        #[command(flatten)]
-        paging: Paging,
-        /// The memory to go round
-        #[arg(long, value_name = "SIZE")]
-        memory: Bytes,
-        /// Stop after this long [default: when it is told to]
-        #[arg(long, value_name = "TIME", value_parser = duration)]
-        duration: Option<Duration>,
-    },
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    paging: Paging,
+    /// The memory to go round
+    #[arg(long, value_name = "SIZE")]
+    memory: Bytes,
+    /// Touch this many pages a second [default: as many as it can]
+    #[arg(long, value_name = "PAGES")]
+    pace: Option<NonZeroU64>,
+    /// Stop after this long [default: when it is told to]
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    duration: Option<Duration>,
 }
 
 impl Args {
     pub fn run(self, console: Console) -> Result<(), Error> {
-        let Self::Stress { paging, memory, duration } = self;
-        let epc =
-            paging.join(true)?.ok_or_else(|| Error::input("name the EPC with --epc and --node"))?;
+        let Self { paging, memory, pace, duration } = self;
+        let epc = paging
+            .join(true, "stress")?
+            .ok_or_else(|| Error::input("name the EPC with --epc and --node"))?;
         let mut region = epc.map(memory.0.max(1)).map_err(roles::system("reserve the memory"))?;
         let (start, is_over) = (Instant::now(), Arc::new(AtomicBool::new(false)));
         let rounds = roles::block_on(async {
             let (stopped, ended) = (roles::stopped()?, is_over.clone());
             let working = tokio::task::spawn_blocking(move || {
                 let (mut rounds, mut pages) = (0_u64, (0..0).step_by(PAGE));
+                let mut due = Instant::now();
                 while !ended.load(Ordering::Relaxed) {
                     let Some(page) = pages.next() else {
                         (rounds, pages) = (rounds + 1, (0..region.len()).step_by(PAGE));
@@ -48,6 +53,15 @@ impl Args {
                     };
                     region.commit(page + PAGE);
                     *std::hint::black_box(&mut region[page]) ^= 1;
+                    // The first round only takes the memory. Time that is lost is not made up for.
+                    if let Some(pace) = pace.filter(|_| rounds > 1) {
+                        let now = Instant::now();
+                        due = due.max(now - SLACK)
+                            + Duration::from_secs(1).div_f64(pace.get() as f64);
+                        if due > now + SLACK / 10 {
+                            std::thread::sleep(due - now);
+                        }
+                    }
                 }
                 rounds.saturating_sub(1)
             });

@@ -3,11 +3,12 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use cloister_engine::{Bytes, Isa, keep_heap_small, usable_threads};
+use cloister_engine::{Bytes, Isa, Memory, keep_heap_small, usable_threads};
 use cloister_keys::https::{Endpoint, listen};
 use cloister_keys::{Prover, ServiceId};
 use cloister_platform::{Settings, process};
 use cloister_serve::{Capacity, Launch, Server};
+use cloister_vault::Shelf;
 
 use crate::{Failure, parsed, refuse_any, required};
 
@@ -16,13 +17,16 @@ pub const NAME: &str = "serve";
 pub struct Role {
     keys: Endpoint,
     service: ServiceId,
-    models: PathBuf,
+    pub models: PathBuf,
     memory: Bytes,
+    /// In place of the usual memory and files, for an emulated EPC.
+    pub emulation: Option<(Arc<dyn Memory>, Arc<dyn Shelf>)>,
 }
 
 impl Role {
     pub fn of(settings: &Settings) -> Result<Self, Failure> {
         refuse_any(
+            NAME,
             &[settings.of_a_key_service(), settings.of_a_run(), settings.of_a_job()].concat(),
         )?;
         Ok(Self {
@@ -30,17 +34,19 @@ impl Role {
             service: parsed("service", required("service", &settings.service)?)?,
             models: required("models", &settings.models)?.clone(),
             memory: parsed("memory", required("memory", &settings.memory)?)?,
+            emulation: None,
         })
     }
 
     pub async fn run(self, prover: Prover, settings: &Settings) -> Result<(), Failure> {
         keep_heap_small();
-        let (Self { keys, service, models, memory }, network) =
+        let (Self { keys, service, models, memory: budget, emulation }, network) =
             (self, prover.surroundings.network.clone());
         let threads = usable_threads(settings.threads.map_or(1, usize::from));
         let queue = settings.queue.map_or(Capacity::USUAL_QUEUE, usize::from);
-        let capacity = Capacity { budget: memory, threads, queue, isa: Isa::best(), memory: None };
-        let shelf = Arc::from(network.shelf(models));
+        let (memory, shelf) = emulation.unzip();
+        let capacity = Capacity { budget, threads, queue, isa: Isa::best(), memory };
+        let shelf = shelf.unwrap_or_else(|| network.shelf(models).into());
         let server = Server::open(Launch { prover, keys, service, shelf, capacity }).await?;
         let listener = listen(&network, &settings.listen).await?;
         let mut metrics = None;

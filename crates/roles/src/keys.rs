@@ -17,7 +17,10 @@ pub struct Role {
 
 impl Role {
     pub fn of(settings: &Settings) -> Result<Self, Failure> {
-        refuse_any(&[settings.of_a_server(), settings.of_a_run(), settings.of_a_job()].concat())?;
+        refuse_any(
+            NAME,
+            &[settings.of_a_server(), settings.of_a_run(), settings.of_a_job()].concat(),
+        )?;
         let peers = settings.peers.iter().flatten().map(|peer| parsed("peers", peer));
         Ok(Self {
             store: required("store", &settings.store)?.into(),

@@ -21,7 +21,7 @@ pub struct Role {
 
 impl Role {
     pub fn of(settings: &Settings) -> Result<Self, Failure> {
-        refuse_any(&[settings.of_a_key_service(), settings.of_a_job()].concat())?;
+        refuse_any(NAME, &[settings.of_a_key_service(), settings.of_a_job()].concat())?;
         let state = required("state", &settings.state)?.clone();
         let host = Host {
             output: state.join(Attested::OUTPUT),

@@ -22,7 +22,7 @@ impl Role {
         let mut foreign =
             [settings.of_a_server(), settings.of_a_key_service(), settings.of_a_run()].concat();
         foreign.retain(|name| !["keys", "service"].contains(name));
-        refuse_any(&foreign)?;
+        refuse_any(NAME, &foreign)?;
         let policy = Policy::parse(required("job", &settings.job)?)
             .map_err(|problem| format!("the setting `job` is not a valid policy: {problem}"))?;
         let mut certifier = None;

@@ -1,0 +1,51 @@
+mod control;
+mod monitor;
+mod profile;
+mod settings;
+mod stress;
+pub mod sync;
+
+use std::ffi::OsString;
+
+use cloister_client::Error;
+
+use crate::console::Console;
+use crate::roles;
+
+#[derive(clap::Subcommand)]
+pub enum Args {
+    /// Serve this node's EPC size, paging rate and enclaves as metrics
+    Monitor(monitor::Args),
+    /// Find the paging rate at which a service misses its latency objective
+    Profile(Box<profile::Args>),
+    /// Keep traffic away from replicas whose nodes page, and say how many replicas are needed
+    Control(control::Args),
+    /// In a server's pod: open its readiness gate unless a live controller holds it shut
+    Gate {
+        /// The pod's name
+        pod: String,
+    },
+    /// Copy the sealed files in a bucket to a folder
+    Sync(sync::Args),
+    /// Add S3's credentials from the environment to an enclave's settings
+    Settings(settings::Args),
+    /// Compete for an emulated EPC, by going round and round some memory
+    Stress(stress::Args),
+}
+
+impl Args {
+    pub fn run(self, console: Console, itself: Vec<OsString>) -> Result<(), Error> {
+        match self {
+            Self::Monitor(args) => args.run(console),
+            Self::Profile(args) => args.run(console, itself),
+            Self::Control(args) => args.run(console),
+            Self::Gate { pod } => {
+                roles::log();
+                roles::block_on(roles::unless_stopped(cloister_fleet::control::keep_open(&pod)))
+            }
+            Self::Sync(args) => args.run(console),
+            Self::Settings(args) => args.run(console),
+            Self::Stress(args) => args.run(console),
+        }
+    }
+}

@@ -1,0 +1,156 @@
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::process::Stdio;
+use std::time::{Duration, Instant};
+
+use cloister_client::load::{self, Dice, Percentiles, Traffic};
+use cloister_client::{Error, Kind};
+use cloister_fleet::monitor::{PERIOD, Sample};
+use cloister_fleet::profile::{Latency, Objective, Point};
+use cloister_keys::https::Web;
+use cloister_platform::Network;
+use cloister_vault::{Access, AtomicFile};
+use serde_json::json;
+use tokio::process::{Child, Command};
+
+use crate::arguments::{Calling, duration};
+use crate::commands::load::{Mix, rate};
+use crate::console::{self, Console};
+use crate::paging::Paging;
+use crate::roles;
+
+/// For the interference to build up, and the last level's queue to empty.
+const WARM_UP: Duration = Duration::from_secs(2);
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    calling: Calling,
+    /// The monitor of that server's node
+    #[arg(long, value_name = "URL")]
+    monitor: String,
+    /// p90, p95 or p99, and the most that it may be
+    #[arg(long, value_name = "p99=100ms")]
+    objective: Objective,
+    /// Requests a second, at Poisson's random times: what one replica gets in production
+    #[arg(long, value_name = "N", value_parser = rate)]
+    rate: f64,
+    /// A program that interferes on that node until it is killed. Its argument is the level
+    /// [default: `fleet stress` in the EPC of --node, with the level as its pace]
+    #[arg(long, value_name = "PROGRAM", required_unless_present = "epc", conflicts_with = "epc")]
+    stress: Option<OsString>,
+    #[command(flatten)]
+    paging: Paging,
+    /// The levels of interference, after one without any
+    #[arg(long, value_name = "N", value_delimiter = ',', value_parser = clap::value_parser!(u64).range(1..), default_value = "1000,2000,4000,8000,16000,32000,64000")]
+    levels: Vec<u64>,
+    /// How long to send for at each level
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = duration)]
+    duration: Duration,
+    /// Draw the percentiles against the paging rate, as SVG
+    #[arg(long, value_name = "FILE")]
+    plot: Option<PathBuf>,
+    #[command(flatten)]
+    mix: Mix,
+}
+
+impl Args {
+    pub fn run(self, console: Console, itself: Vec<OsString>) -> Result<(), Error> {
+        // Before the minutes of measuring, in case it cannot be written.
+        let plot =
+            self.plot.as_deref().map(|path| AtomicFile::create(path, Access::Usual)).transpose()?;
+        let (points, objective) = (
+            roles::block_on(async {
+                tokio::select! {
+                    points = self.sweep(&itself) => points,
+                    () = roles::stopped()? => Err(Error::new(Kind::System, "stopped before the end")),
+                }
+            })?,
+            self.objective,
+        );
+        if let Some(mut file) = plot {
+            std::io::Write::write_all(&mut file, objective.plot(&points).as_bytes())
+                .map_err(roles::system("write the plot"))?;
+            file.commit()?;
+        }
+        let (breaks_at, holds) =
+            (objective.breaks_at(&points), points.iter().all(|it| objective.holds_at(it)));
+        let json = json!({"objective": objective.to_string(), "breaks_at": breaks_at, "always_holds": holds, "points": points});
+        console.result(&json, || {
+            let head = format!("{:>10}{:>12}{:>10}{:>10}{:>10}{:>12}\n", "level", "pages/s", "p90 ms", "p95 ms", "p99 ms", "unanswered");
+            let row = |point: &Point| {
+                let [p90, p95, p99] = point.milliseconds().unwrap_or([f64::NAN; 3]);
+                let Point { level, paging_rate, unanswered, .. } = point;
+                format!("{level:>10}{paging_rate:>12.0}{p90:>10.1}{p95:>10.1}{p99:>10.1}{unanswered:>12}\n")
+            };
+            let verdict = match breaks_at {
+                Some(rate) => format!("breaks at {rate:.0} pages a second: give that to the controller"),
+                None if holds => "holds at every level; try higher --levels".into(),
+                None => "is missed even at the least paging; lower --rate, or loosen it".into(),
+            };
+            format!("{head}{}{objective} {verdict}", points.iter().map(row).collect::<String>())
+        })
+    }
+
+    async fn sweep(&self, itself: &[OsString]) -> Result<Vec<Point>, Error> {
+        let web = Web::new(Network::Direct, None)?;
+        self.paged_in(&web).await?;
+        let ((requests, Dice(seed)), mut points) =
+            (self.mix.prepare(&self.calling).await?, Vec::new());
+        let drive =
+            |time| load::drive(requests.clone(), (Traffic::Poisson(self.rate), time), Dice(seed));
+        for level in [0].into_iter().chain(self.levels.iter().copied()) {
+            let mut stress = (level > 0).then(|| self.interfere(level, itself)).transpose()?;
+            drive(WARM_UP).await;
+            let (before, started) = (self.paged_in(&web).await?, Instant::now());
+            let tally = drive(self.duration).await.all;
+            let pages = self.paged_in(&web).await?.saturating_sub(before);
+            // The monitor's count is of whole periods.
+            let seconds = started.elapsed().div_duration_f64(PERIOD).round().max(1.0);
+            if let Some(stress) = &mut stress {
+                if let Ok(Some(status)) = stress.try_wait() {
+                    return Err(Error::new(
+                        Kind::System,
+                        format!(
+                            "the interference of level {level} ended early, with {status}; it must run until it is killed"
+                        ),
+                    ));
+                }
+                let _ = stress.kill().await;
+            }
+            let latency = |Percentiles { p90, p95, p99, .. }| Latency {
+                p90_ms: p90,
+                p95_ms: p95,
+                p99_ms: p99,
+            };
+            let point = Point {
+                level,
+                paging_rate: pages as f64 / seconds,
+                sent: tally.sent,
+                unanswered: tally.sent - tally.answered,
+                latency: tally.latency_ms.map(latency),
+            };
+            console::note(format_args!("level {level}: {:.0} pages a second", point.paging_rate));
+            points.push(point);
+        }
+        Ok(points)
+    }
+
+    async fn paged_in(&self, web: &Web) -> Result<u64, Error> {
+        let Sample { paged_in, missing, .. } = Sample::fetch(web, &self.monitor).await?;
+        paged_in.ok_or_else(|| {
+            Error::new(Kind::System, format!("the monitor knows no paging: {}", missing.join("; ")))
+        })
+    }
+
+    fn interfere(&self, level: u64, itself: &[OsString]) -> Result<Child, Error> {
+        let mut line = Vec::from_iter(self.stress.clone());
+        if let Some((size, flags)) = self.paging.flags() {
+            let rest = ["--memory".into(), size.0.to_string().into(), "--pace".into()];
+            line = [itself, &["fleet".into(), "stress".into()], &flags, &rest].concat();
+        }
+        let mut command = Command::new(&line[0]);
+        command.args(&line[1..]).arg(level.to_string()).stdin(Stdio::null()).stdout(Stdio::null());
+        command.kill_on_drop(true).spawn().map_err(roles::system("start the interference"))
+    }
+}

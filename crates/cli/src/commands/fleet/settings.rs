@@ -1,0 +1,41 @@
+use std::path::PathBuf;
+
+use cloister_client::Error;
+use cloister_platform::{S3Settings, Settings};
+use cloister_vault::{Access, AtomicFile};
+use serde_json::json;
+use toml_edit::{DocumentMut, Table};
+
+use crate::commands::keys::s3_from_env;
+use crate::console::Console;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Those of a replica of the key service. The variables are those that `cloister keys` takes
+    settings: PathBuf,
+    /// Where to write them, for this user alone
+    #[arg(long, short, value_name = "FILE")]
+    output: PathBuf,
+}
+
+impl Args {
+    pub fn run(self, console: Console) -> Result<(), Error> {
+        let mut document: DocumentMut =
+            Settings::load(&self.settings)?.1.parse().map_err(Error::input)?;
+        let S3Settings { endpoint, region, access_key_id, secret_access_key, session_token, ca } =
+            s3_from_env()?;
+        let entries = [
+            ("endpoint", Some(endpoint)),
+            ("region", region),
+            ("access_key_id", Some(access_key_id)),
+            ("secret_access_key", Some(secret_access_key)),
+            ("session_token", session_token),
+            ("ca", ca),
+        ];
+        let entries = entries.into_iter().filter_map(|(name, text)| Some((name, text?)));
+        document["s3"] = Table::from_iter(entries).into();
+        AtomicFile::save(&self.output, Access::Owner, document.to_string().as_bytes())?;
+        let path = self.output.to_string_lossy();
+        console.result(&json!({"settings": path}), || path.to_string())
+    }
+}

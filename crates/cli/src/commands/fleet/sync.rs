@@ -1,0 +1,48 @@
+use std::path::PathBuf;
+use std::time::Duration;
+
+use cloister_client::Error;
+use cloister_fleet::sync::Follower;
+use serde_json::json;
+
+use crate::arguments::duration;
+use crate::commands::keys::s3_from_env;
+use crate::console::Console;
+use crate::roles;
+
+/// For `cloister serve`.
+pub const USUAL_PERIOD: Duration = Duration::from_secs(5);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// With the variables that `cloister keys` takes. Only *.sealed is copied
+    #[arg(value_name = "s3://BUCKET/PREFIX")]
+    bucket: String,
+    folder: PathBuf,
+    /// Go on until stopped, and look again this often. It then also removes what leaves the bucket
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    every: Option<Duration>,
+}
+
+pub fn follower(url: &str, folder: PathBuf) -> Result<Follower, Error> {
+    if !url.starts_with("s3://") {
+        return Err(Error::input(format!("{url} is not like s3://bucket/prefix")));
+    }
+    Ok(Follower::new(url, s3_from_env()?, folder)?)
+}
+
+impl Args {
+    pub fn run(self, console: Console) -> Result<(), Error> {
+        roles::log();
+        let mut follower = follower(&self.bucket, self.folder)?;
+        roles::block_on(async {
+            let files = follower.update().await?;
+            let announce =
+                || console.result(&json!({"files": files}), || format!("{files} sealed files"));
+            match self.every {
+                Some(every) => roles::until_stopped(follower.follow(every), announce).await,
+                None => announce(),
+            }
+        })
+    }
+}

@@ -1,0 +1,78 @@
+//! Which authority certifies which code, as a service's measurements change.
+//!
+//! An authority is never kept once code that it has certified is dropped, and never certifies code
+//! that was not allowed when it was made. So while an upgrade overlaps, there are two:
+//!
+//! ```text
+//! allowed    old        old + new      new   (or back to old)
+//! old code   A          A              -      A
+//! new code   -          B              B      -
+//! ```
+
+use cloister_attest::{Measurement, Policy};
+use serde::{Deserialize, Serialize};
+
+use super::state::Record;
+use crate::https::Authority;
+use crate::{Deployment, Error, Identity};
+
+/// The authority from before an upgrade, and the code that it goes on certifying.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Earlier {
+    pub authority: Authority,
+    servers: Policy,
+}
+
+impl Record {
+    /// `None` for a service that has ended.
+    pub fn authority_for(&self, code: &Measurement) -> Option<&Authority> {
+        let earlier = self.earlier.as_ref().filter(|earlier| earlier.servers.admits(code));
+        earlier.map(|earlier| &earlier.authority).or(self.authority.as_ref())
+    }
+
+    /// The authorities that last from this record, which holds `old`, to `new`.
+    pub fn kept(
+        &self,
+        (old, new): (&Deployment, &Deployment),
+        identity: Identity,
+    ) -> Result<(Option<Authority>, Option<Earlier>), Error> {
+        let current = self.authority.clone();
+        if identity == Identity::New || old.job != new.job || current.is_none() || new.end.is_some()
+        {
+            return Ok((None, None));
+        }
+        let (before, after) = (&old.servers, &new.servers);
+        match &self.earlier {
+            _ if before == after => return Ok((current, self.earlier.clone())),
+            Some(earlier) if earlier.servers == *after => {
+                return Ok((Some(earlier.authority.clone()), None));
+            }
+            Some(earlier) if without(before, &earlier.servers) == *after => {
+                return Ok((current, None));
+            }
+            _ if identity == Identity::Usual => return Ok((None, None)),
+            _ => {}
+        }
+        if self.earlier.is_some() {
+            return Err(Error::Invalid(
+                "an upgrade overlaps already; first deploy with only its old or its new code"
+                    .into(),
+            ));
+        }
+        if without(after, &without(after, before)) != *before {
+            return Err(Error::Invalid(
+                "identities overlap only if measurements are added and nothing else that servers \
+                 must meet is changed; make the other change first, without --overlap"
+                    .into(),
+            ));
+        }
+        Ok((None, current.map(|authority| Earlier { authority, servers: before.clone() })))
+    }
+}
+
+fn without(policy: &Policy, other: &Policy) -> Policy {
+    let mut rest = policy.clone();
+    rest.measurements.retain(|measurement| !other.measurements.contains(measurement));
+    rest
+}

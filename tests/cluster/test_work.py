@@ -1,0 +1,87 @@
+"""Function instances and training runs as Kubernetes Jobs, and the chart for real platforms."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import training
+from node import POD_ID, get, kubectl, run
+from parties import SIMULATED, probe, program, write
+from product import attempt, cli, eventually
+
+import cloister
+
+
+def test_an_instance_of_a_function_is_a_job(release):
+    key, registry = cloister.jobs.identity("user.identity"), str(release.home / "registry")
+    volume = {"hostPath": {"path": registry}}
+    release.upgrade(functions={"publishers": [key], "measurements": [SIMULATED], "volume": volume})
+    shutil.copy(probe(), "probe.wasm")
+    user = {"key": None, "write": ["/script"], "read": ["/run/probe/"], "run": ["probe"]}
+    programs = {"probe": program(probe(), stdin="/script", read=["/script"])}
+    write("echo.toml", name="echo", enclave=None, parties={"user": user}, programs=programs)
+
+    def call(verb, *arguments):
+        url = release.url("functions", 9443)
+        return "functions", verb, url, *arguments, "--identity=user.identity"
+
+    eventually(lambda: attempt(*call("register", "echo.toml")).returncode == 0)
+    started = cli(*call("start", "echo.toml", "--party=user=me", "-o", "mine.toml"))
+    assert started["url"] == release.url("functions", 9500) and len(release.pods("instance")) == 1
+    party = cloister.jobs.connect(started["url"], "mine.toml", "user.identity")
+    party.put("/script", b"read script")
+    party.run()
+    assert party.get("/run/probe/stdout") == b"read script 0\n"
+    cli(*call("stop", started["id"]))
+    eventually(lambda: not get("jobs") and not release.pods("instance"))
+
+    cli(*call("start", "echo.toml", "--party=user=me", "-o", "other.toml"))
+    assert release.evict(*release.pods("instance"))
+    eventually(lambda: not cli(*call("list"))["instances"] and not get("jobs"))
+
+
+def test_an_evicted_training_pod_resumes(release):
+    training.prepare()
+    recipe = ["--model=net.cfg", "--data=d.sealed", "--steps=3000"]
+    ordered, volume = cli("runs", "deploy", "stripes", *recipe), release.home / "stripes"
+    (volume / "files").mkdir(parents=True)
+    for name in ordered["files"]:
+        shutil.copy(name, volume / "files")
+    run("chown", "-R", f"{POD_ID}:{POD_ID}", volume)
+    it = {"service": ordered["service"], "volume": {"hostPath": {"path": str(volume)}}}
+    release.upgrade(wait=False, training={"runs": {"stripes": it}})
+
+    def report():
+        done = attempt("runs", "report", volume / "state/report.sealed", "--key=stripes.key", "--json")
+        return json.loads(done.stdout or "{}")
+
+    eventually(lambda: report().get("steps"))
+    assert release.evict(*release.pods("training"))
+    kubectl("wait", "job/demo-run-stripes", "--for=condition=Complete", "--timeout=200s")
+    assert "failed" not in get("job", "demo-run-stripes")["status"]
+    assert sum(point["restarts"] for point in report()["history"]) == 1
+    unbroken = cli("train", *recipe, "--state=state", "-o", "out.sealed")
+    assert report()["weights_sha256"] == unbroken["weights_sha256"]
+
+
+@pytest.mark.parametrize("platform", ["sgx", "tdx", "snp"])
+def test_the_api_server_accepts_the_chart_for_real_platforms(release, platform):
+    images = [f"images.{role}=it@sha256:{'0' * 64}" for role in ("keys", "serve", "train", "job")]
+    rest = ["keys.store=,keys.volume.persistentVolumeClaim.claimName=keys,sgx.groups={109}"]
+    rest += ["confidentialVm.initData.serve=abc", *["controller.breaksAt=0"] * (platform != "sgx")]
+    text = release.render(",".join([f"platform={platform}", *images, *rest]))
+    Path("real.yaml").write_text(text.replace("demo", "real").replace("v1beta2", "v1beta9"))
+    made = json.loads(kubectl("create", "--dry-run=server", "-f", "real.yaml", "-o", "json") .replace("}\n{", "},{").join("[]"))
+    [pod] = [
+        it["spec"]["template"]
+        for it in made
+        if (it["kind"], it["metadata"]["name"]) == ("Deployment", "real-server")
+    ]
+    [enclave] = [it for it in pod["spec"]["containers"] if it["name"] == "serve"]
+    assert "args" not in enclave and "command" not in enclave
+    if platform == "sgx":
+        assert enclave["resources"]["limits"]["sgx.intel.com/epc"] == "128Mi"
+    else:
+        assert pod["spec"]["runtimeClassName"] == f"kata-qemu-{platform}"
+        assert "abc" in pod["metadata"]["annotations"].values()

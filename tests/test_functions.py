@@ -107,6 +107,23 @@ def test_register_restart_start_use_and_stop():
         refused(2, "no function", *start(served))
 
 
+def test_a_launcher_starts_the_enclaves_role():
+    Path("launch").write_text(f'#!/bin/sh\nexec "{BINARY}" simulate job "$1"\n')
+    Path("launch").chmod(0o755)
+    function()
+    with service("--launcher=./launch", "--enclave=trust.toml") as served:
+        cli(*by("maker", "register", served, "echo.toml"))
+        started = cli(*start(served))
+        user = cloister.jobs.connect(started["url"], identity="user.identity")
+        user.put("/script", b"read script")
+        user.run()
+        assert user.get("/run/probe/stdout") == b"read script 0\n"
+        cli(*by("user", "stop", served, started["id"]))
+        assert not children(served)
+    Path("settings.toml").write_text('listen = "127.0.0.1:0"\nstore = "store"')
+    refused(2, "not a setting of this image", "simulate", "job", "settings.toml")
+
+
 def test_who_may_do_what():
     function()
     key("stranger")

@@ -311,7 +311,7 @@ def test_a_thin_client_trusts_the_key_service(site):
             call("GET", "/status")
 
 
-def test_other_code_is_not_certified(site):
+def test_a_policy_that_accepts_more_than_the_trust_file_is_not_certified(site):
     both = {"simulated": True, "measurements": [SIMULATED, OTHER_CODE]}
     policy(enclave=both)
     refused(3, "trust file", "job", "certify", "thin")

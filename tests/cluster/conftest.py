@@ -1,5 +1,4 @@
 import os
-import subprocess
 from pathlib import Path
 
 import mobilenet
@@ -18,10 +17,16 @@ def _own_folder():
 
 
 @pytest.fixture(scope="session")
-def release(tmp_path_factory):
-    """The chart, installed as the operator's guide says, and serving a MobileNet from MinIO."""
+def home(tmp_path_factory):
     os.chdir(tmp_path_factory.mktemp("owner"))
-    with node.started() as home, s3.server(ADDRESS) as (port, variables):
+    with node.started() as folder:
+        yield folder
+
+
+@pytest.fixture(scope="session")
+def release(home):
+    """The chart, installed as the operator's guide says, and serving a MobileNet from MinIO."""
+    with s3.server(ADDRESS) as (port, variables):
         for name in "epc", "registry":
             (home / name).mkdir()
             os.chown(home / name, POD_ID, POD_ID)
@@ -51,11 +56,9 @@ def release(tmp_path_factory):
         yield it
 
 
-@pytest.fixture(autouse=True)
-def _tell_of_a_failure(request, release):
-    before = request.session.testsfailed
-    yield
-    if request.session.testsfailed > before:
-        print(kubectl("get", "pods,hpa,jobs", "-o", "wide"), kubectl("get", "events")[-4000:])
-        logs = ["kubectl", "logs", "-lapp.kubernetes.io/name=cloister", "--all-containers"]
-        subprocess.run([*logs, "--prefix", "--tail=8"])
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.failed and "KUBECACHEDIR" in os.environ:
+        report.sections.append(("the cluster", node.describe()))
+    return report

@@ -40,6 +40,13 @@ def get(*arguments):
     return found.get("items", found)
 
 
+def describe():
+    logs = "logs -lapp.kubernetes.io/name=cloister --all-containers --prefix --tail=3"
+    lines = ["get pods,hpa,jobs -owide", "events --types=Warning", f"{logs} --ignore-errors"]
+    done = [subprocess.run(["kubectl", *line.split()], capture_output=True) for line in lines]
+    return "\n".join(it.stdout.decode()[-6000:] for it in done)
+
+
 def pause_image(home):
     sys.path.insert(0, str(ROOT / "deploy"))
     import container

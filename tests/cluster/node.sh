@@ -8,7 +8,7 @@ read -r _ outside _ </proc/self/uid_map
 cd "$1"
 home=$PWD address=10.200.0.1
 export HOME=$home KUBECONFIG=$home/kubeconfig AWS_EC2_METADATA_DISABLED=true
-export PATH=$home/tools/conda/bin:$home/tools/containerd/usr/bin:/usr/sbin:/usr/bin:/sbin:/bin
+export PATH=$home/tools/containerd/usr/sbin:$home/tools/containerd/usr/bin:$home/tools/conda/bin:/usr/sbin:/usr/bin:/sbin:/bin
 for folder in /run /var/lib /var/log /opt; do mount -t tmpfs tmpfs $folder; done
 mount --make-rshared /
 hostname node

@@ -5,14 +5,16 @@ import json
 import os
 import re
 import signal
+import ssl
 import subprocess
+import urllib.error
 import urllib.parse
 import urllib.request
 from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from node import get, kubectl
+from node import ADDRESS, get, kubectl
 from parties import SIMULATED
 from product import BINARY, OTHER_CODE, ROOT, cli, eventually, gauges, status
 from release import condition
@@ -68,9 +70,17 @@ def test_a_server_may_touch_only_its_own_gate(release):
     def patch(account, pod, change):
         token = ["token", f"demo-{account}", "--bound-object-kind=Pod"]
         token = kubectl("create", *token, f"--bound-object-name={next(iter(release.pods(account)))}")
-        line = ["kubectl", "--token", token.strip(), "patch", "pod", pod, "--subresource=status"]
-        line += ["--dry-run=server", "-p", json.dumps({"status": change})]
-        return subprocess.run(line, capture_output=True, text=True).stderr
+        url = f"https://{ADDRESS}:6443/api/v1/namespaces/default/pods/{pod}/status?dryRun=All"
+        headers = {"authorization": f"Bearer {token.strip()}"}
+        headers["content-type"] = "application/strategic-merge-patch+json"
+        body = json.dumps({"status": change}).encode()
+        context = ssl.create_default_context(cafile=release.home / "certs/apiserver.crt")
+        try:
+            request = urllib.request.Request(url, body, headers, method="PATCH")
+            urllib.request.urlopen(request, context=context).close()
+        except urllib.error.HTTPError as refusal:
+            return json.load(refusal)["message"]
+        return ""
 
     gate = {"conditions": [{"type": GATE, "status": "False"}]}
     assert patch("server", own, gate) == patch("controller", other, gate) == ""

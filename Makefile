@@ -33,7 +33,7 @@ run: binary $(if $(MODEL),,needs-demo)
 	    $${PREPROCESS:+--preprocess="$$(home "$$PREPROCESS")"} -- "$$(home "$$MODEL")"
 
 test: binary package
-	cargo test --locked --workspace --exclude cloister-python
+	cargo test --locked --workspace --release --config .cargo/tests.toml
 	$(VENV)/pytest -m "not slow"
 
 test-slow: binary package needs-slow needs-clients
@@ -55,10 +55,8 @@ examples: package needs-examples
 
 lint: needs-test
 	cargo fmt --all --check
-	PYO3_PYTHON=$(VENV)/python cargo clippy --locked --workspace --all-targets -- -D warnings
-	cargo clippy --locked -p cloister-enclave --no-default-features --features keys,simulated -- -D warnings
-	cargo clippy --locked -p cloister-enclave --no-default-features --features train -- -D warnings
-	cargo clippy --locked -p cloister-enclave --no-default-features --features job -- -D warnings
+	cargo clippy --locked --workspace --release --all-targets -- -D warnings
+	cargo clippy --locked --workspace --release --all-targets --features cloister-enclave/simulated -- -D warnings
 	$(VENV)/ruff format --check
 	$(VENV)/ruff check
 	$(VENV)/mypy

@@ -43,9 +43,11 @@ def seal(setting: Setting) -> Path:
 @contextmanager
 def node(place: Site, file: Path) -> Iterator[Node]:
     epc = [f"--epc={EPC}", f"--node={file}"]
-    with place.server(BUDGET, "--threads=1", *epc) as server:
-        with started("fleet", "monitor", epc[1]) as (monitor, _):
-            yield Node(server, monitor["url"], epc)
+    with (
+        place.server(BUDGET, "--threads=1", *epc) as server,
+        started("fleet", "monitor", epc[1]) as (monitor, _),
+    ):
+        yield Node(server, monitor["url"], epc)
 
 
 def run(
@@ -59,9 +61,13 @@ def run(
         flags = [f"--replica={name}={it.server.metrics},{it.monitor}" for name, it in nodes.items()]
         flags += ["--agent=127.0.0.1:0", f"--breaks-at={limit}"]
         # It runs in each case, so that all pay for it. Only ours listens to it.
-        control, _ = stack.enter_context(started("fleet", "control", *flags[: None if is_ours else -1]))
+        control, _ = stack.enter_context(
+            started("fleet", "control", *flags[: None if is_ours else -1])
+        )
         agent = control["agent"] if is_ours else None
-        front = Process(stack.enter_context(balancer.haproxy(setting.folder, urls, agent, balance)), 0, None)
+        front = Process(
+            stack.enter_context(balancer.haproxy(setting.folder, urls, agent, balance)), 0, None
+        )
         for it in nodes.values():
             place.load(it.server, "--clients=1", "--duration=1s")
 
@@ -80,8 +86,12 @@ def main(setting: Setting) -> Tables:
         with node(place, setting.folder / "profiled") as it:
             flags = [f"--monitor={it.monitor}", f"--objective=p99={OBJECTIVE_MS}ms", *it.epc]
             flags += [f"--rate={RATE / 3}", f"--plot={setting.plots / 'profile.svg'}"]
-            flags += ["--duration=1s", "--levels=64000"] if setting.short else [f"--levels={LEVELS}"]
-            profile = json.loads(command("fleet", "profile", it.server.url, "--trust", place.trust, *flags))
+            flags += (
+                ["--duration=1s", "--levels=64000"] if setting.short else [f"--levels={LEVELS}"]
+            )
+            profile = json.loads(
+                command("fleet", "profile", it.server.url, "--trust", place.trust, *flags)
+            )
         print(profile, file=sys.stderr)
         limit = profile["breaks_at"] or (setting.short and 10_000)
         if not limit:

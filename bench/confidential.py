@@ -92,7 +92,7 @@ def in_a_job(module: Path, given: Path, expected: Any) -> None:
 
 
 def encrypted(context: Any, a: Any, b: Any) -> None:
-    """Both are secret. The product is a sum of outer products, each of which fills a ciphertext's slots."""
+    """Both are secret. It is a sum of outer products, each in the slots of one ciphertext."""
     import tenseal
 
     side, vector = len(a), partial(tenseal.ckks_vector, context)

@@ -5,6 +5,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -63,13 +64,14 @@ def kernels(setting: Setting) -> Tables:
     for name, title in KERNELS.items():
         natively = partial(subprocess.check_output, [native, name])
         with solo.job(module, name) as job:
-            runs = {
+            runs: dict[str, Callable[[], float]] = {
                 "job": job.seconds,
                 "plain": partial(timed, partial(plain.run, name)),
                 "native": partial(timed, natively),
             }
             own, theirs, bare = rotate(runs, setting.rounds(21)).values()
-            assert job.printed() == plain.output.read_bytes() == natively()
+            expected = subprocess.check_output([native, name])
+            assert job.printed() == plain.output.read_bytes() == expected
         rows.append(
             [
                 title,
@@ -90,7 +92,7 @@ def foreign(folder: Path, setting: Setting) -> None:
     ratios = []
     for module in sorted(folder.glob("*.wasm")):
         with solo.job(module) as job:
-            runs = {
+            runs: dict[str, Callable[[], float]] = {
                 "job": job.seconds,
                 "plain": partial(timed, Plain(module, setting.folder / "printed").run),
             }
@@ -116,7 +118,7 @@ def inference(setting: Setting) -> Tables:
 def infer(module: Path, sealed: Path, count: int, setting: Setting) -> list[list[float]]:
     model = cloister.Model(sealed)
     port = model.metadata.inputs[0]
-    x = np.full([1, *port.shape[1:]], 0.5, np.float32)
+    x = np.full([1, *(length or 1 for length in port.shape[1:])], 0.5, np.float32)
     model.run({port.name: x})
     inputs = {"/m.sealed": sealed, "/m.key": sealed.with_suffix(".key")}
     with solo.job(module, "/m.sealed", str(count), *map(str, x.shape), files=inputs) as job:

@@ -12,15 +12,18 @@ BLOCKS += [(1024, 2), (1024, 1)]
 
 
 def write(path: Path, width: float = 1.0, size: int = 224) -> Path:
-    chance, nodes = np.random.default_rng(0), []
-    weights = [numpy_helper.from_array(np.float32(n), f"limit{n}") for n in (0, 6)]
+    chance = np.random.default_rng(0)
+    nodes: list[onnx.NodeProto] = []
+    weights = [numpy_helper.from_array(np.array(n, np.float32), f"limit{n}") for n in (0, 6)]
 
     def convolve(x: str, shape: tuple[int, int, int], stride: int = 1, group: int = 1) -> str:
         y, (outputs, inputs, side) = f"c{len(nodes)}", shape
         values = chance.normal(0, (2 / inputs) ** 0.5 / side, (outputs, inputs, side, side))
         weights.append(numpy_helper.from_array(values.astype(np.float32), f"{y}w"))
-        manner = {"strides": [stride] * 2, "pads": [side // 2] * 4, "group": group}
-        nodes.append(helper.make_node("Conv", [x, f"{y}w"], [y], **manner))
+        steps, pads = [stride] * 2, [side // 2] * 4
+        nodes.append(
+            helper.make_node("Conv", [x, f"{y}w"], [y], strides=steps, pads=pads, group=group)
+        )
         return y
 
     def clip(x: str) -> str:

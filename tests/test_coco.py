@@ -1,4 +1,4 @@
-"""The policy that pins a confidential pod's containers, run by a Rego interpreter that is not ours."""
+"""The policy that pins a confidential pod's containers, under a stock Rego interpreter."""
 
 import base64
 import gzip
@@ -6,10 +6,10 @@ import hashlib
 import json
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
 
 import regopy
+import tomllib
 from product import ROOT
 
 IMAGE, GUEST = "example.org/serve@sha256:" + "12" * 32, "snp:" + "ab" * 48

@@ -15,7 +15,19 @@ import numpy as np
 import pytest
 import s3
 from parties import SIMULATED
-from product import BINARY, HOSTING, OTHER_CODE, attempt, cli, eventually, gauges, refused, running, status, tool
+from product import (
+    BINARY,
+    HOSTING,
+    OTHER_CODE,
+    attempt,
+    cli,
+    eventually,
+    gauges,
+    refused,
+    running,
+    status,
+    tool,
+)
 
 import cloister
 
@@ -30,7 +42,9 @@ def replicas(site, names):
     for name in names:
         it = site.role("serve", *site.flags(), "--metrics=127.0.0.1:0", EPC, f"--node={name}")
         it["monitor"] = site.enter_context(ExitStack())
-        it["sampled"] = it["monitor"].enter_context(running("fleet", "monitor", LISTEN, f"--node={name}"))["url"]
+        it["sampled"] = it["monitor"].enter_context(
+            running("fleet", "monitor", LISTEN, f"--node={name}")
+        )["url"]
         servers[name] = it
         flags.append(f"--replica={name}={it['metrics']},{it['sampled']}")
     return servers, flags
@@ -74,7 +88,9 @@ def test_haproxy_moves_a_kept_connection_and_falls_back_on_a_drained_server(site
     def answered_by():
         before = {name: gauges(it["metrics"])["requests_total"] for name, it in servers.items()}
         service.infer("m", {"x": np.load("x.npy")})
-        return next(n for n, it in servers.items() if gauges(it["metrics"])["requests_total"] > before[n])
+        return next(
+            n for n, it in servers.items() if gauges(it["metrics"])["requests_total"] > before[n]
+        )
 
     tool("haproxy")
     servers, flags = replicas(site, "ab")
@@ -145,7 +161,9 @@ def test_in_an_overlap_stock_clients_keep_the_old_servers(site, small):
     cli("init", "--keys", site.keys, "--simulated", "--force", *both)
     refused(2, "only if measurements are added", "deploy", "svc", "m.sealed", "--overlap", both[1])
     cloister.deploy("svc", "m.sealed", public=True, overlap=True)
-    new = site.enter_context(running("serve", f"--platform={OTHER_CODE}", LISTEN, *site.flags()))["url"]
+    new = site.enter_context(running("serve", f"--platform={OTHER_CODE}", LISTEN, *site.flags()))[
+        "url"
+    ]
     for url in old, new:
         cli("verify", url, "--export=both.pem")
         assert status(url, authority="both.pem") == 200

@@ -49,6 +49,23 @@ def test_federated_averaging():
         np.testing.assert_array_max_ulp(found, expected.astype(np.float32))
 
 
+def is_twin(a, b):
+    return a["index"] == b["index"] and abs(a["probability"] - b["probability"]) <= 0.04
+
+
+def distance(a, b):
+    return max(abs(a[side] - b[side]) for side in ("left", "top", "right", "bottom"))
+
+
+def hides(a, b):
+    def area(*boxes):
+        width = min(box["right"] for box in boxes) - max(box["left"] for box in boxes)
+        height = min(box["bottom"] for box in boxes) - max(box["top"] for box in boxes)
+        return max(width, 0) * max(height, 0)
+
+    return area(a, b) > 0.45 * (area(a) + area(b) - area(a, b))
+
+
 def test_the_videos_boxes_are_the_engines_on_ffmpegs_frames():
     import clips
 
@@ -62,21 +79,18 @@ def test_the_videos_boxes_are_the_engines_on_ffmpegs_frames():
         cloister.Model("kept/yolo.sealed"),
         Path("kept/boxes.jsonl").read_text().splitlines(),
     )
-    sides, compared = ["left", "top", "right", "bottom"], 0
+    compared = 0
     for frame, line in zip(
         clips.frames(Path("kept/clip.h264").absolute(), Path("all")), lines, strict=True
     ):
         own, direct = json.loads(line)["boxes"], [vars(box) for box in model.detect(frame)]
-        # The two round colours differently, so a box at the threshold may be in only one.
-        for these, those in (own, direct), (direct, own):
-            for box in (box for box in these if box["probability"] > 0.3):
-                alike = [other for other in those if other["index"] == box["index"]]
-                twin = min(
-                    alike, key=lambda other: sum(abs(other[side] - box[side]) for side in sides)
-                )
-                assert twin["probability"] == pytest.approx(box["probability"], abs=0.04)
-                assert [twin[side] for side in sides] == pytest.approx(
-                    [box[side] for side in sides], abs=8
-                )
-                compared += 1
+        # The two round colours differently. So a box at the threshold may be in only one, and of
+        # two candidates for one object that are about as likely, each may keep another.
+        candidates = [vars(box) for box in model.detect(frame, overlap=1)]
+        for box in (box for box in own if box["probability"] > 0.3):
+            assert any(is_twin(box, other) and distance(box, other) <= 8 for other in candidates)
+            compared += 1
+        for box in (box for box in direct if box["probability"] > 0.3):
+            rivals = [other for other in candidates if is_twin(box, other) and hides(box, other)]
+            assert any(is_twin(a, b) and distance(a, b) <= 8 for a in rivals for b in own)
     assert compared > 2 * len(lines)

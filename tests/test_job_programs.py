@@ -33,19 +33,45 @@ def outcomes(job, expected):
 
 def test_every_operation_against_every_right():
     with bench(INPUTS, **RIGHTS) as job:
-        outcomes(job, {
-            "read in/a": "A 0", "read in/none": ABSENT, "write in/a x": ACCESS, "write in/new x": ACCESS,
-            "unlink in/a": ACCESS, "mkdir in/d": ACCESS, "touch in/a": ACCESS, "cut in/a 0": NOT_CAPABLE,
-            "write work/w W": 0, "read work/w": "W 0", "mkdir work/d": 0, "rename work/w work/d/w": 0,
-            "write drop/x X": 0, "read drop/x": ACCESS, "list drop": 0, "rename drop/x work/x": ACCESS,
-            "link drop/x work/x": ACCESS, "link work/d/w drop/w": ACCESS, "unlink drop/x": 0,
-            "mkdir one": ACCESS, "rename work/d one": ACCESS, "write one 1": 0, "write other 1": ACCESS,
-            "list .": "drop in work script 0", "rmdir drop": ACCESS, "rename work moved": ACCESS,
-            # What a party has put in stays as it is, even where the program may write.
-            "write work/given x": ACCESS, "unlink work/given": ACCESS, "rename work/given work/g": ACCESS,
-            "rename work/d/w work/given": ACCESS, "link work/given work/g": ACCESS,
-            "accept 3": NOT_SOCKET, "stray": FAULT,
-        })  # fmt: skip
+        outcomes(
+            job,
+            {
+                "read in/a": "A 0",
+                "read in/none": ABSENT,
+                "write in/a x": ACCESS,
+                "write in/new x": ACCESS,
+                "unlink in/a": ACCESS,
+                "mkdir in/d": ACCESS,
+                "touch in/a": ACCESS,
+                "cut in/a 0": NOT_CAPABLE,
+                "write work/w W": 0,
+                "read work/w": "W 0",
+                "mkdir work/d": 0,
+                "rename work/w work/d/w": 0,
+                "write drop/x X": 0,
+                "read drop/x": ACCESS,
+                "list drop": 0,
+                "rename drop/x work/x": ACCESS,
+                "link drop/x work/x": ACCESS,
+                "link work/d/w drop/w": ACCESS,
+                "unlink drop/x": 0,
+                "mkdir one": ACCESS,
+                "rename work/d one": ACCESS,
+                "write one 1": 0,
+                "write other 1": ACCESS,
+                "list .": "drop in work script 0",
+                "rmdir drop": ACCESS,
+                "rename work moved": ACCESS,
+                # What a party has put in stays as it is, even where the program may write.
+                "write work/given x": ACCESS,
+                "unlink work/given": ACCESS,
+                "rename work/given work/g": ACCESS,
+                "rename work/d/w work/given": ACCESS,
+                "link work/given work/g": ACCESS,
+                "accept 3": NOT_SOCKET,
+                "stray": FAULT,
+            },
+        )
         hidden = [
             "secret/s",
             "secret/none",
@@ -69,18 +95,38 @@ def test_every_operation_against_every_right():
 
 def test_no_way_out_by_dots_or_links():
     with bench(INPUTS, **RIGHTS) as job:
-        outcomes(job, {
-            "read in/../secret/s": ACCESS, "read ../etc/passwd": NOT_CAPABLE, "read /etc/passwd": NOT_CAPABLE,
-            "read etc/passwd": ACCESS, "read in/../../in/a": NOT_CAPABLE, "read secret/../in/a": ACCESS,
-            "read work/../in//./a": "A 0", "write work/../secret/s x": ACCESS,
-            "symlink ../secret/s work/file": 0, "read work/file": ACCESS, "write work/file x": ACCESS,
-            "link work/file work/hard": ACCESS, "symlink .. work/up": 0, "read work/up/secret/s": ACCESS,
-            "read work/up/in/a": "A 0", "write work/up/in/a x": ACCESS, "read work/up/..": NOT_CAPABLE,
-            "symlink /secret/s work/absolute": NOT_PERMITTED, "symlink ../../.. work/out": 0,
-            "list work/out": NOT_CAPABLE, "symlink loop work/loop": 0, "read work/loop": LOOP,
-            "link in/a work/a": ACCESS, "link in work/in": NOT_PERMITTED, "rename in/a work/a": ACCESS,
-            "symlink ../in/a drop/link": 0, "read drop/link": ACCESS,
-        })  # fmt: skip
+        outcomes(
+            job,
+            {
+                "read in/../secret/s": ACCESS,
+                "read ../etc/passwd": NOT_CAPABLE,
+                "read /etc/passwd": NOT_CAPABLE,
+                "read etc/passwd": ACCESS,
+                "read in/../../in/a": NOT_CAPABLE,
+                "read secret/../in/a": ACCESS,
+                "read work/../in//./a": "A 0",
+                "write work/../secret/s x": ACCESS,
+                "symlink ../secret/s work/file": 0,
+                "read work/file": ACCESS,
+                "write work/file x": ACCESS,
+                "link work/file work/hard": ACCESS,
+                "symlink .. work/up": 0,
+                "read work/up/secret/s": ACCESS,
+                "read work/up/in/a": "A 0",
+                "write work/up/in/a x": ACCESS,
+                "read work/up/..": NOT_CAPABLE,
+                "symlink /secret/s work/absolute": NOT_PERMITTED,
+                "symlink ../../.. work/out": 0,
+                "list work/out": NOT_CAPABLE,
+                "symlink loop work/loop": 0,
+                "read work/loop": LOOP,
+                "link in/a work/a": ACCESS,
+                "link in work/in": NOT_PERMITTED,
+                "rename in/a work/a": ACCESS,
+                "symlink ../in/a drop/link": 0,
+                "read drop/link": ACCESS,
+            },
+        )
 
 
 def test_a_right_over_everything_leaves_inputs_and_records_alone():

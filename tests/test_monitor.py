@@ -1,4 +1,4 @@
-"""The node monitor, on files laid out as each driver's source writes them, and on an emulated EPC."""
+"""The node monitor, on files laid out as each driver writes them, and on an emulated EPC."""
 
 import json
 import subprocess
@@ -27,14 +27,19 @@ def sample(started):
 
 
 def test_fortanixs_driver():
-    cgroup = f"0::/kubepods.slice/kubepods-pod{POD.replace('-', '_')}.slice/cri-containerd-1.scope\n"
+    cgroup = (
+        f"0::/kubepods.slice/kubepods-pod{POD.replace('-', '_')}.slice/cri-containerd-1.scope\n"
+    )
     lay({"proc/7/comm": 'a"b\\\n', "proc/7/cgroup": cgroup, "proc/9/comm": "aesm_service\n"})
     lay({"proc/sgx_enclaves": "7 1 268435456 3000 2000\n9 2 1048576 100 90\n"})
     lay({"proc/sgx_stats": "3 1 400 4000 1910 23936 12 21834\n"})
     with monitor() as started:
         found = sample(started)
         assert (found["epc_bytes"], found["paged_in"], found["missing"]) == (23936 * 4096, 500, [])
-        assert [(it["pod"], it["resident_pages"]) for it in found["enclaves"]] == [(POD, 2000), (None, 90)]
+        assert [(it["pod"], it["resident_pages"]) for it in found["enclaves"]] == [
+            (POD, 2000),
+            (None, 90),
+        ]
         assert gauges(started["url"], name="a_b_")["node_enclave_resident_pages"] == 2000
         lay({"proc/sgx_stats": "3 1 400 9000 6910 23936 12 21834\n"})
         assert 0 < eventually(lambda: sample(started)["paging_rate"]) <= 5000
@@ -49,7 +54,11 @@ def test_the_mainline_driver_has_a_size_and_no_paging():
     lay({"proc/7/comm": "loader\n", "proc/7/stat": "7 (loader) S 1 7 7 0 -1 4194560 1000 0 3 0\n"})
     lay({"proc/8/maps": "", "proc/8/stat": "8 (a) S (loader) S 1 7 7 0 -1 4194560 1000 0 3 0\n"})
     with monitor() as plain, monitor("--faults-of=loader") as estimating:
-        assert dict(gauges(plain["url"])) == {"node_known": 2, "node_epc_bytes": 2 << 20, "node_enclaves": 1}
+        assert dict(gauges(plain["url"])) == {
+            "node_known": 2,
+            "node_epc_bytes": 2 << 20,
+            "node_enclaves": 1,
+        }
         assert gauges(plain["url"], what="paging") == {"node_known": 0}
         assert "--faults-of" in "".join(sample(plain)["missing"])
         lay({"proc/7/stat": "7 (loader) S 1 7 7 0 -1 4194560 1700 0 3 0\n"})

@@ -112,8 +112,8 @@ def example(arguments: argparse.Namespace) -> None:
             raise OSError(f"{tool} is not on the PATH; install it from {source}, or run .ci/tools")
     if not arguments.cfg.exists():
         raise OSError(
-            f"there is no {os.path.relpath(arguments.cfg)}; name a Darknet YOLO model with --cfg and --labels, such "
-            "as yolo-fastest-1.1 from the ModelZoo of github.com/dog-qiuqiu/Yolo-Fastest"
+            f"there is no {os.path.relpath(arguments.cfg)}; name a Darknet YOLO model with --cfg "
+            "and --labels, such as yolo-fastest-1.1 of github.com/dog-qiuqiu/Yolo-Fastest"
         )
     clip = folder / "clip.h264"
     if arguments.clip:

@@ -38,7 +38,7 @@ def release(home):
             images={"tools": "localhost/cloister:latest", "pullPolicy": "Never"},
             s3={"secret": "s3"},
             keys={"store": "s3://keys/state", "replicas": 2},
-            simulated={"epc": "128MiB", "folder": str(home / "epc")},
+            simulated={"epc": "256MiB", "folder": str(home / "epc")},
         )
         cli("init", "--keys", it.url("keys", 7443), "--simulated")
         cli("seal", mobilenet.write(Path("m.onnx")))

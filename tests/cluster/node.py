@@ -24,9 +24,7 @@ PAUSE += "int main(void) { signal(SIGTERM, _Exit); for (;;) pause(); }"
 
 
 def run(*line, **options):
-    done = subprocess.run(
-        [*map(str, line)], capture_output=True, text=True, timeout=300, **options
-    )
+    done = subprocess.run([*map(str, line)], capture_output=True, text=True, timeout=300, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -101,7 +99,9 @@ def started():
         line = ["unshare", "--mount", "sh", "-c", 'mount --bind "$1" "$2" && shift 2 && exec "$@"']
         line += ["-", CACHE / "cluster", home / "tools", "nsenter", "--user", f"-t{holder.pid}"]
         line += ["unshare", "-mnpui", "--kill-child", "--mount-proc", "bash", "node.sh", home]
-        node = stack.enter_context(subprocess.Popen(line, cwd=home, env={"PATH": os.defpath}, **pipes))
+        node = stack.enter_context(
+            subprocess.Popen(line, cwd=home, env={"PATH": os.defpath}, **pipes)
+        )
         assert node.stdout.readline() == b"ready\n", "".join(
             f"\n{log.name}:\n{log.read_text()[-1500:]}" for log in home.glob("*.log")
         )

@@ -89,8 +89,10 @@ class Release:
         def go_on():
             goal = [count + 5 for count in counts]
             eventually(
-                lambda: any(caller.done() for caller in callers)
-                or all(count >= least for count, least in zip(counts, goal, strict=True))
+                lambda: (
+                    any(caller.done() for caller in callers)
+                    or all(count >= least for count, least in zip(counts, goal, strict=True))
+                )
             )
 
         with ThreadPoolExecutor() as pool:

@@ -69,7 +69,9 @@ def test_a_server_may_touch_only_its_own_gate(release):
 
     def patch(account, pod, change):
         token = ["token", f"demo-{account}", "--bound-object-kind=Pod"]
-        token = kubectl("create", *token, f"--bound-object-name={next(iter(release.pods(account)))}")
+        token = kubectl(
+            "create", *token, f"--bound-object-name={next(iter(release.pods(account)))}"
+        )
         url = f"https://{ADDRESS}:6443/api/v1/namespaces/default/pods/{pod}/status?dryRun=All"
         headers = {"authorization": f"Bearer {token.strip()}"}
         headers["content-type"] = "application/strategic-merge-patch+json"
@@ -129,8 +131,8 @@ def test_no_request_fails_in_a_drain_and_traffic_outlives_the_controller(release
     def shut():
         return [it for it in release.pods("server").values() if condition(it, GATE) == "False"]
 
-    epc = ["--epc=128MiB", f"--node={release.home}/epc/epc"]
-    stress = [BINARY, "fleet", "stress", *epc, "--memory=128MiB", "--pace=4000"]
+    epc = ["--epc=256MiB", f"--node={release.home}/epc/epc"]
+    stress = [BINARY, "fleet", "stress", *epc, "--memory=256MiB", "--pace=4000"]
     with release.steady_load():
         with background(*stress):
             eventually(lambda: len(release.serving()) == 1)
@@ -156,7 +158,9 @@ def test_the_hpa_scales_up_and_down_on_what_prometheus_also_sees(release):
             return []
 
     config = (ROOT / "deploy/prometheus.yml").read_text()
-    config = config.replace("- role: pod", f"- {{role: pod, kubeconfig_file: {os.environ['KUBECONFIG']}}}")
+    config = config.replace(
+        "- role: pod", f"- {{role: pod, kubeconfig_file: {os.environ['KUBECONFIG']}}}"
+    )
     Path("prometheus.yml").write_text(config.replace("15s", "1s"))
     scaling = {"minReplicas": 1, "maxReplicas": 3, "scaleDownSeconds": 4}
     keda = release.render("autoscaling.through=keda,autoscaling.prometheus=http://p")
@@ -164,7 +168,7 @@ def test_the_hpa_scales_up_and_down_on_what_prometheus_also_sees(release):
     with background("prometheus", "--web.listen-address=127.0.0.1:9091", "--log.level=warn"):
         release.upgrade(autoscaling={"through": "api", **scaling})
         eventually(lambda: len(release.pods("server")) == 1 and query(needed))
-        assert query(needed)[0] < 1 and query("cloister_node_epc_bytes") == [128 << 20]
+        assert query(needed)[0] < 1 and query("cloister_node_epc_bytes") == [256 << 20]
         assert query("count(cloister_node_enclave_resident_pages > 0)")[0] >= 1
         load = [BINARY, "load", release.url("server", 8443), "--clients=3", "--duration=10min"]
         with background(*load):

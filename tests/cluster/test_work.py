@@ -53,7 +53,9 @@ def test_an_evicted_training_pod_resumes(release):
     release.upgrade(wait=False, training={"runs": {"stripes": it}})
 
     def report():
-        done = attempt("runs", "report", volume / "state/report.sealed", "--key=stripes.key", "--json")
+        done = attempt(
+            "runs", "report", volume / "state/report.sealed", "--key=stripes.key", "--json"
+        )
         return json.loads(done.stdout or "{}")
 
     eventually(lambda: report().get("steps"))
@@ -61,7 +63,7 @@ def test_an_evicted_training_pod_resumes(release):
     kubectl("wait", "job/demo-run-stripes", "--for=condition=Complete", "--timeout=200s")
     assert "failed" not in get("job", "demo-run-stripes")["status"]
     assert sum(point["restarts"] for point in report()["history"]) == 1
-    unbroken = cli("train", *recipe, "--state=state", "-o", "out.sealed")
+    unbroken = training.train("--steps=3000")[-1]
     assert report()["weights_sha256"] == unbroken["weights_sha256"]
 
 
@@ -72,7 +74,11 @@ def test_the_api_server_accepts_the_chart_for_real_platforms(release, platform):
     rest += ["confidentialVm.initData.serve=abc", *["controller.breaksAt=0"] * (platform != "sgx")]
     text = release.render(",".join([f"platform={platform}", *images, *rest]))
     Path("real.yaml").write_text(text.replace("demo", "real").replace("v1beta2", "v1beta9"))
-    made = json.loads(kubectl("create", "--dry-run=server", "-f", "real.yaml", "-o", "json") .replace("}\n{", "},{").join("[]"))
+    made = json.loads(
+        kubectl("create", "--dry-run=server", "-f", "real.yaml", "-o", "json")
+        .replace("}\n{", "},{")
+        .join("[]")
+    )
     [pod] = [
         it["spec"]["template"]
         for it in made

@@ -17,7 +17,8 @@ use crate::{Error, Owner, OwnerKey, ServiceId, Signed};
 
 pub(crate) const MAX_MESSAGE_BYTES: usize = 1 << 20;
 /// How long a [`Watch`] waits for news.
-pub(crate) const WATCH_LIMIT: Duration = Duration::from_secs(15);
+pub(crate) const WATCH_LIMIT: Duration =
+    Duration::from_millis(if cfg!(test) { 50 } else { 15_000 });
 const ORDER_LABEL: &str = "cloister/order/v1";
 
 /// A request, its path and its answer.

@@ -1,13 +1,18 @@
 //! HTTP/1.1 or HTTP/2 on one connection.
 
+use std::convert::Infallible;
 use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use axum::Router;
 use cloister_platform::Stream;
-use hyper::Request;
 use hyper::body::Incoming;
+use hyper::header::{CONNECTION, HeaderValue};
 use hyper::service::{Service, service_fn};
+use hyper::{Request, Version};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto::Builder;
 use hyper_util::service::TowerToHyperService;
@@ -55,28 +60,42 @@ pub async fn speak(
         .initial_connection_window_size(window as u32 * MAX_STREAMS * 2);
 
     let (service, requests) = (TowerToHyperService::new(router), watch::Sender::new(0_u64));
+    let is_ending = Arc::new(AtomicBool::new(false));
     let service = service_fn(|mut request: Request<Incoming>| {
         requests.send_modify(|count| *count += 1);
         request.extensions_mut().insert(extension.clone());
-        service.call(request)
+        let (is_one, is_ending) = (request.version() < Version::HTTP_2, is_ending.clone());
+        let answer = service.call(request);
+        async move {
+            let Ok(mut answer) = answer.await;
+            if is_one && is_ending.load(Relaxed) {
+                answer.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+            }
+            Ok::<_, Infallible>(answer)
+        }
     });
+    // Ending it with an answer tells the client, which could otherwise be sending the next request.
+    let with_the_next = async || {
+        is_ending.store(true, Relaxed);
+        let _ = timeout(GRACE, requests.subscribe().changed()).await;
+    };
     let idle = async {
         while let Ok(Ok(())) = timeout(IDLE_LIMIT, requests.subscribe().changed()).await {}
     };
-    // Ending it during a request tells the client, which could otherwise be sending the next.
     let crowded = async {
         sleep(GRACE).await;
         while !is_crowded() {
             sleep(GRACE).await;
         }
-        let _ = timeout(GRACE, requests.subscribe().changed()).await;
+        with_the_next().await;
     };
     let moved = async {
         moving.notified().await;
-        let _ = timeout(GRACE, requests.subscribe().changed()).await;
+        with_the_next().await;
     };
     let stopped = async {
         stopped.await;
+        is_ending.store(true, Relaxed);
         let _ = timeout(GRACE, requests.subscribe().wait_for(|count| *count > 0)).await;
     };
     let mut stream = TimeoutWriter::new(stream);

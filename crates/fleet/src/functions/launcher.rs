@@ -27,8 +27,8 @@ pub enum Means {
 
 /// Dropping it ends the instance.
 pub(super) enum Launched {
-    Process(Process),
-    Job(Scheduled),
+    Process(Box<Process>),
+    Job(Box<Scheduled>),
 }
 
 impl Launcher {
@@ -41,10 +41,14 @@ impl Launcher {
             toml_edit::DocumentMut::from(toml_edit::Table::from_iter(entries)).to_string()
         });
         let launched = match &self.means {
-            Means::Command(command) => Process::start(command, &text).await.map(Launched::Process),
-            Means::Kubernetes(jobs) => {
-                jobs.start(text, memory, policy.terms().limits.lifetime).await.map(Launched::Job)
+            Means::Command(command) => {
+                Process::start(command, &text).await.map(Box::new).map(Launched::Process)
             }
+            Means::Kubernetes(jobs) => jobs
+                .start(text, memory, policy.terms().limits.lifetime)
+                .await
+                .map(Box::new)
+                .map(Launched::Job),
         };
         launched.map_err(|cause| Error::System(format!("the instance did not start: {cause}")))
     }
@@ -62,8 +66,8 @@ impl Launched {
     /// For the parties.
     pub fn public_url(&self) -> &Endpoint {
         match self {
-            Self::Job(Scheduled { forwarded: Some(url), .. }) => url,
-            _ => self.url(),
+            Self::Process(process) => &process.url,
+            Self::Job(job) => job.forwarded.as_ref().unwrap_or(&job.url),
         }
     }
 

@@ -133,7 +133,7 @@ async fn the_storage_key_goes_only_to_a_replica_of_the_same_code() {
 async fn a_fake_peer_is_not_even_asked_for_the_key() {
     let (world, asked) = (World::new(None).await, Arc::new(AtomicUsize::new(0)));
     let (charter, identity) =
-        (world.service.ledger.view().charter.clone(), TlsIdentity::self_signed().unwrap());
+        (world.service.ledger.view().charter.clone(), TlsIdentity::self_signed("test").unwrap());
     let (acceptor, bytes, count) = (
         Acceptor::new(&identity, false, &[https::HTTP_1]).unwrap(),
         charter.bytes.clone(),
@@ -289,7 +289,7 @@ async fn a_replica_takes_no_fork_even_if_that_has_more_writes() {
     assert_refused(world.describe().await, "lacks a change");
 }
 
-#[tokio::test(start_paused = true)]
+#[tokio::test]
 async fn a_replica_without_its_store_does_not_tell_servers_that_all_is_well() {
     let world = World::new(None).await;
     world.deploy().await.unwrap();

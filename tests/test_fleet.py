@@ -139,6 +139,11 @@ def test_a_profile(site, small):
     assert busy["p90_ms"] <= busy["p95_ms"] <= busy["p99_ms"]
     assert (found["breaks_at"], found["always_holds"]) == (None, True)
     assert len(ElementTree.parse("profile.svg").findall("{*}polyline")) == 3
+    Path("stress").write_text("#!/bin/sh\nsleep 99 &\necho $! >child\nwait\n")
+    Path("stress").chmod(0o755)
+    cli(*line[:6], "--duration=1s", *line[7:], "--stress=./stress")
+    stat = Path("/proc", Path("child").read_text().strip(), "stat")
+    eventually(lambda: not stat.exists() or ") Z" in stat.read_text(), 5)
     with running("fleet", "monitor", LISTEN, "--node=absent") as blind:
         line[4] = blind["url"]
         refused(1, "knows no paging", *line, "--stress=true", "--plot=other.svg")

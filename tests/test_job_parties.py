@@ -317,6 +317,23 @@ def test_a_policy_that_accepts_more_than_the_trust_file_is_not_certified(site):
     refused(3, "trust file", "job", "certify", "thin")
 
 
+def test_nothing_stands_in_for_a_pinned_file():
+    policy(files={"/bob/more/pinned": {"sha256": "0" * 64}})
+    with instance() as started:
+        with pytest.raises(cloister.InputError, match="no folder"):
+            join(started, "bob").put("/bob/more/pinned/x", b"fake")
+        assert "/bob/more/pinned" in cli(*as_party("bob", "status", started))["missing"]
+
+
+def test_a_program_cannot_lead_the_way_to_a_pinned_file_elsewhere():
+    files = {"/work/sub/late": {"sha256": "0" * 64, "optional": True}}
+    policy(files=files, parties={**PARTIES, "erin": {"write": ["/work/"], "read": ["/run/"]}})
+    with instance() as started:
+        fill(started, b"mkdir work/own\nsymlink own work/sub\nrename work/own work/sub\n")
+        join(started, "carol").run()
+        assert join(started, "erin").get("/run/probe/stdout").split() == [b"0", b"2", b"2"]
+
+
 def test_the_same_policy_runs_on_plain_files():
     policy()
     for path, content in {

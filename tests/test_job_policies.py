@@ -61,6 +61,17 @@ def test_it_says_who_can_learn_what():
         assert words in text
 
 
+@pytest.mark.parametrize(
+    "steps",
+    [[{"if_exists": "/a", "then": ["blind"]}], ["first", "blind"]],
+    ids=["branch", "failure"],
+)
+def test_whether_a_step_runs_tells_of_what_came_before(steps):
+    terms = {"programs": {**PROGRAMS, "blind": PIN}, "pipelines": {"all": {"steps": steps}}}
+    learns = cli("job", "check", write(**terms, **party(read=["/run/blind/"])))["learns"]
+    assert paths(learns["erin"]["derived"]) >= {"/a"}
+
+
 def test_it_warns_of_each_thing_that_is_loosened():
     loose = {"limits": {"runs": 3}, "files": {"/a": {"rewritable": True}, "/b": {"optional": True}}}
     parties = {**PARTIES, "erin": {"write": ["/a", "/work/"], "read": ["/typo"]}}
@@ -123,6 +134,11 @@ def party(**terms):
         (party(read=["/out/*"]), "end its path with /"),
         (party(read=["/out"]), "write /out/"),
         (party(read=["/\u202ea"]), "invisible"),
+        *[(party(read=[f"/a{it}"]), "look-alike") for it in "\u200d\xad\u3164\ufe0f\xa0\u0430 "],
+        ({"pipelines": {"all": {"steps": [{"if_exists": "/\u0430"}]}}}, "look-alike"),
+        ({"limits": {"memory": "64"}}, "at least 64 KiB"),
+        ({"limits": {"files": 1}}, "from 2"),
+        ({"limits": {"cpu": "1M"}}, "with its unit"),
         (party(write=["/run/first/exit"]), "can only be read"),
     ],
 )

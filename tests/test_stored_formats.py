@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import shutil
 import struct
 from pathlib import Path
@@ -12,7 +13,7 @@ import pytest
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
-from product import ROOT, Site, cli, refused
+from product import HOSTING, ROOT, Site, cli, refused, running
 
 import cloister
 
@@ -58,6 +59,33 @@ def test_key_service_state_identity_and_trust_file(expected):
         site.stop_keys()
         site.start_keys()
         check(cloister.connect(site.serve()).infer("gcm", {"x": expected["x"]}), expected)
+
+
+def test_an_upgrade_that_was_overlapping():
+    shutil.copytree(ROOT / "tests/fixtures/overlap-v1", ".", dirs_exist_ok=True)
+    trust = Path("trust.toml").read_text()
+    with running("keys", *HOSTING, "--store=store") as keys:
+        Path("trust.toml").write_text(re.sub(r"https://[\d.:]+", keys["url"], trust))
+        [service] = cli("services", "list")["services"]
+        flags = ["--models=.", "--keys", keys["url"], "--service", service["service"]]
+        with running("serve", *HOSTING, *flags) as server:
+            cli("verify", server["url"], "--export=now.pem")
+    assert Path("now.pem").read_text() == Path("both.pem").read_text()
+
+
+def test_a_function_a_policy_a_sealed_file_and_a_noted_instance():
+    shutil.copytree(ROOT / "tests/fixtures/jobs-v1", ".", dirs_exist_ok=True)
+    expected, me = json.loads(Path("expected.json").read_text()), "--identity=me.identity"
+    cli("job", "unseal", "note.sealed", "-o", "note.txt")
+    assert Path("note.txt").read_text() == expected["note"]
+    assert cli("job", "check")["digest"] == expected["policy"]
+    with running("job", "serve", *HOSTING) as other:
+        refused(3, "another instance", "job", "put", other["url"], "/in/note=note.txt", me)
+    user = f"--user={cloister.jobs.identity('me.identity')}"
+    with running("functions", "serve", *HOSTING, "--registry=registry", user) as served:
+        start = ["functions", "start", served["url"], expected["function"], "--party=me=me", me]
+        started = cli(*start, "--trust", ROOT / "examples/jobs/trust.toml")
+        assert [it["code"] for it in cli("job", "run", started["url"], me)["programs"]] == [0]
 
 
 def test_the_container_can_be_read_from_its_specification_alone(small):

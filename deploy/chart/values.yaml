@@ -22,7 +22,7 @@ keys:
   # Another release's key service, as https://host:port. This one then starts none.
   url: ""
   replicas: 3
-  # s3://BUCKET/PREFIX; or else `volume`, a volume source that all replicas can write.
+  # s3://BUCKET/PREFIX; or else `volume`, a volume source that all replicas can write. Not on sgx.
   store: ""
   volume: {}
   # Which replicas may join, as [policy] in the settings, in TOML [default: this very code].

@@ -69,8 +69,11 @@ def test_an_evicted_training_pod_resumes(release):
 
 @pytest.mark.parametrize("platform", ["sgx", "tdx", "snp"])
 def test_the_api_server_accepts_the_chart_for_real_platforms(release, platform):
-    images = [f"images.{role}=it@sha256:{'0' * 64}" for role in ("keys", "serve", "train", "job")]
-    rest = ["keys.store=,keys.volume.persistentVolumeClaim.claimName=keys,sgx.groups={109}"]
+    images = [
+        f"images.{role}=it@sha256:{'0' * 64}" for role in ("tools", "keys", "serve", "train", "job")
+    ]
+    rest = ["sgx.groups={109}"]
+    rest += ["keys.store=,keys.volume.persistentVolumeClaim.claimName=keys"] * (platform == "snp")
     rest += ["confidentialVm.initData.serve=abc", *["controller.breaksAt=0"] * (platform != "sgx")]
     text = release.render(",".join([f"platform={platform}", *images, *rest]))
     Path("real.yaml").write_text(text.replace("demo", "real").replace("v1beta2", "v1beta9"))
@@ -91,3 +94,16 @@ def test_the_api_server_accepts_the_chart_for_real_platforms(release, platform):
     else:
         assert pod["spec"]["runtimeClassName"] == f"kata-qemu-{platform}"
         assert "abc" in pod["metadata"]["annotations"].values()
+
+
+def test_a_mistaken_value_is_named(release):
+    for values, cause in {
+        "controller.breakAt=5": "breakAt",
+        "server.replicas=2": "server",
+        "servers.memory=33554432": "memory",
+        "training.runs.my_Run.service=x": "my_Run",
+        "platform=snp,controller.breaksAt=0,images.keys=it:1,images.serve=it:1": "digest",
+        "keys.volume.emptyDir.medium=Memory": "one of keys.store and keys.volume",
+    }.items():
+        with pytest.raises(AssertionError, match=cause):
+            release.render(values)

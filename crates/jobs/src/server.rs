@@ -120,6 +120,7 @@ fn router(visit: Visit) -> Router {
         .route(&format!("{FILES}/{{*path}}"), files)
         .route(&format!("{RUNS}/{{name}}"), post(run))
         .route(STOP, post(stop))
+        .fallback(async || Error::Absent("there is no such route".into()))
         .with_state(visit)
 }
 

@@ -146,6 +146,10 @@ impl Visit {
 
 impl Drop for Visit {
     fn drop(&mut self) {
+        // Or an overload in which all give up would look like no load.
+        if matches!(self.outcome, "late" | "abandoned") && !self.model.is_empty() {
+            self.metrics.load.inc_by(self.arrival.elapsed().as_secs_f64());
+        }
         let labels = [self.labels(), vec![("outcome", self.outcome.into())]].concat();
         self.metrics.requests.get_or_create(&labels).inc();
     }
@@ -184,7 +188,7 @@ async fn metrics(State(shared): State<Arc<Shared>>) -> impl IntoResponse {
     registry.register("run_seconds", "Time in runs", running);
     registry.register("decrypted_bytes", "Weights that were decrypted", decrypted);
     registry.register("tls_seconds", "Time in TLS and its sockets, but for handshakes", tls);
-    registry.register("load_seconds", "Time that answered requests have waited and run", load);
+    registry.register("load_seconds", "Time that requests have waited and run", load);
 
     let (usage, limits) = (shared.scheduler.usage(), shared.scheduler.limits());
     let gauges = [

@@ -51,7 +51,7 @@ io.katacontainers.config.hypervisor.cc_init_data: {{ quote . }}
 {{- $platform := include "cloister.platform" .root }}
 {{- $sgx := ternary .root.Values.sgx dict (eq $platform "sgx") }}
 {{- include "cloister.pod" (dict "root" .root "groups" $sgx.groups) }}
-nodeSelector: {{ merge dict .values.nodeSelector ($sgx.nodeSelector | default dict) | toJson }}
+nodeSelector: {{ merge dict (.values.nodeSelector | default dict) ($sgx.nodeSelector | default dict) | toJson }}
 tolerations: {{ toJson .values.tolerations }}
 {{- if eq $platform "vm" }}
 runtimeClassName: {{ .root.Values.confidentialVm.runtimeClass | default (print "kata-qemu-" .root.Values.platform) }}
@@ -63,7 +63,7 @@ runtimeClassName: {{ .root.Values.confidentialVm.runtimeClass | default (print "
 {{- $all := .root.Values }}
 {{- $platform := include "cloister.platform" .root }}
 {{- $isEmulated := and (eq $platform "simulated") $all.simulated.epc (eq .role "serve") }}
-{{- $resources := deepCopy .values.resources -}}
+{{- $resources := .values.resources | default dict | deepCopy -}}
 name: {{ .role }}
 imagePullPolicy: {{ $all.images.pullPolicy }}
 terminationMessagePolicy: FallbackToLogsOnError
@@ -82,8 +82,8 @@ args:
   {{- end }}
 {{- else }}
 {{- $image := required (printf "set images.%s" .role) (get $all.images .role) }}
-{{- if and (eq $platform "vm") (not (contains "@sha256:" $image)) }}
-{{- fail (printf "in a confidential VM, images.%s must be named by digest" .role) }}
+{{- if and (eq $platform "vm") (not (and (contains "@sha256:" $image) (contains "@sha256:" $all.images.tools))) }}
+{{- fail (printf "in a confidential VM, images.%s and images.tools must be named by digest" .role) }}
 {{- end }}
 image: {{ quote $image }}
 {{- end }}

@@ -2,7 +2,7 @@
 
 {{- define "cloister.selector" -}}
 app.kubernetes.io/name: cloister
-app.kubernetes.io/instance: {{ .root.Release.Name }}
+app.kubernetes.io/instance: {{ quote .root.Release.Name }}
 app.kubernetes.io/component: {{ .component }}
 {{- end }}
 

@@ -14,6 +14,9 @@ peers = [{{ include "cloister.keysUrl" . | toJson }}]
 {{- if eq (empty $values.store) (empty $values.volume) }}
 {{- fail "set one of keys.store and keys.volume" }}
 {{- end }}
+{{- if and $values.volume (eq .Values.platform "sgx") }}
+{{- fail "Gramine has no file locks, so on sgx the replicas need keys.store" }}
+{{- end }}
 {{- $it := dict "root" . "component" "keys" "role" "keys" "values" $values "type" $values.serviceType "ports" (dict "https" 7443) }}
 {{- $_ := set $it "settings" (include "cloister.keysSettings" .) }}
 {{- $_ := set $it "mounts" (ternary list (list "store") (empty $values.volume)) }}

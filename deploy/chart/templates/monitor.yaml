@@ -21,7 +21,7 @@ spec:
       {{- include "cloister.pod" $it | nindent 6 }}
       # To read the names, pods and page faults of the node's processes.
       hostPID: {{ $isSgx }}
-      nodeSelector: {{ merge dict .Values.servers.nodeSelector (ternary .Values.sgx.nodeSelector dict $isSgx) | toJson }}
+      nodeSelector: {{ merge dict (.Values.servers.nodeSelector | default dict) (ternary .Values.sgx.nodeSelector dict $isSgx | default dict) | toJson }}
       tolerations: {{ toJson .Values.servers.tolerations }}
       containers:
         - {{- include "cloister.tool" (dict "root" . "name" "monitor" "args" $args) | nindent 10 }}

@@ -216,7 +216,7 @@ fn reserve(output: &Path) -> Result<AtomicFile, Error> {
         && !load_policy(output).is_ok_and(|policy| policy.terms().parties.contains_key(SERVICE))
     {
         return Err(Error::input(format!(
-            "{} is not an earlier instance's policy; name another output",
+            "{} is not an earlier instance's policy; name another output with -o",
             output.display()
         )));
     }

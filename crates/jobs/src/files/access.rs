@@ -224,6 +224,8 @@ impl Access {
         self.write.cover(path)
             && !path.starts_with(RECORDS)
             && !self.inputs.cover(path)
+            // A link or another folder in its place could stand in for an input that is optional.
+            && (path.is_empty() || !self.inputs.lie_in(path))
             && node.is_none_or(|id| !tree[id].is_fixed)
     }
 

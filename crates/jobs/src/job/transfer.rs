@@ -42,6 +42,9 @@ impl Job {
         let is_allowed =
             self.party(caller).write.cover(place.path()) && !place.path().starts_with(RECORDS);
         require(is_allowed, caller, format_args!("write {place}"))?;
+        if let Some(input) = self.terms().inputs().iter().find(|it| place.lies_in(it.path())) {
+            return Err(Error::Invalid(format!("{input} is a file of the job, and no folder")));
+        }
         let mut state = self.idle()?;
         let mut tree = lock(&self.files);
         self.replaced(&tree, &state, caller, &place)?;

@@ -7,7 +7,7 @@ use cloister_attest::Platform;
 use humantime::format_duration;
 use serde::Serialize;
 
-use super::{Learning, Limits, Party, Source, Step, Terms};
+use super::{Learning, Limits, Party, Places, Source, Step, Terms};
 
 const TIMING: &str = "a program can signal to the host, and to any party that waits for it, by how \
     long it runs and how much memory it touches; agree only to programs that you trust not to";
@@ -66,6 +66,19 @@ impl Terms {
         for (name, party) in &self.parties {
             self.warn_of(name, party, &mut warnings);
         }
+        for (name, program) in &self.programs {
+            self.warn_if_empty(name, &program.read, &mut warnings);
+        }
+        let is_read = |place| {
+            let programs = self.programs.values().map(|program| &program.read);
+            programs
+                .chain(self.parties.values().map(|party| &party.read))
+                .any(|read| read.touch(place))
+        };
+        let unread =
+            self.files.iter().filter(|(place, file)| file.sha256.is_some() && !is_read(place));
+        warnings
+            .extend(unread.map(|(place, _)| format!("{place} is pinned, but nothing reads it")));
         let idle = self.programs.keys().filter(|name| !programs.contains_key(name));
         warnings.extend(idle.map(|name| format!("nobody may run {name}")));
         warnings
@@ -85,7 +98,11 @@ impl Terms {
                 format!("{name} and {other} can both write in {place}, and the first to do so wins")
             }));
         }
-        for place in party.read.iter() {
+        self.warn_if_empty(name, &party.read, warnings);
+    }
+
+    fn warn_if_empty(&self, name: &str, read: &Places, warnings: &mut Vec<String>) {
+        for place in read.iter() {
             let is_input = self.parties.values().any(|other| other.write.touch(place));
             if !is_input
                 && !self

@@ -1,13 +1,14 @@
 //! Whose inputs can reach whom, if every program does its worst.
 //!
-//! The order of a pipeline is ignored, and a right to write counts as one to read, since it shows
-//! names and sizes. So this can say too much, but never too little.
+//! Files flow between programs in any order, and a right to write counts as one to read, since it
+//! shows names and sizes. That a step runs at all tells of the steps and branches before it. So this
+//! can say too much, but never too little.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
-use super::{Party, Place, Program, Terms};
+use super::{Party, Place, Program, Step, Terms};
 
 /// What one party can learn about the others' inputs.
 #[derive(Default, Serialize)]
@@ -58,16 +59,34 @@ impl Terms {
     /// For each of them, the inputs that its output can depend on.
     fn reach(&self) -> BTreeMap<&String, BTreeSet<Source>> {
         let programs = self.runnable();
+        let mut before = BTreeMap::<&str, (BTreeSet<&str>, BTreeSet<&Place>)>::new();
+        for pipeline in self.pipelines.values() {
+            let (mut earlier, mut conditions) = (BTreeSet::new(), BTreeSet::new());
+            for step in Step::all(&pipeline.steps) {
+                conditions.extend(step.condition());
+                if let Some(name) = step.program() {
+                    let known = before.entry(name).or_default();
+                    known.0.extend(&earlier);
+                    known.1.extend(&conditions);
+                    earlier.insert(name);
+                }
+            }
+        }
         let seen = |name: &String| {
-            let program = &self.programs[name];
-            program.read.iter().chain(program.write.iter())
+            let (program, asked) = (&self.programs[name], before.get(&name[..]));
+            let asked = asked.into_iter().flat_map(|(_, conditions)| conditions.iter().copied());
+            program.read.iter().chain(program.write.iter()).chain(asked)
         };
+        let follows = |from: &str, to: &str| before.get(to).is_some_and(|it| it.0.contains(from));
         let own =
             |name: &String| &self.sources(seen(name)) | &self.sources([Self::module(name)].iter());
         let mut reach: BTreeMap<_, _> = programs.keys().map(|&name| (name, own(name))).collect();
         let pairs = programs.keys().flat_map(|&from| programs.keys().map(move |&to| (from, to)));
-        let edges: Vec<_> =
-            pairs.filter(|(from, to)| from != to && self.writes_into(from, seen(to))).collect();
+        let edges: Vec<_> = pairs
+            .filter(|(from, to)| {
+                from != to && (follows(from, to) || self.writes_into(from, seen(to)))
+            })
+            .collect();
         loop {
             let Some((from, to)) =
                 edges.iter().find(|(from, to)| !reach[from].is_subset(&reach[to]))

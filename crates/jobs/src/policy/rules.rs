@@ -12,6 +12,7 @@ const MAX_FILES: usize = 1 << 20;
 const MAX_FOOTPRINT: Bytes = Bytes(1 << 40);
 /// All that 32-bit Wasm can address.
 const MAX_MEMORY: Bytes = Bytes(4 << 30);
+const WASM_PAGE: Bytes = Bytes(64 << 10);
 
 /// What is read must be what is enforced, so nothing may hide text or change its order.
 pub(super) fn check_legible(text: &str) -> Result<(), String> {
@@ -27,7 +28,7 @@ pub(super) fn check_legible(text: &str) -> Result<(), String> {
 }
 
 fn is_hidden(c: char) -> bool {
-    matches!(c, '\u{61c}' | '\u{200b}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2060}'..='\u{2069}' | '\u{feff}')
+    matches!(c, '\u{61c}' | '\u{200b}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2060}'..='\u{2069}' | '\u{feff}' | '\u{e0000}'..='\u{e007f}')
 }
 
 /// What holds for a function's part too.
@@ -138,8 +139,10 @@ fn check_limits(terms: &Terms) -> Result<(), String> {
     let limits = terms.limits;
     if limits.memory > MAX_MEMORY {
         Err(format!("`memory` is at most {MAX_MEMORY}"))
-    } else if !(1..=MAX_FILES).contains(&limits.files) {
-        Err(format!("`files` is from 1 to {MAX_FILES}"))
+    } else if limits.memory < WASM_PAGE {
+        Err(format!("`memory` is at least {WASM_PAGE}; write it with its unit, as in \"64MiB\""))
+    } else if !(2..=MAX_FILES).contains(&limits.files) {
+        Err(format!("`files` is from 2, for a program's output and errors, to {MAX_FILES}"))
     } else if limits.runs == 0 {
         Err("`runs` is at least 1".into())
     } else if terms.footprint() > MAX_FOOTPRINT {
@@ -149,19 +152,31 @@ fn check_limits(terms: &Terms) -> Result<(), String> {
     }
 }
 
+/// A path that only looks like another would void the pin or the right that seems to be on that one.
+fn check_plain(place: &Place) -> Result<(), String> {
+    let path = place.path();
+    if path.contains('*') {
+        Err(format!("{path:?} has a *; for all in a folder, end its path with /"))
+    } else if !path.is_ascii() || path.split('/').any(|name| name != name.trim()) {
+        Err(format!(
+            "\"{}\" could have an invisible or a look-alike character; a policy's paths are ASCII, with \
+             no space at the end of a name, and the files in its folders may have any name",
+            path.escape_default()
+        ))
+    } else {
+        Ok(())
+    }
+}
+
 fn check_places(terms: &Terms) -> Result<(), String> {
+    let steps = terms.pipelines.values().flat_map(|pipeline| Step::all(&pipeline.steps));
+    steps.filter_map(Step::condition).try_for_each(check_plain)?;
     let places = terms.places();
     if places.len() > MAX_PLACES {
         return Err(format!("it names over {MAX_PLACES} paths; give rights over folders"));
     }
     for place in &places {
-        // An escape in a TOML string could have brought one in.
-        if place.path().contains(|c| is_hidden(c) || c == '*') {
-            return Err(format!(
-                "{:?} has a * or an invisible character; for all in a folder, end its path with /",
-                place.path()
-            ));
-        }
+        check_plain(place)?;
         if !place.is_folder() && places.iter().any(|other| other.lies_in(place.path())) {
             return Err(format!("{place} is named as a file, but it is a folder; write {place}/"));
         }

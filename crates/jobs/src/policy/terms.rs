@@ -189,6 +189,10 @@ impl Step {
         all
     }
 
+    pub fn condition(&self) -> Option<&Place> {
+        if let Self::Branch(branch) = self { Some(&branch.if_exists) } else { None }
+    }
+
     pub fn program(&self) -> Option<&str> {
         if let Self::Program(name) = self { Some(name) } else { None }
     }
@@ -324,7 +328,8 @@ fn text<'de, D: Deserializer<'de>>(from: D, wanted: &str) -> Result<String, D::E
 fn duration(text: &str) -> Result<Duration, &'static str> {
     let most = Duration::from_secs(366 * 24 * 3600);
     let read = humantime::parse_duration(text).ok().filter(|time| !time.is_zero() && *time <= most);
-    read.ok_or(
+    // The library takes `M` for months.
+    read.filter(|_| !text.contains('M')).ok_or(
         "write a time above zero and up to a year with its unit, such as 500ms, 30s, 15min or 6h",
     )
 }

@@ -48,7 +48,10 @@ impl Record {
             Some(earlier) if earlier.servers == *after => {
                 return Ok((Some(earlier.authority.clone()), None));
             }
-            Some(earlier) if without(before, &earlier.servers) == *after => {
+            // Only old code is dropped. The rest of that, such as the key service's, goes over.
+            Some(earlier)
+                if is_part(&without(before, &earlier.servers), after) && is_part(after, before) =>
+            {
                 return Ok((current, None));
             }
             _ if identity == Identity::Usual => return Ok((None, None)),
@@ -60,7 +63,7 @@ impl Record {
                     .into(),
             ));
         }
-        if without(after, &without(after, before)) != *before {
+        if !is_part(before, after) {
             return Err(Error::Invalid(
                 "identities overlap only if measurements are added and nothing else that servers \
                  must meet is changed; make the other change first, without --overlap"
@@ -69,6 +72,12 @@ impl Record {
         }
         Ok((None, current.map(|authority| Earlier { authority, servers: before.clone() })))
     }
+}
+
+/// Whether `whole` is the same but for further measurements.
+fn is_part(part: &Policy, whole: &Policy) -> bool {
+    let rules = |policy: &Policy| Policy { measurements: Vec::new(), ..policy.clone() };
+    without(part, whole).measurements.is_empty() && rules(part) == rules(whole)
 }
 
 fn without(policy: &Policy, other: &Policy) -> Policy {

@@ -215,6 +215,8 @@ async fn versions_rise_and_new_measurements_get_a_new_identity() {
 async fn an_overlap_keeps_each_code_with_its_own_authority() {
     for is_rolled_back in [false, true] {
         let mut world = World::new(None).await;
+        let key_service: Measurement = format!("simulated:{:064}", 9).parse().unwrap();
+        world.deployment.servers.measurements.push(key_service.clone());
         let (first, old) = (world.deploy().await.unwrap().authority, world.deployment.clone());
         let overlap = async |world: &World| {
             world.order(&Deploy { overlap: true, ..world.command() }, &world.owner).await
@@ -240,7 +242,10 @@ async fn an_overlap_keeps_each_code_with_its_own_authority() {
         assert_refused(overlap(&world).await, "overlaps already");
         let (servers, kept) = match is_rolled_back {
             true => (old.servers.clone(), first),
-            false => (Policy::only(other_code()), both.authority),
+            false => (
+                Policy { measurements: vec![key_service, other_code()], ..old.servers },
+                both.authority,
+            ),
         };
         world.deployment.servers = servers;
         let last = world.deploy().await.unwrap();

@@ -10,6 +10,7 @@ use cloister_fleet::profile::{Latency, Objective, Point};
 use cloister_keys::https::Web;
 use cloister_platform::Network;
 use cloister_vault::{Access, AtomicFile};
+use rustix::process::{Pid, Signal, kill_process_group};
 use serde_json::json;
 use tokio::process::{Child, Command};
 
@@ -21,6 +22,9 @@ use crate::roles;
 
 /// For the interference to build up, and the last level's queue to empty.
 const WARM_UP: Duration = Duration::from_secs(2);
+
+/// With its process group, so that what a script has started ends too.
+struct Interference(Child, Pid);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -84,6 +88,7 @@ impl Args {
                 format!("{level:>10}{paging_rate:>12.0}{p90:>10.1}{p95:>10.1}{p99:>10.1}{unanswered:>12}\n")
             };
             let verdict = match breaks_at {
+                Some(..1.0) => "breaks at the first level; try lower --levels".into(),
                 Some(rate) => format!("breaks at {rate:.0} pages a second: give that to the controller"),
                 None if holds => "holds at every level; try higher --levels".into(),
                 None => "is missed even at the least paging; lower --rate, or loosen it".into(),
@@ -107,7 +112,7 @@ impl Args {
             let pages = self.paged_in(&web).await?.saturating_sub(before);
             // The monitor's count is of whole periods.
             let seconds = started.elapsed().div_duration_f64(PERIOD).round().max(1.0);
-            if let Some(stress) = &mut stress {
+            if let Some(Interference(stress, group)) = &mut stress {
                 if let Ok(Some(status)) = stress.try_wait() {
                     return Err(Error::new(
                         Kind::System,
@@ -116,7 +121,8 @@ impl Args {
                         ),
                     ));
                 }
-                let _ = stress.kill().await;
+                let _ = kill_process_group(*group, Signal::TERM);
+                let _ = tokio::time::timeout(WARM_UP, stress.wait()).await;
             }
             let latency = |Percentiles { p90, p95, p99, .. }| Latency {
                 p90_ms: p90,
@@ -143,7 +149,7 @@ impl Args {
         })
     }
 
-    fn interfere(&self, level: u64, itself: &[OsString]) -> Result<Child, Error> {
+    fn interfere(&self, level: u64, itself: &[OsString]) -> Result<Interference, Error> {
         let mut line = Vec::from_iter(self.stress.clone());
         if let Some((size, flags)) = self.paging.flags() {
             let rest = ["--memory".into(), size.0.to_string().into(), "--pace".into()];
@@ -151,6 +157,16 @@ impl Args {
         }
         let mut command = Command::new(&line[0]);
         command.args(&line[1..]).arg(level.to_string()).stdin(Stdio::null()).stdout(Stdio::null());
-        command.kill_on_drop(true).spawn().map_err(roles::system("start the interference"))
+        let child =
+            command.process_group(0).spawn().map_err(roles::system("start the interference"))?;
+        let group =
+            child.id().and_then(|id| Pid::from_raw(id as i32)).expect("it has just started");
+        Ok(Interference(child, group))
+    }
+}
+
+impl Drop for Interference {
+    fn drop(&mut self) {
+        let _ = kill_process_group(self.1, Signal::KILL);
     }
 }

@@ -3,6 +3,7 @@ use std::time::Duration;
 
 use cloister_client::Error;
 use cloister_fleet::sync::Follower;
+use cloister_keys::Error as KeysError;
 use serde_json::json;
 
 use crate::arguments::duration;
@@ -36,9 +37,19 @@ impl Args {
         roles::log();
         let mut follower = follower(&self.bucket, self.folder)?;
         roles::block_on(async {
-            let files = follower.update().await?;
-            let announce =
-                || console.result(&json!({"files": files}), || format!("{files} sealed files"));
+            let files = match follower.update().await {
+                // A pod's helper that restarts in an outage must not take its server down.
+                Err(error @ KeysError::Network(_)) if self.every.is_some() => {
+                    tracing::warn!("{error}");
+                    None
+                }
+                files => Some(files?),
+            };
+            let announce = || {
+                console.result(&json!({"files": files}), || {
+                    files.map_or("no answer yet".into(), |files| format!("{files} sealed files"))
+                })
+            };
             match self.every {
                 Some(every) => roles::until_stopped(follower.follow(every), announce).await,
                 None => announce(),

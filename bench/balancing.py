@@ -20,8 +20,8 @@ EPC, BUDGET, OBJECTIVE_MS = "93MiB", "32MiB", 100
 # Requests a second for the three together.
 RATE = 45
 # The pace of the foreign enclave, in pages a second, and the seconds of a run.
-INTERFERENCE = {"high": (1_000_000, 300), "low": (4000, 100)}
-LEVELS = "2000,4000,8000,16000,32000,64000,1000000"
+INTERFERENCE = {"high": (16_000, 200), "low": (500, 100)}
+LEVELS = "500,1000,2000,4000,8000,16000"
 POLICIES = {
     "round robin": ("roundrobin", False),
     "least connections, and shortest expected delay": ("leastconn", False),
@@ -87,7 +87,7 @@ def main(setting: Setting) -> Tables:
             flags = [f"--monitor={it.monitor}", f"--objective=p99={OBJECTIVE_MS}ms", *it.epc]
             flags += [f"--rate={RATE / 3}", f"--plot={setting.plots / 'profile.svg'}"]
             flags += (
-                ["--duration=1s", "--levels=64000"] if setting.short else [f"--levels={LEVELS}"]
+                ["--duration=1s", "--levels=16000"] if setting.short else [f"--levels={LEVELS}"]
             )
             profile = json.loads(
                 command("fleet", "profile", it.server.url, "--trust", place.trust, *flags)

@@ -50,7 +50,7 @@ def test_federated_averaging():
 
 
 def is_twin(a, b):
-    return a["index"] == b["index"] and abs(a["probability"] - b["probability"]) <= 0.04
+    return a["index"] == b["index"] and abs(a["probability"] - b["probability"]) <= 0.03
 
 
 def distance(a, b):

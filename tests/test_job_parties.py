@@ -329,7 +329,7 @@ def test_a_program_cannot_lead_the_way_to_a_pinned_file_elsewhere():
     files = {"/work/sub/late": {"sha256": "0" * 64, "optional": True}}
     policy(files=files, parties={**PARTIES, "erin": {"write": ["/work/"], "read": ["/run/"]}})
     with instance() as started:
-        fill(started, b"mkdir work/own\nsymlink own work/sub\nrename work/own work/sub\n")
+        fill(started, b"mkdir work/own\nrmdir work/sub\nrename work/own work/sub\n")
         join(started, "carol").run()
         assert join(started, "erin").get("/run/probe/stdout").split() == [b"0", b"2", b"2"]
 

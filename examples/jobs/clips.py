@@ -39,6 +39,8 @@ def bare(video: Path, clip: Path) -> None:
 def frames(clip: Path, folder: Path, every: int = 1) -> list[Path]:
     folder.mkdir()
     choice = ["-vf", f"select=not(mod(n\\,{every}))", "-vsync", "0", "-start_number", "0"]
+    # Its usual conversion to RGB is a level or two off.
+    choice += ["-sws_flags", "neighbor+accurate_rnd+full_chroma_int"]
     subprocess.run([*FFMPEG, "-i", clip, *choice, "%05d.png"], check=True, cwd=folder)
     return sorted(folder.iterdir())
 

@@ -46,7 +46,7 @@ pub struct Args {
     #[command(flatten)]
     paging: Paging,
     /// The levels of interference, after one without any
-    #[arg(long, value_name = "N", value_delimiter = ',', value_parser = clap::value_parser!(u64).range(1..), default_value = "1000,2000,4000,8000,16000,32000,64000")]
+    #[arg(long, value_name = "N", value_delimiter = ',', value_parser = clap::value_parser!(u64).range(1..), default_value = "500,1000,2000,4000,8000,16000,32000")]
     levels: Vec<u64>,
     /// How long to send for at each level
     #[arg(long, value_name = "TIME", default_value = "30s", value_parser = duration)]

@@ -16,6 +16,7 @@ pub mod policy;
 pub mod protocol;
 mod sandbox;
 mod server;
+mod unroll;
 mod wasi;
 
 pub use client::{Instance, Session, exchange, foreign};

@@ -9,6 +9,7 @@ use wasmtime::{Caller, Config, Engine, Extern, Linker, Module, ResourceLimiter, 
 
 use crate::native::{self, Natives};
 use crate::policy::{Limits, Native};
+use crate::unroll;
 use crate::wasi::{self, Exited, Memory, Wasi};
 
 /// The thread that runs programs has this, and room for the native modules above it.
@@ -124,7 +125,14 @@ impl Sandbox {
 
     /// Takes Wasm alone, and never machine code.
     pub fn compile(&self, wasm: &[u8]) -> Result<Module, Exit> {
-        Module::from_binary(&self.engine, wasm).map_err(|error| {
+        let compile = || {
+            Module::validate(&self.engine, wasm)?;
+            // One at the limits of size may pass them once it is unrolled.
+            let unrolled = unroll::unrolled(wasm).ok();
+            let module = unrolled.and_then(|wasm| Module::from_binary(&self.engine, &wasm).ok());
+            module.map_or_else(|| Module::from_binary(&self.engine, wasm), Ok)
+        };
+        compile().map_err(|error| {
             Exit::abnormal(
                 Outcome::Unrunnable,
                 format!("it is not a Wasm module that can run here: {error:#}"),

@@ -121,8 +121,10 @@ impl Guest {
             return Err(invalid(format!("{dtype} {shape:?} takes {expected} bytes, not {len}")));
         }
         let old = self.natives.contexts[context].inputs[index].take();
+        self.natives.held -= old.as_ref().map_or(0, |old| old.bytes().len());
+        self.natives.hold(bytes.len())?;
         self.natives.contexts[context].inputs[index] =
-            Some(self.natives.copy(old, View { dtype, shape: &shape, bytes })?);
+            Some(copy(old, &View { dtype, shape: &shape, bytes }));
         Ok(())
     }
 
@@ -133,7 +135,8 @@ impl Guest {
         if let Some(index) = inputs.iter().position(Option::is_none) {
             return Err(invalid(format!("input {index} is not set")));
         }
-        natives.held -= outputs.drain(..).map(|output| output.bytes().len()).sum::<usize>();
+        let mut old = std::mem::take(outputs).into_iter();
+        natives.held -= old.as_slice().iter().map(|output| output.bytes().len()).sum::<usize>();
         // An eighth is left for the outputs' copies, and for inputs that grow.
         let (given, room): (Vec<Tensor>, _) =
             (inputs.drain(..).flatten().collect(), natives.budget.0 - natives.held);
@@ -149,7 +152,7 @@ impl Guest {
                     layer: String::new(),
                 });
             }
-            outputs.extend(results.iter().map(View::to_tensor));
+            outputs.extend(results.iter().map(|result| copy(old.next(), &result)));
             Ok(bytes)
         });
         inputs.extend(given.into_iter().map(Some));
@@ -207,18 +210,13 @@ impl Natives {
             .filter(|&index| index < self.contexts.len())
             .ok_or_else(|| invalid("there is no such context"))
     }
+}
 
-    /// Into the `old` tensor's memory, if that fits.
-    fn copy(&mut self, old: Option<Tensor>, new: View) -> Result<Tensor, Failure> {
-        match old {
-            Some(mut old) if old.shape() == new.shape => {
-                old.bytes_mut().copy_from_slice(new.bytes);
-                Ok(old)
-            }
-            old => {
-                self.held -= old.map_or(0, |old| old.bytes().len());
-                self.hold(new.bytes.len()).map(|()| new.to_tensor())
-            }
-        }
-    }
+/// Into the `old` tensor's memory if that fits, since new pages cost more than the copy.
+fn copy(old: Option<Tensor>, new: &View) -> Tensor {
+    let Some(mut tensor) = old.filter(|old| old.shape() == new.shape) else {
+        return new.to_tensor();
+    };
+    tensor.bytes_mut().copy_from_slice(new.bytes);
+    tensor
 }

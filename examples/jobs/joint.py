@@ -6,7 +6,6 @@ One clinic has only the digits 0 to 4, and the other 5 to 9.
 import argparse
 from pathlib import Path
 
-import digits
 import guests
 import numpy as np
 import onnx
@@ -39,6 +38,8 @@ def network(path: Path) -> None:
 
 
 def example(arguments: argparse.Namespace) -> None:
+    import digits  # It needs mlxtend, which users of `network` alone may lack.
+
     folder: Path = arguments.folder
     (images, classes), (queries, truth) = digits.split()
     network(folder / "network.onnx")

@@ -97,12 +97,13 @@ def test_the_api_server_accepts_the_chart_for_real_platforms(release, platform):
 
 
 def test_a_mistaken_value_is_named(release):
+    tagged = ",".join(f"images.{role}=it:1" for role in ("keys", "serve", "job", "train"))
     for values, cause in {
         "controller.breakAt=5": "breakAt",
         "server.replicas=2": "server",
         "servers.memory=33554432": "memory",
         "training.runs.my_Run.service=x": "my_Run",
-        "platform=snp,controller.breaksAt=0,images.keys=it:1,images.serve=it:1": "digest",
+        f"platform=snp,controller.breaksAt=0,{tagged}": "digest",
         "keys.volume.emptyDir.medium=Memory": "one of keys.store and keys.volume",
     }.items():
         with pytest.raises(AssertionError, match=cause):

@@ -36,8 +36,9 @@ test: binary package
 	cargo test --locked --workspace --release --config .cargo/tests.toml
 	$(VENV)/pytest -m "not slow"
 
+## TESTS takes pytest's arguments.
 test-slow: binary package needs-slow needs-clients
-	PATH=$(VENV):"$$CLOISTER_CACHE/tools/bin:$$PATH" $(VENV)/pytest -m slow
+	PATH=$(VENV):"$$CLOISTER_CACHE/tools/bin:$$PATH" $(VENV)/pytest -m slow $(TESTS)
 
 ## On a Kubernetes node of its own, in a user namespace. It needs root, and `.ci/tools`.
 test-cluster: image package

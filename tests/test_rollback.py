@@ -63,9 +63,11 @@ def test_a_rolled_back_store_is_refused_by_all_who_saw_more(site):
     cli("services", "invite", "svc", "bob")
     shutil.copytree("store", "before")
     cli("services", "revoke", "svc", "bob")
-    url = site.serve()
+    server = site.role("serve", *site.flags(), "--metrics", "127.0.0.1:0")
+    url = server["url"]
     cli("infer", url, *CALL, *ANN)
     cli("services", "invite", "svc", "eve")
+    eventually(lambda: gauges(server["metrics"])["deployment_version"] == 5)
 
     restore("before")
     refused(3, "rolled back", "services", "show", "svc")

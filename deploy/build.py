@@ -37,9 +37,10 @@ def build(arguments: argparse.Namespace) -> str:
     metadata = json.loads(rust("cargo", "metadata", *listing))
     pairs = [f"{old}={new}" for old, new in sorted(renamings(metadata).items())]
     flags = ["-Ctarget-feature=+crt-static", *(f"--remap-path-prefix={pair}" for pair in pairs)]
-    environment = {
-        name: value for name, value in os.environ.items() if not STEERING.fullmatch(name)
-    }
+    environment = dict(os.environ)
+    # Nobody measures a test build.
+    if not arguments.simulated:
+        environment = {name: it for name, it in environment.items() if not STEERING.fullmatch(name)}
     environment |= {
         "CARGO_ENCODED_RUSTFLAGS": "\x1f".join(flags),
         # One library would tune itself to this CPU.

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import shutil
 import subprocess
 import urllib.request
@@ -110,11 +109,13 @@ def example(arguments: argparse.Namespace) -> None:
     ):
         if not shutil.which(tool):
             raise OSError(f"{tool} is not on the PATH; install it from {source}, or run .ci/tools")
-    if not arguments.cfg.exists():
-        raise OSError(
-            f"there is no {os.path.relpath(arguments.cfg)}; name a Darknet YOLO model with --cfg "
-            "and --labels, such as yolo-fastest-1.1 of github.com/dog-qiuqiu/Yolo-Fastest"
-        )
+    for file in (arguments.cfg, arguments.labels):
+        if not file.exists():
+            raise OSError(
+                f"cannot find {file.name if file.parent == MODELS else file}; name a Darknet YOLO "
+                "model, such as yolo-fastest-1.1 of github.com/dog-qiuqiu/Yolo-Fastest, with "
+                '--cfg FILE --labels FILE (for make, put both in VIDEO="...")'
+            )
     clip = folder / "clip.h264"
     if arguments.clip:
         clips.bare(arguments.clip, clip)

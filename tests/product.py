@@ -124,6 +124,9 @@ class Site(ExitStack):
     def serve(self, *arguments, models="."):
         return self.role("serve", *self.flags(models), *arguments)["url"]
 
+    def serve_with_metrics(self, *arguments):
+        return self.role("serve", *self.flags(), "--metrics", "127.0.0.1:0", *arguments)
+
 
 def address(url):
     host, port = url.removeprefix("https://").split(":")

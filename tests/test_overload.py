@@ -22,7 +22,7 @@ pytestmark = pytest.mark.usefixtures("small")
 
 def serve(site, *flags, files=("m.sealed",)):
     site.deploy(*files, "--public")
-    server = site.role("serve", *site.flags(), "--metrics", "127.0.0.1:0", *flags)
+    server = site.serve_with_metrics(*flags)
     cli("verify", server["url"], "--export", "service.pem")
     return server
 

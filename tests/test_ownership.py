@@ -20,7 +20,7 @@ ANN = ["--trust", "ann/trust.toml"]
 @pytest.fixture
 def server(small, site):
     site.deploy("m.sealed")
-    server = site.role("serve", *site.flags(), "--metrics", "127.0.0.1:0")
+    server = site.serve_with_metrics()
     cli("verify", server["url"], "--export", "service.pem")
     return server
 

@@ -31,9 +31,7 @@ def test_a_server_pages_while_a_neighbour_crowds_it_and_still_answers_right(site
         ),
     )
     site.deploy("m.sealed")
-    server = site.role(
-        "serve", *site.flags(), "--memory", "16MiB", "--metrics", "127.0.0.1:0", *NODE
-    )
+    server = site.serve_with_metrics("--memory", "16MiB", *NODE)
     service = cloister.connect(server["url"])
     expected = service.infer("m", {"x": x})
     models.assert_close(expected, models.judge("m.onnx", {"x": x}))

@@ -63,7 +63,7 @@ def test_a_rolled_back_store_is_refused_by_all_who_saw_more(site):
     cli("services", "invite", "svc", "bob")
     shutil.copytree("store", "before")
     cli("services", "revoke", "svc", "bob")
-    server = site.role("serve", *site.flags(), "--metrics", "127.0.0.1:0")
+    server = site.serve_with_metrics()
     url = server["url"]
     cli("infer", url, *CALL, *ANN)
     cli("services", "invite", "svc", "eve")
@@ -159,7 +159,7 @@ def test_total_loss_is_mended_by_deploying_again(site):
     cli("services", "invite", "svc", "ann")
     identity, server = (
         cli("verify", site.keys)["identity"],
-        site.role("serve", *site.flags(), "--metrics", "127.0.0.1:0"),
+        site.serve_with_metrics(),
     )
     pinned = ["--trust", "pinned.toml"]
     shutil.copy("trust.toml", "pinned.toml")
@@ -197,7 +197,7 @@ def test_an_upgrade_moves_only_what_each_owner_approves(site):
     theirs = ["--trust", "other/trust.toml"]
     cli("init", "--keys", site.keys, "--simulated", *theirs)
     stays = cli("deploy", "theirs", "m.sealed", *theirs)["service"]
-    server = site.role("serve", *site.flags(), "--metrics", "127.0.0.1:0")
+    server = site.serve_with_metrics()
     key = bytes.fromhex(Path("m.key").read_text().split(":")[1])
     Path("m.key").unlink()
 

@@ -1,6 +1,6 @@
 #!/usr/bin/env python3
 """Builds a static cloister-enclave. The same source, Rust, C compiler and glibc give the same
-bytes, in any folder and on any CPU."""
+bytes, in any folder and on any CPU. Only a test build follows the environment's Cargo profile."""
 
 import argparse
 import hashlib

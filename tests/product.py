@@ -191,6 +191,8 @@ def wiretap(url, streams):
             while piece := source.recv(1 << 16):
                 seen += piece
                 sink.sendall(piece)
+        # Also after a reset. Closing a socket that another thread reads tells its peer nothing.
+        with suppress(OSError):
             sink.shutdown(socket.SHUT_WR)
 
     def accept():

@@ -25,7 +25,7 @@ const MAX_STREAMS: u32 = 100;
 /// For a request's head, a connection on which no request begins, and one that takes no byte.
 const IDLE_LIMIT: Duration = Duration::from_secs(30);
 /// For a request that is on its way when its connection is to end.
-const GRACE: Duration = Duration::from_secs(1);
+pub(crate) const GRACE: Duration = Duration::from_secs(1);
 
 pub struct Manners<'a> {
     /// What a client of HTTP/2 may send of a request that is not read yet.
@@ -93,10 +93,12 @@ pub async fn speak(
         moving.notified().await;
         with_the_next().await;
     };
+    let is_used =
+        async || timeout(GRACE, requests.subscribe().wait_for(|count| *count > 0)).await.is_ok();
     let stopped = async {
         stopped.await;
         is_ending.store(true, Relaxed);
-        let _ = timeout(GRACE, requests.subscribe().wait_for(|count| *count > 0)).await;
+        is_used().await;
     };
     let mut stream = TimeoutWriter::new(stream);
     stream.set_timeout(Some(IDLE_LIMIT));
@@ -110,5 +112,11 @@ pub async fn speak(
         () = moved => {}
     }
     connection.as_mut().graceful_shutdown();
-    let _ = connection.await;
+    // hyper now waits for the rest of a preface or a head, and for HTTP/2's last ping to come back.
+    // The ping proves that the answers have arrived, so only a connection without any is cut short.
+    tokio::select! {
+        biased;
+        _ = connection => {}
+        false = is_used() => {}
+    }
 }

@@ -194,15 +194,20 @@ impl Shared {
         mut draining: watch::Receiver<bool>,
     ) {
         let acceptor = self.terms().acceptor.clone();
-        let Some((stream, certificate)) = acceptor.open(socket).await else { return };
-        let stopped = async { drop(draining.wait_for(|is_draining| *is_draining).await) };
+        let mut stopped = async || drop(draining.wait_for(|is_draining| *is_draining).await);
+        let opened = tokio::select! {
+            biased;
+            opened = acceptor.open(socket) => opened,
+            () = async { stopped().await; tokio::time::sleep(connection::GRACE).await } => None,
+        };
+        let Some((stream, certificate)) = opened else { return };
         let manners = Manners {
             window: self.buffers.window,
             is_crowded: &|| self.draining.receiver_count() >= self.buffers.connections,
             moving: &self.moving,
         };
         let caller = Caller { shared: self.clone(), certificate };
-        connection::speak(self.metrics.timed(stream), (router, caller), manners, stopped).await;
+        connection::speak(self.metrics.timed(stream), (router, caller), manners, stopped()).await;
     }
 
     async fn follow(&self, mut lease: Lease, deployed: UnboundedSender<Arc<Terms>>) -> Infallible {

@@ -68,7 +68,7 @@ fn check(
 }
 
 fn mutations(name: &str, target: fn(&[u8]) -> bool) {
-    let folder = fs::read_dir(format!("{}/seeds/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap();
+    let folder = fs::read_dir(format!("seeds/{name}")).unwrap();
     let mut paths: Vec<_> = folder.map(|entry| entry.unwrap().path()).collect();
     paths.sort();
     let seeds: Vec<Vec<u8>> = paths.iter().map(|path| fs::read(path).unwrap()).collect();

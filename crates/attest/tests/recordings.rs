@@ -12,7 +12,7 @@ use serde_json::Value;
 
 /// Each with the time at which it is valid.
 fn recordings() -> Vec<(Evidence, Time, Value)> {
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/data/attestation");
+    let folder = Path::new("../../../shared/data/attestation");
     let Ok(expected) = std::fs::read(folder.join("expected.json")) else {
         assert!(std::env::var_os("CI").is_none(), "in CI nothing may be skipped");
         // Not `eprintln`, which a test that passes keeps to itself.

@@ -3,7 +3,7 @@ use std::{env, fs};
 /// The page is its own introduction, then the table.
 #[test]
 fn the_operator_table_is_current() {
-    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/operators.md");
+    let path = "../../docs/operators.md";
     let page = fs::read_to_string(path).unwrap();
     let introduction = page.split("| family |").next().unwrap();
     let current = introduction.to_owned() + &cloister_graph::operator_table();

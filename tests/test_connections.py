@@ -1,5 +1,6 @@
-"""Clients that fall silent before their first request, at each stage of a connection."""
+"""How a server ends a connection, at each stage that its client may have reached."""
 
+import http.client
 import os
 import signal
 import socket
@@ -25,6 +26,14 @@ def server(site, small):
     cli("verify", server["url"], "--export", "service.pem")
     eventually(lambda: gauges(server["metrics"])["connections"] == 0)
     return server
+
+
+def stop(server):
+    os.kill(server["pid"], signal.SIGTERM)
+
+
+def drain(server):
+    urllib.request.urlopen(server["metrics"].replace("/metrics", "/drain"), b"").close()
 
 
 def connect(server):
@@ -54,14 +63,36 @@ def is_ended(connection):
     return True
 
 
-def test_they_do_not_keep_a_server_from_stopping(server):
+def test_silent_clients_do_not_keep_a_server_from_stopping(server):
     connections = silent(server, BEFORE_TLS, AFTER_TLS)
-    os.kill(server["pid"], signal.SIGTERM)
+    stop(server)
     assert list(map(is_ended, connections)) == [True] * len(connections)
 
 
-def test_they_lose_their_places_when_the_server_asks_for_them(server):
+def test_silent_clients_lose_their_places_when_the_server_asks_for_them(server):
     connections = silent(server, [], AFTER_TLS)
-    urllib.request.urlopen(server["metrics"].replace("/metrics", "/drain"), b"").close()
+    drain(server)
     assert list(map(is_ended, connections)) == [True] * len(connections)
     eventually(lambda: gauges(server["metrics"])["connections"] == 0)
+
+
+@pytest.mark.parametrize("end", [stop, drain])
+@pytest.mark.parametrize("wish", ["close", "keep-alive"])
+def test_a_refused_client_finishes_its_upload_and_learns_why(server, end, wish):
+    body = bytes(16 << 20)
+    head = f"POST /v2/models/other/infer HTTP/1.1\r\nhost: x\r\nconnection: {wish}\r\n"
+    with secure(connect(server)) as connection:
+        connection.sendall(f"{head}content-length: {len(body)}\r\n\r\n".encode())
+        eventually(lambda: gauges(server["metrics"])["requests_total"] == 1)
+        # Its end shows that the server has come to the other one too.
+        witness = secure(connect(server))
+        witness.sendall(PREFACE + SETTINGS)
+        assert witness.recv(1)
+        end(server)
+        assert is_ended(witness)
+
+        connection.sendall(body)
+        with http.client.HTTPResponse(connection) as answer:
+            answer.begin()
+            assert answer.status == 404 and b"no such model" in answer.read()
+        assert is_ended(connection)

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use axum::Router;
 use cloister_platform::Stream;
+use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::header::{CONNECTION, HeaderValue};
 use hyper::service::{Service, service_fn};
@@ -61,11 +62,18 @@ pub async fn speak(
 
     let (service, requests) = (TowerToHyperService::new(router), watch::Sender::new(0_u64));
     let is_ending = Arc::new(AtomicBool::new(false));
+    // Each request body of HTTP/1 has a receiver.
+    let uploads = watch::Sender::new(());
     let service = service_fn(|mut request: Request<Incoming>| {
         requests.send_modify(|count| *count += 1);
         request.extensions_mut().insert(extension.clone());
         let (is_one, is_ending) = (request.version() < Version::HTTP_2, is_ending.clone());
-        let answer = service.call(request);
+        let upload = is_one.then(|| uploads.subscribe());
+        let holding = move |error| {
+            let _held = &upload;
+            error
+        };
+        let answer = service.call(request.map(|body| body.map_err(holding)));
         async move {
             let Ok(mut answer) = answer.await;
             if is_one && is_ending.load(Relaxed) {
@@ -100,16 +108,24 @@ pub async fn speak(
         is_ending.store(true, Relaxed);
         is_used().await;
     };
+    let ending = async {
+        tokio::select! {
+            () = stopped => {}
+            () = idle => {}
+            () = crowded => {}
+            () = moved => {}
+        }
+        is_ending.store(true, Relaxed);
+        // Once it has written a last answer, hyper would close on a client that is still sending.
+        uploads.closed().await;
+    };
     let mut stream = TimeoutWriter::new(stream);
     stream.set_timeout(Some(IDLE_LIMIT));
     let mut connection = pin!(builder.serve_connection(TokioIo::new(Box::pin(stream)), service));
     tokio::select! {
         biased;
         _ = connection.as_mut() => return,
-        () = stopped => {}
-        () = idle => {}
-        () = crowded => {}
-        () = moved => {}
+        () = ending => {}
     }
     connection.as_mut().graceful_shutdown();
     // hyper now waits for the rest of a preface or a head, and for HTTP/2's last ping to come back.

@@ -1,4 +1,4 @@
-"""How a server ends a connection, at each stage that its client may have reached."""
+"""How a server takes connections, and ends them at each stage that a client may have reached."""
 
 import http.client
 import os
@@ -6,10 +6,10 @@ import signal
 import socket
 import ssl
 import urllib.request
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import pytest
-from product import address, cli, eventually, gauges
+from product import address, cli, eventually, gauges, status
 
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 SETTINGS = b"\0\0\0\4\0\0\0\0\0"
@@ -96,3 +96,12 @@ def test_a_refused_client_finishes_its_upload_and_learns_why(server, end, wish):
             answer.begin()
             assert answer.status == 404 and b"no such model" in answer.read()
         assert is_ended(connection)
+
+
+def test_a_burst_of_clients_waits_to_be_accepted(server):
+    with ExitStack() as burst:
+        os.kill(server["pid"], signal.SIGSTOP)
+        burst.callback(os.kill, server["pid"], signal.SIGCONT)
+        for _ in range(500):
+            burst.enter_context(connect(server))
+    assert status(server["url"]) == 200

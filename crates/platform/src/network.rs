@@ -13,6 +13,9 @@ use tokio::time::sleep;
 
 use crate::relay::{Parent, Request};
 
+/// Connections that may wait to be accepted. Past tokio's 128, a burst is delayed by seconds or reset.
+const BACKLOG: i32 = 4096;
+
 #[derive(Clone, Debug, Default)]
 pub enum Network {
     #[default]
@@ -62,6 +65,7 @@ impl Network {
             Self::Direct => {
                 let every = if address.starts_with(':') { "0.0.0.0" } else { "" };
                 let socket = TcpListener::bind(format!("{every}{address}")).await?;
+                rustix::net::listen(&socket, BACKLOG)?;
                 Ok(Listener {
                     address: socket.local_addr()?.to_string(),
                     source: Source::Socket(socket),

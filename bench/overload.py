@@ -2,12 +2,14 @@
 
 import asyncio
 import json
+import os
 import random
 import ssl
 import statistics
 import sys
 import time
 from collections import Counter
+from contextlib import nullcontext, suppress
 
 import numpy as np
 import peers
@@ -18,6 +20,8 @@ from numpy.typing import NDArray
 import cloister
 
 BUDGET_MIB, ALLOWANCE_MIB, OVERLOAD = 93, 16, 10
+# The promise is the optimised program's. CI's takes about this much more, most of it for code.
+UNOPTIMISED_MIB = 12 if os.environ.get("CARGO_PROFILE_RELEASE_OPT_LEVEL") == "0" else 0
 KINDS = {"good": 85, "malformed": 4, "oversized": 2, "cut off": 4, "abandoned": 4, "stalled": 1}
 # The statuses that are right for each kind.
 CLEAN = {
@@ -52,25 +56,31 @@ def request(name: str, port: str, array: NDArray[np.float32], kind: str) -> list
     ]
 
 
+async def receive(reader: asyncio.StreamReader) -> tuple[int, bytes]:
+    """The status, and the bytes after the JSON."""
+    lines = (await reader.readuntil(b"\r\n\r\n")).decode().splitlines()
+    headers = dict(line.split(": ", 1) for line in lines[1:-1])
+    body = await reader.readexactly(int(headers["content-length"]))
+    return int(lines[0].split()[1]), body[int(headers.get("inference-header-content-length", 0)) :]
+
+
 async def exchange(
     url: str, context: ssl.SSLContext, pieces: list[bytes], kind: str
 ) -> tuple[int, bytes]:
-    """The status, and the bytes after the JSON. A request that is given up has the status 0."""
+    """What `receive` gives. A request that is given up has the status 0."""
     host, port = url.split("//")[1].split(":")
     reader, writer = await asyncio.open_connection(host, port, ssl=context)
+    # A server reads a refused request for only ten seconds, too few for dozens of these at once.
+    early = asyncio.create_task(receive(reader)) if kind == "oversized" else None
     try:
-        for piece in pieces:
-            writer.write(piece)
-            await writer.drain()
+        with suppress(ConnectionError) if early else nullcontext():
+            for piece in pieces:
+                writer.write(piece)
+                await writer.drain()
         if kind not in CLEAN:
             await asyncio.sleep(0.5)
             return 0, b""
-        lines = (await reader.readuntil(b"\r\n\r\n")).decode().splitlines()
-        headers = dict(line.split(": ", 1) for line in lines[1:-1])
-        body = await reader.readexactly(int(headers["content-length"]))
-        return int(lines[0].split()[1]), body[
-            int(headers.get("inference-header-content-length", 0)) :
-        ]
+        return await (early or receive(reader))
     finally:
         writer.transport.abort()
 
@@ -124,7 +134,8 @@ def main(setting: Setting) -> Tables:
 
         before, rate, after = quiet(), asyncio.run(storm()), quiet()
         peak, left = peak_of_process(server.pid), server.counts()
-    if peak > BUDGET_MIB + ALLOWANCE_MIB or left["waiting_requests"] or left["tensor_bytes"]:
+    most = BUDGET_MIB + ALLOWANCE_MIB + (UNOPTIMISED_MIB if setting.short else 0)
+    if peak > most or left["waiting_requests"] or left["tensor_bytes"]:
         sys.exit(f"the server peaked at {peak:.1f} MiB, or still holds a request")
     hostile = sum(count for (kind, _), count in outcomes.items() if kind != "good")
     figures = {

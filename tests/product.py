@@ -10,6 +10,7 @@ import ssl
 import subprocess
 import threading
 import time
+import urllib.request
 from collections import defaultdict
 from contextlib import ExitStack, closing, contextmanager, suppress
 from datetime import datetime
@@ -126,6 +127,16 @@ class Site(ExitStack):
 
     def serve_with_metrics(self, *arguments):
         return self.role("serve", *self.flags(), "--metrics", "127.0.0.1:0", *arguments)
+
+    def serve_for_stock_clients(self, *arguments):
+        """Also with metrics. It leaves the service's certificate in service.pem."""
+        server = self.serve_with_metrics(*arguments)
+        cli("verify", server["url"], "--export", "service.pem")
+        return server
+
+
+def drain(server):
+    urllib.request.urlopen(server["metrics"].replace("/metrics", "/drain"), b"").close()
 
 
 def address(url):

@@ -5,11 +5,10 @@ import os
 import signal
 import socket
 import ssl
-import urllib.request
 from contextlib import ExitStack, suppress
 
 import pytest
-from product import address, cli, eventually, gauges, status
+from product import address, drain, eventually, gauges, status
 
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 SETTINGS = b"\0\0\0\4\0\0\0\0\0"
@@ -22,18 +21,13 @@ PATIENCE = 8
 @pytest.fixture
 def server(site, small):
     site.deploy("m.sealed", "--public")
-    server = site.serve_with_metrics()
-    cli("verify", server["url"], "--export", "service.pem")
+    server = site.serve_for_stock_clients()
     eventually(lambda: gauges(server["metrics"])["connections"] == 0)
     return server
 
 
 def stop(server):
     os.kill(server["pid"], signal.SIGTERM)
-
-
-def drain(server):
-    urllib.request.urlopen(server["metrics"].replace("/metrics", "/drain"), b"").close()
 
 
 def connect(server):

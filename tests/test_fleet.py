@@ -4,7 +4,6 @@ import http.client
 import socket
 import ssl
 import subprocess
-import urllib.request
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from xml.etree import ElementTree
@@ -21,6 +20,7 @@ from product import (
     OTHER_CODE,
     attempt,
     cli,
+    drain,
     eventually,
     gauges,
     refused,
@@ -112,8 +112,7 @@ def test_haproxy_moves_a_kept_connection_and_falls_back_on_a_drained_server(site
 
 def test_a_drained_server_asks_a_stock_client_to_move(site, small):
     site.deploy("m.sealed", "--public")
-    server = site.role("serve", *site.flags(), "--metrics=127.0.0.1:0")
-    cli("verify", server["url"], "--export=service.pem")
+    server = site.serve_for_stock_clients()
     context = ssl.create_default_context(cafile="service.pem")
     kept = http.client.HTTPSConnection(server["url"].split("//")[1], context=context)
 
@@ -124,7 +123,7 @@ def test_a_drained_server_asks_a_stock_client_to_move(site, small):
             return answer.will_close
 
     assert not is_closed() and not is_closed()
-    urllib.request.urlopen(server["metrics"].replace("/metrics", "/drain"), b"").close()
+    drain(server)
     eventually(is_closed, 5)
     assert not is_closed()
 

@@ -22,9 +22,7 @@ pytestmark = pytest.mark.usefixtures("small")
 
 def serve(site, *flags, files=("m.sealed",)):
     site.deploy(*files, "--public")
-    server = site.serve_with_metrics(*flags)
-    cli("verify", server["url"], "--export", "service.pem")
-    return server
+    return site.serve_for_stock_clients(*flags)
 
 
 class Stalled:

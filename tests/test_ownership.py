@@ -20,9 +20,7 @@ ANN = ["--trust", "ann/trust.toml"]
 @pytest.fixture
 def server(small, site):
     site.deploy("m.sealed")
-    server = site.serve_with_metrics()
-    cli("verify", server["url"], "--export", "service.pem")
-    return server
+    return site.serve_for_stock_clients()
 
 
 @pytest.fixture

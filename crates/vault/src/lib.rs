@@ -11,6 +11,7 @@
 
 mod atomic;
 mod blob;
+pub mod cancel;
 mod cipher;
 mod error;
 pub mod file;

@@ -152,10 +152,10 @@ pub(crate) async fn run(
         }
         Err(_) => {}
     }
-    let (answer, labels) = (outcome?, &served.model.description().labels);
+    let (answer, model) = (outcome?, served.model.description());
     let classify = |wanted: Wanted| {
         let classes = (wanted.classes > 0)
-            .then(|| Classes::of(answer.output(wanted.position), wanted.classes, labels));
+            .then(|| Classes::of(answer.output(wanted.position), wanted.classes, model));
         Ok((wanted, classes.transpose()?))
     };
     let outputs = outputs.into_iter().map(classify).collect::<Result<_, Refusal>>()?;
@@ -195,7 +195,8 @@ impl Reply {
 }
 
 impl Classes {
-    fn of(scores: View, count: usize, labels: &[String]) -> Result<Self, Refusal> {
+    fn of(scores: View, count: usize, model: &Model) -> Result<Self, Refusal> {
+        let labels = &model.labels;
         let (&len, outer) = scores.shape.split_last().unwrap_or((&1, &[]));
         let (rows, count) = (outer.iter().product::<usize>(), count.min(len));
         if rows.saturating_mul(count) > MAX_CLASSES {

@@ -19,3 +19,13 @@ pub enum Error {
     #[error("cannot reserve {0} of memory ({1}); lower the memory budget")]
     Reserve(Bytes, std::io::Error),
 }
+
+impl Error {
+    /// Whether the values of a request caused it, rather than its shapes or the machine.
+    ///
+    /// Such a run has done all the work of a good one. Only its client may learn the difference,
+    /// so metrics, logs and the size of the reply must be those of an answer.
+    pub fn depends_on_values(&self) -> bool {
+        matches!(self, Self::Graph(cloister_graph::Error::Value { .. }))
+    }
+}

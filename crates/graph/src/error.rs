@@ -14,6 +14,9 @@ pub enum Error {
     Unsupported(Vec<String>),
     #[error("node {node:?} ({operator}): {problem}")]
     Node { node: String, operator: String, problem: String },
+    /// A node met a value that it is not defined for. The run went on to its end regardless.
+    #[error("node {node:?} ({operator}): {fault}")]
+    Value { node: String, operator: String, fault: Fault },
     /// The tensors of a request are not what the model takes.
     #[error("{0}")]
     Input(String),

@@ -7,7 +7,7 @@ use cloister_kernels::{Crew, Isa};
 
 use super::lookup::{self, Seeker};
 use super::products::Layer;
-use super::steps::{Context, Loan, refusal};
+use super::steps::{Context, FirstFault, Loan};
 use super::weights::Store;
 use crate::plan::Placement;
 use crate::step::{Step, Task, Weights};
@@ -20,7 +20,7 @@ pub(crate) struct Member<'a> {
     pub working: &'a mut [u8],
     /// Asked before each step.
     pub is_wanted: &'a dyn Fn() -> bool,
-    /// What is wrong with this one's values. The others go on without it.
+    /// What is wrong with this one's values. It takes every step all the same.
     pub fault: Option<cloister_graph::Error>,
 }
 
@@ -32,16 +32,20 @@ pub(crate) fn run_batch(
     members: &mut [Member],
 ) -> Result<(), Error> {
     let mut context = Context { isa, crew, store: Store { model, resident, meter: None } };
+    let mut faults: [FirstFault; MAX_BATCH] = Default::default();
+    assert!(members.len() <= MAX_BATCH);
     for (step, placement) in &plan.steps {
-        let active =
-            members.iter_mut().filter(|member| member.fault.is_none() && (member.is_wanted)());
+        let active = members.iter_mut().zip(&mut faults).filter(|(member, _)| (member.is_wanted)());
         let loans = active
-            .map(|member| (Loan::new(placement, member.inputs, member.working), &mut member.fault));
+            .map(|(member, fault)| (Loan::new(placement, member.inputs, member.working), fault));
         let loans: ArrayVec<_, MAX_BATCH> = loans.collect();
         if loans.is_empty() {
             break;
         }
         context.run_all(step, placement, loans)?;
+    }
+    for (member, fault) in members.iter_mut().zip(faults) {
+        member.fault = fault.into_error(model);
     }
     Ok(())
 }
@@ -51,7 +55,7 @@ impl Context<'_> {
         &mut self,
         step: &Step,
         placement: &Placement,
-        mut loans: ArrayVec<(Loan, &mut Option<cloister_graph::Error>), MAX_BATCH>,
+        mut loans: ArrayVec<(Loan, &mut FirstFault), MAX_BATCH>,
     ) -> Result<(), Error> {
         let (isa, store, cut) = (self.isa, self.store, &placement.cut);
         let is_shared = loans.len() > 1 && !placement.write.is_empty();
@@ -76,22 +80,15 @@ impl Context<'_> {
                 for (Loan { out, room, reads }, fault) in loans {
                     let decoy;
                     (decoy, window) = room.split_at_mut(cut.scratch);
-                    match Seeker::new(lookup, reads, decoy, out) {
-                        Ok(seeker) => seekers.push(seeker),
-                        Err(found) => *fault = Some(refusal(store, step, found)),
-                    }
+                    let seeker = Seeker::new(lookup, reads, decoy, out);
+                    fault.note(step, seeker.fault(lookup));
+                    seekers.push(seeker);
                 }
                 lookup::scan(lookup, store.stream(lookup.section, window), cut.blocks, &mut seekers)
             }
-            _ => loans.into_iter().try_for_each(|(loan, fault)| {
-                match self.run(step, placement, loan) {
-                    Err(Error::Graph(found)) => {
-                        *fault = Some(found);
-                        Ok(())
-                    }
-                    done => done,
-                }
-            }),
+            _ => loans
+                .into_iter()
+                .try_for_each(|(loan, fault)| self.run(step, placement, loan, fault)),
         }
     }
 }

@@ -21,18 +21,21 @@ pub(super) struct Seeker<'a> {
 }
 
 impl<'a> Seeker<'a> {
-    /// Checks the indices first: stopping halfway through the table would place the bad one.
     pub fn new(
         lookup: &'a Lookup,
         reads: Reads<'a>,
         decoy: &'a mut [u8],
         out: &'a mut [u8],
-    ) -> Result<Self, Fault> {
+    ) -> Self {
         let (dtype, shape) = &lookup.indices;
         let indices =
             View { dtype: *dtype, shape, bytes: reads.bytes(0).expect("a look-up has indices") };
-        indices.values().try_for_each(|index| index.index(lookup.rows).map(drop))?;
-        Ok(Self { indices, decoy, out })
+        Self { indices, decoy, out }
+    }
+
+    /// A bad index takes the first row in the scan, which goes on as for a good one.
+    pub fn fault(&self, lookup: &Lookup) -> Option<Fault> {
+        self.indices.values().fold(None, |fault, index| fault.or(index.index(lookup.rows).err()))
     }
 }
 
@@ -44,12 +47,12 @@ pub(super) fn scan(
 ) -> Result<(), Error> {
     let Lookup { rows, row_bytes, .. } = *lookup;
     let part_rows = if table.is_resident() { rows } else { part_rows };
-    for start in (0..rows).step_by(part_rows) {
+    for start in (0..rows).step_by(part_rows.max(1)) {
         let count = part_rows.min(rows - start);
         let part = table.fetch(start * row_bytes..(start + count) * row_bytes)?;
         for Seeker { indices, decoy, out } in &mut *seekers {
             for (index, wanted) in indices.values().zip(out.chunks_mut(row_bytes)) {
-                let row = index.index(rows).expect("the indices were checked").wrapping_sub(start);
+                let row = index.index(rows).unwrap_or(0).wrapping_sub(start);
                 let to = select_unpredictable(row < count, wanted, &mut decoy[..row_bytes]);
                 to.copy_from_slice(&part[row.min(count - 1) * row_bytes..][..row_bytes]);
             }

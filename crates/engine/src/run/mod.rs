@@ -18,7 +18,7 @@ use pool::Pool;
 pub use pool::{Mapping, Memory, keep_heap_small};
 use profile::Meter;
 pub use profile::Timing;
-use steps::Loan;
+use steps::{FirstFault, Loan};
 use weights::Store;
 
 use crate::{Bytes, Error, Model, Plan};
@@ -100,7 +100,7 @@ impl Runner {
     }
 
     /// `inputs` are in the model's order. Once a plan for their shapes exists, nothing is
-    /// allocated.
+    /// allocated. A bad value, such as an index out of range, is refused after the last step.
     pub fn run(&mut self, model: &Model, inputs: &[Tensor]) -> Result<Outputs<'_>, Error> {
         self.metered(model, inputs, None)
     }
@@ -123,12 +123,13 @@ impl Runner {
         let (resident, working) = self.pool.bytes().split_at_mut(plan.resident_end);
         let store = Store { model, resident, meter };
         let mut context = steps::Context { isa: self.isa, crew: &mut self.crew, store };
+        let mut fault = FirstFault::default();
         for (step, placement) in &plan.steps {
             meter.inspect(|meter| meter.begin_step());
-            context.run(step, placement, Loan::new(placement, inputs, working))?;
+            context.run(step, placement, Loan::new(placement, inputs, working), &mut fault)?;
             meter.inspect(|meter| meter.end_step());
         }
-        Ok(Outputs { plan, working })
+        fault.into_error(model).map_or(Ok(Outputs { plan, working }), |error| Err(error.into()))
     }
 
     /// Puts the plan for `shapes` first and makes the pool ready for it.

@@ -8,9 +8,9 @@ use super::lookup::{self, Seeker};
 use super::pool::{self, Rest, floats_mut};
 use super::products::{self, Operands};
 use super::weights::Store;
-use crate::Error;
 use crate::plan::{Place, Placement};
 use crate::step::{Step, Task};
+use crate::{Error, Model};
 
 /// Fewer elements are not worth handing to another thread.
 const LEAST_SHARE: usize = 8 << 10;
@@ -64,24 +64,39 @@ impl<'a> Reads<'a> {
     }
 }
 
-pub(super) fn refusal(store: Store, step: &Step, fault: Fault) -> cloister_graph::Error {
-    let (node, operator) = store.model.outline().names(step.node);
-    cloister_graph::Error::Node { node, operator, problem: fault.to_string() }
+/// The first bad value of a run, and its node.
+///
+/// The host sees every read and where a run ends, so the run finishes its plan and is refused
+/// only then.
+#[derive(Default)]
+pub(super) struct FirstFault(Option<(Option<usize>, Fault)>);
+
+impl FirstFault {
+    pub fn note(&mut self, step: &Step, fault: Option<Fault>) {
+        self.0 = self.0.or(fault.map(|fault| (step.node, fault)));
+    }
+
+    pub fn into_error(self, model: &Model) -> Option<cloister_graph::Error> {
+        let (node, fault) = self.0?;
+        let (node, operator) = model.outline().names(node);
+        Some(cloister_graph::Error::Value { node, operator, fault })
+    }
 }
 
 impl Context<'_> {
+    /// A bad value is no error here: it goes to `first_fault`, and the step is done in full.
     pub fn run(
         &mut self,
         step: &Step,
         Placement { cut, .. }: &Placement,
         loan: Loan,
+        first_fault: &mut FirstFault,
     ) -> Result<(), Error> {
         let (isa, store, crew, reads) = (self.isa, self.store, &mut *self.crew, loan.reads);
         let bytes = |position| reads.bytes(position);
         let floats = |position| bytes(position).map(cast_slice::<u8, f32>);
         let first = |len: usize| floats(0).map(|values| &values[..len]);
         let given = "the lowering gives each task its reads";
-        let refuse = |fault| refusal(store, step, fault);
         let Loan { out, room, .. } = loan;
 
         match &step.task {
@@ -90,7 +105,8 @@ impl Context<'_> {
             Task::Load { section } => store.copy(crew, *section, out)?,
             Task::Lookup(lookup) => {
                 let (decoy, window) = room.split_at_mut(cut.scratch);
-                let seeker = Seeker::new(lookup, reads, decoy, out).map_err(refuse)?;
+                let seeker = Seeker::new(lookup, reads, decoy, out);
+                first_fault.note(step, seeker.fault(lookup));
                 lookup::scan(
                     lookup,
                     store.stream(lookup.section, window),
@@ -204,7 +220,8 @@ impl Context<'_> {
                     let (dtype, shape) = task.operands.get(position)?;
                     Some(View { dtype: *dtype, shape, bytes: bytes(position)? })
                 };
-                task.op.evaluate(&operand, (task.result.0, &task.result.1), out).map_err(refuse)?;
+                let done = task.op.evaluate(&operand, (task.result.0, &task.result.1), out);
+                first_fault.note(step, done.err());
             }
         }
         Ok(())

@@ -3,6 +3,7 @@
 mod models;
 mod planning;
 mod random;
+mod refusals;
 mod scheduling;
 
 use std::ops::Range;

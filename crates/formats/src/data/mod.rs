@@ -85,7 +85,15 @@ pub fn find(path: &Path, options: &Options) -> Result<Found, Error> {
     let invalid = |problem| Error::invalid(path, problem);
     let (target, labels, targets) = targets.settle(options).map_err(invalid)?;
     let count = (targets.len() / target.stored_values().max(1)) as u64;
-    let set = DataSet { count, dtype, shape, scale: options.scale, target, labels, columns };
+    let set = DataSet {
+        count,
+        dtype,
+        shape,
+        scale: options.scale,
+        target,
+        labels: labels.into_iter().collect(),
+        columns,
+    };
     set.validate().map_err(invalid)?;
     Ok(Found { set, targets, read })
 }

@@ -6,13 +6,18 @@ use super::Output;
 use crate::shape::around;
 use crate::{Binary, Fault, View};
 
-pub(super) fn gather(x: View, indices: View, out: &mut Output) -> Result<(), Fault> {
+pub(super) fn gather(x: View, indices: View, out: &mut Output) {
     let [outer, extent, inner] = around(x.shape, 1);
+    if extent == 0 {
+        out.bytes.fill(0);
+        out.fault = Some(Fault::Index(0));
+        return;
+    }
     let count = indices.len();
     // A few slabs at a time stay in the cache, and share the work of reading an index.
     for first in (0..outer).step_by(8) {
         for (position, index) in indices.values().enumerate() {
-            let row = index.index(extent)?;
+            let row = out.recover(index.index(extent), 0);
             for slab in first..outer.min(first + 8) {
                 out.copy(
                     (slab * count + position) * inner,
@@ -23,27 +28,28 @@ pub(super) fn gather(x: View, indices: View, out: &mut Output) -> Result<(), Fau
             }
         }
     }
-    Ok(())
 }
 
 pub(super) fn scatter(
     function: Option<Binary>,
     [x, indices, updates]: [View; 3],
     out: &mut Output,
-) -> Result<(), Fault> {
+) {
     let (extent, inner) = (x.shape[0], x.shape[1]);
     out.copy(0, x, 0, x.len());
     for (position, index) in indices.values().enumerate() {
-        let (to, from) = (index.index(extent)? * inner, position * inner);
+        let (to, from) = (out.recover(index.index(extent), 0) * inner, position * inner);
         let Some(function) = function else {
             out.copy(to, updates, from, inner);
             continue;
         };
         for step in 0..inner {
-            out.set(to + step, function.apply(out.get(to + step), updates.get(from + step))?);
+            out.set_checked(
+                to + step,
+                function.apply(out.get(to + step), updates.get(from + step)),
+            );
         }
     }
-    Ok(())
 }
 
 /// A heap in the output holds the best positions so far, with the worst of them on top.

@@ -20,11 +20,16 @@ struct Output<'a> {
     dtype: DType,
     shape: &'a [usize],
     bytes: &'a mut [u8],
+    /// The first value that had no result.
+    fault: Option<Fault>,
 }
 
 impl Op {
     /// Fills `bytes`, a tensor of `dtype` and `shape`. `operand` gives the operands in turn, and
     /// they must be as a [`Graph`](crate::Graph) has them, with weights in the plain layout.
+    ///
+    /// A fault does not stop it, since the time taken would show where the bad value is. It goes
+    /// on with a zero in place of that index or quotient, and fills all of `bytes`.
     pub fn evaluate<'a>(
         &self,
         operand: &dyn Fn(usize) -> Option<View<'a>>,
@@ -35,7 +40,7 @@ impl Op {
             return Ok(());
         }
         let nth = |index| operand(index).expect("the graph gives each primitive its operands");
-        let mut out = Output { dtype, shape, bytes };
+        let mut out = Output { dtype, shape, bytes, fault: None };
         let Some(x) = operand(0) else {
             out.fill((0..shape.iter().product::<usize>()).map(Scalar::from));
             return Ok(());
@@ -57,7 +62,7 @@ impl Op {
             Self::Unary(function) => out.fill(x.values().map(|x| function.apply(x))),
             Self::Binary(function) => {
                 for (index, (a, b)) in spread(x).zip(spread(nth(1))).enumerate() {
-                    out.set(index, function.apply(a, b)?);
+                    out.set_checked(index, function.apply(a, b));
                 }
             }
             Self::Select => {
@@ -69,8 +74,8 @@ impl Op {
             Self::Reduce(reduce) => lines::reduce(reduce, x, &mut out),
             Self::Softmax { logarithm } => lines::softmax(logarithm, x, &mut out),
             Self::Scan(function) => lines::scan(function, x, &mut out),
-            Self::Gather => indexing::gather(x, nth(1), &mut out)?,
-            Self::Scatter(function) => indexing::scatter(function, [x, nth(1), nth(2)], &mut out)?,
+            Self::Gather => indexing::gather(x, nth(1), &mut out),
+            Self::Scatter(function) => indexing::scatter(function, [x, nth(1), nth(2)], &mut out),
             Self::Rank { descending } => indexing::rank(descending, x, &mut out),
             Self::Convolve { window, groups, axis } => {
                 let offsets = products::Offsets { bias: operand(2), ..Default::default() };
@@ -92,7 +97,7 @@ impl Op {
             Self::Normalize { .. } | Self::Dropout { .. } => unreachable!("it is only trained"),
             Self::MatMul => products::multiply(x, nth(1), &mut out),
         }
-        Ok(())
+        out.fault.map_or(Ok(()), Err)
     }
 }
 
@@ -109,6 +114,21 @@ impl Output<'_> {
     #[inline(always)]
     fn set(&mut self, index: usize, value: Scalar) {
         self.dtype.write(self.bytes, index, value);
+    }
+
+    /// The result, or `otherwise` once its fault is noted.
+    #[inline(always)]
+    fn recover<T>(&mut self, result: Result<T, Fault>, otherwise: T) -> T {
+        result.unwrap_or_else(|fault| {
+            self.fault.get_or_insert(fault);
+            otherwise
+        })
+    }
+
+    #[inline(always)]
+    fn set_checked(&mut self, index: usize, value: Result<Scalar, Fault>) {
+        let value = self.recover(value, Scalar::Whole(0));
+        self.set(index, value);
     }
 
     #[inline(always)]

@@ -13,7 +13,7 @@ use std::collections::VecDeque;
 pub(crate) use batch::{MAX_BATCH, Member, run_batch};
 use cloister_graph::{Tensor, View};
 use cloister_kernels::{Crew, Isa};
-use cloister_vault::Digest;
+use cloister_vault::{Digest, cancel};
 use pool::Pool;
 pub use pool::{Mapping, Memory, keep_heap_small};
 use profile::Meter;
@@ -125,6 +125,7 @@ impl Runner {
         let mut context = steps::Context { isa: self.isa, crew: &mut self.crew, store };
         let mut fault = FirstFault::default();
         for (step, placement) in &plan.steps {
+            cancel::check().map_err(cloister_vault::Error::io("run", model.reader.path()))?;
             meter.inspect(|meter| meter.begin_step());
             context.run(step, placement, Loan::new(placement, inputs, working), &mut fault)?;
             meter.inspect(|meter| meter.end_step());

@@ -6,28 +6,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from models import assert_close, judge, photo
 from PIL import Image
 from product import ROOT, cli, refused, shared
+from tflite_files import Graph, litert
 
 import cloister
 
 FLOAT = "tflite/mobilenet_v1_0.25_224_1_default_1.tflite"
 QUANTIZED = "tflite/mobilenet_v1_0.25_128_quant.tflite"
-
-
-def litert(path, x):
-    """With its reference kernels."""
-    reference = OpResolverType.BUILTIN_REF
-    interpreter = Interpreter(str(path), experimental_op_resolver_type=reference)
-    [port] = interpreter.get_input_details()
-    interpreter.resize_tensor_input(port["index"], x.shape)
-    interpreter.allocate_tensors()
-    interpreter.set_tensor(port["index"], x)
-    interpreter.invoke()
-    outputs = interpreter.get_output_details()
-    return {port["name"]: x}, {o["name"]: interpreter.get_tensor(o["index"]) for o in outputs}
 
 
 def run(path, inputs):
@@ -73,6 +60,39 @@ def test_unsealed_it_is_the_same_in_onnx_runtime_and_when_sealed_again():
     assert_close(run("m.onnx", inputs), found, tolerance=0)
     [output] = cloister.Model("m.sealed").metadata.outputs
     assert (output.scale, output.zero_point) == (1 / 256, 0)
+
+
+def test_the_quantized_autoencoder_is_exact():
+    path = shared("tflite/ad01_int8.tflite")
+    for seed in range(4):
+        x = np.random.default_rng(seed).integers(-128, 128, (1, 640), np.int8)
+        inputs, expected = litert(path, x)
+        assert_close(run(path, inputs), expected, tolerance=0)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "channels"), [(np.int8, 1), (np.int8, 700), (np.uint8, 1)], ids=str
+)
+def test_a_quantized_dense_layer_rounds_once(dtype, channels):
+    random, middle = np.random.default_rng(0), 128 if dtype == np.uint8 else 0
+    graph = Graph([9, 5], dtype, 0.5, middle + 3)
+    # The first two put many sums on a tie, exactly or but for the last bit of a double.
+    for activation, to, scales in (
+        (0, 2, np.full(channels, 1.0)),
+        (0, 3, np.full(channels, 1.0)),
+        (1, 0.37, random.uniform(0.01, 0.3, channels)),
+        (3, 0.05, random.uniform(0.001, 0.02, channels)),
+    ):
+        weights = graph.constant(dtype(random.integers(-9, 9, (700, 5)) + middle), scales, middle)
+        bias = graph.constant(random.integers(-99, 99, 700, np.int32), scales * 0.5)
+        inputs, y = [graph.x, weights, bias], graph.tensor([9, 700], dtype, to, middle - 7)
+        graph.operator(
+            "FULLY_CONNECTED", inputs, y, "FullyConnected", fusedActivationFunction=activation
+        )
+    inputs, expected = litert(graph.save(), dtype(random.integers(-20, 20, (9, 5)) + middle))
+    assert_close(cloister.Model(cloister.seal("m.tflite")).run(inputs), expected, tolerance=0)
+    cli("unseal", "m.sealed", "-o", "m.onnx")
+    assert_close(judge("m.onnx", inputs), expected, tolerance=0)
 
 
 def test_a_file_that_is_cut_short():

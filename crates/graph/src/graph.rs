@@ -96,6 +96,9 @@ pub enum Op {
     /// TFLite's fixed-point product in `int32`, of a value, a multiplier in units of 2^-31 and a
     /// shift to the left. It broadcasts them, and rounds after multiplying and after shifting.
     Rescale,
+    /// `int32` times `float64` scales, of which there is one, or one for each entry of the last
+    /// axis. The product is rounded once, with halves away from zero, to `int32`.
+    RoundedProduct,
     /// Adds up windows that overlap: `[batch, channels × taps, rows, columns]` gives an image.
     Overlap {
         window: [Slide; 2],

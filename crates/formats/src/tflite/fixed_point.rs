@@ -67,6 +67,26 @@ impl Translation {
         self.finish_steps(steps, output, bounds)
     }
 
+    /// `output`, from `int32` sums times `scales` in double precision, which is rounded once.
+    /// There is one scale, or one for each entry of the last axis.
+    pub(super) fn finish_sums_once(
+        &mut self,
+        sums: &str,
+        scales: &[f64],
+        output: &Tensor,
+        bounds: Option<[f32; 2]>,
+    ) -> Read<String> {
+        let (sums, scales) =
+            (self.out.cast(sums, DType::Float64), self.list(DType::Float64, scales));
+        // `int(p + p) - int(p)` takes halves away from zero. The engine runs it all as one step.
+        let product = self.out.node("Mul", &[&sums, &scales]);
+        let doubled = self.out.node("Add", &[&product, &product]);
+        let [doubled, whole] = [doubled, product].map(|x| self.out.cast(&x, DType::Int32));
+        let steps = self.out.node("Sub", &[&doubled, &whole]);
+        let steps = self.out.cast(&steps, DType::Float32);
+        self.finish_steps(steps, output, bounds)
+    }
+
     /// `output`, from floats that count its steps from its zero point.
     pub(super) fn finish_steps(
         &mut self,

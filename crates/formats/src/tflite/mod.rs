@@ -7,6 +7,7 @@ mod fixed_point;
 mod flatbuffer;
 mod movement;
 mod names;
+mod resize;
 mod tensors;
 mod windows;
 
@@ -30,8 +31,8 @@ const DEQUANTIZE: i32 = 6;
 type Define = fn(&mut Translation, &Call) -> Read<(String, Form)>;
 
 /// A code, a name for the manual, and a definition.
-const OPERATORS: [&[(i32, &str, Define)]; 3] =
-    [windows::OPERATORS, arithmetic::OPERATORS, movement::OPERATORS];
+const OPERATORS: [&[(i32, &str, Define)]; 4] =
+    [windows::OPERATORS, arithmetic::OPERATORS, movement::OPERATORS, resize::OPERATORS];
 
 struct Translation {
     out: Assembler,

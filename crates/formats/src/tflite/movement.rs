@@ -12,7 +12,6 @@ type Defined = Read<(String, Form)>;
 pub(super) const OPERATORS: &[(i32, &str, Define)] = &[
     (2, "CONCATENATION", concatenate),
     (22, "RESHAPE", reshape),
-    (23, "RESIZE_BILINEAR", |t, call| resize(t, call, "linear", 2)),
     (34, "PAD", pad),
     (37, "BATCH_TO_SPACE_ND", batch_to_space),
     (38, "SPACE_TO_BATCH_ND", space_to_batch),
@@ -23,7 +22,6 @@ pub(super) const OPERATORS: &[(i32, &str, Define)] = &[
     (70, "EXPAND_DIMS", |t, call| native(t, call, "Unsqueeze", &[&call.integers(1)?])),
     (77, "SHAPE", shape),
     (83, "PACK", pack),
-    (97, "RESIZE_NEAREST_NEIGHBOR", |t, call| resize(t, call, "nearest", 0)),
 ];
 
 impl Translation {
@@ -201,26 +199,4 @@ fn batch_to_space(t: &mut Translation, call: &Call) -> Defined {
     let x = t.out.with_lists("Reshape", &x, &[&[-1, height, width, c]]);
     let ends = [height.saturating_sub(bottom), width.saturating_sub(right)];
     Ok((t.out.with_lists("Slice", &x, &[&[top, left], &ends, &[1, 2]]), form))
-}
-
-/// `corners` is the field of `align_corners`, which that of `half_pixel_centers` follows.
-fn resize(t: &mut Translation, call: &Call, mode: &str, corners: u16) -> Defined {
-    let (coordinates, rounding) =
-        match (call.options.flag(corners)?, call.options.flag(corners + 1)?) {
-            (true, _) => ("align_corners", "round_prefer_ceil"),
-            (false, true) => ("half_pixel", "round_prefer_ceil"),
-            (false, false) => ("asymmetric", "floor"),
-        };
-    let text = |text: &str| Attribute::Text(text.into());
-    let attributes = [
-        ("mode", text(mode)),
-        ("coordinate_transformation_mode", text(coordinates)),
-        ("nearest_mode", text(rounding)),
-        ("axes", Attribute::Ints(vec![2, 3])),
-    ];
-    let (x, sizes) =
-        (t.real(call.input(0)?, Form::Planar)?, t.stored(call.input(1)?, Form::Native)?);
-    let sizes = t.out.cast(&sizes, DType::Int64);
-    let resized = t.out.node_with("Resize", &[&x, "", "", &sizes], &attributes);
-    Ok((t.finish(resized, call.output, None)?, Form::Planar))
 }

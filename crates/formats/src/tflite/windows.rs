@@ -120,6 +120,12 @@ fn product(
         let bias = t.stored(bias, form)?;
         sums = t.out.node("Add", &[&sums, &bias]);
     }
+    // A dense layer rounds once, and a convolution twice.
+    if form == Form::Native {
+        let scale = |&own: &f32| f64::from(from.scale) * f64::from(own) / f64::from(to.scale);
+        let scales: Vec<f64> = filters.scales.iter().map(scale).collect();
+        return t.finish_sums_once(&sums, &scales, call.output, bounds);
+    }
     // The older kernels, for uint8, multiply the two scales in single precision.
     let product = |scale: f32| match x.dtype {
         DType::Uint8 => f64::from(from.scale * scale),
@@ -127,7 +133,7 @@ fn product(
     };
     let factors: Vec<_> =
         filters.scales.iter().map(|&scale| factor(product(scale) / f64::from(to.scale))).collect();
-    t.finish_sums(&sums, (&factors, if form == Form::Planar { 2 } else { 0 }), call.output, bounds)
+    t.finish_sums(&sums, (&factors, 2), call.output, bounds)
 }
 
 fn pool(t: &mut Translation, call: &Call, operator: &str, x: &str) -> Read<String> {

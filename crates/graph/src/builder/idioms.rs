@@ -1,7 +1,7 @@
 //! Functions that exporters spell out in several operators.
 
 use super::{Builder, Built};
-use crate::{Binary, Op, Scalar, Unary, ValueId};
+use crate::{Binary, DType, Op, Scalar, Unary, ValueId};
 
 /// Where a formula is compared with a known function.
 const PROBES: [f64; 8] = [-4.0, -1.7, -0.6, 0.1, 0.9, 2.3, 6.0, 1000.0];
@@ -11,6 +11,12 @@ const FORMULA_LEN: usize = 24;
 impl Builder {
     /// A cheaper way to compute `function` of `a` and `b`, if there is one.
     pub(super) fn idiom(&mut self, function: Binary, a: ValueId, b: ValueId) -> Option<Built> {
+        if function == Binary::Sub
+            && let Some([sums, scales]) = self.rounded_product(a, b)
+        {
+            let shape = self.shape(a);
+            return Some(self.compute(Op::RoundedProduct, &[sums, scales], DType::Int32, shape));
+        }
         if !self.dtype(a).is_float() {
             return None;
         }
@@ -24,6 +30,24 @@ impl Builder {
             }
             _ => None,
         }
+    }
+
+    /// The operands of [`Op::RoundedProduct`], if `a - b` is that. ONNX rounds halves to even, so
+    /// rounding `p` away from zero is spelled `int(p + p) - int(p)`.
+    fn rounded_product(&self, a: ValueId, b: ValueId) -> Option<[ValueId; 2]> {
+        let operands = |x: ValueId, op: Op, dtype: DType| {
+            let value = &self.values[x.0];
+            (value.op() == Some(&op) && value.dtype == dtype).then(|| value.operands())
+        };
+        let doubled = operands(a, Op::Cast, DType::Int32)?[0];
+        let product = operands(b, Op::Cast, DType::Int32)?[0];
+        let terms = operands(doubled, Op::Binary(Binary::Add), DType::Float64)?;
+        let factors = operands(product, Op::Binary(Binary::Mul), DType::Float64)?;
+        let (sums, scales) = (operands(factors[0], Op::Cast, DType::Float64)?[0], factors[1]);
+        let fits = self.dtype(sums) == DType::Int32
+            && self.shape(sums) == self.shape(product)
+            && self.rank(scales) <= 1;
+        (fits && terms == [product; 2]).then_some([sums, scales])
     }
 
     /// The one function that `x * factor` is.

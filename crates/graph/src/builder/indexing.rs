@@ -3,7 +3,7 @@
 use super::{Builder, Built, Narrow};
 use crate::error::ensure;
 use crate::shape::around;
-use crate::{Binary, DType, Op, ValueId, strides};
+use crate::{Binary, DType, Op, Scalar, ValueId, strides};
 
 impl Builder {
     /// The numbers below `len`.
@@ -32,6 +32,11 @@ impl Builder {
             };
         }
         let from = self.shape(x);
+        if let Some(times) = self.repetitions(indices, from[axis])
+            && !self.is_table(x, axis)
+        {
+            return self.repeat(x, axis, times);
+        }
         let shape = [&from[..axis], &self.shape(indices), &from[axis + 1..]].concat();
         let picked =
             match self.known(indices).filter(|_| self.len(indices) == 1 && !self.is_table(x, axis))
@@ -48,6 +53,15 @@ impl Builder {
                 }
             };
         self.reshape(picked, &shape)
+    }
+
+    /// How often each of `len` entries comes in turn, if that is all that `indices` does. An
+    /// enlargement by a whole factor then needs no look-up.
+    fn repetitions(&self, indices: ValueId, len: usize) -> Option<usize> {
+        let list = self.known(indices).filter(|_| self.rank(indices) == 1)?.view();
+        let times = list.len().checked_div(len).filter(|&times| times * len == list.len())?;
+        let is_in_turn = |(at, index): (usize, Scalar)| index.index(len) == Ok(at / times);
+        (times > 0 && list.values().enumerate().all(is_in_turn)).then_some(times)
     }
 
     /// Whether the engine can stream `x` past a look-up along `axis`.

@@ -92,6 +92,7 @@ impl Op {
                     terms.map(|(x, (multiplier, shift))| binary::rescale(x, multiplier, shift)),
                 );
             }
+            Self::RoundedProduct => rounded_product(x, nth(1), &mut out),
             Self::Overlap { window } => products::overlap(window, x, &mut out),
             Self::Pool { window, average } => products::pool(window, average, x, &mut out),
             Self::Normalize { .. } | Self::Dropout { .. } => unreachable!("it is only trained"),
@@ -168,6 +169,16 @@ fn cast(x: View, out: &mut Output) {
         (DType::Int8, DType::Float32) => widen(x, out, |b| i8::from_le_bytes(b).into()),
         (DType::Float16, DType::Float32) => widen(x, out, |b| half::f16::from_le_bytes(b).into()),
         _ => out.fill(x.values()),
+    }
+}
+
+fn rounded_product(x: View, scales: View, out: &mut Output) {
+    let sums = x.bytes.as_chunks().0[..x.len()].iter();
+    let scales = scales.bytes.as_chunks().0[..scales.len()].iter().cycle();
+    for ((to, &sum), &scale) in out.bytes.as_chunks_mut().0.iter_mut().zip(sums).zip(scales) {
+        let product = f64::from(i32::from_le_bytes(sum)) * f64::from_le_bytes(scale);
+        let rounded = ((product + product) as i64).wrapping_sub(product as i64);
+        *to = (rounded as i32).to_le_bytes();
     }
 }
 

@@ -208,15 +208,17 @@ fn mean_variance(c: &mut Call) -> Built {
 
 fn lp(c: &mut Call) -> Built {
     let x = c.input(0)?;
-    let axes = [c.axis(x, -1)?];
+    let (axes, dtype) = ([c.axis(x, -1)?], c.dtype(x));
+    let [x, _] = super::reductions::balanced(c, x, &axes)?;
     let norm = match c.int("p")?.unwrap_or(2) {
         1 => super::reductions::l1(c, x, &axes)?,
         2 => super::reductions::l2(c, x, &axes)?,
         p => return Err(format!("p is {p}, not 1 or 2")),
     };
-    // A line of zeros stays zero.
+    // A line of zeros stays zero. Any other has been scaled far above this.
     let norm = c.with_scalar(Binary::Max, norm, f32::MIN_POSITIVE)?;
-    c.binary(Binary::Div, x, norm)
+    let unit = c.binary(Binary::Div, x, norm)?;
+    c.cast(unit, dtype)
 }
 
 fn local_response(c: &mut Call) -> Built {

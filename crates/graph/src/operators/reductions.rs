@@ -1,9 +1,11 @@
 use super::{Call, Operator};
 use crate::builder::Built;
-use crate::error::ensure;
-use crate::{Binary, Reduce, Unary, ValueId, shape};
+use crate::error::{Problem, ensure};
+use crate::{Binary, DType, Reduce, Unary, ValueId, shape};
 
 const FIXED: &str = "the axis is a constant";
+/// 2^40. The squares of numbers between this and its inverse add up safely in `float32`.
+const SAFE_MAGNITUDE: f64 = (1_u64 << 40) as f64;
 
 pub(super) const OPERATORS: &[Operator] = &[
     ("ArgMax", |c| position(c, |last| Reduce::ArgMax { last }), ""),
@@ -11,7 +13,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     ("CumProd", |c| cumulative(c, Binary::Mul), FIXED),
     ("CumSum", |c| cumulative(c, Binary::Add), FIXED),
     ("ReduceL1", |c| over_axes(c, l1), ""),
-    ("ReduceL2", |c| over_axes(c, l2), ""),
+    ("ReduceL2", |c| over_axes(c, euclidean_norm), ""),
     ("ReduceLogSum", |c| over_axes(c, log_sum), ""),
     ("ReduceLogSumExp", |c| over_axes(c, log_sum_exp), ""),
     ("ReduceMax", |c| over_axes(c, |c, x, axes| c.reduce(Reduce::Max, x, axes)), ""),
@@ -61,6 +63,38 @@ fn cumulative(c: &mut Call, function: Binary) -> Built {
 
 fn keep_or_drop(c: &mut Call, result: ValueId, axes: &[usize]) -> Built {
     if c.flag("keepdims", true)? { Ok(result) } else { super::shapes::without(c, result, axes) }
+}
+
+/// `x` in at least 32 bits, scaled so that no sum of squares along `axes` overflows or underflows,
+/// and the factor for each line. That is exactly one for a line of ordinary magnitude.
+pub(super) fn balanced(c: &mut Call, x: ValueId, axes: &[usize]) -> Result<[ValueId; 2], Problem> {
+    let (x, normal) = match c.dtype(x) {
+        DType::Float64 => (x, [f64::MIN_POSITIVE, f64::MAX]),
+        _ => (c.cast(x, DType::Float32)?, [f32::MIN_POSITIVE, f32::MAX].map(f64::from)),
+    };
+    let clamp = |c: &mut Call, x, [least, most]: [f64; 2]| {
+        let x = c.with_scalar(Binary::Max, x, least)?;
+        c.with_scalar(Binary::Min, x, most)
+    };
+    let magnitudes = c.unary(Unary::Abs, x)?;
+    let largest = c.reduce(Reduce::Max, magnitudes, axes)?;
+    let largest = clamp(c, largest, normal)?;
+    let wanted = clamp(c, largest, [SAFE_MAGNITUDE.recip(), SAFE_MAGNITUDE])?;
+    let factor = c.binary(Binary::Div, wanted, largest)?;
+    Ok([c.binary(Binary::Mul, x, factor)?, factor])
+}
+
+fn euclidean_norm(c: &mut Call, x: ValueId, axes: &[usize]) -> Built {
+    let dtype = c.dtype(x);
+    let norm = if dtype.is_float() {
+        let [scaled, factor] = balanced(c, x, axes)?;
+        let norm = l2(c, scaled, axes)?;
+        c.binary(Binary::Div, norm, factor)?
+    } else {
+        let wide = c.cast(x, DType::Float64)?;
+        l2(c, wide, axes)?
+    };
+    c.cast(norm, dtype)
 }
 
 pub(super) fn l1(c: &mut Call, x: ValueId, axes: &[usize]) -> Built {

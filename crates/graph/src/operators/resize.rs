@@ -12,6 +12,8 @@ pub(super) const OPERATORS: &[Operator] = &[("Resize", resize, FIXED), ("Upsampl
 
 /// Input entries under one output entry. Only antialiasing takes more than four.
 const MAX_TAPS: f64 = 1024.0;
+/// As in ONNX Runtime, a position this near to a half is a tie.
+const TIE_TOLERANCE: f32 = 1e-6;
 
 struct Method<'a> {
     mode: &'a str,
@@ -113,26 +115,36 @@ fn stretches(c: &Call, x: ValueId) -> Result<Vec<Stretch>, Problem> {
     axes.iter().enumerate().map(stretch).collect()
 }
 
-/// Where each output entry lies in the input. It is `f32`, as elsewhere, so that ties fall alike.
+/// Where each output entry lies in the input.
+///
+/// Rounding errors decide on which side of a tie a position falls, so each formula has the
+/// precision and the order of operations that it has in ONNX Runtime.
 fn centres(method: &Method, stretch: &Stretch) -> Result<impl Fn(usize) -> f64 + use<>, Problem> {
-    let (from, to, scale) = (stretch.from as f32, stretch.to as f32, stretch.scale);
-    let (before, times, over, after) = match method.coordinates {
-        "pytorch_half_pixel" | "align_corners" if stretch.to == 1 => (0.0, 0.0, 1.0, 0.0),
-        "half_pixel" | "pytorch_half_pixel" => (0.5, 1.0, scale, -0.5),
-        "half_pixel_symmetric" => (0.5, 1.0, scale, from / 2.0 * (1.0 - to / (scale * from)) - 0.5),
-        "tf_half_pixel_for_nn" => (0.5, 1.0, scale, 0.0),
-        "asymmetric" => (0.0, 1.0, scale, 0.0),
-        "align_corners" => (0.0, from - 1.0, to - 1.0, 0.0),
+    let centre: fn(f32, [f32; 3]) -> f32 = match method.coordinates {
+        "pytorch_half_pixel" | "align_corners" if stretch.to == 1 => |_, _| 0.0,
+        "half_pixel" | "pytorch_half_pixel" => |at, [.., scale]| (at + 0.5) / scale - 0.5,
+        "half_pixel_symmetric" => |at, [from, to, scale]| {
+            let offset = from / 2.0 * (1.0 - to / (scale * from));
+            (f64::from(offset) + (f64::from(at) + 0.5) / f64::from(scale) - 0.5) as f32
+        },
+        "tf_half_pixel_for_nn" => |at, [.., scale]| (at + 0.5) / scale,
+        "asymmetric" => |at, [.., scale]| at / scale,
+        "align_corners" => |at, [from, to, _]| at * (from - 1.0) / (to - 1.0),
         other => return Err(format!("coordinate_transformation_mode {other:?} is not supported")),
     };
-    Ok(move |at: usize| f64::from((at as f32 + before) * times / over + after))
+    let sizes = [stretch.from as f32, stretch.to as f32, stretch.scale];
+    Ok(move |at: usize| f64::from(centre(at as f32, sizes)))
+}
+
+fn is_tie(at: f64) -> bool {
+    ((at - at.floor()) as f32 - 0.5).abs() <= TIE_TOLERANCE
 }
 
 fn nearest(c: &mut Call, x: ValueId, method: &Method, stretch: &Stretch) -> Built {
     let &Stretch { axis, from, to, scale } = stretch;
     let round: fn(f64) -> f64 = match method.rounding {
-        "round_prefer_floor" => |at| (at - 0.5).ceil(),
-        "round_prefer_ceil" => |at| (at + 0.5).floor(),
+        "round_prefer_floor" => |at| if is_tie(at) { at.floor() } else { at.round() },
+        "round_prefer_ceil" => |at| if is_tie(at) { at.ceil() } else { at.round() },
         "inward" if scale < 1.0 => f64::ceil,
         "floor" | "inward" => f64::floor,
         "ceil" => f64::ceil,

@@ -34,9 +34,10 @@ def windows(x, size, stride, pads, fill):
 class Network:
     """Runs one image through the cfg `text`, and writes the weights that it used to `file`."""
 
-    def __init__(self, text, file, transposed=False):
+    def __init__(self, text, file, transposed=False, fork=False):
         net, *layers = sections(text)
         self.file, self.transposed, self.random = file, transposed, np.random.default_rng(0)
+        self.fork = fork
         self.input = self.uniform(0, 1, *(int(net[key]) for key in ("channels", "height", "width")))
         self.results, self.outputs, x = [], {}, self.input
         for self.options in layers:
@@ -64,7 +65,8 @@ class Network:
             return sums + bias, bias, []
         gain, mean = self.uniform(0.2, 0.6, *bias.shape), sums.mean((1, 2), keepdims=True)
         variance = sums.var() * self.uniform(1, 2, *bias.shape)
-        result = (sums - mean) / (np.sqrt(variance) + np.float32(1e-6)) * gain + bias
+        deviation = np.sqrt(variance + 1e-5) if self.fork else np.sqrt(variance) + 1e-6
+        result = (sums - mean) / np.float32(deviation) * gain + bias
         return result, bias, [gain, mean, variance]
 
     def write(self, *arrays):

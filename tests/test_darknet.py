@@ -114,20 +114,68 @@ def test_each_network(name):
 
 
 @pytest.mark.parametrize(
-    ("header", "transposed"),
+    ("header", "options"),
     [
-        (darknet.HEADER, False),
-        (struct.pack("<4i", 0, 1, 0, 7), False),
-        (struct.pack("<4i", 1001, 0, 0, 7), True),
+        (darknet.HEADER, {}),
+        (struct.pack("<3iq", 0, 2, 5, 7), {"fork": True}),
+        (struct.pack("<4i", 0, 1, 0, 7), {}),
+        (struct.pack("<4i", 1001, 0, 0, 7), {"transposed": True}),
     ],
-    ids=["current", "old", "transposed"],
+    ids=["current", "fork", "old", "transposed"],
 )
-def test_each_header_with_every_kind_of_layer(header, transposed):
+def test_each_header_with_every_kind_of_layer(header, options):
     Path("net.cfg").write_text(SMALL)
-    inputs, expected = trained(SMALL, header, transposed=transposed)
+    inputs, expected = trained(SMALL, header, **options)
     assert_close(cloister.Model(cloister.seal("net.cfg")).run(inputs), expected)
     cli("unseal", "net.sealed", "-o", "net.onnx")
     assert_close(judge("net.onnx", inputs), expected)
+
+
+@pytest.mark.parametrize("layer", ["[convolutional]", "[connected]"])
+@pytest.mark.parametrize(("revision", "expected"), [(0, 316.128), (5, 223.607)])
+def test_the_header_decides_where_epsilon_is_added(layer, revision, expected):
+    net = "[net]\nchannels=1\nheight=1\nwidth=1\n"
+    Path("net.cfg").write_text(f"{net}{layer}\nbatch_normalize=1\nactivation=linear")
+    gain, mean, variance = statistics = 1, 0, 1e-5
+    floats = (0, 1, *statistics) if layer == "[connected]" else (0, gain, mean, variance, 1)
+    Path("net.weights").write_bytes(struct.pack("<3iq5f", 0, 2, revision, 7, *floats))
+    found = cloister.Model(cloister.seal("net.cfg")).run({"input": np.ones((1, 1, 1, 1), "f4")})
+    assert found["output"].item() == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("key", "typo", "line"),
+    [
+        ("channels", "chanels", 4),
+        ("crop_width", "crop-width", 6),
+        ("batch_normalize", "batch_normalise", 9),
+        ("activation", "activaton", 13),
+        ("stride", "strides", 18),
+        ("beta", "bta", 22),
+        ("group_id", "groupid", 27),
+        ("scale", "sclae", 32),
+        ("output", "outputs", 41),
+        ("temperature", "temprature", 45),
+    ],
+)
+def test_a_misspelt_key(key, typo, line):
+    trained(SMALL)
+    Path("net.cfg").write_text(SMALL.replace(f"{key}=", f"{typo}=", 1))
+    for command in "seal", "plan":
+        refused(2, [f"line {line}:", f'"{typo}"', f'nearest is "{key}"'], command, "net.cfg")
+
+
+def test_keys_for_darknets_own_training_change_nothing():
+    inputs, expected = trained(SMALL)
+    text = SMALL.replace("[net]", "[net]\nmosaic=1\nB1=0.9\nworkspace_size_limit_MB=9\nseen=0")
+    text = text.replace("[shortcut]", "[shortcut]\nweights_type=none\nstopbackward=1")
+    Path("net.cfg").write_text(text.replace("[crop]", "[crop]\nflip=1\nlearning_rate=0.1"))
+    assert_close(cloister.Model(cloister.seal("net.cfg")).run(inputs), expected)
+
+
+@pytest.mark.parametrize("name", CFGS)
+def test_each_network_has_only_known_keys(name):
+    assert cli("plan", shared(f"darknet/{name}.cfg"))["minimum_bytes"] > 0
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -147,6 +195,8 @@ def test_a_cfg_as_editors_save_it(encoding):
         ("from=3", "from=30", ["[shortcut]", "30 names no earlier layer"]),
         ("filters=6", "filters=six", ["[convolutional]", '"six" is not a number']),
         ("filters=6", "filters=6\nxnor=1", ["xnor is not supported"]),
+        ("filters=6", "filters=6\ncoordconv=1", ["line 35", "coordconv is not supported"]),
+        ("[maxpool]", "[maxpool]\nactivation=relu", ['[maxpool] has no key "activation"']),
         ("beta=0.5", "beta=0,5", ["beta takes one number"]),
         ("=relu", "=stair", ['activation "stair"']),
     ],

@@ -9,7 +9,8 @@ const MAX_NUMBER: i64 = 1 << 20;
 pub(super) struct Section {
     pub kind: String,
     pub line: usize,
-    options: HashMap<String, String>,
+    /// Each key's line and value.
+    options: HashMap<String, (usize, String)>,
 }
 
 /// As in Darknet, white space means nothing, and of a repeated key the first counts.
@@ -27,7 +28,7 @@ pub(super) fn parse(text: &str) -> Result<Vec<Section>, String> {
         } else if let (Some((key, value)), Some(section)) =
             (line.split_once('='), sections.last_mut())
         {
-            section.options.entry(key.to_ascii_lowercase()).or_insert(value.into());
+            section.options.entry(key.to_ascii_lowercase()).or_insert((number, value.into()));
         } else if !line.is_empty() {
             return Err(format!("line {number} is neither a [section] nor a key=value in one"));
         }
@@ -40,7 +41,15 @@ pub(super) fn parse(text: &str) -> Result<Vec<Section>, String> {
 
 impl Section {
     pub fn text(&self, key: &str) -> Option<&str> {
-        self.options.get(key).map(String::as_str)
+        self.options.get(key).map(|(_, value)| value.as_str())
+    }
+
+    /// Each with its line, in the order of the file.
+    pub fn keys(&self) -> Vec<(usize, &str)> {
+        let mut keys =
+            Vec::from_iter(self.options.iter().map(|(key, (line, _))| (*line, &key[..])));
+        keys.sort_unstable();
+        keys
     }
 
     /// Empty if the key is missing.

@@ -35,7 +35,7 @@ impl Network {
 
     /// Reads the statistics that follow a bias. Except for training, they are folded in.
     fn normalise(&mut self, section: &Section, bias: Weight) -> Result<Ending, String> {
-        if !section.flag("batch_normalize")? {
+        if !section.flag("batch_normalize")? && !section.flag("cbn")? {
             return Ok(Ending { bias: self.out.weight(bias), ..Ending::default() });
         }
         let (shape, from) = (bias.shape.clone(), &mut self.weights);
@@ -52,12 +52,13 @@ impl Network {
             vectors.push(tensor.view().values().map(Scalar::real).collect::<Vec<_>>());
         }
         let [bias, gain, mean, variance] = &vectors[..] else { unreachable!("there are four") };
-        // Unlike others, Darknet adds its epsilon after the root.
-        let scale: Vec<f64> = gain
-            .iter()
-            .zip(variance)
-            .map(|(gain, variance)| gain / (variance.sqrt() + 1e-6))
-            .collect();
+        // `normalize_cpu` in each one's `blas.c`. The original adds its epsilon after the root.
+        let deviation = |variance: f64| match self.weights.is_from_fork {
+            true => (variance + 1e-5).sqrt(),
+            false => variance.sqrt() + 1e-6,
+        };
+        let scale: Vec<f64> =
+            gain.iter().zip(variance).map(|(gain, &variance)| gain / deviation(variance)).collect();
         let shift = (0..shape[0]).map(|c| bias[c] - mean[c] * scale[c]);
         let shift = self.out.weight(Tensor::from_values(DType::Float32, shape, shift)?.into());
         Ok(Ending { scale: Some(scale), bias: shift, statistics: None })

@@ -2,6 +2,7 @@
 
 mod cfg;
 mod joins;
+mod keys;
 mod layers;
 mod recipe;
 mod weights;
@@ -21,40 +22,25 @@ const MAX_BYTES: usize = 1 << 20;
 /// For all layers together, since their statistics are folded in memory.
 const MAX_CHANNELS: usize = 4 << 20;
 
-/// Options that would change a layer's result, unless they are zero.
-const REFUSED: &[&str] = &[
-    "antialiasing",
-    "binary",
-    "dontload",
-    "dontloadscales",
-    "flipped",
-    "maxpool_depth",
-    "numload",
-    "share_index",
-    "spatial",
-    "stride_x",
-    "stride_y",
-    "tree",
-    "weights_type",
-    "xnor",
-];
-
 type Define = fn(&mut Network, &Section, Image) -> Result<Image, String>;
 
-const LAYERS: &[(&[&str], Define)] = &[
-    (&["activation"], |network, section, x| network.activate(section, "linear", x)),
-    (&["avgpool", "avg"], layers::average_pool),
-    (&["connected", "conn"], layers::connected),
-    (&["convolutional", "conv"], layers::convolution),
-    (&["crop"], layers::crop),
-    (&["cost"], |_, _, x| Ok(x)),
-    (&["dropout"], layers::dropout),
-    (&["maxpool", "max"], layers::max_pool),
-    (&["route"], joins::route),
-    (&["shortcut"], joins::shortcut),
-    (&["softmax", "soft"], layers::softmax),
-    (&["upsample"], layers::upsample),
-    (&["yolo"], yolo::decode),
+/// A layer's names, its own keys, and its definition.
+type Layer = (&'static [&'static str], &'static str, Define);
+
+const LAYERS: &[Layer] = &[
+    (&["activation"], "activation", |network, section, x| network.activate(section, "linear", x)),
+    (&["avgpool", "avg"], "", layers::average_pool),
+    (&["connected", "conn"], keys::CONNECTED, layers::connected),
+    (&["convolutional", "conv"], keys::CONVOLUTIONAL, layers::convolution),
+    (&["crop"], keys::CROP, layers::crop),
+    (&["cost"], keys::COST, |_, _, x| Ok(x)),
+    (&["dropout"], keys::DROPOUT, layers::dropout),
+    (&["maxpool", "max"], keys::MAXPOOL, layers::max_pool),
+    (&["route"], keys::ROUTE, joins::route),
+    (&["shortcut"], keys::SHORTCUT, joins::shortcut),
+    (&["softmax", "soft"], keys::SOFTMAX, layers::softmax),
+    (&["upsample"], keys::UPSAMPLE, layers::upsample),
+    (&["yolo"], keys::YOLO, yolo::decode),
 ];
 
 /// A layer's result.
@@ -94,8 +80,8 @@ pub(crate) fn read(
     Ok((network.out.draft, recipe))
 }
 
-fn find(section: &Section) -> Option<Define> {
-    LAYERS.iter().find(|(names, _)| names.contains(&&section.kind[..])).map(|&(_, define)| define)
+fn find(section: &Section) -> Option<&'static Layer> {
+    LAYERS.iter().find(|(names, ..)| names.contains(&&section.kind[..]))
 }
 
 fn place(section: &Section) -> String {
@@ -120,6 +106,10 @@ impl Network {
                 "it has layers that Cloister does not support:\n  {}",
                 unknown.join("\n  ")
             ));
+        }
+        keys::check(net, &[keys::NET])?;
+        for (section, (_, own, _)) in sections.iter().zip(sections.iter().filter_map(find)) {
+            keys::check(section, &[own, keys::ANY_LAYER])?;
         }
         let in_net = |problem| format!("{}: {problem}", place(net));
         let is_flat = net.text("inputs").is_some() && net.text("channels").is_none();
@@ -161,12 +151,8 @@ impl Network {
     }
 
     fn layer(&mut self, section: &Section, x: Image) -> Result<Image, String> {
-        if let Some(key) =
-            REFUSED.iter().find(|key| section.text(key).is_some_and(|value| value != "0"))
-        {
-            return Err(format!("{key} is not supported"));
-        }
-        let result = find(section).expect("unknown layers were refused")(self, section, x)?;
+        let (.., define) = find(section).expect("unknown layers were refused");
+        let result = define(self, section, x)?;
         checked_len(&result.shape)?;
         self.channels += result.shape[0];
         if self.channels > MAX_CHANNELS {

@@ -26,6 +26,8 @@ pub(super) struct Cursor {
     seed: Option<u64>,
     /// Old files keep a connected layer as `[inputs][outputs]`.
     pub is_transposed: bool,
+    /// Whether AlexeyAB's fork wrote it. That gives its version as 0.2.5, and the original as 0.2.0.
+    pub is_from_fork: bool,
 }
 
 impl Cursor {
@@ -43,14 +45,16 @@ impl Cursor {
             }
         };
         let start = crate::recognise::start(path)?;
-        let [major, minor] = [0, 1].map(|at| {
+        let [major, minor, revision] = [0, 1, 2].map(|at| {
             start.as_chunks().0.get(at).map_or(0, |&word| i64::from(i32::from_le_bytes(word)))
         });
         // The version is three words. The count of images seen has two from 0.2 on, and had one.
         let is_wide = major * 10 + minor >= 2 && major < 1000 && minor < 1000;
         let (position, is_transposed) =
             (if is_wide { 20 } else { 16 }, major > 1000 || minor > 1000);
-        Ok(Self { backing: Some(Backing::open(path)?), position, seed: None, is_transposed })
+        let (backing, is_from_fork) =
+            (Some(Backing::open(path)?), is_wide && (major, minor, revision) >= (0, 2, 5));
+        Ok(Self { backing, position, seed: None, is_transposed, is_from_fork })
     }
 
     /// Past the end it gives zeros, so that [`finish`](Self::finish) can say how much is missing.

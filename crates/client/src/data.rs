@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use cloister_formats::data::{self, Options};
+use cloister_formats::data::{self, Column, Options, Reading};
 use cloister_graph::{DataSet, Target};
 use cloister_vault::{KeyFile, Kind};
 use serde_json::{Value, json};
@@ -10,11 +10,18 @@ use serde_json::{Value, json};
 use crate::Error;
 use crate::local::{Destination, check_distinct, key_path};
 
+/// Of a list in a note.
+const MAX_LISTED: usize = 10;
+
 pub struct Sealed {
     pub path: PathBuf,
     pub key_path: PathBuf,
     pub key_is_new: bool,
     pub set: DataSet,
+    /// How it was read, if it is a table.
+    pub table: Option<Reading>,
+    /// Names that were taken for another spelling of a class, each with that class's label.
+    pub respelled: Vec<(String, String)>,
 }
 
 /// `progress` gets the examples that are done, and how many there are.
@@ -46,11 +53,12 @@ pub fn seal(
     cloister_vault::check_replaceable(&path, Kind::Data)?;
     let ((key, key_is_new), set, mut done) =
         (KeyFile::Sealing.load_or_create(&key_path)?, found.set.clone(), 0);
+    let (table, respelled) = (found.table.clone(), found.respelled.clone());
     found.seal(&path, (&key, to.cipher), || {
         done += 1;
         progress(done, set.count);
     })?;
-    Ok(Sealed { path, key_path, key_is_new, set })
+    Ok(Sealed { path, key_path, key_is_new, set, table, respelled })
 }
 
 impl Sealed {
@@ -63,6 +71,36 @@ impl Sealed {
         json!({
             "sealed": self.path.to_string_lossy(), "key": self.key_path.to_string_lossy(), "examples": count,
             "dtype": dtype, "shape": shape, "classes": classes, "targets": targets, "labels": labels,
+            "target_columns": self.table.as_ref().map(|table| &table.targets),
+            "header_line": self.table.as_ref().and_then(|table| table.header_line),
+            "ignored_lines": self.table.as_ref().map(|table| &table.ignored_lines),
         })
+    }
+
+    /// What its owner should check: a table's target, and all that was not taken as it is written.
+    pub fn notes(&self) -> Vec<String> {
+        let mut notes = Vec::new();
+        let mut note = |start: &str, items: Vec<String>| {
+            let listed = items[..items.len().min(MAX_LISTED)].join(", ");
+            match items.len() {
+                0 => {}
+                ..=MAX_LISTED => notes.push(format!("{start} {listed}")),
+                count => notes.push(format!("{start} {listed} and {} more", count - MAX_LISTED)),
+            }
+        };
+        if let Some(Reading { targets, ignored_lines, percentages, .. }) = &self.table {
+            let columns = |all: &[Column]| all.iter().map(Column::to_string).collect();
+            note("the target is", columns(targets));
+            note(
+                "left out as a title or units:",
+                ignored_lines.iter().map(|line| format!("line {line}")).collect(),
+            );
+            note("25% is read as 0.25 in", columns(percentages));
+        }
+        note(
+            "read as one class:",
+            self.respelled.iter().map(|(name, label)| format!("{name:?} as {label:?}")).collect(),
+        );
+        notes
     }
 }

@@ -2,7 +2,7 @@ use std::path::PathBuf;
 
 use cloister_client::local::Destination;
 use cloister_client::{Error, data};
-use cloister_formats::data::Options;
+use cloister_formats::data::{DecimalMark, Options};
 use cloister_graph::Target;
 use cloister_vault::Cipher;
 
@@ -33,7 +33,7 @@ pub struct Seal {
     /// The classes' names, in the order of their numbers
     #[arg(long, value_name = "FILE")]
     labels: Option<PathBuf>,
-    /// The targets are amounts, even if they are whole numbers
+    /// The targets are quantities, even if they are whole numbers
     #[arg(long)]
     regression: bool,
     /// Multiply each value by this, such as 1/255 [default: that for uint8, and otherwise 1]
@@ -48,6 +48,18 @@ pub struct Seal {
     /// A table's column to leave out
     #[arg(long, value_name = "COLUMN")]
     drop: Vec<String>,
+    /// A table's first row names its columns, even if the names are numbers
+    #[arg(long, conflicts_with = "no_header")]
+    header: bool,
+    /// A table's first row is an example
+    #[arg(long)]
+    no_header: bool,
+    /// A table's line to leave out, by its number from 1
+    #[arg(long, value_name = "LINE", value_delimiter = ',', value_parser = clap::value_parser!(u64).range(1..))]
+    skip_line: Vec<u64>,
+    /// point or comma: what marks a table's decimals. The other may mark thousands
+    #[arg(long, value_name = "MARK")]
+    decimal: Option<DecimalMark>,
     /// Bring photos to this size, such as 224 or 240x320
     #[arg(long, value_name = "HEIGHTxWIDTH", value_parser = size)]
     size: Option<[u32; 2]>,
@@ -87,6 +99,10 @@ impl Args {
             split,
             target,
             drop,
+            header,
+            no_header,
+            skip_line,
+            decimal,
             size,
             channels,
         }) = self;
@@ -98,6 +114,9 @@ impl Args {
             split,
             target,
             drop,
+            header: (header || no_header).then_some(header),
+            skip_lines: skip_line,
+            decimal,
             size,
             channels,
         };
@@ -116,10 +135,13 @@ impl Args {
             "{} examples of {} {:?}, {targets}",
             set.count, set.dtype, set.shape
         ));
+        sealed.notes().into_iter().for_each(console::note);
         if matches!(set.target, Target::Class(classes) if classes as u64 > set.count)
             && set.labels.is_empty()
         {
-            console::note("that is more classes than examples; for amounts, add --regression");
+            console::note(
+                "that is more classes than examples; if the target is a quantity, add --regression",
+            );
         }
         json["digest"] = cloister_vault::digest(&sealed.path)?.to_string().into();
         console.result(&json, || sealed.path.display().to_string())

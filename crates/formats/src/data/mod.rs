@@ -1,6 +1,7 @@
 //! Data sets, from the files that people have to a sealed one. Only the targets are held in memory.
 
 mod arrays;
+mod classes;
 mod folder;
 mod table;
 mod targets;
@@ -10,7 +11,8 @@ use std::path::{Path, PathBuf};
 
 use cloister_graph::{DType, DataSet};
 use cloister_vault::{Cipher, Form, Key, Kind, MAX_CHUNK_LEN, MIN_CHUNK_LEN, Reader, Writer};
-use targets::Targets;
+pub use table::{Column, DecimalMark, Reading};
+use targets::{Settled, Targets};
 
 use crate::Error;
 
@@ -27,6 +29,12 @@ pub struct Options {
     /// In a table: columns by name, or by number from 1.
     pub target: Vec<String>,
     pub drop: Vec<String>,
+    /// In a table: whether its first row names the columns, if that is not to be detected.
+    pub header: Option<bool>,
+    /// In a table: lines to leave out, from 1.
+    pub skip_lines: Vec<u64>,
+    /// In a table: the decimal mark, if that is not to be detected.
+    pub decimal: Option<DecimalMark>,
     /// For photos: height and width.
     pub size: Option<[u32; 2]>,
     pub channels: Option<usize>,
@@ -35,6 +43,10 @@ pub struct Options {
 /// A data set whose targets are read, and whose examples are not yet.
 pub struct Found {
     pub set: DataSet,
+    /// If it is a table.
+    pub table: Option<Reading>,
+    /// Names that were taken for another spelling of a class, each with that class's label.
+    pub respelled: Vec<(String, String)>,
     targets: Vec<f32>,
     read: Walk,
 }
@@ -69,6 +81,13 @@ pub fn find(path: &Path, options: &Options) -> Result<Found, Error> {
             "--target and --drop are only for tables",
         ),
         (
+            (options.header.is_some()
+                || options.decimal.is_some()
+                || !options.skip_lines.is_empty())
+                && !is_table,
+            "--header, --no-header, --skip-line and --decimal are only for tables",
+        ),
+        (
             (options.size.is_some() || options.channels.is_some()) && !path.is_dir(),
             "--size and --channels are only for a folder of photos",
         ),
@@ -76,14 +95,20 @@ pub fn find(path: &Path, options: &Options) -> Result<Found, Error> {
     if let Some((_, problem)) = misplaced.iter().find(|(holds, _)| *holds) {
         return Err(Error::invalid(path, problem));
     }
+    let mut table = None;
     let Examples { dtype, shape, columns, targets, read } = match () {
-        () if is_table => table::find(path, options)?,
+        () if is_table => {
+            let (examples, reading) = table::find(path, options)?;
+            table = Some(reading);
+            examples
+        }
         () if is_archive => arrays::in_archive(path, options.split.as_deref())?,
         () if is_array => arrays::in_files(path, options.targets.as_deref())?,
         () => folder::find(path, options)?,
     };
     let invalid = |problem| Error::invalid(path, problem);
-    let (target, labels, targets) = targets.settle(options).map_err(invalid)?;
+    let Settled { target, labels, values: targets, respelled } =
+        targets.settle(options).map_err(invalid)?;
     let count = (targets.len() / target.stored_values().max(1)) as u64;
     let set = DataSet {
         count,
@@ -95,7 +120,7 @@ pub fn find(path: &Path, options: &Options) -> Result<Found, Error> {
         columns,
     };
     set.validate().map_err(invalid)?;
-    Ok(Found { set, targets, read })
+    Ok(Found { set, table, respelled, targets, read })
 }
 
 impl Found {

@@ -1,8 +1,9 @@
-//! Whether targets are classes or amounts.
+//! Whether targets are classes or quantities.
 
 use cloister_graph::Target;
 
 use super::Options;
+use super::classes::Classes;
 
 /// For all examples together.
 pub(super) const MAX_VALUES: usize = 1 << 28;
@@ -10,14 +11,29 @@ pub(super) const MAX_VALUES: usize = 1 << 28;
 pub(super) enum Targets {
     /// So many for each example.
     Numbers(usize, Vec<f32>),
+    /// The same, but no classes even if they are whole.
+    Quantities(usize, Vec<f32>),
     /// Each example's position among the names.
     Names(Vec<String>, Vec<u32>),
 }
 
+pub(super) struct Settled {
+    pub target: Target,
+    pub labels: Vec<String>,
+    /// What is stored.
+    pub values: Vec<f32>,
+    /// See [`Classes::respelled`].
+    pub respelled: Vec<(String, String)>,
+}
+
+pub(super) fn is_class(value: &f32) -> bool {
+    value.fract() == 0.0 && (0.0..Target::MAX_CLASSES as f32).contains(value)
+}
+
 impl Targets {
-    /// Their kind, the classes' names, and the values to store.
-    pub fn settle(self, options: &Options) -> Result<(Target, Vec<String>, Vec<f32>), String> {
-        let mut labels = options.labels.clone();
+    pub fn settle(self, options: &Options) -> Result<Settled, String> {
+        let labels = options.labels.clone();
+        let may_be_classes = matches!(self, Self::Numbers(1, _)) && !options.regression;
         match self {
             Self::Names(names, _) if options.regression => {
                 let text = names.iter().find(|name| name.parse::<f32>().is_err()).or(names.first());
@@ -27,30 +43,22 @@ impl Targets {
                 ))
             }
             Self::Names(names, positions) => {
-                if labels.is_empty() {
-                    labels.clone_from(&names);
-                    labels.sort_by_cached_key(|name| (name.parse::<u64>().ok(), name.clone()));
-                }
-                let numbers: std::collections::HashMap<&String, usize> =
-                    labels.iter().zip(0..).collect();
-                let number = |name| {
-                    numbers
-                        .get(name)
-                        .map(|&number| number as f32)
-                        .ok_or_else(|| format!("its class {name:?} is not among the --labels"))
+                let classes = match labels.is_empty() {
+                    true => Classes::of(&names, &positions)?,
+                    false => Classes::among(labels, &names)?,
                 };
-                let numbers = names.iter().map(number).collect::<Result<Vec<_>, _>>()?;
-                Ok((
-                    Target::Class(labels.len()),
-                    labels,
-                    positions.iter().map(|&at| numbers[at as usize]).collect(),
-                ))
+                Ok(Settled {
+                    target: Target::Class(classes.labels.len()),
+                    values: positions
+                        .iter()
+                        .map(|&at| classes.numbers[at as usize] as f32)
+                        .collect(),
+                    respelled: classes.respelled(&names),
+                    labels: classes.labels,
+                })
             }
-            Self::Numbers(width, values) => {
-                let is_class = |value: &f32| {
-                    value.fract() == 0.0 && (0.0..Target::MAX_CLASSES as f32).contains(value)
-                };
-                let has_classes = width == 1 && !options.regression && values.iter().all(is_class);
+            Self::Numbers(width, values) | Self::Quantities(width, values) => {
+                let has_classes = may_be_classes && values.iter().all(is_class);
                 let outputs = if has_classes {
                     values.iter().copied().fold(0.0, f32::max) as usize + 1
                 } else {
@@ -64,15 +72,11 @@ impl Targets {
                         labels.len()
                     ));
                 }
-                Ok((
-                    if has_classes {
-                        Target::Class(outputs.max(labels.len()))
-                    } else {
-                        Target::Values(width)
-                    },
-                    labels,
-                    values,
-                ))
+                let target = match has_classes {
+                    true => Target::Class(outputs.max(labels.len())),
+                    false => Target::Values(width),
+                };
+                Ok(Settled { target, labels, values, respelled: Vec::new() })
             }
         }
     }

@@ -1,0 +1,286 @@
+//! CSV and its relatives. A table is read twice: to check it and take its targets, then to seal it.
+//!
+//! What spreadsheets and people add to a table is read as its clean twin would be. What could mean
+//! two things is refused, with the flag that settles it.
+
+mod columns;
+mod header;
+mod numbers;
+mod rows;
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use cloister_graph::DType;
+pub use columns::Column;
+use columns::Columns;
+use header::Start;
+pub use numbers::DecimalMark;
+use numbers::{Evidence, Number};
+use rows::{Rows, Source};
+
+use super::targets::MAX_VALUES;
+use super::{Examples, Options, Targets};
+use crate::Error;
+
+/// Without `--target`, a column with one of these names is taken.
+const TARGET_NAMES: [&str; 4] = ["label", "labels", "class", "target"];
+const MISSING: [&str; 13] = [
+    "", "?", "na", "nan", "n/a", "null", "#n/a", "#div/0!", "#name?", "#null!", "#num!", "#ref!",
+    "#value!",
+];
+/// Whole numbers up to this are classes even if the table has fewer rows.
+const FEW_CLASSES: f32 = 1000.0;
+/// Of a cell, in a refusal.
+const MAX_SHOWN: usize = 40;
+
+/// How a table was read.
+#[derive(Clone, Debug)]
+pub struct Reading {
+    /// The columns of the targets.
+    pub targets: Vec<Column>,
+    /// The line that names the columns.
+    pub header_line: Option<u64>,
+    /// The lines of titles and units, which were left out.
+    pub ignored_lines: Vec<u64>,
+    /// The columns with percent signs, whose values were divided by 100.
+    pub percentages: Vec<Column>,
+}
+
+struct Table {
+    source: Source,
+    start: Start,
+    columns: Columns,
+    /// As the user gave it.
+    decimal: Option<DecimalMark>,
+}
+
+/// What one pass over all rows finds.
+#[derive(Default)]
+struct Survey {
+    evidence: Evidence,
+    /// For each column, its first currency or percent sign, and whether a value other than zero has none.
+    units: Vec<(String, bool)>,
+    /// The targets that are numbers, and whether any is written as a quantity.
+    numbers: Vec<f32>,
+    has_quantity: bool,
+    /// If the targets may be classes: a number for each text, and each example's.
+    texts: HashMap<String, u32>,
+    positions: Vec<u32>,
+    first_text: Option<(u64, String)>,
+}
+
+pub(super) fn find(path: &Path, options: &Options) -> Result<(Examples, Reading), Error> {
+    let invalid = |problem: String| Error::invalid(path, problem);
+    let source = Source::open(path, &options.skip_lines)?;
+    let start = header::find(&source, options)?;
+    let columns = Columns::choose(&start, options).map_err(invalid)?;
+    let table = Table { source, start, columns, decimal: options.decimal };
+
+    let mut survey = table.survey(options, DecimalMark::Point)?;
+    let evidence = std::mem::take(&mut survey.evidence);
+    let (matters, verdict) = (evidence.matters(), evidence.verdict(table.source.delimiter == b';'));
+    let mark = verdict.map_err(|(line, problem)| table.source.invalid(line, problem))?;
+    if matters && mark == DecimalMark::Comma {
+        survey = table.survey(options, mark)?;
+    }
+
+    let Table { columns, start, .. } = &table;
+    let percentages = (0..start.width).filter(|&column| survey.units[column].0 == "%");
+    let mut reading = Reading {
+        targets: columns.targets.iter().map(|&column| columns.get(column)).collect(),
+        header_line: start.header.as_ref().map(|row| row.line),
+        ignored_lines: start.ignored.clone(),
+        percentages: percentages.map(|column| columns.get(column)).collect(),
+    };
+    let targets = table.targets(survey, options)?;
+    if matches!(targets, Targets::Names(..)) {
+        reading.percentages.retain(|column| column.number != reading.targets[0].number);
+    }
+    let names = columns.features.iter().filter_map(|&at| columns.names.get(at));
+    let (shape, columns) =
+        (vec![columns.features.len()], names.map(|name| name.to_lowercase()).collect());
+    let read = Box::new(move |take: &mut dyn FnMut(&[u8]) -> _| {
+        let mut values = Vec::new();
+        table.each_row(|rows| {
+            values.clear();
+            for &column in &table.columns.features {
+                values.push(table.number(rows, column)?.value(mark));
+            }
+            take(bytemuck::cast_slice(&values))
+        })
+    });
+    Ok((Examples { dtype: DType::Float32, shape, columns, targets, read }, reading))
+}
+
+fn is_missing(cell: &str) -> bool {
+    MISSING.iter().any(|mark| cell.eq_ignore_ascii_case(mark))
+}
+
+fn shown(text: &str) -> String {
+    text.chars().take(MAX_SHOWN).collect()
+}
+
+impl Table {
+    fn each_row(&self, mut take: impl FnMut(&Rows) -> Result<(), Error>) -> Result<(), Error> {
+        let mut rows = self.source.rows()?;
+        while rows.advance()? {
+            let (line, width) = (rows.line, self.start.width);
+            if line < self.start.first_line {
+                continue;
+            }
+            if rows.len() != width {
+                return Err(rows.invalid(format!(
+                    "it has {} cells, and the table {width}; correct it, or leave it out with --skip-line {line}",
+                    rows.len()
+                )));
+            }
+            take(&rows)?;
+        }
+        Ok(())
+    }
+
+    fn number(&self, rows: &Rows, column: usize) -> Result<Number, Error> {
+        let text = rows.cell(column)?;
+        Number::parse(text, self.decimal).ok_or_else(|| {
+            let marked = if Number::parse(text, None).is_some() { " with that --decimal" } else { "" };
+            let flags = if self.columns.targets.contains(&column) { "name another with --target" } else { "name the column with --drop or --target" };
+            rows.invalid(format!(
+                "{} has {:?}, which is not a number{marked}; correct it, {flags}, or leave the line out with --skip-line {}",
+                self.columns.get(column),
+                shown(text),
+                rows.line
+            ))
+        })
+    }
+
+    /// Checks every cell. A target like `1,200` is read under `mark`.
+    fn survey(&self, options: &Options, mark: DecimalMark) -> Result<Survey, Error> {
+        let Columns { features, targets, blank, .. } = &self.columns;
+        let may_be_classes = targets.len() == 1 && !options.regression;
+        let mut survey =
+            Survey { units: vec![Default::default(); self.start.width], ..Survey::default() };
+        self.each_row(|rows| {
+            for &column in blank {
+                if !rows.cell(column)?.is_empty() {
+                    let number = column + 1;
+                    return Err(rows.invalid(format!(
+                        "column {number} has a value here, and none above; leave it out with --drop {number}"
+                    )));
+                }
+            }
+            for &column in features {
+                self.note(&mut survey, rows, column, &self.number(rows, column)?)?;
+            }
+            for &column in targets {
+                let text = rows.cell(column)?;
+                if may_be_classes && !is_missing(text) && Number::parse(text, self.decimal).is_none() {
+                    survey.first_text.get_or_insert_with(|| (rows.line, shown(text)));
+                } else {
+                    let number = self.number(rows, column)?;
+                    // Listed classes such as "5%" and "$5" need not agree in anything.
+                    if !may_be_classes || options.labels.len() < 2 {
+                        self.note(&mut survey, rows, column, &number)?;
+                    }
+                    survey.has_quantity |= number.is_quantity(mark);
+                    survey.numbers.push(number.value(mark));
+                }
+                if may_be_classes {
+                    let known = survey.texts.len() as u32;
+                    survey.positions.push(*survey.texts.entry(text.into()).or_insert(known));
+                }
+            }
+            if survey.numbers.len().max(survey.positions.len()) > MAX_VALUES {
+                return Err(rows.invalid("there are too many rows; split the table"));
+            }
+            Ok(())
+        })?;
+        Ok(survey)
+    }
+
+    /// Refuses a column whose numbers are not all of one kind, such as `$5` and `€5`, or `5%` and `5`.
+    fn note(
+        &self,
+        survey: &mut Survey,
+        rows: &Rows,
+        column: usize,
+        number: &Number,
+    ) -> Result<(), Error> {
+        let (text, (unit, has_bare)) = (rows.cell(column)?, &mut survey.units[column]);
+        if self.decimal.is_none() {
+            survey.evidence.note(rows.line, text, number);
+        }
+        *has_bare |= number.unit.is_empty() && number.value(DecimalMark::Point) != 0.0;
+        if unit.is_empty() {
+            unit.clone_from(&number.unit);
+        }
+        let others = match &number.unit[..] {
+            "%" if *has_bare => "none",
+            "" if *has_bare && unit == "%" => unit,
+            own if !own.is_empty() && own != unit => unit,
+            _ => return Ok(()),
+        };
+        Err(rows.invalid(format!(
+            "{} has {:?}, and the unit above is {others}; write all of it in one unit, or leave it out with --drop",
+            self.columns.get(column),
+            shown(text)
+        )))
+    }
+
+    fn targets(&self, survey: Survey, options: &Options) -> Result<Targets, Error> {
+        let Survey { numbers, has_quantity, texts, positions, first_text, .. } = survey;
+        let (width, column) =
+            (self.columns.targets.len(), self.columns.get(self.columns.targets[0]));
+        let refuse = |problem| {
+            Err(Error::invalid(&self.source.path, format!("the target is {column}, {problem}")))
+        };
+        let are_listed = !positions.is_empty() && options.labels.len() > 1;
+        if first_text.is_none() && !(has_quantity && are_listed) {
+            let largest = numbers.iter().copied().fold(0.0, f32::max);
+            let is_doubtful = !positions.is_empty()
+                && options.labels.is_empty()
+                && largest > FEW_CLASSES.max(numbers.len() as f32)
+                && numbers.iter().all(super::targets::is_class);
+            return match has_quantity {
+                true => Ok(Targets::Quantities(width, numbers)),
+                false if is_doubtful => refuse(format!(
+                    "whose whole numbers reach {largest}; if they are quantities, add --regression, and if they are classes, name them with --labels"
+                )),
+                false => Ok(Targets::Numbers(width, numbers)),
+            };
+        }
+        let mut names = Vec::from_iter(texts);
+        names.sort_by_key(|&(_, position)| position);
+        let names = Vec::from_iter(names.into_iter().map(|(name, _)| name));
+        match first_text.filter(|_| options.labels.is_empty()) {
+            Some((line, text)) if !numbers.is_empty() => Err(self.source.invalid(
+                line,
+                format!("the target {text:?} is text, and others in {column} are numbers; correct it, or list all classes with --labels"),
+            )),
+            Some((_, text)) if 2 * names.len() > positions.len() && are_measurements(&names) => refuse(format!(
+                "whose values such as {text:?} look like quantities; remove their unit, or if they are classes, list them with --labels"
+            )),
+            _ => Ok(Targets::Names(names, positions)),
+        }
+    }
+}
+
+/// Whether all are numbers with the same unit, like `12 kg` or `AED 1,200.50` but unlike `stage 2`.
+fn are_measurements(names: &[String]) -> bool {
+    fn split(name: &str) -> Option<([&str; 2], bool)> {
+        let start = name.find(|c: char| c.is_ascii_digit())?;
+        let end = name.rfind(|c: char| c.is_ascii_digit())? + 1;
+        Number::parse(&name[start..end], None)?;
+        let before = name[..start].trim_end_matches('-');
+        Some((
+            [before, name[end..].trim()],
+            before.is_empty() || name[start..end].contains(['.', ',']),
+        ))
+    }
+    let parts: Option<Vec<_>> = names.iter().map(|name| split(name)).collect();
+    parts.is_some_and(|parts| {
+        parts.len() > 2
+            && parts.iter().all(|part| part.0 == parts[0].0)
+            && parts.iter().any(|part| part.1)
+    })
+}

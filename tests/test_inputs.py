@@ -115,9 +115,28 @@ def test_channels_last_and_grey_inputs():
     assert np.abs(echo(raw, (1, 1, 64, 64))("a.png") - np.asarray(image.convert("L"))).max() <= 1
 
 
-def test_a_photo_without_preprocessing_works_with_a_warning(small):
-    done = attempt("run", "m.sealed", "--input", resnet.photo("chelsea.png"))
-    assert "--preprocess" in done.stderr and len(done.stdout.splitlines()) == 5
+@pytest.mark.parametrize(
+    ("dtype", "fits", "overflows"),
+    [(np.float32, 3e38, 1e39), (np.float16, -65504.0, -7e4), (np.uint8, 255, 256)],
+)
+def test_a_number_that_its_type_cannot_hold_is_refused(dtype, fits, overflows):
+    models.save("m.onnx", [node("Identity", ["x"], ["y"])], {"x": (dtype, [2])})
+    model = cloister.Model(cloister.seal("m.onnx"))
+    given = [fits, np.inf if isinstance(fits, float) else 0]
+    assert (model.run({"x": given})["y"] == np.array(given, dtype)).all()
+    np.save("x.npy", [fits, overflows])
+    cause = f"position 1 is out of range for {np.dtype(dtype).name}"
+    refused(2, cause, "run", "m.sealed", "--input", "x.npy")
+    with pytest.raises(cloister.InputError, match=cause):
+        model.run({"x": [fits, overflows]})
+
+
+def test_ragged_data_is_refused(small):
+    rows = [[1.0, 2.0], [3.0]]
+    np.save("ragged.npy", np.array(rows, dtype=object))
+    refused(2, "not a plain number", "run", "m.sealed", "--input", "ragged.npy")
+    with pytest.raises(cloister.InputError, match="not an array"):
+        cloister.Model("m.sealed").run({"x": rows})
 
 
 def test_arrays_as_numpy_saves_them(small):

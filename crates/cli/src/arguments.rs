@@ -37,9 +37,10 @@ pub struct Importing {
     /// The classes' names: one on each line, a JSON list, or Hugging Face's config.json
     #[arg(long, value_name = "FILE")]
     labels: Option<PathBuf>,
-    /// How to prepare a photo: Hugging Face's preprocessor_config.json or timm's config.json
-    #[arg(long, value_name = "FILE")]
-    preprocess: Option<PathBuf>,
+    /// How to prepare a photo: a preset (imagenet, inception, caffe, clip, unit, raw), Hugging
+    /// Face's preprocessor_config.json or timm's config.json
+    #[arg(long, value_name = "PRESET|FILE")]
+    pub preprocess: Option<PathBuf>,
 }
 
 #[derive(Args)]

@@ -62,8 +62,11 @@ impl Thresholds {
         region: Option<Region>,
     ) -> Vec<Vec<Detection>> {
         let region = region.unwrap_or_else(|| {
-            let size =
-                model.ports().first().and_then(|port| Frame::of(port)?.size).unwrap_or([1, 1]);
+            let size = model
+                .ports()
+                .first()
+                .and_then(|port| Frame::of(port, None).ok()?.size)
+                .unwrap_or([1, 1]);
             let size = [size[1].into(), size[0].into()];
             Region { start: [0.0; 2], size, bounds: size }
         });

@@ -1,58 +1,81 @@
 //! A classifier's scores as its best labels.
 
-use cloister_graph::{Scalar, View};
+use cloister_graph::{Labels, Scores, View};
 use cloister_serve::protocol::ModelParameters;
 use serde::Serialize;
 
 const TOP: usize = 5;
 
+/// One entry of a ranking.
 #[derive(Serialize)]
 pub struct Class {
     pub index: usize,
     pub label: String,
-    pub probability: f64,
+    /// The output's element, dequantized.
+    pub score: f64,
+    /// Only if the model's graph or config says how its scores become probabilities.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub probability: Option<f64>,
 }
 
-/// For each item of the batch, the best five classes of the first output that has a score for
-/// each label. With no labels, any scores will do, and classes are called by their numbers.
+/// For each item of the batch, the best five classes of an output that has a score for each label.
+/// One whose meaning is known comes first. With no labels only such a one will do, since any other
+/// may be an embedding, and classes are called by their numbers.
 pub fn top_five(outputs: &[(&str, View)], model: &ModelParameters) -> Option<Vec<Vec<Class>>> {
     let labels = &model.labels;
-    outputs.iter().find_map(|&(name, output)| {
-        let [batch, ref rest @ ..] = *output.shape else { return None };
-        let (classes, quantization) =
-            (rest.iter().product::<usize>(), model.quantization.get(name));
-        let is_scores = (output.dtype.is_float() || quantization.is_some())
+    let candidates = outputs.iter().filter_map(|&(name, output)| {
+        let (&batch, rest) = output.shape.split_first()?;
+        let (classes, meaning) = (rest.iter().product::<usize>(), model.scores.get(name).copied());
+        let is_scores = (output.dtype.is_float() || model.quantization.contains_key(name))
             && classes > 1
-            && rest.contains(&classes);
-        let real = |value: Scalar| {
-            quantization.map_or(value.real(), |q| {
-                (value.real() - f64::from(q.zero_point)) * f64::from(q.scale)
-            })
-        };
-        let row = |item: usize| {
-            (0..classes).map(|class| real(output.get(item * classes + class))).collect()
-        };
-        (is_scores && (labels.is_empty() || labels.len() == classes)).then(|| {
-            (0..batch).map(|item| best(row(item), quantization.is_some(), labels)).collect()
-        })
-    })
+            && rest.contains(&classes)
+            && meaning != Some(Scores::Values);
+        let is_named = labels.len() == classes || (labels.is_empty() && meaning.is_some());
+        (is_scores && is_named).then_some((name, output, [batch, classes], meaning))
+    });
+    let (name, output, [batch, classes], meaning) =
+        candidates.min_by_key(|(.., meaning)| meaning.is_none())?;
+    let quantization = model.quantization.get(name);
+    let real = |position: usize| {
+        let value = output.get(position).real();
+        quantization.map_or(value, |q| (value - f64::from(q.zero_point)) * f64::from(q.scale))
+    };
+    let row = |item: usize| (item * classes..(item + 1) * classes).map(real);
+    Some((0..batch).map(|item| best(row(item), meaning, labels)).collect())
 }
 
-pub(crate) fn label(labels: &[String], index: usize) -> String {
-    labels.get(index).cloned().unwrap_or_else(|| format!("class {index}"))
+pub(crate) fn label(labels: &Labels, index: usize) -> String {
+    labels.get(index).map_or_else(|| format!("class {index}"), String::from)
 }
 
-fn best(mut scores: Vec<f64>, is_quantized: bool, labels: &[String]) -> Vec<Class> {
-    // Quantized probabilities lose all that is under half a step.
-    let totals = if is_quantized { 0.0..1.5 } else { 0.99..1.01 };
-    if scores.iter().any(|&score| score < 0.0) || !totals.contains(&scores.iter().sum::<f64>()) {
-        let most = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
-        let sum: f64 = scores.iter().map(|score| (score - most).exp()).sum();
-        scores.iter_mut().for_each(|score| *score = (*score - most).exp() / sum);
+/// Holds no copy of `scores`, which would grow with the model outside its budget.
+fn best(
+    scores: impl Iterator<Item = f64> + Clone,
+    meaning: Option<Scores>,
+    labels: &Labels,
+) -> Vec<Class> {
+    let mut top = Vec::<(usize, f64)>::new();
+    for (index, score) in scores.clone().enumerate() {
+        let rank = top.partition_point(|(_, other)| other.total_cmp(&score).is_ge());
+        if rank < TOP {
+            top.truncate(TOP - 1);
+            top.insert(rank, (index, score));
+        }
     }
-    let mut order: Vec<usize> = (0..scores.len()).collect();
-    order.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
-    let class =
-        |index: usize| Class { index, label: label(labels, index), probability: scores[index] };
-    order.into_iter().take(TOP).map(class).collect()
+    let most = top[0].1;
+    let sum: f64 = scores.map(|score| (score - most).exp()).sum();
+    let probability = |score: f64| match meaning? {
+        Scores::Probabilities => Some(score),
+        Scores::LogProbabilities => Some(score.exp()),
+        Scores::Logits => Some((score - most).exp() / sum),
+        Scores::MultiLabelLogits => Some((1.0 + (-score).exp()).recip()),
+        Scores::Values => None,
+    };
+    let class = |(index, score)| Class {
+        index,
+        label: label(labels, index),
+        score,
+        probability: probability(score),
+    };
+    top.into_iter().map(class).collect()
 }

@@ -1,18 +1,21 @@
 //! From the files and arrays that people have to the tensors that a model takes.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 pub use cloister_formats::photo::Region;
 use cloister_formats::photo::{Frame, Photo};
 use cloister_formats::{arrays, preprocess};
-use cloister_graph::{Port, Preprocess, Scalar, Tensor};
+use cloister_graph::{Port, Preprocess, Quantization, Scalar, Tensor};
+use cloister_serve::protocol::ModelParameters;
 
 use crate::Error;
 
 /// Collects the inputs of one request.
 pub struct Inputs<'a> {
     ports: &'a [Port],
-    preprocess: Option<&'a Preprocess>,
+    preprocess: Option<Preprocess>,
+    quantization: BTreeMap<String, Quantization>,
     given: Vec<(String, Tensor)>,
     /// The photo among them, and the part of it that the model sees.
     pub photo: Option<(PathBuf, Region)>,
@@ -21,21 +24,54 @@ pub struct Inputs<'a> {
 }
 
 impl<'a> Inputs<'a> {
-    pub fn new(ports: &'a [Port], preprocess: Option<&'a Preprocess>) -> Self {
-        Self { ports, preprocess, given: Vec::new(), photo: None, warnings: Vec::new() }
+    pub fn new(ports: &'a [Port], preprocess: Option<&Preprocess>) -> Self {
+        let (preprocess, quantization) = (preprocess.cloned(), BTreeMap::new());
+        Self {
+            ports,
+            preprocess,
+            quantization,
+            given: Vec::new(),
+            photo: None,
+            warnings: Vec::new(),
+        }
     }
 
-    /// Converts between widths of floats, and to integers from booleans or where no value changes.
+    /// For a model with these inputs, which says so much about itself.
+    pub fn of(ports: &'a [Port], model: &ModelParameters) -> Self {
+        Self {
+            quantization: model.quantization.clone(),
+            ..Self::new(ports, model.preprocess.as_ref())
+        }
+    }
+
+    /// Prepares the photos that follow as `source` says, which is a file or the name of a preset,
+    /// and not as the model does.
+    pub fn preprocess(&mut self, source: &Path) -> Result<(), Error> {
+        self.preprocess = Some(preprocess::named(source, self.ports)?);
+        Ok(())
+    }
+
+    /// Converts between widths of floats where none overflows, and to integers from booleans or
+    /// where no value changes.
     pub fn add(&mut self, name: &str, mut tensor: Tensor) -> Result<(), Error> {
         let port = self.port(Some(name))?;
         let (from, to) = (tensor.dtype(), port.dtype);
-        let [least, greatest] = to.range().map(Scalar::whole);
-        let in_range = |value: Scalar| (least..=greatest).contains(&value.whole());
         if from != to
-            && ((from.is_float() && to.is_float())
-                || (!from.is_float() && to.is_integer() && tensor.view().values().all(in_range)))
+            && ((from.is_float() && to.is_float()) || (!from.is_float() && to.is_integer()))
         {
-            tensor = tensor.view().cast(to);
+            let cast = tensor.view().cast(to);
+            let is_lost = |(old, new): (Scalar, Scalar)| match to.is_float() {
+                true => old.real().is_finite() && !new.real().is_finite(),
+                false => old.whole() != new.whole(),
+            };
+            if let Some(position) =
+                tensor.view().values().zip(cast.view().values()).position(is_lost)
+            {
+                return Err(Error::input(format!(
+                    "input {name:?} has the wrong type: its value at position {position} is out of range for {to}"
+                )));
+            }
+            tensor = cast;
         }
         port.check(tensor.dtype(), tensor.shape())?;
         self.given.push((port.name.clone(), tensor));
@@ -68,18 +104,18 @@ impl<'a> Inputs<'a> {
 
     fn add_photo(&mut self, port: &Port, path: &Path) -> Result<(), Error> {
         let photo = Photo::read(path)?;
-        let frame = Frame::of(port).ok_or_else(|| {
-            Error::input(format!("input {:?} is {port}, not an image; give a .npy file", port.name))
+        let size = self.preprocess.as_ref().and_then(Preprocess::size);
+        let frame = Frame::of(port, size).map_err(Error::input)?;
+        let steps = self.preprocess.as_ref().ok_or_else(|| {
+            Error::input(format!(
+                "the model does not say how to prepare a photo. Name the steps that it was trained \
+                 with by --preprocess, here or when you seal it: its preprocessor_config.json, or \
+                 one of {}",
+                preprocess::presets()
+            ))
         })?;
-        let steps = self.preprocess.cloned().unwrap_or_else(|| {
-            self.warnings.push(
-                "the model does not say how to prepare a photo, so the usual steps are assumed; \
-                 seal it with --preprocess if it needs others"
-                    .into(),
-            );
-            preprocess::assumed(frame)
-        });
-        let (tensor, region) = photo.to_tensor(&steps, port, frame).map_err(Error::input)?;
+        let input = (port, self.quantization.get(&port.name).copied());
+        let (tensor, region) = photo.to_quantized(steps, input, frame).map_err(Error::input)?;
         self.photo = Some((path.to_owned(), region));
         self.add(&port.name, tensor)
     }

@@ -3,7 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use cloister_engine::{Bytes, Model, Outline};
+use cloister_formats::labels::Classes;
 use cloister_formats::{Draft, Prepared, Weights, labels, preprocess};
+use cloister_vault::file::Output;
 use cloister_vault::{Cipher, Key, KeyFile, Kind};
 
 use crate::Error;
@@ -14,6 +16,7 @@ pub struct Import {
     /// A Darknet model's.
     pub weights: Option<PathBuf>,
     pub labels: Option<PathBuf>,
+    /// A file, or the name of a preset.
     pub preprocess: Option<PathBuf>,
     /// The greatest length of named dimensions.
     pub bounds: Vec<(String, usize)>,
@@ -107,10 +110,14 @@ impl Import {
 
     pub(crate) fn annotate(&self, draft: &mut Draft) -> Result<(), Error> {
         if let Some(path) = &self.labels {
-            draft.model.labels = labels::read(path)?;
+            let Classes { labels, problem_type } = labels::read_classes(path)?;
+            if !labels.is_empty() {
+                draft.model.labels = labels;
+            }
+            draft.model.problem_type = problem_type.or(draft.model.problem_type);
         }
         if let Some(path) = &self.preprocess {
-            draft.model.preprocess = Some(preprocess::read(path)?);
+            draft.model.preprocess = Some(preprocess::named(path, &draft.model.inputs)?);
         }
         draft.model.bounds.extend(self.bounds.iter().cloned());
         Ok(())
@@ -129,7 +136,7 @@ impl Import {
         for source in [model, &key_path].into_iter().chain(self.files()).chain(prepared.files()) {
             check_distinct(&path, source)?;
         }
-        cloister_vault::check_replaceable(&path, Kind::Model)?;
+        Output::Sealed(Kind::Model).check(&path)?;
         // Whatever the engine would refuse is refused now, by the one who can still mend it.
         let outline = Outline::new(prepared.model.clone())?;
         outline.plan(&prepared.model.sample().shapes, Bytes(usize::MAX), 1)?;

@@ -5,7 +5,8 @@ use std::io::{self, BufReader, BufWriter, Read, Write};
 use std::path::Path;
 
 use cloister_graph::{DType, Op, Tensor, View, checked_len, strides};
-use cloister_vault::{Access, AtomicFile};
+use cloister_vault::Access;
+use cloister_vault::file::Output;
 use npyz::{Endianness, NpyHeader, Order, TypeChar};
 use zip::write::SimpleFileOptions;
 
@@ -147,7 +148,7 @@ fn kind(dtype: DType) -> Option<TypeChar> {
 
 /// Writes an `.npz` archive, or if `path` ends in `.npy`, the only array.
 pub fn write(path: &Path, arrays: &[(&str, View)]) -> Result<(), Error> {
-    let mut file = AtomicFile::create(path, Access::Owner)?;
+    let mut file = Output::Arrays.create(path, Access::Owner)?;
     let mut buffered = BufWriter::new(&mut file);
     let written = match (path.extension().is_some_and(|extension| extension == "npy"), arrays) {
         (true, [(_, only)]) => write_npy(&mut buffered, *only),

@@ -4,7 +4,8 @@ use std::convert::Infallible;
 use std::io::Cursor;
 use std::path::Path;
 
-use cloister_vault::{Access, AtomicFile};
+use cloister_vault::Access;
+use cloister_vault::file::Output;
 use embedded_graphics::mono_font::{MonoTextStyleBuilder, iso_8859_1};
 use embedded_graphics::pixelcolor::Rgb888;
 use embedded_graphics::prelude::*;
@@ -68,7 +69,7 @@ pub fn draw(photo: Photo, marks: impl Iterator<Item = Mark>, path: &Path) -> Res
         .image
         .write_to(&mut bytes, format(path)?)
         .map_err(|error| Error::invalid(path, error))?;
-    Ok(AtomicFile::save(path, Access::Owner, bytes.get_ref())?)
+    Ok(Output::Image.save(path, Access::Owner, bytes.get_ref())?)
 }
 
 impl OriginDimensions for Canvas {

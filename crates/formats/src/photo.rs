@@ -3,16 +3,22 @@
 use std::io::BufReader;
 use std::path::Path;
 
-use cloister_graph::{DType, Dim, Filter, Port, Preprocess, Resize, Tensor};
+use cloister_graph::{DType, Dim, Filter, Port, Preprocess, Quantization, Resize, Tensor};
 use image::imageops::{self, FilterType};
-use image::{DynamicImage, ImageDecoder, ImageError, ImageReader, RgbImage};
+use image::{
+    ColorType, DynamicImage, ImageBuffer, ImageDecoder, ImageError, ImageReader, Pixel, Rgb,
+    RgbImage,
+};
 
 use crate::Error;
 
 const MAX_PIXELS: u64 = 128 << 20;
 
-/// Upright, in 8-bit RGB. Transparency is dropped, as PIL and OpenCV drop it.
-pub struct Photo(pub(crate) RgbImage);
+type Pixels<P> = ImageBuffer<P, Vec<<P as Pixel>::Subpixel>>;
+
+/// Upright, in 8-bit RGB, and also in 16 bits if its file has them. Transparency is dropped, as PIL
+/// and OpenCV drop it.
+pub struct Photo(pub(crate) RgbImage, Option<Pixels<Rgb<u16>>>);
 
 /// Where a model's input lies in its photo, in pixels: across, then down.
 #[derive(Clone, Copy)]
@@ -33,18 +39,35 @@ pub struct Frame {
 }
 
 impl Frame {
-    /// `[channels, height, width]` or `[height, width, channels]`, perhaps in a batch.
-    pub fn of(port: &Port) -> Option<Self> {
+    /// `[channels, height, width]` or `[height, width, channels]`, perhaps in a batch. Where the
+    /// shape could be either, the height and width that the photo will have decide.
+    pub fn of(port: &Port, prepared: Option<[u32; 2]>) -> Result<Self, String> {
+        let refusal =
+            |problem| format!("input {:?} is {port}, {problem}; give a .npy file", port.name);
         let fixed = |dim: &Dim| if let Dim::Fixed(len) = dim { Some(*len) } else { None };
-        let ([_, a, b, c] | [a, b, c]) = &port.shape[..] else { return None };
-        let (channels, channels_last, sides) = match (fixed(a), fixed(c)) {
-            (Some(channels @ (1 | 3)), _) => (channels, false, [b, c]),
-            (_, Some(channels @ (1 | 3))) => (channels, true, [a, b]),
-            (None, _) if port.shape.len() == 4 => (3, false, [b, c]),
-            _ => return None,
+        let ([_, a, b, c] | [a, b, c]) = &port.shape[..] else {
+            return Err(refusal("not an image"));
         };
-        let [height, width] = sides.map(|dim| u32::try_from(fixed(dim)?).ok());
-        Some(Self { channels, channels_last, size: height.zip(width).map(Into::into) })
+        let frame = |channels, channels_last, sides: [&Dim; 2]| {
+            let [height, width] = sides.map(|dim| u32::try_from(fixed(dim)?).ok());
+            Self { channels, channels_last, size: height.zip(width).map(Into::into) }
+        };
+        let fits = |sides: [&Dim; 2]| {
+            let mut pairs = sides.into_iter().zip(prepared.into_iter().flatten());
+            pairs.all(|(dim, len)| fixed(dim).is_none_or(|own| own == len as usize))
+        };
+        match (fixed(a), fixed(c)) {
+            (Some(first @ (1 | 3)), Some(last @ (1 | 3))) => match (fits([b, c]), fits([a, b])) {
+                (true, false) => Ok(frame(first, false, [b, c])),
+                (false, true) => Ok(frame(last, true, [a, b])),
+                _ => Err(refusal("whose channels could come first or last")),
+            },
+            (Some(channels @ (1 | 3)), _) => Ok(frame(channels, false, [b, c])),
+            (_, Some(channels @ (1 | 3))) => Ok(frame(channels, true, [a, b])),
+            // Optimum names every axis. A model's first layer refuses other channels than its own.
+            (None, _) if port.shape.len() == 4 => Ok(frame(3, false, [b, c])),
+            _ => Err(refusal("not an image")),
+        }
     }
 }
 
@@ -59,7 +82,8 @@ impl Photo {
             let orientation = decoder.orientation()?;
             let mut image = DynamicImage::from_decoder(decoder)?;
             image.apply_orientation(orientation);
-            Ok(Ok(Self(image.into_rgb8())))
+            let deep = is_deep(image.color()).then(|| image.to_rgb16());
+            Ok(Ok(Self(image.into_rgb8(), deep)))
         };
         let photo = decode().unwrap_or_else(|error| match error {
             ImageError::Unsupported(_) => {
@@ -70,15 +94,65 @@ impl Photo {
         photo.map_err(|problem| Error::invalid(path, problem))
     }
 
-    /// A batch of one for `port`. An integer input gets the pixels as they are, less 128 in `int8`.
+    /// Whether the file's header says that it has 16 bits for each level.
+    pub fn is_deep(path: &Path) -> bool {
+        let decoder = || {
+            let file = BufReader::new(cloister_vault::open_regular(path).ok()?);
+            ImageReader::new(file).with_guessed_format().ok()?.into_decoder().ok()
+        };
+        decoder().is_some_and(|decoder| is_deep(decoder.color_type()))
+    }
+
+    /// The same photo with 16-bit levels.
+    pub fn deepened(self) -> Self {
+        let deep = self.1.unwrap_or_else(|| DynamicImage::from(self.0.clone()).into_rgb16());
+        Self(self.0, Some(deep))
+    }
+
+    /// A batch of one for `port`. An integer input gets the levels from 0 to 255, less 128 in
+    /// `int8`; one of `uint16` gets the photo's own.
     pub fn to_tensor(
         &self,
         steps: &Preprocess,
         port: &Port,
         frame: Frame,
     ) -> Result<(Tensor, Region), String> {
+        self.to_quantized(steps, (port, None), frame)
+    }
+
+    /// The same, but an input with a scale and a zero point gets the result of the steps in those.
+    pub fn to_quantized(
+        &self,
+        steps: &Preprocess,
+        input: (&Port, Option<Quantization>),
+        frame: Frame,
+    ) -> Result<(Tensor, Region), String> {
         steps.validate()?;
-        let resized = self.resized(steps)?;
+        let differ = |values: &[f64]| values.iter().any(|value| *value != values[0]);
+        if frame.channels == 1 && (differ(&steps.mean) || differ(&steps.std)) {
+            return Err(format!(
+                "input {:?} is grey, but the preprocessing has a mean or a deviation for each of \
+                 three colours; name the steps that the model was trained with",
+                input.0.name
+            ));
+        }
+        match &self.1 {
+            Some(deep) => {
+                self.sample(&resized(deep, steps)?, Preprocess::FINE_LEVELS, steps, input, frame)
+            }
+            None => self.sample(&resized(&self.0, steps)?, 1.0, steps, input, frame),
+        }
+    }
+
+    /// Crops and normalises `resized`, which has `fine` levels for each of the steps' 255.
+    fn sample<P: Pixel<Subpixel: Into<f64>>>(
+        &self,
+        resized: &Pixels<P>,
+        fine: f64,
+        steps: &Preprocess,
+        (port, quantization): (&Port, Option<Quantization>),
+        frame: Frame,
+    ) -> Result<(Tensor, Region), String> {
         let [height, width] = steps.size().unwrap_or([resized.height(), resized.width()]);
         let margin = |from: u32, to: u32| {
             let half = (f64::from(from) - f64::from(to)) / 2.0;
@@ -94,21 +168,31 @@ impl Photo {
             size: in_photo(width.into(), height.into()),
             bounds,
         };
-        let outside = if matches!(steps.resize, Resize::Letterbox(_)) { 127.5 } else { 0.0 };
+        let outside = if matches!(steps.resize, Resize::Letterbox(_)) { 127.5 * fine } else { 0.0 };
+        // Steps that change no level say that the model takes levels.
+        let changes_levels = steps.scale != 1.0
+            || steps.mean.iter().any(|&mean| mean != 0.0)
+            || steps.std.iter().any(|&std| std != 1.0);
+        let [least, most] = port.dtype.range().map(|bound| bound.real());
         let value = |channel: usize, y: usize, x: usize| {
             let place = u32::try_from(left + x as i64).ok().zip(u32::try_from(top + y as i64).ok());
             let pixel = place.and_then(|(x, y)| resized.get_pixel_checked(x, y));
-            let rgb = pixel.map_or([outside; 3], |pixel| pixel.0.map(f64::from));
+            let rgb = pixel.map_or([outside; 3], |pixel| pixel.to_rgb().0.map(Into::into));
             let level = match frame.channels {
                 1 => (0.299 * rgb[0] + 0.587 * rgb[1] + 0.114 * rgb[2]).round(),
                 _ if steps.bgr => rgb[2 - channel],
                 _ => rgb[channel],
             };
             let of = |values: &[f64]| values[channel.min(values.len() - 1)];
-            match port.dtype {
-                DType::Int8 => level - 128.0,
-                dtype if !dtype.is_float() => level,
-                _ => (level * steps.scale - of(&steps.mean)) / of(&steps.std),
+            let real = (level / fine * steps.scale - of(&steps.mean)) / of(&steps.std);
+            match (port.dtype, quantization) {
+                (dtype, _) if dtype.is_float() => real,
+                (_, Some(Quantization { scale, zero_point })) if changes_levels => {
+                    ((real / f64::from(scale)).round() + f64::from(zero_point)).clamp(least, most)
+                }
+                (DType::Uint16, _) => level,
+                (DType::Int8, _) => (level / fine).round() - 128.0,
+                _ => (level / fine).round(),
             }
         };
 
@@ -123,58 +207,59 @@ impl Photo {
         });
         Ok((Tensor::from_values(port.dtype, shape, values)?, region))
     }
+}
 
-    fn resized(&self, steps: &Preprocess) -> Result<RgbImage, String> {
-        let (width, height) = self.0.dimensions();
-        let [to_height, to_width] = match steps.resize {
-            Resize::None => [height, width],
-            Resize::Exact(size) => size,
-            Resize::Letterbox([down, across]) => {
-                let fitted = |side: u32, to: u32, from: u32| {
-                    (u64::from(side) * u64::from(to) / u64::from(from)).max(1)
-                };
-                [
-                    fitted(height, across, width).min(down.into()) as u32,
-                    fitted(width, down, height).min(across.into()) as u32,
-                ]
-            }
-            Resize::Bounded([edge, longest])
-                if u64::from(width.max(height)) * u64::from(edge)
-                    > u64::from(width.min(height)) * u64::from(longest) =>
-            {
-                let zoom = f64::from(longest) / f64::from(width.max(height));
-                [height, width]
-                    .map(|side| (f64::from(side) * zoom).round_ties_even().max(1.0) as u32)
-            }
-            Resize::ShortestEdge(edge) | Resize::Bounded([edge, _]) => {
-                [height, width].map(|side| {
-                    let scaled = u64::from(side) * u64::from(edge) / u64::from(width.min(height));
-                    scaled.try_into().unwrap_or(u32::MAX)
-                })
-            }
-        };
-        // The library resizes the height first.
-        check_size((to_width.max(width / 4), to_height))?;
-        let filter = match steps.filter {
-            Filter::Linear => return Ok(self.interpolated(to_width, to_height)),
-            Filter::Nearest => FilterType::Nearest,
-            Filter::Bilinear => FilterType::Triangle,
-            Filter::Bicubic => FilterType::CatmullRom,
-            Filter::Lanczos => FilterType::Lanczos3,
-        };
-        Ok(imageops::resize(&self.0, to_width, to_height, filter))
-    }
+fn resized<P: Pixel + 'static>(image: &Pixels<P>, steps: &Preprocess) -> Result<Pixels<P>, String> {
+    let (width, height) = image.dimensions();
+    let [to_height, to_width] = match steps.resize {
+        Resize::None => [height, width],
+        Resize::Exact(size) => size,
+        Resize::Letterbox([down, across]) => {
+            let fitted = |side: u32, to: u32, from: u32| {
+                (u64::from(side) * u64::from(to) / u64::from(from)).max(1)
+            };
+            [
+                fitted(height, across, width).min(down.into()) as u32,
+                fitted(width, down, height).min(across.into()) as u32,
+            ]
+        }
+        Resize::Bounded([edge, longest])
+            if u64::from(width.max(height)) * u64::from(edge)
+                > u64::from(width.min(height)) * u64::from(longest) =>
+        {
+            let zoom = f64::from(longest) / f64::from(width.max(height));
+            [height, width].map(|side| (f64::from(side) * zoom).round_ties_even().max(1.0) as u32)
+        }
+        Resize::ShortestEdge(edge) | Resize::Bounded([edge, _]) => [height, width].map(|side| {
+            let scaled = u64::from(side) * u64::from(edge) / u64::from(width.min(height));
+            scaled.try_into().unwrap_or(u32::MAX)
+        }),
+    };
+    // The library resizes the height first.
+    check_size((to_width.max(width / 4), to_height))?;
+    let filter = match steps.filter {
+        Filter::Linear => return Ok(interpolated(image, to_width, to_height)),
+        Filter::Nearest => FilterType::Nearest,
+        Filter::Bilinear => FilterType::Triangle,
+        Filter::Bicubic => FilterType::CatmullRom,
+        Filter::Lanczos => FilterType::Lanczos3,
+    };
+    Ok(imageops::resize(image, to_width, to_height, filter))
+}
 
-    fn interpolated(&self, width: u32, height: u32) -> RgbImage {
-        let source = |at: u32, to: u32, from: u32| {
-            let centre = (f64::from(at) + 0.5) * f64::from(from) / f64::from(to) - 0.5;
-            centre.clamp(0.0, f64::from(from - 1)) as f32
-        };
-        RgbImage::from_fn(width, height, |x, y| {
-            let (x, y) = (source(x, width, self.0.width()), source(y, height, self.0.height()));
-            imageops::interpolate_bilinear(&self.0, x, y).unwrap_or(image::Rgb([0; 3]))
-        })
-    }
+fn interpolated<P: Pixel>(image: &Pixels<P>, width: u32, height: u32) -> Pixels<P> {
+    let source = |at: u32, to: u32, from: u32| {
+        let centre = (f64::from(at) + 0.5) * f64::from(from) / f64::from(to) - 0.5;
+        centre.clamp(0.0, f64::from(from - 1)) as f32
+    };
+    ImageBuffer::from_fn(width, height, |x, y| {
+        let (x, y) = (source(x, width, image.width()), source(y, height, image.height()));
+        imageops::interpolate_bilinear(image, x, y).expect("the point is within the image")
+    })
+}
+
+fn is_deep(colour: ColorType) -> bool {
+    colour.bytes_per_pixel() > colour.channel_count()
 }
 
 fn check_size((width, height): (u32, u32)) -> Result<(), String> {

@@ -2,9 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{DType, checked_len};
+use crate::{DType, Labels, checked_len};
 
-const VERSION: u32 = 1;
+/// Version 2 adds the type `uint16`.
+const VERSION: u32 = 2;
 /// Of one example and its target.
 const MAX_RECORD_BYTES: usize = 64 << 20;
 
@@ -12,7 +13,7 @@ const MAX_RECORD_BYTES: usize = 64 << 20;
 #[serde(deny_unknown_fields)]
 pub struct DataSet {
     pub count: u64,
-    /// `uint8` for the levels of pixels, or `float32`.
+    /// `uint8` or `uint16` for the levels of pixels, or `float32`.
     pub dtype: DType,
     /// Of one example.
     pub shape: Vec<usize>,
@@ -20,7 +21,7 @@ pub struct DataSet {
     pub scale: Option<f64>,
     pub target: Target,
     /// The classes' names, if they have any.
-    pub labels: Vec<String>,
+    pub labels: Labels,
     /// The names of an example's values, if a table's header gave them.
     pub columns: Vec<String>,
 }
@@ -68,8 +69,10 @@ impl Target {
 }
 
 impl DataSet {
+    /// In the oldest version that can hold it.
     pub fn encode(&self) -> Vec<u8> {
-        let mut bytes = VERSION.to_le_bytes().to_vec();
+        let version = if self.dtype == DType::Uint16 { VERSION } else { 1 };
+        let mut bytes = version.to_le_bytes().to_vec();
         ciborium::into_writer(self, &mut bytes).expect("writing to memory succeeds");
         bytes
     }
@@ -78,7 +81,7 @@ impl DataSet {
         let unreadable = "its description cannot be read";
         let (version, cbor) = bytes.split_first_chunk().ok_or(unreadable)?;
         match u32::from_le_bytes(*version) {
-            VERSION => {}
+            1..=VERSION => {}
             newer => return Err(format!("it is in format {newer}; upgrade Cloister")),
         }
         let set: Self = ciborium::from_reader(cbor).map_err(|_| unreadable)?;
@@ -91,7 +94,7 @@ impl DataSet {
             Err("it has no examples, or they are empty".into())
         } else if outputs > Target::MAX_CLASSES {
             Err(format!("it has over {} classes or targets", Target::MAX_CLASSES))
-        } else if !matches!(self.dtype, DType::Uint8 | DType::Float32) {
+        } else if !matches!(self.dtype, DType::Uint8 | DType::Uint16 | DType::Float32) {
             Err(format!("its type is {}", self.dtype))
         } else if self.record_bytes() > MAX_RECORD_BYTES {
             Err(format!("one example takes over {} MiB", MAX_RECORD_BYTES >> 20))
@@ -100,6 +103,11 @@ impl DataSet {
         } else {
             Ok(())
         }
+    }
+
+    /// Whether its values are the levels of pixels.
+    pub fn has_pixels(&self) -> bool {
+        self.dtype != DType::Float32
     }
 
     /// The target, then the example.

@@ -14,10 +14,12 @@ mod error;
 mod evaluate;
 mod graph;
 mod inputs;
+mod labels;
 mod model;
 mod operators;
 mod preprocess;
 mod resolve;
+mod scores;
 mod shape;
 mod tensor;
 
@@ -27,10 +29,12 @@ pub use error::{Error, Fault};
 pub use evaluate::{Binary, Unary};
 pub use graph::{Graph, Op, Reduce, Slide, Source, Value, ValueId};
 pub use inputs::Sample;
+pub use labels::Labels;
 pub use model::{
     Attribute, Branch, Constant, Data, Dim, Layout, Model, Node, PANEL, Port, Quantization,
 };
 pub use operators::{OPSETS, operator_names, operator_table};
 pub use preprocess::{Filter, Preprocess, Resize};
+pub use scores::{ProblemType, Scores};
 pub use shape::{MAX_ELEMENTS, MAX_RANK, broadcast_strides, checked_len, strides};
 pub use tensor::{Tensor, View};

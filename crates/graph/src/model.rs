@@ -5,12 +5,13 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{DType, Error, Preprocess, checked_len};
+use crate::{DType, Error, Labels, Preprocess, ProblemType, checked_len};
 
 /// Outputs in one panel of weights.
 pub const PANEL: usize = 16;
 
-const VERSION: u32 = 1;
+/// Version 2 adds `problem_type`.
+const VERSION: u32 = 2;
 const MAX_ENCODED_LEN: usize = 16 << 20;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -25,7 +26,7 @@ pub struct Model {
     pub constants: Vec<Constant>,
     /// In an order in which they can run.
     pub nodes: Vec<Node>,
-    pub labels: Vec<String>,
+    pub labels: Labels,
     pub preprocess: Option<Preprocess>,
     /// Whether each output is `[batch, candidates, 5 + classes]`: a box's centre and size as
     /// shares of the image, the chance of an object, and that of each class.
@@ -34,6 +35,9 @@ pub struct Model {
     /// For integer inputs and outputs that stand for real numbers, by name.
     #[serde(default)]
     pub quantization: BTreeMap<String, Quantization>,
+    /// What the model's config or its training says of its outputs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub problem_type: Option<ProblemType>,
 }
 
 /// An integer stands for `(integer - zero_point) * scale`.
@@ -126,9 +130,11 @@ pub struct Branch {
 }
 
 impl Model {
-    /// The format's version as four bytes, then CBOR.
+    /// The format's version as four bytes, then CBOR. The version is the oldest that can hold the
+    /// model, since training states are bound to these bytes.
     pub fn encode(&self) -> Result<Vec<u8>, Error> {
-        let mut bytes = VERSION.to_le_bytes().to_vec();
+        let version = if self.problem_type.is_some() { VERSION } else { 1 };
+        let mut bytes = version.to_le_bytes().to_vec();
         ciborium::into_writer(self, &mut bytes).expect("writing to memory succeeds");
         check_len(&bytes)?;
         Ok(bytes)
@@ -150,7 +156,7 @@ impl Model {
         check_len(bytes)?;
         let (version, cbor) = bytes.split_first_chunk().ok_or_else(unreadable)?;
         match u32::from_le_bytes(*version) {
-            VERSION => {}
+            1..=VERSION => {}
             newer => return Err(Error::TooNew(newer)),
         }
         let model: Self = ciborium::from_reader(cbor).map_err(|_| unreadable())?;

@@ -51,6 +51,8 @@ pub enum Filter {
 
 impl Preprocess {
     pub const MAX_EDGE: u32 = 16_384;
+    /// The levels of a 16-bit photo that count as one: 65,535 / 255.
+    pub const FINE_LEVELS: f64 = 257.0;
 
     /// Steps that give levels from 0 to 1.
     pub fn new((resize, crop): (Resize, Option<[u32; 2]>), filter: Filter) -> Self {

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use cloister_graph::{DType, Dim, Model, Port, Preprocess, Quantization, Scalar, View};
+use cloister_graph::{
+    DType, Dim, Labels, Model, Port, Preprocess, Quantization, Scalar, Scores, View,
+};
 use serde::{Deserialize, Serialize, Serializer};
 
 /// The length of a body's JSON, when binary tensors follow it.
@@ -25,8 +27,11 @@ pub struct ModelMetadata {
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct ModelParameters {
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub labels: Vec<String>,
+    #[serde(default, skip_serializing_if = "Labels::is_empty")]
+    pub labels: Labels,
+    /// The meaning of each output that has a known one, by name.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub scores: BTreeMap<String, Scores>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub preprocess: Option<Preprocess>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -78,6 +83,7 @@ impl ModelMetadata {
             outputs: describe(&model.outputs),
             parameters: ModelParameters {
                 labels: model.labels.clone(),
+                scores: model.scores(),
                 preprocess: model.preprocess.clone(),
                 boxes: model.boxes,
                 quantization: model.quantization.clone(),

@@ -72,13 +72,13 @@ impl Feed {
 
     /// Gives the model the data's names of classes, and the steps that make a photo like its examples.
     pub fn describe(&self, model: &mut Model, input: Image, outputs: usize) {
-        if !self.set.labels.is_empty() {
-            let name = |class| self.set.labels.get(class).cloned();
-            model.labels = (0..outputs)
-                .map(|class| name(class).unwrap_or_else(|| format!("unused class {class}")))
-                .collect();
+        if (1..=outputs).contains(&self.set.labels.len()) {
+            model.labels = self.set.labels.clone();
+            for class in model.labels.len()..outputs {
+                model.labels.push(&format!("unused class {class}"));
+            }
         }
-        if self.set.dtype == DType::Uint8 && matches!(input.channels, 1 | 3) && input.height > 1 {
+        if self.set.has_pixels() && matches!(input.channels, 1 | 3) && input.height > 1 {
             let size = [input.height, input.width].map(|edge| edge as u32);
             let mut steps = model.preprocess.take().unwrap_or_else(|| Preprocess::filling(size));
             steps.scale = self.set.scale.unwrap_or(steps.scale);
@@ -118,7 +118,7 @@ impl Feed {
             }
             _ => {}
         }
-        let is_pixels = self.set.dtype == DType::Uint8;
+        let is_pixels = self.set.has_pixels();
         self.scales =
             vec![[self.set.scale.unwrap_or(if is_pixels { 1.0 / 255.0 } else { 1.0 }) as f32, 0.0]];
         if let Some(steps) =
@@ -130,6 +130,11 @@ impl Feed {
                 [(steps.scale / deviation) as f32, (-mean / deviation) as f32]
             };
             (self.scales, self.is_reversed) = ((0..channels).map(scale).collect(), steps.bgr);
+        }
+        if self.set.dtype == DType::Uint16 {
+            self.scales
+                .iter_mut()
+                .for_each(|[factor, _]| *factor /= Preprocess::FINE_LEVELS as f32);
         }
         self.input = input;
         Ok(())
@@ -188,6 +193,7 @@ impl Feed {
         target.copy_from_slice(stored);
         match self.set.dtype {
             DType::Uint8 => self.convert(bytemuck::cast_slice::<_, u8>(values), input),
+            DType::Uint16 => self.convert(bytemuck::cast_slice::<_, u16>(values), input),
             _ => self.convert(values, input),
         }
         Ok(())

@@ -6,11 +6,13 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
+use ring::digest::{SHA256, digest};
 use rustix::fs::{AtFlags, CWD};
 use tempfile::TempPath;
 use zeroize::Zeroizing;
 
-use crate::{Error, KeyFile, read_text};
+use crate::file::Output;
+use crate::{Error, Key, KeyFile, Reader, read_text};
 
 /// Where a file without a name can be found, to give it one.
 const OPEN_FILES: &str = "/proc/self/fd";
@@ -30,10 +32,13 @@ pub struct AtomicFile {
     name: Option<TempPath>,
     destination: PathBuf,
     replace: bool,
+    /// What it holds, if a user named it.
+    output: Option<Output>,
 }
 
 impl AtomicFile {
-    /// On commit it replaces a file at `path`, unless that is a key.
+    /// On commit it replaces a file at `path`, unless that is a key. This is for paths that
+    /// Cloister chooses; one that a user names goes through [`Output`].
     pub fn create(path: &Path, access: Access) -> Result<Self, Error> {
         let mut destination = path.to_owned();
         if let Ok(metadata) = fs::metadata(path) {
@@ -56,13 +61,17 @@ impl AtomicFile {
             Some(file) => (file, None),
             None => {
                 let open = |name: &Path| {
-                    File::options().write(true).create_new(true).mode(mode).open(name)
+                    File::options().read(true).write(true).create_new(true).mode(mode).open(name)
                 };
                 let (file, name) = beside(path, open).map_err(Error::io("write", path))?;
                 (file, Some(name))
             }
         };
-        Ok(Self { file, name, destination: path.to_owned(), replace: false })
+        Ok(Self { file, name, destination: path.to_owned(), replace: false, output: None })
+    }
+
+    pub(crate) fn holding(self, output: Output) -> Self {
+        Self { output: Some(output), ..self }
     }
 
     pub fn save(path: &Path, access: Access, bytes: &[u8]) -> Result<(), Error> {
@@ -75,10 +84,51 @@ impl AtomicFile {
         &self.destination
     }
 
+    /// Commits a file that was sealed under `key`, unless the one in its place opens with that key
+    /// and has the same content. Deployments and training runs are bound to that one's digest.
+    pub fn commit_sealed(self, key: &Key) -> Result<(), Error> {
+        if self.is_unchanged(key) == Some(true) { Ok(()) } else { self.commit() }
+    }
+
+    /// `None` if either file cannot be read.
+    fn is_unchanged(&self, key: &Key) -> Option<bool> {
+        let (Some(Output::Sealed(kind)), path) = (self.output, &self.destination) else {
+            return None;
+        };
+        // One description at a time is in memory.
+        let hashed = |(reader, description): (Reader, Zeroizing<Vec<u8>>)| {
+            (reader, digest(&SHA256, &description))
+        };
+        let (old, described) = hashed(Reader::open(path, key, kind).ok()?);
+        let blob = Box::new(self.file.try_clone().ok()?);
+        let (new, description) = hashed(Reader::of(blob, path, key, kind).ok()?);
+        let chunk_len = new.chunk_len();
+        if (old.cipher(), old.chunk_len()) != (new.cipher(), chunk_len)
+            || described.as_ref() != description.as_ref()
+            || !old.section_lens().eq(new.section_lens())
+        {
+            return Some(false);
+        }
+        let [mut before, mut after] = [(); 2].map(|()| Zeroizing::new(vec![0; chunk_len]));
+        for (section, len) in new.section_lens().enumerate() {
+            for start in (0..len).step_by(chunk_len) {
+                let part = ..(len - start).min(chunk_len as u64) as usize;
+                old.read(section, start, &mut before[part]).ok()?;
+                new.read(section, start, &mut after[part]).ok()?;
+                if before[part] != after[part] {
+                    return Some(false);
+                }
+            }
+        }
+        Some(true)
+    }
+
     pub fn commit(self) -> Result<(), Error> {
-        let Self { file, name, destination, replace } = self;
+        let Self { file, name, destination, replace, output } = self;
+        output.map_or(Ok(()), |output| output.check_commit(&file, &destination))?;
         let commit = || {
             file.sync_all()?;
+            crate::cancel::check()?;
             let link = |name: &Path| {
                 let own = format!("{OPEN_FILES}/{}", file.as_raw_fd());
                 Ok(rustix::fs::linkat(CWD, own, CWD, name, AtFlags::SYMLINK_FOLLOW)?)
@@ -98,6 +148,7 @@ impl AtomicFile {
 
 impl Write for AtomicFile {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        crate::cancel::check()?;
         self.file.write(bytes)
     }
 
@@ -115,7 +166,7 @@ impl Seek for AtomicFile {
 #[cfg(target_os = "linux")]
 fn unnamed(folder: &Path, mode: u32) -> Option<File> {
     let flags = rustix::fs::OFlags::TMPFILE.bits() as i32;
-    let file = File::options().write(true).custom_flags(flags).mode(mode).open(folder);
+    let file = File::options().read(true).write(true).custom_flags(flags).mode(mode).open(folder);
     file.ok().filter(|_| Path::new(OPEN_FILES).is_dir())
 }
 

@@ -1,9 +1,14 @@
-//! Any file, sealed: one section, after a description that is only the format's version.
+//! The files that users name: what an [`Output`] may replace, and sealing any of them.
+//!
+//! Such a sealed file has one section, after a description that is only the format's version.
+
+mod output;
 
 use std::fs::File;
 use std::io::{Read, Write};
 use std::path::Path;
 
+pub use output::{Output, save_private_key};
 use zeroize::Zeroizing;
 
 use crate::{Blob, CHUNK_LEN, Error, Key, Kind, Reader, Writer};

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use zeroize::Zeroizing;
 
 use crate::cipher::{ChunkCipher, TAG_LEN};
+use crate::file::Output;
 use crate::header::{Extent, Header, MAX_INDEX_LEN};
 use crate::{Access, AtomicFile, Cipher, Error, Key, Kind, random};
 
@@ -16,6 +17,7 @@ pub const CHUNK_LEN: usize = 64 << 10;
 pub struct Writer<Sink = AtomicFile> {
     sink: Sink,
     path: PathBuf,
+    key: Key,
     cipher: ChunkCipher,
     chunk: Zeroizing<Vec<u8>>,
     chunk_len: usize,
@@ -71,12 +73,15 @@ impl Writer {
         description: &[u8],
         sections: &[u64],
     ) -> Result<Self, Error> {
-        let file = AtomicFile::create(path, Access::Usual)?;
-        Self::start(file, path, key, form.into(), description, sections)
+        let form = form.into();
+        let file = Output::Sealed(form.kind).create(path, Access::Usual)?;
+        Self::start(file, path, key, form, description, sections)
     }
 
+    /// A file that has the same content already is kept, and so is its digest.
     pub fn finish(self) -> Result<(), Error> {
-        self.into_sink().commit()
+        let key = self.key.clone();
+        self.into_sink().commit_sealed(&key)
     }
 }
 
@@ -112,6 +117,7 @@ impl<Sink: Write> Writer<Sink> {
         let mut writer = Self {
             sink,
             path: path.to_owned(),
+            key: key.clone(),
             cipher: ChunkCipher::new(cipher, key, &salt, header),
             chunk: Zeroizing::new(Vec::with_capacity(chunk_len + TAG_LEN)),
             chunk_len,

@@ -1,6 +1,6 @@
 use cloister_client::{Error, Trust};
 
-use super::request::Request;
+use super::request::{Preparing, Request};
 use crate::arguments::Calling;
 use crate::console::{self, Console};
 use crate::roles;
@@ -14,10 +14,13 @@ pub struct Args {
     model: Option<String>,
     #[command(flatten)]
     request: Request,
+    #[command(flatten)]
+    preparing: Preparing,
 }
 
 impl Args {
-    pub fn run(self, console: Console) -> Result<(), Error> {
+    pub fn run(mut self, console: Console) -> Result<(), Error> {
+        self.request.preparing = self.preparing;
         let trust = Trust::load(&self.calling.trusting.trust)?;
         self.request.protect(&trust.path)?;
         roles::block_on(async {

@@ -3,7 +3,8 @@ use std::path::PathBuf;
 use cloister_client::Error;
 use cloister_client::local::{self, Import};
 use cloister_engine::{Bytes, Layer, Outline};
-use cloister_vault::{Access, AtomicFile};
+use cloister_vault::Access;
+use cloister_vault::file::Output;
 use serde_json::json;
 
 use crate::arguments::{Budget, Importing, KeyFile};
@@ -73,7 +74,7 @@ fn report(
     let plan = outline.plan(&sample.shapes, budget, wanted.budget.threads())?;
     let (layers, minimum) = (outline.layers(&plan), outline.minimum(&sample.shapes)?);
     if let Some(path) = &wanted.svg {
-        AtomicFile::save(
+        Output::Svg.save(
             path,
             Access::Usual,
             chart::draw(name, &plan, &layers, budget).as_bytes(),

@@ -11,10 +11,11 @@ use cloister_formats::drawing::{self, Mark};
 use cloister_formats::photo::{Photo, Region};
 use cloister_graph::{Port, Scalar, Tensor, View};
 use cloister_serve::protocol::{ModelMetadata, TensorEntry};
+use cloister_vault::file::Output;
 use serde::Serialize;
 
 use super::profile::Profile;
-use crate::console::{self, Console};
+use crate::console::Console;
 
 const SHOWN_VALUES: usize = 8;
 
@@ -35,6 +36,17 @@ pub struct Request {
     /// For a YOLO model: the most that two boxes of a class may overlap
     #[arg(long, value_name = "SHARE", default_value_t = Thresholds::USUAL.overlap)]
     overlap: f64,
+    /// Each command takes this flag itself, since `dev` also seals with it.
+    #[arg(skip)]
+    pub preparing: Preparing,
+}
+
+#[derive(clap::Args, Default)]
+pub struct Preparing {
+    /// How to prepare a photo, in place of the model's own steps: a preset (imagenet, inception,
+    /// caffe, clip, unit, raw), Hugging Face's preprocessor_config.json or timm's config.json
+    #[arg(long, value_name = "PRESET|FILE")]
+    pub preprocess: Option<PathBuf>,
 }
 
 pub struct Loaded {
@@ -72,10 +84,23 @@ pub fn gather<'a>(
     ports: &'a [Port],
     model: &'a ModelMetadata,
 ) -> Result<Inputs<'a>, Error> {
-    let mut files: Vec<_> = arguments.iter().map(|argument| split(argument, ports)).collect();
-    files.sort_by_key(|(name, _)| name.is_none());
-    let mut inputs = Inputs::new(ports, model.parameters.preprocess.as_ref());
-    files.into_iter().try_for_each(|(name, path)| inputs.add_file(name, path)).map(|()| inputs)
+    Preparing::default().gather(arguments, ports, model)
+}
+
+impl Preparing {
+    /// Reads the files of `--input`.
+    pub fn gather<'a>(
+        &self,
+        arguments: &[PathBuf],
+        ports: &'a [Port],
+        model: &ModelMetadata,
+    ) -> Result<Inputs<'a>, Error> {
+        let mut files: Vec<_> = arguments.iter().map(|argument| split(argument, ports)).collect();
+        files.sort_by_key(|(name, _)| name.is_none());
+        let mut inputs = Inputs::of(ports, &model.parameters);
+        self.preprocess.iter().try_for_each(|source| inputs.preprocess(source))?;
+        files.into_iter().try_for_each(|(name, path)| inputs.add_file(name, path)).map(|()| inputs)
+    }
 }
 
 impl Request {
@@ -84,13 +109,14 @@ impl Request {
             self.thresholds().check(model)?;
         }
         self.inputs.iter().try_for_each(|argument| self.protect(split(argument, ports).1))?;
-        let mut inputs = gather(&self.inputs, ports, model)?;
+        self.output.iter().try_for_each(|path| Output::Arrays.check(path))?;
+        let mut inputs = self.preparing.gather(&self.inputs, ports, model)?;
         let tensors = inputs.finish()?;
         if let Some(path) = &self.draw {
             drawing::format(path)?;
+            Output::Image.check(path)?;
             inputs.photo.as_ref().ok_or_else(|| Error::input("--draw needs a photo as --input"))?;
         }
-        inputs.warnings.iter().for_each(console::warn);
         Ok(Loaded { tensors, photo: inputs.photo })
     }
 
@@ -193,7 +219,10 @@ fn listing(boxes: &[Detection]) -> String {
 }
 
 fn ranking(classes: &[Class]) -> String {
-    let line = |class: &Class| format!("{:5.1}%  {}\n", 100.0 * class.probability, class.label);
+    let line = |Class { label, score, probability, .. }: &Class| match probability {
+        Some(probability) => format!("{:5.1}%  {label}\n", 100.0 * probability),
+        None => format!("score {score:9.4}  {label}\n"),
+    };
     classes.iter().map(line).collect()
 }
 

@@ -4,7 +4,7 @@ use cloister_client::{Error, local};
 use cloister_serve::protocol::ModelMetadata;
 
 use super::profile::Profile;
-use super::request::Request;
+use super::request::{Preparing, Request};
 use crate::arguments::{Budget, KeyFile};
 use crate::console::Console;
 
@@ -13,6 +13,8 @@ pub struct Args {
     sealed: PathBuf,
     #[command(flatten)]
     request: Request,
+    #[command(flatten)]
+    preparing: Preparing,
     #[command(flatten)]
     budget: Budget,
     /// Also show each layer's time, its GFLOP/s and its time spent decrypting
@@ -23,7 +25,8 @@ pub struct Args {
 }
 
 impl Args {
-    pub fn run(self, console: Console) -> Result<(), Error> {
+    pub fn run(mut self, console: Console) -> Result<(), Error> {
+        self.request.preparing = self.preparing;
         let mut runner = self.budget.runner()?;
         self.request.protect(&self.sealed)?;
         let model = local::open(&self.sealed, self.key.key.as_deref())?;

@@ -3,7 +3,8 @@ use std::path::PathBuf;
 use cloister_attest::Platform;
 use cloister_client::{Error, Kind, Trust, Verdict};
 use cloister_keys::https::Endpoint;
-use cloister_vault::{Access, AtomicFile};
+use cloister_vault::Access;
+use cloister_vault::file::Output;
 use serde_json::json;
 
 use super::services;
@@ -36,7 +37,11 @@ impl Args {
         }
         if let Some(path) = &self.export {
             cloister_client::local::check_distinct(path, &trust.path)?;
-            AtomicFile::save(path, Access::Usual, verdict.service().to_pem().as_bytes())?;
+            Output::Certificates.save(
+                path,
+                Access::Usual,
+                verdict.service().to_pem().as_bytes(),
+            )?;
         }
         let (deployment, (measurement, identity)) =
             (&verdict.service().deployment, verdict.key_service());

@@ -23,8 +23,8 @@ pub(crate) fn of_description(description: &Model) -> usize {
         Data::Inline(bytes) => CONSTANT + bytes.len(),
         Data::Section { .. } => CONSTANT,
     });
-    let labels = description.labels.iter().map(|label| 48 + label.len());
-    nodes.chain(constants).chain(labels).sum()
+    // While a description is parsed or written, its encoded form has the labels a second time.
+    nodes.chain(constants).sum::<usize>() + 2 * description.labels.heap_bytes()
 }
 
 /// What is over the allowance, and so comes out of the budget.

@@ -106,6 +106,11 @@ impl Outline {
         &self.description
     }
 
+    /// The heap that holding `description` takes.
+    pub fn description_bytes(description: &cloister_graph::Model) -> Bytes {
+        Bytes(of_description(description))
+    }
+
     /// The fastest plan within `budget` for inputs of `shapes`.
     ///
     /// Bands and algorithms are chosen as for one thread, so that `threads` changes no result.

@@ -14,7 +14,8 @@ use std::path::Path;
 
 pub(crate) use assembler::{Assembler, ints};
 use cloister_graph::{Constant, Data, Dim, Layout, Model, Port};
-use cloister_vault::{Access, AtomicFile, Cipher, Key, Kind, Writer};
+use cloister_vault::file::Output;
+use cloister_vault::{Access, Cipher, Key, Kind, Writer};
 pub(crate) use weight::{Backing, Content, Weight};
 
 use crate::Error;
@@ -119,16 +120,16 @@ impl Prepared {
         files.into_iter()
     }
 
-    /// Writes the sealed file. `progress` is told each time some bytes of weights are done.
+    /// Writes the sealed file, unless the one there has the same content. `progress` is told each
+    /// time some bytes of weights are done.
     pub fn seal(
         &self,
         path: &Path,
         secret: (&Key, Cipher),
         progress: impl FnMut(usize),
     ) -> Result<(), Error> {
-        Ok(self
-            .seal_into(AtomicFile::create(path, Access::Usual)?, path, secret, progress)?
-            .commit()?)
+        let file = Output::Sealed(Kind::Model).create(path, Access::Usual)?;
+        Ok(self.seal_into(file, path, secret, progress)?.commit_sealed(secret.0)?)
     }
 
     /// `path` is what errors call the sink.

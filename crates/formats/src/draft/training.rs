@@ -100,7 +100,7 @@ impl Draft {
                 *bias = Tensor::zeros(DType::Float32, vec![outputs])?.into();
             }
         }
-        model.labels.clear();
+        model.labels = Default::default();
         Ok(())
     }
 }

@@ -17,6 +17,7 @@ pub use write::{unseal, unseal_into};
 /// Metadata that keeps, as JSON, what a sealed model has beyond its graph.
 const LABELS_KEY: &str = "cloister.labels";
 const PREPROCESS_KEY: &str = "cloister.preprocess";
+const PROBLEM_TYPE_KEY: &str = "cloister.problem_type";
 const BOUNDS_KEY: &str = "cloister.bounds";
 const BOXES_KEY: &str = "cloister.boxes";
 const QUANTIZATION_KEY: &str = "cloister.quantization";

@@ -9,8 +9,8 @@ use serde::de::DeserializeOwned;
 use super::functions::Inliner;
 use super::nodes::{Nodes, is_default};
 use super::{
-    BOUNDS_KEY, BOXES_KEY, LABELS_KEY, PREPROCESS_KEY, QUANTIZATION_KEY, messages, rescale,
-    tensors, wire,
+    BOUNDS_KEY, BOXES_KEY, LABELS_KEY, PREPROCESS_KEY, PROBLEM_TYPE_KEY, QUANTIZATION_KEY,
+    messages, rescale, tensors, wire,
 };
 use crate::draft::Backing;
 use crate::{Draft, Error};
@@ -53,6 +53,7 @@ pub(crate) fn read(backing: &Arc<Backing>) -> Result<Draft, Error> {
     }
     model.labels = metadata(&source, LABELS_KEY).map_err(invalid)?;
     model.preprocess = metadata(&source, PREPROCESS_KEY).map_err(invalid)?;
+    model.problem_type = metadata(&source, PROBLEM_TYPE_KEY).map_err(invalid)?;
     model.bounds = metadata(&source, BOUNDS_KEY).map_err(invalid)?;
     model.boxes = metadata(&source, BOXES_KEY).map_err(invalid)?;
     model.quantization = metadata(&source, QUANTIZATION_KEY).map_err(invalid)?;

@@ -5,12 +5,15 @@ use std::io::Write;
 use std::path::Path;
 
 use cloister_graph::{Attribute, Branch, Constant, Data, Dim, Model, Node, Port};
+use cloister_vault::file::Output;
 use cloister_vault::{Access, AtomicFile, Blob, Key, Kind, Reader};
 use prost::Message;
 use prost::encoding::{WireType, encode_key, encode_varint};
 
 use super::messages::{self, Entry, GRAPH_INITIALIZER, MODEL_GRAPH, TENSOR_RAW_DATA};
-use super::{BOUNDS_KEY, BOXES_KEY, LABELS_KEY, PREPROCESS_KEY, QUANTIZATION_KEY, rescale};
+use super::{
+    BOUNDS_KEY, BOXES_KEY, LABELS_KEY, PREPROCESS_KEY, PROBLEM_TYPE_KEY, QUANTIZATION_KEY, rescale,
+};
 use crate::Error;
 use crate::draft::panels;
 
@@ -20,9 +23,9 @@ const MAX_EMBEDDED_BYTES: u64 = 2000 << 20;
 /// Writes the model to `output`, readable by its owner alone.
 pub fn unseal(sealed: &Path, key: &Key, output: &Path) -> Result<(), Error> {
     let (reader, description) = Reader::open(sealed, key, Kind::Model)?;
-    let mut file = AtomicFile::create(output, Access::Owner)?;
+    let mut file = Output::Onnx.create(output, Access::Owner)?;
     let data = (reader.section_lens().sum::<u64>() > MAX_EMBEDDED_BYTES)
-        .then(|| AtomicFile::create(&output.with_file_name(data_name(output)), Access::Owner));
+        .then(|| Output::Any.create(&output.with_file_name(data_name(output)), Access::Owner));
     let mut data = data.transpose()?;
     write((reader, &description), (&mut file, output), data.as_mut())?;
     data.map(AtomicFile::commit).transpose()?;
@@ -122,6 +125,7 @@ fn header(model: &Model) -> messages::Model {
     let extras = [
         (LABELS_KEY, serde_json::json!(model.labels), model.labels.is_empty()),
         (PREPROCESS_KEY, serde_json::json!(model.preprocess), model.preprocess.is_none()),
+        (PROBLEM_TYPE_KEY, serde_json::json!(model.problem_type), model.problem_type.is_none()),
         (BOUNDS_KEY, serde_json::json!(model.bounds), model.bounds.is_empty()),
         (BOXES_KEY, serde_json::json!(model.boxes), !model.boxes),
         (QUANTIZATION_KEY, serde_json::json!(model.quantization), model.quantization.is_empty()),

@@ -6,8 +6,12 @@ use serde_json::Value;
 
 use super::{fields, zoomed};
 
-/// Every other switch that is on is refused.
-const SWITCHES: &[&str] = &[
+/// Keys that are read, or that change nothing for one RGB photo. Any other that is set is refused.
+const KNOWN: &[&str] = &[
+    "crop_pct",
+    "crop_size",
+    "device",
+    "disable_grouping",
     "do_center_crop",
     "do_convert_annotations",
     "do_convert_rgb",
@@ -17,19 +21,27 @@ const SWITCHES: &[&str] = &[
     "do_reduce_labels",
     "do_rescale",
     "do_resize",
+    "feature_extractor_type",
+    "format",
+    "ignore_index",
+    "image_mean",
+    "image_processor_type",
+    "image_seq_length",
+    "image_std",
+    "max_size",
+    "num_labels",
+    "processor_class",
+    "reduce_labels",
+    "resample",
+    "rescale_factor",
+    "return_tensors",
+    "size",
+    "transformers_version",
 ];
 
-/// Settings that change the tensor, unless they are off, 0 or 1.
-const REFUSED: &[&str] = &[
-    "ensure_multiple_of",
-    "include_top",
-    "keep_aspect_ratio",
-    "pad_size",
-    "rescale_offset",
-    "size_divisibility",
-    "size_divisor",
-];
-
+/// Processors whose filter is bilinear where their file names none.
+const BILINEAR: &[&str] =
+    &["ConditionalDetr", "DeformableDetr", "Detr", "Segformer", "ViTFeature", "ViTImage"];
 /// Processors with steps that their file does not show.
 const OWN_STEPS: &[&str] = &["GLPN", "Levit", "Mask2Former", "MaskFormer", "Yolos"];
 /// Processors that read a single number as a square, though they crop.
@@ -39,24 +51,29 @@ pub(super) fn steps(json: &Value) -> Result<Preprocess, String> {
     let kinds = ["image_processor_type", "feature_extractor_type"];
     let kind = kinds.iter().find_map(|key| json.get(key)?.as_str()).unwrap_or_default();
     let is_among = |families: &[&str]| families.iter().any(|family| kind.starts_with(family));
-    let is_on = |value: &Value| match value {
-        Value::Bool(on) => *on,
-        other => !other.is_null() && other.as_f64().is_none_or(|number| number > 1.0),
-    };
-    let is_refused = |key: &str| match key {
+    let is_understood = |key: &str, value: &Value| match key {
+        _ if matches!(value, Value::Null | Value::Bool(false)) || key.starts_with('_') => true,
         // These pad to the largest photo of a batch, and a batch has one.
-        "do_pad" => !kind.contains("Detr"),
-        _ => REFUSED.contains(&key) || (key.starts_with("do_") && !SWITCHES.contains(&key)),
+        "do_pad" => kind.contains("Detr"),
+        "data_format" => value == "channels_first",
+        // It only says how to read a size that is a single number.
+        "default_to_square" => json["size"].is_object(),
+        "ensure_multiple_of" | "size_divisibility" | "size_divisor" => value == 0 || value == 1,
+        _ => KNOWN.contains(&key),
     };
     let mut settings = json.as_object().into_iter().flatten();
-    let refused = settings.find(|(key, value)| is_on(value) && is_refused(key));
+    let refused = settings.find(|(key, value)| !is_understood(key, value));
     if let Some(step) = refused.map(|(key, _)| &key[..]).or(is_among(OWN_STEPS).then_some(kind)) {
         return Err(format!(
             "{} is not supported; give the steps in the form of docs/models.md, or send tensors",
             step.escape_debug()
         ));
     }
-    fields::<Config>(json)?.steps(is_among(SQUARE))
+    let config = fields::<Config>(json)?;
+    if let Some(key) = config.missing(kind.is_empty() || is_among(BILINEAR)) {
+        return Err(format!("it has no {key:?}, whose default depends on the processor; add it"));
+    }
+    config.steps(is_among(SQUARE))
 }
 
 #[derive(Deserialize)]
@@ -103,6 +120,29 @@ impl Size {
 }
 
 impl Config {
+    fn is_bgr(&self) -> bool {
+        self.do_flip_channel_order.or(self.do_flip_channels) == Some(true)
+    }
+
+    /// MobileViT's processor, which flips, has no normalisation.
+    fn normalizes(&self) -> bool {
+        self.do_normalize.unwrap_or(!self.is_bgr())
+    }
+
+    /// A key that one of its steps needs.
+    fn missing(&self, is_bilinear: bool) -> Option<&'static str> {
+        let resizes = self.do_resize != Some(false);
+        let crops = self.do_center_crop == Some(true) && self.crop_pct.is_none();
+        let lacks = [
+            ("size", resizes && self.size.is_none()),
+            ("resample", resizes && !is_bilinear && self.resample.is_none()),
+            ("crop_size", crops && self.crop_size.is_none()),
+            ("image_mean", self.normalizes() && self.image_mean.is_none()),
+            ("image_std", self.normalizes() && self.image_std.is_none()),
+        ];
+        lacks.into_iter().find_map(|(key, is_missing)| is_missing.then_some(key))
+    }
+
     fn geometry(&self, is_square: bool) -> (Resize, Option<[u32; 2]>) {
         let crop = self.crop_size.filter(|_| self.do_center_crop != Some(false)).map(Size::sides);
         let proportional = |edge, longest: Option<u32>| match longest.or(self.max_size) {
@@ -134,14 +174,11 @@ impl Config {
             other => return Err(format!("resample {other} is not supported; use 0 to 3")),
         };
         let plain = Preprocess::new(self.geometry(is_square), filter);
-        let bgr = self.do_flip_channel_order.or(self.do_flip_channels) == Some(true);
-        // MobileViT's processor, which flips, has no normalisation.
-        let normalizes = self.do_normalize.unwrap_or(!bgr);
-        let channels = |given, neutral| match given {
-            _ if !normalizes => vec![neutral],
+        let (bgr, normalizes) = (self.is_bgr(), self.normalizes());
+        let channels = |given: Option<Channels>, neutral| match given.filter(|_| normalizes) {
             Some(Channels::Each(values)) => values,
             Some(Channels::All(value)) => vec![value],
-            None => vec![0.5],
+            None => vec![neutral],
         };
         let (mean, std) = (channels(self.image_mean, 0.0), channels(self.image_std, 1.0));
         let factor = self.rescale_factor.unwrap_or(plain.scale);

@@ -1,10 +1,12 @@
 //! Image preprocessing, as model hubs describe it.
 
 mod hugging_face;
+mod presets;
 
 use std::path::Path;
 
-use cloister_graph::{Filter, Preprocess, Resize};
+use cloister_graph::{Filter, Port, Preprocess, Resize};
+use presets::PRESETS;
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -12,6 +14,34 @@ use crate::Error;
 use crate::photo::Frame;
 
 const MAX_BYTES: usize = 8 << 20;
+
+/// The steps that `source` names for a model with these `inputs`: a file's, or else a preset's.
+pub fn named(source: &Path, inputs: &[Port]) -> Result<Preprocess, Error> {
+    let preset = PRESETS.iter().find(|(name, _)| source == Path::new(name) && !source.is_file());
+    let Some((_, preset)) = preset else {
+        if !source.exists() {
+            let problem = format!("there is no such file or preset; the presets are {}", presets());
+            return Err(Error::invalid(source, problem));
+        }
+        return read(source);
+    };
+    let mut sizes = inputs.iter().filter_map(|port| Some(Frame::of(port, None).ok()?.size));
+    let problem = match sizes.next() {
+        Some(size) if sizes.all(|other| other == size) => {
+            let steps = preset(size);
+            steps.validate().map_err(|problem| Error::invalid(source, problem))?;
+            return Ok(steps);
+        }
+        Some(_) => "the model's inputs are images of several sizes",
+        None => "none of the model's inputs is clearly an image",
+    };
+    Err(Error::invalid(source, format!("{problem}; give the steps as a file, or send arrays")))
+}
+
+/// The presets' names, for a message.
+pub fn presets() -> String {
+    PRESETS.map(|(name, _)| name).join(", ")
+}
 
 /// Reads Hugging Face's `preprocessor_config.json`, timm's `config.json`, or Cloister's own form.
 pub fn read(path: &Path) -> Result<Preprocess, Error> {
@@ -40,22 +70,6 @@ fn parse(text: &str) -> Result<Preprocess, String> {
 /// An error names its field.
 fn fields<'a, T: Deserialize<'a>>(json: &'a Value) -> Result<T, String> {
     serde_path_to_error::deserialize(json).map_err(|error| error.to_string())
-}
-
-/// What most image classifiers were trained with, for a model that does not say. Channels come
-/// last in TensorFlow, whose models take pixels from -1 to 1.
-pub fn assumed(Frame { size, channels, channels_last }: Frame) -> Preprocess {
-    let (mean, std) = match channels {
-        3 if channels_last => (vec![0.5], vec![0.5]),
-        3 => (vec![0.485, 0.456, 0.406], vec![0.229, 0.224, 0.225]),
-        _ => (vec![0.0], vec![1.0]),
-    };
-    let geometry = match size {
-        Some(size) if channels == 3 => zoomed(size, 0.875),
-        Some(size) => (Resize::Exact(size), None),
-        None => zoomed([224, 224], 0.875),
-    };
-    Preprocess { even_margins: true, mean, std, ..Preprocess::new(geometry, Filter::Bilinear) }
 }
 
 /// A resize after which a crop of `size` keeps `share` of each edge.
@@ -87,7 +101,7 @@ impl Timm {
                 (zoomed, None | Some("center" | "squash")) => zoomed,
                 (_, Some(mode)) => return Err(format!("crop_mode {mode:?} is not supported")),
             };
-        let plain = Preprocess::new(geometry, self.interpolation.unwrap_or(Filter::Bilinear));
+        let plain = Preprocess::new(geometry, self.interpolation.unwrap_or(Filter::Bicubic));
         Ok(Preprocess { even_margins: true, mean: self.mean, std: self.std, ..plain })
     }
 }

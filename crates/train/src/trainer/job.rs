@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use cloister_graph::{Model, Target};
+use cloister_graph::{Model, ProblemType, Target};
 use cloister_vault::{Blob, Digest, Key, Kind, Reader, open_regular};
 use ring::digest::{Context, SHA256};
 use serde_json::{Map, Value};
@@ -22,7 +22,7 @@ pub struct Source {
 
 pub struct Job {
     pub(super) start: Reader,
-    /// As the result will have it.
+    /// As the result will have it, but for its problem type.
     pub(super) model: Model,
     pub(super) network: Network,
     pub(super) kept: Kept,
@@ -59,6 +59,8 @@ impl Job {
         settings.validate()?;
         let (start, description) = Reader::of(model.blob, &model.path, &model.key, Kind::Model)?;
         let mut model = Model::decode(&description, &start.section_lens().collect::<Vec<_>>())?;
+        drop(description);
+        model.problem_type = None;
         let network = Network::of(&model, &settings)?;
         let pool = |files: Vec<Source>| {
             files.into_iter().map(Feed::open).reduce(|all, next| all?.pool(next?))
@@ -112,6 +114,15 @@ impl Job {
         [self.start.digest()].into_iter().chain(self.feeds.iter().map(Feed::digest)).collect()
     }
 
+    /// What the loss makes of the outputs. Squared error on classes gives scores that only rank them.
+    pub(super) fn problem_type(&self) -> Option<ProblemType> {
+        match (self.loss, self.feeds[0].set.target) {
+            (Loss::CrossEntropy, _) => Some(ProblemType::SingleLabelClassification),
+            (Loss::SquaredError, Target::Values(_)) => Some(ProblemType::Regression),
+            (Loss::SquaredError, Target::Class(_)) => None,
+        }
+    }
+
     pub(super) fn programs(&self) -> Result<Vec<Program>, Error> {
         let program = |(number, feed)| {
             Program::new(&self.network, &self.kept, (feed, self.settings.batch), number == 0)
@@ -120,7 +131,7 @@ impl Job {
     }
 
     /// All that decides the result. The model counts by its content, since each start may seal it anew.
-    pub(super) fn binding(&self) -> Result<Map<String, Value>, Error> {
+    pub fn binding(&self) -> Result<Map<String, Value>, Error> {
         let (mut hash, mut buffer) = (Context::new(&SHA256), self.buffer());
         for section in 0..self.start.section_lens().len() {
             self.start.stream(section, &mut buffer, |bytes| {

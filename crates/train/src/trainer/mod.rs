@@ -9,7 +9,8 @@ use std::time::Instant;
 
 use cloister_engine::Bytes;
 use cloister_kernels::Isa;
-use cloister_vault::{Access, AtomicFile, Key};
+use cloister_vault::file::Output;
+use cloister_vault::{Access, Key, Kind};
 pub use job::{Job, Source};
 pub use learner::Learner;
 use learner::Planned;
@@ -17,6 +18,8 @@ use serde::Serialize;
 
 use crate::state::State;
 use crate::{Error, Report, Score};
+
+const RESULT: Output = Output::Sealed(Kind::Model);
 
 /// The host's choices. None changes the result.
 pub struct Host {
@@ -66,8 +69,9 @@ impl Trainer {
     /// Plans, takes the state's folder, and restores what is there. A refusal changes nothing.
     pub fn open(job: Job, state_key: Key, host: Host) -> Result<Self, Error> {
         // An output that cannot be written is refused now, and not after the last step.
+        RESULT.check(&host.output)?;
         if host.output.parent() != Some(&host.state) {
-            drop(AtomicFile::create(&host.output, Access::Usual)?);
+            drop(RESULT.create(&host.output, Access::Usual)?);
         }
         let planned = Planned::new(job, (host.memory, host.threads, host.isa), Some(&host.state))?;
         let (run, sections) = (planned.job.binding()?, planned.job.state_sections());
@@ -111,8 +115,8 @@ impl Trainer {
             }
         }
         learner.spent.steps += learner.spent.mirroring;
-        let file = AtomicFile::create(&host.output, Access::Usual).map_err(Error::from)?;
-        learner.export(file, &host.output, key)?.commit().map_err(Error::from)?;
+        let file = RESULT.create(&host.output, Access::Usual).map_err(Error::from)?;
+        learner.export(file, &host.output, key)?.commit_sealed(key).map_err(Error::from)?;
         Ok(Outcome { report: learner.report, resumed_at, spent: learner.spent })
     }
 }

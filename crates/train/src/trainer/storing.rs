@@ -103,6 +103,7 @@ impl Learner {
         path: &Path,
         key: &Key,
     ) -> Result<Sink, Error> {
+        self.job.model.problem_type = self.job.problem_type();
         let (job, mut hash) = (&self.job, Context::new(&SHA256));
         let lens = job.model.section_lens()?;
         let mut writer =

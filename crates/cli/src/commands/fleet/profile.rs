@@ -9,7 +9,8 @@ use cloister_fleet::monitor::{PERIOD, Sample};
 use cloister_fleet::profile::{Latency, Objective, Point};
 use cloister_keys::https::Web;
 use cloister_platform::Network;
-use cloister_vault::{Access, AtomicFile};
+use cloister_vault::Access;
+use cloister_vault::file::Output;
 use rustix::process::{Pid, Signal, kill_process_group};
 use serde_json::json;
 use tokio::process::{Child, Command};
@@ -62,7 +63,7 @@ impl Args {
     pub fn run(self, console: Console, itself: Vec<OsString>) -> Result<(), Error> {
         // Before the minutes of measuring, in case it cannot be written.
         let plot =
-            self.plot.as_deref().map(|path| AtomicFile::create(path, Access::Usual)).transpose()?;
+            self.plot.as_deref().map(|path| Output::Svg.create(path, Access::Usual)).transpose()?;
         let (points, objective) = (
             roles::block_on(async {
                 tokio::select! {

@@ -2,7 +2,8 @@ use std::path::PathBuf;
 
 use cloister_client::Error;
 use cloister_platform::{S3Settings, Settings};
-use cloister_vault::{Access, AtomicFile};
+use cloister_vault::Access;
+use cloister_vault::file::Output;
 use serde_json::json;
 use toml_edit::{DocumentMut, Table};
 
@@ -34,7 +35,7 @@ impl Args {
         ];
         let entries = entries.into_iter().filter_map(|(name, text)| Some((name, text?)));
         document["s3"] = Table::from_iter(entries).into();
-        AtomicFile::save(&self.output, Access::Owner, document.to_string().as_bytes())?;
+        Output::Any.save(&self.output, Access::Owner, document.to_string().as_bytes())?;
         let path = self.output.to_string_lossy();
         console.result(&json!({"settings": path}), || path.to_string())
     }

@@ -3,8 +3,8 @@
 use aegis::aegis128l::Aegis128L;
 use ring::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
 
-use crate::Key;
 use crate::header::HEADER_LEN;
+use crate::{FileKey, Key};
 
 pub(crate) const TAG_LEN: usize = 16;
 pub(crate) type Tag = [u8; TAG_LEN];
@@ -24,6 +24,14 @@ impl Cipher {
             Self::Aegis128L => "aegis-128l",
             Self::Aes256Gcm => "aes-256-gcm",
         }
+    }
+
+    pub(crate) fn file_key(self, master: &Key, salt: &[u8]) -> FileKey {
+        let label = match self {
+            Self::Aegis128L => "cloister/sealed/v1/aegis-128l",
+            Self::Aes256Gcm => "cloister/sealed/v1/aes-256-gcm",
+        };
+        FileKey(master.derive(label, salt))
     }
 }
 
@@ -45,11 +53,15 @@ pub(crate) struct ChunkCipher {
 
 impl ChunkCipher {
     pub fn new(cipher: Cipher, master: &Key, salt: &[u8], header: [u8; HEADER_LEN]) -> Self {
-        let label = match cipher {
-            Cipher::Aegis128L => "cloister/sealed/v1/aegis-128l",
-            Cipher::Aes256Gcm => "cloister/sealed/v1/aes-256-gcm",
-        };
-        Self { cipher, key: master.derive(label, salt), header }
+        Self::with_key(cipher, cipher.file_key(master, salt), header)
+    }
+
+    pub fn with_key(cipher: Cipher, FileKey(key): FileKey, header: [u8; HEADER_LEN]) -> Self {
+        Self { cipher, key, header }
+    }
+
+    pub fn file_key(&self) -> FileKey {
+        FileKey(self.key.clone())
     }
 
     pub fn seal(&self, number: u64, chunk: &mut [u8]) -> Tag {

@@ -7,6 +7,9 @@
 //!
 //! The checksum only tells damage from a newer version or a wrong key. What protects the header
 //! is that it is every chunk's associated data.
+//!
+//! Version 2 is for the results of an attested run. It has the run's ID at 72, and a shorter key
+//! check at 84.
 
 use std::fmt;
 use std::path::Path;
@@ -14,12 +17,11 @@ use std::path::Path;
 use ring::digest::{SHA256, digest};
 
 use crate::cipher::TAG_LEN;
-use crate::{Cipher, Damage, Error, Key};
+use crate::{Cipher, Damage, Error, FileKey, Key, RunId};
 
 pub(crate) const HEADER_LEN: usize = 96;
 pub(crate) const MAGIC: &[u8; 8] = b"CLOISTER";
 pub(crate) const MAX_INDEX_LEN: u64 = 64 << 20;
-const VERSION: u16 = 1;
 pub const MAX_CHUNK_LEN: usize = 256 << 10;
 pub const MIN_CHUNK_LEN: usize = 64;
 
@@ -46,7 +48,15 @@ pub(crate) struct Header {
     pub chunks: u64,
     pub file_len: u64,
     pub salt: [u8; 32],
-    pub key_check: [u8; 16],
+    pub key_check: KeyCheck,
+}
+
+/// Says which key has sealed a file.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct KeyCheck {
+    pub run: Option<RunId>,
+    /// As they are stored: the run's ID, if there is one, takes the place of the first.
+    bytes: [u8; 16],
 }
 
 /// Where a run of chunks lies: the index or a section.
@@ -90,21 +100,31 @@ impl Extent {
 }
 
 impl Header {
-    pub fn key_check(key: &Key, salt: &[u8]) -> [u8; 16] {
-        *key.derive("cloister/sealed/v1/key-check", salt).expose().first_chunk().expect("half")
+    pub fn key_check(key: &Key, salt: &[u8]) -> KeyCheck {
+        let mut bytes = field(key.derive("cloister/sealed/v1/key-check", salt).expose(), 0);
+        key.run().inspect(|run| bytes[..run.0.len()].copy_from_slice(&run.0));
+        KeyCheck { run: key.run(), bytes }
+    }
+
+    /// The key of this file's chunks, if `key` is the one that has sealed it.
+    pub fn file_key(&self, key: &Key) -> Option<FileKey> {
+        let key = self.key_check.run.map_or_else(|| key.clone(), |run| key.for_run(run));
+        (Self::key_check(&key, &self.salt) == self.key_check)
+            .then(|| self.cipher.file_key(&key, &self.salt))
     }
 
     pub fn encode(&self) -> [u8; HEADER_LEN] {
+        let version: u16 = if self.key_check.run.is_some() { 2 } else { 1 };
         let fields: [&[u8]; 9] = [
             MAGIC,
-            &VERSION.to_le_bytes(),
+            &version.to_le_bytes(),
             &[self.cipher as u8, self.kind as u8],
             &(self.chunk_len as u32).to_le_bytes(),
             &self.index_len.to_le_bytes(),
             &self.chunks.to_le_bytes(),
             &self.file_len.to_le_bytes(),
             &self.salt,
-            &self.key_check,
+            &self.key_check.bytes,
         ];
         let mut bytes = [0; HEADER_LEN];
         bytes[..88].copy_from_slice(&fields.concat());
@@ -130,10 +150,11 @@ impl Header {
             return Err(Damage::Header.at(path));
         }
         let too_new = |what, found| Error::TooNew { path: path.into(), what, found };
-        let version = u16::from_le_bytes(field(bytes, 8));
-        if version != VERSION {
-            return Err(too_new("container format", version));
-        }
+        let run = match u16::from_le_bytes(field(bytes, 8)) {
+            1 => None,
+            2 => Some(RunId(field(bytes, 72))),
+            version => return Err(too_new("container format", version)),
+        };
         let cipher = Cipher::ALL.into_iter().find(|&cipher| cipher as u8 == bytes[10]);
         let kind = Kind::ALL.into_iter().find(|&k| k as u8 == bytes[11]);
         let header = Self {
@@ -144,7 +165,7 @@ impl Header {
             chunks: u64::from_le_bytes(field(bytes, 24)),
             file_len: u64::from_le_bytes(field(bytes, 32)),
             salt: field(bytes, 40),
-            key_check: field(bytes, 72),
+            key_check: KeyCheck { run, bytes: field(bytes, 72) },
         };
         let sound = header.kind.allows(header.chunk_len)
             && header.index_len <= MAX_INDEX_LEN.min(header.file_len);

@@ -11,7 +11,19 @@ use crate::{Access, AtomicFile, Error, read_text};
 
 /// 256 secret bits. It is wiped when dropped and has no `Debug` output.
 #[derive(Clone)]
-pub struct Key(Zeroizing<[u8; 32]>);
+pub struct Key {
+    bytes: Zeroizing<[u8; 32]>,
+    /// Set in the key of a training run. What it seals names the run.
+    run: Option<RunId>,
+}
+
+/// Opens one sealed file and no other, so it is what an enclave is given.
+#[derive(Clone)]
+pub struct FileKey(pub(crate) Key);
+
+/// Tells one attested training run from all others under the same key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RunId(pub [u8; 12]);
 
 /// The kinds of file that hold a key: one line of a versioned label and 64 hex digits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,11 +47,11 @@ impl Key {
     }
 
     pub fn from_bytes(bytes: [u8; 32]) -> Self {
-        Self(Zeroizing::new(bytes))
+        Self { bytes: Zeroizing::new(bytes), run: None }
     }
 
     pub fn expose(&self) -> &[u8; 32] {
-        &self.0
+        &self.bytes
     }
 
     /// HKDF-SHA-256 with `label` as the info. Each purpose has a label of its own.
@@ -48,9 +60,34 @@ impl Key {
         hkdf::Salt::new(hkdf::HKDF_SHA256, salt)
             .extract(self.expose())
             .expand(&[label.as_bytes()], hkdf::HKDF_SHA256)
-            .and_then(|output| output.fill(&mut *derived.0))
+            .and_then(|output| output.fill(&mut *derived.bytes))
             .expect("one hash is a valid length for HKDF");
         derived
+    }
+
+    /// The key under which `run` seals its results. This key opens them too, but a run's key opens
+    /// nothing of another run's.
+    pub fn for_run(&self, run: RunId) -> Self {
+        match self.run {
+            Some(own) if own == run => self.clone(),
+            _ => Self::of_run(*self.derive("cloister/sealed/v2/run", &run.0).expose(), run),
+        }
+    }
+
+    /// What [`for_run`](Self::for_run) gave, from its bytes.
+    pub fn of_run(bytes: [u8; 32], run: RunId) -> Self {
+        Self { run: Some(run), ..Self::from_bytes(bytes) }
+    }
+
+    pub(crate) fn run(&self) -> Option<RunId> {
+        self.run
+    }
+}
+
+impl FileKey {
+    /// For [`Reader::open`](crate::Reader::open), which takes it in place of the sealing key.
+    pub fn as_key(&self) -> &Key {
+        &self.0
     }
 }
 
@@ -96,7 +133,7 @@ impl KeyFile {
             found => return Err(Error::TooNew { path: path.into(), what: "key format", found }),
         }
         let mut key = Key::from_bytes([0; 32]);
-        hex::decode_to_slice(digits, &mut *key.0).map_err(|_| malformed())?;
+        hex::decode_to_slice(digits, &mut *key.bytes).map_err(|_| malformed())?;
         Ok(key)
     }
 

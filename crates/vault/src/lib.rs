@@ -27,7 +27,7 @@ pub use blob::{Blob, Cursor, Folders, Shelf, Status};
 pub use cipher::Cipher;
 pub use error::{Damage, Error};
 pub use header::{Digest, Kind, MAX_CHUNK_LEN, MIN_CHUNK_LEN};
-pub use key::{Key, KeyFile, random};
+pub use key::{FileKey, Key, KeyFile, RunId, random};
 pub use reader::{Reader, check_replaceable, digest, digest_of, is_sealed, kind_of};
 pub use spill::{Receipt, Spill};
 pub use text::{decode_text, open_regular, read_bytes, read_text};

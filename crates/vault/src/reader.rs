@@ -8,7 +8,7 @@ use zeroize::Zeroizing;
 
 use crate::cipher::{ChunkCipher, TAG_LEN, Tag};
 use crate::header::{Extent, HEADER_LEN, Header, field, resembles};
-use crate::{Blob, Cipher, Damage, Digest, Error, Key, Kind, Status, open_regular};
+use crate::{Blob, Cipher, Damage, Digest, Error, FileKey, Key, Kind, RunId, Status, open_regular};
 
 pub struct Reader {
     source: Source,
@@ -53,7 +53,8 @@ pub fn check_replaceable(path: &Path, kind: Kind) -> Result<(), Error> {
 }
 
 impl Reader {
-    /// Also returns the description that the file was created with.
+    /// Also returns the description that the file was created with. `key` is the one that has
+    /// sealed it, or its [`FileKey`].
     pub fn open(path: &Path, key: &Key, kind: Kind) -> Result<(Self, Zeroizing<Vec<u8>>), Error> {
         Self::of(Box::new(open_regular(path)?), path, key, kind)
     }
@@ -70,13 +71,17 @@ impl Reader {
         if header.kind != kind {
             return Err(Error::WrongKind { path: path.into(), expected: kind, found: header.kind });
         }
-        if header.key_check != Header::key_check(key, &header.salt) {
-            return Err(Error::WrongKey { path: path.into() });
-        }
-        let cipher = ChunkCipher::new(header.cipher, key, &header.salt, header.encode());
+        // A file's own key cannot make the key check, so only the first tag tells if it is right.
+        let derived = header.file_key(key);
+        let is_checked = derived.is_some();
+        let file_key = derived.unwrap_or_else(|| FileKey(key.clone()));
+        let cipher = ChunkCipher::with_key(header.cipher, file_key, header.encode());
         let mut index = Zeroizing::new(Vec::with_capacity(header.index_len as usize));
         let digest = source.read_index(|place, chunk, tag| {
-            source.authenticate(&cipher, place, chunk, tag)?;
+            source.authenticate(&cipher, place, chunk, tag).map_err(|damaged| {
+                let is_wrong = !is_checked && place.number == 0;
+                if is_wrong { Error::WrongKey { path: path.into() } } else { damaged }
+            })?;
             index.extend_from_slice(chunk);
             Ok(())
         })?;
@@ -91,6 +96,16 @@ impl Reader {
 
     pub fn digest(&self) -> Digest {
         self.digest
+    }
+
+    /// The key that opens this file alone.
+    pub fn file_key(&self) -> FileKey {
+        self.cipher.file_key()
+    }
+
+    /// The attested training run whose result this is.
+    pub fn run(&self) -> Option<RunId> {
+        self.source.header.key_check.run
     }
 
     pub fn cipher(&self) -> Cipher {

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -13,6 +14,8 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 # With `loglevel=0` not even a crash prints registers, and the host's seed is not trusted.
 KERNEL_COMMAND_LINE = (HERE / "kernel-cmdline").read_text().strip()
+# Of HOST_DATA and of MRCONFIGID.
+LAUNCH_DATA_BYTES = {"snp": 32, "tdx": 48}
 
 
 class Refusal(Exception):
@@ -75,7 +78,17 @@ def check_real(content: bytes) -> None:
         raise Refusal("a test build only pretends; trust it with `cloister init --simulated`")
 
 
+def role_of(content: bytes) -> str:
+    roles = set(re.findall(rb"cloister-enclave has the role (keys|serve|train|job)\.", content))
+    if len(roles) != 1:
+        raise Refusal("this image has not just one role; build its program with deploy/build.py")
+    return bytes(roles.pop()).decode()
+
+
 def trust_lines(platform: str, registers: list[str], content: bytes) -> str:
     """`content` is what was measured, uncompressed."""
     check_real(content)
-    return f'measurements = [\n    "{platform}:{".".join(registers)}",\n]'
+    # The images here are launched without HOST_DATA or MRCONFIGID.
+    suffix = f"+{'00' * LAUNCH_DATA_BYTES[platform]}" if platform in LAUNCH_DATA_BYTES else ""
+    entry = f"{role_of(content)}={platform}:{'.'.join(registers)}{suffix}"
+    return f'measurements = [\n    "{entry}",\n]'

@@ -14,10 +14,8 @@ import json
 import re
 from pathlib import Path
 
-from artifacts import Refusal, main
+from artifacts import LAUNCH_DATA_BYTES, Refusal, main
 
-# The bytes of HOST_DATA and of MRCONFIGID, to which the digest is cut.
-CONFIG_BYTES = {"snp": 32, "tdx": 48}
 REFUSED = [
     "ExecProcessRequest",
     "WriteStreamRequest",
@@ -64,7 +62,7 @@ def images_of(policy: str, path: Path) -> list[str]:
 def pin(arguments: argparse.Namespace) -> str:
     found = re.fullmatch(r"(snp):[0-9a-f]{96}|(tdx):([0-9a-f]{96}\.?){4}", arguments.guest.lower())
     if not found:
-        raise Refusal("write the guest's measurement as in a trust file: snp:HEX or tdx:HEX.HEX.…")
+        raise Refusal("write the guest's measurement without a suffix: snp:HEX or tdx:HEX.HEX.…")
     policy = arguments.policy.read_text("utf-8-sig", "replace")
     images = images_of(policy, arguments.policy)
     names = "|".join([*REFUSED, "CreateContainerRequest"])
@@ -73,7 +71,7 @@ def pin(arguments: argparse.Namespace) -> str:
     policy += f"\n\npinned_images := {json.dumps(images)}\n{refusals}{RULES}"
     entry = json.dumps(policy, ensure_ascii=False)
     data = f'version = "0.1.0"\nalgorithm = "sha384"\n\n[data]\n"policy.rego" = {entry}\n'.encode()
-    digest = hashlib.sha384(data).digest()[: CONFIG_BYTES[found[1] or found[2]]]
+    digest = hashlib.sha384(data).digest()[: LAUNCH_DATA_BYTES[found[1] or found[2]]]
     pinned = {
         "measurement": f"{found[0]}+{digest.hex()}",
         "images": images,

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import struct
 import subprocess
@@ -247,6 +248,7 @@ def test_the_measurement_on_sev_snp(built, guest):
         )
 
     assert trusted(measure()) == trusted(measure("again"))
+    assert re.fullmatch(r"keys=snp:\w{96}\+0{64}", trusted(measure()))
     assert len({measure(), measure(vcpus=4), measure("bare")}) == 3
     assert "test build" in measure("test", code=2)
     # This firmware would boot any kernel under the same measurement.

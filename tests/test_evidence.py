@@ -47,9 +47,12 @@ def test_a_recording_gives_its_claims(name):
     found = cli(*command(case))
     for claim in "measurement", "report_data", "debug", "tcb_status":
         assert found[claim] == case[claim]
-    assert found["pin"] == f"{case['platform']}:" + ".".join(
-        [case["measurement"], *case.get("rtmr", [])[:3]]
-    )
+    registers = ".".join([case["measurement"], *case.get("rtmr", [])[:3]])
+    launch_data = found.get("host_data") or found.get("mr_config_id")
+    assert found["pin"].split("+") == [
+        f"{case['platform']}:{registers}",
+        *filter(None, [launch_data]),
+    ]
     text = attempt(*command(case)).stdout
     assert len(found["checks"]) >= 4
     for check in found["checks"]:
@@ -166,6 +169,12 @@ def test_intels_real_collateral_through_a_pccs(name):
     with vendor(answers) as urls:
         files = cli(*fetch, *urls)["files"]
     assert cli(*command(case, collateral=files)) == cli(*command(case))
+    marks = ["&update=early", "?update=early", "", ""]
+    with vendor(
+        {path + mark: it for (path, it), mark in zip(answers.items(), marks, strict=True)}
+    ) as urls:
+        refused(1, "check the URL", *fetch, *urls)
+        assert cli(*fetch, *urls, "--update=early")["files"] == files
 
 
 def test_doctor_and_the_roles_agree_on_what_is_here():

@@ -143,7 +143,7 @@ def test_a_service_that_allows_more_code_than_the_client_trusts(site):
     shutil.copy("trust.toml", "client.toml")
     both = ["--measurement", usual, "--measurement", OTHER_CODE]
     cli("init", "--keys", site.keys, "--simulated", *both, "--force")
-    site.deploy("m.sealed")
+    site.deploy("m.sealed", *both)
     refused(3, ["allows code", OTHER_CODE], "infer", site.serve(), *CALL, "--trust", "client.toml")
 
 

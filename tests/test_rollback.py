@@ -9,7 +9,6 @@ import pytest
 from product import (
     HOSTING,
     OTHER_CODE,
-    attempt,
     cli,
     eventually,
     flipped,
@@ -150,34 +149,8 @@ def test_a_dismissed_backup_owner_who_is_first_at_a_new_key_service(site, occasi
         [found] = cli("services", "migrate", "--to", new)["services"]
     else:
         cli("init", "--keys", new, "--simulated", "--force")
-        found = cli("deploy", "svc", "m.sealed", "--anew")
+        found = cli("deploy", "svc", "m.sealed", "--recover")
     assert (found["backup_owner"], found["public"], found["version"]) == (None, False, 102)
-
-
-def test_total_loss_is_mended_by_deploying_again(site):
-    site.deploy("m.sealed")
-    cli("services", "invite", "svc", "ann")
-    identity, server = (
-        cli("verify", site.keys)["identity"],
-        site.serve_with_metrics(),
-    )
-    pinned = ["--trust", "pinned.toml"]
-    shutil.copy("trust.toml", "pinned.toml")
-    cli("init", "--keys", site.keys, "--simulated", "--key-service", identity, "--force", *pinned)
-    site.stop_keys()
-    assert site.start_keys()["identity"] == identity
-    cli("infer", server["url"], *CALL, *pinned)
-
-    site.stop_keys()
-    shutil.rmtree("store")
-    assert site.start_keys()["identity"] != identity
-    refused(3, "deploy again", "infer", server["url"], *CALL, *ANN)
-    assert 'from version 2, with clients ["ann"]' in attempt("deploy", "svc", "m.sealed").stderr
-    eventually(lambda: gauges(server["metrics"])["deployment_version"] == 3)
-    cli("infer", server["url"], *CALL, *ANN)
-    refused(
-        3, "not the key service that the trust file pins", "infer", server["url"], *CALL, *pinned
-    )
 
 
 def test_a_platform_that_cannot_seal_lives_as_long_as_one_replica():

@@ -53,7 +53,9 @@ def test_key_service_state_identity_and_trust_file(expected):
             guest = shutil.copy("trust.toml", token.parent)
             check(cloister.connect(url, guest).infer("aegis", {"x": expected["x"]}), expected)
         version = cli("verify", url)["version"]
-        again = site.deploy("gcm.sealed", "--key", "model.key", "--name", "models.example")
+        again = site.deploy(
+            "gcm.sealed", "--drop=aegis", "--key=model.key", "--name=models.example"
+        )
         assert again == expected["service"]
         assert cli("verify", url)["version"] == version + 1
         site.stop_keys()

@@ -35,14 +35,21 @@ def deploy(
     certificate_age: float | None = None,
     keep: int = 0,
     overlap: bool = False,
+    drop: Sequence[str] = (),
+    recover: bool = False,
+    clients: Sequence[str] = (),
 ) -> Deployment:
-    """Does what `cloister deploy` does. `certificate_age` is in seconds."""
+    """Does what `cloister deploy` does. A model is a path, or `"NAME=PATH"`.
+
+    `certificate_age` is in seconds.
+    """
     check_whole(0, keep=keep)
     check_finite(certificate_age=certificate_age)
     names = None if names is None else texts(names)
     files: dict[str, object] = {"trust": trust, "identity": identity, "key": key}
     terms = {"public": public, "names": names, "certificate_age": certificate_age, "keep": keep}
     options = {**files, **terms, "measurements": texts(measurements), "overlap": overlap}
+    options |= {"drop": texts(drop), "recover": recover, "clients": texts(clients)}
     with naming_options():
         name, version, is_simulated, remarks = _native.deploy(service, list(models), options)
     if is_simulated:

@@ -2,6 +2,8 @@
 
 use ring::digest::{SHA512, digest};
 
+use crate::ImageRole;
+
 /// Chosen by the verifier, and used once.
 pub type Nonce = [u8; 32];
 
@@ -40,6 +42,18 @@ pub fn transcript(label: &str, parts: &[&[u8]]) -> Vec<u8> {
         bytes.extend(*part);
     }
     bytes
+}
+
+impl Role {
+    /// The image that may speak in this role. A training run asks for its key as a server does, and
+    /// is told from one by its deployment, which lists only the code that may train.
+    pub(crate) fn image(self) -> ImageRole {
+        match self {
+            Self::KeyService | Self::Replica | Self::Successor => ImageRole::Keys,
+            Self::ModelServer => ImageRole::Serve,
+            Self::Job | Self::Candidate => ImageRole::Job,
+        }
+    }
 }
 
 impl Binding<'_> {

@@ -25,8 +25,8 @@ pub struct Claims {
     /// Whether the host can read the enclave's memory.
     pub debug: bool,
     pub tcb: Tcb,
-    /// When the oldest of the vendor's statements that expire soon was made.
-    pub issued: Option<Time>,
+    /// Of the vendor's statements that expire soon: when the oldest was made, and when the last ends.
+    pub validity: Option<(Time, Time)>,
     /// The platform's other fields, for people.
     pub details: Map<String, Value>,
 }

@@ -11,6 +11,7 @@
 mod binding;
 mod check;
 mod claims;
+mod floor;
 pub mod intel;
 mod measurement;
 mod nitro;
@@ -26,7 +27,8 @@ mod x509;
 pub use binding::{Binding, Nonce, ReportData, Role, transcript};
 pub use check::{Check, Checks, Outcome, Refusal};
 pub use claims::{Claims, Evidence, Need, Tcb};
-pub use measurement::{Measurement, Platform};
+pub use floor::Floor;
+pub use measurement::{ImageRole, Measurement, Platform};
 pub use policy::Policy;
 pub use roots::Roots;
 pub use time::{Day, Time};

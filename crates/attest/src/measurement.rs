@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -15,15 +15,39 @@ pub enum Platform {
     Nitro,
 }
 
-/// Written `platform:hex`, with a dot between registers, and `+hex` for a configuration.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
+/// What an image is built to do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum ImageRole {
+    Keys,
+    Serve,
+    Train,
+    Job,
+}
+
+/// Written `platform:hex`, with a dot between registers, and then `+hex` for a VM's launch data.
+/// In a list of trusted code, `role=` may come first.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Measurement {
     pub(crate) platform: Platform,
     pub(crate) value: Vec<u8>,
     /// What the host has bound to a VM at its launch, such as the digest of a container agent's
-    /// policy. Empty if it is zero.
-    config: Vec<u8>,
+    /// policy. Zeros for a bare VM, and empty where the platform has no such field.
+    launch_data: Vec<u8>,
+    /// The only role in which this code is trusted.
+    role: Option<ImageRole>,
+}
+
+impl ImageRole {
+    const ALL: [Self; 4] = [Self::Keys, Self::Serve, Self::Train, Self::Job];
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Keys => "keys",
+            Self::Serve => "serve",
+            Self::Train => "train",
+            Self::Job => "job",
+        }
+    }
 }
 
 impl Platform {
@@ -51,8 +75,13 @@ impl Platform {
         }
     }
 
-    /// The field that holds a configuration, and its bytes.
-    fn config(self) -> Option<(&'static str, usize)> {
+    /// Whether its vendor revokes machines, and says so in collateral that the host passes on.
+    pub fn has_collateral(self) -> bool {
+        matches!(self, Self::Sgx | Self::Tdx | Self::Snp)
+    }
+
+    /// The field that holds the launch data, and its bytes.
+    fn launch_field(self) -> Option<(&'static str, usize)> {
         match self {
             Self::Tdx => Some(("MRCONFIGID", 48)),
             Self::Snp => Some(("HOST_DATA", 32)),
@@ -62,24 +91,38 @@ impl Platform {
 }
 
 impl Measurement {
+    /// Without launch data.
     pub(crate) fn new(platform: Platform, value: Vec<u8>) -> Self {
-        Self { platform, value, config: Vec::new() }
+        let launch_data = vec![0; platform.launch_field().map_or(0, |(_, len)| len)];
+        Self { platform, value, launch_data, role: None }
     }
 
-    pub(crate) fn configured(self, config: &[u8]) -> Self {
-        let is_set = config.iter().any(|byte| *byte != 0);
-        Self { config: if is_set { config.into() } else { Vec::new() }, ..self }
+    pub(crate) fn launched_with(self, launch_data: &[u8]) -> Self {
+        Self { launch_data: launch_data.into(), ..self }
     }
 
-    /// The code alone.
-    pub fn in_any_config(&self) -> Self {
-        Self::new(self.platform, self.value.clone())
+    /// Reads what a signed statement or a record has, where a bare VM's ends without `+`.
+    pub fn from_stored(text: &str) -> Result<Self, String> {
+        Self::parse(text, false)
     }
 
-    /// Whether listing this one accepts `found`. One without a configuration accepts any.
-    pub fn admits(&self, found: &Self) -> bool {
-        (self.platform, &self.value) == (found.platform, &found.value)
-            && (self.config.is_empty() || self.config == found.config)
+    /// The role that it is listed for.
+    pub fn role(&self) -> Option<ImageRole> {
+        self.role
+    }
+
+    /// The same code, listed for `role`.
+    pub fn with_role(&self, role: Option<ImageRole>) -> Self {
+        Self { role, ..self.clone() }
+    }
+
+    /// Whether both are the same code with the same launch data, whatever their roles.
+    pub fn is_same_code(&self, other: &Self) -> bool {
+        self.has_registers_of(other) && self.launch_data == other.launch_data
+    }
+
+    pub(crate) fn has_registers_of(&self, other: &Self) -> bool {
+        (self.platform, &self.value) == (other.platform, &other.value)
     }
 
     pub fn platform(&self) -> Platform {
@@ -107,16 +150,37 @@ impl FromStr for Platform {
     }
 }
 
+impl FromStr for ImageRole {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        let found =
+            Self::ALL.into_iter().find(|role| role.name().eq_ignore_ascii_case(name.trim()));
+        found.ok_or_else(|| {
+            format!("unknown role {name:?}; there are {}", Self::ALL.map(Self::name).join(", "))
+        })
+    }
+}
+
 impl FromStr for Measurement {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
+        Self::parse(text, true)
+    }
+}
+
+impl Measurement {
+    fn parse(text: &str, needs_launch_data: bool) -> Result<Self, String> {
         let parts = text.trim().split_once(':');
-        let (platform, digits) = parts.ok_or(format!("{text:?} is not written PLATFORM:HEX"))?;
-        let platform: Platform = platform.parse()?;
+        let (start, digits) = parts.ok_or(format!("{text:?} is not written PLATFORM:HEX"))?;
+        let (role, platform): (_, Platform) = match start.split_once('=') {
+            Some((role, platform)) => (Some(role.parse()?), platform.trim().parse()?),
+            None => (None, start.parse()?),
+        };
         let (names, len) = platform.registers();
-        let (digits, config) =
-            digits.split_once('+').map_or((digits, None), |(code, config)| (code, Some(config)));
+        let (digits, suffix) =
+            digits.split_once('+').map_or((digits, None), |(code, suffix)| (code, Some(suffix)));
         let value = hex::decode(digits.replace('.', "")).ok();
         let value = value.filter(|value| value.len() == names.len() * len).ok_or_else(|| {
             let (written, digits) = (names.join("."), 2 * len);
@@ -128,29 +192,49 @@ impl FromStr for Measurement {
                 ),
             }
         })?;
-        let Some(config) = config else { return Ok(Self::new(platform, value)) };
-        let (name, len) =
-            platform.config().ok_or(format!("a measurement of {platform} has no part after +"))?;
-        let config = hex::decode(config).ok();
-        let config = config.filter(|bytes| bytes.len() == len && bytes.iter().any(|b| *b != 0));
-        let config = config.ok_or_else(|| {
-            format!("after the + comes {name}, in {} hex digits that are not all zero", 2 * len)
-        })?;
-        Ok(Self { platform, value, config })
+        let code = Self { role, ..Self::new(platform, value) };
+        match (platform.launch_field(), suffix) {
+            (None, Some(_)) => Err(format!("a measurement of {platform} has no part after +")),
+            (Some((name, len)), None) if needs_launch_data => Err(format!(
+                "a measurement of {platform} must end in +HEX, the {name} that the VM is launched \
+                 with, since that is what pins a pod's containers; for a VM without any, add +{}",
+                "00".repeat(len)
+            )),
+            (_, None) => Ok(code),
+            (Some((name, len)), Some(suffix)) => match hex::decode(suffix) {
+                Ok(bytes) if bytes.len() == len => Ok(code.launched_with(&bytes)),
+                _ => Err(format!("after the + comes {name}, in {} hex digits", 2 * len)),
+            },
+        }
     }
 }
 
-impl TryFrom<String> for Measurement {
-    type Error = String;
+/// In CBOR, which no person writes, launch data of zeros is left out.
+impl Serialize for Measurement {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        match to.is_human_readable() || self.launch_data.iter().any(|byte| *byte != 0) {
+            true => to.collect_str(self),
+            false => to.collect_str(&self.clone().launched_with(&[])),
+        }
+    }
+}
 
-    fn try_from(text: String) -> Result<Self, String> {
-        text.parse()
+impl<'de> Deserialize<'de> for Measurement {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        let is_typed = from.is_human_readable();
+        Self::parse(&String::deserialize(from)?, is_typed).map_err(de::Error::custom)
     }
 }
 
 impl From<Measurement> for String {
     fn from(measurement: Measurement) -> Self {
         measurement.to_string()
+    }
+}
+
+impl fmt::Display for ImageRole {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.pad(self.name())
     }
 }
 
@@ -163,7 +247,9 @@ impl fmt::Display for Platform {
 impl fmt::Display for Measurement {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let registers: Vec<String> = self.registers().map(hex::encode).collect();
-        let plus = if self.config.is_empty() { "" } else { "+" };
-        write!(f, "{}:{}{plus}{}", self.platform, registers.join("."), hex::encode(&self.config))
+        self.role.iter().try_for_each(|role| write!(f, "{role}="))?;
+        let (plus, suffix) =
+            (if self.launch_data.is_empty() { "" } else { "+" }, &self.launch_data);
+        write!(f, "{}:{}{plus}{}", self.platform, registers.join("."), hex::encode(suffix))
     }
 }

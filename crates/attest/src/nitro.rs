@@ -70,14 +70,14 @@ pub(crate) fn claims(
         FORGED,
     )?;
 
-    let measurement = document.measurement();
+    let (measurement, made) = (document.measurement(), Time(document.timestamp / 1000));
     Some(Claims {
         // The hypervisor reports zeros for an enclave whose console the host can read.
         debug: measurement.value.iter().all(|&byte| byte == 0),
         measurement,
         report_data: document.user_data.map(ByteBuf::into_vec),
         tcb: Tcb::Unstated,
-        issued: Some(Time(document.timestamp / 1000)),
+        validity: Some((made, made)),
         details: details(json!({
             "module_id": document.module_id,
             "timestamp_ms": document.timestamp,

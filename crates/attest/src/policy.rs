@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::check::list;
-use crate::{Checks, Claims, Day, Measurement, Platform, Tcb, intel, snp};
+use crate::{Checks, Claims, Day, ImageRole, Measurement, Platform, Tcb, intel, snp};
 
 const SIMULATED: &str = "the simulated platform protects nothing and is not accepted; to try things \
                          out, opt in with `simulated = true` in the trust file (`cloister init --simulated`)";
@@ -37,7 +37,19 @@ impl Policy {
     }
 
     pub fn admits(&self, found: &Measurement) -> bool {
-        self.accepted().any(|listed| listed.admits(found))
+        self.accepted().any(|listed| listed.is_same_code(found))
+    }
+
+    /// Without the code that is listed for other roles. What is left names no role.
+    pub fn for_role(&self, role: ImageRole) -> Self {
+        let mut measurements = Vec::new();
+        for listed in self.measurements.iter().filter(|m| m.role().is_none_or(|own| own == role)) {
+            let code = listed.with_role(None);
+            if !measurements.contains(&code) {
+                measurements.push(code);
+            }
+        }
+        Self { measurements, ..self.clone() }
     }
 
     pub fn uses(&self, platform: Platform) -> bool {
@@ -87,7 +99,7 @@ impl Policy {
             Tcb::Intel(tcb) => self.intel.judge(tcb, checks),
             Tcb::Snp(tcb) => self.snp.judge(tcb, checks),
         }
-        if let Some((oldest, issued)) = self.oldest_collateral.zip(claims.issued) {
+        if let Some((oldest, (issued, _))) = self.oldest_collateral.zip(claims.validity) {
             let values = (format!("issued on {oldest} or later"), format!("issued {issued}"));
             let problem = "the collateral is too old; the host must refresh it";
             checks.require("age of the collateral", issued >= oldest.start(), values, problem);
@@ -105,7 +117,7 @@ impl Policy {
             let expected = if self.simulated { "any, even simulated" } else { "a real TEE" };
             checks.require("platform", self.simulated, (expected, found.platform), SIMULATED);
         }
-        let listed = self.measurements.iter().any(|listed| listed.admits(found));
+        let listed = self.measurements.iter().any(|listed| listed.is_same_code(found));
         let expected = if listed { found.to_string() } else { list(&self.measurements) };
         let problem = format!("the measurement is not listed{}", self.nearest(found));
         checks.require("measurement", listed, (expected, found), problem);
@@ -113,9 +125,8 @@ impl Policy {
 
     /// Where a measurement has several registers, which of them differ from the nearest listed one.
     fn nearest(&self, found: &Measurement) -> String {
-        if self.measurements.iter().any(|listed| listed.in_any_config().admits(found)) {
-            return ": the VM is, but not with this configuration, which pins its containers"
-                .into();
+        if self.measurements.iter().any(|listed| listed.has_registers_of(found)) {
+            return ": the VM is, but not with this launch data, which pins its containers".into();
         }
         let (names, _) = found.platform.registers();
         let differing = |listed: &Measurement| -> Vec<&str> {

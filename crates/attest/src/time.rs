@@ -19,6 +19,12 @@ pub struct Time(pub u64);
 pub struct Day(Time);
 
 impl Day {
+    pub(crate) const SECONDS: u64 = 24 * 60 * 60;
+
+    pub(crate) fn of(time: Time) -> Self {
+        Self(Time(time.0 - time.0 % Self::SECONDS))
+    }
+
     pub fn start(self) -> Time {
         self.0
     }

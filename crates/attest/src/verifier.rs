@@ -28,7 +28,7 @@ pub struct Appraisal {
 /// Proof that an accepted enclave holds a key right now. Only [`Verifier::verify`] makes one.
 #[derive(Clone, Debug)]
 pub struct Verified {
-    measurement: Measurement,
+    claims: Claims,
     key: Vec<u8>,
     checks: Checks,
 }
@@ -49,6 +49,7 @@ impl Verifier<'_> {
         policy: &Policy,
         binding: &Binding,
     ) -> Result<Verified, Refusal> {
+        let policy = policy.for_role(binding.role.image());
         let judge = |claims: &Claims, checks: &mut Checks| {
             policy.judge(claims, checks);
             let expected = hex::encode(binding.report_data());
@@ -65,7 +66,7 @@ impl Verifier<'_> {
             let is_about_time = refusal.cause().name.starts_with("dates of");
             is_about_time.then(|| later.run(evidence, judge).ok()).flatten().ok_or(refusal)
         })?;
-        Ok(Verified { measurement: claims.measurement, key: binding.key.to_vec(), checks })
+        Ok(Verified { claims, key: binding.key.to_vec(), checks })
     }
 
     fn run(
@@ -98,7 +99,12 @@ impl Verifier<'_> {
 
 impl Verified {
     pub fn measurement(&self) -> &Measurement {
-        &self.measurement
+        &self.claims.measurement
+    }
+
+    /// All that the evidence says.
+    pub fn claims(&self) -> &Claims {
+        &self.claims
     }
 
     /// The key that the evidence was bound to.

@@ -50,15 +50,16 @@ pub(crate) fn check_certificate_dates(
     check_dates("certificates", (from, until), now, checks)
 }
 
-/// Gives the time of its issue. A list without an end would never have to be replaced.
+/// Gives its issue and its end. A list without an end would never have to be replaced.
 pub(crate) fn check_list_dates(
     what: &str,
     list: &CertificateRevocationList,
     now: Time,
     checks: &mut Checks,
-) -> Option<Time> {
+) -> Option<(Time, Time)> {
     let from = time(list.last_update());
-    check_dates(what, (from, list.next_update().map_or(from, time)), now, checks).map(|()| from)
+    let validity = (from, list.next_update().map_or(from, time));
+    check_dates(what, validity, now, checks).map(|()| validity)
 }
 
 pub(crate) fn check_dates(

@@ -7,8 +7,10 @@ use serde_json::json;
 
 /// Each number loosens one part of the policy: 0 not at all.
 fn policy(slack: &[usize]) -> Policy {
-    let code = [("sgx", 64), ("snp", 96), ("nitro", 96)]
-        .map(|(name, len)| format!("{name}:{}", "1".repeat(len)));
+    let code = [("sgx", 64), ("snp", 96), ("nitro", 96)].map(|(name, len)| {
+        let suffix = if name == "snp" { format!("+{:064}", 0) } else { String::new() };
+        format!("{name}:{}{suffix}", "1".repeat(len))
+    });
     let level = json!({"bootloader": 9 - slack[6], "tee": 0, "snp": 9 - slack[7], "microcode": 0});
     serde_json::from_value(json!({
         "measurements": code[..2 + slack[0]],

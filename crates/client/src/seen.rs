@@ -8,11 +8,12 @@ use cloister_attest::{Measurement, Policy, Time};
 use cloister_keys::{Attested, Description, KeyServiceId, ServiceId, Signed};
 use cloister_vault::{Access, AtomicFile, Error as VaultError, read_text};
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use crate::trust::lock_folder_of;
 use crate::{Error, Trust};
 
-const VERSION: u16 = 1;
+const VERSION: u16 = 2;
 const MAX_BYTES: usize = 4 << 20;
 
 /// A service, as an attested key service described it.
@@ -85,9 +86,13 @@ impl Trust {
             )
         };
         let text = read_text(&path, MAX_BYTES, "a record of a deployment")?;
-        let json: serde_json::Value = serde_json::from_str(&text).map_err(|_| damaged())?;
-        if let Ok(found @ 2..) = u16::deserialize(&json["version"]) {
-            return Err(VaultError::TooNew { path, what: "format", found }.into());
+        let mut json: Value = serde_json::from_str(&text).map_err(|_| damaged())?;
+        match u16::deserialize(&json["version"]) {
+            Ok(found @ 3..) => {
+                return Err(VaultError::TooNew { path, what: "format", found }.into());
+            }
+            Ok(1) => add_launch_data(&mut json).ok_or_else(damaged)?,
+            _ => {}
         }
         let Fields {
             deployment: bytes, signature, authority, earlier, key_service: witness, ..
@@ -132,4 +137,15 @@ impl Trust {
     fn seen_path(&self, service: &ServiceId) -> PathBuf {
         self.seen_folder().join(format!("{service}.json"))
     }
+}
+
+/// In version 1, the measurement of a VM without launch data ended without `+`.
+fn add_launch_data(record: &mut Value) -> Option<()> {
+    let complete = |entry: &mut Value| {
+        *entry = Measurement::from_stored(entry.as_str()?).ok()?.to_string().into();
+        Some(())
+    };
+    complete(record.pointer_mut("/key_service/measurement")?)?;
+    let listed = record.pointer_mut("/key_service/policy/measurements")?;
+    listed.as_array_mut()?.iter_mut().try_for_each(complete)
 }

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use cloister_attest::{Day, Measurement, Platform, Policy, intel, snp};
+use cloister_attest::{Day, Floor, ImageRole, Measurement, Platform, Policy, intel, snp};
 use cloister_keys::https::Endpoint;
 use cloister_keys::{
     Attested, Deployment, Expectation, KeyServiceId, Owner, ServiceId, Surroundings,
@@ -13,9 +13,9 @@ use cloister_keys::{
 use cloister_vault::{Access, AtomicFile, KeyFile};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use toml_edit::{Array, DocumentMut, Item, TomlError, table, value};
+use toml_edit::{Array, Datetime, DocumentMut, Item, TomlError, table, value};
 
-use crate::Error;
+use crate::{Error, Kind};
 
 /// Where a client's token is, beside its trust file.
 pub const TOKEN_FILE: &str = "client.token";
@@ -32,7 +32,9 @@ const SNP_HINT: &str = "\n\
 pub struct Trust {
     pub path: PathBuf,
     pub keys: Endpoint,
+    /// The key service that was first used, or that the owner has named.
     pub key_service: Option<KeyServiceId>,
+    /// With the code of all roles. [`Trust::policy_for`] has what a check takes.
     pub policy: Policy,
     /// The only services that a client will send anything to.
     pub services: Vec<ServiceId>,
@@ -81,13 +83,53 @@ impl Trust {
         Self::of(path, &read(path)?)
     }
 
-    /// From a trust file, or from a file that has only a policy's keys.
+    /// What a job's instances must meet.
     pub fn load_policy(path: &Path) -> Result<Policy, Error> {
+        Self::load_policy_for(path, Some(ImageRole::Job))
+    }
+
+    /// From a trust file, or from a file that has only a policy's keys. Without a `role`, it has all
+    /// code that is listed.
+    pub fn load_policy_for(path: &Path, role: Option<ImageRole>) -> Result<Policy, Error> {
         let whole = read(path)?;
-        match whole.1.contains_key("version") || whole.1.contains_key("keys") {
-            true => Ok(Self::of(path, &whole)?.policy),
-            false => fields(path, &whole.0),
+        if whole.1.contains_key("version") || whole.1.contains_key("keys") {
+            let trust = Self::of(path, &whole)?;
+            return Ok(role.map_or(trust.policy.clone(), |role| trust.policy_for(role)));
         }
+        let policy: Policy = fields(path, &whole.0)?;
+        Ok(role.map_or(policy.clone(), |role| policy.for_role(role)))
+    }
+
+    /// What an enclave of `role` must meet. Real code counts only in the role that it is listed
+    /// for, while the simulator's one measurement plays them all.
+    pub fn policy_for(&self, role: ImageRole) -> Policy {
+        let mut policy = self.policy.clone();
+        policy.measurements.retain(|listed| !lacks_role(listed));
+        policy.for_role(role)
+    }
+
+    /// What to tell the user, if the file has code that is trusted in no role.
+    pub fn missing_roles(&self) -> Option<String> {
+        let first = self.policy.measurements.iter().find(|listed| lacks_role(listed))?;
+        Some(format!(
+            "{} gives {first} no role, so it is trusted in none; write keys=, serve=, train= or \
+             job= before it",
+            self.path.display()
+        ))
+    }
+
+    /// Adds that to a refusal which it may explain.
+    pub(crate) fn explain(&self, error: Error) -> Error {
+        match self.missing_roles() {
+            Some(cause) if error.kind != Kind::Network => error.after(cause),
+            _ => error,
+        }
+    }
+
+    /// The floor that this file can have, and still accept `keys` and all its servers.
+    pub fn floor_at(&self, keys: &Attested) -> Floor {
+        let (shown, stored) = (keys.floor_for(&self.policy), keys.join_policy().floor());
+        Floor { day: shown.day.min(stored.day), ..shown }
     }
 
     fn of(path: &Path, (text, document): &(String, DocumentMut)) -> Result<Self, Error> {
@@ -141,7 +183,7 @@ impl Trust {
         text += &format!(
             "\n# Whether to accept the simulated platform, which protects nothing.\n\
              simulated = {simulated}\n\n\
-             # The code that may run the key service and the servers.\n\
+             # The code that is trusted, each after its role: keys=, serve=, train= or job=.\n\
              measurements = {}\n\n\
              # The services that may be called.\n\
              services = {}\n",
@@ -159,10 +201,12 @@ impl Trust {
         text
     }
 
-    /// Adds the service and its version to the file.
+    /// Adds the service and its version to the file, pins the key service that the file leads to,
+    /// and raises the floor.
     pub(crate) fn pin(
         &self,
         Deployment { service, version, .. }: &Deployment,
+        (key_service, floor): (KeyServiceId, Floor),
     ) -> Result<(), Error> {
         self.edit(|now, document| {
             if !now.services.contains(service) {
@@ -171,6 +215,17 @@ impl Trust {
             if now.versions.get(service) < Some(version) {
                 document.entry("versions").or_insert(table())[service.to_string()] =
                     value(*version as i64);
+            }
+            if now.keys == self.keys && now.key_service != Some(key_service) {
+                document["key_service"] = value(key_service.to_string());
+            }
+            if let Some(day) = floor.day.filter(|day| Some(*day) > now.policy.oldest_collateral) {
+                let date: Datetime = day.to_string().parse().expect("a day is a date");
+                document["oldest_collateral"] = value(date);
+            }
+            if floor.evaluation > now.policy.intel.min_evaluation {
+                document.entry("intel").or_insert(table())["min_evaluation"] =
+                    value(i64::from(floor.evaluation));
             }
         })
     }
@@ -200,8 +255,24 @@ impl Trust {
 
     /// Connects to the key service at `keys`, if this file accepts it.
     pub async fn attest(&self, keys: &Endpoint) -> Result<Attested, Error> {
-        let expected = Expectation { policy: &self.policy, identity: self.key_service };
-        Ok(Attested::connect(keys, expected, &Surroundings::default()).await?)
+        self.attest_as(keys, self.key_service).await
+    }
+
+    /// The same with another pin, or with none.
+    pub(crate) async fn attest_as(
+        &self,
+        keys: &Endpoint,
+        identity: Option<KeyServiceId>,
+    ) -> Result<Attested, Error> {
+        let expected = Expectation { policy: &self.policy_for(ImageRole::Keys), identity };
+        let attested = Attested::connect(keys, expected, &Surroundings::default()).await;
+        attested.map_err(|error| self.explain(error.into()))
+    }
+
+    /// Has the key service raise its floor, if that is due.
+    pub async fn with_current_floor(&self, keys: Attested) -> Result<Attested, Error> {
+        let policy = self.policy_for(ImageRole::Keys);
+        Ok(keys.with_current_floor(&policy, &Surroundings::default()).await?)
     }
 
     /// Where the owner's identity is, unless they say otherwise.
@@ -213,6 +284,10 @@ impl Trust {
     pub fn owner(&self, named: Option<&Path>) -> Result<Option<Owner>, Error> {
         Ok(load_key(KeyFile::Identity, named, &self.identity_path())?.map(Owner::new))
     }
+}
+
+fn lacks_role(listed: &Measurement) -> bool {
+    listed.role().is_none() && listed.platform() != Platform::Simulated
 }
 
 pub(crate) fn load_key(

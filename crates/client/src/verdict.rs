@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use cloister_attest::{Checks, Measurement, Platform, Time};
+use cloister_attest::{Checks, ImageRole, Measurement, Platform, Time};
 use cloister_keys::https::{Endpoint, HTTP_1, Line, check_server, claimed_service};
 use cloister_keys::{Description, KeyServiceId, ServiceId};
 use cloister_platform::Network;
@@ -52,9 +52,11 @@ impl Verdict {
         let deployment = &sighting.service.deployment;
         checks.require("service", true, (&id, &deployment.service), "");
         checks.require("signature of the deployment", true, ("by its owner", "by its owner"), "");
-        checks.include("servers", &trust.policy.covers(&deployment.servers));
+        let servers = deployment.servers.at_key_service(&sighting.witness.policy);
+        checks.include("servers", &trust.policy_for(ImageRole::Serve).covers(&servers));
         let subject = format!("service {:?} allows code that is not trusted", id.name());
-        let checks = checks.passed().map_err(|refusal| Error::refused(&subject, &refusal))?;
+        let checks =
+            checks.passed().map_err(|refusal| trust.explain(Error::refused(&subject, &refusal)))?;
 
         let (started, mut pause) = (Instant::now(), Duration::from_millis(10));
         loop {
@@ -139,7 +141,7 @@ fn answered(trust: &Trust, lookup: Lookup, id: &ServiceId) -> Result<Basis, Erro
         .map_err(|refusal| Error::refused("the key service is refused", &refusal))?;
     let found = lookup.found.ok_or_else(|| {
         refuse(format!(
-            "the key service does not know {id}; if its state was lost, the owner must deploy again"
+            "the key service does not know {id}; if its state was lost, the owner must deploy again with --recover"
         ))
     })?;
     let sighting = Sighting::new(found, &lookup.keys);
@@ -158,7 +160,7 @@ fn remembered(trust: &Trust, known: Option<Sighting>, error: Error) -> Result<Ba
         let (witness, deployment) = (&known.witness, &known.service.deployment);
         error.kind == Kind::Network
             && (witness.attested..=known.expiry()).contains(&SystemTime::now().into())
-            && witness.policy.is_within(&trust.policy)
+            && witness.policy.is_within(&trust.policy_for(ImageRole::Keys))
             && trust.key_service.is_none_or(|pinned| pinned == witness.identity)
             && trust.versions.get(&deployment.service) <= Some(&deployment.version)
             && deployment.end.is_none()

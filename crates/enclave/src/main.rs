@@ -30,6 +30,13 @@ use cloister_roles::train as role;
 
 const SIMULATOR: &str =
     if cfg!(feature = "simulated") { ", test build with the simulator" } else { "" };
+/// The scripts that measure an image find its role by this sentence.
+const ROLE: &str = match (cfg!(feature = "keys"), cfg!(feature = "train"), cfg!(feature = "job")) {
+    (true, ..) => "This cloister-enclave has the role keys.",
+    (_, true, _) => "This cloister-enclave has the role train.",
+    (.., true) => "This cloister-enclave has the role job.",
+    _ => "This cloister-enclave has the role serve.",
+};
 
 fn main() -> ExitCode {
     process::keep_secrets();
@@ -47,7 +54,7 @@ fn main() -> ExitCode {
                 run(settings, Network::Direct)
             })
         }
-        _ => Err("usage: cloister-enclave SETTINGS.toml".into()),
+        _ => Err(format!("usage: cloister-enclave SETTINGS.toml\n{ROLE}").into()),
     };
     done.map_or_else(
         |error| {

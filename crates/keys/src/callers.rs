@@ -4,8 +4,9 @@ use std::fmt;
 
 use ring::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
+use zeroize::Zeroizing;
 
-use crate::Deployment;
+use crate::{Deployment, Owner, OwnerKey};
 
 /// The SHA-256 of a token or of a certificate in DER.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -58,6 +59,42 @@ impl Deployment {
             matches!(credential, Credential::Token(token) if owners.contains(&token.to_string()))
                 || self.clients.iter().any(|client| client.credential == credential)
         })
+    }
+
+    /// The bearer token with which `owner` calls the service.
+    pub fn owner_token(&self, owner: &Owner) -> Zeroizing<String> {
+        let salt = self.token_salts.get(&owner.public_key());
+        owner.salted_token(&self.service, salt.map(|salt| &**salt))
+    }
+
+    /// Lets `owner` call the service, with their present token.
+    pub fn admit_owner(&mut self, owner: &Owner) {
+        let token = self.owner_fingerprint(owner);
+        if let Callers::Tokens(tokens) = &mut self.callers
+            && !tokens.contains(&token)
+        {
+            tokens.push(token);
+        }
+    }
+
+    /// Ends the present token of `owner`, and no one else's.
+    pub fn replace_token(&mut self, owner: &Owner) {
+        let token = self.owner_fingerprint(owner);
+        if let Callers::Tokens(tokens) = &mut self.callers {
+            tokens.retain(|listed| *listed != token);
+        }
+        self.salt_token(owner.public_key());
+    }
+
+    /// Makes the next token of that owner one that they have never had.
+    pub fn salt_token(&mut self, key: OwnerKey) {
+        let owners: Vec<_> = self.owners().collect();
+        self.token_salts.insert(key, cloister_vault::random().into());
+        self.token_salts.retain(|key, _| owners.contains(key));
+    }
+
+    fn owner_fingerprint(&self, owner: &Owner) -> String {
+        Fingerprint::of(self.owner_token(owner).as_bytes()).to_string()
     }
 
     pub fn takes_certificates(&self) -> bool {

@@ -7,7 +7,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use cloister_attest::{Policy, transcript};
+use cloister_attest::{Checks, Policy, transcript};
 use cloister_vault::Key;
 use serde::{Deserialize, Serialize};
 use serde_bytes::{ByteArray, ByteBuf};
@@ -103,6 +103,16 @@ impl Charter {
         self.id() == earlier.id()
             && self.fields.epoch > earlier.fields.epoch
             && self.policy().is_within(earlier.policy())
+    }
+}
+
+impl KeyServiceId {
+    /// Checks that the key service that was `found` is this pinned one.
+    pub fn check(self, found: Self, checks: &mut Checks) {
+        let problem = "this is not the key service that the trust file pins. If that one has lost \
+                       its state, the owner must deploy again with --recover, and give clients \
+                       the new `key_service` of the trust file";
+        checks.require("lasting identity", self == found, (self, found), problem);
     }
 }
 

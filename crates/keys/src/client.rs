@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use cloister_attest::{Binding, Checks, Measurement, Nonce, Policy, Role};
-use cloister_vault::{Digest, Key, random};
+use cloister_attest::{Binding, Checks, Claims, Floor, Measurement, Nonce, Policy, Role, Time};
+use cloister_vault::{Digest, FileKey, random};
 use hyper::StatusCode;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -13,8 +13,9 @@ use crate::charter::Charter;
 use crate::envelope::Envelope;
 use crate::https::{Connection, Endpoint, Outgoing, TlsIdentity, to_pem};
 use crate::protocol::{
-    self, Applicant, Attest, Attestation, Certify, Challenge, Deploy, Describe, HandOver, List,
-    Listing, MAX_MESSAGE_BYTES, ModelKeys, Order, Receive, Request, Secret,
+    self, Applicant, Attest, Attestation, Certify, Challenge, Deploy, Describe, FLOOR_STEP_DAYS,
+    HandOver, List, Listing, MAX_MESSAGE_BYTES, ModelKeys, Order, RaiseFloor, Receive, Request,
+    Secret,
 };
 use crate::{Deployment, Error, KeyServiceId, Owner, Prover, ServiceId, Signed, Surroundings};
 
@@ -33,7 +34,9 @@ pub struct Expectation<'a> {
 pub struct Attested {
     connection: Connection,
     pub(crate) charter: Charter,
-    measurement: Measurement,
+    claims: Claims,
+    /// When the evidence was found valid.
+    attested: Time,
     checks: Checks,
 }
 
@@ -53,7 +56,7 @@ pub struct Change<'a> {
     /// The version that this key service has now.
     pub replaces: Option<u64>,
     /// Of the models that are new to it.
-    pub keys: &'a [(Digest, Key)],
+    pub keys: &'a [(Digest, FileKey)],
     pub identity: Identity,
 }
 
@@ -78,8 +81,11 @@ pub(crate) struct Offered {
 
 impl Offered {
     pub async fn fetch(keys: &Endpoint, surroundings: &Surroundings) -> Result<Self, Error> {
-        let (mut connection, nonce) =
-            (Connection::open(&surroundings.network, keys).await?, random());
+        Self::over(Connection::open(&surroundings.network, keys).await?).await
+    }
+
+    async fn over(mut connection: Connection) -> Result<Self, Error> {
+        let nonce = random();
         let attestation = call(&mut connection, &Attest { nonce }).await?;
         Ok(Self { connection, nonce, attestation })
     }
@@ -97,25 +103,18 @@ impl Offered {
         let Self { connection, nonce, attestation: Attestation { evidence, charter } } = self;
         let (role, key) = (Role::KeyService, connection.certificate());
         let binding = Binding { role, key, statement: &charter, nonce: &nonce };
-        let verified = surroundings.verifier().verify(&evidence, expected.policy, &binding);
+        let verifier = surroundings.verifier();
+        let verified = verifier.verify(&evidence, expected.policy, &binding);
         let verified = verified.map_err(Error::KeyServiceRefused)?;
         let (charter, mut checks) = (Charter::parse(&charter)?, verified.checks().clone());
         checks.include("replicas that may join", &expected.policy.covers(charter.policy()));
         match expected.identity {
             None => checks.unchecked("lasting identity", ("any", charter.id())),
-            Some(pinned) => {
-                let problem = "this is not the key service that the trust file pins; if that one \
-                               was lost or replaced, get the new identity from its operator";
-                checks.require(
-                    "lasting identity",
-                    pinned == charter.id(),
-                    (pinned, charter.id()),
-                    problem,
-                );
-            }
+            Some(pinned) => pinned.check(charter.id(), &mut checks),
         }
         let checks = checks.passed().map_err(Error::KeyServiceRefused)?;
-        Ok(Attested { connection, charter, measurement: verified.measurement().clone(), checks })
+        let (claims, attested) = (verified.claims().clone(), verifier.now);
+        Ok(Attested { connection, charter, claims, attested, checks })
     }
 }
 
@@ -133,7 +132,7 @@ impl Attested {
     }
 
     pub fn measurement(&self) -> &Measurement {
-        &self.measurement
+        &self.claims.measurement
     }
 
     pub fn identity(&self) -> KeyServiceId {
@@ -143,6 +142,43 @@ impl Attested {
     /// What a replica must meet to get the storage key.
     pub fn join_policy(&self) -> &Policy {
         self.charter.policy()
+    }
+
+    /// The highest floor that no honest machine of `policy` falls below.
+    pub fn floor_for(&self, policy: &Policy) -> Floor {
+        if !policy.needs_floor() {
+            return Floor::default();
+        }
+        // A new evaluation has yet to reach the other machines, and the key service waits for that.
+        let evaluation = self.join_policy().floor().evaluation;
+        Floor { evaluation, ..Floor::from_evidence(&self.claims, self.attested, policy) }
+    }
+
+    /// Makes sure, on this machine's clock, that the storage key is out of the reach of machines
+    /// that were revoked over two months ago. It comes before any secret is handed over.
+    pub async fn with_current_floor(
+        mut self,
+        policy: &Policy,
+        surroundings: &Surroundings,
+    ) -> Result<Self, Error> {
+        // The replica's clock may be behind by two days.
+        let lags = |keys: &Self| {
+            keys.join_policy().floor().lags(keys.floor_for(keys.join_policy()), FLOOR_STEP_DAYS + 2)
+        };
+        if !lags(&self) {
+            return Ok(self);
+        }
+        let (raised, identity) = (self.call(&RaiseFloor).await, Some(self.identity()));
+        let offered = Offered::over(self.connection).await?;
+        let keys = offered.verify(Expectation { policy, identity }, surroundings)?;
+        if !lags(&keys) {
+            return Ok(keys);
+        }
+        Err(Error::Untrusted(format!(
+            "the key service lets replicas join on old collateral, and did not raise its floor{}; \
+             its host must set its clock right, or upgrade it",
+            raised.err().map_or(String::new(), |error| format!(" ({error})"))
+        )))
     }
 
     pub fn checks(&self) -> &Checks {
@@ -194,7 +230,7 @@ impl Attested {
         let Change { deployment, replaces, keys, identity } = change;
         let (rotate, overlap) = (identity == Identity::New, identity == Identity::Overlapping);
         let keys = ModelKeys(
-            keys.iter().map(|(digest, key)| (digest.0.into(), Secret::of(key))).collect(),
+            keys.iter().map(|(digest, key)| (digest.0.into(), Secret::of(key.as_key()))).collect(),
         );
         let command =
             Deploy { deployment: deployment.sign(owner)?, replaces, keys, handed, rotate, overlap };

@@ -1,9 +1,11 @@
 //! An owner's signed statement of what a service is. It is public, and holds no secret.
 
+use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
-use cloister_attest::Policy;
+use cloister_attest::{Measurement, Policy};
 use serde::{Deserialize, Serialize};
+use serde_bytes::ByteArray;
 
 use crate::https::{Endpoint, check_host};
 use crate::identity::check_name;
@@ -50,6 +52,13 @@ pub struct Deployment {
     /// In place of models: the digest of a job's policy, whose instances get certificates.
     #[serde(default, skip_serializing_if = "Option::is_none", with = "serde_bytes")]
     pub job: Option<[u8; 32]>,
+    /// Code that an owner has taken out or passed over, the latest first. It serves only if it is
+    /// named again.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub excluded: Vec<Measurement>,
+    /// For each owner whose token has been replaced: what the present one is derived with.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub token_salts: BTreeMap<OwnerKey, ByteArray<16>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -116,6 +125,8 @@ impl Deployment {
             backup: None,
             end: None,
             job: None,
+            excluded: Vec::new(),
+            token_salts: BTreeMap::new(),
         }
     }
 
@@ -125,8 +136,26 @@ impl Deployment {
 
     /// What is left of it when it ends.
     pub fn ended(self, end: End) -> Self {
-        let Self { service, version, key_services, backup, .. } = self;
-        Self { version, backup, end: Some(end), ..Self::new(service, &key_services) }
+        let Self { service, version, key_services, backup, excluded, token_salts, .. } = self;
+        let rest = Self { version, backup, ..Self::new(service, &key_services) };
+        match end {
+            // It can be deployed again, and what was shut out must not come back then.
+            End::Deleted => Self { end: Some(end), excluded, token_salts, ..rest },
+            End::Moved(_) => Self { end: Some(end), ..rest },
+        }
+    }
+
+    /// Makes `servers` the code that may get the keys, and notes what is left out of `candidates`
+    /// and of the code from before.
+    pub fn set_servers(&mut self, servers: Policy, candidates: &[Measurement]) {
+        let before = std::mem::replace(&mut self.servers, servers).measurements;
+        let earlier = std::mem::take(&mut self.excluded);
+        for code in before.iter().chain(candidates).chain(&earlier) {
+            if !self.servers.measurements.contains(code) && !self.excluded.contains(code) {
+                self.excluded.push(code.clone());
+            }
+        }
+        self.excluded.truncate(MAX_ENTRIES);
     }
 
     /// Each once.
@@ -208,13 +237,13 @@ impl Deployment {
         }
         for (position, DeployedModel { name, version, .. }) in self.models.iter().enumerate() {
             if !(1..=255).contains(&name.len()) || name.contains(char::is_control) {
-                return Err(format!("{name:?} cannot name a model; rename its file"));
+                return Err(format!("{name:?} cannot name a model; deploy it as NAME=FILE"));
             }
             if self.models[..position]
                 .iter()
                 .any(|earlier| earlier.name == *name && earlier.version <= *version)
             {
-                return Err(format!("two models are called {name:?}; rename one of the files"));
+                return Err(format!("two models are called {name:?}; deploy one as NAME=FILE"));
             }
         }
         self.clients.iter().try_for_each(|client| check_name(&client.name, "client").map(drop))?;

@@ -40,8 +40,17 @@ impl Owner {
 
     /// The bearer token with which the owner calls one of their own private services.
     pub fn token(&self, service: &ServiceId) -> Zeroizing<String> {
-        let token = self.0.derive("cloister/owner/v1/token", service.to_string().as_bytes());
-        Zeroizing::new(hex::encode(token.expose()))
+        self.salted_token(service, None)
+    }
+
+    /// A service's ID has a fixed ending, so no salt can pass for a part of one.
+    pub(crate) fn salted_token(
+        &self,
+        service: &ServiceId,
+        salt: Option<&[u8; 16]>,
+    ) -> Zeroizing<String> {
+        let salt = [service.to_string().as_bytes(), salt.map_or(&[], |salt| salt)].concat();
+        Zeroizing::new(hex::encode(self.0.derive("cloister/owner/v1/token", &salt).expose()))
     }
 
     pub(crate) fn sign(&self, label: &str, parts: &[&[u8]]) -> Vec<u8> {

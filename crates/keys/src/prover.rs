@@ -23,11 +23,13 @@ const REFRESH: Duration = Duration::from_secs(600);
 /// Between attempts, while older collateral still serves.
 const RETRY: Duration = Duration::from_secs(60);
 
-/// The way out, and whose signatures count.
-#[derive(Clone, Default)]
+/// The way out, whose signatures count, and the time.
+#[derive(Clone)]
 pub struct Surroundings {
     pub network: Network,
     pub roots: Roots,
+    /// By default this machine's, which in an enclave is the host's.
+    pub clock: Arc<dyn Fn() -> SystemTime + Send + Sync>,
 }
 
 pub struct Prover {
@@ -44,10 +46,19 @@ struct Kept {
     until: Instant,
 }
 
+impl Default for Surroundings {
+    fn default() -> Self {
+        Self {
+            network: Network::default(),
+            roots: Roots::default(),
+            clock: Arc::new(SystemTime::now),
+        }
+    }
+}
+
 impl Surroundings {
-    /// On this machine's clock, which in an enclave is the host's.
     pub fn verifier(&self) -> Verifier<'_> {
-        Verifier { roots: &self.roots, now: SystemTime::now().into() }
+        Verifier { roots: &self.roots, now: (self.clock)().into() }
     }
 }
 

@@ -120,7 +120,7 @@ impl Intel {
         let (from, until) = mood.validity();
         statement["issueDate"] = json!(Time::from(from).to_string());
         statement["nextUpdate"] = json!(Time::from(until).to_string());
-        statement["tcbEvaluationDataNumber"] = json!(17);
+        statement["tcbEvaluationDataNumber"] = json!(17 + mood.recoveries);
         // With spaces, which a fetcher that wrote the JSON anew would lose.
         let text = format!("{statement:#}");
         format!(

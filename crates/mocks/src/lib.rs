@@ -54,6 +54,10 @@ pub struct Mood {
     pub revokes: bool,
     /// Of what they serve, which lasts for 30 days.
     pub age_in_days: u32,
+    /// How many TCB evaluations Intel has made since the first one here.
+    pub recoveries: u32,
+    /// How far the hosts' clocks are behind.
+    pub days_back: u32,
     pub is_down: bool,
     /// A proxy answers everything with a page of its own.
     pub is_garbled: bool,
@@ -84,18 +88,22 @@ impl Vendors {
         self.mood.lock().unwrap()
     }
 
-    pub fn surroundings(&self) -> Surroundings {
+    /// On the hosts' clock.
+    pub fn surroundings(self: &Arc<Self>) -> Surroundings {
+        let vendors = self.clone();
         let [intel, amd, aws] = [&self.intel.root, &self.amd.root, &self.aws.root]
             .map(|root| Roots::fingerprint(&root.der));
         Surroundings {
             network: Network::Direct,
             roots: Roots { intel, aws, amd: vec![(Product::Genoa, amd)] },
+            clock: Arc::new(move || SystemTime::now() - DAY * vendors.mood().days_back),
         }
     }
 
     pub fn sources(&self) -> Sources {
         Sources {
             intel: self.url.clone(),
+            is_early: false,
             amd: self.url.clone(),
             authorities: None,
             cache: None,

@@ -1,11 +1,12 @@
 //! Replicas, an owner and a server, on each real back end.
 
 use std::convert::Infallible;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
+use std::time::SystemTime;
 
 use cloister_attest::intel::Status;
 use cloister_attest::snp::Product;
-use cloister_attest::{Platform, Policy};
+use cloister_attest::{Floor, Platform, Policy};
 use cloister_keys::https::Endpoint;
 use cloister_keys::{
     Attested, Change, DeployedModel, Deployment, Error, Expectation, KeyService, KeyServiceId,
@@ -14,11 +15,16 @@ use cloister_keys::{
 use cloister_mocks::{
     ADVISORY, Guest, HARDWARE, PATCHED, Vendors, assert_refused, level, loopback,
 };
-use cloister_vault::{Digest, Key};
+use cloister_vault::{Digest, FileKey, Key, Kind, Reader};
 use tempfile::TempDir;
 use tokio::task::JoinHandle;
 
-const KEY: [u8; 32] = [9; 32];
+/// Of the one model.
+static KEY: LazyLock<FileKey> = LazyLock::new(|| {
+    let (key, path) = (Key::generate(), "m".as_ref());
+    let file = cloister_vault::seal(path, &key, Kind::Model, &[]).unwrap();
+    Reader::of(Box::new(file), path, &key, Kind::Model).unwrap().0.file_key()
+});
 
 struct World {
     vendors: Arc<Vendors>,
@@ -69,6 +75,22 @@ impl World {
         .await
     }
 
+    async fn rules_for_joining(&self, replica: &Running, policy: &Policy) -> Policy {
+        self.attest(replica, policy).await.unwrap().join_policy().with_floor(Floor::default())
+    }
+
+    /// Moves the vendors' collateral and the hosts' clocks.
+    fn go_back(&self, days: u32) {
+        let mut mood = self.vendors.mood();
+        (mood.age_in_days, mood.days_back) = (days, days);
+    }
+
+    /// As an owner's command does before it deploys.
+    async fn raise_floor(&self, replica: &Running) -> Result<Attested, Error> {
+        let keys = self.attest(replica, &self.policy).await?;
+        keys.with_current_floor(&self.policy, &self.vendors.surroundings()).await
+    }
+
     async fn deploy(&self, replica: &Running) -> ServiceId {
         let owner = Owner::new(Key::generate());
         let models = vec![DeployedModel { name: "m".into(), version: 1, digest: [3; 32] }];
@@ -77,7 +99,7 @@ impl World {
         let change = Change {
             deployment,
             replaces: None,
-            keys: &[(Digest([3; 32]), Key::from_bytes(KEY))],
+            keys: &[(Digest([3; 32]), KEY.clone())],
             identity: cloister_keys::Identity::Usual,
         };
         self.attest(replica, &self.policy)
@@ -101,6 +123,10 @@ impl World {
     }
 }
 
+fn key() -> [u8; 32] {
+    *KEY.as_key().expose()
+}
+
 fn on_chip(chip: u8) -> Guest {
     Guest { chip, ..Guest::default() }
 }
@@ -115,7 +141,7 @@ async fn a_replica_joins_by_attestation_and_seals_where_it_can() {
         let second = world.replica(on_chip(2), &[&first]).await.unwrap();
         assert_eq!(
             (second.id, world.key(&second, &service, on_chip(3)).await.unwrap()),
-            (first.id, KEY)
+            (first.id, key())
         );
 
         for (guest, causes) in [
@@ -136,7 +162,7 @@ async fn a_replica_joins_by_attestation_and_seals_where_it_can() {
         let again = world.replica(on_chip(2), &[]).await;
         match platform {
             Platform::Sgx | Platform::Snp => {
-                assert_eq!(world.key(&again.unwrap(), &service, on_chip(3)).await.unwrap(), KEY)
+                assert_eq!(world.key(&again.unwrap(), &service, on_chip(3)).await.unwrap(), key())
             }
             _ => assert_refused(again, "deploy again"),
         }
@@ -162,14 +188,14 @@ async fn the_policy_for_joining_is_attested_and_only_tightens() {
         world.policy = strict.clone();
         let tightener = world.replica(on_chip(3), &[&first]).await.unwrap();
         assert_eq!(tightener.id, first.id);
-        assert_eq!(world.attest(&tightener, &strict).await.unwrap().join_policy(), &strict);
-        assert_eq!(world.key(&tightener, &service, on_chip(4)).await.unwrap(), KEY);
+        assert_eq!(world.rules_for_joining(&tightener, &strict).await, strict);
+        assert_eq!(world.key(&tightener, &service, on_chip(4)).await.unwrap(), key());
         assert_refused(world.key(&weak, &service, on_chip(4)).await, "refuses this replica");
 
         world.policy = loose;
         assert_refused(world.replica(old, &[&tightener]).await, "refuses this replica");
         let late = world.replica(on_chip(5), &[&tightener]).await.unwrap();
-        assert_eq!(world.attest(&late, &strict).await.unwrap().join_policy(), &strict);
+        assert_eq!(world.rules_for_joining(&late, &strict).await, strict);
     }
 }
 
@@ -181,4 +207,68 @@ async fn a_sealed_key_outlives_an_update_of_the_firmware() {
     assert_eq!(world.replica(updated, &[]).await.unwrap().id, id);
     // It is sealed anew, so going back to the older firmware does not open it.
     assert_refused(world.replica(on_chip(1), &[]).await, "not sealed for this replica");
+}
+
+#[tokio::test]
+async fn a_clock_that_is_turned_back_gets_no_key_onto_a_revoked_machine() {
+    for platform in [Platform::Sgx, Platform::Tdx, Platform::Snp] {
+        let world = World::new(platform).await;
+        let first = world.replica(on_chip(1), &[]).await.unwrap();
+        let service = world.deploy(&first).await;
+        // The oldest collateral that an honest host can have.
+        world.vendors.mood().age_in_days = 29;
+        assert_eq!(world.key(&first, &service, on_chip(2)).await.unwrap(), key());
+
+        world.go_back(40);
+        let mut prover = world.vendors.prover(platform, on_chip(2)).await;
+        prover.surroundings.clock = Arc::new(SystemTime::now);
+        assert_refused(Lease::take(first.url.clone(), service, prover).await, "too old");
+        assert_refused(world.replica(on_chip(2), &[&first]).await, "too old");
+    }
+}
+
+#[tokio::test]
+async fn an_owner_has_the_floor_raised_under_a_new_storage_key() {
+    for platform in [Platform::Sgx, Platform::Snp] {
+        let world = World::new(platform).await;
+        world.go_back(120);
+        let first = world.replica(on_chip(1), &[]).await.unwrap();
+        let service = world.deploy(&first).await;
+        let mut keys = world.raise_floor(&first).await.unwrap();
+        let (authority, mut floor) =
+            (keys.describe(&service).await.unwrap().unwrap().authority, keys.join_policy().floor());
+        drop(first);
+
+        world.vendors.mood().recoveries = 1;
+        // The new evaluation counts only once every honest host has it.
+        for (days_ago, rises, evaluation) in [(100, false, 17), (60, true, 17), (0, true, 18)] {
+            world.go_back(days_ago);
+            let replica = world.replica(on_chip(1), &[]).await.unwrap();
+            let mut keys = world.raise_floor(&replica).await.unwrap();
+            let before = std::mem::replace(&mut floor, keys.join_policy().floor());
+            assert_eq!(floor.day > before.day, rises);
+            assert_eq!(floor.evaluation, if platform == Platform::Sgx { evaluation } else { 0 });
+            assert_eq!(keys.describe(&service).await.unwrap().unwrap().authority, authority);
+            assert_eq!(world.key(&replica, &service, on_chip(2)).await.unwrap(), key());
+        }
+        world.go_back(60);
+        assert_refused(world.replica(on_chip(1), &[]).await, "too old");
+    }
+}
+
+#[tokio::test]
+async fn a_key_service_that_keeps_an_old_floor_gets_no_key() {
+    let world = World::new(Platform::Sgx).await;
+    world.go_back(120);
+    drop(world.replica(on_chip(1), &[]).await.unwrap());
+    world.go_back(0);
+    let replica = world.replica(on_chip(1), &[]).await.unwrap();
+    let keys = world.attest(&replica, &world.policy).await.unwrap();
+    let mut owners = world.vendors.surroundings();
+    owners.clock = Arc::new(SystemTime::now);
+    world.vendors.mood().days_back = 120;
+    assert_refused(
+        keys.with_current_floor(&world.policy, &owners).await,
+        "did not raise its floor",
+    );
 }

@@ -5,7 +5,8 @@ use std::time::{Duration, SystemTime};
 
 use cloister_attest::intel::Status;
 use cloister_attest::{
-    Binding, Evidence, Platform, Policy, Refusal, Role, Roots, Time, Verified, Verifier,
+    Binding, Evidence, Measurement, Platform, Policy, Refusal, Role, Roots, Time, Verified,
+    Verifier,
 };
 use cloister_fleet::collateral::{Fetcher, Sources};
 use cloister_mocks::devices::{Configfs, DevAttestation, Machine};
@@ -39,21 +40,37 @@ async fn a_pinned_configuration_refuses_the_same_vm_with_other_containers() {
     let vendors = Vendors::start().await;
     let guest = |config| Guest { config, ..Guest::default() };
     for (platform, len) in [(Platform::Snp, 32), (Platform::Tdx, 48)] {
-        let any = vendors.policy(platform);
-        let pin = format!("{}+{}", any.measurements[0], "07".repeat(len));
-        let pinned = Policy { measurements: vec![pin.parse().unwrap()], ..any.clone() };
-        for policy in [&pinned, &any] {
-            let verified = verdict(&vendors, guest(7), policy).await.unwrap();
-            assert_eq!(verified.measurement().to_string(), pin);
+        let bare = vendors.policy(platform);
+        let written = bare.measurements[0].to_string();
+        let code = written.strip_suffix(&format!("+{}", "00".repeat(len))).unwrap();
+        let pin = format!("{code}+{}", "07".repeat(len));
+        let pinned = Policy { measurements: vec![pin.parse().unwrap()], ..bare.clone() };
+        let verified = verdict(&vendors, guest(7), &pinned).await.unwrap();
+        assert_eq!(verified.measurement().to_string(), pin);
+        for (other, policy) in [(0, &pinned), (8, &pinned), (7, &bare)] {
+            assert_refused(verdict(&vendors, guest(other), policy).await, "this launch data");
         }
-        for other in [0, 8] {
-            assert_refused(verdict(&vendors, guest(other), &pinned).await, "this configuration");
+        assert!(!pinned.is_within(&bare) && !bare.is_within(&pinned));
+        assert_refused(code.parse::<Measurement>(), "must end in +HEX");
+        assert_eq!(Measurement::from_stored(code).unwrap(), bare.measurements[0]);
+        for wrong in ["", "07"] {
+            assert_refused(format!("{code}+{wrong}").parse::<Measurement>(), "after the +");
         }
-        assert!(pinned.is_within(&any) && !any.is_within(&pinned));
-        for wrong in ["", "07", &"00".repeat(len)] {
-            let text = format!("{}+{wrong}", any.measurements[0]);
-            assert_refused(text.parse::<cloister_attest::Measurement>(), "after the +");
-        }
+    }
+}
+
+#[tokio::test]
+async fn code_passes_only_in_the_role_that_it_is_listed_for() {
+    let vendors = Vendors::start().await;
+    let (usual, evidence) = (
+        vendors.policy(Platform::Nitro),
+        evidence(&vendors, Platform::Nitro, Guest::default()).await,
+    );
+    for role in ["keys", "serve", "train", "job"] {
+        let listed = format!("{role}={}", usual.measurements[0]).parse().unwrap();
+        let policy = Policy { measurements: vec![listed], ..usual.clone() };
+        let verdict = vendors.surroundings().verifier().verify(&evidence, &policy, &BINDING);
+        assert_eq!(verdict.is_ok(), role == "serve");
     }
 }
 

@@ -3,7 +3,7 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use cloister_client::Trust;
-use cloister_client::owner::{Offer, Settings, Steward};
+use cloister_client::owner::{ModelFile, Offer, Recovery, Settings, Steward};
 use pyo3::prelude::*;
 
 use crate::errors::Failure;
@@ -21,6 +21,9 @@ pub struct Options {
     certificate_age: Option<f64>,
     keep: usize,
     overlap: bool,
+    drop: Vec<String>,
+    recover: bool,
+    clients: Vec<String>,
 }
 
 /// The service's ID and version, whether it is simulated, and any warnings.
@@ -43,6 +46,9 @@ pub fn deploy(
         certificate_age,
         keep,
         overlap,
+        drop,
+        recover,
+        clients,
     } = options;
     let measurements = measurements
         .iter()
@@ -51,6 +57,9 @@ pub fn deploy(
         .map_err(Failure::input)?;
     let certificate_age =
         certificate_age.map(Duration::try_from_secs_f64).transpose().map_err(Failure::input)?;
+    if !recover && !clients.is_empty() {
+        return Err(Failure::input("clients are restored only with recover=True"));
+    }
     if models.is_empty() {
         return Err(Failure::input("give at least one sealed model"));
     }
@@ -58,11 +67,13 @@ pub fn deploy(
         let (mut steward, (warn, warnings)) =
             (Steward::new(Trust::load(&trust)?, identity.as_deref())?, mpsc::channel());
         steward.warn = Box::new(move |warning| _ = warn.send(warning));
+        steward.recovery = recover.then_some(Recovery { clients });
         let settings =
             Settings { public: Some(public), hosts: names, certificate_age, backup_owner: None };
         let offer = Offer {
             name: &name,
-            models: &models,
+            models: models.into_iter().map(ModelFile::parse).collect(),
+            drop: Some(drop),
             key: key.as_deref(),
             measurements,
             settings,

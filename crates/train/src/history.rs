@@ -2,8 +2,10 @@
 
 use std::path::Path;
 
-use cloister_vault::{Access, AtomicFile, Error as VaultError, Key, Kind, Reader};
+use cloister_vault::{Access, AtomicFile, Error as VaultError, Key, Kind, Reader, RunId};
+use ring::digest::{Context, SHA256};
 use serde::Serialize;
+use zeroize::Zeroizing;
 
 /// A longer run has several steps in each.
 const POINTS: u64 = 1000;
@@ -70,12 +72,29 @@ impl Report {
         }
     }
 
-    /// `key` is the run's.
-    pub fn open(path: &Path, key: &Key) -> Result<Self, VaultError> {
-        let (_, bytes) = Reader::open(path, key, Kind::Report)?;
-        Self::decode(&bytes).ok_or_else(|| {
+    /// `key` is the owner's. Also gives the run that the report is from.
+    pub fn open(path: &Path, key: &Key) -> Result<(Self, Option<RunId>), VaultError> {
+        let (reader, bytes) = Reader::open(path, key, Kind::Report)?;
+        let report = Self::decode(&bytes).ok_or_else(|| {
             VaultError::unsuitable(path, "is a newer kind of report; upgrade Cloister")
-        })
+        })?;
+        Ok((report, reader.run()))
+    }
+
+    /// What `weights_sha256` is for a run that ends with `model`. `consume` gets the same bytes.
+    pub fn hash_weights(
+        model: &Reader,
+        mut consume: impl FnMut(&[u8]) -> Result<(), VaultError>,
+    ) -> Result<[u8; 32], VaultError> {
+        let (mut hash, mut buffer) =
+            (Context::new(&SHA256), Zeroizing::new(vec![0; model.chunk_len()]));
+        for section in 0..model.section_lens().len() {
+            model.stream(section, &mut buffer, |bytes| {
+                hash.update(bytes);
+                consume(bytes)
+            })?;
+        }
+        Ok(hash.finish().as_ref().try_into().expect("SHA-256 has 32 bytes"))
     }
 
     /// Of the last step.

@@ -7,15 +7,17 @@ use std::time::{Duration, Instant};
 use cloister_keys::https::Endpoint;
 use cloister_keys::{Lease, Prover, ServiceId};
 use cloister_vault::{
-    Access, AtomicFile, Error as VaultError, Key, Kind, Reader, Shelf, digest_of,
+    Digest, Error as VaultError, FileKey, Key, Kind, Reader, RunId, Shelf, Writer, digest_of,
 };
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 use zeroize::Zeroizing;
 
 use crate::{Error, Host, Job, Settings, Source, Trainer};
 
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 const REPORT_EVERY: Duration = Duration::from_secs(5);
+const STATE_LABEL: &str = "cloister/training/v1/state";
 const FILES: [&str; 3] = ["model", "data set", "validation set"];
 
 #[derive(Serialize, Deserialize)]
@@ -24,6 +26,8 @@ pub struct Order {
     pub settings: Settings,
     /// The model, the training set, and perhaps a validation set.
     pub files: Vec<Pinned>,
+    /// Version 1 has none: its results are under the key of the order.
+    run: Option<RunKeys>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -31,36 +35,110 @@ pub struct Order {
 pub struct Pinned {
     #[serde(with = "hex")]
     pub digest: [u8; 32],
-    pub key: Zeroizing<[u8; 32]>,
+    key: Zeroizing<[u8; 32]>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct RunKeys {
+    #[serde(with = "hex")]
+    id: [u8; 12],
+    /// Of the reports and the trained model.
+    results: Zeroizing<[u8; 32]>,
+    state: Zeroizing<[u8; 32]>,
 }
 
 /// What the key service has released for a run.
 pub struct Attested {
     digest: [u8; 32],
-    /// Of the order, the reports and the trained model.
+    /// Of the order.
     key: Key,
+}
+
+impl Pinned {
+    /// With the key that opens this file alone.
+    pub fn new(Digest(digest): Digest, key: &FileKey) -> Self {
+        Self { digest, key: (*key.as_key().expose()).into() }
+    }
 }
 
 impl Order {
     /// A deployment calls its order by a name that ends so.
     pub const SUFFIX: &str = ".run";
 
+    /// `key` is the owner's, and is not in the order. If this repeats the `earlier` order, the host's
+    /// state of that one still resumes.
+    pub fn new(
+        settings: Settings,
+        files: Vec<Pinned>,
+        (key, run): (&Key, RunId),
+        earlier: Option<Self>,
+    ) -> Self {
+        let data = |files: &[Pinned]| Vec::from_iter(files[1..].iter().map(|file| file.digest));
+        let is_repeated = |earlier: &Self| match earlier.run() {
+            Some(id) => id == run,
+            None => {
+                json!(earlier.settings) == json!(settings) && data(&earlier.files) == data(&files)
+            }
+        };
+        let results = key.for_run(run);
+        let state = earlier.filter(is_repeated).map_or_else(
+            || results.derive("cloister/run/v2/state", &[]),
+            |earlier| earlier.state_key(key),
+        );
+        let [results, state] = [results, state].map(|key| Zeroizing::new(*key.expose()));
+        Self { settings, files, run: Some(RunKeys { id: run.0, results, state }) }
+    }
+
+    /// `key` is the owner's.
+    pub fn open(path: &Path, key: &Key) -> Result<Self, VaultError> {
+        Self::decode(&Reader::open(path, key, Kind::Run)?.1, path)
+    }
+
+    /// What its reports and its trained model name.
+    pub fn run(&self) -> Option<RunId> {
+        self.run.as_ref().map(|run| RunId(run.id))
+    }
+
     pub fn save(&self, path: &Path, key: &Key) -> Result<(), VaultError> {
         let mut bytes = Zeroizing::new(Vec::with_capacity(8192));
         bytes.extend(VERSION.to_le_bytes());
         serde_json::to_writer(&mut *bytes, self).expect("writing to memory succeeds");
-        AtomicFile::save(path, Access::Usual, &cloister_vault::seal(path, key, Kind::Run, &bytes)?)
+        Writer::create(path, key, Kind::Run, &bytes, &[])?.finish()
     }
 
-    fn decode(bytes: &[u8]) -> Option<Self> {
-        let order = serde_json::from_slice(bytes.strip_prefix(&VERSION.to_le_bytes())?).ok();
-        order.filter(|order: &Self| (2..=FILES.len()).contains(&order.files.len()))
+    fn decode(bytes: &[u8], path: &Path) -> Result<Self, VaultError> {
+        let read = || {
+            let (version, json) = bytes.split_first_chunk()?;
+            let order: Self = serde_json::from_slice(json).ok()?;
+            let expected = if order.run.is_some() { VERSION } else { 1 };
+            (*version == expected.to_le_bytes() && (2..=FILES.len()).contains(&order.files.len()))
+                .then_some(order)
+        };
+        read().ok_or_else(|| {
+            VaultError::unsuitable(path, "is a newer kind of order; upgrade Cloister")
+        })
+    }
+
+    /// `key` has opened the order.
+    fn results_key(&self, key: &Key) -> Key {
+        let own = |run: &RunKeys| Key::of_run(*run.results, RunId(run.id));
+        self.run.as_ref().map_or_else(|| key.clone(), own)
+    }
+
+    fn state_key(&self, key: &Key) -> Key {
+        match &self.run {
+            Some(run) => Key::from_bytes(*run.state),
+            None => Key::from_bytes(*self.files[1].key).derive(STATE_LABEL, key.expose()),
+        }
     }
 }
 
 impl Attested {
     /// What the trained model is called in the state's folder, unless the host names a file.
     pub const OUTPUT: &str = "trained.sealed";
+    /// What the report is called there.
+    pub const REPORT: &str = "report.sealed";
 
     pub async fn fetch(prover: Prover, keys: Endpoint, service: ServiceId) -> Result<Self, Error> {
         let (_, grant) = Lease::take(keys, service, prover).await?;
@@ -77,23 +155,24 @@ impl Attested {
 
     /// Returns the steps that are done. Reports go to `report.sealed` in the state's folder.
     pub fn run(self, shelf: &dyn Shelf, host: Host) -> Result<u64, Error> {
-        let path = host.state.join("report.sealed");
-        let trainer = self.open(shelf, host).map_err(Error::redacted)?;
+        let path = host.state.join(Self::REPORT);
+        let (trainer, key) = self.open(shelf, host).map_err(Error::redacted)?;
         let ([done, steps], mut last) = (trainer.report().steps, None::<Instant>);
         tracing::info!("training from step {done} of {steps}");
         // Not even a loss that has diverged ends the run, since the host would learn that.
-        let outcome = trainer.run(&self.key, |_, report| {
+        let outcome = trainer.run(&key, |_, report| {
             if last.is_none_or(|last| last.elapsed() > REPORT_EVERY) {
-                report.save(&path, &self.key)?;
+                report.save(&path, &key)?;
                 last = Some(Instant::now());
             }
             Ok(())
         });
-        outcome.map_err(Error::redacted)?.report.save(&path, &self.key)?;
+        outcome.map_err(Error::redacted)?.report.save(&path, &key)?;
         Ok(steps)
     }
 
-    fn open(&self, shelf: &dyn Shelf, host: Host) -> Result<Trainer, Error> {
+    /// Also gives the key for its results.
+    fn open(&self, shelf: &dyn Shelf, host: Host) -> Result<(Trainer, Key), Error> {
         let missing =
             |what, digest: &[u8; 32]| Error::Missing { what, digest: hex::encode(digest) };
         let paths = shelf.list()?;
@@ -123,22 +202,21 @@ impl Attested {
         if reader.digest().0 != self.digest {
             return Err(missing("order", &self.digest));
         }
-        let Order { settings, files } = Order::decode(&bytes).ok_or_else(|| {
-            VaultError::unsuitable(&path, "is a newer kind of order; upgrade Cloister")
-        })?;
+        let order = Order::decode(&bytes, &path)?;
+        let (results_key, state_key) = (order.results_key(&key), order.state_key(&key));
+        let Order { settings, files, .. } = order;
         let sources = files
             .iter()
             .zip(FILES)
             .map(|(file, what)| find(what, &file.digest, Key::from_bytes(*file.key)));
         let mut data = sources.collect::<Result<Vec<_>, _>>()?;
         let model = data.remove(0);
-        let state_key = data[0].state_key(Some(&self.key));
         let job = Job::new(model, data, settings)?;
         for ((file, what), found) in files.iter().zip(FILES).zip(job.digests()) {
             if found.0 != file.digest {
                 return Err(missing(what, &file.digest));
             }
         }
-        Trainer::open(job, state_key, host)
+        Ok((Trainer::open(job, state_key, host)?, results_key))
     }
 }

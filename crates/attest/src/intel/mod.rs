@@ -82,15 +82,14 @@ pub(crate) fn claims(
     roots::check("Intel", &[&verifier.roots.intel], &root, checks)?;
 
     let now = verifier.now;
-    let (tcb_issued, tcb_number) =
-        check_statement("TCB information", &collateral.tcb_info, now, checks)?;
-    let (qe_issued, qe_number) =
+    let (tcb, tcb_number) = check_statement("TCB information", &collateral.tcb_info, now, checks)?;
+    let (qe, qe_number) =
         check_statement("quoting enclave's identity", &collateral.qe_identity, now, checks)?;
     let mut check_list =
         |what, der| x509::check_list_dates(what, &x509::revocation_list(der)?, now, checks);
     // Intel replaces this one only once a year, so it says nothing of the collateral's age.
     check_list("root's revocation list", &collateral.root_ca_crl)?;
-    let list_issued = check_list("platforms' revocation list", &collateral.pck_crl)?;
+    let list = check_list("platforms' revocation list", &collateral.pck_crl)?;
 
     let verified =
         QuoteVerifier::new(root).allow_debug(true).verify(&evidence.report, &collateral, now.0);
@@ -125,7 +124,7 @@ pub(crate) fn claims(
             advisories: verified.advisory_ids,
             evaluation,
         }),
-        issued: Some(tcb_issued.min(qe_issued).min(list_issued)),
+        validity: Some((tcb.0.min(qe.0).min(list.0), tcb.1.max(qe.1).max(list.1))),
         details: details(more),
     })
 }
@@ -138,7 +137,7 @@ fn measurement(report: &Report) -> Measurement {
     match report.as_td10() {
         Some(td) => {
             let value = [td.mr_td, td.rt_mr0, td.rt_mr1, td.rt_mr2].concat();
-            Measurement::new(Platform::Tdx, value).configured(&td.mr_config_id)
+            Measurement::new(Platform::Tdx, value).launched_with(&td.mr_config_id)
         }
         None => {
             let value = report.as_sgx().expect("a report of one of the two").mr_enclave.to_vec();
@@ -157,9 +156,15 @@ fn collateral(evidence: &Evidence) -> Result<(Collateral, Vec<u8>), String> {
     Ok((collateral, root))
 }
 
-fn check_statement(what: &str, json: &str, now: Time, checks: &mut Checks) -> Option<(Time, u32)> {
+/// Gives its issue and its end, and the number of its evaluation.
+fn check_statement(
+    what: &str,
+    json: &str,
+    now: Time,
+    checks: &mut Checks,
+) -> Option<((Time, Time), u32)> {
     let statement: Statement = serde_json::from_str(json).ok()?;
-    let issued = statement.issue_date.parse().ok()?;
-    x509::check_dates(what, (issued, statement.next_update.parse().ok()?), now, checks)?;
-    Some((issued, statement.tcb_evaluation_data_number))
+    let validity = (statement.issue_date.parse().ok()?, statement.next_update.parse().ok()?);
+    x509::check_dates(what, validity, now, checks)?;
+    Some((validity, statement.tcb_evaluation_data_number))
 }

@@ -16,7 +16,8 @@ pub struct Rules {
     pub statuses: BTreeSet<Status>,
     /// Each advisory that applies to a platform must be among these.
     pub advisories: BTreeSet<Advisory>,
-    /// Intel serves older evaluations for a year, under which a platform still looks up to date.
+    /// Intel reissues an evaluation with fresh dates for about a year after the next one, and under
+    /// it a platform that lacks the newer fixes still looks up to date.
     pub min_evaluation: u32,
 }
 
@@ -64,7 +65,8 @@ impl Rules {
                        `advisories` under [intel]";
         subset("advisories", self.advisory_names(), advisories, problem);
         let values = (format!("{} or higher", self.min_evaluation), evaluation);
-        let problem = "the TCB evaluation is too old; the host must fetch a newer one";
+        let problem = "the TCB evaluation is too old; the host must fetch a newer one, if need be \
+                       with `cloister collateral --update early`";
         checks.require("TCB evaluation", evaluation >= self.min_evaluation, values, problem);
     }
 

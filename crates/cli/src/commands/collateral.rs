@@ -28,6 +28,10 @@ pub struct Args {
     /// Intel's PCS, or a PCCS
     #[arg(long, value_name = "URL", default_value = INTEL)]
     intel: String,
+    /// Which of Intel's TCB evaluations to fetch. `early` is the newest, and `standard` about a
+    /// year older
+    #[arg(long, value_parser = ["standard", "early"], default_value = "standard")]
+    update: String,
     /// AMD's KDS, or a cache of it
     #[arg(long, value_name = "URL", default_value = AMD)]
     amd: String,
@@ -45,10 +49,17 @@ pub struct Args {
 impl Args {
     pub fn run(self, console: Console) -> Result<(), Error> {
         roles::log();
-        let Self { file, platform, output, listen, intel, amd, ca, cache, refresh } = self;
+        let Self { file, platform, output, listen, intel, update, amd, ca, cache, refresh } = self;
         let authorities =
             ca.map(|path| read_text(&path, 4 << 20, "a file of certificates")).transpose()?;
-        let fetcher = Fetcher::new(Sources { intel, amd, authorities, cache, refresh })?;
+        let fetcher = Fetcher::new(Sources {
+            intel,
+            is_early: update == "early",
+            amd,
+            authorities,
+            cache,
+            refresh,
+        })?;
         roles::block_on(async {
             let (Some(file), Some(platform), Some(folder)) = (file, platform, output) else {
                 let (listener, url) = roles::listen("http", &listen.unwrap_or_default()).await?;

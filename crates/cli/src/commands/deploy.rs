@@ -2,7 +2,7 @@ use std::path::PathBuf;
 
 use cloister_attest::Measurement;
 use cloister_client::Error;
-use cloister_client::owner::Offer;
+use cloister_client::owner::{ModelFile, Offer, Recovery};
 
 use super::services;
 use crate::arguments::{KeyFile, Terms, Trusting};
@@ -13,10 +13,14 @@ use crate::roles;
 pub struct Args {
     /// The service's name. A backup owner writes its whole ID
     service: String,
-    /// All of its models. They replace those of an earlier deployment
-    #[arg(required = true, value_name = "SEALED")]
+    /// All of its models, each named after its file unless NAME= comes first
+    #[arg(required = true, value_name = "[NAME=]SEALED")]
     models: Vec<PathBuf>,
-    /// Code that may serve [default: all that the trust file accepts]
+    /// Take this model out of service
+    #[arg(long, value_name = "MODEL")]
+    drop: Vec<String>,
+    /// Code that may serve. The list stays until it is set again [at first: all that the trust
+    /// file lists for the role serve]
     #[arg(long = "measurement", value_name = "PLATFORM:HEX")]
     measurements: Vec<Measurement>,
     /// For an upgrade that adds measurements: the old code keeps its identity until it is dropped,
@@ -31,8 +35,15 @@ pub struct Args {
     public: bool,
     #[command(flatten)]
     terms: Terms,
-    /// Go on from the newest deployment that was seen here, even if the key service was rolled
-    /// back or says that the service has moved. The service gets a new identity
+    /// Accept a key service that has lost its state or was rolled back, and pin it. Only the
+    /// clients and the backup owner that are named come back
+    #[arg(long)]
+    recover: bool,
+    /// With --recover: restore this client, whose token then works as before
+    #[arg(long = "client", value_name = "NAME", requires = "recover")]
+    clients: Vec<String>,
+    /// Go on from the newest deployment that was seen here, with its clients, even if the key
+    /// service was rolled back or says that the service has moved. The service gets a new identity
     #[arg(long)]
     anew: bool,
     #[command(flatten)]
@@ -43,10 +54,12 @@ pub struct Args {
 
 impl Args {
     pub fn run(self, console: Console) -> Result<(), Error> {
-        let steward = self.trusting.steward()?;
+        let mut steward = self.trusting.steward()?;
+        steward.recovery = self.recover.then_some(Recovery { clients: self.clients });
         let offer = Offer {
             name: &self.service,
-            models: &self.models,
+            models: self.models.into_iter().map(ModelFile::parse).collect(),
+            drop: Some(self.drop),
             key: self.key.key.as_deref(),
             measurements: self.measurements,
             settings: self.terms.settings(Some(self.public)),

@@ -2,15 +2,17 @@
 
 use std::fs;
 use std::future::pending;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use cloister_attest::Policy;
 use cloister_client::local::{self, Destination, Import};
-use cloister_client::owner::{Offer, Settings, Steward};
+use cloister_client::owner::{ModelFile, Offer, Settings, Steward};
 use cloister_client::{Caller, Error, Kind, Service, Trust};
 use cloister_keys::https::Endpoint;
-use cloister_keys::{KeyService, Prover, Replica, Surroundings, storage};
+use cloister_keys::storage::{self, Storage};
+use cloister_keys::{KeyService, Prover, Replica, Surroundings};
 use cloister_platform::simulated::Simulated;
 use cloister_serve::{Launch, Server};
 use cloister_vault::{Access, AtomicFile, Error as VaultError, Folders, KeyFile};
@@ -66,7 +68,7 @@ impl Args {
         let (folder, _temporary) = folder(self.dir.as_deref())?;
         let _lock = lock(&folder)?;
         let (policy, storage) =
-            (Policy::only(prover.measurement().clone()), storage::folder(&folder.join("store"))?);
+            (Policy::only(prover.measurement().clone()), private_store(&folder.join("store"))?);
         let key_service =
             KeyService::open(Replica { prover, storage, peers: Vec::new(), policy: None }).await?;
         let files = seal_all(&self.models, &self.importing.into(), &folder)?;
@@ -79,7 +81,8 @@ impl Args {
         let _ = fs::remove_dir_all(trust.seen_folder());
         KeyFile::Identity.load_or_create(&trust.identity_path())?;
         let settings = Settings { public: Some(true), ..Settings::default() };
-        let offer = Offer { name: "dev", models: &files, settings, ..Offer::default() };
+        let models = files.iter().cloned().map(ModelFile::at).collect();
+        let offer = Offer { name: "dev", models, settings, ..Offer::default() };
         let deployed = Steward::new(trust.clone(), None)?.deploy(offer).await?;
         console::note(format_args!("attested the key service at {keys} and deployed to it"));
 
@@ -116,6 +119,14 @@ impl Args {
 
 fn simulated() -> Result<Prover, Error> {
     Ok(Prover::new(Arc::new(Simulated::new(None)), Surroundings::default(), None)?)
+}
+
+/// Whoever can read a simulated store has the models' keys, so one that exists is closed too.
+fn private_store(path: &Path) -> Result<Box<dyn Storage>, Error> {
+    let storage = storage::folder(path)?;
+    let closed = fs::set_permissions(path, fs::Permissions::from_mode(0o700));
+    closed.map_err(VaultError::io("protect", path))?;
+    Ok(storage)
 }
 
 /// A second `dev` there would take over the first one's service and trust file.

@@ -32,7 +32,8 @@ pub struct Args {
 
 impl Args {
     pub fn run(self, console: Console) -> Result<(), Error> {
-        let policy = self.trust.as_deref().map(Trust::load_policy).transpose()?;
+        let policy =
+            self.trust.as_deref().map(|path| Trust::load_policy_for(path, None)).transpose()?;
         let evidence = read(self.platform, &self.file, &self.collateral)?;
         console::warn_if_simulated(self.platform == Platform::Simulated);
         let verifier = Verifier {
@@ -49,7 +50,7 @@ impl Args {
         let mut json = json!({
             "platform": self.platform,
             "measurement": claims.measurement.registers().next().map(hex::encode),
-            "pin": claims.measurement.in_any_config(),
+            "pin": claims.measurement,
             "configured_pin": claims.measurement,
             "report_data": claims.report_data.map(hex::encode),
             "debug": claims.debug,

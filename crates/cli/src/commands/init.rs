@@ -1,5 +1,7 @@
+use std::time::Duration;
+
 use cloister_attest::{Measurement, Platform, Policy, simulated};
-use cloister_client::{Error, Trust};
+use cloister_client::{Error, Kind, Trust};
 use cloister_keys::https::Endpoint;
 use cloister_keys::{KeyServiceId, Owner};
 use cloister_vault::KeyFile;
@@ -7,23 +9,28 @@ use serde_json::json;
 
 use crate::arguments::Trusting;
 use crate::console::{self, Console};
+use crate::roles;
+
+/// A trust file can be made while the key service is away.
+const PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 pub struct Args {
     /// The key service, as https://host:port
     #[arg(long, value_name = "URL")]
     keys: Endpoint,
-    /// Code to trust. Take it from a release or your own build, never from the server
+    /// Code to trust, after its role: keys, serve, train or job. Take it from a release or your own build, never from the server
     #[arg(
         long = "measurement",
-        value_name = "PLATFORM:HEX",
+        value_name = "ROLE=PLATFORM:HEX",
         required_unless_present = "simulated"
     )]
     measurements: Vec<Measurement>,
     /// Accept the simulated platform, which protects nothing
     #[arg(long)]
     simulated: bool,
-    /// Accept only the key service with this lasting identity
+    /// Accept only the key service with this lasting identity [default: the one that answers
+    /// at first use]
     #[arg(long, value_name = "ID")]
     key_service: Option<KeyServiceId>,
     /// Replace these settings in an existing trust file. The others and the identity are kept
@@ -44,7 +51,9 @@ impl Args {
             .clone()
             .unwrap_or_else(|| Trust::new(trusting.trust, keys.clone(), Policy::default()));
         let policy = Policy { simulated, measurements, ..base.policy };
-        let trust = Trust { keys, key_service, policy, ..base };
+        // A pin lasts as long as the URL does.
+        let key_service = key_service.or(base.key_service.filter(|_| base.keys == keys));
+        let mut trust = Trust { keys, key_service, policy, ..base };
         let is_unchanged = old.as_ref() == Some(&trust);
         if trust.path.exists() && !is_unchanged && !force {
             let path = trust.path.display();
@@ -56,9 +65,16 @@ impl Args {
         let identity = trusting.identity.unwrap_or_else(|| trust.identity_path());
         let (secret, is_new) = KeyFile::Identity.load_or_create(&identity)?;
         if !is_unchanged {
+            match roles::block_on(first_use(&trust)) {
+                Ok(pinned) => trust = pinned,
+                Err(error) => console::note(format_args!(
+                    "the key service is not attested yet, so the first `deploy` will pin it: {error}"
+                )),
+            }
             trust.save("Whom to trust. This file holds no secret: give a copy to each client.")?;
         }
         console::warn_if_simulated(simulated);
+        trust.missing_roles().inspect(|problem| console::warn(problem));
         if trust.policy.uses(Platform::Snp) && trust.policy.snp.min_tcb.is_empty() {
             console::warn("SEV-SNP is refused until you set its least firmware; the file says how");
         }
@@ -74,4 +90,13 @@ impl Args {
             || path.to_string(),
         )
     }
+}
+
+/// `trust` with the identity of the key service that answers now, and the floor from its evidence.
+async fn first_use(trust: &Trust) -> Result<Trust, Error> {
+    let attested = tokio::time::timeout(PATIENCE, trust.attest(&trust.keys)).await;
+    let keys = attested.map_err(|_| Error::new(Kind::Network, "it does not answer"))??;
+    let keys = trust.with_current_floor(keys).await?;
+    let policy = trust.policy.raised_to(trust.floor_at(&keys));
+    Ok(Trust { key_service: Some(keys.identity()), policy, ..trust.clone() })
 }

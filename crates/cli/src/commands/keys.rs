@@ -1,6 +1,7 @@
 use std::env;
 use std::path::{Path, PathBuf};
 
+use cloister_attest::ImageRole;
 use cloister_client::{Error, Trust};
 use cloister_keys::https::Endpoint;
 use cloister_keys::{Error as KeysError, KeyService, Replica, storage};
@@ -29,10 +30,9 @@ pub struct Args {
 
 impl Args {
     pub fn run(self, console: Console) -> Result<(), Error> {
-        let (prover, policy) = (
-            self.hosting.enclosure.enter()?,
-            self.policy.as_deref().map(Trust::load_policy).transpose()?,
-        );
+        let load = |path| Trust::load_policy_for(path, Some(ImageRole::Keys));
+        let (prover, policy) =
+            (self.hosting.enclosure.enter()?, self.policy.as_deref().map(load).transpose()?);
         let measurement = prover.measurement().clone();
         roles::block_on(async {
             let (listener, url) = roles::listen("https", &self.hosting.listen).await?;

@@ -1,12 +1,12 @@
 use std::path::PathBuf;
 
 use cloister_attest::Measurement;
-use cloister_client::owner::Offer;
-use cloister_client::training::{self, Request};
+use cloister_client::owner::{ModelFile, Offer, Recovery};
+use cloister_client::training::{self, Collected, Request, Results};
 use cloister_client::{Error, local};
 use cloister_keys::ServiceId;
 use cloister_keys::https::Endpoint;
-use cloister_train::Attested;
+use cloister_train::{Attested, Order, Report};
 use cloister_vault::Folders;
 use serde_json::json;
 
@@ -25,13 +25,39 @@ pub enum Args {
     /// The owner: read the report.sealed that a run keeps beside its state
     Report {
         report: PathBuf,
-        /// The NAME.key that `runs deploy` wrote
-        #[arg(long, value_name = "FILE")]
-        key: PathBuf,
+        #[command(flatten)]
+        owned: Owned,
+        /// Read it even if it is from an earlier run of this name
+        #[arg(long, conflicts_with = "order")]
+        any_run: bool,
         /// Draw the loss as SVG, with the restarts marked
         #[arg(long, value_name = "FILE")]
         plot: Option<PathBuf>,
     },
+    /// The owner: check that the run is done and the trained model is its own, and keep that model
+    Collect {
+        /// The folder that the host hands back, with report.sealed and trained.sealed
+        #[arg(value_name = "DIR")]
+        folder: PathBuf,
+        #[command(flatten)]
+        owned: Owned,
+        /// The trained model, if the host wrote it elsewhere
+        #[arg(long, value_name = "FILE")]
+        trained: Option<PathBuf>,
+        /// Where to keep the model, sealed under NAME.key [default: NAME.sealed]
+        #[arg(long, short, value_name = "FILE")]
+        output: Option<PathBuf>,
+    },
+}
+
+#[derive(clap::Args)]
+pub struct Owned {
+    /// The NAME.key that `runs deploy` wrote
+    #[arg(long, value_name = "FILE")]
+    key: PathBuf,
+    /// The order that the files must be from [default: NAME.run beside the key]
+    #[arg(long, value_name = "FILE")]
+    order: Option<PathBuf>,
 }
 
 #[derive(clap::Args)]
@@ -40,9 +66,13 @@ pub struct Deploy {
     name: String,
     #[command(flatten)]
     recipe: Recipe,
-    /// Code that may train [default: all that the trust file accepts]
+    /// Code that may train. The list stays until it is set again [at first: all that the trust
+    /// file lists for the role train]
     #[arg(long = "measurement", value_name = "PLATFORM:HEX")]
     measurements: Vec<Measurement>,
+    /// Accept a key service that has lost its state
+    #[arg(long)]
+    recover: bool,
     #[command(flatten)]
     trusting: Trusting,
 }
@@ -72,33 +102,58 @@ impl Args {
         match self {
             Self::Deploy(deploy) => deploy.run(console),
             Self::Start(start) => start.run(console),
-            Self::Report { report: path, key, plot } => {
-                let report = training::open_report(&path, &key)?;
+            Self::Report { report: path, owned, any_run, plot } => {
+                let results = Results::new(owned.key, owned.order)?;
+                let report =
+                    if any_run { results.any_report(&path)? } else { results.report(&path)?.0 };
                 if let Some(plot) = plot {
                     local::check_distinct(&plot, &path)?;
                     training::draw(&report, &plot)?;
                 }
-                let scores = [report.score(), report.validation()];
-                if let Err(problem) = training::check_finite(report.steps[0], scores) {
-                    console::note(format_args!("warning: {problem}"));
-                }
+                warn_if_diverged(&report);
                 let mut json = training::describe(&report);
                 json["history"] = json!(report.points().collect::<Vec<_>>());
                 console.result(&json, || summary(&report))
+            }
+            Self::Collect { folder, owned: Owned { key, order }, trained, output } => {
+                let trained = trained.unwrap_or_else(|| folder.join(Attested::OUTPUT));
+                let Collected { report, sealed, is_bound } = Results::new(key.clone(), order)?
+                    .collect(&folder.join(Attested::REPORT), &trained, output)?;
+                if !is_bound {
+                    console::warn(
+                        "this order has format 1, whose results do not name their run, so they \
+                         could be an earlier run's; deploy it again, and have the host start it again",
+                    );
+                }
+                warn_if_diverged(&report);
+                console::note(summary(&report));
+                let mut json = training::describe(&report);
+                json["sealed"] = json!(sealed.to_string_lossy());
+                json["key"] = json!(key.to_string_lossy());
+                console.result(&json, || sealed.display().to_string())
             }
         }
     }
 }
 
+fn warn_if_diverged(report: &Report) {
+    let scores = [report.score(), report.validation()];
+    training::check_finite(report.steps[0], scores).unwrap_or_else(console::warn);
+}
+
 impl Deploy {
     fn run(self, console: Console) -> Result<(), Error> {
-        let steward = self.trusting.steward()?;
+        let mut steward = self.trusting.steward()?;
+        steward.recovery = self.recover.then(Recovery::default);
         let ordered =
             Request::from(self.recipe).order(steward.service(&self.name)?.name().as_ref())?;
         console::note_key(&ordered.key_path, ordered.key_is_new);
         let offer = Offer {
             name: &self.name,
-            models: std::slice::from_ref(&ordered.order),
+            models: vec![ModelFile {
+                name: local::model_name(&ordered.order) + Order::SUFFIX,
+                path: ordered.order.clone(),
+            }],
             key: Some(&ordered.key_path),
             measurements: self.measurements,
             is_run: true,

@@ -66,7 +66,7 @@ enum Action {
         #[command(flatten)]
         terms: Terms,
     },
-    /// Give a service a new TLS identity. Stock clients then need a new export
+    /// Give a service a new TLS identity, and yourself a new token. Stock clients then need a new export
     Rotate {
         /// Its name, or its whole ID
         service: String,
@@ -144,9 +144,10 @@ impl Action {
                 let deployment = steward.set(&id(&service)?, &settings).await?.deployment;
                 console.result(&describe(&deployment), || text(&deployment))
             }
-            Self::Rotate { service } => {
-                changed(steward.rotate(&id(&service)?).await?, "it has a new identity")
-            }
+            Self::Rotate { service } => changed(
+                steward.rotate(&id(&service)?).await?,
+                "it has a new identity, and you a new token",
+            ),
             Self::Delete { service } => {
                 changed(steward.delete(&id(&service)?).await?, "it is deleted")
             }

@@ -1,5 +1,6 @@
 //! Having the key service certify a job's instances, for clients that cannot attest.
 
+use cloister_attest::ImageRole;
 use cloister_jobs::Policy;
 use cloister_keys::{Deployment, Description};
 
@@ -15,13 +16,14 @@ impl Steward {
         settings: &Settings,
     ) -> Result<Description, Error> {
         let id = self.own(name)?;
-        crate::jobs::check_trust(&self.trust.policy, policy)?;
+        let trusted = self.trust.policy_for(ImageRole::Job);
+        crate::jobs::check_trust(&trusted, policy).map_err(|error| self.trust.explain(error))?;
         let edit = |next: &mut Deployment| {
             if !next.models.is_empty() {
                 return Err(Error::input(format!("{id} has models; take another name")));
             }
-            (next.job, next.servers) = (Some(policy.digest().0), policy.enclave().clone());
-            next.key_services = self.trust.policy.clone();
+            next.job = Some(policy.digest().0);
+            next.servers = policy.enclave().for_role(ImageRole::Job).raised_to(trusted.floor());
             // An instance asks once, at its start.
             next.certificate_age = policy.terms().limits.lifetime.as_secs().max(60);
             self.apply(settings, next)

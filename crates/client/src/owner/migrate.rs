@@ -7,7 +7,7 @@
 //!
 //! Either step can be the last before a failure, and running it again finishes the job.
 
-use cloister_attest::Measurement;
+use cloister_attest::{Floor, ImageRole, Measurement};
 use cloister_keys::https::Endpoint;
 use cloister_keys::{Change, Deployment, Description, End, Identity, KeyServiceId, ServiceId};
 
@@ -31,8 +31,10 @@ impl Steward {
         let mut new =
             Trust { keys: successor.keys, key_service: successor.identity, ..self.trust.clone() };
         for measurement in successor.measurements {
-            if !new.policy.measurements.contains(&measurement) {
-                new.policy.measurements.push(measurement);
+            if !new.policy_for(ImageRole::Keys).measurements.contains(&measurement.with_role(None))
+            {
+                let role = measurement.role().unwrap_or(ImageRole::Keys);
+                new.policy.measurements.push(measurement.with_role(Some(role)));
             }
         }
         let mut old = self.trust.attest(&self.trust.keys).await?;
@@ -47,18 +49,17 @@ impl Steward {
                 new.keys
             )));
         }
-        let is_pinned = self.trust.key_service.or(new.key_service.replace(identity)).is_some();
+        new.key_service = Some(identity);
 
-        let mut moved = Vec::new();
+        let (mut moved, pin) = (Vec::new(), (old.identity(), Floor::default()));
         let is_own = |id: &ServiceId| id.owner() == self.owner.public_key();
         for id in self.known(&mut old).await?.into_iter().filter(is_own).chain(successor.also) {
             let sighting = self
                 .move_one(&id, &new)
                 .await
                 .map_err(|error| error.after(format!("{:?} is not moved", id.name())))?;
-            moved.extend(sighting.map(|sighting| self.note(sighting)).transpose()?);
+            moved.extend(sighting.map(|sighting| self.note(sighting, pin)).transpose()?);
         }
-        new.key_service.take_if(|_| !is_pinned);
         new.save_key_service().map(|()| moved)
     }
 
@@ -87,11 +88,10 @@ impl Steward {
         let arrived = match new.found.take().filter(|found| follows(found, 2)) {
             Some(earlier_attempt) => earlier_attempt,
             None => {
-                let deployment = &Deployment {
-                    version: (version + 2).max(replaces.unwrap_or(0) + 1),
-                    key_services: to.policy.clone(),
-                    ..current.clone()
-                };
+                new.keys = to.with_current_floor(new.keys).await?;
+                let version = (version + 2).max(replaces.unwrap_or(0) + 1);
+                let deployment = &mut Deployment { version, ..current.clone() };
+                self.bind(deployment, &new.keys);
                 let change = Change { deployment, replaces, keys: &[], identity: Identity::New };
                 new.keys.take_over(&mut old.keys, &self.owner, change).await?
             }

@@ -2,35 +2,40 @@
 //! next version.
 
 mod certify;
+mod change;
 mod clients;
 mod deploy;
 mod migrate;
 
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use change::Manner;
 pub use clients::Invitation;
-use cloister_keys::https::jittered;
 use cloister_keys::{
-    Attested, Callers, Change, Deployment, Description, End, Error as KeysError, Fingerprint,
-    Identity, Owner, OwnerKey, ServiceId,
+    Attested, Callers, Deployment, Description, End, Error as KeysError, Identity, Owner, OwnerKey,
+    ServiceId,
 };
-use cloister_vault::{Digest, Key};
-pub use deploy::Offer;
+pub use deploy::{ModelFile, Offer};
 pub use migrate::Successor;
 
 use crate::lookup::Lookup;
 use crate::seen::Sighting;
-use crate::{Error, Kind, Trust};
-
-/// How long a change is tried while others come first, or while replicas fail.
-const PATIENCE: Duration = Duration::from_secs(20);
+use crate::{Error, Trust};
 
 pub struct Steward {
     pub trust: Trust,
     owner: Owner,
     /// Takes what the owner should know, though nothing has failed.
     pub warn: Box<dyn Fn(String) + Send + Sync>,
+    /// Lets a deployment go to a key service that has lost its state, or was rolled back.
+    pub recovery: Option<Recovery>,
+}
+
+/// What was seen here may lack a later revocation, so a recovery restores only who is named.
+#[derive(Default)]
+pub struct Recovery {
+    pub clients: Vec<String>,
 }
 
 /// Each stays as it is unless it is given.
@@ -42,15 +47,6 @@ pub struct Settings {
     pub backup_owner: Option<Option<OwnerKey>>,
 }
 
-#[derive(Clone, Copy, Default)]
-struct Manner<'a> {
-    /// Only a change that says what the service is, with all its keys, can make one or bring one back.
-    keys: Option<&'a [(Digest, Key)]>,
-    identity: Identity,
-    /// Goes on from the newest deployment that was seen, whatever the key service has.
-    anew: bool,
-}
-
 impl Steward {
     pub fn new(trust: Trust, identity: Option<&Path>) -> Result<Self, Error> {
         let owner = trust.owner(identity)?.ok_or_else(|| {
@@ -60,7 +56,7 @@ impl Steward {
                 path.display()
             ))
         })?;
-        Ok(Self { trust, owner, warn: Box::new(drop) })
+        Ok(Self { trust, owner, warn: Box::new(drop), recovery: None })
     }
 
     /// An ID; or the name of the owner's own service, or else of one that the trust file pins.
@@ -92,9 +88,14 @@ impl Steward {
         self.change(id, Manner::default(), |deployment| self.apply(settings, deployment)).await
     }
 
-    /// Gives the service a new identity, so that all that the old one has certified is refused.
+    /// Gives the service a new identity, so that all that the old one has certified is refused, and
+    /// this owner a new token.
     pub async fn rotate(&self, id: &ServiceId) -> Result<Description, Error> {
-        self.change(id, Manner { identity: Identity::New, ..Manner::default() }, |_| Ok(())).await
+        let edit = |next: &mut Deployment| {
+            next.replace_token(&self.owner);
+            Ok(())
+        };
+        self.change(id, Manner { identity: Identity::New, ..Manner::default() }, edit).await
     }
 
     pub async fn delete(&self, id: &ServiceId) -> Result<Description, Error> {
@@ -141,6 +142,7 @@ impl Steward {
         let is_news = |key: &Option<_>| key.is_none() || *key != deployment.backup_owner();
         if let Some(key) = settings.backup_owner.filter(is_news) {
             deployment.set_backup_owner(&self.owner, key)?;
+            key.inspect(|key| deployment.salt_token(*key));
             // The one who is dismissed may have had a token.
             if let Callers::Tokens(tokens) = &mut deployment.callers {
                 tokens.clear();
@@ -148,116 +150,4 @@ impl Steward {
         }
         Ok(())
     }
-
-    /// `edit` runs again if another change came first, or if the outcome is unknown. It may then
-    /// find its own work.
-    async fn change(
-        &self,
-        id: &ServiceId,
-        manner: Manner<'_>,
-        mut edit: impl FnMut(&mut Deployment) -> Result<(), Error>,
-    ) -> Result<Description, Error> {
-        let (started, mut pause, mut sent) = (Instant::now(), Duration::from_millis(20), None);
-        loop {
-            match self.attempt(id, manner, &mut edit, &mut sent).await {
-                Ok(sighting) => return self.note(sighting),
-                Err(error) if error.kind != Kind::Network || sent.is_none() => return Err(error),
-                Err(error) if started.elapsed() > PATIENCE => {
-                    return Err(error.after("the change may or may not have been made"));
-                }
-                Err(_) => tokio::time::sleep(jittered(pause)).await,
-            }
-            pause = (2 * pause).min(Duration::from_secs(1));
-        }
-    }
-
-    async fn attempt(
-        &self,
-        id: &ServiceId,
-        manner: Manner<'_>,
-        edit: &mut impl FnMut(&mut Deployment) -> Result<(), Error>,
-        sent: &mut Option<Deployment>,
-    ) -> Result<Sighting, Error> {
-        let mut lookup = match manner.anew {
-            true => Lookup::first(&self.trust, id, self.trust.seen(id)?).await?,
-            false => Lookup::last(&self.trust, id, self.trust.seen(id)?).await?,
-        };
-        if !manner.anew {
-            lookup.require_fresh()?;
-        }
-        // Another's rotation would look the same, so a rotation is made again.
-        let is_done = |found: &mut Description| {
-            Some(&found.deployment) == sent.as_ref() && manner.identity != Identity::New
-        };
-        if let Some(done) = lookup.found.take_if(is_done) {
-            return Ok(Sighting::new(done, &lookup.keys));
-        }
-        let replaces = lookup.deployment().map(|found| found.version);
-        if manner.keys.is_none() && lookup.deployment().is_none_or(|found| found.end.is_some()) {
-            return Err(KeysError::UnknownService(id.clone()).into());
-        }
-        let known = lookup.found.iter().chain(lookup.seen.as_ref().map(|seen| &seen.service));
-        let newest = known.map(|known| &known.deployment).max_by_key(|known| known.rank());
-        let mut next =
-            newest.cloned().unwrap_or_else(|| Deployment::new(id.clone(), &self.trust.policy));
-        if !self.owns(&next) {
-            return Err(Error::new(
-                Kind::Attestation,
-                format!("this identity is not an owner of {id}"),
-            ));
-        }
-        (next.version, next.end) = (replaces.unwrap_or(0).max(lookup.floor) + 1, None);
-        if newest.is_none() && lookup.floor > 0 {
-            // Others may remember a backup owner of whom nothing is left here.
-            next.set_backup_owner(&self.owner, None)?;
-        }
-        edit(&mut next)?;
-        let token = Fingerprint::of(self.owner.token(id).as_bytes()).to_string();
-        if let Callers::Tokens(tokens) = &mut next.callers
-            && !tokens.contains(&token)
-        {
-            tokens.push(token);
-        }
-        if sent.is_none() && lookup.floor > 0 && (manner.anew || replaces.is_none()) {
-            (self.warn)(restoring(newest, &next));
-        }
-        let identity = if manner.anew { Identity::New } else { manner.identity };
-        let change = Change {
-            deployment: sent.insert(next),
-            replaces,
-            keys: manner.keys.unwrap_or_default(),
-            identity,
-        };
-        let deployed = lookup.keys.deploy(&self.owner, change).await?;
-        Ok(Sighting::new(deployed, &lookup.keys))
-    }
-
-    fn note(&self, sighting: Sighting) -> Result<Description, Error> {
-        let Deployment { service, version, .. } = &sighting.service.deployment;
-        let pinned = self.trust.pin(&sighting.service.deployment);
-        let is_callable = pinned.is_ok() || self.trust.services.contains(service);
-        if let Err(error) = pinned.and(self.trust.remember(&sighting)) {
-            let error = error.after(format!(
-                "{service} is at version {version}, but that is not noted here, so a rollback would go unseen"
-            ));
-            if !is_callable {
-                return Err(error);
-            }
-            (self.warn)(error.to_string());
-        }
-        Ok(sighting.service)
-    }
-}
-
-fn restoring(base: Option<&Deployment>, next: &Deployment) -> String {
-    let Some(base) = base else {
-        return "no record of the earlier deployment is here, so its clients and its backup owner are gone".into();
-    };
-    let clients: Vec<&str> = next.clients.iter().map(|client| &client.name[..]).collect();
-    format!(
-        "going on from version {}, with clients {clients:?} and backup owner {}. A later change that was \
-         made elsewhere, such as a revocation, is undone: make it again",
-        base.version,
-        next.backup_owner().map_or("none".into(), |key| key.to_string()),
-    )
 }

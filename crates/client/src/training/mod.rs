@@ -1,19 +1,21 @@
 //! Training on the owner's own machine, and ordering it from a host.
 
+mod order;
 mod plot;
+mod results;
 
 use std::path::{Path, PathBuf};
 
 use cloister_formats::{Draft, Prepared};
 use cloister_graph::{DataSet, Target};
 pub use cloister_train::Wishes;
-use cloister_train::{
-    Host, Job, Order, Outcome, Pinned, Progress, Report, Score, Settings, Source, Trainer,
-};
+use cloister_train::{Host, Job, Outcome, Progress, Report, Score, Settings, Source, Trainer};
 use cloister_vault::{
     Access, AtomicFile, Cipher, Error as VaultError, Key, KeyFile, Kind as Content, Reader,
     open_regular,
 };
+pub use order::Ordered;
+pub use results::{Collected, Results};
 use serde_json::{Value, json};
 
 use crate::Error;
@@ -37,14 +39,6 @@ pub struct Training {
     trainer: Trainer,
     key: Key,
     plot: Option<PathBuf>,
-    pub key_path: PathBuf,
-    pub key_is_new: bool,
-}
-
-/// The files of an attested run. The host gets all but the key.
-pub struct Ordered {
-    pub order: PathBuf,
-    pub files: Vec<PathBuf>,
     pub key_path: PathBuf,
     pub key_is_new: bool,
 }
@@ -83,34 +77,6 @@ impl Request {
         let trainer = Trainer::open(job, state_key, host)?;
         let (key, key_is_new) = KeyFile::Sealing.load_or_create(&key_path)?;
         Ok(Training { trainer, key, plot, key_path, key_is_new })
-    }
-
-    /// Writes `NAME.run`, `NAME.start.sealed` and `NAME.key`, where `stem` is the path of `NAME`.
-    pub fn order(&self, stem: &Path) -> Result<Ordered, Error> {
-        let parts = self.gather()?;
-        let [order, start, key_path] = [Order::SUFFIX, ".start.sealed", ".key"].map(|ending| {
-            let mut path = stem.as_os_str().to_owned();
-            path.push(ending);
-            PathBuf::from(path)
-        });
-        self.sources(&parts).try_for_each(|source| {
-            check_distinct(&start, source).and(check_distinct(&order, source))
-        })?;
-        cloister_vault::check_replaceable(&start, Content::Model)?;
-        // Whatever the enclave would refuse is refused now, to the one who may read why.
-        let mut digests = parts.job(&self.model)?.digests();
-        let (key, key_is_new) = KeyFile::Sealing.load_or_create(&key_path)?;
-        parts.start.seal(&start, (&key, Cipher::default()), drop)?;
-        digests[0] = cloister_vault::digest(&start)?;
-        let (files, keys): (Vec<_>, Vec<_>) =
-            [(start, key.clone())].into_iter().chain(parts.data).unzip();
-        let pin = |(digest, key): (cloister_vault::Digest, Key)| Pinned {
-            digest: digest.0,
-            key: (*key.expose()).into(),
-        };
-        Order { settings: parts.settings, files: digests.into_iter().zip(keys).map(pin).collect() }
-            .save(&order, &key)?;
-        Ok(Ordered { order, files, key_path, key_is_new })
     }
 
     fn sources<'a>(&'a self, parts: &'a Ingredients) -> impl Iterator<Item = &'a Path> {
@@ -235,10 +201,6 @@ fn check_plot(path: &Path) -> Result<(), Error> {
         return Err(Error::input(format!("a plot is SVG; let {} end in .svg", path.display())));
     }
     Ok(())
-}
-
-pub fn open_report(path: &Path, key: &Path) -> Result<Report, Error> {
-    Ok(Report::open(path, &key_under(path, Some(key), ("run", "--key"))?)?)
 }
 
 pub fn draw(report: &Report, path: &Path) -> Result<(), Error> {

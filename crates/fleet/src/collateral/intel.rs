@@ -19,8 +19,10 @@ pub(super) async fn fetch(
     let get = async |tee: &str, path: &str| {
         fetcher.get(base, &format!("/{tee}/certification/v4/{path}")).await
     };
-    let tcb = get(tee, &format!("tcb?fmspc={fmspc}")).await?;
-    let identity = get(tee, "qe/identity").await?;
+    let update =
+        |mark| if fetcher.sources.is_early { format!("{mark}update=early") } else { "".into() };
+    let tcb = get(tee, &format!("tcb?fmspc={fmspc}{}", update('&'))).await?;
+    let identity = get(tee, &format!("qe/identity{}", update('?'))).await?;
     let list = get("sgx", &format!("pckcrl?ca={authority}&encoding=der")).await?;
 
     let tcb_info_issuer_chain =

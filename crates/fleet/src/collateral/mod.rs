@@ -37,6 +37,8 @@ const RETRY: Duration = Duration::from_secs(15);
 pub struct Sources {
     /// Intel's PCS, or a PCCS.
     pub intel: String,
+    /// Whether to ask Intel for its newest TCB evaluation. Its usual one is about a year older.
+    pub is_early: bool,
     pub amd: String,
     /// In PEM, for a PCCS with a certificate of its own.
     pub authorities: Option<String>,

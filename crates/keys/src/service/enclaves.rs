@@ -87,8 +87,18 @@ impl Session {
         policy: &Policy,
         binding: &Binding,
     ) -> Result<Verified, Error> {
+        let policy = policy.at_key_service(self.ledger().view().charter.policy());
+        // The clock is the host's, so only a floor keeps out collateral from before a revocation.
+        if applicant.evidence.platform.has_collateral()
+            && policy.uses(applicant.evidence.platform)
+            && policy.oldest_collateral.is_none()
+        {
+            return Err(Error::Untrusted(format!(
+                "the {who} is refused, since no floor for its collateral is set; deploy again"
+            )));
+        }
         let verified =
-            self.prover().surroundings.verifier().verify(&applicant.evidence, policy, binding);
+            self.prover().surroundings.verifier().verify(&applicant.evidence, &policy, binding);
         verified
             .map_err(|refusal| Error::Untrusted(format!("the {who} failed attestation: {refusal}")))
     }

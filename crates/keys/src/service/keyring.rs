@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use cloister_attest::{Role, Tcb};
+use cloister_attest::{Claims, Policy, Role, Tcb};
 use cloister_platform::{Generation, Sealer};
 use cloister_vault::Key;
 use futures_util::stream::{FuturesUnordered, StreamExt};
@@ -18,13 +18,13 @@ pub(super) struct Keyring {
     pub prover: Prover,
     pub peers: Vec<Endpoint>,
     storage: Arc<dyn Storage>,
-    /// Made here, for a write whose outcome may not be known yet.
-    proposed: Mutex<Option<Key>>,
+    /// Made here, for writes whose outcome may not be known yet.
+    proposed: Mutex<Vec<Key>>,
 }
 
 impl Keyring {
     pub fn new(prover: Prover, peers: Vec<Endpoint>, storage: Arc<dyn Storage>) -> Self {
-        Self { prover, peers, storage, proposed: Mutex::new(None) }
+        Self { prover, peers, storage, proposed: Mutex::default() }
     }
 
     /// Makes a key for a new charter, and seals it before any state depends on it.
@@ -34,10 +34,15 @@ impl Keyring {
     ) -> Result<(Charter, Key), Error> {
         let key = Key::generate();
         let charter = draft(&key);
-        self.check_self(&charter).await?;
+        self.check_self(charter.policy()).await?;
         self.seal(&charter, &key).await?;
-        *lock(&self.proposed) = Some(key.clone());
+        lock(&self.proposed).push(key.clone());
         Ok((charter, key))
+    }
+
+    /// Once the head has moved on, so that none of those writes can land.
+    pub fn drop_proposals(&self) {
+        lock(&self.proposed).clear();
     }
 
     /// Removes the sealed copy of a key that is not, or no longer, the store's.
@@ -49,8 +54,8 @@ impl Keyring {
 
     /// [`Error::Network`] means that a peer may still come up.
     pub async fn obtain(&self, charter: &Charter) -> Result<Key, Error> {
-        let tcb = self.check_self(charter).await?;
-        if let Some(key) = lock(&self.proposed).clone().filter(|key| charter.fits(key)) {
+        let tcb = self.check_self(charter.policy()).await?.tcb;
+        if let Some(key) = lock(&self.proposed).iter().find(|key| charter.fits(key)).cloned() {
             return Ok(key);
         }
         let key = match self.unseal(charter, &tcb).await? {
@@ -62,11 +67,10 @@ impl Keyring {
     }
 
     /// A replica that its own policy would refuse does not take the key, even from its own seal.
-    async fn check_self(&self, charter: &Charter) -> Result<Tcb, Error> {
+    pub async fn check_self(&self, policy: &Policy) -> Result<Claims, Error> {
         let evidence = self.prover.evidence([0; 64]).await?;
-        let appraised =
-            self.prover.surroundings.verifier().appraise(&evidence, Some(charter.policy()));
-        appraised.map(|appraisal| appraisal.claims.tcb).map_err(|refusal| {
+        let appraised = self.prover.surroundings.verifier().appraise(&evidence, Some(policy));
+        appraised.map(|appraisal| appraisal.claims).map_err(|refusal| {
             Error::Untrusted(format!("the policy for joining refuses this replica: {refusal}"))
         })
     }

@@ -132,8 +132,10 @@ impl Ledger {
                 }
                 _ => {}
             }
-            let mut index = view.index.clone();
-            index.services.insert(service.clone(), entry.clone());
+            // The floor may have been raised meanwhile, which leaves the authority good.
+            let (mut index, mut entry) = (view.index.clone(), entry.clone());
+            entry.epoch = services.get(service).map_or(epoch, |found| found.epoch.max(epoch));
+            index.services.insert(service.clone(), entry);
             Ok(Some((view.charter.clone(), view.key.clone(), index)))
         });
         let written = written.await;
@@ -153,25 +155,34 @@ impl Ledger {
         written
     }
 
-    /// Puts the state under a new key, which only replicas that meet `policy` can get.
+    /// Makes `policy` the one for joining. Each service gets a new authority when it is next read.
     pub async fn tighten(&self, policy: &Policy) -> Result<(), Error> {
         let old = self.view().charter.clone();
+        // Whoever had the old key could have written any number there.
+        let cap = |entry: &mut Entry| entry.epoch = entry.epoch.min(old.epoch());
+        self.rekey(&old, policy, |index| index.services.values_mut().for_each(cap)).await
+    }
+
+    /// Puts the state under a new key, which only replicas that meet `policy` can get; unless
+    /// another replica has replaced `old` first.
+    pub async fn rekey(
+        &self,
+        old: &Charter,
+        policy: &Policy,
+        edit: impl Fn(&mut Index),
+    ) -> Result<(), Error> {
         let (charter, key) = self.keyring.propose(|key| old.tightened(policy.clone(), key)).await?;
         self.commit(|view| {
-            let is_next = view.charter.bytes == old.bytes;
             let mut index = view.index.clone();
-            // Whoever had the old key could have written any number there.
-            index
-                .services
-                .values_mut()
-                .for_each(|entry| entry.epoch = entry.epoch.min(old.epoch()));
-            Ok(is_next.then(|| (charter.clone(), key.clone(), index)))
+            edit(&mut index);
+            Ok((view.charter.bytes == old.bytes).then(|| (charter.clone(), key.clone(), index)))
         })
         .await?;
         if self.view().charter.bytes != charter.bytes {
             self.keyring.forget(&charter).await;
         }
-        self.keyring.forget(&old).await;
+        self.keyring.forget(old).await;
+        self.keyring.drop_proposals();
         Ok(())
     }
 

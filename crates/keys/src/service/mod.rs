@@ -2,6 +2,7 @@
 
 mod enclaves;
 mod first_format;
+mod floor;
 mod keyring;
 mod ledger;
 mod owners;
@@ -22,7 +23,9 @@ use ledger::Ledger;
 
 use crate::envelope::Recipient;
 use crate::https::{self, Acceptor, Endpoint, TlsIdentity};
-use crate::protocol::{Attest, Attestation, Challenge, Describe, Listing, WATCH_LIMIT, Watch};
+use crate::protocol::{
+    Attest, Attestation, Challenge, Describe, Listing, RaiseFloor, WATCH_LIMIT, Watch,
+};
 use crate::storage::Storage;
 use crate::{Error, KeyServiceId, Prover};
 
@@ -45,6 +48,8 @@ pub struct KeyService {
     /// Made at each start. Evidence is what makes it trusted.
     identity: TlsIdentity,
     acceptor: Acceptor,
+    /// Held while the floor is raised.
+    raising: tokio::sync::Mutex<()>,
 }
 
 /// The service as one connection sees it.
@@ -61,7 +66,12 @@ impl KeyService {
     pub async fn open(replica: Replica) -> Result<Self, Error> {
         let identity = TlsIdentity::self_signed("Cloister key service")?;
         let acceptor = Acceptor::new(&identity, false, &[https::HTTP_1])?;
-        Ok(Self { ledger: start::start(replica).await?, identity, acceptor })
+        Ok(Self {
+            ledger: start::start(replica).await?,
+            identity,
+            acceptor,
+            raising: Default::default(),
+        })
     }
 
     /// Turns connections away meanwhile, so that a balancer, and through it this very replica, moves
@@ -138,6 +148,11 @@ impl Session {
 
     async fn challenge(self: Arc<Self>, _: Challenge) -> Result<Nonce, Error> {
         Ok(*lock(&self.challenge).insert(cloister_vault::random()))
+    }
+
+    async fn raise_floor(self: Arc<Self>, _: RaiseFloor) -> Result<(), Error> {
+        let _alone = self.service.raising.lock().await;
+        self.ledger().raise_floor().await
     }
 
     async fn describe(

@@ -24,6 +24,7 @@ pub(super) fn router(session: Arc<Session>) -> Router {
     let routes = route(routes, Session::watch);
     let routes = route(routes, Session::release);
     let routes = route(routes, Session::certify);
+    let routes = route(routes, Session::raise_floor);
     let routes = route(routes, Session::join);
     let routes = route(routes, Session::receive);
     let routes = route(routes, Session::deploy);

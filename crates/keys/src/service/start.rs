@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use cloister_attest::Policy;
+use cloister_attest::{ImageRole, Policy};
 
 use super::Replica;
 use super::first_format::{self, Remainder};
@@ -26,7 +26,8 @@ pub(super) async fn start(
     if policy.measurements.is_empty() {
         policy.measurements = own.measurements;
     }
-    let storage: Arc<dyn Storage> = storage.into();
+    let (policy, storage): (_, Arc<dyn Storage>) =
+        (policy.for_role(ImageRole::Keys), storage.into());
     let keyring = Keyring::new(prover, peers, storage.clone());
     let join = || join(&*storage, &keyring, &policy, may_tighten);
     let view = Backoff::lasting(PATIENCE).retry(join).await?;
@@ -36,6 +37,7 @@ pub(super) async fn start(
 
     let ledger = Ledger::new(storage, keyring, view);
     while !ledger.view().charter.policy().is_within(&policy) {
+        let policy = policy.raised_to(ledger.view().charter.policy().floor());
         check_policy(ledger.view().charter.policy(), &policy, may_tighten)?;
         // The write may have landed, and then this process has the only copy of the key.
         while let Err(error) = ledger.tighten(&policy).await {
@@ -55,7 +57,8 @@ pub(super) async fn start(
              replica has the new storage key: keep it up until the others have asked for it"
         );
     }
-    if !policy.is_within(ledger.view().charter.policy()) {
+    let stored = ledger.view().charter.policy().clone();
+    if !policy.raised_to(stored.floor()).is_within(&stored) {
         tracing::warn!("the store's policy for joining is tighter than this replica's, and stays");
     }
     Ok(ledger)
@@ -112,7 +115,8 @@ async fn found_service(
     if names.iter().any(is_orphan) {
         return Ok(None);
     }
-    let (charter, key) = keyring.propose(|key| Charter::found(policy.clone(), key)).await?;
+    let policy = policy.raised_to(keyring.floor_for(policy).await?);
+    let (charter, key) = keyring.propose(|key| Charter::found(policy, key)).await?;
     let head = Head::encode(&charter, &key, &Index { remainder, ..Index::default() })?;
     // With the same key each time: any of the attempts may be the one that lands.
     let mut backoff = Backoff::lasting(PATIENCE);
@@ -127,7 +131,7 @@ async fn found_service(
 /// The tighter of the two will hold. A looser one in the store is never taken on unasked.
 fn check_policy(stored: &Policy, given: &Policy, may_tighten: bool) -> Result<(), Error> {
     match given.covers(stored).passed() {
-        Err(refusal) if !(may_tighten && given.is_within(stored)) => {
+        Err(refusal) if !(may_tighten && given.raised_to(stored.floor()).is_within(stored)) => {
             Err(Error::Untrusted(format!(
                 "the store's policy for joining accepts what this replica's does not: {refusal}; give \
              the replica that policy, or one that is tighter in every way"

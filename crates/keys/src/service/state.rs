@@ -34,6 +34,9 @@ pub(super) struct Index {
     /// A service that has ended stays, so that its old versions cannot come back.
     pub services: BTreeMap<ServiceId, Entry>,
     pub remainder: Option<Remainder>,
+    /// Intel's TCB evaluation when the floor last rose. The next rise makes it the least.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub evaluation: u32,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -175,4 +178,8 @@ pub(super) fn edited(place: &str) -> Error {
 
 fn index_key(charter: &Charter, key: &Key) -> Key {
     key.derive("cloister/store/v2/index", &charter.bytes)
+}
+
+fn is_zero(number: &u32) -> bool {
+    *number == 0
 }

@@ -9,7 +9,7 @@
 //! new code   -          B              B      -
 //! ```
 
-use cloister_attest::{Measurement, Policy};
+use cloister_attest::{Floor, Measurement, Policy};
 use serde::{Deserialize, Serialize};
 
 use super::state::Record;
@@ -42,10 +42,11 @@ impl Record {
         {
             return Ok((None, None));
         }
-        let (before, after) = (&old.servers, &new.servers);
+        // The floor rises with each deployment, and changes no code.
+        let [before, after] = &[old, new].map(|it| it.servers.with_floor(Floor::default()));
         match &self.earlier {
             _ if before == after => return Ok((current, self.earlier.clone())),
-            Some(earlier) if earlier.servers == *after => {
+            Some(earlier) if earlier.servers.with_floor(Floor::default()) == *after => {
                 return Ok((Some(earlier.authority.clone()), None));
             }
             // Only old code is dropped. The rest of that, such as the key service's, goes over.
@@ -76,7 +77,10 @@ impl Record {
 
 /// Whether `whole` is the same but for further measurements.
 fn is_part(part: &Policy, whole: &Policy) -> bool {
-    let rules = |policy: &Policy| Policy { measurements: Vec::new(), ..policy.clone() };
+    let rules = |policy: &Policy| Policy {
+        measurements: Vec::new(),
+        ..policy.with_floor(Floor::default())
+    };
     without(part, whole).measurements.is_empty() && rules(part) == rules(whole)
 }
 

@@ -1,7 +1,8 @@
 //! A folder. Replicas on one machine can share it, since a lock covers each compare-and-swap.
 
 use std::fs::{self, File};
-use std::io::{ErrorKind, Read};
+use std::io::{self, ErrorKind, Read};
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use async_trait::async_trait;
@@ -17,10 +18,25 @@ pub(super) struct Folder(PathBuf);
 
 impl Folder {
     pub fn open(path: &Path) -> Result<Self, Error> {
-        fs::create_dir_all(path).map_err(VaultError::io("create", path))?;
+        let mut builder = fs::DirBuilder::new();
+        // On the simulated platform, whoever can read the store has its keys.
+        builder.recursive(true).mode(0o700).create(path).map_err(VaultError::io("create", path))?;
+        let whole = path.canonicalize().map_err(VaultError::io("open", path))?;
+        let unfit = |action: &str, error: io::Error| {
+            Error::Invalid(format!(
+                "{} cannot be {action} ({error}), so a change that was acknowledged could be lost; \
+                 use s3://BUCKET/PREFIX, or a folder on a local disk outside Gramine",
+                path.display()
+            ))
+        };
         let folder = File::open(path).map_err(VaultError::io("open", path))?;
-        if let Err(fs::TryLockError::Error(_)) = folder.try_lock() {
-            tracing::warn!("{} cannot be locked, so only one replica may use it", path.display());
+        if let Err(fs::TryLockError::Error(error)) = folder.try_lock() {
+            return Err(unfit("locked", error));
+        }
+        folder.sync_all().map_err(|error| unfit("synced", error))?;
+        // The folder itself may be new. One that cannot be opened was not made here.
+        for parent in whole.ancestors().skip(1).map_while(|parent| File::open(parent).ok()) {
+            let _ = parent.sync_all();
         }
         Ok(Self(path.into()))
     }
@@ -33,12 +49,18 @@ impl Storage for Folder {
     }
 
     async fn get(&self, name: &str, known: Option<&Tag>) -> Result<Fetched, Error> {
-        let path = self.0.join(name);
-        Ok(match blocking(move || read(&path)).await? {
-            None => Fetched::Missing,
-            Some((_, tag)) if Some(&tag) == known => Fetched::Unchanged,
-            Some((bytes, tag)) => Fetched::Found(bytes, tag),
+        let (folder, path, known) = (self.0.clone(), self.0.join(name), known.cloned());
+        blocking(move || match read(&path)? {
+            None => Ok(Fetched::Missing),
+            Some((_, tag)) if Some(&tag) == known.as_ref() => Ok(Fetched::Unchanged),
+            // Its writer may have failed before the sync, and what is read counts as stored.
+            Some((bytes, tag)) => {
+                let synced = File::open(&folder).and_then(|folder| folder.sync_all());
+                synced.map_err(VaultError::io("sync", &folder))?;
+                Ok(Fetched::Found(bytes, tag))
+            }
         })
+        .await
     }
 
     async fn put(
@@ -51,8 +73,7 @@ impl Storage for Folder {
         blocking(move || {
             let lock = File::open(&folder).map_err(VaultError::io("open", &folder))?;
             let current = || {
-                // `open` has warned if there are no locks.
-                let _ = lock.lock();
+                lock.lock().map_err(VaultError::io("lock", &folder))?;
                 read(&path).map(|found| found.map(|(_, tag)| tag))
             };
             let holds = match condition {
@@ -60,7 +81,7 @@ impl Storage for Folder {
                 Condition::Absent => current()?.is_none(),
                 Condition::Still(tag) => current()? == Some(tag),
             };
-            holds.then(|| AtomicFile::save(&path, Access::Usual, &bytes)).transpose()?;
+            holds.then(|| AtomicFile::save(&path, Access::Owner, &bytes)).transpose()?;
             Ok(holds.then(|| tag(&bytes)))
         })
         .await

@@ -83,9 +83,12 @@ def test_code_that_was_dropped_stays_out(site):
 
 def test_new_code_in_the_trust_file_serves_only_once_it_is_named(site):
     site.deploy("m.sealed")
+    shutil.copy("trust.toml", "older.toml")
     trust(site, SIMULATED, OTHER_CODE)
     assert "name all of the service's code" in attempt(*DEPLOY).stderr
     assert cli("services", "show", "svc")["measurements"] == [SIMULATED]
+    cli(*DEPLOY, "--measurement", SIMULATED, "--measurement", OTHER_CODE)
+    refused(2, "which this trust file lacks", *DEPLOY, "--trust=older.toml")
 
 
 def test_an_older_trust_file_loosens_no_rule(site):

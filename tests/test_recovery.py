@@ -3,7 +3,6 @@
 import re
 import shutil
 import subprocess
-import tomllib
 from pathlib import Path
 
 import pytest
@@ -26,7 +25,7 @@ def lose_the_state(site):
 
 
 def pin(trust="trust.toml"):
-    return tomllib.loads(Path(trust).read_text()).get("key_service")
+    return next(iter(re.findall(r'key_service = "(\w+)"', Path(trust).read_text())), None)
 
 
 def repin(trust, identity=None):
@@ -40,7 +39,7 @@ def clients(service):
 
 @pytest.fixture
 def older(site):
-    """The flags for a copy of the owner's folder, from before Bob and a backup owner were shut out."""
+    """Flags for a copy of the owner's folder, from before Bob and a backup owner were shut out."""
     site.deploy(
         "m.sealed", "--backup-owner", cli("init", *init(site), "--trust=t", "--identity=i")["owner"]
     )
@@ -69,6 +68,9 @@ def test_the_key_service_is_pinned_at_first_use(site):
     assert pin("early.toml") == identity
 
     lose_the_state(site)
+    repin("early.toml")
+    cli("init", *init(site), "--force", "--trust=early.toml")
+    refused(3, PINNED, "deploy", "new", "m.sealed", "--trust=early.toml")
     cli("init", *init(site), "--force")
     for command in DEPLOY, [*DEPLOY, "--anew"], ["deploy", "new", "m.sealed"], ["services", "list"]:
         refused(3, [PINNED, "--recover"], *command)

@@ -27,7 +27,9 @@ def assert_same_pixels(path, expected):
     for size in SIZES:
         inputs, outputs = expected(size)
         found = model.run(inputs)
-        wrong += [(size, name) for name in outputs if not np.array_equal(found[name], outputs[name])]
+        wrong += [
+            (size, name) for name in outputs if not np.array_equal(found[name], outputs[name])
+        ]
     assert wrong == []
 
 

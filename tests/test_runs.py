@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import training
-from product import HOSTING, cli, refused
+from product import HOSTING, OTHER_CODE, cli, refused
 
 import cloister
 
@@ -41,6 +41,9 @@ def test_only_the_last_orders_own_finished_model_is_collected(site, start):
     assert cli("runs", "report", "run/report.sealed", KEY, "--any-run")["steps"] == 30
     refused(3, "wrong key", "plan", "job.start.sealed", KEY)
 
+    refused(
+        2, "not listed", "runs", "deploy", "job", *RECIPE, "--steps=6", "--measurement", OTHER_CODE
+    )
     for _ in range(2):
         collected = cli("runs", "collect", "good", KEY)
     assert collected["sealed"] == "job.sealed"

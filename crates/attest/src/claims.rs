@@ -25,8 +25,9 @@ pub struct Claims {
     /// Whether the host can read the enclave's memory.
     pub debug: bool,
     pub tcb: Tcb,
-    /// Of the vendor's statements that expire soon: when the oldest was made, and when the last ends.
-    pub validity: Option<(Time, Time)>,
+    /// When the oldest of the vendor's statements that expire soon was made. One that lasts over 30
+    /// days counts as made 30 days before its end.
+    pub issued: Option<Time>,
     /// The platform's other fields, for people.
     pub details: Map<String, Value>,
 }

@@ -3,12 +3,11 @@
 //! An enclave has only its host's clock. Without a floor, a host could turn that back and pass off
 //! collateral from before its machine was revoked.
 
-use crate::{Claims, Day, Platform, Policy, Tcb, Time};
+use crate::{Claims, Day, Policy, Tcb, Time};
 
+const DAY_SECONDS: u64 = 24 * 60 * 60;
 /// How long Intel's collateral lasts.
-const INTEL_DAYS: u64 = 30;
-/// For AMD's revocation list, where the evidence does not show how long that lasts.
-const UNKNOWN_DAYS: u64 = 366;
+const LIFETIME_SECONDS: u64 = 30 * DAY_SECONDS;
 
 /// The default accepts anything.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -20,27 +19,18 @@ pub struct Floor {
 }
 
 impl Floor {
-    /// What `claims`, which are valid `now`, show of the vendor's collateral. No collateral that is
-    /// still valid is older than the day, so no honest machine of `policy` falls below it.
-    pub fn from_evidence(claims: &Claims, now: Time, policy: &Policy) -> Self {
-        if !policy.needs_floor() {
-            return Self::default();
-        }
-        let shown = claims.validity.map(|(from, until)| until.0.saturating_sub(from.0));
-        let shows_amd = matches!(claims.tcb, Tcb::Snp(_)) && shown.is_some();
-        let least =
-            if policy.uses(Platform::Snp) && !shows_amd { UNKNOWN_DAYS } else { INTEL_DAYS };
-        let lifetime = shown.unwrap_or(0).max(least * Day::SECONDS);
+    /// No collateral that is valid `now` is older than its day, so no honest host falls below it. That
+    /// is the first of a month, so that all key services have the same one, and change it seldom.
+    pub fn at(now: Time) -> Self {
         // One more day, for clocks that differ.
-        let day = Day::of(Time(now.0.saturating_sub(lifetime + Day::SECONDS)));
-        let evaluation = if let Tcb::Intel(tcb) = &claims.tcb { tcb.evaluation } else { 0 };
-        Self { day: Some(day), evaluation }
+        let oldest = Time(now.0.saturating_sub(LIFETIME_SECONDS + DAY_SECONDS));
+        Self { day: Some(Day::first_of_month(oldest)), evaluation: 0 }
     }
 
-    /// Whether `newer` has a day that is over `days` after this one's, or this one has none.
-    pub fn lags(self, newer: Self, days: u64) -> bool {
-        let start = |day: Day| day.start().0;
-        self.day.map(|day| start(day) + days * Day::SECONDS) < newer.day.map(start)
+    /// The same with the evaluation of `claims`, which are valid `now`.
+    pub fn from_evidence(claims: &Claims, now: Time) -> Self {
+        let evaluation = if let Tcb::Intel(tcb) = &claims.tcb { tcb.evaluation } else { 0 };
+        Self { evaluation, ..Self::at(now) }
     }
 
     /// The higher of each part.
@@ -71,11 +61,10 @@ impl Policy {
     pub fn raised_to(&self, floor: Floor) -> Self {
         self.with_floor(self.floor().max(floor))
     }
+}
 
-    /// What a key service with the policy `joining` holds this policy's enclaves to: its own floor
-    /// counts too, unless that takes no account of how long AMD's lists last.
-    pub fn at_key_service(&self, joining: &Self) -> Self {
-        let is_apt = !self.uses(Platform::Snp) || joining.uses(Platform::Snp);
-        self.raised_to(if is_apt { joining.floor() } else { Floor::default() })
-    }
+/// When collateral that is valid over this span counts as issued. What lasts longer than Intel's
+/// would otherwise fall below a floor while it is still the vendor's newest.
+pub(crate) fn issued((from, until): (Time, Time)) -> Time {
+    from.max(Time(until.0.saturating_sub(LIFETIME_SECONDS)))
 }

@@ -70,14 +70,14 @@ pub(crate) fn claims(
         FORGED,
     )?;
 
-    let (measurement, made) = (document.measurement(), Time(document.timestamp / 1000));
+    let measurement = document.measurement();
     Some(Claims {
         // The hypervisor reports zeros for an enclave whose console the host can read.
         debug: measurement.value.iter().all(|&byte| byte == 0),
         measurement,
         report_data: document.user_data.map(ByteBuf::into_vec),
         tcb: Tcb::Unstated,
-        validity: Some((made, made)),
+        issued: Some(Time(document.timestamp / 1000)),
         details: details(json!({
             "module_id": document.module_id,
             "timestamp_ms": document.timestamp,

@@ -99,7 +99,7 @@ impl Policy {
             Tcb::Intel(tcb) => self.intel.judge(tcb, checks),
             Tcb::Snp(tcb) => self.snp.judge(tcb, checks),
         }
-        if let Some((oldest, (issued, _))) = self.oldest_collateral.zip(claims.validity) {
+        if let Some((oldest, issued)) = self.oldest_collateral.zip(claims.issued) {
             let values = (format!("issued on {oldest} or later"), format!("issued {issued}"));
             let problem = "the collateral is too old; the host must refresh it";
             checks.require("age of the collateral", issued >= oldest.start(), values, problem);

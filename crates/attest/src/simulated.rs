@@ -36,7 +36,7 @@ pub(crate) fn claims(report: &[u8], checks: &mut Checks) -> Option<Claims> {
         report_data: Some(report_data.to_vec()),
         debug: false,
         tcb: Tcb::Unstated,
-        validity: None,
+        issued: None,
         details: Default::default(),
     })
 }

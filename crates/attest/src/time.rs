@@ -19,10 +19,9 @@ pub struct Time(pub u64);
 pub struct Day(Time);
 
 impl Day {
-    pub(crate) const SECONDS: u64 = 24 * 60 * 60;
-
-    pub(crate) fn of(time: Time) -> Self {
-        Self(Time(time.0 - time.0 % Self::SECONDS))
+    /// The first day of the month that `time` is in.
+    pub(crate) fn first_of_month(time: Time) -> Self {
+        format!("{}-01", &time.to_string()[..7]).parse().expect("each month has that day")
     }
 
     pub fn start(self) -> Time {

@@ -28,7 +28,7 @@ pub struct Appraisal {
 /// Proof that an accepted enclave holds a key right now. Only [`Verifier::verify`] makes one.
 #[derive(Clone, Debug)]
 pub struct Verified {
-    claims: Claims,
+    measurement: Measurement,
     key: Vec<u8>,
     checks: Checks,
 }
@@ -66,7 +66,7 @@ impl Verifier<'_> {
             let is_about_time = refusal.cause().name.starts_with("dates of");
             is_about_time.then(|| later.run(evidence, judge).ok()).flatten().ok_or(refusal)
         })?;
-        Ok(Verified { claims, key: binding.key.to_vec(), checks })
+        Ok(Verified { measurement: claims.measurement, key: binding.key.to_vec(), checks })
     }
 
     fn run(
@@ -99,12 +99,7 @@ impl Verifier<'_> {
 
 impl Verified {
     pub fn measurement(&self) -> &Measurement {
-        &self.claims.measurement
-    }
-
-    /// All that the evidence says.
-    pub fn claims(&self) -> &Claims {
-        &self.claims
+        &self.measurement
     }
 
     /// The key that the evidence was bound to.

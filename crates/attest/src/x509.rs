@@ -2,7 +2,7 @@
 
 use x509_parser::prelude::{ASN1Time, CertificateRevocationList, FromDer, X509Certificate};
 
-use crate::{Checks, Time};
+use crate::{Checks, Time, floor};
 
 /// No vendor's collateral has more. It bounds the signatures that a stranger can make us check.
 const MAX_ITEMS: usize = 16;
@@ -50,16 +50,16 @@ pub(crate) fn check_certificate_dates(
     check_dates("certificates", (from, until), now, checks)
 }
 
-/// Gives its issue and its end. A list without an end would never have to be replaced.
+/// Gives the time of its issue. A list without an end would never have to be replaced.
 pub(crate) fn check_list_dates(
     what: &str,
     list: &CertificateRevocationList,
     now: Time,
     checks: &mut Checks,
-) -> Option<(Time, Time)> {
+) -> Option<Time> {
     let from = time(list.last_update());
     let validity = (from, list.next_update().map_or(from, time));
-    check_dates(what, validity, now, checks).map(|()| validity)
+    check_dates(what, validity, now, checks).map(|()| floor::issued(validity))
 }
 
 pub(crate) fn check_dates(

@@ -33,8 +33,11 @@ impl Lookup {
         let versions =
             seen.iter().map(|seen| &seen.service.deployment.version).chain(trust.versions.get(id));
         let (floor, entry) = (versions.max().copied().unwrap_or(0), keys.identity());
-        let unpinned = seen.as_ref().filter(|_| trust.key_service.is_none());
-        let first_used = unpinned.map(|seen| seen.witness.identity);
+        let first_used = match (trust.key_service, &seen) {
+            (Some(_), _) => None,
+            (None, Some(seen)) => Some(seen.witness.identity),
+            (None, None) => trust.last_key_service(),
+        };
         Ok(Self { keys, found, seen, floor, entry, note: None, first_used })
     }
 

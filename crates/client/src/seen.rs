@@ -105,6 +105,12 @@ impl Trust {
         }))
     }
 
+    /// The key service that any of the file's services was last seen at.
+    pub fn last_key_service(&self) -> Option<KeyServiceId> {
+        let witnesses = self.services.iter().filter_map(|id| Some(self.seen(id).ok()??.witness));
+        witnesses.max_by_key(|witness| witness.attested).map(|witness| witness.identity)
+    }
+
     /// Unless another command has remembered something newer meanwhile.
     pub(crate) fn remember(&self, new: &Sighting) -> Result<(), Error> {
         let Description { deployment, signed, authority, earlier } = new.service.clone();

@@ -126,12 +126,6 @@ impl Trust {
         }
     }
 
-    /// The floor that this file can have, and still accept `keys` and all its servers.
-    pub fn floor_at(&self, keys: &Attested) -> Floor {
-        let (shown, stored) = (keys.floor_for(&self.policy), keys.join_policy().floor());
-        Floor { day: shown.day.min(stored.day), ..shown }
-    }
-
     fn of(path: &Path, (text, document): &(String, DocumentMut)) -> Result<Self, Error> {
         let version = document.get("version").and_then(Item::as_integer);
         if let Some(other) = version.filter(|&version| version != i64::from(VERSION)) {
@@ -270,9 +264,18 @@ impl Trust {
     }
 
     /// Has the key service raise its floor, if that is due.
-    pub async fn with_current_floor(&self, keys: Attested) -> Result<Attested, Error> {
+    pub(crate) async fn with_current_floor(&self, keys: Attested) -> Result<Attested, Error> {
         let policy = self.policy_for(ImageRole::Keys);
         Ok(keys.with_current_floor(&policy, &Surroundings::default()).await?)
+    }
+
+    /// Attests the file's key service at its first use, when its floor may still be below the file's.
+    pub async fn attest_first(&self) -> Result<Attested, Error> {
+        let lenient = Self { policy: self.policy.with_floor(Floor::default()), ..self.clone() };
+        let keys = lenient.with_current_floor(lenient.attest(&self.keys).await?).await?;
+        let checks = self.policy_for(ImageRole::Keys).covers(keys.join_policy()).passed();
+        checks.map_err(|refusal| Error::refused("the key service is refused", &refusal))?;
+        Ok(keys)
     }
 
     /// Where the owner's identity is, unless they say otherwise.

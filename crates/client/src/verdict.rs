@@ -52,7 +52,7 @@ impl Verdict {
         let deployment = &sighting.service.deployment;
         checks.require("service", true, (&id, &deployment.service), "");
         checks.require("signature of the deployment", true, ("by its owner", "by its owner"), "");
-        let servers = deployment.servers.at_key_service(&sighting.witness.policy);
+        let servers = deployment.servers.raised_to(sighting.witness.policy.floor());
         checks.include("servers", &trust.policy_for(ImageRole::Serve).covers(&servers));
         let subject = format!("service {:?} allows code that is not trusted", id.name());
         let checks =

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use cloister_attest::{Binding, Checks, Claims, Floor, Measurement, Nonce, Policy, Role, Time};
+use cloister_attest::{Binding, Checks, Floor, Measurement, Nonce, Policy, Role, Time};
 use cloister_vault::{Digest, FileKey, random};
 use hyper::StatusCode;
 use serde::Serialize;
@@ -13,14 +13,15 @@ use crate::charter::Charter;
 use crate::envelope::Envelope;
 use crate::https::{Connection, Endpoint, Outgoing, TlsIdentity, to_pem};
 use crate::protocol::{
-    self, Applicant, Attest, Attestation, Certify, Challenge, Deploy, Describe, FLOOR_STEP_DAYS,
-    HandOver, List, Listing, MAX_MESSAGE_BYTES, ModelKeys, Order, RaiseFloor, Receive, Request,
-    Secret,
+    self, Applicant, Attest, Attestation, Certify, Challenge, Deploy, Describe, HandOver, List,
+    Listing, MAX_MESSAGE_BYTES, ModelKeys, Order, RaiseFloor, Receive, Request, Secret,
 };
 use crate::{Deployment, Error, KeyServiceId, Owner, Prover, ServiceId, Signed, Surroundings};
 
 /// The most key services that a moved service is followed through.
 pub const MAX_MOVES: usize = 8;
+/// How far a replica's clock may be behind, when it raises its floor.
+const CLOCK_LAG: Duration = Duration::from_secs(2 * 24 * 60 * 60);
 const TIME_LIMIT: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy)]
@@ -34,7 +35,7 @@ pub struct Expectation<'a> {
 pub struct Attested {
     connection: Connection,
     pub(crate) charter: Charter,
-    claims: Claims,
+    measurement: Measurement,
     /// When the evidence was found valid.
     attested: Time,
     checks: Checks,
@@ -113,8 +114,8 @@ impl Offered {
             Some(pinned) => pinned.check(charter.id(), &mut checks),
         }
         let checks = checks.passed().map_err(Error::KeyServiceRefused)?;
-        let (claims, attested) = (verified.claims().clone(), verifier.now);
-        Ok(Attested { connection, charter, claims, attested, checks })
+        let (measurement, attested) = (verified.measurement().clone(), verifier.now);
+        Ok(Attested { connection, charter, measurement, attested, checks })
     }
 }
 
@@ -132,7 +133,7 @@ impl Attested {
     }
 
     pub fn measurement(&self) -> &Measurement {
-        &self.claims.measurement
+        &self.measurement
     }
 
     pub fn identity(&self) -> KeyServiceId {
@@ -149,9 +150,7 @@ impl Attested {
         if !policy.needs_floor() {
             return Floor::default();
         }
-        // A new evaluation has yet to reach the other machines, and the key service waits for that.
-        let evaluation = self.join_policy().floor().evaluation;
-        Floor { evaluation, ..Floor::from_evidence(&self.claims, self.attested, policy) }
+        Floor::at(self.attested).max(self.join_policy().floor())
     }
 
     /// Makes sure, on this machine's clock, that the storage key is out of the reach of machines
@@ -161,17 +160,14 @@ impl Attested {
         policy: &Policy,
         surroundings: &Surroundings,
     ) -> Result<Self, Error> {
-        // The replica's clock may be behind by two days.
-        let lags = |keys: &Self| {
-            keys.join_policy().floor().lags(keys.floor_for(keys.join_policy()), FLOOR_STEP_DAYS + 2)
-        };
-        if !lags(&self) {
+        let due = Floor::at(Time(self.attested.0.saturating_sub(CLOCK_LAG.as_secs()))).day;
+        if self.join_policy().floor().day >= self.floor_for(self.join_policy()).day {
             return Ok(self);
         }
         let (raised, identity) = (self.call(&RaiseFloor).await, Some(self.identity()));
         let offered = Offered::over(self.connection).await?;
         let keys = offered.verify(Expectation { policy, identity }, surroundings)?;
-        if !lags(&keys) {
+        if keys.join_policy().floor().day >= due {
             return Ok(keys);
         }
         Err(Error::Untrusted(format!(

@@ -19,9 +19,6 @@ pub(crate) const MAX_MESSAGE_BYTES: usize = 1 << 20;
 /// How long a [`Watch`] waits for news.
 pub(crate) const WATCH_LIMIT: Duration =
     Duration::from_millis(if cfg!(test) { 50 } else { 15_000 });
-/// The least days between two rises of a key service's floor. Intel's collateral lasts less, so by
-/// the next rise every honest host has the evaluation that was seen at the last one.
-pub(crate) const FLOOR_STEP_DAYS: u64 = 31;
 const ORDER_LABEL: &str = "cloister/order/v1";
 
 /// A request, its path and its answer.
@@ -70,7 +67,7 @@ pub(crate) struct Attestation {
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Challenge;
 
-/// Has the policy for joining brought up to the replica's own collateral, if it lags by a month.
+/// Has the policy for joining brought up to the floor that the replica's own collateral allows.
 /// Anyone may ask, since only the vendor's signatures decide how far.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct RaiseFloor;

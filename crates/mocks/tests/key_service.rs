@@ -219,7 +219,7 @@ async fn a_clock_that_is_turned_back_gets_no_key_onto_a_revoked_machine() {
         world.vendors.mood().age_in_days = 29;
         assert_eq!(world.key(&first, &service, on_chip(2)).await.unwrap(), key());
 
-        world.go_back(40);
+        world.go_back(70);
         let mut prover = world.vendors.prover(platform, on_chip(2)).await;
         prover.surroundings.clock = Arc::new(SystemTime::now);
         assert_refused(Lease::take(first.url.clone(), service, prover).await, "too old");
@@ -241,7 +241,7 @@ async fn an_owner_has_the_floor_raised_under_a_new_storage_key() {
 
         world.vendors.mood().recoveries = 1;
         // The new evaluation counts only once every honest host has it.
-        for (days_ago, rises, evaluation) in [(100, false, 17), (60, true, 17), (0, true, 18)] {
+        for (days_ago, rises, evaluation) in [(120, false, 17), (70, true, 17), (0, true, 18)] {
             world.go_back(days_ago);
             let replica = world.replica(on_chip(1), &[]).await.unwrap();
             let mut keys = world.raise_floor(&replica).await.unwrap();
@@ -251,7 +251,7 @@ async fn an_owner_has_the_floor_raised_under_a_new_storage_key() {
             assert_eq!(keys.describe(&service).await.unwrap().unwrap().authority, authority);
             assert_eq!(world.key(&replica, &service, on_chip(2)).await.unwrap(), key());
         }
-        world.go_back(60);
+        world.go_back(70);
         assert_refused(world.replica(on_chip(1), &[]).await, "too old");
     }
 }

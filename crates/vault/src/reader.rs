@@ -43,13 +43,7 @@ pub fn kind_of(blob: &dyn Blob, path: &Path) -> Result<Option<Kind>, Error> {
 
 /// Refuses a path whose sealed file is of another kind than the one that would replace it.
 pub fn check_replaceable(path: &Path, kind: Kind) -> Result<(), Error> {
-    match open_regular(path).and_then(|file| Source::open(Box::new(file), path)) {
-        Ok(Source { header, .. }) if header.kind != kind => Err(Error::unsuitable(
-            path,
-            format!("holds {}, which would be overwritten; name another output", header.kind),
-        )),
-        _ => Ok(()),
-    }
+    crate::file::Output::Sealed(kind).check(path)
 }
 
 impl Reader {

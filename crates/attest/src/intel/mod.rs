@@ -14,7 +14,7 @@ use serde_json::json;
 
 use crate::claims::details;
 use crate::verifier::{DAMAGED, FORGED};
-use crate::{Checks, Claims, Evidence, Measurement, Platform, Time, Verifier, roots, x509};
+use crate::{Checks, Claims, Evidence, Measurement, Platform, Time, Verifier, floor, roots, x509};
 
 const SGX_DEBUG: u8 = 0x02;
 /// Debugging, and the three kinds of profiling by the host.
@@ -82,14 +82,15 @@ pub(crate) fn claims(
     roots::check("Intel", &[&verifier.roots.intel], &root, checks)?;
 
     let now = verifier.now;
-    let (tcb, tcb_number) = check_statement("TCB information", &collateral.tcb_info, now, checks)?;
-    let (qe, qe_number) =
+    let (tcb_issued, tcb_number) =
+        check_statement("TCB information", &collateral.tcb_info, now, checks)?;
+    let (qe_issued, qe_number) =
         check_statement("quoting enclave's identity", &collateral.qe_identity, now, checks)?;
     let mut check_list =
         |what, der| x509::check_list_dates(what, &x509::revocation_list(der)?, now, checks);
     // Intel replaces this one only once a year, so it says nothing of the collateral's age.
     check_list("root's revocation list", &collateral.root_ca_crl)?;
-    let list = check_list("platforms' revocation list", &collateral.pck_crl)?;
+    let list_issued = check_list("platforms' revocation list", &collateral.pck_crl)?;
 
     let verified =
         QuoteVerifier::new(root).allow_debug(true).verify(&evidence.report, &collateral, now.0);
@@ -124,7 +125,7 @@ pub(crate) fn claims(
             advisories: verified.advisory_ids,
             evaluation,
         }),
-        validity: Some((tcb.0.min(qe.0).min(list.0), tcb.1.max(qe.1).max(list.1))),
+        issued: Some(tcb_issued.min(qe_issued).min(list_issued)),
         details: details(more),
     })
 }
@@ -156,15 +157,9 @@ fn collateral(evidence: &Evidence) -> Result<(Collateral, Vec<u8>), String> {
     Ok((collateral, root))
 }
 
-/// Gives its issue and its end, and the number of its evaluation.
-fn check_statement(
-    what: &str,
-    json: &str,
-    now: Time,
-    checks: &mut Checks,
-) -> Option<((Time, Time), u32)> {
+fn check_statement(what: &str, json: &str, now: Time, checks: &mut Checks) -> Option<(Time, u32)> {
     let statement: Statement = serde_json::from_str(json).ok()?;
     let validity = (statement.issue_date.parse().ok()?, statement.next_update.parse().ok()?);
     x509::check_dates(what, validity, now, checks)?;
-    Some((validity, statement.tcb_evaluation_data_number))
+    Some((floor::issued(validity), statement.tcb_evaluation_data_number))
 }

@@ -84,7 +84,7 @@ pub(crate) fn claims(
         .and_then(|()| signer.verify_signature(Some(issuer.public_key())));
     checks.attempt("certificates", "each signed by its issuer", signed, FORGED)?;
     x509::check_certificate_dates(&chain.links, verifier.now, checks)?;
-    let validity = chain.check_revocation(verifier.now, checks)?;
+    let issued = chain.check_revocation(verifier.now, checks)?;
 
     let key =
         UnparsedPublicKey::new(&ECDSA_P384_SHA384_FIXED, &signer.public_key().subject_public_key);
@@ -106,11 +106,11 @@ pub(crate) fn claims(
         tcb: crate::Tcb::Snp(Tcb {
             product,
             level: report.lowest_level(product),
-            has_revocation_list: validity.is_some(),
+            has_revocation_list: issued.is_some(),
             vmpl,
             allows_migration: report.allows_migration(),
         }),
-        validity,
+        issued,
         details: details(json!({
             "host_data": hex::encode(report.host_data()),
             "report_version": report.version(),
@@ -178,8 +178,8 @@ impl<'a> Chain<'a> {
         Ok(Self { links: [signer.clone(), issuer, root], lists })
     }
 
-    /// Gives the issue and the end of the newest list, if there is one.
-    fn check_revocation(&self, now: Time, checks: &mut Checks) -> Option<Option<(Time, Time)>> {
+    /// Gives the time of the newest list, if there is one.
+    fn check_revocation(&self, now: Time, checks: &mut Checks) -> Option<Option<Time>> {
         let [_, issuer, root] = &self.links;
         let Some(list) = self.lists.iter().max_by_key(|list| list.last_update()) else {
             checks.unchecked("revocation", ("AMD's revocation list", "none among the collateral"));
@@ -187,7 +187,7 @@ impl<'a> Chain<'a> {
         };
         let signed = list.verify_signature(root.public_key());
         checks.attempt("signature of the revocation list", "made by the root", signed, FORGED)?;
-        let validity = x509::check_list_dates("revocation list", list, now, checks)?;
+        let issued = x509::check_list_dates("revocation list", list, now, checks)?;
         let revoked =
             list.iter_revoked_certificates().any(|entry| *entry.serial() == issuer.serial);
         let values = ("not revoked", if revoked { "revoked" } else { "not revoked" });
@@ -197,6 +197,6 @@ impl<'a> Chain<'a> {
             values,
             "AMD has revoked the issuer of this chip's key",
         )?;
-        Some(Some(validity))
+        Some(Some(issued))
     }
 }

@@ -61,7 +61,9 @@ impl Args {
         })
     }
 
-    async fn start(self, console: Console) -> Result<(), Error> {
+    async fn start(mut self, console: Console) -> Result<(), Error> {
+        // It must reach the call too, if the model is sealed already.
+        self.request.preparing.preprocess = self.importing.preprocess.clone();
         console::warn_if_simulated(true);
         let (prover, capacity) = (simulated()?, self.budget.capacity()?);
         self.models.iter().try_for_each(|model| self.request.protect(model))?;

@@ -50,6 +50,7 @@ impl Args {
         let base = old
             .clone()
             .unwrap_or_else(|| Trust::new(trusting.trust, keys.clone(), Policy::default()));
+        let last_used = base.last_key_service().filter(|_| base.keys == keys);
         let policy = Policy { simulated, measurements, ..base.policy };
         // A pin lasts as long as the URL does.
         let key_service = key_service.or(base.key_service.filter(|_| base.keys == keys));
@@ -65,7 +66,10 @@ impl Args {
         let identity = trusting.identity.unwrap_or_else(|| trust.identity_path());
         let (secret, is_new) = KeyFile::Identity.load_or_create(&identity)?;
         if !is_unchanged {
-            match roles::block_on(first_use(&trust)) {
+            match roles::block_on(first_use(&Trust {
+                key_service: key_service.or(last_used),
+                ..trust.clone()
+            })) {
                 Ok(pinned) => trust = pinned,
                 Err(error) => console::note(format_args!(
                     "the key service is not attested yet, so the first `deploy` will pin it: {error}"
@@ -94,9 +98,8 @@ impl Args {
 
 /// `trust` with the identity of the key service that answers now, and the floor from its evidence.
 async fn first_use(trust: &Trust) -> Result<Trust, Error> {
-    let attested = tokio::time::timeout(PATIENCE, trust.attest(&trust.keys)).await;
+    let attested = tokio::time::timeout(PATIENCE, trust.attest_first()).await;
     let keys = attested.map_err(|_| Error::new(Kind::Network, "it does not answer"))??;
-    let keys = trust.with_current_floor(keys).await?;
-    let policy = trust.policy.raised_to(trust.floor_at(&keys));
+    let policy = trust.policy.raised_to(keys.join_policy().floor());
     Ok(Trust { key_service: Some(keys.identity()), policy, ..trust.clone() })
 }

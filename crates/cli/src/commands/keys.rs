@@ -1,7 +1,6 @@
 use std::env;
 use std::path::{Path, PathBuf};
 
-use cloister_attest::ImageRole;
 use cloister_client::{Error, Trust};
 use cloister_keys::https::Endpoint;
 use cloister_keys::{Error as KeysError, KeyService, Replica, storage};
@@ -30,7 +29,7 @@ pub struct Args {
 
 impl Args {
     pub fn run(self, console: Console) -> Result<(), Error> {
-        let load = |path| Trust::load_policy_for(path, Some(ImageRole::Keys));
+        let load = |path| Trust::load_policy_for(path, None);
         let (prover, policy) =
             (self.hosting.enclosure.enter()?, self.policy.as_deref().map(load).transpose()?);
         let measurement = prover.measurement().clone();

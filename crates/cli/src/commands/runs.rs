@@ -151,8 +151,8 @@ impl Deploy {
         let offer = Offer {
             name: &self.name,
             models: vec![ModelFile {
-                name: local::model_name(&ordered.order) + Order::SUFFIX,
-                path: ordered.order.clone(),
+                name: local::model_name(&ordered.order()) + Order::SUFFIX,
+                path: ordered.order(),
             }],
             key: Some(&ordered.key_path),
             measurements: self.measurements,
@@ -160,11 +160,8 @@ impl Deploy {
             ..Offer::default()
         };
         let deployment = roles::block_on(steward.deploy(offer))?.deployment;
-        let files: Vec<_> = [&ordered.order]
-            .into_iter()
-            .chain(&ordered.files)
-            .map(|path| path.to_string_lossy())
-            .collect();
+        ordered.commit()?;
+        let files = Vec::from_iter(ordered.files.iter().map(|path| path.to_string_lossy()));
         console::note(format_args!(
             "give the host {}, and start the run with this --service:",
             files.join(", ")

@@ -65,11 +65,9 @@ impl Steward {
         if manner.keys.is_some() || manner.identity == Identity::New {
             lookup.keys = self.trust.with_current_floor(lookup.keys).await?;
         }
-        let is_entry = lookup.entry == lookup.keys.identity();
-        let pin = (
-            lookup.entry,
-            if is_entry { self.trust.floor_at(&lookup.keys) } else { Floor::default() },
-        );
+        let floor =
+            (lookup.entry == lookup.keys.identity()).then(|| lookup.keys.join_policy().floor());
+        let pin = (lookup.entry, floor.unwrap_or_default());
         // Another's rotation would look the same, so a rotation is made again.
         let is_done = |found: &mut Description| {
             Some(&found.deployment) == sent.as_ref() && manner.identity != Identity::New
@@ -123,13 +121,16 @@ impl Steward {
         let may_recover = self.recovery.is_some() && manner.keys.is_some();
         let (pinned, seen) = (self.trust.key_service, self.trust.seen(id)?);
         let trust = Trust { key_service: pinned.filter(|_| !may_recover), ..self.trust.clone() };
+        if may_recover {
+            trust.attest_first().await?;
+        }
         let lookup = match manner.anew {
             true => Lookup::first(&trust, id, seen).await?,
             false => Lookup::last(&trust, id, seen).await?,
         };
         if may_recover {
             let is_other = pinned.is_some_and(|pinned| pinned != lookup.entry);
-            let is_recovery = is_other || lookup.is_lost() || lookup.require_fresh().is_err();
+            let is_recovery = is_other || lookup.found.is_none() || lookup.require_fresh().is_err();
             return Ok((lookup, is_recovery));
         }
         if manner.anew {

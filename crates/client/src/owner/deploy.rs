@@ -86,7 +86,10 @@ impl Steward {
             if next.models.iter().any(is_other) {
                 return Err(Error::input(format!("{id} is a training run; take another name")));
             }
-            offer.set_code(next, &trusted).map_err(|error| self.trust.explain(error))?;
+            let is_current = self.trust.versions.get(&id).is_some_and(|it| it + 1 >= next.version);
+            offer
+                .set_code(next, &trusted, is_current)
+                .map_err(|error| self.trust.explain(error))?;
             offer.set_models(next, keys.iter().map(|(digest, _)| *digest))?;
             self.apply(&offer.settings, next)
         };
@@ -163,8 +166,14 @@ impl Offer<'_> {
     }
 
     /// Nothing that an owner has shut out gets back in unless it is named: the trust file may be an
-    /// older copy, or list the code for another service.
-    fn set_code(&self, next: &mut Deployment, trusted: &Policy) -> Result<(), Error> {
+    /// older copy, or list the code for another service. It `is_current` if the service's last change
+    /// was made with it.
+    fn set_code(
+        &self,
+        next: &mut Deployment,
+        trusted: &Policy,
+        is_current: bool,
+    ) -> Result<(), Error> {
         let (role, before) = (self.role(), &next.servers);
         let is_named = !self.measurements.is_empty();
         let is_first = next.models.is_empty();
@@ -185,6 +194,13 @@ impl Offer<'_> {
             measurements.retain(|code| !next.excluded.contains(code));
         } else {
             measurements.retain(|code| before.admits(code));
+        }
+        let is_unasked = |code: &&Measurement| !is_first && !is_named && !trusted.admits(code);
+        if let Some(code) = before.accepted().find(is_unasked).filter(|_| !is_current) {
+            return Err(Error::input(format!(
+                "the service runs {code}, which this trust file lacks; bring the file up to date, \
+                 or name the code that stays with --measurement"
+            )));
         }
         if measurements.is_empty() {
             return Err(Error::input(format!(

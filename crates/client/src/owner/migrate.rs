@@ -10,6 +10,7 @@
 use cloister_attest::{Floor, ImageRole, Measurement};
 use cloister_keys::https::Endpoint;
 use cloister_keys::{Change, Deployment, Description, End, Identity, KeyServiceId, ServiceId};
+use cloister_train::Order;
 
 use super::Steward;
 use crate::lookup::Lookup;
@@ -39,7 +40,7 @@ impl Steward {
         }
         let mut old = self.trust.attest(&self.trust.keys).await?;
         let identity = new
-            .attest(&new.keys)
+            .attest_first()
             .await
             .map_err(|error| error.after("the successor is not approved"))?
             .identity();
@@ -61,6 +62,17 @@ impl Steward {
             moved.extend(sighting.map(|sighting| self.note(sighting, pin)).transpose()?);
         }
         new.save_key_service().map(|()| moved)
+    }
+
+    /// Takes out the code that the trust file lists only for other roles than the service's.
+    fn drop_other_roles(&self, deployment: &mut Deployment) {
+        let role = match &deployment.models[..] {
+            [] => ImageRole::Job,
+            [order] if order.name.ends_with(Order::SUFFIX) => ImageRole::Train,
+            _ => ImageRole::Serve,
+        };
+        let (all, own) = (&self.trust.policy, self.trust.policy.for_role(role));
+        deployment.servers.measurements.retain(|code| own.admits(code) || !all.admits(code));
     }
 
     /// `None` if there is nothing of it to move.
@@ -88,9 +100,9 @@ impl Steward {
         let arrived = match new.found.take().filter(|found| follows(found, 2)) {
             Some(earlier_attempt) => earlier_attempt,
             None => {
-                new.keys = to.with_current_floor(new.keys).await?;
                 let version = (version + 2).max(replaces.unwrap_or(0) + 1);
                 let deployment = &mut Deployment { version, ..current.clone() };
+                self.drop_other_roles(deployment);
                 self.bind(deployment, &new.keys);
                 let change = Change { deployment, replaces, keys: &[], identity: Identity::New };
                 new.keys.take_over(&mut old.keys, &self.owner, change).await?

@@ -10,6 +10,7 @@ use cloister_formats::{Draft, Prepared};
 use cloister_graph::{DataSet, Target};
 pub use cloister_train::Wishes;
 use cloister_train::{Host, Job, Outcome, Progress, Report, Score, Settings, Source, Trainer};
+use cloister_vault::file::Output;
 use cloister_vault::{
     Access, AtomicFile, Cipher, Error as VaultError, Key, KeyFile, Kind as Content, Reader,
     open_regular,
@@ -65,7 +66,7 @@ impl Request {
                 .chain(others.map(PathBuf::as_path))
                 .try_for_each(|source| check_distinct(output, source))?;
         }
-        cloister_vault::check_replaceable(&host.output, Content::Model)?;
+        Output::Sealed(Content::Model).check(&host.output)?;
         plot.as_deref().map_or(Ok(()), check_plot)?;
         if let Some(plot) = plot.as_ref().filter(|plot| plot.parent() != Some(&host.state)) {
             check_distinct(plot, &host.output)?;
@@ -127,6 +128,7 @@ impl Request {
         }
         self.import.annotate(&mut draft)?;
         let labels = self.import.labels.as_ref().map(|_| std::mem::take(&mut draft.model.labels));
+        let labels = labels.filter(|labels| !labels.is_empty());
         let (Target::Class(outputs) | Target::Values(outputs)) = set.target;
         let mut start =
             draft.prepare_to_train(self.wishes.new_head.then_some((outputs, self.wishes.seed)))?;
@@ -200,12 +202,12 @@ fn check_plot(path: &Path) -> Result<(), Error> {
     if ["png", "jpg", "jpeg", "pdf"].iter().any(|other| ending.eq_ignore_ascii_case(other)) {
         return Err(Error::input(format!("a plot is SVG; let {} end in .svg", path.display())));
     }
-    Ok(())
+    Ok(Output::Svg.check(path)?)
 }
 
 pub fn draw(report: &Report, path: &Path) -> Result<(), Error> {
     check_plot(path)?;
-    Ok(AtomicFile::save(path, Access::Owner, plot::draw(report).as_bytes())?)
+    Ok(Output::Svg.save(path, Access::Owner, plot::draw(report).as_bytes())?)
 }
 
 pub fn describe(report: &Report) -> Value {

@@ -1,10 +1,13 @@
 //! Writing the order for an attested run.
 
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use cloister_train::{Order, Pinned};
-use cloister_vault::{Cipher, Key, KeyFile, Kind, Reader, RunId};
+use cloister_vault::file::Output;
+use cloister_vault::{Cipher, Error as VaultError, Key, KeyFile, Kind, Reader, RunId};
 use serde_json::Value;
+use tempfile::TempDir;
 
 use super::Request;
 use crate::Error;
@@ -12,14 +15,34 @@ use crate::local::check_distinct;
 
 /// The files of an attested run. The host gets all but the key.
 pub struct Ordered {
-    pub order: PathBuf,
+    /// The order and the starting model wait here, so that a deployment that fails leaves those of
+    /// the run that is deployed.
+    staging: TempDir,
+    /// The order, the starting model and the data sets.
     pub files: Vec<PathBuf>,
     pub key_path: PathBuf,
     pub key_is_new: bool,
 }
 
+impl Ordered {
+    /// Where the order is until the commit.
+    pub fn order(&self) -> PathBuf {
+        staged(&self.staging, &self.files[0])
+    }
+
+    /// Puts the order and the starting model in their places.
+    pub fn commit(&self) -> Result<(), Error> {
+        for path in &self.files[..2] {
+            fs::rename(staged(&self.staging, path), path).map_err(VaultError::io("write", path))?;
+        }
+        let folder = self.staging.path().with_file_name("");
+        let synced = File::open(&folder).and_then(|folder| folder.sync_all());
+        Ok(synced.map_err(VaultError::io("sync", &folder))?)
+    }
+}
+
 impl Request {
-    /// Writes `NAME.run`, `NAME.start.sealed` and `NAME.key`, where `stem` is the path of `NAME`.
+    /// Writes `NAME.key`, and prepares `NAME.run` and `NAME.start.sealed`, where `stem` is the path of `NAME`.
     pub fn order(&self, stem: &Path) -> Result<Ordered, Error> {
         let parts = self.gather()?;
         let [order, start, key_path] = [Order::SUFFIX, ".start.sealed", ".key"].map(|ending| {
@@ -30,27 +53,42 @@ impl Request {
         self.sources(&parts).try_for_each(|source| {
             check_distinct(&start, source).and(check_distinct(&order, source))
         })?;
-        cloister_vault::check_replaceable(&start, Kind::Model)?;
-        cloister_vault::check_replaceable(&order, Kind::Run)?;
+        Output::Sealed(Kind::Model).check(&start)?;
+        Output::Sealed(Kind::Run).check(&order)?;
         // Whatever the enclave would refuse is refused now, to the one who may read why.
         let content = Value::from(parts.job(&self.model)?.binding()?).to_string();
         let (key, key_is_new) = KeyFile::Sealing.load_or_create(&key_path)?;
         let id = key.derive("cloister/run/v2/id", content.as_bytes());
         let run = RunId(*id.expose().first_chunk().expect("a key is longer"));
 
+        let folder =
+            std::path::absolute(stem).map_err(VaultError::io("find", stem))?.with_file_name("");
+        let staging = TempDir::with_prefix_in(".cloister-", &folder);
+        let staging = staging.map_err(VaultError::io("write to", &folder))?;
+        // Sealing keeps a file that is unchanged, so the host's copies stay good.
+        let [new_order, new_start] = [&order, &start].map(|path| {
+            let new = staged(&staging, path);
+            let _ = fs::hard_link(path, &new);
+            new
+        });
+
         // `NAME.key` does not open it, so it cannot pass for the trained model.
         let start_key = key.for_run(run).derive("cloister/run/v2/start", &[]);
-        parts.start.seal(&start, (&start_key, Cipher::default()), drop)?;
-        let mut pinned = vec![pin(&start, &start_key, Kind::Model)?];
-        let mut files = vec![start];
+        parts.start.seal(&new_start, (&start_key, Cipher::default()), drop)?;
+        let mut pinned = vec![pin(&new_start, &start_key, Kind::Model)?];
+        let earlier = Order::open(&order, &key).ok();
+        let mut files = vec![order, start];
         for (path, key) in parts.data {
             pinned.push(pin(&path, &key, Kind::Data)?);
             files.push(path);
         }
-        let earlier = Order::open(&order, &key).ok();
-        Order::new(parts.settings, pinned, (&key, run), earlier).save(&order, &key)?;
-        Ok(Ordered { order, files, key_path, key_is_new })
+        Order::new(parts.settings, pinned, (&key, run), earlier).save(&new_order, &key)?;
+        Ok(Ordered { staging, files, key_path, key_is_new })
     }
+}
+
+fn staged(staging: &TempDir, path: &Path) -> PathBuf {
+    staging.path().join(path.file_name().unwrap_or_default())
 }
 
 fn pin(path: &Path, key: &Key, kind: Kind) -> Result<Pinned, Error> {

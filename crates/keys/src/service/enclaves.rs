@@ -87,7 +87,7 @@ impl Session {
         policy: &Policy,
         binding: &Binding,
     ) -> Result<Verified, Error> {
-        let policy = policy.at_key_service(self.ledger().view().charter.policy());
+        let policy = policy.raised_to(self.ledger().view().charter.policy().floor());
         // The clock is the host's, so only a floor keeps out collateral from before a revocation.
         if applicant.evidence.platform.has_collateral()
             && policy.uses(applicant.evidence.platform)

@@ -10,6 +10,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
+use cloister_attest::Time;
 use cloister_vault::{Error as VaultError, Key, Kind, Reader};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -34,9 +35,9 @@ pub(super) struct Index {
     /// A service that has ended stays, so that its old versions cannot come back.
     pub services: BTreeMap<ServiceId, Entry>,
     pub remainder: Option<Remainder>,
-    /// Intel's TCB evaluation when the floor last rose. The next rise makes it the least.
-    #[serde(default, skip_serializing_if = "is_zero")]
-    pub evaluation: u32,
+    /// A TCB evaluation of Intel's that is above the floor, and when it was first seen.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub evaluation: Option<(u32, Time)>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -178,8 +179,4 @@ pub(super) fn edited(place: &str) -> Error {
 
 fn index_key(charter: &Charter, key: &Key) -> Key {
     key.derive("cloister/store/v2/index", &charter.bytes)
-}
-
-fn is_zero(number: &u32) -> bool {
-    *number == 0
 }

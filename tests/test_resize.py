@@ -79,8 +79,8 @@ def resizing(shape, sizes, dtype=np.float32, scale=None, **options):
 def test_tflite(corners, halves):
     sizes = [(size, 65 - size) for size in SIZES]
     path = resizing([1, 1, 1, 1], sizes, alignCorners=corners, halfPixelCenters=halves)
-    image = lambda size: np.arange(size * size, dtype=np.float32).reshape(1, size, size, 1)
-    assert_same_pixels(path, lambda size: litert(path, image(size)))
+    numbers = np.arange(64 * 64, dtype=np.float32).reshape(1, 64, 64, 1)
+    assert_same_pixels(path, lambda size: litert(path, numbers[:, :size, :size]))
 
 
 def test_tflite_in_8_bits_at_large_sizes_and_unsealed():

@@ -48,7 +48,15 @@ def test_the_quantized_mobilenet_is_within_one_step(name):
 @pytest.mark.parametrize("model", [FLOAT, QUANTIZED])
 def test_a_photo_gets_its_label(model):
     labels = shared("tflite/imagenet_labels.txt")
-    best = cli("dev", shared(model), "--labels", labels, "--input", photo("coffee"))["top"][0][0]
+    best = cli(
+        "dev",
+        shared(model),
+        "--labels",
+        labels,
+        "--preprocess=inception",
+        "--input",
+        photo("coffee"),
+    )["top"][0][0]
     assert best["label"] in ("espresso", "cup") and 0.2 < best["probability"] <= 1
 
 
@@ -93,6 +101,19 @@ def test_a_quantized_dense_layer_rounds_once(dtype, channels):
     assert_close(cloister.Model(cloister.seal("m.tflite")).run(inputs), expected, tolerance=0)
     cli("unseal", "m.sealed", "-o", "m.onnx")
     assert_close(judge("m.onnx", inputs), expected, tolerance=0)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+def test_quantized_rectifiers_with_a_slope_are_exact(dtype):
+    random, least, shape = np.random.default_rng(0), np.iinfo(dtype).min, [1, 16, 16, 4]
+    graph = Graph(shape, dtype, 0.07, least + 140)
+    slopes = graph.constant(dtype(np.array([0, 90, 150, 255]) + least), 1 / 256, least + 100)
+    for scale, alpha in zip(random.uniform(0.02, 0.2, 4), (0.1, 0.2, 0.01, -0.3), strict=True):
+        leaky, parametric = (graph.tensor(shape, dtype, scale, least + 99) for _ in range(2))
+        graph.operator("LEAKY_RELU", [graph.x], leaky, "LeakyRelu", alpha=alpha)
+        graph.operator("PRELU", [graph.x, slopes], parametric)
+    inputs, expected = litert(graph.save(), dtype(np.arange(1024).reshape(shape) // 4 + least))
+    assert_close(cloister.Model(cloister.seal("m.tflite")).run(inputs), expected, tolerance=0)
 
 
 def test_a_file_that_is_cut_short():

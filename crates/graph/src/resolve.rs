@@ -6,7 +6,8 @@ use crate::builder::{Builder, Built};
 use crate::error::{Problem, ensure};
 use crate::operators::{self, Call};
 use crate::{
-    Attribute, Constant, Data, Error, Graph, Model, Node, OPSETS, Source, Tensor, ValueId,
+    Attribute, Binary, Constant, Data, Error, Graph, Model, Node, OPSETS, Source, Tensor, Unary,
+    ValueId,
 };
 
 type Results = Result<Vec<ValueId>, Problem>;
@@ -137,8 +138,14 @@ impl<'a> Scope<'a> {
         if let Some(known) = self.builder.number(condition) {
             return self.branch(node, known != 0.0, inputs, opset);
         }
-        let (first, second) =
-            (self.branch(node, true, inputs, opset)?, self.branch(node, false, inputs, opset)?);
+        let (outer, opposite) = (self.builder.is_taken, self.builder.unary(Unary::Not, condition)?);
+        let mut branch = |side, holds| {
+            let both = outer.map(|outer| self.builder.binary(Binary::And, outer, holds));
+            self.builder.is_taken = Some(both.unwrap_or(Ok(holds))?);
+            self.branch(node, side, inputs, opset)
+        };
+        let (first, second) = (branch(true, condition)?, branch(false, opposite)?);
+        self.builder.is_taken = outer;
         let select = |(a, b)| {
             let alike = self.builder.shape(a) == self.builder.shape(b);
             ensure!(

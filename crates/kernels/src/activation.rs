@@ -145,7 +145,13 @@ fn sigmoid<S: Simd>(x: f32) -> f32 {
 
 #[inline(always)]
 fn silu<S: Simd>(x: f32) -> f32 {
-    x * sigmoid::<S>(x)
+    gated::<S>(x, x)
+}
+
+/// `x * sigmoid(gate)`. The sigmoid levels off just above zero, which a huge `x` would show.
+#[inline(always)]
+fn gated<S: Simd>(x: f32, gate: f32) -> f32 {
+    x * if gate < -88.0 { 0.0 } else { sigmoid::<S>(gate) }
 }
 
 #[inline(always)]
@@ -182,7 +188,7 @@ fn gelu<S: Simd>(x: f32) -> f32 {
 
 #[inline(always)]
 fn gelu_tanh<S: Simd>(x: f32) -> f32 {
-    x * sigmoid::<S>(x * (1.595_769_2 + 0.071_354_814 * x * x))
+    gated::<S>(x, x * (1.595_769_2 + 0.071_354_814 * x * x))
 }
 
 #[inline(always)]

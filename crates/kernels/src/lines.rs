@@ -117,6 +117,9 @@ pub(crate) fn powers<S: Simd>(line: &mut [f32]) -> f32 {
     sum(line).recip() as f32
 }
 
+/// 2^40. The squares of numbers between this and its inverse add up safely.
+const SAFE_MAGNITUDE: f32 = (1_u64 << 40) as f32;
+
 struct Normalize<'a> {
     normalization: Normalization,
     lists: [Option<&'a [f32]>; 2],
@@ -128,6 +131,15 @@ impl Kernel for Normalize<'_> {
     fn run<S: Simd>(self, _: S) {
         let Normalization { extent, centres, epsilon } = self.normalization;
         for line in self.values.chunks_exact_mut(extent) {
+            // Squares stay in range. For a line of ordinary magnitude, this is exactly one.
+            let least = epsilon.sqrt().max(f32::MIN_POSITIVE);
+            let largest = fold_terms(line, f32::abs, least, |a, b| if a > b { a } else { b });
+            let largest = largest.min(f32::MAX);
+            let balance = largest.clamp(SAFE_MAGNITUDE.recip(), SAFE_MAGNITUDE) / largest;
+            for x in line.iter_mut() {
+                *x *= balance;
+            }
+            let epsilon = (epsilon * balance * balance).max(epsilon.min(f32::MIN_POSITIVE));
             let mean = if centres { (sum(line) / extent as f64) as f32 } else { 0.0 };
             let variance = (sum_terms(line, |x| (x - mean) * (x - mean)) / extent as f64) as f32;
             let factor = (variance + epsilon).sqrt().recip();

@@ -21,12 +21,10 @@ pub(super) const OPERATORS: &[(i32, &str, Define)] = &[
     (40, "MEAN", mean),
     (41, "SUB", |t, call| binary(t, call, "Sub", bounds(call, 0)?)),
     (42, "DIV", |t, call| binary(t, call, "Div", bounds(call, 0)?)),
-    (54, "PRELU", |t, call| binary(t, call, "PRelu", None)),
+    (54, "PRELU", parametric_relu),
     (55, "MAXIMUM", |t, call| binary(t, call, "Max", None)),
     (57, "MINIMUM", |t, call| binary(t, call, "Min", None)),
-    (98, "LEAKY_RELU", |t, call| {
-        unary(t, call, "LeakyRelu", &[("alpha", Attribute::Float(call.options.value(0, 0.0)?))])
-    }),
+    (98, "LEAKY_RELU", leaky_relu),
     (114, "QUANTIZE", |t, call| clamp(t, call, None)),
     (117, "HARD_SWISH", |t, call| unary(t, call, "HardSwish", &[])),
     (152, "RELU_0_TO_1", |t, call| clamp(t, call, Some([0.0, 1.0]))),
@@ -111,6 +109,42 @@ fn multiply(t: &mut Translation, call: &Call) -> Defined {
         t.finish_sums(&product, (&[factor((first * second / to).into())], 0), call.output, bounds)?,
         form,
     ))
+}
+
+fn leaky_relu(t: &mut Translation, call: &Call) -> Defined {
+    let alpha: f32 = call.options.value(0, 0.0)?;
+    match scales(call) {
+        Some(([from], to)) => two_slopes(t, call, [from / to, from * alpha / to], None),
+        None => unary(t, call, "LeakyRelu", &[("alpha", Attribute::Float(alpha))]),
+    }
+}
+
+fn parametric_relu(t: &mut Translation, call: &Call) -> Defined {
+    let Some(([from, alpha], to)) = scales(call) else { return binary(t, call, "PRelu", None) };
+    let slopes = t.steps(call.input(1)?, call.form())?;
+    two_slopes(t, call, [from / to, from * alpha / to], Some(&slopes))
+}
+
+/// Steps above zero times the first factor, and those below times the second and any `slopes`.
+fn two_slopes(
+    t: &mut Translation,
+    call: &Call,
+    factors: [f32; 2],
+    slopes: Option<&str>,
+) -> Defined {
+    let steps = t.steps(call.input(0)?, call.form())?;
+    let above = t.out.node("Relu", &[&steps]);
+    let mut below = t.out.node("Sub", &[&steps, &above]);
+    if let Some(slopes) = slopes {
+        below = t.out.node("Mul", &[&below, slopes]);
+    }
+    let [above, below] = [(above, factors[0]), (below, factors[1])].map(|(side, real)| {
+        let side = t.out.cast(&side, DType::Int32);
+        let side = t.rescale(&side, &[factor(real.into())], 0);
+        t.out.cast(&side, DType::Float32)
+    });
+    let sum = t.out.node("Add", &[&above, &below]);
+    Ok((t.finish_steps(sum, call.output, None)?, call.form()))
 }
 
 fn mean(t: &mut Translation, call: &Call) -> Defined {

@@ -14,7 +14,7 @@ pub(crate) use products::Geometry;
 pub(crate) use quantized::Narrow;
 
 use crate::error::{Problem, ensure};
-use crate::{DType, Layout, Op, Scalar, Source, Tensor, Value, ValueId, checked_len};
+use crate::{Binary, DType, Layout, Op, Scalar, Source, Tensor, Value, ValueId, checked_len};
 
 pub(crate) type Built = Result<ValueId, Problem>;
 
@@ -31,6 +31,8 @@ pub(crate) struct Builder {
     /// The node that new values belong to.
     pub node: usize,
     pub is_training: bool,
+    /// In a branch of an `If` on a secret condition: whether that branch is taken.
+    pub is_taken: Option<ValueId>,
     literal_bytes: usize,
     /// Floats that stand for values of a narrower type, which a product or a look-up reads instead.
     narrow: HashMap<ValueId, Narrow>,
@@ -157,7 +159,27 @@ impl Builder {
                 .map_err(|f| f.to_string())?;
             return self.literal(result);
         }
-        let source = Source::Computed { op, operands: operands.to_vec(), node: self.node };
-        self.add(dtype, shape, source)
+        let operands = self.harmless_unless_taken(&op, operands.to_vec())?;
+        self.add(dtype, shape, Source::Computed { op, operands, node: self.node })
+    }
+
+    /// Both branches of an `If` run, but a bad index or divisor in the one not taken is no fault.
+    fn harmless_unless_taken(
+        &mut self,
+        op: &Op,
+        mut operands: Vec<ValueId>,
+    ) -> Result<Vec<ValueId>, Problem> {
+        let (position, harmless) = match op {
+            Op::Binary(Binary::Div | Binary::Mod | Binary::Fmod) => (1, 1_i64),
+            Op::Binary(Binary::Index) => (0, 0),
+            Op::Gather | Op::Scatter(_) => (1, 0),
+            _ => return Ok(operands),
+        };
+        let operand = operands[position];
+        if let Some(is_taken) = self.is_taken.filter(|_| self.dtype(operand).is_integer()) {
+            let harmless = self.scalar(operand, harmless)?;
+            operands[position] = self.select(is_taken, operand, harmless)?;
+        }
+        Ok(operands)
     }
 }

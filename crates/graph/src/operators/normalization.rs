@@ -197,13 +197,17 @@ fn group(c: &mut Call) -> Built {
 fn mean_variance(c: &mut Call) -> Built {
     let x = c.input(0)?;
     let axes = crate::shape::axes(c.ints("axes")?.unwrap_or(&[0, 2, 3]), c.rank(x))?;
+    let dtype = c.dtype(x);
+    let [x, factor] = super::reductions::balanced(c, x, &axes)?;
     let mean = c.reduce(Reduce::Mean, x, &axes)?;
     let centred = c.binary(Binary::Sub, x, mean)?;
     let squares = c.binary(Binary::Mul, centred, centred)?;
     let variance = c.reduce(Reduce::Mean, squares, &axes)?;
     let deviation = c.unary(Unary::Sqrt, variance)?;
-    let deviation = c.with_scalar(Binary::Add, deviation, 1e-9)?;
-    c.binary(Binary::Div, centred, deviation)
+    let epsilon = c.with_scalar(Binary::Mul, factor, 1e-9)?;
+    let deviation = c.binary(Binary::Add, deviation, epsilon)?;
+    let standard = c.binary(Binary::Div, centred, deviation)?;
+    c.cast(standard, dtype)
 }
 
 fn lp(c: &mut Call) -> Built {

@@ -53,7 +53,9 @@ fn resize(c: &mut Call) -> Built {
     // It concerns only cropping.
     c.attribute("extrapolation_value");
     let mut stretches = stretches(c, x)?;
-    stretches.retain(|stretch| stretch.scale != 1.0 || stretch.from != stretch.to);
+    // As in ONNX Runtime, scales that leave the whole shape as it is do nothing.
+    let is_resized = stretches.iter().any(|stretch| stretch.from != stretch.to);
+    stretches.retain(|stretch| is_resized && (stretch.scale != 1.0 || stretch.from != stretch.to));
     // The last axis is the slowest to look up, so it is done while the tensor is smallest.
     stretches
         .sort_by_key(|s| if s.to > s.from { (1, -(s.axis as i64)) } else { (0, s.axis as i64) });

@@ -43,8 +43,8 @@ def column(cells, mark=","):
         (["$1,200", "($35)", "-$7"], ",", [1200, -35, -7]),
         (["12,50 €", "3 €"], ";", [12.5, 3]),
         (["USD 12.50", "4"], ",", [12.5, 4]),
-        (["100%", "0%", "100 %"], ",", [1, 0, 1]),
-        (["12.5%", "7%", "0"], ",", [0.125, 0.07, 0]),
+        (["100%", "0%", "100 %"], ",", [100, 0, 100]),
+        (["12.5%", "7%", "0"], ",", [12.5, 7, 0]),
         (["\u22121.5", "2.5-", "\uff11\uff12.5"], ",", [-1.5, -2.5, 12.5]),
         (["1.200", "3.500"], ",", [1.2, 3.5]),
     ],
@@ -147,7 +147,7 @@ def test_a_first_row_that_may_be_either(text):
         ("1,2,l\n3,4,1\n5,6,0\n", 1),
         ("a,b,kind\nNA,NA,bird\n" + BODY, 2),
         ("a,b,kind\nlow,high,cat\n" + BODY, 2),
-        ("a,kind\nl,bird\n1,cat\n2,cat\n", 2),
+        ("a,kind\nl,bird\n1,cat\n2,cat\n3,dog\n", 2),
         ("b,kind\n" + BODY, 1),
         (CLEAN + "Total,407.25,\n", 7),
         (CLEAN + '1,2,"cat\n3,4,cat\n', 7),
@@ -215,6 +215,12 @@ def test_a_target_that_may_be_another_column(names):
     text = f"{names}\n0,1,0,1\n1,0,1,0\n"
     refuse(text, "--target")
     assert read(text, "--target=activity")[1]["target_columns"][0]["name"] == "activity"
+
+
+def test_a_last_column_of_remarks_is_no_target():
+    text = "a,b,remarks\n1,0,checked\n2,1,checked\n"
+    refuse(text, ['"remarks"', "--target", "--drop"])
+    assert read(text, "--drop=remarks")[0][1] == [0, 1]
 
 
 def test_flags_for_tables_are_refused_elsewhere():

@@ -95,7 +95,7 @@ impl Sealed {
                 "left out as a title or units:",
                 ignored_lines.iter().map(|line| format!("line {line}")).collect(),
             );
-            note("25% is read as 0.25 in", columns(percentages));
+            note("25% is read as 25 in", columns(percentages));
         }
         note(
             "read as one class:",

@@ -17,6 +17,7 @@ pub struct Column {
     pub name: Option<String>,
 }
 
+#[derive(Default)]
 pub(super) struct Columns {
     /// Empty without a header.
     pub names: Vec<String>,
@@ -24,6 +25,8 @@ pub(super) struct Columns {
     pub targets: Vec<usize>,
     /// Those that were left out for having neither a name nor values.
     pub blank: Vec<usize>,
+    /// Whether the user has named no target.
+    pub is_guessed: bool,
 }
 
 impl std::fmt::Display for Column {
@@ -38,8 +41,7 @@ impl std::fmt::Display for Column {
 impl Columns {
     pub fn choose(start: &Start, options: &Options) -> Result<Self, String> {
         let names = start.header.as_ref().map_or(Vec::new(), |row| row.cells.clone());
-        let mut columns =
-            Self { names, features: Vec::new(), targets: Vec::new(), blank: Vec::new() };
+        let mut columns = Self { names, is_guessed: options.target.is_empty(), ..Self::default() };
         let find = |wanted: &[String]| -> Result<Vec<usize>, String> {
             wanted.iter().map(|name| columns.find(name, start.width)).collect()
         };

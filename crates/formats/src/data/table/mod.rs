@@ -43,7 +43,7 @@ pub struct Reading {
     pub header_line: Option<u64>,
     /// The lines of titles and units, which were left out.
     pub ignored_lines: Vec<u64>,
-    /// The columns with percent signs, whose values were divided by 100.
+    /// The columns with percent signs, which were left off: `25%` is 25.
     pub percentages: Vec<Column>,
 }
 
@@ -259,6 +259,9 @@ impl Table {
             )),
             Some((_, text)) if 2 * names.len() > positions.len() && are_measurements(&names) => refuse(format!(
                 "whose values such as {text:?} look like quantities; remove their unit, or if they are classes, list them with --labels"
+            )),
+            Some((_, text)) if names.len() == 1 && positions.len() > 1 && self.columns.is_guessed => refuse(format!(
+                "which has only {text:?}; name the target with --target, or leave this column out with --drop"
             )),
             _ => Ok(Targets::Names(names, positions)),
         }

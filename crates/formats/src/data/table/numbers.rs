@@ -118,8 +118,7 @@ impl Number {
         };
         let read = |decimal, thousands| {
             let (digits, is_grouped) = without_groups(&text[start..end], decimal, thousands)?;
-            let exponent = if unit == "%" { "e-2" } else { "" };
-            Some((format!("{sign}{digits}{exponent}").parse::<f32>().ok()?, is_grouped))
+            Some((format!("{sign}{digits}").parse::<f32>().ok()?, is_grouped))
         };
         let (mut point, mut comma) = (read('.', ','), read(',', '.'));
         match mark {

@@ -10,7 +10,7 @@ use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
 use cloister_graph::{DType, DataSet};
-use cloister_vault::{Cipher, Form, Key, Kind, MAX_CHUNK_LEN, MIN_CHUNK_LEN, Reader, Writer};
+use cloister_vault::{Cipher, Form, Key, Kind, MAX_CHUNK_LEN, MIN_CHUNK_LEN, Writer};
 pub use table::{Column, DecimalMark, Reading};
 use targets::{Settled, Targets};
 
@@ -138,36 +138,23 @@ impl Found {
             (Form { kind: Kind::Data, cipher, chunk_len }, len.next_multiple_of(chunk_len));
         let (description, section) = (self.set.encode(), self.set.count * stride as u64);
         let mut writer = Writer::create(path, key, form, &description, &[section])?;
-        let mut twin = Reader::open(path, key, Kind::Data).ok().and_then(|(old, described)| {
-            let is_alike = (old.cipher(), old.chunk_len()) == (cipher, chunk_len);
-            (is_alike && *described == description && old.section_lens().eq([section]))
-                .then_some(old)
-        });
-        let mut targets = self.targets.chunks(self.set.target.stored_values()).zip(0..);
-        let (mut record, mut stored) = (Vec::new(), Vec::new());
+        let (mut targets, mut record) =
+            (self.targets.chunks(self.set.target.stored_values()), Vec::new());
         let changed =
             || Error::invalid(path, "its source changed while it was read; seal it again");
         (self.read)(&mut |example| {
-            let (target, number) = targets
+            let target = targets
                 .next()
-                .filter(|(target, _)| 4 * target.len() + example.len() == len)
+                .filter(|target| 4 * target.len() + example.len() == len)
                 .ok_or_else(changed)?;
             record.clear();
             record.extend_from_slice(bytemuck::cast_slice(target));
             record.extend_from_slice(example);
             record.resize(stride, 0);
-            twin.take_if(|old| {
-                stored.resize(stride, 0);
-                old.read(0, number * stride as u64, &mut stored).is_err() || stored != record
-            });
             progress();
             Ok(writer.write(&record)?)
         })?;
-        match (targets.next(), twin) {
-            (Some(_), _) => Err(changed()),
-            (None, Some(_)) => Ok(()),
-            (None, None) => Ok(writer.finish()?),
-        }
+        if targets.next().is_some() { Err(changed()) } else { Ok(writer.finish()?) }
     }
 }
 

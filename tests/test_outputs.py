@@ -21,6 +21,7 @@ COMMANDS = {
     "run m.sealed --input x.npy --output": "arrays",
     "plan m.sealed --svg": "svg",
     f"{TRAIN} -o": "model",
+    f"{TRAIN} -o trained.sealed --plot": "svg",
 }
 
 
@@ -95,3 +96,20 @@ def test_any_change_seals_anew(small):
     assert len(set(digests)) == len(digests)
     cli("run", "m.sealed", "--input", "x.npy", "--output", "y.npz")
     models.assert_close(dict(np.load("y.npz")), models.judge("m.onnx", {"x": np.load("x.npy")}))
+
+
+def test_a_job_file_is_unsealed_only_over_its_own_kind(files):
+    for other in "d.sealed", "dense.onnx", "labels.txt", "a.pem", "m.key":
+        before = Path(other).read_bytes()
+        refused(2, f"{other} holds", "job", "unseal", "x.sealed", "-o", other)
+        assert Path(other).read_bytes() == before
+    cli("job", "unseal", "x.sealed", "-o", "d.npz")
+    assert Path("d.npz").read_bytes() == Path("x.npy").read_bytes()
+
+
+def test_an_exported_identity_replaces_only_itself(files):
+    for _ in range(2):
+        cli("job", "identity", "ann.identity", "--export", "ann.pem")
+    cli("job", "identity", "bob.identity")
+    for other in "ann.pem", "m.sealed", "dense.onnx":
+        refused(2, f"{other} holds", "job", "identity", "bob.identity", "--export", other)

@@ -6,6 +6,7 @@ from pathlib import Path
 import models
 import numpy as np
 import pytest
+import tflite_files
 from models import node
 from PIL import Image
 from product import attempt, cli, refused
@@ -33,7 +34,7 @@ def seal(nodes, config=None, **options):
 
 def shown(x=LOGITS, command=("run", "m.sealed")):
     """The probabilities by class, or None if there are only scores."""
-    np.save("x.npy", np.float32([x]))
+    np.save("x.npy", x[None])
     [top] = cli(*command, "--input", "x.npy")["top"]
     assert [best["score"] for best in top] == sorted((best["score"] for best in top), reverse=True)
     if not any("probability" in best for best in top):
@@ -151,3 +152,20 @@ def test_darknet(head):
     Path("labels.txt").write_text("\n".join(NAMES))
     cli("seal", "m.cfg", "--labels", "labels.txt")
     assert shown() == pytest.approx(SOFTMAX if "softmax" in head else SIGMOID)
+
+
+@pytest.mark.parametrize("head", ["SOFTMAX", "LOGISTIC", "RELU"])
+@pytest.mark.parametrize("last", [None, "QUANTIZE", "DEQUANTIZE"])
+def test_quantized_tflite(head, last):
+    graph = tflite_files.Graph([1, 3], np.int8, 0.125)
+    scores = graph.tensor([1, 3], np.int8, 1 / 256, -128)
+    options = {"options": "Softmax", "beta": 1.0} if head == "SOFTMAX" else {}
+    graph.operator(head, [graph.x], scores, **options)
+    if last:
+        form = (np.uint8, 1 / 256) if last == "QUANTIZE" else ()
+        graph.operator(last, [graph.graph.outputs.pop()], graph.tensor([1, 3], *form))
+    Path("labels.txt").write_text("\n".join(NAMES))
+    cli("seal", graph.save(), "--labels", "labels.txt")
+    expected = {"SOFTMAX": SOFTMAX, "LOGISTIC": SIGMOID}.get(head)
+    found = shown(np.int8(8 * LOGITS))
+    assert found == (None if expected is None else pytest.approx(expected, abs=1 / 256))

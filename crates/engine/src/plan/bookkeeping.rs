@@ -1,30 +1,52 @@
 //! The heap that descriptions and plans take. The sizes are rounded up from measurements.
 
-use cloister_graph::{Data, Graph, Model, Source};
+use cloister_graph::{Attribute, Constant, Data, Graph, Model, Node, Source};
 
 use crate::step::{Program, Task};
 
 /// A description and its planning get this much of the allowance beside the budget.
 const ALLOWANCE: usize = 4 << 20;
-const NODE: usize = 500;
-const ATTRIBUTES: usize = 900;
-const CONSTANT: usize = 300;
+const NODE: usize = 300;
+const NAME: usize = 40;
+const ATTRIBUTES: usize = 700;
+const CONSTANT: usize = 240;
 const VALUE: usize = 350;
 /// A step in a plan, and in all the programs that are compared on the way to one.
 const PLANNED_STEP: usize = 750;
 const COMPARED_STEP: usize = 1400;
 
 pub(crate) fn of_description(description: &Model) -> usize {
-    let nodes = description
-        .nodes
-        .iter()
-        .map(|node| NODE + ATTRIBUTES * usize::from(!node.attributes.is_empty()));
-    let constants = description.constants.iter().map(|constant| match &constant.data {
-        Data::Inline(bytes) => CONSTANT + bytes.len(),
-        Data::Section { .. } => CONSTANT,
-    });
+    let nodes: usize = description.nodes.iter().map(of_node).sum();
+    let constants: usize = description.constants.iter().map(of_constant).sum();
     // While a description is parsed or written, its encoded form has the labels a second time.
-    nodes.chain(constants).sum::<usize>() + 2 * description.labels.heap_bytes()
+    nodes + constants + 2 * description.labels.heap_bytes()
+}
+
+fn of_node(node: &Node) -> usize {
+    let attributes = node.attributes.values().map(|attribute| match attribute {
+        Attribute::Int(_) | Attribute::Float(_) => 0,
+        Attribute::Ints(values) => size_of_val(&values[..]),
+        Attribute::Floats(values) => size_of_val(&values[..]),
+        Attribute::Text(text) => text.len(),
+        Attribute::Tensor(constant) => of_constant(constant),
+        Attribute::Branch(branch) => {
+            let names = of_names(branch.inputs.keys().chain(&branch.outputs));
+            ATTRIBUTES + names + branch.nodes.iter().map(of_node).sum::<usize>()
+        }
+    });
+    let names = [&node.name].into_iter().chain(&node.inputs).chain(&node.outputs);
+    NODE + of_names(names.chain(node.attributes.keys()))
+        + ATTRIBUTES * usize::from(!node.attributes.is_empty())
+        + attributes.sum::<usize>()
+}
+
+fn of_constant(constant: &Constant) -> usize {
+    let inline = if let Data::Inline(bytes) = &constant.data { bytes.len() } else { 0 };
+    CONSTANT + of_names([&constant.name]) + inline
+}
+
+fn of_names<'a>(names: impl IntoIterator<Item = &'a String>) -> usize {
+    names.into_iter().map(|name| NAME + name.len()).sum()
 }
 
 /// What is over the allowance, and so comes out of the budget.

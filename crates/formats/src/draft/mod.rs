@@ -33,6 +33,8 @@ pub struct Draft {
 pub struct Prepared {
     pub model: Model,
     sections: Vec<(Weight, Layout)>,
+    /// Whether it is sealed by a process that promises its peak memory.
+    is_budgeted: bool,
 }
 
 impl Draft {
@@ -103,7 +105,7 @@ impl Draft {
         for (input, layout) in nodes.iter_mut().flat_map(|node| &mut node.inputs).zip(layouts) {
             *input = place(&mut self, input, layout)?;
         }
-        Ok(Prepared { model: Model { nodes, ..self.model }, sections })
+        Ok(Prepared { model: Model { nodes, ..self.model }, sections, is_budgeted: false })
     }
 }
 
@@ -144,7 +146,7 @@ impl Prepared {
         let mut writer =
             Writer::start(sink, path, key, (Kind::Model, cipher).into(), &description, &lens)?;
         for (weight, layout) in &self.sections {
-            panels::write(weight, *layout, &mut |bytes| {
+            panels::write(weight, *layout, self.is_budgeted, &mut |bytes| {
                 progress(bytes.len());
                 Ok(writer.write(bytes)?)
             })?;

@@ -9,12 +9,17 @@ use crate::Error;
 /// About how much is read or written at once.
 const SLAB_BYTES: usize = 2 << 20;
 
-/// Passes the stored form of `weight` to `sink`, piece by piece.
+/// Passes the stored form of `weight` to `sink`, piece by piece. `is_budgeted` saves memory at the
+/// cost of more reads.
 pub(super) fn write(
     weight: &Weight,
     layout: Layout,
+    is_budgeted: bool,
     sink: &mut dyn FnMut(&[u8]) -> Result<(), Error>,
 ) -> Result<(), Error> {
+    if let Some((reader, section)) = weight.section_in(layout) {
+        return reader.stream(section, &mut vec![0; reader.chunk_len()], sink);
+    }
     let (read, size) = (weight.reader()?, weight.dtype.size());
     let mut slab = Vec::new();
     let Layout::Panels(axis) = layout else {
@@ -28,7 +33,7 @@ pub(super) fn write(
 
     let (outputs, depth) = Layout::matrix(axis, &weight.shape).expect("the layout suits the shape");
     // Columns take a read for each row, so a slab of them is made wide enough to be worth it.
-    let least = if axis == 0 { PANEL } else { 64 * PANEL };
+    let least = if axis == 0 || is_budgeted { PANEL } else { 64 * PANEL };
     let step = (SLAB_BYTES / (depth * size)).next_multiple_of(PANEL).max(least);
     let mut piece = Vec::with_capacity(SLAB_BYTES / 8);
     for first in (0..outputs).step_by(step) {

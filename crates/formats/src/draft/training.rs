@@ -11,7 +11,7 @@ use super::{Content, Draft, Prepared, Weight};
 use crate::Error;
 
 impl Draft {
-    /// Each of its tensors is later decrypted whole.
+    /// A tensor that keeps its layout is later copied chunk by chunk, and any other decrypted whole.
     pub fn of_sealed(blob: Box<dyn Blob>, path: &Path, key: &Key) -> Result<Self, Error> {
         let (reader, description) = Reader::of(blob, path, key, Kind::Model)?;
         let mut model = Model::decode(&description, &reader.section_lens().collect::<Vec<_>>())?;
@@ -69,7 +69,7 @@ impl Draft {
             .filter(is_float)
             .cloned()
             .collect();
-        self.finish(&stored)
+        Ok(Prepared { is_budgeted: true, ..self.finish(&stored)? })
     }
 
     fn replace_head(&mut self, outputs: usize, seed: u64) -> Result<(), String> {

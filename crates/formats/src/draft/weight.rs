@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use cloister_graph::{Constant, DType, Data, Tensor, checked_len, scramble, strides};
+use cloister_graph::{Constant, DType, Data, Layout, Tensor, checked_len, scramble, strides};
 use cloister_vault::{Blob, Cursor, Reader};
 
 use crate::Error;
@@ -131,6 +131,14 @@ impl Weight {
             Content::Transposed(source, _) => source.file(),
             _ => None,
         }
+    }
+
+    /// The section of a sealed file that already has it, unchanged, in `layout`.
+    pub fn section_in(&self, layout: Layout) -> Option<(&Reader, usize)> {
+        let Content::Sealed(reader, constant) = &self.content else { return None };
+        let Data::Section { index, layout: own } = constant.data else { return None };
+        (own == layout && constant.shape == self.shape && self.scale.is_none())
+            .then_some((&**reader, index))
     }
 
     pub fn byte_len(&self) -> usize {

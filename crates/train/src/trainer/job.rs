@@ -2,12 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
-use cloister_graph::{Model, ProblemType, Target};
+use cloister_graph::{Labels, Model, ProblemType, Target};
 use cloister_vault::{Blob, Digest, Key, Kind, Reader, open_regular};
 use ring::digest::{Context, SHA256};
 use serde_json::{Map, Value};
 use zeroize::Zeroizing;
 
+use super::bookkeeping::Bookkeeping;
 use crate::feed::Feed;
 use crate::network::Network;
 use crate::program::{Kept, Program};
@@ -30,6 +31,7 @@ pub struct Job {
     pub(super) feeds: Vec<Feed>,
     pub(super) settings: Settings,
     pub(super) loss: Loss,
+    pub(super) bookkeeping: Bookkeeping,
 }
 
 impl Source {
@@ -61,6 +63,7 @@ impl Job {
         let mut model = Model::decode(&description, &start.section_lens().collect::<Vec<_>>())?;
         drop(description);
         model.problem_type = None;
+        let start_labels = model.labels.heap_bytes();
         let network = Network::of(&model, &settings)?;
         let pool = |files: Vec<Source>| {
             files.into_iter().map(Feed::open).reduce(|all, next| all?.pool(next?))
@@ -106,7 +109,11 @@ impl Job {
             );
         }
         let kept = Kept::of(&network, settings.moments());
-        Ok(Self { start, model, network, kept, feeds, settings, loss })
+        let sets = feeds.iter().map(|feed| &feed.set);
+        let bookkeeping = Bookkeeping::of((&model, start_labels), &network, sets);
+        // From here on only the model needs them.
+        feeds.iter_mut().for_each(|feed| feed.set.labels = Labels::default());
+        Ok(Self { start, model, network, kept, feeds, settings, loss, bookkeeping })
     }
 
     /// Of the model's file and each data set, as they were opened.

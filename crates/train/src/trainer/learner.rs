@@ -7,6 +7,7 @@ use cloister_engine::{Bytes, trim_heap};
 use cloister_kernels::{Crew, Isa, LANES};
 use cloister_vault::Reader;
 
+use super::bookkeeping::Bookkeeping;
 use super::{Job, Progress, Spent};
 use crate::machine::Machine;
 use crate::plan::{Keeping, Plan};
@@ -48,6 +49,8 @@ impl<'a> Planned<'a> {
         (memory, threads, isa): (Bytes, usize, Isa),
         spill: Option<&'a Path>,
     ) -> Result<Self, Error> {
+        trim_heap();
+        let Bookkeeping { loading, held } = job.bookkeeping;
         let (programs, crew, batch) = (job.programs()?, Crew::new(threads), job.settings.batch);
         let products =
             (0..job.network.layers.len()).filter_map(|layer| job.network.convolution(layer, batch));
@@ -55,12 +58,13 @@ impl<'a> Planned<'a> {
             products.map(|layer| layer.scratch_len().max(layer.transposed().scratch_len()));
         let scratch = crew.threads() * tables.fold(LANES, usize::max).next_multiple_of(LANES);
         let actions: usize = programs.iter().map(|program| program.actions.len()).sum();
-        let beside = (4 * scratch + actions * ACTION_BYTES).saturating_sub(FREE_BYTES);
+        let beside = held + (4 * scratch + actions * ACTION_BYTES).saturating_sub(FREE_BYTES);
         let plan = if spill.is_some() { Plan::for_all } else { Plan::unspilled };
-        let (plans, keeping) =
-            plan(&programs, &job.kept, memory.0.saturating_sub(beside) / 4).map_err(|needed| {
-                Error::Budget { budget: memory, needed: Bytes(4 * needed + beside) }
-            })?;
+        // Planning in no room at all finds the least that the pool needs.
+        let room = if loading > memory.0 { 0 } else { memory.0.saturating_sub(beside) / 4 };
+        let (plans, keeping) = plan(&programs, &job.kept, room).map_err(|needed| {
+            Error::Budget { budget: memory, needed: Bytes(loading.max(4 * needed + beside)) }
+        })?;
         trim_heap();
         let programs = programs.into_iter().zip(plans).collect();
         Ok(Self { job, programs, keeping, isa, crew, scratch, spill })

@@ -1,5 +1,6 @@
 //! A run from its start or its last commit to its end.
 
+mod bookkeeping;
 mod job;
 mod learner;
 mod storing;

@@ -16,6 +16,7 @@ mod settings;
 #[cfg(feature = "simulated")]
 pub mod simulated;
 pub mod tsm;
+pub mod users;
 
 use std::sync::Arc;
 

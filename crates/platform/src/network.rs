@@ -12,9 +12,12 @@ use tokio::net::{TcpListener, TcpStream, lookup_host};
 use tokio::time::sleep;
 
 use crate::relay::{Parent, Request};
+use crate::users::{self, Ends};
 
 /// Connections that may wait to be accepted. Past tokio's 128, a burst is delayed by seconds or reset.
 const BACKLOG: i32 = 4096;
+/// After a failure to accept, such as for want of a file descriptor.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Debug, Default)]
 pub enum Network {
@@ -33,6 +36,8 @@ pub struct Listener {
     source: Source,
     /// With the port that was picked, if 0 was asked for.
     pub address: String,
+    /// The one user of this machine who may connect, if there is such a limit.
+    user: Option<u32>,
 }
 
 enum Source {
@@ -69,6 +74,7 @@ impl Network {
                 Ok(Listener {
                     address: socket.local_addr()?.to_string(),
                     source: Source::Socket(socket),
+                    user: None,
                 })
             }
             Self::Relayed(parent) => {
@@ -76,6 +82,7 @@ impl Network {
                 Ok(Listener {
                     source: Source::Relay(parent.clone(), address.into()),
                     address: bound,
+                    user: None,
                 })
             }
         }
@@ -83,12 +90,53 @@ impl Network {
 }
 
 impl Listener {
-    pub async fn accept(&self) -> io::Result<Stream> {
-        match &self.source {
-            Source::Socket(socket) => prompt(socket.accept().await?.0),
-            Source::Relay(parent, address) => {
-                Ok(parent.ask::<()>(&Request::Accept(address.clone())).await?.1)
+    /// From now on, closes each connection that does not come from this user of this machine.
+    pub fn only_own_user(self) -> io::Result<Self> {
+        Ok(Self { user: Some(users::own()?), ..self })
+    }
+
+    /// The next connection, with its addresses unless it is relayed. It waits out any failure.
+    pub async fn next(&self) -> (Stream, Option<Ends>) {
+        let mut is_failing = false;
+        loop {
+            match self.take().await {
+                Ok((stream, ends)) => {
+                    if self.admits(ends).await {
+                        return (stream, ends);
+                    }
+                }
+                Err(error) => {
+                    if !std::mem::replace(&mut is_failing, true) {
+                        tracing::warn!("cannot accept a connection: {error}");
+                    }
+                    sleep(ACCEPT_PAUSE).await;
+                }
             }
+        }
+    }
+
+    /// The next connection, from any user.
+    pub async fn accept(&self) -> io::Result<Stream> {
+        Ok(self.take().await?.0)
+    }
+
+    async fn take(&self) -> io::Result<(Stream, Option<Ends>)> {
+        match &self.source {
+            Source::Socket(listener) => {
+                let (socket, peer) = listener.accept().await?;
+                let ends = Ends { local: socket.local_addr()?, peer };
+                Ok((prompt(socket)?, Some(ends)))
+            }
+            Source::Relay(parent, address) => {
+                Ok((parent.ask::<()>(&Request::Accept(address.clone())).await?.1, None))
+            }
+        }
+    }
+
+    async fn admits(&self, ends: Option<Ends>) -> bool {
+        match (self.user, ends) {
+            (Some(user), Some(ends)) => ends.peer_user().await == Some(user),
+            (user, _) => user.is_none(),
         }
     }
 }

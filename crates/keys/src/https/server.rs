@@ -11,7 +11,7 @@ use rustls::ServerConfig;
 use rustls::pki_types::PrivatePkcs8KeyDer;
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
 use super::TlsIdentity;
@@ -87,25 +87,13 @@ where
     F: Future<Output = ()> + Send + 'static,
 {
     let (places, mut connections) = (Arc::new(Semaphore::new(most)), JoinSet::new());
-    let mut is_failing = false;
     loop {
         let place = places.clone().acquire_owned().await;
-        match listener.accept().await {
-            Ok(socket) => {
-                let served = serve(socket);
-                connections.spawn(async move {
-                    served.await;
-                    drop(place);
-                });
-                is_failing = false;
-            }
-            Err(error) => {
-                if !std::mem::replace(&mut is_failing, true) {
-                    tracing::warn!("cannot accept a connection: {error}");
-                }
-                sleep(Duration::from_millis(100)).await;
-            }
-        }
+        let served = serve(listener.next().await.0);
+        connections.spawn(async move {
+            served.await;
+            drop(place);
+        });
         while connections.try_join_next().is_some() {}
     }
 }

@@ -9,6 +9,7 @@ from pathlib import Path
 import agreement
 import balancing
 import confidential
+import crowd
 import interruptions
 import large
 import learning
@@ -31,6 +32,7 @@ SERVING = {
     "saturation": serving.resnet,
     "paging": paging.main,
     "overload": overload.main,
+    "crowd": crowd.main,
     "serving": serving.main,
 }
 TRAINING = {

@@ -4,6 +4,7 @@ import http.client
 import json
 import ssl
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import models
@@ -126,6 +127,66 @@ def test_bad_requests_are_refused_and_the_server_goes_on(call, small):
     assert call("/v2/models/two%20words/infer", {"inputs": [many]})[0] == 413
     assert call(INFER, b"x", {"Content-Encoding": "gzip"})[0] == 415
     assert_close(answer(call(INFER, {"inputs": [good]})), small)
+
+
+@pytest.mark.parametrize("proxied", [False, True])
+def test_data_must_be_what_its_shape_and_type_say(proxied):
+    types = {"FP16": np.float16, "FP32": np.float32, "FP64": np.float64}
+    types |= {"INT64": np.int64, "UINT64": np.uint64, "INT8": np.int8, "BOOL": bool}
+    for name, dtype in types.items():
+        models.save(f"{name}.onnx", [node("Identity", ["x"], ["y"])], {"x": (dtype, ["a", "b"])})
+    with running("dev", *(f"{name}.onnx" for name in types)) as dev, ExitStack() as stack:
+        context = ssl.create_default_context(cafile=dev["certificate"])
+        connection = http.client.HTTPSConnection(*address(dev["url"]), context=context)
+        if proxied:
+            proxy = running("proxy", dev["url"], "--trust", dev["trust"], "--listen", "127.0.0.1:0")
+            connection = http.client.HTTPConnection(stack.enter_context(proxy)["grpc"])
+        stack.callback(connection.close)
+
+        def echo(data, datatype="FP32", shape=(1, 1)):
+            fields = [f'"name":"x","shape":{list(shape)},"datatype":"{datatype}"', f'"data":{data}']
+            found = []
+            for order in fields, fields[::-1]:
+                body = f'{{"inputs":[{{{",".join(order)}}}]}}'
+                connection.request("POST", f"/v2/models/{datatype}/infer", body)
+                reply = json.load(response := connection.getresponse())
+                assert response.status == (400 if "error" in reply else 200)
+                found.append(reply.get("error") or reply["outputs"][0]["data"])
+            assert found[0] == found[1] or "comes before data" in found[1]
+            return found[0]
+
+        for data in "[1,2,3,4,5,6]", " [ [1, 2,3]\n,[4,5,6.0 ] ] ":
+            assert echo(data, shape=(2, 3)) == [1, 2, 3, 4, 5, 6]
+        for data in "[[1,2],[3,4],[5,6]]", "[[1,2,3,4,5,6]]", "[[[1,2,3],[4,5,6]]]":
+            assert "its data is nested as" in echo(data, shape=(2, 3))
+        for data in (
+            "[[1,2],[3,4,5,6]]",
+            "[[1,2,3],4,5,6]",
+            "[1,2,3,4,5,6,[]]",
+            "[[1,2,3],[4,5,[6]]]",
+        ):
+            assert "differ in length or depth" in echo(data, shape=(2, 3))
+        for data in (
+            "[1,]",
+            "[,1]",
+            "[1 2]",
+            "[01]",
+            "[1[2]]",
+            "[NaN]",
+            "[null]",
+            "[1}",
+            "{}",
+            "[+1]",
+        ):
+            assert "not valid" in echo(data)
+        too_large = {"FP16": ["65520"], "FP32": ["1e39", "-3.5e38"], "FP64": ["1e309"]}
+        too_large |= {"INT64": [2**63, -(2**63) - 1, f"{2**53 + 1}.0"], "UINT64": [2**64, -1]}
+        for datatype, values in (too_large | {"INT8": [128, 0.5], "BOOL": [2]}).items():
+            for value in values:
+                assert "element 1 is not a value" in echo(f"[0,{value}]", datatype, (1, 2))
+        largest = {"FP16": 65504, "FP32": 3.4028235e38, "FP64": -2.2250738585072014e-308}
+        for datatype, value in (largest | {"INT64": -(2**63), "UINT64": 2**64 - 1}).items():
+            assert echo(f"[{value}]", datatype) == [value]
 
 
 def test_large_tensors_in_each_form(call):

@@ -22,8 +22,10 @@ def access(request, small, site):
         "seal",
         models.save("add.onnx", [models.node("Add", ["a", "b"], ["sum"])], inputs, outputs=["sum"]),
     )
+    inputs, nodes = dict.fromkeys("ab", (np.int64, [1])), [models.node("Div", ["a", "b"], ["y"])]
+    cli("seal", models.save("div.onnx", nodes, inputs))
     np.save("y.npy", small["y"])
-    site.deploy("m.sealed", "add.sealed")
+    site.deploy("m.sealed", "add.sealed", "div.sealed")
     token = Path(cli("services", "invite", "svc", "ann")["credential"]).read_text().strip()
     url = site.serve("--memory", "24MiB", "--threads", 2)
     if request.param == "proxied":

@@ -80,6 +80,8 @@ for module, client, plain in (over_http, web, {}), (over_grpc, remote, {"as_json
     assert (client.infer("add", inputs, **call()).as_numpy("sum") == 2 * large).all()
     inputs = [given(module, np.arange(4_000_000), name, "INT64") for name in "ab"]
     refused("budget", client.infer, "add", inputs, **call())
+    by_zero = [given(module, np.int64([0]), name, "INT64") for name in "ab"]
+    refused("divided by zero", client.infer, "div", by_zero, **call())
     refused("wrong shape", client.infer, "m", [given(module, x[0])], **call())
     refused("no such model", client.infer, "other", [given(module, x)], **call())
     refused("deadline", client.infer, "m", [given(module, x)], timeout=1, **call())
@@ -117,7 +119,25 @@ for array in x, x[0], x:
 check(results.get(timeout=60))
 assert "wrong shape" in str(results.get(timeout=60))
 check(results.get(timeout=60))
+remote.async_stream_infer("div", by_zero)
+assert "divided by zero" in str(results.get(timeout=60))
 remote.stop_stream()
+
+# Many streams at once, for long enough that a server with few connections would want them back.
+if secrets:
+    tls = {"ssl": True, "root_certificates": secrets[0]}
+crowd = [over_grpc.InferenceServerClient(address, **tls if secrets else {}) for _ in range(80)]
+for client in crowd:
+    client.start_stream(lambda result, error: results.put(error or result), **call())
+for _ in range(10):
+    for client in crowd:
+        client.async_stream_infer("m", [given(over_grpc, x)])
+    for _ in crowd:
+        result = results.get(timeout=60)
+        assert not isinstance(result, Exception), result
+        check(result)
+for client in crowd:
+    client.close()
 
 # Typed lists, and then damage to them and to raw bytes.
 if secrets:

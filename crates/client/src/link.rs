@@ -5,8 +5,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use cloister_keys::Owner;
 use cloister_keys::https::{Endpoint, HTTP_1, Line, jittered};
-use cloister_vault::KeyFile;
+use cloister_vault::{Key, KeyFile};
 use zeroize::Zeroizing;
 
 use crate::trust::load_key;
@@ -23,8 +24,9 @@ pub struct Link {
     urls: Vec<Endpoint>,
     /// The one to try first.
     preferred: AtomicUsize,
-    /// The value of the header.
-    pub(crate) authorization: Option<Zeroizing<String>>,
+    /// The caller, if that is the service's owner; and else an invited client's token.
+    owner: Option<Owner>,
+    invited: Option<Key>,
     verdict: Mutex<Arc<Verdict>>,
 }
 
@@ -64,17 +66,32 @@ impl Link {
         let owner = owner.filter(|owner| {
             caller.token.is_none() && deployment.owners().any(|key| key == owner.public_key())
         });
-        let token = owner
-            .map(|owner| owner.token(&deployment.service))
-            .or(invited.map(|key| KeyFile::Token.line(&key)));
-        let authorization = token.map(|token| Zeroizing::new(format!("Bearer {}", *token)));
         // A later connection must lead to this same service.
         trust.services = vec![deployment.service.clone()];
-        Ok((Self { trust, urls, preferred, authorization, verdict: Mutex::new(verdict) }, line))
+        Ok((Self { trust, urls, preferred, owner, invited, verdict: Mutex::new(verdict) }, line))
     }
 
     pub fn verdict(&self) -> Arc<Verdict> {
         lock(&self.verdict).clone()
+    }
+
+    /// The value of the header, by the newest verdict: an owner's token changes with a rotation.
+    pub(crate) fn authorization(&self) -> Option<Zeroizing<String>> {
+        let verdict = self.verdict();
+        let deployment = &verdict.service().deployment;
+        let token = self.owner.as_ref().map(|owner| owner.token(&deployment.service));
+        let token = token.or_else(|| Some(KeyFile::Token.line(self.invited.as_ref()?)));
+        token.map(|token| Zeroizing::new(format!("Bearer {}", *token)))
+    }
+
+    /// After `refused` was not admitted. Attests afresh, and says whether that gives another value.
+    pub(crate) async fn renew(&self, refused: Option<Zeroizing<String>>) -> bool {
+        if self.owner.is_some() && self.authorization() == refused {
+            let reach = |url| self.reach(url, HTTP_1, None);
+            // If that fails, the refusal says more than the failure would.
+            let _ = first_good((&self.urls, &self.preferred), reach).await;
+        }
+        self.authorization() != refused
     }
 
     /// An attested connection, with the verdict that says for how long.
@@ -83,8 +100,17 @@ impl Link {
         url: &Endpoint,
         protocol: &[u8],
     ) -> Result<(Line, Arc<Verdict>), Error> {
+        self.reach(url, protocol, Some(self.verdict())).await
+    }
+
+    async fn reach(
+        &self,
+        url: &Endpoint,
+        protocol: &[u8],
+        earlier: Option<Arc<Verdict>>,
+    ) -> Result<(Line, Arc<Verdict>), Error> {
         let (line, verdict) =
-            Verdict::reach(&self.trust, (url, protocol), Some(&self.verdict())).await?;
+            Verdict::reach(&self.trust, (url, protocol), earlier.as_ref()).await?;
         let (mut newest, version) =
             (lock(&self.verdict), |verdict: &Verdict| verdict.service().deployment.version);
         if version(&verdict) >= version(&newest) {

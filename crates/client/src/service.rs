@@ -75,7 +75,8 @@ impl Service {
     }
 
     pub async fn metadata(&self, model: &str) -> Result<ModelMetadata, Error> {
-        let (_, body) = self.call(&self.outgoing(path(model), Vec::new(), None)).await?;
+        let (_, body) =
+            self.call(&Outgoing { path: path(model), headers: Vec::new(), body: None }).await?;
         serde_json::from_slice(&body).map_err(|error| garbled(&error))
     }
 
@@ -100,7 +101,7 @@ impl Service {
             ("content-type", "application/octet-stream".into()),
         ];
         inputs.iter().for_each(|input| body.extend_from_slice(input.bytes()));
-        Prepared(self.outgoing(path(model) + "/infer", headers, Some(body.into())))
+        Prepared(Outgoing { path: path(model) + "/infer", headers, body: Some(body.into()) })
     }
 
     pub async fn send(
@@ -122,18 +123,6 @@ impl Service {
         answer.outputs.into_iter().map(tensor).collect()
     }
 
-    fn outgoing(
-        &self,
-        path: String,
-        mut headers: Vec<(&'static str, String)>,
-        body: Option<Bytes>,
-    ) -> Outgoing {
-        headers.extend(
-            self.link.authorization.iter().map(|value| ("authorization", value.to_string())),
-        );
-        Outgoing { path, headers, body }
-    }
-
     async fn call(&self, outgoing: &Outgoing) -> Result<(Parts, Bytes), Error> {
         self.link.anywhere(self.time_limit, |url| self.call_at(url, outgoing)).await
     }
@@ -148,7 +137,7 @@ impl Service {
             let position = idle.iter().rposition(|kept| kept.connection.endpoint() == url);
             position.map(|position| idle.remove(position))
         };
-        let (started, mut may_repeat) = (Instant::now(), true);
+        let (started, mut may_repeat, mut may_renew) = (Instant::now(), true, true);
         loop {
             let mut kept = match found.take() {
                 Some(kept) => kept,
@@ -157,8 +146,13 @@ impl Service {
                     Kept::over(line, verdict).await?
                 }
             };
+            let (mut headers, authorization) =
+                (outgoing.headers.clone(), self.link.authorization());
+            headers.extend(authorization.iter().map(|value| ("authorization", value.to_string())));
+            let signed =
+                Outgoing { path: outgoing.path.clone(), headers, body: outgoing.body.clone() };
             let (head, body) =
-                match kept.connection.send(outgoing, MAX_ANSWER_BYTES, self.time_limit).await {
+                match kept.connection.send(&signed, MAX_ANSWER_BYTES, self.time_limit).await {
                     Err(_)
                         if std::mem::take(&mut may_repeat)
                             && started.elapsed() < self.time_limit =>
@@ -167,6 +161,12 @@ impl Service {
                     }
                     answer => answer?,
                 };
+            if head.status == StatusCode::UNAUTHORIZED
+                && std::mem::take(&mut may_renew)
+                && self.link.renew(authorization).await
+            {
+                continue;
+            }
             // Another connection may lead to a server that is in better shape.
             if !head.status.is_server_error() {
                 let mut idle = lock(&self.idle);

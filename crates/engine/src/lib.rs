@@ -26,7 +26,7 @@ pub use run::pool::{Pool, trim_heap};
 pub use run::{
     Mapping, Memory, Outputs, Runner, Timing, isa_from_env, keep_heap_small, usable_threads,
 };
-pub use schedule::{Answer, Failure, Limits, Scheduler, Ticket, Usage};
+pub use schedule::{Answer, Failure, Limits, Priority, Reservation, Scheduler, Ticket, Usage};
 
 /// Every buffer starts on a cache line and fills whole lines.
 const ALIGN: usize = 64;

@@ -9,6 +9,7 @@ use serde::Deserialize;
 
 use crate::Shared;
 use crate::catalog::{Served, Slot};
+use crate::listening::Peer;
 use crate::protocol::ModelMetadata;
 use crate::refusal::Refusal;
 use crate::terms::Terms;
@@ -19,6 +20,7 @@ pub(crate) struct Caller {
     pub shared: Arc<Shared>,
     /// One whose key the caller has proved to hold.
     pub certificate: Option<Fingerprint>,
+    pub peer: Arc<Peer>,
 }
 
 /// The only way to a model, so no route can skip the check of its caller.

@@ -1,21 +1,30 @@
 //! Finding the deployed models among the host's files.
 
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use cloister_engine::{Model, Scheduler};
 use cloister_keys::DeployedModel;
 use cloister_vault::{Digest, Error as VaultError, Key, Shelf, Status, digest_of};
+use serde_json::json;
 use tokio::sync::watch;
 
 use crate::Error;
 use crate::refusal::Refusal;
 
-#[derive(Clone)]
 pub(crate) struct Catalog {
-    pub shelf: Arc<dyn Shelf>,
-    pub scheduler: Arc<Scheduler>,
+    shelf: Arc<dyn Shelf>,
+    scheduler: Arc<Scheduler>,
+    /// Of the files, when they were last listed.
+    digests: HashMap<PathBuf, (Status, Digest)>,
+}
+
+struct File {
+    path: PathBuf,
+    /// `None` if it cannot be read as a sealed file.
+    found: Option<(Status, Digest)>,
 }
 
 /// A deployed model, which may not be open yet.
@@ -23,27 +32,33 @@ pub(crate) struct Slot {
     pub deployed: DeployedModel,
     key: Key,
     state: watch::Sender<State>,
+    /// Files with its digest that did not open, so that they are not read again and again.
+    refused: Mutex<Vec<(PathBuf, Status)>>,
 }
 
 #[derive(Clone)]
 enum State {
     Opening,
     Open(Arc<Served>),
-    /// With the file that was refused, if there is one, so that it is not read again and again.
-    Failed(Refusal, Option<Status>),
+    Failed(Refusal),
 }
 
 pub(crate) struct Served {
     pub name: String,
     pub version: u64,
     pub model: Arc<Model>,
+    /// The bytes of its longest label, in JSON.
+    pub longest_label: usize,
     /// False while its file is found damaged.
     pub ready: AtomicBool,
+    /// As it was when it was opened.
+    file: (PathBuf, Status),
 }
 
 impl Slot {
     pub fn new(deployed: DeployedModel, key: Key) -> Arc<Self> {
-        Arc::new(Self { deployed, key, state: watch::Sender::new(State::Opening) })
+        let state = watch::Sender::new(State::Opening);
+        Arc::new(Self { deployed, key, state, refused: Mutex::default() })
     }
 
     pub fn served(&self) -> Option<Arc<Served>> {
@@ -57,7 +72,7 @@ impl Slot {
         let state = states.wait_for(|state| !matches!(state, State::Opening)).await;
         match state.as_deref() {
             Ok(State::Open(served)) => Ok(served.clone()),
-            Ok(State::Failed(problem, _)) => Err(problem.clone()),
+            Ok(State::Failed(problem)) => Err(problem.clone()),
             _ => unreachable!("the sender is in `self`"),
         }
     }
@@ -75,73 +90,140 @@ impl Slot {
             State::Failed(..) => false,
         }
     }
+
+    fn fail(&self, error: Error) {
+        self.refuse(match error {
+            Error::Vault(error) if error.is_integrity() => Refusal::damaged(error),
+            other => Refusal::unavailable(other),
+        });
+    }
+
+    /// Each problem is logged once. A model that is open stays so, since each run checks its file.
+    fn refuse(&self, problem: Refusal) {
+        self.state.send_if_modified(|state| match state {
+            State::Open(_) => false,
+            State::Failed(said) if said.message == problem.message => false,
+            _ => {
+                tracing::error!(model = self.deployed.name, "{}", problem.message);
+                *state = State::Failed(problem);
+                true
+            }
+        });
+    }
 }
 
 impl Catalog {
+    pub fn new(shelf: Arc<dyn Shelf>, scheduler: Arc<Scheduler>) -> Self {
+        Self { shelf, scheduler, digests: HashMap::new() }
+    }
+
     /// A missing or damaged file fails the start only if no model can be served.
-    pub fn open_all(&self, slots: &[Arc<Slot>]) -> Result<(), Error> {
-        let mut failures = Vec::new();
+    pub fn open_all(&mut self, slots: &[Arc<Slot>]) -> Result<(), Error> {
+        let (files, mut failures) = (self.list()?, Vec::new());
         for slot in slots {
-            match self.find(slot, slots).and_then(|path| self.open(slot, &path)) {
+            match self.open_any(slot, &files, slots) {
                 Ok(()) => {}
                 Err(error @ (Error::Budget { .. } | Error::Unrunnable(_))) => return Err(error),
-                Err(error) => failures.push(error),
+                Err(error) => failures.push((slot, error)),
             }
         }
         if failures.len() == slots.len() {
-            return failures.into_iter().try_for_each(Err);
+            return failures.into_iter().try_for_each(|(_, error)| Err(error));
         }
-        slots
-            .iter()
-            .filter(|slot| slot.served().is_none())
-            .for_each(|slot| self.retry(slot, slots));
+        failures.into_iter().for_each(|(slot, error)| slot.fail(error));
         Ok(())
     }
 
-    /// A failure is this model's alone, and is logged once.
-    pub fn retry(&self, slot: &Slot, all: &[Arc<Slot>]) {
-        let (before, mut status) = (slot.state.borrow().clone(), None);
-        let opened = self.find(slot, all).and_then(|path| {
-            status = self.shelf.open(&path)?.status().ok();
-            match before {
-                State::Failed(_, refused @ Some(_)) if refused == status => Ok(()),
-                _ => self.open(slot, &path),
+    /// Opens each model that is not open, is damaged, or whose file has been replaced. A failure is
+    /// that model's alone.
+    pub fn refresh(&mut self, slots: &[Arc<Slot>]) {
+        let stale = Vec::from_iter(slots.iter().filter(|slot| !self.is_current(slot)));
+        if stale.is_empty() {
+            return;
+        }
+        match self.list() {
+            Ok(files) => stale.iter().for_each(|slot| {
+                self.open_any(slot, &files, slots).unwrap_or_else(|error| slot.fail(error))
+            }),
+            Err(error) => {
+                let problem = Refusal::unavailable(error);
+                stale.iter().for_each(|slot| slot.refuse(problem.clone()));
             }
-        });
-        let Err(error) = opened else { return };
-        let may_pass = matches!(error, Error::Vault(VaultError::Io { .. }));
-        let problem = match error {
-            Error::Vault(error) if error.is_integrity() => Refusal::damaged(error),
-            other => Refusal::unavailable(other),
+        }
+    }
+
+    /// A file that was only removed stays in use.
+    fn is_current(&self, slot: &Slot) -> bool {
+        let is_untouched = |(path, status): &(PathBuf, Status)| {
+            let now = self.shelf.open(path).ok().and_then(|blob| blob.status().ok());
+            now.is_none_or(|now| now == *status)
         };
-        if !matches!(before, State::Failed(said, _) if said.message == problem.message) {
-            tracing::error!(model = slot.deployed.name, "{}", problem.message);
-        }
-        slot.state.send_replace(State::Failed(problem, status.filter(|_| !may_pass)));
+        slot.is_ready() && slot.served().is_some_and(|served| is_untouched(&served.file))
     }
 
-    fn find(&self, slot: &Slot, all: &[Arc<Slot>]) -> Result<PathBuf, Error> {
-        let digest = |path: &Path| digest_of(self.shelf.open(path)?, path);
-        let (DeployedModel { name, digest: wanted, .. }, mut suspects) =
-            (&slot.deployed, Vec::new());
+    /// It reads a file's digest only if the file is new or has changed.
+    fn list(&mut self) -> Result<Vec<File>, VaultError> {
+        let known = std::mem::take(&mut self.digests);
+        let mut files = Vec::new();
         for path in self.shelf.list()? {
-            match digest(&path) {
-                Ok(found) if found.0 == *wanted => return Ok(path),
-                Ok(found) if all.iter().any(|other| other.deployed.digest == found.0) => {}
-                found => suspects.push((path, found)),
-            }
+            let found = self.shelf.open(&path).ok().and_then(|blob| {
+                let status = blob.status().ok()?;
+                let same = known.get(&path).filter(|(before, _)| *before == status).copied();
+                same.or_else(|| Some((status, digest_of(blob, &path).ok()?)))
+            });
+            self.digests.extend(found.map(|found| (path.clone(), found)));
+            files.push(File { path, found });
         }
-        // Blame the file that was most likely meant: one of that name, or any that is unclaimed.
-        let suspect =
-            suspects.into_iter().min_by_key(|(path, _)| path.file_stem() != Some(name.as_ref()));
-        Err(match suspect.ok_or_else(|| Error::Missing(name.clone()))? {
-            (path, Ok(_) | Err(VaultError::NotSealed { .. })) => mismatch(slot, &path),
-            (_, Err(error)) => error.into(),
-        })
+        Ok(files)
     }
 
-    fn open(&self, slot: &Slot, path: &Path) -> Result<(), Error> {
-        let DeployedModel { name, version, digest } = slot.deployed.clone();
+    /// Tries each file with the model's digest, unless it was refused and has not changed since.
+    fn open_any(&self, slot: &Slot, files: &[File], all: &[Arc<Slot>]) -> Result<(), Error> {
+        let mut refused = slot.refused.lock().unwrap_or_else(PoisonError::into_inner);
+        let (before, mut failure) = (std::mem::take(&mut *refused), None);
+        for File { path, found } in files {
+            let Some((status, _)) = found.filter(|(_, found)| found.0 == slot.deployed.digest)
+            else {
+                continue;
+            };
+            let file = (path.clone(), status);
+            if !before.contains(&file) {
+                let Err(error) = self.open(slot, &file) else { return Ok(()) };
+                let may_pass = matches!(error, Error::Vault(VaultError::Io { .. }));
+                failure = Some(error);
+                if may_pass {
+                    continue;
+                }
+            }
+            refused.push(file);
+        }
+        match failure {
+            Some(error) => Err(error),
+            None if refused.is_empty() => Err(self.blame(slot, files, all)),
+            None => Ok(()),
+        }
+    }
+
+    /// Blames the file that was most likely meant: one of that name, or any that is unclaimed.
+    fn blame(&self, slot: &Slot, files: &[File], all: &[Arc<Slot>]) -> Error {
+        let deployed = HashSet::<_>::from_iter(all.iter().map(|other| other.deployed.digest));
+        let is_unclaimed =
+            |file: &&File| file.found.is_none_or(|(_, digest)| !deployed.contains(&digest.0));
+        let (name, suspects) = (&slot.deployed.name, files.iter().filter(is_unclaimed));
+        let Some(File { path, found }) =
+            suspects.min_by_key(|file| file.path.file_stem() != Some(name.as_ref()))
+        else {
+            return Error::Missing(name.clone());
+        };
+        let reread = || digest_of(self.shelf.open(path)?, path);
+        match found.map_or_else(reread, |(_, digest)| Ok(digest)) {
+            Ok(_) | Err(VaultError::NotSealed { .. }) => mismatch(slot, path),
+            Err(error) => error.into(),
+        }
+    }
+
+    fn open(&self, slot: &Slot, file: &(PathBuf, Status)) -> Result<(), Error> {
+        let (DeployedModel { name, version, digest, .. }, path) = (slot.deployed.clone(), &file.0);
         let redacted = |error| Error::redacted(&name, error);
         let model = Model::of(self.shelf.open(path)?, path, &slot.key).map_err(redacted)?;
         // The host could have swapped the file since it was listed.
@@ -149,11 +231,15 @@ impl Catalog {
             return Err(mismatch(slot, path));
         }
         self.scheduler.admit(&model).map_err(redacted)?;
+        let labels = model.description().labels.iter();
+        let longest_label = labels.map(|label| json!(label).to_string().len()).max().unwrap_or(0);
         slot.state.send_replace(State::Open(Arc::new(Served {
             name,
             version,
             model: Arc::new(model),
+            longest_label,
             ready: true.into(),
+            file: file.clone(),
         })));
         Ok(())
     }

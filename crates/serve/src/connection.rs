@@ -17,12 +17,13 @@ use hyper::{Request, Version};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto::Builder;
 use hyper_util::service::TowerToHyperService;
-use tokio::sync::{Notify, watch};
-use tokio::time::{sleep, timeout};
+use tokio::sync::watch;
+use tokio::time::timeout;
 use tokio_io_timeout::TimeoutWriter;
 
+use crate::padding::keep_literal;
+
 const BUFFER_BYTES: usize = 16 << 10;
-const MAX_STREAMS: u32 = 100;
 /// For a request's head, a connection on which no request begins, and one that takes no byte.
 const IDLE_LIMIT: Duration = Duration::from_secs(30);
 /// For a request that is on its way when its connection is to end.
@@ -31,34 +32,39 @@ pub(crate) const GRACE: Duration = Duration::from_secs(1);
 pub struct Manners<'a> {
     /// What a client of HTTP/2 may send of a request that is not read yet.
     pub window: usize,
-    /// Whether further clients have to wait for a connection to end.
-    pub is_crowded: &'a (dyn Fn() -> bool + Sync),
-    /// Asks the client to connect again.
-    pub moving: &'a Notify,
+    /// The most requests at once over HTTP/2.
+    pub streams: u32,
+    /// Is told of each request.
+    pub on_request: &'a (dyn Fn(Version) + Sync),
 }
 
-/// Each request has `extension`. After `stopped`, it takes no new request and ends with the last.
+/// Each request has `extension`. After `unwanted`, the next answer asks the client to connect again.
+/// After `stopped`, it takes no new request and ends with the last.
 pub async fn speak(
     stream: Stream,
     (router, extension): (Router, impl Clone + Send + Sync + 'static),
-    Manners { window, is_crowded, moving }: Manners<'_>,
+    Manners { window, streams, on_request }: Manners<'_>,
+    unwanted: impl Future<Output = ()>,
     stopped: impl Future<Output = ()>,
 ) {
     let mut builder = Builder::new(TokioExecutor::new());
+    // An enclave has no clock to trust, and a date would make the sizes of heads vary.
     builder
         .http1()
+        .auto_date_header(false)
         .timer(TokioTimer::new())
         .header_read_timeout(IDLE_LIMIT)
         .max_buf_size(BUFFER_BYTES);
     builder
         .http2()
+        .auto_date_header(false)
         .timer(TokioTimer::new())
         .keep_alive_interval(IDLE_LIMIT)
-        .max_concurrent_streams(MAX_STREAMS)
+        .max_concurrent_streams(streams)
         .max_send_buf_size(BUFFER_BYTES)
         .initial_stream_window_size(window as u32)
         // Requests that wait must never use up the window of the one that is being read.
-        .initial_connection_window_size(window as u32 * MAX_STREAMS * 2);
+        .initial_connection_window_size(window as u32 * streams * 2);
 
     let (service, requests) = (TowerToHyperService::new(router), watch::Sender::new(0_u64));
     let is_ending = Arc::new(AtomicBool::new(false));
@@ -66,6 +72,7 @@ pub async fn speak(
     let uploads = watch::Sender::new(());
     let service = service_fn(|mut request: Request<Incoming>| {
         requests.send_modify(|count| *count += 1);
+        on_request(request.version());
         request.extensions_mut().insert(extension.clone());
         let (is_one, is_ending) = (request.version() < Version::HTTP_2, is_ending.clone());
         let upload = is_one.then(|| uploads.subscribe());
@@ -79,30 +86,23 @@ pub async fn speak(
             if is_one && is_ending.load(Relaxed) {
                 answer.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
             }
+            keep_literal(answer.headers_mut());
             Ok::<_, Infallible>(answer)
         }
     });
-    // Ending it with an answer tells the client, which could otherwise be sending the next request.
-    let with_the_next = async || {
-        is_ending.store(true, Relaxed);
-        let _ = timeout(GRACE, requests.subscribe().changed()).await;
-    };
     let idle = async {
         while let Ok(Ok(())) = timeout(IDLE_LIMIT, requests.subscribe().changed()).await {}
     };
-    let crowded = async {
-        sleep(GRACE).await;
-        while !is_crowded() {
-            sleep(GRACE).await;
-        }
-        with_the_next().await;
-    };
-    let moved = async {
-        moving.notified().await;
-        with_the_next().await;
-    };
     let is_used =
         async || timeout(GRACE, requests.subscribe().wait_for(|count| *count > 0)).await.is_ok();
+    // Ending it with an answer tells the client, which could otherwise be sending the next request.
+    let unwanted = async {
+        unwanted.await;
+        is_ending.store(true, Relaxed);
+        let mut counts = requests.subscribe();
+        let patience = if *counts.borrow() == 0 { 2 * GRACE } else { GRACE };
+        let _ = timeout(patience, counts.changed()).await;
+    };
     let stopped = async {
         stopped.await;
         is_ending.store(true, Relaxed);
@@ -112,8 +112,7 @@ pub async fn speak(
         tokio::select! {
             () = stopped => {}
             () = idle => {}
-            () = crowded => {}
-            () = moved => {}
+            () = unwanted => {}
         }
         is_ending.store(true, Relaxed);
         // Once it has written a last answer, hyper would close on a client that is still sending.

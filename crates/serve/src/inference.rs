@@ -3,19 +3,17 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use cloister_engine::{Answer, Bytes, Error, Failure, Ticket};
-use cloister_graph::{Dim, Model, Port, Scalar, Tensor, View};
+use cloister_engine::{Bytes, Error, Failure};
+use cloister_graph::{Dim, Model, Port, Tensor};
 
-use crate::Shared;
+use crate::buffers::Place;
 use crate::catalog::Served;
 use crate::monitoring::Visit;
-use crate::protocol::Datatype;
 use crate::refusal::Refusal;
+use crate::reply::Reply;
 
 /// The most of a request that may pass without an element of a tensor.
 pub(crate) const MAX_PLAIN_BYTES: usize = 64 << 10;
-/// In one output.
-const MAX_CLASSES: usize = 4096;
 
 pub(crate) struct Request {
     pub id: Option<String>,
@@ -34,42 +32,15 @@ pub(crate) struct Wanted {
     pub classes: usize,
 }
 
-/// The memory that a request has claimed.
+/// A request's place, and the memory that it has claimed for its inputs.
 pub(crate) struct Account {
-    pub budget: Bytes,
-    left: usize,
-    /// Whether the claim is all that there is.
-    is_capped: bool,
+    place: Place,
+    served: Arc<Served>,
+    /// The most that it can need, once it is open.
+    most: Option<usize>,
+    claimed: usize,
+    used: usize,
     spare: Vec<u64>,
-}
-
-pub(crate) struct Reply {
-    pub served: Arc<Served>,
-    pub id: Option<String>,
-    outputs: Vec<(Wanted, Option<Classes>)>,
-    pub answer: Answer,
-}
-
-pub(crate) struct Output<'a> {
-    pub name: &'a str,
-    pub datatype: &'static str,
-    pub shape: &'a [usize],
-    pub is_binary: bool,
-    /// As the binary forms carry it.
-    pub bytes: &'a [u8],
-    pub content: Content<'a>,
-}
-
-pub(crate) enum Content<'a> {
-    Numbers(View<'a>),
-    Texts(&'a [String]),
-}
-
-/// Triton's classification extension: each is `score:index`, and `:label` if there is one.
-struct Classes {
-    shape: Vec<usize>,
-    texts: Vec<String>,
-    bytes: Vec<u8>,
 }
 
 /// The most elements that an input can have.
@@ -104,21 +75,42 @@ pub(crate) fn wanted(
 }
 
 impl Account {
-    pub fn of(budget: Bytes) -> Self {
-        Self { budget, left: budget.0, is_capped: true, spare: Vec::new() }
+    pub fn new(place: Place, served: Arc<Served>) -> Self {
+        Self { place, served, most: None, claimed: 0, used: 0, spare: Vec::new() }
     }
 
-    /// Waits for `most` bytes. The request is known to need `least`.
-    pub async fn open(
-        shared: &Shared,
-        ticket: &mut Ticket,
-        [least, most]: [usize; 2],
-    ) -> Result<Self, Refusal> {
-        let budget = shared.scheduler.limits().budget;
-        Self::of(budget).charge(least)?;
-        let left = ticket.claim(Bytes(most)).await.0;
-        let spare = Some(ticket.take_spare()).filter(|spare| 8 * spare.len() <= left);
-        Ok(Self { budget, left, is_capped: left < most, spare: spare.unwrap_or_default() })
+    /// Waits for memory, unless it is open already. The request needs from `least` to `most` bytes.
+    /// It gets little over half of the budget before it has shown that it needs more.
+    pub async fn open(&mut self, [least, most]: [usize; 2]) -> Result<(), Refusal> {
+        let budget = self.place.budget();
+        if least > budget.0 {
+            return Err(over(budget));
+        }
+        if self.most.is_none() {
+            self.most = Some(most);
+            self.claim(most.min(budget.0 / 2 + 1).max(least)).await?;
+            let spare = self.place.ticket.take_spare();
+            self.spare = if 8 * spare.len() <= self.claimed { spare } else { Vec::new() };
+        }
+        Ok(())
+    }
+
+    /// Counts `bytes` more of inputs.
+    pub async fn charge(&mut self, bytes: usize) -> Result<(), Refusal> {
+        let (most, budget) = (self.most.unwrap_or(0), self.place.budget());
+        self.used = self.used.saturating_add(bytes);
+        if self.used > most {
+            return Err(Refusal::invalid("the request has more data than the model's inputs take"));
+        }
+        if (self.claimed + 1..=budget.0).contains(&self.used) {
+            self.claim(most.min(self.used + budget.0 / 16)).await?;
+        }
+        if self.used > self.claimed { Err(over(budget)) } else { Ok(()) }
+    }
+
+    /// Counts `bytes` in all that are not tensor data.
+    pub fn hold_plain(&mut self, bytes: usize) -> Result<(), Refusal> {
+        self.place.hold_plain(bytes)
     }
 
     /// Zeros for `bytes` that have been charged.
@@ -127,108 +119,28 @@ impl Account {
         Some(spare).filter(|spare| spare.len() == len).unwrap_or_else(|| vec![0; len])
     }
 
-    pub fn charge(&mut self, bytes: usize) -> Result<(), Refusal> {
-        self.left = self.left.checked_sub(bytes).ok_or_else(|| match self.is_capped {
-            true => Failure::from(Error::InputsOverBudget(self.budget)).into(),
-            false => Refusal::invalid("the request has more data than the model's inputs take"),
-        })?;
+    pub async fn run(self, request: Request, visit: &mut Visit) -> Result<Reply, Refusal> {
+        let Self { place, served, spare, .. } = self;
+        drop(spare);
+        let (Request { id, inputs, outputs, timeout }, (ticket, lasting)) = (request, place.read());
+        visit.limit(timeout);
+        let outcome = visit.in_time(ticket.run(served.model.clone(), inputs)).await?;
+        match &outcome {
+            Ok(_) => served.ready.store(true, Ordering::Relaxed),
+            Err(Failure::Refused(error)) if matches!(**error, Error::Vault(_)) => {
+                served.ready.store(false, Ordering::Relaxed)
+            }
+            Err(_) => {}
+        }
+        Reply::new(served, id, outputs, (outcome?, lasting))
+    }
+
+    async fn claim(&mut self, bytes: usize) -> Result<(), Refusal> {
+        self.claimed = self.place.ticket.claim(&self.served.model, Bytes(bytes)).await?.0;
         Ok(())
     }
 }
 
-pub(crate) async fn run(
-    ticket: Ticket,
-    served: Arc<Served>,
-    request: Request,
-    visit: &mut Visit,
-) -> Result<Reply, Refusal> {
-    let Request { id, inputs, outputs, timeout } = request;
-    visit.limit(timeout);
-    let outcome = visit.in_time(ticket.run(served.model.clone(), inputs)).await?;
-    match &outcome {
-        Ok(_) => served.ready.store(true, Ordering::Relaxed),
-        Err(Failure::Refused(error)) if matches!(**error, Error::Vault(_)) => {
-            served.ready.store(false, Ordering::Relaxed)
-        }
-        Err(_) => {}
-    }
-    let (answer, model) = (outcome?, served.model.description());
-    let classify = |wanted: Wanted| {
-        let classes = (wanted.classes > 0)
-            .then(|| Classes::of(answer.output(wanted.position), wanted.classes, model));
-        Ok((wanted, classes.transpose()?))
-    };
-    let outputs = outputs.into_iter().map(classify).collect::<Result<_, Refusal>>()?;
-    Ok(Reply { served, id, outputs, answer })
-}
-
-impl Reply {
-    pub fn outputs(&self) -> Vec<Output<'_>> {
-        let ports = &self.served.model.description().outputs;
-        let outputs = self.outputs.iter().map(|(Wanted { position, is_binary, .. }, classes)| {
-            let (name, is_binary, view) =
-                (&ports[*position].name[..], *is_binary, self.answer.output(*position));
-            match classes {
-                Some(Classes { shape, texts, bytes }) => Output {
-                    name,
-                    datatype: "BYTES",
-                    shape,
-                    is_binary,
-                    bytes,
-                    content: Content::Texts(texts),
-                },
-                None => {
-                    let View { dtype, shape, bytes } = view;
-                    Output {
-                        name,
-                        datatype: Datatype(dtype).into(),
-                        shape,
-                        is_binary,
-                        bytes,
-                        content: Content::Numbers(view),
-                    }
-                }
-            }
-        });
-        outputs.collect()
-    }
-}
-
-impl Classes {
-    fn of(scores: View, count: usize, model: &Model) -> Result<Self, Refusal> {
-        let labels = &model.labels;
-        let (&len, outer) = scores.shape.split_last().unwrap_or((&1, &[]));
-        let (rows, count) = (outer.iter().product::<usize>(), count.min(len));
-        if rows.saturating_mul(count) > MAX_CLASSES {
-            return Err(Refusal::invalid(format!(
-                "that is over {MAX_CLASSES} classes; ask for the tensor"
-            )));
-        }
-        let mut texts = Vec::new();
-        for row in 0..rows * count.min(1) {
-            let (mut best, score) = (Vec::<usize>::new(), |class| scores.get(row * len + class));
-            for class in 0..len {
-                best.insert(
-                    best.partition_point(|&other| score(other).real() >= score(class).real()),
-                    class,
-                );
-                best.truncate(count);
-            }
-            texts.extend(best.into_iter().map(|class| {
-                let label = labels
-                    .get(class)
-                    .filter(|_| labels.len() == len)
-                    .map_or(String::new(), |label| format!(":{label}"));
-                match score(class) {
-                    Scalar::Real(score) => format!("{score:.6}:{class}{label}"),
-                    Scalar::Whole(score) => format!("{score}:{class}{label}"),
-                }
-            }));
-        }
-        let bytes = texts
-            .iter()
-            .flat_map(|text| (text.len() as u32).to_le_bytes().into_iter().chain(text.bytes()))
-            .collect();
-        Ok(Self { shape: [outer, &[count]].concat(), texts, bytes })
-    }
+fn over(budget: Bytes) -> Refusal {
+    Failure::from(Error::InputsOverBudget(budget)).into()
 }

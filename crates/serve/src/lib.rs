@@ -6,38 +6,41 @@
 mod buffers;
 mod caller;
 mod catalog;
+mod classes;
 pub mod connection;
 mod error;
 pub mod grpc;
 mod inference;
+mod listening;
 mod monitoring;
+mod padding;
 pub mod protocol;
 mod refusal;
+mod reply;
 mod rest;
 mod streams;
 mod terms;
 
 use std::convert::Infallible;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use axum::Router;
 use buffers::Buffers;
-use caller::Caller;
 use catalog::Catalog;
-use cloister_engine::{Bytes, Isa, Limits, Memory, Scheduler, Ticket};
+use cloister_engine::{Bytes, Isa, Limits, Memory, Scheduler};
 use cloister_keys::{Lease, Prover, ServiceId, Update, https};
-use cloister_platform::{Listener, Stream};
+use cloister_platform::Listener;
 use cloister_vault::{Digest, Shelf};
-use connection::Manners;
 pub use error::Error;
+use listening::Connections;
 use monitoring::Metrics;
-pub use rest::accepts;
+pub use refusal::Refusal;
+pub use rest::{accepts, with_binary_tensors};
 use terms::Terms;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
-use tokio::sync::{Notify, Semaphore, SemaphorePermit, watch};
+use tokio::sync::watch;
 
-/// Between looks for a deployed file that is not there yet.
+/// Between looks at the deployed files, for one that was missing, damaged or replaced.
 const RETRY: Duration = Duration::from_secs(2);
 /// Under the 30 seconds after which Kubernetes kills.
 const DRAIN_LIMIT: Duration = Duration::from_secs(25);
@@ -73,17 +76,9 @@ struct Shared {
     metrics: Metrics,
     /// Each connection has a receiver.
     draining: watch::Sender<bool>,
-    /// Asks the connections of the moment to end, so that a balancer can place them anew.
-    moving: Notify,
-    /// For JSON that has arrived, and for JSON that is parsed as it arrives. Each takes a thread.
-    parsers: [Arc<Semaphore>; 2],
-    /// The KiB that HTTP/2 may buffer for requests that are not read yet.
-    unread: Semaphore,
+    connections: Connections,
     buffers: Buffers,
 }
-
-/// A request's place in the queue, and the room for what is buffered of it.
-type Place<'a> = (Ticket, SemaphorePermit<'a>);
 
 impl Capacity {
     pub const USUAL_QUEUE: usize = 128;
@@ -101,20 +96,18 @@ impl Server {
     ) -> Result<Self, Error> {
         let buffers = Buffers::of(capacity.budget, capacity.queue);
         let scheduler = Arc::new(Scheduler::start(capacity.limits()).map_err(Error::Thread)?);
-        let catalog = Catalog { shelf, scheduler: scheduler.clone() };
-        catalog.shelf.list()?;
+        shelf.list()?;
+        let mut catalog = Catalog::new(shelf, scheduler.clone());
         let (lease, grant) = Lease::take(keys, service, prover).await?;
         let terms = Terms::granted(grant, None)?;
         catalog.open_all(&terms.models)?;
         let shared = Shared {
-            unread: Semaphore::new(buffers.unread >> 10),
             buffers,
             terms: watch::Sender::new(Arc::new(terms)),
             scheduler,
             metrics: Metrics::new(),
             draining: watch::Sender::new(false),
-            moving: Notify::new(),
-            parsers: [(); 2].map(|()| Arc::new(Semaphore::new(1))),
+            connections: Connections::new(),
         };
         Ok(Self { shared: Arc::new(shared), lease, catalog })
     }
@@ -134,18 +127,9 @@ impl Server {
         let Self { shared, lease, catalog } = self;
         let (deployed, to_open) = mpsc::unbounded_channel();
         let router = rest::router(&shared).merge(grpc::router());
-        // In a task of its own, which outlives the listener.
-        let connection = |socket| {
-            let task = tokio::spawn(shared.clone().connection(
-                socket,
-                router.clone(),
-                shared.draining.subscribe(),
-            ));
-            async { drop(task.await) }
-        };
         let serving = async {
             tokio::select! {
-                never = https::accept(listener, shared.buffers.connections, connection) => match never {},
+                never = shared.listen(listener, router) => match never {},
                 () = stopped => {}
             }
             shared.draining.send_replace(true);
@@ -172,42 +156,8 @@ impl Shared {
         self.terms.borrow().clone()
     }
 
-    /// Room for HTTP/2 to buffer `unread` bytes of one request, until the permit is dropped.
-    fn buffer(&self, unread: usize) -> Option<SemaphorePermit<'_>> {
-        let buffered = unread.min(self.buffers.window) >> 10;
-        self.unread.try_acquire_many(buffered as u32).ok()
-    }
-
-    fn enter(&self, unread: usize) -> Option<Place<'_>> {
-        let permit = self.buffer(unread)?;
-        Some((self.scheduler.enter()?, permit))
-    }
-
     fn is_ready(&self) -> bool {
         self.terms().is_ready() && !*self.draining.borrow()
-    }
-
-    async fn connection(
-        self: Arc<Self>,
-        socket: Stream,
-        router: Router,
-        mut draining: watch::Receiver<bool>,
-    ) {
-        let acceptor = self.terms().acceptor.clone();
-        let mut stopped = async || drop(draining.wait_for(|is_draining| *is_draining).await);
-        let opened = tokio::select! {
-            biased;
-            opened = acceptor.open(socket) => opened,
-            () = async { stopped().await; tokio::time::sleep(connection::GRACE).await } => None,
-        };
-        let Some((stream, certificate)) = opened else { return };
-        let manners = Manners {
-            window: self.buffers.window,
-            is_crowded: &|| self.draining.receiver_count() >= self.buffers.connections,
-            moving: &self.moving,
-        };
-        let caller = Caller { shared: self.clone(), certificate };
-        connection::speak(self.metrics.timed(stream), (router, caller), manners, stopped()).await;
     }
 
     async fn follow(&self, mut lease: Lease, deployed: UnboundedSender<Arc<Terms>>) -> Infallible {
@@ -235,15 +185,16 @@ impl Shared {
         catalog: Catalog,
         mut deployed: UnboundedReceiver<Arc<Terms>>,
     ) -> Infallible {
+        let catalog = Arc::new(Mutex::new(catalog));
         loop {
             let next = tokio::time::timeout(RETRY, deployed.recv()).await.ok().flatten();
             let models = next.unwrap_or_else(|| self.terms()).models.clone();
             self.scheduler
                 .retain(&Vec::from_iter(models.iter().map(|slot| Digest(slot.deployed.digest))));
-            for slot in models.iter().filter(|slot| slot.served().is_none()) {
-                let (catalog, models, slot) = (catalog.clone(), models.clone(), slot.clone());
-                let _ = tokio::task::spawn_blocking(move || catalog.retry(&slot, &models)).await;
-            }
+            let catalog = catalog.clone();
+            let refresh =
+                move || catalog.lock().unwrap_or_else(PoisonError::into_inner).refresh(&models);
+            let _ = tokio::task::spawn_blocking(refresh).await;
         }
     }
 }

@@ -25,8 +25,8 @@ use prometheus_client::registry::Registry;
 use serde_json::json;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use crate::inference::Reply;
 use crate::refusal::Refusal;
+use crate::reply::Reply;
 use crate::{Shared, rest};
 
 const MAX_CONNECTIONS: usize = 8;
@@ -111,7 +111,7 @@ impl Visit {
         }
     }
 
-    /// Gives the value of `Server-Timing`.
+    /// For each request that has run, whatever its values were. Gives the value of `Server-Timing`.
     pub fn answered(&mut self, Reply { served, answer, .. }: &Reply) -> HeaderValue {
         let [all, waited, ran] =
             [self.arrival.elapsed(), answer.waited(), answer.ran()].map(|time| time.as_secs_f64());
@@ -173,7 +173,7 @@ async fn load(State(shared): State<Arc<Shared>>) -> Json<serde_json::Value> {
 
 /// It refuses nothing, so whoever asks can cost the clients no more than a handshake.
 async fn drain(state: State<Arc<Shared>>) -> Json<serde_json::Value> {
-    state.moving.notify_waiters();
+    state.connections.moving.notify_waiters();
     load(state).await
 }
 

@@ -1,54 +1,63 @@
 //! Why a request gets no answer.
 
-use axum::Json;
-use axum::http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
-use axum::http::{HeaderValue, StatusCode};
+use axum::http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
+use axum::http::{HeaderValue, StatusCode, Version};
 use axum::response::{IntoResponse, Response};
 use cloister_engine::{Error, Failure};
 use serde_json::json;
 
+use crate::padding::{BODY_STEP, pad_head};
 use crate::protocol::ERROR_HEADER;
 
 /// It goes to the client alone, inside TLS.
-#[derive(Clone)]
-pub(crate) struct Refusal {
+#[derive(Clone, Debug)]
+pub struct Refusal {
     pub status: StatusCode,
     pub message: String,
+    /// The value of [`ERROR_HEADER`].
     pub cause: Option<&'static str>,
 }
 
 impl Refusal {
+    /// One without a cause.
     pub fn new(status: StatusCode, message: impl ToString) -> Self {
         Self { status, message: message.to_string(), cause: None }
     }
 
-    pub fn unavailable(message: impl ToString) -> Self {
+    pub(crate) fn unavailable(message: impl ToString) -> Self {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, message)
     }
 
-    pub fn invalid(message: impl ToString) -> Self {
+    pub(crate) fn invalid(message: impl ToString) -> Self {
         Self::new(StatusCode::BAD_REQUEST, message)
     }
 
-    pub fn overloaded() -> Self {
+    pub(crate) fn overloaded() -> Self {
         let message = "its queue is full; try again later, or at another replica";
         Self { cause: Some("overload"), ..Self::new(StatusCode::TOO_MANY_REQUESTS, message) }
     }
 
-    pub fn damaged(message: impl ToString) -> Self {
+    pub(crate) fn damaged(message: impl ToString) -> Self {
         Self { cause: Some("integrity"), ..Self::new(StatusCode::INTERNAL_SERVER_ERROR, message) }
     }
 
-    pub fn late() -> Self {
+    pub(crate) fn late() -> Self {
         Self::new(StatusCode::GATEWAY_TIMEOUT, "the request's deadline has passed")
     }
 
-    pub fn compressed() -> Self {
+    pub(crate) fn compressed() -> Self {
         Self::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "send the body uncompressed")
     }
 
-    pub fn fault() -> Self {
+    pub(crate) fn fault() -> Self {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, "an internal fault")
+    }
+
+    /// With a head whose length does not tell one status from another.
+    pub(crate) fn into_padded_response(self, version: Version) -> Response {
+        let (status, mut response) = (self.status, self.into_response());
+        pad_head(response.headers_mut(), Some(status), version);
+        response
     }
 }
 
@@ -85,7 +94,10 @@ impl From<Failure> for Refusal {
 
 impl IntoResponse for Refusal {
     fn into_response(self) -> Response {
-        let mut response = (self.status, Json(json!({"error": self.message}))).into_response();
+        let mut body = json!({"error": self.message}).to_string().into_bytes();
+        body.resize(body.len().next_multiple_of(BODY_STEP), b' ');
+        let mut response =
+            (self.status, [(CONTENT_TYPE, "application/json")], body).into_response();
         if let Some(cause) = self.cause {
             response.headers_mut().insert(ERROR_HEADER, HeaderValue::from_static(cause));
         }

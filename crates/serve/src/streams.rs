@@ -1,7 +1,7 @@
 //! Bodies, piece by piece. A slow client holds memory that others need, so each has a deadline.
 
 use std::convert::Infallible;
-use std::io::{self, Read};
+use std::io;
 use std::time::Duration;
 
 use axum::body::Body;
@@ -10,11 +10,10 @@ use bytes::Bytes;
 use futures_util::stream::poll_fn;
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::Frame;
-use tokio::runtime::Handle;
 use tokio::sync::mpsc;
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::time::{Instant, timeout};
 
-const PIECE_BYTES: usize = 16 << 10;
+pub(crate) const PIECE_BYTES: usize = 16 << 10;
 /// A body may take this long, and then as long as it keeps up this rate.
 const GRACE: Duration = Duration::from_secs(10);
 const LEAST_BYTES_PER_SECOND: u32 = 32 << 10;
@@ -31,23 +30,25 @@ pub(crate) struct Outlet {
     deadline: Deadline,
 }
 
-struct Deadline(Instant);
+/// How much longer the server will wait for the client. Other waits are not the client's fault.
+#[derive(Clone, Copy)]
+struct Deadline(Duration);
 
 impl Deadline {
     fn start() -> Self {
-        Self(Instant::now() + GRACE)
+        Self(GRACE)
     }
 
-    async fn wait<T>(&self, work: impl Future<Output = T>) -> io::Result<T> {
-        timeout_at(self.0, work)
-            .await
-            .map_err(|_| io::Error::new(io::ErrorKind::TimedOut, "the body came too slowly"))
+    async fn wait<T>(&mut self, work: impl Future<Output = T>) -> io::Result<T> {
+        let (start, done) = (Instant::now(), timeout(self.0, work).await);
+        self.0 = self.0.saturating_sub(start.elapsed());
+        done.map_err(|_| io::Error::new(io::ErrorKind::TimedOut, "the body came too slowly"))
     }
 
     /// A fast start does not buy a long stall.
     fn credit(&mut self, bytes: usize) {
         let earned = Duration::from_secs(bytes as u64) / LEAST_BYTES_PER_SECOND;
-        self.0 = (self.0 + earned).min(Instant::now() + GRACE);
+        self.0 = (self.0 + earned).min(GRACE);
     }
 }
 
@@ -56,7 +57,7 @@ impl Intake {
         Self { body, piece: Bytes::new(), deadline: Deadline::start() }
     }
 
-    /// After a wait that was not the client's fault.
+    /// For the next message of a stream.
     pub fn resume(&mut self) {
         self.deadline = Deadline::start();
     }
@@ -90,7 +91,10 @@ impl Intake {
     /// Up to `most` bytes, and none only at the end.
     pub async fn take(&mut self, most: usize) -> io::Result<Bytes> {
         if self.piece.is_empty() {
-            Deadline(self.deadline.0).wait(self.has_more()).await??;
+            let mut deadline = self.deadline;
+            let arrived = deadline.wait(self.has_more()).await;
+            self.deadline = deadline;
+            arrived??;
             self.deadline.credit(self.piece.len());
         }
         Ok(self.piece.split_to(most.min(self.piece.len())))
@@ -109,20 +113,11 @@ impl Intake {
 
     /// Beside a refusal: a client that is still sending would see a reset instead of the reason.
     pub fn discard(mut self) {
-        if self.deadline.0 > Instant::now() {
+        if !self.deadline.0.is_zero() {
             tokio::spawn(timeout(GRACE, async move {
                 while let Some(Ok(_)) = self.body.frame().await {}
             }));
         }
-    }
-}
-
-/// For a thread that may block.
-impl Read for Intake {
-    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
-        let piece = Handle::current().block_on(self.take(out.len()))?;
-        out[..piece.len()].copy_from_slice(&piece);
-        Ok(piece.len())
     }
 }
 
@@ -151,6 +146,9 @@ impl Outlet {
     pub async fn write(&mut self, mut bytes: &[u8]) -> io::Result<()> {
         while !bytes.is_empty() {
             let len = bytes.len().min(PIECE_BYTES - self.piece.len());
+            // Doubling from an odd length would overshoot a whole piece.
+            let room = (self.piece.len() + len).next_power_of_two();
+            self.piece.reserve_exact(room - self.piece.len());
             self.piece.extend_from_slice(bytes.split_off(..len).expect("it is no longer"));
             if self.piece.len() == PIECE_BYTES {
                 self.flush().await?;
@@ -173,7 +171,7 @@ impl Outlet {
         self.send(Frame::trailers(trailers)).await
     }
 
-    async fn send(&self, frame: Frame<Bytes>) -> io::Result<()> {
+    async fn send(&mut self, frame: Frame<Bytes>) -> io::Result<()> {
         self.deadline
             .wait(self.sender.send(frame))
             .await?

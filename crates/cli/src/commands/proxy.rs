@@ -1,4 +1,6 @@
-use cloister_client::{Error, Link, Trust, proxy};
+use cloister_client::proxy::{self, User};
+use cloister_client::{Error, Link, Trust};
+use cloister_platform::users;
 use serde_json::json;
 
 use crate::arguments::Calling;
@@ -12,6 +14,10 @@ pub struct Args {
     /// A loopback address, for plain HTTP and gRPC; port 0 picks a free one
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:8000")]
     listen: String,
+    /// Another user of this machine who may call with your credential, by number; or `any`. It can
+    /// be repeated [default: only you]
+    #[arg(long, value_name = "UID|any")]
+    allow_user: Vec<User>,
 }
 
 impl Args {
@@ -20,6 +26,15 @@ impl Args {
             return Err(Error::input(
                 "the proxy speaks in the clear and adds your credential, so it listens only on loopback, as in 127.0.0.1:8000",
             ));
+        }
+        let mut allowed = self.allow_user.clone();
+        if !allowed.contains(&User::Any) {
+            allowed.push(User::Id(users::own().map_err(|cause| {
+                Error::input(format!(
+                    "the proxy cannot tell which user calls it here ({cause}); if every user of \
+                     this machine may call with your credential, add --allow-user any"
+                ))
+            })?));
         }
         roles::log();
         let trust = Trust::load(&self.calling.trusting.trust)?;
@@ -31,7 +46,7 @@ impl Args {
             let service = link.verdict().service().deployment.service.clone();
             let json = json!({"url": url, "grpc": listener.address, "service": service});
             let announce = || console.result(&json, || format!("{} is at {url}", service.name()));
-            roles::until_stopped(proxy::serve(link, listener), announce).await
+            roles::until_stopped(proxy::serve(link, listener, allowed), announce).await
         })
     }
 }

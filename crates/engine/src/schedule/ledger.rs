@@ -8,13 +8,17 @@ use cloister_vault::Digest;
 
 use super::Limits;
 use crate::plan::of_description;
-use crate::run::pool::Pool;
+use crate::run::pool::{Pool, trim_heap};
 use crate::{Memory, Model};
 
 /// In seconds, of how busy a model counts as, and of what requests have needed.
 const HALF_LIFE: f64 = 5.0;
 /// The allowance beside the budget has room for the largest description, and this much of others.
 const FREE_DESCRIPTIONS: usize = 1 << 20;
+/// It has room for this much of the buffers of connections,
+pub(super) const FREE_BUFFERS: usize = 4 << 20;
+/// and for this much of the heap that is free but still resident.
+const FREE_HEAP: usize = 512 << 10;
 
 pub(super) struct Ledger {
     budget: usize,
@@ -23,6 +27,11 @@ pub(super) struct Ledger {
     pub claimed: usize,
     /// The pools and inputs of those that do.
     pub lent: usize,
+    /// What connections have taken, of the allowance and then of the reserve.
+    pub buffers: usize,
+    /// What has gone back to the allocator since the heap was last trimmed. Pools cannot reuse it,
+    /// so it counts as taken until then.
+    pub freed: usize,
     /// Each goes only to the model that had it. Another's is unmapped, and so wiped.
     idle: Vec<(Digest, Pool)>,
     tenants: Vec<Tenant>,
@@ -77,6 +86,8 @@ impl Ledger {
             memory: limits.memory.clone(),
             claimed: 0,
             lent: 0,
+            buffers: 0,
+            freed: 0,
             idle: Vec::new(),
             tenants: Vec::new(),
             demand: 0.0,
@@ -100,6 +111,11 @@ impl Ledger {
         self.budget.saturating_sub(others.saturating_sub(FREE_DESCRIPTIONS))
     }
 
+    /// The same, less what buffers have taken of it.
+    pub fn available(&self) -> usize {
+        self.room().saturating_sub(self.buffers.saturating_sub(FREE_BUFFERS))
+    }
+
     pub fn idle(&self) -> usize {
         self.idle.iter().map(|(_, pool)| pool.len()).sum()
     }
@@ -121,6 +137,11 @@ impl Ledger {
             self.idle.remove(0);
         }
         self.evict(self.resident() - excess(self));
+        let taken = self.claimed + self.lent + self.idle() + self.resident() + more;
+        if taken + self.freed > limit + FREE_HEAP {
+            self.freed = 0;
+            trim_heap();
+        }
         true
     }
 
@@ -190,9 +211,12 @@ impl Ledger {
     /// Brings the resident weights down to `most`, as far as it can, the coldest first.
     fn evict(&mut self, most: usize) {
         self.tenants.sort_by(|a, b| a.heat.total_cmp(&b.heat));
-        for position in 0..self.tenants.len() {
-            if let Some(excess @ 1..) = self.resident().checked_sub(most) {
-                self.tenants[position].give_back(excess);
+        let mut resident = self.resident();
+        for tenant in &mut self.tenants {
+            if let Some(excess @ 1..) = resident.checked_sub(most) {
+                resident -= tenant.held;
+                tenant.give_back(excess);
+                resident += tenant.held;
             }
         }
     }

@@ -6,8 +6,10 @@
 //!           inputs, in turn  that wait for the same plan go along           memory until dropped
 //! ```
 //!
-//! `queue` decides who goes next, `ledger` where the memory is, and `worker` does the running.
+//! `queue` decides who goes next, `ledger` and `holdings` know where the memory is, and `worker` does
+//! the running.
 
+mod holdings;
 mod ledger;
 mod plans;
 mod queue;
@@ -21,7 +23,7 @@ use cloister_graph::{Tensor, View};
 use cloister_kernels::Crew;
 use cloister_vault::Digest;
 use queue::{Job, Queue};
-use tokio::sync::oneshot;
+use tokio::sync::{Notify, oneshot};
 
 use crate::run::pool::Pool;
 use crate::step::Signature;
@@ -30,7 +32,7 @@ use crate::{Bytes, Error, Isa, Memory, Model};
 #[derive(Clone)]
 pub struct Limits {
     pub budget: Bytes,
-    /// Of the budget, what is left to the caller unless a request cannot run without it.
+    /// Of the budget, what is left to [`Reservation`]s unless a request cannot run without it.
     pub reserve: Bytes,
     pub threads: usize,
     /// The most requests that wait, beside one for each thread.
@@ -48,6 +50,22 @@ pub struct Ticket {
     number: u64,
 }
 
+/// Memory that the caller uses beside tensors, such as a connection's. It counts until dropped.
+pub struct Reservation {
+    shared: Arc<Shared>,
+    bytes: usize,
+}
+
+/// Who goes without a place or a buffer first, when few are left.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Priority {
+    /// It leaves an eighth of the places, and a quarter of the memory for buffers, to the others.
+    Low,
+    /// It leaves an eighth of either.
+    Normal,
+    High,
+}
+
 #[derive(Clone, Debug)]
 pub enum Failure {
     /// Its inputs were in the way of a request that had waited longer.
@@ -59,7 +77,7 @@ pub enum Failure {
 pub struct Answer {
     outcome: Outcome,
     // After the outcome, so that the memory is free before it counts as free.
-    _ticket: Ticket,
+    ticket: Ticket,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -75,6 +93,7 @@ pub struct Usage {
 
 struct Outcome {
     outputs: Outputs,
+    fault: Option<cloister_graph::Error>,
     waited: Duration,
     ran: Duration,
     batch: usize,
@@ -90,6 +109,8 @@ struct Shared {
     limits: Limits,
     queue: Mutex<Queue>,
     changed: Condvar,
+    /// The same for those who wait for buffers.
+    observers: Notify,
     /// For a request that has all the cores.
     crew: Mutex<Crew>,
     /// The wiped memory of a recent input, out of the reserve. New pages cost more than TLS does.
@@ -104,6 +125,7 @@ impl Scheduler {
             limits,
             queue,
             changed: Condvar::new(),
+            observers: Notify::new(),
             crew,
             spare: Mutex::default(),
         }));
@@ -137,8 +159,41 @@ impl Scheduler {
 
     /// `None` if the queue is full.
     pub fn enter(&self) -> Option<Ticket> {
-        let number = self.0.lock().enter()?;
+        self.enter_with(Priority::High)
+    }
+
+    /// `None` if the queue has no place for a request of that priority.
+    pub fn enter_with(&self, priority: Priority) -> Option<Ticket> {
+        let kept = if priority == Priority::High { 0 } else { self.0.limits.queue / 8 };
+        let number = self.0.lock().enter(kept)?;
         Some(Ticket { shared: self.0.clone(), number })
+    }
+
+    /// `None` if there is no room for it now.
+    pub fn buffer(&self, Bytes(bytes): Bytes, priority: Priority) -> Option<Reservation> {
+        let eighths = match priority {
+            Priority::Low => 6,
+            Priority::Normal => 7,
+            Priority::High => 8,
+        };
+        let fits = bytes == 0 || self.0.lock().take_buffer(bytes, eighths);
+        fits.then(|| Reservation { shared: self.0.clone(), bytes })
+    }
+
+    /// Whether a request needs so much of the budget that it waits for buffers to be dropped.
+    pub fn is_short_of_buffers(&self) -> bool {
+        self.0.lock().is_short_of_buffers()
+    }
+
+    /// Asks `check` again each time that memory has moved, until it gives something.
+    pub async fn until<T>(&self, mut check: impl FnMut() -> Option<T>) -> T {
+        loop {
+            let moved = self.0.observers.notified();
+            match check() {
+                Some(found) => return found,
+                None => moved.await,
+            }
+        }
     }
 
     pub fn usage(&self) -> Usage {
@@ -152,20 +207,43 @@ impl Drop for Scheduler {
     }
 }
 
+impl Reservation {
+    /// Gives back all but `bytes`.
+    pub fn shrink(&mut self, Bytes(bytes): Bytes) {
+        let freed = self.bytes.saturating_sub(bytes);
+        if freed > 0 {
+            self.bytes = bytes;
+            self.shared.change(|queue| {
+                queue.ledger.buffers -= freed;
+                queue.ledger.freed += freed;
+            });
+        }
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        self.shrink(Bytes(0));
+    }
+}
+
 impl Ticket {
-    /// Waits for up to `bytes` of the budget, and says how many it has. It may be called once, so
-    /// that no two requests can each hold what the other needs.
-    pub async fn claim(&mut self, bytes: Bytes) -> Bytes {
-        let (sender, granted) = oneshot::channel();
-        self.shared.change(|queue| queue.claim(self.number, bytes.0, sender));
-        Bytes(granted.await.unwrap_or(0))
+    /// Waits until it holds `bytes` for the inputs of `model`, or all that there is, and says how
+    /// many it holds. Only a ticket that holds over half of the budget may claim again, so that no
+    /// two requests can each hold what the other needs.
+    pub async fn claim(&mut self, model: &Model, bytes: Bytes) -> Result<Bytes, Failure> {
+        self.wait_for(Some(model.digest()), bytes).await.ok_or(Failure::Shed)
     }
 
     /// The same for memory that another process will use. It may take any share of the budget.
     pub async fn reserve(&mut self, bytes: Bytes) -> Bytes {
+        self.wait_for(None, bytes).await.unwrap_or_default()
+    }
+
+    async fn wait_for(&mut self, model: Option<Digest>, bytes: Bytes) -> Option<Bytes> {
         let (sender, granted) = oneshot::channel();
-        self.shared.change(|queue| queue.reserve(self.number, bytes.0, sender));
-        Bytes(granted.await.unwrap_or(0))
+        self.shared.change(|queue| queue.claim(self.number, model, bytes.0, sender));
+        granted.await.ok().map(Bytes)
     }
 
     /// Zeros that an input of that length can take in place of new memory.
@@ -183,9 +261,9 @@ impl Ticket {
                 .map_err(|error| Failure::from(Error::from(error)))?;
         }
         let (reply, outcome) = oneshot::channel();
-        let job = Job { ticket: self.number, model, inputs, since: Instant::now(), reply };
+        let job = Job { ticket: self.number, model, inputs, since: Instant::now(), pool: 0, reply };
         self.shared.change(|queue| queue.push(job));
-        Ok(Answer { outcome: outcome.await.unwrap_or(Err(Failure::Fault))?, _ticket: self })
+        Ok(Answer { outcome: outcome.await.unwrap_or(Err(Failure::Fault))?, ticket: self })
     }
 }
 
@@ -196,6 +274,19 @@ impl Drop for Ticket {
 }
 
 impl Answer {
+    /// What was wrong with the request's values. Its outputs then have their shapes and mean nothing.
+    pub fn fault(&self) -> Option<&cloister_graph::Error> {
+        self.outcome.fault.as_ref()
+    }
+
+    /// Counts `bytes` that the caller takes to send this answer, for as long as it lives.
+    pub fn charge(&self, bytes: Bytes) {
+        self.ticket.shared.change(|queue| {
+            queue.hold_outputs(self.ticket.number, bytes.0);
+            queue.ledger.make_room(0, queue.ledger.available());
+        });
+    }
+
     /// In the model's order.
     pub fn output(&self, index: usize) -> View<'_> {
         match &self.outcome.outputs {
@@ -223,6 +314,15 @@ impl Answer {
     }
 }
 
+impl Outputs {
+    fn bytes(&self) -> usize {
+        match self {
+            Self::Copied(tensors) => tensors.iter().map(|tensor| tensor.bytes().len()).sum(),
+            Self::Pooled(pool, _) => pool.len(),
+        }
+    }
+}
+
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         Self::Refused(Arc::new(error))
@@ -241,5 +341,6 @@ impl Shared {
         if queue.has_work() {
             self.changed.notify_all();
         }
+        self.observers.notify_waiters();
     }
 }

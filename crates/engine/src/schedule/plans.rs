@@ -76,6 +76,22 @@ impl Plans {
         self.kept.retain(|(model, ..)| is_kept(model));
     }
 
+    /// Drops those that the allowance has no room for, and gives their bytes.
+    pub fn shrink(&mut self) -> usize {
+        let before = self.bytes();
+        while self.kept.len() > 2 && self.bytes() > CACHED_BYTES {
+            self.kept.pop_back();
+        }
+        before - self.bytes()
+    }
+
+    /// The pool of the model's plan for the smallest inputs that have at least `bytes`.
+    pub fn pool_for(&self, model: Digest, bytes: usize) -> Option<usize> {
+        let own = self.kept.iter().filter(|(owner, ..)| *owner == model).map(|(.., plan)| plan);
+        let covering = own.filter(|plan| plan.inputs.0 >= bytes);
+        covering.min_by_key(|plan| plan.inputs.0).map(|plan| plan.working.0)
+    }
+
     /// What they, and making another, take beyond the allowance beside the budget.
     pub fn charge(&self) -> usize {
         let planning = self.kept.iter().map(|(.., plan)| plan.bookkeeping.0).max();

@@ -8,6 +8,7 @@ use std::time::Instant;
 use cloister_graph::{Tensor, View};
 use cloister_kernels::Crew;
 
+use super::holdings::SLOW;
 use super::ledger::{Residence, Weights};
 use super::queue::{Batch, Job, Work};
 use super::{Failure, Outcome, Outputs, Shared, plans};
@@ -28,9 +29,14 @@ pub(super) fn work(shared: &Shared) {
         let work = loop {
             let work = queue.next();
             queue.grant();
+            shared.observers.notify_waiters();
             match work {
                 Some(work) => break work,
                 None if queue.is_closed => return,
+                None if queue.is_blocked() => {
+                    let woken = shared.changed.wait_timeout(queue, SLOW / 2);
+                    queue = woken.unwrap_or_else(PoisonError::into_inner).0;
+                }
                 None => queue = shared.changed.wait(queue).unwrap_or_else(PoisonError::into_inner),
             }
         };
@@ -103,29 +109,31 @@ fn run(shared: &Shared, crew: &mut Crew, Batch { plan, threads, mut members, res
             words.fill(0);
             *shared.spare.lock().unwrap_or_else(PoisonError::into_inner) = words;
         }
-        let fault = faults.as_mut().map(|faults| faults.next().flatten().map(Error::from));
-        let (outputs, pool) = match fault {
-            Ok(None) if !reply.is_closed() => collect(&plan, pool),
-            Ok(fault) => (Err(fault.map_or(Failure::Fault, Failure::from)), Some(pool)),
+        // A run with a fault ends like any other, so that the host cannot tell them apart.
+        let (outcome, pool) = match &mut faults {
+            Ok(faults) => match faults.next().flatten() {
+                _ if reply.is_closed() => (Err(Failure::Fault), Some(pool)),
+                fault => {
+                    let ((outputs, pool), waited) = (collect(&plan, pool), started - since);
+                    (Ok(Outcome { outputs, fault, waited, ran, batch }), pool)
+                }
+            },
             Err(failure) => (Err(failure.clone()), None),
         };
-        (
-            ticket,
-            reply,
-            outputs.map(|outputs| Outcome { outputs, waited: started - since, ran, batch }),
-            pool,
-        )
+        (ticket, reply, outcome, pool)
     };
     let finished: Vec<_> = members.into_iter().map(finish).collect();
     shared.change(|queue| {
         queue.end_run(&plan, threads, batch);
         for (ticket, reply, outcome, pool) in finished {
-            if let Ok(Outcome { outputs: Outputs::Pooled(pool, _), .. }) = &outcome {
-                queue.hold_outputs(ticket, pool.len());
+            if let Ok(Outcome { outputs, .. }) = &outcome {
+                queue.hold_outputs(ticket, outputs.bytes());
             }
             pool.into_iter().for_each(|pool| queue.ledger.take_back(model.digest(), pool));
             let _ = reply.send(outcome);
         }
+        // Copies of outputs have come on top of their pools.
+        queue.ledger.make_room(0, queue.ledger.available());
     });
 }
 
@@ -137,12 +145,12 @@ fn grow(model: &Model, Weights { pool, loaded }: &mut Weights, end: usize) -> Re
 }
 
 /// Also gives the pool, unless the outputs stay in it.
-fn collect(plan: &Plan, mut pool: Pool) -> (Result<Outputs, Failure>, Option<Pool>) {
+fn collect(plan: &Plan, mut pool: Pool) -> (Outputs, Option<Pool>) {
     if plan.outputs.iter().map(|(range, _)| range.len()).sum::<usize>() <= COPIED_BYTES {
         let copy = |(range, (dtype, shape)): &(Range<usize>, Signature)| -> Tensor {
             View { dtype: *dtype, shape, bytes: &pool.view()[range.clone()] }.to_tensor()
         };
-        return (Ok(Outputs::Copied(plan.outputs.iter().map(copy).collect())), Some(pool));
+        return (Outputs::Copied(plan.outputs.iter().map(copy).collect()), Some(pool));
     }
     // They move to the front, so that a slow reader holds no more than they take. Some may overlap.
     let mut places = plan.outputs.clone();
@@ -157,5 +165,5 @@ fn collect(plan: &Plan, mut pool: Pool) -> (Result<Outputs, Failure>, Option<Poo
         *range = range.start - shift..range.end - shift;
     }
     pool.shrink((moved - shift).next_multiple_of(GRAIN));
-    (Ok(Outputs::Pooled(pool, places)), None)
+    (Outputs::Pooled(pool, places), None)
 }

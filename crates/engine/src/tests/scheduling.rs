@@ -1,6 +1,6 @@
 //! Batches, and requests that share a budget.
 
-use std::pin::pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Waker};
 
@@ -9,7 +9,7 @@ use tokio::task::JoinSet;
 
 use super::*;
 use crate::run::{Member, run_batch, weights};
-use crate::{Answer, Failure, Limits, Scheduler};
+use crate::{Answer, Failure, Limits, Priority, Scheduler};
 
 fn start(budget: usize, threads: usize, queue: usize) -> Arc<Scheduler> {
     let limits = Limits {
@@ -29,7 +29,7 @@ async fn ask(
     input: Tensor,
 ) -> Result<Answer, Failure> {
     let mut ticket = scheduler.enter().unwrap();
-    ticket.claim(Bytes(input.bytes().len())).await;
+    ticket.claim(&model, Bytes(input.bytes().len())).await?;
     let answer = ticket.run(model, vec![input]).await;
     let usage = scheduler.usage();
     assert!(
@@ -147,11 +147,55 @@ async fn spare_memory_follows_the_busy_model_and_gives_way_to_inputs() {
         assert_eq!(model.take_decrypted(), 0);
     }
     let (mut large, mut small) = (scheduler.enter().unwrap(), scheduler.enter().unwrap());
+    let (_folder, model) = sketches[0].seal();
     assert!(scheduler.enter().is_none());
-    assert_eq!(large.claim(Bytes(1 << 30)).await, Bytes(7 << 20));
+    assert_eq!(large.claim(&model, Bytes(1 << 30)).await.unwrap(), Bytes(7 << 20));
     assert_eq!(scheduler.usage().resident, Bytes(0));
-    let mut waiting = pin!(small.claim(Bytes(1)));
-    assert!(waiting.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending());
+    let mut waiting = pin!(small.claim(&model, Bytes(1)));
+    assert!(is_pending(waiting.as_mut()));
     drop(large);
-    assert_eq!(waiting.await, Bytes(1));
+    assert_eq!(waiting.await.unwrap(), Bytes(1));
+}
+
+fn is_pending(future: Pin<&mut impl Future>) -> bool {
+    future.poll(&mut Context::from_waker(Waker::noop())).is_pending()
+}
+
+#[tokio::test]
+async fn a_request_goes_past_an_upload_and_past_those_that_wait_for_its_end() {
+    let (sketch, scheduler) = (wide(1), start(16 << 20, 1, 8));
+    let (_folder, model) = sketch.seal();
+    let model = Arc::new(model);
+    let [mut slow, mut next] = [(); 2].map(|()| scheduler.enter().unwrap());
+    slow.claim(&model, Bytes(9 << 20)).await.unwrap();
+    let mut waiting = pin!(next.claim(&model, Bytes(9 << 20)));
+    assert!(is_pending(waiting.as_mut()));
+    ask(scheduler.clone(), model.clone(), sketch.input.clone()).await.unwrap();
+    assert!(is_pending(waiting.as_mut()));
+    drop(slow);
+    assert_eq!(waiting.await.unwrap(), Bytes(9 << 20));
+}
+
+#[tokio::test]
+async fn a_request_gets_the_reserve_only_once_buffers_have_left_it() {
+    let (scheduler, (_folder, model)) = (start(16 << 20, 1, 8), wide(1).seal());
+    let buffer = || scheduler.buffer(Bytes(1 << 20), Priority::High);
+    let mut buffers = Vec::from_iter(std::iter::from_fn(buffer));
+    assert_eq!(buffers.len(), 4 + 2);
+    let mut whole = scheduler.enter().unwrap();
+    let mut waiting = pin!(whole.claim(&model, Bytes(16 << 20)));
+    while buffers.len() > 4 {
+        assert!(is_pending(waiting.as_mut()) && scheduler.is_short_of_buffers());
+        buffers.pop();
+    }
+    assert_eq!(waiting.await.unwrap(), Bytes(16 << 20));
+    assert!(buffer().is_none());
+}
+
+#[tokio::test]
+async fn small_outputs_count_until_they_are_sent() {
+    let (sketch, scheduler) = (wide(1), start(16 << 20, 1, 8));
+    let (_folder, model) = sketch.seal();
+    let answer = ask(scheduler.clone(), Arc::new(model), sketch.input.clone()).await.unwrap();
+    assert_eq!(scheduler.usage().tensors.0, answer.output(0).bytes.len());
 }

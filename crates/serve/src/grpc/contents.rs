@@ -6,14 +6,13 @@ use prost::Message;
 use prost::encoding::{WireType, decode_key, decode_varint};
 
 use super::{malformed, messages};
-use crate::inference::{Account, MAX_PLAIN_BYTES};
+use crate::inference::MAX_PLAIN_BYTES;
 use crate::protocol::Datatype;
 use crate::refusal::Refusal;
 use crate::rest::fits;
 
 const CONTENTS: u32 = 5;
 
-/// One that fits its model.
 pub(super) struct Input {
     pub name: String,
     dtype: DType,
@@ -22,7 +21,7 @@ pub(super) struct Input {
 }
 
 /// Takes the next field off `message`: its number, and the bytes of its value.
-fn field<'a>(message: &mut &'a [u8]) -> Option<(u32, &'a [u8])> {
+pub(super) fn field<'a>(message: &mut &'a [u8]) -> Option<(u32, &'a [u8])> {
     let (number, kind) = decode_key(message).ok()?;
     let len = match kind {
         WireType::Varint => message.iter().position(|byte| *byte < 0x80)? + 1,
@@ -35,7 +34,7 @@ fn field<'a>(message: &mut &'a [u8]) -> Option<(u32, &'a [u8])> {
 }
 
 impl Input {
-    pub fn decode(encoded: Bytes, model: &Model) -> Result<Self, Refusal> {
+    pub fn decode(encoded: Bytes) -> Result<Self, Refusal> {
         // Decoded, a shape takes eight times its bytes.
         let (mut rest, mut plain) = (&encoded[..], encoded.len());
         while let Some((number, value)) = field(&mut rest) {
@@ -48,17 +47,38 @@ impl Input {
         let shape: Result<Vec<usize>, _> = shape.into_iter().map(usize::try_from).collect();
         let shape =
             shape.map_err(|_| Refusal::invalid(format!("input {name:?} has a negative length")))?;
-        model.check_input(Port::position(&model.inputs, "input", &name)?, dtype, &shape)?;
         Ok(Self { name, dtype, shape, contents })
+    }
+
+    pub fn checked(self, model: &Model) -> Result<Self, Refusal> {
+        let position = Port::position(&model.inputs, "input", &self.name)?;
+        model.check_input(position, self.dtype, &self.shape)?;
+        Ok(self)
+    }
+
+    pub fn has_contents(&self) -> bool {
+        !self.contents.is_empty()
+    }
+
+    pub fn without_contents(&self) -> messages::Tensor {
+        messages::Tensor {
+            name: self.name.clone(),
+            datatype: <&str>::from(Datatype(self.dtype)).into(),
+            shape: self.shape.iter().map(|&len| len as i64).collect(),
+            contents: Bytes::new(),
+        }
+    }
+
+    /// The memory that [`Self::with_contents`] takes.
+    pub fn bytes_of_contents(&self) -> usize {
+        if self.len() > self.contents.len() { 0 } else { self.len() * self.dtype.size() }
     }
 
     /// `words` hold `len` bytes.
     pub fn with_raw(&self, (words, len): (Vec<u64>, usize)) -> Result<Tensor, Refusal> {
         let bytes = self.shape.iter().product::<usize>() * self.dtype.size();
         match () {
-            () if !self.contents.is_empty() => {
-                Err(self.invalid("it has both raw and typed contents"))
-            }
+            () if self.has_contents() => Err(self.invalid("it has both raw and typed contents")),
             () if len != bytes => {
                 Err(self.invalid(&format!("its shape takes {bytes} bytes, not {len}")))
             }
@@ -67,8 +87,8 @@ impl Input {
         }
     }
 
-    pub fn with_contents(&self, account: &mut Account) -> Result<Tensor, Refusal> {
-        let (dtype, len) = (self.dtype, self.shape.iter().product::<usize>());
+    pub fn with_contents(&self) -> Result<Tensor, Refusal> {
+        let (dtype, len) = (self.dtype, self.len());
         let miscounted = || {
             self.invalid(&format!(
                 "shape {:?} takes {len} elements of {dtype}, in the list for that type",
@@ -78,7 +98,6 @@ impl Input {
         if len > self.contents.len() {
             return Err(miscounted());
         }
-        account.charge(len * dtype.size())?;
         let mut tensor =
             Tensor::zeros(dtype, self.shape.clone()).map_err(|problem| self.invalid(&problem))?;
         let (mut lists, mut count) = (&self.contents[..], 0);
@@ -98,6 +117,10 @@ impl Input {
             }
         }
         if count == len { Ok(tensor) } else { Err(miscounted()) }
+    }
+
+    fn len(&self) -> usize {
+        self.shape.iter().copied().fold(1, usize::saturating_mul)
     }
 
     fn invalid(&self, problem: &str) -> Refusal {

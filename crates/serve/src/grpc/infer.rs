@@ -1,27 +1,23 @@
 //! `ModelInfer`, and Triton's `ModelStreamInfer`, whose requests are answered one after another.
 
-use std::io;
+use std::future::pending;
+use std::pin::pin;
 use std::time::Duration;
 
 use axum::body::Body;
 use axum::extract::Extension;
-use axum::http::HeaderMap;
+use axum::http::{HeaderMap, Version};
 use axum::response::Response;
-use prost::Message;
-use prost::encoding::{WireType, encode_key, encode_varint};
 
-use super::messages::{InferResponse, StreamFailure, Tensor};
 use super::request::Incoming;
-use super::{framed, malformed, prefix, refuse, respond, status};
-use crate::Place;
+use super::{PREFIX_BYTES, malformed, refuse, respond, response, status};
 use crate::caller::Caller;
-use crate::inference::{self, Reply};
+use crate::listening::{OpenStream, until};
 use crate::monitoring::Visit;
+use crate::padding::pad_head;
 use crate::refusal::Refusal;
-use crate::streams::{Intake, Outlet};
-
-const RAW_OUTPUT: u32 = 6;
-const STREAMED_RESPONSE: u32 = 2;
+use crate::reply::Reply;
+use crate::streams::{Intake, Outlet, PIECE_BYTES};
 
 pub(super) async fn unary(
     Extension(caller): Extension<Caller>,
@@ -30,20 +26,16 @@ pub(super) async fn unary(
 ) -> Response {
     let (mut visit, mut body) = (caller.shared.metrics.visit(), Intake::new(body));
     let work = async {
-        let mut incoming = Incoming::begin(&mut body).await?;
-        let place = caller.shared.enter(incoming.left());
-        answer(&caller, &headers, (&mut incoming, place), &mut visit).await
+        answer(&caller, &headers, &mut Incoming::begin(&mut body).await?, &mut visit).await
     };
     match within(&headers, work).await {
         Ok(reply) => {
-            let ((mut outlet, body), timing) = (Outlet::new(), visit.answered(&reply));
-            tokio::spawn(async move {
-                send(reply, &mut outlet, None).await?;
-                outlet.end_with(status(None)).await
-            });
-            let mut response = respond(body);
-            response.headers_mut().insert("server-timing", timing);
-            response
+            let (outlet, body) = Outlet::new();
+            let mut answer = respond(body);
+            answer.headers_mut().insert("server-timing", visit.answered(&reply));
+            pad_head(answer.headers_mut(), None, Version::HTTP_2);
+            tokio::spawn(response::send_alone(reply, outlet));
+            answer
         }
         Err(refusal) => {
             visit.refused(&refusal);
@@ -57,14 +49,17 @@ pub(super) async fn stream(
     headers: HeaderMap,
     body: Body,
 ) -> Response {
-    if let Err(refusal) = caller.admit(&headers) {
-        return refuse(&refusal);
-    }
+    let open = match caller.admit(&headers).and_then(|_| OpenStream::new(caller.clone())) {
+        Ok(open) => open,
+        Err(refusal) => return refuse(&refusal),
+    };
     let (mut outlet, response) = Outlet::new();
     tokio::spawn(async move {
+        let closed = outlet.closed();
+        let work = converse(&caller, &headers, (Intake::new(body), open), &mut outlet);
         let ended = tokio::select! {
-            () = outlet.closed() => return Ok(()),
-            ended = within(&headers, converse(&caller, &headers, Intake::new(body), &mut outlet)) => ended,
+            () = closed => return Ok(()),
+            ended = within(&headers, work) => ended,
         };
         outlet.resume();
         outlet.end_with(status(ended.err().as_ref())).await
@@ -75,57 +70,91 @@ pub(super) async fn stream(
 async fn converse(
     caller: &Caller,
     headers: &HeaderMap,
-    mut body: Intake,
+    (mut body, open): (Intake, OpenStream),
     outlet: &mut Outlet,
 ) -> Result<(), Refusal> {
     let mut draining = caller.shared.draining.subscribe();
     loop {
         let has_more = tokio::select! {
             biased;
+            reason = open.evicted() => return Err(reason),
             has_more = body.has_more() => has_more.map_err(|_| malformed())?,
-            () = async { drop(draining.wait_for(|is_draining| *is_draining).await) } => return Err(Refusal::unavailable("the server is stopping")),
+            () = until(&mut draining) => return Err(Refusal::unavailable("the server is stopping")),
         };
         if !has_more {
             return Ok(());
         }
         body.resume();
-        let (mut visit, mut incoming) =
-            (caller.shared.metrics.visit(), Incoming::begin(&mut body).await?);
-        // Later messages may fill the stream's window until this one is answered.
-        let window = caller.shared.buffer(usize::MAX);
-        let place = window.as_ref().and_then(|_| caller.shared.enter(0));
-        let answered = answer(caller, headers, (&mut incoming, place), &mut visit).await;
-        outlet.resume();
-        let sent = match answered {
-            Ok(reply) => {
-                visit.answered(&reply);
-                send(reply, outlet, Some(STREAMED_RESPONSE)).await
-            }
-            Err(refusal) => {
-                visit.refused(&refusal);
-                let response = incoming
-                    .head()
-                    .ok()
-                    .map(|head| InferResponse { id: head.id, ..InferResponse::default() });
-                incoming.skip().await?;
-                outlet
-                    .write(&framed(&StreamFailure { error_message: refusal.message, response }))
-                    .await
-            }
-        };
-        sent.and(outlet.flush().await).map_err(Refusal::unavailable)?;
+        // In a box, so that an idle stream does not keep the memory for it.
+        Box::pin(next_message(caller, headers, &mut body, outlet)).await?;
     }
+}
+
+/// Later messages may fill the stream's window until this one is answered. Most clients send none,
+/// so a short message is set aside, and takes room for that window only if another follows it.
+async fn next_message(
+    caller: &Caller,
+    headers: &HeaderMap,
+    body: &mut Intake,
+    outlet: &mut Outlet,
+) -> Result<(), Refusal> {
+    let with_window = async || match caller.buffer(usize::MAX) {
+        Some(_window) => pending().await,
+        None => Refusal::overloaded(),
+    };
+    let prefix = body.peek(PREFIX_BYTES).await.map_err(|_| malformed())?;
+    let len = super::message_len(prefix).ok_or_else(malformed)?;
+    if len > PIECE_BYTES {
+        return exchange(caller, headers, body, with_window(), outlet).await;
+    }
+    let mut message = vec![0; len];
+    body.fill(&mut message).await.map_err(|_| malformed())?;
+    let ahead = async {
+        let Ok(true) = body.has_more().await else { return pending().await };
+        with_window().await
+    };
+    exchange(caller, headers, &mut Intake::new(message.into()), ahead, outlet).await
+}
+
+/// Answers the message at the start of `body`, or refuses it if `refused` ends first.
+async fn exchange(
+    caller: &Caller,
+    headers: &HeaderMap,
+    body: &mut Intake,
+    refused: impl Future<Output = Refusal>,
+    outlet: &mut Outlet,
+) -> Result<(), Refusal> {
+    let (mut visit, mut refused) = (caller.shared.metrics.visit(), pin!(refused));
+    let mut incoming = Incoming::begin(body).await?;
+    let answered = tokio::select! {
+        biased;
+        answered = answer(caller, headers, &mut incoming, &mut visit) => answered,
+        refusal = &mut refused => Err(refusal),
+    };
+    outlet.resume();
+    let sent = match answered {
+        Ok(reply) => {
+            visit.answered(&reply);
+            response::send_in_stream(reply, outlet).await
+        }
+        Err(refusal) => {
+            visit.refused(&refusal);
+            let id = incoming.skip().await?;
+            outlet.write(&response::stream_failure(id, refusal.message)).await
+        }
+    };
+    sent.and(outlet.flush().await).map_err(Refusal::unavailable)
 }
 
 async fn answer(
     caller: &Caller,
     headers: &HeaderMap,
-    (incoming, place): (&mut Incoming<'_>, Option<Place<'_>>),
+    incoming: &mut Incoming<'_>,
     visit: &mut Visit,
 ) -> Result<Reply, Refusal> {
-    let (ticket, served, request) =
-        incoming.read(&caller.shared, place, &caller.admit(headers)?, visit).await?;
-    inference::run(ticket, served, request, visit).await
+    let (admitted, place) = (caller.admit(headers)?, caller.enter(Some(incoming.left())));
+    let (account, request) = incoming.read(place, &admitted, visit).await?;
+    account.run(request, visit).await
 }
 
 /// Gives up at the call's deadline, if it has one.
@@ -149,40 +178,4 @@ async fn within<T>(
     tokio::time::timeout(limit.unwrap_or(Duration::MAX), work)
         .await
         .unwrap_or_else(|_| Err(Refusal::late()))
-}
-
-/// As a message of its own, or as the field `within` of one.
-async fn send(reply: Reply, outlet: &mut Outlet, within: Option<u32>) -> io::Result<()> {
-    let start_of = |number, len: usize| {
-        let mut start = Vec::new();
-        encode_key(number, WireType::LengthDelimited, &mut start);
-        encode_varint(len as u64, &mut start);
-        start
-    };
-    let outputs = reply.outputs();
-    let described = outputs.iter().map(|output| Tensor {
-        name: output.name.into(),
-        datatype: output.datatype.into(),
-        shape: output.shape.iter().map(|&len| len as i64).collect(),
-        ..Tensor::default()
-    });
-    let head = InferResponse {
-        model_name: reply.served.name.clone(),
-        model_version: reply.served.version.to_string(),
-        id: reply.id.clone().unwrap_or_default(),
-        outputs: described.collect(),
-    };
-    let raw = Vec::from_iter(
-        outputs.iter().map(|output| (start_of(RAW_OUTPUT, output.bytes.len()), output.bytes)),
-    );
-    let len = head.encoded_len()
-        + raw.iter().map(|(start, bytes)| start.len() + bytes.len()).sum::<usize>();
-    let wrapper = within.map(|number| start_of(number, len)).unwrap_or_default();
-    let whole = u32::try_from(wrapper.len() + len).map_err(io::Error::other)?;
-    outlet.write(&[&prefix(whole)[..], &wrapper, &head.encode_to_vec()].concat()).await?;
-    for (start, bytes) in raw {
-        outlet.write(&start).await?;
-        outlet.write(bytes).await?;
-    }
-    Ok(())
 }

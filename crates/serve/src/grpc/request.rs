@@ -4,29 +4,28 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use cloister_engine::Ticket;
-use cloister_graph::Port;
+use cloister_graph::{Model, Port};
 use prost::Message;
 use prost::encoding::{WireType, encode_key, encode_varint};
 
 use super::contents::Input;
 use super::messages::{InferRequest, Output, Parameter};
 use super::{malformed, target};
+use crate::buffers::Place;
 use crate::caller::Admitted;
 use crate::catalog::Served;
 use crate::inference::{self, Account, MAX_PLAIN_BYTES, Request, Wanted, most_bytes};
 use crate::monitoring::Visit;
 use crate::refusal::Refusal;
 use crate::streams::Intake;
-use crate::{Place, Shared};
 
-const INPUT: u64 = 5;
-const RAW_INPUT: u64 = 7;
+pub(super) const INPUT: u32 = 5;
+pub(super) const RAW_INPUT: u32 = 7;
 /// A longer input has its elements in it, and waits for memory.
 const BARE_INPUT_BYTES: usize = 1024;
 /// What each field counts for beside its bytes, so that there cannot be very many.
 const FIELD_BYTES: usize = 32;
-/// An element of eight bytes can be written in one, and one of a single byte in ten.
+/// An element of a single byte can be written in ten.
 const GROWTH: usize = 10;
 
 /// One message of a call.
@@ -62,29 +61,29 @@ impl<'a> Incoming<'a> {
     }
 
     /// As far as it has been read.
-    pub fn head(&self) -> Result<InferRequest, Refusal> {
+    fn head(&self) -> Result<InferRequest, Refusal> {
         InferRequest::decode(&self.head[..]).map_err(|_| malformed())
     }
 
-    /// Passes over the rest, so that the next message can be read.
-    pub async fn skip(self) -> Result<(), Refusal> {
-        let mut left = self.left;
-        while left > 0 {
-            let piece = self.body.take(left).await.ok().filter(|piece| !piece.is_empty());
-            left -= piece.ok_or_else(malformed)?.len();
+    /// Passes over the rest, so that the next message can be read. Gives the request's ID, as far
+    /// as it has been read.
+    pub async fn skip(mut self) -> Result<Option<String>, Refusal> {
+        while self.left > 0 {
+            let piece = self.body.take(self.left).await.ok().filter(|piece| !piece.is_empty());
+            self.left -= piece.ok_or_else(malformed)?.len();
         }
-        Ok(())
+        Ok(self.head().ok().map(|head| head.id))
     }
 
+    /// Without a place, it reads only as far as it takes to name the request in the refusal.
     pub async fn read(
         &mut self,
-        shared: &Shared,
-        place: Option<Place<'_>>,
+        mut place: Option<Place>,
         admitted: &Admitted,
         visit: &mut Visit,
-    ) -> Result<(Ticket, Arc<Served>, Request), Refusal> {
-        let ((mut ticket, _unread), whole) = (place.unzip(), self.left);
-        let (mut inputs, mut raw, mut plain, mut claimed) = (Vec::new(), Vec::new(), 0, None);
+    ) -> Result<(Account, Request), Refusal> {
+        let (mut inputs, mut raw, whole) = (Vec::new(), Vec::new(), self.left);
+        let (mut plain, mut opened) = (0, None::<(Account, Arc<Served>)>);
         while let Some((number, len)) = self.next_field().await? {
             let has_elements = number == RAW_INPUT || (number == INPUT && len > BARE_INPUT_BYTES);
             plain += FIELD_BYTES + if has_elements { 0 } else { len };
@@ -93,53 +92,51 @@ impl<'a> Incoming<'a> {
                     "over {MAX_PLAIN_BYTES} bytes are not tensor data"
                 )));
             }
-            if has_elements && claimed.is_none() {
+            place.iter_mut().try_for_each(|place| place.hold_plain(plain))?;
+            if has_elements && opened.is_none() {
                 let served = self.find(admitted, visit).await?;
                 let model = served.model.description();
-                inputs
-                    .iter()
-                    .try_for_each(|input: &Bytes| Input::decode(input.clone(), model).map(drop))?;
+                let check = |input: &Bytes| Input::decode(input.clone())?.checked(model).map(drop);
+                inputs.iter().try_for_each(check)?;
                 let most = most_bytes(model, 0);
                 let bounds = match number {
                     RAW_INPUT => [len.min(most), self.left.min(most)],
                     _ => [
                         len.min(most),
                         self.left.min(most_bytes(model, GROWTH).saturating_add(MAX_PLAIN_BYTES))
-                            + most.min(GROWTH * whole),
+                            + most.min(widest(model) * whole),
                     ],
                 };
-                let ticket = ticket.as_mut().ok_or_else(Refusal::overloaded)?;
-                claimed = Some(visit.in_time(Account::open(shared, ticket, bounds)).await??);
-                self.body.resume();
+                let place = place.take().ok_or_else(Refusal::overloaded)?;
+                let mut account = Account::new(place, served.clone());
+                visit.in_time(account.open(bounds)).await??;
+                opened = Some((account, served));
             }
-            claimed
-                .iter_mut()
-                .filter(|_| has_elements)
-                .try_for_each(|account| account.charge(len))?;
-            match number {
-                RAW_INPUT => {
-                    let mut words = claimed.as_mut().expect("it has claimed").words(len);
+            if let Some((account, _)) = &mut opened {
+                account.hold_plain(plain)?;
+                visit.in_time(account.charge(if has_elements { len } else { 0 })).await??;
+            }
+            match (number, &mut opened) {
+                (RAW_INPUT, Some((account, _))) => {
+                    let mut words = account.words(len);
                     self.fill(&mut bytemuck::cast_slice_mut(&mut words)[..len]).await?;
                     raw.push((words, len));
                 }
-                INPUT => inputs.push(self.bytes(len).await?),
+                (INPUT, _) => inputs.push(self.bytes(len).await?),
                 _ => {
                     let value = self.bytes(len).await?;
-                    encode_key(number as u32, WireType::LengthDelimited, &mut self.head);
+                    encode_key(number, WireType::LengthDelimited, &mut self.head);
                     encode_varint(len as u64, &mut self.head);
                     self.head.extend_from_slice(&value);
                 }
             }
         }
 
-        let served = self.find(admitted, visit).await?;
-        let (mut ticket, model) =
-            (ticket.ok_or_else(Refusal::overloaded)?, served.model.description());
-        let mut account = match claimed {
-            Some(account) => account,
+        let (mut account, served) = match opened {
+            Some(opened) => opened,
             None => {
-                let bounds = [0, most_bytes(model, 0).min(GROWTH * whole)];
-                visit.in_time(Account::open(shared, &mut ticket, bounds)).await??
+                let served = self.find(admitted, visit).await?;
+                (Account::new(place.ok_or_else(Refusal::overloaded)?, served.clone()), served)
             }
         };
         if !raw.is_empty() && raw.len() != inputs.len() {
@@ -149,18 +146,19 @@ impl<'a> Incoming<'a> {
                 raw.len()
             )));
         }
-        let mut raw = raw.into_iter();
-        let tensor = |encoded| {
-            let input = Input::decode(encoded, model)?;
-            let tensor = raw
-                .next()
-                .map_or_else(|| input.with_contents(&mut account), |raw| input.with_raw(raw))?;
+        let (model, mut raw) = (served.model.description(), raw.into_iter());
+        let inputs = inputs.into_iter().map(|encoded| Input::decode(encoded)?.checked(model));
+        let inputs = inputs.collect::<Result<Vec<_>, _>>()?;
+        let typed = inputs.iter().skip(raw.len()).map(Input::bytes_of_contents).sum();
+        visit.in_time(account.open([typed; 2])).await??;
+        visit.in_time(account.charge(typed)).await??;
+        let tensor = |input: Input| {
+            let tensor =
+                raw.next().map_or_else(|| input.with_contents(), |raw| input.with_raw(raw))?;
             Ok((input.name, tensor))
         };
-        let inputs = Port::arrange(
-            &model.inputs,
-            inputs.into_iter().map(tensor).collect::<Result<Vec<_>, Refusal>>()?,
-        )?;
+        let tensors = inputs.into_iter().map(tensor).collect::<Result<Vec<_>, Refusal>>()?;
+        let inputs = Port::arrange(&model.inputs, tensors)?;
 
         let InferRequest { id, parameters, outputs, .. } = self.head()?;
         let wanted = |Output { name, parameters }| {
@@ -176,16 +174,8 @@ impl<'a> Incoming<'a> {
             outputs.into_iter().map(wanted).collect::<Result<_, Refusal>>()?,
             true,
         )?;
-        Ok((
-            ticket,
-            served,
-            Request {
-                id: Some(id),
-                inputs,
-                outputs,
-                timeout: parameters.get("timeout").map(number),
-            },
-        ))
+        let timeout = parameters.get("timeout").map(number);
+        Ok((account, Request { id: Some(id), inputs, outputs, timeout }))
     }
 
     /// Every encoder writes the model's name and the parameters before the inputs.
@@ -202,7 +192,7 @@ impl<'a> Incoming<'a> {
     }
 
     /// The number and the length of the next field. The message has no scalar ones.
-    async fn next_field(&mut self) -> Result<Option<(u64, usize)>, Refusal> {
+    async fn next_field(&mut self) -> Result<Option<(u32, usize)>, Refusal> {
         if self.left == 0 {
             return Ok(None);
         }
@@ -210,7 +200,7 @@ impl<'a> Incoming<'a> {
         let is_valid = key & 7 == WireType::LengthDelimited as u64
             && (8..1 << 32).contains(&key)
             && len <= self.left as u64;
-        is_valid.then_some(Some((key >> 3, len as usize))).ok_or_else(malformed)
+        is_valid.then_some(Some(((key >> 3) as u32, len as usize))).ok_or_else(malformed)
     }
 
     async fn varint(&mut self) -> Result<u64, Refusal> {
@@ -230,16 +220,33 @@ impl<'a> Incoming<'a> {
         self.fill(&mut bytes).await.map(|()| bytes.into())
     }
 
-    async fn fill(&mut self, out: &mut [u8]) -> Result<(), Refusal> {
+    async fn fill(&mut self, mut out: &mut [u8]) -> Result<(), Refusal> {
         if self.is_compressed {
             return Err(Refusal::compressed());
         }
-        self.left = self.left.checked_sub(out.len()).ok_or_else(malformed)?;
-        self.body
-            .fill(out)
-            .await
-            .map_err(|error| Refusal::invalid(format!("the message did not arrive: {error}")))
+        if out.len() > self.left {
+            return Err(malformed());
+        }
+        // Piece by piece, so that the count is right if this is given up half way.
+        while !out.is_empty() {
+            let piece = self.body.take(out.len()).await.and_then(|piece| match piece.is_empty() {
+                true => Err(std::io::Error::other("the body ended")),
+                false => Ok(piece),
+            });
+            let piece = piece.map_err(|error| {
+                Refusal::invalid(format!("the message did not arrive: {error}"))
+            })?;
+            out.split_off_mut(..piece.len()).expect("it is no longer").copy_from_slice(&piece);
+            self.left -= piece.len();
+        }
+        Ok(())
     }
+}
+
+/// The most bytes of a tensor that one byte of typed contents can stand for.
+fn widest(model: &Model) -> usize {
+    let growth = |port: &Port| if port.dtype.is_float() { 1 } else { port.dtype.size() };
+    model.inputs.iter().map(growth).max().unwrap_or(1)
 }
 
 fn number(parameter: &Parameter) -> u64 {

@@ -1,172 +1,237 @@
-//! The `data` of an input, flat or nested, collected within the memory budget.
+//! The `data` of an input, flat or nested, parsed into a tensor as it arrives.
 
-use std::cell::Cell;
-use std::fmt;
+use cloister_graph::{DType, Scalar, Tensor};
 
-use cloister_graph::{DType, Model, Scalar, Tensor};
-use serde::de::{self, DeserializeSeed, SeqAccess, Visitor};
+use crate::inference::MAX_PLAIN_BYTES;
 
-use crate::inference::{Account, MAX_PLAIN_BYTES, most_elements};
-use crate::protocol::Datatype;
-use crate::refusal::Refusal;
+/// The deepest nesting, as for all other JSON.
+const MAX_DEPTH: usize = 128;
+/// From here on, an `f64` stands for several integers.
+const INEXACT: f64 = (1_u64 << 53) as f64;
 
-/// Elements that are charged to the budget at once.
-pub(super) const STEP: usize = 512;
-
-/// What the parser of one request needs beside its JSON.
-pub(super) struct Parsing<'a> {
-    pub model: &'a Model,
-    pub account: &'a mut Account,
-    /// What is left of [`MAX_PLAIN_BYTES`].
-    pub allowance: &'a Cell<usize>,
-    /// Why parsing was stopped, if the parser's error does not say it well.
-    pub stop: Option<Refusal>,
+/// What is known of an input when its `data` begins.
+pub(super) struct Expected {
+    /// JSON may give the data before its type. If that cannot be guessed, it is held as `f64`.
+    pub dtype: DType,
+    /// The elements to make room for at once.
+    pub likely: usize,
+    /// Any more are only counted, so that the refusal can name the wrong shape.
+    pub most: usize,
 }
 
 pub(super) struct Elements {
-    /// JSON may give the data before its type. If that cannot be guessed, it is held as `f64`.
     dtype: DType,
     words: Vec<u64>,
     count: usize,
-    /// The elements of the model's largest input. Any more are only counted, so that the refusal
-    /// can name the wrong shape.
     most: usize,
     misfit: Option<usize>,
-    /// Why the rest was only counted, if there was no memory for it.
-    shortage: Option<Refusal>,
+    nesting: Nesting,
+    next: Next,
+    /// The part of an element that has arrived.
+    token: Vec<u8>,
+    /// The bytes since the last element.
+    gap: usize,
 }
 
-pub(super) struct Collector<'a, 'b>(&'a mut Elements, &'a mut Parsing<'b>);
+#[derive(Clone, Copy, PartialEq)]
+enum Next {
+    Value,
+    ValueOrEnd,
+    CommaOrEnd,
+}
 
+/// The shape that the lists have.
+#[derive(Default)]
+struct Nesting {
+    /// The items so far of each list that is open.
+    open: Vec<usize>,
+    /// At each depth, the length of the first list that has ended.
+    lens: Vec<Option<usize>>,
+    /// That of the first element.
+    depth: Option<usize>,
+    is_ragged: bool,
+}
+
+/// Whether `dtype` holds `value`. A float may be rounded, but not to infinity.
 pub(crate) fn fits(value: Scalar, dtype: DType) -> bool {
+    if dtype.is_float() {
+        let mut stored = [0; 8];
+        dtype.write(&mut stored, 0, value);
+        return dtype.read(&stored, 0).real().is_finite() || !value.real().is_finite();
+    }
     let [least, greatest] = dtype.range().map(Scalar::whole);
-    dtype.is_float() || (value.real().fract() == 0.0 && (least..=greatest).contains(&value.whole()))
+    let is_whole = match value {
+        Scalar::Real(real) => real.fract() == 0.0 && real.abs() < INEXACT,
+        Scalar::Whole(_) => true,
+    };
+    is_whole && (least..=greatest).contains(&value.whole())
 }
 
 impl Elements {
-    pub fn new(stated: Option<Datatype>, model: &Model) -> Self {
-        let mut types = model.inputs.iter().map(|port| port.dtype);
-        let common = types.next().filter(|&first| types.all(|dtype| dtype == first));
-        let dtype = stated.map(|stated| stated.0).or(common).unwrap_or(DType::Float64);
-        let lens = model.inputs.iter().map(|port| most_elements(model, port));
+    pub fn new(Expected { dtype, likely, most }: Expected) -> Self {
         Self {
             dtype,
-            words: Vec::new(),
+            words: Vec::with_capacity((likely * dtype.size()).div_ceil(8)),
             count: 0,
-            most: lens.max().unwrap_or(0),
+            most,
             misfit: None,
-            shortage: None,
+            nesting: Nesting::default(),
+            next: Next::Value,
+            token: Vec::new(),
+            gap: 0,
         }
     }
 
-    pub fn collector<'a, 'b>(&'a mut self, parsing: &'a mut Parsing<'b>) -> Collector<'a, 'b> {
-        Collector(self, parsing)
+    /// The memory that it has filled.
+    pub fn bytes(&self) -> usize {
+        self.count.min(self.most) * self.dtype.size()
     }
 
-    /// The inner error says what is wrong with the data.
-    pub fn into_tensor(
-        mut self,
-        dtype: DType,
-        shape: Vec<usize>,
-        account: &mut Account,
-    ) -> Result<Result<Tensor, String>, Refusal> {
-        let len: usize = shape.iter().product();
-        let misfit =
-            |position| Ok(Err(format!("element {position} is not a value of type {dtype}")));
-        if self.count != len {
-            return Ok(Err(format!(
-                "shape {shape:?} has {len} elements, but its data has {}",
-                self.count
-            )));
+    /// The further memory that it takes to make a tensor of `dtype`.
+    pub fn bytes_to_cast(&self, dtype: DType) -> usize {
+        if dtype == self.dtype { 0 } else { self.count.min(self.most) * dtype.size() }
+    }
+
+    /// Takes what is its own off the front of `text`, and says whether that was all of it.
+    pub fn feed(&mut self, text: &mut &[u8]) -> Result<bool, String> {
+        while self.next != Next::CommaOrEnd || !self.nesting.open.is_empty() {
+            let Some(&byte) = text.first() else { return Ok(false) };
+            let is_mark = |byte: &u8| b",]} \n\r\t".contains(byte);
+            let mut len = 1;
+            match (self.next, byte) {
+                _ if !self.token.is_empty() && is_mark(&byte) => {
+                    self.push()?;
+                    continue;
+                }
+                (_, b' ' | b'\n' | b'\r' | b'\t') => {}
+                (Next::CommaOrEnd, b',') => self.next = Next::Value,
+                (Next::CommaOrEnd | Next::ValueOrEnd, b']') => {
+                    self.nesting.close();
+                    self.next = Next::CommaOrEnd;
+                }
+                (Next::CommaOrEnd, _) => return Err(self.unexpected("`,` or `]`")),
+                (_, b'[') if self.token.is_empty() => {
+                    self.nesting.open()?;
+                    self.next = Next::ValueOrEnd;
+                }
+                _ if is_mark(&byte) => return Err(self.not_an_element()),
+                _ => {
+                    len = text.iter().position(is_mark).unwrap_or(text.len());
+                    self.token.extend_from_slice(&text[..len]);
+                }
+            }
+            (*text, self.gap) = (&text[len..], self.gap + len);
+            if self.gap > MAX_PLAIN_BYTES {
+                return Err(format!("over {MAX_PLAIN_BYTES} bytes are not tensor data"));
+            }
         }
-        if let Some(refusal) = self.shortage {
-            return Err(refusal);
+        Ok(true)
+    }
+
+    /// The error says what is wrong with the data.
+    pub fn into_tensor(mut self, dtype: DType, shape: Vec<usize>) -> Result<Tensor, String> {
+        let (len, count) = (cloister_graph::checked_len(&shape)?, self.count);
+        let misfit = |position| format!("element {position} is not a value of type {dtype}");
+        if count != len {
+            return Err(format!("shape {shape:?} has {len} elements, but its data has {count}"));
         }
+        self.nesting.check(&shape)?;
         if let Some(position) = self.misfit {
-            return misfit(position);
+            return Err(misfit(position));
         }
-        self.words.truncate((len * self.dtype.size()).div_ceil(8));
-        let held = match Tensor::from_words(self.dtype, shape, self.words) {
-            Ok(held) if held.dtype() != dtype => held,
-            done => return Ok(done),
-        };
-        if let Some(position) = held.view().values().position(|value| !fits(value, dtype)) {
-            return misfit(position);
+        self.words.shrink_to_fit();
+        let held = Tensor::from_words(self.dtype, shape, self.words)?;
+        if held.dtype() == dtype {
+            return Ok(held);
         }
-        if !dtype.is_float()
-            && held.view().values().any(|value| value.real().abs() >= 2_f64.powi(53))
-        {
-            return Ok(
-                Err("its integers are this large only if datatype comes before data".into()),
-            );
-        }
-        account.charge(len * dtype.size())?;
-        Ok(Ok(held.view().cast(dtype)))
-    }
-}
-
-impl Collector<'_, '_> {
-    fn push<E: de::Error>(self, value: Scalar) -> Result<(), E> {
-        let Self(elements, Parsing { account, allowance, stop, .. }) = self;
-        let (index, size) = (elements.count, elements.dtype.size());
-        elements.count += 1;
-        allowance.set(MAX_PLAIN_BYTES);
-        if index >= elements.most {
-            if index - elements.most > account.budget.0 {
-                *stop = elements.shortage.take();
-                return Err(E::custom("an input has far too many elements"));
+        match held.view().values().enumerate().find(|(_, value)| !fits(*value, dtype)) {
+            Some((_, value)) if dtype.size() == 8 && value.real().abs() >= INEXACT => {
+                Err("its integers are this large only if datatype comes before data".into())
             }
-            return Ok(());
+            Some((position, _)) => Err(misfit(position)),
+            None => Ok(held.view().cast(dtype)),
         }
-        if index.is_multiple_of(STEP) {
-            let more = STEP.min(elements.most - index) * size;
-            if let Err(refusal) = account.charge(more) {
-                (elements.most, elements.shortage) = (index, Some(refusal));
-                return Ok(());
+    }
+
+    fn push(&mut self) -> Result<(), String> {
+        let value = scalar(&self.token).ok_or_else(|| self.not_an_element())?;
+        let index = self.count;
+        if index < self.most {
+            if value.is_none_or(|value| !fits(value, self.dtype)) {
+                self.misfit.get_or_insert(index);
             }
-            elements.words.resize((index * size + more).div_ceil(8), 0);
+            self.words.resize(((index + 1) * self.dtype.size()).div_ceil(8), 0);
+            let bytes = bytemuck::cast_slice_mut(&mut self.words);
+            self.dtype.write(bytes, index, value.unwrap_or(Scalar::Whole(0)));
+        } else if index - self.most > u32::MAX as usize >> 8 {
+            return Err("an input has far too many elements".into());
         }
-        if !fits(value, elements.dtype) {
-            elements.misfit.get_or_insert(index);
-        }
-        elements.dtype.write(bytemuck::cast_slice_mut(&mut elements.words), index, value);
-        Ok(())
-    }
-}
-
-impl<'de> DeserializeSeed<'de> for Collector<'_, '_> {
-    type Value = ();
-
-    fn deserialize<D: de::Deserializer<'de>>(self, deserializer: D) -> Result<(), D::Error> {
-        deserializer.deserialize_any(self)
-    }
-}
-
-impl<'de> Visitor<'de> for Collector<'_, '_> {
-    type Value = ();
-
-    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str("a number, a boolean or a list of them")
-    }
-
-    fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<(), A::Error> {
-        while list.next_element_seed(Collector(self.0, self.1))?.is_some() {}
+        self.nesting.element();
+        self.token.clear();
+        (self.count, self.gap, self.next) = (index + 1, 0, Next::CommaOrEnd);
         Ok(())
     }
 
-    fn visit_bool<E: de::Error>(self, value: bool) -> Result<(), E> {
-        self.push(value.into())
+    fn not_an_element(&self) -> String {
+        self.unexpected("a number, a boolean or a list of them")
     }
 
-    fn visit_i64<E: de::Error>(self, value: i64) -> Result<(), E> {
-        self.push(value.into())
+    fn unexpected(&self, expected: &str) -> String {
+        format!("expected {expected} after {} elements of data", self.count)
+    }
+}
+
+/// The inner `None` is a number that is too large for every type.
+fn scalar(token: &[u8]) -> Option<Option<Scalar>> {
+    let number = match token {
+        b"true" | b"false" => return Some(Some((token == b"true").into())),
+        _ => serde_json::from_slice::<serde_json::Number>(token),
+    };
+    match number {
+        Ok(number) => {
+            Some(number.as_i128().map(Scalar::Whole).or(number.as_f64().map(Scalar::Real)))
+        }
+        Err(error) => error.to_string().starts_with("number out of range").then_some(None),
+    }
+}
+
+impl Nesting {
+    fn open(&mut self) -> Result<(), String> {
+        if self.open.len() == MAX_DEPTH {
+            return Err("data exceeds the recursion limit".into());
+        }
+        self.count_item();
+        self.open.push(0);
+        self.lens.resize(self.lens.len().max(self.open.len()), None);
+        Ok(())
     }
 
-    fn visit_u64<E: de::Error>(self, value: u64) -> Result<(), E> {
-        self.push(Scalar::Whole(value.into()))
+    fn close(&mut self) {
+        let len = self.open.pop().expect("only a list has an end");
+        self.is_ragged |= *self.lens[self.open.len()].get_or_insert(len) != len;
     }
 
-    fn visit_f64<E: de::Error>(self, value: f64) -> Result<(), E> {
-        self.push(value.into())
+    fn element(&mut self) {
+        self.count_item();
+        self.is_ragged |= *self.depth.get_or_insert(self.open.len()) != self.open.len();
+    }
+
+    fn count_item(&mut self) {
+        self.open.last_mut().into_iter().for_each(|items| *items += 1);
+    }
+
+    /// For lists that have as many elements as `shape`.
+    fn check(&self, shape: &[usize]) -> Result<(), String> {
+        let found = Vec::from_iter(self.lens.iter().flatten().copied());
+        let advice = format!("send it flat, or nested as its shape {shape:?}");
+        if self.is_ragged || self.depth.is_some_and(|depth| depth != found.len()) {
+            return Err(format!("the lists of its data differ in length or depth; {advice}"));
+        }
+        // An empty list cannot show the lengths below it.
+        let is_stated = found == shape || (found.last() == Some(&0) && shape.starts_with(&found));
+        match found.len() <= 1 || is_stated {
+            true => Ok(()),
+            false => Err(format!("its data is nested as {found:?}; {advice}")),
+        }
     }
 }

@@ -1,26 +1,24 @@
 //! `POST …/infer`, from its body to its answer.
 
-use std::io::{self, Cursor, Read};
-
 use axum::body::Body;
 use axum::extract::{Extension, Path};
 use axum::http::header::{CONTENT_ENCODING, CONTENT_LENGTH};
 use axum::http::{HeaderMap, Version};
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use cloister_engine::Bytes;
 use cloister_graph::Model;
 
-use super::elements::STEP;
-use super::{request, response};
+use super::request::{self, Draft, Input, Lengths};
+use super::response;
+use super::scanner::{Scanner, invalid};
 use crate::caller::{Caller, Target};
-use crate::inference::{self, Account, MAX_PLAIN_BYTES, Reply, most_bytes};
+use crate::inference::Account;
 use crate::monitoring::Visit;
 use crate::protocol::JSON_LENGTH_HEADER;
 use crate::refusal::Refusal;
-use crate::streams::Intake;
+use crate::reply::Reply;
+use crate::streams::{Intake, PIECE_BYTES};
 
-/// An element takes two bytes of JSON or more, and may be held as `f64` before it has its type.
-const JSON_GROWTH: usize = 8;
 /// JSON up to this size is looked at for a deadline before the request waits for memory.
 const EARLY_BYTES: usize = 4 << 10;
 
@@ -33,18 +31,27 @@ pub(super) async fn infer(
 ) -> Response {
     let (mut visit, mut body) = (caller.shared.metrics.visit(), Intake::new(body));
     match answer(&caller, &target, (version, &headers, &mut body), &mut visit).await {
-        Ok(reply) => response::of(reply, visit).await,
+        Ok(reply) => response::of(reply, visit, version),
         Err(refusal) => {
             visit.refused(&refusal);
             body.discard();
-            refusal.into_response()
+            refusal.into_padded_response(version)
         }
     }
 }
 
 /// Whether `json` is a valid head of a request for `model`. It lets the parser be fuzzed without a socket.
-pub fn accepts(json: &[u8], model: &Model, budget: Bytes) -> bool {
-    request::parse(json, model, &mut Account::of(budget)).is_ok()
+pub fn accepts(mut json: &[u8], model: &Model, budget: Bytes) -> bool {
+    let (mut scanner, lengths) = (Scanner::default(), Lengths { json: json.len(), binary: 0 });
+    let parse = || {
+        while let Some(input) = scanner.feed::<Input>(&mut json)? {
+            scanner.begin(input.expect(model, scanner.inputs(), lengths)?.0);
+        }
+        Ok::<_, Refusal>((scanner.tensor_bytes(), Draft::of(scanner, model)?))
+    };
+    parse().is_ok_and(|(held, draft)| {
+        held.saturating_add(draft.bytes_to_come()) <= budget.0 && draft.is_valid()
+    })
 }
 
 async fn answer(
@@ -53,82 +60,65 @@ async fn answer(
     (version, headers, body): (Version, &HeaderMap, &mut Intake),
     visit: &mut Visit,
 ) -> Result<Reply, Refusal> {
-    let (shared, admitted) = (&*caller.shared, caller.admit(headers)?);
+    let admitted = caller.admit(headers)?;
     visit.model = admitted.find(target)?.deployed.name.clone();
-    if headers.get(CONTENT_ENCODING).is_some_and(|encoding| encoding != "identity") {
-        return Err(Refusal::compressed());
-    }
+    check_uncompressed(headers)?;
     let (mut whole, stated) =
         (length(headers, CONTENT_LENGTH.as_str())?, length(headers, JSON_LENGTH_HEADER)?);
-    let buffered = match (version, whole) {
-        (Version::HTTP_2, _) => whole.unwrap_or(usize::MAX),
-        (_, None) => MAX_PLAIN_BYTES,
-        _ => 0,
-    };
-    let (mut ticket, unread) = shared.enter(buffered).ok_or_else(Refusal::overloaded)?;
+    let unread = (version == Version::HTTP_2).then_some(whole.unwrap_or(usize::MAX));
+    let place = caller.enter(unread).ok_or_else(Refusal::overloaded)?;
     let served = admitted.open(target).await?;
-    let model = served.model.description();
+    let (model, mut account) = (served.model.description(), Account::new(place, served.clone()));
 
-    body.resume();
     if whole.is_none() {
         // Or each small body without a length would claim the most that the model can take.
-        let seen = body.peek(MAX_PLAIN_BYTES).await.map_err(unreadable)?.len();
-        whole = Some(seen).filter(|seen| *seen < MAX_PLAIN_BYTES);
+        let seen = body.peek(EARLY_BYTES).await.map_err(invalid)?.len();
+        whole = Some(seen).filter(|seen| *seen < EARLY_BYTES);
     }
     if let Some(len @ ..=EARLY_BYTES) = stated.or(whole) {
-        let head = body.peek(len).await.map_err(unreadable)?;
+        let head = body.peek(len).await.map_err(invalid)?;
         visit.limit(head.get(..len).and_then(request::timeout));
     }
-    let json = stated.or(whole).unwrap_or(usize::MAX);
-    let binary =
-        stated.map_or(0, |json| whole.map_or(usize::MAX, |whole| whole.saturating_sub(json)));
-    // Text that is small beside the budget is collected first, so that a slow client holds no thread.
-    let is_collected = json <= MAX_PLAIN_BYTES.max(shared.scheduler.limits().budget.0 / 16);
-    let text = if is_collected && json > MAX_PLAIN_BYTES { json } else { 0 };
-    let is_uniform = model.inputs.iter().all(|port| port.dtype == model.inputs[0].dtype);
-    let tensors = json
-        .saturating_mul(JSON_GROWTH)
-        .saturating_add(binary)
-        .min(most_bytes(model, if is_uniform { 0 } else { 8 }));
-    let most = tensors.saturating_add(text + (model.inputs.len() + 1) * STEP * 8);
-    let least = whole.map_or(0, |_| binary.min(most_bytes(model, 0)));
-    let mut account = visit.in_time(Account::open(shared, &mut ticket, [least, most])).await??;
-    body.resume();
-
-    let mut collected = Vec::new();
-    if is_collected {
-        account.charge(text)?;
-        collected = vec![0; json];
-        body.fill(&mut collected).await.map_err(unreadable)?;
-    }
-    let draft = if json <= MAX_PLAIN_BYTES {
-        request::parse(Cursor::new(collected), model, &mut account)
-    } else {
-        let turn = shared.parsers[usize::from(is_collected)].clone().acquire_owned().await;
-        let (mut rest, model) =
-            (std::mem::replace(body, Intake::new(Body::empty())), served.model.clone());
-        // That thread has the ticket for as long as it fills its memory.
-        let parsed = tokio::task::spawn_blocking(move || {
-            rest.resume();
-            let text = Read::take(collected.as_slice().chain(&mut rest), json as u64);
-            let draft = request::parse(text, model.description(), &mut account);
-            drop(turn);
-            (ticket, rest, draft)
-        });
-        let draft;
-        (ticket, *body, draft) = parsed.await.map_err(|_| Refusal::fault())?;
-        draft
+    let lengths = Lengths {
+        json: stated.or(whole).unwrap_or(usize::MAX),
+        binary: stated.map_or(0, |json| whole.map_or(usize::MAX, |all| all.saturating_sub(json))),
     };
-    let request = draft?.complete(model, body).await?;
-    drop(unread);
-    inference::run(ticket, served, request, visit).await
+
+    let (mut scanner, mut left) = (Scanner::default(), lengths.json);
+    while left > 0 {
+        let piece = body.take(left.min(PIECE_BYTES)).await.map_err(invalid)?;
+        let (mut text, before) = (&piece[..], scanner.tensor_bytes());
+        left = if text.is_empty() { 0 } else { left - text.len() };
+        while let Some(input) = scanner.feed::<Input>(&mut text)? {
+            let (expected, bounds) = input.expect(model, scanner.inputs(), lengths)?;
+            account.hold_plain(scanner.plain_bytes())?;
+            visit.in_time(account.open(bounds)).await??;
+            scanner.begin(expected);
+        }
+        account.hold_plain(scanner.plain_bytes())?;
+        visit.in_time(account.charge(scanner.tensor_bytes() - before)).await??;
+        if left > 0 {
+            // Other connections get a turn between the pieces of a long text.
+            tokio::task::yield_now().await;
+        }
+    }
+    let draft = Draft::of(scanner, model)?;
+    visit.limit(draft.request.timeout);
+    let more = draft.bytes_to_come();
+    visit.in_time(account.open([more; 2])).await??;
+    visit.in_time(account.charge(more)).await??;
+    let request = draft.complete(model, body, &mut account).await?;
+    account.run(request, visit).await
 }
 
-fn unreadable(error: io::Error) -> Refusal {
-    Refusal::invalid(format!("the request is not valid: {error}"))
+pub(super) fn check_uncompressed(headers: &HeaderMap) -> Result<(), Refusal> {
+    match headers.get(CONTENT_ENCODING).is_some_and(|encoding| encoding != "identity") {
+        true => Err(Refusal::compressed()),
+        false => Ok(()),
+    }
 }
 
-fn length(headers: &HeaderMap, name: &str) -> Result<Option<usize>, Refusal> {
+pub(super) fn length(headers: &HeaderMap, name: &str) -> Result<Option<usize>, Refusal> {
     let read = headers.get(name).map(|value| value.to_str().ok()?.parse().ok());
     read.map(|len| len.ok_or_else(|| Refusal::invalid(format!("{name} is not a number"))))
         .transpose()

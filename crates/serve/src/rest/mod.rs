@@ -1,9 +1,11 @@
 //! The protocol's REST form, with the routes of Triton's that its clients commonly call.
 
+mod binary;
 mod elements;
 mod infer;
 mod request;
 mod response;
+mod scanner;
 
 use std::sync::Arc;
 
@@ -13,6 +15,7 @@ use axum::http::{HeaderMap, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
+pub use binary::with_binary_tensors;
 pub(crate) use elements::fits;
 pub use infer::accepts;
 use serde_json::{Value, json};
@@ -97,8 +100,8 @@ async fn model_metadata(
     Extension(caller): Extension<Caller>,
     Path(target): Path<Target>,
     headers: HeaderMap,
-) -> Result<Json<ModelMetadata>, Refusal> {
-    Ok(Json(caller.admit(&headers)?.metadata(&target).await?))
+) -> Result<Response, Refusal> {
+    Ok(response::of_metadata(caller.admit(&headers)?.metadata(&target).await?))
 }
 
 async fn model_config(

@@ -1,41 +1,56 @@
-//! Parsing an inference request straight into tensors.
+//! What an inference request in JSON says, checked against its model.
 
-use std::cell::Cell;
-use std::fmt;
-use std::io::{self, BufReader, Read};
+use cloister_graph::{DType, Model, Port, Tensor};
+use serde::{Deserialize, Deserializer, de};
 
-use cloister_graph::{Model, Port, Tensor};
-use serde::Deserialize;
-use serde::de::{self, DeserializeSeed, IgnoredAny, MapAccess, SeqAccess, Visitor};
-
-use super::elements::{Elements, Parsing};
-use crate::inference::{self, Account, MAX_PLAIN_BYTES, Request, Wanted};
+use super::elements::{Elements, Expected};
+use super::scanner::{Scanner, invalid};
+use crate::inference::{self, Account, Request, Wanted, most_bytes, most_elements};
 use crate::protocol::{BinarySize, Datatype};
 use crate::refusal::Refusal;
 use crate::streams::Intake;
 
 /// A request whose binary tensors have yet to be read.
 pub(super) struct Draft {
-    request: Request,
-    /// In the body's order, each with whether its bytes are to come.
-    inputs: Vec<(String, Tensor, bool)>,
+    pub request: Request,
+    /// In the body's order.
+    inputs: Vec<Checked>,
 }
 
-#[derive(Default)]
+/// The bytes of a body's two parts. One that is not known is `usize::MAX`.
+#[derive(Clone, Copy)]
+pub(super) struct Lengths {
+    pub json: usize,
+    pub binary: usize,
+}
+
+#[derive(Deserialize)]
+#[serde(expecting = "an input with a name, a datatype, a shape and data")]
+pub(super) struct Input {
+    pub name: Option<String>,
+    pub datatype: Option<Datatype>,
+    #[serde(default, deserialize_with = "shape")]
+    pub shape: Option<Vec<usize>>,
+    /// The number that the scanner has given it.
+    pub data: Option<usize>,
+    pub parameters: Option<BinarySize>,
+}
+
+/// An input that fits the model. Without elements, its bytes are to come.
+struct Checked {
+    name: String,
+    dtype: DType,
+    shape: Vec<usize>,
+    elements: Option<Elements>,
+}
+
+#[derive(Deserialize)]
 struct Envelope {
     id: Option<String>,
+    #[serde(default)]
     inputs: Vec<Input>,
     outputs: Option<Vec<Output>>,
     parameters: Option<Parameters>,
-}
-
-#[derive(Default)]
-struct Input {
-    name: Option<String>,
-    datatype: Option<Datatype>,
-    shape: Option<Vec<usize>>,
-    data: Option<Elements>,
-    parameters: Option<BinarySize>,
 }
 
 #[derive(Deserialize)]
@@ -52,7 +67,7 @@ struct Parameters {
     timeout: Option<u64>,
 }
 
-/// Whatever is wrong with `json` is left for [`parse`] to say.
+/// Whatever is wrong with `json` is left for the scanner to say.
 pub(super) fn timeout(json: &[u8]) -> Option<u64> {
     #[derive(Deserialize)]
     struct Head {
@@ -61,203 +76,149 @@ pub(super) fn timeout(json: &[u8]) -> Option<u64> {
     serde_json::from_slice::<Head>(json).ok()?.parameters.timeout
 }
 
-pub(super) fn parse(
-    json: impl Read,
-    model: &Model,
-    account: &mut Account,
-) -> Result<Draft, Refusal> {
-    let allowance = Cell::new(MAX_PLAIN_BYTES);
-    let mut parsing = Parsing { model, account, allowance: &allowance, stop: None };
-    let mut parser =
-        serde_json::Deserializer::from_reader(Metered(BufReader::new(json), &allowance));
-    let envelope = de::Deserializer::deserialize_map(&mut parser, EnvelopeVisitor(&mut parsing));
-    let envelope = envelope.and_then(|envelope| parser.end().map(|()| envelope));
-    let Envelope { id, inputs, outputs, parameters } = envelope.map_err(|error| {
-        let invalid = || Refusal::invalid(format!("the request is not valid: {error}"));
-        parsing.stop.take().unwrap_or_else(invalid)
-    })?;
+fn shape<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Vec<usize>>, D::Error> {
+    Option::deserialize(deserializer).map_err(|error| {
+        de::Error::custom(format!("a shape lists the tensor's own lengths: {error}"))
+    })
+}
 
-    let inputs =
-        inputs.into_iter().map(|input| tensor(input, model, account)).collect::<Result<_, _>>()?;
-    let Parameters { binary_data_output, timeout, .. } = parameters.unwrap_or_default();
-    let all_binary = binary_data_output.unwrap_or(false);
-    let wanted = |Output { name, parameters }| {
-        let Parameters { binary_data, classification, .. } = parameters.unwrap_or_default();
-        let position = Port::position(&model.outputs, "output", &name)?;
-        Ok(Wanted {
-            position,
-            is_binary: binary_data.unwrap_or(all_binary),
-            classes: classification.unwrap_or(0),
-        })
-    };
-    let named = outputs.into_iter().flatten().map(wanted).collect::<Result<_, Refusal>>()?;
-    let outputs = inference::wanted(model, named, all_binary)?;
-    Ok(Draft { request: Request { id, inputs: Vec::new(), outputs, timeout }, inputs })
+impl Input {
+    /// For an input whose data begins, after that of `earlier` others. Also gives the least and the
+    /// most memory that all of the request's tensors can take.
+    pub fn expect(
+        &self,
+        model: &Model,
+        earlier: usize,
+        lengths: Lengths,
+    ) -> Result<(Expected, [usize; 2]), Refusal> {
+        if earlier > model.inputs.len() {
+            return Err(invalid(format!("the model takes only {} inputs", model.inputs.len())));
+        }
+        let mut types = model.inputs.iter().map(|port| port.dtype);
+        let common = types.next().filter(|&first| types.all(|dtype| dtype == first));
+        let dtype = self.datatype.map(|stated| stated.0).or(common).unwrap_or(DType::Float64);
+        let stated = match (&self.name, self.datatype, &self.shape) {
+            (Some(name), Some(Datatype(dtype)), Some(shape)) => {
+                model.check_input(Port::position(&model.inputs, "input", name)?, dtype, shape)?;
+                Some(shape.iter().product::<usize>())
+            }
+            _ => None,
+        };
+        let largest = || model.inputs.iter().map(|port| most_elements(model, port)).max();
+        // An element takes two bytes of JSON or more.
+        let possible = lengths.json / 2;
+        // One input too many is only counted, so that the refusal can name it.
+        let most = stated.or_else(largest).filter(|_| earlier < model.inputs.len());
+        let likely = stated.and(most).unwrap_or(0).min(possible);
+
+        let least = likely * dtype.size();
+        // It may be held as `f64` before it has its type.
+        let (each, more) = common.map_or((16, 8), |dtype| (dtype.size(), 0));
+        let all = match stated {
+            Some(_) if model.inputs.len() == 1 => least,
+            _ => possible.saturating_mul(each).saturating_add(lengths.binary),
+        };
+        let bounds = [least, all.min(most_bytes(model, more))];
+        Ok((Expected { dtype, likely, most: most.unwrap_or(0) }, bounds))
+    }
+
+    /// Its name, type and shape.
+    pub fn described(&self) -> Result<(&str, DType, &[usize]), Refusal> {
+        match (&self.name, self.datatype, &self.shape) {
+            (Some(name), Some(Datatype(dtype)), Some(shape)) => Ok((name, dtype, shape)),
+            _ => Err(Refusal::invalid("each input needs a name, a datatype and a shape")),
+        }
+    }
+
+    pub fn binary_size(&self) -> Option<usize> {
+        self.parameters.as_ref()?.binary_data_size
+    }
 }
 
 impl Draft {
-    pub async fn complete(mut self, model: &Model, body: &mut Intake) -> Result<Request, Refusal> {
-        for (name, tensor, _) in self.inputs.iter_mut().filter(|(.., is_to_come)| *is_to_come) {
-            let bytes = tensor.bytes().len();
-            body.fill(tensor.bytes_mut()).await.map_err(|error| {
-                Refusal::invalid(format!(
-                    "input {name:?}: its {bytes} bytes did not arrive: {error}"
-                ))
-            })?;
+    pub fn of(scanner: Scanner, model: &Model) -> Result<Self, Refusal> {
+        let (Envelope { id, inputs, outputs, parameters }, mut data) = scanner.finish()?;
+        let check = |input: Input| {
+            let (name, dtype, shape) = input.described()?;
+            model.check_input(Port::position(&model.inputs, "input", name)?, dtype, shape)?;
+            let bytes = shape.iter().product::<usize>() * dtype.size();
+            let elements = match (input.data, input.binary_size()) {
+                (Some(number), None) => Some(data.take(number)?),
+                (None, Some(size)) if size == bytes => None,
+                (None, Some(size)) => {
+                    return Err(wrong(name, format!("its shape takes {bytes} bytes, not {size}")));
+                }
+                _ => return Err(wrong(name, EITHER)),
+            };
+            Ok(Checked { name: name.into(), dtype, shape: shape.into(), elements })
+        };
+        let inputs: Vec<_> = inputs.into_iter().map(check).collect::<Result<_, _>>()?;
+        Port::arrange(&model.inputs, inputs.iter().map(|input| (input.name.clone(), ())))?;
+
+        let Parameters { binary_data_output, timeout, .. } = parameters.unwrap_or_default();
+        let all_binary = binary_data_output.unwrap_or(false);
+        let wanted = |Output { name, parameters }| {
+            let Parameters { binary_data, classification, .. } = parameters.unwrap_or_default();
+            let position = Port::position(&model.outputs, "output", &name)?;
+            Ok(Wanted {
+                position,
+                is_binary: binary_data.unwrap_or(all_binary),
+                classes: classification.unwrap_or(0),
+            })
+        };
+        let named = outputs.into_iter().flatten().map(wanted).collect::<Result<_, Refusal>>()?;
+        let outputs = inference::wanted(model, named, all_binary)?;
+        Ok(Self { request: Request { id, inputs: Vec::new(), outputs, timeout }, inputs })
+    }
+
+    /// The memory that its tensors take beside what their elements have filled.
+    pub fn bytes_to_come(&self) -> usize {
+        let bytes = |Checked { dtype, shape, elements, .. }: &Checked| match elements {
+            Some(elements) => elements.bytes_to_cast(*dtype),
+            None => shape.iter().product::<usize>() * dtype.size(),
+        };
+        self.inputs.iter().map(bytes).fold(0, usize::saturating_add)
+    }
+
+    /// Whether all data that it has makes tensors.
+    pub fn is_valid(self) -> bool {
+        self.inputs.into_iter().all(|Checked { dtype, shape, elements, .. }| {
+            elements.is_none_or(|elements| elements.into_tensor(dtype, shape).is_ok())
+        })
+    }
+
+    /// `account` has been charged for [`Self::bytes_to_come`].
+    pub async fn complete(
+        self,
+        model: &Model,
+        body: &mut Intake,
+        account: &mut Account,
+    ) -> Result<Request, Refusal> {
+        let mut tensors = Vec::new();
+        for Checked { name, dtype, shape, elements } in self.inputs {
+            let tensor = match elements {
+                Some(elements) => elements.into_tensor(dtype, shape),
+                None => {
+                    let bytes = shape.iter().product::<usize>() * dtype.size();
+                    let mut words = account.words(bytes);
+                    match body.fill(&mut bytemuck::cast_slice_mut(&mut words)[..bytes]).await {
+                        Ok(()) => Tensor::from_words(dtype, shape, words),
+                        Err(error) => Err(format!("its {bytes} bytes did not arrive: {error}")),
+                    }
+                }
+            };
+            let tensor = tensor.map_err(|problem| wrong(&name, problem))?;
+            tensors.push((name, tensor));
         }
-        let inputs = Port::arrange(
-            &model.inputs,
-            self.inputs.into_iter().map(|(name, tensor, _)| (name, tensor)),
-        )?;
         if !body.take(1).await.map_err(Refusal::invalid)?.is_empty() {
             return Err(Refusal::invalid("the body goes on after its last tensor"));
         }
-        Ok(Request { inputs, ..self.request })
+        Ok(Request { inputs: Port::arrange(&model.inputs, tensors)?, ..self.request })
     }
 }
 
-/// Checks an input against the model before it takes any memory for bytes that are to come.
-fn tensor(
-    input: Input,
-    model: &Model,
-    account: &mut Account,
-) -> Result<(String, Tensor, bool), Refusal> {
-    let Input {
-        name: Some(name),
-        datatype: Some(Datatype(dtype)),
-        shape: Some(shape),
-        data,
-        parameters,
-    } = input
-    else {
-        return Err(Refusal::invalid("each input needs a name, a datatype and a shape"));
-    };
-    model.check_input(Port::position(&model.inputs, "input", &name)?, dtype, &shape)?;
-    let invalid = |problem| Refusal::invalid(format!("input {name:?}: {problem}"));
-    let bytes = shape.iter().product::<usize>() * dtype.size();
-    let is_to_come = data.is_none();
-    let tensor = match (data, parameters.unwrap_or_default().binary_data_size) {
-        (Some(elements), None) => elements.into_tensor(dtype, shape, account)?.map_err(invalid)?,
-        (None, Some(size)) if size == bytes => {
-            account.charge(bytes)?;
-            Tensor::from_words(dtype, shape, account.words(bytes)).map_err(invalid)?
-        }
-        (None, Some(size)) => {
-            return Err(invalid(format!("its shape takes {bytes} bytes, not {size}")));
-        }
-        _ => return Err(invalid("it needs either data or a binary_data_size".into())),
-    };
-    Ok((name, tensor, is_to_come))
-}
+pub(super) const EITHER: &str = "it needs either data or a binary_data_size";
 
-struct Metered<'a, R>(R, &'a Cell<usize>);
-
-impl<R: Read> Read for Metered<'_, R> {
-    #[inline]
-    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
-        let count = self.0.read(out)?;
-        let excess =
-            || io::Error::other(format!("over {MAX_PLAIN_BYTES} bytes are not tensor data"));
-        self.1.set(self.1.get().checked_sub(count).ok_or_else(excess)?);
-        Ok(count)
-    }
-}
-
-struct EnvelopeVisitor<'a, 'b>(&'a mut Parsing<'b>);
-
-impl<'de> Visitor<'de> for EnvelopeVisitor<'_, '_> {
-    type Value = Envelope;
-
-    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str("an object with \"inputs\"")
-    }
-
-    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Envelope, A::Error> {
-        let mut envelope = Envelope::default();
-        while let Some(key) = map.next_key::<String>()? {
-            match &key[..] {
-                "id" => envelope.id = map.next_value()?,
-                "inputs" => envelope.inputs = map.next_value_seed(Inputs(self.0))?,
-                "outputs" => envelope.outputs = map.next_value()?,
-                "parameters" => envelope.parameters = map.next_value()?,
-                _ => drop(map.next_value::<IgnoredAny>()?),
-            }
-        }
-        Ok(envelope)
-    }
-}
-
-struct Inputs<'a, 'b>(&'a mut Parsing<'b>);
-
-impl<'de> DeserializeSeed<'de> for Inputs<'_, '_> {
-    type Value = Vec<Input>;
-
-    fn deserialize<D: de::Deserializer<'de>>(
-        self,
-        deserializer: D,
-    ) -> Result<Vec<Input>, D::Error> {
-        deserializer.deserialize_seq(self)
-    }
-}
-
-impl<'de> Visitor<'de> for Inputs<'_, '_> {
-    type Value = Vec<Input>;
-
-    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str("a list of inputs")
-    }
-
-    fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Vec<Input>, A::Error> {
-        let (mut inputs, most) = (Vec::new(), self.0.model.inputs.len());
-        while let Some(input) = list.next_element_seed(OneInput(self.0))? {
-            // One too many is kept, so that the refusal can name it.
-            if inputs.len() > most {
-                return Err(de::Error::custom(format!("the model takes only {most} inputs")));
-            }
-            inputs.push(input);
-        }
-        Ok(inputs)
-    }
-}
-
-struct OneInput<'a, 'b>(&'a mut Parsing<'b>);
-
-impl<'de> DeserializeSeed<'de> for OneInput<'_, '_> {
-    type Value = Input;
-
-    fn deserialize<D: de::Deserializer<'de>>(self, deserializer: D) -> Result<Input, D::Error> {
-        deserializer.deserialize_map(self)
-    }
-}
-
-impl<'de> Visitor<'de> for OneInput<'_, '_> {
-    type Value = Input;
-
-    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str("an input with a name, a datatype, a shape and data")
-    }
-
-    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Input, A::Error> {
-        let mut input = Input::default();
-        while let Some(key) = map.next_key::<String>()? {
-            match &key[..] {
-                "name" => input.name = map.next_value()?,
-                "datatype" => input.datatype = map.next_value()?,
-                "shape" => {
-                    input.shape = map.next_value().map_err(|error| {
-                        de::Error::custom(format!(
-                            "a shape lists the tensor's own lengths: {error}"
-                        ))
-                    })?;
-                }
-                "parameters" => input.parameters = map.next_value()?,
-                "data" => {
-                    let elements = input.data.insert(Elements::new(input.datatype, self.0.model));
-                    map.next_value_seed(elements.collector(self.0))?;
-                }
-                _ => drop(map.next_value::<IgnoredAny>()?),
-            }
-        }
-        Ok(input)
-    }
+pub(super) fn wrong(input: &str, problem: impl ToString) -> Refusal {
+    Refusal::invalid(format!("input {input:?}: {}", problem.to_string()))
 }

@@ -1,102 +1,109 @@
-//! An answer as JSON, with any binary tensors after it. The JSON may be too large to hold.
-
-use std::io;
+//! An answer as JSON, with any binary tensors after it. Spaces in the JSON pad it.
 
 use axum::http::header::{CONTENT_LENGTH, CONTENT_TYPE};
-use axum::response::Response;
-use cloister_graph::View;
-use serde_json::json;
+use axum::http::{HeaderValue, StatusCode, Version};
+use axum::response::{IntoResponse, Response};
+use serde_json::{Value, json};
 
-use crate::inference::{Content, Output, Reply};
 use crate::monitoring::Visit;
-use crate::protocol::{Elements, JSON_LENGTH_HEADER};
+use crate::padding::{BODY_STEP, pad_head, shortened};
+use crate::protocol::{JSON_LENGTH_HEADER, ModelMetadata};
+use crate::reply::{Output, Part, Reply};
 use crate::streams::Outlet;
 
-/// Those that are turned into text at once.
-const PIECE_ELEMENTS: usize = 2048;
-
-pub(super) async fn of(reply: Reply, mut visit: Visit) -> Response {
-    // The headers need its length, so it is made twice.
-    let mut json_len = 0;
-    for (number, piece) in json(&reply).enumerate() {
-        json_len += piece.len();
-        if number % 8 == 7 {
-            tokio::task::yield_now().await;
-        }
-    }
-    let binary: Vec<usize> = reply
-        .outputs()
-        .iter()
-        .filter(|output| output.is_binary)
-        .map(|output| output.bytes.len())
-        .collect();
-    let response = Response::builder()
-        .header(CONTENT_LENGTH, json_len + binary.iter().sum::<usize>())
-        .header("server-timing", visit.answered(&reply));
-    let response = match binary.len() {
-        0 => response.header(CONTENT_TYPE, "application/json"),
-        _ => response
-            .header(CONTENT_TYPE, "application/octet-stream")
-            .header(JSON_LENGTH_HEADER, json_len),
+pub(super) fn of(reply: Reply, mut visit: Visit, version: Version) -> Response {
+    let (len, json_len) = {
+        let (json, binary) = parts(&reply);
+        (Part::len_of(&json) + Part::len_of(&binary), Part::len_of(&json))
     };
-    let (outlet, body) = Outlet::new();
+    let (refusal, is_binary) = (reply.refusal(), reply.outputs().iter().any(|o| o.is_binary));
+    let status = if refusal.is_some() { StatusCode::BAD_REQUEST } else { StatusCode::OK };
+    let is_json = !is_binary || refusal.is_some();
+
+    let (mut outlet, body) = Outlet::new();
+    let mut response = (status, body).into_response();
+    let headers = response.headers_mut();
+    let kind = if is_json { "application/json" } else { "application/octet-stream" };
+    headers.insert(CONTENT_TYPE, HeaderValue::from_static(kind));
+    headers.insert(CONTENT_LENGTH, len.into());
+    headers.insert("server-timing", visit.answered(&reply));
+    if is_binary {
+        headers.insert(JSON_LENGTH_HEADER, if is_json { len } else { json_len }.into());
+    }
+    pad_head(headers, Some(status), version);
+
+    let cover = refusal.map(|reason| {
+        let reason = shortened(&reason, |text| json!(text).to_string().len());
+        (json!({"error": reason}).to_string().into(), b' ')
+    });
     // If it fails, the client has gone or stalled, and there is nobody to tell.
-    tokio::spawn(send(reply, outlet));
-    response.body(body).expect("the headers are valid")
+    tokio::spawn(async move {
+        let (mut whole, binary) = parts(&reply);
+        whole.extend(binary);
+        reply.send(whole, cover, &mut outlet).await?;
+        drop(reply);
+        outlet.flush().await
+    });
+    response
 }
 
-async fn send(reply: Reply, mut outlet: Outlet) -> io::Result<()> {
-    for piece in json(&reply) {
-        outlet.write(piece.as_bytes()).await?;
+/// A model's labels may take megabytes, so no copy of them is made.
+pub(super) fn of_metadata(mut metadata: ModelMetadata) -> Response {
+    let labels = std::mem::take(&mut metadata.parameters.labels);
+    if labels.is_empty() {
+        return axum::Json(metadata).into_response();
     }
-    for output in reply.outputs().iter().filter(|output| output.is_binary) {
-        outlet.write(output.bytes).await?;
-    }
-    drop(reply);
-    outlet.flush().await
+    let mut head = json!(metadata);
+    let parameters = head.as_object_mut().and_then(|fields| fields.shift_remove("parameters"));
+    let start = opened(&head, "parameters") + &opened(&parameters.unwrap_or_default(), "labels");
+    let (mut outlet, body) = Outlet::new();
+    tokio::spawn(async move {
+        outlet.write(start.as_bytes()).await?;
+        for (number, label) in labels.iter().enumerate() {
+            let before = if number == 0 { '[' } else { ',' };
+            outlet.write(format!("{before}{}", json!(label)).as_bytes()).await?;
+        }
+        outlet.write(b"]}}").await?;
+        outlet.flush().await
+    });
+    ([(CONTENT_TYPE, "application/json")], body).into_response()
 }
 
-type Pieces<'a> = Box<dyn Iterator<Item = String> + Send + 'a>;
-
-fn json(reply: &Reply) -> Pieces<'_> {
+/// The JSON, and the binary tensors.
+fn parts(reply: &Reply) -> (Vec<Part<'_>>, Vec<Part<'_>>) {
     let mut head =
         json!({"model_name": reply.served.name, "model_version": reply.served.version.to_string()});
     reply.id.as_ref().inspect(|id| head["id"] = json!(id));
-    let outputs = reply.outputs().into_iter().map(entry);
-    with_list(head, "outputs", outputs)
-}
-
-fn entry(Output { name, datatype, shape, is_binary, bytes, content }: Output) -> Pieces {
-    let mut head = json!({"name": name, "datatype": datatype, "shape": shape});
-    match content {
-        _ if is_binary => head["parameters"] = json!({"binary_data_size": bytes.len()}),
-        Content::Texts(texts) => head["data"] = json!(texts),
-        Content::Numbers(View { dtype, .. }) => {
-            let pieces = bytes.chunks(PIECE_ELEMENTS * dtype.size()).map(move |bytes| {
-                let shape = &[bytes.len() / dtype.size()];
-                let elements = Elements(View { dtype, shape, bytes });
-                let list = serde_json::to_string(&elements).expect("JSON can hold numbers");
-                [list[1..list.len() - 1].to_owned()]
-            });
-            return with_list(head, "data", pieces);
+    let (mut json, mut binary) = (vec![text(opened(&head, "outputs") + "[")], Vec::new());
+    for (number, output) in reply.outputs().into_iter().enumerate() {
+        let Output { name, datatype, shape, .. } = output;
+        let head = json!({"name": name, "datatype": datatype, "shape": shape});
+        json.extend((number > 0).then(|| text(",".into())));
+        if output.is_binary {
+            let bytes = output.binary();
+            let sized =
+                |len| format!("{}{{\"binary_data_size\":{len}}}}}", opened(&head, "parameters"));
+            let mut entry = text(sized(bytes.len));
+            entry.most = sized(bytes.most).len();
+            json.push(entry);
+            binary.push(bytes);
+        } else {
+            json.extend([text(opened(&head, "data") + "["), output.json(), text("]}".into())]);
         }
     }
-    Box::new([head.to_string()].into_iter())
+    json.push(text("]}".into()));
+    let whole = (Part::most_of(&json) + Part::most_of(&binary)).max(BODY_STEP);
+    json.push(Part::filler(b' ', whole - Part::len_of(&json) - Part::len_of(&binary)));
+    (json, binary)
 }
 
-/// The object `head`, with one more field that lists `items`.
-fn with_list<'a, I>(
-    head: serde_json::Value,
-    field: &str,
-    items: impl Iterator<Item = I> + Send + 'a,
-) -> Pieces<'a>
-where
-    I: IntoIterator<Item = String, IntoIter: Send> + 'a,
-{
-    let head = head.to_string();
-    let start = format!("{},\"{field}\":[", &head[..head.len() - 1]);
-    let items = items
-        .enumerate()
-        .flat_map(|(number, item)| (number > 0).then(|| ",".into()).into_iter().chain(item));
-    Box::new([start].into_iter().chain(items).chain(["]}".into()]))
+fn text<'a>(text: String) -> Part<'a> {
+    Part::bytes(text.into_bytes())
+}
+
+/// `object` without its end, and with one more field whose value is to follow.
+fn opened(object: &Value, field: &str) -> String {
+    let text = object.to_string();
+    let comma = if text == "{}" { "" } else { "," };
+    format!("{}{comma}\"{field}\":", &text[..text.len() - 1])
 }

@@ -1,16 +1,20 @@
-//! Who goes next. Memory for inputs and turns to run both go in the order of arrival, so a large
-//! request is never passed over for small ones. Only a batch takes requests out of turn.
+//! Who runs next. Turns go in the order of arrival. A request runs out of turn only in a batch, or
+//! while an earlier one cannot run for the memory that waiting requests and connections hold.
 
-use std::collections::{HashMap, HashSet, VecDeque};
+mod claims;
+
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
+use claims::{Blocked, Claim};
 use cloister_graph::Tensor;
 use cloister_vault::Digest;
 use tokio::sync::oneshot::Sender;
 
-use super::ledger::{Ledger, Residence};
-use super::plans::{Plans, share};
+use super::holdings::{Holdings, Stage};
+use super::ledger::{FREE_BUFFERS, Ledger, Residence};
+use super::plans::Plans;
 use super::{Failure, Limits, Outcome, Usage};
 use crate::run::MAX_BATCH;
 use crate::run::pool::Pool;
@@ -20,12 +24,10 @@ pub(super) struct Queue {
     pub ledger: Ledger,
     plans: Plans,
     limits: Limits,
-    /// Each with the bytes that it has claimed.
-    tickets: HashMap<u64, usize>,
-    /// Those whose bytes are outputs, or another process's. Neither must keep inputs out.
-    answered: HashSet<u64>,
+    holdings: Holdings,
     issued: u64,
-    claims: VecDeque<(u64, usize, Sender<usize>)>,
+    claims: VecDeque<Claim>,
+    blocked: Option<Blocked>,
     jobs: VecDeque<Job>,
     busy_cores: usize,
     running: usize,
@@ -38,6 +40,8 @@ pub(super) struct Job {
     pub model: Arc<Model>,
     pub inputs: Vec<Tensor>,
     pub since: Instant,
+    /// The bytes of its pool, once it has been refused one.
+    pub pool: usize,
     pub reply: Sender<Result<Outcome, Failure>>,
 }
 
@@ -73,10 +77,10 @@ impl Queue {
             ledger: Ledger::new(limits),
             plans: Plans::new(limits.budget),
             limits: limits.clone(),
-            tickets: HashMap::new(),
-            answered: HashSet::new(),
+            holdings: Holdings::default(),
             issued: 0,
             claims: VecDeque::new(),
+            blocked: None,
             jobs: VecDeque::new(),
             busy_cores: 0,
             running: 0,
@@ -85,101 +89,101 @@ impl Queue {
         }
     }
 
-    pub fn enter(&mut self) -> Option<u64> {
-        (self.tickets.len() < self.limits.queue + self.limits.threads).then(|| {
+    /// Gives a ticket, unless that leaves fewer than `kept` places.
+    pub fn enter(&mut self, kept: usize) -> Option<u64> {
+        (self.holdings.len() + kept < self.limits.queue + self.limits.threads).then(|| {
             self.issued += 1;
-            self.tickets.insert(self.issued, 0);
+            self.holdings.insert(self.issued);
             self.issued
         })
     }
 
     pub fn leave(&mut self, ticket: u64) {
-        self.claims.retain(|claim| claim.0 != ticket);
+        self.claims.retain(|claim| claim.ticket != ticket);
         self.jobs.retain(|job| job.ticket != ticket);
-        self.hold(ticket, 0);
-        self.tickets.remove(&ticket);
-        self.answered.remove(&ticket);
-    }
-
-    pub fn claim(&mut self, ticket: u64, bytes: usize, granted: Sender<usize>) {
-        self.claims.push_back((ticket, bytes, granted));
-    }
-
-    pub fn reserve(&mut self, ticket: u64, bytes: usize, granted: Sender<usize>) {
-        self.answered.insert(ticket);
-        self.claim(ticket, bytes, granted);
+        let held = self.holdings.remove(ticket);
+        self.ledger.claimed -= held;
+        self.ledger.freed += held;
     }
 
     pub fn push(&mut self, job: Job) {
-        self.hold(job.ticket, job.bytes());
+        self.ledger.freed += self.holdings.bytes(job.ticket).saturating_sub(job.bytes());
+        self.hold(job.ticket, job.bytes(), Stage::Queued);
         self.jobs.push_back(job);
     }
 
+    /// Adds memory that an answer has taken already.
     pub fn hold_outputs(&mut self, ticket: u64, bytes: usize) {
-        self.hold(ticket, bytes);
-        self.answered.extend(self.tickets.contains_key(&ticket).then_some(ticket));
+        self.hold(ticket, self.holdings.bytes(ticket) + bytes, Stage::Download);
     }
 
     /// Sets what a ticket has claimed, if it is still there.
-    fn hold(&mut self, ticket: u64, bytes: usize) {
-        if let Some(held) = self.tickets.get_mut(&ticket) {
-            self.ledger.claimed = self.ledger.claimed + bytes - std::mem::replace(held, bytes);
-        }
-    }
-
-    /// Inputs share a sixth of the budget. Larger ones come in alone.
-    pub fn grant(&mut self) {
-        while let Some(&(ticket, wanted, _)) = self.claims.front() {
-            let (claimed, room) = (self.ledger.claimed, self.ledger.room());
-            let bytes = wanted.min(room);
-            let inputs =
-                claimed - self.answered.iter().map(|ticket| self.tickets[ticket]).sum::<usize>();
-            if inputs > 0 && inputs + bytes > self.for_inputs() {
-                return;
-            }
-            self.ledger.want(claimed + self.ledger.lent + bytes);
-            if !self.ledger.make_room(bytes, self.limit_for(bytes)) {
-                return;
-            }
-            self.hold(ticket, bytes);
-            self.claims.pop_front().map(|(.., granted)| granted.send(bytes));
+    fn hold(&mut self, ticket: u64, bytes: usize, stage: Stage) {
+        if let Some(before) = self.holdings.set(ticket, bytes, stage) {
+            self.ledger.claimed = self.ledger.claimed + bytes - before;
         }
     }
 
     pub fn has_work(&self) -> bool {
-        self.is_closed || (!self.jobs.is_empty() && self.busy_cores < self.limits.threads)
+        let has_requests = !self.jobs.is_empty() || self.is_blocked();
+        self.is_closed || (has_requests && self.busy_cores < self.limits.threads)
+    }
+
+    /// Whether a request waits for memory, so that the passing of time may change who goes next.
+    pub fn is_blocked(&self) -> bool {
+        self.blocked.is_some()
     }
 
     pub fn next(&mut self) -> Option<Work> {
-        let (cores, head) = (self.limits.threads, self.jobs.front()?);
-        if self.busy_cores == cores {
+        if self.busy_cores == self.limits.threads {
             return None;
         }
+        for position in 0..self.jobs.len() {
+            if !self.is_obstructed(&self.jobs[position]) {
+                let work = self.start(position);
+                if work.is_some() || !self.is_obstructed(&self.jobs[position]) {
+                    return work;
+                }
+            }
+        }
+        self.grant();
+        self.shed_claim();
+        self.shed_job().then(|| self.next()).flatten()
+    }
+
+    /// Whether it would find no room even if all runs had ended.
+    fn is_obstructed(&self, job: &Job) -> bool {
+        job.pool > 0 && self.ledger.claimed + job.pool > self.ledger.available()
+    }
+
+    fn start(&mut self, position: usize) -> Option<Work> {
         // Cores do more on a request each. They share one only if the others would idle.
-        let (model, half) = (head.model.clone(), self.usual() / 2);
-        let narrow = self.plans.find(model.digest(), 1, head.shapes());
+        let (cores, first) = (self.limits.threads, &self.jobs[position]);
+        let (model, half) = (first.model.clone(), self.usual() / 2);
+        let narrow = self.plans.find(model.digest(), 1, first.shapes());
         let is_alone =
             self.jobs.len() == 1 || narrow.as_ref().is_some_and(|plan| plan.working.0 > half);
         let threads = if self.busy_cores == 0 && is_alone { cores } else { 1 };
-        let Some(plan) = self.plans.find(model.digest(), threads, head.shapes()) else {
-            let (ticket, shapes) = (head.ticket, head.shapes().map(Vec::from).collect());
-            return (!std::mem::replace(&mut self.is_planning, true)).then_some(Work::Plan {
-                ticket,
-                model,
-                shapes,
-                threads,
-            });
+        let Some(plan) = self.plans.find(model.digest(), threads, first.shapes()) else {
+            // A run that has the reserve leaves no room for planning.
+            let is_full = self.running > 0 && self.ledger.claimed + self.ledger.lent > self.usual();
+            let (ticket, shapes) = (first.ticket, first.shapes().map(Vec::from).collect());
+            let may_plan = !is_full && !std::mem::replace(&mut self.is_planning, true);
+            return may_plan.then_some(Work::Plan { ticket, model, shapes, threads });
         };
 
-        let (len, size) = (plan.working.0, if threads == 1 { self.batch_size(&plan) } else { 1 });
+        let (len, size) =
+            (plan.working.0, if threads == 1 { self.batch_size(first, &plan) } else { 1 });
         self.ledger.want(
             self.ledger.claimed
-                + (cores / threads * size).min(self.tickets.len()) * (len + plan.inputs.0),
+                + (cores / threads * size).min(self.holdings.len()) * (len + plan.inputs.0),
         );
-        let Some(pool) = self.ledger.lend(model.digest(), len, self.limit_for(len)) else {
-            return self.shed(len).then(|| self.next()).flatten();
+        let limit = self.limit_for(len);
+        let Some(pool) = self.ledger.lend(model.digest(), len, limit) else {
+            self.jobs[position].pool = len;
+            return None;
         };
-        let mut members = vec![(self.jobs.pop_front()?, pool)];
+        let mut members = vec![(self.jobs.remove(position)?, pool)];
         while members.len() < size
             && let Some(position) = self.jobs.iter().position(|job| job.is_like(&members[0].0))
             && let Some(pool) = self.ledger.lend(model.digest(), len, self.usual())
@@ -187,7 +191,7 @@ impl Queue {
             members.push((self.jobs.remove(position)?, pool));
         }
         for (job, _) in &members {
-            self.hold(job.ticket, 0);
+            self.hold(job.ticket, 0, Stage::Queued);
             self.ledger.lent += plan.inputs.0;
         }
         (self.busy_cores, self.running) = (self.busy_cores + threads, self.running + members.len());
@@ -210,6 +214,7 @@ impl Queue {
     pub fn end_run(&mut self, plan: &Plan, threads: usize, members: usize) {
         (self.busy_cores, self.running) = (self.busy_cores - threads, self.running - members);
         self.ledger.lent -= members * (plan.working.0 + plan.inputs.0);
+        self.ledger.freed += members * plan.inputs.0;
     }
 
     pub fn retain(&mut self, models: &[Digest]) {
@@ -222,7 +227,7 @@ impl Queue {
 
     pub fn usage(&self) -> Usage {
         Usage {
-            waiting: self.tickets.len().saturating_sub(self.running),
+            waiting: self.holdings.len().saturating_sub(self.running),
             running: self.running,
             tensors: Bytes(self.ledger.claimed),
             working: Bytes(self.ledger.lent + self.ledger.idle()),
@@ -235,22 +240,20 @@ impl Queue {
         self.ledger.room().saturating_sub(self.limits.reserve.0 + self.plans.charge())
     }
 
-    /// Never so much that a known plan could not run beside them.
-    fn for_inputs(&self) -> usize {
-        (self.usual() / 6).min(
-            self.ledger.room().saturating_sub(self.plans.largest().max(share(self.limits.budget))),
-        )
-    }
-
-    /// While nothing runs, a request may have what it needs of the reserve too.
-    fn limit_for(&self, more: usize) -> usize {
-        let alone = if self.ledger.lent == 0 { self.ledger.claimed + more } else { 0 };
-        self.usual().max(alone.min(self.ledger.room()))
+    /// While nothing runs, a request may also have what buffers leave of the reserve, and what
+    /// plans have taken of the budget.
+    fn limit_for(&mut self, more: usize) -> usize {
+        let (wanted, usual) = (self.ledger.claimed + more, self.usual());
+        if wanted <= usual || self.ledger.lent > 0 || wanted > self.ledger.available() {
+            return usual;
+        }
+        self.ledger.freed += self.plans.shrink();
+        wanted
     }
 
     /// A batch grows while each further pool saves more decryption than the weights that it displaces.
-    fn batch_size(&self, plan: &Plan) -> usize {
-        let (cores, head) = (self.limits.threads, &self.jobs[0]);
+    fn batch_size(&self, head: &Job, plan: &Plan) -> usize {
+        let cores = self.limits.threads;
         let alike = self.jobs.iter().filter(|job| job.is_like(head)).count();
         let most = alike.div_ceil(cores - self.busy_cores).min(MAX_BATCH);
         let (room, each) = (
@@ -269,25 +272,31 @@ impl Queue {
             .unwrap_or(1)
     }
 
-    /// A plan for new shapes may not fit beside the inputs that wait. The newest then give way.
-    fn shed(&mut self, needed: usize) -> bool {
-        let is_stuck =
-            self.jobs.iter().map(Job::bytes).sum::<usize>() + needed > self.ledger.room();
-        if is_stuck && self.jobs.len() == 1 {
+    /// Plans for new shapes may not fit beside the inputs that wait. If none does, the newest request
+    /// gives way.
+    fn shed_job(&mut self) -> bool {
+        let Some(least) = self.jobs.iter().map(|job| job.pool).min() else { return false };
+        let buffers = self.ledger.buffers.min(self.buffer_limit()).saturating_sub(FREE_BUFFERS);
+        let (room, queued) = (self.ledger.room(), self.jobs.iter().map(Job::bytes).sum::<usize>());
+        if queued + self.held_by_claims() + buffers + least <= room {
+            return false;
+        }
+        let first = &mut self.jobs[0];
+        if first.bytes() + first.pool > room {
             // Models have come since it was planned.
-            self.plans.retain(|model| *model != self.jobs[0].model.digest());
-        } else if is_stuck {
+            first.pool = 0;
+            self.plans.retain(|model| *model != first.model.digest());
+        } else {
             self.fail(Some(self.jobs.len() - 1), Failure::Shed);
         }
-        is_stuck
+        true
     }
 
     fn fail(&mut self, position: Option<usize>, failure: Failure) {
-        if let Some(Job { ticket, reply, .. }) =
-            position.and_then(|position| self.jobs.remove(position))
-        {
-            self.hold(ticket, 0);
-            let _ = reply.send(Err(failure));
+        if let Some(job) = position.and_then(|position| self.jobs.remove(position)) {
+            self.ledger.freed += job.bytes();
+            self.hold(job.ticket, 0, Stage::Queued);
+            let _ = job.reply.send(Err(failure));
         }
     }
 }

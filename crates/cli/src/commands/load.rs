@@ -5,7 +5,7 @@ use std::time::Duration;
 use cloister_client::load::{self, Dice, MAX_UNDER_WAY, Percentiles, Requests, Tally, Traffic};
 use cloister_client::{Error, Trust};
 
-use super::request::gather;
+use super::request::Preparing;
 use crate::arguments::{Calling, duration};
 use crate::console::{self, Console};
 use crate::roles;
@@ -36,6 +36,8 @@ pub struct Mix {
     /// What to send, as for `infer` [default: noise]
     #[arg(long = "input", short, value_name = "[NAME=]FILE", num_args = 1..)]
     inputs: Vec<PathBuf>,
+    #[command(flatten)]
+    preparing: Preparing,
     /// When to abandon a request
     #[arg(long, value_name = "TIME", default_value = "1min", value_parser = duration)]
     timeout: Duration,
@@ -68,7 +70,7 @@ impl Mix {
             let ports = metadata.ports();
             let inputs = match self.inputs.is_empty() {
                 true => ports.iter().map(|port| dice.input(port)).collect(),
-                false => gather(&self.inputs, &ports, &metadata)?.finish(),
+                false => self.preparing.gather(&self.inputs, &ports, &metadata)?.finish(),
             };
             let request =
                 service.prepare(&name, &ports, &inputs.map_err(|error| error.after(&name))?);

@@ -78,15 +78,6 @@ fn split<'a>(argument: &'a Path, ports: &[Port]) -> (Option<&'a str>, &'a Path) 
     named.map_or((None, argument), |(name, path)| (Some(name), path))
 }
 
-/// Reads the files of `--input`.
-pub fn gather<'a>(
-    arguments: &[PathBuf],
-    ports: &'a [Port],
-    model: &'a ModelMetadata,
-) -> Result<Inputs<'a>, Error> {
-    Preparing::default().gather(arguments, ports, model)
-}
-
 impl Preparing {
     /// Reads the files of `--input`.
     pub fn gather<'a>(

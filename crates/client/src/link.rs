@@ -79,7 +79,7 @@ impl Link {
     pub(crate) fn authorization(&self) -> Option<Zeroizing<String>> {
         let verdict = self.verdict();
         let deployment = &verdict.service().deployment;
-        let token = self.owner.as_ref().map(|owner| owner.token(&deployment.service));
+        let token = self.owner.as_ref().map(|owner| deployment.owner_token(owner));
         let token = token.or_else(|| Some(KeyFile::Token.line(self.invited.as_ref()?)));
         token.map(|token| Zeroizing::new(format!("Bearer {}", *token)))
     }

@@ -22,6 +22,8 @@ from overload import ALLOWANCE_MIB, UNOPTIMISED_MIB, receive
 # Each budget in MiB, with a number of clients.
 CASES = [(4, 300), (4, 1000), (16, 1000), (32, 300), (32, 1000), (93, 300), (93, 1000)]
 SHORT_CASES = [(4, 1000), (32, 300)]
+# About what the optimised program takes by itself. A short run counts CI's larger one as this.
+PROGRAM_MIB = 11.5
 WIDTH, LARGE_SHARE, JSON_SHARE, SMALL_ROWS = 64, 0.03, 0.3, 400
 # Each model multiplies its rows by a matrix of ones with this many columns.
 COLUMNS = {"narrow": 4, "square": 64, "wide": 192}
@@ -121,9 +123,10 @@ async def crowd(
     return outcomes
 
 
-def mapped_from_files(pid: int) -> float:
-    """The MiB of a process's RSS that are its program and libraries."""
-    return int(re.findall(r"RssFile:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0]) / 1024
+def resident(pid: int, kind: str) -> float:
+    """The MiB of a process's RSS that are `File`, which is code, or `Anon`."""
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(re.findall(rf"Rss{kind}:\s*(\d+)", status)[0]) / 1024
 
 
 def main(setting: Setting) -> Tables:
@@ -138,10 +141,11 @@ def main(setting: Setting) -> Tables:
                     ssl.create_default_context(cafile=authority),
                     Traffic(budget * MIB),
                 )
-                seconds = 5 if setting.short else 40
+                seconds, idle = 5 if setting.short else 40, resident(server.pid, "Anon")
                 found = asyncio.run(crowd(server, context, traffic, clients, seconds))
-                peak, code = peak_of_process(server.pid), mapped_from_files(server.pid)
-            if peak > budget + ALLOWANCE_MIB + (UNOPTIMISED_MIB if setting.short else 0):
+                peak, code = peak_of_process(server.pid), resident(server.pid, "File")
+            excused = code + idle - PROGRAM_MIB if setting.short and UNOPTIMISED_MIB else 0
+            if peak - excused > budget + ALLOWANCE_MIB:
                 sys.exit(f"with {clients} clients in {budget} MiB, the peak was {peak:.1f} MiB")
             answers, refusals = (found[False, code] + found[True, code] for code in (200, 429))
             counts = [f"{n:,}" for n in (budget, clients, answers, found[True, 200], refusals)]

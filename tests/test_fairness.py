@@ -85,12 +85,12 @@ def test_open_streams_leave_room_for_new_clients(deployed):
             streams.append((connection, connection.open(STREAM)))
             assert total(connection.exchange(streams[-1][1], ASKED)) == 7
 
-    open_streams(70)
+    open_streams(64)
     ask(server)
-    assert [total(connection.exchange(stream, ASKED)) for connection, stream in streams] == [7] * 70
+    assert [total(connection.exchange(stream, ASKED)) for connection, stream in streams] == [7] * 64
 
     # Beyond what the memory holds, those that have been idle longest give way, with a status.
-    open_streams(25)
+    open_streams(14)
     ask(server)
     (first, oldest), (last, newest) = streams[0], streams[-1]
     assert [kind for kind, _ in first.frames(oldest)] == [http2.HEADERS]
@@ -112,9 +112,9 @@ def test_streams_through_the_proxy_outlast_a_crowd_and_the_server(deployed):
     with running("serve", *hosting) as server:
         proxy = deployed.enter_context(running("proxy", server["url"], "--listen", "127.0.0.1:0"))
         streams = []
-        for _ in range(90):
+        for _ in range(60):
             connection = deployed.enter_context(closing(http2.Connection(proxy["url"], 20)))
             streams.append((connection, connection.open(STREAM)))
             assert total(connection.exchange(streams[-1][1], ASKED)) == 7
     with running("serve", *hosting):
-        assert [total(each.exchange(stream, ASKED)) for each, stream in streams] == [7] * 90
+        assert [total(each.exchange(stream, ASKED)) for each, stream in streams] == [7] * 60

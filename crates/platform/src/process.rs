@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
-/// Two requests in JSON, a model that is being opened, and the platform or a host name. Each has a
+/// A model that is being opened, the platform, a host name and the user of a connection. Each has a
 /// stack, which the memory promise has to cover.
 const BLOCKING_THREADS: usize = 4;
 

@@ -15,10 +15,13 @@ use crate::{Memory, Model};
 const HALF_LIFE: f64 = 5.0;
 /// The allowance beside the budget has room for the largest description, and this much of others.
 const FREE_DESCRIPTIONS: usize = 1 << 20;
-/// It has room for this much of the buffers of connections,
-pub(super) const FREE_BUFFERS: usize = 4 << 20;
-/// and for this much of the heap that is free but still resident.
-const FREE_HEAP: usize = 512 << 10;
+/// A server's program takes over 11 MiB of that allowance. Descriptions and the buffers of
+/// connections share this much of the rest.
+const FREE_BYTES: usize = 4 << 20;
+/// The least and the most of it that buffers get.
+const FREE_BUFFERS: [usize; 2] = [1 << 20, 3 << 20];
+/// It also has room for this much of the heap that is free but still resident.
+const FREE_HEAP: usize = 256 << 10;
 
 pub(super) struct Ledger {
     budget: usize,
@@ -34,6 +37,8 @@ pub(super) struct Ledger {
     pub freed: usize,
     /// Each goes only to the model that had it. Another's is unmapped, and so wiped.
     idle: Vec<(Digest, Pool)>,
+    /// The wiped memory of a recent input. New pages cost more than TLS does.
+    pub spare: Vec<u64>,
     tenants: Vec<Tenant>,
     /// The most that requests have wanted lately.
     demand: f64,
@@ -89,6 +94,7 @@ impl Ledger {
             buffers: 0,
             freed: 0,
             idle: Vec::new(),
+            spare: Vec::new(),
             tenants: Vec::new(),
             demand: 0.0,
             faded: Instant::now(),
@@ -113,11 +119,18 @@ impl Ledger {
 
     /// The same, less what buffers have taken of it.
     pub fn available(&self) -> usize {
-        self.room().saturating_sub(self.buffers.saturating_sub(FREE_BUFFERS))
+        self.room().saturating_sub(self.buffers.saturating_sub(self.free_buffers()))
+    }
+
+    /// What buffers may take beside the budget.
+    pub fn free_buffers(&self) -> usize {
+        let descriptions = self.tenants.iter().map(|tenant| tenant.description).sum::<usize>();
+        let in_allowance = descriptions - (self.budget - self.room());
+        FREE_BYTES.saturating_sub(in_allowance).clamp(FREE_BUFFERS[0], FREE_BUFFERS[1])
     }
 
     pub fn idle(&self) -> usize {
-        self.idle.iter().map(|(_, pool)| pool.len()).sum()
+        self.idle.iter().map(|(_, pool)| pool.len()).sum::<usize>() + size_of_val(&self.spare[..])
     }
 
     pub fn resident(&self) -> usize {
@@ -133,6 +146,9 @@ impl Ledger {
         let excess = |this: &Self| {
             (this.claimed + this.lent + this.idle() + this.resident() + more).saturating_sub(limit)
         };
+        if excess(self) > 0 {
+            self.freed += size_of_val(&std::mem::take(&mut self.spare)[..]);
+        }
         while excess(self) > 0 && !self.idle.is_empty() {
             self.idle.remove(0);
         }

@@ -113,8 +113,6 @@ struct Shared {
     observers: Notify,
     /// For a request that has all the cores.
     crew: Mutex<Crew>,
-    /// The wiped memory of a recent input, out of the reserve. New pages cost more than TLS does.
-    spare: Mutex<Vec<u64>>,
 }
 
 impl Scheduler {
@@ -127,7 +125,6 @@ impl Scheduler {
             changed: Condvar::new(),
             observers: Notify::new(),
             crew,
-            spare: Mutex::default(),
         }));
         for _ in 0..scheduler.0.limits.threads {
             let shared = scheduler.0.clone();
@@ -248,7 +245,7 @@ impl Ticket {
 
     /// Zeros that an input of that length can take in place of new memory.
     pub fn take_spare(&self) -> Vec<u64> {
-        std::mem::take(&mut self.shared.spare.lock().unwrap_or_else(PoisonError::into_inner))
+        std::mem::take(&mut self.shared.lock().ledger.spare)
     }
 
     /// `inputs` are in the model's order, and within the claim.

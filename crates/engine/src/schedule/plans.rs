@@ -12,6 +12,10 @@ use crate::{Bytes, Error, Model, Plan};
 
 /// With less, a plan gets much slower.
 const AMPLE: usize = 16 << 20;
+/// Plans and planning have this much of the allowance beside the budget. A server needs the rest.
+const FREE_BYTES: usize = 512 << 10;
+/// About how much more it takes to make a plan than to keep it.
+const PLANNING_FACTOR: usize = 3;
 
 /// The most recently used first, each with its threads.
 pub(super) struct Plans {
@@ -46,7 +50,8 @@ pub(super) fn make(
 
 impl Plans {
     pub fn new(budget: Bytes) -> Self {
-        Self { kept: VecDeque::new(), capacity: CACHED_BYTES + budget.0 / 32 }
+        let capacity = CACHED_BYTES.min(FREE_BYTES + budget.0 / 16) + budget.0 / 32;
+        Self { kept: VecDeque::new(), capacity }
     }
 
     pub fn find<'a>(
@@ -67,40 +72,46 @@ impl Plans {
     /// Keeps at least two, since a request may need its plans for one thread and for all.
     pub fn insert(&mut self, model: Digest, threads: usize, plan: Plan) {
         self.kept.push_front((model, threads, Arc::new(plan)));
-        while self.kept.len() > 2 && self.bytes() > self.capacity {
-            self.kept.pop_back();
-        }
+        self.shrink_to(self.capacity);
     }
 
     pub fn retain(&mut self, is_kept: impl Fn(&Digest) -> bool) {
         self.kept.retain(|(model, ..)| is_kept(model));
     }
 
-    /// Drops those that the allowance has no room for, and gives their bytes.
-    pub fn shrink(&mut self) -> usize {
-        let before = self.bytes();
-        while self.kept.len() > 2 && self.bytes() > CACHED_BYTES {
-            self.kept.pop_back();
-        }
-        before - self.bytes()
+    /// Leaves them only `spare` of the budget, and gives the bytes that this frees.
+    pub fn shrink(&mut self, spare: usize) -> usize {
+        self.shrink_to(FREE_BYTES + spare)
     }
 
-    /// The pool of the model's plan for the smallest inputs that have at least `bytes`.
-    pub fn pool_for(&self, model: Digest, bytes: usize) -> Option<usize> {
+    /// The pool of the model's plan for inputs of `bytes`. Without one it is `guess`, unless a plan
+    /// for larger inputs takes less.
+    pub fn pool_for(&self, model: Digest, bytes: usize, guess: usize) -> usize {
         let own = self.kept.iter().filter(|(owner, ..)| *owner == model).map(|(.., plan)| plan);
-        let covering = own.filter(|plan| plan.inputs.0 >= bytes);
-        covering.min_by_key(|plan| plan.inputs.0).map(|plan| plan.working.0)
+        match own.filter(|plan| plan.inputs.0 >= bytes).min_by_key(|plan| plan.inputs.0) {
+            Some(plan) if plan.inputs.0 == bytes => plan.working.0,
+            larger => larger.map_or(guess, |plan| plan.working.0.min(guess)),
+        }
     }
 
     /// What they, and making another, take beyond the allowance beside the budget.
     pub fn charge(&self) -> usize {
-        let planning = self.kept.iter().map(|(.., plan)| plan.bookkeeping.0).max();
-        self.bytes().saturating_sub(CACHED_BYTES) + planning.unwrap_or(0)
+        let planning = |plan: &Plan| plan.bookkeeping.0.max(PLANNING_FACTOR * plan.own_bytes);
+        let planning = self.kept.iter().map(|(.., plan)| planning(plan)).max();
+        (self.bytes() + planning.unwrap_or(0)).saturating_sub(FREE_BYTES)
     }
 
     /// The most that one of them needs, beside its inputs.
     pub fn largest(&self) -> usize {
         self.kept.iter().map(|(.., plan)| plan.working.0 + plan.bookkeeping.0).max().unwrap_or(0)
+    }
+
+    fn shrink_to(&mut self, most: usize) -> usize {
+        let (before, mut freed) = (self.bytes(), 0);
+        while self.kept.len() > 2 && before - freed > most {
+            freed += self.kept.pop_back().map_or(0, |(.., plan)| plan.own_bytes);
+        }
+        freed
     }
 
     fn bytes(&self) -> usize {

@@ -101,13 +101,13 @@ fn run(shared: &Shared, crew: &mut Crew, Batch { plan, threads, mut members, res
     });
     drop(weights);
 
-    let ran = started.elapsed();
+    let (ran, mut spare) = (started.elapsed(), None);
     let finish = |(Job { ticket, since, reply, inputs, .. }, pool): (Job, Pool)| {
         let is_worth_keeping =
             |input: &Tensor| (GRAIN..=shared.limits.reserve.0 / 16).contains(&input.bytes().len());
         if let Some(mut words) = inputs.into_iter().find(is_worth_keeping).map(Tensor::into_words) {
             words.fill(0);
-            *shared.spare.lock().unwrap_or_else(PoisonError::into_inner) = words;
+            spare = Some(words);
         }
         // A run with a fault ends like any other, so that the host cannot tell them apart.
         let (outcome, pool) = match &mut faults {
@@ -125,6 +125,9 @@ fn run(shared: &Shared, crew: &mut Crew, Batch { plan, threads, mut members, res
     let finished: Vec<_> = members.into_iter().map(finish).collect();
     shared.change(|queue| {
         queue.end_run(&plan, threads, batch);
+        if let Some(words) = spare {
+            queue.ledger.spare = words;
+        }
         for (ticket, reply, outcome, pool) in finished {
             if let Ok(Outcome { outputs, .. }) = &outcome {
                 queue.hold_outputs(ticket, outputs.bytes());

@@ -11,7 +11,6 @@ use tokio::sync::oneshot::Sender;
 
 use super::Queue;
 use crate::schedule::holdings::{Inputs, Overtaking, Stage};
-use crate::schedule::ledger::FREE_BUFFERS;
 use crate::schedule::plans::share;
 
 /// How long a request waits for connections to close before those that cannot are refused.
@@ -50,7 +49,7 @@ impl Queue {
         granted: Sender<usize>,
     ) {
         let guess = bytes.saturating_mul(POOL_PER_INPUT).min(self.ledger.room() / 2);
-        let pool = model.map_or(0, |model| self.plans.pool_for(model, bytes).unwrap_or(guess));
+        let pool = model.map_or(0, |model| self.plans.pool_for(model, bytes, guess));
         let stage = if model.is_some() { Stage::Upload } else { Stage::Download };
         let claim = Claim { ticket, bytes, pool, stage, granted };
         match self.holdings.bytes(ticket) {
@@ -94,8 +93,11 @@ impl Queue {
     /// Takes `bytes` for buffers, if that leaves them within `eighths` / 8 of their limit.
     pub fn take_buffer(&mut self, bytes: usize, eighths: usize) -> bool {
         // Requests on open connections must go on, or those connections would not close.
-        let limit =
-            if eighths == 8 { FREE_BUFFERS + self.limits.reserve.0 } else { self.buffer_limit() };
+        let limit = if eighths == 8 {
+            self.ledger.free_buffers() + self.limits.reserve.0
+        } else {
+            self.buffer_limit()
+        };
         if self.ledger.buffers + bytes > limit / 8 * eighths {
             return false;
         }
@@ -112,7 +114,8 @@ impl Queue {
     /// What buffers may take: the reserve, as far as the blocked request leaves it.
     pub(super) fn buffer_limit(&self) -> usize {
         let needed = self.blocked.map_or(0, |blocked| blocked.needed);
-        FREE_BUFFERS + self.limits.reserve.0.min(self.ledger.room().saturating_sub(needed))
+        self.ledger.free_buffers()
+            + self.limits.reserve.0.min(self.ledger.room().saturating_sub(needed))
     }
 
     /// Requests that cannot overtake the blocked one keep the connections open that it waits for.

@@ -13,7 +13,7 @@ use cloister_vault::Digest;
 use tokio::sync::oneshot::Sender;
 
 use super::holdings::{Holdings, Stage};
-use super::ledger::{FREE_BUFFERS, Ledger, Residence};
+use super::ledger::{Ledger, Residence};
 use super::plans::Plans;
 use super::{Failure, Limits, Outcome, Usage};
 use crate::run::MAX_BATCH;
@@ -247,7 +247,7 @@ impl Queue {
         if wanted <= usual || self.ledger.lent > 0 || wanted > self.ledger.available() {
             return usual;
         }
-        self.ledger.freed += self.plans.shrink();
+        self.ledger.freed += self.plans.shrink(self.ledger.available() - wanted);
         wanted
     }
 
@@ -276,7 +276,8 @@ impl Queue {
     /// gives way.
     fn shed_job(&mut self) -> bool {
         let Some(least) = self.jobs.iter().map(|job| job.pool).min() else { return false };
-        let buffers = self.ledger.buffers.min(self.buffer_limit()).saturating_sub(FREE_BUFFERS);
+        let buffers =
+            self.ledger.buffers.min(self.buffer_limit()).saturating_sub(self.ledger.free_buffers());
         let (room, queued) = (self.ledger.room(), self.jobs.iter().map(Job::bytes).sum::<usize>());
         if queued + self.held_by_claims() + buffers + least <= room {
             return false;

@@ -49,5 +49,6 @@ def test_training_counts_the_graph():
     models.save("m.onnx", nodes, {"x": [1, 2]}, {f"w{n}": np.eye(2, dtype="f") for n in range(200)})
     np.savez("d.npz", x=noise(2, 2), y=[0, 1])
     cli("data", "seal", "d.npz")
-    assert (budget := least(*TRAIN)) > Path("m.onnx").stat().st_size
+    budget = least(*TRAIN)
+    assert budget > Path("m.onnx").stat().st_size
     works_in(budget, *TRAIN)

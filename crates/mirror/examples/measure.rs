@@ -61,7 +61,8 @@ fn saving(path: &Path, megabytes: usize, rounds: u32) -> Outcome {
         let written = seconds(|| {
             let mut writer = Writer::create(&checkpoint, &key, kind, &[], &lens)?;
             writer.write(&state)?;
-            Ok(writer.finish()?)
+            // `finish` would keep the last round's file, which has the same content.
+            Ok(writer.into_sink().commit()?)
         })?;
         let restored = seconds(|| {
             let last = Last(Mirror::open_file(open(path)?)?.into());

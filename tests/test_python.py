@@ -33,6 +33,28 @@ def test_arrays_as_people_have_them(small):
         assert_close(model.run({"x": given}), small)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "fitting", "beyond"),
+    [
+        ("float32", [3.4e38, -np.inf, np.nan], [1e39, -1e39]),
+        ("float16", [65504.0, np.inf, 1e-30], [70000.0]),
+        ("uint8", [0, 255, True], [300, -1]),
+        ("int64", [2**63 - 1, -(2**63), 0], [2**63]),
+    ],
+)
+def test_a_number_that_does_not_fit_is_refused(dtype, fitting, beyond):
+    expected = np.array(fitting, dtype)
+    path = models.save("m.onnx", [node("Identity", ["x"], ["y"])], {"x": (dtype, [3])})
+    model = cloister.Model(cloister.seal(path))
+    np.testing.assert_array_equal(model.run({"x": fitting})["y"], expected)
+    for value in beyond:
+        with pytest.raises(cloister.InputError, match=f"out of range for {dtype}"):
+            model.run({"x": [value] * 3})
+    for wrong in [1, [2], 3], [[1, 2], [3]], [10**400] * 3:
+        with pytest.raises(cloister.InputError):
+            model.run({"x": wrong})
+
+
 def test_outputs_come_in_graph_order_and_shapes_may_vary():
     nodes = [node("Relu", ["x"], ["a"]), node("Neg", ["x"], ["z"])]
     path = models.save("m.onnx", nodes, {"x": ["n", 2]}, outputs=["z", "x", "a"])

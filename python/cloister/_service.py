@@ -33,10 +33,21 @@ def connect(
     beside the trust file. `service` accepts only that one of the trust file's services. `timeout`
     limits each request, in seconds.
     """
+    return attest(url, trust, (identity, credential), service, timeout, _native.Cancellation())
+
+
+def attest(
+    url: str | Sequence[str],
+    trust: StrPath,
+    credentials: tuple[StrPath | None, StrPath | None],
+    service: str | None,
+    timeout: float,
+    cancellation: _native.Cancellation,
+) -> Service:
     urls = url.split(",") if isinstance(url, str) else list(url)
-    native = _native.Service(urls, trust, (identity, credential), service, timeout)
+    native = _native.Service(urls, trust, credentials, service, timeout, cancellation)
     if native.simulated:
-        warnings.warn(_native.SIMULATION_WARNING, SimulationWarning, stacklevel=2)
+        warnings.warn(_native.SIMULATION_WARNING, SimulationWarning, stacklevel=3)
     return Service(native)
 
 
@@ -44,7 +55,8 @@ class Service:
     """Attested connections, made by `connect`.
 
     It reconnects when it must and before the server's certificate ends, and attests again. Calls
-    from several threads go on at once, and release the GIL while they wait.
+    from several threads go on at once, and release the GIL while they wait. A forked process makes
+    connections of its own, at its first call.
     """
 
     def __init__(self, native: _native.Service) -> None:
@@ -55,7 +67,7 @@ class Service:
 
     def metadata(self, model: str) -> Metadata:
         """Returns a model's inputs, outputs, labels and preprocessing."""
-        return parse_metadata(self._open().metadata(model))
+        return self._metadata(model, _native.Cancellation())
 
     def infer(self, model: str, inputs: Inputs) -> Outputs:
         """Returns the outputs by name, in graph order.
@@ -84,6 +96,9 @@ class Service:
     def __repr__(self) -> str:
         return f"<cloister.Service {self.id}>"
 
+    def _metadata(self, model: str, cancellation: _native.Cancellation) -> Metadata:
+        return parse_metadata(self._open().metadata(model, cancellation))
+
     def _infer(self, model: str, inputs: Inputs, cancellation: _native.Cancellation) -> Outputs:
         return unpack(self._open().infer(model, pack(inputs), None, cancellation))
 
@@ -94,7 +109,7 @@ class Service:
         limits: tuple[float, float],
         cancellation: _native.Cancellation,
     ) -> list[Box]:
-        inputs = {info.name: image for info in self.metadata(model).inputs[:1]}
+        inputs = {info.name: image for info in self._metadata(model, cancellation).inputs[:1]}
         return parse_boxes(
             self._open().infer(model, pack(inputs), thresholds(*limits), cancellation)
         )

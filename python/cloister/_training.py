@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import logging
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -69,18 +71,34 @@ def seal_data(
     drop: str | int | Sequence[str | int] = (),
     size: int | tuple[int, int] | None = None,
     channels: int | None = None,
+    header: bool | None = None,
+    skip_lines: int | Sequence[int] = (),
+    decimal: str | None = None,
 ) -> Path:
-    """Does what `cloister data seal` does, and returns the sealed file's path."""
+    """Does what `cloister data seal` does, and returns the sealed file's path.
+
+    It tells the logger "cloister" which column of a table is the target, and what it has left out.
+    """
     edges = size if size is None or isinstance(size, (tuple, list)) else (size, size)
     for edge in edges or ():
         check_whole(1, size=edge)
+    lines = [*skip_lines] if isinstance(skip_lines, Iterable) else [skip_lines]
+    for line in lines:
+        check_whole(1, skip_lines=line)
     check_whole(1, channels=channels)
     check_finite(scale=scale)
     options: dict[str, object] = {"targets": targets, "output": output, "key": key}
     options |= {"cipher": cipher, "labels": labels, "regression": regression, "scale": scale}
     options |= {"split": split, "target": texts(target), "drop": texts(drop)}
+    options |= {"header": header, "skip_lines": lines, "decimal": decimal}
     with naming_options():
-        return Path(_native.seal_data(source, options | {"size": edges, "channels": channels}))
+        path, notes = _native.seal_data(source, options | {"size": edges, "channels": channels})
+    # A warning shows even where logging is not set up. A target that the call has named needs none.
+    for note in notes:
+        is_expected = bool(texts(target)) and note.startswith("the target is")
+        level = logging.INFO if is_expected else logging.WARNING
+        logging.getLogger("cloister").log(level, "%s: %s", source, note)
+    return Path(path)
 
 
 def train(
@@ -143,8 +161,9 @@ def train(
         if on_step is not None:
             on_step(_step(json.loads(line)))
 
+    observer = None if on_step is None else observe
     with naming_options():
-        found = json.loads(_native.train(places, (text, bounds), means, observe))
+        found = json.loads(_native.train(places, (text, bounds), means, observer))
     history = tuple(map(_step, found["history"]))
     rest = found["weights_sha256"], found["resumed_at"], history
     return Trained(Path(output), found["steps"], *_scores(found), *rest)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import os
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 from cloister import _native, _service
@@ -34,16 +34,12 @@ async def connect(
     timeout: float = 600.0,
 ) -> Service:
     """Attests the server, as `cloister.connect` does."""
-    call = partial(
-        _service.connect,
-        url,
-        trust,
-        identity=identity,
-        credential=credential,
-        service=service,
-        timeout=timeout,
-    )
-    return Service(await asyncio.to_thread(call))
+    cancellation = _native.Cancellation()
+    try:
+        options = (identity, credential), service, timeout, cancellation
+        return Service(await asyncio.to_thread(_service.attest, url, trust, *options))
+    finally:
+        cancellation.cancel()
 
 
 class Service:
@@ -51,14 +47,14 @@ class Service:
 
     def __init__(self, service: _service.Service) -> None:
         self._service: _service.Service | None = service
-        self._threads = ThreadPoolExecutor(_MOST_CALLS, "cloister")
+        self._pools: dict[int, ThreadPoolExecutor] = {}
         self.id: str = service.id
         self.models: tuple[str, ...] = service.models
         self.simulated: bool = service.simulated
 
     async def metadata(self, model: str) -> Metadata:
         """Returns a model's inputs, outputs, labels and preprocessing."""
-        return await self._call(lambda service, _: service.metadata(model))
+        return await self._call(lambda service, end: service._metadata(model, end))
 
     async def infer(self, model: str, inputs: Inputs) -> Outputs:
         """Returns the outputs by name. The inputs must stay as they are until then."""
@@ -74,7 +70,7 @@ class Service:
     async def close(self) -> None:
         """Takes no further calls. Those that are under way go on."""
         self._service = None
-        self._threads.shutdown(wait=False)
+        self._pool().shutdown(wait=False)
 
     async def __aenter__(self) -> Service:
         return self
@@ -85,13 +81,17 @@ class Service:
     def __repr__(self) -> str:
         return f"<cloister.aio.Service {self.id}>"
 
+    def _pool(self) -> ThreadPoolExecutor:
+        """This process's. One that `fork` has copied would wait for threads that are gone."""
+        if (process := os.getpid()) not in self._pools:
+            self._pools[process] = ThreadPoolExecutor(_MOST_CALLS, "cloister")
+        return self._pools[process]
+
     async def _call(self, work: Callable[[_service.Service, _native.Cancellation], _T]) -> _T:
         if self._service is None:
             raise NetworkError("the connection was closed; call cloister.aio.connect again")
         cancellation = _native.Cancellation()
         try:
-            return await asyncio.wrap_future(
-                self._threads.submit(work, self._service, cancellation)
-            )
+            return await asyncio.wrap_future(self._pool().submit(work, self._service, cancellation))
         finally:
             cancellation.cancel()

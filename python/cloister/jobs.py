@@ -59,7 +59,7 @@ class Status:
     runs_done: int
     runs_left: int
     missing: list[str]
-    """Inputs that the policy names, and that are not there yet."""
+    """Files that the policy names and that are not there yet, and incomplete folders."""
     seconds_left: int
 
 
@@ -81,14 +81,23 @@ class Party:
         self._native = native
         self.name, self.instance, self.simulated = native.facts()
 
-    def put(self, path: str, source: bytes | bytearray | memoryview | StrPath) -> None:
-        """Puts in bytes, a file or a folder."""
+    def put(
+        self, path: str, source: bytes | bytearray | memoryview | StrPath, *, partial: bool = False
+    ) -> None:
+        """Puts in bytes, a file or a folder. The same call resumes one that was cut off.
+
+        A folder is declared complete at the end, unless it is `partial`.
+        """
         if isinstance(source, (str, os.PathLike)):
-            self._native.put_files([(path, source)])
+            self._native.put_files([(path, source)], not partial)
         elif isinstance(source, (bytes, bytearray, memoryview)):
             self._native.put(path, bytes(source))
         else:
             raise InputError(f"give bytes or the path of a file, not {type(source).__name__}")
+
+    def complete(self, folder: str = "/") -> None:
+        """Says that this party has put in all that it has at or below `folder`."""
+        self._native.complete(folder)
 
     def get(self, path: str) -> bytes:
         return self._native.get(path)

@@ -27,6 +27,13 @@ pub enum Owned {
 pub type Output<Bytes> = (String, &'static str, Vec<usize>, Bytes);
 pub type Array<'py> = Bound<'py, PyArray1<u8>>;
 
+impl Owned {
+    /// Unless it is a file.
+    pub fn shape(&self) -> Option<Vec<usize>> {
+        if let Self::Tensor(tensor) = self { Some(tensor.shape().to_vec()) } else { None }
+    }
+}
+
 pub fn take(inputs: Vec<(String, Given)>) -> Result<Vec<(String, Owned)>, Failure> {
     let own = |(name, given)| match given {
         Given::File(path) => Ok((name, Owned::File(path))),

@@ -4,22 +4,30 @@ use cloister_client::{Error, Kind};
 use pyo3::prelude::*;
 use pyo3::types::PyType;
 
-pub struct Failure(Error);
+pub enum Failure {
+    Own(Error),
+    /// By a signal's handler or a callback.
+    Raised(PyErr),
+}
 
 impl Failure {
     pub fn input(message: impl ToString) -> Self {
-        Self(Error::input(message))
+        Self::Own(Error::input(message))
     }
 }
 
 impl<E: Into<Error>> From<E> for Failure {
     fn from(error: E) -> Self {
-        Self(error.into())
+        Self::Own(error.into())
     }
 }
 
 impl From<Failure> for PyErr {
-    fn from(Failure(error): Failure) -> Self {
+    fn from(failure: Failure) -> Self {
+        let error = match failure {
+            Failure::Own(error) => error,
+            Failure::Raised(raised) => return raised,
+        };
         let name = match error.kind {
             Kind::System => "Error",
             Kind::Network => "NetworkError",

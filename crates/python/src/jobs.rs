@@ -14,10 +14,7 @@ use pyo3::types::PyBytes;
 use serde_json::json;
 
 use crate::errors::Failure;
-use crate::service::runtime;
-
-/// How soon Ctrl-C is noticed.
-const GLANCE: Duration = Duration::from_millis(100);
+use crate::interrupt::{compute, wait};
 
 #[pyclass(frozen)]
 struct Party(jobs::Party);
@@ -33,29 +30,6 @@ pub fn add_to(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(job_unseal, module)?)?;
     module.add_class::<Party>()?;
     module.add_class::<Functions>()
-}
-
-/// Without the GIL, until it is done or a signal's handler raises.
-fn wait<T: Send, E: Into<Error>>(
-    py: Python,
-    work: impl Future<Output = Result<T, E>> + Send,
-) -> PyResult<T> {
-    let interrupted = async {
-        loop {
-            tokio::time::sleep(GLANCE).await;
-            if let Err(raised) = Python::attach(|py| py.check_signals()) {
-                return raised;
-            }
-        }
-    };
-    py.detach(|| {
-        runtime().map_err(Failure::from)?.block_on(async {
-            tokio::select! {
-                done = work => Ok(done.map_err(|error| Failure::from(error.into()))?),
-                raised = interrupted => Err(raised),
-            }
-        })
-    })
 }
 
 fn placed(files: Vec<(String, PathBuf)>) -> Result<Vec<(Place, PathBuf)>, Error> {
@@ -81,8 +55,8 @@ fn job_rehearse(
     folder: PathBuf,
     name: Option<String>,
 ) -> Result<String, Failure> {
-    let done =
-        py.detach(|| jobs::local::run(jobs::load_policy(&policy)?, &folder, name.as_deref()))?;
+    let run = move || jobs::local::run(jobs::load_policy(&policy)?, &folder, name.as_deref());
+    let done = compute(py, run)?;
     Ok(json!(done.programs).to_string())
 }
 
@@ -93,7 +67,7 @@ fn job_seal(
     output: Option<PathBuf>,
     key: Option<PathBuf>,
 ) -> Result<PathBuf, Failure> {
-    Ok(py.detach(|| jobs::seal(&file, output.as_deref(), key.as_deref()))?.path)
+    Ok(compute(py, move || jobs::seal(&file, output.as_deref(), key.as_deref()))?.path)
 }
 
 #[pyfunction]
@@ -103,7 +77,7 @@ fn job_unseal(
     output: PathBuf,
     key: Option<PathBuf>,
 ) -> Result<(), Failure> {
-    Ok(py.detach(|| jobs::unseal(&sealed, key.as_deref(), &output))?)
+    compute(py, move || jobs::unseal(&sealed, key.as_deref(), &output))
 }
 
 #[pymethods]
@@ -116,7 +90,7 @@ impl Party {
         identity: PathBuf,
         trust: Option<PathBuf>,
         instance: Option<String>,
-    ) -> PyResult<Self> {
+    ) -> Result<Self, Failure> {
         let join = async {
             let (url, policy) = (url.parse().map_err(Error::input)?, jobs::load_policy(&policy)?);
             let joining = Joining {
@@ -135,34 +109,43 @@ impl Party {
         (self.0.name(), self.0.session.instance.id().to_string(), self.0.is_simulated())
     }
 
-    fn put(&self, py: Python, path: &str, bytes: &[u8]) -> PyResult<()> {
+    fn put(&self, py: Python, path: &str, bytes: &[u8]) -> Result<(), Failure> {
         wait(py, async { self.0.put(&place(path)?, bytes.to_vec().into()).await }).map(drop)
     }
 
-    fn put_files(&self, py: Python, files: Vec<(String, PathBuf)>) -> PyResult<()> {
-        wait(py, async { self.0.put_files(&placed(files)?).await }).map(drop)
+    fn put_files(
+        &self,
+        py: Python,
+        files: Vec<(String, PathBuf)>,
+        complete: bool,
+    ) -> Result<(), Failure> {
+        wait(py, async { self.0.put_files(&placed(files)?, complete).await }).map(drop)
     }
 
-    fn get<'py>(&self, py: Python<'py>, path: &str) -> PyResult<Bound<'py, PyBytes>> {
+    fn complete(&self, py: Python, folder: &str) -> Result<(), Failure> {
+        wait(py, async { self.0.complete(&place(folder)?).await }).map(drop)
+    }
+
+    fn get<'py>(&self, py: Python<'py>, path: &str) -> Result<Bound<'py, PyBytes>, Failure> {
         let bytes = wait(py, async { Ok::<_, Error>(self.0.session.get(&place(path)?).await?) })?;
         Ok(PyBytes::new(py, &bytes))
     }
 
-    fn save(&self, py: Python, path: &str, to: PathBuf) -> PyResult<()> {
+    fn save(&self, py: Python, path: &str, to: PathBuf) -> Result<(), Failure> {
         wait(py, async { self.0.save(&place(path)?, &to).await }).map(drop)
     }
 
-    fn entries(&self, py: Python, folder: &str) -> PyResult<String> {
+    fn entries(&self, py: Python, folder: &str) -> Result<String, Failure> {
         let entries =
             wait(py, async { Ok::<_, Error>(self.0.session.list(&place(folder)?).await?) })?;
         Ok(json!(entries).to_string())
     }
 
-    fn start(&self, py: Python, name: Option<&str>) -> PyResult<String> {
+    fn start(&self, py: Python, name: Option<&str>) -> Result<String, Failure> {
         Ok(wait(py, self.0.start(name))?.0.into())
     }
 
-    fn wait(&self, py: Python, timeout: Option<f64>) -> PyResult<Option<String>> {
+    fn wait(&self, py: Python, timeout: Option<f64>) -> Result<Option<String>, Failure> {
         let limit = timeout
             .map_or(Ok(Duration::MAX), Duration::try_from_secs_f64)
             .map_err(Failure::input)?;
@@ -172,15 +155,15 @@ impl Party {
         Ok(status.map(|status| json!(status).to_string()))
     }
 
-    fn reports(&self, py: Python, name: &str) -> PyResult<String> {
+    fn reports(&self, py: Python, name: &str) -> Result<String, Failure> {
         Ok(json!(wait(py, self.0.reports(name))?).to_string())
     }
 
-    fn status(&self, py: Python) -> PyResult<String> {
+    fn status(&self, py: Python) -> Result<String, Failure> {
         Ok(json!(wait(py, self.0.session.status())?).to_string())
     }
 
-    fn stop(&self, py: Python) -> PyResult<()> {
+    fn stop(&self, py: Python) -> Result<(), Failure> {
         wait(py, self.0.session.stop()).map(drop)
     }
 }
@@ -197,15 +180,15 @@ impl Functions {
         py: Python,
         function: PathBuf,
         files: Vec<(String, PathBuf)>,
-    ) -> PyResult<String> {
+    ) -> Result<String, Failure> {
         Ok(wait(py, async { self.0.register(&function, &placed(files)?).await })?.function)
     }
 
-    fn functions(&self, py: Python) -> PyResult<String> {
+    fn functions(&self, py: Python) -> Result<String, Failure> {
         Ok(json!(wait(py, self.0.list())?).to_string())
     }
 
-    fn remove(&self, py: Python, function: &str) -> PyResult<()> {
+    fn remove(&self, py: Python, function: &str) -> Result<(), Failure> {
         wait(py, self.0.remove(function)).map(drop)
     }
 
@@ -217,7 +200,7 @@ impl Functions {
         lifetime: Option<u64>,
         trust: PathBuf,
         output: PathBuf,
-    ) -> PyResult<String> {
+    ) -> Result<String, Failure> {
         let order = Order {
             function,
             parties,
@@ -228,11 +211,11 @@ impl Functions {
         Ok(wait(py, self.0.start(order))?.to_string())
     }
 
-    fn instances(&self, py: Python) -> PyResult<String> {
+    fn instances(&self, py: Python) -> Result<String, Failure> {
         Ok(json!(wait(py, self.0.instances())?).to_string())
     }
 
-    fn stop(&self, py: Python, id: &str) -> PyResult<()> {
+    fn stop(&self, py: Python, id: &str) -> Result<(), Failure> {
         wait(py, self.0.stop(id)).map(drop)
     }
 }

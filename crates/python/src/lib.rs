@@ -1,12 +1,14 @@
 //! `cloister._native`. The package in `python/cloister` gives it its public face and its types.
 //!
-//! Whatever may take long runs without the GIL.
+//! Whatever may take long runs without the GIL, through [`interrupt`].
 
 mod arrays;
 mod deploy;
 mod errors;
+mod interrupt;
 mod jobs;
 mod model;
+mod process;
 mod service;
 mod training;
 
@@ -28,7 +30,7 @@ fn seal(
     let ((output, key, cipher), [weights, labels, preprocess]) = (destination, extras);
     let to = Destination { output, key, cipher: cipher.parse().map_err(Failure::input)? };
     let import = Import { weights, labels, preprocess, bounds };
-    Ok(py.detach(|| import.seal(&model, &to, |_, _| {}))?.path)
+    Ok(interrupt::compute(py, move || import.seal(&model, &to, |_, _| {}))?.path)
 }
 
 #[pyfunction]

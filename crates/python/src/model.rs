@@ -1,20 +1,53 @@
+use std::convert::Infallible;
 use std::path::PathBuf;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 use cloister_client::local;
-use cloister_engine::{Bytes, Runner, isa_from_env, usable_threads};
+use cloister_engine::{Bytes, Isa, Runner, isa_from_env, usable_threads};
 use cloister_serve::protocol::ModelMetadata;
 use pyo3::prelude::*;
 
-use crate::arrays::{self, Answer, Array, Given, Request};
+use crate::arrays::{self, Answer, Array, Given, Owned, Request};
 use crate::errors::Failure;
+use crate::interrupt::compute;
+use crate::process::PerProcess;
+
+/// A run that takes less needs no thread for Ctrl-C to seem prompt, and would be slowed by one.
+const SHORT: Duration = Duration::from_millis(100);
+/// How many sets of shapes are remembered as short.
+const MAX_SHORT: usize = 64;
 
 #[pyclass(frozen)]
 pub struct Model {
+    opened: Arc<Opened>,
+    budget: Bytes,
+    isa: Isa,
+    threads: usize,
+    turns: PerProcess<Mutex<Turn>>,
+}
+
+struct Opened {
     metadata: ModelMetadata,
     model: cloister_engine::Model,
-    runner: Mutex<Runner>,
 }
+
+/// What one call at a time has.
+struct Turn {
+    runner: Runner,
+    /// The shapes of inputs whose last run was short, newest last.
+    short: Vec<Shapes>,
+}
+
+struct Call {
+    opened: Arc<Opened>,
+    inputs: Vec<(String, Owned)>,
+    shapes: Shapes,
+    thresholds: Option<(f64, f64)>,
+}
+
+/// `None` for a file.
+type Shapes = Vec<(String, Option<Vec<usize>>)>;
 
 #[pymethods]
 impl Model {
@@ -29,20 +62,23 @@ impl Model {
         let budget = memory.map_or(Ok(Bytes::DEFAULT_BUDGET), |text| text.parse());
         let (budget, isa) =
             (budget.map_err(Failure::input)?, isa_from_env().map_err(Failure::input)?);
-        let mut runner = Runner::with_threads(budget, isa, usable_threads(threads));
-        py.detach(|| {
+        let threads = usable_threads(threads);
+        compute(py, move || {
+            let mut runner = Runner::with_threads(budget, isa, threads);
             let model = local::open(&path, key.as_deref())?;
             if let Some(shapes) = model.description().sample().certain() {
                 runner.prepare(&model, &shapes)?;
             }
             let metadata = ModelMetadata::of(&local::model_name(&path), 1, model.description());
-            Ok(Self { metadata, model, runner: Mutex::new(runner) })
+            let (opened, turns) =
+                (Arc::new(Opened { metadata, model }), PerProcess::new(Turn::with(runner)));
+            Ok::<_, Failure>(Self { opened, budget, isa, threads, turns })
         })
     }
 
     /// As JSON, in the form that a server gives it.
     fn metadata(&self) -> String {
-        serde_json::json!(self.metadata).to_string()
+        serde_json::json!(self.opened.metadata).to_string()
     }
 
     fn run<'py>(
@@ -51,14 +87,63 @@ impl Model {
         inputs: Vec<(String, Given)>,
         thresholds: Option<(f64, f64)>,
     ) -> Result<Answer<Array<'py>>, Failure> {
-        let (inputs, description) = (arrays::take(inputs)?, self.model.description());
-        let answer = py.detach(|| {
-            let request = Request::new(inputs, thresholds, (&description.inputs, &self.metadata))?;
-            let mut runner = self.runner.lock().unwrap_or_else(PoisonError::into_inner);
-            let outputs = runner.run(&self.model, &request.tensors)?;
-            let names = description.outputs.iter().map(|port| &port.name[..]);
-            Ok::<_, Failure>(request.answer(&self.metadata, names.zip(outputs.iter())))
-        })?;
-        Ok(arrays::hand_over(py, answer))
+        let (inputs, opened, turns) = (arrays::take(inputs)?, self.opened.clone(), self.turns(py));
+        let shapes: Shapes =
+            inputs.iter().map(|(name, input)| (name.clone(), input.shape())).collect();
+        let mut call = Call { opened, inputs, shapes, thresholds };
+        let at_once = || {
+            let mut turn =
+                turns.try_lock().ok().filter(|turn| turn.short.contains(&call.shapes))?;
+            Some(call.request().and_then(|request| call.run(&mut turn, request)))
+        };
+        let answer = py.detach(at_once).unwrap_or_else(|| {
+            compute(py, move || {
+                let request = call.request()?;
+                call.run(&mut turns.lock().unwrap_or_else(PoisonError::into_inner), request)
+            })
+        });
+        Ok(arrays::hand_over(py, answer?))
+    }
+}
+
+impl Model {
+    /// A forked process keeps a runner that was idle and has no threads, and so shares its weights.
+    fn turns(&self, py: Python) -> Arc<Mutex<Turn>> {
+        let Ok(turns) = self.turns.get(py, |inherited| {
+            if self.threads == 1 && inherited.try_lock().is_ok() {
+                return Ok::<_, Infallible>(inherited.clone());
+            }
+            Ok(Arc::new(Turn::with(Runner::with_threads(self.budget, self.isa, self.threads))))
+        });
+        turns
+    }
+}
+
+impl Turn {
+    fn with(runner: Runner) -> Mutex<Self> {
+        Mutex::new(Self { runner, short: Vec::new() })
+    }
+}
+
+impl Call {
+    /// Takes the inputs.
+    fn request(&mut self) -> Result<Request, Failure> {
+        let Opened { metadata, model } = &*self.opened;
+        let inputs = std::mem::take(&mut self.inputs);
+        Request::new(inputs, self.thresholds, (&model.description().inputs, metadata))
+    }
+
+    fn run(&self, turn: &mut Turn, request: Request) -> Result<Answer<Vec<u8>>, Failure> {
+        let (Opened { metadata, model }, Turn { runner, short }) = (&*self.opened, turn);
+        short.retain(|known| *known != self.shapes);
+        let start = Instant::now();
+        let outputs = runner.run(model, &request.tensors)?;
+        // A file's shape is not known in advance.
+        if start.elapsed() < SHORT && self.shapes.iter().all(|(_, shape)| shape.is_some()) {
+            short.drain(..short.len().saturating_sub(MAX_SHORT - 1));
+            short.push(self.shapes.clone());
+        }
+        let names = model.description().outputs.iter().map(|port| &port.name[..]);
+        Ok(request.answer(metadata, names.zip(outputs.iter())))
     }
 }

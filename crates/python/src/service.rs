@@ -4,26 +4,46 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use cloister_client::{Caller, Error, Kind, Trust};
+use cloister_keys::https::Endpoint;
 use cloister_serve::protocol::ModelMetadata;
 use pyo3::prelude::*;
-use tokio::runtime::{Builder, Runtime};
+use tokio::runtime::Runtime;
 use tokio::sync::Notify;
 
 use crate::arrays::{self, Answer, Array, Given, Request};
 use crate::errors::Failure;
+pub use crate::interrupt::runtime;
+use crate::interrupt::wait_on;
+use crate::process::PerProcess;
 
 #[pyclass(frozen)]
 pub struct Service {
-    service: cloister_client::Service,
-    /// Saves a round trip, and the labels that come with it, on each call.
-    known: Mutex<HashMap<String, Arc<ModelMetadata>>>,
-    runtime: Runtime,
+    /// A forked process connects by them again.
+    options: Options,
+    client: PerProcess<Client>,
     #[pyo3(get)]
     id: String,
     #[pyo3(get)]
     models: Vec<String>,
     #[pyo3(get)]
     simulated: bool,
+}
+
+struct Options {
+    urls: Vec<Endpoint>,
+    trust: PathBuf,
+    identity: Option<PathBuf>,
+    token: Option<PathBuf>,
+    only: Option<String>,
+    time_limit: Duration,
+}
+
+/// One process's connections.
+struct Client {
+    service: cloister_client::Service,
+    /// Saves a round trip, and the labels that come with it, on each call.
+    known: Mutex<HashMap<String, Arc<ModelMetadata>>>,
+    runtime: Runtime,
 }
 
 /// Lets another thread end a call.
@@ -43,11 +63,25 @@ impl Cancellation {
     }
 }
 
-pub fn runtime() -> Result<Runtime, Error> {
-    Builder::new_current_thread()
-        .enable_all()
-        .build()
-        .map_err(|error| Error::new(Kind::System, error))
+impl Cancellation {
+    /// Awaits `work`, unless this is cancelled or a signal's handler raises.
+    fn wait<T: Send, E: Into<Failure> + Send>(
+        &self,
+        (py, runtime): (Python, &Runtime),
+        work: impl Future<Output = Result<T, E>> + Send,
+    ) -> Result<T, Failure> {
+        let done = wait_on(py, runtime, async {
+            tokio::select! {
+                done = work => done.map_err(Into::into),
+                () = self.0.notified() => Err(Error::new(Kind::Network, "the call was cancelled").into()),
+            }
+        });
+        done.inspect_err(|_: &Failure| {
+            // The connection's own task closes it, which tells the server.
+            let close = async { tokio::time::sleep(Duration::from_millis(1)).await };
+            py.detach(|| runtime.block_on(close));
+        })
+    }
 }
 
 #[pymethods]
@@ -60,6 +94,7 @@ impl Service {
         credentials: (Option<PathBuf>, Option<PathBuf>),
         only: Option<String>,
         timeout: f64,
+        cancellation: &Cancellation,
     ) -> Result<Self, Failure> {
         let urls = urls
             .iter()
@@ -69,31 +104,32 @@ impl Service {
         let time_limit = Duration::try_from_secs_f64(timeout).ok().filter(|limit| !limit.is_zero());
         let time_limit = time_limit
             .ok_or_else(|| Failure::input("the timeout must be a positive number of seconds"))?;
-        let (runtime, (identity, token)) = (runtime()?, credentials);
-        py.detach(|| {
-            let trust = Trust::load(&trust)?;
-            let caller = Caller {
-                identity: identity.as_deref(),
-                token: token.as_deref(),
-                only: only.as_deref(),
-            };
-            let mut service =
-                runtime.block_on(cloister_client::Service::connect(urls, trust, caller))?;
-            service.time_limit = time_limit;
-            Ok(Self {
-                id: service.verdict().service().deployment.service.to_string(),
-                models: service.model_names(),
-                simulated: service.verdict().is_simulated(),
-                service,
-                known: Mutex::default(),
-                runtime,
-            })
+        // The program may change its folder before it forks.
+        let absolute = |path: PathBuf| std::path::absolute(&path).unwrap_or(path);
+        let (trust, identity, token) =
+            (absolute(trust), credentials.0.map(absolute), credentials.1.map(absolute));
+        let options = Options { urls, trust, identity, token, only, time_limit };
+        let client = options.connect(py, cancellation)?;
+        let verdict = client.service.verdict();
+        let id = verdict.service().deployment.service.to_string();
+        Ok(Self {
+            options: Options { only: Some(id.clone()), ..options },
+            id,
+            models: client.service.model_names(),
+            simulated: verdict.is_simulated(),
+            client: PerProcess::new(client),
         })
     }
 
     /// As JSON.
-    fn metadata(&self, py: Python, model: &str) -> Result<String, Failure> {
-        Ok(serde_json::json!(py.detach(|| self.runtime.block_on(self.service.metadata(model)))?)
+    fn metadata(
+        &self,
+        py: Python,
+        model: &str,
+        cancellation: &Cancellation,
+    ) -> Result<String, Failure> {
+        let Client { service, runtime, .. } = &*self.client(py, cancellation)?;
+        Ok(serde_json::json!(cancellation.wait((py, runtime), service.metadata(model))?)
             .to_string())
     }
 
@@ -105,41 +141,62 @@ impl Service {
         thresholds: Option<(f64, f64)>,
         cancellation: &Cancellation,
     ) -> Result<Answer<Array<'py>>, Failure> {
-        let inputs = arrays::take(inputs)?;
+        let (inputs, client) = (arrays::take(inputs)?, self.client(py, cancellation)?);
         let call = async {
-            let known = self.known().get(&model).cloned();
+            let known = client.known().get(&model).cloned();
             let metadata = match known {
                 Some(metadata) => metadata,
-                None => Arc::new(self.service.metadata(&model).await?),
+                None => Arc::new(client.service.metadata(&model).await?),
             };
             let ports = metadata.ports();
             let request = Request::new(inputs, thresholds, (&ports, &metadata))?;
-            let outputs = self.service.infer(&model, &ports, &request.tensors).await?;
+            let outputs = client.service.infer(&model, &ports, &request.tensors).await?;
             let answer =
                 request.answer(&metadata, outputs.iter().map(|(name, x)| (&name[..], x.view())));
-            self.known().insert(model.clone(), metadata);
+            client.known().insert(model.clone(), metadata);
             Ok::<_, Failure>(answer)
         };
-        let unless_cancelled = async {
-            let done = tokio::select! {
-                done = call => done,
-                () = cancellation.0.notified() => Err(Error::new(Kind::Network, "the call was cancelled").into()),
-            };
-            if done.is_err() {
-                // The connection's own task closes it, which tells the server.
-                tokio::time::sleep(Duration::from_millis(1)).await;
-            }
-            done
-        };
         // A failure may mean that the model was replaced.
-        let answer = py
-            .detach(|| self.runtime.block_on(unless_cancelled))
-            .inspect_err(|_| _ = self.known().remove(&model));
+        let answer = cancellation
+            .wait((py, &client.runtime), call)
+            .inspect_err(|_| _ = client.known().remove(&model));
         Ok(arrays::hand_over(py, answer?))
     }
 }
 
 impl Service {
+    fn client(&self, py: Python, cancellation: &Cancellation) -> Result<Arc<Client>, Failure> {
+        self.client.get(py, |_| self.options.connect(py, cancellation).map(Arc::new))
+    }
+}
+
+impl Options {
+    fn connect(&self, py: Python, cancellation: &Cancellation) -> Result<Client, Failure> {
+        let caller = Caller {
+            identity: self.identity.as_deref(),
+            token: self.token.as_deref(),
+            only: self.only.as_deref(),
+        };
+        let connect = async {
+            cloister_client::Service::connect(self.urls.clone(), Trust::load(&self.trust)?, caller)
+                .await
+        };
+        let runtime = runtime()?;
+        match cancellation.wait((py, &runtime), connect) {
+            Ok(mut service) => {
+                service.time_limit = self.time_limit;
+                Ok(Client { service, known: Mutex::default(), runtime })
+            }
+            Err(failure) => {
+                // Dropping it would wait for a name server.
+                runtime.shutdown_background();
+                Err(failure)
+            }
+        }
+    }
+}
+
+impl Client {
     fn known(&self) -> MutexGuard<'_, HashMap<String, Arc<ModelMetadata>>> {
         self.known.lock().unwrap_or_else(PoisonError::into_inner)
     }

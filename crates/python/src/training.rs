@@ -1,4 +1,5 @@
 use std::path::PathBuf;
+use std::sync::mpsc::{self, Sender};
 
 use cloister_client::local::{Destination, Import};
 use cloister_client::training::{Request, describe};
@@ -6,10 +7,12 @@ use cloister_client::{Error, data};
 use cloister_engine::{Bytes, isa_from_env, usable_threads};
 use cloister_formats::data::Options;
 use cloister_train::Host;
+use cloister_vault::cancel;
 use pyo3::prelude::*;
 use serde_json::json;
 
 use crate::errors::Failure;
+use crate::interrupt::{compute, compute_and_report};
 
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
@@ -26,6 +29,9 @@ pub struct Sealing {
     drop: Vec<String>,
     size: Option<[u32; 2]>,
     channels: Option<usize>,
+    header: Option<bool>,
+    skip_lines: Vec<u64>,
+    decimal: Option<String>,
 }
 
 #[derive(FromPyObject)]
@@ -48,8 +54,13 @@ pub struct Places {
 /// The memory, the threads, and the steps between saves.
 type Means = (Option<String>, Option<usize>, u64);
 
+/// Gives the sealed file, and what its owner should check.
 #[pyfunction]
-pub fn seal_data(py: Python, source: PathBuf, sealing: Sealing) -> Result<PathBuf, Failure> {
+pub fn seal_data(
+    py: Python,
+    source: PathBuf,
+    sealing: Sealing,
+) -> Result<(PathBuf, Vec<String>), Failure> {
     let Sealing {
         targets,
         output,
@@ -63,6 +74,9 @@ pub fn seal_data(py: Python, source: PathBuf, sealing: Sealing) -> Result<PathBu
         drop,
         size,
         channels,
+        header,
+        skip_lines,
+        decimal,
     } = sealing;
     let to = Destination { output, key, cipher: cipher.parse().map_err(Failure::input)? };
     let options = Options {
@@ -74,9 +88,13 @@ pub fn seal_data(py: Python, source: PathBuf, sealing: Sealing) -> Result<PathBu
         drop,
         size,
         channels,
+        header,
+        skip_lines,
+        decimal: decimal.map(|mark| mark.parse()).transpose().map_err(Failure::input)?,
         ..Options::default()
     };
-    Ok(py.detach(|| data::seal(&source, (options, labels.as_deref()), &to, |_, _| {}))?.path)
+    let seal = move || data::seal(&source, (options, labels.as_deref()), &to, |_, _| {});
+    compute(py, seal).map(|sealed| (sealed.path.clone(), sealed.notes()))
 }
 
 /// The wishes, each step and the result are JSON.
@@ -86,8 +104,8 @@ pub fn train(
     places: Places,
     recipe: (String, Vec<(String, usize)>),
     means: Means,
-    on_step: Py<PyAny>,
-) -> PyResult<String> {
+    on_step: Option<Bound<PyAny>>,
+) -> Result<String, Failure> {
     let Places {
         model,
         data,
@@ -103,8 +121,8 @@ pub fn train(
         plot,
     } = places;
     let ((wishes, bounds), (memory, threads, mirror_every)) = (recipe, means);
-    let mut raised = None;
-    let outcome = py.detach(|| {
+    let is_observed = on_step.is_some();
+    let work = move |steps: Sender<(String, Sender<()>)>| {
         let wishes = serde_json::from_str(&wishes)
             .map_err(|error| Error::input(error).after("a setting is out of range"))?;
         let memory =
@@ -119,13 +137,21 @@ pub fn train(
             plot,
         )?;
         training.run(|progress| {
-            let called = Python::attach(|py| {
-                py.check_signals().and_then(|()| on_step.call1(py, (json!(progress).to_string(),)))
-            });
-            called.map(drop).map_err(|error| Error::input(raised.insert(error)))
+            cancel::check().map_err(Error::input)?;
+            if is_observed {
+                // The step is saved only once the callback has returned.
+                let (answer, answered) = mpsc::channel();
+                let _ = steps.send((json!(progress).to_string(), answer));
+                answered.recv().map_err(Error::input)?;
+            }
+            Ok(())
         })
-    });
-    let outcome = outcome.map_err(|error| raised.unwrap_or_else(|| Failure::from(error).into()))?;
+    };
+    let outcome = compute_and_report(py, work, |(step, answer)| {
+        on_step.iter().try_for_each(|on_step| on_step.call1((&step,)).map(drop))?;
+        let _ = answer.send(());
+        Ok(())
+    })?;
     let mut result = describe(&outcome.report);
     (result["resumed_at"], result["history"]) =
         (json!(outcome.resumed_at), json!(outcome.report.points().collect::<Vec<_>>()));

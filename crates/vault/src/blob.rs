@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::{Error, is_sealed, open_regular};
+use crate::{Error, cancel, is_sealed, open_regular};
 
 /// Folders below a shelf's that are searched too.
 const MAX_DEPTH: usize = 2;
@@ -80,6 +80,7 @@ impl Blob for File {
     }
 
     fn read_at(&self, offset: u64, parts: &mut [IoSliceMut]) -> io::Result<usize> {
+        cancel::check()?;
         match rustix::io::preadv(self, &mut *parts, offset) {
             // Gramine has only the plain call.
             Err(rustix::io::Errno::NOSYS) => {

@@ -17,6 +17,11 @@ thread_local! {
 pub struct Token(Arc<AtomicBool>);
 
 impl Token {
+    /// This thread's, for a thread that it starts. If it has none, one that nobody cancels.
+    pub fn current() -> Self {
+        TOKEN.with_borrow(Clone::clone).unwrap_or_default()
+    }
+
     /// Makes this thread's [`check`] fail once the token is cancelled.
     pub fn bind_thread(self) {
         TOKEN.set(Some(self));

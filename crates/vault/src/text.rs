@@ -8,10 +8,11 @@ use std::path::Path;
 use rustix::fs::OFlags;
 use zeroize::Zeroizing;
 
-use crate::Error;
+use crate::{Error, cancel};
 
 /// Opens a file for reading at any offset. Never waits, as opening a named pipe would.
 pub fn open_regular(path: &Path) -> Result<File, Error> {
+    cancel::check().map_err(Error::io("open", path))?;
     let flags = OFlags::NONBLOCK.bits() as i32;
     let file = File::options().read(true).custom_flags(flags).open(path);
     let file = file.map_err(Error::io("open", path))?;

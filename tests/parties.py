@@ -1,14 +1,16 @@
 """Writing policies, and playing their parties."""
 
 import functools
+import http.client
 import json
 import re
+import ssl
 import tempfile
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import guests
-from product import HOSTING, running
+from product import HOSTING, address, cli, running
 
 import cloister
 
@@ -71,6 +73,32 @@ def join(started, name):
 def as_party(name, verb, started, *arguments):
     """The words of a party's command."""
     return "job", verb, started["url"], *arguments, "--identity", f"{name}.identity"
+
+
+@contextmanager
+def stock(started, certificate=None, authority=None):
+    """Python's own client, which makes none of the checks that ours does."""
+    context = ssl.create_default_context(cafile=authority)
+    context.verify_flags |= ssl.VERIFY_X509_STRICT
+    if not authority:
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    if certificate:
+        context.load_cert_chain(certificate)
+    with closing(http.client.HTTPSConnection(*address(started["url"]), context=context)) as line:
+
+        def call(method, path, body=None):
+            line.close()
+            line.request(method, f"/v1{path}", body)
+            answer = line.getresponse()
+            return answer.status, answer.read()
+
+        call.line = line
+        yield call
+
+
+def pem(name):
+    cli("job", "identity", f"{name}.identity", "--export", f"{name}.pem")
+    return f"{name}.pem"
 
 
 class Bench:

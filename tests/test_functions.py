@@ -107,6 +107,21 @@ def test_register_restart_start_use_and_stop():
         refused(2, "no function", *start(served))
 
 
+def test_a_stored_function_with_overlapping_rights_is_shown_but_not_started():
+    with service() as served:
+        cli(*by("maker", "register", served, function()))
+        function(parties={**ROLES, "friend": {"key": None, "write": ["/script"]}})
+        refused(2, "may both write", *by("maker", "register", served, "echo.toml"))
+    record = Path("registry/functions/echo.json")
+    text = Path("echo.toml").read_text()
+    record.write_text(json.dumps({**json.loads(record.read_text()), "text": text}))
+    with service() as served:
+        shown = cli(*by("user", "show", served, "echo"))
+        assert shown["text"] == text
+        refused(2, "may both write", *start(served, name=shown["function"]))
+        cli(*by("maker", "remove", served, "echo"))
+
+
 def test_a_launcher_starts_the_enclaves_role():
     Path("launch").write_text(f'#!/bin/sh\nexec "{BINARY}" simulate job "$1"\n')
     Path("launch").chmod(0o755)

@@ -1,20 +1,17 @@
 """What each party can do to an instance, and what none can."""
 
 import hashlib
-import http.client
 import itertools
 import json
 import os
 import ssl
-from contextlib import closing, contextmanager
 from pathlib import Path
 
 import pytest
-from parties import SIMULATED, TRUST, as_party, instance, join, probe, program, write
+from parties import SIMULATED, TRUST, as_party, instance, join, pem, probe, program, stock, write
 from product import (
     HOSTING,
     OTHER_CODE,
-    address,
     attempt,
     cli,
     eventually,
@@ -46,32 +43,7 @@ def fill(started, script=SCRIPT):
     join(started, "dev").put("/programs/probe.wasm", probe())
     for path, name in INPUTS.items():
         join(started, name).put(path, script if name == "dev" else f"{name}'s secret".encode())
-
-
-@contextmanager
-def stock(started, certificate=None, authority=None):
-    """Python's own client, which makes none of the checks that ours does."""
-    context = ssl.create_default_context(cafile=authority)
-    context.verify_flags |= ssl.VERIFY_X509_STRICT
-    if not authority:
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    if certificate:
-        context.load_cert_chain(certificate)
-    with closing(http.client.HTTPSConnection(*address(started["url"]), context=context)) as line:
-
-        def call(method, path, body=None):
-            line.close()
-            line.request(method, f"/v1{path}", body)
-            answer = line.getresponse()
-            return answer.status, answer.read()
-
-        call.line = line
-        yield call
-
-
-def pem(name):
-    cli("job", "identity", f"{name}.identity", "--export", f"{name}.pem")
-    return f"{name}.pem"
+    join(started, "bob").complete()
 
 
 def test_every_party_against_every_path_and_right():
@@ -147,7 +119,11 @@ def test_the_commands_of_each_party():
     with instance() as started:
         cli(*as_party("dev", "put", started, f"/programs/probe.wasm={probe()}", "/script=script"))
         refused(2, "/alice/a, /bob/b", *as_party("carol", "run", started))
-        assert cli(*as_party("carol", "status", started))["missing"] == ["/alice/a", "/bob/b"]
+        assert cli(*as_party("carol", "status", started))["missing"] == [
+            "/alice/a",
+            "/bob/b",
+            "/bob/more/",
+        ]
         cli(*as_party("alice", "put", started, "/alice/=a"))
         refused(2, "only once", *as_party("alice", "put", started, "/alice/a=script"))
         refused(2, "nowhere", *as_party("bob", "put", started, "/bob/b=a", "/bob/more/x=nowhere"))

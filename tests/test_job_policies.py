@@ -74,7 +74,7 @@ def test_whether_a_step_runs_tells_of_what_came_before(steps):
 
 def test_it_warns_of_each_thing_that_is_loosened():
     loose = {"limits": {"runs": 3}, "files": {"/a": {"rewritable": True}, "/b": {"optional": True}}}
-    parties = {**PARTIES, "erin": {"write": ["/a", "/work/"], "read": ["/typo"]}}
+    parties = {**PARTIES, "erin": {"write": ["/work/"], "read": ["/typo"]}}
     warnings = "\n".join(
         cli("job", "check", write(**{**TERMS, **loose, "parties": parties}))["warnings"]
     )
@@ -82,11 +82,26 @@ def test_it_warns_of_each_thing_that_is_loosened():
         "3 times",
         "/a can be written again",
         "not wait for /b",
-        "alice and erin",
-        "filled /work/",
+        "what erin puts in /work/ takes the place of what first would write",
         "/typo",
     ):
         assert words in warnings
+
+
+def test_it_says_which_programs_share_storage_from_run_to_run():
+    alone = cloister.jobs.check(write(**TERMS))
+    apart = cloister.jobs.check(write(**TERMS, limits={"runs": 2}))
+    assert "storage to itself: first; second" in str(apart) and "share their" not in str(apart)
+    assert apart.memory_bytes - alone.memory_bytes >= 64 << 20
+
+    programs = {**PROGRAMS, "second": {**PROGRAMS["second"], "write": ["/work/y"]}}
+    shared = cloister.jobs.check(write(**{**TERMS, "programs": programs}, limits={"runs": 2}))
+    assert "first and second write in the same places and share their storage" in str(shared)
+    assert "/b" in paths(shared.learns["dave"]["derived"])
+
+
+def test_two_parties_may_bring_the_same_pinned_file():
+    cli("job", "check", write(**{**TERMS, **party(write=["/programs/first.wasm"])}))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -140,6 +155,10 @@ def party(**terms):
         ({"limits": {"files": 1}}, "from 2"),
         ({"limits": {"cpu": "1M"}}, "with its unit"),
         (party(write=["/run/first/exit"]), "can only be read"),
+        (party(write=["/a"]), "alice and erin may both write /a"),
+        (party(write=["/"]), "alice and erin may both write /a"),
+        (party(write=["/programs/more/"]), "dev and erin may both write /programs/more/"),
+        (party(write=["/out/"]), "erin could forge what carol reads"),
     ],
 )
 def test_a_mistake_is_named(change, cause):

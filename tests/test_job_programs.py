@@ -226,3 +226,54 @@ def test_a_pipeline_branches_and_stops_at_a_failure():
         }
         assert [*me.files("/w")] == ["/w/flag", "/w/yes"]
         assert json.loads(me.get("/run/fail/exit"))["outcome"] == "exited"
+
+
+def observed(secret_script, look):
+    """What a program without rights to a secret prints, in a run after one that has seen it."""
+    scripts = {"spy": secret_script, "echo": look}
+    rights = {"spy": {"write": ["/hidden/", "/top"]}, "echo": {"write": ["/out/", "/own"]}}
+    rights["echo"]["read"] = ["/in/echo", "/out/", "/own"]
+    write(
+        nonce=secret_script + look,
+        limits={"runs": 2, "storage": "256KiB", "files": 20},
+        parties={"me": {"write": ["/programs/", "/in/"], "read": ["/"], "run": [*scripts]}},
+        programs={
+            name: program(probe(), stdin=f"/in/{name}", **{"read": ["/in/spy"], **rights[name]})
+            for name in scripts
+        },
+    )
+    with instance() as started:
+        me = join(started, "me")
+        for name, script in scripts.items():
+            me.put(f"/programs/{name}.wasm", probe())
+            me.put(f"/in/{name}", script.encode())
+        me.run("spy", check=False)
+        me.run("echo", check=False)
+        return me.get("/run/echo/stdout").decode(), me.files("/out")
+
+
+@pytest.mark.parametrize(
+    ("secret_script", "look"),
+    [
+        ("write hidden/a x\ncut hidden/a 100000", "stat out\nfill out/big"),
+        ("write hidden/a x\nwrite hidden/b x", "stat out\ncrowd out/"),
+        ("write hidden/a x\nwrite hidden/b x", "write out/a x\ninode out/a\nnumbers out"),
+        ("write top x\nunlink top\nwrite top x", "write own x\nnumbers ."),
+    ],
+    ids=["storage", "files", "inodes", "cookies"],
+)
+def test_a_program_learns_nothing_from_an_earlier_run_of_another(secret_script, look):
+    printed, files = observed("", look)
+    assert printed.startswith("0\n") and observed(secret_script, look) == (printed, files)
+
+
+def test_inode_numbers_tell_files_apart_and_a_listing_can_be_continued():
+    with bench(INPUTS, **RIGHTS) as job:
+        script = ["write work/a x", "link work/a work/b", "inode work/a", "inode work/b"]
+        *_, first, linked, other, before, _, _, after = job.run(
+            *script, "inode in/a", "numbers work", "unlink work/a", "write work/c x", "numbers work"
+        )
+        assert first == linked != other
+        inode = first.split()[0]
+        assert before.split()[3:] == [f"{inode}:4", f"{inode}:5", "0"]
+        assert [entry.split(":")[1] for entry in after.split()[:-1]] == ["1", "2", "3", "5", "6"]

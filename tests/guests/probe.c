@@ -41,6 +41,16 @@ static int list(const char *path) {
     return error;
 }
 
+// The inode number and the cookie of each entry, one call for each, as a small buffer forces.
+static int numbers(const char *path) {
+    __wasi_fd_t fd;
+    __wasi_dirent_t entry = {0};
+    int error = open_for(path, __WASI_OFLAGS_DIRECTORY, __WASI_RIGHTS_FD_READDIR, &fd);
+    while (!error && !(error = __wasi_fd_readdir(fd, (uint8_t *)&entry, sizeof entry, entry.d_next, &len)) && len)
+        printf("%llu:%llu ", entry.d_ino, entry.d_next);
+    return error;
+}
+
 static int recurse(volatile int *depth) { return ++*depth + recurse(depth) + *depth; }
 
 #ifdef NATIVE
@@ -77,6 +87,8 @@ static int obey(const char *verb, char *rest) {
     if IS("fill") return store(first, buffer, 4096, -1);
     if IS("list") return list(first);
     if IS("stat") return __wasi_path_filestat_get(ROOT, FOLLOW, first, &status);
+    if IS("inode") return __wasi_path_filestat_get(ROOT, FOLLOW, first, &status) ?: !printf("%llu ", status.ino);
+    if IS("numbers") return numbers(first);
     if IS("touch") return __wasi_path_filestat_set_times(ROOT, FOLLOW, first, 1, 1, __WASI_FSTFLAGS_MTIM);
     if IS("cut") return open_for(first, 0, __WASI_RIGHTS_FD_FILESTAT_SET_SIZE, &fd) ?: __wasi_fd_filestat_set_size(fd, atoll(second));
     if IS("symlink") return __wasi_path_symlink(first, ROOT, second);

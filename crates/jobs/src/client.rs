@@ -11,7 +11,8 @@ use serde::de::DeserializeOwned;
 
 use crate::policy::Place;
 use crate::protocol::{
-    ATTEST, Attest, Attestation, Entry, FILES, RUNS, STATUS, STOP, Status, WAIT, route,
+    ATTEST, Attest, Attestation, BEGIN, COMPLETE, Entry, FILES, RUNS, STATUS, STOP, Status,
+    UPLOADED, Uploaded, WAIT, route,
 };
 use crate::{Error, Policy};
 
@@ -86,6 +87,21 @@ impl Instance {
 impl Session {
     pub async fn put(&self, place: &Place, bytes: Bytes) -> Result<Entry, Error> {
         self.json(route(FILES, &place.to_string()), Some(bytes)).await
+    }
+
+    /// This party's files at or below `folder`.
+    pub async fn uploaded(&self, folder: &Place) -> Result<Vec<Uploaded>, Error> {
+        self.json(route(UPLOADED, &folder.to_string()), None).await
+    }
+
+    /// Holds back each run that reads this party's files in `folder`, until that is complete.
+    pub async fn begin(&self, folder: &Place) -> Result<Status, Error> {
+        self.json(route(BEGIN, &folder.to_string()), Some(Bytes::new())).await
+    }
+
+    /// Says that this party has put in all that it has at or below `folder`.
+    pub async fn complete(&self, folder: &Place) -> Result<Status, Error> {
+        self.json(route(COMPLETE, &folder.to_string()), Some(Bytes::new())).await
     }
 
     pub async fn get(&self, file: &Place) -> Result<Bytes, Error> {

@@ -7,6 +7,7 @@
 //! ```
 
 mod client;
+mod compiler;
 mod error;
 mod files;
 pub mod function;

@@ -14,6 +14,10 @@ pub(crate) const STATUS: &str = "/v1/status";
 /// The status, as soon as nothing runs and something has; or after some seconds.
 pub(crate) const WAIT: &str = "/v1/wait";
 pub(crate) const FILES: &str = "/v1/files";
+/// Each of these three is followed by a folder's path.
+pub(crate) const UPLOADED: &str = "/v1/uploaded";
+pub(crate) const BEGIN: &str = "/v1/begin";
+pub(crate) const COMPLETE: &str = "/v1/complete";
 pub(crate) const RUNS: &str = "/v1/runs";
 pub(crate) const STOP: &str = "/v1/stop";
 
@@ -41,7 +45,7 @@ pub struct Status {
     pub running: bool,
     pub runs_done: u32,
     pub runs_left: u32,
-    /// Inputs that the policy names, and that are not there yet.
+    /// Files that the policy names and that are not there yet, and folders that are not complete.
     pub missing: Vec<Place>,
     pub seconds_left: u64,
 }
@@ -50,6 +54,14 @@ pub struct Status {
 pub struct Entry {
     pub path: String,
     pub bytes: u64,
+}
+
+/// A file that the caller has put in.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Uploaded {
+    #[serde(flatten)]
+    pub entry: Entry,
+    pub sha256: Sha256,
 }
 
 #[derive(Serialize, Deserialize)]

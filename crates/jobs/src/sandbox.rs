@@ -140,6 +140,11 @@ impl Sandbox {
         })
     }
 
+    /// Makes the program that is running trap.
+    pub fn interrupt(&self) {
+        self.engine.increment_epoch();
+    }
+
     pub fn run(&self, module: &Module, wasi: Wasi, allowed: &[Native]) -> Exit {
         let (deadline, natives) =
             (wasi.deadline, Natives::new(self.limits.native_memory, self.isa));
@@ -153,7 +158,7 @@ impl Sandbox {
                 if ended.recv_timeout(deadline.saturating_duration_since(Instant::now()))
                     == Err(RecvTimeoutError::Timeout)
                 {
-                    self.engine.increment_epoch();
+                    self.interrupt();
                 }
             };
             match std::thread::Builder::new().name("deadline".into()).spawn_scoped(scope, watch) {

@@ -23,7 +23,8 @@ use tokio::time::{sleep, sleep_until, timeout};
 
 use crate::policy::Place;
 use crate::protocol::{
-    ATTEST, Attest, Attestation, Entry, FILES, RUNS, STATUS, STOP, Status, WAIT,
+    ATTEST, Attest, Attestation, BEGIN, COMPLETE, Entry, FILES, RUNS, STATUS, STOP, Status,
+    UPLOADED, Uploaded, WAIT,
 };
 use crate::{Bounds, Caller, Error, Job, Policy};
 
@@ -111,13 +112,22 @@ impl Server {
 }
 
 fn router(visit: Visit) -> Router {
-    let files = get(read).put(write).post(write);
-    Router::new()
+    let with_paths = [
+        (FILES, get(read).put(write).post(write)),
+        (UPLOADED, get(uploaded)),
+        (BEGIN, post(begin)),
+        (COMPLETE, post(complete)),
+    ];
+    let mut router = Router::new();
+    for (start, methods) in with_paths {
+        router = router
+            .route(&format!("{start}/"), methods.clone())
+            .route(&format!("{start}/{{*path}}"), methods);
+    }
+    router
         .route(ATTEST, post(attest))
         .route(STATUS, get(status))
         .route(WAIT, get(wait))
-        .route(&format!("{FILES}/"), files.clone())
-        .route(&format!("{FILES}/{{*path}}"), files)
         .route(&format!("{RUNS}/{{name}}"), post(run))
         .route(STOP, post(stop))
         .fallback(async || Error::Absent("there is no such route".into()))
@@ -183,7 +193,7 @@ async fn read(
     caller: Caller,
     uri: Uri,
 ) -> Result<Response, Error> {
-    let place = place(&uri)?;
+    let place = place(FILES, &uri)?;
     if place.is_folder() {
         return Ok(Json(server.job.list(&caller, &place)?).into_response());
     }
@@ -205,7 +215,7 @@ async fn write(
     request: Request,
 ) -> Result<Json<Entry>, Error> {
     let (head, mut body) = request.into_parts();
-    let mut upload = place(&head.uri).and_then(|place| server.job.put(&caller, place));
+    let mut upload = place(FILES, &head.uri).and_then(|place| server.job.put(&caller, place));
     // A client that is still sending would see a broken connection, and not the refusal.
     while upload.is_ok() || !head.headers.contains_key(header::EXPECT) {
         let Some(frame) = timeout(READ_LIMIT, body.frame()).await.map_err(|_| cut_short())? else {
@@ -217,8 +227,35 @@ async fn write(
     upload?.finish().map(Json)
 }
 
-fn place(uri: &Uri) -> Result<Place, Error> {
-    let path = percent_decode_str(&uri.path()[FILES.len()..]).decode_utf8();
+async fn uploaded(
+    State(Visit { server, .. }): State<Visit>,
+    caller: Caller,
+    uri: Uri,
+) -> Result<Json<Vec<Uploaded>>, Error> {
+    server.job.uploaded(&caller, &place(UPLOADED, &uri)?).map(Json)
+}
+
+async fn begin(
+    State(Visit { server, .. }): State<Visit>,
+    caller: Caller,
+    uri: Uri,
+) -> Result<Json<Status>, Error> {
+    server.job.begin(&caller, &place(BEGIN, &uri)?)?;
+    Ok(Json(server.job.status(&caller)))
+}
+
+async fn complete(
+    State(Visit { server, .. }): State<Visit>,
+    caller: Caller,
+    uri: Uri,
+) -> Result<Json<Status>, Error> {
+    server.job.complete(&caller, &place(COMPLETE, &uri)?)?;
+    Ok(Json(server.job.status(&caller)))
+}
+
+/// What follows the route's `start`.
+fn place(start: &str, uri: &Uri) -> Result<Place, Error> {
+    let path = percent_decode_str(&uri.path()[start.len()..]).decode_utf8();
     path.map_err(|_| "a path is UTF-8".into()).and_then(|path| path.parse()).map_err(Error::Invalid)
 }
 

@@ -28,7 +28,7 @@ struct Candidate {
     depth: u32,
 }
 
-/// `wasm` has been validated.
+/// What comes out means the same if `wasm` is valid.
 pub(crate) fn unrolled(wasm: &[u8]) -> Result<Vec<u8>> {
     let (mut module, mut code, mut to_come) = (Module::new(), CodeSection::new(), 0);
     let mut room = wasm.len() + 2 * GROWTH_BYTES;
@@ -82,7 +82,7 @@ impl Candidate {
     /// `None` if the loop is to stay as it is.
     fn with(mut self, operator: &Operator, bytes: &[u8]) -> Option<Self> {
         let depth = self.depth;
-        let label = |old: u32| if old > depth { old + 2 } else { old };
+        let label = |old: u32| if old > depth { old.saturating_add(2) } else { old };
         match operator {
             Operator::Br { relative_depth } => {
                 Instruction::Br(label(*relative_depth)).encode(&mut self.body);

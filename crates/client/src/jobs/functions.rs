@@ -91,8 +91,8 @@ impl Functions {
     /// By its name; or by its ID, which is then checked.
     pub async fn show(&self, wanted: &str) -> Result<Function, Error> {
         let listed: Listed = self.call(format!("{FUNCTIONS}/{}", name(wanted)?), None).await?;
-        let function =
-            Function::parse(&listed.text.unwrap_or_default()).map_err(|problem| lying(&problem))?;
+        let function = Function::parse_registered(&listed.text.unwrap_or_default())
+            .map_err(|problem| lying(&problem))?;
         if wanted.contains('@') && !function.id().eq_ignore_ascii_case(wanted) {
             return Err(Error::new(
                 Kind::Integrity,

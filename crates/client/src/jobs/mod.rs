@@ -4,6 +4,7 @@ pub mod functions;
 pub mod local;
 mod party;
 mod pin;
+mod put;
 
 use std::path::{Path, PathBuf};
 
@@ -16,6 +17,7 @@ use cloister_vault::{
 };
 pub(crate) use party::check_trust;
 pub use party::{Joining, Party, Report};
+pub use put::Put;
 use serde_json::{Value, json};
 
 use crate::Error;

@@ -1,19 +1,18 @@
 //! One party's dealings with one instance.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use bytes::Bytes;
 use cloister_attest::Platform;
 use cloister_jobs::policy::{Place, Terms};
 use cloister_jobs::protocol::{Entry, Status};
 use cloister_jobs::{Error as JobError, Exit, Instance, Policy, Session};
 use cloister_keys::Surroundings;
 use cloister_keys::https::Endpoint;
-use cloister_vault::{Access, AtomicFile, Error as VaultError};
+use cloister_vault::{Access, AtomicFile};
 use serde::Serialize;
 
 use super::pin::Pin;
-use super::{destination, files_in, load_identity, only, place};
+use super::{destination, load_identity, only, place};
 use crate::{Error, Kind, Trust};
 
 pub struct Joining<'a> {
@@ -28,7 +27,7 @@ pub struct Party {
     pub policy: Policy,
     pub session: Session,
     name: String,
-    pin: Pin,
+    pub(super) pin: Pin,
 }
 
 /// How a program has ended, for a party who may know.
@@ -65,40 +64,6 @@ impl Party {
 
     pub fn is_simulated(&self) -> bool {
         self.session.instance.measurement.platform() == Platform::Simulated
-    }
-
-    pub fn quota(&self) -> cloister_engine::Bytes {
-        self.policy.terms().parties[&self.name].quota
-    }
-
-    pub async fn put(&self, place: &Place, bytes: Bytes) -> Result<Entry, Error> {
-        self.check_len(place, bytes.len() as u64)?;
-        self.pin.note()?;
-        Ok(self.session.put(place, bytes).await?)
-    }
-
-    /// Each source is a file, or a folder. All are looked at before any is sent.
-    pub async fn put_files(&self, sources: &[(Place, PathBuf)]) -> Result<Vec<Entry>, Error> {
-        let (mut files, mut entries) = (Vec::new(), Vec::new());
-        for (to, source) in sources {
-            let name = source.file_name().filter(|_| to.is_folder() && !source.is_dir());
-            files.extend(files_in(
-                source,
-                &place(&format!("{to}{}", name.unwrap_or_default().display()))?,
-            )?);
-        }
-        for (to, file) in &files {
-            self.check_len(to, file.metadata().map_err(VaultError::io("open", file))?.len())?;
-        }
-        for (to, file) in files {
-            let bytes = cloister_vault::read_bytes(
-                &file,
-                self.quota().0,
-                "a file within the policy's quota",
-            )?;
-            entries.push(self.put(&to, Bytes::from_owner(bytes)).await?);
-        }
-        Ok(entries)
     }
 
     /// A file goes to `to`, or into it if that is a folder. The files of a folder go below it.
@@ -144,17 +109,6 @@ impl Party {
         let bytes = self.session.get(from).await?;
         AtomicFile::save(to, Access::Owner, &bytes)?;
         Ok(Entry { path: from.to_string(), bytes: bytes.len() as u64 })
-    }
-
-    fn check_len(&self, place: &Place, len: u64) -> Result<(), Error> {
-        let (name, quota, len) = (&self.name, self.quota(), cloister_engine::Bytes(len as usize));
-        if len > quota {
-            return Err(Error::new(
-                Kind::Budget,
-                format!("{place} has {len}, but the policy gives {name} a `quota` of {quota}"),
-            ));
-        }
-        Ok(())
     }
 }
 

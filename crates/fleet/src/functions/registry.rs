@@ -58,7 +58,7 @@ impl Published {
             }
             let Record { publisher, text, .. } =
                 serde_json::from_value(record).map_err(|error| error.to_string())?;
-            Ok(Self { function: Function::parse(&text)?, publisher: publisher.parse()? })
+            Ok(Self { function: Function::parse_registered(&text)?, publisher: publisher.parse()? })
         };
         parse().map_err(|problem: String| {
             VaultError::unsuitable(

@@ -13,6 +13,8 @@ pub struct Access {
     write: Places,
     /// Not even a right over their folder lets a program make these.
     inputs: Places,
+    /// What it makes is charged to this.
+    account: Account,
 }
 
 /// Where a name has led.
@@ -47,8 +49,9 @@ impl Found {
 }
 
 impl Access {
-    pub fn new(terms: &Terms, program: &Program) -> Self {
-        Self { read: program.read.clone(), write: program.write.clone(), inputs: terms.inputs() }
+    pub fn new(terms: &Terms, program: &Program, account: Account) -> Self {
+        let (read, write) = (program.read.clone(), program.write.clone());
+        Self { read, write, inputs: terms.inputs(), account }
     }
 
     /// `name` cannot lead out of `base`.
@@ -152,7 +155,7 @@ impl Access {
         now: u64,
     ) -> Result<Id, Errno> {
         let parent = self.vacancy(tree, found, matches!(body, Body::Folder(_)))?;
-        let id = tree.create(parent, found.name(), body, Account::PROGRAMS)?;
+        let id = tree.create(parent, found.name(), body, self.account)?;
         tree[id].times = [now; 3];
         touch(tree, parent, now);
         Ok(id)

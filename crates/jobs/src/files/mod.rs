@@ -14,7 +14,7 @@ pub use access::{Access, Found, Opening};
 pub use blocks::BLOCK;
 use cloister_vault::{Blob, Status};
 pub use errno::Errno;
-pub use tree::{Account, Body, Id, Node, Room, Tree};
+pub use tree::{Account, Body, Folder, Id, Node, Room, Tree};
 
 use crate::lock;
 

@@ -7,6 +7,7 @@ use proptest::test_runner::RngSeed;
 
 use super::{Account, BLOCK, Body, Errno, Room, Tree};
 
+const PROGRAMS: Account = Account(1);
 const ROOM: Room = Room { blocks: 12, entries: 3 };
 
 #[derive(Clone, Debug)]
@@ -50,7 +51,7 @@ proptest! {
         for (name, action) in actions {
             let name = name.to_string();
             let found = tree.find(&format!("/{name}"));
-            let Ok(id) = found.map_or_else(|| tree.create(Tree::ROOT, &name, Body::file(), Account::PROGRAMS), Ok) else {
+            let Ok(id) = found.map_or_else(|| tree.create(Tree::ROOT, &name, Body::file(), PROGRAMS), Ok) else {
                 prop_assert_eq!(model.len(), ROOM.entries);
                 continue;
             };
@@ -82,7 +83,7 @@ proptest! {
             prop_assert!(matches!(done, Ok(()) | Err(Errno::NoSpace)));
             prop_assert!(contents(&tree) == model);
             let blocks = ROOM.blocks - model.values().map(|bytes| bytes.len().div_ceil(BLOCK)).sum::<usize>();
-            prop_assert_eq!(tree.room(Account::PROGRAMS), Room { blocks, entries: ROOM.entries - model.len() });
+            prop_assert_eq!(tree.room(PROGRAMS), Room { blocks, entries: ROOM.entries - model.len() });
         }
     }
 }

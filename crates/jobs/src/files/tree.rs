@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::Errno;
 use super::blocks::{BLOCK, Blocks, Content};
-use crate::policy::MAX_PATH_BYTES;
+use crate::policy::{MAX_PATH_BYTES, Sha256};
 
 pub struct Tree {
     state: State,
@@ -23,7 +23,7 @@ struct State {
     room: Vec<Room>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Id(pub usize);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,6 +47,8 @@ pub struct Node {
     pub account: Account,
     /// No program can change, move or remove it.
     pub is_fixed: bool,
+    /// Only a file that a party has put in has one.
+    pub digest: Option<Sha256>,
 }
 
 #[derive(Clone)]
@@ -69,7 +71,6 @@ pub struct Folder {
 impl Account {
     /// The policy's own folders, and the programs' records.
     pub const SYSTEM: Self = Self(0);
-    pub const PROGRAMS: Self = Self(1);
 }
 
 impl Body {
@@ -107,6 +108,11 @@ impl Folder {
 
     pub fn parent(&self) -> Option<Id> {
         self.place.as_ref().map(|(parent, _)| *parent)
+    }
+
+    /// The number that the next entry will get.
+    pub fn next_number(&self) -> u64 {
+        self.issued
     }
 
     /// Each with its number, from `first` on.
@@ -172,8 +178,9 @@ impl Tree {
             nodes.push(None);
             Id(nodes.len() - 1)
         });
+        let (times, digest) = ([0; 3], None);
         nodes[id.0] =
-            Some(Node { body, times: [0; 3], names: 0, holds: 1, account, is_fixed: false });
+            Some(Node { body, times, names: 0, holds: 1, account, is_fixed: false, digest });
         Ok(id)
     }
 
@@ -282,7 +289,7 @@ impl Tree {
         };
         let had = room[account.0].blocks + content.span();
         let left = had.checked_sub(len.div_ceil(BLOCK as u64) as usize).ok_or(Errno::NoSpace)?;
-        if *account == Account::PROGRAMS {
+        if *account != Account::SYSTEM {
             // Cutting a file short changes its new last block, and retains those after it.
             let cut = (len < content.len()).then(|| content.span() * BLOCK - len as usize);
             let displaced = self.blocks.displaced(content, offset, cut.unwrap_or(bytes.len()));

@@ -18,6 +18,7 @@ use cloister_keys::OwnerKey;
 use serde::{Deserialize, Serialize};
 use toml_edit::{Array, DocumentMut, Item, Table, value};
 
+use crate::compiler::{self, Cost};
 use crate::files::BLOCK;
 use crate::policy::{Place, Policy, Sha256, Terms, normalised};
 
@@ -56,7 +57,15 @@ impl ServicesPart {
 }
 
 impl Function {
+    /// One that can be started.
     pub fn parse(text: &str) -> Result<Self, String> {
+        let function = Self::parse_registered(text)?;
+        function.terms.check_writers().map(|()| function)
+    }
+
+    /// One that a registry has. Its rights to write may overlap: it can then be read and removed, but
+    /// not started.
+    pub fn parse_registered(text: &str) -> Result<Self, String> {
         let text = normalised(text);
         let function = Self { terms: Terms::parse(&text)?, text };
         let Terms { enclave, nonce, parties, .. } = &function.terms;
@@ -108,6 +117,28 @@ impl Function {
     }
 
     pub fn draft(&self, user: &UsersPart, service: &ServicesPart) -> Result<Policy, String> {
+        self.draft_with(user, service, None)
+    }
+
+    /// The `compile_memory` that its modules need, if all of them are among these bundled `files`.
+    /// The default would have to allow for any modules of the whole bundle's size.
+    pub fn compile_memory<'a>(
+        &self,
+        files: impl Iterator<Item = (&'a Place, &'a [u8])>,
+    ) -> Option<Bytes> {
+        let modules = Vec::from_iter(self.terms.programs.keys().map(|name| Terms::module(name)));
+        let costs: Vec<Cost> =
+            files.filter(|(place, _)| modules.contains(place)).map(|it| Cost::of(it.1)).collect();
+        (costs.len() == modules.len()).then(|| compiler::needed(costs.into_iter(), &self.terms))
+    }
+
+    /// A draft with a `compile_memory` that holds unless the function has its own.
+    pub fn draft_with(
+        &self,
+        user: &UsersPart,
+        service: &ServicesPart,
+        compile_memory: Option<Bytes>,
+    ) -> Result<Policy, String> {
         self.check(user)?;
         let mut document: DocumentMut = self.text.parse().expect("it was parsed before");
         document["nonce"] = value(&user.nonce);
@@ -117,6 +148,10 @@ impl Function {
         if let Some(seconds) = user.lifetime_seconds {
             let lifetime = humantime::format_duration(Duration::from_secs(seconds)).to_string();
             document.entry("limits").or_insert(Table::new().into())["lifetime"] = value(lifetime);
+        }
+        if let Some(most) = compile_memory.filter(|_| self.terms.limits.compile_memory.is_none()) {
+            document.entry("limits").or_insert(Table::new().into())["compile_memory"] =
+                value(most.as_argument());
         }
         let mut own = Table::new();
         own["key"] = value(service.key.to_string());
@@ -138,8 +173,8 @@ impl Function {
         else {
             return false;
         };
-        let expected =
-            self.draft(user, &ServicesPart { enclave: policy.enclave().clone(), key, quota });
+        let service = ServicesPart { enclave: policy.enclave().clone(), key, quota };
+        let expected = self.draft_with(user, &service, policy.terms().limits.compile_memory);
         expected.is_ok_and(|expected| expected.terms() == policy.terms())
     }
 

@@ -1,5 +1,6 @@
 //! One instance of a job: what each party may do to it, and when. It knows no network.
 
+mod folders;
 mod local;
 mod run;
 mod transfer;
@@ -13,8 +14,9 @@ use cloister_keys::OwnerKey;
 pub use local::Rehearsal;
 pub use transfer::{Download, Upload};
 
+use crate::compiler::Cost;
 use crate::files::{Account, BLOCK, Body, Errno, Files, Id, Room, Tree};
-use crate::policy::{Party, Place, Policy, Sha256, Terms};
+use crate::policy::{Party, Place, Places, Policy, Sha256, Supply, Terms};
 use crate::protocol::Status;
 use crate::sandbox::{Bounds, Sandbox};
 use crate::{Error, lock};
@@ -22,6 +24,10 @@ use crate::{Error, lock};
 pub struct Job {
     policy: Policy,
     pins: BTreeMap<Place, Sha256>,
+    inputs: Places,
+    supplies: Vec<Supply>,
+    /// For each program that can run, the account of its storage group.
+    storage: HashMap<String, Account>,
     files: Files,
     /// It is locked before the files. While a run has those, nothing else touches them.
     state: Mutex<State>,
@@ -42,19 +48,31 @@ struct State {
     replaced: u64,
     /// The nodes of unfinished uploads.
     arriving: Vec<Id>,
+    /// By the party's name.
+    progress: HashMap<String, folders::Progress>,
+    /// Of the modules that are there.
+    costs: BTreeMap<Place, Cost>,
 }
 
 impl Job {
     pub fn new(policy: Policy, bounds: Bounds, isa: Isa) -> Result<Arc<Self>, Error> {
         let terms = policy.terms();
         let failed = |what, cause: String| Error::System(format!("cannot {what}: {cause}"));
-        let tree = furnish(terms)
+        let groups = terms.storage_groups();
+        let accounts = (1 + terms.parties.len()..).map(Account);
+        let storage = (groups.iter().zip(accounts))
+            .flat_map(|(group, account)| group.iter().map(move |&name| (name.clone(), account)))
+            .collect();
+        let tree = furnish(terms, groups.len())
             .map_err(|error| failed("reserve the job's storage", error.to_string()))?;
         let sandbox = Sandbox::new(terms.limits, bounds, isa)
             .map_err(|error| failed("start Wasmtime", format!("{error:#}")))?;
         let (pins, end, files) =
             (terms.pins(), Instant::now() + terms.limits.lifetime, Arc::new(Mutex::new(tree)));
         Ok(Arc::new(Self {
+            inputs: terms.inputs(),
+            supplies: terms.supplies(),
+            storage,
             policy,
             pins,
             files,
@@ -82,8 +100,11 @@ impl Job {
 
     pub fn status(&self, caller: &Caller) -> Status {
         let state = lock(&self.state);
-        let (tree, mut missing) = (lock(&self.files), self.terms().inputs().0);
+        let (tree, mut missing) = (lock(&self.files), self.inputs.0.clone());
         missing.retain(|input| tree.find(input.path()).is_none());
+        missing.extend(self.awaited((&state, &tree)).cloned());
+        missing.sort();
+        missing.dedup();
         Status {
             job: self.terms().name.clone(),
             party: caller.0.clone(),
@@ -132,14 +153,15 @@ fn require(
     }
 }
 
-/// A tree with an account for each party, and with every folder that the policy names.
-fn furnish(terms: &Terms) -> std::io::Result<Tree> {
+/// A tree with an account for each party and then for each storage group, and with every folder
+/// that the policy names.
+fn furnish(terms: &Terms, groups: usize) -> std::io::Result<Tree> {
     let room = |bytes: usize| Room { blocks: bytes.div_ceil(BLOCK), entries: terms.limits.files };
     let system =
         Room { blocks: terms.programs.len() * run::RECORD_BYTES / BLOCK, entries: usize::MAX / 2 };
     let parties = terms.parties.values().map(|party| room(party.room().0));
-    let mut tree =
-        Tree::new([system, room(terms.limits.storage.0)].into_iter().chain(parties).collect())?;
+    let programs = std::iter::repeat_n(room(terms.limits.storage.0), groups);
+    let mut tree = Tree::new([system].into_iter().chain(parties).chain(programs).collect())?;
     for place in terms.places() {
         make_folders(&mut tree, &place.to_string(), Account::SYSTEM)?;
     }

@@ -7,6 +7,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use cloister_vault::cancel::Token;
 use wasmtime::Module;
 
 use super::{Caller, Job, make_folders, require};
@@ -58,8 +59,22 @@ impl Job {
                 missing.join(", ")
             )));
         }
-        let (job, steps) = (self.clone(), self.terms().steps(name));
+        let unfinished = self.supplies.iter().filter(|supply| {
+            supply.runs.contains(name)
+                && self.awaits((&state, &tree), supply, supply.writer == caller.0)
+        });
+        let unfinished: Vec<_> =
+            unfinished.map(|supply| format!("{}'s {}", supply.writer, supply.place)).collect();
+        if !unfinished.is_empty() {
+            return Err(Error::Untimely(format!(
+                "{name} cannot run before these are complete: {}. Their writer puts the whole folder \
+                 with `job put PATH=FOLDER`, which resumes, or says so with `job complete`",
+                unfinished.join(", ")
+            )));
+        }
+        let (job, steps, token) = (self.clone(), self.terms().steps(name), Token::current());
         let work = move || {
+            token.bind_thread();
             let mut run = Run {
                 job: &job,
                 clock: Clock::start(limits.clock),
@@ -147,7 +162,8 @@ impl Run<'_> {
             Err(exit) => return exit,
         };
         let (program, start) = (&terms.programs[name], Instant::now());
-        let access = Access::new(terms, program);
+        let account = self.job.storage[name];
+        let access = Access::new(terms, program, account);
         let streams = || {
             let (mut tree, how) =
                 (lock(files), Opening { reads: true, follows: true, ..Opening::default() });
@@ -156,8 +172,7 @@ impl Run<'_> {
                 None => tree.make(Body::file(), Account::SYSTEM)?,
             };
             let [output, errors] = STREAMS.map(|stream| {
-                tree.create(records, stream, Body::file(), Account::PROGRAMS)
-                    .inspect(|&id| tree.hold(id))
+                tree.create(records, stream, Body::file(), account).inspect(|&id| tree.hold(id))
             });
             Ok::<_, Errno>([input, output?, errors?])
         };
@@ -196,7 +211,7 @@ fn forget_records(tree: &mut Tree, program: &str) -> Id {
 }
 
 /// The last bytes of a file.
-fn tail(tree: &Tree, file: Option<Id>, most: usize) -> Vec<u8> {
+pub(super) fn tail(tree: &Tree, file: Option<Id>, most: usize) -> Vec<u8> {
     let Some(file) = file else { return Vec::new() };
     let len = tree[file].len();
     let mut bytes = vec![0; most.min(len as usize)];

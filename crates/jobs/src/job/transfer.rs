@@ -4,25 +4,31 @@ use std::sync::Arc;
 
 use ring::digest::{Context, SHA256};
 
+use super::run::tail;
 use super::{Caller, Job, State, make_folders, require};
-use crate::files::{Account, Body, Errno, Id, Tree};
-use crate::policy::{MAX_PATH_BYTES, Place, RECORDS, Sha256, Terms};
-use crate::protocol::Entry;
+use crate::compiler::{self, Cost};
+use crate::files::{Account, Body, Errno, Id, Node, Tree};
+use crate::policy::{MAX_PATH_BYTES, Place, QUOTA_COST, RECORDS, Sha256, Terms};
+use crate::protocol::{Entry, Uploaded};
 use crate::{Error, lock};
 
 const WASM: &[u8] = b"\0asm\x01\0\0\0";
-/// Compiling takes time and memory that no limit counts.
-const MAX_MODULE_BYTES: u64 = 64 << 20;
 
-/// The file appears whole when this is finished, or not at all.
+/// The file appears whole when this is finished, or not at all. To put the same bytes again always
+/// succeeds, and changes nothing.
 pub struct Upload {
     job: Arc<Job>,
     caller: Caller,
     place: Place,
-    node: Id,
+    node: Option<Id>,
     /// A later run has dropped the node.
     started: u32,
     hash: Context,
+    len: u64,
+    /// Of the file that was put here before.
+    former_len: Option<u64>,
+    /// It stands unless these turn out to be that file's bytes.
+    refusal: Option<Error>,
 }
 
 /// It fails rather than mix two states of a file.
@@ -42,18 +48,26 @@ impl Job {
         let is_allowed =
             self.party(caller).write.cover(place.path()) && !place.path().starts_with(RECORDS);
         require(is_allowed, caller, format_args!("write {place}"))?;
-        if let Some(input) = self.terms().inputs().iter().find(|it| place.lies_in(it.path())) {
+        if let Some(input) = self.inputs.iter().find(|it| place.lies_in(it.path())) {
             return Err(Error::Invalid(format!("{input} is a file of the job, and no folder")));
         }
         let mut state = self.idle()?;
         let mut tree = lock(&self.files);
-        self.replaced(&tree, &state, caller, &place)?;
-        let node = tree
-            .make(Body::file(), self.account(caller))
-            .map_err(|errno| self.failure(caller, &place, errno))?;
-        state.arriving.push(node);
+        let former = tree.find(place.path()).map(|id| &tree[id]);
+        let former_len = former.filter(|node| node.digest.is_some()).map(Node::len);
+        let made = self.replaced(&tree, &state, caller, &place).and_then(|_| {
+            let made = tree.make(Body::file(), self.account(caller));
+            made.map_err(|errno| self.failure(caller, &place, errno))
+        });
+        let (node, refusal) = match made {
+            Ok(node) => (Some(node), None),
+            Err(refusal) if former_len.is_some() => (None, Some(refusal)),
+            Err(refusal) => return Err(refusal),
+        };
+        state.arriving.extend(node);
         let (job, caller, hash) = (self.clone(), caller.clone(), Context::new(&SHA256));
-        Ok(Upload { job, caller, place, node, started: state.started, hash })
+        let started = state.started;
+        Ok(Upload { job, caller, place, node, started, hash, len: 0, former_len, refusal })
     }
 
     pub fn get(self: &Arc<Self>, caller: &Caller, place: &Place) -> Result<Download, Error> {
@@ -89,14 +103,24 @@ impl Job {
     pub fn list(&self, caller: &Caller, folder: &Place) -> Result<Vec<Entry>, Error> {
         let readable = &self.party(caller).read;
         require(readable.touch(folder), caller, format_args!("read {folder}"))?;
-        self.entries(folder, |path, _| readable.cover(path))
+        self.entries(folder, |entry, _| readable.cover(&entry.path).then_some(entry))
     }
 
-    pub(super) fn entries(
+    /// The files at or below `folder` that the caller need not put in again.
+    pub fn uploaded(&self, caller: &Caller, folder: &Place) -> Result<Vec<Uploaded>, Error> {
+        self.check_folder(caller, folder)?;
+        self.entries(folder, |entry, node| {
+            let sha256 = node.digest.filter(|_| self.party(caller).write.cover(&entry.path))?;
+            Some(Uploaded { entry, sha256 })
+        })
+    }
+
+    /// What `choose` makes of the files at or below `folder`, in the order of their paths.
+    pub(super) fn entries<T>(
         &self,
         folder: &Place,
-        is_wanted: impl Fn(&str, Account) -> bool,
-    ) -> Result<Vec<Entry>, Error> {
+        choose: impl Fn(Entry, &Node) -> Option<T>,
+    ) -> Result<Vec<T>, Error> {
         let (_state, tree) = (self.idle()?, lock(&self.files));
         let (mut entries, mut pending) = (
             Vec::new(),
@@ -104,9 +128,7 @@ impl Job {
         );
         while let Some((path, id)) = pending.pop() {
             match &tree[id].body {
-                Body::File(content) if is_wanted(&path, tree[id].account) => {
-                    entries.push(Entry { path, bytes: content.len() })
-                }
+                Body::File(content) => entries.push((Entry { path, bytes: content.len() }, id)),
                 Body::Folder(folder) => {
                     let inner =
                         folder.entries(0).map(|(_, name, id)| (format!("{path}/{name}"), id));
@@ -115,11 +137,21 @@ impl Job {
                         path.len() < MAX_PATH_BYTES && path.parse::<Place>().is_ok()
                     }));
                 }
-                _ => {}
+                Body::Link(_) => {}
             }
         }
-        entries.sort_by(|a, b| a.path.cmp(&b.path));
-        Ok(entries)
+        entries.sort_by(|a, b| a.0.path.cmp(&b.0.path));
+        Ok(entries.into_iter().filter_map(|(entry, id)| choose(entry, &tree[id])).collect())
+    }
+
+    pub(super) fn check_takes_input(&self, state: &State) -> Result<(), Error> {
+        if state.started == self.terms().limits.runs {
+            return Err(Error::Untimely(
+                "the job has had all its runs, and takes no more input; start another instance"
+                    .into(),
+            ));
+        }
+        Ok(())
     }
 
     /// Whether a put would replace a file. It refuses one that may not.
@@ -130,25 +162,19 @@ impl Job {
         caller: &Caller,
         place: &Place,
     ) -> Result<bool, Error> {
-        if state.started == self.terms().limits.runs {
-            return Err(Error::Untimely(
-                "the job has had all its runs, and takes no more input; start another instance"
-                    .into(),
-            ));
-        }
+        self.check_takes_input(state)?;
         let Some(node) = tree.find(place.path()).map(|id| &tree[id]) else { return Ok(false) };
         let is_own = node.account == self.account(caller) && !node.is_folder();
         if is_own && self.terms().holds(place.path(), |file| file.rewritable) {
             return Ok(true);
         }
-        Err(Error::Untimely(format!("{place} is there already, and is written only once")))
+        Err(Error::Untimely(format!(
+            "{place} is there already with other content, and is written only once"
+        )))
     }
 
     fn account(&self, caller: &Caller) -> Account {
-        Account(
-            Account::PROGRAMS.0
-                + self.terms().parties.keys().take_while(|name| **name <= caller.0).count(),
-        )
+        Account(self.terms().parties.keys().take_while(|name| **name <= caller.0).count())
     }
 
     fn failure(&self, caller: &Caller, place: &Place, errno: Errno) -> Error {
@@ -156,7 +182,7 @@ impl Job {
             (caller.name(), self.party(caller).quota, self.terms().limits.files);
         match errno {
             Errno::NoSpace => Error::TooLarge(format!(
-                "{place} does not fit: the policy gives {name} a `quota` of {quota}, in at most {files} `files`"
+                "{place} does not fit: the policy gives {name} a `quota` of {quota}, in at most {files} `files`; {QUOTA_COST}"
             )),
             _ => {
                 Error::Untimely(format!("cannot write {place}: a part of its path is not a folder"))
@@ -172,26 +198,43 @@ impl State {
 }
 
 impl Upload {
+    /// After an error, the upload is to be dropped.
     pub fn write(&mut self, bytes: &[u8]) -> Result<(), Error> {
         self.hash.update(bytes);
-        let (_state, mut tree) = (self.current()?, lock(&self.job.files));
-        let end = tree[self.node].len();
-        tree.write(self.node, end, bytes)
-            .map_err(|errno| self.job.failure(&self.caller, &self.place, errno))
+        if let (Some(node), None) = (self.node, &self.refusal) {
+            let written = self.current().and_then(|_state| {
+                let written = lock(&self.job.files).write(node, self.len, bytes);
+                written.map_err(|errno| self.job.failure(&self.caller, &self.place, errno))
+            });
+            self.refusal = written.err();
+        }
+        self.len += bytes.len() as u64;
+        let is_new = self.former_len.is_none_or(|former| self.len > former);
+        self.refusal.take_if(|_| is_new).map_or(Ok(()), Err)
     }
 
     /// Checks the digest of the very bytes that were taken in.
-    pub fn finish(self) -> Result<Entry, Error> {
-        let (Self { job, caller, place, node, .. }, found) =
-            (&self, Sha256::from(self.hash.clone().finish()));
+    pub fn finish(mut self) -> Result<Entry, Error> {
+        let (refusal, found) = (self.refusal.take(), Sha256::from(self.hash.clone().finish()));
+        let Self { job, caller, place, .. } = &self;
+        let entry = Entry { path: place.to_string(), bytes: self.len };
+        let (mut state, mut tree) = (lock(&job.state), lock(&job.files));
+        if tree.find(place.path()).is_some_and(|id| tree[id].digest == Some(found)) {
+            return Ok(entry);
+        }
+        refusal.map_or(Ok(()), Err)?;
         if let Some(pinned) = job.pins.get(place).filter(|&&pinned| pinned != found) {
             return Err(Error::Mismatch(format!(
                 "{place} has sha256 {found}, but the policy pins {pinned}"
             )));
         }
-        let (mut state, mut tree) = (self.current()?, lock(&job.files));
+        let node =
+            self.node.filter(|_| state.started == self.started).ok_or_else(|| self.late())?;
         if job.terms().programs.keys().any(|name| Terms::module(name) == *place) {
-            check_module(&tree, *node, place)?;
+            let cost = module_cost(&tree, node, place, job.terms())?;
+            let others = state.costs.iter().filter(|(other, _)| *other != place);
+            compiler::check(others.map(|(_, cost)| *cost).chain([cost]), place, job.terms())?;
+            state.costs.insert(place.clone(), cost);
         }
         let replaces = job.replaced(&tree, &state, caller, place)?;
         let failure = |errno| job.failure(caller, place, errno);
@@ -199,22 +242,26 @@ impl Upload {
             make_folders(&mut tree, place.path(), job.account(caller)).map_err(failure)?;
         state.replaced += u64::from(replaces);
         tree.unlink(folder, name);
-        tree.link(folder, name, *node).map_err(failure)?;
-        tree[*node].is_fixed = true;
-        Ok(Entry { path: place.to_string(), bytes: tree[*node].len() })
+        tree.link(folder, name, node).map_err(failure)?;
+        (tree[node].is_fixed, tree[node].digest) = (true, Some(found));
+        Ok(entry)
+    }
+
+    fn late(&self) -> Error {
+        Error::Untimely(format!("a run began before {} was whole", self.place))
     }
 
     fn current(&self) -> Result<std::sync::MutexGuard<'_, State>, Error> {
         let state = Some(lock(&self.job.state)).filter(|state| state.started == self.started);
-        state.ok_or_else(|| Error::Untimely(format!("a run began before {} was whole", self.place)))
+        state.ok_or_else(|| self.late())
     }
 }
 
 impl Drop for Upload {
     fn drop(&mut self) {
-        if let Ok(mut state) = self.current() {
-            state.arriving.retain(|node| *node != self.node);
-            lock(&self.job.files).release(self.node);
+        if let (Some(own), Ok(mut state)) = (self.node, self.current()) {
+            state.arriving.retain(|node| *node != own);
+            lock(&self.job.files).release(own);
         }
     }
 }
@@ -234,18 +281,20 @@ impl Download {
     }
 }
 
-fn check_module(tree: &Tree, node: Id, place: &Place) -> Result<(), Error> {
+fn module_cost(tree: &Tree, node: Id, place: &Place, terms: &Terms) -> Result<Cost, Error> {
     let mut start = [0; WASM.len()];
     if tree.read(node, 0, &mut start) != Ok(WASM.len()) || start != WASM {
         Err(Error::Invalid(format!(
             "{place} is not a Wasm core module; build it for wasm32-wasip1. Components, text and precompiled code are not taken"
         )))
-    } else if tree[node].len() > MAX_MODULE_BYTES {
+    } else if tree[node].len() > compiler::MAX_MODULE.0 as u64 {
         Err(Error::TooLarge(format!(
-            "a module has at most {} MiB; strip {place}",
-            MAX_MODULE_BYTES >> 20
+            "a module has at most {}; strip {place}",
+            compiler::MAX_MODULE
         )))
     } else {
-        Ok(())
+        // Even the copy that is measured must fit.
+        compiler::check([Cost::least(tree[node].len() as usize)].into_iter(), place, terms)?;
+        Ok(Cost::of(&tail(tree, Some(node), usize::MAX)))
     }
 }

@@ -95,7 +95,9 @@ impl Guest {
                     "the loss is not finite at step {}; lower `lr`, or scale the data",
                     progress.step
                 )));
-            } else if Instant::now() >= self.wasi.deadline {
+            } else if Instant::now() >= self.wasi.deadline
+                || cloister_vault::cancel::check().is_err()
+            {
                 return Err(failed(format!("the run's time was up at step {}", progress.step)));
             }
         }

@@ -4,10 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::{self, Display};
 
 use cloister_attest::Platform;
+use cloister_engine::Bytes;
 use humantime::format_duration;
 use serde::Serialize;
 
 use super::{Learning, Limits, Party, Places, Source, Step, Terms};
+use crate::files::BLOCK;
 
 const TIMING: &str = "a program can signal to the host, and to any party that waits for it, by how \
     long it runs and how much memory it touches; agree only to programs that you trust not to";
@@ -51,13 +53,20 @@ impl Terms {
         }
         warnings.push(TIMING.into());
         if programs.len() > 1 {
-            warnings.push("its programs can signal to each other by time, by the storage that they leave, and by whether a step succeeds".into());
+            warnings.push("its programs can signal to each other by time, and to the later steps of a pipeline by the storage that they leave and by whether they succeed".into());
         }
         if self.limits.runs > 1 {
             warnings.push(format!(
                 "it can run {} times, so a party may probe the others' inputs by changing its own",
                 self.limits.runs
             ));
+            let shared = self.storage_groups().into_iter().filter(|group| group.len() > 1);
+            warnings.extend(shared.map(|group| {
+                format!(
+                    "{} write in the same places and share their storage, so each can signal to the others from run to run",
+                    list(group)
+                )
+            }));
         }
         for (place, file) in &self.files {
             warnings.extend(file.rewritable.then(|| format!("{place} can be written again")));
@@ -85,17 +94,10 @@ impl Terms {
     }
 
     fn warn_of(&self, name: &String, party: &Party, warnings: &mut Vec<String>) {
-        for place in party.write.iter() {
-            if place.is_folder() && self.programs.values().any(|program| program.read.touch(place))
-            {
-                warnings.push(format!("a run can start before {name} has filled {place}; to make it wait, name the files"));
-            }
-            let rivals = self
-                .parties
-                .iter()
-                .filter(|(other, rival)| *other > name && rival.write.touch(place));
-            warnings.extend(rivals.map(|(other, _)| {
-                format!("{name} and {other} can both write in {place}, and the first to do so wins")
+        for (program, terms) in self.programs.iter().filter(|_| self.parties.len() > 1) {
+            let both = party.write.iter().flat_map(|place| terms.write.overlaps(place));
+            warnings.extend(both.filter(|place| place.is_folder()).map(|place| {
+                format!("what {name} puts in {place} takes the place of what {program} would write there")
             }));
         }
         self.warn_if_empty(name, &party.read, warnings);
@@ -119,6 +121,7 @@ impl Terms {
 impl Display for Explanation<'_> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let Terms { parties, programs, pipelines, enclave, limits, .. } = self.terms;
+        let supplies = self.terms.supplies();
         writeln!(f, "Who can learn what")?;
         for (name, party) in parties {
             writeln!(
@@ -127,6 +130,8 @@ impl Display for Explanation<'_> {
                 party.key.map_or("named by whoever starts it".into(), |key| format!("key {key}"))
             )?;
             line(f, "puts in", list(party.write.iter()))?;
+            let awaited = supplies.iter().filter(|it| it.writer == *name && it.place.is_folder());
+            line(f, "says when it has completed", list(awaited.map(|supply| &supply.place)))?;
             line(f, "may run", list(&party.run))?;
             line(
                 f,
@@ -184,7 +189,21 @@ impl Display for Explanation<'_> {
             f,
             "  Programs have {memory} of memory and {storage} in {files} files. Their clock {clock}."
         )?;
-        writeln!(f, "  An instance holds up to {}.", self.terms.footprint())?;
+        if let groups @ [_, _, ..] = &self.terms.storage_groups()[..] {
+            let groups: Vec<String> = groups.iter().map(list).collect();
+            writeln!(f, "  Each of these has that storage to itself: {}.", groups.join("; "))?;
+        }
+        writeln!(
+            f,
+            "  A file takes its size, rounded up to {}, of a quota or of the storage.",
+            Bytes(BLOCK)
+        )?;
+        writeln!(
+            f,
+            "  An instance holds up to {}, of which {} is the `compile_memory` for its modules.",
+            self.terms.footprint(),
+            self.terms.compile_memory()
+        )?;
         enclave.iter().try_for_each(|enclave| {
             writeln!(f, "  It runs only in {}.", list(enclave.accepted()))
         })?;

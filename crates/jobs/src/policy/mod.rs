@@ -5,6 +5,7 @@ mod flows;
 mod place;
 mod rules;
 mod terms;
+mod writers;
 
 use std::fmt;
 use std::str::FromStr;
@@ -14,8 +15,9 @@ pub use flows::{Learning, Source};
 pub use place::{MAX_NAME_BYTES, MAX_PATH_BYTES, Place, Places};
 use ring::digest::{Digest, SHA256, digest};
 use serde::{Deserialize, Serialize};
-pub use terms::{Branch, Limits, Native, Party, Program, RECORDS, Step, Terms};
+pub use terms::{Branch, Limits, Native, Party, Program, QUOTA_COST, RECORDS, Step, Terms};
 use toml_edit::{Document, Item};
+pub use writers::Supply;
 
 pub const MAX_BYTES: usize = 256 << 10;
 const VERSION: i64 = 1;

@@ -28,6 +28,11 @@ impl Place {
         self.0.strip_suffix('/').unwrap_or(&self.0)
     }
 
+    /// The folder of the same path.
+    pub fn to_folder(&self) -> Self {
+        Self(format!("{}/", self.path()))
+    }
+
     pub fn covers(&self, path: &str) -> bool {
         path == self.path() || (self.is_folder() && path.starts_with(&self.0))
     }

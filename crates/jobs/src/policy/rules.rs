@@ -84,7 +84,7 @@ pub(super) fn check_whole(terms: &Terms) -> Result<(), String> {
         .find(|input| !terms.parties.values().any(|party| party.write.touch(input)))
     {
         Some(input) => Err(format!("nobody may put in {input}; add it to a party's `write`")),
-        None => Ok(()),
+        None => terms.check_writers(),
     }
 }
 

@@ -9,9 +9,13 @@ use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::{Place, Places, Sha256};
+use crate::compiler;
 
 /// Where each program's standard output, its errors and its exit are.
 pub const RECORDS: &str = "/run/";
+/// What a refusal for want of room adds.
+pub const QUOTA_COST: &str =
+    "each file takes its size rounded up to 4 KiB, and each file and folder one of the `files`";
 /// For a file's node and its names, or a link's target.
 const ENTRY_BYTES: usize = 2 << 10;
 
@@ -43,10 +47,13 @@ pub struct Limits {
     /// Beside that, for the models, tensors and pools of its native modules.
     #[serde(deserialize_with = "size")]
     pub native_memory: Bytes,
-    /// For all that programs write.
+    /// For compiling the modules, and for their machine code. [`Terms::compile_memory`] has the default.
+    #[serde(deserialize_with = "some_size")]
+    pub compile_memory: Option<Bytes>,
+    /// For all that one of the [`Terms::storage_groups`] writes.
     #[serde(deserialize_with = "size")]
     pub storage: Bytes,
-    /// Files, folders and links: so many for each party, and so many for the programs.
+    /// Files, folders and links: so many for each party, and so many for each storage group.
     pub files: usize,
     /// For each run, on the host's clock. Compiling does not count, and sleeping does.
     #[serde(deserialize_with = "time")]
@@ -142,6 +149,7 @@ impl Default for Limits {
         Self {
             memory: Bytes(64 << 20),
             native_memory: Bytes(128 << 20),
+            compile_memory: None,
             storage: Bytes(64 << 20),
             files: 1000,
             cpu: Duration::from_secs(60),
@@ -286,14 +294,32 @@ impl Terms {
         all
     }
 
-    /// All that the limits let an instance hold at once. Its code and the compiler are beside it.
+    /// All that the limits let an instance hold at once, the compiler's work included.
     pub fn footprint(&self) -> Bytes {
-        let Limits { memory, native_memory, storage, files, .. } = self.limits;
-        let has_native = self.programs.values().any(|program| !program.native.is_empty());
+        let Limits { storage, files, .. } = self.limits;
         let quotas = self.parties.values().map(|party| party.room().0).filter(|&room| room > 0);
-        let stored: usize =
-            quotas.chain([storage.0]).map(|room| room + room / 512 + files * ENTRY_BYTES).sum();
-        Bytes(memory.0 + if has_native { native_memory.0 } else { 0 } + stored)
+        let rooms = quotas.chain(self.storage_groups().into_iter().map(|_| storage.0));
+        let stored: usize = rooms.map(|room| room + room / 512 + files * ENTRY_BYTES).sum();
+        Bytes(self.run_memory().0 + self.compile_memory().0 + stored)
+    }
+
+    /// What a program and its native modules may take. The compiler has it while none runs.
+    pub fn run_memory(&self) -> Bytes {
+        let has_native = self.programs.values().any(|program| !program.native.is_empty());
+        Bytes(self.limits.memory.0 + if has_native { self.limits.native_memory.0 } else { 0 })
+    }
+
+    /// The limit of that name. By default it is enough for usual modules as large as the quotas allow.
+    pub fn compile_memory(&self) -> Bytes {
+        self.limits.compile_memory.unwrap_or_else(|| {
+            let modules: Vec<Place> = self.programs.keys().map(|name| Self::module(name)).collect();
+            let most = |party: &Party| {
+                let count = modules.iter().filter(|it| party.write.cover(it.path())).count();
+                party.quota.0.min(count * compiler::MAX_MODULE.0)
+            };
+            let total: usize = self.parties.values().map(most).sum();
+            compiler::default_limit(Bytes(total.min(modules.len() * compiler::MAX_MODULE.0)))
+        })
     }
 
     /// What an instance's process may map. Only a module or a graph that is made to swell the
@@ -305,6 +331,10 @@ impl Terms {
 
 fn size<'de, D: Deserializer<'de>>(from: D) -> Result<Bytes, D::Error> {
     text(from, "a size such as \"64MiB\"")?.parse().map_err(D::Error::custom)
+}
+
+fn some_size<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Bytes>, D::Error> {
+    size(from).map(Some)
 }
 
 fn time<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {

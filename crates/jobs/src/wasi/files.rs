@@ -1,20 +1,17 @@
 //! What is done with an open file or folder.
 
 use super::descriptors::{APPEND, Role, file_type, right};
+use super::numbering::Cookies;
 use super::{Done, Memory, Wasi};
 use crate::files::{Errno, Id, Node, Tree};
 use crate::lock;
 
-/// Cookies of a listing: `.`, `..`, and from here on the folder's own numbers.
+/// Cookies of a listing: `.`, `..`, and from here on the folder's entries.
 const FIRST_ENTRY: u64 = 2;
 
-pub(super) fn stat(id: Id, node: &Node, kind: u64) -> [u64; 8] {
+pub(super) fn stat(inode: u64, node: &Node, kind: u64) -> [u64; 8] {
     let [accessed, modified, changed] = node.times;
-    [1, inode(id), kind, node.names.into(), node.len(), accessed, modified, changed]
-}
-
-fn inode(id: Id) -> u64 {
-    id.0 as u64 + 1
+    [1, inode, kind, node.names.into(), node.len(), accessed, modified, changed]
 }
 
 /// For each time, one flag takes the given value and the next takes `now`.
@@ -167,8 +164,8 @@ impl Wasi {
 
     pub(super) fn fd_filestat_get(&mut self, mut memory: Memory, fd: u32, out: u32) -> Done {
         let (found, tree) = (self.descriptor(fd, right::STAT)?, lock(&self.files));
-        let node = &tree[found.node];
-        memory.put_words(out, &stat(found.node, node, found.file_type(node)))
+        let (id, kind) = (found.node, found.file_type(&tree[found.node]));
+        memory.put_words(out, &stat(self.inodes.of(id), &tree[id], kind))
     }
 
     pub(super) fn fd_filestat_set_times(
@@ -200,13 +197,19 @@ impl Wasi {
         let id = self.base(&tree, fd, right::LIST)?;
         let (folder, path) = (tree.folder(id)?, tree.path(id)?);
         let dots = [(0, ".", id), (1, "..", folder.parent().unwrap_or(id))];
+        let is_listed = |name: &str| self.access.lists(&format!("{path}/{name}"));
+        let cookies = match tree[id].is_fixed {
+            true => &*self.cookies.entry(id).or_insert_with(|| Cookies::new(folder, is_listed)),
+            false => &Cookies::default(),
+        };
         let own = folder
-            .entries(cookie.saturating_sub(FIRST_ENTRY))
-            .filter(|(_, name, _)| self.access.lists(&format!("{path}/{name}")));
-        let own = own.map(|(number, name, id)| (number + FIRST_ENTRY, name, id));
+            .entries(cookies.number(cookie.saturating_sub(FIRST_ENTRY)))
+            .filter(|(_, name, _)| is_listed(name))
+            .map(|(number, name, id)| (cookies.position(number) + FIRST_ENTRY, name, id));
         let (room, mut used) = (memory.slice_mut(at, len)?, 0);
         for (number, name, id) in dots.into_iter().filter(|dot| dot.0 >= cookie).chain(own) {
-            let head = [number + 1, inode(id), name.len() as u64 | file_type(&tree[id]) << 32];
+            let head =
+                [number + 1, self.inodes.of(id), name.len() as u64 | file_type(&tree[id]) << 32];
             for part in [bytemuck::cast_slice(&head), name.as_bytes()] {
                 let len = part.len().min(room.len() - used);
                 room[used..][..len].copy_from_slice(&part[..len]);

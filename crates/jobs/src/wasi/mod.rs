@@ -6,14 +6,16 @@
 mod descriptors;
 mod files;
 mod memory;
+mod numbering;
 mod paths;
 mod process;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::time::Instant;
 
 use descriptors::Descriptor;
 pub use memory::Memory;
+use numbering::{Cookies, Inodes};
 pub use process::{Clock, Exited};
 use wasmtime::Linker;
 
@@ -31,6 +33,9 @@ pub struct Wasi {
     files: Files,
     access: Access,
     descriptors: BTreeMap<u32, Descriptor>,
+    inodes: Inodes,
+    /// Of the folders that no program can remove. Any other shows all of its entries, or none.
+    cookies: HashMap<Id, Cookies>,
     /// Each ends in a zero.
     args: Vec<String>,
     env: Vec<String>,
@@ -51,6 +56,8 @@ impl Wasi {
         let args = [name].into_iter().chain(program.args.iter().map(String::as_str));
         Self {
             descriptors: Descriptor::first(streams),
+            inodes: Inodes::default(),
+            cookies: HashMap::new(),
             args: args.map(|argument| format!("{argument}\0")).collect(),
             env: program.env.iter().map(|(name, value)| format!("{name}={value}\0")).collect(),
             stderr: Handle::new(&files, streams[2]),

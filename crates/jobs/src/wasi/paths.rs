@@ -187,7 +187,7 @@ impl Wasi {
     ) -> Done {
         let id = self.find(&memory, [fd, at, len], lookup, right::PATH_STAT)?.existing()?;
         let node = &lock(&self.files)[id];
-        memory.put_words(out, &stat(id, node, file_type(node)))
+        memory.put_words(out, &stat(self.inodes.of(id), node, file_type(node)))
     }
 
     pub(super) fn path_filestat_set_times(

@@ -20,8 +20,10 @@ pub enum Args {
     Check(prepare::Check),
     /// Run an instance of a policy, as its host
     Serve(serve::Args),
-    /// Attest an instance, and put in files
+    /// Attest an instance, and put in files or folders. The same command resumes
     Put(party::Put),
+    /// Say that your folders are complete, if you have put them in piece by piece
+    Complete(party::Complete),
     /// Start a program or a pipeline, and wait for it
     Run(run::Args),
     /// Get a file, or list or get a folder
@@ -65,6 +67,7 @@ impl Args {
             Self::Check(args) => args.run(console),
             Self::Serve(args) => args.run(console),
             Self::Put(args) => args.run(console),
+            Self::Complete(args) => args.run(console),
             Self::Run(args) => args.run(console),
             Self::Get(args) => args.run(console),
             Self::Status(args) => args.status(console),

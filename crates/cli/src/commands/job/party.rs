@@ -44,6 +44,18 @@ pub struct Put {
     /// A path in the job, and the file or folder that goes there; `-` is standard input
     #[arg(required = true, value_name = "PATH=FILE", value_parser = placed)]
     files: Vec<(Place, PathBuf)>,
+    /// More is to come for these folders, so runs wait until `job complete`
+    #[arg(long)]
+    partial: bool,
+}
+
+#[derive(clap::Args)]
+pub struct Complete {
+    #[command(flatten)]
+    visit: Visit,
+    /// A folder in the job; it stands for all of yours at or below it
+    #[arg(default_value = "/")]
+    path: Place,
 }
 
 #[derive(clap::Args)]
@@ -106,10 +118,28 @@ impl Put {
             (place, if file == Path::new("-") { "/dev/stdin".into() } else { file })
         };
         let files: Vec<_> = self.files.into_iter().map(stdin).collect();
-        entries(
-            console,
-            &roles::block_on(async { self.visit.join().await?.put_files(&files).await })?,
-        )
+        roles::block_on(async {
+            let party = self.visit.join().await?;
+            let put = party.put_files(&files, !self.partial).await?;
+            if put.skipped > 0 {
+                console::note(format_args!("{} of the files were there already", put.skipped));
+            }
+            // The files are in, even if the instance has ended meanwhile.
+            for folder in party.incomplete().await.unwrap_or_default() {
+                console::note(format_args!(
+                    "runs wait for {folder}; once all of it is in, say so with `cloister job complete`"
+                ));
+            }
+            entries(console, &put.files)
+        })
+    }
+}
+
+impl Complete {
+    pub fn run(self, console: Console) -> Result<(), Error> {
+        let status =
+            roles::block_on(async { self.visit.join().await?.complete(&self.path).await })?;
+        console.result(&status, || text(&status))
     }
 }
 

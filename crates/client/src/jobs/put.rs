@@ -1,0 +1,145 @@
+//! Putting in files and folders. The same call goes on where an earlier one was cut off.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use bytes::Bytes;
+use cloister_jobs::function::ServicesPart;
+use cloister_jobs::policy::{self, Place, QUOTA_COST, Sha256};
+use cloister_jobs::protocol::{Entry, Status};
+use cloister_vault::Error as VaultError;
+
+use super::{Party, files_in, place};
+use crate::{Error, Kind};
+
+/// What a call has put in.
+pub struct Put {
+    /// Those that were there already too.
+    pub files: Vec<Entry>,
+    /// How many of them were not sent again.
+    pub skipped: usize,
+}
+
+impl Party {
+    /// Puts in one file.
+    pub async fn put(&self, place: &Place, bytes: Bytes) -> Result<Entry, Error> {
+        self.check_fit(&[(place, bytes.len() as u64)])?;
+        self.pin.note()?;
+        Ok(self.session.put(place, bytes).await?)
+    }
+
+    /// Each source is a file, or a folder. All are looked at before any is sent. No run starts on a part
+    /// of the folders: with `complete`, they are declared complete at the end, and otherwise left open.
+    pub async fn put_files(
+        &self,
+        sources: &[(Place, PathBuf)],
+        complete: bool,
+    ) -> Result<Put, Error> {
+        let (mut files, mut folders) = (Vec::new(), Vec::new());
+        for (to, source) in sources {
+            let name = source.file_name().filter(|_| to.is_folder() && !source.is_dir());
+            let to = place(&format!("{to}{}", name.unwrap_or_default().display()))?;
+            files.extend(files_in(source, &to)?);
+            folders.extend(source.is_dir().then(|| to.to_folder()));
+        }
+        let lens = files.iter().map(|(to, file)| {
+            Ok((to, file.metadata().map_err(VaultError::io("open", file))?.len()))
+        });
+        self.check_fit(&lens.collect::<Result<Vec<_>, Error>>()?)?;
+
+        let mut entries = self.already_there(&files, &folders).await?;
+        let skipped = entries.iter().flatten().count();
+        self.pin.note()?;
+        for folder in folders.iter().filter(|_| skipped < files.len() || !complete) {
+            self.session.begin(folder).await?;
+        }
+        for ((to, file), entry) in files.iter().zip(&mut entries).filter(|it| it.1.is_none()) {
+            *entry = Some(self.put(to, self.read(file)?).await?);
+        }
+        for folder in folders.iter().filter(|_| complete) {
+            self.complete(folder).await?;
+        }
+        Ok(Put { files: entries.into_iter().flatten().collect(), skipped })
+    }
+
+    /// Says that this party has put in all that it has at or below `folder`.
+    pub async fn complete(&self, folder: &Place) -> Result<Status, Error> {
+        // It lets a run start, as an input does.
+        self.pin.note()?;
+        Ok(self.session.complete(&folder.to_folder()).await?)
+    }
+
+    /// The folders of this party that a run still waits for.
+    pub async fn incomplete(&self) -> Result<Vec<Place>, Error> {
+        let (mut missing, own) = (self.session.status().await?.missing, &self.terms().write);
+        missing.retain(|place| place.is_folder() && own.cover(place.path()));
+        Ok(missing)
+    }
+
+    /// For each of `files`, its entry if the instance has these very bytes in one of `folders`.
+    async fn already_there(
+        &self,
+        files: &[(Place, PathBuf)],
+        folders: &[Place],
+    ) -> Result<Vec<Option<Entry>>, Error> {
+        let mut uploaded = BTreeMap::new();
+        for folder in folders {
+            let found = self.session.uploaded(folder).await?;
+            uploaded.extend(found.into_iter().map(|file| (file.entry.path.clone(), file)));
+        }
+        let mut entries = Vec::new();
+        for (to, file) in files {
+            // Reading a pipe would empty it.
+            entries.push(match uploaded.get(to.path()).filter(|_| file.is_file()) {
+                Some(there) if there.sha256 == Sha256::of(&self.read(file)?) => {
+                    Some(there.entry.clone())
+                }
+                Some(_) if !self.policy.terms().holds(to.path(), |file| file.rewritable) => {
+                    return Err(Error::input(format!(
+                        "{to} is there already with other content than {}, and is written only once",
+                        file.display()
+                    )));
+                }
+                _ => None,
+            });
+            tokio::task::yield_now().await;
+        }
+        Ok(entries)
+    }
+
+    fn read(&self, file: &Path) -> Result<Bytes, Error> {
+        let (most, what) = (self.terms().quota.0, "a file within the policy's quota");
+        Ok(Bytes::from_owner(cloister_vault::read_bytes(file, most, what)?))
+    }
+
+    /// Refuses files of those lengths if the instance is sure to refuse one.
+    fn check_fit(&self, files: &[(&Place, u64)]) -> Result<(), Error> {
+        let (name, policy::Party { write, quota, .. }) = (self.name(), self.terms());
+        if let Some((to, _)) = files.iter().find(|(to, _)| !write.touch(to)) {
+            let message = format!("the policy does not let {name} write {to}");
+            return Err(Error::new(Kind::Attestation, message));
+        }
+        let (needed, most) = (
+            ServicesPart::quota_for(files.iter().map(|file| file.1)),
+            self.policy.terms().limits.files,
+        );
+        if needed > ServicesPart::quota_for([quota.0 as u64].into_iter()) || files.len() > most {
+            let subject = match files {
+                [(to, _)] => format!("{to} takes"),
+                _ => format!("these {} files take", files.len()),
+            };
+            return Err(Error::new(
+                Kind::Budget,
+                format!(
+                    "{subject} {needed}, but the policy gives {name} a `quota` of {quota}, in at most \
+                     {most} `files`; {QUOTA_COST}"
+                ),
+            ));
+        }
+        Ok(())
+    }
+
+    fn terms(&self) -> &policy::Party {
+        &self.policy.terms().parties[self.name()]
+    }
+}

@@ -38,7 +38,7 @@ quota = "64MiB"
 
 
 def measure(module: Path, limit: int = 0) -> tuple[float, float]:
-    """In MiB: how far the peak rose above the empty instance's and the stored file, and the bound."""
+    """In MiB: what the peak rose by, less the stored file; and the bound."""
     with party(module, limit) as (me, pid):
         before = peak_of_process(pid) + module.stat().st_size / MIB
         try:

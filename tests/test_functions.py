@@ -3,6 +3,7 @@
 import http.server
 import json
 import os
+import re
 import shutil
 import signal
 import ssl
@@ -120,6 +121,15 @@ def test_a_stored_function_with_overlapping_rights_is_shown_but_not_started():
         assert shown["text"] == text
         refused(2, "may both write", *start(served, name=shown["function"]))
         cli(*by("maker", "remove", served, "echo"))
+
+
+def test_a_large_bundled_file_takes_no_memory_for_compiling():
+    Path("table").write_bytes(bytes(4 << 20))
+    function(files={"/table": program("table")})
+    with service() as served:
+        cli(*by("maker", "register", served, "echo.toml"))
+        cli(*start(served))
+        assert re.search(r'compile_memory = "\d+KiB"', Path("policy.toml").read_text())
 
 
 def test_a_launcher_starts_the_enclaves_role():

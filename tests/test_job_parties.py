@@ -142,6 +142,8 @@ def test_the_commands_of_each_party():
         assert (
             attempt(*as_party("carol", "get", started, "/out/result", "--wait")).stdout == "answer"
         )
+        sealed = cli("job", "seal", "a")["sealed"]
+        refused(2, "overwritten", *as_party("carol", "get", started, "/out/result", "-o", sealed))
         cli(*as_party("carol", "get", started, "/", "-o", "got"))
         assert [path.name for path in Path("got").rglob("*")] == ["out", "result"]
         assert Path("got/out/result").stat().st_mode & 0o777 == 0o600

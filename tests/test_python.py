@@ -9,6 +9,7 @@ import models
 import numpy as np
 import pytest
 from models import assert_close, node, noise
+from PIL import Image
 from product import HOSTING, address, cli, eventually, free_port, gauges, running
 
 import cloister
@@ -53,6 +54,17 @@ def test_a_number_that_does_not_fit_is_refused(dtype, fitting, beyond):
     for wrong in [1, [2], 3], [[1, 2], [3]], [10**400] * 3:
         with pytest.raises(cloister.InputError):
             model.run({"x": wrong})
+
+
+def test_a_call_can_name_how_to_prepare_a_photo(small):
+    Image.fromarray((noise(20, 24, 3) * 40 + 128).astype(np.uint8)).save("p.png")
+    named = cloister.Model(cloister.seal("m.onnx", "named.sealed", preprocess="imagenet"))
+    expected, plain = named.run({"x": "p.png"}), cloister.Model("m.sealed")
+    with pytest.raises(cloister.InputError, match="how to prepare a photo"):
+        plain.run({"x": "p.png"})
+    assert_close(plain.run({"x": "p.png"}, preprocess="imagenet"), expected)
+    with cloister.dev("m.onnx") as dev, dev.connect() as service:
+        assert_close(service.infer("m", {"x": "p.png"}, preprocess="imagenet"), expected)
 
 
 def test_outputs_come_in_graph_order_and_shapes_may_vary():

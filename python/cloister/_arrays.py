@@ -6,7 +6,6 @@ NumPy is imported on first use, so that the `cloister` command starts without it
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -45,7 +44,5 @@ def _pack(name: str, value: Input) -> Given:
 
 
 def unpack(answer: Answer) -> Outputs:
-    outputs, _, notes = answer
-    for note in notes:
-        warnings.warn(note, stacklevel=3)
+    outputs, _ = answer
     return {name: data.view(dtype).reshape(shape) for name, dtype, shape, data in outputs}

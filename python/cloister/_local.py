@@ -56,15 +56,21 @@ class Model:
         self._native = _native.Model(path, key, budget, _count("threads", threads))
         self.metadata: Metadata = parse_metadata(self._native.metadata())
 
-    def run(self, inputs: Inputs) -> Outputs:
+    def run(self, inputs: Inputs, *, preprocess: StrPath | None = None) -> Outputs:
         """Returns the outputs by name, in graph order.
 
-        Each input is an array, or the path of a .npy, .npz, JPEG or PNG file.
+        Each input is an array, or the path of a .npy, .npz, JPEG or PNG file. `preprocess`
+        is a preset or a file that says how to prepare photos, if the model does not.
         """
-        return unpack(self._native.run(pack(inputs), None))
+        return unpack(self._native.run(pack(inputs), (None, preprocess)))
 
     def detect(
-        self, image: Input, threshold: float = THRESHOLD, overlap: float = OVERLAP
+        self,
+        image: Input,
+        threshold: float = THRESHOLD,
+        overlap: float = OVERLAP,
+        *,
+        preprocess: StrPath | None = None,
     ) -> list[Box]:
         """Returns the boxes that a YOLO model finds in one photo or array, best first.
 
@@ -72,7 +78,9 @@ class Model:
         union that it may have with a better one of its class.
         """
         inputs = {info.name: image for info in self.metadata.inputs[:1]}
-        return parse_boxes(self._native.run(pack(inputs), thresholds(threshold, overlap)))
+        return parse_boxes(
+            self._native.run(pack(inputs), (thresholds(threshold, overlap), preprocess))
+        )
 
     def __repr__(self) -> str:
         return f"<cloister.Model {self.metadata.name!r}>"

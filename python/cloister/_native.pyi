@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 
 StrPath: TypeAlias = str | os.PathLike[str]
 Given: TypeAlias = tuple[str, tuple[int, ...], NDArray[np.uint8]] | StrPath
-Answer: TypeAlias = tuple[list[tuple[str, str, list[int], NDArray[np.uint8]]], str, list[str]]
-Thresholds: TypeAlias = tuple[float, float] | None
+Answer: TypeAlias = tuple[list[tuple[str, str, list[int], NDArray[np.uint8]]], str]
+CallOptions: TypeAlias = tuple[tuple[float, float] | None, StrPath | None]
 
 VERSION: str
 SIMULATION_WARNING: str
@@ -41,7 +41,7 @@ class Model:
         self, path: StrPath, key: StrPath | None, memory: str | None, threads: int, /
     ) -> None: ...
     def metadata(self) -> str: ...
-    def run(self, inputs: list[tuple[str, Given]], thresholds: Thresholds, /) -> Answer: ...
+    def run(self, inputs: list[tuple[str, Given]], options: CallOptions, /) -> Answer: ...
 
 class Service:
     id: str
@@ -62,7 +62,7 @@ class Service:
         self,
         model: str,
         inputs: list[tuple[str, Given]],
-        thresholds: Thresholds,
+        options: CallOptions,
         cancellation: Cancellation,
         /,
     ) -> Answer: ...

@@ -69,19 +69,25 @@ class Service:
         """Returns a model's inputs, outputs, labels and preprocessing."""
         return self._metadata(model, _native.Cancellation())
 
-    def infer(self, model: str, inputs: Inputs) -> Outputs:
+    def infer(self, model: str, inputs: Inputs, *, preprocess: StrPath | None = None) -> Outputs:
         """Returns the outputs by name, in graph order.
 
         Each input is an array, or the path of a .npy, .npz, JPEG or PNG file. A photo is prepared
-        here, as the model's metadata says.
+        here, by the preset or file that `preprocess` names, or else as the model's metadata says.
         """
-        return self._infer(model, inputs, _native.Cancellation())
+        return self._infer(model, inputs, preprocess, _native.Cancellation())
 
     def detect(
-        self, model: str, image: Input, threshold: float = THRESHOLD, overlap: float = OVERLAP
+        self,
+        model: str,
+        image: Input,
+        threshold: float = THRESHOLD,
+        overlap: float = OVERLAP,
+        *,
+        preprocess: StrPath | None = None,
     ) -> list[Box]:
         """Returns the boxes that a YOLO model finds in one photo or array, as `Model.detect`."""
-        return self._detect(model, image, (threshold, overlap), _native.Cancellation())
+        return self._detect(model, image, (threshold, overlap), preprocess, _native.Cancellation())
 
     def close(self) -> None:
         """Closes the connection."""
@@ -99,19 +105,26 @@ class Service:
     def _metadata(self, model: str, cancellation: _native.Cancellation) -> Metadata:
         return parse_metadata(self._open().metadata(model, cancellation))
 
-    def _infer(self, model: str, inputs: Inputs, cancellation: _native.Cancellation) -> Outputs:
-        return unpack(self._open().infer(model, pack(inputs), None, cancellation))
+    def _infer(
+        self,
+        model: str,
+        inputs: Inputs,
+        preprocess: StrPath | None,
+        cancellation: _native.Cancellation,
+    ) -> Outputs:
+        return unpack(self._open().infer(model, pack(inputs), (None, preprocess), cancellation))
 
     def _detect(
         self,
         model: str,
         image: Input,
         limits: tuple[float, float],
+        preprocess: StrPath | None,
         cancellation: _native.Cancellation,
     ) -> list[Box]:
         inputs = {info.name: image for info in self._metadata(model, cancellation).inputs[:1]}
         return parse_boxes(
-            self._open().infer(model, pack(inputs), thresholds(*limits), cancellation)
+            self._open().infer(model, pack(inputs), (thresholds(*limits), preprocess), cancellation)
         )
 
     def _open(self) -> _native.Service:

@@ -56,16 +56,26 @@ class Service:
         """Returns a model's inputs, outputs, labels and preprocessing."""
         return await self._call(lambda service, end: service._metadata(model, end))
 
-    async def infer(self, model: str, inputs: Inputs) -> Outputs:
+    async def infer(
+        self, model: str, inputs: Inputs, *, preprocess: StrPath | None = None
+    ) -> Outputs:
         """Returns the outputs by name. The inputs must stay as they are until then."""
-        return await self._call(lambda service, end: service._infer(model, inputs, end))
+        return await self._call(lambda service, end: service._infer(model, inputs, preprocess, end))
 
     async def detect(
-        self, model: str, image: Input, threshold: float = THRESHOLD, overlap: float = OVERLAP
+        self,
+        model: str,
+        image: Input,
+        threshold: float = THRESHOLD,
+        overlap: float = OVERLAP,
+        *,
+        preprocess: StrPath | None = None,
     ) -> list[Box]:
         """Returns the boxes that a YOLO model finds in one photo or array."""
         limits = threshold, overlap
-        return await self._call(lambda service, end: service._detect(model, image, limits, end))
+        return await self._call(
+            lambda service, end: service._detect(model, image, limits, preprocess, end)
+        )
 
     async def close(self) -> None:
         """Takes no further calls. Those that are under way go on."""

@@ -75,10 +75,12 @@ impl Cost {
     /// One that is not valid takes the least, since it is refused before it is compiled.
     pub fn of(wasm: &[u8]) -> Self {
         let unrolled = unroll::unrolled(wasm);
-        Self::measure(unrolled.as_deref().unwrap_or(wasm)).unwrap_or(Self::least(wasm.len()))
+        let compiled = unrolled.as_deref().unwrap_or(wasm);
+        let least = Self::least(wasm.len().max(compiled.len()));
+        Self::measure(compiled, least).unwrap_or(least)
     }
 
-    fn measure(wasm: &[u8]) -> wasmparser::Result<Self> {
+    fn measure(wasm: &[u8], least: Self) -> wasmparser::Result<Self> {
         let (mut functions, mut exposed, mut types, mut total, mut working) = (0, 0, 0, 0, 0);
         // The weight of the function that Wasmtime makes to fill globals, tables and memories.
         let mut startup = 0;
@@ -109,8 +111,7 @@ impl Cost {
             }
         }
         (total, working) = (total + startup, working.max(WORKING_BYTES * startup));
-        let (least, compiled) =
-            (Self::least(wasm.len()), functions + exposed.min(functions) + types);
+        let compiled = functions + exposed.min(functions) + types;
         Ok(Self {
             kept: least.kept + IMAGE_BYTES * total + FUNCTION_BYTES / 32 * compiled,
             passing: least.passing + RESULT_BYTES * total + FUNCTION_BYTES * compiled + working,

@@ -53,23 +53,25 @@ pub struct Request {
     pub tensors: Vec<Tensor>,
     region: Option<Region>,
     thresholds: Option<Thresholds>,
-    warnings: Vec<String>,
 }
 
-/// The outputs, or a detector's boxes as JSON, and any warnings.
-pub type Answer<Bytes> = (Vec<Output<Bytes>>, String, Vec<String>);
+/// The thresholds, if the answer is to be boxes; and how to prepare photos, if not as the model says.
+pub type CallOptions = (Option<(f64, f64)>, Option<PathBuf>);
+
+/// The outputs, or a detector's boxes as JSON.
+pub type Answer<Bytes> = (Vec<Output<Bytes>>, String);
 
 impl Request {
-    /// With `thresholds`, the answer is boxes.
     pub fn new(
         given: Vec<(String, Owned)>,
-        thresholds: Option<(f64, f64)>,
+        (thresholds, preprocess): &CallOptions,
         (ports, model): (&[Port], &ModelMetadata),
     ) -> Result<Self, Failure> {
         let thresholds =
             thresholds.map(|(probability, overlap)| Thresholds { probability, overlap });
         thresholds.iter().try_for_each(|thresholds| thresholds.check(model))?;
-        let mut inputs = Inputs::new(ports, model.parameters.preprocess.as_ref());
+        let mut inputs = Inputs::of(ports, &model.parameters);
+        preprocess.iter().try_for_each(|source| inputs.preprocess(source))?;
         for (name, input) in given {
             match input {
                 Owned::Tensor(tensor) => inputs.add(&name, tensor)?,
@@ -77,12 +79,7 @@ impl Request {
             }
         }
         let tensors = inputs.finish()?;
-        Ok(Self {
-            tensors,
-            region: inputs.photo.map(|photo| photo.1),
-            thresholds,
-            warnings: inputs.warnings,
-        })
+        Ok(Self { tensors, region: inputs.photo.map(|photo| photo.1), thresholds })
     }
 
     pub fn answer<'a>(
@@ -91,18 +88,10 @@ impl Request {
         outputs: impl Iterator<Item = (&'a str, View<'a>)>,
     ) -> Answer<Vec<u8>> {
         let Some(thresholds) = self.thresholds else {
-            return (
-                outputs.map(|(name, view)| copy(name, view)).collect(),
-                String::new(),
-                self.warnings,
-            );
+            return (outputs.map(|(name, view)| copy(name, view)).collect(), String::new());
         };
         let views: Vec<View> = outputs.map(|(_, view)| view).collect();
-        (
-            Vec::new(),
-            serde_json::json!(thresholds.find(model, &views, self.region)).to_string(),
-            self.warnings,
-        )
+        (Vec::new(), serde_json::json!(thresholds.find(model, &views, self.region)).to_string())
     }
 }
 
@@ -114,7 +103,7 @@ fn copy(name: &str, view: View) -> Output<Vec<u8>> {
     (name.to_owned(), view.dtype.name(), view.shape.to_vec(), view.bytes.to_vec())
 }
 
-pub fn hand_over(py: Python<'_>, (outputs, boxes, warnings): Answer<Vec<u8>>) -> Answer<Array<'_>> {
+pub fn hand_over(py: Python<'_>, (outputs, boxes): Answer<Vec<u8>>) -> Answer<Array<'_>> {
     let array = |(name, dtype, shape, bytes)| (name, dtype, shape, PyArray1::from_vec(py, bytes));
-    (outputs.into_iter().map(array).collect(), boxes, warnings)
+    (outputs.into_iter().map(array).collect(), boxes)
 }

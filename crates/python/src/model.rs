@@ -8,7 +8,7 @@ use cloister_engine::{Bytes, Isa, Runner, isa_from_env, usable_threads};
 use cloister_serve::protocol::ModelMetadata;
 use pyo3::prelude::*;
 
-use crate::arrays::{self, Answer, Array, Given, Owned, Request};
+use crate::arrays::{self, Answer, Array, CallOptions, Given, Owned, Request};
 use crate::errors::Failure;
 use crate::interrupt::compute;
 use crate::process::PerProcess;
@@ -43,7 +43,7 @@ struct Call {
     opened: Arc<Opened>,
     inputs: Vec<(String, Owned)>,
     shapes: Shapes,
-    thresholds: Option<(f64, f64)>,
+    options: CallOptions,
 }
 
 /// `None` for a file.
@@ -85,12 +85,12 @@ impl Model {
         &self,
         py: Python<'py>,
         inputs: Vec<(String, Given)>,
-        thresholds: Option<(f64, f64)>,
+        options: CallOptions,
     ) -> Result<Answer<Array<'py>>, Failure> {
         let (inputs, opened, turns) = (arrays::take(inputs)?, self.opened.clone(), self.turns(py));
         let shapes: Shapes =
             inputs.iter().map(|(name, input)| (name.clone(), input.shape())).collect();
-        let mut call = Call { opened, inputs, shapes, thresholds };
+        let mut call = Call { opened, inputs, shapes, options };
         let at_once = || {
             let mut turn =
                 turns.try_lock().ok().filter(|turn| turn.short.contains(&call.shapes))?;
@@ -130,7 +130,7 @@ impl Call {
     fn request(&mut self) -> Result<Request, Failure> {
         let Opened { metadata, model } = &*self.opened;
         let inputs = std::mem::take(&mut self.inputs);
-        Request::new(inputs, self.thresholds, (&model.description().inputs, metadata))
+        Request::new(inputs, &self.options, (&model.description().inputs, metadata))
     }
 
     fn run(&self, turn: &mut Turn, request: Request) -> Result<Answer<Vec<u8>>, Failure> {

@@ -10,7 +10,7 @@ use pyo3::prelude::*;
 use tokio::runtime::Runtime;
 use tokio::sync::Notify;
 
-use crate::arrays::{self, Answer, Array, Given, Request};
+use crate::arrays::{self, Answer, Array, CallOptions, Given, Request};
 use crate::errors::Failure;
 pub use crate::interrupt::runtime;
 use crate::interrupt::wait_on;
@@ -138,7 +138,7 @@ impl Service {
         py: Python<'py>,
         model: String,
         inputs: Vec<(String, Given)>,
-        thresholds: Option<(f64, f64)>,
+        options: CallOptions,
         cancellation: &Cancellation,
     ) -> Result<Answer<Array<'py>>, Failure> {
         let (inputs, client) = (arrays::take(inputs)?, self.client(py, cancellation)?);
@@ -149,7 +149,7 @@ impl Service {
                 None => Arc::new(client.service.metadata(&model).await?),
             };
             let ports = metadata.ports();
-            let request = Request::new(inputs, thresholds, (&ports, &metadata))?;
+            let request = Request::new(inputs, &options, (&ports, &metadata))?;
             let outputs = client.service.infer(&model, &ports, &request.tensors).await?;
             let answer =
                 request.answer(&metadata, outputs.iter().map(|(name, x)| (&name[..], x.view())));

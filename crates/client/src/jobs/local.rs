@@ -7,7 +7,8 @@ use cloister_engine::isa_from_env;
 use cloister_jobs::policy::{Place, Terms};
 use cloister_jobs::protocol::Entry;
 use cloister_jobs::{Bounds, Job, Policy, Rehearsal};
-use cloister_vault::{Access, AtomicFile, Error as VaultError, open_regular};
+use cloister_vault::file::Output;
+use cloister_vault::{Access, Error as VaultError, open_regular};
 use serde::Serialize;
 
 use super::{Report, destination, files_in, only, place};
@@ -53,7 +54,7 @@ pub fn run(policy: Policy, folder: &Path, name: Option<&str>) -> Result<Rehearse
     let mut files = Vec::new();
     for (from, mut result) in job.results()? {
         let path = destination(folder, &root, &from)?;
-        let mut file = AtomicFile::create(&path, Access::Owner)?;
+        let mut file = Output::Any.create(&path, Access::Owner)?;
         while let len @ 1.. = result.read(&mut buffer)? {
             file.write_all(&buffer[..len]).map_err(VaultError::io("write", &path))?;
         }

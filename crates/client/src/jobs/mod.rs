@@ -12,9 +12,8 @@ use cloister_jobs::Policy;
 use cloister_jobs::function::Function;
 use cloister_jobs::policy::{MAX_BYTES, Place, Terms};
 use cloister_keys::Owner;
-use cloister_vault::{
-    Access, AtomicFile, Error as VaultError, KeyFile, Kind, open_regular, read_text,
-};
+use cloister_vault::file::Output;
+use cloister_vault::{Access, Error as VaultError, KeyFile, Kind, open_regular, read_text};
 pub(crate) use party::check_trust;
 pub use party::{Joining, Party, Report};
 pub use put::Put;
@@ -87,7 +86,7 @@ pub fn seal(source: &Path, output: Option<&Path>, key: Option<&Path>) -> Result<
     let (key_path, len) =
         (key_path(&path, key), file.metadata().map_err(VaultError::io("read", source))?.len());
     [source, &key_path].into_iter().try_for_each(|other| check_distinct(&path, other))?;
-    cloister_vault::check_replaceable(&path, Kind::File)?;
+    Output::Sealed(Kind::File).check(&path)?;
     let (key, key_is_new) = KeyFile::Sealing.load_or_create(&key_path)?;
     cloister_vault::file::seal(file, source, &key, &path)?;
     Ok(Sealed { path, key_path, key_is_new, weights: cloister_engine::Bytes(len as usize) })
@@ -96,7 +95,7 @@ pub fn seal(source: &Path, output: Option<&Path>, key: Option<&Path>) -> Result<
 pub fn unseal(sealed: &Path, key: Option<&Path>, output: &Path) -> Result<(), Error> {
     let key = key_under(sealed, key, ("file", "--key"))?;
     check_distinct(output, sealed)?;
-    let mut file = AtomicFile::create(output, Access::Owner)?;
+    let mut file = Output::Any.create(output, Access::Owner)?;
     cloister_vault::file::unseal(
         Box::new(open_regular(sealed)?),
         &key,

@@ -8,7 +8,8 @@ use cloister_jobs::protocol::{Entry, Status};
 use cloister_jobs::{Error as JobError, Exit, Instance, Policy, Session};
 use cloister_keys::Surroundings;
 use cloister_keys::https::Endpoint;
-use cloister_vault::{Access, AtomicFile};
+use cloister_vault::Access;
+use cloister_vault::file::Output;
 use serde::Serialize;
 
 use super::pin::Pin;
@@ -107,7 +108,7 @@ impl Party {
 
     async fn save_file(&self, from: &Place, to: &Path) -> Result<Entry, Error> {
         let bytes = self.session.get(from).await?;
-        AtomicFile::save(to, Access::Owner, &bytes)?;
+        Output::Any.save(to, Access::Owner, &bytes)?;
         Ok(Entry { path: from.to_string(), bytes: bytes.len() as u64 })
     }
 }

@@ -12,7 +12,7 @@ use tokio::sync::{Notify, watch};
 
 use super::{FunctionService, lock};
 
-/// For an instance's code, its connections and its compiler.
+/// For an instance's code and its connections.
 pub const ALLOWANCE: Bytes = Bytes(48 << 20);
 /// After its lifetime, for an instance to end by itself.
 const GRACE: Duration = Duration::from_secs(2);
@@ -50,7 +50,7 @@ impl FunctionService {
         host: &str,
     ) -> Result<Running, Error> {
         let wanted = id.clone();
-        let (function, bundle) = self
+        let (function, compile_memory, bundle) = self
             .with_registry(move |registry| {
                 let function =
                     &registry.get(wanted.split('@').next().unwrap_or_default())?.function;
@@ -60,7 +60,9 @@ impl FunctionService {
                         function.id()
                     )));
                 }
-                Ok((function.clone(), registry.bundle(function)?))
+                let bundle = registry.bundle(function)?;
+                let files = bundle.iter().map(|(place, bytes)| (place, &bytes[..]));
+                Ok((function.clone(), function.compile_memory(files), bundle))
             })
             .await?;
         let quota = ServicesPart::quota_for(bundle.iter().map(|(_, bytes)| bytes.len() as u64));
@@ -69,7 +71,7 @@ impl FunctionService {
             key: self.owner.public_key(),
             quota,
         };
-        let policy = function.draft(&user, &own).map_err(Error::Invalid)?;
+        let policy = function.draft(&user, &own, compile_memory).map_err(Error::Invalid)?;
         let (memory, lifetime) =
             (Bytes(policy.terms().footprint().0 + ALLOWANCE.0), policy.terms().limits.lifetime);
         if lifetime > self.terms.max_lifetime {

@@ -116,10 +116,6 @@ impl Function {
         pins
     }
 
-    pub fn draft(&self, user: &UsersPart, service: &ServicesPart) -> Result<Policy, String> {
-        self.draft_with(user, service, None)
-    }
-
     /// The `compile_memory` that its modules need, if all of them are among these bundled `files`.
     /// The default would have to allow for any modules of the whole bundle's size.
     pub fn compile_memory<'a>(
@@ -132,8 +128,8 @@ impl Function {
         (costs.len() == modules.len()).then(|| compiler::needed(costs.into_iter(), &self.terms))
     }
 
-    /// A draft with a `compile_memory` that holds unless the function has its own.
-    pub fn draft_with(
+    /// The whole policy. `compile_memory` holds unless the function has its own.
+    pub fn draft(
         &self,
         user: &UsersPart,
         service: &ServicesPart,
@@ -174,7 +170,7 @@ impl Function {
             return false;
         };
         let service = ServicesPart { enclave: policy.enclave().clone(), key, quota };
-        let expected = self.draft_with(user, &service, policy.terms().limits.compile_memory);
+        let expected = self.draft(user, &service, policy.terms().limits.compile_memory);
         expected.is_ok_and(|expected| expected.terms() == policy.terms())
     }
 

@@ -6,7 +6,8 @@ use cloister_client::local::check_distinct;
 use cloister_client::{Error, jobs};
 use cloister_keys::Owner;
 use cloister_keys::https::TlsIdentity;
-use cloister_vault::{Access, AtomicFile};
+use cloister_vault::Access;
+use cloister_vault::file::{Output, save_private_key};
 use serde_json::json;
 
 use super::PolicyFile;
@@ -75,7 +76,7 @@ impl Identify {
             console::note(format_args!("made the identity {path}: keep it secret, and back it up"));
         }
         if let Some(export) = &self.export {
-            AtomicFile::save(export, Access::Owner, TlsIdentity::of(&owner)?.to_pem().as_bytes())?;
+            save_private_key(export, &TlsIdentity::of(&owner)?.to_pem())?;
         }
         let key = owner.public_key().to_string();
         console.result(&json!({"identity": path, "key": key}), || key.clone())
@@ -101,9 +102,10 @@ impl Certify {
         [self.policy.path(), &self.trusting.trust]
             .into_iter()
             .try_for_each(|source| check_distinct(&self.export, source))?;
+        Output::Certificates.check(&self.export)?;
         let certified =
             roles::block_on(steward.certify(&self.service, &policy, &self.terms.settings(None)))?;
-        AtomicFile::save(&self.export, Access::Usual, certified.to_pem().as_bytes())?;
+        Output::Certificates.save(&self.export, Access::Usual, certified.to_pem().as_bytes())?;
         console::note(format_args!(
             "give thin clients {}, and start instances with this --service:",
             self.export.display()

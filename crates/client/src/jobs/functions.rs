@@ -150,10 +150,11 @@ impl Functions {
             )
             .await?;
         let checked = async {
+            let other = "it is not the function's part with yours";
             let policy = Policy::parse(&running.policy.take().unwrap_or_default())
-                .map_err(|problem| lying(&problem))?;
+                .map_err(|problem| lying(&format!("{other}: {problem}")))?;
             if !function.is_drafted_as(&user, &policy) {
-                return Err(lying("it is not the function's part with yours"));
+                return Err(lying(other));
             }
             check_trust(&trusted, &policy)?;
             let url = running.url.parse().map_err(|problem: String| lying(&problem))?;

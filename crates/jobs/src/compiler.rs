@@ -12,8 +12,9 @@ use crate::{Error, unroll};
 
 pub const MAX_MODULE: Bytes = Bytes(64 << 20);
 
-/// The module is held as it came, unrolled, in an object file, and in the finished image.
-const COPIES: usize = 4;
+/// The module is held as it came, unrolled, in an object file, and in the finished image. One more
+/// is a margin, since a module of nothing but data measures a little over four.
+const COPIES: usize = 5;
 /// For the compiler's own tables, whatever the module.
 const FIXED_BYTES: usize = 4 << 20;
 /// Until linking, for each function, and for each stub through which the host can call one.

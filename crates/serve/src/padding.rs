@@ -21,7 +21,7 @@ pub(crate) fn json_width(dtype: DType) -> usize {
     match dtype {
         DType::Bool => "false".len(),
         DType::Float64 => "-2.2250738585072014e-308".len(),
-        _ if dtype.is_float() => "-0.00000123456789".len(),
+        _ if dtype.is_float() => "-0.0000123456789".len(),
         _ => dtype.range().map(|end| end.whole().to_string().len()).into_iter().fold(0, usize::max),
     }
 }

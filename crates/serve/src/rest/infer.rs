@@ -50,7 +50,7 @@ pub fn accepts(mut json: &[u8], model: &Model, budget: Bytes) -> bool {
         Ok::<_, Refusal>((scanner.tensor_bytes(), Draft::of(scanner, model)?))
     };
     parse().is_ok_and(|(held, draft)| {
-        held.saturating_add(draft.bytes_to_come()) <= budget.0 && draft.is_valid()
+        held.saturating_add(draft.bytes_to_come()) <= budget.0 && draft.makes_tensors()
     })
 }
 

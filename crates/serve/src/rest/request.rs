@@ -181,7 +181,7 @@ impl Draft {
     }
 
     /// Whether all data that it has makes tensors.
-    pub fn is_valid(self) -> bool {
+    pub fn makes_tensors(self) -> bool {
         self.inputs.into_iter().all(|Checked { dtype, shape, elements, .. }| {
             elements.is_none_or(|elements| elements.into_tensor(dtype, shape).is_ok())
         })

@@ -19,29 +19,13 @@ pub struct Inputs<'a> {
     given: Vec<(String, Tensor)>,
     /// The photo among them, and the part of it that the model sees.
     pub photo: Option<(PathBuf, Region)>,
-    /// What the person should be told, though nothing is wrong.
-    pub warnings: Vec<String>,
 }
 
 impl<'a> Inputs<'a> {
-    pub fn new(ports: &'a [Port], preprocess: Option<&Preprocess>) -> Self {
-        let (preprocess, quantization) = (preprocess.cloned(), BTreeMap::new());
-        Self {
-            ports,
-            preprocess,
-            quantization,
-            given: Vec::new(),
-            photo: None,
-            warnings: Vec::new(),
-        }
-    }
-
     /// For a model with these inputs, which says so much about itself.
     pub fn of(ports: &'a [Port], model: &ModelParameters) -> Self {
-        Self {
-            quantization: model.quantization.clone(),
-            ..Self::new(ports, model.preprocess.as_ref())
-        }
+        let (preprocess, quantization) = (model.preprocess.clone(), model.quantization.clone());
+        Self { ports, preprocess, quantization, given: Vec::new(), photo: None }
     }
 
     /// Prepares the photos that follow as `source` says, which is a file or the name of a preset,

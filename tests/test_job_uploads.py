@@ -185,3 +185,23 @@ def test_a_stock_client_resumes_and_completes():
             assert call(method, f"/{route}/in/a")[0] == 400
         assert json.loads(call("POST", "/complete/")[1])["missing"] == []
         assert listed(bob) == "a 0\n"
+
+
+def test_a_job_gets_the_key_of_one_file_unless_several_need_it():
+    policy(ann={"read": ["/in/"]})
+    for name in "a", "b":
+        Path(name).write_text("first")
+        cli("job", "seal", name)
+    cli("job", "seal", "a", "-o", "c.sealed", "--key=b.key")
+    with instance() as started:
+        ann = join(started, "ann")
+        for name in "a.key", "b.key":
+            ann.put(f"/in/{name}", Path(name))
+        Path("given").write_bytes(ann.get("/in/a.key"))
+        assert ann.get("/in/b.key") == Path("b.key").read_bytes()
+    unseal = ["job", "unseal", "a.sealed", "--key=given", "-o", "back"]
+    cli(*unseal)
+    assert Path("back").read_text() == "first"
+    Path("a").write_text("second")
+    cli("job", "seal", "a")
+    refused(3, "wrong key", *unseal)

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use cloister_formats::data::{self, Column, Options, Reading};
 use cloister_graph::{DataSet, Target};
+use cloister_vault::file::Output;
 use cloister_vault::{KeyFile, Kind};
 use serde_json::{Value, json};
 
@@ -50,7 +51,7 @@ pub fn seal(
     for other in [source, &key_path].into_iter().chain(options.targets.as_deref()).chain(labels) {
         check_distinct(&path, other)?;
     }
-    cloister_vault::check_replaceable(&path, Kind::Data)?;
+    Output::Sealed(Kind::Data).check(&path)?;
     let ((key, key_is_new), set, mut done) =
         (KeyFile::Sealing.load_or_create(&key_path)?, found.set.clone(), 0);
     let (table, respelled) = (found.table.clone(), found.respelled.clone());
@@ -84,7 +85,7 @@ impl Sealed {
             let listed = items[..items.len().min(MAX_LISTED)].join(", ");
             match items.len() {
                 0 => {}
-                ..=MAX_LISTED => notes.push(format!("{start} {listed}")),
+                1..=MAX_LISTED => notes.push(format!("{start} {listed}")),
                 count => notes.push(format!("{start} {listed} and {} more", count - MAX_LISTED)),
             }
         };

@@ -83,14 +83,9 @@ impl Trust {
         Self::of(path, &read(path)?)
     }
 
-    /// What a job's instances must meet.
-    pub fn load_policy(path: &Path) -> Result<Policy, Error> {
-        Self::load_policy_for(path, Some(ImageRole::Job))
-    }
-
     /// From a trust file, or from a file that has only a policy's keys. Without a `role`, it has all
     /// code that is listed.
-    pub fn load_policy_for(path: &Path, role: Option<ImageRole>) -> Result<Policy, Error> {
+    pub fn load_policy(path: &Path, role: Option<ImageRole>) -> Result<Policy, Error> {
         let whole = read(path)?;
         if whole.1.contains_key("version") || whole.1.contains_key("keys") {
             let trust = Self::of(path, &whole)?;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use cloister_attest::{Binding, Checks, Measurement, Role};
+use cloister_attest::{Binding, Checks, Floor, Measurement, Role};
 use cloister_keys::https::{Connection, Endpoint, HTTP_1, Line, Outgoing, TlsIdentity};
 use cloister_keys::{Fingerprint, Owner, Surroundings, decode, encode};
 use cloister_platform::Network;
@@ -39,9 +39,11 @@ pub struct Session {
 }
 
 impl Instance {
+    /// Its collateral must meet `floor`, as well as the policy's own.
     pub async fn attest(
         endpoint: &Endpoint,
         policy: &Policy,
+        floor: Floor,
         surroundings: &Surroundings,
     ) -> Result<Self, Error> {
         let (network, nonce) = (surroundings.network.clone(), cloister_vault::random());
@@ -60,7 +62,7 @@ impl Instance {
             Binding { role: Role::Job, key: &certificate, statement: &found.0, nonce: &nonce };
         let verified = surroundings
             .verifier()
-            .verify(&evidence, policy.enclave(), &binding)
+            .verify(&evidence, &policy.enclave().raised_to(floor), &binding)
             .map_err(Error::Refused)?;
         let (mut checks, own) = (verified.checks().clone(), policy.digest());
         let problem = "it runs under another policy than this one, so nothing was sent; compare the files with `cloister job check`";

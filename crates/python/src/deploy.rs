@@ -7,7 +7,7 @@ use cloister_client::owner::{ModelFile, Offer, Recovery, Settings, Steward};
 use pyo3::prelude::*;
 
 use crate::errors::Failure;
-use crate::service::runtime;
+use crate::interrupt::wait;
 
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
@@ -63,7 +63,7 @@ pub fn deploy(
     if models.is_empty() {
         return Err(Failure::input("give at least one sealed model"));
     }
-    py.detach(|| {
+    wait(py, async {
         let (mut steward, (warn, warnings)) =
             (Steward::new(Trust::load(&trust)?, identity.as_deref())?, mpsc::channel());
         steward.warn = Box::new(move |warning| _ = warn.send(warning));
@@ -81,8 +81,8 @@ pub fn deploy(
             overlap,
             ..Offer::default()
         };
-        let deployment = runtime()?.block_on(steward.deploy(offer))?.deployment;
-        Ok((
+        let deployment = steward.deploy(offer).await?.deployment;
+        Ok::<_, Failure>((
             deployment.service.to_string(),
             deployment.version,
             steward.trust.policy.simulated,

@@ -12,8 +12,7 @@ use tokio::sync::Notify;
 
 use crate::arrays::{self, Answer, Array, CallOptions, Given, Request};
 use crate::errors::Failure;
-pub use crate::interrupt::runtime;
-use crate::interrupt::wait_on;
+use crate::interrupt::{runtime, wait_on};
 use crate::process::PerProcess;
 
 #[pyclass(frozen)]

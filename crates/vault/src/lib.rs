@@ -28,7 +28,7 @@ pub use cipher::Cipher;
 pub use error::{Damage, Error};
 pub use header::{Digest, Kind, MAX_CHUNK_LEN, MIN_CHUNK_LEN};
 pub use key::{FileKey, Key, KeyFile, RunId, random};
-pub use reader::{Reader, check_replaceable, digest, digest_of, is_sealed, kind_of};
+pub use reader::{Reader, digest, digest_of, is_sealed, kind_of};
 pub use spill::{Receipt, Spill};
 pub use text::{decode_text, open_regular, read_bytes, read_text};
 pub use writer::{CHUNK_LEN, Form, Writer, seal};

@@ -41,11 +41,6 @@ pub fn kind_of(blob: &dyn Blob, path: &Path) -> Result<Option<Kind>, Error> {
     is_sealed.then(|| Ok(Header::decode(&start, path)?.kind)).transpose()
 }
 
-/// Refuses a path whose sealed file is of another kind than the one that would replace it.
-pub fn check_replaceable(path: &Path, kind: Kind) -> Result<(), Error> {
-    crate::file::Output::Sealed(kind).check(path)
-}
-
 impl Reader {
     /// Also returns the description that the file was created with. `key` is the one that has
     /// sealed it, or its [`FileKey`].

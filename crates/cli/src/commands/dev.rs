@@ -13,6 +13,7 @@ use cloister_client::{Caller, Error, Kind, Service, Trust};
 use cloister_keys::https::Endpoint;
 use cloister_keys::storage::{self, Storage};
 use cloister_keys::{KeyService, Prover, Replica, Surroundings};
+use cloister_platform::Listener;
 use cloister_platform::simulated::Simulated;
 use cloister_serve::{Launch, Server};
 use cloister_vault::{Access, AtomicFile, Error as VaultError, Folders, KeyFile};
@@ -75,7 +76,7 @@ impl Args {
             KeyService::open(Replica { prover, storage, peers: Vec::new(), policy: None }).await?;
         let files = seal_all(&self.models, &self.importing.into(), &folder)?;
 
-        let (listener, keys) = roles::listen("https", ANY_PORT).await?;
+        let (listener, keys) = listen_privately(ANY_PORT).await?;
         tokio::spawn(key_service.serve(listener));
         let keys: Endpoint = keys.parse().map_err(Error::input)?;
         let trust = Trust::new(folder.join("trust.toml"), keys.clone(), policy);
@@ -91,7 +92,7 @@ impl Args {
         let (service, shelf) = (deployed.deployment.service.clone(), Arc::new(Folders(files)));
         let server =
             Server::open(Launch { prover: simulated()?, keys, service, shelf, capacity }).await?;
-        let (listener, url) = roles::listen("https", &format!("127.0.0.1:{}", self.port)).await?;
+        let (listener, url) = listen_privately(&format!("127.0.0.1:{}", self.port)).await?;
         console::note(format_args!(
             "a server proved its measurement, got the keys, and has {}",
             self.budget.memory
@@ -117,6 +118,12 @@ impl Args {
         console::note(format_args!("attested {url}; sending the input over TLS"));
         self.request.send(&service, self.model.as_deref(), console).await
     }
+}
+
+/// Anyone can forge simulated evidence and the service is public, so other users are kept out here.
+async fn listen_privately(address: &str) -> Result<(Listener, String), Error> {
+    let (listener, url) = roles::listen("https", address).await?;
+    Ok((listener.only_own_user().map_err(roles::system("tell which user connects"))?, url))
 }
 
 fn simulated() -> Result<Prover, Error> {

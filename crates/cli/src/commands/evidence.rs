@@ -33,7 +33,7 @@ pub struct Args {
 impl Args {
     pub fn run(self, console: Console) -> Result<(), Error> {
         let policy =
-            self.trust.as_deref().map(|path| Trust::load_policy_for(path, None)).transpose()?;
+            self.trust.as_deref().map(|path| Trust::load_policy(path, None)).transpose()?;
         let evidence = read(self.platform, &self.file, &self.collateral)?;
         console::warn_if_simulated(self.platform == Platform::Simulated);
         let verifier = Verifier {

@@ -29,7 +29,7 @@ pub struct Args {
 
 impl Args {
     pub fn run(self, console: Console) -> Result<(), Error> {
-        let load = |path| Trust::load_policy_for(path, None);
+        let load = |path| Trust::load_policy(path, None);
         let (prover, policy) =
             (self.hosting.enclosure.enter()?, self.policy.as_deref().map(load).transpose()?);
         let measurement = prover.measurement().clone();

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use base64::prelude::*;
-use cloister_attest::Platform;
+use cloister_attest::{ImageRole, Platform};
 use cloister_jobs::function::api::{FUNCTIONS, INSTANCES, Listed, Registration, Running, Start};
 use cloister_jobs::function::{Function, MAX_BUNDLE, SERVICE, UsersPart};
 use cloister_jobs::policy::{Place, Sha256};
@@ -114,7 +114,8 @@ impl Functions {
         &self,
         Order { function, parties, lifetime, trust, output }: Order<'_>,
     ) -> Result<Value, Error> {
-        let (trusted, mut file) = (Trust::load_policy(trust)?, reserve(output)?);
+        let (trusted, mut file) =
+            (Trust::load_policy(trust, Some(ImageRole::Job))?, reserve(output)?);
         let function = match function {
             file if Path::new(file).exists() || file.ends_with(".toml") => {
                 load_function(file.as_ref())?
@@ -156,9 +157,9 @@ impl Functions {
             if !function.is_drafted_as(&user, &policy) {
                 return Err(lying(other));
             }
-            check_trust(&trusted, &policy)?;
+            let floor = check_trust(&trusted, &policy)?;
             let url = running.url.parse().map_err(|problem: String| lying(&problem))?;
-            let instance = Instance::attest(&url, &policy, &Surroundings::default()).await?;
+            let instance = Instance::attest(&url, &policy, floor, &Surroundings::default()).await?;
             file.write_all(policy.text().as_bytes())
                 .map_err(cloister_vault::Error::io("write", output))?;
             file.commit()?;

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use cloister_attest::Platform;
+use cloister_attest::{Floor, ImageRole, Platform};
 use cloister_jobs::policy::{Place, Terms};
 use cloister_jobs::protocol::{Entry, Status};
 use cloister_jobs::{Error as JobError, Exit, Instance, Policy, Session};
@@ -53,8 +53,9 @@ impl Party {
             );
             return Err(Error::new(Kind::Attestation, message));
         };
-        trust.map_or(Ok(()), |trust| check_trust(&Trust::load_policy(trust)?, &policy))?;
-        let attested = Instance::attest(url, &policy, &Surroundings::default()).await?;
+        let check = |trust| check_trust(&Trust::load_policy(trust, Some(ImageRole::Job))?, &policy);
+        let floor = trust.map(check).transpose()?.unwrap_or_default();
+        let attested = Instance::attest(url, &policy, floor, &Surroundings::default()).await?;
         let pin = Pin::new(identity, policy.digest(), attested.id().to_string(), instance)?;
         Ok(Self { session: attested.enter(&owner)?, name: name.clone(), policy, pin })
     }
@@ -113,9 +114,13 @@ impl Party {
     }
 }
 
-pub(crate) fn check_trust(trusted: &cloister_attest::Policy, policy: &Policy) -> Result<(), Error> {
-    let checks = trusted.covers(policy.enclave()).passed();
-    checks.map(drop).map_err(|refusal| {
+/// Gives the floor that instances must meet. That rises each month, so a policy need not have it.
+pub(crate) fn check_trust(
+    trusted: &cloister_attest::Policy,
+    policy: &Policy,
+) -> Result<Floor, Error> {
+    let enclave = policy.enclave().for_role(ImageRole::Job).raised_to(trusted.floor());
+    trusted.covers(&enclave).passed().map(|_| trusted.floor()).map_err(|refusal| {
         Error::refused("the policy accepts enclaves that the trust file does not", &refusal)
     })
 }

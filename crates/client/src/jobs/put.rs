@@ -7,7 +7,8 @@ use bytes::Bytes;
 use cloister_jobs::function::ServicesPart;
 use cloister_jobs::policy::{self, Place, QUOTA_COST, Sha256};
 use cloister_jobs::protocol::{Entry, Status};
-use cloister_vault::Error as VaultError;
+use cloister_vault::{Error as VaultError, KeyFile, Reader, kind_of, open_regular};
+use zeroize::Zeroizing;
 
 use super::{Party, files_in, place};
 use crate::{Error, Kind};
@@ -54,7 +55,7 @@ impl Party {
             self.session.begin(folder).await?;
         }
         for ((to, file), entry) in files.iter().zip(&mut entries).filter(|it| it.1.is_none()) {
-            *entry = Some(self.put(to, self.read(file)?).await?);
+            *entry = Some(self.put(to, self.read(to, file)?).await?);
         }
         for folder in folders.iter().filter(|_| complete) {
             self.complete(folder).await?;
@@ -91,7 +92,7 @@ impl Party {
         for (to, file) in files {
             // Reading a pipe would empty it.
             entries.push(match uploaded.get(to.path()).filter(|_| file.is_file()) {
-                Some(there) if there.sha256 == Sha256::of(&self.read(file)?) => {
+                Some(there) if there.sha256 == Sha256::of(&self.read(to, file)?) => {
                     Some(there.entry.clone())
                 }
                 Some(_) if !self.policy.terms().holds(to.path(), |file| file.rewritable) => {
@@ -107,7 +108,11 @@ impl Party {
         Ok(entries)
     }
 
-    fn read(&self, file: &Path) -> Result<Bytes, Error> {
+    /// A pinned file goes as it is.
+    fn read(&self, to: &Place, file: &Path) -> Result<Bytes, Error> {
+        if let Some(key) = file_key(file).filter(|_| !self.policy.terms().pins().contains_key(to)) {
+            return Ok(Bytes::from_owner(Zeroizing::new(key.as_bytes().to_vec())));
+        }
         let (most, what) = (self.terms().quota.0, "a file within the policy's quota");
         Ok(Bytes::from_owner(cloister_vault::read_bytes(file, most, what)?))
     }
@@ -142,4 +147,21 @@ impl Party {
     fn terms(&self) -> &policy::Party {
         &self.policy.terms().parties[self.name()]
     }
+}
+
+/// In place of `X.key`, which opens every later `X.sealed` too: the key of the present one. `None`
+/// for any other file, and for a key that several files in its folder need.
+fn file_key(path: &Path) -> Option<Zeroizing<String>> {
+    let is_key = path.extension().is_some_and(|ending| ending == "key") && path.is_file();
+    let key = is_key.then(|| KeyFile::Sealing.load(path).ok())??;
+    let open = |sealed: &Path| {
+        let kind = kind_of(&open_regular(sealed).ok()?, sealed).ok()??;
+        Some(Reader::open(sealed, &key, kind).ok()?.0)
+    };
+    let own = open(&path.with_extension("sealed"))?;
+    let beside = std::fs::read_dir(std::path::absolute(path).ok()?.parent()?).ok()?;
+    let mut opened = beside.flatten().filter_map(|entry| open(&entry.path()));
+    opened
+        .all(|it| it.digest() == own.digest())
+        .then(|| KeyFile::Sealing.line(own.file_key().as_key()))
 }

@@ -17,13 +17,14 @@ impl Steward {
     ) -> Result<Description, Error> {
         let id = self.own(name)?;
         let trusted = self.trust.policy_for(ImageRole::Job);
-        crate::jobs::check_trust(&trusted, policy).map_err(|error| self.trust.explain(error))?;
+        let floor = crate::jobs::check_trust(&trusted, policy)
+            .map_err(|error| self.trust.explain(error))?;
         let edit = |next: &mut Deployment| {
             if !next.models.is_empty() {
                 return Err(Error::input(format!("{id} has models; take another name")));
             }
             next.job = Some(policy.digest().0);
-            next.servers = policy.enclave().for_role(ImageRole::Job).raised_to(trusted.floor());
+            next.servers = policy.enclave().for_role(ImageRole::Job).raised_to(floor);
             // An instance asks once, at its start.
             next.certificate_age = policy.terms().limits.lifetime.as_secs().max(60);
             self.apply(settings, next)

@@ -83,9 +83,10 @@ impl FunctionService {
 
         let ticket = self.admit(memory).await?;
         let mut launched = self.terms.launcher.launch(&policy, memory).await?;
-        let session = Instance::attest(launched.url(), &policy, &Surroundings::default())
-            .await?
-            .enter(&self.owner)?;
+        let session =
+            Instance::attest(launched.url(), &policy, Default::default(), &Surroundings::default())
+                .await?
+                .enter(&self.owner)?;
         for (place, bytes) in bundle {
             session.put(&place, bytes).await?;
         }

@@ -3,7 +3,7 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use cloister_attest::Policy;
+use cloister_attest::{ImageRole, Policy};
 use cloister_client::{Error, Trust};
 use cloister_engine::Bytes;
 use cloister_fleet::functions::{FunctionService, Jobs, Launcher, Means, Terms};
@@ -67,7 +67,8 @@ fn ports(text: &str) -> Result<RangeInclusive<u16>, &'static str> {
 
 impl Args {
     pub fn run(self, console: Console, itself: Vec<OsString>) -> Result<(), Error> {
-        let chosen = self.enclave.as_deref().map(Trust::load_policy).transpose()?;
+        let load = |path| Trust::load_policy(path, Some(ImageRole::Job));
+        let chosen = self.enclave.as_deref().map(load).transpose()?;
         let enclave = match chosen {
             Some(chosen) if self.launcher.is_some() || self.job_template.is_some() => {
                 process::log_to(std::io::stderr(), self.hosting.enclosure.json_logs);

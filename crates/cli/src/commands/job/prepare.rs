@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use cloister_client::local::check_distinct;
+use cloister_client::owner::Recovery;
 use cloister_client::{Error, jobs};
 use cloister_keys::Owner;
 use cloister_keys::https::TlsIdentity;
@@ -43,6 +44,9 @@ pub struct Certify {
     /// Where to save the certificate that those clients are to trust
     #[arg(long, value_name = "FILE.pem", default_value = "job.pem")]
     export: PathBuf,
+    /// Accept a key service that has lost its state
+    #[arg(long)]
+    recover: bool,
     #[command(flatten)]
     terms: Terms,
     #[command(flatten)]
@@ -98,7 +102,8 @@ impl Check {
 
 impl Certify {
     pub fn run(self, console: Console) -> Result<(), Error> {
-        let (policy, steward) = (self.policy.load()?, self.trusting.steward()?);
+        let (policy, mut steward) = (self.policy.load()?, self.trusting.steward()?);
+        steward.recovery = self.recover.then(Recovery::default);
         [self.policy.path(), &self.trusting.trust]
             .into_iter()
             .try_for_each(|source| check_distinct(&self.export, source))?;

@@ -8,6 +8,8 @@ import pytest
 from product import attempt, cli, refused
 from test_data import sealed
 
+import cloister
+
 CLEAN = "a,b,kind\n1.5,-2,cat\n3,400,Zoé dog\n0,0.25,cat\n7,8,Zoé dog\n9,1,cat\n"
 BODY = CLEAN.removeprefix("a,b,kind\n")
 
@@ -227,3 +229,12 @@ def test_flags_for_tables_are_refused_elsewhere():
     np.savez("d.npz", x=np.zeros((2, 2)), y=[0, 1])
     refused(2, "only for tables", "data", "seal", "d.npz", "--header")
     assert cli("data", "seal", "d.npz")["target_columns"] is None
+
+
+def test_python_has_the_flags_and_says_which_column_is_the_target(caplog):
+    Path("t.csv").write_text("1;2;3\n1.200;5;0\n7;8;1\nTotal;13;\n")
+    flags = ["--header", "--skip-line=4", "--decimal=comma"]
+    digest = cli("data", "seal", "t.csv", *flags)["digest"]
+    cloister.seal_data("t.csv", header=True, skip_lines=4, decimal="comma")
+    assert 'the target is column "3" (number 3)' in caplog.text
+    assert cli("data", "seal", "t.csv", *flags)["digest"] == digest

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use cloister_graph::{DType, Op, Tensor};
 use cloister_kernels::{
-    Activation, Affine, Arithmetic, Attention, Convolution, Fold, Image, Lines, Matrix,
-    Normalization, Pairing, Pooling, Rescale, Walk,
+    Activation, Affine, Attention, BinaryOp, ChannelPairing, Convolution, ImageShape, LayerNorm,
+    Pooling, ReduceAxis, ReduceOp, Rescale, StridedLoop, WeightMatrix, Winograd,
 };
 
 #[derive(Clone)]
@@ -54,21 +54,21 @@ pub(crate) enum Task {
     /// Reads: a residual, the input, a bias, computed weights, the zeros of 8-bit weights.
     Product(Arc<Product>),
     /// Reads: the levels, their zero.
-    Pair(Pairing),
+    Pair(ChannelPairing),
     /// Reads: the sums, the multipliers, the shifts. With the image, if it is blocked.
-    Rescale(Rescale, Option<Image>),
+    Rescale(Rescale, Option<ImageShape>),
     Pool(Arc<Pooling>),
     Activate {
         activation: Activation,
         len: usize,
         /// If it is blocked.
-        image: Option<Image>,
+        image: Option<ImageShape>,
     },
     /// Reads: the image, the scales, the shifts.
     Affine(Affine),
     /// Reads: the lines, the scales, the shifts.
     Normalize {
-        normalization: Normalization,
+        normalization: LayerNorm,
         len: usize,
     },
     /// Reads: the queries, the keys, the values, the mask, the shifts.
@@ -77,35 +77,35 @@ pub(crate) enum Task {
         heads: usize,
     },
     Softmax {
-        lines: Lines,
+        lines: ReduceAxis,
         logarithm: bool,
         len: usize,
     },
     Reduce {
-        lines: Lines,
-        fold: Fold,
+        lines: ReduceAxis,
+        fold: ReduceOp,
         len: usize,
     },
     /// Reads: what the output starts as, a mask, the value that replaces it where that is `when`.
     Replace {
-        walk: Arc<Walk>,
+        walk: Arc<StridedLoop>,
         when: bool,
         len: usize,
     },
     /// Reads: the operand that is laid out like the output, then the other.
     Combine {
-        walk: Arc<Walk>,
-        function: (Arithmetic, Activation),
+        walk: Arc<StridedLoop>,
+        function: (BinaryOp, Activation),
         len: usize,
         /// If both operands are this one in blocks.
-        image: Option<Image>,
+        image: Option<ImageShape>,
     },
     Copy {
-        walk: Arc<Walk>,
+        walk: Arc<StridedLoop>,
         element: usize,
     },
-    ToBlocked(Image),
-    ToPlain(Image),
+    ToBlocked(ImageShape),
+    ToPlain(ImageShape),
     /// A primitive that has no kernel.
     Evaluate(Arc<Evaluate>),
 }
@@ -124,6 +124,7 @@ pub(crate) struct Product {
     pub activation: Activation,
     pub weights: Weights,
     pub dtype: DType,
+    pub is_integer: bool,
     /// The weights' input channels. If the layer works on pairs, it has half as many.
     pub depth: usize,
 }
@@ -133,7 +134,7 @@ pub(crate) enum Weights {
     /// Panels in the sealed file.
     Stored { section: usize },
     /// A stack of plain matrices, each for one run of the layer on the next input.
-    Computed { matrix: Matrix, stack: usize },
+    Computed { matrix: WeightMatrix, stack: usize },
 }
 
 #[derive(Clone)]
@@ -186,15 +187,22 @@ impl Product {
         factors.iter().map(|&factor| factor as f64).product()
     }
 
+    pub fn supports_winograd(&self) -> bool {
+        !self.is_integer && Winograd::supports(&self.layer)
+    }
+
     /// The weights' input channels that lie before the layer's `channel`.
     pub fn channels_before(&self, channel: usize) -> usize {
-        self.depth.min(channel << u8::from(self.layer.pairs))
+        self.depth.min(channel << u8::from(self.is_integer))
     }
 }
 
 impl Task {
     pub fn copy_bytes(start: usize, len: usize) -> Self {
-        Self::Copy { walk: Arc::new(Walk::new(&[len], (start, &[1]), (0, &[1]))), element: 1 }
+        Self::Copy {
+            walk: Arc::new(StridedLoop::new(&[len], (start, &[1]), (0, &[1]))),
+            element: 1,
+        }
     }
 
     /// Zero unless it is a product.

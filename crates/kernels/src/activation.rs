@@ -42,9 +42,9 @@ pub enum Activation {
         max: f32,
     },
     /// Reads the bits as an `i32`.
-    FromWhole,
+    I32ToF32,
     /// Truncates, and leaves the bits of an `i32`.
-    ToWhole,
+    F32ToI32,
 }
 
 /// Applies `activation` to `input`, or without one, to `output` in place.
@@ -103,8 +103,8 @@ impl Activation {
                 let level = if level > min { level } else { min };
                 if level < max { level } else { max }
             }),
-            Self::FromWhole => map(values, |x| x.to_bits() as i32 as f32),
-            Self::ToWhole => map(values, |x| f32::from_bits(x as i32 as u32)),
+            Self::I32ToF32 => map(values, |x| x.to_bits() as i32 as f32),
+            Self::F32ToI32 => map(values, |x| f32::from_bits(x as i32 as u32)),
         }
     }
 }

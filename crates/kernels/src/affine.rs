@@ -1,11 +1,11 @@
 //! A scale and a shift for each channel of a blocked image: batch norm that no layer could absorb.
 
 use crate::simd::{Block, Isa, Kernel, Simd};
-use crate::{Activation, Image, LANES};
+use crate::{Activation, ImageShape, LANES};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Affine {
-    pub image: Image,
+    pub image: ImageShape,
     pub activation: Activation,
 }
 
@@ -38,7 +38,7 @@ impl Kernel for Scale<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
         let Affine { image, activation } = *self.affine;
-        let (([min, max], rest), len) = (activation.split(), image.plane());
+        let (([min, max], rest), len) = (activation.split(), image.plane_stride());
         let blocks = (0..image.blocks()).cycle().skip(self.first % image.blocks());
         for ((index, plane), block) in self.output.chunks_mut(len).enumerate().zip(blocks) {
             let (scale, shift) = (s.load(&self.scales[block]), s.load(&self.shifts[block]));

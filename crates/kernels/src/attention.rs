@@ -3,7 +3,7 @@
 
 use crate::LANES;
 use crate::dense::Dense;
-use crate::lines::powers;
+use crate::reduce::powers;
 use crate::simd::{Isa, Kernel, Simd, strip_panels};
 
 /// Queries that go through both products together.
@@ -11,7 +11,7 @@ const ROWS: usize = 24;
 
 /// Where the elements of a stack of matrices are.
 #[derive(Clone, Copy, Debug)]
-pub struct Stack {
+pub struct StridedBatch {
     start: usize,
     /// Matrix `i` is at `i / inner` along the first stride and `i % inner` along the second.
     inner: usize,
@@ -21,23 +21,23 @@ pub struct Stack {
 #[derive(Clone, Copy, Debug)]
 pub struct Attention {
     /// `rows × depth`, `depth × length` and `length × width`.
-    pub queries: Stack,
-    pub keys: Stack,
-    pub values: Stack,
+    pub queries: StridedBatch,
+    pub keys: StridedBatch,
+    pub values: StridedBatch,
     pub rows: usize,
     pub depth: usize,
     pub length: usize,
     pub width: usize,
     /// Scores are scaled, then replaced by a value where a mask has the given truth, then shifted.
     pub scale: f32,
-    pub mask: Option<(Stack, bool, f32)>,
-    pub shifts: Option<Stack>,
+    pub mask: Option<(StridedBatch, bool, f32)>,
+    pub shifts: Option<StridedBatch>,
     /// Whether shares that are NaN, as when a query sees no key, count as zeros.
-    pub clears_nan: bool,
+    pub nan_to_zero: bool,
 }
 
 #[derive(Clone, Copy)]
-pub struct Heads<'a> {
+pub struct AttentionInputs<'a> {
     pub queries: &'a [f32],
     pub keys: &'a [f32],
     pub values: &'a [f32],
@@ -45,7 +45,7 @@ pub struct Heads<'a> {
     pub shifts: &'a [f32],
 }
 
-impl Stack {
+impl StridedBatch {
     /// The last two axes are the matrices'. At most two others may be longer than one.
     pub fn new(shape: &[usize], start: usize, strides: &[isize]) -> Option<Self> {
         let rank = shape.len().checked_sub(2)?;
@@ -132,7 +132,7 @@ impl Attention {
     pub fn run(
         &self,
         isa: Isa,
-        heads: Heads,
+        heads: AttentionInputs,
         first: usize,
         scratch: &mut [f32],
         output: &mut [f32],
@@ -151,7 +151,7 @@ impl Attention {
 
 struct Attend<'a> {
     attention: &'a Attention,
-    heads: Heads<'a>,
+    heads: AttentionInputs<'a>,
     first: usize,
     scratch: &'a mut [f32],
     output: &'a mut [f32],
@@ -195,7 +195,7 @@ impl Kernel for Attend<'_> {
                     }
                     filling.fill(f32::NEG_INFINITY);
                     *factor = powers::<S>(line);
-                    if a.clears_nan && factor.is_nan() {
+                    if a.nan_to_zero && factor.is_nan() {
                         line.fill(0.0);
                         *factor = 0.0;
                     }
@@ -232,7 +232,7 @@ fn multiply<S: Simd>(
             input: [0, input_row],
             weights: [0, depth * LANES],
             output: [0, output_row, LANES],
-            adds: false,
+            accumulates: false,
         };
         dense.run(simd, input, &panels[block * depth * LANES..], &mut output[block * LANES..]);
         block += dense.panels;

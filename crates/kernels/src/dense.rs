@@ -21,7 +21,7 @@ pub(crate) struct Dense {
     /// From one product, one row and one panel to the next.
     pub output: [usize; 3],
     /// Whether the sums start from the output.
-    pub adds: bool,
+    pub accumulates: bool,
 }
 
 impl Dense {
@@ -98,7 +98,7 @@ impl<const ROWS: usize, const PANELS: usize> Kernel for Shaped<'_, ROWS, PANELS>
         let place = |row: usize, panel: usize| row * dense.output[1] + panel * dense.output[2];
         for _ in 0..tiles {
             let mut sums = [[s.splat(0.0); PANELS]; ROWS];
-            if dense.adds {
+            if dense.accumulates {
                 for row in 0..ROWS {
                     for panel in 0..PANELS {
                         // SAFETY: the output has a block for each row and panel.

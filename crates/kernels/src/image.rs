@@ -4,7 +4,7 @@ use crate::LANES;
 
 /// The size of a batch of images. A matrix is `rows` images of one pixel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Image {
+pub struct ImageShape {
     pub batch: usize,
     pub channels: usize,
     pub height: usize,
@@ -12,7 +12,7 @@ pub struct Image {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Layout {
+pub enum ImageLayout {
     /// `[batch][channel][pixel]`, as in ONNX.
     Plain,
     /// `[batch][channel / 16][pixel][16]`, so that a band of rows is one range in each plane.
@@ -37,7 +37,7 @@ impl Strides {
     }
 }
 
-impl Image {
+impl ImageShape {
     pub fn pixels(&self) -> usize {
         self.height * self.width
     }
@@ -48,34 +48,34 @@ impl Image {
 
     /// Pixels from one blocked plane to the next. An odd count spreads the planes over the
     /// cache's sets.
-    pub fn plane(&self) -> usize {
+    pub fn plane_stride(&self) -> usize {
         self.pixels() | 1
     }
 
     /// The elements that it occupies. Panics on overflow, so later index arithmetic cannot wrap.
-    pub fn len(&self, layout: Layout) -> usize {
+    pub fn len(&self, layout: ImageLayout) -> usize {
         let pixels = self.height.checked_mul(self.width);
         let factors = match layout {
-            Layout::Plain => [self.batch, self.channels, 1],
-            Layout::Blocked => [self.batch, self.blocks(), LANES],
+            ImageLayout::Plain => [self.batch, self.channels, 1],
+            ImageLayout::Blocked => [self.batch, self.blocks(), LANES],
         };
-        let pixels = pixels.map(|pixels| pixels | usize::from(layout == Layout::Blocked));
+        let pixels = pixels.map(|pixels| pixels | usize::from(layout == ImageLayout::Blocked));
         pixels
             .and_then(|pixels| factors.into_iter().try_fold(pixels, usize::checked_mul))
             .expect("the image's size fits in memory")
     }
 
-    pub(crate) fn strides(&self, layout: Layout) -> Strides {
+    pub(crate) fn strides(&self, layout: ImageLayout) -> Strides {
         match layout {
-            Layout::Plain => Strides {
+            ImageLayout::Plain => Strides {
                 image: self.channels * self.pixels(),
                 block: LANES * self.pixels(),
                 channel: self.pixels(),
                 pixel: 1,
             },
-            Layout::Blocked => Strides {
-                image: self.blocks() * self.plane() * LANES,
-                block: self.plane() * LANES,
+            ImageLayout::Blocked => Strides {
+                image: self.blocks() * self.plane_stride() * LANES,
+                block: self.plane_stride() * LANES,
                 channel: 1,
                 pixel: LANES,
             },
@@ -87,12 +87,12 @@ impl Image {
         (0..self.batch * self.blocks()).map(move |plane| {
             let (image, first) = (plane / self.blocks(), plane % self.blocks() * LANES);
             let plain = (image * self.channels + first) * self.pixels();
-            (plain, plane * self.plane() * LANES, LANES.min(self.channels - first))
+            (plain, plane * self.plane_stride() * LANES, LANES.min(self.channels - first))
         })
     }
 }
 
-pub fn to_blocked(image: Image, plain: &[f32], blocked: &mut [f32]) {
+pub fn to_blocked(image: ImageShape, plain: &[f32], blocked: &mut [f32]) {
     let pixels = image.pixels();
     for (from, to, channels) in image.planes() {
         let (blocks, _) = blocked[to..][..pixels * LANES].as_chunks_mut::<LANES>();
@@ -105,7 +105,7 @@ pub fn to_blocked(image: Image, plain: &[f32], blocked: &mut [f32]) {
     }
 }
 
-pub fn to_plain(image: Image, blocked: &[f32], plain: &mut [f32]) {
+pub fn to_plain(image: ImageShape, blocked: &[f32], plain: &mut [f32]) {
     let pixels = image.pixels();
     for (to, from, channels) in image.planes() {
         let (blocks, _) = blocked[from..][..pixels * LANES].as_chunks::<LANES>();

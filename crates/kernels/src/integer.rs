@@ -4,19 +4,19 @@
 //! All of it travels in slices of `f32`, whose bits are only moved.
 
 use crate::simd::{Block, Isa, Kernel, Simd};
-use crate::{Activation, Image, LANES, Layout};
+use crate::{Activation, ImageLayout, ImageShape, LANES};
 
 /// Joins neighbouring channels of an image of 8-bit levels. A group's odd last channel stays alone.
 #[derive(Clone, Copy, Debug)]
-pub struct Pairing {
-    pub input: Image,
+pub struct ChannelPairing {
+    pub input: ImageShape,
     /// That of the input and of the output.
-    pub layout: Layout,
+    pub layout: ImageLayout,
     pub groups: usize,
 }
 
 /// A part of a layer's 8-bit weights: `[block][channel][tap][16]`.
-pub struct Levels<'a> {
+pub struct QuantizedWeights<'a> {
     pub bytes: &'a [u8],
     pub signed: bool,
     /// A level for each output of each block.
@@ -53,9 +53,9 @@ fn pair(low: f32, high: f32) -> f32 {
     f32::from_bits(u32::from(narrow(low)) | u32::from(narrow(high)) << 16)
 }
 
-impl Pairing {
-    pub fn output(&self) -> Image {
-        Image {
+impl ChannelPairing {
+    pub fn output(&self) -> ImageShape {
+        ImageShape {
             channels: self.groups * (self.input.channels / self.groups).div_ceil(2),
             ..self.input
         }
@@ -68,7 +68,7 @@ impl Pairing {
 }
 
 struct PairImage<'a> {
-    pairing: &'a Pairing,
+    pairing: &'a ChannelPairing,
     input: &'a [f32],
     zero: f32,
     output: &'a mut [f32],
@@ -77,10 +77,11 @@ struct PairImage<'a> {
 impl Kernel for PairImage<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        let Self { pairing: &Pairing { input: image, layout, groups }, input, zero, output } = self;
+        let Self { pairing: &ChannelPairing { input: image, layout, groups }, input, zero, output } =
+            self;
         let (paired, depth) = (self.pairing.output(), image.channels / groups);
         let (from, to) = (image.strides(layout), paired.strides(layout));
-        if layout == Layout::Blocked && depth == 1 {
+        if layout == ImageLayout::Blocked && depth == 1 {
             for (to, &level) in output.iter_mut().zip(&input[..image.len(layout)]) {
                 *to = pair(level - zero, 0.0);
             }
@@ -88,7 +89,7 @@ impl Kernel for PairImage<'_> {
         }
         for item in 0..image.batch {
             let (input, output) = (&input[item * from.image..], &mut output[item * to.image..]);
-            if layout == Layout::Blocked && depth.is_multiple_of(2) {
+            if layout == ImageLayout::Blocked && depth.is_multiple_of(2) {
                 let (levels, shift) = (input.as_chunks().0, s.splat(TO_LOW_BITS - zero));
                 let halves: &mut [[u16; LANES]] = bytemuck::cast_slice_mut(&mut output[..to.image]);
                 if image.pixels() == 1 {
@@ -98,8 +99,9 @@ impl Kernel for PairImage<'_> {
                     continue;
                 }
                 for block in 0..image.blocks() {
-                    let halves = halves[block / 2 * 2 * image.plane()..].as_chunks_mut::<2>().0;
-                    let levels = &levels[block * image.plane()..][..image.pixels()];
+                    let halves =
+                        halves[block / 2 * 2 * image.plane_stride()..].as_chunks_mut::<2>().0;
+                    let levels = &levels[block * image.plane_stride()..][..image.pixels()];
                     for (halves, levels) in halves.iter_mut().zip(levels) {
                         s.store_halves(s.add(s.load(levels), shift), &mut halves[block % 2]);
                     }
@@ -121,7 +123,7 @@ impl Kernel for PairImage<'_> {
     }
 }
 
-impl Levels<'_> {
+impl QuantizedWeights<'_> {
     /// Writes the weights less their zeros as panels of `f32`, or of pairs.
     pub fn widen(&self, isa: Isa, pairs: bool, output: &mut [f32]) {
         isa.run(Widen { levels: self, pairs, output: output.as_chunks_mut().0 });
@@ -129,7 +131,7 @@ impl Levels<'_> {
 }
 
 struct Widen<'a> {
-    levels: &'a Levels<'a>,
+    levels: &'a QuantizedWeights<'a>,
     pairs: bool,
     output: &'a mut [Block],
 }
@@ -137,7 +139,7 @@ struct Widen<'a> {
 impl Kernel for Widen<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        let &Levels { bytes, signed, zeros, channels, taps } = self.levels;
+        let &QuantizedWeights { bytes, signed, zeros, channels, taps } = self.levels;
         let (flip, width) = (if signed { 0x80 } else { 0 }, 1 + usize::from(self.pairs));
         let panels = bytes.as_chunks::<LANES>().0.chunks(channels * taps);
         let outputs = self.output.chunks_mut(channels.div_ceil(width) * taps);

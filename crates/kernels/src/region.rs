@@ -5,14 +5,14 @@ use std::ops::Range;
 use std::slice;
 
 use crate::simd::Block;
-use crate::{Image, LANES, Layout};
+use crate::{ImageLayout, ImageShape, LANES};
 
 /// The sole right to some blocks of some cells of a blocked image.
 ///
 /// A cell is a square of pixels. Cells are counted row by row, through all images of the batch.
-pub struct Region<'a> {
+pub struct OutputRegion<'a> {
     start: *mut f32,
-    image: Image,
+    image: ImageShape,
     side: usize,
     blocks: Range<usize>,
     cells: Range<usize>,
@@ -20,11 +20,11 @@ pub struct Region<'a> {
 }
 
 // SAFETY: it stands for a `&mut [f32]` to elements that no other region has.
-unsafe impl Send for Region<'_> {}
+unsafe impl Send for OutputRegion<'_> {}
 
-impl<'a> Region<'a> {
-    pub(crate) fn new(values: &'a mut [f32], image: Image, side: usize) -> Self {
-        assert!(values.len() >= image.len(Layout::Blocked));
+impl<'a> OutputRegion<'a> {
+    pub(crate) fn new(values: &'a mut [f32], image: ImageShape, side: usize) -> Self {
+        assert!(values.len() >= image.len(ImageLayout::Blocked));
         let cells = image.batch * image.height.div_ceil(side) * image.width.div_ceil(side);
         let (start, blocks) = (values.as_mut_ptr(), 0..image.blocks());
         Self { start, image, side, blocks, cells: 0..cells, borrow: PhantomData }
@@ -38,7 +38,7 @@ impl<'a> Region<'a> {
         self.cells.clone()
     }
 
-    pub fn only(self, blocks: Range<usize>) -> Self {
+    pub fn with_blocks(self, blocks: Range<usize>) -> Self {
         self.check(self.image, self.side, &blocks);
         Self { blocks, ..self }
     }
@@ -57,7 +57,7 @@ impl<'a> Region<'a> {
         })
     }
 
-    pub(crate) fn check(&self, image: Image, side: usize, blocks: &Range<usize>) {
+    pub(crate) fn check(&self, image: ImageShape, side: usize, blocks: &Range<usize>) {
         assert!(self.image == image && self.side == side);
         assert!(self.blocks.start <= blocks.start && blocks.end <= self.blocks.end);
     }
@@ -71,7 +71,7 @@ impl<'a> Region<'a> {
     pub(crate) fn plane(&mut self, image: usize, block: usize) -> &mut [Block] {
         assert!(self.side == 1 && self.cells.len() == self.image.batch * self.image.pixels());
         assert!(image < self.image.batch && self.blocks.contains(&block));
-        let start = (image * self.image.blocks() + block) * self.image.plane() * LANES;
+        let start = (image * self.image.blocks() + block) * self.image.plane_stride() * LANES;
         // SAFETY: the region has all pixels of this block.
         unsafe { slice::from_raw_parts_mut(self.start.add(start).cast(), self.image.pixels()) }
     }
@@ -86,7 +86,7 @@ impl<'a> Region<'a> {
     ) {
         self.check(self.image, 1, &blocks);
         assert!(self.cells.start <= pixels.start && pixels.end <= self.cells.end);
-        let (strides, each) = (self.image.strides(Layout::Blocked), self.image.pixels());
+        let (strides, each) = (self.image.strides(ImageLayout::Blocked), self.image.pixels());
         // In a matrix, the blocks of a row are neighbours.
         let together = if each == 1 { blocks.len().max(1) } else { 1 };
         for image in pixels.start / each..pixels.end.div_ceil(each) {

@@ -4,13 +4,13 @@ use std::ops::Range;
 
 use crate::Activation;
 use crate::integer::add_whole;
-use crate::lines::{greater, lesser};
+use crate::reduce::{greater, lesser};
 use crate::simd::{Isa, Kernel, Simd};
 
 pub const MAX_AXES: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Arithmetic {
+pub enum BinaryOp {
     Add,
     Multiply,
     /// The output minus the source.
@@ -27,12 +27,12 @@ pub enum Arithmetic {
     /// The source is the slope below zero.
     Prelu,
     /// Adds the bits as `i32`.
-    AddWhole,
+    AddI32,
 }
 
 /// Pairs elements of a source with elements of an output. A source stride of zero broadcasts.
 #[derive(Clone, Copy, Debug)]
-pub struct Walk {
+pub struct StridedLoop {
     /// Innermost first, and filled up with axes of one step.
     axes: [Leg; MAX_AXES],
     source: usize,
@@ -46,7 +46,7 @@ struct Leg {
     output: isize,
 }
 
-impl Walk {
+impl StridedLoop {
     /// `source` and `output` are each a first element and a stride for each axis of `shape`.
     pub fn new(shape: &[usize], source: (usize, &[isize]), output: (usize, &[isize])) -> Self {
         let mut axes = [Leg { steps: 1, source: 1, output: 1 }; MAX_AXES];
@@ -72,7 +72,7 @@ impl Walk {
 
     /// If it takes neighbouring elements to neighbouring elements: the source's, and the
     /// output's first.
-    pub fn as_run(&self) -> Option<(Range<usize>, usize)> {
+    pub fn as_contiguous(&self) -> Option<(Range<usize>, usize)> {
         let [inner, rows, ..] = self.axes;
         let is_run = (inner.source, inner.output, rows.steps) == (1, 1, 1);
         is_run.then_some((self.source..self.source + inner.steps, self.output))
@@ -86,7 +86,7 @@ impl Walk {
     pub fn combine(
         &self,
         isa: Isa,
-        (arithmetic, activation): (Arithmetic, Activation),
+        (arithmetic, activation): (BinaryOp, Activation),
         source: &[f32],
         output: &mut [f32],
     ) {
@@ -94,7 +94,13 @@ impl Walk {
     }
 
     /// Puts `value` into `output` wherever the truth of `mask` is `when`.
-    pub fn replace(&self, isa: Isa, (mask, when): (&[u8], bool), value: f32, output: &mut [f32]) {
+    pub fn masked_fill(
+        &self,
+        isa: Isa,
+        (mask, when): (&[u8], bool),
+        value: f32,
+        output: &mut [f32],
+    ) {
         isa.run(Replace { walk: self, mask, when, value, output });
     }
 
@@ -133,7 +139,7 @@ impl Walk {
 }
 
 struct Replace<'a> {
-    walk: &'a Walk,
+    walk: &'a StridedLoop,
     mask: &'a [u8],
     when: bool,
     value: f32,
@@ -149,8 +155,8 @@ impl Kernel for Replace<'_> {
 }
 
 struct Combine<'a> {
-    walk: &'a Walk,
-    arithmetic: Arithmetic,
+    walk: &'a StridedLoop,
+    arithmetic: BinaryOp,
     activation: Activation,
     source: &'a [f32],
     output: &'a mut [f32],
@@ -161,16 +167,16 @@ impl Kernel for Combine<'_> {
     fn run<S: Simd>(self, _: S) {
         let Self { walk, source, output, .. } = self;
         match self.arithmetic {
-            Arithmetic::Add => walk.each(source, output, |a, b| a + b),
-            Arithmetic::Multiply => walk.each(source, output, |a, b| a * b),
-            Arithmetic::Subtract => walk.each(source, output, |a, b| a - b),
-            Arithmetic::SubtractFrom => walk.each(source, output, |a, b| b - a),
-            Arithmetic::Divide => walk.each(source, output, |a, b| a / b),
-            Arithmetic::DivideInto => walk.each(source, output, |a, b| b / a),
-            Arithmetic::Max => walk.each(source, output, greater),
-            Arithmetic::Min => walk.each(source, output, lesser),
-            Arithmetic::Prelu => walk.each(source, output, |a, b| if a < 0.0 { a * b } else { a }),
-            Arithmetic::AddWhole => walk.each(source, output, add_whole),
+            BinaryOp::Add => walk.each(source, output, |a, b| a + b),
+            BinaryOp::Multiply => walk.each(source, output, |a, b| a * b),
+            BinaryOp::Subtract => walk.each(source, output, |a, b| a - b),
+            BinaryOp::SubtractFrom => walk.each(source, output, |a, b| b - a),
+            BinaryOp::Divide => walk.each(source, output, |a, b| a / b),
+            BinaryOp::DivideInto => walk.each(source, output, |a, b| b / a),
+            BinaryOp::Max => walk.each(source, output, greater),
+            BinaryOp::Min => walk.each(source, output, lesser),
+            BinaryOp::Prelu => walk.each(source, output, |a, b| if a < 0.0 { a * b } else { a }),
+            BinaryOp::AddI32 => walk.each(source, output, add_whole),
         }
         self.activation.apply::<S>(output);
     }

@@ -3,11 +3,11 @@
 use std::ops::Range;
 
 use crate::simd::{Block, Isa, Kernel, Simd};
-use crate::{Convolution, Epilogue, Image, LANES, Panels, Region, Residual};
+use crate::{Convolution, Epilogue, ImageShape, LANES, OutputRegion, Panels, Residual};
 
 /// A window's geometry along the rows or the columns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Axis {
+pub struct WindowAxis {
     pub size: usize,
     pub stride: usize,
     pub dilation: usize,
@@ -17,12 +17,12 @@ pub struct Axis {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Window {
-    pub rows: Axis,
-    pub columns: Axis,
+    pub rows: WindowAxis,
+    pub columns: WindowAxis,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reduction {
+pub enum PoolingMode {
     Max,
     Sum,
     Average { count_padding: bool },
@@ -31,21 +31,21 @@ pub enum Reduction {
 /// Pooling of blocked images.
 #[derive(Clone, Copy, Debug)]
 pub struct Pooling {
-    pub input: Image,
-    pub output: Image,
+    pub input: ImageShape,
+    pub output: ImageShape,
     pub window: Window,
-    pub reduction: Reduction,
+    pub mode: PoolingMode,
 }
 
-impl Axis {
+impl WindowAxis {
     /// The input positions from a window's first tap through its last.
-    pub fn reach(&self) -> usize {
+    pub fn dilated_size(&self) -> usize {
         (self.size - 1) * self.dilation + 1
     }
 
     /// The windows, of `outputs`, that lie wholly on an input of `extent` positions.
     fn interior(&self, extent: usize, outputs: usize) -> Range<usize> {
-        let last = (extent + self.pad_before).checked_sub(self.reach());
+        let last = (extent + self.pad_before).checked_sub(self.dilated_size());
         let end = last.map_or(0, |last| last / self.stride + 1).min(outputs);
         self.pad_before.div_ceil(self.stride).min(end)..end
     }
@@ -123,13 +123,13 @@ trait Fold<S: Simd> {
 /// Windows over one plane.
 struct Sweep {
     window: Window,
-    input: Image,
-    output: Image,
+    input: ImageShape,
+    output: ImageShape,
     interior: Range<usize>,
 }
 
 impl Sweep {
-    fn new(window: Window, input: Image, output: Image) -> Self {
+    fn new(window: Window, input: ImageShape, output: ImageShape) -> Self {
         Self { window, input, output, interior: window.columns.interior(input.width, output.width) }
     }
 
@@ -234,12 +234,13 @@ impl<S: Simd> Fold<S> for Pooling {
 
     #[inline(always)]
     fn finish(&self, s: S, sum: S::Vector, (y, x): (usize, usize), taps: usize) -> S::Vector {
-        let (Window { rows, columns }, Image { height, width, .. }) = (self.window, self.input);
-        let count = match self.reduction {
-            Reduction::Average { count_padding: true } if taps < self.window.taps() => {
+        let (Window { rows, columns }, ImageShape { height, width, .. }) =
+            (self.window, self.input);
+        let count = match self.mode {
+            PoolingMode::Average { count_padding: true } if taps < self.window.taps() => {
                 rows.padded(y, height) * columns.padded(x, width)
             }
-            Reduction::Average { .. } => taps,
+            PoolingMode::Average { .. } => taps,
             _ => 1,
         };
         s.mul(sum, s.splat(1.0 / count.max(1) as f32))
@@ -255,14 +256,16 @@ struct Pool<'a> {
 impl Kernel for Pool<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        let Pooling { input, output, window, reduction } = *self.layer;
+        let Pooling { input, output, window, mode } = *self.layer;
         let sweep = Sweep::new(window, input, output);
-        for (from, to) in
-            self.input.chunks(input.plane()).zip(self.output.chunks_mut(output.plane()))
+        for (from, to) in self
+            .input
+            .chunks(input.plane_stride())
+            .zip(self.output.chunks_mut(output.plane_stride()))
         {
             for (y, row) in to[..output.pixels()].chunks_mut(output.width).enumerate() {
-                match reduction {
-                    Reduction::Max => sweep.row(s, &Greatest, from, y, row),
+                match mode {
+                    PoolingMode::Max => sweep.row(s, &Greatest, from, y, row),
                     _ => sweep.row(s, self.layer, from, y, row),
                 }
             }
@@ -311,7 +314,7 @@ pub(crate) struct Depthwise<'a, 'b> {
     pub input: &'a [f32],
     pub panels: &'a Panels<'a>,
     pub epilogue: &'a Epilogue<'a>,
-    pub output: &'a mut Region<'b>,
+    pub output: &'a mut OutputRegion<'b>,
 }
 
 impl Kernel for Depthwise<'_, '_> {
@@ -327,7 +330,7 @@ impl Kernel for Depthwise<'_, '_> {
                 let plane = image * input.blocks() + block;
                 let residual = match self.epilogue.residual {
                     Residual::Separate(other) => {
-                        Some(&other.as_chunks().0[plane * output.plane()..])
+                        Some(&other.as_chunks().0[plane * output.plane_stride()..])
                     }
                     _ => None,
                 };
@@ -335,7 +338,7 @@ impl Kernel for Depthwise<'_, '_> {
                 let fold = Weighted { weights, bias, residual, in_output, clamp };
                 let rows = self.output.plane(image, block).chunks_mut(output.width);
                 for (y, row) in rows.enumerate() {
-                    sweep.row(s, &fold, &inputs[plane * input.plane()..], y, row);
+                    sweep.row(s, &fold, &inputs[plane * input.plane_stride()..], y, row);
                     rest.apply::<S>(row.as_flattened_mut());
                 }
             }

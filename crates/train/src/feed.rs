@@ -1,7 +1,7 @@
 //! Examples from a sealed data set, each decrypted when its batch comes.
 
 use cloister_graph::{DType, DataSet, Model, Preprocess, Target, scramble};
-use cloister_kernels::{Image, LANES, Layout};
+use cloister_kernels::{ImageLayout, ImageShape, LANES};
 use cloister_vault::{Error as VaultError, Kind, Reader};
 
 use crate::{Error, Source};
@@ -12,7 +12,7 @@ pub(crate) struct Feed {
     /// One, unless several owners' sets are pooled.
     parts: Vec<Part>,
     pub set: DataSet,
-    input: Image,
+    input: ImageShape,
     channels_last: bool,
     is_reversed: bool,
     /// A factor and a shift, for each channel or for all.
@@ -39,7 +39,7 @@ impl Feed {
                 VaultError::unsuitable(&path, "does not have the examples that it lists").into()
             );
         }
-        let input = Image { batch: 1, channels: 0, height: 0, width: 0 };
+        let input = ImageShape { batch: 1, channels: 0, height: 0, width: 0 };
         Ok(Self {
             parts: vec![Part { reader, count: set.count, stride }],
             set,
@@ -71,7 +71,7 @@ impl Feed {
     }
 
     /// Gives the model the data's names of classes, and the steps that make a photo like its examples.
-    pub fn describe(&self, model: &mut Model, input: Image, outputs: usize) {
+    pub fn describe(&self, model: &mut Model, input: ImageShape, outputs: usize) {
         if (1..=outputs).contains(&self.set.labels.len()) {
             model.labels = self.set.labels.clone();
             for class in model.labels.len()..outputs {
@@ -86,13 +86,13 @@ impl Feed {
         }
     }
 
-    pub fn fit(&mut self, model: &Model, input: Image, outputs: usize) -> Result<(), Error> {
-        let Image { channels, height, width, .. } = input;
+    pub fn fit(&mut self, model: &Model, input: ImageShape, outputs: usize) -> Result<(), Error> {
+        let ImageShape { channels, height, width, .. } = input;
         let squeezed =
             |shape: &[usize]| shape.iter().copied().filter(|&len| len > 1).collect::<Vec<_>>();
         let (own, wanted) = (squeezed(&self.set.shape), squeezed(&[channels, height, width]));
         let is_flat = own.len().min(wanted.len()) == 1
-            && own.iter().product::<usize>() == input.len(Layout::Plain);
+            && own.iter().product::<usize>() == input.len(ImageLayout::Plain);
         self.channels_last = own != wanted && own == squeezed(&[height, width, channels]);
         let unfit = |problem: String| {
             Err(Error::Unfit(format!("{} {problem}", self.parts[0].reader.path().display())))
@@ -210,7 +210,7 @@ impl Feed {
             let (first, step) =
                 if self.channels_last { (from, channels) } else { (from * pixels, 1) };
             let plane = &mut input.as_chunks_mut::<LANES>().0
-                [channel / LANES * self.input.plane()..][..pixels];
+                [channel / LANES * self.input.plane_stride()..][..pixels];
             for (block, &value) in plane.iter_mut().zip(values[first..].iter().step_by(step)) {
                 block[channel % LANES] = value.into() * factor + shift;
             }

@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use cloister_kernels::training::Update;
+use cloister_kernels::training::OptimizerStep;
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
@@ -74,14 +74,17 @@ impl Settings {
         self.lr * warmth * self.share(done).expect("the schedule was validated")
     }
 
-    pub(crate) fn update(&self, done: u64) -> Update {
+    pub(crate) fn update(&self, done: u64) -> OptimizerStep {
         let (rate, betas) = (self.rate(done) as f32, [self.momentum, 0.999]);
         match self.optimizer {
-            Optimizer::Sgd => Update::Sgd { rate, momentum: self.momentum as f32 },
-            Optimizer::AdamW => Update::AdamW {
-                rate,
+            Optimizer::Sgd => {
+                OptimizerStep::Sgd { learning_rate: rate, momentum: self.momentum as f32 }
+            }
+            Optimizer::AdamW => OptimizerStep::AdamW {
+                learning_rate: rate,
                 betas: betas.map(|beta| beta as f32),
-                corrections: betas.map(|beta| (1.0 - libm::pow(beta, (done + 1) as f64)) as f32),
+                bias_corrections: betas
+                    .map(|beta| (1.0 - libm::pow(beta, (done + 1) as f64)) as f32),
                 epsilon: 1e-8,
             },
         }

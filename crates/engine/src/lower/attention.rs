@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use cloister_graph::{Binary, Op, Unary, ValueId, broadcast_strides, strides};
-use cloister_kernels::{Attention, Stack};
+use cloister_kernels::{Attention, StridedBatch};
 
 use super::Lowering;
 use super::patterns::Trail;
@@ -44,7 +44,7 @@ impl Trail<'_> {
         // How `operand` broadcasts in `whole`, which must have the scores' own rows.
         let spread = |trail: &Self, operand: ValueId, whole: ValueId| {
             let whole = Some(trail.shape(whole)).filter(|whole| whole.ends_with(&shape[1..]))?;
-            Stack::new(whole, 0, &broadcast_strides(trail.shape(operand), whole.len()))
+            StridedBatch::new(whole, 0, &broadcast_strides(trail.shape(operand), whole.len()))
         };
         let shifts = self.attempt(|trail| {
             let (sum, Op::Binary(Binary::Add), &[main, shifts]) = trail.enter(scores, 1)? else {
@@ -96,7 +96,7 @@ impl Trail<'_> {
                 scale,
                 mask: mask.map(|mask| mask.1),
                 shifts: shifts.map(|shifts| shifts.1),
-                clears_nan: cleared.is_some(),
+                nan_to_zero: cleared.is_some(),
             },
         })
     }
@@ -125,15 +125,15 @@ impl Trail<'_> {
     }
 
     /// Where the elements of `id` can be read, as matrices in the shape of `like`.
-    fn strided(&mut self, id: ValueId, like: ValueId) -> Option<(ValueId, Stack)> {
+    fn strided(&mut self, id: ValueId, like: ValueId) -> Option<(ValueId, StridedBatch)> {
         let shape = self.shape(like);
         let viewed = self.attempt(|trail| {
             let (view, Op::View { start, strides }, &[source]) = trail.enter(id, 1)? else {
                 return None;
             };
             let own = Some(trail.shape(view)).filter(|own| own.ends_with(&shape[1..]))?;
-            Some((source, Stack::new(own, *start, strides)?))
+            Some((source, StridedBatch::new(own, *start, strides)?))
         });
-        viewed.or_else(|| Some((id, Stack::new(shape, 0, &strides(shape))?)))
+        viewed.or_else(|| Some((id, StridedBatch::new(shape, 0, &strides(shape))?)))
     }
 }

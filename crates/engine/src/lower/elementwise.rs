@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use cloister_graph::{Binary, DType, Op, Unary, ValueId, broadcast_strides, strides};
-use cloister_kernels::{Activation, Affine, Arithmetic, Image, LANES, Layout, Rescale, Walk};
+use cloister_kernels::{
+    Activation, Affine, BinaryOp, ImageLayout, ImageShape, LANES, Rescale, StridedLoop,
+};
 
 use super::layouts::{image, rows};
 use super::{Lowered, Lowering, held};
@@ -38,24 +40,24 @@ fn activation(function: Unary) -> Option<Activation> {
 }
 
 /// The kernel's arithmetic if the output starts as operand `side`.
-fn arithmetic(function: Binary, dtype: DType, side: usize) -> Option<Arithmetic> {
+fn arithmetic(function: Binary, dtype: DType, side: usize) -> Option<BinaryOp> {
     Some(match function {
-        Binary::Add if dtype == DType::Int32 => Arithmetic::AddWhole,
+        Binary::Add if dtype == DType::Int32 => BinaryOp::AddI32,
         _ if dtype != DType::Float32 => return None,
-        Binary::Add => Arithmetic::Add,
-        Binary::Mul => Arithmetic::Multiply,
-        Binary::Sub => [Arithmetic::Subtract, Arithmetic::SubtractFrom][side],
-        Binary::Div => [Arithmetic::Divide, Arithmetic::DivideInto][side],
-        Binary::Max => Arithmetic::Max,
-        Binary::Min => Arithmetic::Min,
-        Binary::Prelu if side == 0 => Arithmetic::Prelu,
+        Binary::Add => BinaryOp::Add,
+        Binary::Mul => BinaryOp::Multiply,
+        Binary::Sub => [BinaryOp::Subtract, BinaryOp::SubtractFrom][side],
+        Binary::Div => [BinaryOp::Divide, BinaryOp::DivideInto][side],
+        Binary::Max => BinaryOp::Max,
+        Binary::Min => BinaryOp::Min,
+        Binary::Prelu if side == 0 => BinaryOp::Prelu,
         _ => return None,
     })
 }
 
 /// Strides of a blocked image along batch, block, pixel and lane, zero where it broadcasts.
-fn blocked_strides(image: Image) -> [isize; 4] {
-    broadcast_strides(&[image.batch, image.blocks(), image.plane(), LANES], 4)[..4]
+fn blocked_strides(image: ImageShape) -> [isize; 4] {
+    broadcast_strides(&[image.batch, image.blocks(), image.plane_stride(), LANES], 4)[..4]
         .try_into()
         .expect("four axes")
 }
@@ -66,8 +68,8 @@ impl Lowering<'_> {
         let value = &self.graph[id];
         match (value.op()?, held(self.graph[*value.operands().first()?].dtype), value.dtype) {
             (&Op::Unary(function), DType::Float32, _) => activation(function),
-            (Op::Cast, DType::Int32, DType::Float32) => Some(Activation::FromWhole),
-            (Op::Cast, DType::Float32, DType::Int32) => Some(Activation::ToWhole),
+            (Op::Cast, DType::Int32, DType::Float32) => Some(Activation::I32ToF32),
+            (Op::Cast, DType::Float32, DType::Int32) => Some(Activation::F32ToI32),
             _ => None,
         }
     }
@@ -110,7 +112,7 @@ impl Lowering<'_> {
         let reads =
             [self.blocked(x, image)?, self.blocked(scale, list)?, self.blocked(shift, list)?];
         let task = Task::Affine(Affine { image, activation });
-        let slot = self.step(task, reads.map(Some).to_vec(), image.len(Layout::Blocked) * 4);
+        let slot = self.step(task, reads.map(Some).to_vec(), image.len(ImageLayout::Blocked) * 4);
         self.set_blocked(id, slot, image);
         Ok(true)
     }
@@ -128,11 +130,11 @@ impl Lowering<'_> {
             Some((reads, walk, image)) => (reads, walk, Some(image)),
             None => {
                 let spread = broadcast_strides(&self.graph[other].shape, shape.len());
-                let walk = Walk::new(shape, (0, &spread), (0, &strides(shape)));
+                let walk = StridedLoop::new(shape, (0, &spread), (0, &strides(shape)));
                 ([self.plain(main), self.plain(other)], walk, None)
             }
         };
-        let len = image.map_or(self.graph[id].len(), |image| image.len(Layout::Blocked));
+        let len = image.map_or(self.graph[id].len(), |image| image.len(ImageLayout::Blocked));
         let function = (arithmetic, self.fuse_activation(&mut { id }, id));
         let twin = image.filter(|_| self.graph[other].len() == self.graph[id].len());
         let task = Task::Combine { walk: Arc::new(walk), function, len, image: twin };
@@ -147,7 +149,7 @@ impl Lowering<'_> {
         id: ValueId,
         main: ValueId,
         other: ValueId,
-    ) -> Lowered<Option<([SlotId; 2], Walk, Image)>> {
+    ) -> Lowered<Option<([SlotId; 2], StridedLoop, ImageShape)>> {
         let (shape, own) = (&self.graph[id].shape, &self.graph[other].shape);
         let aligned = [&vec![1; shape.len() - own.len()][..], own].concat();
         let (Some(whole), Some(part)) = (image(shape), image(&aligned)) else { return Ok(None) };
@@ -161,7 +163,7 @@ impl Lowering<'_> {
             (self.plain(other), [spread[0], 0, spread[2], 0])
         };
         let steps = [whole.batch, whole.blocks(), whole.pixels(), LANES];
-        let walk = Walk::new(&steps, (0, &spread), (0, &blocked_strides(whole)));
+        let walk = StridedLoop::new(&steps, (0, &spread), (0, &blocked_strides(whole)));
         Ok(Some(([self.blocked(main, whole)?, other], walk, whole)))
     }
 
@@ -177,7 +179,7 @@ impl Lowering<'_> {
             return false;
         }
         let spread = broadcast_strides(&graph[mask].shape, shape.len());
-        let walk = Arc::new(Walk::new(shape, (0, &spread), (0, &strides(shape))));
+        let walk = Arc::new(StridedLoop::new(shape, (0, &spread), (0, &strides(shape))));
         let reads = [main, mask, single].map(|x| Some(self.plain(x))).to_vec();
         let slot = self.step(Task::Replace { walk, when, len }, reads, len * 4);
         self.set_plain(id, slot);
@@ -207,13 +209,13 @@ impl Lowering<'_> {
                     self.blocked(multiplier, list)?,
                     self.blocked(shift, list)?,
                 ];
-                (reads, Some(image), image.plane())
+                (reads, Some(image), image.plane_stride())
             }
             None => return Ok(false),
         };
         let mut last = id;
         let then = [(); 2].map(|()| self.fuse_activation(&mut last, id));
-        let len = image.map_or(plane * LANES, |image| image.len(Layout::Blocked));
+        let len = image.map_or(plane * LANES, |image| image.len(ImageLayout::Blocked));
         let task = Task::Rescale(
             Rescale { plane, blocks: image.filter(|_| !single).map(|image| image.blocks()), then },
             image,

@@ -2,8 +2,8 @@
 //!
 //! Constants are loaded only when a step first asks for them, which keeps their lifetimes short.
 
-use cloister_graph::{DType, Layout as Stored, Op, Source, ValueId};
-use cloister_kernels::{Image, LANES, Layout};
+use cloister_graph::{DType, Layout, Op, Source, ValueId};
+use cloister_kernels::{ImageLayout, ImageShape, LANES};
 
 use super::{Lowered, Lowering, held};
 use crate::step::{Evaluate, Slot, SlotId, Task};
@@ -11,34 +11,34 @@ use crate::step::{Evaluate, Slot, SlotId, Task};
 #[derive(Clone, Copy, Default)]
 pub(super) struct Forms {
     plain: Option<SlotId>,
-    blocked: Option<(SlotId, Image)>,
+    blocked: Option<(SlotId, ImageShape)>,
 }
 
 /// `shape` as a batch of images, if it has channels.
-pub(super) fn image(shape: &[usize]) -> Option<Image> {
+pub(super) fn image(shape: &[usize]) -> Option<ImageShape> {
     let [batch, channels, ref rest @ ..] = *shape else { return None };
     let (width, rows) = rest.split_last().map_or((1, rest), |(&width, rows)| (width, rows));
-    Some(Image { batch, channels, height: rows.iter().product(), width })
+    Some(ImageShape { batch, channels, height: rows.iter().product(), width })
 }
 
 /// A matrix, as images of one pixel.
-pub(super) fn rows(batch: usize, channels: usize) -> Image {
-    Image { batch, channels, height: 1, width: 1 }
+pub(super) fn rows(batch: usize, channels: usize) -> ImageShape {
+    ImageShape { batch, channels, height: 1, width: 1 }
 }
 
-pub(super) fn blocked_bytes(image: Image) -> Lowered<usize> {
-    let len = image.len(Layout::Blocked);
+pub(super) fn blocked_bytes(image: ImageShape) -> Lowered<usize> {
+    let len = image.len(ImageLayout::Blocked);
     if len >= u32::MAX as usize {
         return Err(format!("{len} elements in blocks of {LANES} channels are over the limit"));
     }
     Ok(len * size_of::<f32>())
 }
 
-fn same_blocks(a: Image, b: Image) -> bool {
+fn same_blocks(a: ImageShape, b: ImageShape) -> bool {
     (a.batch, a.channels, a.pixels()) == (b.batch, b.channels, b.pixels())
 }
 
-pub(super) fn layouts_coincide(image: Image) -> bool {
+pub(super) fn layouts_coincide(image: ImageShape) -> bool {
     image.pixels() == 1 && image.channels.is_multiple_of(LANES)
 }
 
@@ -60,7 +60,7 @@ impl Lowering<'_> {
         self.forms(id).plain = Some(slot);
     }
 
-    pub(super) fn set_blocked(&mut self, id: ValueId, slot: SlotId, image: Image) {
+    pub(super) fn set_blocked(&mut self, id: ValueId, slot: SlotId, image: ImageShape) {
         if layouts_coincide(image) {
             self.set_plain(id, slot);
         } else {
@@ -69,7 +69,7 @@ impl Lowering<'_> {
     }
 
     /// Sets `id` in the same layout that [`any_layout`](Self::any_layout) found.
-    pub(super) fn set(&mut self, id: ValueId, slot: SlotId, image: Option<Image>) {
+    pub(super) fn set(&mut self, id: ValueId, slot: SlotId, image: Option<ImageShape>) {
         match image {
             Some(image) => self.set_blocked(id, slot, image),
             None => self.set_plain(id, slot),
@@ -77,18 +77,18 @@ impl Lowering<'_> {
     }
 
     /// The image that `id` is already blocked as.
-    pub(super) fn blocked_as(&self, id: ValueId) -> Option<Image> {
+    pub(super) fn blocked_as(&self, id: ValueId) -> Option<ImageShape> {
         self.forms[self.root(id).0].blocked.map(|(_, image)| image)
     }
 
-    pub(super) fn is_blocked_as(&self, id: ValueId, image: Image) -> bool {
+    pub(super) fn is_blocked_as(&self, id: ValueId, image: ImageShape) -> bool {
         self.blocked_as(id).is_some_and(|found| same_blocks(found, image))
     }
 
     /// A slot of a float value with no conversion: its image if blocked, and its elements.
-    pub(super) fn any_layout(&mut self, id: ValueId) -> (SlotId, Option<Image>, usize) {
+    pub(super) fn any_layout(&mut self, id: ValueId) -> (SlotId, Option<ImageShape>, usize) {
         match self.forms(id).blocked {
-            Some((slot, image)) => (slot, Some(image), image.len(Layout::Blocked)),
+            Some((slot, image)) => (slot, Some(image), image.len(ImageLayout::Blocked)),
             None => (self.plain(id), None, self.graph[id].len()),
         }
     }
@@ -105,7 +105,7 @@ impl Lowering<'_> {
         slot
     }
 
-    pub(super) fn blocked(&mut self, id: ValueId, image: Image) -> Lowered<SlotId> {
+    pub(super) fn blocked(&mut self, id: ValueId, image: ImageShape) -> Lowered<SlotId> {
         let bytes = blocked_bytes(image)?;
         if let Some((slot, _)) = self.forms(id).blocked.filter(|(_, i)| same_blocks(*i, image)) {
             return Ok(slot);
@@ -141,7 +141,7 @@ impl Lowering<'_> {
 
     pub(super) fn stored_panels(&self, id: ValueId) -> Option<usize> {
         match self.graph[id].source {
-            Source::Stored { section, layout: Stored::Panels(_) } => Some(section),
+            Source::Stored { section, layout: Layout::Panels(_) } => Some(section),
             _ => None,
         }
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use cloister_graph::{Source, ValueId, strides};
-use cloister_kernels::{Image, LANES, Layout, Walk};
+use cloister_kernels::{ImageLayout, ImageShape, LANES, StridedLoop};
 
 use super::layouts::{blocked_bytes, image};
 use super::{Lowered, Lowering, held};
@@ -16,9 +16,9 @@ impl Lowering<'_> {
         let (walk, read, image) = match self.slice_of_blocks(id, start, moved) {
             Some((whole, part)) => {
                 let [from, len] =
-                    [whole, part].map(|image| image.len(Layout::Blocked) / image.batch);
-                let start = start / whole.pixels() * whole.plane();
-                let walk = Walk::new(
+                    [whole, part].map(|image| image.len(ImageLayout::Blocked) / image.batch);
+                let start = start / whole.pixels() * whole.plane_stride();
+                let walk = StridedLoop::new(
                     &[part.batch, len],
                     (start, &[from as isize, 1]),
                     (0, &[len as isize, 1]),
@@ -26,7 +26,8 @@ impl Lowering<'_> {
                 (walk, self.blocked(x, whole)?, Some(part))
             }
             None => {
-                let walk = Walk::new(&value.shape, (start, moved), (0, &strides(&value.shape)));
+                let walk =
+                    StridedLoop::new(&value.shape, (start, moved), (0, &strides(&value.shape)));
                 (walk, self.plain(x), None)
             }
         };
@@ -42,7 +43,7 @@ impl Lowering<'_> {
         id: ValueId,
         start: usize,
         moved: &[isize],
-    ) -> Option<(Image, Image)> {
+    ) -> Option<(ImageShape, ImageShape)> {
         let (x, shape) = (self.graph[id].operands()[0], &self.graph[id].shape);
         let (from, own) = (&self.graph[x].shape, strides(&self.graph[x].shape));
         let (whole, part) = (image(from)?, image(shape)?);
@@ -58,7 +59,8 @@ impl Lowering<'_> {
     pub(super) fn concat(&mut self, id: ValueId, axis: usize) -> Lowered<bool> {
         let graph = self.graph;
         let (shape, parts) = (&graph[id].shape, graph[id].operands());
-        let part_image = |whole, part: ValueId| Image { channels: graph[part].shape[1], ..whole };
+        let part_image =
+            |whole, part: ValueId| ImageShape { channels: graph[part].shape[1], ..whole };
         let in_blocks = image(shape).filter(|&whole| {
             axis == 1
                 && parts[..parts.len() - 1].iter().all(|&x| graph[x].shape[1].is_multiple_of(LANES))
@@ -70,11 +72,13 @@ impl Lowering<'_> {
         let mut start = 0;
         for &part in parts {
             let (read, len) = match in_blocks.map(|whole| part_image(whole, part)) {
-                Some(image) => (self.blocked(part, image)?, image.len(Layout::Blocked) / outer),
+                Some(image) => {
+                    (self.blocked(part, image)?, image.len(ImageLayout::Blocked) / outer)
+                }
                 None => (self.plain(part), graph[part].len() / outer),
             };
             let row = (bytes / element / outer) as isize;
-            let walk = Walk::new(&[outer, len], (0, &[len as isize, 1]), (start, &[row, 1]));
+            let walk = StridedLoop::new(&[outer, len], (0, &[len as isize, 1]), (start, &[row, 1]));
             self.step_into(write, Task::Copy { walk: Arc::new(walk), element }, vec![Some(read)]);
             start += len;
         }

@@ -1,7 +1,7 @@
 //! Layer, group, instance and RMS normalization, as operators or spelled out.
 
 use cloister_graph::{Binary, Op, Reduce, Unary, ValueId};
-use cloister_kernels::Normalization;
+use cloister_kernels::LayerNorm;
 
 use super::Lowering;
 use super::patterns::Trail;
@@ -9,7 +9,7 @@ use crate::step::{SlotId, Task};
 
 #[derive(Clone, Copy)]
 pub(super) struct Normalizing {
-    normalization: Normalization,
+    normalization: LayerNorm,
     x: ValueId,
     scales: Option<ValueId>,
     shifts: Option<ValueId>,
@@ -65,7 +65,7 @@ impl Trail<'_> {
             let root = |id| trail.lowering.root(id);
             (own == extent && root(lines) == root(source)).then_some(source)
         });
-        let normalization = Normalization { extent, centres: source.is_some(), epsilon };
+        let normalization = LayerNorm { extent, subtracts_mean: source.is_some(), epsilon };
         Some(Normalizing { normalization, x: source.unwrap_or(x), scales: None, shifts: None })
     }
 

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use cloister_graph::{Binary, DType, Op, Reduce, Slide, Source, ValueId};
 use cloister_kernels::{
-    Activation, Axis, Convolution, Image, LANES, Layout, Matrix, Pairing, Pooling, Reduction,
-    Window,
+    Activation, ChannelPairing, Convolution, ImageLayout, ImageShape, LANES, Pooling, PoolingMode,
+    WeightMatrix, Window, WindowAxis,
 };
 
 use super::layouts::{blocked_bytes, image, layouts_coincide, rows};
@@ -13,7 +13,7 @@ use super::{Lowered, Lowering, held};
 use crate::step::{Product, SlotId, Task, Weights};
 
 fn window([rows, columns]: [Slide; 2]) -> Window {
-    let axis = |Slide { size, stride, dilation, pads: [pad_before, pad_after] }| Axis {
+    let axis = |Slide { size, stride, dilation, pads: [pad_before, pad_after] }| WindowAxis {
         size,
         stride,
         dilation,
@@ -38,19 +38,19 @@ impl Lowering<'_> {
         let reads_plain = input.pixels() == 1 || (input.channels < LANES && groups == 1);
         let (layout, x) =
             if reads_plain && !self.is_blocked_as(x, input) && !layouts_coincide(input) {
-                (Layout::Plain, self.plain(x))
+                (ImageLayout::Plain, self.plain(x))
             } else {
-                (Layout::Blocked, self.blocked(x, input)?)
+                (ImageLayout::Blocked, self.blocked(x, input)?)
             };
-        let layer =
-            Convolution { input, layout, output, window: window(slides), groups, pairs: false };
+        let layer = Convolution { input, layout, output, window: window(slides), groups };
         let (depth, dtype) = (layer.depth(), self.graph[filters].dtype);
         let (layer, x) = operands.get(3).map_or((layer, x), |&zero| self.paired(layer, x, zero));
         let (weights, dtype, computed) = match self.stored_panels(filters) {
             Some(section) => (Weights::Stored { section }, dtype, None),
             None => {
                 let depth = depth * layer.window.taps();
-                let matrix = Matrix { outputs: output.channels, depth, outputs_last: axis == 1 };
+                let matrix =
+                    WeightMatrix { outputs: output.channels, depth, outputs_last: axis == 1 };
                 (Weights::Computed { matrix, stack: 1 }, held(dtype), Some(self.plain(filters)))
             }
         };
@@ -73,15 +73,21 @@ impl Lowering<'_> {
         let mut list =
             |x: Option<ValueId>| x.map(|x| self.blocked(x, rows(1, output.channels))).transpose();
         let reads = vec![residual, Some(x), list(bias)?, computed, list(zeros)?];
-        self.product(id, Product { layer, activation, weights, dtype, depth }, reads, output)
+        self.product(
+            id,
+            Product { layer, activation, weights, dtype, is_integer: operands.len() > 3, depth },
+            reads,
+            output,
+        )
     }
 
     /// The same layer on pairs of levels, and its input.
     fn paired(&mut self, layer: Convolution, x: SlotId, zero: ValueId) -> (Convolution, SlotId) {
-        let pairing = Pairing { input: layer.input, layout: layer.layout, groups: layer.groups };
+        let pairing =
+            ChannelPairing { input: layer.input, layout: layer.layout, groups: layer.groups };
         let (input, reads) = (pairing.output(), vec![Some(x), Some(self.plain(zero))]);
         let pairs = self.step(Task::Pair(pairing), reads, input.len(layer.layout) * 4);
-        (Convolution { input, pairs: true, ..layer }, pairs)
+        (Convolution { input, ..layer }, pairs)
     }
 
     pub(super) fn matmul(&mut self, id: ValueId) -> Lowered<bool> {
@@ -91,13 +97,12 @@ impl Lowering<'_> {
         };
         let layer = Convolution {
             input: rows(m, k),
-            layout: Layout::Plain,
+            layout: ImageLayout::Plain,
             output: rows(m, n),
             window: window([Slide::POINT; 2]),
             groups: 1,
-            pairs: false,
         };
-        let matrix = Matrix { outputs: n, depth: k, outputs_last: true };
+        let matrix = WeightMatrix { outputs: n, depth: k, outputs_last: true };
         let weights = Weights::Computed { matrix, stack };
         let reads = vec![None, Some(self.plain(a)), None, Some(self.plain(b))];
         let product = Product {
@@ -105,6 +110,7 @@ impl Lowering<'_> {
             activation: Activation::Identity,
             weights,
             dtype: DType::Float32,
+            is_integer: false,
             depth: k,
         };
         self.product(id, product, reads, rows(stack * m, n))
@@ -117,30 +123,24 @@ impl Lowering<'_> {
         average: Option<bool>,
     ) -> Lowered<bool> {
         let input = self.image(self.graph[id].operands()[0]);
-        let reduction =
-            average.map_or(Reduction::Max, |count_padding| Reduction::Average { count_padding });
-        self.pooling(
-            id,
-            Pooling { input, output: self.image(id), window: window(slides), reduction },
-        )
+        let mode = average
+            .map_or(PoolingMode::Max, |count_padding| PoolingMode::Average { count_padding });
+        self.pooling(id, Pooling { input, output: self.image(id), window: window(slides), mode })
     }
 
     /// A reduction over all pixels of an image that is already blocked.
     pub(super) fn global_pool(&mut self, id: ValueId, reduce: Reduce) -> Lowered<bool> {
         let x = self.graph[id].operands()[0];
-        let reduction = match reduce {
-            Reduce::Max => Reduction::Max,
-            Reduce::Sum => Reduction::Sum,
-            Reduce::Mean => Reduction::Average { count_padding: false },
+        let mode = match reduce {
+            Reduce::Max => PoolingMode::Max,
+            Reduce::Sum => PoolingMode::Sum,
+            Reduce::Mean => PoolingMode::Average { count_padding: false },
             _ => return Ok(false),
         };
-        let whole = |image: &Image| self.graph[x].shape[1..] == [image.pixels(), 1];
+        let whole = |image: &ImageShape| self.graph[x].shape[1..] == [image.pixels(), 1];
         let Some(input) = self.blocked_as(x).filter(whole) else { return Ok(false) };
         let window = window([input.height, input.width].map(|size| Slide { size, ..Slide::POINT }));
-        self.pooling(
-            id,
-            Pooling { input, output: rows(input.batch, input.channels), window, reduction },
-        )
+        self.pooling(id, Pooling { input, output: rows(input.batch, input.channels), window, mode })
     }
 
     fn pooling(&mut self, id: ValueId, layer: Pooling) -> Lowered<bool> {
@@ -155,14 +155,14 @@ impl Lowering<'_> {
         id: ValueId,
         product: Product,
         reads: Vec<Option<SlotId>>,
-        output: Image,
+        output: ImageShape,
     ) -> Lowered<bool> {
         let slot = self.step(Task::Product(Arc::new(product)), reads, blocked_bytes(output)?);
         self.set_blocked(id, slot, output);
         Ok(true)
     }
 
-    fn image(&self, id: ValueId) -> Image {
+    fn image(&self, id: ValueId) -> ImageShape {
         image(&self.graph[id].shape).expect("the graph has checked that it is an image")
     }
 
@@ -179,7 +179,7 @@ impl Lowering<'_> {
     }
 
     /// Whether `addend` broadcasts in `sum` as one value for each channel of `output`.
-    pub(super) fn is_per_channel(&self, addend: ValueId, sum: ValueId, output: Image) -> bool {
+    pub(super) fn is_per_channel(&self, addend: ValueId, sum: ValueId, output: ImageShape) -> bool {
         let (own, whole) = (&self.graph[addend].shape, &self.graph[sum].shape);
         let trailing = own.iter().rev().take_while(|&&len| len == 1).count();
         let pixels: usize = whole.iter().rev().take(trailing).product();

@@ -63,7 +63,7 @@ pub(super) fn without_copies(program: &Program) -> Option<Program> {
 
 fn run(program: &Program, step: &Step) -> Option<Run> {
     let Task::Copy { walk, element } = &step.task else { return None };
-    let ((elements, to), source) = (walk.as_run()?, step.reads[0]?);
+    let ((elements, to), source) = (walk.as_contiguous()?, step.reads[0]?);
     let bytes @ [from, to, len] = [elements.start, to, elements.len()].map(|at| at * element);
     (program.len(source) > 0 && bytes.iter().all(|bytes| bytes.is_multiple_of(ALIGN)))
         .then_some(Run { source, from, to, len })

@@ -4,7 +4,7 @@
 //! on every machine.
 
 use cloister_graph::DType;
-use cloister_kernels::{Convolution, Image, LANES, Winograd};
+use cloister_kernels::{Convolution, ImageShape, LANES, Winograd};
 
 use super::Cut;
 use crate::step::{Product, Task};
@@ -61,7 +61,7 @@ pub(super) fn of_share(product: &Product, cut: &Cut) -> f64 {
             + calls;
     };
     let (span, passes) =
-        (Winograd::span(&product.layer) as f64, cut.share.cells.div_ceil(most) as f64);
+        (Winograd::input_span(&product.layer) as f64, cut.share.cells.div_ceil(most) as f64);
     let tiles = cells / passes;
     let transformed = if groups == 1 { input.blocks() as f64 } else { blocks };
     let hot = 36.0 * 4.0 * tiles * (span + LANES as f64);
@@ -75,7 +75,7 @@ pub(super) fn of_share(product: &Product, cut: &Cut) -> f64 {
 /// What it adds to compute `output` in `bands` of `rows`, each `advance` rows below the last.
 pub(super) fn of_bands(
     task: &Task,
-    output: Image,
+    output: ImageShape,
     [rows, advance]: [usize; 2],
     bands: usize,
 ) -> f64 {
@@ -85,7 +85,7 @@ pub(super) fn of_bands(
             let layer = &product.layer;
             let weights = output.blocks() * LANES * product.depth * layer.window.taps();
             let (share, unit) =
-                if Winograd::suits(layer) { (0.4, Winograd::SIDE) } else { (1.0, 1) };
+                if product.supports_winograd() { (0.4, Winograd::TILE_SIDE) } else { (1.0, 1) };
             (
                 row * share * (layer.depth() * layer.window.taps()) as f64,
                 unit,

@@ -134,10 +134,10 @@ impl Means<'_> {
                 finish(None, share, size);
             }
         }
-        if !Winograd::suits(layer) {
+        if !product.supports_winograd() {
             return;
         }
-        for share in self.shares(layer, all_blocks, Winograd::tiles(layer)) {
+        for share in self.shares(layer, all_blocks, Winograd::tile_count(layer)) {
             let mut last = 0;
             for tiles in PASSES.map(|most| share.cells.div_ceil(share.cells.div_ceil(most))) {
                 if std::mem::replace(&mut last, tiles) != tiles {

@@ -55,7 +55,7 @@ impl Outline {
 fn algorithm(step: &Step, is_winograd: bool) -> Option<&'static str> {
     Some(match &step.task {
         Task::Product(_) if is_winograd => "winograd",
-        Task::Product(product) if product.layer.pairs => "integer",
+        Task::Product(product) if product.is_integer => "integer",
         Task::Product(product) if product.layer.is_depthwise() => "depthwise",
         Task::Product(_) => "direct",
         Task::Attend { .. } => "attention",

@@ -3,7 +3,7 @@
 
 use arrayvec::ArrayVec;
 use cloister_graph::Tensor;
-use cloister_kernels::{Crew, Isa};
+use cloister_kernels::{Isa, ThreadPool};
 
 use super::lookup::{self, Seeker};
 use super::products::Layer;
@@ -26,12 +26,12 @@ pub(crate) struct Member<'a> {
 
 /// An error is that of all. With more than one member, `plan` is for one thread.
 pub(crate) fn run_batch(
-    (isa, crew): (Isa, &mut Crew),
+    (isa, thread_pool): (Isa, &mut ThreadPool),
     (model, resident): (&Model, &[u8]),
     plan: &Plan,
     members: &mut [Member],
 ) -> Result<(), Error> {
-    let mut context = Context { isa, crew, store: Store { model, resident, meter: None } };
+    let mut context = Context { isa, thread_pool, store: Store { model, resident, meter: None } };
     let mut faults: [FirstFault; MAX_BATCH] = Default::default();
     assert!(members.len() <= MAX_BATCH);
     for (step, placement) in &plan.steps {
@@ -64,11 +64,11 @@ impl Context<'_> {
                 if is_shared && matches!(product.weights, Weights::Stored { .. }) =>
             {
                 Layer { isa, store, product, cut }
-                    .run_together(self.crew, loans.into_iter().map(|(loan, _)| loan))
+                    .run_together(self.thread_pool, loans.into_iter().map(|(loan, _)| loan))
             }
             Task::Load { section } if is_shared => {
                 let ((first, _), others) = loans.split_first_mut().expect("there are several");
-                store.copy(self.crew, *section, first.out)?;
+                store.copy(self.thread_pool, *section, first.out)?;
                 let loaded = &first.out[..store.len(*section)];
                 others
                     .iter_mut()

@@ -12,7 +12,7 @@ use std::collections::VecDeque;
 
 pub(crate) use batch::{MAX_BATCH, Member, run_batch};
 use cloister_graph::{Tensor, View};
-use cloister_kernels::{Crew, Isa};
+use cloister_kernels::{Isa, ThreadPool};
 use cloister_vault::{Digest, cancel};
 use pool::Pool;
 pub use pool::{Mapping, Memory, keep_heap_small};
@@ -33,7 +33,7 @@ const MAX_THREADS: usize = 64;
 pub struct Runner {
     budget: Bytes,
     isa: Isa,
-    crew: Crew,
+    thread_pool: ThreadPool,
     pool: Pool,
     /// The most recently used first.
     plans: VecDeque<(Digest, Plan)>,
@@ -71,8 +71,8 @@ impl Runner {
 
     /// The number of threads changes no bit of any result.
     pub fn with_threads(budget: Bytes, isa: Isa, threads: usize) -> Self {
-        let (crew, pool) = (Crew::new(threads), Pool::default());
-        Self { budget, isa, crew, pool, plans: VecDeque::new(), resident: None }
+        let (thread_pool, pool) = (ThreadPool::new(threads), Pool::default());
+        Self { budget, isa, thread_pool, pool, plans: VecDeque::new(), resident: None }
     }
 
     pub fn budget(&self) -> Bytes {
@@ -80,7 +80,7 @@ impl Runner {
     }
 
     pub fn threads(&self) -> usize {
-        self.crew.threads()
+        self.thread_pool.threads()
     }
 
     /// Plans for `shapes` and loads the resident weights, so that a run need not.
@@ -122,7 +122,8 @@ impl Runner {
         let plan = &self.plans[0].1;
         let (resident, working) = self.pool.bytes().split_at_mut(plan.resident_end);
         let store = Store { model, resident, meter };
-        let mut context = steps::Context { isa: self.isa, crew: &mut self.crew, store };
+        let mut context =
+            steps::Context { isa: self.isa, thread_pool: &mut self.thread_pool, store };
         let mut fault = FirstFault::default();
         for (step, placement) in &plan.steps {
             cancel::check().map_err(cloister_vault::Error::io("run", model.reader.path()))?;
@@ -149,7 +150,7 @@ impl Runner {
                 self.forget_plans(0);
                 pool::trim_heap();
                 let shapes: Vec<_> = shapes.map(<[usize]>::to_vec).collect();
-                let plan = model.outline().plan(&shapes, self.budget, self.crew.threads());
+                let plan = model.outline().plan(&shapes, self.budget, self.thread_pool.threads());
                 pool::trim_heap();
                 (digest, plan?)
             }

@@ -7,7 +7,8 @@ use arrayvec::ArrayVec;
 use bytemuck::{cast_slice, cast_slice_mut};
 use cloister_graph::DType;
 use cloister_kernels::{
-    Crew, Epilogue, Isa, LANES, Layout, Levels, Matrix, Panels, Region, Residual, Winograd,
+    Convolution, Epilogue, ImageLayout, Isa, LANES, OutputRegion, Panels, QuantizedWeights,
+    Residual, ThreadPool, WeightMatrix, Winograd,
 };
 use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 use half::{bf16, f16};
@@ -50,20 +51,20 @@ pub(super) struct Operands<'a> {
 enum Supply<'a> {
     Whole(&'a [u8]),
     Streamed { section: usize },
-    Packed(Matrix, &'a [u8]),
+    Packed(WeightMatrix, &'a [u8]),
 }
 
 /// One request's part in a piece.
 struct Lane<'a, 'b> {
     operands: Operands<'a>,
     scratch: &'a mut [u8],
-    output: Region<'b>,
+    output: OutputRegion<'b>,
 }
 
 impl<'a> Layer<'a> {
     pub fn run(
         &self,
-        crew: &mut Crew,
+        thread_pool: &mut ThreadPool,
         operands: Operands,
         room: &mut [u8],
         output: &mut [f32],
@@ -72,17 +73,17 @@ impl<'a> Layer<'a> {
         let (held, room) = room.split_at_mut(self.cut.held);
         match *weights {
             Weights::Stored { section } => {
-                let supply = self.supply(crew, section, held)?;
-                self.share_out(crew, supply, operands, room, output)
+                let supply = self.supply(thread_pool, section, held)?;
+                self.share_out(thread_pool, supply, operands, room, output)
             }
             Weights::Computed { matrix, stack } => {
                 let matrices = operands.weights.expect("computed weights are read");
                 (matrices.chunks(matrix.outputs * matrix.depth * dtype.size()).take(stack))
                     .zip(operands.input.chunks(layer.input.len(layer.layout)))
-                    .zip(output.chunks_mut(layer.output.len(Layout::Blocked)))
+                    .zip(output.chunks_mut(layer.output.len(ImageLayout::Blocked)))
                     .try_for_each(|((source, input), output)| {
                         self.share_out(
-                            crew,
+                            thread_pool,
                             Supply::Packed(matrix, source),
                             Operands { input, ..operands },
                             room,
@@ -96,7 +97,7 @@ impl<'a> Layer<'a> {
     /// On one thread, with stored weights. Each sub-layer serves all before the next is decrypted.
     pub fn run_together(
         &self,
-        crew: &mut Crew,
+        thread_pool: &mut ThreadPool,
         loans: impl Iterator<Item = Loan<'a>>,
     ) -> Result<(), Error> {
         let (Weights::Stored { section }, 1) = (self.product.weights, self.cut.share.count) else {
@@ -110,12 +111,12 @@ impl<'a> Layer<'a> {
             Lane { operands: reads.of_product(), scratch, output: self.region(floats_mut(out)) }
         };
         let mut lanes: ArrayVec<_, MAX_BATCH> = loans.map(lane).collect();
-        self.compute(self.supply(crew, section, held)?, window, &mut lanes)
+        self.compute(self.supply(thread_pool, section, held)?, window, &mut lanes)
     }
 
     fn supply<'b>(
         &'b self,
-        crew: &mut Crew,
+        thread_pool: &mut ThreadPool,
         section: usize,
         held: &'b mut [u8],
     ) -> Result<Supply<'b>, Error> {
@@ -123,7 +124,7 @@ impl<'a> Layer<'a> {
             whole if whole.len() == self.store.len(section) => Supply::Whole(whole),
             _ if held.is_empty() => Supply::Streamed { section },
             _ => {
-                self.store.copy(crew, section, held)?;
+                self.store.copy(thread_pool, section, held)?;
                 Supply::Whole(held)
             }
         })
@@ -133,7 +134,7 @@ impl<'a> Layer<'a> {
         self.cut.winograd.map(|tiles| Winograd::new(self.product.layer, tiles, self.cut.blocks))
     }
 
-    fn region<'b>(&self, output: &'b mut [f32]) -> Region<'b> {
+    fn region<'b>(&self, output: &'b mut [f32]) -> OutputRegion<'b> {
         match self.winograd() {
             Some(winograd) => winograd.region(output),
             None => self.product.layer.region(output),
@@ -142,7 +143,7 @@ impl<'a> Layer<'a> {
 
     fn share_out(
         &self,
-        crew: &mut Crew,
+        thread_pool: &mut ThreadPool,
         supply: Supply,
         operands: Operands,
         mut room: &mut [u8],
@@ -155,7 +156,7 @@ impl<'a> Layer<'a> {
         let rooms = (0..share.count).map(|_| {
             [scratch, window].map(|len| room.split_off_mut(..len).expect("each has room"))
         });
-        crew.try_each(rooms, |[scratch, window]| {
+        thread_pool.try_for_each(rooms, |[scratch, window]| {
             std::iter::from_fn(next).try_for_each(|output| {
                 self.compute(supply, window, &mut [Lane { operands, scratch, output }])
             })
@@ -164,7 +165,7 @@ impl<'a> Layer<'a> {
 
     /// The blocks and cells that a thread takes at a time. Where it costs nothing, that is less
     /// than its share, so that a core that is slowed by its neighbours holds up no other.
-    fn piece(&self, supply: Supply, whole: &Region) -> (usize, usize) {
+    fn piece(&self, supply: Supply, whole: &OutputRegion) -> (usize, usize) {
         let Cut { share, winograd, .. } = *self.cut;
         let (is_whole, by_cells) =
             (matches!(supply, Supply::Whole(_)), share.cells < whole.cells().len());
@@ -198,7 +199,13 @@ impl<'a> Layer<'a> {
                 for Lane { operands, scratch, output } in &mut *lanes {
                     let (panels, scratch) =
                         self.stage(operands, (bytes, &part), scratch, layer.scratch_len());
-                    layer.run(
+                    let run = if self.product.is_integer {
+                        Convolution::run_integer
+                    } else {
+                        Convolution::run
+                    };
+                    run(
+                        layer,
                         isa,
                         operands.input,
                         &panels,
@@ -327,7 +334,11 @@ fn widen<'a>(
             let zeros = &zeros.expect("8-bit weights have zeros")[blocks.start * LANES..];
             let (signed, channels) =
                 (dtype == DType::Int8, bytes.len() / (blocks.len() * taps * LANES));
-            Levels { bytes, signed, zeros, channels, taps }.widen(isa, product.layer.pairs, wide);
+            QuantizedWeights { bytes, signed, zeros, channels, taps }.widen(
+                isa,
+                product.is_integer,
+                wide,
+            );
         }
     }
     wide

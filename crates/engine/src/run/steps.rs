@@ -2,7 +2,7 @@
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use cloister_graph::{Fault, Tensor, View};
-use cloister_kernels::{Crew, Heads, Isa, LANES, activate, to_blocked, to_plain};
+use cloister_kernels::{AttentionInputs, Isa, LANES, ThreadPool, activate, to_blocked, to_plain};
 
 use super::lookup::{self, Seeker};
 use super::pool::{self, Rest, floats_mut};
@@ -17,7 +17,7 @@ const LEAST_SHARE: usize = 8 << 10;
 
 pub(super) struct Context<'a> {
     pub isa: Isa,
-    pub crew: &'a mut Crew,
+    pub thread_pool: &'a mut ThreadPool,
     pub store: Store<'a>,
 }
 
@@ -92,7 +92,8 @@ impl Context<'_> {
         loan: Loan,
         first_fault: &mut FirstFault,
     ) -> Result<(), Error> {
-        let (isa, store, crew, reads) = (self.isa, self.store, &mut *self.crew, loan.reads);
+        let (isa, store, thread_pool, reads) =
+            (self.isa, self.store, &mut *self.thread_pool, loan.reads);
         let bytes = |position| reads.bytes(position);
         let floats = |position| bytes(position).map(cast_slice::<u8, f32>);
         let first = |len: usize| floats(0).map(|values| &values[..len]);
@@ -102,7 +103,7 @@ impl Context<'_> {
         match &step.task {
             _ if out.is_empty() => {}
             Task::Literal(tensor) => out[..tensor.bytes().len()].copy_from_slice(tensor.bytes()),
-            Task::Load { section } => store.copy(crew, *section, out)?,
+            Task::Load { section } => store.copy(thread_pool, *section, out)?,
             Task::Lookup(lookup) => {
                 let (decoy, window) = room.split_at_mut(cut.scratch);
                 let seeker = Seeker::new(lookup, reads, decoy, out);
@@ -116,44 +117,57 @@ impl Context<'_> {
             }
             Task::Product(product) => {
                 let layer = products::Layer { isa, store, product, cut };
-                layer.run(crew, reads.of_product(), room, floats_mut(out))?;
+                layer.run(thread_pool, reads.of_product(), room, floats_mut(out))?;
             }
             Task::Pool(layer) => {
                 let (input, planes) =
                     (floats(0).expect(given), layer.input.batch * layer.input.blocks());
-                let [from, to] = [layer.input, layer.output].map(|image| image.plane() * LANES);
-                share(crew, &mut floats_mut(out)[..planes * to], to, |start, part| {
+                let [from, to] =
+                    [layer.input, layer.output].map(|image| image.plane_stride() * LANES);
+                share(thread_pool, &mut floats_mut(out)[..planes * to], to, |start, part| {
                     layer.run(isa, &input[start / to * from..], part);
                 });
             }
             &Task::Activate { activation, len, .. } => {
-                share(crew, &mut floats_mut(out)[..len], LANES, |start, part| {
+                share(thread_pool, &mut floats_mut(out)[..len], LANES, |start, part| {
                     activate(isa, activation, within(floats(0), start, part), part);
                 });
             }
             Task::Affine(affine) => {
-                let (lists, plane) =
-                    ([1, 2].map(|at| floats(at).expect(given)), affine.image.plane() * LANES);
+                let (lists, plane) = (
+                    [1, 2].map(|at| floats(at).expect(given)),
+                    affine.image.plane_stride() * LANES,
+                );
                 let len = affine.image.batch * affine.image.blocks() * plane;
-                share(crew, &mut floats_mut(out)[..len], plane, |start, part| {
+                share(thread_pool, &mut floats_mut(out)[..len], plane, |start, part| {
                     affine.run(isa, lists, (start / plane, within(floats(0), start, part)), part);
                 });
             }
             &Task::Normalize { normalization, len } => {
-                share(crew, &mut floats_mut(out)[..len], normalization.extent, |start, part| {
-                    within(floats(0), start, part).inspect(|lines| part.copy_from_slice(lines));
-                    normalization.run(isa, [floats(1), floats(2)], part);
-                });
+                share(
+                    thread_pool,
+                    &mut floats_mut(out)[..len],
+                    normalization.extent,
+                    |start, part| {
+                        within(floats(0), start, part).inspect(|lines| part.copy_from_slice(lines));
+                        normalization.run(isa, [floats(1), floats(2)], part);
+                    },
+                );
             }
             Task::Attend { attention, heads: count } => {
                 let [queries, keys, values, shifts] =
                     [0, 1, 2, 4].map(|at| floats(at).unwrap_or_default());
-                let heads =
-                    Heads { queries, keys, values, mask: bytes(3).unwrap_or_default(), shifts };
+                let heads = AttentionInputs {
+                    queries,
+                    keys,
+                    values,
+                    mask: bytes(3).unwrap_or_default(),
+                    shifts,
+                };
                 let len = attention.rows * attention.width;
                 let parts = floats_mut(out)[..count * len].chunks_mut(cut.share.blocks * len);
                 let parts = parts.zip(room.chunks_mut(cut.scratch)).enumerate();
-                crew.each(parts, |(nth, (part, scratch))| {
+                thread_pool.for_each(parts, |(nth, (part, scratch))| {
                     attention.run(isa, heads, nth * cut.share.blocks, floats_mut(scratch), part);
                 });
             }
@@ -172,7 +186,7 @@ impl Context<'_> {
             }
             &Task::Softmax { lines, logarithm, len } => {
                 share(
-                    crew,
+                    thread_pool,
                     &mut floats_mut(out)[..len],
                     lines.extent * lines.inner,
                     |start, part| {
@@ -193,7 +207,7 @@ impl Context<'_> {
             }
             &Task::Replace { ref walk, when, len } => {
                 let (mask, value) = (bytes(1).expect(given), floats(2).expect(given)[0]);
-                walk.replace(isa, (mask, when), value, starting_as(floats(0), out, len));
+                walk.masked_fill(isa, (mask, when), value, starting_as(floats(0), out, len));
             }
             Task::Copy { walk, element } => {
                 let from = bytes(0).expect(given);
@@ -239,9 +253,14 @@ fn starting_as<'a>(start: Option<&[f32]>, out: &'a mut [u8], len: usize) -> &'a 
 }
 
 /// Gives each thread a part of `out` that has whole `unit`s, and where it starts.
-fn share(crew: &mut Crew, out: &mut [f32], unit: usize, work: impl Fn(usize, &mut [f32]) + Sync) {
-    let len = out.len().div_ceil(crew.threads()).max(LEAST_SHARE).next_multiple_of(unit);
-    crew.each(out.chunks_mut(len).enumerate(), |(nth, part)| work(nth * len, part));
+fn share(
+    thread_pool: &mut ThreadPool,
+    out: &mut [f32],
+    unit: usize,
+    work: impl Fn(usize, &mut [f32]) + Sync,
+) {
+    let len = out.len().div_ceil(thread_pool.threads()).max(LEAST_SHARE).next_multiple_of(unit);
+    thread_pool.for_each(out.chunks_mut(len).enumerate(), |(nth, part)| work(nth * len, part));
 }
 
 /// What `part` of an output is computed from, unless the step works in place.

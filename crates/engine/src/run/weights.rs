@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use cloister_kernels::Crew;
+use cloister_kernels::ThreadPool;
 use cloister_vault::Error;
 
 use super::profile::Meter;
@@ -55,14 +55,21 @@ impl<'a> Store<'a> {
     }
 
     /// Copies a whole section to the start of `out`.
-    pub fn copy(self, crew: &mut Crew, section: usize, out: &mut [u8]) -> Result<(), Error> {
+    pub fn copy(
+        self,
+        thread_pool: &mut ThreadPool,
+        section: usize,
+        out: &mut [u8],
+    ) -> Result<(), Error> {
         let resident = self.resident(section);
         let (front, back) = out[..self.len(section)].split_at_mut(resident.len());
         front.copy_from_slice(resident);
-        let share = back.len().div_ceil(crew.threads()).max(1);
+        let share = back.len().div_ceil(thread_pool.threads()).max(1);
         let share = share.next_multiple_of(self.model.reader.chunk_len());
         let parts = back.chunks_mut(share).enumerate();
-        crew.try_each(parts, |(nth, part)| self.read(section, resident.len() + nth * share, part))
+        thread_pool.try_for_each(parts, |(nth, part)| {
+            self.read(section, resident.len() + nth * share, part)
+        })
     }
 
     fn read(self, section: usize, start: usize, out: &mut [u8]) -> Result<(), Error> {

@@ -20,7 +20,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use cloister_graph::{Tensor, View};
-use cloister_kernels::Crew;
+use cloister_kernels::ThreadPool;
 use cloister_vault::Digest;
 use queue::{Job, Queue};
 use tokio::sync::{Notify, oneshot};
@@ -112,13 +112,13 @@ struct Shared {
     /// The same for those who wait for buffers.
     observers: Notify,
     /// For a request that has all the cores.
-    crew: Mutex<Crew>,
+    crew: Mutex<ThreadPool>,
 }
 
 impl Scheduler {
     pub fn start(limits: Limits) -> std::io::Result<Self> {
         let (queue, crew) =
-            (Mutex::new(Queue::new(&limits)), Mutex::new(Crew::new(limits.threads)));
+            (Mutex::new(Queue::new(&limits)), Mutex::new(ThreadPool::new(limits.threads)));
         let scheduler = Self(Arc::new(Shared {
             limits,
             queue,

@@ -6,7 +6,7 @@ use std::sync::{Arc, PoisonError};
 use std::time::Instant;
 
 use cloister_graph::{Tensor, View};
-use cloister_kernels::Crew;
+use cloister_kernels::ThreadPool;
 
 use super::holdings::SLOW;
 use super::ledger::{Residence, Weights};
@@ -23,7 +23,7 @@ const COPIED_BYTES: usize = 64 << 10;
 const GRAIN: usize = 64 << 10;
 
 pub(super) fn work(shared: &Shared) {
-    let mut alone = Crew::default();
+    let mut alone = ThreadPool::default();
     loop {
         let mut queue = shared.lock();
         let work = loop {
@@ -64,7 +64,11 @@ fn guarded<T>(work: impl FnOnce() -> Result<T, Error>) -> Result<T, Failure> {
     Ok(catch_unwind(AssertUnwindSafe(work)).map_err(|_| Failure::Fault)??)
 }
 
-fn run(shared: &Shared, crew: &mut Crew, Batch { plan, threads, mut members, residence }: Batch) {
+fn run(
+    shared: &Shared,
+    crew: &mut ThreadPool,
+    Batch { plan, threads, mut members, residence }: Batch,
+) {
     let (started, model, batch) = (Instant::now(), members[0].0.model.clone(), members.len());
     let weights = match residence {
         Residence::Shared(weights) => weights,

@@ -1,7 +1,7 @@
 //! Models for tests: built node by node, sealed, and evaluated naively.
 
 use cloister_graph::{Attribute, Constant, DType, Data, Dim, Layout, Node, Port, Source, Tensor};
-use cloister_kernels::{LANES, Matrix};
+use cloister_kernels::{LANES, WeightMatrix};
 use cloister_vault::{Cipher, Key, Kind, Writer};
 use tempfile::TempDir;
 
@@ -151,7 +151,7 @@ impl Sketch {
             if let Layout::Panels(axis) = *layout {
                 let (outputs, depth) = Layout::matrix(axis, tensor.shape()).unwrap();
                 stored.resize(layout.stored_len(tensor.shape()).unwrap(), 0.0);
-                let matrix = Matrix { outputs, depth, outputs_last: axis == 1 };
+                let matrix = WeightMatrix { outputs, depth, outputs_last: axis == 1 };
                 matrix.pack(
                     bytemuck::cast_slice(tensor.bytes()),
                     0..outputs.div_ceil(LANES),

@@ -1,7 +1,7 @@
 //! A request that is refused for its values looks to the host like one that is answered.
 
 use cloister_graph::{Attribute, Binary, DType, Fault, Op};
-use cloister_kernels::Crew;
+use cloister_kernels::ThreadPool;
 
 use super::*;
 use crate::run::{Member, run_batch};
@@ -82,8 +82,13 @@ fn a_batch_reads_the_same_whichever_of_its_members_are_refused() {
                     fault: None,
                 }));
             model.take_decrypted();
-            run_batch((Isa::best(), &mut Crew::default()), (&model, &[]), &plan, &mut members)
-                .unwrap();
+            run_batch(
+                (Isa::best(), &mut ThreadPool::default()),
+                (&model, &[]),
+                &plan,
+                &mut members,
+            )
+            .unwrap();
             for (member, is_bad) in members.iter().zip(are_bad) {
                 assert_eq!(member.fault.is_some(), is_bad, "{operator}");
                 assert!(is_bad || &member.working[plan.outputs[0].0.clone()] == answer[0].bytes());

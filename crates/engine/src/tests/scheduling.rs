@@ -4,7 +4,7 @@ use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Waker};
 
-use cloister_kernels::Crew;
+use cloister_kernels::ThreadPool;
 use tokio::task::JoinSet;
 
 use super::*;
@@ -66,7 +66,7 @@ proptest! {
             is_wanted: &|| true,
             fault: None,
         }));
-        let (weights, crew) = ((&model, bytemuck::cast_slice(&resident)), &mut Crew::default());
+        let (weights, crew) = ((&model, bytemuck::cast_slice(&resident)), &mut ThreadPool::default());
         let running = allocation_counter::measure(|| run_batch((Isa::best(), crew), weights, &plan, &mut members).unwrap());
         prop_assert_eq!(running.count_total, 0);
         for (member, input) in members.iter().zip(&inputs) {

@@ -71,7 +71,7 @@ impl Isa {
     }
 
     /// Like [`run`](Self::run), with the same bits on every instruction set.
-    pub(crate) fn run_exact(self, kernel: impl Kernel) {
+    pub(crate) fn run_reproducible(self, kernel: impl Kernel) {
         match self.0 {
             #[cfg(target_arch = "x86_64")]
             Token::Vnni(simd) => simd.without_vnni().run(kernel),

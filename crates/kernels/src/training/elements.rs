@@ -2,11 +2,11 @@
 
 use super::Block;
 use crate::simd::{Kernel, Simd};
-use crate::{Image, Isa, LANES, Layout};
+use crate::{ImageLayout, ImageShape, Isa, LANES};
 
 /// ReLU, leaky ReLU or a clamp: `x` between the bounds, and `slope * x + floor` below them.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Bend {
+pub struct PiecewiseLinear {
     low: f32,
     high: f32,
     slope: f32,
@@ -16,17 +16,17 @@ pub struct Bend {
 /// `len` elements of two blocked images of one example, counted in the plain order. It adds,
 /// concatenates and flattens.
 #[derive(Clone, Copy, Debug)]
-pub struct Span {
-    pub from: (Image, usize),
-    pub to: (Image, usize),
+pub struct RangeCopy {
+    pub from: (ImageShape, usize),
+    pub to: (ImageShape, usize),
     pub len: usize,
-    pub adds: bool,
+    pub accumulates: bool,
 }
 
-impl Bend {
-    pub const NONE: Self = Self { low: f32::NEG_INFINITY, ..Self::leaky(1.0) };
+impl PiecewiseLinear {
+    pub const IDENTITY: Self = Self { low: f32::NEG_INFINITY, ..Self::leaky_relu(1.0) };
 
-    pub const fn leaky(slope: f32) -> Self {
+    pub const fn leaky_relu(slope: f32) -> Self {
         Self { low: 0.0, high: f32::INFINITY, slope, floor: 0.0 }
     }
 
@@ -34,16 +34,16 @@ impl Bend {
         Self { low, high, slope: 0.0, floor: low }
     }
 
-    pub fn apply(self, isa: Isa, plane: &[Block], out: &mut [Block]) {
-        isa.run_exact(Bending { bend: self, plane, gradient: None, out });
+    pub fn forward(self, isa: Isa, plane: &[Block], out: &mut [Block]) {
+        isa.run_reproducible(Bending { activation: self, plane, gradient: None, out });
     }
 
-    pub fn apply_back(self, isa: Isa, [plane, gradient]: [&[Block]; 2], out: &mut [Block]) {
-        isa.run_exact(Bending { bend: self, plane, gradient: Some(gradient), out });
+    pub fn backward(self, isa: Isa, [plane, gradient]: [&[Block]; 2], out: &mut [Block]) {
+        isa.run_reproducible(Bending { activation: self, plane, gradient: Some(gradient), out });
     }
 
     /// Whether the result lies on the same side of each bound as `x`, and so can stand in for it.
-    pub fn keeps_sides(self) -> bool {
+    pub fn has_gradient_from_output(self) -> bool {
         self.slope >= 0.0
     }
 
@@ -61,7 +61,7 @@ impl Bend {
 }
 
 struct Bending<'a> {
-    bend: Bend,
+    activation: PiecewiseLinear,
     plane: &'a [Block],
     /// On the way back.
     gradient: Option<&'a [Block]>,
@@ -73,29 +73,30 @@ impl Kernel for Bending<'_> {
     fn run<S: Simd>(self, s: S) {
         for (at, (to, x)) in self.out.iter_mut().zip(self.plane).enumerate() {
             let result = match self.gradient {
-                Some(gradient) => self.bend.back(s, s.load(x), s.load(&gradient[at])),
-                None => self.bend.at(s, s.load(x)),
+                Some(gradient) => self.activation.back(s, s.load(x), s.load(&gradient[at])),
+                None => self.activation.at(s, s.load(x)),
             };
             s.store(result, to);
         }
     }
 }
 
-impl Span {
+impl RangeCopy {
     pub fn reversed(self) -> Self {
-        Self { from: self.to, to: self.from, adds: false, ..self }
+        Self { from: self.to, to: self.from, accumulates: false, ..self }
     }
 
     pub fn run(self, isa: Isa, input: &[f32], output: &mut [f32]) {
-        let Self { from: (from, skipped), to: (to, start), len, adds } = self;
+        let Self { from: (from, skipped), to: (to, start), len, accumulates } = self;
         let block = LANES * to.pixels();
-        let ends = skipped + len == from.len(Layout::Plain) && start + len == to.len(Layout::Plain);
+        let ends = skipped + len == from.len(ImageLayout::Plain)
+            && start + len == to.len(ImageLayout::Plain);
         let is_aligned = from.pixels() == to.pixels() && skipped % block == 0 && start % block == 0;
         if is_aligned && (ends || len % block == 0) {
             let [skipped, start, len] =
-                [skipped, start, len].map(|at| at.div_ceil(block) * to.plane() * LANES);
+                [skipped, start, len].map(|at| at.div_ceil(block) * to.plane_stride() * LANES);
             let (input, output) = (&input[skipped..][..len], &mut output[start..][..len]);
-            return match adds {
+            return match accumulates {
                 true => isa.with(
                     #[inline(always)]
                     || output.iter_mut().zip(input).for_each(|(to, from)| *to += from),
@@ -106,14 +107,14 @@ impl Span {
         let (mut from, mut to) = (places(from, skipped), places(to, start));
         for _ in 0..len {
             let (from, to) = (from(), to());
-            output[to] = if adds { output[to] + input[from] } else { input[from] };
+            output[to] = if accumulates { output[to] + input[from] } else { input[from] };
         }
     }
 }
 
 /// Says where each element lies, from the `first` on.
-fn places(image: Image, first: usize) -> impl FnMut() -> usize {
-    let (plane, pixels) = (image.plane(), image.pixels());
+fn places(image: ImageShape, first: usize) -> impl FnMut() -> usize {
+    let (plane, pixels) = (image.plane_stride(), image.pixels());
     let (mut channel, mut pixel) = (first / pixels, first % pixels);
     move || {
         let place = (channel / LANES * plane + pixel) * LANES + channel % LANES;

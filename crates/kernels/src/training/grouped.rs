@@ -3,11 +3,17 @@
 use std::ops::Range;
 
 use super::{Block, lanes};
-use crate::{Convolution, Isa, LANES, Layout, Panels};
+use crate::{Convolution, ImageLayout, Isa, LANES, Panels};
 
 impl Convolution {
     /// Adds what `panels` contribute to the gradient of one example's input.
-    pub fn add_grouped_back(&self, isa: Isa, gradient: &[f32], panels: &Panels, out: &mut [f32]) {
+    pub fn add_grouped_input_gradient(
+        &self,
+        isa: Isa,
+        gradient: &[f32],
+        panels: &Panels,
+        out: &mut [f32],
+    ) {
         let (gradient, weights) =
             (gradient.as_chunks::<LANES>().0, panels.weights.as_chunks::<LANES>().0);
         isa.with(
@@ -33,7 +39,7 @@ impl Convolution {
         );
     }
 
-    pub(super) fn add_grouped_gradient(
+    pub(super) fn add_grouped_weight_gradient(
         &self,
         isa: Isa,
         [input, gradient]: [&[f32]; 2],
@@ -41,7 +47,7 @@ impl Convolution {
         sums: &mut [f32],
     ) {
         let [from, to] =
-            [self.input, self.output].map(|image| image.strides(Layout::Blocked).image);
+            [self.input, self.output].map(|image| image.strides(ImageLayout::Blocked).image);
         let sums: &mut [Block] = sums.as_chunks_mut().0;
         isa.with(
             #[inline(always)]
@@ -77,7 +83,7 @@ impl Convolution {
         mut visit: impl FnMut(usize, &[usize], usize, usize),
     ) {
         let Self { input, output, window, groups, .. } = *self;
-        let (strides, mut row) = (input.strides(Layout::Blocked), 0);
+        let (strides, mut row) = (input.strides(ImageLayout::Blocked), 0);
         for block in blocks {
             for channel in 0..self.depth() {
                 let sources: [usize; LANES] = std::array::from_fn(|lane| {
@@ -97,7 +103,7 @@ impl Convolution {
                                 row,
                                 sources,
                                 from,
-                                block * output.plane() + y * output.width + x,
+                                block * output.plane_stride() + y * output.width + x,
                             );
                         }
                     }

@@ -10,9 +10,9 @@ mod optimizer;
 mod pooling;
 mod products;
 
-pub use channels::{Moments, Norm, measure, scale};
-pub use elements::{Bend, Span};
-pub use optimizer::Update;
+pub use channels::{BatchNorm, PlaneSums, plane_statistics, scale_and_shift};
+pub use elements::{PiecewiseLinear, RangeCopy};
+pub use optimizer::OptimizerStep;
 
 /// Sixteen channels of one pixel.
 pub type Block = [f32; crate::LANES];

@@ -6,21 +6,21 @@ use crate::Isa;
 const TINY: f32 = 1e-30;
 
 #[derive(Clone, Copy, Debug)]
-pub enum Update {
+pub enum OptimizerStep {
     Sgd {
-        rate: f32,
+        learning_rate: f32,
         momentum: f32,
     },
-    /// `corrections` are one less each beta to the power of the step.
+    /// `bias_corrections` are one less each beta to the power of the step.
     AdamW {
-        rate: f32,
+        learning_rate: f32,
         betas: [f32; 2],
-        corrections: [f32; 2],
+        bias_corrections: [f32; 2],
         epsilon: f32,
     },
 }
 
-impl Update {
+impl OptimizerStep {
     /// Moments that the optimizer does not keep are empty.
     pub fn apply(
         self,
@@ -35,23 +35,24 @@ impl Update {
             move || {
                 let pairs = values.iter_mut().zip(gradient);
                 match self {
-                    Self::Sgd { rate, .. } if first.is_empty() => {
+                    Self::Sgd { learning_rate, .. } if first.is_empty() => {
                         for (value, slope) in pairs {
-                            *value -= rate * (slope + decay * *value);
+                            *value -= learning_rate * (slope + decay * *value);
                         }
                     }
-                    Self::Sgd { rate, momentum } => {
+                    Self::Sgd { learning_rate, momentum } => {
                         for ((value, slope), speed) in pairs.zip(first) {
                             *speed = flush(momentum * *speed + (slope + decay * *value));
-                            *value -= rate * *speed;
+                            *value -= learning_rate * *speed;
                         }
                     }
-                    Self::AdamW { rate, betas: [a, b], corrections, epsilon } => {
-                        let (pace, root) = (rate / corrections[0], corrections[1].sqrt());
+                    Self::AdamW { learning_rate, betas: [a, b], bias_corrections, epsilon } => {
+                        let (pace, root) =
+                            (learning_rate / bias_corrections[0], bias_corrections[1].sqrt());
                         for (((value, slope), mean), square) in pairs.zip(first).zip(second) {
                             *mean = flush(a * *mean + (1.0 - a) * slope);
                             *square = flush(b * *square + (1.0 - b) * slope * slope);
-                            *value = *value * (1.0 - rate * decay)
+                            *value = *value * (1.0 - learning_rate * decay)
                                 - pace * *mean / (square.sqrt() / root + epsilon);
                         }
                     }

@@ -1,12 +1,12 @@
 //! The gradient of pooling.
 
 use super::{Block, lanes};
-use crate::{Isa, LANES, Pooling, Reduction, Window};
+use crate::{Isa, LANES, Pooling, PoolingMode, Window};
 
 impl Pooling {
     /// For one plane. Only a maximum reads `input` and `output`; the first of equals gets all.
-    pub fn back(&self, isa: Isa, [input, output, gradient]: [&[Block]; 3], out: &mut [Block]) {
-        let Self { input: from, output: to, window: Window { rows, columns }, reduction } = *self;
+    pub fn backward(&self, isa: Isa, [input, output, gradient]: [&[Block]; 3], out: &mut [Block]) {
+        let Self { input: from, output: to, window: Window { rows, columns }, mode } = *self;
         out.fill([0.0; LANES]);
         isa.with(
             #[inline(always)]
@@ -15,11 +15,11 @@ impl Pooling {
                     for x in 0..to.width {
                         let (down, across) =
                             (rows.inside(y, from.height), columns.inside(x, from.width));
-                        let count = match reduction {
-                            Reduction::Average { count_padding: true } => {
+                        let count = match mode {
+                            PoolingMode::Average { count_padding: true } => {
                                 rows.padded(y, from.height) * columns.padded(x, from.width)
                             }
-                            Reduction::Average { .. } => down.len() * across.len(),
+                            PoolingMode::Average { .. } => down.len() * across.len(),
                             _ => 1,
                         };
                         let (at, share) = (y * to.width + x, 1.0 / count.max(1) as f32);
@@ -30,7 +30,7 @@ impl Pooling {
                                 let place = rows.position(y, row) * from.width
                                     + columns.position(x, column);
                                 let mut given = left;
-                                if reduction == Reduction::Max {
+                                if mode == PoolingMode::Max {
                                     let (own, most) = (input[place], output[at]);
                                     given =
                                         lanes(|l| if own[l] == most[l] { left[l] } else { 0.0 });

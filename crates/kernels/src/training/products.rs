@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use super::Block;
 use crate::simd::{Kernel, Simd};
-use crate::{Convolution, Isa, LANES, Layout, Panels};
+use crate::{Convolution, ImageLayout, Isa, LANES, Panels};
 
 /// About so many pixels are summed in registers before they are added to memory. They stay in the
 /// L1 cache for all taps, and a short sum loses few digits.
@@ -15,7 +15,7 @@ const RUN_PIXELS: usize = 224;
 
 impl Convolution {
     /// Adds the gradient of the panels of `blocks` to `sums`.
-    pub fn add_gradient(
+    pub fn add_weight_gradient(
         &self,
         isa: Isa,
         [input, gradient]: [&[f32]; 2],
@@ -23,16 +23,16 @@ impl Convolution {
         sums: &mut [f32],
     ) {
         // The tile reads through pointers. This is what keeps them in bounds.
-        assert!(self.layout == Layout::Blocked && self.input.batch == self.output.batch);
-        assert!(input.len() >= self.input.len(Layout::Blocked));
+        assert!(self.layout == ImageLayout::Blocked && self.input.batch == self.output.batch);
+        assert!(input.len() >= self.input.len(ImageLayout::Blocked));
         assert!(
-            gradient.len() >= self.output.len(Layout::Blocked)
+            gradient.len() >= self.output.len(ImageLayout::Blocked)
                 && blocks.end <= self.output.blocks()
         );
         if self.is_grouped() {
-            return self.add_grouped_gradient(isa, [input, gradient], blocks, sums);
+            return self.add_grouped_weight_gradient(isa, [input, gradient], blocks, sums);
         }
-        isa.run_exact(Gradient {
+        isa.run_reproducible(Gradient {
             layer: self,
             input,
             gradient,
@@ -42,7 +42,7 @@ impl Convolution {
     }
 
     /// Some panels as those of the transposed layer, whose channels are then their outputs.
-    pub fn transpose(
+    pub fn transpose_weights(
         &self,
         Panels { weights, blocks, .. }: &Panels,
         first: usize,
@@ -108,8 +108,11 @@ impl Gradient<'_> {
     #[inline(always)]
     fn add_run<S: Simd>(&mut self, simd: S, images: Range<usize>, band: Range<usize>) {
         let Convolution { input, output, window, .. } = *self.layer;
-        let (from, to, taps) =
-            (input.strides(Layout::Blocked), output.strides(Layout::Blocked), window.taps());
+        let (from, to, taps) = (
+            input.strides(ImageLayout::Blocked),
+            output.strides(ImageLayout::Blocked),
+            window.taps(),
+        );
         let (most_blocks, most_channels) =
             if S::TILE_PANELS > 1 { (2, 8) } else { (1, S::TILE_PIXELS) };
         for block in self.blocks.clone().step_by(most_blocks) {

@@ -17,7 +17,7 @@ use transforms::{Inputs, Outputs, Weights};
 
 use crate::dense::Dense;
 use crate::simd::{Kernel, Simd, strip_panels};
-use crate::{Axis, Convolution, Epilogue, Isa, LANES, Layout, Panels, Region};
+use crate::{Convolution, Epilogue, ImageLayout, Isa, LANES, OutputRegion, Panels, WindowAxis};
 
 /// The side of a tile of outputs, and that of its inputs.
 const SIDE: usize = 4;
@@ -36,44 +36,43 @@ pub struct Winograd {
 
 /// Some tiles of a region.
 #[derive(Clone)]
-pub struct Pass {
+pub struct WinogradPass {
     tiles: Range<usize>,
     /// The first of the input channels that the scratch holds transformed.
     transformed: Option<usize>,
 }
 
 impl Winograd {
-    pub const SIDE: usize = SIDE;
+    pub const TILE_SIDE: usize = SIDE;
 
     /// Whether the algorithm can compute `layer`.
-    pub fn suits(layer: &Convolution) -> bool {
-        let suits = |axis: Axis| (axis.size, axis.stride, axis.dilation) == (3, 1, 1);
+    pub fn supports(layer: &Convolution) -> bool {
+        let supports = |axis: WindowAxis| (axis.size, axis.stride, axis.dilation) == (3, 1, 1);
         let depth = layer.depth();
         let groups_suit = layer.input.channels == layer.output.channels
             && (depth.is_multiple_of(LANES) || LANES.is_multiple_of(depth));
-        suits(layer.window.rows)
-            && suits(layer.window.columns)
+        supports(layer.window.rows)
+            && supports(layer.window.columns)
             && (layer.groups == 1 || groups_suit)
-            && layer.layout == Layout::Blocked
-            && !layer.pairs
+            && layer.layout == ImageLayout::Blocked
     }
 
     /// For passes of up to `tiles`, and parts of up to `blocks`.
     pub fn new(layer: Convolution, tiles: usize, blocks: usize) -> Self {
-        assert!(Self::suits(&layer) && tiles > 0 && blocks > 0);
+        assert!(Self::supports(&layer) && tiles > 0 && blocks > 0);
         let most =
             if layer.groups == 1 { blocks } else { blocks.min(layer.depth().div_ceil(LANES)) };
         Self { layer, tiles, panels: strip_panels(most, 4) }
     }
 
     /// The tiles of the whole batch.
-    pub fn tiles(layer: &Convolution) -> usize {
+    pub fn tile_count(layer: &Convolution) -> usize {
         layer.output.batch * layer.output.height.div_ceil(SIDE) * layer.output.width.div_ceil(SIDE)
     }
 
     /// The input channels that each block of outputs is multiplied with. Groups that share a
     /// block run as one, with zeros between them.
-    pub fn span(layer: &Convolution) -> usize {
+    pub fn input_span(layer: &Convolution) -> usize {
         if layer.groups == 1 { layer.depth() } else { layer.depth().max(LANES) }
     }
 
@@ -82,16 +81,17 @@ impl Winograd {
     }
 
     /// All of `output`, in cells of one tile.
-    pub fn region<'a>(&self, output: &'a mut [f32]) -> Region<'a> {
-        Region::new(output, self.layer.output, SIDE)
+    pub fn region<'a>(&self, output: &'a mut [f32]) -> OutputRegion<'a> {
+        OutputRegion::new(output, self.layer.output, SIDE)
     }
 
     /// The passes that cover `output`, of nearly equal size.
-    pub fn passes(&self, output: &Region) -> impl Iterator<Item = Pass> + use<> {
+    pub fn passes(&self, output: &OutputRegion) -> impl Iterator<Item = WinogradPass> + use<> {
         let Range { start, end } = output.cells();
         let count = (end - start).div_ceil(self.tiles);
         let at = move |pass: usize| start + (end - start) * pass / count;
-        (0..count).map(move |pass| Pass { tiles: at(pass)..at(pass + 1), transformed: None })
+        (0..count)
+            .map(move |pass| WinogradPass { tiles: at(pass)..at(pass + 1), transformed: None })
     }
 
     /// Computes the blocks of `panels`, which have all channels, for the tiles of `pass`.
@@ -99,11 +99,11 @@ impl Winograd {
     pub fn run(
         &self,
         isa: Isa,
-        (input, pass): (&[f32], &mut Pass),
+        (input, pass): (&[f32], &mut WinogradPass),
         panels: &Panels,
         epilogue: &Epilogue,
         scratch: &mut [f32],
-        output: &mut Region,
+        output: &mut OutputRegion,
     ) {
         self.layer.check(input, panels, epilogue, (output, SIDE));
         assert!(panels.channels.len() == self.layer.depth() && pass.tiles.len() <= self.tiles);
@@ -113,7 +113,7 @@ impl Winograd {
 
     /// The channels in a chunk, as they are stored.
     fn width(&self) -> usize {
-        Self::span(&self.layer).next_multiple_of(LANES).min(CHUNK)
+        Self::input_span(&self.layer).next_multiple_of(LANES).min(CHUNK)
     }
 
     /// From one point of the tiles to the next. The odd line spreads them over the cache's sets.
@@ -126,7 +126,7 @@ impl Winograd {
     }
 
     fn tiles_len(&self) -> usize {
-        Self::span(&self.layer).div_ceil(CHUNK) * POINTS * self.tiles_point()
+        Self::input_span(&self.layer).div_ceil(CHUNK) * POINTS * self.tiles_point()
     }
 
     fn sums_len(&self) -> usize {
@@ -145,18 +145,18 @@ impl Winograd {
 struct Multiply<'a, 'b> {
     winograd: &'a Winograd,
     input: &'a [f32],
-    pass: &'a mut Pass,
+    pass: &'a mut WinogradPass,
     panels: &'a Panels<'a>,
     epilogue: &'a Epilogue<'a>,
     scratch: &'a mut [f32],
-    output: &'a mut Region<'b>,
+    output: &'a mut OutputRegion<'b>,
 }
 
 impl Kernel for Multiply<'_, '_> {
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
         let Self { winograd, input, pass, panels, epilogue, scratch, output } = self;
-        let (layer, span) = (&winograd.layer, Winograd::span(&winograd.layer));
+        let (layer, span) = (&winograd.layer, Winograd::input_span(&winograd.layer));
         let (tiles, scratch) = scratch.split_at_mut(winograd.tiles_len());
         let (sums, weights) = scratch.split_at_mut(winograd.sums_len());
         let (panel_len, sums_panel) = (layer.depth() * 9 * LANES, POINTS * winograd.sums_point());
@@ -184,7 +184,7 @@ impl Kernel for Multiply<'_, '_> {
                     input: [winograd.tiles_point(), winograd.width()],
                     weights: [count * winograd.weights_panel(), winograd.weights_panel()],
                     output: [winograd.sums_point(), LANES, sums_panel],
-                    adds: start > 0,
+                    accumulates: start > 0,
                 };
                 for row in 0..WIDE {
                     let channels = start..start + depth;

@@ -7,11 +7,11 @@ use std::ops::Range;
 
 use super::{CHUNK, POINTS, SIDE, WIDE, Winograd, formulas};
 use crate::simd::{Block, Kernel, Simd, prefetch};
-use crate::{Activation, Epilogue, Image, LANES, Region, Residual};
+use crate::{Activation, Epilogue, ImageShape, LANES, OutputRegion, Residual};
 
 /// The image of each of `tiles`, and the row and column of its first output.
 #[inline(always)]
-fn corners(output: Image, tiles: Range<usize>) -> impl Iterator<Item = [usize; 3]> {
+fn corners(output: ImageShape, tiles: Range<usize>) -> impl Iterator<Item = [usize; 3]> {
     let (down, across) = (output.height.div_ceil(SIDE), output.width.div_ceil(SIDE));
     let (line, column) = (tiles.start / across, tiles.start % across);
     let mut next = [line / down, line % down * SIDE, column * SIDE];
@@ -48,7 +48,7 @@ impl Kernel for Inputs<'_> {
                 let rows: [usize; WIDE] = std::array::from_fn(|row| top.wrapping_add(row));
                 let is_inside = rows[0] < image.height && rows[WIDE - 1] < image.height;
                 for block in first..blocks.end.min(first + CHUNK / LANES) {
-                    let plane = &input[(item * image.blocks() + block) * image.plane()..];
+                    let plane = &input[(item * image.blocks() + block) * image.plane_stride()..];
                     let plane = &plane[..image.pixels()];
                     for column in 0..WIDE {
                         let (x, mut pixels) = (left.wrapping_add(column), [s.splat(0.0); WIDE]);
@@ -123,7 +123,7 @@ impl Weights<'_> {
         let (depth, count) = (winograd.layer.depth(), channels.len());
         let raw = self.raw.as_chunks::<LANES>().0.as_chunks::<9>().0;
         let (out, panel_len) = (self.out.as_chunks_mut().0, winograd.weights_panel() / LANES);
-        let is_shared = depth < Winograd::span(&winograd.layer);
+        let is_shared = depth < Winograd::input_span(&winograd.layer);
         // The next chunk, or else the next strip.
         let ahead = if channels.end < depth { channels.end } else { panels * depth };
         for panel in 0..panels {
@@ -178,7 +178,7 @@ pub(super) struct Outputs<'a, 'b> {
     pub block: usize,
     pub tiles: Range<usize>,
     pub epilogue: &'a Epilogue<'a>,
-    pub output: &'a mut Region<'b>,
+    pub output: &'a mut OutputRegion<'b>,
 }
 
 impl Kernel for Outputs<'_, '_> {
@@ -207,7 +207,8 @@ impl Kernel for Outputs<'_, '_> {
                     s.store(rows[row], &mut half[row][column]);
                 }
             }
-            let (plane, width) = ((item * image.blocks() + block) * image.plane(), image.width - x);
+            let (plane, width) =
+                ((item * image.blocks() + block) * image.plane_stride(), image.width - x);
             for row in 0..SIDE.min(image.height - y) {
                 let pixels = formulas::outputs(s, gather(s, |column| &half[row][column]));
                 let start = plane + (y + row) * image.width + x;

@@ -19,15 +19,15 @@ struct Problem {
 
 impl Problem {
     fn square(channels: [usize; 2], extent: usize, size: usize, stride: usize) -> Self {
-        let axis = Axis { size, stride, dilation: 1, pad_before: size / 2, pad_after: size / 2 };
-        let image = |channels, side| Image { batch: 1, channels, height: side, width: side };
+        let axis =
+            WindowAxis { size, stride, dilation: 1, pad_before: size / 2, pad_after: size / 2 };
+        let image = |channels, side| ImageShape { batch: 1, channels, height: side, width: side };
         let layer = Convolution {
             input: image(channels[0], extent),
-            layout: if channels[0] < LANES { Layout::Plain } else { Layout::Blocked },
+            layout: if channels[0] < LANES { ImageLayout::Plain } else { ImageLayout::Blocked },
             output: image(channels[1], extent.div_ceil(stride)),
             window: Window { rows: axis, columns: axis },
             groups: 1,
-            pairs: false,
         };
         Self {
             layer,
@@ -40,7 +40,7 @@ impl Problem {
     }
 
     fn input(&self) -> Vec<f32> {
-        noise(1, self.layer.input.len(Layout::Plain))
+        noise(1, self.layer.input.len(ImageLayout::Plain))
     }
 
     /// `[output][channel][tap]`, with outputs up to a whole block.
@@ -53,7 +53,7 @@ impl Problem {
     }
 
     fn residual(&self) -> Vec<f32> {
-        noise(4, self.layer.output.len(Layout::Plain))
+        noise(4, self.layer.output.len(ImageLayout::Plain))
     }
 
     fn reference(&self) -> Vec<f64> {
@@ -80,8 +80,8 @@ impl Problem {
         let layer = self.layer;
         let (depth, taps) = (layer.depth(), layer.window.taps());
         let input = match layer.layout {
-            Layout::Plain => self.input(),
-            Layout::Blocked => blocked(layer.input, &self.input()),
+            ImageLayout::Plain => self.input(),
+            ImageLayout::Blocked => blocked(layer.input, &self.input()),
         };
         let (all_weights, bias) = (self.weights(), self.bias());
         let other = blocked(layer.output, &self.residual());
@@ -177,12 +177,11 @@ fn problem() -> impl Strategy<Value = Problem> {
         |((window, input, output), (groups, ins, outs), is_plain, fused, blocks, channels)| {
             Problem {
                 layer: Convolution {
-                    input: Image { channels: groups * ins, ..input },
-                    layout: if is_plain { Layout::Plain } else { Layout::Blocked },
-                    output: Image { channels: groups * outs, ..output },
+                    input: ImageShape { channels: groups * ins, ..input },
+                    layout: if is_plain { ImageLayout::Plain } else { ImageLayout::Blocked },
+                    output: ImageShape { channels: groups * outs, ..output },
                     window,
                     groups,
-                    pairs: false,
                 },
                 bias: fused.0,
                 residual: fused.1,
@@ -213,13 +212,13 @@ proptest! {
     ) {
         let Convolution { input, output, window, .. } = &mut problem.layer;
         let sides = [(&mut window.rows, height), (&mut window.columns, width)].map(|(axis, side)| {
-            *axis = Axis { size: 3, stride: 1, dilation: 1, ..*axis };
+            *axis = WindowAxis { size: 3, stride: 1, dilation: 1, ..*axis };
             let input = (side + 2).saturating_sub(axis.pad_before + axis.pad_after).max(1);
             (input, input + axis.pad_before + axis.pad_after - 2)
         });
-        *input = Image { channels: groups * ins, height: sides[0].0, width: sides[1].0, ..*input };
-        *output = Image { channels: groups * outs, height: sides[0].1, width: sides[1].1, ..*output };
-        let layer = Convolution { layout: Layout::Blocked, groups, ..problem.layer };
+        *input = ImageShape { channels: groups * ins, height: sides[0].0, width: sides[1].0, ..*input };
+        *output = ImageShape { channels: groups * outs, height: sides[0].1, width: sides[1].1, ..*output };
+        let layer = Convolution { layout: ImageLayout::Blocked, groups, ..problem.layer };
         Problem { layer, winograd: Some(tiles), ..problem }.check();
     }
 }

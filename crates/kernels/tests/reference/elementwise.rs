@@ -1,4 +1,4 @@
-use cloister_kernels::{Arithmetic, Fold, Lines, Walk};
+use cloister_kernels::{BinaryOp, ReduceAxis, ReduceOp, StridedLoop};
 
 use super::*;
 
@@ -9,7 +9,7 @@ fn activations_are_accurate_relative_to_each_result() {
     use Activation::*;
     let quantize = Quantize { zero: 3.0, min: -4.0, max: 12.0 };
     let others =
-        [Sqrt, Abs, Erf, Exp, Floor, Neg, Reciprocal, Round, Sign, quantize, FromWhole, ToWhole];
+        [Sqrt, Abs, Erf, Exp, Floor, Neg, Reciprocal, Round, Sign, quantize, I32ToF32, F32ToI32];
     for isa in instruction_sets() {
         for &activation in ACTIVATIONS.iter().chain(&others) {
             let mut found = vec![0.0; inputs.len()];
@@ -44,22 +44,23 @@ fn activations_keep_nan() {
 #[test]
 fn a_copy_follows_negative_and_swapped_strides() {
     let mut found = [0.0; 6];
-    Walk::new(&[3, 2], (2, &[-1, 3]), (0, &[2, 1])).copy(&[1., 2., 3., 4., 5., 6.], &mut found);
+    StridedLoop::new(&[3, 2], (2, &[-1, 3]), (0, &[2, 1]))
+        .copy(&[1., 2., 3., 4., 5., 6.], &mut found);
     assert_eq!(found, [3., 6., 2., 5., 1., 4.]);
 }
 
-type Rule = (Arithmetic, fn(f64, f64) -> f64);
+type Rule = (BinaryOp, fn(f64, f64) -> f64);
 
 const RULES: &[Rule] = &[
-    (Arithmetic::Add, |a, b| a + b),
-    (Arithmetic::Multiply, |a, b| a * b),
-    (Arithmetic::Subtract, |a, b| a - b),
-    (Arithmetic::SubtractFrom, |a, b| b - a),
-    (Arithmetic::Divide, |a, b| a / b),
-    (Arithmetic::DivideInto, |a, b| b / a),
-    (Arithmetic::Max, f64::max),
-    (Arithmetic::Min, f64::min),
-    (Arithmetic::Prelu, |a, b| a.max(0.0) + a.min(0.0) * b),
+    (BinaryOp::Add, |a, b| a + b),
+    (BinaryOp::Multiply, |a, b| a * b),
+    (BinaryOp::Subtract, |a, b| a - b),
+    (BinaryOp::SubtractFrom, |a, b| b - a),
+    (BinaryOp::Divide, |a, b| a / b),
+    (BinaryOp::DivideInto, |a, b| b / a),
+    (BinaryOp::Max, f64::max),
+    (BinaryOp::Min, f64::min),
+    (BinaryOp::Prelu, |a, b| a.max(0.0) + a.min(0.0) * b),
 ];
 
 proptest! {
@@ -73,16 +74,16 @@ proptest! {
         activation in prop::sample::select(ACTIVATIONS),
     ) {
         let (batch, channels, height, width) = shape;
-        let image = Image { batch, channels, height, width };
+        let image = ImageShape { batch, channels, height, width };
         let own = [channels * height * width, height * width, width, 1].map(|s| s as isize);
         let other: [isize; 4] = std::array::from_fn(|i| if broadcast[i] { 0 } else { own[i] });
-        let (a, b) = (noise(1, image.len(Layout::Plain)), noise(2, image.len(Layout::Plain)));
+        let (a, b) = (noise(1, image.len(ImageLayout::Plain)), noise(2, image.len(ImageLayout::Plain)));
         let expected = coordinates(image).zip(&a).map(|(at, &a)| {
             let index: usize = at.iter().zip(other).map(|(at, stride)| at * stride as usize).sum();
             activate(activation, rule(a.into(), b[index].into()))
         });
         let expected: Vec<f64> = expected.collect();
-        let walk = Walk::new(&[batch, channels, height, width], (0, &other), (0, &own));
+        let walk = StridedLoop::new(&[batch, channels, height, width], (0, &other), (0, &own));
         for isa in instruction_sets() {
             let mut found = a.clone();
             walk.combine(isa, (arithmetic, activation), &b, &mut found);
@@ -102,7 +103,7 @@ proptest! {
         let expected: Vec<f64> = expected.collect();
         for isa in instruction_sets() {
             let mut found = vec![0.0; values.len()];
-            Lines { extent, inner }.softmax(isa, logarithm, Some(&values), &mut found);
+            ReduceAxis { extent, inner }.softmax(isa, logarithm, Some(&values), &mut found);
             assert_close(isa, &found, &expected);
         }
     }
@@ -110,22 +111,22 @@ proptest! {
     #[test]
     fn reductions_match_the_reference(
         (extent, inner) in prop_oneof![(1..1500_usize, Just(1)), (1..9_usize, 2..80_usize)],
-        fold in prop::sample::select(&[Fold::Sum, Fold::Mean, Fold::Max, Fold::Min]),
+        fold in prop::sample::select(&[ReduceOp::Sum, ReduceOp::Mean, ReduceOp::Max, ReduceOp::Min]),
     ) {
         let values = noise(1, 2 * extent * inner);
         let expected = (0..2 * inner).map(|at| {
             let line = (0..extent).map(|k| f64::from(values[(at / inner * extent + k) * inner + at % inner]));
             match fold {
-                Fold::Sum => line.sum(),
-                Fold::Mean => line.sum::<f64>() / extent as f64,
-                Fold::Max => line.fold(-1.0, f64::max),
-                Fold::Min => line.fold(1.0, f64::min),
+                ReduceOp::Sum => line.sum(),
+                ReduceOp::Mean => line.sum::<f64>() / extent as f64,
+                ReduceOp::Max => line.fold(-1.0, f64::max),
+                ReduceOp::Min => line.fold(1.0, f64::min),
             }
         });
         let expected: Vec<f64> = expected.collect();
         for isa in instruction_sets() {
             let mut found = vec![0.0; expected.len()];
-            Lines { extent, inner }.reduce(isa, fold, &values, &mut found);
+            ReduceAxis { extent, inner }.reduce(isa, fold, &values, &mut found);
             assert_close(isa, &found, &expected);
         }
     }

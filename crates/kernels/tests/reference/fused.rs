@@ -1,4 +1,4 @@
-use cloister_kernels::{Affine, Attention, Heads, LANES, Normalization, Stack};
+use cloister_kernels::{Affine, Attention, AttentionInputs, LANES, LayerNorm, StridedBatch};
 
 use super::*;
 
@@ -15,7 +15,7 @@ proptest! {
             [(1, rows * depth), (2, length * depth), (3, length * width), (4, length)].map(|(seed, len)| noise(seed, heads * len));
         // The first query sees no key.
         let mask = Vec::from_iter((0..rows * length).map(|at| u8::from(at % length < at / length)));
-        let stack = |strides: [usize; 3]| Stack::new(&[heads, 2, 2], 0, &strides.map(|stride| stride as isize)).unwrap();
+        let stack = |strides: [usize; 3]| StridedBatch::new(&[heads, 2, 2], 0, &strides.map(|stride| stride as isize)).unwrap();
         let attention = Attention {
             queries: stack([depth, heads * depth, 1]),
             keys: stack([depth, 1, heads * depth]),
@@ -24,7 +24,7 @@ proptest! {
             scale: 0.7,
             mask: masked.then_some((stack([0, length, 1]), false, f32::NEG_INFINITY)),
             shifts: shifted.then_some(stack([length, 0, 1])),
-            clears_nan: true,
+            nan_to_zero: true,
         };
         let mut expected = Vec::new();
         for (head, row) in (0..heads * rows).map(|at| (at / rows, at % rows)) {
@@ -40,7 +40,7 @@ proptest! {
         }
         for isa in instruction_sets() {
             let [mut scratch, mut found] = [attention.scratch_len(), expected.len()].map(|len| vec![f32::NAN; len]);
-            let operands = Heads { queries: &queries, keys: &keys, values: &values, mask: &mask, shifts: &shifts };
+            let operands = AttentionInputs { queries: &queries, keys: &keys, values: &values, mask: &mask, shifts: &shifts };
             for (head, found) in found.chunks_mut(rows * width).enumerate() {
                 attention.run(isa, operands, head, &mut scratch, found);
             }
@@ -49,12 +49,12 @@ proptest! {
     }
 
     #[test]
-    fn normalization_matches_the_reference(extent in 1..1200_usize, (centres, scaled, shifted) in any::<(bool, bool, bool)>()) {
+    fn normalization_matches_the_reference(extent in 1..1200_usize, (subtracts_mean, scaled, shifted) in any::<(bool, bool, bool)>()) {
         let (values, scales, shifts) = (noise(1, 2 * extent), noise(2, extent), noise(3, extent));
         let mut expected = Vec::new();
         for line in values.chunks(extent) {
             let mean = |term: &dyn Fn(f64) -> f64| line.iter().map(|&x| term(x.into())).sum::<f64>() / extent as f64;
-            let centre = if centres { mean(&|x| x) } else { 0.0 };
+            let centre = if subtracts_mean { mean(&|x| x) } else { 0.0 };
             let deviation = (mean(&|x| (x - centre).powi(2)) + 0.01).sqrt();
             expected.extend((0..extent).map(|at| {
                 let (scale, shift) = (if scaled { scales[at] } else { 1.0 }, if shifted { shifts[at] } else { 0.0 });
@@ -63,7 +63,7 @@ proptest! {
         }
         for isa in instruction_sets() {
             let (mut found, lists) = (values.clone(), [scaled.then_some(&scales[..]), shifted.then_some(&shifts[..])]);
-            Normalization { extent, centres, epsilon: 0.01 }.run(isa, lists, &mut found);
+            LayerNorm { extent, subtracts_mean, epsilon: 0.01 }.run(isa, lists, &mut found);
             assert_close(isa, &found, &expected);
         }
     }
@@ -74,12 +74,12 @@ proptest! {
         (channels, in_place) in (1..40_usize, any::<bool>()),
         activation in prop::sample::select(ACTIVATIONS),
     ) {
-        let image = Image { channels, ..image };
-        let [values, scales, shifts] = [(1, image.len(Layout::Plain)), (2, 48), (3, 48)].map(|(seed, len)| noise(seed, len));
+        let image = ImageShape { channels, ..image };
+        let [values, scales, shifts] = [(1, image.len(ImageLayout::Plain)), (2, 48), (3, 48)].map(|(seed, len)| noise(seed, len));
         let element = |([_, c, ..], &x): ([usize; 4], &f32)| activate(activation, f64::from(x) * f64::from(scales[c]) + f64::from(shifts[c]));
         let (expected, input) = (Vec::from_iter(coordinates(image).zip(&values).map(element)), blocked(image, &values));
         for isa in instruction_sets() {
-            let (mut found, len) = (if in_place { input.clone() } else { vec![f32::NAN; input.len()] }, 2 * image.plane() * LANES);
+            let (mut found, len) = (if in_place { input.clone() } else { vec![f32::NAN; input.len()] }, 2 * image.plane_stride() * LANES);
             for (nth, (input, found)) in input.chunks(len).zip(found.chunks_mut(len)).enumerate() {
                 Affine { image, activation }.run(isa, [&scales, &shifts], (2 * nth, (!in_place).then_some(input)), found);
             }

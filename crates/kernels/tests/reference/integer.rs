@@ -1,4 +1,6 @@
-use cloister_kernels::{Convolution, Epilogue, LANES, Levels, Pairing, Panels, Rescale, Residual};
+use cloister_kernels::{
+    ChannelPairing, Convolution, Epilogue, LANES, Panels, QuantizedWeights, Rescale, Residual,
+};
 
 use super::*;
 
@@ -22,11 +24,11 @@ proptest! {
         ],
         (is_plain, signed, zero) in (any::<bool>(), any::<bool>(), 0..256),
     ) {
-        let (input, output) = (Image { channels: groups * depth, ..input }, Image { channels: groups * each, ..output });
+        let (input, output) = (ImageShape { channels: groups * depth, ..input }, ImageShape { channels: groups * each, ..output });
         let bytes = |seed, len| Vec::from_iter(noise(seed, len).iter().map(|x| (x * 128.0 + 128.0) as u8));
         let level = |byte: u8| if signed { i32::from(byte as i8) } else { i32::from(byte) };
         let (count, lanes) = (window.taps(), output.blocks() * LANES);
-        let (image, weights, zeros) = (bytes(1, input.len(Layout::Plain)), bytes(2, lanes * depth * count), bytes(3, lanes));
+        let (image, weights, zeros) = (bytes(1, input.len(ImageLayout::Plain)), bytes(2, lanes * depth * count), bytes(3, lanes));
         let expected = coordinates(output).map(|[n, o, y, x]| {
             let first = n * input.channels + o / each * depth;
             let terms = taps(window, input, y, x).into_iter().enumerate().filter_map(|(tap, pixel)| {
@@ -39,19 +41,19 @@ proptest! {
         let expected: Vec<i32> = expected.collect();
 
         let image = Vec::from_iter(image.into_iter().map(f32::from));
-        let (layout, image) = if is_plain { (Layout::Plain, image) } else { (Layout::Blocked, blocked(input, &image)) };
-        let pairing = Pairing { input, layout, groups };
-        let layer = Convolution { input: pairing.output(), layout, output, window, groups, pairs: true };
+        let (layout, image) = if is_plain { (ImageLayout::Plain, image) } else { (ImageLayout::Blocked, blocked(input, &image)) };
+        let pairing = ChannelPairing { input, layout, groups };
+        let layer = Convolution { input: pairing.output(), layout, output, window, groups };
         let zeros = Vec::from_iter(zeros.into_iter().map(|zero| level(zero) as f32));
         let bias = Vec::from_iter((0..lanes as i32).map(|o| f32::from_bits(-o as u32)));
         let epilogue = Epilogue { bias: Some(&bias), residual: Residual::None, activation: Activation::Identity };
         for isa in instruction_sets() {
             let [mut pairs, mut wide, mut scratch, mut sums] =
-                [layer.input.len(layout), lanes * layer.depth() * count, layer.scratch_len(), output.len(Layout::Blocked)].map(|len| vec![f32::NAN; len]);
+                [layer.input.len(layout), lanes * layer.depth() * count, layer.scratch_len(), output.len(ImageLayout::Blocked)].map(|len| vec![f32::NAN; len]);
             pairing.run(isa, &image, zero as f32, &mut pairs);
-            Levels { bytes: &weights, signed, zeros: &zeros, channels: depth, taps: count }.widen(isa, true, &mut wide);
+            QuantizedWeights { bytes: &weights, signed, zeros: &zeros, channels: depth, taps: count }.widen(isa, true, &mut wide);
             let panels = Panels { weights: &wide, blocks: 0..output.blocks(), channels: 0..layer.depth() };
-            layer.run(isa, &pairs, &panels, &epilogue, &mut scratch, &mut layer.region(&mut sums));
+            layer.run_integer(isa, &pairs, &panels, &epilogue, &mut scratch, &mut layer.region(&mut sums));
             prop_assert!(plain(output, &sums).iter().map(|sum| sum.to_bits() as i32).eq(expected.clone()), "{}", isa.name());
         }
     }
@@ -63,7 +65,7 @@ proptest! {
         shifts in prop::array::uniform32(prop_oneof![-3..3, -31..0]),
     ) {
         let expected = (0..32).map(|i| fixed_point_product(sums[i], multipliers[i], shifts[i]) as f32);
-        let rescale = Rescale { plane: 1, blocks: Some(2), then: [Activation::FromWhole, Activation::Identity] };
+        let rescale = Rescale { plane: 1, blocks: Some(2), then: [Activation::I32ToF32, Activation::Identity] };
         for isa in instruction_sets() {
             let mut found = sums.map(|sum: i32| f32::from_bits(sum as u32));
             rescale.run(isa, &multipliers, &shifts, &mut found);

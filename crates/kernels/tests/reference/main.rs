@@ -7,7 +7,9 @@ mod integer;
 mod pooling;
 mod training;
 
-use cloister_kernels::{Activation, Axis, Image, Isa, Layout, Window, to_blocked, to_plain};
+use cloister_kernels::{
+    Activation, ImageLayout, ImageShape, Isa, Window, WindowAxis, to_blocked, to_plain,
+};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
@@ -37,8 +39,8 @@ fn noise(seed: u64, len: usize) -> Vec<f32> {
 }
 
 /// Every element that belongs to no channel is NaN, so that a kernel that uses one is caught.
-fn blocked(image: Image, plain: &[f32]) -> Vec<f32> {
-    let mut values = vec![0.0; image.len(Layout::Blocked)];
+fn blocked(image: ImageShape, plain: &[f32]) -> Vec<f32> {
+    let mut values = vec![0.0; image.len(ImageLayout::Blocked)];
     let mut used = values.clone();
     to_blocked(image, plain, &mut values);
     to_blocked(image, &vec![1.0; plain.len()], &mut used);
@@ -49,16 +51,16 @@ fn blocked(image: Image, plain: &[f32]) -> Vec<f32> {
         .collect()
 }
 
-fn plain(image: Image, blocked: &[f32]) -> Vec<f32> {
-    let mut values = vec![f32::NAN; image.len(Layout::Plain)];
+fn plain(image: ImageShape, blocked: &[f32]) -> Vec<f32> {
+    let mut values = vec![f32::NAN; image.len(ImageLayout::Plain)];
     to_plain(image, blocked, &mut values);
     values
 }
 
 /// The batch, channel, row and column of each element, in plain order.
-fn coordinates(image: Image) -> impl Iterator<Item = [usize; 4]> {
-    let Image { channels, height, width, .. } = image;
-    (0..image.len(Layout::Plain)).map(move |i| {
+fn coordinates(image: ImageShape) -> impl Iterator<Item = [usize; 4]> {
+    let ImageShape { channels, height, width, .. } = image;
+    (0..image.len(ImageLayout::Plain)).map(move |i| {
         [
             i / width / height / channels,
             i / width / height % channels,
@@ -117,8 +119,8 @@ fn activate(activation: Activation, x: f64) -> f64 {
         Activation::Quantize { zero, min, max } => {
             (x.round_ties_even() + f64::from(zero)).clamp(min.into(), max.into())
         }
-        Activation::FromWhole => f64::from((x as f32).to_bits() as i32),
-        Activation::ToWhole => f32::from_bits(x as i32 as u32).into(),
+        Activation::I32ToF32 => f64::from((x as f32).to_bits() as i32),
+        Activation::F32ToI32 => f32::from_bits(x as i32 as u32).into(),
     }
 }
 
@@ -138,28 +140,28 @@ const ACTIVATIONS: &[Activation] = &[
 ];
 
 /// A window along one axis, with an input extent and the output extent that they give.
-fn axis() -> impl Strategy<Value = (Axis, usize, usize)> {
+fn axis() -> impl Strategy<Value = (WindowAxis, usize, usize)> {
     (1..4_usize, 1..3_usize, 1..3_usize, 0..3_usize, 0..3_usize, 0..7_usize).prop_map(
         |(size, stride, dilation, pad_before, pad_after, slack)| {
             let reach = (size - 1) * dilation + 1;
             let input = reach.saturating_sub(pad_before + pad_after).max(1) + slack;
             let output = (input + pad_before + pad_after - reach) / stride + 1;
-            (Axis { size, stride, dilation, pad_before, pad_after }, input, output)
+            (WindowAxis { size, stride, dilation, pad_before, pad_after }, input, output)
         },
     )
 }
 
 /// A window with its input and output, each of one channel.
-fn geometry() -> impl Strategy<Value = (Window, Image, Image)> {
+fn geometry() -> impl Strategy<Value = (Window, ImageShape, ImageShape)> {
     (axis(), axis(), 1..3_usize).prop_map(|(y, x, batch)| {
-        let image = |height, width| Image { batch, channels: 1, height, width };
+        let image = |height, width| ImageShape { batch, channels: 1, height, width };
         (Window { rows: y.0, columns: x.0 }, image(y.1, x.1), image(y.2, x.2))
     })
 }
 
 /// For each tap of the window at `(y, x)`: the input pixel under it, if there is one.
-fn taps(window: Window, input: Image, y: usize, x: usize) -> Vec<Option<usize>> {
-    let along = |axis: Axis, at: usize, extent: usize| {
+fn taps(window: Window, input: ImageShape, y: usize, x: usize) -> Vec<Option<usize>> {
+    let along = |axis: WindowAxis, at: usize, extent: usize| {
         (0..axis.size).map(move |tap| {
             let padded = at * axis.stride + tap * axis.dilation;
             padded.checked_sub(axis.pad_before).filter(|&position| position < extent)

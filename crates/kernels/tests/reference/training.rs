@@ -1,4 +1,6 @@
-use cloister_kernels::training::{Bend, Block, Moments, Norm, Update, measure};
+use cloister_kernels::training::{
+    BatchNorm, Block, OptimizerStep, PiecewiseLinear, PlaneSums, plane_statistics,
+};
 use cloister_kernels::{Convolution, LANES, Panels};
 
 use super::*;
@@ -31,15 +33,16 @@ fn each_product(layer: Convolution, mut visit: impl FnMut([usize; 3])) {
 fn convolve(isa: Isa, layer: Convolution, input: (&[f32], bool), weights: &[f32]) -> Vec<f32> {
     let panels = Panels { weights, blocks: 0..layer.output.blocks(), channels: 0..layer.depth() };
     let mut scratch = vec![f32::NAN; layer.scratch_len()];
-    let mut output = vec![f32::NAN; layer.output.len(Layout::Blocked)];
-    layer.run_exact(isa, input, &panels, None, &mut scratch, &mut layer.region(&mut output));
+    let mut output = vec![f32::NAN; layer.output.len(ImageLayout::Blocked)];
+    layer.run_reproducible(isa, input, &panels, None, &mut scratch, &mut layer.region(&mut output));
     plain(layer.output, &output)
 }
 
 fn check(layer: Convolution) {
     let (Convolution { input, output, .. }, blocks) = (layer, 0..layer.output.blocks());
     let panel = layer.depth() * layer.window.taps() * LANES;
-    let given = [input.len(Layout::Plain), blocks.len() * panel, output.len(Layout::Plain)];
+    let given =
+        [input.len(ImageLayout::Plain), blocks.len() * panel, output.len(ImageLayout::Plain)];
     let given = [0, 1, 2].map(|which| noise(which as u64, given[which]));
     // What goes to each of the three comes from the other two.
     let mut expected = given.each_ref().map(|values| vec![0.0; values.len()]);
@@ -55,18 +58,18 @@ fn check(layer: Convolution) {
             let mut dx = vec![0.0; x.len()];
             let examples = dx.chunks_mut(x.len() / input.batch);
             for (dx, dy) in examples.zip(dy.chunks(dy.len() / input.batch)) {
-                layer.add_grouped_back(isa, dy, &panels, dx);
+                layer.add_grouped_input_gradient(isa, dy, &panels, dx);
             }
             return plain(input, &dx);
         }
         let len = input.blocks() * output.channels * layer.window.taps() * LANES;
         let mut transposed = vec![f32::NAN; len];
-        layer.transpose(&panels, 0, &mut transposed);
+        layer.transpose_weights(&panels, 0, &mut transposed);
         convolve(isa, layer.transposed(), (&dy, true), &transposed)
     });
     let gradient = agreed(|isa| {
         let mut sums = vec![0.0; weights.len()];
-        layer.add_gradient(isa, [&x, &dy], blocks.clone(), &mut sums);
+        layer.add_weight_gradient(isa, [&x, &dy], blocks.clone(), &mut sums);
         let is_used = |at: usize| at / panel * LANES + at % LANES < output.channels;
         (0..sums.len()).map(|at| if is_used(at) { sums[at] } else { 0.0 }).collect()
     });
@@ -88,9 +91,9 @@ proptest! {
             (1..40_usize, Just(1), 1..3_usize),
         ],
     ) {
-        let input = Image { channels: groups * ins, ..input };
-        let output = Image { channels: groups * outs, ..output };
-        check(Convolution { input, layout: Layout::Blocked, output, window, groups, pairs: false });
+        let input = ImageShape { channels: groups * ins, ..input };
+        let output = ImageShape { channels: groups * outs, ..output };
+        check(Convolution { input, layout: ImageLayout::Blocked, output, window, groups });
     }
 }
 
@@ -98,18 +101,23 @@ proptest! {
 fn normalization_and_updates_have_the_same_bits_everywhere() {
     let [x, dy, constants] = [1, 2, 3].map(|seed| noise(seed, 37 * LANES));
     let planes: [&[Block]; 2] = [x.as_chunks().0, dy.as_chunks().0];
-    let norm = Norm::from_blocks(constants.as_chunks().0[..Norm::BLOCKS].try_into().unwrap());
-    let adam =
-        Update::AdamW { rate: 0.1, betas: [0.9, 0.99], corrections: [0.1, 0.01], epsilon: 1e-8 };
+    let norm =
+        BatchNorm::from_blocks(constants.as_chunks().0[..BatchNorm::BLOCKS].try_into().unwrap());
+    let adam = OptimizerStep::AdamW {
+        learning_rate: 0.1,
+        betas: [0.9, 0.99],
+        bias_corrections: [0.1, 0.01],
+        epsilon: 1e-8,
+    };
     let found = agreed(|isa| {
-        let (bend, mut sums) = (Bend::leaky(0.1), [Moments::default(); 2]);
+        let (activation, mut sums) = (PiecewiseLinear::leaky_relu(0.1), [PlaneSums::default(); 2]);
         let [mut y, mut dx] = [0; 2].map(|_| planes[0].to_vec());
-        measure(isa, planes[0], &mut sums[0]);
-        norm.tally(isa, bend, planes, &mut sums[1]);
-        norm.apply(isa, bend, planes[0], &mut y);
-        norm.back(isa, bend, planes, &mut dx);
+        plane_statistics(isa, planes[0], &mut sums[0]);
+        norm.gradient_sums(isa, activation, planes, &mut sums[1]);
+        norm.forward(isa, activation, planes[0], &mut y);
+        norm.backward(isa, activation, planes, &mut dx);
         let mut kept = [x.clone(), constants.clone(), vec![0.5; x.len()]];
-        for update in [Update::Sgd { rate: 0.1, momentum: 0.9 }, adam] {
+        for update in [OptimizerStep::Sgd { learning_rate: 0.1, momentum: 0.9 }, adam] {
             update.apply(isa, 0.01, &dy, kept.each_mut().map(Vec::as_mut_slice));
         }
         [[sums.concat(), y, dx].concat().concat(), kept.concat()].concat()

@@ -6,8 +6,8 @@ use cloister_graph::{
     Binary, DType, Graph, Layout, Model, Op, Reduce, Slide, Source, Unary, ValueId,
     broadcast_strides,
 };
-use cloister_kernels::training::Bend;
-use cloister_kernels::{Axis, Image, LANES, Reduction, Window};
+use cloister_kernels::training::PiecewiseLinear;
+use cloister_kernels::{ImageLayout, ImageShape, LANES, PoolingMode, Window, WindowAxis};
 
 use super::{Kind, Layer, Network, Parameter, Role};
 use crate::Error;
@@ -75,12 +75,12 @@ pub(super) fn lower(model: &Model, graph: &Graph) -> Result<Network, Error> {
     Ok(this.network)
 }
 
-fn flat(channels: usize) -> Image {
-    Image { batch: 1, channels, height: 1, width: 1 }
+fn flat(channels: usize) -> ImageShape {
+    ImageShape { batch: 1, channels, height: 1, width: 1 }
 }
 
 fn window([rows, columns]: [Slide; 2]) -> Window {
-    let axis = |Slide { size, stride, dilation, pads }| Axis {
+    let axis = |Slide { size, stride, dilation, pads }| WindowAxis {
         size,
         stride,
         dilation,
@@ -127,14 +127,21 @@ impl Lowering<'_> {
                     )?;
                 }
                 Ok(self.add(
-                    Kind::Normalize { parameters, epsilon, momentum, bend: Bend::NONE },
+                    Kind::Normalize {
+                        parameters,
+                        epsilon,
+                        momentum,
+                        activation: PiecewiseLinear::IDENTITY,
+                    },
                     &[input],
                     shape,
                 ))
             }
-            Op::Unary(Unary::LeakyRelu { alpha }) => self.bend(x, Bend::leaky(alpha)),
+            Op::Unary(Unary::LeakyRelu { alpha }) => {
+                self.piecewise_linear(x, PiecewiseLinear::leaky_relu(alpha))
+            }
             Op::Unary(Unary::Clamp { min, max }) if min.is_finite() && min < max => {
-                self.bend(x, Bend::clamp(min, max))
+                self.piecewise_linear(x, PiecewiseLinear::clamp(min, max))
             }
             Op::Unary(Unary::Sigmoid) => self.map(x, Kind::Sigmoid),
             Op::Unary(Unary::Tanh) => self.map(x, Kind::Tanh),
@@ -143,10 +150,11 @@ impl Lowering<'_> {
                 self.map(x, Kind::Dropout { ratio, nth: self.dropouts - 1 })
             }
             Op::Pool { window: slides, average } => {
-                let reduction = average
-                    .map_or(Reduction::Max, |count_padding| Reduction::Average { count_padding });
+                let mode = average.map_or(PoolingMode::Max, |count_padding| PoolingMode::Average {
+                    count_padding,
+                });
                 let (input, shape) = (self.as_image(x)?, self.image(id)?);
-                Ok(self.add(Kind::Pool { window: window(slides), reduction }, &[input], shape))
+                Ok(self.add(Kind::Pool { window: window(slides), mode }, &[input], shape))
             }
             Op::Reduce(reduce @ (Reduce::Mean | Reduce::Max)) => self.global_pool(x, reduce),
             Op::Concat { axis: 1 } => {
@@ -169,13 +177,15 @@ impl Lowering<'_> {
         }
     }
 
-    fn bend(&mut self, x: ValueId, new: Bend) -> Lowered {
+    fn piecewise_linear(&mut self, x: ValueId, new: PiecewiseLinear) -> Lowered {
         match self.sole_source(x).map(|layer| &mut self.network.layers[layer].kind) {
-            Some(Kind::Normalize { bend, .. }) if *bend == Bend::NONE => {
-                *bend = new;
+            Some(Kind::Normalize { activation, .. })
+                if *activation == PiecewiseLinear::IDENTITY =>
+            {
+                *activation = new;
                 self.tensor(x)
             }
-            _ => self.map(x, Kind::Bend(new)),
+            _ => self.map(x, Kind::PiecewiseLinear(new)),
         }
     }
 
@@ -191,12 +201,12 @@ impl Lowering<'_> {
             return Err("only a mean or a maximum over all pixels is trained");
         }
         let window = window([shape.height, shape.width].map(|size| Slide { size, ..Slide::POINT }));
-        let reduction = if reduce == Reduce::Max {
-            Reduction::Max
+        let mode = if reduce == Reduce::Max {
+            PoolingMode::Max
         } else {
-            Reduction::Average { count_padding: false }
+            PoolingMode::Average { count_padding: false }
         };
-        Ok(self.add(Kind::Pool { window, reduction }, &[input], flat(shape.channels)))
+        Ok(self.add(Kind::Pool { window, mode }, &[input], flat(shape.channels)))
     }
 
     /// A residual, a bias, or a fixed scale or shift.
@@ -248,7 +258,7 @@ impl Lowering<'_> {
         Ok(input)
     }
 
-    fn vector(&mut self, x: ValueId, role: Role, shape: Image) -> Lowered {
+    fn vector(&mut self, x: ValueId, role: Role, shape: ImageShape) -> Lowered {
         self.parameter(x, (role, shape.channels), Layout::Plain, None)
     }
 
@@ -285,7 +295,7 @@ impl Lowering<'_> {
         Ok(self.network.parameters.len() - 1)
     }
 
-    fn add(&mut self, kind: Kind, inputs: &[usize], shape: Image) -> usize {
+    fn add(&mut self, kind: Kind, inputs: &[usize], shape: ImageShape) -> usize {
         self.network.layers.push(Layer {
             name: self.name.into(),
             kind,
@@ -304,7 +314,7 @@ impl Lowering<'_> {
         self.shaped(x, self.image(x)?)
     }
 
-    fn shaped(&mut self, x: ValueId, shape: Image) -> Lowered {
+    fn shaped(&mut self, x: ValueId, shape: ImageShape) -> Lowered {
         let tensor = self.tensor(x)?;
         Ok(if self.network.shapes[tensor] == shape {
             tensor
@@ -313,7 +323,7 @@ impl Lowering<'_> {
         })
     }
 
-    fn image(&self, x: ValueId) -> Lowered<Image> {
+    fn image(&self, x: ValueId) -> Lowered<ImageShape> {
         let (batch, channels, height, width) = match self.graph[x].shape[..] {
             [batch] => (batch, 1, 1, 1),
             [batch, channels] => (batch, channels, 1, 1),
@@ -321,10 +331,10 @@ impl Lowering<'_> {
             [batch, channels, height, width] => (batch, channels, height, width),
             _ => return Err(MIXES),
         };
-        let image = Image { batch: 1, channels, height, width };
+        let image = ImageShape { batch: 1, channels, height, width };
         if batch != self.batch || self.graph[x].is_empty() {
             Err(MIXES)
-        } else if image.len(cloister_kernels::Layout::Blocked) > MAX_LEN {
+        } else if image.len(ImageLayout::Blocked) > MAX_LEN {
             Err("one example's tensor takes over 1 GiB")
         } else {
             Ok(image)

@@ -4,15 +4,15 @@ mod freezing;
 mod lower;
 
 use cloister_graph::{DType, Dim, Model, Port};
-use cloister_kernels::training::{Bend, Block};
-use cloister_kernels::{Convolution, Image, Layout, Reduction, Window};
+use cloister_kernels::training::{Block, PiecewiseLinear};
+use cloister_kernels::{Convolution, ImageLayout, ImageShape, PoolingMode, Window};
 
 use crate::{Error, Settings};
 
 pub(crate) struct Network {
     /// Of one example. Tensor 0 is the input, and tensor `n + 1` the result of layer `n`. The last
     /// is flat, and has what the loss takes.
-    pub shapes: Vec<Image>,
+    pub shapes: Vec<ImageShape>,
     pub layers: Vec<Layer>,
     pub parameters: Vec<Parameter>,
     /// The softmax is no layer, since the loss takes it in.
@@ -39,16 +39,16 @@ pub(crate) enum Kind {
         parameters: [usize; 4],
         epsilon: f32,
         momentum: f32,
-        bend: Bend,
+        activation: PiecewiseLinear,
     },
-    Bend(Bend),
+    PiecewiseLinear(PiecewiseLinear),
     Sigmoid,
     Tanh,
     /// A fixed factor and shift for each block of channels.
     Scale(Vec<[Block; 2]>),
     Pool {
         window: Window,
-        reduction: Reduction,
+        mode: PoolingMode,
     },
     /// `nth` counts the layers of this kind.
     Dropout {
@@ -106,15 +106,15 @@ impl Network {
     }
 
     /// The first input and the output of `layer`, for `batch` examples.
-    pub fn images(&self, layer: usize, batch: usize) -> [Image; 2] {
+    pub fn images(&self, layer: usize, batch: usize) -> [ImageShape; 2] {
         [self.layers[layer].inputs[0], layer + 1]
-            .map(|tensor| Image { batch, ..self.shapes[tensor] })
+            .map(|tensor| ImageShape { batch, ..self.shapes[tensor] })
     }
 
     pub fn convolution(&self, layer: usize, batch: usize) -> Option<Convolution> {
         let Kind::Product { window, groups, .. } = self.layers[layer].kind else { return None };
         let [input, output] = self.images(layer, batch);
-        Some(Convolution { input, layout: Layout::Blocked, output, window, groups, pairs: false })
+        Some(Convolution { input, layout: ImageLayout::Blocked, output, window, groups })
     }
 }
 

@@ -1,7 +1,7 @@
 //! The actions that carry gradients back. Each parameter is updated as soon as its gradient is
 //! whole, so few gradients exist at once.
 
-use cloister_kernels::{LANES, Reduction};
+use cloister_kernels::{LANES, PoolingMode};
 
 use super::{Builder, NONE, Piece, Slabs, Task, Tile};
 use crate::network::Kind;
@@ -82,9 +82,12 @@ impl Builder<'_> {
             }
             (kind, Some(dx)) => {
                 let (reads_input, reads_output) = match kind {
-                    Kind::Bend(bend) => (!bend.keeps_sides(), bend.keeps_sides()),
+                    Kind::PiecewiseLinear(activation) => (
+                        !activation.has_gradient_from_output(),
+                        activation.has_gradient_from_output(),
+                    ),
                     Kind::Sigmoid | Kind::Tanh => (false, true),
-                    Kind::Pool { reduction: Reduction::Max, .. } => (true, true),
+                    Kind::Pool { mode: PoolingMode::Max, .. } => (true, true),
                     _ => (false, false),
                 };
                 let wanted = |is_read: bool, tile: Tile| if is_read { tile } else { NONE };

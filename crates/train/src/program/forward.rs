@@ -1,7 +1,7 @@
 //! The actions that compute each layer.
 
 use cloister_kernels::LANES;
-use cloister_kernels::training::Norm;
+use cloister_kernels::training::BatchNorm;
 
 use super::{Builder, NONE, Task};
 use crate::network::Kind;
@@ -28,7 +28,7 @@ impl Builder<'_> {
                 let [gain, shift, mean, variance] =
                     parameters.map(|parameter| self.vector(parameter));
                 let norms =
-                    self.tile(self.network.shapes[index + 1].blocks() * Norm::BLOCKS * LANES);
+                    self.tile(self.network.shapes[index + 1].blocks() * BatchNorm::BLOCKS * LANES);
                 let mut moments = NONE;
                 if self.learns && layer.learns {
                     moments = self.moments();

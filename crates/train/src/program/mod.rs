@@ -10,8 +10,8 @@ mod forward;
 use std::ops::Range;
 
 use arrayvec::ArrayVec;
-use cloister_kernels::training::Span;
-use cloister_kernels::{LANES, Layout};
+use cloister_kernels::training::RangeCopy;
+use cloister_kernels::{ImageLayout, LANES};
 
 use crate::Error;
 use crate::feed::Feed;
@@ -95,7 +95,7 @@ pub(crate) enum Task {
     /// The input's gradient; input, output, the output's gradient.
     MapBack,
     /// To; from.
-    Copy(Box<Span>),
+    Copy(Box<RangeCopy>),
     /// Values, two moments, gradient. The number is the parameter's.
     Update(usize, Range<usize>),
 }
@@ -142,7 +142,7 @@ impl Program {
         learns: bool,
     ) -> Result<Self, Error> {
         let largest =
-            network.shapes.iter().map(|shape| shape.len(Layout::Blocked)).max().unwrap_or(1);
+            network.shapes.iter().map(|shape| shape.len(ImageLayout::Blocked)).max().unwrap_or(1);
         let each = 1 << (TILE_LEN / largest).max(1).ilog2();
         let slabs: Vec<_> =
             (0..batch).step_by(each).map(|first| first..batch.min(first + each)).collect();
@@ -214,7 +214,7 @@ impl Builder<'_> {
     }
 
     fn tensor(&mut self, tensor: usize) -> Slabs {
-        self.slabs_of(self.network.shapes[tensor].len(Layout::Blocked))
+        self.slabs_of(self.network.shapes[tensor].len(ImageLayout::Blocked))
     }
 
     /// Room for the moments of each plane of the layer's output.
@@ -273,8 +273,10 @@ impl Builder<'_> {
         if self.stretch + len > STRETCH_LEN {
             self.flush();
         }
-        let tensors =
-            self.network.images(self.layer, self.batch()).map(|image| image.len(Layout::Blocked));
+        let tensors = self
+            .network
+            .images(self.layer, self.batch())
+            .map(|image| image.len(ImageLayout::Blocked));
         for piece in pieces {
             add(self, piece);
             if len > STRETCH_LEN.max(tensors[0] + tensors[1]) {
@@ -284,13 +286,18 @@ impl Builder<'_> {
         self.stretch += len;
     }
 
-    fn copy(&mut self, span: Span, to: &Slabs, from: &Slabs) {
+    fn copy(&mut self, span: RangeCopy, to: &Slabs, from: &Slabs) {
         self.each(Task::Copy(Box::new(span)), |s| ([to[s]], [from[s]]));
     }
 
     /// All of tensor `from`, into tensor `to` from `start` on.
-    fn span(&self, from: usize, (to, start): (usize, usize), adds: bool) -> Span {
+    fn span(&self, from: usize, (to, start): (usize, usize), adds: bool) -> RangeCopy {
         let (from, to) = (self.network.shapes[from], self.network.shapes[to]);
-        Span { from: (from, 0), to: (to, start), len: from.len(Layout::Plain), adds }
+        RangeCopy {
+            from: (from, 0),
+            to: (to, start),
+            len: from.len(ImageLayout::Plain),
+            accumulates: adds,
+        }
     }
 }

@@ -1,8 +1,8 @@
 //! Layers without parameters, which take each plane on its own.
 
 use cloister_graph::scramble;
-use cloister_kernels::training::{Block, scale};
-use cloister_kernels::{Image, LANES, Pooling};
+use cloister_kernels::training::{Block, scale_and_shift};
+use cloister_kernels::{ImageShape, LANES, Pooling};
 
 use super::{Pass, plane};
 use crate::network::Kind;
@@ -16,12 +16,14 @@ impl Pass<'_> {
         self.each_plane(y, output, |index, out| {
             let x = plane(x, input, index);
             match *kind {
-                Kind::Bend(bend) => bend.apply(isa, x, out),
+                Kind::PiecewiseLinear(activation) => activation.forward(isa, x, out),
                 Kind::Sigmoid => each_element(out, [x, x], |x, _| 1.0 / (1.0 + libm::expf(-x))),
                 Kind::Tanh => each_element(out, [x, x], |x, _| libm::tanhf(x)),
-                Kind::Scale(ref blocks) => scale(isa, blocks[index % blocks.len()], x, out),
-                Kind::Pool { window, reduction } => {
-                    Pooling { input, output, window, reduction }.run(
+                Kind::Scale(ref blocks) => {
+                    scale_and_shift(isa, blocks[index % blocks.len()], x, out)
+                }
+                Kind::Pool { window, mode } => {
+                    Pooling { input, output, window, mode }.run(
                         isa,
                         x.as_flattened(),
                         out.as_flattened_mut(),
@@ -41,16 +43,18 @@ impl Pass<'_> {
             let (x, y, dy) =
                 (plane(x, input, index), plane(y, output, index), plane(dy, output, index));
             match *kind {
-                Kind::Bend(bend) => {
-                    bend.apply_back(isa, [if bend.keeps_sides() { y } else { x }, dy], out)
-                }
+                Kind::PiecewiseLinear(activation) => activation.backward(
+                    isa,
+                    [if activation.has_gradient_from_output() { y } else { x }, dy],
+                    out,
+                ),
                 Kind::Sigmoid => each_element(out, [y, dy], |y, dy| dy * y * (1.0 - y)),
                 Kind::Tanh => each_element(out, [y, dy], |y, dy| dy * (1.0 - y * y)),
                 Kind::Scale(ref blocks) => {
-                    scale(isa, [blocks[index % blocks.len()][0], [0.0; LANES]], dy, out)
+                    scale_and_shift(isa, [blocks[index % blocks.len()][0], [0.0; LANES]], dy, out)
                 }
-                Kind::Pool { window, reduction } => {
-                    Pooling { input, output, window, reduction }.back(isa, [x, y, dy], out)
+                Kind::Pool { window, mode } => {
+                    Pooling { input, output, window, mode }.backward(isa, [x, y, dy], out)
                 }
                 Kind::Dropout { ratio, nth } => dropout.apply((ratio, nth), index, dy, out),
                 _ => unreachable!("it has actions of its own"),
@@ -67,7 +71,7 @@ impl Pass<'_> {
 /// The mask is drawn again for the way back, from each element's place in the plain batch.
 struct Dropout {
     seed: u64,
-    image: Image,
+    image: ImageShape,
     /// The slab's first example.
     first: usize,
 }

@@ -8,7 +8,7 @@ mod products;
 use std::time::{Duration, Instant};
 
 use cloister_kernels::training::Block;
-use cloister_kernels::{Crew, Image, Isa, LANES, Layout};
+use cloister_kernels::{ImageLayout, ImageShape, Isa, LANES, ThreadPool};
 pub(crate) use loss::Tally;
 
 use crate::feed::Feed;
@@ -30,7 +30,7 @@ pub(crate) struct Pass<'a> {
     pub done: u64,
     pub learns: bool,
     pub isa: Isa,
-    pub crew: &'a mut Crew,
+    pub thread_pool: &'a mut ThreadPool,
     /// An equal part for each thread.
     pub scratch: &'a mut [f32],
     pub tally: Tally,
@@ -56,8 +56,10 @@ impl Pass<'_> {
             Task::Map => self.map(action, a, b),
             Task::MapBack => self.map_back(action, a, [b, c, d]),
             Task::Copy(span) => {
-                let ([from, to], isa) =
-                    ([span.from.0, span.to.0].map(|image| image.len(Layout::Blocked)), self.isa);
+                let ([from, to], isa) = (
+                    [span.from.0, span.to.0].map(|image| image.len(ImageLayout::Blocked)),
+                    self.isa,
+                );
                 self.in_parts(a, (to, span.len), |example, out| {
                     span.run(isa, &b[example * from..], out)
                 });
@@ -76,11 +78,11 @@ impl Pass<'_> {
             (Instant::now(), self.feed, self.settings);
         let (first, seed) =
             (self.done * *batch as u64, Some(*seed).filter(|_| self.learns && !no_shuffle));
-        let inputs = input.chunks_mut(self.network.shapes[0].len(Layout::Blocked));
+        let inputs = input.chunks_mut(self.network.shapes[0].len(ImageLayout::Blocked));
         let parts = inputs
             .zip(targets.chunks_mut(feed.target_len()))
             .zip(records.chunks_mut(feed.record_len()));
-        self.crew.try_each(
+        self.thread_pool.try_for_each(
             action.examples.clone().zip(parts),
             |(place, ((input, target), record))| {
                 feed.load(feed.example(first + place as u64, seed), [input, target, record])
@@ -113,7 +115,7 @@ impl Pass<'_> {
         let parts = values.chunks_mut(len).map(|part| {
             [part, first.next().unwrap_or_default(), second.next().unwrap_or_default()]
         });
-        self.crew.each(parts.zip(gradient.chunks(len)), |(parts, gradient)| {
+        self.thread_pool.for_each(parts.zip(gradient.chunks(len)), |(parts, gradient)| {
             update.apply(isa, decay, gradient, parts)
         });
     }
@@ -126,9 +128,11 @@ impl Pass<'_> {
         (len, cost): (usize, usize),
         work: impl Fn(usize, &mut [f32]) + Sync,
     ) {
-        let each =
-            (out.len() / len).div_ceil(self.crew.threads()).max(LEAST_SHARED / cost.max(1)).max(1);
-        self.crew.each(out.chunks_mut(each * len).enumerate(), |(share, parts)| {
+        let each = (out.len() / len)
+            .div_ceil(self.thread_pool.threads())
+            .max(LEAST_SHARED / cost.max(1))
+            .max(1);
+        self.thread_pool.for_each(out.chunks_mut(each * len).enumerate(), |(share, parts)| {
             parts
                 .chunks_mut(len)
                 .enumerate()
@@ -139,16 +143,16 @@ impl Pass<'_> {
     fn each_plane(
         &mut self,
         out: &mut [f32],
-        image: Image,
+        image: ImageShape,
         work: impl Fn(usize, &mut [Block]) + Sync,
     ) {
-        let len = image.plane() * LANES;
+        let len = image.plane_stride() * LANES;
         self.in_parts(out, (len, len), |index, plane| {
             work(index, &mut blocks_mut(plane)[..image.pixels()])
         });
     }
 
-    fn images(&self, action: &Action) -> [Image; 2] {
+    fn images(&self, action: &Action) -> [ImageShape; 2] {
         self.network.images(action.layer, action.examples.len())
     }
 }
@@ -162,6 +166,10 @@ fn blocks_mut(floats: &mut [f32]) -> &mut [Block] {
 }
 
 /// Empty for an operand that is not given.
-fn plane(floats: &[f32], image: Image, index: usize) -> &[Block] {
-    if floats.is_empty() { &[] } else { &blocks(floats)[index * image.plane()..][..image.pixels()] }
+fn plane(floats: &[f32], image: ImageShape, index: usize) -> &[Block] {
+    if floats.is_empty() {
+        &[]
+    } else {
+        &blocks(floats)[index * image.plane_stride()..][..image.pixels()]
+    }
 }

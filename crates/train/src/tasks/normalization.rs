@@ -2,7 +2,7 @@
 //! planes then in order, in 64 bits.
 
 use cloister_kernels::LANES;
-use cloister_kernels::training::{Bend, Block, Moments, Norm, measure};
+use cloister_kernels::training::{BatchNorm, Block, PiecewiseLinear, PlaneSums, plane_statistics};
 
 use super::{Pass, blocks, blocks_mut, plane};
 use crate::network::Kind;
@@ -11,7 +11,9 @@ use crate::program::Action;
 impl Pass<'_> {
     pub(super) fn measure(&mut self, action: &Action, moments: &mut [f32], x: &[f32]) {
         let ([_, image], isa) = (self.images(action), self.isa);
-        self.each_moments(action, moments, |index, out| measure(isa, plane(x, image, index), out));
+        self.each_moments(action, moments, |index, out| {
+            plane_statistics(isa, plane(x, image, index), out)
+        });
     }
 
     pub(super) fn total(&mut self, action: &Action, gradient: &mut [f32], moments: &[f32]) {
@@ -31,10 +33,10 @@ impl Pass<'_> {
         let ([_, image], (epsilon, momentum, _)) = (self.images(action), self.constants(action));
         let (pixels, count) = (image.pixels() as f64, (image.batch * image.pixels()) as f64);
         for (block, out) in blocks_mut(norms).as_chunks_mut().0.iter_mut().enumerate() {
-            let mut norm = Norm {
-                gain: blocks(gains)[block],
+            let mut norm = BatchNorm {
+                scale: blocks(gains)[block],
                 shift: blocks(shifts)[block],
-                ..Norm::default()
+                ..BatchNorm::default()
             };
             for (lane, channel) in (block * LANES..image.channels).take(LANES).enumerate() {
                 let (mut mean, mut variance) =
@@ -52,7 +54,7 @@ impl Pass<'_> {
                         (follow(mean, own), follow(variance, squares / (count - 1.0)));
                     (mean, variance) = (own, squares / count);
                 }
-                (norm.mean[lane], norm.inverse[lane]) =
+                (norm.mean[lane], norm.inverse_std[lane]) =
                     (mean as f32, (variance + epsilon).sqrt().recip() as f32);
             }
             *out = norm.to_blocks();
@@ -60,9 +62,10 @@ impl Pass<'_> {
     }
 
     pub(super) fn normalize(&mut self, action: &Action, y: &mut [f32], [x, norms]: [&[f32]; 2]) {
-        let ([_, image], (.., bend), isa) = (self.images(action), self.constants(action), self.isa);
+        let ([_, image], (.., activation), isa) =
+            (self.images(action), self.constants(action), self.isa);
         self.each_plane(y, image, |index, out| {
-            norm(norms, index).apply(isa, bend, plane(x, image, index), out)
+            norm(norms, index).forward(isa, activation, plane(x, image, index), out)
         });
     }
 
@@ -72,11 +75,12 @@ impl Pass<'_> {
         moments: &mut [f32],
         [x, dy, norms]: [&[f32]; 3],
     ) {
-        let ([_, image], (.., bend), isa) = (self.images(action), self.constants(action), self.isa);
+        let ([_, image], (.., activation), isa) =
+            (self.images(action), self.constants(action), self.isa);
         self.each_moments(action, moments, |index, out| {
-            norm(norms, index).tally(
+            norm(norms, index).gradient_sums(
                 isa,
-                bend,
+                activation,
                 [x, dy].map(|tensor| plane(tensor, image, index)),
                 out,
             );
@@ -92,14 +96,14 @@ impl Pass<'_> {
         let [_, image] = self.images(action);
         let count = (image.batch * image.pixels()) as f64;
         for (block, stored) in blocks_mut(norms).as_chunks_mut().0.iter_mut().enumerate() {
-            let mut norm = Norm::from_blocks(*stored);
+            let mut norm = BatchNorm::from_blocks(*stored);
             for (lane, channel) in (block * LANES..image.channels).take(LANES).enumerate() {
                 let planes = of_channel(moments, image.blocks(), channel);
                 let [sum, weighted] = planes.fold([0.0; 2], |[a, b], [c, d]| [a + c, b + d]);
-                let inverse = f64::from(norm.inverse[lane]);
-                (gains[channel], shifts[channel]) = ((weighted * inverse) as f32, sum as f32);
-                norm.losses[0][lane] = (sum / count) as f32;
-                norm.losses[1][lane] = (weighted * inverse * inverse / count) as f32;
+                let inverse_std = f64::from(norm.inverse_std[lane]);
+                (gains[channel], shifts[channel]) = ((weighted * inverse_std) as f32, sum as f32);
+                norm.corrections[0][lane] = (sum / count) as f32;
+                norm.corrections[1][lane] = (weighted * inverse_std * inverse_std / count) as f32;
             }
             *stored = norm.to_blocks();
         }
@@ -111,11 +115,12 @@ impl Pass<'_> {
         dx: &mut [f32],
         [x, dy, norms]: [&[f32]; 3],
     ) {
-        let ([_, image], (.., bend), isa) = (self.images(action), self.constants(action), self.isa);
+        let ([_, image], (.., activation), isa) =
+            (self.images(action), self.constants(action), self.isa);
         self.each_plane(dx, image, |index, out| {
-            norm(norms, index).back(
+            norm(norms, index).backward(
                 isa,
-                bend,
+                activation,
                 [x, dy].map(|tensor| plane(tensor, image, index)),
                 out,
             );
@@ -127,7 +132,7 @@ impl Pass<'_> {
         &mut self,
         action: &Action,
         moments: &mut [f32],
-        work: impl Fn(usize, &mut Moments) + Sync,
+        work: impl Fn(usize, &mut PlaneSums) + Sync,
     ) {
         let ([_, image], len) = (self.images(action), 2 * LANES);
         let own = &mut moments[action.examples.start * image.blocks() * len..]
@@ -137,24 +142,24 @@ impl Pass<'_> {
         });
     }
 
-    fn constants(&self, action: &Action) -> (f64, f64, Bend) {
+    fn constants(&self, action: &Action) -> (f64, f64, PiecewiseLinear) {
         match self.network.layers[action.layer].kind {
-            Kind::Normalize { epsilon, momentum, bend, .. } => {
-                (epsilon.into(), momentum.into(), bend)
+            Kind::Normalize { epsilon, momentum, activation, .. } => {
+                (epsilon.into(), momentum.into(), activation)
             }
             _ => unreachable!("it is a normalisation"),
         }
     }
 }
 
-fn norm(norms: &[f32], plane: usize) -> Norm {
-    let all: &[[Block; Norm::BLOCKS]] = blocks(norms).as_chunks().0;
-    Norm::from_blocks(all[plane % all.len()])
+fn norm(norms: &[f32], plane: usize) -> BatchNorm {
+    let all: &[[Block; BatchNorm::BLOCKS]] = blocks(norms).as_chunks().0;
+    BatchNorm::from_blocks(all[plane % all.len()])
 }
 
 /// The moments of each example.
 fn of_channel(moments: &[f32], count: usize, channel: usize) -> impl Iterator<Item = [f64; 2]> {
-    let planes: &[Moments] = blocks(moments).as_chunks().0;
+    let planes: &[PlaneSums] = blocks(moments).as_chunks().0;
     planes[channel / LANES..]
         .iter()
         .step_by(count)

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use cloister_kernels::{Convolution, LANES, Layout, Panels};
+use cloister_kernels::{Convolution, ImageLayout, LANES, Panels};
 
 use super::Pass;
 use crate::program::Action;
@@ -35,7 +35,9 @@ impl Pass<'_> {
             Panels { weights, blocks: blocks.clone(), channels: 0..layer.depth() },
             out.len() / layer.input.blocks(),
         );
-        self.in_parts(out, (len, len), |block, panel| layer.transpose(&panels, block, panel));
+        self.in_parts(out, (len, len), |block, panel| {
+            layer.transpose_weights(&panels, block, panel)
+        });
     }
 
     pub(super) fn multiply_back(
@@ -53,12 +55,12 @@ impl Pass<'_> {
         }
         let panels = Panels { weights, blocks: blocks.clone(), channels: 0..layer.depth() };
         let [from, to] =
-            self.network.images(action.layer, 1).map(|image| image.len(Layout::Blocked));
+            self.network.images(action.layer, 1).map(|image| image.len(ImageLayout::Blocked));
         self.in_parts(dx, (from, to), |example, dx| {
             if blocks.start == 0 {
                 dx.fill(0.0);
             }
-            layer.add_grouped_back(isa, &dy[example * to..], &panels, dx);
+            layer.add_grouped_input_gradient(isa, &dy[example * to..], &panels, dx);
         });
     }
 
@@ -70,14 +72,15 @@ impl Pass<'_> {
         tensors: [&[f32]; 2],
     ) {
         let (layer, isa) = (self.convolution(action), self.isa);
-        let (each, panel) = (blocks.len().div_ceil(self.crew.threads()), sums.len() / blocks.len());
-        self.crew.each(
+        let (each, panel) =
+            (blocks.len().div_ceil(self.thread_pool.threads()), sums.len() / blocks.len());
+        self.thread_pool.for_each(
             sums.chunks_mut(each * panel).zip(blocks.clone().step_by(each)),
             |(sums, first)| {
                 if action.examples.start == 0 {
                     sums.fill(0.0);
                 }
-                layer.add_gradient(isa, tensors, first..first + sums.len() / panel, sums);
+                layer.add_weight_gradient(isa, tensors, first..first + sums.len() / panel, sums);
             },
         );
     }
@@ -90,9 +93,9 @@ impl Pass<'_> {
         bias: Option<&[f32]>,
         out: &mut [f32],
     ) {
-        let (threads, isa, all) = (self.crew.threads(), self.isa, &panels.blocks);
+        let (threads, isa, all) = (self.thread_pool.threads(), self.isa, &panels.blocks);
         let (region, panel) =
-            (layer.region(out).only(all.clone()), panels.weights.len() / all.len());
+            (layer.region(out).with_blocks(all.clone()), panels.weights.len() / all.len());
         let parts = match region.cells().len() {
             pixels if pixels >= threads * LEAST_PIXELS && !layer.is_depthwise() => {
                 region.split(all.len(), pixels.div_ceil(threads))
@@ -100,12 +103,12 @@ impl Pass<'_> {
             pixels => region.split(all.len().div_ceil(threads), pixels),
         };
         let scratch = self.scratch.chunks_mut(self.scratch.len() / threads);
-        self.crew.each(parts.zip(scratch), |(mut part, scratch)| {
+        self.thread_pool.for_each(parts.zip(scratch), |(mut part, scratch)| {
             let blocks = part.blocks();
             let weights =
                 &panels.weights[(blocks.start - all.start) * panel..][..blocks.len() * panel];
             let own = Panels { weights, blocks, channels: panels.channels.clone() };
-            layer.run_exact(isa, input, &own, bias, scratch, &mut part);
+            layer.run_reproducible(isa, input, &own, bias, scratch, &mut part);
         });
     }
 

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::Instant;
 
 use cloister_engine::{Bytes, trim_heap};
-use cloister_kernels::{Crew, Isa, LANES};
+use cloister_kernels::{Isa, LANES, ThreadPool};
 use cloister_vault::Reader;
 
 use super::bookkeeping::Bookkeeping;
@@ -24,7 +24,7 @@ pub struct Learner {
     pub(super) job: Job,
     pub(super) machine: Machine,
     isa: Isa,
-    crew: Crew,
+    thread_pool: ThreadPool,
     scratch: Vec<f32>,
     pub(super) report: Report,
     /// Until the first step after a restart.
@@ -38,7 +38,7 @@ pub(super) struct Planned<'a> {
     programs: Vec<(Program, Plan)>,
     keeping: Keeping,
     isa: Isa,
-    crew: Crew,
+    thread_pool: ThreadPool,
     scratch: usize,
     spill: Option<&'a Path>,
 }
@@ -51,12 +51,14 @@ impl<'a> Planned<'a> {
     ) -> Result<Self, Error> {
         trim_heap();
         let Bookkeeping { loading, held } = job.bookkeeping;
-        let (programs, crew, batch) = (job.programs()?, Crew::new(threads), job.settings.batch);
+        let (programs, thread_pool, batch) =
+            (job.programs()?, ThreadPool::new(threads), job.settings.batch);
         let products =
             (0..job.network.layers.len()).filter_map(|layer| job.network.convolution(layer, batch));
         let tables =
             products.map(|layer| layer.scratch_len().max(layer.transposed().scratch_len()));
-        let scratch = crew.threads() * tables.fold(LANES, usize::max).next_multiple_of(LANES);
+        let scratch =
+            thread_pool.threads() * tables.fold(LANES, usize::max).next_multiple_of(LANES);
         let actions: usize = programs.iter().map(|program| program.actions.len()).sum();
         let beside = held + (4 * scratch + actions * ACTION_BYTES).saturating_sub(FREE_BYTES);
         let plan = if spill.is_some() { Plan::for_all } else { Plan::unspilled };
@@ -67,18 +69,18 @@ impl<'a> Planned<'a> {
         })?;
         trim_heap();
         let programs = programs.into_iter().zip(plans).collect();
-        Ok(Self { job, programs, keeping, isa, crew, scratch, spill })
+        Ok(Self { job, programs, keeping, isa, thread_pool, scratch, spill })
     }
 
     /// From the `last` commit, or else from the model.
     pub fn start(self, last: Option<&Reader>) -> Result<Learner, Error> {
-        let Self { job, programs, keeping, isa, crew, scratch, spill } = self;
+        let Self { job, programs, keeping, isa, thread_pool, scratch, spill } = self;
         let mut learner = Learner {
             machine: Machine::new(programs, &job.kept, keeping, spill)?,
             report: Report::new(job.settings.steps),
             job,
             isa,
-            crew,
+            thread_pool,
             scratch: vec![0.0; scratch],
             is_resumed: last.is_some(),
             spent: Spent::default(),
@@ -134,7 +136,7 @@ impl Learner {
             done,
             learns: number == 0,
             isa: self.isa,
-            crew: &mut self.crew,
+            thread_pool: &mut self.thread_pool,
             scratch: &mut self.scratch,
             tally: *tally,
             loading: Default::default(),

@@ -3,30 +3,33 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use cloister_kernels::{Affine, Axis, Image, LANES, Layout, Pairing, Rescale, Walk};
+use cloister_kernels::{
+    Affine, ChannelPairing, ImageLayout, ImageShape, LANES, Rescale, StridedLoop, WindowAxis,
+};
 
 use crate::step::{Product, Task, Weights};
 
-const POINT: Axis = Axis { size: 1, stride: 1, dilation: 1, pad_before: 0, pad_after: 0 };
+const POINT: WindowAxis =
+    WindowAxis { size: 1, stride: 1, dilation: 1, pad_before: 0, pad_after: 0 };
 
 #[derive(Clone, Copy)]
 pub(super) struct Rows {
-    pub output: Image,
-    pub layout: Layout,
+    pub output: ImageShape,
+    pub layout: ImageLayout,
     /// The first two reads, if they are images. All others are needed whole.
     pub operands: [Option<Operand>; 2],
 }
 
 #[derive(Clone, Copy)]
 pub(super) struct Operand {
-    pub image: Image,
-    pub layout: Layout,
-    pub axis: Axis,
+    pub image: ImageShape,
+    pub layout: ImageLayout,
+    pub axis: WindowAxis,
 }
 
 impl Rows {
     pub fn of(task: &Task) -> Option<Self> {
-        let blocked = |image, axis| Some(Operand { image, layout: Layout::Blocked, axis });
+        let blocked = |image, axis| Some(Operand { image, layout: ImageLayout::Blocked, axis });
         let (output, operands) = match *task {
             Task::Product(ref product) if matches!(product.weights, Weights::Stored { .. }) => {
                 let layer = &product.layer;
@@ -40,17 +43,18 @@ impl Rows {
             Task::Activate { image: Some(image), .. }
             | Task::Rescale(_, Some(image))
             | Task::Affine(Affine { image, .. }) => (image, [blocked(image, POINT), None]),
-            Task::Pair(pairing @ Pairing { layout: Layout::Blocked, .. }) => {
+            Task::Pair(pairing @ ChannelPairing { layout: ImageLayout::Blocked, .. }) => {
                 (pairing.output(), [blocked(pairing.input, POINT), None])
             }
             Task::ToPlain(image) => (image, [blocked(image, POINT), None]),
             Task::ToBlocked(image) => {
-                (image, [Some(Operand { image, layout: Layout::Plain, axis: POINT }), None])
+                (image, [Some(Operand { image, layout: ImageLayout::Plain, axis: POINT }), None])
             }
             Task::Combine { image: Some(image), .. } => (image, [blocked(image, POINT); 2]),
             _ => return None,
         };
-        let layout = if let Task::ToPlain(_) = task { Layout::Plain } else { Layout::Blocked };
+        let layout =
+            if let Task::ToPlain(_) = task { ImageLayout::Plain } else { ImageLayout::Blocked };
         // A band that saw only padding would have no input.
         let sees_input = |operand: &Operand| {
             [0, output.height - 1].iter().all(|&y| !operand.under(&(y..y + 1)).is_empty())
@@ -66,29 +70,31 @@ impl Rows {
 impl Operand {
     /// The rows that `outputs` are computed from.
     pub fn under(&self, outputs: &Range<usize>) -> Range<usize> {
-        let Axis { stride, pad_before, .. } = self.axis;
-        let end = ((outputs.end - 1) * stride + self.axis.reach()).saturating_sub(pad_before);
+        let WindowAxis { stride, pad_before, .. } = self.axis;
+        let end =
+            ((outputs.end - 1) * stride + self.axis.dilated_size()).saturating_sub(pad_before);
         (outputs.start * stride).saturating_sub(pad_before)..end.min(self.image.height)
     }
 
     /// The most rows that so many outputs are computed from.
     pub fn count_under(&self, outputs: usize) -> usize {
-        self.image.height.min((outputs - 1) * self.axis.stride + self.axis.reach())
+        self.image.height.min((outputs - 1) * self.axis.stride + self.axis.dilated_size())
     }
 }
 
-pub(super) fn bytes(image: Image, layout: Layout, height: usize) -> usize {
-    Image { height, ..image }.len(layout) * size_of::<f32>()
+pub(super) fn bytes(image: ImageShape, layout: ImageLayout, height: usize) -> usize {
+    ImageShape { height, ..image }.len(layout) * size_of::<f32>()
 }
 
 /// `task` for only `rows` of its output, with operands that have only the rows under those.
 pub(super) fn banded(task: &Task, rows: &Range<usize>) -> Task {
-    let cut = |image: &mut Image| {
+    let cut = |image: &mut ImageShape| {
         image.height = rows.len();
-        image.len(Layout::Blocked)
+        image.len(ImageLayout::Blocked)
     };
-    let slide = |input: &mut Image, axis: &mut Axis| {
-        let under = Operand { image: *input, layout: Layout::Blocked, axis: *axis }.under(rows);
+    let slide = |input: &mut ImageShape, axis: &mut WindowAxis| {
+        let under =
+            Operand { image: *input, layout: ImageLayout::Blocked, axis: *axis }.under(rows);
         axis.pad_before = axis.pad_before.saturating_sub(rows.start * axis.stride);
         axis.pad_after = if under.end == input.height { axis.pad_after } else { 0 };
         input.height = under.len();
@@ -109,14 +115,14 @@ pub(super) fn banded(task: &Task, rows: &Range<usize>) -> Task {
         Task::ToPlain(image)
         | Task::ToBlocked(image)
         | Task::Affine(Affine { image, .. })
-        | Task::Pair(Pairing { input: image, .. }) => _ = cut(image),
+        | Task::Pair(ChannelPairing { input: image, .. }) => _ = cut(image),
         Task::Rescale(Rescale { plane, blocks, .. }, Some(image)) => {
             let len = cut(image);
-            *plane = if blocks.is_some() { image.plane() } else { len / LANES };
+            *plane = if blocks.is_some() { image.plane_stride() } else { len / LANES };
         }
         Task::Combine { walk, len, image: Some(image), .. } => {
             *len = cut(image);
-            *walk = Arc::new(Walk::new(&[*len], (0, &[1]), (0, &[1])));
+            *walk = Arc::new(StridedLoop::new(&[*len], (0, &[1]), (0, &[1])));
         }
         _ => unreachable!("it has rows"),
     }
@@ -125,20 +131,20 @@ pub(super) fn banded(task: &Task, rows: &Range<usize>) -> Task {
 
 /// Copies `rows` of an image from a slot that has the rows `from` to one that has the rows `to`.
 pub(super) fn copy(
-    image: Image,
-    layout: Layout,
+    image: ImageShape,
+    layout: ImageLayout,
     rows: &Range<usize>,
     [from, to]: [&Range<usize>; 2],
 ) -> Task {
     let (planes, pixel) = match layout {
-        Layout::Plain => (image.channels, 1),
-        Layout::Blocked => (image.blocks(), LANES),
+        ImageLayout::Plain => (image.channels, 1),
+        ImageLayout::Blocked => (image.blocks(), LANES),
     };
     let [from, to] = [from, to].map(|held| {
-        let plane = Image { height: held.len(), ..image }.len(layout) / (image.batch * planes);
+        let plane = ImageShape { height: held.len(), ..image }.len(layout) / (image.batch * planes);
         ((rows.start - held.start) * image.width * pixel, [plane as isize, 1])
     });
     let shape = [image.batch * planes, rows.len() * image.width * pixel];
-    let walk = Walk::new(&shape, (from.0, &from.1), (to.0, &to.1));
+    let walk = StridedLoop::new(&shape, (from.0, &from.1), (to.0, &to.1));
     Task::Copy { walk: Arc::new(walk), element: size_of::<f32>() }
 }

@@ -6,14 +6,14 @@ use crate::LANES;
 
 /// A plain matrix with `depth` weights for each of its `outputs`.
 #[derive(Clone, Copy, Debug)]
-pub struct Matrix {
+pub struct WeightMatrix {
     pub outputs: usize,
     pub depth: usize,
     /// Whether it is `[depth][outputs]` instead of `[outputs][depth]`.
     pub outputs_last: bool,
 }
 
-impl Matrix {
+impl WeightMatrix {
     /// Writes the panels of `blocks` to the start of `panels`.
     pub fn pack<T: Copy + Default>(&self, source: &[T], blocks: Range<usize>, panels: &mut [T]) {
         let Self { outputs, depth, outputs_last } = *self;

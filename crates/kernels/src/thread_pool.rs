@@ -15,7 +15,7 @@ const PATIENCE: Duration = Duration::from_micros(500);
 const STAY: Duration = Duration::from_millis(10);
 
 #[derive(Default)]
-pub struct Crew {
+pub struct ThreadPool {
     board: Arc<Board>,
     helpers: Vec<Thread>,
 }
@@ -35,7 +35,7 @@ struct Board {
     dismissed: AtomicBool,
 }
 
-impl Crew {
+impl ThreadPool {
     /// `threads` counts the caller. If the system refuses a thread, the others do its work.
     pub fn new(threads: usize) -> Self {
         let board = Arc::<Board>::default();
@@ -52,7 +52,7 @@ impl Crew {
     }
 
     /// Does `work` on each of `parts`, and returns when all are done.
-    pub fn each<T>(&mut self, parts: impl Iterator<Item = T> + Send, work: impl Fn(T) + Sync) {
+    pub fn for_each<T>(&mut self, parts: impl Iterator<Item = T> + Send, work: impl Fn(T) + Sync) {
         if self.helpers.is_empty() || parts.size_hint().1.is_some_and(|count| count < 2) {
             return parts.for_each(work);
         }
@@ -61,14 +61,14 @@ impl Crew {
         self.share(&|| std::iter::from_fn(next).for_each(&work));
     }
 
-    /// Like [`each`](Self::each). The error is that of any part that failed.
-    pub fn try_each<T, E: Send>(
+    /// Like [`for_each`](Self::for_each). The error is that of any part that failed.
+    pub fn try_for_each<T, E: Send>(
         &mut self,
         parts: impl Iterator<Item = T> + Send,
         work: impl Fn(T) -> Result<(), E> + Sync,
     ) -> Result<(), E> {
         let outcome = Mutex::new(Ok(()));
-        self.each(parts, |part| {
+        self.for_each(parts, |part| {
             if let Err(error) = work(part) {
                 *lock(&outcome) = Err(error);
             }
@@ -95,7 +95,7 @@ impl Crew {
     }
 }
 
-impl Drop for Crew {
+impl Drop for ThreadPool {
     // Helpers are not joined: in a forked process they do not exist.
     fn drop(&mut self) {
         self.board.dismissed.store(true, SeqCst);
@@ -188,23 +188,27 @@ mod tests {
 
     #[test]
     fn each_part_is_done_once() {
-        let (mut crew, mut counts) = (Crew::new(3), [0; 7]);
+        let (mut thread_pool, mut counts) = (ThreadPool::new(3), [0; 7]);
         for _ in 0..2000 {
-            crew.each(counts.iter_mut(), |count| *count += 1);
+            thread_pool.for_each(counts.iter_mut(), |count| *count += 1);
         }
         assert_eq!(counts, [2000; 7]);
-        assert_eq!(crew.try_each(0..9, |part| if part == 5 { Err(part) } else { Ok(()) }), Err(5));
+        assert_eq!(
+            thread_pool.try_for_each(0..9, |part| if part == 5 { Err(part) } else { Ok(()) }),
+            Err(5)
+        );
     }
 
     #[test]
     fn a_sleeping_helper_wakes_and_its_panic_reaches_the_caller() {
-        let (mut crew, both, caller) = (Crew::new(2), Barrier::new(2), thread::current().id());
+        let (mut thread_pool, both, caller) =
+            (ThreadPool::new(2), Barrier::new(2), thread::current().id());
         thread::sleep(10 * PATIENCE);
         let work = |_| {
             both.wait();
             assert_eq!(thread::current().id(), caller);
         };
-        assert!(catch_unwind(AssertUnwindSafe(|| crew.each(0..2, work))).is_err());
-        crew.each(0..2, |_| _ = both.wait());
+        assert!(catch_unwind(AssertUnwindSafe(|| thread_pool.for_each(0..2, work))).is_err());
+        thread_pool.for_each(0..2, |_| _ = both.wait());
     }
 }

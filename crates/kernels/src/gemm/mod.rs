@@ -10,23 +10,20 @@ mod tile;
 
 use std::ops::Range;
 
-pub use pack::Matrix;
+pub use pack::WeightMatrix;
 
 use crate::simd::Kernel;
 use crate::window::Depthwise;
-use crate::{Activation, Image, Isa, LANES, Layout, Region, Window};
+use crate::{Activation, ImageLayout, ImageShape, Isa, LANES, OutputRegion, Window};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Convolution {
-    pub input: Image,
+    pub input: ImageShape,
     /// The input's layout. The output is always blocked.
-    pub layout: Layout,
-    pub output: Image,
+    pub layout: ImageLayout,
+    pub output: ImageShape,
     pub window: Window,
     pub groups: usize,
-    /// Whether the input and the weights hold pairs of `i16`, as [`Pairing`](crate::Pairing)
-    /// makes them. The bias, the residual and the sums are then the bits of `i32`.
-    pub pairs: bool,
 }
 
 /// A part of a layer's weights: `[block][channel][tap][16]`.
@@ -71,8 +68,8 @@ impl Convolution {
     }
 
     /// All of `output`, in cells of one pixel. That of a depthwise layer splits only by blocks.
-    pub fn region<'a>(&self, output: &'a mut [f32]) -> Region<'a> {
-        Region::new(output, self.output, 1)
+    pub fn region<'a>(&self, output: &'a mut [f32]) -> OutputRegion<'a> {
+        OutputRegion::new(output, self.output, 1)
     }
 
     /// Computes what `panels` contributes to `output`.
@@ -83,7 +80,32 @@ impl Convolution {
         panels: &Panels,
         epilogue: &Epilogue,
         scratch: &mut [f32],
-        output: &mut Region,
+        output: &mut OutputRegion,
+    ) {
+        self.run_on((isa, false), input, panels, epilogue, scratch, output);
+    }
+
+    /// The same on pairs of `i16`, with sums of `i32`.
+    pub fn run_integer(
+        &self,
+        isa: Isa,
+        input: &[f32],
+        panels: &Panels,
+        epilogue: &Epilogue,
+        scratch: &mut [f32],
+        output: &mut OutputRegion,
+    ) {
+        self.run_on((isa, true), input, panels, epilogue, scratch, output);
+    }
+
+    fn run_on(
+        &self,
+        isa: (Isa, bool),
+        input: &[f32],
+        panels: &Panels,
+        epilogue: &Epilogue,
+        scratch: &mut [f32],
+        output: &mut OutputRegion,
     ) {
         self.check(input, panels, epilogue, (output, 1));
         if self.is_depthwise() {
@@ -106,24 +128,24 @@ impl Convolution {
     }
 
     /// Like [`run`](Self::run), with the same bits on every instruction set.
-    pub fn run_exact(
+    pub fn run_reproducible(
         &self,
         isa: Isa,
         (input, is_transposed): (&[f32], bool),
         panels: &Panels,
         bias: Option<&[f32]>,
         scratch: &mut [f32],
-        output: &mut Region,
+        output: &mut OutputRegion,
     ) {
         let epilogue =
             &Epilogue { bias, residual: Residual::None, activation: Activation::Identity };
         self.check(input, panels, epilogue, (output, 1));
-        assert!(!(self.pairs || is_transposed && self.is_grouped()));
+        assert!(!(is_transposed && self.is_grouped()));
         if self.is_depthwise() {
-            isa.run_exact(Depthwise { layer: self, input, panels, epilogue, output });
+            isa.run_reproducible(Depthwise { layer: self, input, panels, epilogue, output });
         } else {
             let table = bytemuck::cast_slice_mut(&mut scratch[..self.scratch_len()]);
-            isa.run_exact(bands::Bands {
+            isa.run_reproducible(bands::Bands {
                 layer: self,
                 input,
                 panels,
@@ -135,7 +157,7 @@ impl Convolution {
         }
     }
 
-    /// With the weights of [`transpose`](Self::transpose), it carries gradients back.
+    /// With the weights of [`transpose_weights`](Self::transpose_weights), it carries gradients back.
     pub fn transposed(&self) -> Self {
         Self { input: self.output, output: self.input, ..*self }
     }
@@ -144,12 +166,12 @@ impl Convolution {
         self.groups > 1 || self.is_depthwise()
     }
 
-    fn start(&self, isa: Isa, kernel: impl Kernel) {
-        if self.pairs { isa.run_on_pairs(kernel) } else { isa.run(kernel) }
+    fn start(&self, (isa, pairs): (Isa, bool), kernel: impl Kernel) {
+        if pairs { isa.run_on_pairs(kernel) } else { isa.run(kernel) }
     }
 
     pub fn is_depthwise(&self) -> bool {
-        self.layout == Layout::Blocked
+        self.layout == ImageLayout::Blocked
             && self.groups == self.input.channels
             && self.groups == self.output.channels
     }
@@ -160,10 +182,10 @@ impl Convolution {
         input: &[f32],
         panels: &Panels,
         epilogue: &Epilogue,
-        (output, side): (&Region, usize),
+        (output, side): (&OutputRegion, usize),
     ) {
         let (input_len, output_len) =
-            (self.input.len(self.layout), self.output.len(Layout::Blocked));
+            (self.input.len(self.layout), self.output.len(ImageLayout::Blocked));
         assert!(input.len() >= input_len);
         output.check(self.output, side, &panels.blocks);
         assert!(input_len.max(output_len) < offsets::PADDING as usize);

@@ -6,7 +6,7 @@ use std::ptr;
 use super::tile::{Tile, widest};
 use super::{Convolution, Epilogue, Panels, Residual, offsets};
 use crate::simd::{Kernel, Simd, strip_panels};
-use crate::{Activation, Axis, LANES, Layout, Region};
+use crate::{Activation, ImageLayout, LANES, OutputRegion, WindowAxis};
 
 /// A band's input is read once for each panel, so it should stay in the L2 cache.
 const BAND_INPUT_BYTES: usize = 192 << 10;
@@ -28,7 +28,7 @@ pub(super) fn most_pixels(layer: &Convolution) -> usize {
 #[inline(always)]
 fn is_pointwise(layer: &Convolution) -> bool {
     let Convolution { input, output, window, groups, layout, .. } = *layer;
-    let is_inside = |axis: Axis, outputs: usize, extent| {
+    let is_inside = |axis: WindowAxis, outputs: usize, extent| {
         axis.size == 1 && axis.pad_before == 0 && axis.position(outputs - 1, 0) < extent
     };
     is_inside(window.rows, output.height, input.height)
@@ -44,7 +44,7 @@ pub(super) struct Bands<'a, 'b> {
     pub epilogue: &'a Epilogue<'a>,
     pub is_transposed: bool,
     pub table: &'a mut [u32],
-    pub output: &'a mut Region<'b>,
+    pub output: &'a mut OutputRegion<'b>,
 }
 
 /// Output channels of one group that a tile computes together: whole blocks, or some lanes of a
@@ -119,7 +119,7 @@ impl Bands<'_, '_> {
         let taps = layer.window.taps();
         let panel_len = given.len() * taps * LANES;
         let panel = (strip.blocks.start - self.panels.blocks.start) * panel_len;
-        let plane = layer.output.strides(Layout::Blocked).block;
+        let plane = layer.output.strides(ImageLayout::Blocked).block;
         let first_plane = strip.blocks.start * plane;
         let group_start = strip.group * layer.depth();
         let passes = (given.len() * taps).div_ceil(PASS_DEPTH);

@@ -5,13 +5,13 @@ use crate::activation::exp;
 use crate::simd::{Isa, Kernel, Simd};
 
 #[derive(Clone, Copy, Debug)]
-pub struct Lines {
+pub struct ReduceAxis {
     pub extent: usize,
     pub inner: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fold {
+pub enum ReduceOp {
     Sum,
     Mean,
     /// NaN wins, and so it does in `Min`.
@@ -21,17 +21,17 @@ pub enum Fold {
 
 /// Scales lines of `extent` neighbours to a mean square of one.
 #[derive(Clone, Copy, Debug)]
-pub struct Normalization {
+pub struct LayerNorm {
     pub extent: usize,
     /// Whether each line's mean is taken from it first.
-    pub centres: bool,
+    pub subtracts_mean: bool,
     pub epsilon: f32,
 }
 
 /// Sums are carried on in `f64` after this many terms in each lane.
 const RUN: usize = 64;
 
-impl Lines {
+impl ReduceAxis {
     /// Reads `input`, or without one, works on `output` in place.
     pub fn softmax(self, isa: Isa, logarithm: bool, input: Option<&[f32]>, output: &mut [f32]) {
         if let Some(input) = input {
@@ -40,12 +40,12 @@ impl Lines {
         isa.run(Softmax { lines: self, logarithm, values: output });
     }
 
-    pub fn reduce(self, isa: Isa, fold: Fold, input: &[f32], output: &mut [f32]) {
+    pub fn reduce(self, isa: Isa, fold: ReduceOp, input: &[f32], output: &mut [f32]) {
         isa.run(Reduce { lines: self, fold, input, output });
     }
 }
 
-impl Normalization {
+impl LayerNorm {
     /// Works in place. `lists` are a scale and a shift for each position in a line.
     pub fn run(self, isa: Isa, lists: [Option<&[f32]>; 2], values: &mut [f32]) {
         isa.run(Normalize { normalization: self, lists, values });
@@ -121,7 +121,7 @@ pub(crate) fn powers<S: Simd>(line: &mut [f32]) -> f32 {
 const SAFE_MAGNITUDE: f32 = (1_u64 << 40) as f32;
 
 struct Normalize<'a> {
-    normalization: Normalization,
+    normalization: LayerNorm,
     lists: [Option<&'a [f32]>; 2],
     values: &'a mut [f32],
 }
@@ -129,7 +129,7 @@ struct Normalize<'a> {
 impl Kernel for Normalize<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, _: S) {
-        let Normalization { extent, centres, epsilon } = self.normalization;
+        let LayerNorm { extent, subtracts_mean, epsilon } = self.normalization;
         for line in self.values.chunks_exact_mut(extent) {
             // Squares stay in range. For a line of ordinary magnitude, this is exactly one.
             let least = epsilon.sqrt().max(f32::MIN_POSITIVE);
@@ -140,7 +140,7 @@ impl Kernel for Normalize<'_> {
                 *x *= balance;
             }
             let epsilon = (epsilon * balance * balance).max(epsilon.min(f32::MIN_POSITIVE));
-            let mean = if centres { (sum(line) / extent as f64) as f32 } else { 0.0 };
+            let mean = if subtracts_mean { (sum(line) / extent as f64) as f32 } else { 0.0 };
             let variance = (sum_terms(line, |x| (x - mean) * (x - mean)) / extent as f64) as f32;
             let factor = (variance + epsilon).sqrt().recip();
             match self.lists {
@@ -166,7 +166,7 @@ impl Kernel for Normalize<'_> {
 }
 
 struct Softmax<'a> {
-    lines: Lines,
+    lines: ReduceAxis,
     logarithm: bool,
     values: &'a mut [f32],
 }
@@ -174,7 +174,7 @@ struct Softmax<'a> {
 impl Kernel for Softmax<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, _: S) {
-        let Self { lines: Lines { extent, inner }, logarithm, values } = self;
+        let Self { lines: ReduceAxis { extent, inner }, logarithm, values } = self;
         for slab in values.chunks_mut(extent * inner) {
             if inner == 1 && !logarithm {
                 let scale = powers::<S>(slab);
@@ -215,8 +215,8 @@ fn across<S: Simd>(values: &mut [f32], stride: usize, width: usize, logarithm: b
 }
 
 struct Reduce<'a> {
-    lines: Lines,
-    fold: Fold,
+    lines: ReduceAxis,
+    fold: ReduceOp,
     input: &'a [f32],
     output: &'a mut [f32],
 }
@@ -224,15 +224,15 @@ struct Reduce<'a> {
 impl Kernel for Reduce<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, _: S) {
-        let Lines { extent, inner } = self.lines;
-        let divisor = if self.fold == Fold::Mean { extent as f64 } else { 1.0 };
+        let ReduceAxis { extent, inner } = self.lines;
+        let divisor = if self.fold == ReduceOp::Mean { extent as f64 } else { 1.0 };
         for (slab, out) in self.input.chunks(extent * inner).zip(self.output.chunks_mut(inner)) {
             match self.fold {
-                Fold::Max if inner == 1 => out[0] = fold(slab, f32::NEG_INFINITY, greater),
-                Fold::Min if inner == 1 => out[0] = fold(slab, f32::INFINITY, lesser),
+                ReduceOp::Max if inner == 1 => out[0] = fold(slab, f32::NEG_INFINITY, greater),
+                ReduceOp::Min if inner == 1 => out[0] = fold(slab, f32::INFINITY, lesser),
                 _ if inner == 1 => out[0] = (sum(slab) / divisor) as f32,
-                Fold::Max => columns(slab, out, f32::NEG_INFINITY, greater, |most| most),
-                Fold::Min => columns(slab, out, f32::INFINITY, lesser, |least| least),
+                ReduceOp::Max => columns(slab, out, f32::NEG_INFINITY, greater, |most| most),
+                ReduceOp::Min => columns(slab, out, f32::INFINITY, lesser, |least| least),
                 _ => columns(
                     slab,
                     out,

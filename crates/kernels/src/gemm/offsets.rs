@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use super::Convolution;
-use crate::{LANES, Layout};
+use crate::{ImageLayout, LANES};
 
 pub(super) const PADDING: u32 = u32::MAX;
 
@@ -18,7 +18,7 @@ pub(super) fn len(layer: &Convolution, pixels: usize) -> usize {
 #[inline(always)]
 pub(super) fn fill(layer: &Convolution, band: Range<usize>, table: &mut [u32]) {
     let Convolution { input, output, window, .. } = layer;
-    let (from, to) = (input.strides(layer.layout), output.strides(Layout::Blocked));
+    let (from, to) = (input.strides(layer.layout), output.strides(ImageLayout::Blocked));
     let mut done = 0;
     while done < band.len() {
         // The part of the band that lies in one output row.
@@ -58,7 +58,7 @@ pub(super) fn fill(layer: &Convolution, band: Range<usize>, table: &mut [u32]) {
 #[inline(always)]
 pub(super) fn fill_transposed(layer: &Convolution, band: Range<usize>, table: &mut [u32]) {
     let Convolution { input, output, window, .. } = layer;
-    let (from, to) = (input.strides(layer.layout), output.strides(Layout::Blocked));
+    let (from, to) = (input.strides(layer.layout), output.strides(ImageLayout::Blocked));
     let mut done = 0;
     while done < band.len() {
         let pixel = band.start + done;

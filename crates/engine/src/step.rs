@@ -210,7 +210,10 @@ impl Task {
         match self {
             Self::Product(product) => product.operations(),
             Self::Attend { attention: a, heads } => {
-                [2, *heads, a.rows, a.length, a.depth + a.width].iter().map(|&x| x as f64).product()
+                [2, *heads, a.query_len, a.key_len, a.head_dim + a.value_dim]
+                    .iter()
+                    .map(|&x| x as f64)
+                    .product()
             }
             _ => 0.0,
         }

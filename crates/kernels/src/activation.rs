@@ -2,48 +2,74 @@
 
 use crate::simd::{Isa, Kernel, Simd};
 
+/// A function of one element, which most kernels can apply to their results.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Activation {
+    /// Leaves the value as it is.
     Identity,
-    /// ReLU is a clamp from zero to infinity.
+    /// Limits the value to a range. ReLU is a clamp from zero to infinity.
     Clamp {
+        /// The lower bound.
         min: f32,
+        /// The upper bound, which wins if the bounds cross.
         max: f32,
     },
+    /// `x`, or `slope * x` below zero.
     LeakyRelu {
+        /// The factor for negative values.
         slope: f32,
     },
+    /// `slope * x + offset`, clamped from zero to one.
     HardSigmoid {
+        /// ONNX's `alpha`.
         slope: f32,
+        /// ONNX's `beta`.
         offset: f32,
     },
+    /// `x * clamp(x / 6 + 0.5, 0, 1)`.
     HardSwish,
+    /// `1 / (1 + exp(-x))`.
     Sigmoid,
+    /// `x * sigmoid(x)`, also called Swish.
     Silu,
+    /// The hyperbolic tangent.
     Tanh,
+    /// The square root.
     Sqrt,
+    /// The absolute value.
     Abs,
+    /// The Gauss error function.
     Erf,
+    /// `e` to the power of `x`.
     Exp,
+    /// Rounds down.
     Floor,
+    /// `x * (1 + erf(x / sqrt(2))) / 2`.
     Gelu,
     /// GELU's approximation by `tanh`.
     GeluTanh,
+    /// `x * tanh(ln(1 + exp(x)))`.
     Mish,
+    /// `-x`.
     Neg,
+    /// `1 / x`.
     Reciprocal,
-    /// To the nearest whole number, or the even one of two.
+    /// Rounds to the nearest integer, with ties to even.
     Round,
+    /// -1, 0 or 1.
     Sign,
     /// Rounds, adds `zero` and clamps. NaN becomes `min`.
     Quantize {
+        /// The zero point.
         zero: f32,
+        /// The least quantized value.
         min: f32,
+        /// The greatest quantized value.
         max: f32,
     },
-    /// Reads the bits as an `i32`.
+    /// A cast in place: the element holds an `i32` before, and its value as an `f32` after.
     I32ToF32,
-    /// Truncates, and leaves the bits of an `i32`.
+    /// The opposite cast, which rounds towards zero and saturates.
     F32ToI32,
 }
 
@@ -52,12 +78,12 @@ pub fn activate(isa: Isa, activation: Activation, input: Option<&[f32]>, output:
     if let Some(input) = input {
         output.copy_from_slice(input);
     }
-    isa.run(InPlace(activation, output));
+    isa.run(ActivationKernel(activation, output));
 }
 
-struct InPlace<'a>(Activation, &'a mut [f32]);
+struct ActivationKernel<'a>(Activation, &'a mut [f32]);
 
-impl Kernel for InPlace<'_> {
+impl Kernel for ActivationKernel<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, _: S) {
         self.0.apply::<S>(self.1);
@@ -65,8 +91,8 @@ impl Kernel for InPlace<'_> {
 }
 
 impl Activation {
-    /// The clamp that a kernel can do in registers, and what remains to be done after it.
-    pub(crate) fn split(self) -> ([f32; 2], Self) {
+    /// Splits it into a clamp, which a kernel can do in registers, and what remains to be done.
+    pub(crate) fn split_clamp(self) -> ([f32; 2], Self) {
         match self {
             Self::Clamp { min, max } => ([min, max], Self::Identity),
             rest => ([f32::NEG_INFINITY, f32::INFINITY], rest),
@@ -99,9 +125,9 @@ impl Activation {
             Self::Round => map(values, f32::round_ties_even),
             Self::Sign => map(values, |x| if x == 0.0 { 0.0 } else { x.signum() }),
             Self::Quantize { zero, min, max } => map(values, |x| {
-                let level = x.round_ties_even() + zero;
-                let level = if level > min { level } else { min };
-                if level < max { level } else { max }
+                let quantized = x.round_ties_even() + zero;
+                let quantized = if quantized > min { quantized } else { min };
+                if quantized < max { quantized } else { max }
             }),
             Self::I32ToF32 => map(values, |x| x.to_bits() as i32 as f32),
             Self::F32ToI32 => map(values, |x| f32::from_bits(x as i32 as u32)),
@@ -118,10 +144,10 @@ fn map(values: &mut [f32], f: impl Fn(f32) -> f32) {
 
 #[inline(always)]
 fn mul_add<S: Simd>(a: f32, b: f32, c: f32) -> f32 {
-    if S::FUSES { a.mul_add(b, c) } else { a * b + c }
+    if S::HAS_FMA { a.mul_add(b, c) } else { a * b + c }
 }
 
-/// The highest power's factor is first.
+/// Horner's rule. The coefficient of the highest power comes first.
 #[inline(always)]
 fn polynomial<S: Simd, const N: usize>(x: f32, factors: [f32; N]) -> f32 {
     let mut sum = factors[0];
@@ -148,7 +174,8 @@ fn silu<S: Simd>(x: f32) -> f32 {
     gated::<S>(x, x)
 }
 
-/// `x * sigmoid(gate)`. The sigmoid levels off just above zero, which a huge `x` would show.
+/// `x * sigmoid(gate)`. Our sigmoid never quite reaches zero, so it is cut off: a huge `x` would
+/// magnify the difference.
 #[inline(always)]
 fn gated<S: Simd>(x: f32, gate: f32) -> f32 {
     x * if gate < -88.0 { 0.0 } else { sigmoid::<S>(gate) }
@@ -156,14 +183,14 @@ fn gated<S: Simd>(x: f32, gate: f32) -> f32 {
 
 #[inline(always)]
 fn tanh<S: Simd>(x: f32) -> f32 {
-    // Near zero the closed form cancels, so the series takes over.
+    // Near zero the closed form loses its digits to cancellation, so a series is used there.
     let square = x * x;
     let series = x * (1.0 + square * (-1.0 / 3.0 + square * (2.0 / 15.0 - square * 17.0 / 315.0)));
     let closed = 1.0 - 2.0 / (1.0 + exp::<S>(2.0 * x));
     if square < 0.04 { series } else { closed }
 }
 
-/// `1 - erf(x)` for `x` from zero on, within 3e-7 (Abramowitz and Stegun, 7.1.26).
+/// `1 - erf(x)` for `x >= 0`, within 3e-7 (Abramowitz and Stegun, 7.1.26).
 #[inline(always)]
 fn erfc<S: Simd>(x: f32) -> f32 {
     let t = 1.0 / mul_add::<S>(0.327_591_1, x, 1.0);
@@ -198,14 +225,16 @@ fn mish<S: Simd>(x: f32) -> f32 {
     x * (grown / (grown + 2.0))
 }
 
-/// As a square, so that it overflows and underflows where it should.
+/// `e^x` over the whole range of `f32`. Computed as a square, it overflows and underflows where the
+/// true function does.
 #[inline(always)]
 fn wide_exp<S: Simd>(x: f32) -> f32 {
     let root = exp::<S>(0.5 * x);
     root * root
 }
 
-/// `e^x` as `2^n * e^r`, within 3e-7 of the result. It is zero below -87 and levels off at 88.
+/// `e^x` as `2^n * e^r`, with a relative error of 3e-7. It is zero below -87, and constant above
+/// 88.
 #[inline(always)]
 pub(crate) fn exp<S: Simd>(x: f32) -> f32 {
     // Adding 1.5 * 2^23 rounds to an integer and leaves that integer in the low bits.

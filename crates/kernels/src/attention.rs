@@ -1,85 +1,122 @@
-//! `softmax(queries × keys) × values` a few queries at a time, so that no head's scores are ever
-//! whole. Operands are read through strides, which saves their transpositions.
+//! Fused attention: `softmax(queries × keys) × values`.
+//!
+//! It takes a few queries at a time, so a head's whole matrix of scores never exists. Operands are
+//! read through strides, so they need not be transposed first.
 
 use crate::LANES;
-use crate::dense::Dense;
-use crate::reduce::powers;
-use crate::simd::{Isa, Kernel, Simd, strip_panels};
+use crate::gemm::{BatchedGemm, next_tile_panels};
+use crate::reduce::unnormalized_softmax;
+use crate::simd::{Isa, Kernel, Simd};
 
-/// Queries that go through both products together.
-const ROWS: usize = 24;
+/// The number of queries that go through both matrix products together.
+const QUERY_BLOCK: usize = 24;
 
-/// Where the elements of a stack of matrices are.
+/// Where the elements of a batch of matrices, one for each head, lie in a slice.
 #[derive(Clone, Copy, Debug)]
 pub struct StridedBatch {
     start: usize,
     /// Matrix `i` is at `i / inner` along the first stride and `i % inner` along the second.
     inner: usize,
+    /// Along the outer and the inner batch axis, the rows and the columns.
     strides: [isize; 4],
 }
 
+/// The sizes, layouts and options of an attention layer.
+///
+/// Scores are scaled, then masked, and then the bias is added.
 #[derive(Clone, Copy, Debug)]
 pub struct Attention {
-    /// `rows × depth`, `depth × length` and `length × width`.
+    /// A `query_len × head_dim` matrix for each head.
     pub queries: StridedBatch,
+    /// A `head_dim × key_len` matrix for each head.
     pub keys: StridedBatch,
+    /// A `key_len × value_dim` matrix for each head.
     pub values: StridedBatch,
-    pub rows: usize,
-    pub depth: usize,
-    pub length: usize,
-    pub width: usize,
-    /// Scores are scaled, then replaced by a value where a mask has the given truth, then shifted.
+    /// The number of queries.
+    pub query_len: usize,
+    /// The length of a query and of a key.
+    pub head_dim: usize,
+    /// The number of keys, and of values.
+    pub key_len: usize,
+    /// The length of a value and of a result.
+    pub value_dim: usize,
+    /// The factor of all scores.
     pub scale: f32,
-    pub mask: Option<(StridedBatch, bool, f32)>,
-    pub shifts: Option<StridedBatch>,
-    /// Whether shares that are NaN, as when a query sees no key, count as zeros.
+    /// Which scores are replaced, and by what.
+    pub mask: Option<AttentionMask>,
+    /// A `query_len × key_len` matrix for each head, which is added to its scores.
+    pub bias: Option<StridedBatch>,
+    /// Whether softmax results that are NaN, as when all of a query's keys are masked, become zero.
     pub nan_to_zero: bool,
 }
 
+/// Replaces some of the scores of an [`Attention`] by one value.
+#[derive(Clone, Copy, Debug)]
+pub struct AttentionMask {
+    /// Where the mask's bytes are, one for each score. Any byte but zero is true.
+    pub layout: StridedBatch,
+    /// A score is replaced where the mask equals this.
+    pub when: bool,
+    /// What replaces it, usually minus infinity.
+    pub value: f32,
+}
+
+/// The tensors that an [`Attention`] reads, each with all heads.
 #[derive(Clone, Copy)]
 pub struct AttentionInputs<'a> {
+    /// Laid out as [`Attention::queries`] says.
     pub queries: &'a [f32],
+    /// Laid out as [`Attention::keys`] says.
     pub keys: &'a [f32],
+    /// Laid out as [`Attention::values`] says.
     pub values: &'a [f32],
+    /// Not read unless [`Attention::mask`] is set.
     pub mask: &'a [u8],
-    pub shifts: &'a [f32],
+    /// Not read unless [`Attention::bias`] is set.
+    pub bias: &'a [f32],
 }
 
 impl StridedBatch {
-    /// The last two axes are the matrices'. At most two others may be longer than one.
+    /// Describes a strided tensor whose last two axes are rows and columns. Returns `None` if more
+    /// than two of its other axes are longer than one.
     pub fn new(shape: &[usize], start: usize, strides: &[isize]) -> Option<Self> {
         let rank = shape.len().checked_sub(2)?;
-        let mut long = (0..rank).rev().filter(|&axis| shape[axis] > 1);
+        let mut batch_axes = (0..rank).rev().filter(|&axis| shape[axis] > 1);
         let [inner, outer] =
-            [(); 2].map(|()| long.next().map_or((1, 0), |axis| (shape[axis], strides[axis])));
+            [(); 2].map(|()| batch_axes.next().map_or((1, 0), |axis| (shape[axis], strides[axis])));
         let strides = [outer.1, inner.1, strides[rank], strides[rank + 1]];
-        long.next().is_none().then_some(Self { start, inner: inner.0, strides })
+        batch_axes.next().is_none().then_some(Self { start, inner: inner.0, strides })
     }
 
     #[inline(always)]
-    fn matrix<'a, T>(&self, elements: &'a [T], index: usize) -> Strided<'a, T> {
+    fn matrix<'a, T>(&self, elements: &'a [T], index: usize) -> MatrixView<'a, T> {
         let [outer, inner, row, column] = self.strides;
         let offset = (index / self.inner) as isize * outer + (index % self.inner) as isize * inner;
-        Strided { elements, start: self.start.wrapping_add_signed(offset), strides: [row, column] }
+        MatrixView {
+            elements,
+            start: self.start.wrapping_add_signed(offset),
+            strides: [row, column],
+        }
     }
 }
 
-/// One matrix.
+/// One matrix of a [`StridedBatch`].
 #[derive(Clone, Copy)]
-struct Strided<'a, T> {
+struct MatrixView<'a, T> {
     elements: &'a [T],
     start: usize,
     strides: [isize; 2],
 }
 
-impl<T: Copy> Strided<'_, T> {
+impl<T: Copy> MatrixView<'_, T> {
     #[inline(always)]
     fn place(&self, row: usize, column: usize) -> usize {
         let offset = row as isize * self.strides[0] + column as isize * self.strides[1];
         self.start.wrapping_add_signed(offset)
     }
 
-    /// Calls `f` on each of `line` with the elements from `(row, column)` rightwards.
+    /// Updates each element of `line` by `f`, with the matrix's elements from `(row, column)`
+    /// rightwards.
     #[inline(always)]
     fn zip(&self, (row, column): (usize, usize), line: &mut [f32], f: impl Fn(f32, T) -> f32) {
         if self.strides[1] == 1 {
@@ -95,7 +132,8 @@ impl<T: Copy> Strided<'_, T> {
     }
 }
 
-impl Strided<'_, f32> {
+impl MatrixView<'_, f32> {
+    /// Packs it as the weight panels of a GEMM.
     #[inline(always)]
     fn pack(&self, [rows, columns]: [usize; 2], panels: &mut [f32]) {
         for (block, panel) in panels.as_chunks_mut::<LANES>().0.chunks_mut(rows).enumerate() {
@@ -124,85 +162,90 @@ impl Strided<'_, f32> {
 }
 
 impl Attention {
+    /// The length of the scratch slice that [`run`](Self::run) needs.
     pub fn scratch_len(&self) -> usize {
         self.scratch_lens().iter().sum()
     }
 
-    /// Fills `output` with the results of the heads from `first` on.
+    /// Computes as many heads as `output` holds, starting with head number `first`.
     pub fn run(
         &self,
         isa: Isa,
-        heads: AttentionInputs,
+        inputs: AttentionInputs,
         first: usize,
         scratch: &mut [f32],
         output: &mut [f32],
     ) {
-        isa.run(Attend { attention: self, heads, first, scratch, output });
+        isa.run(AttentionKernel { attention: self, inputs, first, scratch, output });
     }
 
-    /// The keys and values in panels, and then the queries, scores and results of some rows.
+    /// The parts of the scratch: the packed keys, the packed values, and then the queries, scores
+    /// and results of one block of queries.
     fn scratch_lens(&self) -> [usize; 5] {
         let [depth, length, width] =
-            [self.depth, self.length, self.width].map(|len| len.next_multiple_of(LANES));
-        let rows = self.rows.min(ROWS);
-        [length * self.depth, width * self.length, rows * depth, rows * length, rows * width]
+            [self.head_dim, self.key_len, self.value_dim].map(|len| len.next_multiple_of(LANES));
+        let rows = self.query_len.min(QUERY_BLOCK);
+        [length * self.head_dim, width * self.key_len, rows * depth, rows * length, rows * width]
     }
 }
 
-struct Attend<'a> {
+struct AttentionKernel<'a> {
     attention: &'a Attention,
-    heads: AttentionInputs<'a>,
+    inputs: AttentionInputs<'a>,
     first: usize,
     scratch: &'a mut [f32],
     output: &'a mut [f32],
 }
 
-impl Kernel for Attend<'_> {
+impl Kernel for AttentionKernel<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        let Self { attention: a, heads, first, mut scratch, output } = self;
+        let Self { attention: a, inputs, first, mut scratch, output } = self;
         let [keys, values, queries, scores, results] = a
             .scratch_lens()
             .map(|len| scratch.split_off_mut(..len).expect("the scratch is long enough"));
         let [depth, length, width] =
-            [a.depth, a.length, a.width].map(|len| len.next_multiple_of(LANES));
-        for (output, head) in output.chunks_exact_mut(a.rows * a.width).zip(first..) {
-            a.keys.matrix(heads.keys, head).pack([a.depth, a.length], keys);
-            a.values.matrix(heads.values, head).pack([a.length, a.width], values);
-            let own = a.queries.matrix(heads.queries, head);
-            let mask =
-                a.mask.map(|(mask, when, value)| (mask.matrix(heads.mask, head), when, value));
-            let shifts = a.shifts.map(|shifts| shifts.matrix(heads.shifts, head));
-            for (output, top) in output.chunks_mut(ROWS * a.width).zip((0..).step_by(ROWS)) {
-                let rows = top..top + output.len() / a.width;
+            [a.head_dim, a.key_len, a.value_dim].map(|len| len.next_multiple_of(LANES));
+        for (output, head) in output.chunks_exact_mut(a.query_len * a.value_dim).zip(first..) {
+            a.keys.matrix(inputs.keys, head).pack([a.head_dim, a.key_len], keys);
+            a.values.matrix(inputs.values, head).pack([a.key_len, a.value_dim], values);
+            let head_queries = a.queries.matrix(inputs.queries, head);
+            let mask = a.mask.map(|AttentionMask { layout, when, value }| {
+                (layout.matrix(inputs.mask, head), when, value)
+            });
+            let bias = a.bias.map(|bias| bias.matrix(inputs.bias, head));
+            for (output, top) in
+                output.chunks_mut(QUERY_BLOCK * a.value_dim).zip((0..).step_by(QUERY_BLOCK))
+            {
+                let rows = top..top + output.len() / a.value_dim;
                 for (query, row) in queries.chunks_mut(depth).zip(rows.clone()) {
-                    let query = &mut query[..a.depth];
-                    own.zip((row, 0), query, |_, x| x * a.scale);
+                    let query = &mut query[..a.head_dim];
+                    head_queries.zip((row, 0), query, |_, x| x * a.scale);
                 }
-                multiply(simd, rows.len(), (queries, depth), (keys, a.depth), (scores, length));
-                let mut factors = [0.0; ROWS];
+                multiply(simd, rows.len(), (queries, depth), (keys, a.head_dim), (scores, length));
+                let mut factors = [0.0; QUERY_BLOCK];
                 for ((line, row), factor) in
                     scores.chunks_mut(length).zip(rows.clone()).zip(&mut factors)
                 {
-                    let (real, filling) = line.split_at_mut(a.length);
+                    let (real, padding) = line.split_at_mut(a.key_len);
                     if let Some((mask, when, value)) = mask {
                         let replace =
                             |kept, mask: u8| if (mask != 0) == when { value } else { kept };
                         mask.zip((row, 0), real, replace);
                     }
-                    if let Some(shifts) = shifts {
-                        shifts.zip((row, 0), real, |x, shift| x + shift);
+                    if let Some(bias) = bias {
+                        bias.zip((row, 0), real, |x, bias| x + bias);
                     }
-                    filling.fill(f32::NEG_INFINITY);
-                    *factor = powers::<S>(line);
+                    padding.fill(f32::NEG_INFINITY);
+                    *factor = unnormalized_softmax::<S>(line);
                     if a.nan_to_zero && factor.is_nan() {
                         line.fill(0.0);
                         *factor = 0.0;
                     }
                 }
-                multiply(simd, rows.len(), (scores, length), (values, a.length), (results, width));
+                multiply(simd, rows.len(), (scores, length), (values, a.key_len), (results, width));
                 for ((to, from), factor) in
-                    output.chunks_mut(a.width).zip(results.chunks(width)).zip(factors)
+                    output.chunks_mut(a.value_dim).zip(results.chunks(width)).zip(factors)
                 {
                     for (to, from) in to.iter_mut().zip(from) {
                         *to = from * factor;
@@ -213,7 +256,8 @@ impl Kernel for Attend<'_> {
     }
 }
 
-/// The input and the output come with the length of their rows, and the panels with their depth.
+/// `output = input × panels`. The input and the output are each given with their row stride, and
+/// the panels with their number of rows.
 #[inline(always)]
 fn multiply<S: Simd>(
     simd: S,
@@ -224,17 +268,17 @@ fn multiply<S: Simd>(
 ) {
     let mut block = 0;
     while block < output_row / LANES {
-        let dense = Dense {
-            stack: 1,
+        let gemm = BatchedGemm {
+            batch: 1,
             rows,
             depth,
-            panels: strip_panels(output_row / LANES - block, S::TILE_PANELS),
-            input: [0, input_row],
-            weights: [0, depth * LANES],
-            output: [0, output_row, LANES],
+            panels: next_tile_panels(output_row / LANES - block, S::TILE_PANELS),
+            input_strides: [0, input_row],
+            weight_strides: [0, depth * LANES],
+            output_strides: [0, output_row, LANES],
             accumulates: false,
         };
-        dense.run(simd, input, &panels[block * depth * LANES..], &mut output[block * LANES..]);
-        block += dense.panels;
+        gemm.run(simd, input, &panels[block * depth * LANES..], &mut output[block * LANES..]);
+        block += gemm.panels;
     }
 }

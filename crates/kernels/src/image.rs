@@ -5,19 +5,24 @@ use crate::LANES;
 /// The size of a batch of images. A matrix is `rows` images of one pixel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ImageShape {
+    /// The number of images.
     pub batch: usize,
+    /// The channels of each image.
     pub channels: usize,
+    /// The rows of pixels.
     pub height: usize,
+    /// The columns of pixels.
     pub width: usize,
 }
 
+/// The order of an image's elements in memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ImageLayout {
-    /// `[batch][channel][pixel]`, as in ONNX.
+    /// `[batch][channel][pixel]`, or NCHW, as in ONNX.
     Plain,
-    /// `[batch][channel / 16][pixel][16]`, so that a band of rows is one range in each plane.
-    /// The lanes past the last channel and the slack after each plane hold anything; no result
-    /// depends on them.
+    /// `[batch][channel / 16][pixel][16]`, or NCHW16c. Consecutive rows are one range in each
+    /// plane. The lanes past the last channel and the padding after each plane may hold anything:
+    /// no result depends on them.
     Blocked,
 }
 
@@ -38,21 +43,24 @@ impl Strides {
 }
 
 impl ImageShape {
+    /// The pixels of one image.
     pub fn pixels(&self) -> usize {
         self.height * self.width
     }
 
+    /// The blocks of [`LANES`] channels, of which the last may be partly filled.
     pub fn blocks(&self) -> usize {
         self.channels.div_ceil(LANES)
     }
 
-    /// Pixels from one blocked plane to the next. An odd count spreads the planes over the
-    /// cache's sets.
+    /// The distance in pixels from one blocked plane to the next. It is odd, which spreads the
+    /// planes over the cache's sets.
     pub fn plane_stride(&self) -> usize {
         self.pixels() | 1
     }
 
-    /// The elements that it occupies. Panics on overflow, so later index arithmetic cannot wrap.
+    /// The elements that the batch occupies, with padding. Panics on overflow, so that later index
+    /// arithmetic cannot wrap.
     pub fn len(&self, layout: ImageLayout) -> usize {
         let pixels = self.height.checked_mul(self.width);
         let factors = match layout {
@@ -82,7 +90,8 @@ impl ImageShape {
         }
     }
 
-    /// For each plane: where it starts when plain, where when blocked, and its channels.
+    /// For each plane: its offset in the plain layout, its offset in the blocked one, and its
+    /// number of channels.
     fn planes(self) -> impl Iterator<Item = (usize, usize, usize)> {
         (0..self.batch * self.blocks()).map(move |plane| {
             let (image, first) = (plane / self.blocks(), plane % self.blocks() * LANES);
@@ -92,6 +101,7 @@ impl ImageShape {
     }
 }
 
+/// Converts from the plain layout to the blocked one. Unused lanes become zero.
 pub fn to_blocked(image: ImageShape, plain: &[f32], blocked: &mut [f32]) {
     let pixels = image.pixels();
     for (from, to, channels) in image.planes() {
@@ -105,6 +115,7 @@ pub fn to_blocked(image: ImageShape, plain: &[f32], blocked: &mut [f32]) {
     }
 }
 
+/// Converts from the blocked layout to the plain one.
 pub fn to_plain(image: ImageShape, blocked: &[f32], plain: &mut [f32]) {
     let pixels = image.pixels();
     for (to, from, channels) in image.planes() {

@@ -1,22 +1,32 @@
-//! Vector kernels: slices in, slices out, and no allocation.
+//! SIMD kernels for inference and training: slices in, slices out, and no allocation.
 //!
-//! Each kernel is written once over a vector token and runs on the [`Isa`] that it is given.
-//! Images are stored in blocks of [`LANES`] channels (see [`ImageShape`]) and weights in panels of
-//! [`LANES`] outputs (see [`Panels`]), on every instruction set.
+//! Each kernel is written once and runs on the instruction set ([`Isa`]) that it is given.
+//! Convolution and matrix multiplication (GEMM) are both [`Convolution`].
 //!
-//! Kernels check the sizes of their slices on entry and panic if one is short. That is a fault
-//! of the caller, which has validated the graph, never of a user's input.
+//! The data layout is the same on every instruction set:
+//!
+//! - A *block* is [`LANES`] channels of one pixel, and a *plane* is one block for every pixel of an
+//!   image: see [`ImageLayout::Blocked`].
+//! - A *panel* holds the weights of one block of output channels: see [`Panels`].
+//! - A *tap* is one position in a filter or pooling window. A 3×3 filter has nine.
+//!
+//! Kernels check the sizes of their slices on entry, and panic if one is too short. The caller has
+//! validated the graph, so such a panic is a bug and is never caused by a user's input.
+
+#![warn(missing_docs)]
 
 mod activation;
 mod affine;
 mod attention;
-mod dense;
+mod element;
 mod gemm;
 mod image;
-mod integer;
+mod pooling;
+mod quantized;
 mod reduce;
 mod region;
 mod simd;
+mod sliding;
 mod strided;
 mod thread_pool;
 pub mod training;
@@ -25,16 +35,17 @@ mod winograd;
 
 pub use activation::{Activation, activate};
 pub use affine::Affine;
-pub use attention::{Attention, AttentionInputs, StridedBatch};
+pub use attention::{Attention, AttentionInputs, AttentionMask, StridedBatch};
 pub use gemm::{Convolution, Epilogue, Panels, Residual, WeightMatrix};
 pub use image::{ImageLayout, ImageShape, to_blocked, to_plain};
-pub use integer::{ChannelPairing, QuantizedWeights, Rescale};
+pub use pooling::{Pooling, PoolingMode};
+pub use quantized::{ChannelPairing, QuantizedWeights, Rescale};
 pub use reduce::{LayerNorm, ReduceAxis, ReduceOp};
 pub use region::OutputRegion;
-pub use simd::Isa;
+pub use simd::{I16Pair, Isa};
 pub use strided::{BinaryOp, MAX_AXES, StridedLoop};
 pub use thread_pool::ThreadPool;
-pub use window::{Pooling, PoolingMode, Window, WindowAxis};
+pub use window::{Window, WindowAxis};
 pub use winograd::{Winograd, WinogradPass};
 
 /// Channels in a block, and outputs in a panel: one AVX-512 vector and one cache line.

@@ -1,64 +1,76 @@
-//! Softmax, normalization and reductions along the middle axis of a plain `[outer][extent][inner]` tensor.
+//! Softmax, layer normalization and reductions along one axis of a plain tensor.
+//!
+//! A *line* is the elements that differ only in their position along that axis.
 
 use crate::LANES;
 use crate::activation::exp;
 use crate::simd::{Isa, Kernel, Simd};
 
+/// The middle axis of a tensor that is seen as `[outer][extent][inner]`.
 #[derive(Clone, Copy, Debug)]
 pub struct ReduceAxis {
+    /// The length of the axis.
     pub extent: usize,
+    /// The product of all later axes, and so the stride of this one.
     pub inner: usize,
 }
 
+/// What a reduction computes from each line.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ReduceOp {
+    /// The sum, which is accumulated in `f64`.
     Sum,
+    /// The sum divided by the line's length.
     Mean,
-    /// NaN wins, and so it does in `Min`.
+    /// The largest value, or NaN if there is one.
     Max,
+    /// The smallest value, or NaN if there is one.
     Min,
 }
 
-/// Scales lines of `extent` neighbours to a mean square of one.
+/// Layer or RMS normalization: scales each contiguous line to a mean square of one.
 #[derive(Clone, Copy, Debug)]
 pub struct LayerNorm {
+    /// The length of a line.
     pub extent: usize,
-    /// Whether each line's mean is taken from it first.
+    /// True for layer normalization, and false for RMS normalization.
     pub subtracts_mean: bool,
+    /// Added to the variance before its square root is taken.
     pub epsilon: f32,
 }
 
-/// Sums are carried on in `f64` after this many terms in each lane.
-const RUN: usize = 64;
+/// Each lane adds up this many terms in `f32`, before the sum goes into an `f64`.
+const F32_TERMS: usize = 64;
 
 impl ReduceAxis {
-    /// Reads `input`, or without one, works on `output` in place.
+    /// Softmax or log-softmax of each line. Without `input`, it works on `output` in place.
     pub fn softmax(self, isa: Isa, logarithm: bool, input: Option<&[f32]>, output: &mut [f32]) {
         if let Some(input) = input {
             output.copy_from_slice(input);
         }
-        isa.run(Softmax { lines: self, logarithm, values: output });
+        isa.run(SoftmaxKernel { axis: self, logarithm, values: output });
     }
 
-    pub fn reduce(self, isa: Isa, fold: ReduceOp, input: &[f32], output: &mut [f32]) {
-        isa.run(Reduce { lines: self, fold, input, output });
+    /// Reduces each line of `input` to one element of `output`.
+    pub fn reduce(self, isa: Isa, op: ReduceOp, input: &[f32], output: &mut [f32]) {
+        isa.run(ReduceKernel { axis: self, op, input, output });
     }
 }
 
 impl LayerNorm {
-    /// Works in place. `lists` are a scale and a shift for each position in a line.
-    pub fn run(self, isa: Isa, lists: [Option<&[f32]>; 2], values: &mut [f32]) {
-        isa.run(Normalize { normalization: self, lists, values });
+    /// Works in place. `parameters` are a scale and a shift for each position in a line.
+    pub fn run(self, isa: Isa, parameters: [Option<&[f32]>; 2], values: &mut [f32]) {
+        isa.run(LayerNormKernel { normalization: self, parameters, values });
     }
 }
 
 #[inline(always)]
-pub(crate) fn greater(a: f32, b: f32) -> f32 {
+pub(crate) fn max_or_nan(a: f32, b: f32) -> f32 {
     if a > b || a.is_nan() { a } else { b }
 }
 
 #[inline(always)]
-pub(crate) fn lesser(a: f32, b: f32) -> f32 {
+pub(crate) fn min_or_nan(a: f32, b: f32) -> f32 {
     if a < b || a.is_nan() { a } else { b }
 }
 
@@ -77,7 +89,7 @@ fn fold_terms(
             *lane = f(*lane, term(value));
         }
     }
-    // Left to see both loops, the compiler keeps the lanes in narrow vectors throughout.
+    // Without `black_box`, the compiler would use the narrow vectors of the next loop above too.
     let mut lanes = std::hint::black_box(lanes);
     for width in [8, 4, 2, 1] {
         for lane in 0..width {
@@ -95,7 +107,7 @@ fn fold(line: &[f32], start: f32, f: impl Fn(f32, f32) -> f32) -> f32 {
 #[inline(always)]
 fn sum_terms(line: &[f32], term: impl Fn(f32) -> f32) -> f64 {
     let mut sum = 0.0;
-    for run in line.chunks(RUN * LANES) {
+    for run in line.chunks(F32_TERMS * LANES) {
         sum += f64::from(fold_terms(run, &term, 0.0, |a, b| a + b));
     }
     sum
@@ -106,13 +118,13 @@ fn sum(line: &[f32]) -> f64 {
     sum_terms(line, |x| x)
 }
 
-/// Softmax but for its last step: the line is still to be multiplied by the result.
+/// Softmax without its last step. Returns the factor that the line must still be multiplied by.
 #[inline(always)]
-pub(crate) fn powers<S: Simd>(line: &mut [f32]) -> f32 {
-    // A NaN is passed over here, and spoils the sum anyway.
-    let most = fold(line, f32::NEG_INFINITY, |a, b| if a > b { a } else { b });
+pub(crate) fn unnormalized_softmax<S: Simd>(line: &mut [f32]) -> f32 {
+    // This maximum may skip a NaN, which makes the sum NaN anyway.
+    let max = fold(line, f32::NEG_INFINITY, |a, b| if a > b { a } else { b });
     for value in line.iter_mut() {
-        *value = exp::<S>(*value - most);
+        *value = exp::<S>(*value - max);
     }
     sum(line).recip() as f32
 }
@@ -120,30 +132,31 @@ pub(crate) fn powers<S: Simd>(line: &mut [f32]) -> f32 {
 /// 2^40. The squares of numbers between this and its inverse add up safely.
 const SAFE_MAGNITUDE: f32 = (1_u64 << 40) as f32;
 
-struct Normalize<'a> {
+struct LayerNormKernel<'a> {
     normalization: LayerNorm,
-    lists: [Option<&'a [f32]>; 2],
+    parameters: [Option<&'a [f32]>; 2],
     values: &'a mut [f32],
 }
 
-impl Kernel for Normalize<'_> {
+impl Kernel for LayerNormKernel<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, _: S) {
         let LayerNorm { extent, subtracts_mean, epsilon } = self.normalization;
         for line in self.values.chunks_exact_mut(extent) {
-            // Squares stay in range. For a line of ordinary magnitude, this is exactly one.
+            // Rescale so that the squares neither overflow nor underflow. For a line of ordinary
+            // magnitude, the factor is exactly one.
             let least = epsilon.sqrt().max(f32::MIN_POSITIVE);
             let largest = fold_terms(line, f32::abs, least, |a, b| if a > b { a } else { b });
             let largest = largest.min(f32::MAX);
-            let balance = largest.clamp(SAFE_MAGNITUDE.recip(), SAFE_MAGNITUDE) / largest;
+            let rescale = largest.clamp(SAFE_MAGNITUDE.recip(), SAFE_MAGNITUDE) / largest;
             for x in line.iter_mut() {
-                *x *= balance;
+                *x *= rescale;
             }
-            let epsilon = (epsilon * balance * balance).max(epsilon.min(f32::MIN_POSITIVE));
+            let epsilon = (epsilon * rescale * rescale).max(epsilon.min(f32::MIN_POSITIVE));
             let mean = if subtracts_mean { (sum(line) / extent as f64) as f32 } else { 0.0 };
             let variance = (sum_terms(line, |x| (x - mean) * (x - mean)) / extent as f64) as f32;
             let factor = (variance + epsilon).sqrt().recip();
-            match self.lists {
+            match self.parameters {
                 [Some(scales), Some(shifts)] => {
                     for ((x, scale), shift) in line.iter_mut().zip(scales).zip(shifts) {
                         *x = (*x - mean) * factor * scale + shift;
@@ -165,25 +178,30 @@ impl Kernel for Normalize<'_> {
     }
 }
 
-struct Softmax<'a> {
-    lines: ReduceAxis,
+struct SoftmaxKernel<'a> {
+    axis: ReduceAxis,
     logarithm: bool,
     values: &'a mut [f32],
 }
 
-impl Kernel for Softmax<'_> {
+impl Kernel for SoftmaxKernel<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, _: S) {
-        let Self { lines: ReduceAxis { extent, inner }, logarithm, values } = self;
+        let Self { axis: ReduceAxis { extent, inner }, logarithm, values } = self;
         for slab in values.chunks_mut(extent * inner) {
             if inner == 1 && !logarithm {
-                let scale = powers::<S>(slab);
+                let scale = unnormalized_softmax::<S>(slab);
                 for value in slab {
                     *value *= scale;
                 }
             } else {
                 for first in (0..inner).step_by(LANES) {
-                    across::<S>(&mut slab[first..], inner, LANES.min(inner - first), logarithm);
+                    strided_softmax::<S>(
+                        &mut slab[first..],
+                        inner,
+                        LANES.min(inner - first),
+                        logarithm,
+                    );
                 }
             }
         }
@@ -192,18 +210,18 @@ impl Kernel for Softmax<'_> {
 
 /// Softmax of `width` neighbouring lines at once.
 #[inline(always)]
-fn across<S: Simd>(values: &mut [f32], stride: usize, width: usize, logarithm: bool) {
-    let (mut most, mut sums) = ([f32::NEG_INFINITY; LANES], [0.0; LANES]);
+fn strided_softmax<S: Simd>(values: &mut [f32], stride: usize, width: usize, logarithm: bool) {
+    let (mut max, mut sums) = ([f32::NEG_INFINITY; LANES], [0.0; LANES]);
     for row in values.chunks(stride) {
-        for (most, &value) in most.iter_mut().zip(&row[..width]) {
-            *most = greater(*most, value);
+        for (max, &value) in max.iter_mut().zip(&row[..width]) {
+            *max = max_or_nan(*max, value);
         }
     }
     for row in values.chunks_mut(stride) {
-        for ((value, most), sum) in row[..width].iter_mut().zip(&most).zip(&mut sums) {
-            let power = exp::<S>(*value - most);
+        for ((value, max), sum) in row[..width].iter_mut().zip(&max).zip(&mut sums) {
+            let power = exp::<S>(*value - max);
             *sum += f64::from(power);
-            *value = if logarithm { *value - most } else { power };
+            *value = if logarithm { *value - max } else { power };
         }
     }
     let totals = sums.map(|sum| if logarithm { sum.ln() } else { sum.recip() } as f32);
@@ -214,26 +232,28 @@ fn across<S: Simd>(values: &mut [f32], stride: usize, width: usize, logarithm: b
     }
 }
 
-struct Reduce<'a> {
-    lines: ReduceAxis,
-    fold: ReduceOp,
+struct ReduceKernel<'a> {
+    axis: ReduceAxis,
+    op: ReduceOp,
     input: &'a [f32],
     output: &'a mut [f32],
 }
 
-impl Kernel for Reduce<'_> {
+impl Kernel for ReduceKernel<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, _: S) {
-        let ReduceAxis { extent, inner } = self.lines;
-        let divisor = if self.fold == ReduceOp::Mean { extent as f64 } else { 1.0 };
+        let ReduceAxis { extent, inner } = self.axis;
+        let divisor = if self.op == ReduceOp::Mean { extent as f64 } else { 1.0 };
         for (slab, out) in self.input.chunks(extent * inner).zip(self.output.chunks_mut(inner)) {
-            match self.fold {
-                ReduceOp::Max if inner == 1 => out[0] = fold(slab, f32::NEG_INFINITY, greater),
-                ReduceOp::Min if inner == 1 => out[0] = fold(slab, f32::INFINITY, lesser),
+            match self.op {
+                ReduceOp::Max if inner == 1 => out[0] = fold(slab, f32::NEG_INFINITY, max_or_nan),
+                ReduceOp::Min if inner == 1 => out[0] = fold(slab, f32::INFINITY, min_or_nan),
                 _ if inner == 1 => out[0] = (sum(slab) / divisor) as f32,
-                ReduceOp::Max => columns(slab, out, f32::NEG_INFINITY, greater, |most| most),
-                ReduceOp::Min => columns(slab, out, f32::INFINITY, lesser, |least| least),
-                _ => columns(
+                ReduceOp::Max => {
+                    reduce_columns(slab, out, f32::NEG_INFINITY, max_or_nan, |max| max)
+                }
+                ReduceOp::Min => reduce_columns(slab, out, f32::INFINITY, min_or_nan, |min| min),
+                _ => reduce_columns(
                     slab,
                     out,
                     0.0,
@@ -246,7 +266,7 @@ impl Kernel for Reduce<'_> {
 }
 
 #[inline(always)]
-fn columns<T: Copy>(
+fn reduce_columns<T: Copy>(
     slab: &[f32],
     out: &mut [f32],
     start: T,

@@ -1,17 +1,21 @@
-//! Two tensors walked in step: copies and broadcast arithmetic.
+//! Loops over two strided tensors at once: copies, and arithmetic with broadcasting.
 
 use std::ops::Range;
 
 use crate::Activation;
-use crate::integer::add_whole;
-use crate::reduce::{greater, lesser};
+
+use crate::reduce::{max_or_nan, min_or_nan};
 use crate::simd::{Isa, Kernel, Simd};
 
+/// The most axes that a [`StridedLoop`] can have.
 pub const MAX_AXES: usize = 8;
 
+/// How an element of the source is combined into an element of the output.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum BinaryOp {
+    /// The output plus the source.
     Add,
+    /// The output times the source.
     Multiply,
     /// The output minus the source.
     Subtract,
@@ -21,12 +25,13 @@ pub enum BinaryOp {
     Divide,
     /// The source over the output.
     DivideInto,
-    /// NaN wins, and so it does in `Min`.
+    /// The larger of the two, or NaN if either is NaN.
     Max,
+    /// The smaller of the two, or NaN if either is NaN.
     Min,
-    /// The source is the slope below zero.
+    /// Leaky ReLU of the output, with the source as its slope.
     Prelu,
-    /// Adds the bits as `i32`.
+    /// A wrapping sum, for tensors whose elements hold `i32`.
     AddI32,
 }
 
@@ -34,13 +39,13 @@ pub enum BinaryOp {
 #[derive(Clone, Copy, Debug)]
 pub struct StridedLoop {
     /// Innermost first, and filled up with axes of one step.
-    axes: [Leg; MAX_AXES],
+    axes: [LoopAxis; MAX_AXES],
     source: usize,
     output: usize,
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Leg {
+struct LoopAxis {
     steps: usize,
     source: isize,
     output: isize,
@@ -49,20 +54,20 @@ struct Leg {
 impl StridedLoop {
     /// `source` and `output` are each a first element and a stride for each axis of `shape`.
     pub fn new(shape: &[usize], source: (usize, &[isize]), output: (usize, &[isize])) -> Self {
-        let mut axes = [Leg { steps: 1, source: 1, output: 1 }; MAX_AXES];
+        let mut axes = [LoopAxis { steps: 1, source: 1, output: 1 }; MAX_AXES];
         let mut used: usize = 0;
         for (axis, &steps) in shape.iter().enumerate().rev().filter(|&(_, &steps)| steps != 1) {
-            let leg = Leg { steps, source: source.1[axis], output: output.1[axis] };
+            let level = LoopAxis { steps, source: source.1[axis], output: output.1[axis] };
             // An axis that continues the one inside it only makes that one longer.
             match axes[..used].last_mut() {
                 Some(inner)
-                    if leg.source == inner.source * inner.steps as isize
-                        && leg.output == inner.output * inner.steps as isize =>
+                    if level.source == inner.source * inner.steps as isize
+                        && level.output == inner.output * inner.steps as isize =>
                 {
                     inner.steps *= steps;
                 }
                 _ => {
-                    axes[used] = leg;
+                    axes[used] = level;
                     used += 1;
                 }
             }
@@ -70,30 +75,30 @@ impl StridedLoop {
         Self { axes, source: source.0, output: output.0 }
     }
 
-    /// If it takes neighbouring elements to neighbouring elements: the source's, and the
-    /// output's first.
+    /// If both sides are contiguous: the range in the source, and the start in the output.
     pub fn as_contiguous(&self) -> Option<(Range<usize>, usize)> {
         let [inner, rows, ..] = self.axes;
-        let is_run = (inner.source, inner.output, rows.steps) == (1, 1, 1);
-        is_run.then_some((self.source..self.source + inner.steps, self.output))
+        let is_contiguous = (inner.source, inner.output, rows.steps) == (1, 1, 1);
+        is_contiguous.then_some((self.source..self.source + inner.steps, self.output))
     }
 
+    /// Copies each element of `source` to its place in `output`.
     pub fn copy<T: Copy>(&self, source: &[T], output: &mut [T]) {
-        self.each(source, output, |_, source| source);
+        self.for_each(source, output, |_, source| source);
     }
 
     /// Combines `source` into `output`, then applies `activation` to all of `output`.
     pub fn combine(
         &self,
         isa: Isa,
-        (arithmetic, activation): (BinaryOp, Activation),
+        (op, activation): (BinaryOp, Activation),
         source: &[f32],
         output: &mut [f32],
     ) {
-        isa.run(Combine { walk: self, arithmetic, activation, source, output });
+        isa.run(Combine { strided: self, op, activation, source, output });
     }
 
-    /// Puts `value` into `output` wherever the truth of `mask` is `when`.
+    /// Writes `value` to `output` wherever `mask` equals `when`. Any byte but zero is true.
     pub fn masked_fill(
         &self,
         isa: Isa,
@@ -101,18 +106,18 @@ impl StridedLoop {
         value: f32,
         output: &mut [f32],
     ) {
-        isa.run(Replace { walk: self, mask, when, value, output });
+        isa.run(MaskedFill { strided: self, mask, when, value, output });
     }
 
     #[inline(always)]
-    fn each<S: Copy, T: Copy>(&self, source: &[S], output: &mut [T], f: impl Fn(T, S) -> T) {
+    fn for_each<S: Copy, T: Copy>(&self, source: &[S], output: &mut [T], f: impl Fn(T, S) -> T) {
         let [inner, rows, outer @ ..] = &self.axes;
-        for slab in 0..outer.iter().map(|leg| leg.steps).product::<usize>() {
+        for slab in 0..outer.iter().map(|level| level.steps).product::<usize>() {
             let (mut rest, mut from, mut to) = (slab, self.source as isize, self.output as isize);
-            for leg in outer.iter().take_while(|leg| leg.steps != 1) {
-                from += (rest % leg.steps) as isize * leg.source;
-                to += (rest % leg.steps) as isize * leg.output;
-                rest /= leg.steps;
+            for level in outer.iter().take_while(|level| level.steps != 1) {
+                from += (rest % level.steps) as isize * level.source;
+                to += (rest % level.steps) as isize * level.output;
+                rest /= level.steps;
             }
             for row in 0..rows.steps as isize {
                 let (from, to) = (from + row * rows.source, to + row * rows.output);
@@ -138,25 +143,30 @@ impl StridedLoop {
     }
 }
 
-struct Replace<'a> {
-    walk: &'a StridedLoop,
+#[inline(always)]
+fn add_i32(a: f32, b: f32) -> f32 {
+    f32::from_bits(a.to_bits().wrapping_add(b.to_bits()))
+}
+
+struct MaskedFill<'a> {
+    strided: &'a StridedLoop,
     mask: &'a [u8],
     when: bool,
     value: f32,
     output: &'a mut [f32],
 }
 
-impl Kernel for Replace<'_> {
+impl Kernel for MaskedFill<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, _: S) {
-        let Self { walk, mask, when, value, output } = self;
-        walk.each(mask, output, |kept, mask| if (mask != 0) == when { value } else { kept });
+        let Self { strided, mask, when, value, output } = self;
+        strided.for_each(mask, output, |kept, mask| if (mask != 0) == when { value } else { kept });
     }
 }
 
 struct Combine<'a> {
-    walk: &'a StridedLoop,
-    arithmetic: BinaryOp,
+    strided: &'a StridedLoop,
+    op: BinaryOp,
     activation: Activation,
     source: &'a [f32],
     output: &'a mut [f32],
@@ -165,18 +175,20 @@ struct Combine<'a> {
 impl Kernel for Combine<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, _: S) {
-        let Self { walk, source, output, .. } = self;
-        match self.arithmetic {
-            BinaryOp::Add => walk.each(source, output, |a, b| a + b),
-            BinaryOp::Multiply => walk.each(source, output, |a, b| a * b),
-            BinaryOp::Subtract => walk.each(source, output, |a, b| a - b),
-            BinaryOp::SubtractFrom => walk.each(source, output, |a, b| b - a),
-            BinaryOp::Divide => walk.each(source, output, |a, b| a / b),
-            BinaryOp::DivideInto => walk.each(source, output, |a, b| b / a),
-            BinaryOp::Max => walk.each(source, output, greater),
-            BinaryOp::Min => walk.each(source, output, lesser),
-            BinaryOp::Prelu => walk.each(source, output, |a, b| if a < 0.0 { a * b } else { a }),
-            BinaryOp::AddI32 => walk.each(source, output, add_whole),
+        let Self { strided, source, output, .. } = self;
+        match self.op {
+            BinaryOp::Add => strided.for_each(source, output, |a, b| a + b),
+            BinaryOp::Multiply => strided.for_each(source, output, |a, b| a * b),
+            BinaryOp::Subtract => strided.for_each(source, output, |a, b| a - b),
+            BinaryOp::SubtractFrom => strided.for_each(source, output, |a, b| b - a),
+            BinaryOp::Divide => strided.for_each(source, output, |a, b| a / b),
+            BinaryOp::DivideInto => strided.for_each(source, output, |a, b| b / a),
+            BinaryOp::Max => strided.for_each(source, output, max_or_nan),
+            BinaryOp::Min => strided.for_each(source, output, min_or_nan),
+            BinaryOp::Prelu => {
+                strided.for_each(source, output, |a, b| if a < 0.0 { a * b } else { a })
+            }
+            BinaryOp::AddI32 => strided.for_each(source, output, add_i32),
         }
         self.activation.apply::<S>(output);
     }

@@ -1,7 +1,7 @@
-//! Threads that share the parts of one step.
+//! A pool of threads that share the parts of one step.
 //!
-//! A step takes microseconds and a run may allocate nothing, which rules out the usual pools:
-//! here the caller works too, and helpers spin between steps and sleep only between runs.
+//! A step takes microseconds and a run may allocate nothing, which rules out the usual pools. Here
+//! the calling thread works too, and the workers spin between steps and sleep only between runs.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
@@ -9,59 +9,64 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-/// How long a helper waits for the next step before it sleeps.
-const PATIENCE: Duration = Duration::from_micros(500);
-/// How long it stays on a core that it has moved to.
-const STAY: Duration = Duration::from_millis(10);
+/// How long a worker waits for the next job before it sleeps.
+const SPIN_TIME: Duration = Duration::from_micros(500);
+/// The least time between two moves of a worker to another core.
+const MIGRATION_INTERVAL: Duration = Duration::from_millis(10);
 
+/// Worker threads that help the calling thread. The default has none.
 #[derive(Default)]
 pub struct ThreadPool {
-    board: Arc<Board>,
-    helpers: Vec<Thread>,
+    shared: Arc<Shared>,
+    workers: Vec<Thread>,
 }
 
 type Job<'a> = &'a (dyn Fn() + Sync);
 
+/// The state that the caller and the workers share.
 #[derive(Default)]
-struct Board {
+struct Shared {
     job: Mutex<Option<Job<'static>>>,
-    /// Counts the jobs.
-    round: AtomicUsize,
-    /// Helpers that have taken the job and not yet left it. It rises only under the job's lock.
+    /// Goes up with each new job.
+    generation: AtomicUsize,
+    /// Workers that have taken the job and not yet finished. It rises only under the job's lock.
     busy: AtomicUsize,
-    /// The core that the last job came from.
+    /// The core on which the caller ran when it posted the last job.
     core: AtomicUsize,
     panicked: AtomicBool,
-    dismissed: AtomicBool,
+    shut_down: AtomicBool,
 }
 
 impl ThreadPool {
-    /// `threads` counts the caller. If the system refuses a thread, the others do its work.
+    /// `threads` includes the caller. If the system refuses a thread, the others do its work.
     pub fn new(threads: usize) -> Self {
-        let board = Arc::<Board>::default();
+        let shared = Arc::<Shared>::default();
         let spawn = |_| {
-            let board = board.clone();
-            let helper = thread::Builder::new().name("compute".into()).spawn(move || board.help());
-            helper.ok().map(|helper| helper.thread().clone())
+            let shared = shared.clone();
+            let worker =
+                thread::Builder::new().name("compute".into()).spawn(move || shared.work_loop());
+            worker.ok().map(|worker| worker.thread().clone())
         };
-        Self { helpers: (1..threads).map_while(spawn).collect(), board }
+        Self { workers: (1..threads).map_while(spawn).collect(), shared }
     }
 
+    /// The number of threads, including the caller.
     pub fn threads(&self) -> usize {
-        1 + self.helpers.len()
+        1 + self.workers.len()
     }
 
-    /// Does `work` on each of `parts`, and returns when all are done.
+    /// Calls `work` on each of `parts`, in parallel, and returns when all are done.
     pub fn for_each<T>(&mut self, parts: impl Iterator<Item = T> + Send, work: impl Fn(T) + Sync) {
-        if self.helpers.is_empty() || parts.size_hint().1.is_some_and(|count| count < 2) {
+        if self.workers.is_empty() || parts.size_hint().1.is_some_and(|count| count < 2) {
             return parts.for_each(work);
         }
         let parts = Mutex::new(parts);
         let next = || lock(&parts).next();
-        self.share(&|| std::iter::from_fn(next).for_each(&work));
+        self.broadcast(&|| std::iter::from_fn(next).for_each(&work));
     }
 
-    /// Like [`for_each`](Self::for_each). The error is that of any part that failed.
+    /// Like [`for_each`](Self::for_each). If parts fail, the rest still run, and one of the errors
+    /// is returned.
     pub fn try_for_each<T, E: Send>(
         &mut self,
         parts: impl Iterator<Item = T> + Send,
@@ -76,36 +81,38 @@ impl ThreadPool {
         outcome.into_inner().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn share(&mut self, job: Job) {
-        self.board.panicked.store(false, SeqCst);
-        self.board.core.store(cores::current().unwrap_or(0), SeqCst);
-        let posted = Posted(&self.board);
-        // SAFETY: `posted` takes the job down and waits for all who took it, even in a panic, so
-        // no helper has it once this call ends. `&mut self` keeps other jobs off the board.
-        *lock(&self.board.job) = Some(unsafe { std::mem::transmute::<Job, Job<'static>>(job) });
-        self.call();
+    /// Runs `job` on this thread and on every worker that gets to it in time.
+    fn broadcast(&mut self, job: Job) {
+        self.shared.panicked.store(false, SeqCst);
+        self.shared.core.store(cores::current().unwrap_or(0), SeqCst);
+        let guard = JobGuard(&self.shared);
+        // SAFETY: dropping `guard` withdraws the job and waits for all who took it, even in a
+        // panic, so no worker has it once this call ends. `&mut self` rules out a second job.
+        *lock(&self.shared.job) = Some(unsafe { std::mem::transmute::<Job, Job<'static>>(job) });
+        self.wake_workers();
         job();
-        drop(posted);
-        assert!(!self.board.panicked.load(SeqCst), "a helper thread panicked");
+        drop(guard);
+        assert!(!self.shared.panicked.load(SeqCst), "a worker thread panicked");
     }
 
-    fn call(&self) {
-        self.board.round.fetch_add(1, SeqCst);
-        self.helpers.iter().for_each(Thread::unpark);
+    fn wake_workers(&self) {
+        self.shared.generation.fetch_add(1, SeqCst);
+        self.workers.iter().for_each(Thread::unpark);
     }
 }
 
 impl Drop for ThreadPool {
-    // Helpers are not joined: in a forked process they do not exist.
+    // Workers are not joined: in a forked process they do not exist.
     fn drop(&mut self) {
-        self.board.dismissed.store(true, SeqCst);
-        self.call();
+        self.shared.shut_down.store(true, SeqCst);
+        self.wake_workers();
     }
 }
 
-struct Posted<'a>(&'a Board);
+/// When dropped, withdraws the job and waits for the workers that took it.
+struct JobGuard<'a>(&'a Shared);
 
-impl Drop for Posted<'_> {
+impl Drop for JobGuard<'_> {
     fn drop(&mut self) {
         *lock(&self.0.job) = None;
         while !spin_until(|| self.0.busy.load(SeqCst) == 0) {
@@ -114,19 +121,19 @@ impl Drop for Posted<'_> {
     }
 }
 
-impl Board {
-    fn help(&self) {
+impl Shared {
+    fn work_loop(&self) {
         let (mut seen, mut moved) = (0, None::<Instant>);
-        while !self.dismissed.load(SeqCst) {
+        while !self.shut_down.load(SeqCst) {
             let idle = Instant::now();
-            while !spin_until(|| self.round.load(SeqCst) != seen) {
-                if idle.elapsed() < PATIENCE { thread::yield_now() } else { thread::park() }
+            while !spin_until(|| self.generation.load(SeqCst) != seen) {
+                if idle.elapsed() < SPIN_TIME { thread::yield_now() } else { thread::park() }
             }
-            seen = self.round.load(SeqCst);
+            seen = self.generation.load(SeqCst);
             if let Some(core) = cores::current().filter(|&core| core == self.core.load(SeqCst))
-                && moved.is_none_or(|moved| moved.elapsed() > STAY)
+                && moved.is_none_or(|moved| moved.elapsed() > MIGRATION_INTERVAL)
             {
-                cores::leave(core);
+                cores::migrate_from(core);
                 moved = Some(Instant::now());
             }
             let job = lock(&self.job).inspect(|_| _ = self.busy.fetch_add(1, SeqCst));
@@ -138,8 +145,8 @@ impl Board {
     }
 }
 
-/// In a virtual machine, Linux often wakes a helper on its caller's core, and leaves it there for
-/// a second while another core sleeps.
+/// In a virtual machine, Linux often wakes a worker on its caller's core, and leaves it there for a
+/// second while another core is idle. So the worker moves itself.
 #[cfg(target_os = "linux")]
 mod cores {
     use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
@@ -148,8 +155,8 @@ mod cores {
         Some(sched_getcpu()).filter(|&core| core < CpuSet::MAX_CPU)
     }
 
-    /// If it may use another. It is then as free to move as before.
-    pub fn leave(core: usize) {
+    /// Moves this thread off `core` if it may use another, and then restores its affinity.
+    pub fn migrate_from(core: usize) {
         let Ok(allowed) = sched_getaffinity(None) else { return };
         let mut others = allowed;
         others.unset(core);
@@ -165,10 +172,10 @@ mod cores {
         None
     }
 
-    pub fn leave(_: usize) {}
+    pub fn migrate_from(_: usize) {}
 }
 
-/// Gives up after some microseconds, so that a thread that waits can leave its core to another.
+/// Returns false after some microseconds, so that the caller can yield its core.
 fn spin_until(done: impl Fn() -> bool) -> bool {
     (0..400).any(|_| {
         std::hint::spin_loop();
@@ -200,10 +207,10 @@ mod tests {
     }
 
     #[test]
-    fn a_sleeping_helper_wakes_and_its_panic_reaches_the_caller() {
+    fn a_sleeping_worker_wakes_and_its_panic_reaches_the_caller() {
         let (mut thread_pool, both, caller) =
             (ThreadPool::new(2), Barrier::new(2), thread::current().id());
-        thread::sleep(10 * PATIENCE);
+        thread::sleep(10 * SPIN_TIME);
         let work = |_| {
             both.wait();
             assert_eq!(thread::current().id(), caller);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use cloister_graph::{Binary, Op, Unary, ValueId, broadcast_strides, strides};
-use cloister_kernels::{Attention, StridedBatch};
+use cloister_kernels::{Attention, AttentionMask, StridedBatch};
 
 use super::Lowering;
 use super::patterns::Trail;
@@ -62,7 +62,7 @@ impl Trail<'_> {
             };
             let stack = spread(trail, mask, choice).filter(|_| trail.len(main) == len)?;
             scores = main;
-            Some((mask, (stack, when, value)))
+            Some((mask, AttentionMask { layout: stack, when, value }))
         });
         let mut scale = 1.0;
         let scores = self.unscaled(scores, &mut scale);
@@ -89,13 +89,13 @@ impl Trail<'_> {
                 queries,
                 keys,
                 values,
-                rows,
-                depth,
-                length,
-                width,
+                query_len: rows,
+                head_dim: depth,
+                key_len: length,
+                value_dim: width,
                 scale,
                 mask: mask.map(|mask| mask.1),
-                shifts: shifts.map(|shifts| shifts.1),
+                bias: shifts.map(|shifts| shifts.1),
                 nan_to_zero: cleared.is_some(),
             },
         })

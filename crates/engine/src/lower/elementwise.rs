@@ -214,10 +214,14 @@ impl Lowering<'_> {
             None => return Ok(false),
         };
         let mut last = id;
-        let then = [(); 2].map(|()| self.fuse_activation(&mut last, id));
+        let activations = [(); 2].map(|()| self.fuse_activation(&mut last, id));
         let len = image.map_or(plane * LANES, |image| image.len(ImageLayout::Blocked));
         let task = Task::Rescale(
-            Rescale { plane, blocks: image.filter(|_| !single).map(|image| image.blocks()), then },
+            Rescale {
+                plane_blocks: plane,
+                blocks: image.filter(|_| !single).map(|image| image.blocks()),
+                activations,
+            },
             image,
         );
         let slot = self.step(task, reads.map(Some).to_vec(), len * 4);

@@ -4,11 +4,11 @@ use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
 use arrayvec::ArrayVec;
-use bytemuck::{cast_slice, cast_slice_mut};
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use cloister_graph::DType;
 use cloister_kernels::{
-    Convolution, Epilogue, ImageLayout, Isa, LANES, OutputRegion, Panels, QuantizedWeights,
-    Residual, ThreadPool, WeightMatrix, Winograd,
+    Epilogue, ImageLayout, Isa, LANES, OutputRegion, Panels, QuantizedWeights, Residual,
+    ThreadPool, WeightMatrix, Winograd,
 };
 use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 use half::{bf16, f16};
@@ -37,11 +37,11 @@ pub(super) struct Layer<'a> {
 
 #[derive(Clone, Copy)]
 pub(super) struct Operands<'a> {
-    pub residual: Option<&'a [f32]>,
+    pub residual: Option<&'a [u8]>,
     /// Whether the output holds the residual.
     pub in_place: bool,
-    pub input: &'a [f32],
-    pub bias: Option<&'a [f32]>,
+    pub input: &'a [u8],
+    pub bias: Option<&'a [u8]>,
     pub weights: Option<&'a [u8]>,
     pub zeros: Option<&'a [f32]>,
 }
@@ -59,6 +59,24 @@ struct Lane<'a, 'b> {
     operands: Operands<'a>,
     scratch: &'a mut [u8],
     output: OutputRegion<'b>,
+}
+
+/// The part of a layer whose weights are brought in together.
+struct Part {
+    /// Blocks of output channels.
+    blocks: Range<usize>,
+    /// Input channels, which count pairs in an integer layer.
+    channels: Range<usize>,
+}
+
+impl Part {
+    fn panels<'a, E: Pod>(&self, weights: &'a [u8]) -> Panels<'a, E> {
+        Panels {
+            weights: cast_slice(weights),
+            blocks: self.blocks.clone(),
+            channels: self.channels.clone(),
+        }
+    }
 }
 
 impl<'a> Layer<'a> {
@@ -79,7 +97,7 @@ impl<'a> Layer<'a> {
             Weights::Computed { matrix, stack } => {
                 let matrices = operands.weights.expect("computed weights are read");
                 (matrices.chunks(matrix.outputs * matrix.depth * dtype.size()).take(stack))
-                    .zip(operands.input.chunks(layer.input.len(layer.layout)))
+                    .zip(operands.input.chunks(layer.input.len(layer.layout) * size_of::<f32>()))
                     .zip(output.chunks_mut(layer.output.len(ImageLayout::Blocked)))
                     .try_for_each(|((source, input), output)| {
                         self.share_out(
@@ -197,22 +215,23 @@ impl<'a> Layer<'a> {
         let Some(winograd) = self.winograd() else {
             return self.each_part(supply, blocks, window, |bytes, part| {
                 for Lane { operands, scratch, output } in &mut *lanes {
-                    let (panels, scratch) =
+                    let (weights, scratch) =
                         self.stage(operands, (bytes, &part), scratch, layer.scratch_len());
-                    let run = if self.product.is_integer {
-                        Convolution::run_integer
+                    let input = operands.input;
+                    if self.product.is_integer {
+                        let (panels, epilogue) = (part.panels(weights), self.epilogue(operands));
+                        layer.run_integer(
+                            isa,
+                            cast_slice(input),
+                            &panels,
+                            &epilogue,
+                            scratch,
+                            output,
+                        );
                     } else {
-                        Convolution::run
-                    };
-                    run(
-                        layer,
-                        isa,
-                        operands.input,
-                        &panels,
-                        &self.epilogue(operands),
-                        scratch,
-                        output,
-                    );
+                        let (panels, epilogue) = (part.panels(weights), self.epilogue(operands));
+                        layer.run(isa, cast_slice(input), &panels, &epilogue, scratch, output);
+                    }
                 }
             });
         };
@@ -221,41 +240,42 @@ impl<'a> Layer<'a> {
             self.each_part(supply, blocks.clone(), window, |bytes, part| {
                 for (Lane { operands, scratch, output }, pass) in lanes.iter_mut().zip(&mut passes)
                 {
-                    let (panels, scratch) =
+                    let (weights, scratch) =
                         self.stage(operands, (bytes, &part), scratch, winograd.scratch_len());
-                    winograd.run(
-                        isa,
-                        (operands.input, pass),
-                        &panels,
-                        &self.epilogue(operands),
-                        scratch,
-                        output,
-                    );
+                    let (panels, epilogue) = (part.panels(weights), self.epilogue(operands));
+                    let input = cast_slice(operands.input);
+                    winograd.run(isa, (input, pass), &panels, &epilogue, scratch, output);
                 }
             })
         })
     }
 
-    fn epilogue<'b>(&self, operands: &Operands<'b>) -> Epilogue<'b> {
+    /// `T` is the type of the layer's sums.
+    fn epilogue<'b, T: Pod>(&self, operands: &Operands<'b>) -> Epilogue<'b, T> {
         let residual = match operands.residual {
-            Some(residual) => Residual::Separate(residual),
+            Some(residual) => Residual::Separate(cast_slice(residual)),
             None if operands.in_place => Residual::InOutput,
             None => Residual::None,
         };
-        Epilogue { bias: operands.bias, residual, activation: self.product.activation }
+        Epilogue {
+            bias: operands.bias.map(cast_slice),
+            residual,
+            activation: self.product.activation,
+        }
     }
 
-    /// A part's panels, and the `own` floats of scratch that the kernel needs.
+    /// Returns a part's weights in the kernel's element type, and the kernel's `own` floats of
+    /// scratch. Weights that need widening go into the rest of `scratch`.
     fn stage<'b>(
         &self,
         operands: &Operands,
         (bytes, part): (&'b [u8], &Part),
         scratch: &'b mut [u8],
         own: usize,
-    ) -> (Panels<'b>, &'b mut [f32]) {
-        let (scratch, staged) = floats_mut(scratch).split_at_mut(own.next_multiple_of(LANES));
-        let weights = widen(self.isa, self.product, (bytes, operands.zeros), part, staged);
-        (Panels { weights, blocks: part.0.clone(), channels: part.1.clone() }, scratch)
+    ) -> (&'b [u8], &'b mut [f32]) {
+        let (scratch, staged) =
+            scratch.split_at_mut(own.next_multiple_of(LANES) * size_of::<f32>());
+        (widen(self.isa, self.product, (bytes, operands.zeros), part, staged), floats_mut(scratch))
     }
 
     /// Brings in the weights of `blocks`, one sub-layer at a time.
@@ -274,7 +294,10 @@ impl<'a> Layer<'a> {
         let parts = blocks.clone().step_by(block_step).flat_map(|block| {
             let blocks = block..blocks.end.min(block + block_step);
             let channels = (0..depth).step_by(channel_step);
-            channels.map(move |first| (blocks.clone(), first..depth.min(first + channel_step)))
+            channels.map(move |first| Part {
+                blocks: blocks.clone(),
+                channels: first..depth.min(first + channel_step),
+            })
         });
         match supply {
             Supply::Whole(all) => {
@@ -287,7 +310,8 @@ impl<'a> Layer<'a> {
                 }
             }
             Supply::Packed(matrix, source) => parts.for_each(|part| {
-                let (packed, blocks) = (&mut window[..place(product, &part).len()], part.0.clone());
+                let (packed, blocks) =
+                    (&mut window[..place(product, &part).len()], part.blocks.clone());
                 match product.dtype.size() {
                     1 => matrix.pack(source, blocks, packed),
                     _ => matrix.pack::<f32>(cast_slice(source), blocks, cast_slice_mut(packed)),
@@ -300,45 +324,47 @@ impl<'a> Layer<'a> {
 }
 
 /// Where a part lies in the panels, as bytes.
-fn place(product: &Product, (blocks, channels): &Part) -> Range<usize> {
+fn place(product: &Product, Part { blocks, channels }: &Part) -> Range<usize> {
     let [first, end] = [channels.start, channels.end].map(|at| product.channels_before(at));
     let [start, len] = [blocks.start * product.depth + first, blocks.len() * (end - first)];
     let channel_bytes = product.layer.window.taps() * LANES * product.dtype.size();
     start * channel_bytes..(start + len) * channel_bytes
 }
 
-/// Blocks of outputs, and the layer's input channels.
-type Part = (Range<usize>, Range<usize>);
-
 /// Weights as the kernel takes them: where they are, or widened into `staged`.
 fn widen<'a>(
     isa: Isa,
     product: &Product,
-    (bytes, zeros): (&'a [u8], Option<&[f32]>),
-    (blocks, channels): &Part,
-    staged: &'a mut [f32],
-) -> &'a [f32] {
+    (bytes, zero_points): (&'a [u8], Option<&[f32]>),
+    Part { blocks, channels }: &Part,
+    staged: &'a mut [u8],
+) -> &'a [u8] {
     if product.dtype == DType::Float32 {
-        return cast_slice(bytes);
+        return bytes;
     }
     let taps = product.layer.window.taps();
-    let wide = &mut staged[..blocks.len() * channels.len() * taps * LANES];
+    // A pair of `i16` is as large as a float.
+    let wide = &mut staged[..blocks.len() * channels.len() * taps * LANES * size_of::<f32>()];
     match product.dtype {
-        DType::Float16 => {
-            cast_slice::<_, u16>(bytes).reinterpret_cast::<f16>().convert_to_f32_slice(wide)
-        }
-        DType::Bfloat16 => {
-            cast_slice::<_, u16>(bytes).reinterpret_cast::<bf16>().convert_to_f32_slice(wide)
-        }
+        DType::Float16 => cast_slice::<_, u16>(bytes)
+            .reinterpret_cast::<f16>()
+            .convert_to_f32_slice(cast_slice_mut(wide)),
+        DType::Bfloat16 => cast_slice::<_, u16>(bytes)
+            .reinterpret_cast::<bf16>()
+            .convert_to_f32_slice(cast_slice_mut(wide)),
         dtype => {
-            let zeros = &zeros.expect("8-bit weights have zeros")[blocks.start * LANES..];
-            let (signed, channels) =
-                (dtype == DType::Int8, bytes.len() / (blocks.len() * taps * LANES));
-            QuantizedWeights { bytes, signed, zeros, channels, taps }.widen(
-                isa,
-                product.is_integer,
-                wide,
-            );
+            let weights = QuantizedWeights {
+                bytes,
+                signed: dtype == DType::Int8,
+                zero_points: &zero_points.expect("8-bit weights have zero points")
+                    [blocks.start * LANES..],
+                channels: bytes.len() / (blocks.len() * taps * LANES),
+                taps,
+            };
+            match product.is_integer {
+                true => weights.to_pairs(isa, cast_slice_mut(wide)),
+                false => weights.to_floats(isa, cast_slice_mut(wide)),
+            }
         }
     }
     wide

@@ -52,14 +52,13 @@ impl<'a> Reads<'a> {
     }
 
     pub fn of_product(self) -> Operands<'a> {
-        let floats = |position| self.bytes(position).map(cast_slice::<u8, f32>);
         Operands {
-            residual: floats(0),
+            residual: self.bytes(0),
             in_place: self.placement.in_place,
-            input: floats(1).expect("a product has an input"),
-            bias: floats(2),
+            input: self.bytes(1).expect("a convolution has an input"),
+            bias: self.bytes(2),
             weights: self.bytes(3),
-            zeros: floats(4),
+            zeros: self.bytes(4).map(cast_slice),
         }
     }
 }
@@ -155,16 +154,16 @@ impl Context<'_> {
                 );
             }
             Task::Attend { attention, heads: count } => {
-                let [queries, keys, values, shifts] =
+                let [queries, keys, values, bias] =
                     [0, 1, 2, 4].map(|at| floats(at).unwrap_or_default());
                 let heads = AttentionInputs {
                     queries,
                     keys,
                     values,
                     mask: bytes(3).unwrap_or_default(),
-                    shifts,
+                    bias,
                 };
-                let len = attention.rows * attention.width;
+                let len = attention.query_len * attention.value_dim;
                 let parts = floats_mut(out)[..count * len].chunks_mut(cut.share.blocks * len);
                 let parts = parts.zip(room.chunks_mut(cut.scratch)).enumerate();
                 thread_pool.for_each(parts, |(nth, (part, scratch))| {
@@ -176,13 +175,18 @@ impl Context<'_> {
                     isa,
                     floats(0).expect(given),
                     floats(1).expect(given)[0],
-                    floats_mut(out),
+                    cast_slice_mut(out),
                 );
             }
             Task::Rescale(rescale, _) => {
                 let (whole, len) =
                     (|position| cast_slice(bytes(position).expect(given)), out.len() / 4);
-                rescale.run(isa, whole(1), whole(2), starting_as(floats(0), out, len));
+                rescale.run(
+                    isa,
+                    whole(1),
+                    whole(2),
+                    cast_slice_mut(starting_as(floats(0), out, len)),
+                );
             }
             &Task::Softmax { lines, logarithm, len } => {
                 share(

@@ -1,78 +1,57 @@
-//! Convolution and the matrix product, which is a convolution of one-pixel images.
+//! GEMM (general matrix multiplication), and convolution as an indirect GEMM.
 //!
-//! The input is never unfolded. A table gives the input offset under each tap for one band of
-//! output pixels, and the register tile reads through it.
+//! One kernel computes both: a matrix is a batch of images of one pixel, and a matrix product is a
+//! 1×1 [`Convolution`]. There is no im2col buffer. Instead a table gives the input offset under
+//! each *tap* (position in the filter), and the microkernel reads through it.
+//!
+//! | module | what it holds |
+//! |---|---|
+//! | `operands` | a layer's geometry, its weight panels and its fused epilogue |
+//! | `pack` | packing of plain matrices into panels |
+//! | `blocking` | the outer loops, which keep their operands in the cache |
+//! | `indirection` | the table of offsets |
+//! | `microkernel` | the inner loop, which keeps a *tile* of sums in registers |
+//! | `dispatch` | the choice of a microkernel by the tile's size |
+//! | `depthwise` | convolution with one input channel for each output |
+//! | `batched` | GEMM on small matrices in scratch memory, for Winograd and attention |
 
-mod bands;
-mod offsets;
+mod batched;
+mod blocking;
+mod depthwise;
+mod dispatch;
+mod indirection;
+mod microkernel;
+mod operands;
 mod pack;
-mod tile;
 
-use std::ops::Range;
-
+pub(crate) use batched::BatchedGemm;
+use blocking::DirectConv;
+use bytemuck::{Pod, cast_slice_mut};
+use depthwise::Depthwise;
+pub(crate) use dispatch::{Microkernel, TileLimits, dispatch, next_tile_panels};
+pub use operands::{Convolution, Epilogue, Panels, Residual};
 pub use pack::WeightMatrix;
 
-use crate::simd::Kernel;
-use crate::window::Depthwise;
-use crate::{Activation, ImageLayout, ImageShape, Isa, LANES, OutputRegion, Window};
+use crate::element::Element;
+use crate::{Activation, I16Pair, ImageLayout, Isa, LANES, OutputRegion};
 
-#[derive(Clone, Copy, Debug)]
-pub struct Convolution {
-    pub input: ImageShape,
-    /// The input's layout. The output is always blocked.
-    pub layout: ImageLayout,
-    pub output: ImageShape,
-    pub window: Window,
-    pub groups: usize,
-}
-
-/// A part of a layer's weights: `[block][channel][tap][16]`.
-///
-/// A caller may give a layer's parts one at a time, with each block's channels in rising order.
-/// The result is the same to the last bit however the layer is cut.
-pub struct Panels<'a> {
-    pub weights: &'a [f32],
-    /// Blocks of output channels.
-    pub blocks: Range<usize>,
-    /// Input channels. Only an ungrouped layer may be cut here, and only at multiples of 16.
-    pub channels: Range<usize>,
-}
-
-/// What is fused with the product: `activation(bias + residual + product)`.
-pub struct Epilogue<'a> {
-    /// A value for each output channel, filled up to a whole block.
-    pub bias: Option<&'a [f32]>,
-    pub residual: Residual<'a>,
-    pub activation: Activation,
-}
-
-#[derive(Clone, Copy)]
-pub enum Residual<'a> {
-    None,
-    /// Laid out like the output.
-    Separate(&'a [f32]),
-    /// The output holds it on entry.
-    InOutput,
-}
-
+// The entry points are not generic, so that the kernels are compiled here, with this crate's
+// optimization settings, and not in the crate that calls them.
 impl Convolution {
-    /// The input channels that each output channel reads.
-    pub fn depth(&self) -> usize {
-        self.input.channels / self.groups
-    }
-
-    /// The elements of scratch that [`run`](Self::run) needs.
+    /// The length of the scratch slice that [`run`](Self::run) needs.
     pub fn scratch_len(&self) -> usize {
-        let pixels = bands::most_pixels(self).min(self.output.batch * self.output.pixels());
-        if self.is_depthwise() { 0 } else { offsets::len(self, pixels) }
+        let pixels = blocking::max_band_pixels(self).min(self.output.batch * self.output.pixels());
+        if self.is_depthwise() { 0 } else { indirection::len(self, pixels) }
     }
 
-    /// All of `output`, in cells of one pixel. That of a depthwise layer splits only by blocks.
-    pub fn region<'a>(&self, output: &'a mut [f32]) -> OutputRegion<'a> {
-        OutputRegion::new(output, self.output, 1)
+    /// All of `output`, which holds `f32` or `i32`, as a region whose cells are pixels. A
+    /// depthwise layer's region may be split by blocks only.
+    pub fn region<'a, T: Pod>(&self, output: &'a mut [T]) -> OutputRegion<'a> {
+        OutputRegion::new(cast_slice_mut(output), self.output, 1)
     }
 
-    /// Computes what `panels` contributes to `output`.
+    /// Computes what `panels` contribute to `output`. The call with a block's first channels
+    /// starts from the bias and the residual, and the one with its last applies the activation.
     pub fn run(
         &self,
         isa: Isa,
@@ -82,52 +61,29 @@ impl Convolution {
         scratch: &mut [f32],
         output: &mut OutputRegion,
     ) {
-        self.run_on((isa, false), input, panels, epilogue, scratch, output);
+        self.compute(isa, input, panels, epilogue, scratch, output);
     }
 
-    /// The same on pairs of `i16`, with sums of `i32`.
+    /// Like [`run`](Self::run), for a quantized layer. Its sums are exact.
+    ///
+    /// The layer's input channels count pairs, as [`ChannelPairing`](crate::ChannelPairing) makes
+    /// them. The output holds `i32`, or `f32` if the activation is [`Activation::I32ToF32`].
     pub fn run_integer(
         &self,
         isa: Isa,
-        input: &[f32],
-        panels: &Panels,
-        epilogue: &Epilogue,
+        input: &[I16Pair],
+        panels: &Panels<I16Pair>,
+        epilogue: &Epilogue<i32>,
         scratch: &mut [f32],
         output: &mut OutputRegion,
     ) {
-        self.run_on((isa, true), input, panels, epilogue, scratch, output);
+        self.compute(isa, input, panels, epilogue, scratch, output);
     }
 
-    fn run_on(
-        &self,
-        isa: (Isa, bool),
-        input: &[f32],
-        panels: &Panels,
-        epilogue: &Epilogue,
-        scratch: &mut [f32],
-        output: &mut OutputRegion,
-    ) {
-        self.check(input, panels, epilogue, (output, 1));
-        if self.is_depthwise() {
-            self.start(isa, Depthwise { layer: self, input, panels, epilogue, output });
-        } else {
-            let table = bytemuck::cast_slice_mut(&mut scratch[..self.scratch_len()]);
-            self.start(
-                isa,
-                bands::Bands {
-                    layer: self,
-                    input,
-                    panels,
-                    epilogue,
-                    is_transposed: false,
-                    table,
-                    output,
-                },
-            );
-        }
-    }
-
-    /// Like [`run`](Self::run), with the same bits on every instruction set.
+    /// Like [`run`](Self::run), with the same result, to the bit, on every instruction set.
+    ///
+    /// With `is_transposed`, it computes a transposed convolution, which is how training gets the
+    /// gradient of a layer's input: see [`transposed`](Self::transposed).
     pub fn run_reproducible(
         &self,
         isa: Isa,
@@ -141,12 +97,13 @@ impl Convolution {
             &Epilogue { bias, residual: Residual::None, activation: Activation::Identity };
         self.check(input, panels, epilogue, (output, 1));
         assert!(!(is_transposed && self.is_grouped()));
+        let layer = self;
         if self.is_depthwise() {
-            isa.run_reproducible(Depthwise { layer: self, input, panels, epilogue, output });
+            isa.run_reproducible(Depthwise { layer, input, panels, epilogue, output });
         } else {
-            let table = bytemuck::cast_slice_mut(&mut scratch[..self.scratch_len()]);
-            isa.run_reproducible(bands::Bands {
-                layer: self,
+            let table = cast_slice_mut(&mut scratch[..self.scratch_len()]);
+            isa.run_reproducible(DirectConv {
+                layer,
                 input,
                 panels,
                 epilogue,
@@ -157,38 +114,41 @@ impl Convolution {
         }
     }
 
-    /// With the weights of [`transpose_weights`](Self::transpose_weights), it carries gradients back.
-    pub fn transposed(&self) -> Self {
-        Self { input: self.output, output: self.input, ..*self }
-    }
-
-    pub fn is_grouped(&self) -> bool {
-        self.groups > 1 || self.is_depthwise()
-    }
-
-    fn start(&self, (isa, pairs): (Isa, bool), kernel: impl Kernel) {
-        if pairs { isa.run_on_pairs(kernel) } else { isa.run(kernel) }
-    }
-
-    pub fn is_depthwise(&self) -> bool {
-        self.layout == ImageLayout::Blocked
-            && self.groups == self.input.channels
-            && self.groups == self.output.channels
-    }
-
-    /// The register tile reads and writes through pointers. This is what keeps them in bounds.
-    pub(crate) fn check(
+    fn compute<E: Element>(
         &self,
-        input: &[f32],
-        panels: &Panels,
-        epilogue: &Epilogue,
+        isa: Isa,
+        input: &[E],
+        panels: &Panels<E>,
+        epilogue: &Epilogue<E::Sum>,
+        scratch: &mut [f32],
+        output: &mut OutputRegion,
+    ) {
+        self.check(input, panels, epilogue, (output, 1));
+        let (layer, is_transposed) = (self, false);
+        if self.is_depthwise() {
+            E::run(isa, Depthwise { layer, input, panels, epilogue, output });
+        } else {
+            let table = cast_slice_mut(&mut scratch[..self.scratch_len()]);
+            E::run(
+                isa,
+                DirectConv { layer, input, panels, epilogue, is_transposed, table, output },
+            );
+        }
+    }
+
+    /// Checks each slice against the geometry. The microkernel's raw pointers rely on this.
+    pub(crate) fn check<E: Element>(
+        &self,
+        input: &[E],
+        panels: &Panels<E>,
+        epilogue: &Epilogue<E::Sum>,
         (output, side): (&OutputRegion, usize),
     ) {
         let (input_len, output_len) =
             (self.input.len(self.layout), self.output.len(ImageLayout::Blocked));
         assert!(input.len() >= input_len);
         output.check(self.output, side, &panels.blocks);
-        assert!(input_len.max(output_len) < offsets::PADDING as usize);
+        assert!(input_len.max(output_len) < indirection::PADDING as usize);
         assert_eq!(self.input.batch, self.output.batch);
         assert!(self.input.channels.is_multiple_of(self.groups));
         assert!(self.output.channels.is_multiple_of(self.groups));

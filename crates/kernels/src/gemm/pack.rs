@@ -1,13 +1,15 @@
-//! Panels made at run time, from weights that are not stored as such.
+//! Packs weights into panels at run time, if they are not stored that way.
 
 use std::ops::Range;
 
 use crate::LANES;
 
-/// A plain matrix with `depth` weights for each of its `outputs`.
+/// The shape of a plain matrix of weights.
 #[derive(Clone, Copy, Debug)]
 pub struct WeightMatrix {
+    /// The number of output channels: GEMM's N.
     pub outputs: usize,
+    /// The weights of each output channel: GEMM's K.
     pub depth: usize,
     /// Whether it is `[depth][outputs]` instead of `[outputs][depth]`.
     pub outputs_last: bool,

@@ -1,16 +1,20 @@
 //! AVX2 with FMA: a block is two of the 16 registers.
 
+#![cfg(target_arch = "x86_64")]
+
 use std::arch::asm;
 use std::arch::x86_64::*;
 
-use super::{Block, Kernel, Simd};
+use super::operations::{Block, I16Pair, InstructionSet, IntegerSimd, Kernel, Simd};
 use crate::LANES;
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Avx2(());
+pub(super) struct Avx2(());
 
-impl Avx2 {
-    pub(super) fn detect() -> Option<Self> {
+impl InstructionSet for Avx2 {
+    const NAME: &'static str = "avx2";
+
+    fn detect() -> Option<Self> {
         (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")).then_some(Self(()))
     }
 }
@@ -33,7 +37,7 @@ fn accumulate(a: __m256, b: __m256, mut c: __m256) -> __m256 {
 
 #[target_feature(enable = "avx2,fma")]
 #[inline]
-fn add_pairs(a: [__m256; 2], b: [__m256; 2], mut c: [__m256; 2]) -> [__m256; 2] {
+fn dot_pairs(a: [__m256i; 2], b: [__m256i; 2], mut c: [__m256i; 2]) -> [__m256i; 2] {
     // SAFETY: it touches only these registers.
     unsafe {
         asm!(
@@ -55,9 +59,9 @@ fn add_pairs(a: [__m256; 2], b: [__m256; 2], mut c: [__m256; 2]) -> [__m256; 2] 
 impl Simd for Avx2 {
     type Vector = [__m256; 2];
 
-    const TILE_PIXELS: usize = 6;
+    const TILE_ROWS: usize = 6;
     const TILE_PANELS: usize = 1;
-    const FUSES: bool = true;
+    const HAS_FMA: bool = true;
 
     #[inline(always)]
     fn run(self, kernel: impl Kernel) {
@@ -123,26 +127,12 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    fn add_whole(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
-        unsafe {
-            let low = _mm256_add_epi32(_mm256_castps_si256(a[0]), _mm256_castps_si256(b[0]));
-            let high = _mm256_add_epi32(_mm256_castps_si256(a[1]), _mm256_castps_si256(b[1]));
-            [_mm256_castsi256_ps(low), _mm256_castsi256_ps(high)]
-        }
-    }
-
-    #[inline(always)]
-    fn add_pairs(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector {
-        unsafe { add_pairs(a, b, c) }
-    }
-
-    #[inline(always)]
     fn accumulate(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector {
         unsafe { [accumulate(a[0], b[0], c[0]), accumulate(a[1], b[1], c[1])] }
     }
 
     #[inline(always)]
-    fn store_halves(self, value: Self::Vector, to: &mut [u16; LANES]) {
+    fn store_low_bits(self, value: Self::Vector, to: &mut [u16; LANES]) {
         unsafe {
             let mask = _mm256_set1_epi32(0xffff);
             let low = _mm256_and_si256(_mm256_castps_si256(value[0]), mask);
@@ -151,19 +141,60 @@ impl Simd for Avx2 {
             _mm256_storeu_si256(to.as_mut_ptr().cast(), halves);
         }
     }
+}
+
+// As above, `self` proves that the CPU has the features.
+#[allow(clippy::undocumented_unsafe_blocks)]
+impl IntegerSimd for Avx2 {
+    type Integers = [__m256i; 2];
 
     #[inline(always)]
-    fn pair_levels(self, rows: [&[u8; LANES]; 2], flip: u8, zeros: &Block) -> Self::Vector {
+    fn splat_i32(self, value: i32) -> Self::Integers {
+        unsafe { [_mm256_set1_epi32(value); 2] }
+    }
+
+    #[inline(always)]
+    fn load_i32(self, from: &[i32; LANES]) -> Self::Integers {
         unsafe {
-            let (flip, zeros) = (_mm_set1_epi8(flip as i8), self.load(zeros));
+            [
+                _mm256_loadu_si256(from.as_ptr().cast()),
+                _mm256_loadu_si256(from[8..].as_ptr().cast()),
+            ]
+        }
+    }
+
+    #[inline(always)]
+    fn store_i32(self, value: Self::Integers, to: &mut [i32; LANES]) {
+        unsafe {
+            _mm256_storeu_si256(to.as_mut_ptr().cast(), value[0]);
+            _mm256_storeu_si256(to[8..].as_mut_ptr().cast(), value[1]);
+        }
+    }
+
+    #[inline(always)]
+    fn add_i32(self, a: Self::Integers, b: Self::Integers) -> Self::Integers {
+        unsafe { [_mm256_add_epi32(a[0], b[0]), _mm256_add_epi32(a[1], b[1])] }
+    }
+
+    #[inline(always)]
+    fn dot_pairs(self, a: Self::Integers, b: Self::Integers, c: Self::Integers) -> Self::Integers {
+        unsafe { dot_pairs(a, b, c) }
+    }
+
+    #[inline(always)]
+    fn widen_pairs(
+        self,
+        rows: [&[u8; LANES]; 2],
+        flip: u8,
+        zero_points: &[I16Pair; LANES],
+    ) -> Self::Integers {
+        unsafe {
+            let (flip, zeros) = (_mm_set1_epi8(flip as i8), self.load_pairs(zero_points));
             let low = _mm_xor_si128(_mm_loadu_si128(rows[0].as_ptr().cast()), flip);
             let high = _mm_xor_si128(_mm_loadu_si128(rows[1].as_ptr().cast()), flip);
             let first = _mm256_cvtepu8_epi16(_mm_unpacklo_epi8(low, high));
             let second = _mm256_cvtepu8_epi16(_mm_unpackhi_epi8(low, high));
-            [
-                _mm256_castsi256_ps(_mm256_sub_epi16(first, _mm256_castps_si256(zeros[0]))),
-                _mm256_castsi256_ps(_mm256_sub_epi16(second, _mm256_castps_si256(zeros[1]))),
-            ]
+            [_mm256_sub_epi16(first, zeros[0]), _mm256_sub_epi16(second, zeros[1])]
         }
     }
 }

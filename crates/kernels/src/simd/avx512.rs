@@ -1,23 +1,28 @@
 //! AVX-512: a block is one of the 32 registers.
 
+#![cfg(target_arch = "x86_64")]
+
 use std::arch::asm;
 use std::arch::x86_64::*;
 
-use super::{Block, Kernel, Simd};
+use super::operations::{Block, I16Pair, InstructionSet, IntegerSimd, Kernel, Simd};
 use crate::LANES;
 
+/// With `VNNI`, an integer dot product is one instruction instead of two.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Avx512<const VNNI: bool>(());
+pub(super) struct Avx512<const VNNI: bool>(());
 
-impl<const VNNI: bool> Avx512<VNNI> {
-    pub(super) fn detect() -> Option<Self> {
+impl<const VNNI: bool> InstructionSet for Avx512<VNNI> {
+    const NAME: &'static str = if VNNI { "avx512vnni" } else { "avx512" };
+
+    fn detect() -> Option<Self> {
         let has_base = is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw");
         (has_base && (!VNNI || is_x86_feature_detected!("avx512vnni"))).then_some(Self(()))
     }
 
-    /// Only integer products gain by it, so the other kernels are compiled once.
-    pub(super) fn without_vnni(self) -> Avx512<false> {
-        Avx512(())
+    #[inline(always)]
+    fn for_floats(self) -> impl Simd {
+        Avx512::<false>(())
     }
 }
 
@@ -39,7 +44,7 @@ fn accumulate(a: __m512, b: __m512, mut c: __m512) -> __m512 {
 
 #[target_feature(enable = "avx512f,avx512bw")]
 #[inline]
-fn add_pairs(a: __m512, b: __m512, mut c: __m512) -> __m512 {
+fn dot_pairs(a: __m512i, b: __m512i, mut c: __m512i) -> __m512i {
     // SAFETY: it touches only these registers.
     unsafe {
         asm!(
@@ -56,7 +61,7 @@ fn add_pairs(a: __m512, b: __m512, mut c: __m512) -> __m512 {
 /// The CPU must have VNNI.
 #[target_feature(enable = "avx512f,avx512bw")]
 #[inline]
-unsafe fn add_pairs_at_once(a: __m512, b: __m512, mut c: __m512) -> __m512 {
+unsafe fn dot_pairs_vnni(a: __m512i, b: __m512i, mut c: __m512i) -> __m512i {
     // SAFETY: it touches only these registers.
     unsafe {
         asm!("vpdpwssd {}, {}, {}", inout(zmm_reg) c, in(zmm_reg) a, in(zmm_reg) b, options(nomem, nostack));
@@ -69,9 +74,9 @@ unsafe fn add_pairs_at_once(a: __m512, b: __m512, mut c: __m512) -> __m512 {
 impl<const VNNI: bool> Simd for Avx512<VNNI> {
     type Vector = __m512;
 
-    const TILE_PIXELS: usize = 6;
+    const TILE_ROWS: usize = 6;
     const TILE_PANELS: usize = 4;
-    const FUSES: bool = true;
+    const HAS_FMA: bool = true;
 
     #[inline(always)]
     fn run(self, kernel: impl Kernel) {
@@ -129,24 +134,12 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     }
 
     #[inline(always)]
-    fn add_whole(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
-        unsafe {
-            _mm512_castsi512_ps(_mm512_add_epi32(_mm512_castps_si512(a), _mm512_castps_si512(b)))
-        }
-    }
-
-    #[inline(always)]
-    fn add_pairs(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector {
-        unsafe { if VNNI { add_pairs_at_once(a, b, c) } else { add_pairs(a, b, c) } }
-    }
-
-    #[inline(always)]
     fn accumulate(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector {
         unsafe { accumulate(a, b, c) }
     }
 
     #[inline(always)]
-    fn store_halves(self, value: Self::Vector, to: &mut [u16; LANES]) {
+    fn store_low_bits(self, value: Self::Vector, to: &mut [u16; LANES]) {
         unsafe {
             _mm256_storeu_si256(
                 to.as_mut_ptr().cast(),
@@ -154,16 +147,51 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
             )
         }
     }
+}
+
+// As above, `self` proves that the CPU has the features.
+#[allow(clippy::undocumented_unsafe_blocks)]
+impl<const VNNI: bool> IntegerSimd for Avx512<VNNI> {
+    type Integers = __m512i;
 
     #[inline(always)]
-    fn pair_levels(self, rows: [&[u8; LANES]; 2], flip: u8, zeros: &Block) -> Self::Vector {
+    fn splat_i32(self, value: i32) -> Self::Integers {
+        unsafe { _mm512_set1_epi32(value) }
+    }
+
+    #[inline(always)]
+    fn load_i32(self, from: &[i32; LANES]) -> Self::Integers {
+        unsafe { _mm512_loadu_si512(from.as_ptr().cast()) }
+    }
+
+    #[inline(always)]
+    fn store_i32(self, value: Self::Integers, to: &mut [i32; LANES]) {
+        unsafe { _mm512_storeu_si512(to.as_mut_ptr().cast(), value) }
+    }
+
+    #[inline(always)]
+    fn add_i32(self, a: Self::Integers, b: Self::Integers) -> Self::Integers {
+        unsafe { _mm512_add_epi32(a, b) }
+    }
+
+    #[inline(always)]
+    fn dot_pairs(self, a: Self::Integers, b: Self::Integers, c: Self::Integers) -> Self::Integers {
+        unsafe { if VNNI { dot_pairs_vnni(a, b, c) } else { dot_pairs(a, b, c) } }
+    }
+
+    #[inline(always)]
+    fn widen_pairs(
+        self,
+        rows: [&[u8; LANES]; 2],
+        flip: u8,
+        zero_points: &[I16Pair; LANES],
+    ) -> Self::Integers {
         unsafe {
-            let (flip, zeros) = (_mm_set1_epi8(flip as i8), self.load(zeros));
+            let (flip, zeros) = (_mm_set1_epi8(flip as i8), self.load_pairs(zero_points));
             let low = _mm_xor_si128(_mm_loadu_si128(rows[0].as_ptr().cast()), flip);
             let high = _mm_xor_si128(_mm_loadu_si128(rows[1].as_ptr().cast()), flip);
             let high = _mm512_slli_epi32::<16>(_mm512_cvtepu8_epi32(high));
-            let pairs = _mm512_or_si512(_mm512_cvtepu8_epi32(low), high);
-            _mm512_castsi512_ps(_mm512_sub_epi16(pairs, _mm512_castps_si512(zeros)))
+            _mm512_sub_epi16(_mm512_or_si512(_mm512_cvtepu8_epi32(low), high), zeros)
         }
     }
 }

@@ -1,25 +1,39 @@
 //! Plain Rust, which the compiler maps to the vectors that every CPU of the target has.
 
-use super::{Block, Kernel, Simd};
+use super::operations::{Block, I16Pair, InstructionSet, IntegerSimd, Kernel, Simd};
+use crate::LANES;
 
-/// With `FUSES`, it rounds as the vector units do, at the price of a library call.
+/// With `HAS_FMA`, `mul_add` rounds once, as the other sets do, at the price of a library call.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Portable<const FUSES: bool>;
+pub(super) struct Portable<const HAS_FMA: bool>;
+
+impl InstructionSet for Portable<false> {
+    const NAME: &'static str = "portable";
+
+    fn detect() -> Option<Self> {
+        Some(Self)
+    }
+
+    #[inline(always)]
+    fn with_fma(self) -> impl Simd {
+        Portable::<true>
+    }
+}
 
 #[inline(always)]
-fn zip(mut a: Block, b: Block, f: impl Fn(f32, f32) -> f32) -> Block {
+fn zip<T: Copy>(mut a: [T; LANES], b: [T; LANES], f: impl Fn(T, T) -> T) -> [T; LANES] {
     for (a, b) in a.iter_mut().zip(b) {
         *a = f(*a, b);
     }
     a
 }
 
-impl<const FUSES: bool> Simd for Portable<FUSES> {
+impl<const HAS_FMA: bool> Simd for Portable<HAS_FMA> {
     type Vector = Block;
 
-    const TILE_PIXELS: usize = 2;
+    const TILE_ROWS: usize = 2;
     const TILE_PANELS: usize = 1;
-    const FUSES: bool = FUSES;
+    const HAS_FMA: bool = HAS_FMA;
 
     #[inline(never)]
     fn run(self, kernel: impl Kernel) {
@@ -28,7 +42,7 @@ impl<const FUSES: bool> Simd for Portable<FUSES> {
 
     #[inline(always)]
     fn splat(self, value: f32) -> Block {
-        [value; crate::LANES]
+        [value; LANES]
     }
 
     #[inline(always)]
@@ -58,7 +72,7 @@ impl<const FUSES: bool> Simd for Portable<FUSES> {
 
     #[inline(always)]
     fn mul_add(self, a: Block, b: Block, c: Block) -> Block {
-        match FUSES {
+        match HAS_FMA {
             true => std::array::from_fn(|lane| a[lane].mul_add(b[lane], c[lane])),
             false => self.add(self.mul(a, b), c),
         }
@@ -78,19 +92,38 @@ impl<const FUSES: bool> Simd for Portable<FUSES> {
     fn min(self, a: Block, b: Block) -> Block {
         zip(a, b, |a, b| if a < b { a } else { b })
     }
+}
+
+impl<const HAS_FMA: bool> IntegerSimd for Portable<HAS_FMA> {
+    type Integers = [i32; LANES];
 
     #[inline(always)]
-    fn add_whole(self, a: Block, b: Block) -> Block {
-        zip(a, b, crate::integer::add_whole)
+    fn splat_i32(self, value: i32) -> Self::Integers {
+        [value; LANES]
     }
 
     #[inline(always)]
-    fn add_pairs(self, a: Block, b: Block, c: Block) -> Block {
+    fn load_i32(self, from: &[i32; LANES]) -> Self::Integers {
+        *from
+    }
+
+    #[inline(always)]
+    fn store_i32(self, value: Self::Integers, to: &mut [i32; LANES]) {
+        *to = value;
+    }
+
+    #[inline(always)]
+    fn add_i32(self, a: Self::Integers, b: Self::Integers) -> Self::Integers {
+        zip(a, b, i32::wrapping_add)
+    }
+
+    #[inline(always)]
+    fn dot_pairs(self, a: Self::Integers, b: Self::Integers, c: Self::Integers) -> Self::Integers {
         let sums = zip(a, b, |a, b| {
-            let (a, b) = (a.to_bits() as i32, b.to_bits() as i32);
-            let low = i32::from(a as i16) * i32::from(b as i16);
-            f32::from_bits(low.wrapping_add((a >> 16) * (b >> 16)) as u32)
+            let (a, b) = (I16Pair(a), I16Pair(b));
+            let low = i32::from(a.low()) * i32::from(b.low());
+            low.wrapping_add(i32::from(a.high()) * i32::from(b.high()))
         });
-        self.add_whole(sums, c)
+        self.add_i32(sums, c)
     }
 }

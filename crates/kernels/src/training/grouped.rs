@@ -1,4 +1,4 @@
-//! The gradients of a convolution in groups. Only a depthwise one reads whole blocks.
+//! The gradients of a grouped convolution. Only a depthwise one can read whole blocks at once.
 
 use std::ops::Range;
 
@@ -16,18 +16,18 @@ impl Convolution {
     ) {
         let (gradient, weights) =
             (gradient.as_chunks::<LANES>().0, panels.weights.as_chunks::<LANES>().0);
-        isa.with(
+        isa.vectorize(
             #[inline(always)]
             || {
-                self.each_link(
+                self.for_each_weight_use(
                     panels.blocks.clone(),
                     #[inline(always)]
                     |row, sources, from, to| {
                         let (dy, weight) = (gradient[to], weights[row]);
                         if self.is_depthwise() {
-                            let held: &mut Block =
+                            let total: &mut Block =
                                 &mut out.as_chunks_mut().0[sources[0] / LANES + from];
-                            *held = lanes(|l| held[l] + dy[l] * weight[l]);
+                            *total = lanes(|l| total[l] + dy[l] * weight[l]);
                         } else {
                             for (l, source) in sources.iter().enumerate() {
                                 out[source + from * LANES] += dy[l] * weight[l];
@@ -49,13 +49,13 @@ impl Convolution {
         let [from, to] =
             [self.input, self.output].map(|image| image.strides(ImageLayout::Blocked).image);
         let sums: &mut [Block] = sums.as_chunks_mut().0;
-        isa.with(
+        isa.vectorize(
             #[inline(always)]
             || {
                 for (input, gradient) in
                     input.chunks(from).zip(gradient.chunks(to)).take(self.input.batch)
                 {
-                    self.each_link(
+                    self.for_each_weight_use(
                         blocks.clone(),
                         #[inline(always)]
                         |row, sources, from, to| {
@@ -65,8 +65,8 @@ impl Convolution {
                                     sources.get(l).map_or(0.0, |at| input[at + from * LANES])
                                 }),
                             };
-                            let (dy, held): (Block, _) = (gradient.as_chunks().0[to], sums[row]);
-                            sums[row] = lanes(|l| held[l] + x[l] * dy[l]);
+                            let (dy, total): (Block, _) = (gradient.as_chunks().0[to], sums[row]);
+                            sums[row] = lanes(|l| total[l] + x[l] * dy[l]);
                         },
                     );
                 }
@@ -74,10 +74,10 @@ impl Convolution {
         );
     }
 
-    /// Visits each use of a row of weights in one example, with the row, where each lane's input
-    /// channel starts, the input's pixel and the output's block.
+    /// Calls `visit` for each use of a row of 16 weights in one example. It gets the row's index,
+    /// the offset of each lane's input channel, the input pixel, and the index of the output block.
     #[inline(always)]
-    fn each_link(
+    fn for_each_weight_use(
         &self,
         blocks: Range<usize>,
         mut visit: impl FnMut(usize, &[usize], usize, usize),
@@ -95,8 +95,13 @@ impl Convolution {
                 let sources = &sources[..LANES.min(output.channels - block * LANES)];
                 for tap in 0..window.taps() {
                     let (down, across) = (tap / window.columns.size, tap % window.columns.size);
-                    for y in window.rows.touching(down, input.height, output.height) {
-                        for x in window.columns.touching(across, input.width, output.width) {
+                    for y in window.rows.outputs_with_tap_inside(down, input.height, output.height)
+                    {
+                        for x in window.columns.outputs_with_tap_inside(
+                            across,
+                            input.width,
+                            output.width,
+                        ) {
                             let from = window.rows.position(y, down) * input.width
                                 + window.columns.position(x, across);
                             visit(

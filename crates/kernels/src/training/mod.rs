@@ -1,21 +1,21 @@
-//! What training needs beyond the kernels of inference.
+//! Kernels that only training needs: gradients, batch norm and optimizers.
 //!
-//! Each sum has an order that depends on shapes alone, and each kernel gives the same bits on every
-//! instruction set. A change to either is a new version of the training state's arithmetic.
+//! Every sum has an order that depends on shapes alone, and every kernel gives the same bits on
+//! every instruction set. That is what makes a resumed run identical to an unbroken one. A change
+//! to any result needs a new version of the checkpoint's arithmetic.
 
-mod channels;
-mod elements;
+mod batch_norm;
+mod convolution;
+mod elementwise;
 mod grouped;
 mod optimizer;
 mod pooling;
-mod products;
 
-pub use channels::{BatchNorm, PlaneSums, plane_statistics, scale_and_shift};
-pub use elements::{PiecewiseLinear, RangeCopy};
+pub use batch_norm::{BatchNorm, PlaneSums, plane_statistics, scale_and_shift};
+pub use elementwise::{PiecewiseLinear, RangeCopy};
 pub use optimizer::OptimizerStep;
 
-/// Sixteen channels of one pixel.
-pub type Block = [f32; crate::LANES];
+pub use crate::simd::Block;
 
 #[inline(always)]
 fn lanes(mut lane: impl FnMut(usize) -> f32) -> Block {

@@ -5,23 +5,32 @@ use crate::Isa;
 /// A moment below this is dropped, since subnormal numbers are slow on many CPUs.
 const TINY: f32 = 1e-30;
 
+/// An optimizer with its settings for one step.
 #[derive(Clone, Copy, Debug)]
 pub enum OptimizerStep {
+    /// Stochastic gradient descent.
     Sgd {
+        /// The learning rate at this step.
         learning_rate: f32,
+        /// The factor by which the velocity decays.
         momentum: f32,
     },
-    /// `bias_corrections` are one less each beta to the power of the step.
+    /// Adam with decoupled weight decay.
     AdamW {
+        /// The learning rate at this step.
         learning_rate: f32,
+        /// The factors by which the first and the second moment decay.
         betas: [f32; 2],
+        /// `1 - beta^step` for each beta.
         bias_corrections: [f32; 2],
+        /// Added to the denominator.
         epsilon: f32,
     },
 }
 
 impl OptimizerStep {
-    /// Moments that the optimizer does not keep are empty.
+    /// Updates the weights in `values` and their `first` and `second` moments, with weight decay
+    /// `decay`. Pass an empty slice for a moment that the optimizer does not keep.
     pub fn apply(
         self,
         isa: Isa,
@@ -30,30 +39,35 @@ impl OptimizerStep {
         [values, first, second]: [&mut [f32]; 3],
     ) {
         let flush = |moment: f32| if moment.abs() < TINY { 0.0 } else { moment };
-        isa.with(
+        isa.vectorize(
             #[inline(always)]
             move || {
                 let pairs = values.iter_mut().zip(gradient);
                 match self {
                     Self::Sgd { learning_rate, .. } if first.is_empty() => {
-                        for (value, slope) in pairs {
-                            *value -= learning_rate * (slope + decay * *value);
+                        for (value, grad) in pairs {
+                            *value -= learning_rate * (grad + decay * *value);
                         }
                     }
                     Self::Sgd { learning_rate, momentum } => {
-                        for ((value, slope), speed) in pairs.zip(first) {
-                            *speed = flush(momentum * *speed + (slope + decay * *value));
-                            *value -= learning_rate * *speed;
+                        for ((value, grad), velocity) in pairs.zip(first) {
+                            *velocity = flush(momentum * *velocity + (grad + decay * *value));
+                            *value -= learning_rate * *velocity;
                         }
                     }
-                    Self::AdamW { learning_rate, betas: [a, b], bias_corrections, epsilon } => {
-                        let (pace, root) =
+                    Self::AdamW {
+                        learning_rate,
+                        betas: [beta1, beta2],
+                        bias_corrections,
+                        epsilon,
+                    } => {
+                        let (step_size, root) =
                             (learning_rate / bias_corrections[0], bias_corrections[1].sqrt());
-                        for (((value, slope), mean), square) in pairs.zip(first).zip(second) {
-                            *mean = flush(a * *mean + (1.0 - a) * slope);
-                            *square = flush(b * *square + (1.0 - b) * slope * slope);
+                        for (((value, grad), mean), square) in pairs.zip(first).zip(second) {
+                            *mean = flush(beta1 * *mean + (1.0 - beta1) * grad);
+                            *square = flush(beta2 * *square + (1.0 - beta2) * grad * grad);
                             *value = *value * (1.0 - learning_rate * decay)
-                                - pace * *mean / (square.sqrt() / root + epsilon);
+                                - step_size * *mean / (square.sqrt() / root + epsilon);
                         }
                     }
                 }

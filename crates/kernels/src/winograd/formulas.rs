@@ -3,10 +3,10 @@
 //! The weights' transform leaves out each point's divisor, since it runs most often. The outputs'
 //! transform has them instead.
 
-use super::{SIDE, WIDE};
+use super::{INPUT_SIDE, OUTPUT_SIDE};
 use crate::simd::Simd;
 
-/// These round less than the textbook's 1 and 2, and their squares are exact too.
+/// These points give smaller rounding errors than the textbook's 1 and 2. Their squares are exact.
 const NEAR: f32 = 0.625;
 const FAR: f32 = 1.5;
 const NEAR_2: f32 = NEAR * NEAR;
@@ -19,7 +19,7 @@ fn scaled<S: Simd>(s: S, factor: f32, a: S::Vector, b: S::Vector) -> S::Vector {
 }
 
 #[inline(always)]
-pub(super) fn inputs<S: Simd>(s: S, d: [S::Vector; WIDE]) -> [S::Vector; WIDE] {
+pub(super) fn inputs<S: Simd>(s: S, d: [S::Vector; INPUT_SIDE]) -> [S::Vector; INPUT_SIDE] {
     let near = (scaled(s, -FAR_2, d[2], d[4]), scaled(s, -FAR_2, d[1], d[3]));
     let far = (scaled(s, -NEAR_2, d[2], d[4]), scaled(s, -NEAR_2, d[1], d[3]));
     [
@@ -32,7 +32,8 @@ pub(super) fn inputs<S: Simd>(s: S, d: [S::Vector; WIDE]) -> [S::Vector; WIDE] {
     ]
 }
 
-/// One of the six. Inlined with a constant `point`, it is at most two operations.
+/// One of the six points of a transformed filter. With a constant `point`, it is at most two
+/// operations.
 #[inline(always)]
 pub(super) fn weight<S: Simd>(s: S, point: usize, [a, b, c]: [S::Vector; 3]) -> S::Vector {
     match point {
@@ -46,7 +47,7 @@ pub(super) fn weight<S: Simd>(s: S, point: usize, [a, b, c]: [S::Vector; 3]) -> 
 }
 
 #[inline(always)]
-pub(super) fn outputs<S: Simd>(s: S, m: [S::Vector; WIDE]) -> [S::Vector; SIDE] {
+pub(super) fn outputs<S: Simd>(s: S, m: [S::Vector; INPUT_SIDE]) -> [S::Vector; OUTPUT_SIDE] {
     let near = |power: f32| power / (2.0 * NEAR_2 * (NEAR_2 - FAR_2));
     let far = |power: f32| power / (2.0 * FAR_2 * (FAR_2 - NEAR_2));
     let (even, odd) =

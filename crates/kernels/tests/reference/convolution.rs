@@ -12,7 +12,7 @@ struct Problem {
     residual: Option<bool>,
     activation: Activation,
     /// The blocks and the channels in one call.
-    cut: (usize, usize),
+    part_size: (usize, usize),
     /// The tiles in a pass, if the algorithm is Winograd's.
     winograd: Option<usize>,
 }
@@ -34,7 +34,7 @@ impl Problem {
             bias: true,
             residual: Some(true),
             activation: ACTIVATIONS[1],
-            cut: (1, 48),
+            part_size: (1, 48),
             winograd: None,
         }
     }
@@ -160,7 +160,11 @@ impl Problem {
                 &expected,
                 if self.winograd.is_some() { 2.0 * sums } else { 1.0 },
             );
-            assert!(whole == self.run(isa, self.cut, 5), "{}: the cut changed a bit", isa.name());
+            assert!(
+                whole == self.run(isa, self.part_size, 5),
+                "{}: the tiling changed a bit",
+                isa.name()
+            );
         }
     }
 }
@@ -186,7 +190,7 @@ fn problem() -> impl Strategy<Value = Problem> {
                 bias: fused.0,
                 residual: fused.1,
                 activation: fused.2,
-                cut: (blocks, channels * LANES),
+                part_size: (blocks, channels * LANES),
                 winograd: None,
             }
         },
@@ -197,12 +201,12 @@ proptest! {
     #![proptest_config(config())]
 
     #[test]
-    fn matches_the_reference_however_it_is_cut(problem in problem()) {
+    fn matches_the_reference_however_it_is_tiled(problem in problem()) {
         problem.check();
     }
 
     #[test]
-    fn winograd_matches_the_reference_however_it_is_cut(
+    fn winograd_matches_the_reference_however_it_is_tiled(
         mut problem in problem(),
         (groups, ins, outs) in prop_oneof![
             (Just(1), 1..80_usize, 1..90_usize),

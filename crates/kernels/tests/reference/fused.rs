@@ -1,4 +1,6 @@
-use cloister_kernels::{Affine, Attention, AttentionInputs, LANES, LayerNorm, StridedBatch};
+use cloister_kernels::{
+    Affine, Attention, AttentionInputs, AttentionMask, LANES, LayerNorm, StridedBatch,
+};
 
 use super::*;
 
@@ -7,7 +9,8 @@ proptest! {
 
     #[test]
     fn attention_matches_the_reference(
-        (heads, rows, depth, length, width) in (1..3_usize, 1..30_usize, 1..20_usize, 1..70_usize, 1..36_usize),
+        (heads, rows, depth) in (1..3_usize, 1..30_usize, 1..20_usize),
+        (length, width) in (1..70_usize, 1..36_usize),
         (masked, shifted) in any::<(bool, bool)>(),
     ) {
         // Queries are `[row][head][depth]` and keys `[position][head][depth]`, as a layer leaves them.
@@ -20,10 +23,10 @@ proptest! {
             queries: stack([depth, heads * depth, 1]),
             keys: stack([depth, 1, heads * depth]),
             values: stack([length * width, width, 1]),
-            rows, depth, length, width,
+            query_len: rows, head_dim: depth, key_len: length, value_dim: width,
             scale: 0.7,
-            mask: masked.then_some((stack([0, length, 1]), false, f32::NEG_INFINITY)),
-            shifts: shifted.then_some(stack([length, 0, 1])),
+            mask: masked.then_some(AttentionMask { layout: stack([0, length, 1]), when: false, value: f32::NEG_INFINITY }),
+            bias: shifted.then_some(stack([length, 0, 1])),
             nan_to_zero: true,
         };
         let mut expected = Vec::new();
@@ -40,7 +43,7 @@ proptest! {
         }
         for isa in instruction_sets() {
             let [mut scratch, mut found] = [attention.scratch_len(), expected.len()].map(|len| vec![f32::NAN; len]);
-            let operands = AttentionInputs { queries: &queries, keys: &keys, values: &values, mask: &mask, shifts: &shifts };
+            let operands = AttentionInputs { queries: &queries, keys: &keys, values: &values, mask: &mask, bias: &shifts };
             for (head, found) in found.chunks_mut(rows * width).enumerate() {
                 attention.run(isa, operands, head, &mut scratch, found);
             }

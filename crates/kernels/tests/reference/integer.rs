@@ -1,5 +1,6 @@
 use cloister_kernels::{
-    ChannelPairing, Convolution, Epilogue, LANES, Panels, QuantizedWeights, Rescale, Residual,
+    ChannelPairing, Convolution, Epilogue, I16Pair, LANES, Panels, QuantizedWeights, Rescale,
+    Residual,
 };
 
 use super::*;
@@ -45,16 +46,17 @@ proptest! {
         let pairing = ChannelPairing { input, layout, groups };
         let layer = Convolution { input: pairing.output(), layout, output, window, groups };
         let zeros = Vec::from_iter(zeros.into_iter().map(|zero| level(zero) as f32));
-        let bias = Vec::from_iter((0..lanes as i32).map(|o| f32::from_bits(-o as u32)));
+        let bias = Vec::from_iter((0..lanes as i32).map(|o| -o));
         let epilogue = Epilogue { bias: Some(&bias), residual: Residual::None, activation: Activation::Identity };
         for isa in instruction_sets() {
-            let [mut pairs, mut wide, mut scratch, mut sums] =
-                [layer.input.len(layout), lanes * layer.depth() * count, layer.scratch_len(), output.len(ImageLayout::Blocked)].map(|len| vec![f32::NAN; len]);
+            let junk: I16Pair = bytemuck::cast(0x7654_3210);
+            let [mut pairs, mut wide] = [layer.input.len(layout), lanes * layer.depth() * count].map(|len| vec![junk; len]);
+            let (mut scratch, mut sums) = (vec![f32::NAN; layer.scratch_len()], vec![i32::MIN; output.len(ImageLayout::Blocked)]);
             pairing.run(isa, &image, zero as f32, &mut pairs);
-            QuantizedWeights { bytes: &weights, signed, zeros: &zeros, channels: depth, taps: count }.widen(isa, true, &mut wide);
+            QuantizedWeights { bytes: &weights, signed, zero_points: &zeros, channels: depth, taps: count }.to_pairs(isa,  &mut wide);
             let panels = Panels { weights: &wide, blocks: 0..output.blocks(), channels: 0..layer.depth() };
             layer.run_integer(isa, &pairs, &panels, &epilogue, &mut scratch, &mut layer.region(&mut sums));
-            prop_assert!(plain(output, &sums).iter().map(|sum| sum.to_bits() as i32).eq(expected.clone()), "{}", isa.name());
+            prop_assert!(plain(output, bytemuck::cast_slice(&sums)).iter().map(|sum| sum.to_bits() as i32).eq(expected.clone()), "{}", isa.name());
         }
     }
 
@@ -65,11 +67,11 @@ proptest! {
         shifts in prop::array::uniform32(prop_oneof![-3..3, -31..0]),
     ) {
         let expected = (0..32).map(|i| fixed_point_product(sums[i], multipliers[i], shifts[i]) as f32);
-        let rescale = Rescale { plane: 1, blocks: Some(2), then: [Activation::I32ToF32, Activation::Identity] };
+        let rescale = Rescale { plane_blocks: 1, blocks: Some(2), activations: [Activation::I32ToF32, Activation::Identity] };
         for isa in instruction_sets() {
-            let mut found = sums.map(|sum: i32| f32::from_bits(sum as u32));
+            let mut found = sums;
             rescale.run(isa, &multipliers, &shifts, &mut found);
-            prop_assert!(expected.clone().eq(found), "{}", isa.name());
+            prop_assert!(expected.clone().eq(found.map(bytemuck::cast::<i32, f32>)), "{}", isa.name());
         }
     }
 }

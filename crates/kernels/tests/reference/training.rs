@@ -6,7 +6,7 @@ use cloister_kernels::{Convolution, LANES, Panels};
 use super::*;
 
 /// The result, which every instruction set of this CPU gives to the bit.
-fn agreed(run: impl Fn(Isa) -> Vec<f32>) -> Vec<f32> {
+fn same_on_every_isa(run: impl Fn(Isa) -> Vec<f32>) -> Vec<f32> {
     let bits = |isa| Vec::from_iter(run(isa).into_iter().map(f32::to_bits));
     let expected = bits(Isa::best());
     for isa in Isa::available() {
@@ -53,7 +53,7 @@ fn check(layer: Convolution) {
     let (x, weights, dy) = (blocked(input, &given[0]), &given[1], blocked(output, &given[2]));
     let panels = Panels { weights, blocks: blocks.clone(), channels: 0..layer.depth() };
 
-    let back = agreed(|isa| {
+    let back = same_on_every_isa(|isa| {
         if layer.is_grouped() {
             let mut dx = vec![0.0; x.len()];
             let examples = dx.chunks_mut(x.len() / input.batch);
@@ -67,13 +67,13 @@ fn check(layer: Convolution) {
         layer.transpose_weights(&panels, 0, &mut transposed);
         convolve(isa, layer.transposed(), (&dy, true), &transposed)
     });
-    let gradient = agreed(|isa| {
+    let gradient = same_on_every_isa(|isa| {
         let mut sums = vec![0.0; weights.len()];
         layer.add_weight_gradient(isa, [&x, &dy], blocks.clone(), &mut sums);
         let is_used = |at: usize| at / panel * LANES + at % LANES < output.channels;
         (0..sums.len()).map(|at| if is_used(at) { sums[at] } else { 0.0 }).collect()
     });
-    let forward = agreed(|isa| convolve(isa, layer, (&x, false), weights));
+    let forward = same_on_every_isa(|isa| convolve(isa, layer, (&x, false), weights));
     for (found, expected) in [back, gradient, forward].iter().zip(&expected) {
         assert_close(Isa::best(), found, expected);
     }
@@ -109,7 +109,7 @@ fn normalization_and_updates_have_the_same_bits_everywhere() {
         bias_corrections: [0.1, 0.01],
         epsilon: 1e-8,
     };
-    let found = agreed(|isa| {
+    let found = same_on_every_isa(|isa| {
         let (activation, mut sums) = (PiecewiseLinear::leaky_relu(0.1), [PlaneSums::default(); 2]);
         let [mut y, mut dx] = [0; 2].map(|_| planes[0].to_vec());
         plane_statistics(isa, planes[0], &mut sums[0]);

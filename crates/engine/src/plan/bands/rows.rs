@@ -116,9 +116,9 @@ pub(super) fn banded(task: &Task, rows: &Range<usize>) -> Task {
         | Task::ToBlocked(image)
         | Task::Affine(Affine { image, .. })
         | Task::Pair(ChannelPairing { input: image, .. }) => _ = cut(image),
-        Task::Rescale(Rescale { plane, blocks, .. }, Some(image)) => {
+        Task::Rescale(Rescale { plane_blocks, blocks, .. }, Some(image)) => {
             let len = cut(image);
-            *plane = if blocks.is_some() { image.plane_stride() } else { len / LANES };
+            *plane_blocks = if blocks.is_some() { image.plane_stride() } else { len / LANES };
         }
         Task::Combine { walk, len, image: Some(image), .. } => {
             *len = cut(image);

@@ -1,4 +1,4 @@
-//! The gradient of a convolution's weights, and the weights that carry gradients back.
+//! The gradient of a convolution's weights, and the transposed weights for that of its input.
 
 // The sums must be indexed by constants, or they would not stay in registers.
 #![allow(clippy::needless_range_loop)]
@@ -6,15 +6,17 @@
 use std::ops::Range;
 
 use super::Block;
+use crate::gemm::{Microkernel, TileLimits, dispatch};
 use crate::simd::{Kernel, Simd};
 use crate::{Convolution, ImageLayout, Isa, LANES, Panels};
 
-/// About so many pixels are summed in registers before they are added to memory. They stay in the
+/// About this many pixels are summed in registers before they are added to memory. They stay in the
 /// L1 cache for all taps, and a short sum loses few digits.
 const RUN_PIXELS: usize = 224;
 
 impl Convolution {
-    /// Adds the gradient of the panels of `blocks` to `sums`.
+    /// Adds the gradient of the weights of output `blocks` to `sums`, which is laid out like their
+    /// panels. It takes the layer's `input` and the `gradient` of its output.
     pub fn add_weight_gradient(
         &self,
         isa: Isa,
@@ -22,7 +24,7 @@ impl Convolution {
         blocks: Range<usize>,
         sums: &mut [f32],
     ) {
-        // The tile reads through pointers. This is what keeps them in bounds.
+        // The microkernel's raw pointers rely on these checks.
         assert!(self.layout == ImageLayout::Blocked && self.input.batch == self.output.batch);
         assert!(input.len() >= self.input.len(ImageLayout::Blocked));
         assert!(
@@ -32,7 +34,7 @@ impl Convolution {
         if self.is_grouped() {
             return self.add_grouped_weight_gradient(isa, [input, gradient], blocks, sums);
         }
-        isa.run_reproducible(Gradient {
+        isa.run_reproducible(WeightGradient {
             layer: self,
             input,
             gradient,
@@ -41,7 +43,8 @@ impl Convolution {
         });
     }
 
-    /// Some panels as those of the transposed layer, whose channels are then their outputs.
+    /// Repacks panels for the [`transposed`](Self::transposed) layer, in which input and output
+    /// channels swap roles. It fills `out` with that layer's panels from block `first` on.
     pub fn transpose_weights(
         &self,
         Panels { weights, blocks, .. }: &Panels,
@@ -67,7 +70,7 @@ impl Convolution {
     }
 }
 
-struct Gradient<'a> {
+struct WeightGradient<'a> {
     layer: &'a Convolution,
     input: &'a [f32],
     gradient: &'a [f32],
@@ -75,22 +78,27 @@ struct Gradient<'a> {
     sums: &'a mut [Block],
 }
 
-/// Some input channels times some blocks of outputs, under one tap.
-struct Tile<'a> {
-    /// The first pixel of each: in the first channel, and in the first block.
+/// A few input channels by a few blocks of outputs, for one tap.
+struct GradientTile<'a> {
+    /// The first pixel of the tile's first input channel.
     input: *const f32,
+    /// The first pixel of the gradient's first block.
     gradient: *const f32,
-    /// Images, rows and columns; and the distances between them in the two tensors.
+    /// The numbers of images, rows and columns to sum over.
     counts: [usize; 3],
+    /// The strides along those three in the input.
     from: [usize; 3],
+    /// The strides along those three in the gradient.
     to: [usize; 3],
+    /// The stride between blocks of the gradient.
     plane: usize,
-    /// From the first sum on; and the distances to the next channel's and the next block's.
+    /// Starts with the tile's first sum.
     sums: &'a mut [Block],
-    apart: [usize; 2],
+    /// The strides in `sums` between channels, and between blocks.
+    sum_strides: [usize; 2],
 }
 
-impl Kernel for Gradient<'_> {
+impl Kernel for WeightGradient<'_> {
     #[inline(always)]
     fn run<S: Simd>(mut self, simd: S) {
         let output = self.layer.output;
@@ -104,7 +112,7 @@ impl Kernel for Gradient<'_> {
     }
 }
 
-impl Gradient<'_> {
+impl WeightGradient<'_> {
     #[inline(always)]
     fn add_run<S: Simd>(&mut self, simd: S, images: Range<usize>, band: Range<usize>) {
         let Convolution { input, output, window, .. } = *self.layer;
@@ -113,17 +121,19 @@ impl Gradient<'_> {
             output.strides(ImageLayout::Blocked),
             window.taps(),
         );
-        let (most_blocks, most_channels) =
-            if S::TILE_PANELS > 1 { (2, 8) } else { (1, S::TILE_PIXELS) };
-        for block in self.blocks.clone().step_by(most_blocks) {
-            let blocks = most_blocks.min(self.blocks.end - block);
+        let TileLimits { rows: max_channels, panels: max_blocks, .. } =
+            <GradientTile as Microkernel<S>>::LIMITS;
+        for block in self.blocks.clone().step_by(max_blocks) {
+            let blocks = max_blocks.min(self.blocks.end - block);
             for first in (0..input.channels).step_by(LANES) {
                 let channels = LANES.min(input.channels - first);
                 for tap in 0..taps {
                     let (down, across) = (tap / window.columns.size, tap % window.columns.size);
-                    let rows = window.rows.touching(down, input.height, output.height);
+                    let rows =
+                        window.rows.outputs_with_tap_inside(down, input.height, output.height);
                     let rows = rows.start.max(band.start)..rows.end.min(band.end);
-                    let columns = window.columns.touching(across, input.width, output.width);
+                    let columns =
+                        window.columns.outputs_with_tap_inside(across, input.width, output.width);
                     if rows.is_empty() || columns.is_empty() {
                         continue;
                     }
@@ -131,12 +141,12 @@ impl Gradient<'_> {
                         + window.columns.position(columns.start, across);
                     let target =
                         block * to.block + (rows.start * output.width + columns.start) * LANES;
-                    let (tiles, mut channel) = (channels.div_ceil(most_channels), first);
+                    let (tiles, mut channel) = (channels.div_ceil(max_channels), first);
                     for index in 0..tiles {
                         let size = (channels + index) / tiles;
                         let row =
                             ((block - self.blocks.start) * input.channels + channel) * taps + tap;
-                        let tile = Tile {
+                        let tile = GradientTile {
                             input: self.input[images.start * from.image
                                 + from.offset(channel)
                                 + source * LANES..]
@@ -151,12 +161,9 @@ impl Gradient<'_> {
                             to: [to.image, output.width * LANES, LANES],
                             plane: to.block,
                             sums: &mut self.sums[row..],
-                            apart: [taps, input.channels * taps],
+                            sum_strides: [taps, input.channels * taps],
                         };
-                        match blocks {
-                            2 if S::TILE_PANELS > 1 => tile.dispatch::<S, 2>(simd, size),
-                            _ => tile.dispatch::<S, 1>(simd, size),
-                        }
+                        dispatch(simd, tile, size, blocks);
                         channel += size;
                     }
                 }
@@ -165,46 +172,45 @@ impl Gradient<'_> {
     }
 }
 
-impl Tile<'_> {
+impl<S: Simd> Microkernel<S> for GradientTile<'_> {
+    // A row is an input channel. With enough registers, 8 rows divide a block of channels evenly.
+    const LIMITS: TileLimits = match S::TILE_PANELS {
+        1 => TileLimits::of::<S>(),
+        _ => TileLimits { rows: 8, panels: 2, single_row_panels: 2 },
+    };
+
     #[inline(always)]
-    fn dispatch<S: Simd, const BLOCKS: usize>(self, simd: S, channels: usize) {
-        match channels {
-            1 => simd.run(Shaped::<1, BLOCKS>(self)),
-            2 => simd.run(Shaped::<2, BLOCKS>(self)),
-            3 if S::TILE_PIXELS > 2 => simd.run(Shaped::<3, BLOCKS>(self)),
-            4 if S::TILE_PIXELS > 2 => simd.run(Shaped::<4, BLOCKS>(self)),
-            5 if S::TILE_PIXELS > 2 => simd.run(Shaped::<5, BLOCKS>(self)),
-            6 if S::TILE_PIXELS > 2 => simd.run(Shaped::<6, BLOCKS>(self)),
-            7 if S::TILE_PANELS > 1 => simd.run(Shaped::<7, BLOCKS>(self)),
-            8 if S::TILE_PANELS > 1 => simd.run(Shaped::<8, BLOCKS>(self)),
-            _ => unreachable!("no tile has {channels} channels"),
-        }
+    fn launch<const CHANNELS: usize, const BLOCKS: usize>(self, simd: S) {
+        simd.run(SizedGradientTile::<CHANNELS, BLOCKS>(self));
     }
 }
 
-struct Shaped<'a, const CHANNELS: usize, const BLOCKS: usize>(Tile<'a>);
+struct SizedGradientTile<'a, const CHANNELS: usize, const BLOCKS: usize>(GradientTile<'a>);
 
-impl<const CHANNELS: usize, const BLOCKS: usize> Kernel for Shaped<'_, CHANNELS, BLOCKS> {
+impl<const CHANNELS: usize, const BLOCKS: usize> Kernel
+    for SizedGradientTile<'_, CHANNELS, BLOCKS>
+{
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        let Tile { input, gradient, counts, from, to, plane, sums: out, apart } = self.0;
+        let GradientTile { input, gradient, counts, from, to, plane, sums: out, sum_strides } =
+            self.0;
         let mut sums = [[s.splat(0.0); BLOCKS]; CHANNELS];
         for image in 0..counts[0] {
             for row in 0..counts[1] {
                 let mut x = input.wrapping_add(image * from[0] + row * from[1]);
                 let mut dy = gradient.wrapping_add(image * to[0] + row * to[1]);
                 for _ in 0..counts[2] {
-                    let mut slopes = [s.splat(0.0); BLOCKS];
+                    let mut gradients = [s.splat(0.0); BLOCKS];
                     for block in 0..BLOCKS {
                         // SAFETY: the pixel is one of the output's, and so is the block.
-                        slopes[block] = s.load(unsafe { &*dy.add(block * plane).cast() });
+                        gradients[block] = s.load(unsafe { &*dy.add(block * plane).cast() });
                     }
                     for channel in 0..CHANNELS {
                         // SAFETY: the tap lies on the input, and the channels in one of its blocks.
                         let value = s.splat(unsafe { *x.add(channel) });
                         for block in 0..BLOCKS {
                             sums[channel][block] =
-                                s.accumulate(value, slopes[block], sums[channel][block]);
+                                s.accumulate(value, gradients[block], sums[channel][block]);
                         }
                     }
                     (x, dy) = (x.wrapping_add(from[2]), dy.wrapping_add(LANES));
@@ -213,8 +219,8 @@ impl<const CHANNELS: usize, const BLOCKS: usize> Kernel for Shaped<'_, CHANNELS,
         }
         for channel in 0..CHANNELS {
             for block in 0..BLOCKS {
-                let held = &mut out[channel * apart[0] + block * apart[1]];
-                s.store(s.add(s.load(held), sums[channel][block]), held);
+                let total = &mut out[channel * sum_strides[0] + block * sum_strides[1]];
+                s.store(s.add(s.load(total), sums[channel][block]), total);
             }
         }
     }

@@ -1,11 +1,11 @@
-//! The table that places a band of output pixels.
+//! The indirection table, which gives the offsets for one band of output pixels.
 //!
-//! Row 0 has each pixel's offset in the output. Row `1 + t` has the offset of the input pixel
-//! under tap `t`, or [`PADDING`]. All offsets are those of channel 0.
+//! Row 0 has each pixel's offset in the output. Row `1 + t` has the offset of the input pixel under
+//! tap `t`, or [`PADDING`]. All offsets are those of channel 0.
 
 use std::ops::Range;
 
-use super::Convolution;
+use super::operands::Convolution;
 use crate::{ImageLayout, LANES};
 
 pub(super) const PADDING: u32 = u32::MAX;
@@ -14,7 +14,7 @@ pub(super) fn len(layer: &Convolution, pixels: usize) -> usize {
     pixels * (1 + layer.window.taps())
 }
 
-/// Fills `table` for `band`, a range of the pixels of all output images in turn.
+/// Fills `table` for `band`, a range of output pixels, numbered through all images of the batch.
 #[inline(always)]
 pub(super) fn fill(layer: &Convolution, band: Range<usize>, table: &mut [u32]) {
     let Convolution { input, output, window, .. } = layer;
@@ -54,7 +54,7 @@ pub(super) fn fill(layer: &Convolution, band: Range<usize>, table: &mut [u32]) {
     }
 }
 
-/// The same for a layer that carries gradients back: its windows slide over its output.
+/// The same for a transposed convolution, whose windows slide over its output.
 #[inline(always)]
 pub(super) fn fill_transposed(layer: &Convolution, band: Range<usize>, table: &mut [u32]) {
     let Convolution { input, output, window, .. } = layer;
@@ -69,10 +69,12 @@ pub(super) fn fill_transposed(layer: &Convolution, band: Range<usize>, table: &m
         let mut next_row = || rows.next().expect("a row for each tap");
 
         count_up(next_row(), image * to.image + (y * output.width + left) * LANES, LANES);
-        for row in (0..window.rows.size).map(|tap| window.rows.window_over(y, tap, input.height)) {
+        for row in
+            (0..window.rows.size).map(|tap| window.rows.output_with_tap_at(y, tap, input.height))
+        {
             for tap in 0..window.columns.size {
                 for (entry, x) in next_row().iter_mut().zip(left..) {
-                    let place = row.zip(window.columns.window_over(x, tap, input.width));
+                    let place = row.zip(window.columns.output_with_tap_at(x, tap, input.width));
                     *entry = place.map_or(PADDING, |(row, column)| {
                         (image * from.image + (row * input.width + column) * from.pixel) as u32
                     });

@@ -1,10 +1,11 @@
-//! Steps that take each element on its own.
+//! Activations with their gradients, and copies between images.
 
 use super::Block;
 use crate::simd::{Kernel, Simd};
 use crate::{ImageLayout, ImageShape, Isa, LANES};
 
-/// ReLU, leaky ReLU or a clamp: `x` between the bounds, and `slope * x + floor` below them.
+/// ReLU, leaky ReLU or a clamp: `x` between the bounds, `high` above them, and `slope * x + floor`
+/// below.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct PiecewiseLinear {
     low: f32,
@@ -13,68 +14,88 @@ pub struct PiecewiseLinear {
     floor: f32,
 }
 
-/// `len` elements of two blocked images of one example, counted in the plain order. It adds,
-/// concatenates and flattens.
+/// Copies or adds a range of elements from one blocked image to another, each of one example.
+/// Positions count in the plain order. Training uses it to add, concatenate and flatten.
 #[derive(Clone, Copy, Debug)]
 pub struct RangeCopy {
+    /// The source's size, and the position of the range in it.
     pub from: (ImageShape, usize),
+    /// The destination's size, and the position of the range in it.
     pub to: (ImageShape, usize),
+    /// The number of elements.
     pub len: usize,
+    /// Whether they are added to the destination, instead of replacing it.
     pub accumulates: bool,
 }
 
 impl PiecewiseLinear {
+    /// Leaves every value as it is.
     pub const IDENTITY: Self = Self { low: f32::NEG_INFINITY, ..Self::leaky_relu(1.0) };
 
+    /// `x`, or `slope * x` below zero.
     pub const fn leaky_relu(slope: f32) -> Self {
         Self { low: 0.0, high: f32::INFINITY, slope, floor: 0.0 }
     }
 
+    /// Limits values to a range. ReLU is a clamp from zero to infinity.
     pub fn clamp(low: f32, high: f32) -> Self {
         Self { low, high, slope: 0.0, floor: low }
     }
 
+    /// Applies the function to `plane`.
     pub fn forward(self, isa: Isa, plane: &[Block], out: &mut [Block]) {
-        isa.run_reproducible(Bending { activation: self, plane, gradient: None, out });
+        isa.run_reproducible(PiecewiseLinearKernel {
+            activation: self,
+            plane,
+            gradient: None,
+            out,
+        });
     }
 
+    /// Computes the gradient of the input `plane` from the output's `gradient`.
     pub fn backward(self, isa: Isa, [plane, gradient]: [&[Block]; 2], out: &mut [Block]) {
-        isa.run_reproducible(Bending { activation: self, plane, gradient: Some(gradient), out });
+        isa.run_reproducible(PiecewiseLinearKernel {
+            activation: self,
+            plane,
+            gradient: Some(gradient),
+            out,
+        });
     }
 
-    /// Whether the result lies on the same side of each bound as `x`, and so can stand in for it.
+    /// Whether [`backward`](Self::backward) may be given the output in place of the input. That
+    /// holds if each result lies on the same side of the bounds as its input.
     pub fn has_gradient_from_output(self) -> bool {
         self.slope >= 0.0
     }
 
     #[inline(always)]
-    pub(super) fn at<S: Simd>(self, s: S, x: S::Vector) -> S::Vector {
+    pub(super) fn value<S: Simd>(self, s: S, x: S::Vector) -> S::Vector {
         let below = s.add(s.mul(x, s.splat(self.slope)), s.splat(self.floor));
         s.if_greater([x, s.splat(self.low)], [s.min(x, s.splat(self.high)), below])
     }
 
     #[inline(always)]
-    pub(super) fn back<S: Simd>(self, s: S, x: S::Vector, gradient: S::Vector) -> S::Vector {
+    pub(super) fn gradient<S: Simd>(self, s: S, x: S::Vector, gradient: S::Vector) -> S::Vector {
         let above = s.if_greater([s.splat(self.high), x], [gradient, s.splat(0.0)]);
         s.if_greater([x, s.splat(self.low)], [above, s.mul(gradient, s.splat(self.slope))])
     }
 }
 
-struct Bending<'a> {
+struct PiecewiseLinearKernel<'a> {
     activation: PiecewiseLinear,
     plane: &'a [Block],
-    /// On the way back.
+    /// The output's gradient, in a backward pass.
     gradient: Option<&'a [Block]>,
     out: &'a mut [Block],
 }
 
-impl Kernel for Bending<'_> {
+impl Kernel for PiecewiseLinearKernel<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
         for (at, (to, x)) in self.out.iter_mut().zip(self.plane).enumerate() {
             let result = match self.gradient {
-                Some(gradient) => self.activation.back(s, s.load(x), s.load(&gradient[at])),
-                None => self.activation.at(s, s.load(x)),
+                Some(gradient) => self.activation.gradient(s, s.load(x), s.load(&gradient[at])),
+                None => self.activation.value(s, s.load(x)),
             };
             s.store(result, to);
         }
@@ -82,10 +103,12 @@ impl Kernel for Bending<'_> {
 }
 
 impl RangeCopy {
+    /// The copy in the opposite direction, which carries the gradient back. It never accumulates.
     pub fn reversed(self) -> Self {
         Self { from: self.to, to: self.from, accumulates: false, ..self }
     }
 
+    /// Copies or adds the range from `input` to `output`.
     pub fn run(self, isa: Isa, input: &[f32], output: &mut [f32]) {
         let Self { from: (from, skipped), to: (to, start), len, accumulates } = self;
         let block = LANES * to.pixels();
@@ -97,14 +120,14 @@ impl RangeCopy {
                 [skipped, start, len].map(|at| at.div_ceil(block) * to.plane_stride() * LANES);
             let (input, output) = (&input[skipped..][..len], &mut output[start..][..len]);
             return match accumulates {
-                true => isa.with(
+                true => isa.vectorize(
                     #[inline(always)]
                     || output.iter_mut().zip(input).for_each(|(to, from)| *to += from),
                 ),
                 false => output.copy_from_slice(input),
             };
         }
-        let (mut from, mut to) = (places(from, skipped), places(to, start));
+        let (mut from, mut to) = (blocked_offsets(from, skipped), blocked_offsets(to, start));
         for _ in 0..len {
             let (from, to) = (from(), to());
             output[to] = if accumulates { output[to] + input[from] } else { input[from] };
@@ -112,13 +135,13 @@ impl RangeCopy {
     }
 }
 
-/// Says where each element lies, from the `first` on.
-fn places(image: ImageShape, first: usize) -> impl FnMut() -> usize {
+/// Yields the offset in the blocked layout of each element, in plain order from `first` on.
+fn blocked_offsets(image: ImageShape, first: usize) -> impl FnMut() -> usize {
     let (plane, pixels) = (image.plane_stride(), image.pixels());
     let (mut channel, mut pixel) = (first / pixels, first % pixels);
     move || {
-        let place = (channel / LANES * plane + pixel) * LANES + channel % LANES;
+        let offset = (channel / LANES * plane + pixel) * LANES + channel % LANES;
         (channel, pixel) = if pixel + 1 < pixels { (channel, pixel + 1) } else { (channel + 1, 0) };
-        place
+        offset
     }
 }

@@ -1,104 +1,108 @@
-//! Products of small matrices in scratch memory, which need no table and no padding.
+//! Batched GEMM on small matrices in scratch memory, which need no indirection and no padding.
 
 // The sums must be indexed by constants, or they would not stay in registers.
 #![allow(clippy::needless_range_loop)]
 
+use super::dispatch::{Microkernel, TileLimits, dispatch};
 use crate::LANES;
 use crate::simd::{Kernel, Simd};
 
-/// `stack` products, each of `rows` rows of `depth` and `panels` (1, 2 or 4) panels.
-/// Distances are in elements.
+/// `batch` products, each of a `rows × depth` matrix and 1, 2 or 4 `panels`. Strides are in
+/// elements.
 #[derive(Clone, Copy)]
-pub(crate) struct Dense {
-    pub stack: usize,
+pub(crate) struct BatchedGemm {
+    pub batch: usize,
     pub rows: usize,
     pub depth: usize,
     pub panels: usize,
     /// From one product to the next, and from one row to the next.
-    pub input: [usize; 2],
+    pub input_strides: [usize; 2],
     /// From one product to the next, and from one panel to the next.
-    pub weights: [usize; 2],
+    pub weight_strides: [usize; 2],
     /// From one product, one row and one panel to the next.
-    pub output: [usize; 3],
-    /// Whether the sums start from the output.
+    pub output_strides: [usize; 3],
+    /// Whether the products are added to the output, instead of replacing it.
     pub accumulates: bool,
 }
 
-impl Dense {
+impl BatchedGemm {
     #[inline(always)]
     pub fn run<S: Simd>(&self, simd: S, input: &[f32], weights: &[f32], output: &mut [f32]) {
-        let [stack, rows, panels] = [self.stack, self.rows, self.panels]
+        let [batch, rows, panels] = [self.batch, self.rows, self.panels]
             .map(|count| count.checked_sub(1).expect("a product is not empty"));
-        assert!(stack * self.input[0] + rows * self.input[1] + self.depth <= input.len());
-        let last = stack * self.weights[0] + panels * self.weights[1];
+        assert!(
+            batch * self.input_strides[0] + rows * self.input_strides[1] + self.depth
+                <= input.len()
+        );
+        let last = batch * self.weight_strides[0] + panels * self.weight_strides[1];
         assert!(last + self.depth * LANES <= weights.len());
-        let last = stack * self.output[0] + rows * self.output[1] + panels * self.output[2];
+        let last = batch * self.output_strides[0]
+            + rows * self.output_strides[1]
+            + panels * self.output_strides[2];
         assert!(last + LANES <= output.len());
 
         // Tiles of nearly equal size.
-        let tiles = self.rows.div_ceil(S::TILE_PIXELS);
+        let tiles = self.rows.div_ceil(S::TILE_ROWS);
         let (size, larger) = (self.rows / tiles, self.rows % tiles);
-        for product in 0..self.stack {
+        for product in 0..self.batch {
             for (first, size, tiles) in
                 [(0, size + 1, larger), (larger * (size + 1), size, tiles - larger)]
             {
-                let run = Run {
-                    dense: self,
+                let run = TileRun {
+                    gemm: self,
                     tiles,
-                    input: input
-                        .as_ptr()
-                        .wrapping_add(product * self.input[0] + first * self.input[1]),
-                    weights: weights.as_ptr().wrapping_add(product * self.weights[0]),
-                    output: (output.as_mut_ptr())
-                        .wrapping_add(product * self.output[0] + first * self.output[1]),
+                    input: input.as_ptr().wrapping_add(
+                        product * self.input_strides[0] + first * self.input_strides[1],
+                    ),
+                    weights: weights.as_ptr().wrapping_add(product * self.weight_strides[0]),
+                    output: (output.as_mut_ptr()).wrapping_add(
+                        product * self.output_strides[0] + first * self.output_strides[1],
+                    ),
                 };
-                match self.panels {
-                    _ if tiles == 0 => {}
-                    1 => run.dispatch::<S, 1>(simd, size),
-                    2 if S::TILE_PANELS >= 2 => run.dispatch::<S, 2>(simd, size),
-                    4 if S::TILE_PANELS >= 4 => run.dispatch::<S, 4>(simd, size),
-                    panels => unreachable!("no tile has {panels} panels"),
+                if tiles != 0 {
+                    dispatch(simd, &run, size, self.panels);
                 }
             }
         }
     }
 }
 
-/// Tiles of one size, one below the other. Made only by [`Dense::run`], after its checks.
-struct Run<'a> {
-    dense: &'a Dense,
+/// Tiles of one size, one below the other. Made only by [`BatchedGemm::run`], after its checks.
+struct TileRun<'a> {
+    gemm: &'a BatchedGemm,
     tiles: usize,
     input: *const f32,
     weights: *const f32,
     output: *mut f32,
 }
 
-impl Run<'_> {
+impl<S: Simd> Microkernel<S> for &TileRun<'_> {
+    const LIMITS: TileLimits = TileLimits::of::<S>();
+
     #[inline(always)]
-    fn dispatch<S: Simd, const PANELS: usize>(&self, simd: S, rows: usize) {
-        match rows {
-            1 => simd.run(Shaped::<1, PANELS>(self)),
-            2 => simd.run(Shaped::<2, PANELS>(self)),
-            3 if S::TILE_PIXELS >= 3 => simd.run(Shaped::<3, PANELS>(self)),
-            4 if S::TILE_PIXELS >= 4 => simd.run(Shaped::<4, PANELS>(self)),
-            5 if S::TILE_PIXELS >= 5 => simd.run(Shaped::<5, PANELS>(self)),
-            6 if S::TILE_PIXELS >= 6 => simd.run(Shaped::<6, PANELS>(self)),
-            _ => unreachable!("no tile has {rows} rows"),
-        }
+    fn launch<const ROWS: usize, const PANELS: usize>(self, simd: S) {
+        simd.run(SizedTiles::<ROWS, PANELS>(self));
     }
 }
 
-struct Shaped<'a, const ROWS: usize, const PANELS: usize>(&'a Run<'a>);
+struct SizedTiles<'a, const ROWS: usize, const PANELS: usize>(&'a TileRun<'a>);
 
-impl<const ROWS: usize, const PANELS: usize> Kernel for Shaped<'_, ROWS, PANELS> {
+impl<const ROWS: usize, const PANELS: usize> Kernel for SizedTiles<'_, ROWS, PANELS> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        let Run { dense: &dense, tiles, mut input, weights, mut output } = *self.0;
-        let Dense { input: [_, input_row], weights: [_, panel_len], depth, .. } = dense;
-        let place = |row: usize, panel: usize| row * dense.output[1] + panel * dense.output[2];
+        let TileRun { gemm: &gemm, tiles, mut input, weights, mut output } = *self.0;
+        let BatchedGemm {
+            input_strides: [_, input_row],
+            weight_strides: [_, panel_len],
+            depth,
+            ..
+        } = gemm;
+        let place = |row: usize, panel: usize| {
+            row * gemm.output_strides[1] + panel * gemm.output_strides[2]
+        };
         for _ in 0..tiles {
             let mut sums = [[s.splat(0.0); PANELS]; ROWS];
-            if dense.accumulates {
+            if gemm.accumulates {
                 for row in 0..ROWS {
                     for panel in 0..PANELS {
                         // SAFETY: the output has a block for each row and panel.
@@ -140,7 +144,7 @@ impl<const ROWS: usize, const PANELS: usize> Kernel for Shaped<'_, ROWS, PANELS>
                 }
             }
             input = input.wrapping_add(ROWS * input_row);
-            output = output.wrapping_add(ROWS * dense.output[1]);
+            output = output.wrapping_add(ROWS * gemm.output_strides[1]);
         }
     }
 }

@@ -1,0 +1,150 @@
+//! The traits that an instruction set implements, and the types that they work on.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::LANES;
+
+/// Sixteen channels of one pixel.
+pub type Block = [f32; LANES];
+
+/// Two `i16` in one 32-bit lane: the operand of integer GEMM, which multiplies both at once.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(transparent)]
+pub struct I16Pair(pub(crate) i32);
+
+// SAFETY: it is a transparent wrapper of an `i32`, and every value is valid.
+unsafe impl Zeroable for I16Pair {}
+// SAFETY: as above.
+unsafe impl Pod for I16Pair {}
+
+impl I16Pair {
+    #[inline(always)]
+    pub(crate) fn new(low: i16, high: i16) -> Self {
+        Self(i32::from(low as u16) | i32::from(high) << 16)
+    }
+
+    #[inline(always)]
+    pub(crate) fn low(self) -> i16 {
+        self.0 as i16
+    }
+
+    #[inline(always)]
+    pub(crate) fn high(self) -> i16 {
+        (self.0 >> 16) as i16
+    }
+}
+
+/// An operation written once for all instruction sets.
+///
+/// `run` and all that it calls in its loops must be `#[inline(always)]`: only code inlined into
+/// [`Simd::run`] is compiled with the token's CPU features.
+pub(crate) trait Kernel {
+    fn run<S: Simd>(self, simd: S);
+}
+
+/// A token that [`Isa`](super::Isa) can detect and offer.
+pub(super) trait InstructionSet: Simd {
+    /// The name by which `CLOISTER_ISA` selects it.
+    const NAME: &'static str;
+
+    /// The token, if this CPU has every feature that its methods use.
+    fn detect() -> Option<Self>;
+
+    /// The token for all kernels but integer GEMM. Sets that differ only in their integer
+    /// instructions return the same one, so that those kernels are compiled once.
+    #[inline(always)]
+    fn for_floats(self) -> impl Simd {
+        self
+    }
+
+    /// A token whose [`Simd::mul_add`] rounds once, as results that are the same on every set
+    /// require. A set without [`Simd::HAS_FMA`] must override this.
+    #[inline(always)]
+    fn with_fma(self) -> impl Simd {
+        const { assert!(Self::HAS_FMA) };
+        self.for_floats()
+    }
+}
+
+/// Arithmetic on 16 `f32` lanes, in as many registers as that takes.
+pub(crate) trait Simd: IntegerSimd {
+    type Vector: Copy;
+
+    /// The rows (at most 8) of the largest GEMM tile whose sums all fit in registers.
+    const TILE_ROWS: usize;
+    /// The weight panels (1, 2 or 4) of that tile.
+    const TILE_PANELS: usize;
+    /// Whether [`mul_add`](Self::mul_add) is a fused multiply-add, which rounds once.
+    const HAS_FMA: bool;
+
+    /// Runs `kernel` as a function of its own, with this token's CPU features.
+    fn run(self, kernel: impl Kernel);
+
+    fn splat(self, value: f32) -> Self::Vector;
+    fn load(self, from: &Block) -> Self::Vector;
+    fn store(self, value: Self::Vector, to: &mut Block);
+    fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn sub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// `a * b + c`.
+    fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
+    /// Gives `b` if either is NaN, as x86 does.
+    fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// Gives `b` if either is NaN, as x86 does.
+    fn min(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// In each lane, `if sides[0] > sides[1] { choices[0] } else { choices[1] }`.
+    fn if_greater(self, sides: [Self::Vector; 2], choices: [Self::Vector; 2]) -> Self::Vector;
+
+    /// [`mul_add`](Self::mul_add) in a GEMM microkernel. The x86 sets write it in assembly,
+    /// because the compiler would otherwise reorder a tile until its sums spill out of registers.
+    #[inline(always)]
+    fn accumulate(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector {
+        self.mul_add(a, b, c)
+    }
+
+    /// Stores the low 16 bits of each lane.
+    #[inline(always)]
+    fn store_low_bits(self, value: Self::Vector, to: &mut [u16; LANES]) {
+        let mut block = [0.0; LANES];
+        self.store(value, &mut block);
+        *to = block.map(|lane| lane.to_bits() as u16);
+    }
+}
+
+/// Arithmetic on 16 integer lanes, each of which holds an `i32` or an [`I16Pair`]. Sums wrap.
+pub(crate) trait IntegerSimd: Copy {
+    type Integers: Copy;
+
+    fn splat_i32(self, value: i32) -> Self::Integers;
+    fn load_i32(self, from: &[i32; LANES]) -> Self::Integers;
+    fn store_i32(self, value: Self::Integers, to: &mut [i32; LANES]);
+    fn add_i32(self, a: Self::Integers, b: Self::Integers) -> Self::Integers;
+    /// `a.low * b.low + a.high * b.high + c` in each lane, like x86's `vpdpwssd`. The x86 sets
+    /// write it in assembly, for the same reason as [`Simd::accumulate`].
+    fn dot_pairs(self, a: Self::Integers, b: Self::Integers, c: Self::Integers) -> Self::Integers;
+
+    #[inline(always)]
+    fn load_pairs(self, from: &[I16Pair; LANES]) -> Self::Integers {
+        self.load_i32(bytemuck::cast_ref(from))
+    }
+
+    #[inline(always)]
+    fn store_pairs(self, value: Self::Integers, to: &mut [I16Pair; LANES]) {
+        self.store_i32(value, bytemuck::cast_mut(to));
+    }
+
+    /// Interleaves two rows of bytes into pairs. Each byte becomes `(byte ^ flip) - zero_point`.
+    #[inline(always)]
+    fn widen_pairs(
+        self,
+        rows: [&[u8; LANES]; 2],
+        flip: u8,
+        zero_points: &[I16Pair; LANES],
+    ) -> Self::Integers {
+        self.load_pairs(&std::array::from_fn(|lane| {
+            let ([low, high], zero) =
+                (rows.map(|row| i16::from(row[lane] ^ flip)), zero_points[lane]);
+            I16Pair::new(low.wrapping_sub(zero.low()), high.wrapping_sub(zero.high()))
+        }))
+    }
+}

@@ -6,9 +6,9 @@ mod generate;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use cloister_engine::{Bytes, Isa, Runner};
+use cloister_engine::{Isa, Runner};
 use cloister_formats::Weights;
-use cloister_graph::{DType, Dim, Model, Port, Tensor};
+use cloister_graph::{Bytes, DType, Dim, Model, Port, Tensor};
 use cloister_vault::{Cipher, Key, Kind, Reader, Writer};
 use tempfile::TempDir;
 

@@ -5,10 +5,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
+use cloister_client::{Caller, Error, Service, Trust};
 use cloister_client::local::Import;
 use cloister_client::owner::{Settings, Steward};
-use cloister_client::{Caller, Error, Service, Trust};
-use cloister_engine::{Bytes, Runner, isa_from_env, keep_heap_small, usable_threads};
+use cloister_engine::{Runner, isa_from_env, keep_heap_small, usable_threads};
+use cloister_graph::Bytes;
 use cloister_jobs::policy::Place;
 use cloister_keys::OwnerKey;
 use cloister_keys::https::Endpoint;

@@ -1,6 +1,7 @@
 //! A plan as a picture: time runs to the right, and addresses in the pool run up.
 
-use cloister_engine::{Bytes, Layer, Plan, Span};
+use cloister_engine::{Layer, Plan, Span};
+use cloister_graph::Bytes;
 use svg::Document;
 use svg::node::element::{Rectangle, Text, Title};
 

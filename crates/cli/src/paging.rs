@@ -7,7 +7,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use cloister_client::{Error, Kind};
-use cloister_engine::{Bytes, Mapping, Memory};
+use cloister_engine::{Mapping, Memory};
+use cloister_graph::Bytes;
 use cloister_platform::epc::{Epc, Region};
 
 #[derive(clap::Args)]

@@ -2,11 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
-use cloister_engine::{Bytes, Model, Outline};
-use cloister_formats::labels::Classes;
-use cloister_formats::{Draft, Prepared, Weights, labels, preprocess};
-use cloister_vault::file::Output;
+use cloister_engine::{Model, Outline};
+use cloister_formats::{Draft, Prepared, Weights, preprocess};
+use cloister_formats::labels::{self, Classes};
+use cloister_graph::Bytes;
 use cloister_vault::{Cipher, Key, KeyFile, Kind};
+use cloister_vault::file::Output;
 
 use crate::Error;
 

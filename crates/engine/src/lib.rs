@@ -4,29 +4,29 @@
 //! - `plan` orders the steps, cuts them into bands and sub-layers, gives each tensor an offset in
 //!   one pool, and spends what is left of the budget on faster algorithms and resident weights.
 //! - `run` walks the steps, decrypting weights just before their use. It allocates nothing.
-//! - `schedule` lets the requests of many models share one budget and some cores.
 
-mod bytes;
 mod error;
 mod lower;
 mod model;
 mod plan;
 mod run;
-mod schedule;
 mod step;
+#[cfg(any(test, feature = "testing"))]
+pub mod testing;
 #[cfg(test)]
 mod tests;
 
-pub use bytes::Bytes;
+use cloister_graph::Bytes;
 pub use cloister_kernels::Isa;
 pub use error::Error;
 pub use model::Model;
-pub use plan::{Buffer, Layer, Minimum, Outline, Plan, Span, pack};
+pub use plan::{Buffer, Layer, Minimum, Outline, Plan, Residency, Span, pack};
+pub use run::weights::load as load_resident_weights;
 pub use run::pool::{Pool, trim_heap};
 pub use run::{
-    Mapping, Memory, Outputs, Runner, Timing, isa_from_env, keep_heap_small, usable_threads,
+    CACHED_BYTES, MAX_BATCH, Mapping, Member, Memory, run_batch, Outputs, Runner, Timing, isa_from_env, keep_heap_small, usable_threads,
 };
-pub use schedule::{Answer, Failure, Limits, Priority, Reservation, Scheduler, Ticket, Usage};
+pub use step::Signature;
 
 /// Every buffer starts on a cache line and fills whole lines.
-const ALIGN: usize = 64;
+pub const ALIGN: usize = 64;

@@ -29,7 +29,7 @@ pub(crate) enum Slot {
     Within { parent: SlotId, start: usize, len: usize },
 }
 
-pub(crate) type Signature = (DType, Vec<usize>);
+pub type Signature = (DType, Vec<usize>);
 
 /// A slot may be written by several steps, each filling a part of it.
 #[derive(Clone)]

@@ -8,6 +8,7 @@
 //! sees.
 
 mod builder;
+mod bytes;
 mod data;
 mod dtype;
 mod error;
@@ -23,6 +24,7 @@ mod scores;
 mod shape;
 mod tensor;
 
+pub use bytes::Bytes;
 pub use data::{DataSet, Recipe, Target, scramble};
 pub use dtype::{DType, Scalar};
 pub use error::{Error, Fault};

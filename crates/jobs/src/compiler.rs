@@ -4,11 +4,11 @@
 //! refused when it is put in. The compiler works on one function at a time, and keeps the result of
 //! each until it links them. The rates are upper bounds on what `bench/compiling.py` measures.
 
-use cloister_engine::Bytes;
+use cloister_graph::Bytes;
 use wasmparser::{ElementItems, FunctionBody, Operator, Parser, Payload};
 
-use crate::policy::{Place, Terms};
 use crate::{Error, unroll};
+use crate::policy::{Place, Terms};
 
 pub const MAX_MODULE: Bytes = Bytes(64 << 20);
 

@@ -3,7 +3,8 @@
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Instant;
 
-use cloister_engine::{Bytes, Isa};
+use cloister_engine::Isa;
+use cloister_graph::Bytes;
 use serde::{Deserialize, Serialize};
 use wasmtime::{Caller, Config, Engine, Extern, Linker, Module, ResourceLimiter, Store, Trap};
 

@@ -4,7 +4,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use cloister_client::local;
-use cloister_engine::{Bytes, Isa, Runner, isa_from_env, usable_threads};
+use cloister_engine::{Isa, Runner, isa_from_env, usable_threads};
+use cloister_graph::Bytes;
 use cloister_serve::protocol::ModelMetadata;
 use pyo3::prelude::*;
 

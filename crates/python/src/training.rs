@@ -1,11 +1,12 @@
 use std::path::PathBuf;
 use std::sync::mpsc::{self, Sender};
 
+use cloister_client::{Error, data};
 use cloister_client::local::{Destination, Import};
 use cloister_client::training::{Request, describe};
-use cloister_client::{Error, data};
-use cloister_engine::{Bytes, isa_from_env, usable_threads};
+use cloister_engine::{isa_from_env, usable_threads};
 use cloister_formats::data::Options;
+use cloister_graph::Bytes;
 use cloister_train::Host;
 use cloister_vault::cancel;
 use pyo3::prelude::*;

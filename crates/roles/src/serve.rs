@@ -3,9 +3,10 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use cloister_engine::{Bytes, Isa, Memory, keep_heap_small, usable_threads};
-use cloister_keys::https::{Endpoint, listen};
+use cloister_engine::{Isa, Memory, keep_heap_small, usable_threads};
+use cloister_graph::Bytes;
 use cloister_keys::{Prover, ServiceId};
+use cloister_keys::https::{Endpoint, listen};
 use cloister_platform::{Settings, process};
 use cloister_serve::{Capacity, Launch, Server};
 use cloister_vault::Shelf;

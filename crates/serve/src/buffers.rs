@@ -3,10 +3,11 @@
 
 use std::sync::Arc;
 
-use cloister_engine::{Bytes, Priority, Reservation, Scheduler, Ticket};
+use cloister_graph::Bytes;
 
 use crate::caller::Caller;
 use crate::refusal::Refusal;
+use crate::scheduler::{Priority, Reservation, Scheduler, Ticket};
 
 /// A connection of HTTP/1 with its one request, or one whose version is not known yet.
 pub(crate) const CONNECTION_BYTES: Bytes = Bytes(112 << 10);

@@ -2,10 +2,10 @@
 
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use cloister_engine::{Model, Scheduler};
+use cloister_engine::Model;
 use cloister_keys::DeployedModel;
 use cloister_vault::{Digest, Error as VaultError, Key, Shelf, Status, digest_of};
 use serde_json::json;
@@ -13,6 +13,7 @@ use tokio::sync::watch;
 
 use crate::Error;
 use crate::refusal::Refusal;
+use crate::scheduler::Scheduler;
 
 pub(crate) struct Catalog {
     shelf: Arc<dyn Shelf>,

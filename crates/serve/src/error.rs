@@ -1,6 +1,6 @@
 use std::path::PathBuf;
 
-use cloister_engine::Bytes;
+use cloister_graph::Bytes;
 use cloister_vault::Digest;
 
 /// Why a server cannot start or open a model. The host reads these, so they name nothing inside a model.

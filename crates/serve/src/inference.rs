@@ -3,14 +3,15 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use cloister_engine::{Bytes, Error, Failure};
-use cloister_graph::{Dim, Model, Port, Tensor};
+use cloister_engine::Error;
+use cloister_graph::{Bytes, Dim, Model, Port, Tensor};
 
 use crate::buffers::Place;
 use crate::catalog::Served;
 use crate::monitoring::Visit;
 use crate::refusal::Refusal;
 use crate::reply::Reply;
+use crate::scheduler::Failure;
 
 /// The most of a request that may pass without an element of a tensor.
 pub(crate) const MAX_PLAIN_BYTES: usize = 64 << 10;

@@ -18,6 +18,7 @@ pub mod protocol;
 mod refusal;
 mod reply;
 mod rest;
+mod scheduler;
 mod streams;
 mod terms;
 
@@ -27,18 +28,22 @@ use std::time::Duration;
 
 use buffers::Buffers;
 use catalog::Catalog;
-use cloister_engine::{Bytes, Isa, Limits, Memory, Scheduler};
+use cloister_engine::{Isa, Memory};
+use cloister_graph::Bytes;
 use cloister_keys::{Lease, Prover, ServiceId, Update, https};
 use cloister_platform::Listener;
 use cloister_vault::{Digest, Shelf};
-pub use error::Error;
 use listening::Connections;
 use monitoring::Metrics;
-pub use refusal::Refusal;
-pub use rest::{accepts, with_binary_tensors};
 use terms::Terms;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::sync::watch;
+
+use crate::scheduler::{Limits, Scheduler};
+
+pub use error::Error;
+pub use refusal::Refusal;
+pub use rest::{accepts, with_binary_tensors};
 
 /// Between looks at the deployed files, for one that was missing, damaged or replaced.
 const RETRY: Duration = Duration::from_secs(2);

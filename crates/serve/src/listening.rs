@@ -4,14 +4,14 @@
 //! open gRPC stream stay, unless they keep the others out: then the longest idle stream is ended.
 
 use std::convert::Infallible;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use axum::Router;
 use axum::http::Version;
-use cloister_engine::{Bytes, Priority, Reservation};
+use cloister_graph::Bytes;
 use cloister_platform::{Listener, Stream};
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, watch};
 use tokio::time::{Instant, sleep};
@@ -21,6 +21,7 @@ use crate::buffers::{CONNECTION_BYTES, HTTP_2_BYTES, STREAM_BYTES};
 use crate::caller::Caller;
 use crate::connection::{self, GRACE, Manners};
 use crate::refusal::Refusal;
+use crate::scheduler::{Priority, Reservation};
 
 /// Well under the 1,024 files that a process may usually open.
 const MAX_CONNECTIONS: usize = 640;

@@ -1,13 +1,14 @@
 //! Why a request gets no answer.
 
-use axum::http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::http::{HeaderValue, StatusCode, Version};
+use axum::http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::response::{IntoResponse, Response};
-use cloister_engine::{Error, Failure};
+use cloister_engine::Error;
 use serde_json::json;
 
 use crate::padding::{BODY_STEP, pad_head};
 use crate::protocol::ERROR_HEADER;
+use crate::scheduler::Failure;
 
 /// It goes to the client alone, inside TLS.
 #[derive(Clone, Debug)]

@@ -5,8 +5,7 @@ use std::borrow::Cow;
 use std::io::{self, Read};
 use std::sync::Arc;
 
-use cloister_engine::{Answer, Bytes};
-use cloister_graph::{DType, Scalar, View};
+use cloister_graph::{Bytes, DType, Scalar, View};
 
 use crate::buffers::Lasting;
 use crate::catalog::Served;
@@ -15,6 +14,7 @@ use crate::inference::Wanted;
 use crate::padding::json_width;
 use crate::protocol::Datatype;
 use crate::refusal::Refusal;
+use crate::scheduler::Answer;
 use crate::streams::{Outlet, PIECE_BYTES};
 
 /// The most that is turned into text at once.

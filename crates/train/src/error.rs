@@ -1,6 +1,6 @@
 use std::path::PathBuf;
 
-use cloister_engine::Bytes;
+use cloister_graph::Bytes;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

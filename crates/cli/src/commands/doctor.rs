@@ -38,7 +38,7 @@ impl Args {
                 .map(|found| format!("{:11}{}\n", found.platform, found.detail))
                 .collect();
             text += "simulated  runs anywhere, and protects nothing\n\n";
-            text.extend((epc > 0).then(|| format!("EPC        {}\n", cloister_engine::Bytes(epc))));
+            text.extend((epc > 0).then(|| format!("EPC        {}\n", cloister_graph::Bytes(epc))));
             text + &format!(
                 "vsock      {}\nkernels    {}",
                 if vsock { "yes" } else { "no" },

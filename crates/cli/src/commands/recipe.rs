@@ -5,7 +5,8 @@ use std::path::PathBuf;
 
 use cloister_client::Error;
 use cloister_client::training::{Request, Wishes};
-use cloister_engine::{Bytes, isa_from_env, keep_heap_small, usable_threads};
+use cloister_engine::{isa_from_env, keep_heap_small, usable_threads};
+use cloister_graph::Bytes;
 use cloister_train::Host;
 
 use crate::arguments::{Importing, count};

@@ -89,7 +89,7 @@ pub fn seal(source: &Path, output: Option<&Path>, key: Option<&Path>) -> Result<
     Output::Sealed(Kind::File).check(&path)?;
     let (key, key_is_new) = KeyFile::Sealing.load_or_create(&key_path)?;
     cloister_vault::file::seal(file, source, &key, &path)?;
-    Ok(Sealed { path, key_path, key_is_new, weights: cloister_engine::Bytes(len as usize) })
+    Ok(Sealed { path, key_path, key_is_new, weights: cloister_graph::Bytes(len as usize) })
 }
 
 pub fn unseal(sealed: &Path, key: Option<&Path>, output: &Path) -> Result<(), Error> {

@@ -31,7 +31,7 @@ pub(crate) use cuts::Cut;
 pub use layers::{Layer, Span};
 pub use lifetimes::Buffer;
 pub use offsets::pack;
-pub(crate) use residency::Residency;
+pub use residency::Residency;
 
 use crate::step::{Program, Signature, SlotId, Step};
 use crate::{Bytes, Error, lower};
@@ -42,17 +42,17 @@ const COMPARED_RUNGS: usize = 3;
 /// All that planning needs to know of a model. It needs no key and no weights.
 pub struct Outline {
     description: cloister_graph::Model,
-    pub(crate) residency: Residency,
+    pub residency: Residency,
 }
 
 pub struct Plan {
-    pub(crate) shapes: Vec<Vec<usize>>,
+    pub shapes: Vec<Vec<usize>>,
     pub(crate) steps: Vec<(Step, Placement)>,
-    pub(crate) outputs: Vec<(Range<usize>, Signature)>,
+    pub outputs: Vec<(Range<usize>, Signature)>,
     /// The length of the resident part of the pool.
     pub(crate) resident_end: usize,
     /// About what the plan itself takes on the heap.
-    pub(crate) own_bytes: usize,
+    pub own_bytes: usize,
     /// Those of the tensors, each with its offset.
     buffers: Vec<(usize, Buffer)>,
     pub inputs: Bytes,

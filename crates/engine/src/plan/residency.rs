@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use crate::{ALIGN, Bytes};
 
-pub(crate) struct Residency {
+pub struct Residency {
     /// Each section's place in the line.
     places: Vec<Range<usize>>,
     pub chunk_len: usize,

@@ -13,9 +13,9 @@ use crate::plan::Placement;
 use crate::step::{Step, Task, Weights};
 use crate::{Error, Model, Plan};
 
-pub(crate) const MAX_BATCH: usize = 8;
+pub const MAX_BATCH: usize = 8;
 
-pub(crate) struct Member<'a> {
+pub struct Member<'a> {
     pub inputs: &'a [Tensor],
     pub working: &'a mut [u8],
     /// Asked before each step.
@@ -25,7 +25,7 @@ pub(crate) struct Member<'a> {
 }
 
 /// An error is that of all. With more than one member, `plan` is for one thread.
-pub(crate) fn run_batch(
+pub fn run_batch(
     (isa, thread_pool): (Isa, &mut ThreadPool),
     (model, resident): (&Model, &[u8]),
     plan: &Plan,

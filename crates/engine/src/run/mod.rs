@@ -10,7 +10,7 @@ pub(crate) mod weights;
 
 use std::collections::VecDeque;
 
-pub(crate) use batch::{MAX_BATCH, Member, run_batch};
+pub use batch::{MAX_BATCH, Member, run_batch};
 use cloister_graph::{Tensor, View};
 use cloister_kernels::{Isa, ThreadPool};
 use cloister_vault::{Digest, cancel};
@@ -24,7 +24,7 @@ use weights::Store;
 use crate::{Bytes, Error, Model, Plan};
 
 /// Plans live in the fixed allowance beside the budget. The oldest are dropped beyond this.
-pub(crate) const CACHED_BYTES: usize = 2 << 20;
+pub const CACHED_BYTES: usize = 2 << 20;
 
 /// Their stacks live in that allowance too.
 const MAX_THREADS: usize = 64;

@@ -60,7 +60,7 @@ impl Pool {
         Self { memory, map: None, used: 0 }
     }
 
-    pub(crate) fn len(&self) -> usize {
+    pub fn len(&self) -> usize {
         self.used
     }
 

@@ -27,7 +27,7 @@ pub(super) struct Stream<'a> {
 }
 
 /// Fills `resident`, whose first `loaded` bytes are already right.
-pub(crate) fn load(model: &Model, resident: &mut [u8], loaded: usize) -> Result<(), Error> {
+pub fn load(model: &Model, resident: &mut [u8], loaded: usize) -> Result<(), Error> {
     let residency = &model.outline().residency;
     for section in 0..residency.sections() {
         let (done, wanted) =

@@ -1,49 +1,18 @@
 //! The engine as a whole, with a view into its plans.
 
-mod models;
 mod planning;
-mod random;
 mod refusals;
-mod scheduling;
 
 use std::ops::Range;
 use std::slice::from_ref;
 
-use cloister_graph::{Layout, Scalar, Tensor, View};
-use models::{Dice, Sketch};
+use cloister_graph::{Layout, Tensor, View};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
 use crate::plan::Place;
+use crate::testing::*;
 use crate::{Bytes, Error, Isa, Model, Plan, Runner};
-
-const AMPLE: Bytes = Bytes(1 << 30);
-
-fn plan(model: &Model, input: &Tensor, budget: Bytes) -> Result<Plan, Error> {
-    model.outline().plan(&[input.shape().to_vec()], budget, 1)
-}
-
-fn minimum(model: &Model, input: &Tensor) -> Bytes {
-    model.outline().minimum(&[input.shape().to_vec()]).unwrap().budget
-}
-
-fn run(runner: &mut Runner, model: &Model, input: &Tensor) -> Vec<Tensor> {
-    runner.run(model, from_ref(input)).unwrap().iter().map(View::to_tensor).collect()
-}
-
-#[track_caller]
-fn assert_close(found: &[Tensor], expected: &[Tensor]) {
-    assert_eq!(found.len(), expected.len());
-    for (found, expected) in found.iter().zip(expected) {
-        assert_eq!(found.shape(), expected.shape());
-        let values = |tensor: &Tensor| tensor.view().values().map(Scalar::real).collect::<Vec<_>>();
-        let (found, expected) = (values(found), values(expected));
-        let tolerance = 1e-4 * expected.iter().fold(0.1_f64, |most, value| most.max(value.abs()));
-        for (found, expected) in found.into_iter().zip(expected) {
-            assert!((found - expected).abs() <= tolerance, "{found} is not {expected}");
-        }
-    }
-}
 
 /// No two spans that are live together overlap, and a step touches only spans that are live.
 fn assert_no_live_buffers_overlap(plan: &Plan) {
@@ -114,15 +83,6 @@ proptest! {
         prop_assert!(planning.count_total > 0, "the counter is not counting");
         prop_assert_eq!(running.count_total, 0);
     }
-}
-
-/// One layer with 4 MB of weights, and 1 MB in each panel.
-fn wide(seed: u64) -> Sketch {
-    let mut sketch = Sketch::new(Dice(seed), &[1, 16_400]);
-    let weights = sketch.weight(&[16_400, 60], 0.01, Layout::Panels(1));
-    let product = sketch.node("MatMul", &["x", &weights], &[]);
-    sketch.output(&product);
-    sketch
 }
 
 #[test]

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use cloister_engine::{Bytes, Ticket};
+use cloister_graph::Bytes;
+use cloister_jobs::{Error, Instance, Policy};
 use cloister_jobs::function::ServicesPart;
 use cloister_jobs::function::api::{Running, Start};
-use cloister_jobs::{Error, Instance, Policy};
 use cloister_keys::{OwnerKey, Surroundings};
 use tokio::sync::{Notify, watch};
 
@@ -81,7 +81,7 @@ impl FunctionService {
             )));
         }
 
-        let ticket = self.admit(memory).await?;
+        let reservation = self.memory.reserve(memory).await?;
         let mut launched = self.terms.launcher.launch(&policy, memory).await?;
         let session =
             Instance::attest(launched.url(), &policy, Default::default(), &Surroundings::default())
@@ -127,7 +127,7 @@ impl FunctionService {
             launched.end().await;
             lock(&self.instances).remove(&id);
             tracing::info!("{id} has ended");
-            drop((ticket, is_there));
+            drop((reservation, is_there));
         });
         Ok(answer)
     }
@@ -155,26 +155,5 @@ impl FunctionService {
         };
         let _ = gone.changed().await;
         Ok(Running { seconds_left: 0, ..running })
-    }
-
-    /// Starts wait their turn for memory, in the order of arrival.
-    async fn admit(&self, memory: Bytes) -> Result<Ticket, Error> {
-        let budget = self.scheduler.limits().budget;
-        if memory > budget {
-            return Err(Error::TooLarge(format!(
-                "an instance takes {memory}, but the service has {budget}; lower the function's limits, or raise --memory to {}",
-                memory.as_argument()
-            )));
-        }
-        let full = || {
-            Error::Busy(format!(
-                "other instances leave no {memory} of the service's {budget}; try again later, or stop one"
-            ))
-        };
-        let mut ticket = self.scheduler.enter().ok_or_else(full)?;
-        tokio::time::timeout(self.terms.patience, ticket.reserve(memory))
-            .await
-            .map_err(|_| full())?;
-        Ok(ticket)
     }
 }

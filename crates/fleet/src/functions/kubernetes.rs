@@ -8,21 +8,21 @@ use std::ops::RangeInclusive;
 use std::path::Path;
 use std::time::Duration;
 
-use cloister_engine::Bytes;
+use cloister_graph::Bytes;
 use cloister_keys::Error;
 use cloister_keys::https::{self, Endpoint};
 use cloister_platform::{Listener, Network};
 use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+use kube::{Api, Client, ResourceExt};
 use kube::api::{DeleteParams, PostParams};
 use kube::runtime::watcher;
-use kube::{Api, Client, ResourceExt};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-use super::launcher::START_LIMIT;
 use crate::cluster::{self, Watched};
+use super::launcher::START_LIMIT;
 
 const SETTINGS: &str = "cloister/settings";
 const PORT: &str = "https";

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::time::Duration;
 
-use cloister_engine::Bytes;
+use cloister_graph::Bytes;
 use cloister_jobs::{Error, Policy};
 use cloister_keys::https::Endpoint;
 

@@ -2,6 +2,7 @@
 //!
 //! It is the host's. Its checks keep order, and no party's secret depends on them.
 
+mod budget;
 mod instances;
 mod kubernetes;
 mod launcher;
@@ -14,35 +15,34 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use axum::{Json, Router};
 use axum::body::{Body, to_bytes};
 use axum::extract::{FromRequestParts, Path as Name, State};
 use axum::http::HeaderMap;
 use axum::http::request::Parts;
 use axum::routing::{get, post};
-use axum::{Json, Router};
 use base64::prelude::*;
-use cloister_engine::{Bytes, Isa, Limits, Scheduler};
+use budget::MemoryBudget;
+use cloister_graph::Bytes;
 use cloister_jobs::Error;
 use cloister_jobs::function::Function;
-use cloister_jobs::function::api::{
-    FUNCTIONS, INSTANCES, Listed, MAX_MESSAGE_BYTES, Registration, Running,
-};
-use cloister_keys::https::{self, Acceptor, TlsIdentity};
+use cloister_jobs::function::api::{FUNCTIONS, INSTANCES, Listed, MAX_MESSAGE_BYTES, Registration, Running};
 use cloister_keys::{Owner, OwnerKey};
+use cloister_keys::https::{self, Acceptor, TlsIdentity};
 use cloister_platform::Listener;
 use cloister_vault::Key;
-pub use instances::ALLOWANCE;
 use instances::Live;
-pub use kubernetes::Jobs;
-pub use launcher::{Launcher, Means};
 use registry::Registry;
 use serde::de::DeserializeOwned;
 
 use crate::lock;
 
+pub use instances::ALLOWANCE;
+pub use kubernetes::Jobs;
+pub use launcher::{Launcher, Means};
+
+
 const MAX_CONNECTIONS: usize = 1024;
-/// Those that wait to start count too.
-const MAX_INSTANCES: usize = 4096;
 const READ_LIMIT: Duration = Duration::from_secs(300);
 
 /// What the operator chooses.
@@ -63,7 +63,7 @@ pub struct Terms {
 pub struct FunctionService {
     terms: Terms,
     registry: Mutex<Registry>,
-    scheduler: Scheduler,
+    memory: MemoryBudget,
     instances: Mutex<BTreeMap<String, Live>>,
     /// A party to each instance, who may put in the pinned files. It lasts as long as they do.
     owner: Owner,
@@ -78,18 +78,9 @@ struct User(OwnerKey);
 
 impl FunctionService {
     pub fn open(registry: &Path, terms: Terms) -> Result<Self, Error> {
-        let limits = Limits {
-            budget: terms.memory,
-            reserve: Bytes(0),
-            threads: 1,
-            queue: MAX_INSTANCES - 1,
-            isa: Isa::best(),
-            memory: None,
-        };
         Ok(Self {
             registry: Mutex::new(Registry::open(registry).map_err(cloister_keys::Error::from)?),
-            scheduler: Scheduler::start(limits)
-                .map_err(|error| Error::System(format!("cannot start a thread: {error}")))?,
+            memory: MemoryBudget::new(terms.memory, terms.patience),
             instances: Mutex::default(),
             owner: Owner::new(Key::generate()),
             acceptor: Acceptor::new(

@@ -13,7 +13,7 @@ pub mod api;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use cloister_engine::Bytes;
+use cloister_graph::Bytes;
 use cloister_keys::OwnerKey;
 use serde::{Deserialize, Serialize};
 use toml_edit::{Array, DocumentMut, Item, Table, value};

@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 
-use cloister_engine::{Bytes, Error, Model, Runner};
+use cloister_engine::{Error, Model, Runner};
 use cloister_formats::Draft;
-use cloister_graph::{DType, MAX_RANK, Tensor, View, checked_len};
+use cloister_graph::{Bytes, DType, MAX_RANK, Tensor, View, checked_len};
 use cloister_train::Source;
 
-use super::sealed::Named;
-use super::{Code, Done, Failure, Natives, invalid};
 use crate::sandbox::Guest;
 use crate::wasi::Memory;
+use super::{Code, Done, Failure, Natives, invalid};
+use super::sealed::Named;
 
 /// wasi-nn cannot give either back.
 const MAX_GRAPHS: usize = 64;

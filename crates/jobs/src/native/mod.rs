@@ -8,7 +8,8 @@ mod training;
 
 use std::fmt::Display;
 
-use cloister_engine::{Bytes, Isa, Runner};
+use cloister_engine::{Isa, Runner};
+use cloister_graph::Bytes;
 use serde::de::DeserializeOwned;
 use wasmtime::Linker;
 

@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::{self, Display};
 
 use cloister_attest::Platform;
-use cloister_engine::Bytes;
+use cloister_graph::Bytes;
 use humantime::format_duration;
 use serde::Serialize;
 
-use super::{Learning, Limits, Party, Places, Source, Step, Terms};
 use crate::files::BLOCK;
+use super::{Learning, Limits, Party, Places, Source, Step, Terms};
 
 const TIMING: &str = "a program can signal to the host, and to any party that waits for it, by how \
     long it runs and how much memory it touches; agree only to programs that you trust not to";

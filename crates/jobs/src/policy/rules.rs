@@ -1,6 +1,6 @@
 //! What a policy must not say.
 
-use cloister_engine::Bytes;
+use cloister_graph::Bytes;
 use cloister_keys::check_name;
 
 use super::{Place, RECORDS, Step, Terms};

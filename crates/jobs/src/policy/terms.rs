@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use cloister_engine::Bytes;
+use cloister_graph::Bytes;
 use cloister_keys::OwnerKey;
-use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize};
+use serde::de::Error as _;
 
-use super::{Place, Places, Sha256};
 use crate::compiler;
+use super::{Place, Places, Sha256};
 
 /// Where each program's standard output, its errors and its exit are.
 pub const RECORDS: &str = "/run/";

@@ -2,15 +2,11 @@
 
 use axum::body::Body;
 use axum::extract::{Extension, Path};
-use axum::http::header::{CONTENT_ENCODING, CONTENT_LENGTH};
 use axum::http::{HeaderMap, Version};
+use axum::http::header::{CONTENT_ENCODING, CONTENT_LENGTH};
 use axum::response::Response;
-use cloister_engine::Bytes;
-use cloister_graph::Model;
+use cloister_graph::{Bytes, Model};
 
-use super::request::{self, Draft, Input, Lengths};
-use super::response;
-use super::scanner::{Scanner, invalid};
 use crate::caller::{Caller, Target};
 use crate::inference::Account;
 use crate::monitoring::Visit;
@@ -18,6 +14,9 @@ use crate::protocol::JSON_LENGTH_HEADER;
 use crate::refusal::Refusal;
 use crate::reply::Reply;
 use crate::streams::{Intake, PIECE_BYTES};
+use super::request::{self, Draft, Input, Lengths};
+use super::response;
+use super::scanner::{Scanner, invalid};
 
 /// JSON up to this size is looked at for a deadline before the request waits for memory.
 const EARLY_BYTES: usize = 4 << 10;

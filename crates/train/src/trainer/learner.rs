@@ -3,17 +3,18 @@
 use std::path::Path;
 use std::time::Instant;
 
-use cloister_engine::{Bytes, trim_heap};
-use cloister_kernels::{Isa, LANES, ThreadPool};
+use cloister_engine::trim_heap;
+use cloister_graph::Bytes;
+use cloister_kernels::{ThreadPool, Isa, LANES};
 use cloister_vault::Reader;
 
-use super::bookkeeping::Bookkeeping;
-use super::{Job, Progress, Spent};
+use crate::{Error, Report, Score};
 use crate::machine::Machine;
 use crate::plan::{Keeping, Plan};
 use crate::program::Program;
 use crate::tasks::{Pass, Tally};
-use crate::{Error, Report, Score};
+use super::{Job, Progress, Spent};
+use super::bookkeeping::Bookkeeping;
 
 /// What planning and holding one action take at most, and how much of that the allowance beside
 /// the budget has room for.

@@ -8,17 +8,19 @@ mod storing;
 use std::path::PathBuf;
 use std::time::Instant;
 
-use cloister_engine::Bytes;
+use cloister_graph::Bytes;
 use cloister_kernels::Isa;
-use cloister_vault::file::Output;
 use cloister_vault::{Access, Key, Kind};
-pub use job::{Job, Source};
-pub use learner::Learner;
+use cloister_vault::file::Output;
 use learner::Planned;
 use serde::Serialize;
 
-use crate::state::State;
 use crate::{Error, Report, Score};
+use crate::state::State;
+
+pub use job::{Job, Source};
+pub use learner::Learner;
+
 
 const RESULT: Output = Output::Sealed(Kind::Model);
 

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use cloister_client::Error;
-use cloister_engine::Bytes;
+use cloister_graph::Bytes;
 use serde_json::json;
 
 use crate::arguments::duration;

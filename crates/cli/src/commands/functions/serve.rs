@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use cloister_attest::{ImageRole, Policy};
 use cloister_client::{Error, Trust};
-use cloister_engine::Bytes;
 use cloister_fleet::functions::{FunctionService, Jobs, Launcher, Means, Terms};
+use cloister_graph::Bytes;
 use cloister_keys::OwnerKey;
 use cloister_platform::process;
 use serde_json::json;

@@ -5,17 +5,14 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, PoisonError};
 use std::time::Instant;
 
+use cloister_engine::{ALIGN, Error, Member, Model, Plan, Pool, Signature, load_resident_weights, run_batch};
 use cloister_graph::{Tensor, View};
 use cloister_kernels::ThreadPool;
 
+use super::{Failure, Outcome, Outputs, Shared, plans};
 use super::holdings::SLOW;
 use super::ledger::{Residence, Weights};
 use super::queue::{Batch, Job, Work};
-use super::{Failure, Outcome, Outputs, Shared, plans};
-use crate::run::pool::Pool;
-use crate::run::{Member, run_batch, weights};
-use crate::step::Signature;
-use crate::{ALIGN, Error, Model, Plan};
 
 /// Outputs up to this size are copied, which frees their pool for the next request.
 const COPIED_BYTES: usize = 64 << 10;
@@ -146,7 +143,7 @@ fn run(
 
 fn grow(model: &Model, Weights { pool, loaded }: &mut Weights, end: usize) -> Result<(), Error> {
     let kept = pool.extend(end, end.min(model.outline().residency.end() - end))?;
-    weights::load(model, &mut pool.bytes()[..end], kept.min(*loaded))?;
+    load_resident_weights(model, &mut pool.bytes()[..end], kept.min(*loaded))?;
     *loaded = end;
     Ok(())
 }

@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 use cloister_vault::Digest;
 use tokio::sync::oneshot::Sender;
 
+use crate::scheduler::holdings::{Inputs, Overtaking, Stage};
+use crate::scheduler::plans::share;
 use super::Queue;
-use crate::schedule::holdings::{Inputs, Overtaking, Stage};
-use crate::schedule::plans::share;
 
 /// How long a request waits for connections to close before those that cannot are refused.
 const CLOSING_LIMIT: Duration = Duration::from_secs(2);
@@ -44,13 +44,13 @@ impl Queue {
     pub fn claim(
         &mut self,
         ticket: u64,
-        model: Option<Digest>,
+        model: Digest,
         bytes: usize,
         granted: Sender<usize>,
     ) {
         let guess = bytes.saturating_mul(POOL_PER_INPUT).min(self.ledger.room() / 2);
-        let pool = model.map_or(0, |model| self.plans.pool_for(model, bytes, guess));
-        let stage = if model.is_some() { Stage::Upload } else { Stage::Download };
+        let pool = self.plans.pool_for(model, bytes, guess);
+        let stage = Stage::Upload;
         let claim = Claim { ticket, bytes, pool, stage, granted };
         match self.holdings.bytes(ticket) {
             0 => self.claims.push_back(claim),

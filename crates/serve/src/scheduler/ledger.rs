@@ -4,12 +4,10 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use cloister_engine::{Memory, Model, Outline, Pool, trim_heap};
 use cloister_vault::Digest;
 
 use super::Limits;
-use crate::plan::of_description;
-use crate::run::pool::{Pool, trim_heap};
-use crate::{Memory, Model};
 
 /// In seconds, of how busy a model counts as, and of what requests have needed.
 const HALF_LIFE: f64 = 5.0;
@@ -241,7 +239,7 @@ impl Ledger {
         self.tenants.iter().position(|tenant| tenant.model == model.digest()).unwrap_or_else(|| {
             self.tenants.push(Tenant {
                 model: model.digest(),
-                description: of_description(model.description()),
+                description: Outline::description_bytes(model.description()).0,
                 heat: 0.0,
                 held: 0,
                 weights: Some(Arc::new(Weights {

@@ -13,21 +13,20 @@ mod holdings;
 mod ledger;
 mod plans;
 mod queue;
+#[cfg(test)]
+mod tests;
 mod worker;
 
 use std::ops::Range;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use cloister_graph::{Tensor, View};
+use cloister_engine::{Error, Isa, Memory, Model, Pool, Signature};
+use cloister_graph::{Bytes, Tensor, View};
 use cloister_kernels::ThreadPool;
 use cloister_vault::Digest;
 use queue::{Job, Queue};
 use tokio::sync::{Notify, oneshot};
-
-use crate::run::pool::Pool;
-use crate::step::Signature;
-use crate::{Bytes, Error, Isa, Memory, Model};
 
 #[derive(Clone)]
 pub struct Limits {
@@ -229,18 +228,9 @@ impl Ticket {
     /// many it holds. Only a ticket that holds over half of the budget may claim again, so that no
     /// two requests can each hold what the other needs.
     pub async fn claim(&mut self, model: &Model, bytes: Bytes) -> Result<Bytes, Failure> {
-        self.wait_for(Some(model.digest()), bytes).await.ok_or(Failure::Shed)
-    }
-
-    /// The same for memory that another process will use. It may take any share of the budget.
-    pub async fn reserve(&mut self, bytes: Bytes) -> Bytes {
-        self.wait_for(None, bytes).await.unwrap_or_default()
-    }
-
-    async fn wait_for(&mut self, model: Option<Digest>, bytes: Bytes) -> Option<Bytes> {
         let (sender, granted) = oneshot::channel();
-        self.shared.change(|queue| queue.claim(self.number, model, bytes.0, sender));
-        granted.await.ok().map(Bytes)
+        self.shared.change(|queue| queue.claim(self.number, model.digest(), bytes.0, sender));
+        granted.await.map(Bytes).map_err(|_| Failure::Shed)
     }
 
     /// Zeros that an input of that length can take in place of new memory.

@@ -8,17 +8,15 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use claims::{Blocked, Claim};
-use cloister_graph::Tensor;
+use cloister_engine::{MAX_BATCH, Model, Plan, Pool};
+use cloister_graph::{Bytes, Tensor};
 use cloister_vault::Digest;
 use tokio::sync::oneshot::Sender;
 
+use super::{Failure, Limits, Outcome, Usage};
 use super::holdings::{Holdings, Stage};
 use super::ledger::{Ledger, Residence};
 use super::plans::Plans;
-use super::{Failure, Limits, Outcome, Usage};
-use crate::run::MAX_BATCH;
-use crate::run::pool::Pool;
-use crate::{Bytes, Model, Plan};
 
 pub(super) struct Queue {
     pub ledger: Ledger,

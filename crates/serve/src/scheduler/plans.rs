@@ -4,11 +4,9 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use cloister_engine::{CACHED_BYTES, Error, Model, Plan, trim_heap};
+use cloister_graph::Bytes;
 use cloister_vault::Digest;
-
-use crate::run::CACHED_BYTES;
-use crate::run::pool::trim_heap;
-use crate::{Bytes, Error, Model, Plan};
 
 /// With less, a plan gets much slower.
 const AMPLE: usize = 16 << 20;

@@ -1,15 +1,19 @@
 //! Batches, and requests that share a budget.
 
 use std::pin::{Pin, pin};
+use std::slice::from_ref;
 use std::sync::Arc;
 use std::task::{Context, Waker};
 
+use cloister_engine::{Isa, Member, Model, Runner, load_resident_weights, run_batch};
+use cloister_engine::testing::*;
+use cloister_graph::{Bytes, Tensor};
 use cloister_kernels::ThreadPool;
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
 use tokio::task::JoinSet;
 
-use super::*;
-use crate::run::{Member, run_batch, weights};
-use crate::{Answer, Failure, Limits, Priority, Scheduler};
+use super::{Answer, Failure, Limits, Priority, Scheduler};
 
 fn start(budget: usize, threads: usize, queue: usize) -> Arc<Scheduler> {
     let limits = Limits {
@@ -57,7 +61,7 @@ proptest! {
         let (plan, residency) = (plan(&model, &sketch.input, budget).unwrap(), &model.outline().residency);
         let inputs = [(); 3].map(|()| dice.tensor(sketch.input.shape(), 1.0));
         let mut resident = vec![0_u64; residency.end_within(residency.end() * share / 2) / 8];
-        weights::load(&model, bytemuck::cast_slice_mut(&mut resident), 0).unwrap();
+        load_resident_weights(&model, bytemuck::cast_slice_mut(&mut resident), 0).unwrap();
         // All that an earlier request could leave behind is NaN here.
         let mut pools = [(); 3].map(|()| vec![u64::MAX; plan.working.0 / 8]);
         let mut members = Vec::from_iter(inputs.iter().zip(&mut pools).map(|(input, pool)| Member {

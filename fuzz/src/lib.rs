@@ -112,7 +112,7 @@ pub fn darknet(data: &[u8]) -> bool {
 }
 
 pub fn arrays(data: &[u8]) -> bool {
-    matches!(cloister_formats::arrays::read(&Folder::new().with("x", data)), Ok(Some(_)))
+    matches!(cloister_media::arrays::read(&Folder::new().with("x", data)), Ok(Some(_)))
 }
 
 /// A data set. An IDX or `.npy` file is its own file of targets.
@@ -120,8 +120,8 @@ pub fn data(data: &[u8]) -> bool {
     let folder = Folder::new();
     let path = folder.with("x", data);
     [None, Some(path.clone())].into_iter().any(|targets| {
-        let options = cloister_formats::data::Options { targets, ..Default::default() };
-        cloister_formats::data::find(&path, &options).is_ok_and(|found| {
+        let options = cloister_media::data::Options { targets, ..Default::default() };
+        cloister_media::data::find(&path, &options).is_ok_and(|found| {
             found.seal(&folder.path("d.sealed"), (&key(), Cipher::default()), || {}).is_ok()
         })
     })
@@ -131,8 +131,8 @@ pub fn data(data: &[u8]) -> bool {
 pub fn texts(data: &[u8]) -> bool {
     let folder = Folder::new();
     let (path, size) = (folder.with("x", data), String::from_utf8_lossy(data).parse::<Bytes>());
-    cloister_formats::labels::read(&path).is_ok()
-        | cloister_formats::preprocess::read(&path).is_ok()
+    cloister_media::labels::read(&path).is_ok()
+        | cloister_media::preprocess::read(&path).is_ok()
         | size.is_ok()
 }
 

@@ -5,14 +5,15 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
-use cloister_client::{Caller, Error, Service, Trust};
-use cloister_client::local::Import;
-use cloister_client::owner::{Settings, Steward};
+use cloister_client::{Caller, Service, Trust};
 use cloister_engine::{Runner, isa_from_env, keep_heap_small, usable_threads};
 use cloister_graph::Bytes;
-use cloister_jobs::policy::Place;
-use cloister_keys::OwnerKey;
-use cloister_keys::https::Endpoint;
+use cloister_net::Endpoint;
+use cloister_owner::Error;
+use cloister_owner::local::Import;
+use cloister_owner::services::{OwnerClient, Settings};
+use cloister_protocol::OwnerKey;
+use cloister_protocol::job::policy::JobPath;
 use cloister_serve::Capacity;
 
 use crate::console;
@@ -85,7 +86,7 @@ pub struct Calling {
 
 /// What an owner sets for a service, and what then stays until it is set again.
 #[derive(Args)]
-pub struct Terms {
+pub struct ServiceFlags {
     /// A host name or address for the certificate, which stock clients check. Those that are given
     /// replace the earlier ones, and `none` leaves only loopback
     #[arg(long = "name", value_name = "HOST")]
@@ -112,7 +113,7 @@ fn backup(text: &str) -> Result<Backup, String> {
 }
 
 /// A path in a job, and the file on this machine that goes there.
-pub fn placed(text: &str) -> Result<(Place, PathBuf), String> {
+pub fn placed(text: &str) -> Result<(JobPath, PathBuf), String> {
     let (place, file) = text
         .split_once('=')
         .ok_or("write the path in the job and then your file, as in /in/data.csv=data.csv")?;
@@ -161,15 +162,15 @@ impl From<Importing> for Import {
 }
 
 impl Trusting {
-    pub fn steward(&self) -> Result<Steward, Error> {
-        let mut steward = Steward::new(Trust::load(&self.trust)?, self.identity.as_deref())?;
+    pub fn steward(&self) -> Result<OwnerClient, Error> {
+        let mut steward = OwnerClient::new(Trust::load(&self.trust)?, self.identity.as_deref())?;
         steward.warn = Box::new(console::warn);
         console::warn_if_simulated(steward.trust.policy.simulated);
         Ok(steward)
     }
 }
 
-impl Terms {
+impl ServiceFlags {
     pub fn settings(self, public: Option<bool>) -> Settings {
         let Self { hosts, certificate_age, backup_owner } = self;
         let hosts = (!hosts.is_empty())

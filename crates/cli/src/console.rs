@@ -4,7 +4,8 @@ use std::fmt::Display;
 use std::io::{self, BufWriter, IsTerminal, Write};
 use std::path::Path;
 
-use cloister_client::{Error, Kind, SIMULATION_WARNING};
+use cloister_client::{Kind, SIMULATION_WARNING};
+use cloister_owner::Error;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
 

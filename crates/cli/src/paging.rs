@@ -6,9 +6,10 @@ use std::ops::{Deref, DerefMut};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use cloister_client::{Error, Kind};
+use cloister_client::Kind;
 use cloister_engine::{Mapping, Memory};
 use cloister_graph::Bytes;
+use cloister_owner::Error;
 use cloister_platform::epc::{Epc, Region};
 
 #[derive(clap::Args)]

@@ -1,14 +1,17 @@
 //! What the long-running commands share: a platform, a runtime, logs and stopping.
 
 use std::convert::Infallible;
+use std::path::Path;
 use std::sync::Arc;
 
 use clap::Args;
 use cloister_attest::{Measurement, Platform};
-use cloister_client::{Error, Kind, SIMULATION_WARNING};
-use cloister_keys::{Prover, Surroundings, https};
+use cloister_client::{Kind, SIMULATION_WARNING};
+use cloister_net::{Listener, Network};
+use cloister_owner::Error;
 use cloister_platform::simulated::Simulated;
-use cloister_platform::{Listener, Network, process};
+use cloister_platform::{Settings, process};
+use cloister_protocol::{AttestationContext, Prover};
 
 #[derive(Args)]
 pub struct Hosting {
@@ -63,12 +66,14 @@ impl Enclosure {
         process::keep_secrets();
         let enclave = match self.platform.clone() {
             (Platform::Simulated, pretended) => Arc::new(Simulated::new(pretended)),
-            (hardware, _) => cloister_platform::open(hardware)?,
+            (hardware, _) => {
+                cloister_platform::open(hardware).map_err(cloister_protocol::Error::from)?
+            }
         };
         if self.is_simulated() {
             tracing::warn!("{SIMULATION_WARNING}");
         }
-        Ok(Prover::new(enclave, Surroundings::default(), self.collateral.as_deref())?)
+        Ok(Prover::new(enclave, AttestationContext::default(), self.collateral.as_deref())?)
     }
 }
 
@@ -84,9 +89,16 @@ pub fn block_on<T>(work: impl Future<Output = Result<T, Error>>) -> Result<T, Er
     process::block_on(work).map_err(system("start"))?
 }
 
+/// The same for work that can fail only as a client does.
+pub fn block_on_client<T>(
+    work: impl Future<Output = Result<T, cloister_client::Error>>,
+) -> Result<T, Error> {
+    block_on(async { Ok(work.await?) })
+}
+
 /// Also returns the URL that it can be reached at.
 pub async fn listen(scheme: &str, address: &str) -> Result<(Listener, String), Error> {
-    let listener = https::listen(&Network::Direct, address).await?;
+    let listener = cloister_net::listen(&Network::Direct, address).await?;
     let url = format!("{scheme}://{}", listener.address);
     Ok((listener, url))
 }
@@ -97,7 +109,7 @@ pub fn stopped() -> Result<impl Future<Output = ()>, Error> {
 
 /// Drives `work`, which ends only by failing.
 pub async fn unless_stopped(
-    work: impl Future<Output = Result<Infallible, cloister_keys::Error>>,
+    work: impl Future<Output = Result<Infallible, cloister_protocol::Error>>,
 ) -> Result<(), Error> {
     tokio::select! {
         failure = work => match failure? {},
@@ -116,4 +128,25 @@ pub async fn until_stopped(
         never = serving => match never {},
         () = stopped => Ok(()),
     }
+}
+
+/// Reads an enclave's settings file. Also gives its text.
+pub fn load_settings(path: &Path) -> Result<(Settings, String), Error> {
+    let text = cloister_text::read_text(path, Settings::MAX_BYTES, Settings::FILE)?;
+    Ok((Settings::from_file(&text, path)?, text))
+}
+
+/// Sorts a model server's failure by what its operator can do about it.
+pub fn server_error(error: cloister_serve::Error) -> Error {
+    use cloister_serve::Error as Server;
+    let kind = match error {
+        Server::Keys(error) => return error.into(),
+        Server::Vault(error) => return error.into(),
+        Server::Memory(error) => return error.into(),
+        Server::Missing(_) | Server::Unrunnable(_) => Kind::Input,
+        Server::NotDeployed { .. } => Kind::Integrity,
+        Server::Budget { .. } => Kind::Budget,
+        Server::Thread(_) => Kind::System,
+    };
+    Error::new(kind, error)
 }

@@ -1,9 +1,9 @@
 //! A detector's candidates as its boxes. How many there are depends on the photo, so this is the
 //! client's work: a server's answer always has the same size.
 
-use cloister_formats::photo::{Frame, Region};
 use cloister_graph::View;
-use cloister_serve::protocol::ModelMetadata;
+use cloister_media::photo::{Frame, Region};
+use cloister_protocol::inference::ModelMetadata;
 use serde::Serialize;
 
 use crate::Error;

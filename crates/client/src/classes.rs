@@ -1,7 +1,7 @@
 //! A classifier's scores as its best labels.
 
 use cloister_graph::{Labels, Scores, View};
-use cloister_serve::protocol::ModelParameters;
+use cloister_protocol::inference::ModelParameters;
 use serde::Serialize;
 
 const TOP: usize = 5;

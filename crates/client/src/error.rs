@@ -35,7 +35,8 @@ impl Kind {
         }
     }
 
-    fn of_vault(error: &cloister_vault::Error) -> Self {
+    /// The kind of a failure to read or write a file.
+    pub fn of_vault(error: &cloister_vault::Error) -> Self {
         use io::ErrorKind::{InvalidFilename, IsADirectory, NotADirectory, NotFound};
         match error {
             _ if error.is_integrity() => Self::Integrity,
@@ -47,59 +48,22 @@ impl Kind {
         }
     }
 
-    fn of_engine(error: &cloister_engine::Error) -> Self {
-        use cloister_engine::Error;
+    fn of_media(error: &cloister_media::Error) -> Self {
         match error {
-            Error::Vault(error) => Self::of_vault(error),
-            Error::Graph(_) => Self::Input,
-            Error::Budget { .. } | Error::InputsOverBudget(_) => Self::Budget,
-            Error::Reserve(..) => Self::System,
-        }
-    }
-
-    fn of_formats(error: &cloister_formats::Error) -> Self {
-        match error {
-            cloister_formats::Error::Vault(error) => Self::of_vault(error),
+            cloister_media::Error::Vault(error) => Self::of_vault(error),
             _ => Self::Input,
         }
     }
 
-    fn of_keys(error: &cloister_keys::Error) -> Self {
-        use cloister_keys::Error;
+    /// The kind of a failure in the key service's protocol.
+    pub fn of_keys(error: &cloister_protocol::Error) -> Self {
+        use cloister_protocol::Error;
         match error {
             Error::Network(_) | Error::Conflict(_) => Self::Network,
             Error::KeyServiceRefused(_) | Error::Untrusted(_) => Self::Attestation,
             Error::UnknownService(_) | Error::Invalid(_) => Self::Input,
             Error::Platform(_) => Self::System,
             Error::Vault(error) => Self::of_vault(error),
-        }
-    }
-
-    fn of_train(error: &cloister_train::Error) -> Self {
-        use cloister_train::Error;
-        match error {
-            Error::Vault(error) => Self::of_vault(error),
-            Error::Keys(error) => Self::of_keys(error),
-            Error::Memory(error) => Self::of_engine(error),
-            Error::Graph(_) | Error::Unfit(_) | Error::OtherRun { .. } | Error::Missing { .. } => {
-                Self::Input
-            }
-            Error::Busy(_) => Self::System,
-            Error::Damaged { .. } => Self::Integrity,
-            Error::Budget { .. } => Self::Budget,
-        }
-    }
-
-    fn of_serve(error: &cloister_serve::Error) -> Self {
-        use cloister_serve::Error;
-        match error {
-            Error::Keys(error) => Self::of_keys(error),
-            Error::Vault(error) => Self::of_vault(error),
-            Error::Missing(_) | Error::Unrunnable(_) => Self::Input,
-            Error::NotDeployed { .. } => Self::Integrity,
-            Error::Budget { .. } => Self::Budget,
-            Error::Memory(error) => Self::of_engine(error),
-            Error::Thread(_) => Self::System,
         }
     }
 }
@@ -125,19 +89,25 @@ impl Error {
     }
 }
 
-impl From<cloister_keys::Error> for Error {
-    fn from(error: cloister_keys::Error) -> Self {
+impl From<cloister_protocol::Error> for Error {
+    fn from(error: cloister_protocol::Error) -> Self {
         let mut sorted = Self::new(Kind::of_keys(&error), &error);
-        if let cloister_keys::Error::KeyServiceRefused(refusal) = error {
+        if let cloister_protocol::Error::KeyServiceRefused(refusal) = error {
             sorted.checks = refusal.checks().clone();
         }
         sorted
     }
 }
 
-impl From<cloister_jobs::Error> for Error {
-    fn from(error: cloister_jobs::Error) -> Self {
-        use cloister_jobs::Error;
+impl From<cloister_net::Error> for Error {
+    fn from(error: cloister_net::Error) -> Self {
+        cloister_protocol::Error::from(error).into()
+    }
+}
+
+impl From<cloister_protocol::job::Error> for Error {
+    fn from(error: cloister_protocol::job::Error) -> Self {
+        use cloister_protocol::job::Error;
         let kind = match error {
             Error::Keys(error) => return error.into(),
             Error::Refused(refusal) => {
@@ -167,11 +137,7 @@ macro_rules! sorted {
 sorted! {
     cloister_vault::Error => Kind::of_vault,
     cloister_graph::Error => |_| Kind::Input,
-    cloister_engine::Error => Kind::of_engine,
-    cloister_formats::Error => Kind::of_formats,
-    cloister_platform::Error => |_| Kind::System,
-    cloister_serve::Error => Kind::of_serve,
-    cloister_train::Error => Kind::of_train,
+    cloister_media::Error => Kind::of_media,
 }
 
 impl fmt::Display for Error {

@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-pub use cloister_formats::photo::Region;
-use cloister_formats::photo::{Frame, Photo};
-use cloister_formats::{arrays, preprocess};
 use cloister_graph::{Port, Preprocess, Quantization, Scalar, Tensor};
-use cloister_serve::protocol::ModelParameters;
+use cloister_media::photo::{Frame, Photo};
+use cloister_media::{arrays, preprocess};
+use cloister_protocol::inference::ModelParameters;
 
 use crate::Error;
+
+pub use cloister_media::photo::Region;
 
 /// Collects the inputs of one request.
 pub struct Inputs<'a> {

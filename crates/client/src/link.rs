@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use cloister_keys::Owner;
-use cloister_keys::https::{Endpoint, HTTP_1, Line, jittered};
+use cloister_net::{Endpoint, HTTP_1, TlsConnection, jittered};
+use cloister_protocol::Owner;
 use cloister_vault::{Key, KeyFile};
 use zeroize::Zeroizing;
 
@@ -45,7 +45,7 @@ impl Link {
         urls: Vec<Endpoint>,
         mut trust: Trust,
         caller: Caller<'_>,
-    ) -> Result<(Self, Line), Error> {
+    ) -> Result<(Self, TlsConnection), Error> {
         if let Some(only) = caller.only {
             trust.services.retain(|id| id.name() == only || id.to_string() == only);
             if trust.services.is_empty() {
@@ -99,7 +99,7 @@ impl Link {
         &self,
         url: &Endpoint,
         protocol: &[u8],
-    ) -> Result<(Line, Arc<Verdict>), Error> {
+    ) -> Result<(TlsConnection, Arc<Verdict>), Error> {
         self.reach(url, protocol, Some(self.verdict())).await
     }
 
@@ -108,7 +108,7 @@ impl Link {
         url: &Endpoint,
         protocol: &[u8],
         earlier: Option<Arc<Verdict>>,
-    ) -> Result<(Line, Arc<Verdict>), Error> {
+    ) -> Result<(TlsConnection, Arc<Verdict>), Error> {
         let (line, verdict) =
             Verdict::reach(&self.trust, (url, protocol), earlier.as_ref()).await?;
         let (mut newest, version) =

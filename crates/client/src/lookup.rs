@@ -1,16 +1,18 @@
 //! Asking the key service about a service, and holding its answer against what was seen before.
 
 use cloister_attest::Checks;
-use cloister_keys::{Attested, Deployment, Description, End, KeyServiceId, MAX_MOVES, ServiceId};
+use cloister_protocol::{
+    AttestedKeyService, Deployment, Description, End, KeyServiceId, MAX_MOVES, ServiceId,
+};
 
-use crate::seen::Sighting;
+use crate::seen::SeenDeployment;
 use crate::{Error, Kind, Trust};
 
-pub(crate) struct Lookup {
-    pub keys: Attested,
+pub struct Lookup {
+    pub keys: AttestedKeyService,
     pub found: Option<Description>,
     /// Read before asking, or another command's newer sighting would look like a rollback.
-    pub seen: Option<Sighting>,
+    pub seen: Option<SeenDeployment>,
     /// The highest version that is known to have been deployed, or 0.
     pub floor: u64,
     /// The key service at the trust file's URL, which may have led to another.
@@ -26,7 +28,7 @@ impl Lookup {
     pub async fn first(
         trust: &Trust,
         id: &ServiceId,
-        seen: Option<Sighting>,
+        seen: Option<SeenDeployment>,
     ) -> Result<Self, Error> {
         let mut keys = trust.attest(&trust.keys).await?;
         let found = keys.describe(id).await?;
@@ -45,7 +47,7 @@ impl Lookup {
     pub async fn last(
         trust: &Trust,
         id: &ServiceId,
-        seen: Option<Sighting>,
+        seen: Option<SeenDeployment>,
     ) -> Result<Self, Error> {
         let mut lookup = Self::first(trust, id, seen).await?;
         for _ in 0..MAX_MOVES {

@@ -5,8 +5,9 @@ use std::fs;
 use std::path::PathBuf;
 
 use cloister_attest::{Measurement, Policy, Time};
-use cloister_keys::{Attested, Description, KeyServiceId, ServiceId, Signed};
-use cloister_vault::{Access, AtomicFile, Error as VaultError, read_text};
+use cloister_protocol::{AttestedKeyService, Description, KeyServiceId, ServiceId, Signed};
+use cloister_text::read_text;
+use cloister_vault::{Access, AtomicFile, Error as VaultError};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -18,14 +19,14 @@ const MAX_BYTES: usize = 4 << 20;
 
 /// A service, as an attested key service described it.
 #[derive(Clone)]
-pub(crate) struct Sighting {
+pub struct SeenDeployment {
     pub service: Description,
     pub witness: Witness,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct Witness {
+pub struct Witness {
     pub identity: KeyServiceId,
     pub measurement: Measurement,
     /// For joining.
@@ -49,8 +50,8 @@ struct Fields {
     key_service: Witness,
 }
 
-impl Sighting {
-    pub fn new(service: Description, keys: &Attested) -> Self {
+impl SeenDeployment {
+    pub fn new(service: Description, keys: &AttestedKeyService) -> Self {
         let (measurement, policy) = (keys.measurement().clone(), keys.join_policy().clone());
         let attested = std::time::SystemTime::now().into();
         Self {
@@ -74,7 +75,7 @@ impl Trust {
         })
     }
 
-    pub(crate) fn seen(&self, service: &ServiceId) -> Result<Option<Sighting>, Error> {
+    pub fn seen(&self, service: &ServiceId) -> Result<Option<SeenDeployment>, Error> {
         let path = self.seen_path(service);
         if !path.exists() {
             return Ok(None);
@@ -99,7 +100,7 @@ impl Trust {
         } = Fields::deserialize(json).map_err(|_| damaged())?;
         let signed = Signed { bytes, signature };
         let deployment = signed.open_for(service).map_err(|_| damaged())?;
-        Ok(Some(Sighting {
+        Ok(Some(SeenDeployment {
             service: Description { deployment, signed, authority, earlier },
             witness,
         }))
@@ -112,12 +113,12 @@ impl Trust {
     }
 
     /// Unless another command has remembered something newer meanwhile.
-    pub(crate) fn remember(&self, new: &Sighting) -> Result<(), Error> {
+    pub fn remember(&self, new: &SeenDeployment) -> Result<(), Error> {
         let Description { deployment, signed, authority, earlier } = new.service.clone();
         let (folder, path) = (self.seen_folder(), self.seen_path(&deployment.service));
         fs::create_dir_all(&folder).map_err(VaultError::io("create", &folder))?;
         let _lock = lock_folder_of(&path);
-        let is_news = |old: &Sighting| {
+        let is_news = |old: &SeenDeployment| {
             // Not at every call, since each write waits for the disk.
             let is_due = new.expiry().0.abs_diff(old.expiry().0) > deployment.certificate_age / 16;
             let is_other = old.witness.identity != new.witness.identity

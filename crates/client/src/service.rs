@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use cloister_graph::{Port, Tensor};
-use cloister_keys::https::{Connection, Endpoint, HTTP_1, Line, Outgoing};
-use cloister_serve::protocol::{
+use cloister_net::{Connection, Endpoint, HTTP_1, OutgoingRequest, TlsConnection};
+use cloister_protocol::inference::{
     BinarySize, Datatype, ERROR_HEADER, JSON_LENGTH_HEADER, ModelMetadata, TensorEntry,
 };
 use hyper::StatusCode;
@@ -39,7 +39,7 @@ struct Kept {
 }
 
 /// An inference request, which can be sent any number of times.
-pub struct Prepared(Outgoing);
+pub struct Prepared(OutgoingRequest);
 
 #[derive(Deserialize)]
 struct Answer {
@@ -75,8 +75,9 @@ impl Service {
     }
 
     pub async fn metadata(&self, model: &str) -> Result<ModelMetadata, Error> {
-        let (_, body) =
-            self.call(&Outgoing { path: path(model), headers: Vec::new(), body: None }).await?;
+        let (_, body) = self
+            .call(&OutgoingRequest { path: path(model), headers: Vec::new(), body: None })
+            .await?;
         serde_json::from_slice(&body).map_err(|error| garbled(&error))
     }
 
@@ -101,7 +102,7 @@ impl Service {
             ("content-type", "application/octet-stream".into()),
         ];
         inputs.iter().for_each(|input| body.extend_from_slice(input.bytes()));
-        Prepared(Outgoing { path: path(model) + "/infer", headers, body: Some(body.into()) })
+        Prepared(OutgoingRequest { path: path(model) + "/infer", headers, body: Some(body.into()) })
     }
 
     pub async fn send(
@@ -123,12 +124,16 @@ impl Service {
         answer.outputs.into_iter().map(tensor).collect()
     }
 
-    async fn call(&self, outgoing: &Outgoing) -> Result<(Parts, Bytes), Error> {
+    async fn call(&self, outgoing: &OutgoingRequest) -> Result<(Parts, Bytes), Error> {
         self.link.anywhere(self.time_limit, |url| self.call_at(url, outgoing)).await
     }
 
     /// Requests change nothing, so one that finds its connection closed is sent once more.
-    async fn call_at(&self, url: &Endpoint, outgoing: &Outgoing) -> Result<(Parts, Bytes), Error> {
+    async fn call_at(
+        &self,
+        url: &Endpoint,
+        outgoing: &OutgoingRequest,
+    ) -> Result<(Parts, Bytes), Error> {
         let mut found = {
             let mut idle = lock(&self.idle);
             idle.retain(|kept| {
@@ -149,8 +154,11 @@ impl Service {
             let (mut headers, authorization) =
                 (outgoing.headers.clone(), self.link.authorization());
             headers.extend(authorization.iter().map(|value| ("authorization", value.to_string())));
-            let signed =
-                Outgoing { path: outgoing.path.clone(), headers, body: outgoing.body.clone() };
+            let signed = OutgoingRequest {
+                path: outgoing.path.clone(),
+                headers,
+                body: outgoing.body.clone(),
+            };
             let (head, body) =
                 match kept.connection.send(&signed, MAX_ANSWER_BYTES, self.time_limit).await {
                     Err(_)
@@ -185,7 +193,7 @@ impl Service {
 }
 
 impl Kept {
-    async fn over(line: Line, verdict: Arc<Verdict>) -> Result<Self, Error> {
+    async fn over(line: TlsConnection, verdict: Arc<Verdict>) -> Result<Self, Error> {
         Ok(Self { connection: Connection::over(line).await?, verdict, opened: Instant::now() })
     }
 }

@@ -6,9 +6,10 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use cloister_attest::{Day, Floor, ImageRole, Measurement, Platform, Policy, intel, snp};
-use cloister_keys::https::Endpoint;
-use cloister_keys::{
-    Attested, Deployment, Expectation, KeyServiceId, Owner, ServiceId, Surroundings,
+use cloister_net::Endpoint;
+use cloister_protocol::{
+    AttestationContext, AttestedKeyService, Deployment, ExpectedKeyService, KeyServiceId, Owner,
+    ServiceId,
 };
 use cloister_vault::{Access, AtomicFile, KeyFile};
 use serde::Deserialize;
@@ -114,7 +115,7 @@ impl Trust {
     }
 
     /// Adds that to a refusal which it may explain.
-    pub(crate) fn explain(&self, error: Error) -> Error {
+    pub fn explain(&self, error: Error) -> Error {
         match self.missing_roles() {
             Some(cause) if error.kind != Kind::Network => error.after(cause),
             _ => error,
@@ -192,7 +193,7 @@ impl Trust {
 
     /// Adds the service and its version to the file, pins the key service that the file leads to,
     /// and raises the floor.
-    pub(crate) fn pin(
+    pub fn pin(
         &self,
         Deployment { service, version, .. }: &Deployment,
         (key_service, floor): (KeyServiceId, Floor),
@@ -220,7 +221,7 @@ impl Trust {
     }
 
     /// Makes the file's key service and measurements those of `self`.
-    pub(crate) fn save_key_service(&self) -> Result<(), Error> {
+    pub fn save_key_service(&self) -> Result<(), Error> {
         self.edit(|now, document| {
             document["keys"] = value(self.keys.to_string());
             self.key_service.inspect(|id| document["key_service"] = value(id.to_string()));
@@ -243,29 +244,33 @@ impl Trust {
     }
 
     /// Connects to the key service at `keys`, if this file accepts it.
-    pub async fn attest(&self, keys: &Endpoint) -> Result<Attested, Error> {
+    pub async fn attest(&self, keys: &Endpoint) -> Result<AttestedKeyService, Error> {
         self.attest_as(keys, self.key_service).await
     }
 
     /// The same with another pin, or with none.
-    pub(crate) async fn attest_as(
+    pub async fn attest_as(
         &self,
         keys: &Endpoint,
         identity: Option<KeyServiceId>,
-    ) -> Result<Attested, Error> {
-        let expected = Expectation { policy: &self.policy_for(ImageRole::Keys), identity };
-        let attested = Attested::connect(keys, expected, &Surroundings::default()).await;
+    ) -> Result<AttestedKeyService, Error> {
+        let expected = ExpectedKeyService { policy: &self.policy_for(ImageRole::Keys), identity };
+        let attested =
+            AttestedKeyService::connect(keys, expected, &AttestationContext::default()).await;
         attested.map_err(|error| self.explain(error.into()))
     }
 
     /// Has the key service raise its floor, if that is due.
-    pub(crate) async fn with_current_floor(&self, keys: Attested) -> Result<Attested, Error> {
+    pub async fn with_current_floor(
+        &self,
+        keys: AttestedKeyService,
+    ) -> Result<AttestedKeyService, Error> {
         let policy = self.policy_for(ImageRole::Keys);
-        Ok(keys.with_current_floor(&policy, &Surroundings::default()).await?)
+        Ok(keys.with_current_floor(&policy, &AttestationContext::default()).await?)
     }
 
     /// Attests the file's key service at its first use, when its floor may still be below the file's.
-    pub async fn attest_first(&self) -> Result<Attested, Error> {
+    pub async fn attest_first(&self) -> Result<AttestedKeyService, Error> {
         let lenient = Self { policy: self.policy.with_floor(Floor::default()), ..self.clone() };
         let keys = lenient.with_current_floor(lenient.attest(&self.keys).await?).await?;
         let checks = self.policy_for(ImageRole::Keys).covers(keys.join_policy()).passed();
@@ -307,16 +312,14 @@ pub(crate) fn lock_folder_of(path: &Path) -> Option<File> {
 
 fn read(path: &Path) -> Result<(String, DocumentMut), Error> {
     let text =
-        cloister_vault::read_text(path, MAX_BYTES, "a trust file").map_err(
-            |error| match error {
-                missing if missing.is_not_found() => Error::input(format!(
-                    "there is no trust file {}; make one with `cloister init`, or get it from the \
+        cloister_text::read_text(path, MAX_BYTES, "a trust file").map_err(|error| match error {
+            missing if missing.is_not_found() => Error::input(format!(
+                "there is no trust file {}; make one with `cloister init`, or get it from the \
              service's owner",
-                    path.display()
-                )),
-                other => other.into(),
-            },
-        )?;
+                path.display()
+            )),
+            other => other.into(),
+        })?;
     let document = text
         .parse()
         .map_err(|error: TomlError| mistake(path, &text, error.span(), error.message()))?;

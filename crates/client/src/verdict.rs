@@ -4,12 +4,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use cloister_attest::{Checks, ImageRole, Measurement, Platform, Time};
-use cloister_keys::https::{Endpoint, HTTP_1, Line, check_server, claimed_service};
-use cloister_keys::{Description, KeyServiceId, ServiceId};
-use cloister_platform::Network;
+use cloister_net::{Endpoint, HTTP_1, Network, TlsConnection};
+use cloister_protocol::certificates::{check_server, claimed_service};
+use cloister_protocol::{Description, KeyServiceId, ServiceId};
 
 use crate::lookup::Lookup;
-use crate::seen::Sighting;
+use crate::seen::SeenDeployment;
 use crate::{Error, Kind, Trust};
 
 /// How long a server gets to hear of a deployment that was just made.
@@ -19,7 +19,7 @@ const REUSE: Duration = Duration::from_secs(5);
 
 /// What was checked, and found good.
 pub struct Verdict {
-    sighting: Sighting,
+    sighting: SeenDeployment,
     pub checks: Checks,
     /// Of the server's certificate.
     pub expiry: Time,
@@ -35,8 +35,8 @@ impl Verdict {
         trust: &Trust,
         (url, protocol): (&Endpoint, &[u8]),
         earlier: Option<&Arc<Self>>,
-    ) -> Result<(Line, Arc<Self>), Error> {
-        let mut line = Line::open(&Network::Direct, url, protocol).await?;
+    ) -> Result<(TlsConnection, Arc<Self>), Error> {
+        let mut line = TlsConnection::open(&Network::Direct, url, protocol).await?;
         if let Some(earlier) = earlier.filter(|earlier| earlier.also_covers(&line)) {
             return Ok((line, earlier.clone()));
         }
@@ -83,11 +83,11 @@ impl Verdict {
                 Err(_) => tokio::time::sleep(pause).await,
             }
             pause = (2 * pause).min(CATCHING_UP / 8);
-            line = Line::open(&Network::Direct, url, protocol).await?;
+            line = TlsConnection::open(&Network::Direct, url, protocol).await?;
         }
     }
 
-    fn also_covers(&self, line: &Line) -> bool {
+    fn also_covers(&self, line: &TlsConnection) -> bool {
         let expiry = || {
             check_server(
                 &line.certificate,
@@ -103,7 +103,8 @@ impl Verdict {
 
     /// Whether what listens at `url` says that it is a model server. Anyone can say so.
     pub async fn claims_a_service(url: &Endpoint) -> Result<bool, Error> {
-        Ok(claimed_service(&Line::open(&Network::Direct, url, HTTP_1).await?.certificate).is_some())
+        Ok(claimed_service(&TlsConnection::open(&Network::Direct, url, HTTP_1).await?.certificate)
+            .is_some())
     }
 
     /// Whether half of the time that it is good for has passed.
@@ -130,7 +131,7 @@ impl Verdict {
     }
 }
 
-type Basis = (Sighting, Checks, Option<String>);
+type Basis = (SeenDeployment, Checks, Option<String>);
 
 fn answered(trust: &Trust, lookup: Lookup, id: &ServiceId) -> Result<Basis, Error> {
     let mut checks = Checks::default();
@@ -144,7 +145,7 @@ fn answered(trust: &Trust, lookup: Lookup, id: &ServiceId) -> Result<Basis, Erro
             "the key service does not know {id}; if its state was lost, the owner must deploy again with --recover"
         ))
     })?;
-    let sighting = Sighting::new(found, &lookup.keys);
+    let sighting = SeenDeployment::new(found, &lookup.keys);
     // A client's folder may be read-only. The floors in its trust file hold all the same.
     let _ = trust.remember(&sighting);
     match sighting.service.deployment.end {
@@ -155,8 +156,8 @@ fn answered(trust: &Trust, lookup: Lookup, id: &ServiceId) -> Result<Basis, Erro
 
 /// A host gains nothing by blocking the key service: its last answer lasts no longer than a
 /// server's certificate does, and must still pass the trust file.
-fn remembered(trust: &Trust, known: Option<Sighting>, error: Error) -> Result<Basis, Error> {
-    let is_usable = |known: &Sighting| {
+fn remembered(trust: &Trust, known: Option<SeenDeployment>, error: Error) -> Result<Basis, Error> {
+    let is_usable = |known: &SeenDeployment| {
         let (witness, deployment) = (&known.witness, &known.service.deployment);
         error.kind == Kind::Network
             && (witness.attested..=known.expiry()).contains(&SystemTime::now().into())
@@ -171,7 +172,7 @@ fn remembered(trust: &Trust, known: Option<Sighting>, error: Error) -> Result<Ba
     }
 }
 
-fn pinned(trust: &Trust, line: &Line) -> Result<ServiceId, Error> {
+fn pinned(trust: &Trust, line: &TlsConnection) -> Result<ServiceId, Error> {
     let (url, found) = (&line.endpoint, claimed_service(&line.certificate));
     let found = found
         .ok_or_else(|| refuse(format!("{url} is not a Cloister model server; check the URL")))?;

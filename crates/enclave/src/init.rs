@@ -6,9 +6,10 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use cloister_net::Network;
+use cloister_net::relay::{Parent, Request, port};
 use cloister_platform::process::log_to;
-use cloister_platform::relay::{Parent, Request, port};
-use cloister_platform::{Network, Settings, nitro};
+use cloister_platform::{Settings, nitro};
 use rustix::mount::{MountFlags, mount};
 use rustix::system::{RebootCommand, finit_module, reboot};
 

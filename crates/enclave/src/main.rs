@@ -13,12 +13,15 @@ compile_error!("a build has one role; add --no-default-features");
 mod init;
 
 use std::io::{self, Write};
+use std::path::Path;
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use cloister_keys::{Prover, Surroundings};
-use cloister_platform::{Enclave, Network, Settings, process};
+use cloister_net::Network;
+use cloister_platform::{Enclave, Settings, process};
+use cloister_protocol::{AttestationContext, Prover};
 use cloister_roles::Failure;
+
 #[cfg(feature = "job")]
 use cloister_roles::job as role;
 #[cfg(feature = "keys")]
@@ -48,12 +51,11 @@ fn main() -> ExitCode {
             writeln!(io::stdout(), "cloister-enclave {version} ({}{SIMULATOR})", role::NAME)
                 .map_err(Failure::from)
         }
-        [_, path] if !path.as_encoded_bytes().starts_with(b"-") => {
-            Settings::load(path.as_ref()).map_err(Failure::from).and_then(|(settings, _)| {
+        [_, path] if !path.as_encoded_bytes().starts_with(b"-") => read_settings(path.as_ref())
+            .and_then(|settings| {
                 process::log_to(io::stderr(), settings.json_logs);
                 run(settings, Network::Direct)
-            })
-        }
+            }),
         _ => Err(format!("usage: cloister-enclave SETTINGS.toml\n{ROLE}").into()),
     };
     done.map_or_else(
@@ -65,10 +67,18 @@ fn main() -> ExitCode {
     )
 }
 
+/// Takes only UTF-8, which keeps a text decoder out of the enclave.
+fn read_settings(path: &Path) -> Result<Settings, Failure> {
+    let bytes = cloister_vault::read_bytes(path, Settings::MAX_BYTES, Settings::FILE)?;
+    let text = str::from_utf8(&bytes)
+        .map_err(|_| format!("{} is not UTF-8 text; save it as UTF-8", path.display()))?;
+    Ok(Settings::from_file(text, path)?)
+}
+
 fn run(settings: Settings, network: Network) -> Result<(), Failure> {
     let role = role::Role::of(&settings)?;
-    let surroundings = Surroundings { network, ..Surroundings::default() };
-    let prover = Prover::new(enclave()?, surroundings, settings.collateral.as_deref())?;
+    let context = AttestationContext { network, ..AttestationContext::default() };
+    let prover = Prover::new(enclave()?, context, settings.collateral.as_deref())?;
     tracing::info!("running as {}", prover.measurement());
     process::block_on(role.run(prover, &settings))?
 }

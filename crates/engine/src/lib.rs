@@ -21,10 +21,11 @@ pub use cloister_kernels::Isa;
 pub use error::Error;
 pub use model::Model;
 pub use plan::{Buffer, Layer, Minimum, Outline, Plan, Residency, Span, pack};
-pub use run::weights::load as load_resident_weights;
 pub use run::pool::{Pool, trim_heap};
+pub use run::weights::load as load_resident_weights;
 pub use run::{
-    CACHED_BYTES, MAX_BATCH, Mapping, Member, Memory, run_batch, Outputs, Runner, Timing, isa_from_env, keep_heap_small, usable_threads,
+    CACHED_BYTES, MAX_BATCH, Mapping, Member, Memory, Outputs, Runner, Timing, isa_from_env,
+    keep_heap_small, run_batch, usable_threads,
 };
 pub use step::Signature;
 

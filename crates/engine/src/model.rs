@@ -66,7 +66,7 @@ impl Model {
     ///
     /// No answer depends on this: every chunk is authenticated whenever it is read. But damage
     /// to a resident weight would otherwise go unnoticed until the next start.
-    pub(crate) fn check_unchanged(&self) -> Result<(), Error> {
+    pub fn check_unchanged(&self) -> Result<(), Error> {
         let now = Some(self.reader.status()?);
         let mut verified = self.verified.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
         if *verified != now {

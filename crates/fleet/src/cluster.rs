@@ -1,6 +1,6 @@
 //! The way to Kubernetes's API.
 
-use cloister_keys::Error;
+use cloister_protocol::Error;
 use futures_util::StreamExt;
 use k8s_openapi::api::core::v1::{Pod, PodCondition};
 use kube::runtime::reflector::{self, Store};

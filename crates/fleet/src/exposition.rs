@@ -7,9 +7,8 @@ use axum::Router;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
-use cloister_keys::Error;
-use cloister_keys::https::{self, Web};
-use cloister_platform::Listener;
+use cloister_net::{HttpClient, Listener};
+use cloister_protocol::Error;
 use hyper::{Method, Request, Uri};
 use prometheus_client::encoding::text::encode;
 use prometheus_client::registry::Registry;
@@ -39,7 +38,10 @@ impl Complaint {
 }
 
 pub(crate) async fn serve(listener: Listener, router: Router) -> Infallible {
-    https::accept(listener, MAX_CONNECTIONS, |socket| https::answer(socket, router.clone())).await
+    cloister_net::accept(listener, MAX_CONNECTIONS, |socket| {
+        cloister_net::answer(socket, router.clone())
+    })
+    .await
 }
 
 pub(crate) fn text(registry: &Registry) -> Response {
@@ -54,7 +56,7 @@ pub(crate) fn label(text: &str) -> String {
 }
 
 pub(crate) async fn ask<T: DeserializeOwned>(
-    web: &Web,
+    web: &HttpClient,
     method: Method,
     url: &Uri,
 ) -> Result<T, Error> {

@@ -11,11 +11,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use cloister_keys::Error;
-use cloister_keys::https::{Endpoint, address, listen, web_url};
-use cloister_platform::relay::{FAILED, MAX_READ_BYTES, Request, frame, port, read_frame};
-use cloister_platform::{Listener, Network, Settings, Stream};
-use cloister_vault::{Blob, Folders, Shelf};
+use cloister_net::relay::{Request, frame, port, read_frame};
+use cloister_net::{Endpoint, Listener, Network, Stream, address, http_url, listen};
+use cloister_platform::Settings;
+use cloister_platform::relay::{FAILED, MAX_READ_BYTES};
+use cloister_protocol::Error;
+use cloister_vault::{Blob, BlobStore, Folders};
 use serde::Serialize;
 use tokio::io::{
     AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, copy_bidirectional_with_sizes,
@@ -86,7 +87,7 @@ impl Relay {
             }
         }
         let peer = |url: &String| {
-            let url = web_url(&url.parse::<Endpoint>().map_or(url.clone(), String::from), "")?;
+            let url = http_url(&url.parse::<Endpoint>().map_or(url.clone(), String::from), "")?;
             Ok(address(&url)
                 .map(|(host, port)| (host.to_lowercase(), port))
                 .expect("a URL has one"))

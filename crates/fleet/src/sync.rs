@@ -7,9 +7,10 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use cloister_keys::Error;
 use cloister_keys::storage::Bucket;
-use cloister_platform::{Network, S3Settings};
+use cloister_net::Network;
+use cloister_platform::S3Settings;
+use cloister_protocol::Error;
 use cloister_vault::{Access, AtomicFile, Error as VaultError};
 use futures_util::TryStreamExt;
 use object_store::{GetOptions, ObjectMeta, ObjectStore};

@@ -1,18 +1,12 @@
-//! Models, images and arrays, to and from the graph.
+//! Model files, to and from the graph.
 //!
-//! A reader turns its format into a [`Draft`]: ONNX nodes, and weights that are still on disk.
+//! A reader turns its format into a [`ImportedModel`]: ONNX nodes, and weights that are still on disk.
 //! Everything after that is shared between formats.
 
-pub mod arrays;
 mod darknet;
-pub mod data;
 mod draft;
-pub mod drawing;
 mod error;
-pub mod labels;
 mod onnx;
-pub mod photo;
-pub mod preprocess;
 mod recognise;
 mod tflite;
 
@@ -23,13 +17,13 @@ use cloister_graph::Recipe;
 use cloister_vault::Blob;
 pub use darknet::Weights;
 use draft::Backing;
-pub use draft::{Draft, Prepared};
+pub use draft::{ImportedModel, Prepared};
 pub use error::Error;
 pub use onnx::{Share, average, unseal, unseal_into};
 use recognise::Format;
 
 /// Reads the structure of the model at `path`, but not yet its large weights.
-pub fn read_model(path: &Path, weights: Weights) -> Result<Draft, Error> {
+pub fn read_model(path: &Path, weights: Weights) -> Result<ImportedModel, Error> {
     match (recognise::format(path)?, weights) {
         (Format::Darknet, _) => darknet::read(path, weights, None).map(|(draft, _)| draft),
         (_, Weights::At(_)) => {
@@ -41,7 +35,7 @@ pub fn read_model(path: &Path, weights: Weights) -> Result<Draft, Error> {
 }
 
 /// The same for an ONNX or TFLite model that is not on disk. No other file is opened.
-pub fn read_blob(blob: Arc<dyn Blob>, path: &Path) -> Result<Draft, Error> {
+pub fn read_blob(blob: Arc<dyn Blob>, path: &Path) -> Result<ImportedModel, Error> {
     let (backing, mut start) = (Backing::of(blob, path)?, [0; 8]);
     match backing.cursor()?.read_exact_at(&mut start, 0) {
         Ok(()) if start.ends_with(b"TFL3") => tflite::read(&backing),
@@ -55,7 +49,7 @@ pub fn read_model_to_train(
     path: &Path,
     weights: Option<&Path>,
     seed: u64,
-) -> Result<(Draft, Option<Recipe>), Error> {
+) -> Result<(ImportedModel, Option<Recipe>), Error> {
     match recognise::format(path)? {
         Format::Darknet => {
             darknet::read(path, weights.map_or(Weights::Unneeded, Weights::At), Some(seed))

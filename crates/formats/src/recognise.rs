@@ -1,24 +1,11 @@
 //! A model's format, and files that people mistake for a model that can be sealed.
 
-use std::io::Read;
 use std::path::Path;
 
 use crate::Error;
 
 const EXPORT: &str = "export the model to ONNX (torch.onnx.export, or optimum-cli export onnx) \
                       and seal that";
-
-/// Up to the first 128 bytes.
-pub(crate) fn start(path: &Path) -> Result<Vec<u8>, Error> {
-    let mut start = Vec::new();
-    let read = cloister_vault::open_regular(path)?.take(128).read_to_end(&mut start);
-    read.map_err(cloister_vault::Error::io("read", path))?;
-    if start.starts_with(b"version https://git-lfs") {
-        let problem = "it is a Git LFS pointer, not the file itself; run `git lfs pull`";
-        return Err(Error::invalid(path, problem));
-    }
-    Ok(start)
-}
 
 pub(crate) enum Format {
     Onnx,
@@ -27,7 +14,7 @@ pub(crate) enum Format {
 }
 
 pub(crate) fn format(path: &Path) -> Result<Format, Error> {
-    let start = start(path)?;
+    let start = cloister_vault::read_start(path)?;
     let is_named = |wanted| path.extension().is_some_and(|own| own.eq_ignore_ascii_case(wanted));
     let text = start.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&start).trim_ascii_start();
     let problem = match &start[..] {

@@ -6,25 +6,15 @@
 //!          first            the key   rights  memory    program's rights limits it
 //! ```
 
-mod client;
-mod compiler;
-mod error;
 mod files;
-pub mod function;
 mod job;
 mod native;
-pub mod policy;
-pub mod protocol;
 mod sandbox;
 mod server;
-mod unroll;
 mod wasi;
 
-pub use client::{Instance, Session, exchange, foreign};
-pub use error::Error;
-pub use job::{Caller, Download, Job, Rehearsal, Upload};
-pub use policy::Policy;
-pub use sandbox::{Bounds, Exit, Outcome};
+pub use job::{Caller, Download, Job, LocalJob, Upload};
+pub use sandbox::Bounds;
 pub use server::Server;
 
 /// After a panic, the files are rolled back, and nothing else that a lock guards is half changed.

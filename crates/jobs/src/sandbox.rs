@@ -5,18 +5,16 @@ use std::time::Instant;
 
 use cloister_engine::Isa;
 use cloister_graph::Bytes;
-use serde::{Deserialize, Serialize};
+use cloister_protocol::job::policy::{Limits, Native};
+use cloister_protocol::job::{Exit, Outcome, unroll};
 use wasmtime::{Caller, Config, Engine, Extern, Linker, Module, ResourceLimiter, Store, Trap};
 
 use crate::native::{self, Natives};
-use crate::policy::{Limits, Native};
-use crate::unroll;
 use crate::wasi::{self, Exited, Memory, Wasi};
 
 /// The thread that runs programs has this, and room for the native modules above it.
 const WASM_STACK: usize = 1 << 20;
 pub(crate) const THREAD_STACK: usize = 16 << 20;
-const MAX_DETAIL_CHARS: usize = 2000;
 
 /// How a program is kept within its memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,27 +23,6 @@ pub enum Bounds {
     Guarded,
     /// By a check of each access. SGX has no addresses to spare, and shows faults to the host.
     Checked,
-}
-
-/// What `/run/PROGRAM/exit` holds, as JSON.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Exit {
-    pub outcome: Outcome,
-    pub code: Option<u32>,
-    pub detail: String,
-    pub seconds: f64,
-    pub compile_seconds: f64,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Outcome {
-    /// Only then is what it has written kept.
-    Exited,
-    Trapped,
-    OutOfTime,
-    /// It could not be compiled, linked or started.
-    Unrunnable,
 }
 
 pub(crate) struct Sandbox {
@@ -79,34 +56,6 @@ macro_rules! define {
     };
 }
 pub(crate) use define;
-
-impl Exit {
-    pub fn is_success(&self) -> bool {
-        self.code == Some(0)
-    }
-
-    pub(crate) fn abnormal(outcome: Outcome, detail: impl AsRef<str>) -> Self {
-        let detail = detail.as_ref().chars().take(MAX_DETAIL_CHARS).collect();
-        Self { outcome, code: None, detail, seconds: 0.0, compile_seconds: 0.0 }
-    }
-
-    fn code(code: u32) -> Self {
-        Self { code: Some(code), ..Self::abnormal(Outcome::Exited, "") }
-    }
-}
-
-impl std::fmt::Display for Exit {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        let code = self.code.unwrap_or_default();
-        match self.outcome {
-            Outcome::Exited if self.detail.is_empty() => write!(f, "exited with code {code}"),
-            Outcome::Exited => write!(f, "exited with code {code}: {}", self.detail),
-            Outcome::Trapped => write!(f, "trapped: {}", self.detail),
-            Outcome::OutOfTime => write!(f, "was stopped: {}", self.detail),
-            Outcome::Unrunnable => write!(f, "could not start: {}", self.detail),
-        }
-    }
-}
 
 impl Sandbox {
     pub fn new(limits: Limits, bounds: Bounds, isa: Isa) -> wasmtime::Result<Self> {

@@ -13,20 +13,20 @@ use axum::{Json, Router};
 use bytes::Bytes;
 use cloister_attest::{Binding, Platform, Role};
 use cloister_engine::Isa;
-use cloister_keys::https::{self, Acceptor, Endpoint, TlsIdentity};
-use cloister_keys::{Fingerprint, Prover, ServiceId, decode, encode};
-use cloister_platform::Listener;
+use cloister_net::{Acceptor, Endpoint, Fingerprint, Listener, TlsIdentity};
+use cloister_protocol::job::messages::{
+    ATTEST, Attest, Attestation, BEGIN, COMPLETE, Entry, FILES, RUNS, STATUS, STOP, Status,
+    UPLOADED, Uploaded, WAIT,
+};
+use cloister_protocol::job::policy::JobPath;
+use cloister_protocol::job::{Error, Policy};
+use cloister_protocol::{Prover, ServiceId, decode, encode};
 use http_body_util::BodyExt;
 use percent_encoding::percent_decode_str;
 use tokio::sync::Notify;
 use tokio::time::{sleep, sleep_until, timeout};
 
-use crate::policy::Place;
-use crate::protocol::{
-    ATTEST, Attest, Attestation, BEGIN, COMPLETE, Entry, FILES, RUNS, STATUS, STOP, Status,
-    UPLOADED, Uploaded, WAIT,
-};
-use crate::{Bounds, Caller, Error, Job, Policy};
+use crate::{Bounds, Caller, Job};
 
 const MAX_CONNECTIONS: usize = 256;
 /// For each piece of a request's body.
@@ -70,13 +70,15 @@ impl Server {
         let mut identity = TlsIdentity::self_signed("Cloister job")?;
         if let Some((keys, service)) = certifier {
             identity =
-                cloister_keys::certify((&keys, service), policy.digest().0, identity, &prover)
+                cloister_protocol::certify((&keys, service), policy.digest().0, identity, &prover)
                     .await?;
         }
         let bounds =
             if own.platform() == Platform::Sgx { Bounds::Checked } else { Bounds::Guarded };
-        let (job, acceptor) =
-            (Job::new(policy, bounds, isa)?, Acceptor::new(&identity, true, &[https::HTTP_1])?);
+        let (job, acceptor) = (
+            Job::new(policy, bounds, isa)?,
+            Acceptor::new(&identity, true, &[cloister_net::HTTP_1])?,
+        );
         Ok(Self { job, prover, identity, acceptor, ended: Notify::new(), stopped: Notify::new() })
     }
 
@@ -88,14 +90,16 @@ impl Server {
     /// Until its lifetime is over, or a party stops it. A run may go on until the process ends.
     pub async fn serve(self, listener: Listener) {
         let server = Arc::new(self);
-        let serving = https::accept(listener, MAX_CONNECTIONS, |socket| {
+        let serving = cloister_net::accept(listener, MAX_CONNECTIONS, |socket| {
             let server = server.clone();
             async move {
-                if let Some((stream, key)) =
-                    server.acceptor.open_with(socket, https::owner_key).await
+                if let Some((stream, key)) = server
+                    .acceptor
+                    .open_with(socket, cloister_protocol::certificates::owner_key)
+                    .await
                 {
                     let caller = key.and_then(|key| server.job.caller(key));
-                    https::answer(stream, router(Visit { server, caller })).await;
+                    cloister_net::answer(stream, router(Visit { server, caller })).await;
                 }
             }
         });
@@ -254,7 +258,7 @@ async fn complete(
 }
 
 /// What follows the route's `start`.
-fn place(start: &str, uri: &Uri) -> Result<Place, Error> {
+fn place(start: &str, uri: &Uri) -> Result<JobPath, Error> {
     let path = percent_decode_str(&uri.path()[start.len()..]).decode_utf8();
     path.map_err(|_| "a path is UTF-8".into()).and_then(|path| path.parse()).map_err(Error::Invalid)
 }

@@ -1,7 +1,8 @@
 //! Only SGX checks each access, so the tests of the whole product never do.
 
 use cloister_engine::Isa;
-use cloister_jobs::{Bounds, Job, Outcome, Policy, Rehearsal};
+use cloister_jobs::{Bounds, Job, LocalJob};
+use cloister_protocol::job::{Outcome, Policy};
 
 /// It grows its memory to two pages, and loads four bytes from `address`, which is in LEB128.
 fn module(address: [u8; 3]) -> Vec<u8> {
@@ -13,7 +14,7 @@ fn module(address: [u8; 3]) -> Vec<u8> {
 
 fn outcome(wasm: &[u8], bounds: Bounds) -> Outcome {
     let (key, code) = ("11".repeat(32), "22".repeat(32));
-    let digest = cloister_keys::Fingerprint::of(wasm);
+    let digest = cloister_net::Fingerprint::of(wasm);
     let policy = format!(
         r#"version = 1
         name = "bounds"
@@ -21,7 +22,7 @@ fn outcome(wasm: &[u8], bounds: Bounds) -> Outcome {
         parties.me = {{ key = "{key}", write = ["/programs/it.wasm"], read = ["/run/"], run = ["it"] }}
         programs.it.sha256 = "{digest}""#
     );
-    let job = Rehearsal(Job::new(Policy::parse(&policy).unwrap(), bounds, Isa::best()).unwrap());
+    let job = LocalJob(Job::new(Policy::parse(&policy).unwrap(), bounds, Isa::best()).unwrap());
     let mut upload = job.put("/programs/it.wasm".parse().unwrap()).unwrap().unwrap();
     upload.write(wasm).unwrap();
     upload.finish().unwrap();

@@ -16,12 +16,12 @@ use std::time::{Duration, SystemTime};
 use cloister_attest::snp::{Level, Product};
 use cloister_attest::{Platform, Policy, Roots};
 use cloister_fleet::collateral::{Fetcher, Sources};
-use cloister_keys::https::listen;
-use cloister_keys::{Prover, Surroundings};
+use cloister_net::{Listener, Network, listen};
+use cloister_platform::Enclave;
 use cloister_platform::gramine::Gramine;
 use cloister_platform::nitro::Nitro;
 use cloister_platform::tsm::{Snp, Tdx};
-use cloister_platform::{Enclave, Listener, Network};
+use cloister_protocol::{AttestationContext, Prover};
 pub use intel::ADVISORY;
 
 pub const HARDWARE: [Platform; 4] = [Platform::Sgx, Platform::Tdx, Platform::Snp, Platform::Nitro];
@@ -89,11 +89,11 @@ impl Vendors {
     }
 
     /// On the hosts' clock.
-    pub fn surroundings(self: &Arc<Self>) -> Surroundings {
+    pub fn context(self: &Arc<Self>) -> AttestationContext {
         let vendors = self.clone();
         let [intel, amd, aws] = [&self.intel.root, &self.amd.root, &self.aws.root]
             .map(|root| Roots::fingerprint(&root.der));
-        Surroundings {
+        AttestationContext {
             network: Network::Direct,
             roots: Roots { intel, aws, amd: vec![(Product::Genoa, amd)] },
             clock: Arc::new(move || SystemTime::now() - DAY * vendors.mood().days_back),
@@ -133,7 +133,7 @@ impl Vendors {
         let listener = loopback().await;
         let url = format!("http://{}", listener.address);
         tokio::spawn(Fetcher::new(self.sources()).unwrap().serve(listener));
-        Prover::new(self.enclave(platform, guest), self.surroundings(), Some(&url)).unwrap()
+        Prover::new(self.enclave(platform, guest), self.context(), Some(&url)).unwrap()
     }
 
     /// Accepts the usual guest, and nothing less.

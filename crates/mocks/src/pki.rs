@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use cloister_keys::https::to_pem;
+use cloister_net::to_pem;
 use rcgen::{
     BasicConstraints, CertificateParams, CertificateRevocationListParams, DnType, IsCa, Issuer,
     KeyIdMethod, KeyPair, KeyUsagePurpose, RevokedCertParams, SignatureAlgorithm,

@@ -6,8 +6,7 @@ use std::sync::Arc;
 use axum::Router;
 use axum::http::{StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
-use cloister_keys::https;
-use cloister_platform::Listener;
+use cloister_net::Listener;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
 use crate::intel::FMSPC;
@@ -24,7 +23,7 @@ pub(crate) async fn serve(vendors: Arc<Vendors>, listener: Listener) -> Infallib
                 .unwrap_or_else(|| StatusCode::NOT_FOUND.into_response()),
         }
     });
-    https::accept(listener, 64, |socket| https::answer(socket, router.clone())).await
+    cloister_net::accept(listener, 64, |socket| cloister_net::answer(socket, router.clone())).await
 }
 
 fn answer(Vendors { intel, amd, .. }: &Vendors, url: &Uri, mood: Mood) -> Option<Response> {

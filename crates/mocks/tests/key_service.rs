@@ -7,13 +7,14 @@ use std::time::SystemTime;
 use cloister_attest::intel::Status;
 use cloister_attest::snp::Product;
 use cloister_attest::{Floor, Platform, Policy};
-use cloister_keys::https::Endpoint;
-use cloister_keys::{
-    Attested, Change, DeployedModel, Deployment, Error, Expectation, KeyService, KeyServiceId,
-    Lease, Owner, Replica, ServiceId, storage,
-};
+use cloister_keys::{KeyService, Replica, storage};
 use cloister_mocks::{
     ADVISORY, Guest, HARDWARE, PATCHED, Vendors, assert_refused, level, loopback,
+};
+use cloister_net::Endpoint;
+use cloister_protocol::{
+    AttestedKeyService, Change, DeployedModel, Deployment, Error, ExpectedKeyService, KeyServiceId,
+    Lease, Owner, ServiceId,
 };
 use cloister_vault::{Digest, FileKey, Key, Kind, Reader};
 use tempfile::TempDir;
@@ -66,11 +67,15 @@ impl World {
         })
     }
 
-    async fn attest(&self, replica: &Running, policy: &Policy) -> Result<Attested, Error> {
-        Attested::connect(
+    async fn attest(
+        &self,
+        replica: &Running,
+        policy: &Policy,
+    ) -> Result<AttestedKeyService, Error> {
+        AttestedKeyService::connect(
             &replica.url,
-            Expectation { policy, identity: Some(replica.id) },
-            &self.vendors.surroundings(),
+            ExpectedKeyService { policy, identity: Some(replica.id) },
+            &self.vendors.context(),
         )
         .await
     }
@@ -86,9 +91,9 @@ impl World {
     }
 
     /// As an owner's command does before it deploys.
-    async fn raise_floor(&self, replica: &Running) -> Result<Attested, Error> {
+    async fn raise_floor(&self, replica: &Running) -> Result<AttestedKeyService, Error> {
         let keys = self.attest(replica, &self.policy).await?;
-        keys.with_current_floor(&self.policy, &self.vendors.surroundings()).await
+        keys.with_current_floor(&self.policy, &self.vendors.context()).await
     }
 
     async fn deploy(&self, replica: &Running) -> ServiceId {
@@ -100,7 +105,7 @@ impl World {
             deployment,
             replaces: None,
             keys: &[(Digest([3; 32]), KEY.clone())],
-            identity: cloister_keys::Identity::Usual,
+            identity: cloister_protocol::Identity::Usual,
         };
         self.attest(replica, &self.policy)
             .await
@@ -221,7 +226,7 @@ async fn a_clock_that_is_turned_back_gets_no_key_onto_a_revoked_machine() {
 
         world.go_back(70);
         let mut prover = world.vendors.prover(platform, on_chip(2)).await;
-        prover.surroundings.clock = Arc::new(SystemTime::now);
+        prover.context.clock = Arc::new(SystemTime::now);
         assert_refused(Lease::take(first.url.clone(), service, prover).await, "too old");
         assert_refused(world.replica(on_chip(2), &[&first]).await, "too old");
     }
@@ -264,7 +269,7 @@ async fn a_key_service_that_keeps_an_old_floor_gets_no_key() {
     world.go_back(0);
     let replica = world.replica(on_chip(1), &[]).await.unwrap();
     let keys = world.attest(&replica, &world.policy).await.unwrap();
-    let mut owners = world.vendors.surroundings();
+    let mut owners = world.vendors.context();
     owners.clock = Arc::new(SystemTime::now);
     world.vendors.mood().days_back = 120;
     assert_refused(

@@ -32,7 +32,7 @@ async fn verdict(
     policy: &Policy,
 ) -> Result<Verified, Refusal> {
     let evidence = evidence(vendors, policy.measurements[0].platform(), guest).await;
-    vendors.surroundings().verifier().verify(&evidence, policy, &BINDING)
+    vendors.context().verifier().verify(&evidence, policy, &BINDING)
 }
 
 #[tokio::test]
@@ -69,7 +69,7 @@ async fn code_passes_only_in_the_role_that_it_is_listed_for() {
     for role in ["keys", "serve", "train", "job"] {
         let listed = format!("{role}={}", usual.measurements[0]).parse().unwrap();
         let policy = Policy { measurements: vec![listed], ..usual.clone() };
-        let verdict = vendors.surroundings().verifier().verify(&evidence, &policy, &BINDING);
+        let verdict = vendors.context().verifier().verify(&evidence, &policy, &BINDING);
         assert_eq!(verdict.is_ok(), role == "serve");
     }
 }
@@ -90,8 +90,7 @@ async fn only_the_listed_code_passes_and_only_for_its_binding() {
             "debug enclave",
         );
 
-        let (evidence, surroundings) =
-            (evidence(&vendors, platform, usual).await, vendors.surroundings());
+        let (evidence, context) = (evidence(&vendors, platform, usual).await, vendors.context());
         let others = [
             Binding { role: Role::Replica, ..BINDING },
             Binding { key: b"other", ..BINDING },
@@ -100,11 +99,11 @@ async fn only_the_listed_code_passes_and_only_for_its_binding() {
         ];
         for other in others {
             assert_refused(
-                surroundings.verifier().verify(&evidence, &policy, &other),
+                context.verifier().verify(&evidence, &policy, &other),
                 "replayed or relayed",
             );
         }
-        let real = Verifier { roots: &Roots::default(), ..surroundings.verifier() };
+        let real = Verifier { roots: &Roots::default(), ..context.verifier() };
         assert_refused(real.appraise(&evidence, None), "'s root");
     }
 }
@@ -113,7 +112,7 @@ async fn only_the_listed_code_passes_and_only_for_its_binding() {
 async fn a_clock_may_lag_by_minutes_and_no_more() {
     let vendors = Vendors::start().await;
     let (evidence, roots) =
-        (evidence(&vendors, Platform::Nitro, Guest::default()).await, vendors.surroundings().roots);
+        (evidence(&vendors, Platform::Nitro, Guest::default()).await, vendors.context().roots);
     let at = |now| Verifier { roots: &roots, now: Time(now) };
     let mut earliest = Time::from(SystemTime::now()).0;
     for step in (0..30).rev().map(|power| 1 << power) {
@@ -170,7 +169,7 @@ async fn revoked_expired_and_aged_collateral_is_refused() {
     evidence.collateral.pop();
     let policy = vendors.policy(Platform::Snp);
     assert_refused(
-        vendors.surroundings().verifier().appraise(&evidence, Some(&policy)),
+        vendors.context().verifier().appraise(&evidence, Some(&policy)),
         "list is missing",
     );
 }

@@ -1,5 +1,5 @@
 //! What an enclave asks of the machine that it runs on: evidence, a key to seal with, and a way to
-//! the network and to files.
+//! its files.
 //!
 //! Each back end reaches its device through a small trait, so that a mock can stand in for it.
 
@@ -8,7 +8,6 @@ pub mod code;
 pub mod epc;
 mod files;
 pub mod gramine;
-mod network;
 pub mod nitro;
 pub mod process;
 pub mod relay;
@@ -16,14 +15,12 @@ mod settings;
 #[cfg(feature = "simulated")]
 pub mod simulated;
 pub mod tsm;
-pub mod users;
 
 use std::sync::Arc;
 
 use cloister_attest::{Evidence, Platform, ReportData};
 use cloister_vault::Key;
 pub use files::{Files, Kernel};
-pub use network::{Listener, Network, Stream};
 pub use settings::{S3Settings, Settings};
 
 #[derive(Debug, thiserror::Error)]

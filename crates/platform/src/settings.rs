@@ -54,14 +54,16 @@ pub struct S3Settings {
 }
 
 impl Settings {
-    const MAX_BYTES: usize = 512 << 10;
+    /// The largest settings file.
+    pub const MAX_BYTES: usize = 512 << 10;
+    /// What errors call the file.
+    pub const FILE: &str = "a settings file";
 
-    /// Also gives the text.
-    pub fn load(path: &Path) -> Result<(Self, String), Error> {
-        let text = cloister_vault::read_text(path, Self::MAX_BYTES, "a settings file")?;
-        let invalid =
-            |problem| Error::unsuitable(path, format!("is not a valid settings file: {problem}"));
-        Ok((Self::parse(&text).map_err(invalid)?, text))
+    /// Parses the `text` of the file at `path`.
+    pub fn from_file(text: &str, path: &Path) -> Result<Self, Error> {
+        Self::parse(text).map_err(|problem| {
+            Error::unsuitable(path, format!("is not a valid settings file: {problem}"))
+        })
     }
 
     /// An error names the line, and never quotes it.

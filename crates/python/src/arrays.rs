@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use cloister_client::boxes::Thresholds;
 use cloister_client::inputs::{Inputs, Region};
 use cloister_graph::{DType, Port, Tensor, View};
-use cloister_serve::protocol::ModelMetadata;
+use cloister_protocol::inference::ModelMetadata;
 use numpy::{PyArray1, PyReadonlyArray1};
 use pyo3::prelude::*;
 

@@ -3,7 +3,7 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use cloister_client::Trust;
-use cloister_client::owner::{ModelFile, Offer, Recovery, Settings, Steward};
+use cloister_owner::services::{ModelFile, Offer, OwnerClient, Recovery, Settings};
 use pyo3::prelude::*;
 
 use crate::errors::Failure;
@@ -65,7 +65,7 @@ pub fn deploy(
     }
     wait(py, async {
         let (mut steward, (warn, warnings)) =
-            (Steward::new(Trust::load(&trust)?, identity.as_deref())?, mpsc::channel());
+            (OwnerClient::new(Trust::load(&trust)?, identity.as_deref())?, mpsc::channel());
         steward.warn = Box::new(move |warning| _ = warn.send(warning));
         steward.recovery = recover.then_some(Recovery { clients });
         let settings =

@@ -1,6 +1,7 @@
 //! Errors as the package's exceptions.
 
-use cloister_client::{Error, Kind};
+use cloister_client::Kind;
+use cloister_owner::Error;
 use pyo3::prelude::*;
 use pyo3::types::PyType;
 

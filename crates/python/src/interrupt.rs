@@ -9,7 +9,8 @@ use std::pin::pin;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
-use cloister_client::{Error, Kind};
+use cloister_client::Kind;
+use cloister_owner::Error;
 use cloister_vault::cancel::Token;
 use pyo3::prelude::*;
 use tokio::runtime::{Builder, Runtime};

@@ -3,11 +3,11 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use cloister_client::Error;
 use cloister_client::jobs::functions::Order;
 use cloister_client::jobs::{self, Joining, place};
-use cloister_jobs::policy::Place;
-use cloister_keys::Owner;
+use cloister_owner::Error;
+use cloister_protocol::Owner;
+use cloister_protocol::job::policy::JobPath;
 use cloister_vault::KeyFile;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
@@ -32,7 +32,7 @@ pub fn add_to(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<Functions>()
 }
 
-fn placed(files: Vec<(String, PathBuf)>) -> Result<Vec<(Place, PathBuf)>, Error> {
+fn placed(files: Vec<(String, PathBuf)>) -> Result<Vec<(JobPath, PathBuf)>, Error> {
     files.into_iter().map(|(path, file)| Ok((place(&path)?, file))).collect()
 }
 
@@ -55,7 +55,9 @@ fn job_rehearse(
     folder: PathBuf,
     name: Option<String>,
 ) -> Result<String, Failure> {
-    let run = move || jobs::local::run(jobs::load_policy(&policy)?, &folder, name.as_deref());
+    let run = move || {
+        cloister_owner::jobs::local::run(jobs::load_policy(&policy)?, &folder, name.as_deref())
+    };
     let done = compute(py, run)?;
     Ok(json!(done.programs).to_string())
 }
@@ -67,7 +69,8 @@ fn job_seal(
     output: Option<PathBuf>,
     key: Option<PathBuf>,
 ) -> Result<PathBuf, Failure> {
-    Ok(compute(py, move || jobs::seal(&file, output.as_deref(), key.as_deref()))?.path)
+    Ok(compute(py, move || cloister_owner::jobs::seal(&file, output.as_deref(), key.as_deref()))?
+        .path)
 }
 
 #[pyfunction]
@@ -77,7 +80,7 @@ fn job_unseal(
     output: PathBuf,
     key: Option<PathBuf>,
 ) -> Result<(), Failure> {
-    compute(py, move || jobs::unseal(&sealed, key.as_deref(), &output))
+    compute(py, move || cloister_owner::jobs::unseal(&sealed, key.as_deref(), &output))
 }
 
 #[pymethods]

@@ -15,7 +15,7 @@ mod training;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use cloister_client::local::{Destination, Import};
+use cloister_owner::local::{Destination, Import};
 use errors::Failure;
 use pyo3::prelude::*;
 

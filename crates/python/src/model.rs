@@ -3,10 +3,10 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use cloister_client::local;
 use cloister_engine::{Isa, Runner, isa_from_env, usable_threads};
 use cloister_graph::Bytes;
-use cloister_serve::protocol::ModelMetadata;
+use cloister_owner::local;
+use cloister_protocol::inference::ModelMetadata;
 use pyo3::prelude::*;
 
 use crate::arrays::{self, Answer, Array, CallOptions, Given, Owned, Request};

@@ -3,9 +3,10 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use cloister_client::{Caller, Error, Kind, Trust};
-use cloister_keys::https::Endpoint;
-use cloister_serve::protocol::ModelMetadata;
+use cloister_client::{Caller, Kind, Trust};
+use cloister_net::Endpoint;
+use cloister_owner::Error;
+use cloister_protocol::inference::ModelMetadata;
 use pyo3::prelude::*;
 use tokio::runtime::Runtime;
 use tokio::sync::Notify;

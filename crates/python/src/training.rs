@@ -1,12 +1,12 @@
 use std::path::PathBuf;
 use std::sync::mpsc::{self, Sender};
 
-use cloister_client::{Error, data};
-use cloister_client::local::{Destination, Import};
-use cloister_client::training::{Request, describe};
 use cloister_engine::{isa_from_env, usable_threads};
-use cloister_formats::data::Options;
 use cloister_graph::Bytes;
+use cloister_media::data::Options;
+use cloister_owner::local::{Destination, Import};
+use cloister_owner::training::{Request, describe};
+use cloister_owner::{Error, data};
 use cloister_train::Host;
 use cloister_vault::cancel;
 use pyo3::prelude::*;
@@ -37,7 +37,7 @@ pub struct Sealing {
 
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
-pub struct Places {
+pub struct JobPaths {
     model: PathBuf,
     data: PathBuf,
     state: PathBuf,
@@ -102,12 +102,12 @@ pub fn seal_data(
 #[pyfunction]
 pub fn train(
     py: Python,
-    places: Places,
+    places: JobPaths,
     recipe: (String, Vec<(String, usize)>),
     means: Means,
     on_step: Option<Bound<PyAny>>,
 ) -> Result<String, Failure> {
-    let Places {
+    let JobPaths {
         model,
         data,
         state,

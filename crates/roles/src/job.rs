@@ -3,10 +3,11 @@
 use std::io::Write;
 
 use cloister_engine::{Isa, keep_heap_small};
-use cloister_jobs::{Policy, Server};
-use cloister_keys::https::{Endpoint, listen};
-use cloister_keys::{Prover, ServiceId};
+use cloister_jobs::Server;
+use cloister_net::{Endpoint, listen};
 use cloister_platform::{Settings, process};
+use cloister_protocol::job::Policy;
+use cloister_protocol::{Prover, ServiceId};
 
 use crate::{Failure, parsed, refuse_any, required};
 
@@ -36,7 +37,7 @@ impl Role {
     pub async fn run(self, prover: Prover, settings: &Settings) -> Result<(), Failure> {
         keep_heap_small();
         process::limit_memory(self.policy.terms().backstop().0);
-        let network = prover.surroundings.network.clone();
+        let network = prover.context.network.clone();
         let server = Server::open(self.policy, prover, Isa::best(), self.certifier).await?;
         let (listener, stopped) = (listen(&network, &settings.listen).await?, process::stopped()?);
         let (address, id) = (&listener.address, server.id());

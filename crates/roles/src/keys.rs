@@ -2,9 +2,10 @@
 
 use std::path::PathBuf;
 
-use cloister_keys::https::{Endpoint, listen};
-use cloister_keys::{Error, KeyService, Prover, Replica, storage};
+use cloister_keys::{KeyService, Replica, storage};
+use cloister_net::{Endpoint, listen};
 use cloister_platform::{Settings, process};
+use cloister_protocol::{Error, Prover};
 
 use crate::{Failure, parsed, refuse_any, required};
 
@@ -29,7 +30,7 @@ impl Role {
     }
 
     pub async fn run(self, prover: Prover, settings: &Settings) -> Result<(), Failure> {
-        let network = &prover.surroundings.network;
+        let network = &prover.context.network;
         let listener = listen(network, &settings.listen).await?;
         let s3 = || {
             settings.s3.clone().ok_or_else(|| {

@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use cloister_engine::{Isa, Memory, keep_heap_small, usable_threads};
 use cloister_graph::Bytes;
-use cloister_keys::{Prover, ServiceId};
-use cloister_keys::https::{Endpoint, listen};
+use cloister_net::{Endpoint, listen};
 use cloister_platform::{Settings, process};
-use cloister_serve::{Capacity, Launch, Server};
-use cloister_vault::Shelf;
+use cloister_protocol::{Prover, ServiceId};
+use cloister_serve::{Capacity, Server, ServerOptions};
+use cloister_vault::BlobStore;
 
 use crate::{Failure, parsed, refuse_any, required};
 
@@ -21,7 +21,7 @@ pub struct Role {
     pub models: PathBuf,
     memory: Bytes,
     /// In place of the usual memory and files, for an emulated EPC.
-    pub emulation: Option<(Arc<dyn Memory>, Arc<dyn Shelf>)>,
+    pub emulation: Option<(Arc<dyn Memory>, Arc<dyn BlobStore>)>,
 }
 
 impl Role {
@@ -42,13 +42,14 @@ impl Role {
     pub async fn run(self, prover: Prover, settings: &Settings) -> Result<(), Failure> {
         keep_heap_small();
         let (Self { keys, service, models, memory: budget, emulation }, network) =
-            (self, prover.surroundings.network.clone());
+            (self, prover.context.network.clone());
         let threads = usable_threads(settings.threads.map_or(1, usize::from));
         let queue = settings.queue.map_or(Capacity::USUAL_QUEUE, usize::from);
         let (memory, shelf) = emulation.unzip();
         let capacity = Capacity { budget, threads, queue, isa: Isa::best(), memory };
-        let shelf = shelf.unwrap_or_else(|| network.shelf(models).into());
-        let server = Server::open(Launch { prover, keys, service, shelf, capacity }).await?;
+        let shelf = shelf
+            .unwrap_or_else(|| cloister_platform::relay::sealed_files(&network, models).into());
+        let server = Server::open(ServerOptions { prover, keys, service, shelf, capacity }).await?;
         let listener = listen(&network, &settings.listen).await?;
         let mut metrics = None;
         if let Some(address) = &settings.metrics {

@@ -3,10 +3,10 @@
 use std::path::PathBuf;
 
 use cloister_engine::{Isa, keep_heap_small, usable_threads};
-use cloister_keys::https::Endpoint;
-use cloister_keys::{Prover, ServiceId};
-use cloister_platform::{Network, Settings};
-use cloister_train::{Attested, Host};
+use cloister_net::{Endpoint, Network};
+use cloister_platform::Settings;
+use cloister_protocol::{Prover, ServiceId};
+use cloister_train::{AttestedRun, Host};
 
 use crate::{Failure, parsed, refuse_any, required};
 
@@ -24,7 +24,7 @@ impl Role {
         refuse_any(NAME, &[settings.of_a_key_service(), settings.of_a_job()].concat())?;
         let state = required("state", &settings.state)?.clone();
         let host = Host {
-            output: state.join(Attested::OUTPUT),
+            output: state.join(AttestedRun::OUTPUT),
             state,
             memory: parsed("memory", required("memory", &settings.memory)?)?,
             threads: usable_threads(settings.threads.map_or(1, usize::from)),
@@ -41,15 +41,16 @@ impl Role {
 
     pub async fn run(self, prover: Prover, _: &Settings) -> Result<(), Failure> {
         keep_heap_small();
-        let network = prover.surroundings.network.clone();
+        let network = prover.context.network.clone();
         if !matches!(network, Network::Direct) {
             return Err(
                 "training needs a disk for its state, and this VM has none; run it under Gramine"
                     .into(),
             );
         }
-        let run = Attested::fetch(prover, self.keys, self.service).await?;
-        let steps = run.run(&*network.shelf(self.files), self.host)?;
+        let run = AttestedRun::fetch(prover, self.keys, self.service).await?;
+        let steps =
+            run.run(&*cloister_platform::relay::sealed_files(&network, self.files), self.host)?;
         tracing::info!("all {steps} steps are done");
         Ok(())
     }

@@ -4,9 +4,9 @@
 use std::sync::Arc;
 
 use cloister_graph::Bytes;
+use cloister_protocol::inference::Refusal;
 
 use crate::caller::Caller;
-use crate::refusal::Refusal;
 use crate::scheduler::{Priority, Reservation, Scheduler, Ticket};
 
 /// A connection of HTTP/1 with its one request, or one whose version is not known yet.
@@ -59,7 +59,7 @@ impl Caller {
         let own = scheduler.buffer(Bytes(unread.map_or(0, |_| STREAM_BYTES)), priority)?;
         Some(Place {
             _unread: self.buffer(unread.unwrap_or(0))?,
-            ticket: scheduler.enter_with(priority)?,
+            ticket: scheduler.enter(priority)?,
             lasting: Lasting {
                 scheduler,
                 reservations: vec![own],

@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use axum::http::header::AUTHORIZATION;
 use axum::http::{HeaderMap, StatusCode};
-use cloister_keys::{Credential, Fingerprint};
+use cloister_net::Fingerprint;
+use cloister_protocol::Credential;
+use cloister_protocol::inference::{ModelMetadata, Refusal};
 use serde::Deserialize;
 
 use crate::Shared;
 use crate::catalog::{Served, Slot};
 use crate::listening::Peer;
-use crate::protocol::ModelMetadata;
-use crate::refusal::Refusal;
 use crate::terms::Terms;
 
 /// The server, as one connection sees it.

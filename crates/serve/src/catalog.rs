@@ -2,21 +2,21 @@
 
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use cloister_engine::Model;
-use cloister_keys::DeployedModel;
-use cloister_vault::{Digest, Error as VaultError, Key, Shelf, Status, digest_of};
+use cloister_protocol::DeployedModel;
+use cloister_protocol::inference::Refusal;
+use cloister_vault::{BlobStore, Digest, Error as VaultError, Key, Status, digest_of};
 use serde_json::json;
 use tokio::sync::watch;
 
 use crate::Error;
-use crate::refusal::Refusal;
 use crate::scheduler::Scheduler;
 
 pub(crate) struct Catalog {
-    shelf: Arc<dyn Shelf>,
+    shelf: Arc<dyn BlobStore>,
     scheduler: Arc<Scheduler>,
     /// Of the files, when they were last listed.
     digests: HashMap<PathBuf, (Status, Digest)>,
@@ -114,7 +114,7 @@ impl Slot {
 }
 
 impl Catalog {
-    pub fn new(shelf: Arc<dyn Shelf>, scheduler: Arc<Scheduler>) -> Self {
+    pub fn new(shelf: Arc<dyn BlobStore>, scheduler: Arc<Scheduler>) -> Self {
         Self { shelf, scheduler, digests: HashMap::new() }
     }
 

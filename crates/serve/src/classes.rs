@@ -2,10 +2,10 @@
 //! `score:index`, and `:label` if there is one.
 
 use cloister_graph::{DType, Scalar, View};
+use cloister_protocol::inference::Refusal;
+use cloister_protocol::inference::padding::json_width;
 
 use crate::catalog::Served;
-use crate::padding::json_width;
-use crate::refusal::Refusal;
 
 /// In one output.
 const MAX_CLASSES: usize = 4096;

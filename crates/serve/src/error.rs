@@ -7,7 +7,7 @@ use cloister_vault::Digest;
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
-    Keys(#[from] cloister_keys::Error),
+    Keys(#[from] cloister_protocol::Error),
     #[error(transparent)]
     Vault(#[from] cloister_vault::Error),
     #[error("there is no file for model {0:?}; copy its sealed file into the models folder")]

@@ -5,16 +5,13 @@ use std::sync::atomic::Ordering;
 
 use cloister_engine::Error;
 use cloister_graph::{Bytes, Dim, Model, Port, Tensor};
+use cloister_protocol::inference::Refusal;
 
 use crate::buffers::Place;
 use crate::catalog::Served;
 use crate::monitoring::Visit;
-use crate::refusal::Refusal;
 use crate::reply::Reply;
 use crate::scheduler::Failure;
-
-/// The most of a request that may pass without an element of a tensor.
-pub(crate) const MAX_PLAIN_BYTES: usize = 64 << 10;
 
 pub(crate) struct Request {
     pub id: Option<String>,

@@ -7,14 +7,11 @@ mod buffers;
 mod caller;
 mod catalog;
 mod classes;
-pub mod connection;
 mod error;
-pub mod grpc;
+mod grpc;
 mod inference;
 mod listening;
 mod monitoring;
-mod padding;
-pub mod protocol;
 mod refusal;
 mod reply;
 mod rest;
@@ -30,9 +27,9 @@ use buffers::Buffers;
 use catalog::Catalog;
 use cloister_engine::{Isa, Memory};
 use cloister_graph::Bytes;
-use cloister_keys::{Lease, Prover, ServiceId, Update, https};
-use cloister_platform::Listener;
-use cloister_vault::{Digest, Shelf};
+use cloister_net::Listener;
+use cloister_protocol::{Lease, Prover, ServiceId, Update};
+use cloister_vault::{BlobStore, Digest};
 use listening::Connections;
 use monitoring::Metrics;
 use terms::Terms;
@@ -42,8 +39,7 @@ use tokio::sync::watch;
 use crate::scheduler::{Limits, Scheduler};
 
 pub use error::Error;
-pub use refusal::Refusal;
-pub use rest::{accepts, with_binary_tensors};
+pub use rest::accepts;
 
 /// Between looks at the deployed files, for one that was missing, damaged or replaced.
 const RETRY: Duration = Duration::from_secs(2);
@@ -51,11 +47,11 @@ const RETRY: Duration = Duration::from_secs(2);
 const DRAIN_LIMIT: Duration = Duration::from_secs(25);
 
 /// What the host chooses.
-pub struct Launch {
+pub struct ServerOptions {
     pub prover: Prover,
-    pub keys: https::Endpoint,
+    pub keys: cloister_net::Endpoint,
     pub service: ServiceId,
-    pub shelf: Arc<dyn Shelf>,
+    pub shelf: Arc<dyn BlobStore>,
     pub capacity: Capacity,
 }
 
@@ -97,7 +93,7 @@ impl Capacity {
 impl Server {
     /// Gets the keys, finds each deployed model, authenticates it and checks that it fits.
     pub async fn open(
-        Launch { prover, keys, service, shelf, capacity }: Launch,
+        ServerOptions { prover, keys, service, shelf, capacity }: ServerOptions,
     ) -> Result<Self, Error> {
         let buffers = Buffers::of(capacity.budget, capacity.queue);
         let scheduler = Arc::new(Scheduler::start(capacity.limits()).map_err(Error::Thread)?);

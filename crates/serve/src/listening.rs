@@ -4,23 +4,23 @@
 //! open gRPC stream stay, unless they keep the others out: then the longest idle stream is ended.
 
 use std::convert::Infallible;
-use std::sync::{Arc, Mutex, PoisonError};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use axum::Router;
 use axum::http::Version;
 use cloister_graph::Bytes;
-use cloister_platform::{Listener, Stream};
+use cloister_net::connection::{self, ConnectionOptions, GRACE};
+use cloister_net::{Listener, Stream};
+use cloister_protocol::inference::Refusal;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, watch};
 use tokio::time::{Instant, sleep};
 
 use crate::Shared;
 use crate::buffers::{CONNECTION_BYTES, HTTP_2_BYTES, STREAM_BYTES};
 use crate::caller::Caller;
-use crate::connection::{self, GRACE, Manners};
-use crate::refusal::Refusal;
 use crate::scheduler::{Priority, Reservation};
 
 /// Well under the 1,024 files that a process may usually open.
@@ -168,7 +168,8 @@ impl Shared {
                 room.lock().unwrap_or_else(PoisonError::into_inner).shrink(HTTP_2_BYTES);
             }
         };
-        let manners = Manners { window: self.buffers.window, streams: MAX_STREAMS, on_request };
+        let manners =
+            ConnectionOptions { window: self.buffers.window, streams: MAX_STREAMS, on_request };
         let caller = Caller { shared: self.clone(), certificate, peer: peer.clone() };
         let stream = self.metrics.timed(stream);
         // A client that is idle may never answer the ping that ends a connection of HTTP/2.
@@ -183,7 +184,7 @@ impl Shared {
             }
         };
         tokio::select! {
-            () = connection::speak(stream, (router, caller), manners, unwanted, stopped) => {}
+            () = connection::serve(stream, (router, caller), manners, unwanted, stopped) => {}
             () = cut => {}
         }
         leaving.fetch_sub(is_leaving.into(), Relaxed);

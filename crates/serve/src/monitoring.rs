@@ -14,8 +14,8 @@ use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
 use axum::routing::{get, post};
 use axum::{Json, Router};
-use cloister_keys::https;
-use cloister_platform::{Listener, Stream};
+use cloister_net::{Listener, Stream};
+use cloister_protocol::inference::Refusal;
 use prometheus_client::encoding::text::encode;
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
@@ -25,7 +25,6 @@ use prometheus_client::registry::Registry;
 use serde_json::json;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use crate::refusal::Refusal;
 use crate::reply::Reply;
 use crate::{Shared, rest};
 
@@ -163,7 +162,10 @@ pub(crate) async fn serve(listener: Option<Listener>, shared: Arc<Shared>) -> In
         .route("/drain", post(drain))
         .merge(rest::health())
         .with_state(shared);
-    https::accept(listener, MAX_CONNECTIONS, |socket| https::answer(socket, router.clone())).await
+    cloister_net::accept(listener, MAX_CONNECTIONS, |socket| {
+        cloister_net::answer(socket, router.clone())
+    })
+    .await
 }
 
 /// For the controller.

@@ -6,14 +6,13 @@ use std::io::{self, Read};
 use std::sync::Arc;
 
 use cloister_graph::{Bytes, DType, Scalar, View};
+use cloister_protocol::inference::padding::json_width;
+use cloister_protocol::inference::{Datatype, Refusal};
 
 use crate::buffers::Lasting;
 use crate::catalog::Served;
 use crate::classes::{Classes, Ranking};
 use crate::inference::Wanted;
-use crate::padding::json_width;
-use crate::protocol::Datatype;
-use crate::refusal::Refusal;
 use crate::scheduler::Answer;
 use crate::streams::{Outlet, PIECE_BYTES};
 

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use cloister_attest::Time;
-use cloister_keys::https::{Acceptor, HTTP_1, HTTP_2};
-use cloister_keys::{Deployment, Grant};
+use cloister_net::{Acceptor, HTTP_1, HTTP_2};
+use cloister_protocol::{Deployment, Grant};
 
 use crate::Error;
 use crate::catalog::Slot;
@@ -32,8 +32,9 @@ impl Terms {
         };
         Ok(Self {
             models: deployment.models.iter().zip(keys).map(slot).collect(),
-            acceptor: Acceptor::new(&identity, deployment.takes_certificates(), &[HTTP_2, HTTP_1])?,
-            expiry: identity.expiry(),
+            acceptor: Acceptor::new(&identity, deployment.takes_certificates(), &[HTTP_2, HTTP_1])
+                .map_err(cloister_protocol::Error::from)?,
+            expiry: Time(identity.expiry()),
             deployment,
         })
     }

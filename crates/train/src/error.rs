@@ -9,7 +9,7 @@ pub enum Error {
     #[error(transparent)]
     Graph(#[from] cloister_graph::Error),
     #[error(transparent)]
-    Keys(#[from] cloister_keys::Error),
+    Keys(#[from] cloister_protocol::Error),
     #[error(transparent)]
     Memory(#[from] cloister_engine::Error),
     /// The model, the data and the settings do not go together.

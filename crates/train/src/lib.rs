@@ -12,6 +12,7 @@ mod feed;
 mod history;
 mod machine;
 mod network;
+mod options;
 mod order;
 mod plan;
 mod program;
@@ -19,14 +20,13 @@ mod settings;
 mod state;
 mod tasks;
 mod trainer;
-mod wishes;
 
 pub use error::Error;
 pub use history::{Point, Report, Score};
-pub use order::{Attested, Order, Pinned};
+pub use options::TrainOptions;
+pub use order::{AttestedRun, Order, Pinned};
 pub use settings::{Loss, Optimizer, Settings};
 pub use trainer::{Host, Job, Learner, Outcome, Progress, Source, Spent, Trainer};
-pub use wishes::Wishes;
 
 /// The version of the algorithms and of the order of every sum. A state names it, and a run goes on
 /// only in the arithmetic that it began with.

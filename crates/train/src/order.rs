@@ -4,10 +4,10 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use cloister_keys::https::Endpoint;
-use cloister_keys::{Lease, Prover, ServiceId};
+use cloister_net::Endpoint;
+use cloister_protocol::{Lease, Prover, ServiceId};
 use cloister_vault::{
-    Digest, Error as VaultError, FileKey, Key, Kind, Reader, RunId, Shelf, Writer, digest_of,
+    BlobStore, Digest, Error as VaultError, FileKey, Key, Kind, Reader, RunId, Writer, digest_of,
 };
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -49,7 +49,7 @@ struct RunKeys {
 }
 
 /// What the key service has released for a run.
-pub struct Attested {
+pub struct AttestedRun {
     digest: [u8; 32],
     /// Of the order.
     key: Key,
@@ -134,7 +134,7 @@ impl Order {
     }
 }
 
-impl Attested {
+impl AttestedRun {
     /// What the trained model is called in the state's folder, unless the host names a file.
     pub const OUTPUT: &str = "trained.sealed";
     /// What the report is called there.
@@ -154,7 +154,7 @@ impl Attested {
     }
 
     /// Returns the steps that are done. Reports go to `report.sealed` in the state's folder.
-    pub fn run(self, shelf: &dyn Shelf, host: Host) -> Result<u64, Error> {
+    pub fn run(self, shelf: &dyn BlobStore, host: Host) -> Result<u64, Error> {
         let path = host.state.join(Self::REPORT);
         let (trainer, key) = self.open(shelf, host).map_err(Error::redacted)?;
         let ([done, steps], mut last) = (trainer.report().steps, None::<Instant>);
@@ -172,7 +172,7 @@ impl Attested {
     }
 
     /// Also gives the key for its results.
-    fn open(&self, shelf: &dyn Shelf, host: Host) -> Result<(Trainer, Key), Error> {
+    fn open(&self, shelf: &dyn BlobStore, host: Host) -> Result<(Trainer, Key), Error> {
         let missing =
             |what, digest: &[u8; 32]| Error::Missing { what, digest: hex::encode(digest) };
         let paths = shelf.list()?;

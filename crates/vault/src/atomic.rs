@@ -12,7 +12,7 @@ use tempfile::TempPath;
 use zeroize::Zeroizing;
 
 use crate::file::Output;
-use crate::{Error, Key, KeyFile, Reader, read_text};
+use crate::{Error, Key, KeyFile, Reader};
 
 /// Where a file without a name can be found, to give it one.
 const OPEN_FILES: &str = "/proc/self/fd";
@@ -45,7 +45,7 @@ impl AtomicFile {
             if !metadata.is_file() {
                 return Err(Error::unsuitable(path, "is not a regular file; name an output file"));
             }
-            if holds_key(path) {
+            if KeyFile::is_at(path) {
                 return Err(Error::unsuitable(path, "holds a key; name another output file"));
             }
             // Write through a symbolic link instead of replacing it.
@@ -184,10 +184,4 @@ fn beside<T>(path: &Path, make: impl FnMut(&Path) -> io::Result<T>) -> io::Resul
 
 fn folder(path: &Path) -> &Path {
     path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
-}
-
-fn holds_key(path: &Path) -> bool {
-    read_text(path, 4096, "a key").map(Zeroizing::new).is_ok_and(|text| {
-        KeyFile::ALL.iter().any(|kind| text.trim_start().starts_with(kind.prefix()))
-    })
 }

@@ -27,7 +27,7 @@ pub struct Status {
 }
 
 /// A place with sealed files.
-pub trait Shelf: Send + Sync {
+pub trait BlobStore: Send + Sync {
     fn list(&self) -> Result<Vec<PathBuf>, Error>;
 
     fn open(&self, path: &Path) -> Result<Box<dyn Blob>, Error>;
@@ -102,7 +102,7 @@ impl Blob for Vec<u8> {
     }
 }
 
-impl Shelf for Folders {
+impl BlobStore for Folders {
     fn list(&self) -> Result<Vec<PathBuf>, Error> {
         let (mut files, mut pending) = (Vec::new(), Vec::new());
         for path in &self.0 {

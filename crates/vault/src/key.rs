@@ -7,7 +7,9 @@ use ring::hkdf;
 use ring::rand::{SecureRandom, SystemRandom};
 use zeroize::Zeroizing;
 
-use crate::{Access, AtomicFile, Error, read_text};
+use crate::{Access, AtomicFile, Error, read_bytes};
+
+const MAX_FILE_BYTES: usize = 4096;
 
 /// 256 secret bits. It is wiped when dropped and has no `Debug` output.
 #[derive(Clone)]
@@ -119,11 +121,19 @@ impl KeyFile {
             let problem = format!("is a secret itself; give the path of {name}");
             return Err(Error::unsuitable("what was given".as_ref(), problem));
         }
-        self.parse(&Zeroizing::new(read_text(path, 4096, name)?), path)
+        self.parse(&read_bytes(path, MAX_FILE_BYTES, name)?, path)
     }
 
-    /// `path` is what errors call the text.
-    pub fn parse(self, text: &str, path: &Path) -> Result<Key, Error> {
+    /// Whether there is a key file of any kind and version at `path`.
+    pub(crate) fn is_at(path: &Path) -> bool {
+        read_bytes(path, MAX_FILE_BYTES, "a key").is_ok_and(|file| {
+            Self::ALL.iter().any(|kind| ascii(&file).trim_start().starts_with(kind.prefix()))
+        })
+    }
+
+    /// Reads the content of a key file. `path` is what errors call it.
+    pub fn parse(self, file: &[u8], path: &Path) -> Result<Key, Error> {
+        let text = ascii(file);
         let malformed = || Error::unsuitable(path, format!("is not {}", self.name()));
         let (version, digits) = (text.trim().strip_prefix(self.prefix()))
             .and_then(|rest| rest.split_once(':'))
@@ -160,4 +170,12 @@ impl KeyFile {
             committed => committed.map(|()| (key, true)),
         }
     }
+}
+
+/// A key is all ASCII. Whatever else an editor has saved is a byte order mark or UTF-16's zeros.
+fn ascii(file: &[u8]) -> Zeroizing<String> {
+    // Sized up front, so that growing it leaves no copy of a key behind.
+    let mut text = Zeroizing::new(String::with_capacity(file.len()));
+    text.extend(file.iter().filter(|byte| matches!(byte, 1..=127)).map(|&byte| char::from(byte)));
+    text
 }

@@ -2,9 +2,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use cloister_attest::Platform;
-use cloister_client::Error;
 use cloister_fleet::collateral::{AMD, Fetcher, INTEL, Sources};
-use cloister_vault::{Access, AtomicFile, Error as VaultError, read_text};
+use cloister_owner::Error;
+use cloister_text::read_text;
+use cloister_vault::{Access, AtomicFile, Error as VaultError};
 use serde_json::json;
 
 use crate::arguments::duration;

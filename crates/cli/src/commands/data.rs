@@ -1,9 +1,9 @@
 use std::path::PathBuf;
 
-use cloister_client::local::Destination;
-use cloister_client::{Error, data};
-use cloister_formats::data::{DecimalMark, Options};
 use cloister_graph::Target;
+use cloister_media::data::{DecimalMark, Options};
+use cloister_owner::local::Destination;
+use cloister_owner::{Error, data};
 use cloister_vault::Cipher;
 
 use crate::arguments::KeyFile;

@@ -1,11 +1,11 @@
 use std::path::PathBuf;
 
 use cloister_attest::Measurement;
-use cloister_client::Error;
-use cloister_client::owner::{ModelFile, Offer, Recovery};
+use cloister_owner::Error;
+use cloister_owner::services::{ModelFile, Offer, Recovery};
 
 use super::services;
-use crate::arguments::{KeyFile, Terms, Trusting};
+use crate::arguments::{KeyFile, ServiceFlags, Trusting};
 use crate::console::{self, Console};
 use crate::roles;
 
@@ -34,7 +34,7 @@ pub struct Args {
     #[arg(long)]
     public: bool,
     #[command(flatten)]
-    terms: Terms,
+    terms: ServiceFlags,
     /// Accept a key service that has lost its state or was rolled back, and pin it. Only the
     /// clients and the backup owner that are named come back
     #[arg(long)]

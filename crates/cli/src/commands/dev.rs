@@ -7,15 +7,16 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use cloister_attest::Policy;
-use cloister_client::local::{self, Destination, Import};
-use cloister_client::owner::{ModelFile, Offer, Settings, Steward};
-use cloister_client::{Caller, Error, Kind, Service, Trust};
-use cloister_keys::https::Endpoint;
+use cloister_client::{Caller, Kind, Service, Trust};
 use cloister_keys::storage::{self, Storage};
-use cloister_keys::{KeyService, Prover, Replica, Surroundings};
-use cloister_platform::Listener;
+use cloister_keys::{KeyService, Replica};
+use cloister_net::{Endpoint, Listener};
+use cloister_owner::Error;
+use cloister_owner::local::{self, Destination, Import};
+use cloister_owner::services::{ModelFile, Offer, OwnerClient, Settings};
 use cloister_platform::simulated::Simulated;
-use cloister_serve::{Launch, Server};
+use cloister_protocol::{AttestationContext, Prover};
+use cloister_serve::{Server, ServerOptions};
 use cloister_vault::{Access, AtomicFile, Error as VaultError, Folders, KeyFile};
 use serde_json::json;
 
@@ -86,12 +87,14 @@ impl Args {
         let settings = Settings { public: Some(true), ..Settings::default() };
         let models = files.iter().cloned().map(ModelFile::at).collect();
         let offer = Offer { name: "dev", models, settings, ..Offer::default() };
-        let deployed = Steward::new(trust.clone(), None)?.deploy(offer).await?;
+        let deployed = OwnerClient::new(trust.clone(), None)?.deploy(offer).await?;
         console::note(format_args!("attested the key service at {keys} and deployed to it"));
 
         let (service, shelf) = (deployed.deployment.service.clone(), Arc::new(Folders(files)));
         let server =
-            Server::open(Launch { prover: simulated()?, keys, service, shelf, capacity }).await?;
+            Server::open(ServerOptions { prover: simulated()?, keys, service, shelf, capacity })
+                .await
+                .map_err(crate::roles::server_error)?;
         let (listener, url) = listen_privately(&format!("127.0.0.1:{}", self.port)).await?;
         console::note(format_args!(
             "a server proved its measurement, got the keys, and has {}",
@@ -127,7 +130,7 @@ async fn listen_privately(address: &str) -> Result<(Listener, String), Error> {
 }
 
 fn simulated() -> Result<Prover, Error> {
-    Ok(Prover::new(Arc::new(Simulated::new(None)), Surroundings::default(), None)?)
+    Ok(Prover::new(Arc::new(Simulated::new(None)), AttestationContext::default(), None)?)
 }
 
 /// Whoever can read a simulated store has the models' keys, so one that exists is closed too.

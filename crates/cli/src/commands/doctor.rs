@@ -2,8 +2,8 @@ use std::fs;
 use std::path::Path;
 
 use cloister_attest::{Measurement, Platform};
-use cloister_client::Error;
 use cloister_engine::Isa;
+use cloister_owner::Error;
 use serde::Serialize;
 use serde_json::json;
 

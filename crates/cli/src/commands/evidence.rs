@@ -3,8 +3,10 @@ use std::time::SystemTime;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use cloister_attest::{Appraisal, Evidence, Platform, Roots, Tcb, Time, Verifier};
-use cloister_client::{Error, Trust};
-use cloister_vault::{decode_text, read_bytes};
+use cloister_client::Trust;
+use cloister_owner::Error;
+use cloister_text::decode_text;
+use cloister_vault::read_bytes;
 use serde_json::{Value, json};
 
 use crate::console::{self, Console};
@@ -44,7 +46,7 @@ impl Args {
             verifier.appraise(&evidence, policy.as_ref()).map_err(|refusal| {
                 let is_old = self.at.is_none() && refusal.cause().name.starts_with("dates of");
                 let hint = if is_old { " at present (--at checks at another time)" } else { "" };
-                Error::refused(&format!("the evidence is refused{hint}"), &refusal)
+                cloister_client::Error::refused(&format!("the evidence is refused{hint}"), &refusal)
             })?;
 
         let mut json = json!({

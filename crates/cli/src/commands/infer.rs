@@ -1,4 +1,5 @@
-use cloister_client::{Error, Trust};
+use cloister_client::Trust;
+use cloister_owner::Error;
 
 use super::request::{Preparing, Request};
 use crate::arguments::Calling;

@@ -1,9 +1,10 @@
 use std::time::Duration;
 
 use cloister_attest::{Measurement, Platform, Policy, simulated};
-use cloister_client::{Error, Kind, Trust};
-use cloister_keys::https::Endpoint;
-use cloister_keys::{KeyServiceId, Owner};
+use cloister_client::{Kind, Trust};
+use cloister_net::Endpoint;
+use cloister_owner::Error;
+use cloister_protocol::{KeyServiceId, Owner};
 use cloister_vault::KeyFile;
 use serde_json::json;
 

@@ -1,10 +1,12 @@
 use std::env;
 use std::path::{Path, PathBuf};
 
-use cloister_client::{Error, Trust};
-use cloister_keys::https::Endpoint;
-use cloister_keys::{Error as KeysError, KeyService, Replica, storage};
-use cloister_platform::{Network, S3Settings};
+use cloister_client::Trust;
+use cloister_keys::{KeyService, Replica, storage};
+use cloister_net::{Endpoint, Network};
+use cloister_owner::Error;
+use cloister_platform::S3Settings;
+use cloister_protocol::Error as KeysError;
 use serde_json::json;
 
 use crate::console::Console;
@@ -70,7 +72,7 @@ pub fn s3_from_env() -> Result<S3Settings, KeysError> {
     // A store with a certificate of its own. The public authorities are built in.
     let ca = first(&["AWS_CA_BUNDLE"]).filter(|_| !endpoint.starts_with("http://"));
     let ca = ca
-        .map(|path| cloister_vault::read_text(Path::new(&path), 4 << 20, "a file of certificates"))
+        .map(|path| cloister_text::read_text(Path::new(&path), 4 << 20, "a file of certificates"))
         .transpose()?;
     Ok(S3Settings {
         endpoint,

@@ -2,8 +2,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use cloister_client::Trust;
 use cloister_client::load::{self, Dice, MAX_UNDER_WAY, Percentiles, Requests, Tally, Traffic};
-use cloister_client::{Error, Trust};
+use cloister_owner::Error;
 
 use super::request::Preparing;
 use crate::arguments::{Calling, duration};

@@ -1,9 +1,9 @@
 use std::path::PathBuf;
 
-use cloister_client::Error;
-use cloister_client::local::{self, Import};
 use cloister_engine::{Layer, Outline};
 use cloister_graph::Bytes;
+use cloister_owner::Error;
+use cloister_owner::local::{self, Import};
 use cloister_vault::Access;
 use cloister_vault::file::Output;
 use serde_json::json;

@@ -2,9 +2,9 @@
 
 use std::time::Instant;
 
-use cloister_client::Error;
 use cloister_engine::{Layer, Model, Runner, Timing};
 use cloister_graph::Tensor;
+use cloister_owner::Error;
 use serde::Serialize;
 
 #[derive(Serialize)]

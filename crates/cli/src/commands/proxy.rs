@@ -1,6 +1,7 @@
 use cloister_client::proxy::{self, User};
-use cloister_client::{Error, Link, Trust};
-use cloister_platform::users;
+use cloister_client::{Link, Trust};
+use cloister_net::users;
+use cloister_owner::Error;
 use serde_json::json;
 
 use crate::arguments::Calling;

@@ -3,10 +3,10 @@
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use cloister_client::Error;
-use cloister_client::training::{Request, Wishes};
 use cloister_engine::{isa_from_env, keep_heap_small, usable_threads};
 use cloister_graph::Bytes;
+use cloister_owner::Error;
+use cloister_owner::training::{Request, TrainOptions};
 use cloister_train::Host;
 
 use crate::arguments::{Importing, count};
@@ -116,7 +116,7 @@ impl From<Recipe> for Request {
         let Recipe { no_shuffle, freeze, train_only, new_head, validate_every, .. } = given;
         let Recipe { model, model_key, data, validation, data_key, importing, .. } = given;
         let shuffle = !no_shuffle;
-        let wishes = Wishes {
+        let wishes = TrainOptions {
             steps,
             epochs,
             batch,

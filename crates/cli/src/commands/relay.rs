@@ -1,8 +1,7 @@
 use std::path::PathBuf;
 
-use cloister_client::Error;
 use cloister_fleet::relay::{Door, Relay};
-use cloister_platform::Settings;
+use cloister_owner::Error;
 use serde_json::json;
 
 use crate::console::{self, Console};
@@ -24,7 +23,7 @@ pub struct Args {
 impl Args {
     pub fn run(self, console: Console) -> Result<(), Error> {
         roles::log();
-        let (settings, text) = Settings::load(&self.settings)?;
+        let (settings, text) = crate::roles::load_settings(&self.settings)?;
         roles::block_on(async {
             let relay =
                 Relay::open(text, &settings, |line| console::note(format_args!("enclave: {line}")))

@@ -3,14 +3,15 @@
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
 
+use cloister_client::Service;
 use cloister_client::boxes::{Detection, Thresholds};
 use cloister_client::classes::{Class, top_five};
 use cloister_client::inputs::Inputs;
-use cloister_client::{Error, Service, local};
-use cloister_formats::drawing::{self, Mark};
-use cloister_formats::photo::{Photo, Region};
 use cloister_graph::{Port, Scalar, Tensor, View};
-use cloister_serve::protocol::{ModelMetadata, TensorEntry};
+use cloister_media::drawing::{self, Mark};
+use cloister_media::photo::{Photo, Region};
+use cloister_owner::{Error, local};
+use cloister_protocol::inference::{ModelMetadata, TensorEntry};
 use cloister_vault::file::Output;
 use serde::Serialize;
 
@@ -90,7 +91,8 @@ impl Preparing {
         files.sort_by_key(|(name, _)| name.is_none());
         let mut inputs = Inputs::of(ports, &model.parameters);
         self.preprocess.iter().try_for_each(|source| inputs.preprocess(source))?;
-        files.into_iter().try_for_each(|(name, path)| inputs.add_file(name, path)).map(|()| inputs)
+        files.into_iter().try_for_each(|(name, path)| inputs.add_file(name, path))?;
+        Ok(inputs)
     }
 }
 
@@ -156,7 +158,7 @@ impl Request {
         console: Console,
     ) -> Result<(), Error> {
         if let Some(path) = &self.output {
-            cloister_formats::arrays::write(path, outputs)?;
+            cloister_media::arrays::write(path, outputs)?;
         }
         let views: Vec<View> = outputs.iter().map(|(_, view)| *view).collect();
         let (parameters, region) = (&model.parameters, loaded.photo.as_ref().map(|photo| photo.1));

@@ -1,7 +1,7 @@
 use std::path::PathBuf;
 
-use cloister_client::{Error, local};
-use cloister_serve::protocol::ModelMetadata;
+use cloister_owner::{Error, local};
+use cloister_protocol::inference::ModelMetadata;
 
 use super::profile::Profile;
 use super::request::{Preparing, Request};

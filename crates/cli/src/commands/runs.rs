@@ -1,12 +1,12 @@
 use std::path::PathBuf;
 
 use cloister_attest::Measurement;
-use cloister_client::owner::{ModelFile, Offer, Recovery};
-use cloister_client::training::{self, Collected, Request, Results};
-use cloister_client::{Error, local};
-use cloister_keys::ServiceId;
-use cloister_keys::https::Endpoint;
-use cloister_train::{Attested, Order, Report};
+use cloister_net::Endpoint;
+use cloister_owner::services::{ModelFile, Offer, Recovery};
+use cloister_owner::training::{self, Collected, Request, Results};
+use cloister_owner::{Error, local};
+use cloister_protocol::ServiceId;
+use cloister_train::{AttestedRun, Order, Report};
 use cloister_vault::Folders;
 use serde_json::json;
 
@@ -116,9 +116,9 @@ impl Args {
                 console.result(&json, || summary(&report))
             }
             Self::Collect { folder, owned: Owned { key, order }, trained, output } => {
-                let trained = trained.unwrap_or_else(|| folder.join(Attested::OUTPUT));
+                let trained = trained.unwrap_or_else(|| folder.join(AttestedRun::OUTPUT));
                 let Collected { report, sealed, is_bound } = Results::new(key.clone(), order)?
-                    .collect(&folder.join(Attested::REPORT), &trained, output)?;
+                    .collect(&folder.join(AttestedRun::REPORT), &trained, output)?;
                 if !is_bound {
                     console::warn(
                         "this order has format 1, whose results do not name their run, so they \
@@ -173,10 +173,11 @@ impl Deploy {
 
 impl Start {
     fn run(self, console: Console) -> Result<(), Error> {
-        let output = self.output.unwrap_or_else(|| self.means.state.join(Attested::OUTPUT));
+        let output = self.output.unwrap_or_else(|| self.means.state.join(AttestedRun::OUTPUT));
         let (prover, host) = (self.enclosure.enter()?, self.means.host(output.clone())?);
-        let run =
-            roles::block_on(async { Ok(Attested::fetch(prover, self.keys, self.service).await?) })?;
+        let run = roles::block_on(async {
+            Ok(AttestedRun::fetch(prover, self.keys, self.service).await?)
+        })?;
         let (steps, output) =
             (run.run(&Folders(vec![self.files]), host)?, output.to_string_lossy());
         console.result(&json!({"steps": steps, "sealed": output}), || output.to_string())

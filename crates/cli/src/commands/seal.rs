@@ -1,7 +1,7 @@
 use std::path::{Path, PathBuf};
 
-use cloister_client::Error;
-use cloister_client::local::{Destination, Import, Sealed};
+use cloister_owner::Error;
+use cloister_owner::local::{Destination, Import, Sealed};
 use cloister_vault::Cipher;
 use serde_json::json;
 

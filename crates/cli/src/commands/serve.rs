@@ -1,12 +1,12 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use cloister_client::Error;
-use cloister_keys::ServiceId;
-use cloister_keys::https::Endpoint;
+use cloister_net::Endpoint;
+use cloister_owner::Error;
 use cloister_platform::epc::Bounced;
-use cloister_serve::{Capacity, Launch, Server};
-use cloister_vault::{Folders, Shelf};
+use cloister_protocol::ServiceId;
+use cloister_serve::{Capacity, Server, ServerOptions};
+use cloister_vault::{BlobStore, Folders};
 use serde_json::json;
 
 use super::fleet::sync;
@@ -55,7 +55,7 @@ impl Args {
             self.paging.join(self.hosting.enclosure.is_simulated(), "serve")?,
             Folders(vec![folder]),
         );
-        let shelf: Arc<dyn Shelf> =
+        let shelf: Arc<dyn BlobStore> =
             if epc.is_some() { Arc::new(Bounced(folders)) } else { Arc::new(folders) };
         (capacity.queue, capacity.memory) = (self.queue.into(), epc.map(paging::memory));
         let (keys, service) = (self.keys, self.service.clone());
@@ -65,7 +65,9 @@ impl Args {
                 follower.update().await?;
                 tokio::spawn(follower.follow(sync::USUAL_PERIOD));
             }
-            let server = Server::open(Launch { prover, keys, service, shelf, capacity }).await?;
+            let server = Server::open(ServerOptions { prover, keys, service, shelf, capacity })
+                .await
+                .map_err(crate::roles::server_error)?;
             let (listener, url) = roles::listen("https", &self.hosting.listen).await?;
             let (metrics, metrics_url) = match &self.metrics {
                 Some(address) => Some(roles::listen("http", address).await?).unzip(),

@@ -3,16 +3,17 @@ use std::time::Duration;
 
 use clap::Subcommand;
 use cloister_attest::Measurement;
-use cloister_client::owner::{Invitation, Steward, Successor};
-use cloister_client::{Error, TOKEN_FILE};
-use cloister_keys::https::Endpoint;
-use cloister_keys::{
+use cloister_client::TOKEN_FILE;
+use cloister_net::Endpoint;
+use cloister_owner::Error;
+use cloister_owner::services::{Invitation, OwnerClient, Successor};
+use cloister_protocol::{
     Callers, Client, Credential, Deployment, Description, End, KeyServiceId, ServiceId,
 };
 use cloister_vault::Digest;
 use serde_json::{Value, json};
 
-use crate::arguments::{Terms, Trusting};
+use crate::arguments::{ServiceFlags, Trusting};
 use crate::console::{self, Console};
 use crate::roles;
 
@@ -64,7 +65,7 @@ enum Action {
         #[arg(long)]
         private: bool,
         #[command(flatten)]
-        terms: Terms,
+        terms: ServiceFlags,
     },
     /// Give a service a new TLS identity, and yourself a new token. Stock clients then need a new export
     Rotate {
@@ -100,7 +101,7 @@ impl Args {
 }
 
 impl Action {
-    async fn run(self, steward: &Steward, console: Console) -> Result<(), Error> {
+    async fn run(self, steward: &OwnerClient, console: Console) -> Result<(), Error> {
         let id = |text: &str| steward.service(text);
         let changed = |Description { deployment, .. }, what: &str| {
             let (name, version) = (deployment.service.name(), deployment.version);

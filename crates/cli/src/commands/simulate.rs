@@ -2,11 +2,12 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use cloister_attest::{Measurement, Platform};
-use cloister_client::{Error, Kind, SIMULATION_WARNING};
-use cloister_keys::{Prover, Surroundings};
+use cloister_client::{Kind, SIMULATION_WARNING};
+use cloister_owner::Error;
 use cloister_platform::epc::Bounced;
+use cloister_platform::process;
 use cloister_platform::simulated::Simulated;
-use cloister_platform::{Settings, process};
+use cloister_protocol::{AttestationContext, Prover};
 use cloister_roles::{Failure, job, keys, serve, train};
 use cloister_vault::Folders;
 
@@ -39,12 +40,13 @@ impl Args {
         } else if self.role != Role::Serve && self.paging.flags().is_some() {
             return Err(Error::input("--epc is for a server"));
         }
-        let (settings, _) = Settings::load(&self.settings)?;
+        let (settings, _) = crate::roles::load_settings(&self.settings)?;
         process::log_to(std::io::stderr(), settings.json_logs);
         process::keep_secrets();
         tracing::warn!("{SIMULATION_WARNING}");
         let enclave = Arc::new(Simulated::new(self.measurement));
-        let prover = Prover::new(enclave, Surroundings::default(), settings.collateral.as_deref())?;
+        let prover =
+            Prover::new(enclave, AttestationContext::default(), settings.collateral.as_deref())?;
         let (wrong, settings) = (|failure: Failure| Error::input(failure), &settings);
         roles::block_on(async {
             let done = match self.role {

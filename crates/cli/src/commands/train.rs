@@ -1,7 +1,7 @@
 use std::path::PathBuf;
 
-use cloister_client::Error;
-use cloister_client::training::{Request, describe};
+use cloister_owner::Error;
+use cloister_owner::training::{Request, describe};
 use cloister_train::{Progress, Report, Score};
 use serde_json::json;
 

@@ -1,6 +1,6 @@
 use std::path::PathBuf;
 
-use cloister_client::{Error, local};
+use cloister_owner::{Error, local};
 use serde_json::json;
 
 use crate::arguments::KeyFile;

@@ -1,8 +1,9 @@
 use std::path::PathBuf;
 
 use cloister_attest::Platform;
-use cloister_client::{Error, Kind, Trust, Verdict};
-use cloister_keys::https::Endpoint;
+use cloister_client::{Kind, Trust, Verdict};
+use cloister_net::Endpoint;
+use cloister_owner::Error;
 use cloister_vault::Access;
 use cloister_vault::file::Output;
 use serde_json::json;
@@ -27,7 +28,7 @@ impl Args {
         let [url] = &self.calling.urls[..] else {
             return Err(Error::input("verify one URL at a time"));
         };
-        if self.export.is_none() && !roles::block_on(Verdict::claims_a_service(url))? {
+        if self.export.is_none() && !roles::block_on_client(Verdict::claims_a_service(url))? {
             return key_service(&trust, url, console);
         }
         let service = roles::block_on(self.calling.connect(trust.clone()))?;
@@ -36,7 +37,7 @@ impl Args {
             return Err(Error::new(Kind::Network, outage));
         }
         if let Some(path) = &self.export {
-            cloister_client::local::check_distinct(path, &trust.path)?;
+            cloister_owner::local::check_distinct(path, &trust.path)?;
             Output::Certificates.save(
                 path,
                 Access::Usual,
@@ -56,7 +57,7 @@ impl Args {
 }
 
 fn key_service(trust: &Trust, url: &Endpoint, console: Console) -> Result<(), Error> {
-    let keys = roles::block_on(trust.attest(url))?;
+    let keys = roles::block_on_client(trust.attest(url))?;
     let simulated = keys.join_policy().uses(Platform::Simulated);
     console::warn_if_simulated(simulated);
     let json = json!({

@@ -7,13 +7,16 @@ use std::time::Duration;
 
 use base64::prelude::*;
 use cloister_attest::{ImageRole, Platform};
-use cloister_jobs::function::api::{FUNCTIONS, INSTANCES, Listed, Registration, Running, Start};
-use cloister_jobs::function::{Function, MAX_BUNDLE, SERVICE, UsersPart};
-use cloister_jobs::policy::{Place, Sha256};
-use cloister_jobs::{Instance, Policy, exchange, foreign};
-use cloister_keys::https::{Connection, Endpoint, HTTP_1, Line, Outgoing, TlsIdentity};
-use cloister_keys::{OwnerKey, Surroundings, check_name};
-use cloister_platform::Network;
+use cloister_net::{
+    Connection, Endpoint, HTTP_1, Network, OutgoingRequest, TlsConnection, TlsIdentity,
+};
+use cloister_protocol::job::function::api::{
+    FUNCTIONS, INSTANCES, Listed, Registration, Running, Start,
+};
+use cloister_protocol::job::function::{Function, MAX_BUNDLE, SERVICE, UsersPart};
+use cloister_protocol::job::policy::{JobPath, Sha256};
+use cloister_protocol::job::{Instance, Policy, exchange, foreign};
+use cloister_protocol::{AttestationContext, OwnerKey, check_name};
 use cloister_vault::{Access, AtomicFile};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -44,11 +47,15 @@ pub struct Order<'a> {
 impl Functions {
     pub fn new(url: Endpoint, identity: &Path) -> Result<Self, Error> {
         let owner = load_identity(identity)?;
-        Ok(Self { url, identity: TlsIdentity::of(&owner)?, key: owner.public_key() })
+        Ok(Self { url, identity: owner.tls_identity()?, key: owner.public_key() })
     }
 
     /// A pinned file that is not among those `named` is looked for beside the function, by its name.
-    pub async fn register(&self, path: &Path, named: &[(Place, PathBuf)]) -> Result<Listed, Error> {
+    pub async fn register(
+        &self,
+        path: &Path,
+        named: &[(JobPath, PathBuf)],
+    ) -> Result<Listed, Error> {
         let (function, mut files) = (load_function(path)?, BTreeMap::new());
         let bundled = function.bundled();
         if let Some((place, _)) = named.iter().find(|(place, _)| !bundled.contains_key(place)) {
@@ -159,7 +166,8 @@ impl Functions {
             }
             let floor = check_trust(&trusted, &policy)?;
             let url = running.url.parse().map_err(|problem: String| lying(&problem))?;
-            let instance = Instance::attest(&url, &policy, floor, &Surroundings::default()).await?;
+            let instance =
+                Instance::attest(&url, &policy, floor, &AttestationContext::default()).await?;
             file.write_all(policy.text().as_bytes())
                 .map_err(cloister_vault::Error::io("write", output))?;
             file.commit()?;
@@ -199,8 +207,9 @@ impl Functions {
         body: Option<Value>,
     ) -> Result<T, Error> {
         let line =
-            Line::open_as(&Network::Direct, &self.url, HTTP_1, Some(&self.identity), None).await?;
-        let request = Outgoing {
+            TlsConnection::open_as(&Network::Direct, &self.url, HTTP_1, Some(&self.identity), None)
+                .await?;
+        let request = OutgoingRequest {
             path,
             headers: vec![("content-type", "application/json".into())],
             body: body.map(|body| body.to_string().into()),

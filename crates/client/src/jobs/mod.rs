@@ -1,26 +1,25 @@
 //! What the parties to a job do on their own machines.
 
 pub mod functions;
-pub mod local;
 mod party;
 mod pin;
 mod put;
 
 use std::path::{Path, PathBuf};
 
-use cloister_jobs::Policy;
-use cloister_jobs::function::Function;
-use cloister_jobs::policy::{MAX_BYTES, Place, Terms};
-use cloister_keys::Owner;
-use cloister_vault::file::Output;
-use cloister_vault::{Access, Error as VaultError, KeyFile, Kind, open_regular, read_text};
-pub(crate) use party::check_trust;
-pub use party::{Joining, Party, Report};
-pub use put::Put;
+use cloister_protocol::Owner;
+use cloister_protocol::job::Policy;
+use cloister_protocol::job::function::Function;
+use cloister_protocol::job::policy::{JobPath, MAX_BYTES, PolicySpec};
+use cloister_text::read_text;
+use cloister_vault::{Error as VaultError, KeyFile};
 use serde_json::{Value, json};
 
 use crate::Error;
-use crate::local::{Sealed, check_distinct, key_path, key_under};
+
+pub use party::check_trust;
+pub use party::{Joining, Party, Report};
+pub use put::Put;
 
 pub fn load_policy(path: &Path) -> Result<Policy, Error> {
     load(path, "policy", Policy::parse)
@@ -38,7 +37,7 @@ fn load<T>(path: &Path, what: &str, parse: fn(&str) -> Result<T, String>) -> Res
 }
 
 /// What `job check` says, as JSON and in words.
-pub fn explain(terms: &Terms, (key, digest): (&str, String)) -> (Value, String) {
+pub fn explain(terms: &PolicySpec, (key, digest): (&str, String)) -> (Value, String) {
     let explanation = terms.explain();
     let mut json = json!(explanation);
     json[key] = json!(digest);
@@ -55,7 +54,7 @@ pub fn load_identity(path: &Path) -> Result<Owner, Error> {
     })
 }
 
-pub fn place(text: &str) -> Result<Place, Error> {
+pub fn place(text: &str) -> Result<JobPath, Error> {
     text.parse().map_err(Error::input)
 }
 
@@ -77,36 +76,8 @@ pub fn only<'a>(
     }
 }
 
-/// Seals any file, for a job's native module to open.
-pub fn seal(source: &Path, output: Option<&Path>, key: Option<&Path>) -> Result<Sealed, Error> {
-    let (file, path) = (
-        open_regular(source)?,
-        output.map_or_else(|| source.with_extension("sealed"), Path::to_owned),
-    );
-    let (key_path, len) =
-        (key_path(&path, key), file.metadata().map_err(VaultError::io("read", source))?.len());
-    [source, &key_path].into_iter().try_for_each(|other| check_distinct(&path, other))?;
-    Output::Sealed(Kind::File).check(&path)?;
-    let (key, key_is_new) = KeyFile::Sealing.load_or_create(&key_path)?;
-    cloister_vault::file::seal(file, source, &key, &path)?;
-    Ok(Sealed { path, key_path, key_is_new, weights: cloister_graph::Bytes(len as usize) })
-}
-
-pub fn unseal(sealed: &Path, key: Option<&Path>, output: &Path) -> Result<(), Error> {
-    let key = key_under(sealed, key, ("file", "--key"))?;
-    check_distinct(output, sealed)?;
-    let mut file = Output::Any.create(output, Access::Owner)?;
-    cloister_vault::file::unseal(
-        Box::new(open_regular(sealed)?),
-        &key,
-        &mut file,
-        [sealed, output],
-    )?;
-    Ok(file.commit()?)
-}
-
 /// The files at or below `source`, each with its place in `to`.
-fn files_in(source: &Path, to: &Place) -> Result<Vec<(Place, PathBuf)>, Error> {
+pub fn files_in(source: &Path, to: &JobPath) -> Result<Vec<(JobPath, PathBuf)>, Error> {
     let (mut files, mut pending) = (Vec::new(), vec![(to.path().to_owned(), source.to_owned())]);
     while let Some((path, source)) = pending.pop() {
         // A folder that links to itself ends at the limit of a path's length.
@@ -133,7 +104,7 @@ fn files_in(source: &Path, to: &Place) -> Result<Vec<(Place, PathBuf)>, Error> {
 const LITTER: [&str; 3] = [".DS_Store", "Thumbs.db", "desktop.ini"];
 
 /// Where `path`, which is in the job's `folder`, goes below `to`. Makes the folders on the way.
-fn destination(to: &Path, folder: &Place, path: &Place) -> Result<PathBuf, Error> {
+pub fn destination(to: &Path, folder: &JobPath, path: &JobPath) -> Result<PathBuf, Error> {
     let rest = path.path().strip_prefix(folder.path()).and_then(|rest| rest.strip_prefix('/'));
     let file = to.join(rest.ok_or_else(|| Error::input(format!("{path} is not in {folder}")))?);
     let parent = file.parent().unwrap_or(to);

@@ -3,11 +3,11 @@
 use std::path::Path;
 
 use cloister_attest::{Floor, ImageRole, Platform};
-use cloister_jobs::policy::{Place, Terms};
-use cloister_jobs::protocol::{Entry, Status};
-use cloister_jobs::{Error as JobError, Exit, Instance, Policy, Session};
-use cloister_keys::Surroundings;
-use cloister_keys::https::Endpoint;
+use cloister_net::Endpoint;
+use cloister_protocol::AttestationContext;
+use cloister_protocol::job::messages::{Entry, Status};
+use cloister_protocol::job::policy::{JobPath, PolicySpec};
+use cloister_protocol::job::{Error as JobError, Exit, Instance, Policy, Session};
 use cloister_vault::Access;
 use cloister_vault::file::Output;
 use serde::Serialize;
@@ -55,7 +55,8 @@ impl Party {
         };
         let check = |trust| check_trust(&Trust::load_policy(trust, Some(ImageRole::Job))?, &policy);
         let floor = trust.map(check).transpose()?.unwrap_or_default();
-        let attested = Instance::attest(url, &policy, floor, &Surroundings::default()).await?;
+        let attested =
+            Instance::attest(url, &policy, floor, &AttestationContext::default()).await?;
         let pin = Pin::new(identity, policy.digest(), attested.id().to_string(), instance)?;
         Ok(Self { session: attested.enter(&owner)?, name: name.clone(), policy, pin })
     }
@@ -69,7 +70,7 @@ impl Party {
     }
 
     /// A file goes to `to`, or into it if that is a folder. The files of a folder go below it.
-    pub async fn save(&self, from: &Place, to: &Path) -> Result<Vec<Entry>, Error> {
+    pub async fn save(&self, from: &JobPath, to: &Path) -> Result<Vec<Entry>, Error> {
         if !from.is_folder() {
             let name = from.path().rsplit('/').next().filter(|_| to.is_dir());
             return Ok(vec![
@@ -94,7 +95,7 @@ impl Party {
     pub async fn reports(&self, name: &str) -> Result<Vec<Report>, Error> {
         let mut reports = Vec::new();
         for (program, _) in self.policy.terms().programs_of(name) {
-            match self.session.get(&Terms::record(program, "exit")).await {
+            match self.session.get(&PolicySpec::record(program, "exit")).await {
                 Err(JobError::Denied(_) | JobError::Absent(_)) => {}
                 bytes => {
                     let exit = serde_json::from_slice(&bytes?).map_err(|_| {
@@ -107,7 +108,7 @@ impl Party {
         Ok(reports)
     }
 
-    async fn save_file(&self, from: &Place, to: &Path) -> Result<Entry, Error> {
+    async fn save_file(&self, from: &JobPath, to: &Path) -> Result<Entry, Error> {
         let bytes = self.session.get(from).await?;
         Output::Any.save(to, Access::Owner, &bytes)?;
         Ok(Entry { path: from.to_string(), bytes: bytes.len() as u64 })
@@ -115,10 +116,7 @@ impl Party {
 }
 
 /// Gives the floor that instances must meet. That rises each month, so a policy need not have it.
-pub(crate) fn check_trust(
-    trusted: &cloister_attest::Policy,
-    policy: &Policy,
-) -> Result<Floor, Error> {
+pub fn check_trust(trusted: &cloister_attest::Policy, policy: &Policy) -> Result<Floor, Error> {
     let enclave = policy.enclave().for_role(ImageRole::Job).raised_to(trusted.floor());
     trusted.covers(&enclave).passed().map(|_| trusted.floor()).map_err(|refusal| {
         Error::refused("the policy accepts enclaves that the trust file does not", &refusal)

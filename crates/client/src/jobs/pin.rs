@@ -5,8 +5,9 @@
 
 use std::path::{Path, PathBuf};
 
-use cloister_jobs::policy::Sha256;
-use cloister_vault::{Access, AtomicFile, Error as VaultError, read_text};
+use cloister_protocol::job::policy::Sha256;
+use cloister_text::read_text;
+use cloister_vault::{Access, AtomicFile, Error as VaultError};
 
 use crate::trust::lock_folder_of;
 use crate::{Error, Kind};

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
-use cloister_jobs::function::ServicesPart;
-use cloister_jobs::policy::{self, Place, QUOTA_COST, Sha256};
-use cloister_jobs::protocol::{Entry, Status};
+use cloister_protocol::job::function::ServicesPart;
+use cloister_protocol::job::messages::{Entry, Status};
+use cloister_protocol::job::policy::{self, JobPath, QUOTA_COST, Sha256};
 use cloister_vault::{Error as VaultError, KeyFile, Reader, kind_of, open_regular};
 use zeroize::Zeroizing;
 
@@ -23,7 +23,7 @@ pub struct Put {
 
 impl Party {
     /// Puts in one file.
-    pub async fn put(&self, place: &Place, bytes: Bytes) -> Result<Entry, Error> {
+    pub async fn put(&self, place: &JobPath, bytes: Bytes) -> Result<Entry, Error> {
         self.check_fit(&[(place, bytes.len() as u64)])?;
         self.pin.note()?;
         Ok(self.session.put(place, bytes).await?)
@@ -33,7 +33,7 @@ impl Party {
     /// of the folders: with `complete`, they are declared complete at the end, and otherwise left open.
     pub async fn put_files(
         &self,
-        sources: &[(Place, PathBuf)],
+        sources: &[(JobPath, PathBuf)],
         complete: bool,
     ) -> Result<Put, Error> {
         let (mut files, mut folders) = (Vec::new(), Vec::new());
@@ -64,14 +64,14 @@ impl Party {
     }
 
     /// Says that this party has put in all that it has at or below `folder`.
-    pub async fn complete(&self, folder: &Place) -> Result<Status, Error> {
+    pub async fn complete(&self, folder: &JobPath) -> Result<Status, Error> {
         // It lets a run start, as an input does.
         self.pin.note()?;
         Ok(self.session.complete(&folder.to_folder()).await?)
     }
 
     /// The folders of this party that a run still waits for.
-    pub async fn incomplete(&self) -> Result<Vec<Place>, Error> {
+    pub async fn incomplete(&self) -> Result<Vec<JobPath>, Error> {
         let (mut missing, own) = (self.session.status().await?.missing, &self.terms().write);
         missing.retain(|place| place.is_folder() && own.cover(place.path()));
         Ok(missing)
@@ -80,8 +80,8 @@ impl Party {
     /// For each of `files`, its entry if the instance has these very bytes in one of `folders`.
     async fn already_there(
         &self,
-        files: &[(Place, PathBuf)],
-        folders: &[Place],
+        files: &[(JobPath, PathBuf)],
+        folders: &[JobPath],
     ) -> Result<Vec<Option<Entry>>, Error> {
         let mut uploaded = BTreeMap::new();
         for folder in folders {
@@ -109,7 +109,7 @@ impl Party {
     }
 
     /// A pinned file goes as it is.
-    fn read(&self, to: &Place, file: &Path) -> Result<Bytes, Error> {
+    fn read(&self, to: &JobPath, file: &Path) -> Result<Bytes, Error> {
         if let Some(key) = file_key(file).filter(|_| !self.policy.terms().pins().contains_key(to)) {
             return Ok(Bytes::from_owner(Zeroizing::new(key.as_bytes().to_vec())));
         }
@@ -118,7 +118,7 @@ impl Party {
     }
 
     /// Refuses files of those lengths if the instance is sure to refuse one.
-    fn check_fit(&self, files: &[(&Place, u64)]) -> Result<(), Error> {
+    fn check_fit(&self, files: &[(&JobPath, u64)]) -> Result<(), Error> {
         let (name, policy::Party { write, quota, .. }) = (self.name(), self.terms());
         if let Some((to, _)) = files.iter().find(|(to, _)| !write.touch(to)) {
             let message = format!("the policy does not let {name} write {to}");

@@ -19,10 +19,10 @@ use axum::http::header::{CONTENT_ENCODING, CONTENT_TYPE, HOST, ORIGIN, TE};
 use axum::http::uri::Authority;
 use axum::http::{HeaderMap, HeaderName, Method, StatusCode};
 use axum::response::{IntoResponse, Response};
-use cloister_platform::{Listener, Stream};
-use cloister_serve::connection::{self, Manners};
-use cloister_serve::protocol::JSON_LENGTH_HEADER;
-use cloister_serve::{Refusal, grpc, with_binary_tensors};
+use cloister_net::connection::{self, ConnectionOptions};
+use cloister_net::{Listener, Stream};
+use cloister_protocol::inference::rest::with_binary_tensors;
+use cloister_protocol::inference::{JSON_LENGTH_HEADER, Refusal, grpc};
 use tokio::task::JoinSet;
 use upstream::Upstream;
 
@@ -30,7 +30,8 @@ use crate::Link;
 
 /// The most that protobuf allows.
 const MAX_REQUEST_BYTES: usize = 2 << 30;
-const MANNERS: Manners = Manners { window: 1 << 20, streams: 1000, on_request: &|_| {} };
+const OPTIONS: ConnectionOptions =
+    ConnectionOptions { window: 1 << 20, streams: 1000, on_request: &|_| {} };
 /// All that a server reads. Any other could vary with the values, as a checksum does.
 const PASSED_HEADERS: [HeaderName; 7] = [
     CONTENT_ENCODING,
@@ -98,7 +99,7 @@ async fn admit(socket: Stream, link: Arc<Link>) {
         let refuse = refusing(&request);
         answer(upstream, request).await.unwrap_or_else(refuse)
     });
-    connection::speak(socket, (router, ()), MANNERS, pending(), pending()).await;
+    connection::serve(socket, (router, ()), OPTIONS, pending(), pending()).await;
 }
 
 /// Answers one request, with the reason.
@@ -114,7 +115,7 @@ async fn turn_away(socket: Stream, user: Option<u32>) {
     };
     let refusal = Refusal::new(StatusCode::FORBIDDEN, message);
     let router = Router::new().fallback(async move |request: Request| refusing(&request)(refusal));
-    connection::speak(socket, (router, ()), MANNERS, async {}, pending()).await;
+    connection::serve(socket, (router, ()), OPTIONS, async {}, pending()).await;
 }
 
 /// Writes refusals in the form that the client of `request` reads.

@@ -47,4 +47,3 @@ pub fn wide(seed: u64) -> Sketch {
     sketch.output(&product);
     sketch
 }
-

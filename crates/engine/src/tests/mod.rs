@@ -6,7 +6,7 @@ mod refusals;
 use std::ops::Range;
 use std::slice::from_ref;
 
-use cloister_graph::{Layout, Tensor, View};
+use cloister_graph::{Layout, Tensor};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 

@@ -1,7 +1,7 @@
 //! AMD's Key Distribution Service (publication 57230).
 
 use cloister_attest::snp::{Level, Need, Product};
-use cloister_keys::Fingerprint;
+use cloister_net::Fingerprint;
 use serde_bytes::ByteBuf;
 
 use super::{Fetcher, Files, der};

@@ -16,9 +16,8 @@ use axum::http::StatusCode;
 use axum::routing::post;
 use bytes::Bytes;
 use cloister_attest::{Evidence, Need};
-use cloister_keys::https::{self, Web, web_url};
-use cloister_keys::{COLLATERAL_PATH, Error};
-use cloister_platform::{Listener, Network};
+use cloister_net::{HttpClient, Listener, Network, http_url};
+use cloister_protocol::{COLLATERAL_PATH, Error};
 use cloister_vault::{Access, AtomicFile, Error as VaultError, read_bytes};
 use hyper::{Request, Response};
 use serde_bytes::ByteBuf;
@@ -49,7 +48,7 @@ pub struct Sources {
 
 pub struct Fetcher {
     sources: Sources,
-    web: Web,
+    web: HttpClient,
     kept: Mutex<HashMap<Need, Arc<Mutex<Kept>>>>,
 }
 
@@ -64,11 +63,11 @@ impl Fetcher {
     pub fn new(mut sources: Sources) -> Result<Self, Error> {
         // Intel's own tools are given the URL with this path.
         sources.intel = sources.intel.split("/sgx/certification").next().unwrap_or_default().into();
-        web_url(&sources.intel, "").and(web_url(&sources.amd, ""))?;
+        http_url(&sources.intel, "").and(http_url(&sources.amd, ""))?;
         if let Some(folder) = &sources.cache {
             std::fs::create_dir_all(folder).map_err(VaultError::io("create", folder))?;
         }
-        let web = Web::new(Network::Direct, sources.authorities.as_deref())?;
+        let web = HttpClient::new(Network::Direct, sources.authorities.as_deref())?;
         Ok(Self { sources, web, kept: Mutex::default() })
     }
 
@@ -99,7 +98,7 @@ impl Fetcher {
         let fetcher = Arc::new(self);
         let router = Router::new().route(COLLATERAL_PATH, post(answer)).with_state(fetcher.clone());
         tokio::select! {
-            never = https::accept(listener, MAX_CONNECTIONS, |socket| https::answer(socket, router.clone())) => never,
+            never = cloister_net::accept(listener, MAX_CONNECTIONS, |socket| cloister_net::answer(socket, router.clone())) => never,
             never = fetcher.keep_fresh() => never,
         }
     }
@@ -147,7 +146,7 @@ impl Fetcher {
 
     /// `None` if there is no such thing.
     async fn find(&self, base: &str, path: &str) -> Result<Option<Response<Bytes>>, String> {
-        let url = web_url(base, path).map_err(|error| error.to_string())?;
+        let url = http_url(base, path).map_err(|error| error.to_string())?;
         let request = Request::get(&url).body(Bytes::new()).expect("the URL is valid");
         let answer = self.web.send(request).await.map_err(|error| error.to_string())?;
         match answer.status() {

@@ -4,8 +4,7 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
-use cloister_keys::https;
-use cloister_platform::Listener;
+use cloister_net::Listener;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 
 use super::report::Reports;
@@ -14,7 +13,7 @@ const MAX_CONNECTIONS: usize = 4096;
 const TIME_LIMIT: Duration = Duration::from_secs(2);
 
 pub(super) async fn serve(listener: Listener, reports: Reports) -> Infallible {
-    https::accept(listener, MAX_CONNECTIONS, |mut socket| {
+    cloister_net::accept(listener, MAX_CONNECTIONS, |mut socket| {
         let reports = reports.clone();
         async move {
             let (mut line, mut name) = (BufReader::new((&mut socket).take(256)), String::new());

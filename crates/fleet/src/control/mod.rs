@@ -13,15 +13,11 @@ use std::future::pending;
 use std::str::FromStr;
 use std::time::{Duration, Instant};
 
-use cloister_keys::Error;
-use cloister_keys::https::{Web, web_url};
-use cloister_platform::{Listener, Network};
+use cloister_net::{HttpClient, Listener, Network, http_url};
+use cloister_protocol::Error;
 use futures_util::future::{join, join_all};
-pub use gate::keep_open;
 use hyper::{Method, Uri};
-pub use pods::Release;
 use report::{Report, Standing};
-pub use rotation::Rules;
 use rotation::{Move, Observation, Rotation};
 use serde::Deserialize;
 use tokio::sync::watch;
@@ -29,6 +25,10 @@ use tokio::time::MissedTickBehavior;
 
 use crate::exposition::{Complaint, ask};
 use crate::monitor::{Enclave, PERIOD, SAMPLE, Sample};
+
+pub use gate::keep_open;
+pub use pods::Release;
+pub use rotation::Rules;
 
 /// A server that is busy may be slow to answer, and must not count as lost at once.
 const SILENCE: Duration = Duration::from_secs(3);
@@ -94,9 +94,9 @@ impl Replica {
         let metrics = metrics.trim_end_matches("/metrics");
         Ok(Self {
             name: name.into(),
-            load: web_url(metrics, "/load")?,
-            drain: web_url(metrics, "/drain")?,
-            monitor: monitor.map(|url| web_url(url, SAMPLE)).transpose()?,
+            load: http_url(metrics, "/load")?,
+            drain: http_url(metrics, "/drain")?,
+            monitor: monitor.map(|url| http_url(url, SAMPLE)).transpose()?,
         })
     }
 }
@@ -122,7 +122,7 @@ impl Controller {
         self,
         Listeners { metrics, agent, api }: Listeners,
     ) -> Result<Infallible, Error> {
-        let mut web = Web::new(Network::Direct, None)?;
+        let mut web = HttpClient::new(Network::Direct, None)?;
         (web.time_limit, web.most_idle) = (PERIOD * 4 / 5, usize::MAX);
         let (report, reports) = watch::channel(Report::default());
         let stepping = async {
@@ -154,7 +154,7 @@ impl Controller {
         }
     }
 
-    async fn step(&self, web: &Web, memory: &mut Memory) -> Report {
+    async fn step(&self, web: &HttpClient, memory: &mut Memory) -> Report {
         let started = Instant::now();
         let (replicas, own_pods) = match &self.fleet {
             Fleet::Listed(replicas) => (replicas.clone(), BTreeSet::new()),

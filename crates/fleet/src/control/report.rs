@@ -10,9 +10,8 @@ use axum::http::StatusCode;
 use axum::response::Response;
 use axum::routing::get;
 use axum::{Json, Router};
-use cloister_keys::Error;
-use cloister_keys::https::{self, Acceptor, TlsIdentity};
-use cloister_platform::Listener;
+use cloister_net::{Acceptor, Listener, TlsIdentity};
+use cloister_protocol::Error;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
 use prometheus_client::metrics::counter::ConstCounter;
@@ -97,7 +96,7 @@ async fn metrics(State(reports): State<Reports>) -> Response {
 /// It asks for no credentials: the number is on the metrics port too.
 pub(super) async fn serve_api(listener: Listener, reports: Reports) -> Result<Infallible, Error> {
     let identity = TlsIdentity::self_signed("Cloister controller")?;
-    let acceptor = Acceptor::new(&identity, false, &[https::HTTP_1])?;
+    let acceptor = Acceptor::new(&identity, false, &[cloister_net::HTTP_1])?;
     let resource = json!({"name": format!("services/{METRIC}"), "singularName": "", "namespaced": true, "kind": "MetricValueList", "verbs": ["get"]});
     let discovery = json!({"kind": "APIResourceList", "apiVersion": "v1", "groupVersion": GROUP, "resources": [resource]});
     let router = Router::new()
@@ -107,11 +106,11 @@ pub(super) async fn serve_api(listener: Listener, reports: Reports) -> Result<In
             get(value),
         )
         .with_state(reports);
-    let serving = https::accept(listener, MAX_CONNECTIONS, |socket| {
+    let serving = cloister_net::accept(listener, MAX_CONNECTIONS, |socket| {
         let (acceptor, router) = (acceptor.clone(), router.clone());
         async move {
             if let Some((stream, _)) = acceptor.open(socket).await {
-                https::answer(stream, router).await;
+                cloister_net::answer(stream, router).await;
             }
         }
     });

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cloister_graph::Bytes;
-use cloister_jobs::Error;
+use cloister_protocol::job::Error;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 /// The most instances that run or wait to start.

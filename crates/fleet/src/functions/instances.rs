@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use cloister_graph::Bytes;
-use cloister_jobs::{Error, Instance, Policy};
-use cloister_jobs::function::ServicesPart;
-use cloister_jobs::function::api::{Running, Start};
-use cloister_keys::{OwnerKey, Surroundings};
+use cloister_protocol::job::function::ServicesPart;
+use cloister_protocol::job::function::api::{Running, Start};
+use cloister_protocol::job::{Error, Instance, Policy};
+use cloister_protocol::{AttestationContext, OwnerKey};
 use tokio::sync::{Notify, watch};
 
 use super::{FunctionService, lock};
@@ -83,10 +83,14 @@ impl FunctionService {
 
         let reservation = self.memory.reserve(memory).await?;
         let mut launched = self.terms.launcher.launch(&policy, memory).await?;
-        let session =
-            Instance::attest(launched.url(), &policy, Default::default(), &Surroundings::default())
-                .await?
-                .enter(&self.owner)?;
+        let session = Instance::attest(
+            launched.url(),
+            &policy,
+            Default::default(),
+            &AttestationContext::default(),
+        )
+        .await?
+        .enter(&self.owner)?;
         for (place, bytes) in bundle {
             session.put(&place, bytes).await?;
         }

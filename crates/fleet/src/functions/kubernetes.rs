@@ -9,20 +9,19 @@ use std::path::Path;
 use std::time::Duration;
 
 use cloister_graph::Bytes;
-use cloister_keys::Error;
-use cloister_keys::https::{self, Endpoint};
-use cloister_platform::{Listener, Network};
+use cloister_net::{Endpoint, Listener, Network};
+use cloister_protocol::Error;
 use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
-use kube::{Api, Client, ResourceExt};
 use kube::api::{DeleteParams, PostParams};
 use kube::runtime::watcher;
+use kube::{Api, Client, ResourceExt};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-use crate::cluster::{self, Watched};
 use super::launcher::START_LIMIT;
+use crate::cluster::{self, Watched};
 
 const SETTINGS: &str = "cloister/settings";
 const PORT: &str = "https";
@@ -53,7 +52,7 @@ impl Jobs {
         template: &Path,
         forwarding: Option<(String, RangeInclusive<u16>)>,
     ) -> Result<Self, Error> {
-        let text = cloister_vault::read_text(template, 1 << 20, "a Job's template")?;
+        let text = cloister_text::read_text(template, 1 << 20, "a Job's template")?;
         let invalid = |problem: String| {
             Error::Invalid(format!("{} is not a Job in JSON: {problem}", template.display()))
         };
@@ -117,7 +116,7 @@ impl Jobs {
             listener.as_ref().map(|listener| listener.address.parse()).transpose()?,
         );
         if let Some(listener) = listener {
-            forwarding.spawn(https::accept(
+            forwarding.spawn(cloister_net::accept(
                 listener,
                 MAX_CONNECTIONS,
                 move |mut party| async move {
@@ -197,7 +196,7 @@ impl Drop for Claim {
     }
 }
 
-async fn connect(address: SocketAddr) -> std::io::Result<cloister_platform::Stream> {
+async fn connect(address: SocketAddr) -> std::io::Result<cloister_net::Stream> {
     Network::Direct.connect(&address.ip().to_string(), address.port()).await
 }
 

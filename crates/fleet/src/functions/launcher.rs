@@ -4,8 +4,8 @@ use std::ffi::OsString;
 use std::time::Duration;
 
 use cloister_graph::Bytes;
-use cloister_jobs::{Error, Policy};
-use cloister_keys::https::Endpoint;
+use cloister_net::Endpoint;
+use cloister_protocol::job::{Error, Policy};
 
 use super::kubernetes::{Jobs, Scheduled};
 use super::process::Process;

@@ -15,21 +15,22 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use axum::{Json, Router};
 use axum::body::{Body, to_bytes};
 use axum::extract::{FromRequestParts, Path as Name, State};
 use axum::http::HeaderMap;
 use axum::http::request::Parts;
 use axum::routing::{get, post};
+use axum::{Json, Router};
 use base64::prelude::*;
 use budget::MemoryBudget;
 use cloister_graph::Bytes;
-use cloister_jobs::Error;
-use cloister_jobs::function::Function;
-use cloister_jobs::function::api::{FUNCTIONS, INSTANCES, Listed, MAX_MESSAGE_BYTES, Registration, Running};
-use cloister_keys::{Owner, OwnerKey};
-use cloister_keys::https::{self, Acceptor, TlsIdentity};
-use cloister_platform::Listener;
+use cloister_net::{Acceptor, Listener, TlsIdentity};
+use cloister_protocol::job::Error;
+use cloister_protocol::job::function::Function;
+use cloister_protocol::job::function::api::{
+    FUNCTIONS, INSTANCES, Listed, MAX_MESSAGE_BYTES, Registration, Running,
+};
+use cloister_protocol::{Owner, OwnerKey};
 use cloister_vault::Key;
 use instances::Live;
 use registry::Registry;
@@ -40,7 +41,6 @@ use crate::lock;
 pub use instances::ALLOWANCE;
 pub use kubernetes::Jobs;
 pub use launcher::{Launcher, Means};
-
 
 const MAX_CONNECTIONS: usize = 1024;
 const READ_LIMIT: Duration = Duration::from_secs(300);
@@ -79,14 +79,14 @@ struct User(OwnerKey);
 impl FunctionService {
     pub fn open(registry: &Path, terms: Terms) -> Result<Self, Error> {
         Ok(Self {
-            registry: Mutex::new(Registry::open(registry).map_err(cloister_keys::Error::from)?),
+            registry: Mutex::new(Registry::open(registry).map_err(cloister_protocol::Error::from)?),
             memory: MemoryBudget::new(terms.memory, terms.patience),
             instances: Mutex::default(),
             owner: Owner::new(Key::generate()),
             acceptor: Acceptor::new(
                 &TlsIdentity::self_signed("Cloister function service")?,
                 true,
-                &[https::HTTP_1],
+                &[cloister_net::HTTP_1],
             )?,
             terms,
         })
@@ -95,13 +95,15 @@ impl FunctionService {
     /// Serves until the future is dropped.
     pub async fn serve(self, listener: Listener) -> Infallible {
         let service = Arc::new(self);
-        https::accept(listener, MAX_CONNECTIONS, |socket| {
+        cloister_net::accept(listener, MAX_CONNECTIONS, |socket| {
             let service = service.clone();
             async move {
-                if let Some((stream, key)) =
-                    service.acceptor.open_with(socket, https::owner_key).await
+                if let Some((stream, key)) = service
+                    .acceptor
+                    .open_with(socket, cloister_protocol::certificates::owner_key)
+                    .await
                 {
-                    https::answer(stream, router(Visit(service, key))).await;
+                    cloister_net::answer(stream, router(Visit(service, key))).await;
                 }
             }
         })

@@ -7,11 +7,11 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
-use cloister_jobs::Error;
-use cloister_jobs::function::api::Listed;
-use cloister_jobs::function::{Function, MAX_BUNDLE};
-use cloister_jobs::policy::{MAX_BYTES, Place, Sha256};
-use cloister_keys::OwnerKey;
+use cloister_protocol::OwnerKey;
+use cloister_protocol::job::Error;
+use cloister_protocol::job::function::api::Listed;
+use cloister_protocol::job::function::{Function, MAX_BUNDLE};
+use cloister_protocol::job::policy::{JobPath, MAX_BYTES, Sha256};
 use cloister_vault::{Access, AtomicFile, Error as VaultError, read_bytes};
 use serde::{Deserialize, Serialize};
 
@@ -109,7 +109,7 @@ impl Registry {
     pub fn add(
         &mut self,
         function: Function,
-        files: &BTreeMap<Place, Vec<u8>>,
+        files: &BTreeMap<JobPath, Vec<u8>>,
         publisher: OwnerKey,
     ) -> Result<Listed, Error> {
         let (name, bundled) = (function.terms().name.clone(), function.bundled());
@@ -162,8 +162,8 @@ impl Registry {
     }
 
     /// The instance checks their digests.
-    pub fn bundle(&self, function: &Function) -> Result<Vec<(Place, Bytes)>, Error> {
-        let read = |(place, digest): (Place, Sha256)| {
+    pub fn bundle(&self, function: &Function) -> Result<Vec<(JobPath, Bytes)>, Error> {
+        let read = |(place, digest): (JobPath, Sha256)| {
             let path = self.files.join(digest.to_string());
             Ok((
                 place,

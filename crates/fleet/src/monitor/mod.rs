@@ -12,19 +12,19 @@ use axum::http::StatusCode;
 use axum::response::Response;
 use axum::routing::get;
 use axum::{Json, Router};
-use cloister_keys::Error;
-use cloister_keys::https::{Web, web_url};
-use cloister_platform::Listener;
+use cloister_net::{HttpClient, Listener, http_url};
+use cloister_protocol::Error;
 use hyper::Method;
 use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
 use serde::{Deserialize, Serialize};
-pub use sources::Sources;
 
 use crate::exposition::{self, Labels, label};
 use crate::lock;
+
+pub use sources::Sources;
 
 pub const PERIOD: Duration = Duration::from_secs(1);
 pub(crate) const SAMPLE: &str = "/sample";
@@ -55,8 +55,8 @@ type Latest = Arc<Mutex<(Instant, Sample)>>;
 
 impl Sample {
     /// From the monitor at `url`.
-    pub async fn fetch(web: &Web, url: &str) -> Result<Self, Error> {
-        exposition::ask(web, Method::GET, &web_url(url, SAMPLE)?).await
+    pub async fn fetch(web: &HttpClient, url: &str) -> Result<Self, Error> {
+        exposition::ask(web, Method::GET, &http_url(url, SAMPLE)?).await
     }
 
     /// A count that has fallen has started again, which says nothing about the rate.

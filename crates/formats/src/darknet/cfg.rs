@@ -18,7 +18,7 @@ pub(super) fn parse(text: &str) -> Result<Vec<Section>, String> {
     let mut sections: Vec<Section> = Vec::new();
     for (line, number) in text.replace("\r\n", "\n").split(['\n', '\r']).zip(1..) {
         let mut line = line.split(['#', ';']).next().unwrap_or_default().to_owned();
-        line.retain(|character| !crate::labels::is_padding(character));
+        line.retain(|character| !cloister_text::is_padding(character));
         if let Some(kind) = line.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')) {
             sections.push(Section {
                 kind: kind.to_ascii_lowercase(),

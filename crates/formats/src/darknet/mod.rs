@@ -16,7 +16,7 @@ use weights::Cursor;
 pub use weights::Weights;
 
 use crate::draft::Assembler;
-use crate::{Draft, Error};
+use crate::{Error, ImportedModel};
 
 const MAX_BYTES: usize = 1 << 20;
 /// For all layers together, since their statistics are folded in memory.
@@ -65,8 +65,8 @@ pub(crate) fn read(
     path: &Path,
     weights: Weights,
     seed: Option<u64>,
-) -> Result<(Draft, Option<Recipe>), Error> {
-    let text = cloister_vault::read_text(path, MAX_BYTES, "a Darknet cfg")?;
+) -> Result<(ImportedModel, Option<Recipe>), Error> {
+    let text = cloister_text::read_text(path, MAX_BYTES, "a Darknet cfg")?;
     let sections = cfg::parse(&text).map_err(|problem| Error::invalid(path, problem))?;
     let (out, weights, is_training) =
         (Assembler::new(), Cursor::open(path, weights, seed)?, seed.is_some());

@@ -44,7 +44,7 @@ impl Cursor {
                 ));
             }
         };
-        let start = crate::recognise::start(path)?;
+        let start = cloister_vault::read_start(path)?;
         let [major, minor, revision] = [0, 1, 2].map(|at| {
             start.as_chunks().0.get(at).map_or(0, |&word| i64::from(i32::from_le_bytes(word)))
         });

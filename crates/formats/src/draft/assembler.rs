@@ -4,10 +4,10 @@ use std::collections::HashMap;
 
 use cloister_graph::{Attribute, DType, Dim, Model, Node, Port, Scalar, Tensor};
 
-use super::{Draft, Weight};
+use super::{ImportedModel, Weight};
 
 pub(crate) struct Assembler {
-    pub draft: Draft,
+    pub draft: ImportedModel,
     /// The layer of the source that new nodes are named after.
     pub layer: String,
 }
@@ -19,7 +19,7 @@ pub(crate) fn ints(values: &[usize]) -> Attribute {
 impl Assembler {
     pub fn new() -> Self {
         let model = Model { opset: 18, ..Model::default() };
-        Self { draft: Draft { model, weights: HashMap::new() }, layer: String::new() }
+        Self { draft: ImportedModel { model, weights: HashMap::new() }, layer: String::new() }
     }
 
     /// Returns the name of its result.

@@ -4,11 +4,11 @@ use std::collections::HashMap;
 
 use cloister_graph::{Attribute, DType, Node, Scalar, Tensor};
 
-use super::Draft;
+use super::ImportedModel;
 use crate::Error;
 
 /// Whatever does not fit the pattern exactly is left alone, to be run or refused as it is.
-pub(super) fn fold(draft: &mut Draft) -> Result<(), Error> {
+pub(super) fn fold(draft: &mut ImportedModel) -> Result<(), Error> {
     let mut uses: HashMap<String, usize> = HashMap::new();
     let outputs = draft.model.outputs.iter().map(|port| &port.name);
     for name in draft.model.nodes.iter().flat_map(|node| &node.inputs).chain(outputs) {
@@ -33,7 +33,7 @@ pub(super) fn fold(draft: &mut Draft) -> Result<(), Error> {
     Ok(())
 }
 
-fn merge(draft: &mut Draft, convolution: &mut Node, norm: &Node) -> Result<bool, Error> {
+fn merge(draft: &mut ImportedModel, convolution: &mut Node, norm: &Node) -> Result<bool, Error> {
     let float = |name: &String| draft.weights.get(name).filter(|w| w.dtype == DType::Float32);
     let filters = convolution.inputs.get(1).and_then(float);
     let Some(filters) = filters.filter(|w| w.shape.len() > 2 && w.byte_len() > 0).cloned() else {

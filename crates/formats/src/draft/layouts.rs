@@ -4,13 +4,13 @@ use std::collections::HashMap;
 
 use cloister_graph::{Attribute, DType, Layout, Node};
 
-use super::Draft;
+use super::ImportedModel;
 
 /// A weight may be transposed and widened on its way to a product.
 const MAX_DETOUR: usize = 3;
 
 struct Uses<'a> {
-    draft: &'a Draft,
+    draft: &'a ImportedModel,
     /// Each value's users, with its position among their inputs. An output has `None`.
     users: HashMap<&'a str, Vec<Option<(&'a Node, usize)>>>,
 }
@@ -24,7 +24,7 @@ struct Operand {
 }
 
 /// The layout for each input of each node, in turn.
-pub(super) fn choose(draft: &Draft) -> Vec<Layout> {
+pub(super) fn choose(draft: &ImportedModel) -> Vec<Layout> {
     let inputs = || {
         let nodes = draft.model.nodes.iter();
         nodes

@@ -23,7 +23,7 @@ use crate::Error;
 /// Constants up to this size go into the description, where they can decide shapes.
 pub(crate) const INLINE_BYTES: usize = 512;
 
-pub struct Draft {
+pub struct ImportedModel {
     /// It has no constants yet, and its outputs' shapes are only what the source declares.
     pub model: Model,
     pub(crate) weights: HashMap<String, Weight>,
@@ -37,7 +37,7 @@ pub struct Prepared {
     is_budgeted: bool,
 }
 
-impl Draft {
+impl ImportedModel {
     /// Simplifies the graph, lays out its weights and checks every node.
     pub fn prepare(mut self) -> Result<Prepared, Error> {
         self.tidy()?;

@@ -5,7 +5,7 @@ use std::collections::{BinaryHeap, HashMap, HashSet};
 
 use cloister_graph::{Error, Model, Node};
 
-use super::{Draft, INLINE_BYTES};
+use super::{INLINE_BYTES, ImportedModel};
 
 /// Orders the nodes so that each can run, moving none that need not move.
 pub(super) fn sort(model: &mut Model) -> Result<(), Error> {
@@ -43,7 +43,7 @@ pub(super) fn sort(model: &mut Model) -> Result<(), Error> {
 }
 
 /// PyTorch exports equal weights once, with an Identity node for each further use.
-pub(super) fn alias_weights(Draft { model, weights }: &mut Draft) {
+pub(super) fn alias_weights(ImportedModel { model, weights }: &mut ImportedModel) {
     model.nodes.retain(|node| {
         let ([input], [output]) = (&node.inputs[..], &node.outputs[..]) else { return true };
         let alias = weights.get(input).filter(|_| node.operator == "Identity").cloned();
@@ -53,7 +53,7 @@ pub(super) fn alias_weights(Draft { model, weights }: &mut Draft) {
 
 /// Gives each user of a widened weight a node of its own for that, so that a look-up and a product
 /// can each read the narrow weight in the layout that suits it.
-pub(super) fn widen_for_each_use(Draft { model, weights }: &mut Draft) {
+pub(super) fn widen_for_each_use(ImportedModel { model, weights }: &mut ImportedModel) {
     const MAX_COPIES: usize = 256;
     let mut copies = 0;
     let mut widenings: HashMap<String, (usize, bool)> = HashMap::new();

@@ -7,10 +7,10 @@ use std::sync::Arc;
 use cloister_graph::{DType, Data, Error as GraphError, Model, Node, Tensor};
 use cloister_vault::{Blob, Key, Kind, Reader};
 
-use super::{Content, Draft, Prepared, Weight};
+use super::{Content, ImportedModel, Prepared, Weight};
 use crate::Error;
 
-impl Draft {
+impl ImportedModel {
     /// A tensor that keeps its layout is later copied chunk by chunk, and any other decrypted whole.
     pub fn of_sealed(blob: Box<dyn Blob>, path: &Path, key: &Key) -> Result<Self, Error> {
         let (reader, description) = Reader::of(blob, path, key, Kind::Model)?;

@@ -13,9 +13,9 @@ use super::{
     messages, rescale, tensors, wire,
 };
 use crate::draft::Backing;
-use crate::{Draft, Error};
+use crate::{Error, ImportedModel};
 
-pub(crate) fn read(backing: &Arc<Backing>) -> Result<Draft, Error> {
+pub(crate) fn read(backing: &Arc<Backing>) -> Result<ImportedModel, Error> {
     let wire::Parsed { model: mut source, graph, mut initializers } = wire::parse(backing)?;
     let invalid = |problem: String| Error::invalid(&backing.path, problem);
 
@@ -58,7 +58,7 @@ pub(crate) fn read(backing: &Arc<Backing>) -> Result<Draft, Error> {
     model.boxes = metadata(&source, BOXES_KEY).map_err(invalid)?;
     model.quantization = metadata(&source, QUANTIZATION_KEY).map_err(invalid)?;
     model.preprocess.iter().try_for_each(|steps| steps.validate()).map_err(invalid)?;
-    Ok(Draft { model, weights })
+    Ok(ImportedModel { model, weights })
 }
 
 fn opset(model: &messages::Model) -> u32 {

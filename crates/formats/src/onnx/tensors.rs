@@ -69,7 +69,7 @@ fn external(tensor: &Tensor, expected: usize, model: &Path) -> Result<Content, S
     if !folders.iter().flatten().any(|folder| real.starts_with(folder)) {
         return Err(outside());
     }
-    crate::recognise::start(&real).map_err(|error| error.to_string())?;
+    cloister_vault::read_start(&real).map_err(|error| error.to_string())?;
     let backing = Backing::open(&real).map_err(|error| error.to_string())?;
     Ok(Content::File {
         backing,

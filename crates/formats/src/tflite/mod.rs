@@ -18,7 +18,7 @@ use flatbuffer::{Read, Source, Table};
 use tensors::{Form, Tensor};
 
 use crate::draft::{Assembler, Backing};
-use crate::{Draft, Error};
+use crate::{Error, ImportedModel};
 
 /// Each becomes several nodes.
 const MAX_OPERATORS: usize = 10_000;
@@ -44,7 +44,7 @@ struct Call<'a> {
     options: Table<'a>,
 }
 
-pub(crate) fn read(backing: &Arc<Backing>) -> Result<Draft, Error> {
+pub(crate) fn read(backing: &Arc<Backing>) -> Result<ImportedModel, Error> {
     translate(&Source::new(backing.cursor()?, backing.len), backing)
         .map_err(|problem| Error::invalid(&backing.path, problem))
 }
@@ -80,7 +80,7 @@ fn codes(model: Table, operators: &[Table]) -> Read<Vec<i32>> {
     Ok(codes)
 }
 
-fn translate(source: &Source, backing: &Arc<Backing>) -> Read<Draft> {
+fn translate(source: &Source, backing: &Arc<Backing>) -> Read<ImportedModel> {
     let model = source.root()?;
     let (graph, buffers) = (*model.tables(2)?.first().ok_or("it has no graph")?, model.tables(4)?);
     let operators = graph.tables(3)?;

@@ -3,16 +3,19 @@
 //! Rights are checked on the path that a name leads to, after every link and `..`. What a program
 //! has no right to looks the same whether it exists or not.
 
+use cloister_protocol::job::policy::{
+    JobPaths, MAX_NAME_BYTES, MAX_PATH_BYTES, PolicySpec, Program, RECORDS,
+};
+
 use super::{Account, Body, Errno, Id, Tree};
-use crate::policy::{MAX_NAME_BYTES, MAX_PATH_BYTES, Places, Program, RECORDS, Terms};
 
 const MAX_LINKS: usize = 32;
 
 pub struct Access {
-    read: Places,
-    write: Places,
+    read: JobPaths,
+    write: JobPaths,
     /// Not even a right over their folder lets a program make these.
-    inputs: Places,
+    inputs: JobPaths,
     /// What it makes is charged to this.
     account: Account,
 }
@@ -49,7 +52,7 @@ impl Found {
 }
 
 impl Access {
-    pub fn new(terms: &Terms, program: &Program, account: Account) -> Self {
+    pub fn new(terms: &PolicySpec, program: &Program, account: Account) -> Self {
         let (read, write) = (program.read.clone(), program.write.clone());
         Self { read, write, inputs: terms.inputs(), account }
     }

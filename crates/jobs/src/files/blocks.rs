@@ -5,9 +5,9 @@
 
 use std::io;
 
+use cloister_protocol::job::BLOCK;
 use memmap2::MmapMut;
 
-pub const BLOCK: usize = 4096;
 /// Stands for a hole. It stays all zeros.
 const HOLE: u32 = 0;
 

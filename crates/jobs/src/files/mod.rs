@@ -11,7 +11,6 @@ use std::io::{self, IoSliceMut, Write};
 use std::sync::{Arc, Mutex};
 
 pub use access::{Access, Found, Opening};
-pub use blocks::BLOCK;
 use cloister_vault::{Blob, Status};
 pub use errno::Errno;
 pub use tree::{Account, Body, Folder, Id, Node, Room, Tree};

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use cloister_protocol::job::BLOCK;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::{Account, BLOCK, Body, Errno, Room, Tree};
+use super::{Account, Body, Errno, Room, Tree};
 
 const PROGRAMS: Account = Account(1);
 const ROOM: Room = Room { blocks: 12, entries: 3 };

@@ -4,9 +4,11 @@ use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 
+use cloister_protocol::job::BLOCK;
+use cloister_protocol::job::policy::{MAX_PATH_BYTES, Sha256};
+
 use super::Errno;
-use super::blocks::{BLOCK, Blocks, Content};
-use crate::policy::{MAX_PATH_BYTES, Sha256};
+use super::blocks::{Blocks, Content};
 
 pub struct Tree {
     state: State,

@@ -5,21 +5,23 @@
 
 use std::collections::BTreeSet;
 
+use cloister_protocol::job::Error;
+use cloister_protocol::job::policy::{JobPath, Supply};
+
 use super::{Caller, Job, State, require};
 use crate::files::Tree;
-use crate::policy::{Place, Supply};
-use crate::{Error, lock};
+use crate::lock;
 
 /// What one party has said. Both sets hold only parts of its supplies.
 #[derive(Default)]
 pub(super) struct Progress {
-    complete: BTreeSet<Place>,
-    begun: BTreeSet<Place>,
+    complete: BTreeSet<JobPath>,
+    begun: BTreeSet<JobPath>,
 }
 
 impl Job {
     /// From now on, no run that reads the caller's files in `folder` starts before [`Job::complete`].
-    pub fn begin(&self, caller: &Caller, folder: &Place) -> Result<(), Error> {
+    pub fn begin(&self, caller: &Caller, folder: &JobPath) -> Result<(), Error> {
         self.check_folder(caller, folder)?;
         let mut state = self.idle()?;
         self.check_takes_input(&state)?;
@@ -36,7 +38,7 @@ impl Job {
     }
 
     /// The caller has put in all that it has for `folder`, and for the folders below it.
-    pub fn complete(&self, caller: &Caller, folder: &Place) -> Result<(), Error> {
+    pub fn complete(&self, caller: &Caller, folder: &JobPath) -> Result<(), Error> {
         self.check_folder(caller, folder)?;
         let mut state = lock(&self.state);
         let Progress { complete, begun } = state.progress.entry(caller.0.clone()).or_default();
@@ -68,7 +70,7 @@ impl Job {
     pub(super) fn awaited<'a>(
         &'a self,
         now: (&'a State, &'a Tree),
-    ) -> impl Iterator<Item = &'a Place> {
+    ) -> impl Iterator<Item = &'a JobPath> {
         let is_awaited = move |supply: &&Supply| {
             let mut others =
                 self.terms().parties.iter().filter(|(name, _)| **name != supply.writer);
@@ -79,14 +81,14 @@ impl Job {
         self.supplies.iter().filter(is_awaited).map(|supply| &supply.place)
     }
 
-    pub(super) fn check_folder(&self, caller: &Caller, folder: &Place) -> Result<(), Error> {
+    pub(super) fn check_folder(&self, caller: &Caller, folder: &JobPath) -> Result<(), Error> {
         if !folder.is_folder() {
             return Err(Error::Invalid(format!("{folder} is no folder; end its path with /")));
         }
         require(self.party(caller).write.touch(folder), caller, format_args!("write {folder}"))
     }
 
-    fn supplies_of<'a>(&'a self, caller: &'a Caller) -> impl Iterator<Item = &'a Place> {
+    fn supplies_of<'a>(&'a self, caller: &'a Caller) -> impl Iterator<Item = &'a JobPath> {
         self.supplies.iter().filter(|it| it.writer == caller.0).map(|supply| &supply.place)
     }
 }

@@ -4,21 +4,20 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
+use cloister_protocol::job::policy::{JobPath, Party, RECORDS};
+use cloister_protocol::job::{Error, Exit};
 use cloister_vault::cancel;
 
 use super::{Caller, Download, Job, Upload};
-use crate::Error;
-use crate::policy::{Party, Place, RECORDS};
-use crate::sandbox::Exit;
 
 /// How soon a run is stopped if its caller is cancelled.
 const POLL: Duration = Duration::from_millis(50);
 
-pub struct Rehearsal(pub Arc<Job>);
+pub struct LocalJob(pub Arc<Job>);
 
-impl Rehearsal {
+impl LocalJob {
     /// `None` if it is nobody's to put in.
-    pub fn put(&self, place: Place) -> Option<Result<Upload, Error>> {
+    pub fn put(&self, place: JobPath) -> Option<Result<Upload, Error>> {
         let caller = self
             .anyone(|party| party.write.cover(place.path()))
             .filter(|_| !place.path().starts_with(RECORDS))?;
@@ -47,7 +46,7 @@ impl Rehearsal {
     }
 
     /// All that the programs have written, and their records.
-    pub fn results(&self) -> Result<Vec<(Place, Download)>, Error> {
+    pub fn results(&self) -> Result<Vec<(JobPath, Download)>, Error> {
         let root = "/".parse().map_err(Error::Invalid)?;
         let entries =
             self.0.entries(&root, |entry, node| node.digest.is_none().then_some(entry))?;

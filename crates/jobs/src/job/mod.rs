@@ -10,21 +10,25 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Instant;
 
 use cloister_engine::Isa;
-use cloister_keys::OwnerKey;
-pub use local::Rehearsal;
-pub use transfer::{Download, Upload};
+use cloister_protocol::OwnerKey;
+use cloister_protocol::job::compiler::Cost;
+use cloister_protocol::job::messages::Status;
+use cloister_protocol::job::policy::{
+    JobPath, JobPaths, Party, Policy, PolicySpec, Sha256, Supply,
+};
+use cloister_protocol::job::{BLOCK, Error};
 
-use crate::compiler::Cost;
-use crate::files::{Account, BLOCK, Body, Errno, Files, Id, Room, Tree};
-use crate::policy::{Party, Place, Places, Policy, Sha256, Supply, Terms};
-use crate::protocol::Status;
+use crate::files::{Account, Body, Errno, Files, Id, Room, Tree};
+use crate::lock;
 use crate::sandbox::{Bounds, Sandbox};
-use crate::{Error, lock};
+
+pub use local::LocalJob;
+pub use transfer::{Download, Upload};
 
 pub struct Job {
     policy: Policy,
-    pins: BTreeMap<Place, Sha256>,
-    inputs: Places,
+    pins: BTreeMap<JobPath, Sha256>,
+    inputs: JobPaths,
     supplies: Vec<Supply>,
     /// For each program that can run, the account of its storage group.
     storage: HashMap<String, Account>,
@@ -51,7 +55,7 @@ struct State {
     /// By the party's name.
     progress: HashMap<String, folders::Progress>,
     /// Of the modules that are there.
-    costs: BTreeMap<Place, Cost>,
+    costs: BTreeMap<JobPath, Cost>,
 }
 
 impl Job {
@@ -120,7 +124,7 @@ impl Job {
         require(self.party(caller).stop, caller, format_args!("stop the job"))
     }
 
-    fn terms(&self) -> &Terms {
+    fn terms(&self) -> &PolicySpec {
         self.policy.terms()
     }
 
@@ -155,7 +159,7 @@ fn require(
 
 /// A tree with an account for each party and then for each storage group, and with every folder
 /// that the policy names.
-fn furnish(terms: &Terms, groups: usize) -> std::io::Result<Tree> {
+fn furnish(terms: &PolicySpec, groups: usize) -> std::io::Result<Tree> {
     let room = |bytes: usize| Room { blocks: bytes.div_ceil(BLOCK), entries: terms.limits.files };
     let system =
         Room { blocks: terms.programs.len() * run::RECORD_BYTES / BLOCK, entries: usize::MAX / 2 };

@@ -7,15 +7,16 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use cloister_protocol::job::policy::{PolicySpec, Step};
+use cloister_protocol::job::{Error, Exit, Outcome};
 use cloister_vault::cancel::Token;
 use wasmtime::Module;
 
 use super::{Caller, Job, make_folders, require};
 use crate::files::{Access, Account, Body, Errno, Id, Opening, Tree};
-use crate::policy::{Step, Terms};
-use crate::sandbox::{Exit, Outcome, THREAD_STACK};
+use crate::lock;
+use crate::sandbox::THREAD_STACK;
 use crate::wasi::{Clock, Wasi};
-use crate::{Error, lock};
 
 /// Of each of its two streams, what is kept of a program that did not exit.
 const TAIL_BYTES: usize = 64 << 10;
@@ -102,7 +103,7 @@ impl Job {
             return Ok(module.clone());
         }
         let tree = lock(&self.files);
-        let wasm = tail(&tree, tree.find(Terms::module(program).path()), usize::MAX);
+        let wasm = tail(&tree, tree.find(PolicySpec::module(program).path()), usize::MAX);
         drop(tree);
         let module = self.sandbox.compile(&wasm);
         cloister_engine::trim_heap();
@@ -137,8 +138,9 @@ impl Run<'_> {
         if exit.outcome == Outcome::Exited {
             tree.commit();
         } else {
-            let kept =
-                |stream| tail(&tree, tree.find(Terms::record(name, stream).path()), TAIL_BYTES);
+            let kept = |stream| {
+                tail(&tree, tree.find(PolicySpec::record(name, stream).path()), TAIL_BYTES)
+            };
             records.extend(STREAMS.map(|stream| (stream, kept(stream))));
             tree.roll_back();
         }
@@ -203,7 +205,7 @@ impl Run<'_> {
 
 /// Gives their folder.
 fn forget_records(tree: &mut Tree, program: &str) -> Id {
-    let folder = make_folders(tree, &Terms::record(program, "").to_string(), Account::SYSTEM)
+    let folder = make_folders(tree, &PolicySpec::record(program, "").to_string(), Account::SYSTEM)
         .expect("the policy's folders stay")
         .0;
     STREAMS.into_iter().chain(["exit"]).for_each(|record| tree.unlink(folder, record));

@@ -2,15 +2,18 @@
 
 use std::sync::Arc;
 
+use cloister_protocol::job::Error;
+use cloister_protocol::job::compiler::{self, Cost};
+use cloister_protocol::job::messages::{Entry, Uploaded};
+use cloister_protocol::job::policy::{
+    JobPath, MAX_PATH_BYTES, PolicySpec, QUOTA_COST, RECORDS, Sha256,
+};
 use ring::digest::{Context, SHA256};
 
 use super::run::tail;
 use super::{Caller, Job, State, make_folders, require};
-use crate::compiler::{self, Cost};
 use crate::files::{Account, Body, Errno, Id, Node, Tree};
-use crate::policy::{MAX_PATH_BYTES, Place, QUOTA_COST, RECORDS, Sha256, Terms};
-use crate::protocol::{Entry, Uploaded};
-use crate::{Error, lock};
+use crate::lock;
 
 const WASM: &[u8] = b"\0asm\x01\0\0\0";
 
@@ -19,7 +22,7 @@ const WASM: &[u8] = b"\0asm\x01\0\0\0";
 pub struct Upload {
     job: Arc<Job>,
     caller: Caller,
-    place: Place,
+    place: JobPath,
     node: Option<Id>,
     /// A later run has dropped the node.
     started: u32,
@@ -41,7 +44,7 @@ pub struct Download {
 }
 
 impl Job {
-    pub fn put(self: &Arc<Self>, caller: &Caller, place: Place) -> Result<Upload, Error> {
+    pub fn put(self: &Arc<Self>, caller: &Caller, place: JobPath) -> Result<Upload, Error> {
         if place.is_folder() {
             return Err(Error::Invalid(format!("{place} is a folder; name a file in it")));
         }
@@ -70,13 +73,13 @@ impl Job {
         Ok(Upload { job, caller, place, node, started, hash, len: 0, former_len, refusal })
     }
 
-    pub fn get(self: &Arc<Self>, caller: &Caller, place: &Place) -> Result<Download, Error> {
+    pub fn get(self: &Arc<Self>, caller: &Caller, place: &JobPath) -> Result<Download, Error> {
         require(self.party(caller).read.cover(place.path()), caller, format_args!("read {place}"))?;
         self.take_out(place)
     }
 
     /// Whatever the rights.
-    pub(super) fn take_out(self: &Arc<Self>, place: &Place) -> Result<Download, Error> {
+    pub(super) fn take_out(self: &Arc<Self>, place: &JobPath) -> Result<Download, Error> {
         let (state, tree) = (self.idle()?, lock(&self.files));
         match tree.find(place.path()).map(|id| (id, &tree[id].body)) {
             Some((node, Body::File(content))) => Ok(Download {
@@ -100,14 +103,14 @@ impl Job {
     }
 
     /// The files at or below `folder` that the caller may read.
-    pub fn list(&self, caller: &Caller, folder: &Place) -> Result<Vec<Entry>, Error> {
+    pub fn list(&self, caller: &Caller, folder: &JobPath) -> Result<Vec<Entry>, Error> {
         let readable = &self.party(caller).read;
         require(readable.touch(folder), caller, format_args!("read {folder}"))?;
         self.entries(folder, |entry, _| readable.cover(&entry.path).then_some(entry))
     }
 
     /// The files at or below `folder` that the caller need not put in again.
-    pub fn uploaded(&self, caller: &Caller, folder: &Place) -> Result<Vec<Uploaded>, Error> {
+    pub fn uploaded(&self, caller: &Caller, folder: &JobPath) -> Result<Vec<Uploaded>, Error> {
         self.check_folder(caller, folder)?;
         self.entries(folder, |entry, node| {
             let sha256 = node.digest.filter(|_| self.party(caller).write.cover(&entry.path))?;
@@ -118,7 +121,7 @@ impl Job {
     /// What `choose` makes of the files at or below `folder`, in the order of their paths.
     pub(super) fn entries<T>(
         &self,
-        folder: &Place,
+        folder: &JobPath,
         choose: impl Fn(Entry, &Node) -> Option<T>,
     ) -> Result<Vec<T>, Error> {
         let (_state, tree) = (self.idle()?, lock(&self.files));
@@ -134,7 +137,7 @@ impl Job {
                         folder.entries(0).map(|(_, name, id)| (format!("{path}/{name}"), id));
                     // What no party could name is left out, so that it does not hide the rest.
                     pending.extend(inner.filter(|(path, _)| {
-                        path.len() < MAX_PATH_BYTES && path.parse::<Place>().is_ok()
+                        path.len() < MAX_PATH_BYTES && path.parse::<JobPath>().is_ok()
                     }));
                 }
                 Body::Link(_) => {}
@@ -160,7 +163,7 @@ impl Job {
         tree: &Tree,
         state: &State,
         caller: &Caller,
-        place: &Place,
+        place: &JobPath,
     ) -> Result<bool, Error> {
         self.check_takes_input(state)?;
         let Some(node) = tree.find(place.path()).map(|id| &tree[id]) else { return Ok(false) };
@@ -177,7 +180,7 @@ impl Job {
         Account(self.terms().parties.keys().take_while(|name| **name <= caller.0).count())
     }
 
-    fn failure(&self, caller: &Caller, place: &Place, errno: Errno) -> Error {
+    fn failure(&self, caller: &Caller, place: &JobPath, errno: Errno) -> Error {
         let (name, quota, files) =
             (caller.name(), self.party(caller).quota, self.terms().limits.files);
         match errno {
@@ -230,7 +233,7 @@ impl Upload {
         }
         let node =
             self.node.filter(|_| state.started == self.started).ok_or_else(|| self.late())?;
-        if job.terms().programs.keys().any(|name| Terms::module(name) == *place) {
+        if job.terms().programs.keys().any(|name| PolicySpec::module(name) == *place) {
             let cost = module_cost(&tree, node, place, job.terms())?;
             let others = state.costs.iter().filter(|(other, _)| *other != place);
             compiler::check(others.map(|(_, cost)| *cost).chain([cost]), place, job.terms())?;
@@ -281,7 +284,7 @@ impl Download {
     }
 }
 
-fn module_cost(tree: &Tree, node: Id, place: &Place, terms: &Terms) -> Result<Cost, Error> {
+fn module_cost(tree: &Tree, node: Id, place: &JobPath, terms: &PolicySpec) -> Result<Cost, Error> {
     let mut start = [0; WASM.len()];
     if tree.read(node, 0, &mut start) != Ok(WASM.len()) || start != WASM {
         Err(Error::Invalid(format!(

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use cloister_engine::{Error, Model, Runner};
-use cloister_formats::Draft;
+use cloister_formats::ImportedModel;
 use cloister_graph::{Bytes, DType, MAX_RANK, Tensor, View, checked_len};
 use cloister_train::Source;
 
+use super::sealed::Named;
+use super::{Code, Done, Failure, Natives, invalid};
 use crate::sandbox::Guest;
 use crate::wasi::Memory;
-use super::{Code, Done, Failure, Natives, invalid};
-use super::sealed::Named;
 
 /// wasi-nn cannot give either back.
 const MAX_GRAPHS: usize = 64;
@@ -188,7 +188,7 @@ impl Guest {
 }
 
 impl Natives {
-    fn adopt(&mut self, draft: Draft, name: &str) -> Result<Source, Failure> {
+    fn adopt(&mut self, draft: ImportedModel, name: &str) -> Result<Source, Failure> {
         Ok(self.seal(&draft.prepare()?, name.as_ref())?.0)
     }
 

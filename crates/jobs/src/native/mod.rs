@@ -10,11 +10,11 @@ use std::fmt::Display;
 
 use cloister_engine::{Isa, Runner};
 use cloister_graph::Bytes;
+use cloister_protocol::job::policy::Native;
 use serde::de::DeserializeOwned;
 use wasmtime::Linker;
 
 use crate::files::{Errno, Handle, Opening};
-use crate::policy::Native;
 use crate::sandbox::{Guest, define};
 use crate::wasi::{Memory, Wasi};
 

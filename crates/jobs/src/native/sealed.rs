@@ -3,9 +3,9 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use cloister_formats::{Draft, Prepared};
+use cloister_formats::{ImportedModel, Prepared};
 use cloister_train::Source;
-use cloister_vault::{Blob, Cipher, Cursor, Key, KeyFile, Kind, decode_text, kind_of};
+use cloister_vault::{Blob, Cipher, Cursor, Key, KeyFile, Kind, kind_of};
 use serde::Deserialize;
 use zeroize::Zeroizing;
 
@@ -60,12 +60,11 @@ impl Named {
                 as usize
         ]);
         Cursor::new(file).read_exact_at(&mut bytes, 0).map_err(invalid)?;
-        let text = Zeroizing::new(decode_text(&bytes).unwrap_or_default());
-        Ok(Source { blob, path: path.into(), key: KeyFile::Sealing.parse(&text, name.as_ref())? })
+        Ok(Source { blob, path: path.into(), key: KeyFile::Sealing.parse(&bytes, name.as_ref())? })
     }
 
     /// Of a sealed model, or of one in ONNX or TFLite.
-    pub fn draft(&self, wasi: &Wasi) -> Result<Draft, Failure> {
+    pub fn draft(&self, wasi: &Wasi) -> Result<ImportedModel, Failure> {
         if self.kind(wasi)?.is_none() {
             return Ok(cloister_formats::read_blob(
                 Arc::new(open(wasi, self.path())?),
@@ -73,7 +72,7 @@ impl Named {
             )?);
         }
         let Source { blob, path, key } = self.source(wasi)?;
-        Ok(Draft::of_sealed(blob, &path, &key)?)
+        Ok(ImportedModel::of_sealed(blob, &path, &key)?)
     }
 }
 

@@ -4,15 +4,15 @@ use std::io::Write;
 use std::time::Instant;
 
 use cloister_graph::{Bytes, DataSet, Target};
-use cloister_train::{Error, Job, Learner, Source, Wishes};
+use cloister_train::{Error, Job, Learner, Source, TrainOptions};
 use cloister_vault::{Key, Kind, Reader};
 use serde::Deserialize;
 
+use super::sealed::Named;
+use super::{Code, Done, Failure, invalid, produce, request};
 use crate::files::Handle;
 use crate::sandbox::Guest;
 use crate::wasi::Memory;
-use super::{Code, Done, Failure, invalid, produce, request};
-use super::sealed::Named;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -25,7 +25,7 @@ struct Request {
     output: String,
     /// A line of JSON for each step.
     log: Option<String>,
-    settings: Wishes,
+    settings: TrainOptions,
 }
 
 impl Guest {

@@ -13,16 +13,17 @@ mod process;
 use std::collections::{BTreeMap, HashMap};
 use std::time::Instant;
 
+use cloister_protocol::job::policy::Program;
 use descriptors::Descriptor;
-pub use memory::Memory;
 use numbering::{Cookies, Inodes};
-pub use process::{Clock, Exited};
 use wasmtime::Linker;
 
 use crate::files::{Access, Errno, Files, Handle, Id, Opening, Tree};
 use crate::lock;
-use crate::policy::Program;
 use crate::sandbox::{Guest, define};
+
+pub use memory::Memory;
+pub use process::{Clock, Exited};
 
 const MODULE: &str = "wasi_snapshot_preview1";
 

@@ -1,11 +1,12 @@
 //! What is done by name.
 
+use cloister_protocol::job::policy::MAX_PATH_BYTES;
+
 use super::descriptors::{Descriptor, MAX_OPEN, Role, check_flags, file_type, right};
 use super::files::{set_times, stat};
 use super::{Done, Memory, Wasi};
 use crate::files::{Body, Errno, Found, Id, Opening, Tree};
 use crate::lock;
-use crate::policy::MAX_PATH_BYTES;
 
 const FOLLOW: u32 = 1;
 

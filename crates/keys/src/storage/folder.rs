@@ -6,11 +6,11 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use async_trait::async_trait;
+use cloister_net::Fingerprint;
+use cloister_protocol::{Error, blocking};
 use cloister_vault::{Access, AtomicFile, Error as VaultError, open_regular};
 
 use super::{Condition, Fetched, Storage, Tag};
-use crate::prover::blocking;
-use crate::{Error, Fingerprint};
 
 const MAX_BYTES: u64 = 32 << 20;
 

@@ -8,12 +8,11 @@ use std::path::Path;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use cloister_platform::{Network, S3Settings};
+use cloister_net::{Network, jittered};
+use cloister_platform::S3Settings;
+use cloister_protocol::Error;
 pub use s3::Bucket;
 use tokio::time::{Instant, sleep};
-
-use crate::Error;
-use crate::https::jittered;
 
 /// How long a failing or contended store is tried, for one request.
 const PATIENCE: Duration = Duration::from_secs(10);

@@ -6,7 +6,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use cloister_platform::{Network, S3Settings};
+use cloister_net::{Network, http_url};
+use cloister_platform::S3Settings;
+use cloister_protocol::Error;
 use cloister_vault::random;
 use http_body_util::BodyExt;
 use object_store::aws::{AmazonS3, AmazonS3Builder};
@@ -20,8 +22,6 @@ use object_store::{
 };
 
 use super::{Backoff, Condition, Fetched, Storage, Tag};
-use crate::Error;
-use crate::https::{Web, web_url};
 
 pub struct Bucket {
     pub store: AmazonS3,
@@ -30,7 +30,7 @@ pub struct Bucket {
 }
 
 #[derive(Clone)]
-struct Transport(Arc<Web>);
+struct Transport(Arc<cloister_net::HttpClient>);
 
 impl Bucket {
     /// For the key service's state.
@@ -69,10 +69,10 @@ impl Bucket {
             ));
         }
 
-        let mut web = Web::new(network.clone(), settings.ca.as_deref())?;
+        let mut web = cloister_net::HttpClient::new(network.clone(), settings.ca.as_deref())?;
         web.time_limit = time_limit;
         let mut builder = AmazonS3Builder::new()
-            .with_endpoint(web_url(&settings.endpoint, "")?.to_string().trim_end_matches('/'))
+            .with_endpoint(http_url(&settings.endpoint, "")?.to_string().trim_end_matches('/'))
             .with_allow_http(true)
             .with_bucket_name(name)
             .with_region(region)

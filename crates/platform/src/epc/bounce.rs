@@ -3,11 +3,11 @@
 use std::io::{self, IoSliceMut, Read};
 use std::path::{Path, PathBuf};
 
-use cloister_vault::{Blob, CHUNK_LEN, Error, Shelf, Status};
+use cloister_vault::{Blob, BlobStore, CHUNK_LEN, Error, Status};
 
 pub struct Bounced<T>(pub T);
 
-impl<T: Shelf> Shelf for Bounced<T> {
+impl<T: BlobStore> BlobStore for Bounced<T> {
     fn list(&self) -> Result<Vec<PathBuf>, Error> {
         self.0.list()
     }

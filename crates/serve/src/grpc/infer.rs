@@ -8,14 +8,15 @@ use axum::body::Body;
 use axum::extract::Extension;
 use axum::http::{HeaderMap, Version};
 use axum::response::Response;
+use cloister_protocol::inference::Refusal;
+use cloister_protocol::inference::grpc::{PREFIX_BYTES, malformed, refuse, respond, status};
+use cloister_protocol::inference::padding::pad_head;
 
 use super::request::Incoming;
-use super::{PREFIX_BYTES, malformed, refuse, respond, response, status};
+use super::response;
 use crate::caller::Caller;
 use crate::listening::{OpenStream, until};
 use crate::monitoring::Visit;
-use crate::padding::pad_head;
-use crate::refusal::Refusal;
 use crate::reply::Reply;
 use crate::streams::{Intake, Outlet, PIECE_BYTES};
 
@@ -103,7 +104,7 @@ async fn next_message(
         None => Refusal::overloaded(),
     };
     let prefix = body.peek(PREFIX_BYTES).await.map_err(|_| malformed())?;
-    let len = super::message_len(prefix).ok_or_else(malformed)?;
+    let len = cloister_protocol::inference::grpc::message_len(prefix).ok_or_else(malformed)?;
     if len > PIECE_BYTES {
         return exchange(caller, headers, body, with_window(), outlet).await;
     }
@@ -140,7 +141,9 @@ async fn exchange(
         Err(refusal) => {
             visit.refused(&refusal);
             let id = incoming.skip().await?;
-            outlet.write(&response::stream_failure(id, refusal.message)).await
+            outlet
+                .write(&cloister_protocol::inference::grpc::stream_failure(id, refusal.message))
+                .await
         }
     };
     sent.and(outlet.flush().await).map_err(Refusal::unavailable)

@@ -5,22 +5,21 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use cloister_graph::{Model, Port};
+use cloister_protocol::inference::grpc::contents::Input;
+use cloister_protocol::inference::grpc::messages::{InferRequest, Output, Parameter};
+use cloister_protocol::inference::grpc::{INPUT, RAW_INPUT, malformed};
+use cloister_protocol::inference::{MAX_PLAIN_BYTES, Refusal};
 use prost::Message;
 use prost::encoding::{WireType, encode_key, encode_varint};
 
-use super::contents::Input;
-use super::messages::{InferRequest, Output, Parameter};
-use super::{malformed, target};
+use super::target;
 use crate::buffers::Place;
 use crate::caller::Admitted;
 use crate::catalog::Served;
-use crate::inference::{self, Account, MAX_PLAIN_BYTES, Request, Wanted, most_bytes};
+use crate::inference::{self, Account, Request, Wanted, most_bytes};
 use crate::monitoring::Visit;
-use crate::refusal::Refusal;
 use crate::streams::Intake;
 
-pub(super) const INPUT: u32 = 5;
-pub(super) const RAW_INPUT: u32 = 7;
 /// A longer input has its elements in it, and waits for memory.
 const BARE_INPUT_BYTES: usize = 1024;
 /// What each field counts for beside its bytes, so that there cannot be very many.

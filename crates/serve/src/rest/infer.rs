@@ -2,21 +2,21 @@
 
 use axum::body::Body;
 use axum::extract::{Extension, Path};
+use axum::http::header::CONTENT_LENGTH;
 use axum::http::{HeaderMap, Version};
-use axum::http::header::{CONTENT_ENCODING, CONTENT_LENGTH};
 use axum::response::Response;
 use cloister_graph::{Bytes, Model};
+use cloister_protocol::inference::rest::scanner::{Scanner, invalid};
+use cloister_protocol::inference::rest::{Input, check_uncompressed, length};
+use cloister_protocol::inference::{JSON_LENGTH_HEADER, Refusal};
 
+use super::request::{self, Draft, Lengths};
+use super::response;
 use crate::caller::{Caller, Target};
 use crate::inference::Account;
 use crate::monitoring::Visit;
-use crate::protocol::JSON_LENGTH_HEADER;
-use crate::refusal::Refusal;
 use crate::reply::Reply;
 use crate::streams::{Intake, PIECE_BYTES};
-use super::request::{self, Draft, Input, Lengths};
-use super::response;
-use super::scanner::{Scanner, invalid};
 
 /// JSON up to this size is looked at for a deadline before the request waits for memory.
 const EARLY_BYTES: usize = 4 << 10;
@@ -44,7 +44,7 @@ pub fn accepts(mut json: &[u8], model: &Model, budget: Bytes) -> bool {
     let (mut scanner, lengths) = (Scanner::default(), Lengths { json: json.len(), binary: 0 });
     let parse = || {
         while let Some(input) = scanner.feed::<Input>(&mut json)? {
-            scanner.begin(input.expect(model, scanner.inputs(), lengths)?.0);
+            scanner.begin(request::expected(&input, model, scanner.inputs(), lengths)?.0);
         }
         Ok::<_, Refusal>((scanner.tensor_bytes(), Draft::of(scanner, model)?))
     };
@@ -89,7 +89,7 @@ async fn answer(
         let (mut text, before) = (&piece[..], scanner.tensor_bytes());
         left = if text.is_empty() { 0 } else { left - text.len() };
         while let Some(input) = scanner.feed::<Input>(&mut text)? {
-            let (expected, bounds) = input.expect(model, scanner.inputs(), lengths)?;
+            let (expected, bounds) = request::expected(&input, model, scanner.inputs(), lengths)?;
             account.hold_plain(scanner.plain_bytes())?;
             visit.in_time(account.open(bounds)).await??;
             scanner.begin(expected);
@@ -108,17 +108,4 @@ async fn answer(
     visit.in_time(account.charge(more)).await??;
     let request = draft.complete(model, body, &mut account).await?;
     account.run(request, visit).await
-}
-
-pub(super) fn check_uncompressed(headers: &HeaderMap) -> Result<(), Refusal> {
-    match headers.get(CONTENT_ENCODING).is_some_and(|encoding| encoding != "identity") {
-        true => Err(Refusal::compressed()),
-        false => Ok(()),
-    }
-}
-
-pub(super) fn length(headers: &HeaderMap, name: &str) -> Result<Option<usize>, Refusal> {
-    let read = headers.get(name).map(|value| value.to_str().ok()?.parse().ok());
-    read.map(|len| len.ok_or_else(|| Refusal::invalid(format!("{name} is not a number"))))
-        .transpose()
 }

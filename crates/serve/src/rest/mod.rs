@@ -1,11 +1,8 @@
 //! The protocol's REST form, with the routes of Triton's that its clients commonly call.
 
-mod binary;
-mod elements;
 mod infer;
 mod request;
 mod response;
-mod scanner;
 
 use std::sync::Arc;
 
@@ -15,16 +12,14 @@ use axum::http::{HeaderMap, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
-pub use binary::with_binary_tensors;
-pub(crate) use elements::fits;
-pub use infer::accepts;
+use cloister_protocol::inference::{EXTENSIONS, ModelMetadata, Refusal, TensorMetadata};
 use serde_json::{Value, json};
 
 use crate::caller::{Caller, Target};
-use crate::protocol::{EXTENSIONS, ModelMetadata, TensorMetadata};
-use crate::refusal::Refusal;
 use crate::streams::Intake;
 use crate::{Shared, grpc};
+
+pub use infer::accepts;
 
 pub(crate) fn health() -> Router<Arc<Shared>> {
     Router::new()
@@ -47,7 +42,7 @@ pub(crate) fn router(shared: &Arc<Shared>) -> Router {
             .route(&format!("{model}/infer"), post(infer::infer));
     }
     let unknown = async |url: Uri, body| {
-        if url.path().starts_with(grpc::SERVICE) {
+        if url.path().starts_with(cloister_protocol::inference::grpc::SERVICE) {
             return grpc::unimplemented();
         }
         refuse(

@@ -1,13 +1,13 @@
 //! What an inference request in JSON says, checked against its model.
 
 use cloister_graph::{DType, Model, Port, Tensor};
-use serde::{Deserialize, Deserializer, de};
+use cloister_protocol::inference::rest::elements::{Elements, Expected};
+use cloister_protocol::inference::rest::scanner::{Scanner, invalid};
+use cloister_protocol::inference::rest::{EITHER, Input, wrong};
+use cloister_protocol::inference::{Datatype, Refusal};
+use serde::Deserialize;
 
-use super::elements::{Elements, Expected};
-use super::scanner::{Scanner, invalid};
 use crate::inference::{self, Account, Request, Wanted, most_bytes, most_elements};
-use crate::protocol::{BinarySize, Datatype};
-use crate::refusal::Refusal;
 use crate::streams::Intake;
 
 /// A request whose binary tensors have yet to be read.
@@ -22,18 +22,6 @@ pub(super) struct Draft {
 pub(super) struct Lengths {
     pub json: usize,
     pub binary: usize,
-}
-
-#[derive(Deserialize)]
-#[serde(expecting = "an input with a name, a datatype, a shape and data")]
-pub(super) struct Input {
-    pub name: Option<String>,
-    pub datatype: Option<Datatype>,
-    #[serde(default, deserialize_with = "shape")]
-    pub shape: Option<Vec<usize>>,
-    /// The number that the scanner has given it.
-    pub data: Option<usize>,
-    pub parameters: Option<BinarySize>,
 }
 
 /// An input that fits the model. Without elements, its bytes are to come.
@@ -76,63 +64,43 @@ pub(super) fn timeout(json: &[u8]) -> Option<u64> {
     serde_json::from_slice::<Head>(json).ok()?.parameters.timeout
 }
 
-fn shape<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Vec<usize>>, D::Error> {
-    Option::deserialize(deserializer).map_err(|error| {
-        de::Error::custom(format!("a shape lists the tensor's own lengths: {error}"))
-    })
-}
-
-impl Input {
-    /// For an input whose data begins, after that of `earlier` others. Also gives the least and the
-    /// most memory that all of the request's tensors can take.
-    pub fn expect(
-        &self,
-        model: &Model,
-        earlier: usize,
-        lengths: Lengths,
-    ) -> Result<(Expected, [usize; 2]), Refusal> {
-        if earlier > model.inputs.len() {
-            return Err(invalid(format!("the model takes only {} inputs", model.inputs.len())));
+/// For an input whose data begins, after that of `earlier` others. Also gives the least and the
+/// most memory that all of the request's tensors can take.
+pub(super) fn expected(
+    input: &Input,
+    model: &Model,
+    earlier: usize,
+    lengths: Lengths,
+) -> Result<(Expected, [usize; 2]), Refusal> {
+    if earlier > model.inputs.len() {
+        return Err(invalid(format!("the model takes only {} inputs", model.inputs.len())));
+    }
+    let mut types = model.inputs.iter().map(|port| port.dtype);
+    let common = types.next().filter(|&first| types.all(|dtype| dtype == first));
+    let dtype = input.datatype.map(|stated| stated.0).or(common).unwrap_or(DType::Float64);
+    let stated = match (&input.name, input.datatype, &input.shape) {
+        (Some(name), Some(Datatype(dtype)), Some(shape)) => {
+            model.check_input(Port::position(&model.inputs, "input", name)?, dtype, shape)?;
+            Some(shape.iter().product::<usize>())
         }
-        let mut types = model.inputs.iter().map(|port| port.dtype);
-        let common = types.next().filter(|&first| types.all(|dtype| dtype == first));
-        let dtype = self.datatype.map(|stated| stated.0).or(common).unwrap_or(DType::Float64);
-        let stated = match (&self.name, self.datatype, &self.shape) {
-            (Some(name), Some(Datatype(dtype)), Some(shape)) => {
-                model.check_input(Port::position(&model.inputs, "input", name)?, dtype, shape)?;
-                Some(shape.iter().product::<usize>())
-            }
-            _ => None,
-        };
-        let largest = || model.inputs.iter().map(|port| most_elements(model, port)).max();
-        // An element takes two bytes of JSON or more.
-        let possible = lengths.json / 2;
-        // One input too many is only counted, so that the refusal can name it.
-        let most = stated.or_else(largest).filter(|_| earlier < model.inputs.len());
-        let likely = stated.and(most).unwrap_or(0).min(possible);
+        _ => None,
+    };
+    let largest = || model.inputs.iter().map(|port| most_elements(model, port)).max();
+    // An element takes two bytes of JSON or more.
+    let possible = lengths.json / 2;
+    // One input too many is only counted, so that the refusal can name it.
+    let most = stated.or_else(largest).filter(|_| earlier < model.inputs.len());
+    let likely = stated.and(most).unwrap_or(0).min(possible);
 
-        let least = likely * dtype.size();
-        // It may be held as `f64` before it has its type.
-        let (each, more) = common.map_or((16, 8), |dtype| (dtype.size(), 0));
-        let all = match stated {
-            Some(_) if model.inputs.len() == 1 => least,
-            _ => possible.saturating_mul(each).saturating_add(lengths.binary),
-        };
-        let bounds = [least, all.min(most_bytes(model, more))];
-        Ok((Expected { dtype, likely, most: most.unwrap_or(0) }, bounds))
-    }
-
-    /// Its name, type and shape.
-    pub fn described(&self) -> Result<(&str, DType, &[usize]), Refusal> {
-        match (&self.name, self.datatype, &self.shape) {
-            (Some(name), Some(Datatype(dtype)), Some(shape)) => Ok((name, dtype, shape)),
-            _ => Err(Refusal::invalid("each input needs a name, a datatype and a shape")),
-        }
-    }
-
-    pub fn binary_size(&self) -> Option<usize> {
-        self.parameters.as_ref()?.binary_data_size
-    }
+    let least = likely * dtype.size();
+    // It may be held as `f64` before it has its type.
+    let (each, more) = common.map_or((16, 8), |dtype| (dtype.size(), 0));
+    let all = match stated {
+        Some(_) if model.inputs.len() == 1 => least,
+        _ => possible.saturating_mul(each).saturating_add(lengths.binary),
+    };
+    let bounds = [least, all.min(most_bytes(model, more))];
+    Ok((Expected { dtype, likely, most: most.unwrap_or(0) }, bounds))
 }
 
 impl Draft {
@@ -215,10 +183,4 @@ impl Draft {
         }
         Ok(Request { inputs: Port::arrange(&model.inputs, tensors)?, ..self.request })
     }
-}
-
-pub(super) const EITHER: &str = "it needs either data or a binary_data_size";
-
-pub(super) fn wrong(input: &str, problem: impl ToString) -> Refusal {
-    Refusal::invalid(format!("input {input:?}: {}", problem.to_string()))
 }

@@ -3,11 +3,11 @@
 use axum::http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use axum::http::{HeaderValue, StatusCode, Version};
 use axum::response::{IntoResponse, Response};
+use cloister_protocol::inference::padding::{BODY_STEP, pad_head, shortened};
+use cloister_protocol::inference::{JSON_LENGTH_HEADER, ModelMetadata};
 use serde_json::{Value, json};
 
 use crate::monitoring::Visit;
-use crate::padding::{BODY_STEP, pad_head, shortened};
-use crate::protocol::{JSON_LENGTH_HEADER, ModelMetadata};
 use crate::reply::{Output, Part, Reply};
 use crate::streams::Outlet;
 

@@ -153,13 +153,8 @@ impl Scheduler {
         self.0.change(|queue| queue.retain(models));
     }
 
-    /// `None` if the queue is full.
-    pub fn enter(&self) -> Option<Ticket> {
-        self.enter_with(Priority::High)
-    }
-
     /// `None` if the queue has no place for a request of that priority.
-    pub fn enter_with(&self, priority: Priority) -> Option<Ticket> {
+    pub fn enter(&self, priority: Priority) -> Option<Ticket> {
         let kept = if priority == Priority::High { 0 } else { self.0.limits.queue / 8 };
         let number = self.0.lock().enter(kept)?;
         Some(Ticket { shared: self.0.clone(), number })

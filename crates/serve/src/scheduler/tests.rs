@@ -5,8 +5,8 @@ use std::slice::from_ref;
 use std::sync::Arc;
 use std::task::{Context, Waker};
 
-use cloister_engine::{Isa, Member, Model, Runner, load_resident_weights, run_batch};
 use cloister_engine::testing::*;
+use cloister_engine::{Isa, Member, Model, Runner, load_resident_weights, run_batch};
 use cloister_graph::{Bytes, Tensor};
 use cloister_kernels::ThreadPool;
 use proptest::prelude::*;
@@ -32,7 +32,7 @@ async fn ask(
     model: Arc<Model>,
     input: Tensor,
 ) -> Result<Answer, Failure> {
-    let mut ticket = scheduler.enter().unwrap();
+    let mut ticket = scheduler.enter(Priority::High).unwrap();
     ticket.claim(&model, Bytes(input.bytes().len())).await?;
     let answer = ticket.run(model, vec![input]).await;
     let usage = scheduler.usage();
@@ -150,9 +150,10 @@ async fn spare_memory_follows_the_busy_model_and_gives_way_to_inputs() {
         }
         assert_eq!(model.take_decrypted(), 0);
     }
-    let (mut large, mut small) = (scheduler.enter().unwrap(), scheduler.enter().unwrap());
+    let (mut large, mut small) =
+        (scheduler.enter(Priority::High).unwrap(), scheduler.enter(Priority::High).unwrap());
     let (_folder, model) = sketches[0].seal();
-    assert!(scheduler.enter().is_none());
+    assert!(scheduler.enter(Priority::High).is_none());
     assert_eq!(large.claim(&model, Bytes(1 << 30)).await.unwrap(), Bytes(7 << 20));
     assert_eq!(scheduler.usage().resident, Bytes(0));
     let mut waiting = pin!(small.claim(&model, Bytes(1)));
@@ -170,7 +171,7 @@ async fn a_request_goes_past_an_upload_and_past_those_that_wait_for_its_end() {
     let (sketch, scheduler) = (wide(1), start(16 << 20, 1, 8));
     let (_folder, model) = sketch.seal();
     let model = Arc::new(model);
-    let [mut slow, mut next] = [(); 2].map(|()| scheduler.enter().unwrap());
+    let [mut slow, mut next] = [(); 2].map(|()| scheduler.enter(Priority::High).unwrap());
     slow.claim(&model, Bytes(9 << 20)).await.unwrap();
     let mut waiting = pin!(next.claim(&model, Bytes(9 << 20)));
     assert!(is_pending(waiting.as_mut()));
@@ -186,7 +187,7 @@ async fn a_request_gets_the_reserve_only_once_buffers_have_left_it() {
     let buffer = || scheduler.buffer(Bytes(1 << 20), Priority::High);
     let mut buffers = Vec::from_iter(std::iter::from_fn(buffer));
     assert_eq!(buffers.len(), 3 + 2);
-    let mut whole = scheduler.enter().unwrap();
+    let mut whole = scheduler.enter(Priority::High).unwrap();
     let mut waiting = pin!(whole.claim(&model, Bytes(16 << 20)));
     while buffers.len() > 3 {
         assert!(is_pending(waiting.as_mut()) && scheduler.is_short_of_buffers());

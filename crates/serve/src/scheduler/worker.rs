@@ -5,14 +5,16 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, PoisonError};
 use std::time::Instant;
 
-use cloister_engine::{ALIGN, Error, Member, Model, Plan, Pool, Signature, load_resident_weights, run_batch};
+use cloister_engine::{
+    ALIGN, Error, Member, Model, Plan, Pool, Signature, load_resident_weights, run_batch,
+};
 use cloister_graph::{Tensor, View};
 use cloister_kernels::ThreadPool;
 
-use super::{Failure, Outcome, Outputs, Shared, plans};
 use super::holdings::SLOW;
 use super::ledger::{Residence, Weights};
 use super::queue::{Batch, Job, Work};
+use super::{Failure, Outcome, Outputs, Shared, plans};
 
 /// Outputs up to this size are copied, which frees their pool for the next request.
 const COPIED_BYTES: usize = 64 << 10;

@@ -5,16 +5,16 @@ use std::time::Instant;
 
 use cloister_engine::trim_heap;
 use cloister_graph::Bytes;
-use cloister_kernels::{ThreadPool, Isa, LANES};
+use cloister_kernels::{Isa, LANES, ThreadPool};
 use cloister_vault::Reader;
 
-use crate::{Error, Report, Score};
+use super::bookkeeping::Bookkeeping;
+use super::{Job, Progress, Spent};
 use crate::machine::Machine;
 use crate::plan::{Keeping, Plan};
 use crate::program::Program;
 use crate::tasks::{Pass, Tally};
-use super::{Job, Progress, Spent};
-use super::bookkeeping::Bookkeeping;
+use crate::{Error, Report, Score};
 
 /// What planning and holding one action take at most, and how much of that the allowance beside
 /// the budget has room for.

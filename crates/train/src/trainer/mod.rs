@@ -10,17 +10,16 @@ use std::time::Instant;
 
 use cloister_graph::Bytes;
 use cloister_kernels::Isa;
-use cloister_vault::{Access, Key, Kind};
 use cloister_vault::file::Output;
+use cloister_vault::{Access, Key, Kind};
 use learner::Planned;
 use serde::Serialize;
 
-use crate::{Error, Report, Score};
 use crate::state::State;
+use crate::{Error, Report, Score};
 
 pub use job::{Job, Source};
 pub use learner::Learner;
-
 
 const RESULT: Output = Output::Sealed(Kind::Model);
 

@@ -1,7 +1,7 @@
 use std::collections::HashSet;
 
-use cloister_client::Error;
 use cloister_fleet::control::{Controller, Fleet, Listeners, Release, Replica, Rules};
+use cloister_owner::Error;
 use serde_json::json;
 
 use crate::console::Console;

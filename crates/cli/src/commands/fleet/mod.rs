@@ -7,7 +7,7 @@ pub mod sync;
 
 use std::ffi::OsString;
 
-use cloister_client::Error;
+use cloister_owner::Error;
 
 use crate::console::Console;
 use crate::roles;

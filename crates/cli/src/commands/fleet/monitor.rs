@@ -1,7 +1,7 @@
 use std::path::PathBuf;
 
-use cloister_client::Error;
 use cloister_fleet::monitor::{self, Sources};
+use cloister_owner::Error;
 use serde_json::json;
 
 use crate::console::Console;

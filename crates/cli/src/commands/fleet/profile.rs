@@ -3,12 +3,12 @@ use std::path::PathBuf;
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
+use cloister_client::Kind;
 use cloister_client::load::{self, Dice, Percentiles, Traffic};
-use cloister_client::{Error, Kind};
 use cloister_fleet::monitor::{PERIOD, Sample};
 use cloister_fleet::profile::{Latency, Objective, Point};
-use cloister_keys::https::Web;
-use cloister_platform::Network;
+use cloister_net::{HttpClient, Network};
+use cloister_owner::Error;
 use cloister_vault::Access;
 use cloister_vault::file::Output;
 use rustix::process::{Pid, Signal, kill_process_group};
@@ -99,7 +99,7 @@ impl Args {
     }
 
     async fn sweep(&self, itself: &[OsString]) -> Result<Vec<Point>, Error> {
-        let web = Web::new(Network::Direct, None)?;
+        let web = HttpClient::new(Network::Direct, None)?;
         self.paged_in(&web).await?;
         let ((requests, Dice(seed)), mut points) =
             (self.mix.prepare(&self.calling).await?, Vec::new());
@@ -143,7 +143,7 @@ impl Args {
         Ok(points)
     }
 
-    async fn paged_in(&self, web: &Web) -> Result<u64, Error> {
+    async fn paged_in(&self, web: &HttpClient) -> Result<u64, Error> {
         let Sample { paged_in, missing, .. } = Sample::fetch(web, &self.monitor).await?;
         paged_in.ok_or_else(|| {
             Error::new(Kind::System, format!("the monitor knows no paging: {}", missing.join("; ")))

@@ -1,7 +1,7 @@
 use std::path::PathBuf;
 
-use cloister_client::Error;
-use cloister_platform::{S3Settings, Settings};
+use cloister_owner::Error;
+use cloister_platform::S3Settings;
 use cloister_vault::Access;
 use cloister_vault::file::Output;
 use serde_json::json;
@@ -22,7 +22,7 @@ pub struct Args {
 impl Args {
     pub fn run(self, console: Console) -> Result<(), Error> {
         let mut document: DocumentMut =
-            Settings::load(&self.settings)?.1.parse().map_err(Error::input)?;
+            crate::roles::load_settings(&self.settings)?.1.parse().map_err(Error::input)?;
         let S3Settings { endpoint, region, access_key_id, secret_access_key, session_token, ca } =
             s3_from_env()?;
         let entries = [

@@ -3,8 +3,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use cloister_client::Error;
 use cloister_graph::Bytes;
+use cloister_owner::Error;
 use serde_json::json;
 
 use crate::arguments::duration;

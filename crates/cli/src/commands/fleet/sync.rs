@@ -1,9 +1,9 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use cloister_client::Error;
 use cloister_fleet::sync::Follower;
-use cloister_keys::Error as KeysError;
+use cloister_owner::Error;
+use cloister_protocol::Error as KeysError;
 use serde_json::json;
 
 use crate::arguments::duration;

@@ -6,11 +6,12 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use cloister_client::jobs;
 use cloister_client::jobs::functions::{Functions, Order};
-use cloister_client::{Error, jobs};
-use cloister_jobs::function::api::{Listed, Running};
-use cloister_jobs::policy::Place;
-use cloister_keys::https::Endpoint;
+use cloister_net::Endpoint;
+use cloister_owner::Error;
+use cloister_protocol::job::function::api::{Listed, Running};
+use cloister_protocol::job::policy::JobPath;
 use serde_json::json;
 
 use crate::arguments::{Identity, duration, placed};
@@ -29,7 +30,7 @@ pub enum Args {
         function: PathBuf,
         /// Where its pinned files are [default: beside it, under their names]
         #[arg(value_name = "PATH=FILE", value_parser = placed)]
-        files: Vec<(Place, PathBuf)>,
+        files: Vec<(JobPath, PathBuf)>,
     },
     /// List the functions, and your instances
     List(Service),
@@ -92,7 +93,7 @@ fn role(text: &str) -> Result<(String, String), &'static str> {
 
 impl Service {
     fn open(self) -> Result<Functions, Error> {
-        Functions::new(self.url, &self.identity.identity)
+        Ok(Functions::new(self.url, &self.identity.identity)?)
     }
 }
 
@@ -101,7 +102,7 @@ impl Args {
         match self {
             Self::Serve(args) => args.run(console, itself),
             Self::Register { service, function, files } => {
-                let listed = roles::block_on(service.open()?.register(&function, &files))?;
+                let listed = roles::block_on_client(service.open()?.register(&function, &files))?;
                 console.result(&listed, || listed.function.clone())
             }
             Self::List(service) => {
@@ -114,18 +115,18 @@ impl Args {
                 })
             }
             Self::Show { service, function } => {
-                let function = roles::block_on(service.open()?.show(&function))?;
+                let function = roles::block_on_client(service.open()?.show(&function))?;
                 let (mut json, text) = jobs::explain(function.terms(), ("function", function.id()));
                 json["text"] = json!(function.text());
                 console.result(&json, || text)
             }
             Self::Start(args) => args.run(console),
             Self::Stop { service, id } => {
-                let stopped = roles::block_on(service.open()?.stop(&id))?;
+                let stopped = roles::block_on_client(service.open()?.stop(&id))?;
                 console.result(&stopped, || format!("stopped {id}"))
             }
             Self::Remove { service, function } => {
-                let listed = roles::block_on(service.open()?.remove(&function))?;
+                let listed = roles::block_on_client(service.open()?.remove(&function))?;
                 console.result(&listed, || format!("removed {}", listed.function))
             }
         }
@@ -137,7 +138,7 @@ impl Start {
         let Self { service, function, parties, lifetime, trust, output } = self;
         let order =
             Order { function: &function, parties, lifetime, trust: &trust, output: &output };
-        let started = roles::block_on(service.open()?.start(order))?;
+        let started = roles::block_on_client(service.open()?.start(order))?;
         let [id, url] = ["id", "url"].map(|name| started[name].as_str().unwrap_or_default());
         console::warn_if_simulated(started["simulated"] == true);
         console::note(format_args!(

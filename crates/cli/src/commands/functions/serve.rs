@@ -4,11 +4,12 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use cloister_attest::{ImageRole, Policy};
-use cloister_client::{Error, Trust};
+use cloister_client::Trust;
 use cloister_fleet::functions::{FunctionService, Jobs, Launcher, Means, Terms};
 use cloister_graph::Bytes;
-use cloister_keys::OwnerKey;
+use cloister_owner::Error;
 use cloister_platform::process;
+use cloister_protocol::OwnerKey;
 use serde_json::json;
 
 use crate::arguments::duration;

@@ -7,8 +7,9 @@ mod serve;
 
 use std::path::PathBuf;
 
-use cloister_client::{Error, jobs};
-use cloister_jobs::Policy;
+use cloister_client::jobs;
+use cloister_owner::Error;
+use cloister_protocol::job::Policy;
 
 use crate::console::Console;
 
@@ -56,7 +57,7 @@ impl PolicyFile {
     }
 
     fn load(&self) -> Result<Policy, Error> {
-        jobs::load_policy(self.path())
+        Ok(jobs::load_policy(self.path())?)
     }
 }
 

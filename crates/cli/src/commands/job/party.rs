@@ -3,11 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use base64::prelude::*;
-use cloister_client::Error;
 use cloister_client::jobs::{self, Joining, Party};
-use cloister_jobs::policy::Place;
-use cloister_jobs::protocol::{Entry, Status};
-use cloister_keys::https::Endpoint;
+use cloister_net::Endpoint;
+use cloister_owner::Error;
+use cloister_protocol::job::messages::{Entry, Status};
+use cloister_protocol::job::policy::JobPath;
 use serde_json::json;
 
 use crate::arguments::{Identity, placed};
@@ -43,7 +43,7 @@ pub struct Put {
     visit: Visit,
     /// A path in the job, and the file or folder that goes there; `-` is standard input
     #[arg(required = true, value_name = "PATH=FILE", value_parser = placed)]
-    files: Vec<(Place, PathBuf)>,
+    files: Vec<(JobPath, PathBuf)>,
     /// More is to come for these folders, so runs wait until `job complete`
     #[arg(long)]
     partial: bool,
@@ -55,7 +55,7 @@ pub struct Complete {
     visit: Visit,
     /// A folder in the job; it stands for all of yours at or below it
     #[arg(default_value = "/")]
-    path: Place,
+    path: JobPath,
 }
 
 #[derive(clap::Args)]
@@ -63,7 +63,7 @@ pub struct Get {
     #[command(flatten)]
     visit: Visit,
     /// A file; or with a slash at its end, a folder
-    path: Place,
+    path: JobPath,
     /// Where to save it [default: print the file, or list the folder]
     #[arg(long, short, value_name = "FILE|DIR")]
     output: Option<PathBuf>,
@@ -81,9 +81,9 @@ impl Standing {
             trust: self.trust.as_deref(),
             instance: self.instance.as_deref(),
         };
-        Party::join(url, joining)
-            .await
-            .inspect(|party| console::warn_if_simulated(party.is_simulated()))
+        let party = Party::join(url, joining).await?;
+        console::warn_if_simulated(party.is_simulated());
+        Ok(party)
     }
 }
 
@@ -114,7 +114,7 @@ impl Visit {
 
 impl Put {
     pub fn run(self, console: Console) -> Result<(), Error> {
-        let stdin = |(place, file): (Place, PathBuf)| {
+        let stdin = |(place, file): (JobPath, PathBuf)| {
             (place, if file == Path::new("-") { "/dev/stdin".into() } else { file })
         };
         let files: Vec<_> = self.files.into_iter().map(stdin).collect();
@@ -138,7 +138,7 @@ impl Put {
 impl Complete {
     pub fn run(self, console: Console) -> Result<(), Error> {
         let status =
-            roles::block_on(async { self.visit.join().await?.complete(&self.path).await })?;
+            roles::block_on_client(async { self.visit.join().await?.complete(&self.path).await })?;
         console.result(&status, || text(&status))
     }
 }

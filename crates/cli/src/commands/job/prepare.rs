@@ -2,17 +2,17 @@
 
 use std::path::PathBuf;
 
-use cloister_client::local::check_distinct;
-use cloister_client::owner::Recovery;
-use cloister_client::{Error, jobs};
-use cloister_keys::Owner;
-use cloister_keys::https::TlsIdentity;
+use cloister_client::jobs;
+use cloister_owner::Error;
+use cloister_owner::local::check_distinct;
+use cloister_owner::services::Recovery;
+use cloister_protocol::Owner;
 use cloister_vault::Access;
 use cloister_vault::file::{Output, save_private_key};
 use serde_json::json;
 
 use super::PolicyFile;
-use crate::arguments::{KeyFile, Terms, Trusting};
+use crate::arguments::{KeyFile, ServiceFlags, Trusting};
 use crate::commands::services;
 use crate::console::{self, Console};
 use crate::roles;
@@ -48,7 +48,7 @@ pub struct Certify {
     #[arg(long)]
     recover: bool,
     #[command(flatten)]
-    terms: Terms,
+    terms: ServiceFlags,
     #[command(flatten)]
     trusting: Trusting,
 }
@@ -80,7 +80,7 @@ impl Identify {
             console::note(format_args!("made the identity {path}: keep it secret, and back it up"));
         }
         if let Some(export) = &self.export {
-            save_private_key(export, &TlsIdentity::of(&owner)?.to_pem())?;
+            save_private_key(export, &owner.tls_identity()?.to_pem())?;
         }
         let key = owner.public_key().to_string();
         console.result(&json!({"identity": path, "key": key}), || key.clone())
@@ -123,7 +123,11 @@ impl Certify {
 
 impl Seal {
     pub fn run(self, console: Console) -> Result<(), Error> {
-        let sealed = jobs::seal(&self.file, self.output.as_deref(), self.key.key.as_deref())?;
+        let sealed = cloister_owner::jobs::seal(
+            &self.file,
+            self.output.as_deref(),
+            self.key.key.as_deref(),
+        )?;
         console::note_key(&sealed.key_path, sealed.key_is_new);
         let path = sealed.path.to_string_lossy();
         console.result(&json!({"sealed": path, "key": sealed.key_path.to_string_lossy()}), || {
@@ -134,7 +138,7 @@ impl Seal {
 
 impl Unseal {
     pub fn run(self, console: Console) -> Result<(), Error> {
-        jobs::unseal(&self.sealed, self.key.key.as_deref(), &self.output)?;
+        cloister_owner::jobs::unseal(&self.sealed, self.key.key.as_deref(), &self.output)?;
         let path = self.output.to_string_lossy();
         console.result(&json!({"file": path}), || path.to_string())
     }

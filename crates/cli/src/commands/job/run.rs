@@ -1,8 +1,9 @@
 use std::path::PathBuf;
 
+use cloister_client::Kind;
 use cloister_client::jobs::{self, Report};
-use cloister_client::{Error, Kind};
-use cloister_jobs::policy::Terms;
+use cloister_owner::Error;
+use cloister_protocol::job::policy::PolicySpec;
 use serde_json::json;
 
 use super::party::Standing;
@@ -56,15 +57,16 @@ impl Args {
 
     fn rehearse(self, console: Console) -> Result<(), Error> {
         let folder = PathBuf::from(self.target);
-        let done = jobs::local::run(
+        let done = cloister_owner::jobs::local::run(
             jobs::load_policy(&self.standing.policy)?,
             &folder,
             self.name.as_deref(),
         )?;
         for Report { program, .. } in &done.programs {
             for stream in ["stdout", "stderr"] {
-                let bytes = std::fs::read(folder.join(&Terms::record(program, stream).path()[1..]))
-                    .unwrap_or_default();
+                let bytes =
+                    std::fs::read(folder.join(&PolicySpec::record(program, stream).path()[1..]))
+                        .unwrap_or_default();
                 if !bytes.is_empty() {
                     console::note(format_args!(
                         "{program}, {stream}:\n{}",
@@ -100,6 +102,6 @@ fn check(reports: &[Report]) -> Result<(), Error> {
     };
     Err(Error::new(
         Kind::System,
-        format!("{program} {exit}\nIts own words are in {}", Terms::record(program, "stderr")),
+        format!("{program} {exit}\nIts own words are in {}", PolicySpec::record(program, "stderr")),
     ))
 }

@@ -1,15 +1,16 @@
-use cloister_client::{Error, Kind};
+use cloister_client::Kind;
 use cloister_engine::{isa_from_env, keep_heap_small};
 use cloister_graph::Bytes;
 use cloister_jobs::Server;
-use cloister_keys::ServiceId;
-use cloister_keys::https::Endpoint;
+use cloister_net::Endpoint;
+use cloister_owner::Error;
 use cloister_platform::process;
+use cloister_protocol::ServiceId;
 use serde_json::json;
 
+use super::PolicyFile;
 use crate::console::Console;
 use crate::roles::{self, Hosting};
-use super::PolicyFile;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 use cloister_vault::Digest;
 use tokio::sync::oneshot::Sender;
 
+use super::Queue;
 use crate::scheduler::holdings::{Inputs, Overtaking, Stage};
 use crate::scheduler::plans::share;
-use super::Queue;
 
 /// How long a request waits for connections to close before those that cannot are refused.
 const CLOSING_LIMIT: Duration = Duration::from_secs(2);
@@ -41,13 +41,7 @@ pub(super) struct Blocked {
 
 impl Queue {
     /// Without a model, the memory is for another process.
-    pub fn claim(
-        &mut self,
-        ticket: u64,
-        model: Digest,
-        bytes: usize,
-        granted: Sender<usize>,
-    ) {
+    pub fn claim(&mut self, ticket: u64, model: Digest, bytes: usize, granted: Sender<usize>) {
         let guess = bytes.saturating_mul(POOL_PER_INPUT).min(self.ledger.room() / 2);
         let pool = self.plans.pool_for(model, bytes, guess);
         let stage = Stage::Upload;

@@ -13,10 +13,10 @@ use cloister_graph::{Bytes, Tensor};
 use cloister_vault::Digest;
 use tokio::sync::oneshot::Sender;
 
-use super::{Failure, Limits, Outcome, Usage};
 use super::holdings::{Holdings, Stage};
 use super::ledger::{Ledger, Residence};
 use super::plans::Plans;
+use super::{Failure, Limits, Outcome, Usage};
 
 pub(super) struct Queue {
     pub ledger: Ledger,

@@ -1,0 +1,105 @@
+//! What other enclaves ask for: servers, instances of jobs, replicas and successors.
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use cloister_attest::{Binding, Policy, Role, Verified};
+use cloister_protocol::Error;
+use cloister_protocol::envelope::Envelope;
+use cloister_protocol::messages::{
+    Applicant, Certify, Granted, Join, Receive, Release, Secret, StorageKey, Successor,
+};
+use serde_bytes::ByteBuf;
+
+use crate::state::Record;
+use crate::{Session, lock};
+
+impl Session {
+    pub(crate) async fn release(
+        self: Arc<Self>,
+        Release { service, server }: Release,
+    ) -> Result<Envelope<Granted>, Error> {
+        let challenge = self.take_challenge()?;
+        let record = self.ledger().read(&service).await?.map(|stored| stored.record);
+        let Some(record) = record.filter(|record| record.authority.is_some()) else {
+            return Err(Error::UnknownService(service));
+        };
+        let deployment = record.deployment.open()?;
+        if deployment.job.is_some() {
+            return Err(Error::Invalid(format!("{service} is a job, and has no models")));
+        }
+        let binding = server.binding(Role::ModelServer, &[], &challenge);
+        let server = self.verify("server", &server, &deployment.servers, &binding)?;
+        tracing::info!("releasing the keys of {service} to {}", server.measurement());
+        let authority = record.authority_for(server.measurement()).expect("it has not ended");
+        let identity = authority.issue(&deployment, SystemTime::now())?;
+        let Record { deployment, keys, .. } = record;
+        Envelope::seal(&Granted { deployment, keys, identity }, &server)
+    }
+
+    pub(crate) async fn certify(
+        self: Arc<Self>,
+        Certify { service, policy, instance }: Certify,
+    ) -> Result<ByteBuf, Error> {
+        let (challenge, stored) = (self.take_challenge()?, self.ledger().read(&service).await?);
+        let Some(Record { deployment, authority: Some(authority), .. }) =
+            stored.map(|stored| stored.record)
+        else {
+            return Err(Error::UnknownService(service));
+        };
+        let deployment = deployment.open()?;
+        if deployment.job != Some(*policy) {
+            return Err(Error::Untrusted(format!(
+                "{service} does not certify this policy; its owner can, with `cloister job certify`"
+            )));
+        }
+        let binding = instance.binding(Role::Candidate, &*policy, &challenge);
+        let instance = self.verify("instance", &instance, &deployment.servers, &binding)?;
+        tracing::info!("certifying an instance of {service} that runs {}", instance.measurement());
+        Ok(authority.certify(instance.key(), &deployment, SystemTime::now())?.into())
+    }
+
+    pub(crate) async fn join(
+        self: Arc<Self>,
+        Join(replica): Join,
+    ) -> Result<Envelope<StorageKey>, Error> {
+        let (challenge, view) = (self.take_challenge()?, self.ledger().view());
+        let binding = replica.binding(Role::Replica, &view.charter.bytes, &challenge);
+        let replica = self.verify("replica", &replica, view.charter.policy(), &binding)?;
+        tracing::info!("giving the storage key to a replica that runs {}", replica.measurement());
+        Envelope::seal(&StorageKey(Secret::of(&view.key)), &replica)
+    }
+
+    pub(crate) async fn receive(
+        self: Arc<Self>,
+        Receive { nonce }: Receive,
+    ) -> Result<Successor, Error> {
+        let charter = self.ledger().view().charter.bytes.clone();
+        let (recipient, applicant) = self.prover().apply(Role::Successor, &charter, &nonce).await?;
+        *lock(&self.recipient) = Some(recipient);
+        Ok(Successor { applicant, charter: charter.into() })
+    }
+
+    pub(crate) fn verify(
+        &self,
+        who: &str,
+        applicant: &Applicant,
+        policy: &Policy,
+        binding: &Binding,
+    ) -> Result<Verified, Error> {
+        let policy = policy.raised_to(self.ledger().view().charter.policy().floor());
+        // The clock is the host's, so only a floor keeps out collateral from before a revocation.
+        if applicant.evidence.platform.has_collateral()
+            && policy.uses(applicant.evidence.platform)
+            && policy.oldest_collateral.is_none()
+        {
+            return Err(Error::Untrusted(format!(
+                "the {who} is refused, since no floor for its collateral is set; deploy again"
+            )));
+        }
+        let verified =
+            self.prover().context.verifier().verify(&applicant.evidence, &policy, binding);
+        verified
+            .map_err(|refusal| Error::Untrusted(format!("the {who} failed attestation: {refusal}")))
+    }
+}

@@ -1,0 +1,12 @@
+//! Photos, arrays, tables and labels, to and from tensors. No enclave has any of this: servers
+//! take tensors, and clients and owners make them.
+
+pub mod arrays;
+pub mod data;
+pub mod drawing;
+mod error;
+pub mod labels;
+pub mod photo;
+pub mod preprocess;
+
+pub use error::Error;

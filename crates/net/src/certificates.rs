@@ -1,0 +1,165 @@
+//! Certificates and their keys. Those of servers are ECDSA P-256, which every stock client accepts.
+
+use std::fmt;
+use std::ops::RangeInclusive;
+
+use rcgen::{CertificateParams, DnType, ExtendedKeyUsagePurpose, KeyPair};
+use ring::digest::{SHA256, digest};
+use rustls::pki_types::{PrivateKeyDer, PrivatePkcs8KeyDer, ServerName};
+use serde::{Deserialize, Serialize};
+use x509_parser::oid_registry::{
+    OID_EC_P256, OID_NIST_EC_P384, OID_PKCS1_RSAENCRYPTION, OID_SIG_ED25519,
+};
+use x509_parser::prelude::{FromDer, X509Certificate};
+use zeroize::{Zeroize, Zeroizing};
+
+use crate::Error;
+
+const LOOPBACK: [&str; 3] = ["localhost", "127.0.0.1", "::1"];
+
+/// A certificate and its private key.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct TlsIdentity {
+    #[serde(with = "serde_bytes")]
+    certificate: Vec<u8>,
+    /// PKCS #8.
+    #[serde(with = "serde_bytes")]
+    key: Vec<u8>,
+}
+
+/// The SHA-256 of a token or of a certificate in DER.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Fingerprint(#[serde(with = "serde_bytes")] [u8; 32]);
+
+impl Fingerprint {
+    pub fn of(bytes: &[u8]) -> Self {
+        Self(digest(&SHA256, bytes).as_ref().try_into().expect("SHA-256 has 32 bytes"))
+    }
+
+    pub fn bytes(self) -> [u8; 32] {
+        self.0
+    }
+}
+
+impl fmt::Display for Fingerprint {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&hex::encode(self.0))
+    }
+}
+
+pub fn to_pem(certificate: &[u8]) -> String {
+    block("CERTIFICATE", certificate)
+}
+
+fn block(tag: &str, der: &[u8]) -> String {
+    let config = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
+    pem::encode_config(&pem::Pem::new(tag, der), config)
+}
+
+/// The first certificate of a file in PEM or DER.
+pub fn from_pem(file: &[u8]) -> Option<Vec<u8>> {
+    let first = pem::parse_many(file).ok()?.into_iter().find(|block| block.tag() == "CERTIFICATE");
+    Some(first.map_or(file.to_vec(), pem::Pem::into_contents)).filter(|der| validity(der).is_some())
+}
+
+/// Whether a handshake with the key of `certificate` can be checked here.
+pub fn has_usable_key(certificate: &[u8]) -> bool {
+    let Ok((_, parsed)) = X509Certificate::from_der(certificate) else { return false };
+    let key = parsed.public_key();
+    let curve = key.algorithm.parameters.as_ref().and_then(|curve| curve.as_oid().ok());
+    if key.algorithm.algorithm == OID_PKCS1_RSAENCRYPTION {
+        return key.parsed().is_ok_and(|key| (2048..=8192).contains(&key.key_size()));
+    }
+    key.algorithm.algorithm == OID_SIG_ED25519
+        || curve.is_some_and(|curve| [OID_EC_P256, OID_NIST_EC_P384].contains(&curve))
+}
+
+pub fn public_key(certificate: &[u8]) -> Option<&[u8]> {
+    Some(X509Certificate::from_der(certificate).ok()?.1.tbs_certificate.subject_pki.raw)
+}
+
+pub fn check_host(name: &str) -> Result<(), String> {
+    let host = ServerName::try_from(name.strip_prefix("*.").unwrap_or(name));
+    host.map(drop).map_err(|_| format!("{name:?} is not a host name or an IP address"))
+}
+
+/// When a certificate is valid, in seconds since 1970.
+pub fn validity(certificate: &[u8]) -> Option<RangeInclusive<u64>> {
+    let validity = X509Certificate::from_der(certificate).ok()?.1.validity().clone();
+    let seconds = |time: x509_parser::time::ASN1Time| time.timestamp().try_into().unwrap_or(0);
+    Some(seconds(validity.not_before)..=seconds(validity.not_after))
+}
+
+impl TlsIdentity {
+    /// With a new key, which only evidence can vouch for.
+    pub fn self_signed(name: &str) -> Result<Self, Error> {
+        Self::generate(|pair| server_params(name, &[])?.self_signed(pair))
+    }
+
+    /// With a new P-256 key, for which `certify` makes the certificate.
+    pub fn generate(
+        certify: impl FnOnce(&KeyPair) -> Result<rcgen::Certificate, rcgen::Error>,
+    ) -> Result<Self, Error> {
+        let pair = Zeroizing::new(KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?);
+        Ok(Self { certificate: certify(&pair)?.der().to_vec(), key: pair.serialize_der() })
+    }
+
+    /// A client's, self-signed with a `key` in PKCS #8.
+    pub fn for_client(name: &str, key: Vec<u8>) -> Result<Self, Error> {
+        let (identity, mut params) =
+            (Self { certificate: Vec::new(), key }, CertificateParams::default());
+        params.distinguished_name.push(DnType::CommonName, name);
+        let certificate = params.self_signed(&*identity.key_pair()?)?.der().to_vec();
+        Ok(identity.with_certificate(certificate))
+    }
+
+    /// The certificate and then the secret key.
+    pub fn to_pem(&self) -> Zeroizing<String> {
+        Zeroizing::new(to_pem(&self.certificate) + &block("PRIVATE KEY", &self.key))
+    }
+
+    /// The key, for signing certificates.
+    pub fn key_pair(&self) -> Result<Zeroizing<KeyPair>, rcgen::Error> {
+        KeyPair::try_from(&self.key[..]).map(Zeroizing::new)
+    }
+
+    /// The key's public half, without the name of its algorithm.
+    pub fn public_key(&self) -> Result<Vec<u8>, Error> {
+        Ok(self.key_pair()?.public_key_raw().to_vec())
+    }
+
+    /// The same key under another certificate.
+    pub fn with_certificate(mut self, certificate: Vec<u8>) -> Self {
+        self.certificate = certificate;
+        self
+    }
+
+    /// In DER.
+    pub fn certificate(&self) -> &[u8] {
+        &self.certificate
+    }
+
+    /// When the certificate ends, in seconds since 1970.
+    pub fn expiry(&self) -> u64 {
+        validity(&self.certificate).map_or(0, |valid| *valid.end())
+    }
+
+    pub(crate) fn private_key(&self) -> PrivateKeyDer<'static> {
+        PrivatePkcs8KeyDer::from(self.key.clone()).into()
+    }
+}
+
+impl Drop for TlsIdentity {
+    fn drop(&mut self) {
+        self.key.zeroize();
+    }
+}
+
+/// Valid for loopback and for `hosts`.
+pub fn server_params(name: &str, hosts: &[String]) -> Result<CertificateParams, rcgen::Error> {
+    let mut params = CertificateParams::new([&LOOPBACK.map(String::from), hosts].concat())?;
+    params.distinguished_name.push(DnType::CommonName, name);
+    params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+    Ok(params)
+}

@@ -1,0 +1,149 @@
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::client::conn::http1::{SendRequest, handshake};
+use hyper::http::response::Parts;
+use hyper::{Method, Request};
+use hyper_util::rt::TokioIo;
+use rustls::ClientConfig;
+use rustls::client::Resumption;
+use tokio_rustls::TlsConnector;
+
+use crate::possession::Possession;
+use crate::{Endpoint, Error, HTTP_1, Network, Stream, TlsIdentity, within};
+
+const CONNECT_LIMIT: Duration = Duration::from_secs(10);
+
+/// One TLS connection to whoever holds the key of [`Connection::certificate`].
+///
+/// That is all it proves. Its holder decides what that certificate is worth before sending
+/// anything secret, and because it never reconnects, the decision cannot outlive the peer.
+pub struct Connection {
+    endpoint: Endpoint,
+    certificate: Vec<u8>,
+    sender: SendRequest<Full<Bytes>>,
+}
+
+/// A POST if it has a body, and otherwise a GET.
+pub struct OutgoingRequest {
+    pub path: String,
+    pub headers: Vec<(&'static str, String)>,
+    pub body: Option<Bytes>,
+}
+
+/// The same before it speaks HTTP.
+pub struct TlsConnection {
+    pub endpoint: Endpoint,
+    /// In DER.
+    pub certificate: Vec<u8>,
+    pub stream: Stream,
+}
+
+impl TlsConnection {
+    pub async fn open(
+        network: &Network,
+        endpoint: &Endpoint,
+        protocol: &[u8],
+    ) -> Result<Self, Error> {
+        Self::open_as(network, endpoint, protocol, None, None).await
+    }
+
+    /// Shows `identity`. With a `pinned` certificate, it does so to no other server.
+    pub async fn open_as(
+        network: &Network,
+        endpoint: &Endpoint,
+        protocol: &[u8],
+        identity: Option<&TlsIdentity>,
+        pinned: Option<&[u8]>,
+    ) -> Result<Self, Error> {
+        let open = async {
+            let socket = network.connect(&endpoint.host.to_str(), endpoint.port).await?;
+            let connector = TlsConnector::from(Arc::new(config(protocol, identity, pinned)?));
+            let stream = connector.connect(endpoint.host.clone(), socket).await?;
+            let chain = stream.get_ref().1.peer_certificates().unwrap_or_default();
+            let certificate = chain.first().ok_or("it has no certificate")?.to_vec();
+            Ok(Self { endpoint: endpoint.clone(), certificate, stream: Box::new(stream) })
+        };
+        within(CONNECT_LIMIT, open).await.map_err(|cause| match cause.to_string() {
+            cause if cause.contains("ApplicationVerificationFailure") => Error::Untrusted(format!(
+                "{endpoint} is no longer the one that was attested; nothing was sent to it"
+            )),
+            cause => Error::Network(format!(
+                "cannot reach {endpoint}: {cause}; check the URL, and that it runs"
+            )),
+        })
+    }
+}
+
+impl Connection {
+    pub async fn open(network: &Network, endpoint: &Endpoint) -> Result<Self, Error> {
+        Self::over(TlsConnection::open(network, endpoint, HTTP_1).await?).await
+    }
+
+    pub async fn over(
+        TlsConnection { endpoint, certificate, stream }: TlsConnection,
+    ) -> Result<Self, Error> {
+        let shaken = handshake(TokioIo::new(stream)).await;
+        let (sender, connection) =
+            shaken.map_err(|cause| Error::Network(format!("cannot reach {endpoint}: {cause}")))?;
+        tokio::spawn(connection);
+        Ok(Self { endpoint, certificate, sender })
+    }
+
+    pub fn endpoint(&self) -> &Endpoint {
+        &self.endpoint
+    }
+
+    /// In DER.
+    pub fn certificate(&self) -> &[u8] {
+        &self.certificate
+    }
+
+    /// Reads an answer of at most `most_bytes`.
+    pub async fn send(
+        &mut self,
+        outgoing: &OutgoingRequest,
+        most_bytes: usize,
+        limit: Duration,
+    ) -> Result<(Parts, Bytes), Error> {
+        let exchange = async {
+            let method = if outgoing.body.is_some() { Method::POST } else { Method::GET };
+            let mut request = Request::builder().method(method).uri(&outgoing.path);
+            request = request.header("host", self.endpoint.authority());
+            for (name, value) in &outgoing.headers {
+                request = request.header(*name, value);
+            }
+            let request = request.body(Full::new(outgoing.body.clone().unwrap_or_default()))?;
+            self.sender.ready().await?;
+            let (head, body) = self.sender.send_request(request).await?.into_parts();
+            Ok((head, Limited::new(body, most_bytes).collect().await?.to_bytes()))
+        };
+        let answer = within(limit, exchange).await;
+        answer.map_err(|cause| {
+            Error::Network(format!("the request to {} failed: {cause}", self.endpoint))
+        })
+    }
+}
+
+fn config(
+    protocol: &[u8],
+    identity: Option<&TlsIdentity>,
+    pinned: Option<&[u8]>,
+) -> Result<ClientConfig, rustls::Error> {
+    let builder = ClientConfig::builder_with_provider(crate::provider())
+        .with_protocol_versions(&[&rustls::version::TLS13])?
+        .dangerous()
+        .with_custom_certificate_verifier(Possession::new(pinned));
+    let mut config = match identity {
+        Some(identity) => builder.with_client_auth_cert(
+            vec![identity.certificate().to_vec().into()],
+            identity.private_key(),
+        )?,
+        None => builder.with_no_client_auth(),
+    };
+    config.alpn_protocols = vec![protocol.to_vec()];
+    config.resumption = Resumption::disabled();
+    Ok(config)
+}

@@ -1,0 +1,60 @@
+//! TCP, TLS and HTTP, for servers and clients.
+//!
+//! Between Cloister's own parts, trust comes from attestation and not from certificate authorities.
+//! [`HttpClient`] is the ordinary kind of client, for what belongs to the host.
+
+mod certificates;
+mod client;
+pub mod connection;
+mod endpoint;
+mod error;
+mod http_client;
+mod network;
+mod possession;
+pub mod relay;
+mod server;
+pub mod users;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use certificates::{
+    Fingerprint, TlsIdentity, check_host, from_pem, has_usable_key, public_key, server_params,
+    to_pem, validity,
+};
+pub use client::{Connection, OutgoingRequest, TlsConnection};
+pub use endpoint::Endpoint;
+pub use error::Error;
+pub use http_client::{HttpClient, address, http_url};
+pub use network::{Listener, Network, Stream};
+pub use server::{Acceptor, accept, answer, listen};
+
+pub const HTTP_1: &[u8] = b"http/1.1";
+pub const HTTP_2: &[u8] = b"h2";
+
+type Failure = Box<dyn std::error::Error + Send + Sync>;
+
+/// Between half of `pause` and all of it, so that those who failed together do not return together.
+pub fn jittered(pause: Duration) -> Duration {
+    let mut random = [0];
+    provider().secure_random.fill(&mut random).expect("the system has random numbers");
+    pause.mul_f64(0.5 + f64::from(random[0]) / 510.0)
+}
+
+// rustls deprecates `ring` for having no post-quantum key exchange. docs/security.md says so.
+#[allow(deprecated)]
+fn provider() -> Arc<rustls::crypto::CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
+}
+
+async fn within<T>(
+    limit: Duration,
+    work: impl Future<Output = Result<T, Failure>>,
+) -> Result<T, Failure> {
+    let done = tokio::time::timeout(limit, work).await;
+    let done = done.unwrap_or_else(|_| Err(format!("no answer within {limit:?}").into()));
+    done.map_err(|cause| match cause.to_string().contains("InvalidContentType") {
+        true => "that port does not speak TLS".into(),
+        false => cause,
+    })
+}

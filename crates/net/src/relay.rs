@@ -1,0 +1,112 @@
+//! The enclave's side of the relay, for a VM that has only vsock. The other side is
+//! `cloister relay`, which is the host's and is not trusted.
+//!
+//! The enclave opens every connection. Each starts with a [`Request`] and its answer, a
+//! `Result<T, String>`; both are CBOR after their length in four bytes. What follows depends on
+//! the request.
+
+use std::io::{self, Read, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
+use tokio_vsock::{VsockAddr, VsockStream};
+
+use crate::Stream;
+
+const MAX_FRAME_BYTES: usize = 1 << 20;
+/// For each read and write of a connection that blocks.
+const TIME_LIMIT: Duration = Duration::from_secs(30);
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Request {
+    /// Gives the text of the enclave's settings.
+    Settings,
+    /// Lines of the log follow.
+    Log,
+    /// Gives the address that is bound for this one of the settings.
+    Listen(String),
+    /// Answered when a client has come. Its bytes follow.
+    Accept(String),
+    /// The peer's bytes follow.
+    Connect { host: String, port: u16 },
+    /// Gives the paths of the sealed files.
+    List,
+    /// Reads follow, as `relay.rs` in `cloister-platform` describes.
+    Open(PathBuf),
+}
+
+/// Where the relay listens.
+#[derive(Clone, Debug)]
+pub enum Parent {
+    Vsock { cid: u32, port: u32 },
+    Unix(PathBuf),
+}
+
+/// Each enclave of a parent has its own relay, at a port that follows from its context ID.
+pub fn port(cid: u32) -> u32 {
+    cid.wrapping_add(50_000)
+}
+
+pub fn frame(message: &impl Serialize) -> io::Result<Vec<u8>> {
+    let mut bytes = vec![0; 4];
+    ciborium::into_writer(message, &mut bytes).map_err(io::Error::other)?;
+    let len = bytes.len() as u32 - 4;
+    bytes[..4].copy_from_slice(&len.to_le_bytes());
+    Ok(bytes)
+}
+
+pub async fn read_frame<T: DeserializeOwned>(from: &mut (impl AsyncRead + Unpin)) -> io::Result<T> {
+    let mut bytes = room(from.read_u32_le().await?)?;
+    from.read_exact(&mut bytes).await?;
+    decode(&bytes)
+}
+
+fn room(len: u32) -> io::Result<Vec<u8>> {
+    let fits = len as usize <= MAX_FRAME_BYTES;
+    fits.then(|| vec![0; len as usize])
+        .ok_or_else(|| io::Error::other("the relay's message is too long"))
+}
+
+fn decode<T: DeserializeOwned>(bytes: &[u8]) -> io::Result<T> {
+    ciborium::from_reader(bytes).map_err(|_| io::Error::other("the relay's message is malformed"))
+}
+
+impl Parent {
+    pub(crate) async fn ask<T: DeserializeOwned>(
+        &self,
+        request: &Request,
+    ) -> io::Result<(T, Stream)> {
+        let mut stream: Stream = match self {
+            Self::Vsock { cid, port } => {
+                Box::new(VsockStream::connect(VsockAddr::new(*cid, *port)).await?)
+            }
+            Self::Unix(path) => Box::new(tokio::net::UnixStream::connect(path).await?),
+        };
+        stream.write_all(&frame(request)?).await?;
+        let answer: Result<T, String> = read_frame(&mut stream).await?;
+        Ok((answer.map_err(io::Error::other)?, stream))
+    }
+
+    /// The same, blocking. The standard library's Unix stream serves for any stream socket.
+    pub fn call<T: DeserializeOwned>(&self, request: &Request) -> io::Result<(T, UnixStream)> {
+        let mut stream = match self {
+            Self::Vsock { cid, port } => {
+                OwnedFd::from(vsock::VsockStream::connect_with_cid_port(*cid, *port)?).into()
+            }
+            Self::Unix(path) => UnixStream::connect(path)?,
+        };
+        stream.set_read_timeout(Some(TIME_LIMIT))?;
+        stream.set_write_timeout(Some(TIME_LIMIT))?;
+        stream.write_all(&frame(request)?)?;
+        let mut len = [0; 4];
+        stream.read_exact(&mut len)?;
+        let mut bytes = room(u32::from_le_bytes(len))?;
+        stream.read_exact(&mut bytes)?;
+        Ok((decode::<Result<T, String>>(&bytes)?.map_err(io::Error::other)?, stream))
+    }
+}

@@ -1,0 +1,107 @@
+//! Sealing a data set on its owner's machine.
+
+use std::path::{Path, PathBuf};
+
+use cloister_graph::{DataSet, Target};
+use cloister_media::data::{self, Column, Options, Reading};
+use cloister_vault::file::Output;
+use cloister_vault::{KeyFile, Kind};
+use serde_json::{Value, json};
+
+use crate::Error;
+use crate::local::{Destination, check_distinct, key_path};
+
+/// Of a list in a note.
+const MAX_LISTED: usize = 10;
+
+pub struct Sealed {
+    pub path: PathBuf,
+    pub key_path: PathBuf,
+    pub key_is_new: bool,
+    pub set: DataSet,
+    /// How it was read, if it is a table.
+    pub table: Option<Reading>,
+    /// Names that were taken for another spelling of a class, each with that class's label.
+    pub respelled: Vec<(String, String)>,
+}
+
+/// `progress` gets the examples that are done, and how many there are.
+pub fn seal(
+    source: &Path,
+    (mut options, labels): (Options, Option<&Path>),
+    to: &Destination,
+    mut progress: impl FnMut(u64, u64),
+) -> Result<Sealed, Error> {
+    if let Some(path) = labels {
+        options.labels = cloister_media::labels::read(path)?;
+    }
+    let found = data::find(source, &options)?;
+    let path = to.output.clone().unwrap_or_else(|| {
+        let is_packed = source.extension().is_some_and(|ending| ending == "gz");
+        let whole = if source.file_name().is_some() {
+            source.into()
+        } else {
+            source.canonicalize().unwrap_or_default()
+        };
+        let part = options.split.as_ref().map_or(String::new(), |part| format!("{part}."));
+        let ending = part.replace('/', "-") + "sealed";
+        (if is_packed { whole.with_extension("") } else { whole }).with_extension(ending)
+    });
+    let key_path = key_path(&path, to.key.as_deref());
+    for other in [source, &key_path].into_iter().chain(options.targets.as_deref()).chain(labels) {
+        check_distinct(&path, other)?;
+    }
+    Output::Sealed(Kind::Data).check(&path)?;
+    let ((key, key_is_new), set, mut done) =
+        (KeyFile::Sealing.load_or_create(&key_path)?, found.set.clone(), 0);
+    let (table, respelled) = (found.table.clone(), found.respelled.clone());
+    found.seal(&path, (&key, to.cipher), || {
+        done += 1;
+        progress(done, set.count);
+    })?;
+    Ok(Sealed { path, key_path, key_is_new, set, table, respelled })
+}
+
+impl Sealed {
+    pub fn describe(&self) -> Value {
+        let DataSet { count, dtype, shape, target, labels, .. } = &self.set;
+        let (classes, targets) = match *target {
+            Target::Class(classes) => (Some(classes), None),
+            Target::Values(values) => (None, Some(values)),
+        };
+        json!({
+            "sealed": self.path.to_string_lossy(), "key": self.key_path.to_string_lossy(), "examples": count,
+            "dtype": dtype, "shape": shape, "classes": classes, "targets": targets, "labels": labels,
+            "target_columns": self.table.as_ref().map(|table| &table.targets),
+            "header_line": self.table.as_ref().and_then(|table| table.header_line),
+            "ignored_lines": self.table.as_ref().map(|table| &table.ignored_lines),
+        })
+    }
+
+    /// What its owner should check: a table's target, and all that was not taken as it is written.
+    pub fn notes(&self) -> Vec<String> {
+        let mut notes = Vec::new();
+        let mut note = |start: &str, items: Vec<String>| {
+            let listed = items[..items.len().min(MAX_LISTED)].join(", ");
+            match items.len() {
+                0 => {}
+                1..=MAX_LISTED => notes.push(format!("{start} {listed}")),
+                count => notes.push(format!("{start} {listed} and {} more", count - MAX_LISTED)),
+            }
+        };
+        if let Some(Reading { targets, ignored_lines, percentages, .. }) = &self.table {
+            let columns = |all: &[Column]| all.iter().map(Column::to_string).collect();
+            note("the target is", columns(targets));
+            note(
+                "left out as a title or units:",
+                ignored_lines.iter().map(|line| format!("line {line}")).collect(),
+            );
+            note("25% is read as 25 in", columns(percentages));
+        }
+        note(
+            "read as one class:",
+            self.respelled.iter().map(|(name, label)| format!("{name:?} as {label:?}")).collect(),
+        );
+        notes
+    }
+}

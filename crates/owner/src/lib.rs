@@ -1,0 +1,10 @@
+//! What an owner does on their own machine: sealing, deploying, and running or training locally.
+
+pub mod data;
+mod error;
+pub mod jobs;
+pub mod local;
+pub mod services;
+pub mod training;
+
+pub use error::Error;

@@ -1,0 +1,222 @@
+//! Training on the owner's own machine, and ordering it from a host.
+
+mod order;
+mod plot;
+mod results;
+
+use std::path::{Path, PathBuf};
+
+use cloister_formats::{ImportedModel, Prepared};
+use cloister_graph::{DataSet, Target};
+pub use cloister_train::TrainOptions;
+use cloister_train::{Host, Job, Outcome, Progress, Report, Score, Settings, Source, Trainer};
+use cloister_vault::file::Output;
+use cloister_vault::{
+    Access, AtomicFile, Cipher, Error as VaultError, Key, KeyFile, Kind as Content, Reader,
+    open_regular,
+};
+pub use order::Ordered;
+pub use results::{Collected, Results};
+use serde_json::{Value, json};
+
+use crate::Error;
+use crate::local::{Import, check_distinct, key_path, key_under};
+
+/// What is to be trained.
+pub struct Request {
+    pub model: PathBuf,
+    /// If the model is sealed.
+    pub model_key: Option<PathBuf>,
+    pub import: Import,
+    pub data: PathBuf,
+    pub validation: Option<PathBuf>,
+    /// Of both, if theirs are not beside them.
+    pub data_key: Option<PathBuf>,
+    pub wishes: TrainOptions,
+}
+
+/// A run that has been checked and restored.
+pub struct Training {
+    trainer: Trainer,
+    key: Key,
+    plot: Option<PathBuf>,
+    pub key_path: PathBuf,
+    pub key_is_new: bool,
+}
+
+struct Ingredients {
+    start: Prepared,
+    model_key: Option<Key>,
+    data: Vec<(PathBuf, Key)>,
+    settings: Settings,
+}
+
+impl Request {
+    pub fn open(
+        &self,
+        host: Host,
+        key: Option<&Path>,
+        plot: Option<PathBuf>,
+    ) -> Result<Training, Error> {
+        let (parts, key_path) = (self.gather()?, key_path(&host.output, key));
+        let state = ["state", "lock"].map(|name| host.state.join(name));
+        for output in plot.iter().chain([&host.output]) {
+            let others = [&key_path, &host.state].into_iter().chain(&state);
+            self.sources(&parts)
+                .chain(others.map(PathBuf::as_path))
+                .try_for_each(|source| check_distinct(output, source))?;
+        }
+        Output::Sealed(Content::Model).check(&host.output)?;
+        plot.as_deref().map_or(Ok(()), check_plot)?;
+        if let Some(plot) = plot.as_ref().filter(|plot| plot.parent() != Some(&host.state)) {
+            check_distinct(plot, &host.output)?;
+            drop(AtomicFile::create(plot, Access::Owner)?);
+        }
+        let state_key = parts.sources()?[0].state_key(parts.model_key.as_ref());
+        let job = parts.job(&self.model)?;
+        drop(parts);
+        let trainer = Trainer::open(job, state_key, host)?;
+        let (key, key_is_new) = KeyFile::Sealing.load_or_create(&key_path)?;
+        Ok(Training { trainer, key, plot, key_path, key_is_new })
+    }
+
+    fn sources<'a>(&'a self, parts: &'a Ingredients) -> impl Iterator<Item = &'a Path> {
+        let named =
+            [&self.model, &self.data].into_iter().chain(&self.validation).map(PathBuf::as_path);
+        named.chain(self.import.files()).chain(parts.start.files())
+    }
+
+    fn gather(&self) -> Result<Ingredients, Error> {
+        let mut data = Vec::new();
+        for path in [&self.data].into_iter().chain(&self.validation) {
+            if path.is_dir() || !cloister_vault::is_sealed(path)? {
+                return Err(Error::input(format!(
+                    "{} is not sealed; run `cloister data seal` on it",
+                    path.display()
+                )));
+            }
+            data.push((
+                path.clone(),
+                key_under(path, self.data_key.as_deref(), ("data set", "--data-key"))?,
+            ));
+        }
+        let description = Reader::open(&self.data, &data[0].1, Content::Data)?.1;
+        let set = DataSet::decode(&description)
+            .map_err(|problem| Error::input(problem).after(self.data.display()))?;
+
+        let is_sealed = cloister_vault::is_sealed(&self.model)?;
+        let model_key = is_sealed
+            .then(|| key_under(&self.model, self.model_key.as_deref(), ("model", "--model-key")))
+            .transpose()?;
+        let (mut draft, recipe) = match &model_key {
+            Some(_) if self.import.weights.is_some() => {
+                return Err(Error::input("a sealed model has its weights; leave out --weights"));
+            }
+            Some(key) => (
+                ImportedModel::of_sealed(Box::new(open_regular(&self.model)?), &self.model, key)?,
+                None,
+            ),
+            None => cloister_formats::read_model_to_train(
+                &self.model,
+                self.import.weights.as_deref(),
+                self.wishes.seed,
+            )?,
+        };
+        if recipe.is_some() && self.wishes.new_head {
+            return Err(Error::input(
+                "--new-head is not for a cfg; change the size of its last layer there",
+            ));
+        }
+        self.import.annotate(&mut draft)?;
+        let labels = self.import.labels.as_ref().map(|_| std::mem::take(&mut draft.model.labels));
+        let labels = labels.filter(|labels| !labels.is_empty());
+        let (Target::Class(outputs) | Target::Values(outputs)) = set.target;
+        let mut start =
+            draft.prepare_to_train(self.wishes.new_head.then_some((outputs, self.wishes.seed)))?;
+        if let Some(labels) = labels {
+            start.model.labels = labels;
+            start.check_labels()?;
+        }
+        Ok(Ingredients {
+            start,
+            model_key,
+            data,
+            settings: self.wishes.settle(recipe.as_ref(), set.count)?,
+        })
+    }
+}
+
+impl Ingredients {
+    fn sources(&self) -> Result<Vec<Source>, Error> {
+        Ok(self
+            .data
+            .iter()
+            .map(|(path, key)| Source::open(path, key.clone()))
+            .collect::<Result<_, _>>()?)
+    }
+
+    /// The model is sealed into a file without a name, under a key that is never stored.
+    fn job(&self, model: &Path) -> Result<Job, Error> {
+        let (folder, key) = (std::env::temp_dir(), Key::generate());
+        let file = tempfile::tempfile().map_err(VaultError::io("write to", &folder))?;
+        let blob =
+            Box::new(self.start.seal_into(file, &folder, (&key, Cipher::default()), drop)?);
+        Ok(Job::new(
+            Source { blob, path: model.into(), key },
+            self.sources()?,
+            self.settings.clone(),
+        )?)
+    }
+}
+
+impl Training {
+    /// Those that are done, and all.
+    pub fn steps(&self) -> [u64; 2] {
+        self.trainer.report().steps
+    }
+
+    pub fn run(
+        self,
+        mut observe: impl FnMut(&Progress) -> Result<(), Error>,
+    ) -> Result<Outcome, Error> {
+        let outcome = self.trainer.run(&self.key, |progress, _| {
+            check_finite(progress.step, [Some(progress.score), progress.validation])?;
+            observe(progress)
+        })?;
+        self.plot.map_or(Ok(()), |path| draw(&outcome.report, &path))?;
+        Ok(outcome)
+    }
+}
+
+pub fn check_finite(step: u64, scores: [Option<Score>; 2]) -> Result<(), Error> {
+    if scores.iter().flatten().all(|score| score.loss.is_finite()) {
+        return Ok(());
+    }
+    Err(Error::input(format!(
+        "the loss is not finite at step {step}; start again in a new state with a lower --lr, or \
+         scale the data"
+    )))
+}
+
+fn check_plot(path: &Path) -> Result<(), Error> {
+    let ending = path.extension().unwrap_or_default();
+    if ["png", "jpg", "jpeg", "pdf"].iter().any(|other| ending.eq_ignore_ascii_case(other)) {
+        return Err(Error::input(format!("a plot is SVG; let {} end in .svg", path.display())));
+    }
+    Ok(Output::Svg.check(path)?)
+}
+
+pub fn draw(report: &Report, path: &Path) -> Result<(), Error> {
+    check_plot(path)?;
+    Ok(Output::Svg.save(path, Access::Owner, plot::draw(report).as_bytes())?)
+}
+
+pub fn describe(report: &Report) -> Value {
+    let (score, restarts) =
+        (json!(report.score()), report.points().map(|point| point.restarts).sum::<u32>());
+    json!({
+        "steps": report.steps[0], "of": report.steps[1], "loss": score["loss"],
+        "accuracy": score["accuracy"], "validation": report.validation(),
+        "restarts": restarts, "weights_sha256": report.weights_sha256.map(hex::encode),
+    })
+}

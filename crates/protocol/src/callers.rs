@@ -1,0 +1,81 @@
+//! Who may call a service. Only digests are listed, so the list can be public.
+
+use cloister_net::Fingerprint;
+use serde::{Deserialize, Serialize};
+use zeroize::Zeroizing;
+
+use crate::{Deployment, Owner, OwnerKey};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Callers {
+    Anyone,
+    /// The fingerprints of the owners' own tokens, in hex. Invited clients may call too.
+    Tokens(Vec<String>),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Client {
+    pub name: String,
+    pub credential: Credential,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Credential {
+    Token(Fingerprint),
+    /// One whose key the caller has proved to hold.
+    Certificate(Fingerprint),
+}
+
+impl Deployment {
+    /// Digests are compared, so the time that it takes tells nothing about a token.
+    pub fn admits(&self, shown: impl IntoIterator<Item = Credential>) -> bool {
+        let Callers::Tokens(owners) = &self.callers else { return true };
+        shown.into_iter().any(|credential| {
+            matches!(credential, Credential::Token(token) if owners.contains(&token.to_string()))
+                || self.clients.iter().any(|client| client.credential == credential)
+        })
+    }
+
+    /// The bearer token with which `owner` calls the service.
+    pub fn owner_token(&self, owner: &Owner) -> Zeroizing<String> {
+        let salt = self.token_salts.get(&owner.public_key());
+        owner.salted_token(&self.service, salt.map(|salt| &**salt))
+    }
+
+    /// Lets `owner` call the service, with their present token.
+    pub fn admit_owner(&mut self, owner: &Owner) {
+        let token = self.owner_fingerprint(owner);
+        if let Callers::Tokens(tokens) = &mut self.callers
+            && !tokens.contains(&token)
+        {
+            tokens.push(token);
+        }
+    }
+
+    /// Ends the present token of `owner`, and no one else's.
+    pub fn replace_token(&mut self, owner: &Owner) {
+        let token = self.owner_fingerprint(owner);
+        if let Callers::Tokens(tokens) = &mut self.callers {
+            tokens.retain(|listed| *listed != token);
+        }
+        self.salt_token(owner.public_key());
+    }
+
+    /// Makes the next token of that owner one that they have never had.
+    pub fn salt_token(&mut self, key: OwnerKey) {
+        let owners: Vec<_> = self.owners().collect();
+        self.token_salts.insert(key, cloister_vault::random().into());
+        self.token_salts.retain(|key, _| owners.contains(key));
+    }
+
+    fn owner_fingerprint(&self, owner: &Owner) -> String {
+        Fingerprint::of(self.owner_token(owner).as_bytes()).to_string()
+    }
+
+    pub fn takes_certificates(&self) -> bool {
+        self.clients.iter().any(|client| matches!(client.credential, Credential::Certificate(_)))
+    }
+}

@@ -1,0 +1,324 @@
+//! Talking to a key service. Nothing but a nonce or a service's ID is sent before it is attested.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use cloister_attest::{Binding, Checks, Floor, Measurement, Nonce, Policy, Role, Time};
+use cloister_net::{Connection, Endpoint, OutgoingRequest, TlsIdentity, to_pem};
+use cloister_vault::{Digest, FileKey, random};
+use hyper::StatusCode;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::envelope::Envelope;
+use crate::join_policy::JoinPolicy;
+use crate::messages::{
+    Applicant, Attest, Attestation, Certify, Challenge, Deploy, Describe, HandOver, List, Listing,
+    MAX_MESSAGE_BYTES, ModelKeys, RaiseFloor, Receive, Request, Secret, SignedCommand, decode,
+    encode,
+};
+use crate::{
+    AttestationContext, Deployment, Error, KeyServiceId, Owner, Prover, ServiceId, Signed,
+};
+
+/// The most key services that a moved service is followed through.
+pub const MAX_MOVES: usize = 8;
+/// How far a replica's clock may be behind, when it raises its floor.
+const CLOCK_LAG: Duration = Duration::from_secs(2 * 24 * 60 * 60);
+const TIME_LIMIT: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Copy)]
+pub struct ExpectedKeyService<'a> {
+    /// For the replica that answers, and for every one that could join it.
+    pub policy: &'a Policy,
+    pub identity: Option<KeyServiceId>,
+}
+
+/// A connection whose other end has proved to be an accepted key service.
+pub struct AttestedKeyService {
+    connection: Connection,
+    pub charter: JoinPolicy,
+    measurement: Measurement,
+    /// When the evidence was found valid.
+    attested: Time,
+    checks: Checks,
+}
+
+/// A service, with its owner's signature checked.
+#[derive(Clone)]
+pub struct Description {
+    pub deployment: Deployment,
+    pub signed: Signed,
+    /// The service's identity: the certificate, in DER, that signs those of its servers.
+    pub authority: Vec<u8>,
+    /// The same for the old code of an upgrade that overlaps. Otherwise empty.
+    pub earlier: Vec<u8>,
+}
+
+pub struct Change<'a> {
+    pub deployment: &'a Deployment,
+    /// The version that this key service has now.
+    pub replaces: Option<u64>,
+    /// Of the models that are new to it.
+    pub keys: &'a [(Digest, FileKey)],
+    pub identity: Identity,
+}
+
+/// What a change does to the service's identity.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Identity {
+    /// It lasts until other code may serve.
+    #[default]
+    Usual,
+    /// Code that is added gets a new one, and the code from before keeps the old.
+    Overlapping,
+    /// A new one, even if the same code may serve.
+    New,
+}
+
+/// A connection with evidence that is not yet checked.
+pub(crate) struct UnverifiedKeyService {
+    connection: Connection,
+    nonce: Nonce,
+    attestation: Attestation,
+}
+
+impl UnverifiedKeyService {
+    pub async fn fetch(keys: &Endpoint, context: &AttestationContext) -> Result<Self, Error> {
+        Self::over(Connection::open(&context.network, keys).await?).await
+    }
+
+    async fn over(mut connection: Connection) -> Result<Self, Error> {
+        let nonce = random();
+        let attestation = call(&mut connection, &Attest { nonce }).await?;
+        Ok(Self { connection, nonce, attestation })
+    }
+
+    /// Only the deployment of it can be believed.
+    pub async fn describe(&mut self, service: &ServiceId) -> Result<Option<Description>, Error> {
+        describe(&mut self.connection, service).await
+    }
+
+    pub fn verify(
+        self,
+        expected: ExpectedKeyService,
+        context: &AttestationContext,
+    ) -> Result<AttestedKeyService, Error> {
+        let Self { connection, nonce, attestation: Attestation { evidence, charter } } = self;
+        let (role, key) = (Role::KeyService, connection.certificate());
+        let binding = Binding { role, key, statement: &charter, nonce: &nonce };
+        let verifier = context.verifier();
+        let verified = verifier.verify(&evidence, expected.policy, &binding);
+        let verified = verified.map_err(Error::KeyServiceRefused)?;
+        let (charter, mut checks) = (JoinPolicy::parse(&charter)?, verified.checks().clone());
+        checks.include("replicas that may join", &expected.policy.covers(charter.policy()));
+        match expected.identity {
+            None => checks.unchecked("lasting identity", ("any", charter.id())),
+            Some(pinned) => pinned.check(charter.id(), &mut checks),
+        }
+        let checks = checks.passed().map_err(Error::KeyServiceRefused)?;
+        let (measurement, attested) = (verified.measurement().clone(), verifier.now);
+        Ok(AttestedKeyService { connection, charter, measurement, attested, checks })
+    }
+}
+
+impl AttestedKeyService {
+    pub async fn connect(
+        keys: &Endpoint,
+        expected: ExpectedKeyService<'_>,
+        context: &AttestationContext,
+    ) -> Result<Self, Error> {
+        UnverifiedKeyService::fetch(keys, context).await?.verify(expected, context)
+    }
+
+    pub fn endpoint(&self) -> &Endpoint {
+        self.connection.endpoint()
+    }
+
+    pub fn measurement(&self) -> &Measurement {
+        &self.measurement
+    }
+
+    pub fn identity(&self) -> KeyServiceId {
+        self.charter.id()
+    }
+
+    /// What a replica must meet to get the storage key.
+    pub fn join_policy(&self) -> &Policy {
+        self.charter.policy()
+    }
+
+    /// The highest floor that no honest machine of `policy` falls below.
+    pub fn floor_for(&self, policy: &Policy) -> Floor {
+        if !policy.needs_floor() {
+            return Floor::default();
+        }
+        Floor::at(self.attested).max(self.join_policy().floor())
+    }
+
+    /// Makes sure, on this machine's clock, that the storage key is out of the reach of machines
+    /// that were revoked over two months ago. It comes before any secret is handed over.
+    pub async fn with_current_floor(
+        mut self,
+        policy: &Policy,
+        context: &AttestationContext,
+    ) -> Result<Self, Error> {
+        let due = Floor::at(Time(self.attested.0.saturating_sub(CLOCK_LAG.as_secs()))).day;
+        if self.join_policy().floor().day >= self.floor_for(self.join_policy()).day {
+            return Ok(self);
+        }
+        let (raised, identity) = (self.call(&RaiseFloor).await, Some(self.identity()));
+        let offered = UnverifiedKeyService::over(self.connection).await?;
+        let keys = offered.verify(ExpectedKeyService { policy, identity }, context)?;
+        if keys.join_policy().floor().day >= due {
+            return Ok(keys);
+        }
+        Err(Error::Untrusted(format!(
+            "the key service lets replicas join on old collateral, and did not raise its floor{}; \
+             its host must set its clock right, or upgrade it",
+            raised.err().map_or(String::new(), |error| format!(" ({error})"))
+        )))
+    }
+
+    pub fn checks(&self) -> &Checks {
+        &self.checks
+    }
+
+    pub async fn describe(&mut self, service: &ServiceId) -> Result<Option<Description>, Error> {
+        describe(&mut self.connection, service).await
+    }
+
+    /// Those that have `owner` in their ID, ended ones too.
+    pub async fn list(&mut self, owner: &Owner) -> Result<Vec<ServiceId>, Error> {
+        self.order(owner, &List).await
+    }
+
+    pub async fn deploy(
+        &mut self,
+        owner: &Owner,
+        change: Change<'_>,
+    ) -> Result<Description, Error> {
+        self.deploy_with(owner, change, None).await
+    }
+
+    /// Deploys with the keys that `old` holds, which pass between the two enclaves unseen.
+    pub async fn take_over(
+        &mut self,
+        old: &mut Self,
+        owner: &Owner,
+        change: Change<'_>,
+    ) -> Result<Description, Error> {
+        let Deployment { service, key_services, .. } = change.deployment.clone();
+        let nonce = old.call(&Challenge).await?;
+        let successor = self.call(&Receive { nonce }).await?;
+        let approval = HandOver { service, policy: key_services, successor };
+        let handed = old.call(&SignedCommand::sign(&approval, owner, &nonce)).await?;
+        self.deploy_with(owner, change, Some(handed)).await
+    }
+
+    pub async fn call<R: Request>(&mut self, request: &R) -> Result<R::Answer, Error> {
+        call(&mut self.connection, request).await
+    }
+
+    async fn deploy_with(
+        &mut self,
+        owner: &Owner,
+        change: Change<'_>,
+        handed: Option<Envelope<ModelKeys>>,
+    ) -> Result<Description, Error> {
+        let Change { deployment, replaces, keys, identity } = change;
+        let (rotate, overlap) = (identity == Identity::New, identity == Identity::Overlapping);
+        let keys = ModelKeys(
+            keys.iter().map(|(digest, key)| (digest.0.into(), Secret::of(key.as_key()))).collect(),
+        );
+        let command =
+            Deploy { deployment: deployment.sign(owner)?, replaces, keys, handed, rotate, overlap };
+        Description::of(self.order(owner, &command).await?, &deployment.service)
+    }
+
+    async fn order<C: Serialize + DeserializeOwned>(
+        &mut self,
+        owner: &Owner,
+        command: &C,
+    ) -> Result<<SignedCommand<C> as Request>::Answer, Error>
+    where
+        SignedCommand<C>: Request,
+    {
+        let challenge = self.call(&Challenge).await?;
+        self.call(&SignedCommand::sign(command, owner, &challenge)).await
+    }
+}
+
+impl Description {
+    /// The current one first.
+    pub fn authorities(&self) -> impl Iterator<Item = &[u8]> {
+        [&self.authority[..], &self.earlier].into_iter().filter(|der| !der.is_empty())
+    }
+
+    /// All that a stock client should accept.
+    pub fn to_pem(&self) -> String {
+        self.authorities().map(to_pem).collect()
+    }
+
+    fn of(
+        Listing { deployment: signed, authority, earlier }: Listing,
+        service: &ServiceId,
+    ) -> Result<Self, Error> {
+        let (authority, earlier) = (authority.into_vec(), earlier.into_vec());
+        Ok(Self { deployment: signed.open_for(service)?, signed, authority, earlier })
+    }
+}
+
+/// Gets an instance of the job with the digest `policy` a certificate for its own key. No secret
+/// passes either way, so the key service need not be attested.
+pub async fn certify(
+    (keys, service): (&Endpoint, ServiceId),
+    policy: [u8; 32],
+    identity: TlsIdentity,
+    prover: &Prover,
+) -> Result<TlsIdentity, Error> {
+    let mut connection = Connection::open(&prover.context.network, keys).await?;
+    let (nonce, key) = (call(&mut connection, &Challenge).await?, identity.public_key()?);
+    let binding = Binding { role: Role::Candidate, key: &key, statement: &policy, nonce: &nonce };
+    let evidence = prover.evidence(binding.report_data()).await?;
+    let request = Certify {
+        service,
+        policy: policy.into(),
+        instance: Applicant { key: key.into(), evidence },
+    };
+    Ok(identity.with_certificate(call(&mut connection, &request).await?.into_vec()))
+}
+
+async fn describe(
+    connection: &mut Connection,
+    service: &ServiceId,
+) -> Result<Option<Description>, Error> {
+    let listing = call(connection, &Describe { service: service.clone() }).await?;
+    listing.map(|listing| Description::of(listing, service)).transpose()
+}
+
+async fn call<R: Request>(connection: &mut Connection, request: &R) -> Result<R::Answer, Error> {
+    let outgoing = OutgoingRequest {
+        path: R::PATH.into(),
+        headers: vec![("content-type", "application/cbor".into())],
+        body: Some(Bytes::from_owner(encode(request))),
+    };
+    let (head, body) = connection.send(&outgoing, MAX_MESSAGE_BYTES, TIME_LIMIT).await?;
+    let refusal = || {
+        format!(
+            "the key service refused: {}",
+            String::from_utf8_lossy(&body[..body.len().min(4000)])
+        )
+    };
+    match head.status {
+        StatusCode::OK => decode(&body),
+        StatusCode::FORBIDDEN => Err(Error::Untrusted(refusal())),
+        StatusCode::BAD_REQUEST => Err(Error::Invalid(refusal())),
+        StatusCode::CONFLICT => Err(Error::Conflict(refusal())),
+        StatusCode::INTERNAL_SERVER_ERROR => Err(Error::Network(refusal())),
+        status => Err(Error::Network(format!(
+            "{} is not a Cloister key service: it answered {status}; check the URL",
+            connection.endpoint()
+        ))),
+    }
+}

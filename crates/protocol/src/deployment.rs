@@ -1,0 +1,283 @@
+//! An owner's signed statement of what a service is. It is public, and holds no secret.
+
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+
+use cloister_attest::{Measurement, Policy};
+use cloister_net::{Endpoint, check_host};
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteArray;
+
+use crate::identity::check_name;
+use crate::messages::{decode, encode};
+use crate::{Callers, Client, Error, Owner, OwnerKey, ServiceId};
+
+/// The labels carry the format's version.
+const LABEL: &str = "cloister/deployment/v1";
+const BACKUP_LABEL: &str = "cloister/backup-owner/v1";
+const MAX_ENTRIES: usize = 256;
+const MAX_CLIENTS: usize = 2000;
+/// So that any JSON reader gets it exactly, and counting on never overflows.
+const MAX_VERSION: u64 = 1 << 53;
+/// Leaves the first owner versions with which to dismiss a backup owner.
+const MAX_BACKUP_VERSION: u64 = MAX_VERSION / 2;
+const CERTIFICATE_AGES: RangeInclusive<u64> = 3..=366 * DAY;
+const DAY: u64 = 24 * 60 * 60;
+
+/// Unknown fields are refused: one could be a restriction that this release would not enforce.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Deployment {
+    pub service: ServiceId,
+    /// Each change to the service has a higher one.
+    pub version: u64,
+    /// The versions of one name go from the newest to the oldest.
+    pub models: Vec<DeployedModel>,
+    /// The code that may get the keys.
+    pub servers: Policy,
+    /// The code that servers may get them from.
+    pub key_services: Policy,
+    /// Host names and addresses for the certificate, besides loopback.
+    pub names: Vec<String>,
+    pub callers: Callers,
+    #[serde(default)]
+    pub clients: Vec<Client>,
+    /// In seconds: how long a server can go on without hearing from the key service.
+    #[serde(default = "Deployment::usual_certificate_age")]
+    pub certificate_age: u64,
+    #[serde(default)]
+    pub backup: Option<Backup>,
+    #[serde(default)]
+    pub end: Option<End>,
+    /// In place of models: the digest of a job's policy, whose instances get certificates.
+    #[serde(default, skip_serializing_if = "Option::is_none", with = "serde_bytes")]
+    pub job: Option<[u8; 32]>,
+    /// Code that an owner has taken out or passed over, the latest first. It serves only if it is
+    /// named again.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub excluded: Vec<Measurement>,
+    /// For each owner whose token has been replaced: what the present one is derived with.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub token_salts: BTreeMap<OwnerKey, ByteArray<16>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct DeployedModel {
+    pub name: String,
+    pub version: u64,
+    /// Of the sealed file's header and index.
+    #[serde(with = "serde_bytes")]
+    pub digest: [u8; 32],
+}
+
+/// The owner's word on who else may sign deployments. It goes along in each, so that the
+/// service's ID stays enough to check one.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Backup {
+    /// `None` dismisses an earlier one.
+    key: Option<OwnerKey>,
+    /// The version at which the owner said so.
+    since: u64,
+    #[serde(with = "serde_bytes")]
+    signature: Vec<u8>,
+}
+
+/// Why a key service has no more of a service than this statement.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum End {
+    Deleted,
+    Moved(Endpoint),
+}
+
+/// The signature covers these very bytes, so no encoding has to be canonical.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Signed {
+    #[serde(with = "serde_bytes")]
+    pub bytes: Vec<u8>,
+    #[serde(with = "serde_bytes")]
+    pub signature: Vec<u8>,
+}
+
+impl Backup {
+    fn parts(&self, service: &ServiceId) -> [String; 3] {
+        let key = self.key.map(|key| key.to_string()).unwrap_or_default();
+        [service.to_string(), key, self.since.to_string()]
+    }
+}
+
+impl Deployment {
+    /// Private, and without a model yet.
+    pub fn new(service: ServiceId, policy: &Policy) -> Self {
+        Self {
+            service,
+            version: 1,
+            models: Vec::new(),
+            servers: policy.clone(),
+            key_services: policy.clone(),
+            names: Vec::new(),
+            callers: Callers::Tokens(Vec::new()),
+            clients: Vec::new(),
+            certificate_age: DAY,
+            backup: None,
+            end: None,
+            job: None,
+            excluded: Vec::new(),
+            token_salts: BTreeMap::new(),
+        }
+    }
+
+    fn usual_certificate_age() -> u64 {
+        DAY
+    }
+
+    /// What is left of it when it ends.
+    pub fn ended(self, end: End) -> Self {
+        let Self { service, version, key_services, backup, excluded, token_salts, .. } = self;
+        let rest = Self { version, backup, ..Self::new(service, &key_services) };
+        match end {
+            // It can be deployed again, and what was shut out must not come back then.
+            End::Deleted => Self { end: Some(end), excluded, token_salts, ..rest },
+            End::Moved(_) => Self { end: Some(end), ..rest },
+        }
+    }
+
+    /// Makes `servers` the code that may get the keys, and notes what is left out of `candidates`
+    /// and of the code from before.
+    pub fn set_servers(&mut self, servers: Policy, candidates: &[Measurement]) {
+        let before = std::mem::replace(&mut self.servers, servers).measurements;
+        let earlier = std::mem::take(&mut self.excluded);
+        for code in before.iter().chain(candidates).chain(&earlier) {
+            if !self.servers.measurements.contains(code) && !self.excluded.contains(code) {
+                self.excluded.push(code.clone());
+            }
+        }
+        self.excluded.truncate(MAX_ENTRIES);
+    }
+
+    /// Each once.
+    pub fn model_names(&self) -> Vec<String> {
+        let is_newest = |(position, model): &(usize, &DeployedModel)| {
+            self.models[..*position].iter().all(|other| other.name != model.name)
+        };
+        self.models
+            .iter()
+            .enumerate()
+            .filter(is_newest)
+            .map(|(_, model)| model.name.clone())
+            .collect()
+    }
+
+    pub fn backup_owner(&self) -> Option<OwnerKey> {
+        self.backup.as_ref()?.key
+    }
+
+    pub fn set_backup_owner(&mut self, owner: &Owner, key: Option<OwnerKey>) -> Result<(), Error> {
+        if owner.public_key() != self.service.owner() {
+            return Err(Error::Untrusted(
+                "only the first owner can change the backup owner".into(),
+            ));
+        }
+        let mut backup = Backup { key, since: self.version, signature: Vec::new() };
+        let parts = backup.parts(&self.service);
+        backup.signature = owner.sign(BACKUP_LABEL, &parts.each_ref().map(String::as_bytes));
+        self.backup = Some(backup);
+        Ok(())
+    }
+
+    pub fn owners(&self) -> impl Iterator<Item = OwnerKey> {
+        [self.service.owner()].into_iter().chain(self.backup_owner())
+    }
+
+    /// Orders deployments. A dismissed backup owner can sign any version, but not a later appointment.
+    pub fn rank(&self) -> (Option<u64>, u64) {
+        (self.backup.as_ref().map(|backup| backup.since), self.version)
+    }
+
+    /// Refuses what cannot be `earlier` itself or come after it.
+    pub fn check_follows(&self, earlier: &Self) -> Result<(), String> {
+        let (version, seen) = (self.version, earlier.version);
+        if version < seen {
+            Err(format!("version {version} is older than {seen}"))
+        } else if version == seen && self != earlier {
+            Err(format!("this version {version} is not the one that was seen before"))
+        } else if self.rank() < earlier.rank() {
+            Err(format!("version {version} has a backup owner from before version {seen}"))
+        } else {
+            Ok(())
+        }
+    }
+
+    pub fn sign(&self, owner: &Owner) -> Result<Signed, Error> {
+        self.validate().map_err(Error::Invalid)?;
+        let bytes = encode(self).to_vec();
+        Ok(Signed { signature: owner.sign(LABEL, &[&bytes]), bytes })
+    }
+
+    fn validate(&self) -> Result<(), String> {
+        let is_bare = self.end.is_some() || self.job.is_some();
+        let models = self.models.len() + usize::from(is_bare);
+        let lists = [models, self.servers.accepted().count(), self.names.len() + 1];
+        if !lists.iter().all(|len| (1..=MAX_ENTRIES).contains(len))
+            || self.clients.len() > MAX_CLIENTS
+        {
+            return Err(format!(
+                "a service needs 1 to {MAX_ENTRIES} models and measurements, under {MAX_ENTRIES} \
+                 host names and at most {MAX_CLIENTS} clients"
+            ));
+        }
+        if self.version > MAX_VERSION || (is_bare && !self.models.is_empty()) {
+            return Err("the deployment is malformed".into());
+        }
+        if !CERTIFICATE_AGES.contains(&self.certificate_age) {
+            return Err("a certificate's age must be between 3 seconds and 366 days".into());
+        }
+        for (position, DeployedModel { name, version, .. }) in self.models.iter().enumerate() {
+            if !(1..=255).contains(&name.len()) || name.contains(char::is_control) {
+                return Err(format!("{name:?} cannot name a model; deploy it as NAME=FILE"));
+            }
+            if self.models[..position]
+                .iter()
+                .any(|earlier| earlier.name == *name && earlier.version <= *version)
+            {
+                return Err(format!("two models are called {name:?}; deploy one as NAME=FILE"));
+            }
+        }
+        self.clients.iter().try_for_each(|client| check_name(&client.name, "client").map(drop))?;
+        self.names.iter().try_for_each(|name| check_host(name))
+    }
+}
+
+impl Signed {
+    /// The deployment, if the owner that it names, or that owner's backup, has signed it.
+    pub fn open(&self) -> Result<Deployment, Error> {
+        let deployment: Deployment = decode(&self.bytes)?;
+        let is_appointed = deployment.backup.iter().all(|backup| {
+            let parts = backup.parts(&deployment.service);
+            let parts = parts.each_ref().map(String::as_bytes);
+            deployment.service.owner().signed(BACKUP_LABEL, &parts, &backup.signature)
+        });
+        let signed = |owner: OwnerKey| owner.signed(LABEL, &[&self.bytes], &self.signature);
+        if !is_appointed || !deployment.owners().any(signed) {
+            return Err(Error::Untrusted("the deployment is not signed by its owner".into()));
+        }
+        if deployment.version > MAX_BACKUP_VERSION && !signed(deployment.service.owner()) {
+            return Err(Error::Untrusted("only the first owner can sign so high a version".into()));
+        }
+        deployment.validate().map_err(Error::Invalid)?;
+        Ok(deployment)
+    }
+
+    pub fn open_for(&self, service: &ServiceId) -> Result<Deployment, Error> {
+        match self.open()? {
+            deployment if deployment.service == *service => Ok(deployment),
+            other => Err(Error::Untrusted(format!(
+                "the key service answered with service {}, not {service}",
+                other.service
+            ))),
+        }
+    }
+}

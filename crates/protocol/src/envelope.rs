@@ -1,0 +1,80 @@
+//! How a secret travels to an attested enclave.
+
+use std::marker::PhantomData;
+
+use cloister_attest::Verified;
+use hpke::aead::ChaCha20Poly1305;
+use hpke::kdf::HkdfSha256;
+use hpke::kem::X25519HkdfSha256 as Kem;
+use hpke::{Deserializable, Kem as _, OpModeR, OpModeS, Serializable};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use zeroize::Zeroizing;
+
+use crate::Error;
+use crate::messages::{decode, encode};
+
+pub trait Content: Serialize + DeserializeOwned {
+    const LABEL: &str;
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Envelope<T> {
+    #[serde(with = "serde_bytes")]
+    encapsulated: Vec<u8>,
+    #[serde(with = "serde_bytes")]
+    ciphertext: Vec<u8>,
+    #[serde(skip)]
+    content: PhantomData<fn() -> T>,
+}
+
+/// An enclave's key for a single envelope.
+pub struct Recipient {
+    private: <Kem as hpke::Kem>::PrivateKey,
+    pub public: Vec<u8>,
+}
+
+impl<T: Content> Envelope<T> {
+    /// The only way out of the key service for a secret, and it takes the verifier's word.
+    pub fn seal(content: &T, to: &Verified) -> Result<Self, Error> {
+        let sealed = Deserializable::from_bytes(to.key()).and_then(|key| {
+            hpke::single_shot_seal::<ChaCha20Poly1305, HkdfSha256, Kem>(
+                &OpModeS::Base,
+                &key,
+                T::LABEL.as_bytes(),
+                &encode(content),
+                &[],
+            )
+        });
+        let (encapsulated, ciphertext) =
+            sealed.map_err(|_| Error::Invalid("the enclave's key is not an X25519 key".into()))?;
+        Ok(Self {
+            encapsulated: encapsulated.to_bytes().to_vec(),
+            ciphertext,
+            content: PhantomData,
+        })
+    }
+}
+
+impl Recipient {
+    pub fn generate() -> Self {
+        let (private, public) = Kem::gen_keypair();
+        Self { private, public: public.to_bytes().to_vec() }
+    }
+
+    pub fn open<T: Content>(self, envelope: &Envelope<T>) -> Result<T, Error> {
+        let opened = Deserializable::from_bytes(&envelope.encapsulated).and_then(|encapsulated| {
+            hpke::single_shot_open::<ChaCha20Poly1305, HkdfSha256, Kem>(
+                &OpModeR::Base,
+                &self.private,
+                &encapsulated,
+                T::LABEL.as_bytes(),
+                &envelope.ciphertext,
+                &[],
+            )
+        });
+        let opened =
+            opened.map_err(|_| Error::Untrusted("the keys are for another enclave".into()));
+        decode(&Zeroizing::new(opened?))
+    }
+}

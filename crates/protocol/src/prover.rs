@@ -1,0 +1,157 @@
+//! An enclave's own evidence, with the collateral that its host fetches.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use bytes::Bytes;
+use cloister_attest::{
+    Binding, Evidence, Measurement, Need, Nonce, ReportData, Role, Roots, Verifier,
+};
+use cloister_net::{HttpClient, Network, http_url};
+use cloister_platform::Enclave;
+use hyper::{Request, Uri};
+use serde_bytes::ByteBuf;
+use tokio::sync::Mutex;
+
+use crate::Error;
+use crate::envelope::Recipient;
+use crate::messages::{Applicant, decode, encode};
+
+/// Where `cloister collateral` takes [`Evidence`] and answers with its files, both in CBOR.
+pub const COLLATERAL_PATH: &str = "/v1/collateral";
+const REFRESH: Duration = Duration::from_secs(600);
+/// Between attempts, while older collateral still serves.
+const RETRY: Duration = Duration::from_secs(60);
+
+/// The way out, whose signatures count, and the time.
+#[derive(Clone)]
+pub struct AttestationContext {
+    pub network: Network,
+    pub roots: Roots,
+    /// By default this machine's, which in an enclave is the host's.
+    pub clock: Arc<dyn Fn() -> SystemTime + Send + Sync>,
+}
+
+pub struct Prover {
+    pub enclave: Arc<dyn Enclave>,
+    pub context: AttestationContext,
+    measurement: Measurement,
+    source: Option<(HttpClient, Uri)>,
+    kept: Mutex<Option<Kept>>,
+}
+
+struct Kept {
+    need: Need,
+    files: Vec<ByteBuf>,
+    until: Instant,
+}
+
+impl Default for AttestationContext {
+    fn default() -> Self {
+        Self {
+            network: Network::default(),
+            roots: Roots::default(),
+            clock: Arc::new(SystemTime::now),
+        }
+    }
+}
+
+impl AttestationContext {
+    pub fn verifier(&self) -> Verifier<'_> {
+        Verifier { roots: &self.roots, now: (self.clock)().into() }
+    }
+}
+
+impl Prover {
+    /// `collateral` is the URL of `cloister collateral`.
+    pub fn new(
+        enclave: Arc<dyn Enclave>,
+        context: AttestationContext,
+        collateral: Option<&str>,
+    ) -> Result<Self, Error> {
+        let own = enclave.evidence(&[0; 64])?;
+        let measurement = own.stated_measurement().map_err(unreadable)?;
+        let source = match collateral {
+            Some(url) => Some((
+                HttpClient::new(context.network.clone(), None)?,
+                http_url(url, COLLATERAL_PATH)?,
+            )),
+            None if own.collateral.is_empty() && own.need().map_err(unreadable)?.is_some() => {
+                return Err(Error::Invalid(format!(
+                    "evidence of {} needs collateral; run `cloister collateral` on the host, and \
+                     give its URL as `collateral`",
+                    own.platform
+                )));
+            }
+            None => None,
+        };
+        Ok(Self { enclave, context, measurement, source, kept: Mutex::new(None) })
+    }
+
+    pub fn measurement(&self) -> &Measurement {
+        &self.measurement
+    }
+
+    pub async fn apply(
+        &self,
+        role: Role,
+        statement: &[u8],
+        nonce: &Nonce,
+    ) -> Result<(Recipient, Applicant), Error> {
+        let recipient = Recipient::generate();
+        let key = recipient.public.clone();
+        let evidence =
+            self.evidence(Binding { role, key: &key, statement, nonce }.report_data()).await?;
+        Ok((recipient, Applicant { key: key.into(), evidence }))
+    }
+
+    pub async fn evidence(&self, data: ReportData) -> Result<Evidence, Error> {
+        let enclave = self.enclave.clone();
+        let mut evidence = blocking(move || Ok(enclave.evidence(&data)?)).await?;
+        let Some((source, need)) = self.source.as_ref().zip(evidence.need().map_err(unreadable)?)
+        else {
+            return Ok(evidence);
+        };
+        let mut kept = self.kept.lock().await;
+        // New firmware needs other certificates.
+        let old = kept.take().filter(|kept| kept.need == need);
+        let after = |pause| Instant::now() + pause;
+        let kept = kept.insert(match old {
+            Some(fresh) if Instant::now() < fresh.until => fresh,
+            old => match (fetch(source, &evidence).await, old) {
+                (Ok(files), _) => Kept { need, files, until: after(REFRESH) },
+                (Err(error), Some(old)) => {
+                    tracing::warn!("keeping the older collateral: {error}");
+                    Kept { until: after(RETRY), ..old }
+                }
+                (Err(error), None) => return Err(error),
+            },
+        });
+        evidence.collateral.splice(..0, kept.files.iter().cloned());
+        Ok(evidence)
+    }
+}
+
+pub async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, Error> + Send + 'static,
+) -> Result<T, Error> {
+    let done = tokio::task::spawn_blocking(work).await;
+    done.unwrap_or_else(|_| Err(Error::Network("an internal fault".into())))
+}
+
+async fn fetch((web, url): &(HttpClient, Uri), evidence: &Evidence) -> Result<Vec<ByteBuf>, Error> {
+    let request = Request::post(url).body(Bytes::from_owner(encode(evidence)));
+    let answer = web.send(request.expect("the URL is valid")).await?;
+    if !answer.status().is_success() {
+        let reason = String::from_utf8_lossy(&answer.body()[..answer.body().len().min(2000)]);
+        return Err(Error::Network(format!(
+            "{url} has no collateral ({}): {reason}",
+            answer.status()
+        )));
+    }
+    decode(answer.body())
+}
+
+fn unreadable(problem: String) -> Error {
+    cloister_platform::Error::Device(format!("its evidence cannot be used: {problem}")).into()
+}

@@ -9,21 +9,22 @@ use zeroize::Zeroizing;
 
 use crate::{Error, Outline};
 
+/// An open sealed model. Its weights stay in the file until a run decrypts them.
 pub struct Model {
     pub(crate) reader: Reader,
     outline: Outline,
-    /// The file's state when all of it was last found whole.
+    /// The file's status when all of it was last authenticated.
     verified: Mutex<Option<Status>>,
     decrypted: AtomicU64,
 }
 
 impl Model {
-    /// Authenticates the whole file, in the memory of one chunk.
+    /// Opens the file and authenticates all of it, one chunk at a time.
     pub fn open(path: &Path, key: &Key) -> Result<Self, Error> {
         Self::of(Box::new(open_regular(path)?), path, key)
     }
 
-    /// The same for a file that is not on this machine. `path` is what errors call it.
+    /// Like [`open`](Self::open), for any storage. Errors call the model `path`.
     pub fn of(blob: Box<dyn Blob>, path: &Path, key: &Key) -> Result<Self, Error> {
         let (reader, description) = Reader::of(blob, path, key, Kind::Model)?;
         let sections: Vec<u64> = reader.section_lens().collect();
@@ -35,19 +36,22 @@ impl Model {
         Ok(model)
     }
 
+    /// What planning needs to know about it.
     pub fn outline(&self) -> &Outline {
         &self.outline
     }
 
+    /// Its graph, inputs and outputs.
     pub fn description(&self) -> &cloister_graph::Model {
         self.outline.description()
     }
 
+    /// The digest that identifies the sealed file.
     pub fn digest(&self) -> Digest {
         self.reader.digest()
     }
 
-    /// The bytes of weights that runs have decrypted since this was last asked.
+    /// Returns the bytes of weights decrypted since the last call, and resets the count.
     pub fn take_decrypted(&self) -> u64 {
         self.decrypted.swap(0, Ordering::Relaxed)
     }
@@ -62,10 +66,10 @@ impl Model {
         self.reader.read(section, start as u64, out)
     }
 
-    /// Authenticates the file again if it looks changed.
+    /// Authenticates the file again if its status has changed.
     ///
-    /// No answer depends on this: every chunk is authenticated whenever it is read. But damage
-    /// to a resident weight would otherwise go unnoticed until the next start.
+    /// No result depends on this: every chunk is authenticated whenever it is read. But resident
+    /// weights are not read again, so damage to them would go unnoticed until the next start.
     pub fn check_unchanged(&self) -> Result<(), Error> {
         let now = Some(self.reader.status()?);
         let mut verified = self.verified.lock().unwrap_or_else(|poisoned| poisoned.into_inner());

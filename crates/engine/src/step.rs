@@ -1,4 +1,5 @@
-//! The steps that a graph is lowered to. They name tensors, not yet addresses.
+//! The steps that a graph is lowered to. They refer to tensors by slot: addresses come later, from
+//! the plan.
 
 use std::sync::Arc;
 
@@ -8,6 +9,7 @@ use cloister_kernels::{
     Pooling, ReduceAxis, ReduceOp, Rescale, StridedLoop, WeightMatrix, Winograd,
 };
 
+/// A model's steps in order, for one set of input shapes.
 #[derive(Clone)]
 pub(crate) struct Program {
     pub slots: Vec<Slot>,
@@ -18,95 +20,103 @@ pub(crate) struct Program {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct SlotId(pub usize);
 
-/// Room for one tensor in one layout.
+/// The storage of one tensor in one layout.
 #[derive(Clone, Copy)]
 pub(crate) enum Slot {
-    /// The caller's, and read where it is.
+    /// The caller's input with this index, which is read where it is.
     Input(usize),
     /// This many bytes in the pool.
     Pool(usize),
-    /// Bytes of another slot.
+    /// A range of bytes inside another slot.
     Within { parent: SlotId, start: usize, len: usize },
 }
 
+/// A tensor's element type and shape.
 pub type Signature = (DType, Vec<usize>);
 
-/// A slot may be written by several steps, each filling a part of it.
+/// One call of a kernel. Several steps may write one slot, each filling a part of it.
 #[derive(Clone)]
 pub(crate) struct Step {
     pub task: Task,
     /// The model's node that it belongs to.
     pub node: Option<usize>,
-    /// The bands that its layer runs in.
+    /// The number of bands that its layer is split into.
     pub bands: usize,
+    /// The operands, in the order that the [`Task`] gives. An optional one may be absent.
     pub reads: Vec<Option<SlotId>>,
     pub write: SlotId,
 }
 
+/// What a step computes.
 #[derive(Clone)]
 pub(crate) enum Task {
+    /// Copies a constant into the pool.
     Literal(Arc<Tensor>),
+    /// Copies a section of the sealed file into the pool.
     Load {
         section: usize,
     },
-    /// Rows of a stored table. Reads: the indices.
+    /// Gathers rows of a stored table, such as embeddings. Reads: the indices.
     Lookup(Lookup),
-    /// Reads: a residual, the input, a bias, computed weights, the zeros of 8-bit weights.
-    Product(Arc<Product>),
-    /// Reads: the levels, their zero.
-    Pair(ChannelPairing),
-    /// Reads: the sums, the multipliers, the shifts. With the image, if it is blocked.
+    /// A convolution or GEMM. Reads: a residual, the input, a bias, computed weights, and the zero
+    /// points of 8-bit weights.
+    Conv(Arc<Conv>),
+    /// Makes the input of an integer [`Conv`]. Reads: the quantized image and its zero point.
+    PairChannels(ChannelPairing),
+    /// Requantizes sums. The shape is given if they are blocked. Reads: the sums, the multipliers
+    /// and the shifts.
     Rescale(Rescale, Option<ImageShape>),
     Pool(Arc<Pooling>),
     Activate {
         activation: Activation,
         len: usize,
-        /// If it is blocked.
+        /// The tensor's shape, if it is blocked.
         image: Option<ImageShape>,
     },
     /// Reads: the image, the scales, the shifts.
     Affine(Affine),
-    /// Reads: the lines, the scales, the shifts.
-    Normalize {
+    /// Reads: the input, the scales, the shifts.
+    LayerNorm {
         normalization: LayerNorm,
         len: usize,
     },
-    /// Reads: the queries, the keys, the values, the mask, the shifts.
-    Attend {
+    /// Reads: the queries, the keys, the values, the mask, the bias.
+    Attention {
         attention: Arc<Attention>,
         heads: usize,
     },
     Softmax {
-        lines: ReduceAxis,
+        axis: ReduceAxis,
         logarithm: bool,
         len: usize,
     },
     Reduce {
-        lines: ReduceAxis,
-        fold: ReduceOp,
+        axis: ReduceAxis,
+        op: ReduceOp,
         len: usize,
     },
-    /// Reads: what the output starts as, a mask, the value that replaces it where that is `when`.
-    Replace {
-        walk: Arc<StridedLoop>,
+    /// Reads: the input, a mask, and the value that replaces the input where the mask equals
+    /// `when`.
+    MaskedFill {
+        strided: Arc<StridedLoop>,
         when: bool,
         len: usize,
     },
     /// Reads: the operand that is laid out like the output, then the other.
-    Combine {
-        walk: Arc<StridedLoop>,
+    Binary {
+        strided: Arc<StridedLoop>,
         function: (BinaryOp, Activation),
         len: usize,
-        /// If both operands are this one in blocks.
+        /// The shape of both operands, if they are blocked and neither is broadcast.
         image: Option<ImageShape>,
     },
     Copy {
-        walk: Arc<StridedLoop>,
+        strided: Arc<StridedLoop>,
         element: usize,
     },
     ToBlocked(ImageShape),
     ToPlain(ImageShape),
-    /// A primitive that has no kernel.
+    /// A primitive that has no kernel, and runs on the graph's own evaluator.
     Evaluate(Arc<Evaluate>),
 }
 
@@ -118,22 +128,26 @@ pub(crate) struct Lookup {
     pub indices: Signature,
 }
 
+/// A convolution or GEMM, with all that is fused into it.
 #[derive(Clone)]
-pub(crate) struct Product {
+pub(crate) struct Conv {
     pub layer: Convolution,
     pub activation: Activation,
-    pub weights: Weights,
+    pub weights: ConvWeights,
+    /// The type of the weights, before they are widened for the kernel.
     pub dtype: DType,
+    /// Whether it multiplies pairs of `i16` into `i32` sums.
     pub is_integer: bool,
-    /// The weights' input channels. If the layer works on pairs, it has half as many.
+    /// The weights' input channels. An integer `layer` has half as many, since it counts pairs.
     pub depth: usize,
 }
 
+/// Where a [`Conv`] gets its weights.
 #[derive(Clone, Copy)]
-pub(crate) enum Weights {
+pub(crate) enum ConvWeights {
     /// Panels in the sealed file.
     Stored { section: usize },
-    /// A stack of plain matrices, each for one run of the layer on the next input.
+    /// `stack` plain matrices in a slot. The layer runs once for each, on successive inputs.
     Computed { matrix: WeightMatrix, stack: usize },
 }
 
@@ -150,7 +164,7 @@ impl Program {
         SlotId(self.slots.len() - 1)
     }
 
-    /// Its bytes in the pool.
+    /// The bytes that `slot` takes in the pool.
     pub fn len(&self, slot: SlotId) -> usize {
         match self.slots[slot.0] {
             Slot::Input(_) => 0,
@@ -158,7 +172,7 @@ impl Program {
         }
     }
 
-    /// The outermost slot that `slot` lies in, and where.
+    /// The outermost slot that `slot` lies in, and its offset there.
     pub fn locate(&self, mut slot: SlotId) -> (SlotId, usize) {
         let mut offset = 0;
         while let Slot::Within { parent, start, .. } = self.slots[slot.0] {
@@ -177,11 +191,11 @@ impl Program {
     }
 }
 
-impl Product {
-    /// Multiplications and additions, as the direct algorithm has them.
+impl Conv {
+    /// The number of multiplications and additions in the direct algorithm.
     pub fn operations(&self) -> f64 {
         let (Convolution { output, window, .. }, depth) = (self.layer, self.depth);
-        let stack = if let Weights::Computed { stack, .. } = self.weights { stack } else { 1 };
+        let stack = if let ConvWeights::Computed { stack, .. } = self.weights { stack } else { 1 };
         let factors =
             [2, stack, output.batch, output.channels, output.pixels(), depth, window.taps()];
         factors.iter().map(|&factor| factor as f64).product()
@@ -191,7 +205,7 @@ impl Product {
         !self.is_integer && Winograd::supports(&self.layer)
     }
 
-    /// The weights' input channels that lie before the layer's `channel`.
+    /// How many of the weights' input channels come before `channel` of `layer`.
     pub fn channels_before(&self, channel: usize) -> usize {
         self.depth.min(channel << u8::from(self.is_integer))
     }
@@ -200,16 +214,16 @@ impl Product {
 impl Task {
     pub fn copy_bytes(start: usize, len: usize) -> Self {
         Self::Copy {
-            walk: Arc::new(StridedLoop::new(&[len], (start, &[1]), (0, &[1]))),
+            strided: Arc::new(StridedLoop::new(&[len], (start, &[1]), (0, &[1]))),
             element: 1,
         }
     }
 
-    /// Zero unless it is a product.
+    /// The multiplications and additions of a convolution, GEMM or attention. Zero for all else.
     pub fn operations(&self) -> f64 {
         match self {
-            Self::Product(product) => product.operations(),
-            Self::Attend { attention: a, heads } => {
+            Self::Conv(conv) => conv.operations(),
+            Self::Attention { attention: a, heads } => {
                 [2, *heads, a.query_len, a.key_len, a.head_dim + a.value_dim]
                     .iter()
                     .map(|&x| x as f64)
@@ -222,9 +236,9 @@ impl Task {
     /// Whether the output may take the place of the first read.
     pub fn works_in_place(&self) -> bool {
         match self {
-            Self::Product(_) | Self::Activate { .. } | Self::Softmax { .. } => true,
-            Self::Combine { .. } | Self::Replace { .. } | Self::Rescale(..) => true,
-            Self::Affine(_) | Self::Normalize { .. } => true,
+            Self::Conv(_) | Self::Activate { .. } | Self::Softmax { .. } => true,
+            Self::Binary { .. } | Self::MaskedFill { .. } | Self::Rescale(..) => true,
+            Self::Affine(_) | Self::LayerNorm { .. } => true,
             Self::ToPlain(image) => image.pixels() == 1,
             _ => false,
         }

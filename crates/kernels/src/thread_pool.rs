@@ -17,16 +17,16 @@ const MIGRATION_INTERVAL: Duration = Duration::from_millis(10);
 /// Worker threads that help the calling thread. The default has none.
 #[derive(Default)]
 pub struct ThreadPool {
-    shared: Arc<Shared>,
+    shared: Arc<PoolState>,
     workers: Vec<Thread>,
 }
 
-type Job<'a> = &'a (dyn Fn() + Sync);
+type PoolJob<'a> = &'a (dyn Fn() + Sync);
 
 /// The state that the caller and the workers share.
 #[derive(Default)]
-struct Shared {
-    job: Mutex<Option<Job<'static>>>,
+struct PoolState {
+    job: Mutex<Option<PoolJob<'static>>>,
     /// Goes up with each new job.
     generation: AtomicUsize,
     /// Workers that have taken the job and not yet finished. It rises only under the job's lock.
@@ -40,7 +40,7 @@ struct Shared {
 impl ThreadPool {
     /// `threads` includes the caller. If the system refuses a thread, the others do its work.
     pub fn new(threads: usize) -> Self {
-        let shared = Arc::<Shared>::default();
+        let shared = Arc::<PoolState>::default();
         let spawn = |_| {
             let shared = shared.clone();
             let worker =
@@ -82,13 +82,14 @@ impl ThreadPool {
     }
 
     /// Runs `job` on this thread and on every worker that gets to it in time.
-    fn broadcast(&mut self, job: Job) {
+    fn broadcast(&mut self, job: PoolJob) {
         self.shared.panicked.store(false, SeqCst);
         self.shared.core.store(cores::current().unwrap_or(0), SeqCst);
         let guard = JobGuard(&self.shared);
         // SAFETY: dropping `guard` withdraws the job and waits for all who took it, even in a
         // panic, so no worker has it once this call ends. `&mut self` rules out a second job.
-        *lock(&self.shared.job) = Some(unsafe { std::mem::transmute::<Job, Job<'static>>(job) });
+        *lock(&self.shared.job) =
+            Some(unsafe { std::mem::transmute::<PoolJob, PoolJob<'static>>(job) });
         self.wake_workers();
         job();
         drop(guard);
@@ -110,7 +111,7 @@ impl Drop for ThreadPool {
 }
 
 /// When dropped, withdraws the job and waits for the workers that took it.
-struct JobGuard<'a>(&'a Shared);
+struct JobGuard<'a>(&'a PoolState);
 
 impl Drop for JobGuard<'_> {
     fn drop(&mut self) {
@@ -121,7 +122,7 @@ impl Drop for JobGuard<'_> {
     }
 }
 
-impl Shared {
+impl PoolState {
     fn work_loop(&self) {
         let (mut seen, mut moved) = (0, None::<Instant>);
         while !self.shut_down.load(SeqCst) {

@@ -1,4 +1,5 @@
-//! Attention as exporters spell it: two products with factors, masks and a softmax between them.
+//! Recognizes attention as exporters write it: two matrix products, with scaling, masks and a
+//! softmax between them.
 
 use std::sync::Arc;
 
@@ -6,33 +7,35 @@ use cloister_graph::{Binary, Op, Unary, ValueId, broadcast_strides, strides};
 use cloister_kernels::{Attention, AttentionMask, StridedBatch};
 
 use super::Lowering;
-use super::patterns::Trail;
+use super::matcher::PatternMatcher;
 use crate::step::{SlotId, Task};
 
 #[derive(Clone)]
-pub(super) struct Attending {
+pub(super) struct AttentionMatch {
     attention: Attention,
-    /// As [`Task::Attend`] reads them.
+    /// In the order of [`Task::Attention`].
     reads: [Option<ValueId>; 5],
 }
 
 impl Lowering<'_> {
-    pub(super) fn attend(&mut self, id: ValueId, found: Attending) -> SlotId {
+    pub(super) fn lower_attention(&mut self, id: ValueId, found: AttentionMatch) -> SlotId {
         let reads = found.reads.map(|read| read.map(|read| self.plain(read)));
-        let task =
-            Task::Attend { attention: Arc::new(found.attention), heads: self.graph[id].shape[0] };
+        let task = Task::Attention {
+            attention: Arc::new(found.attention),
+            heads: self.graph[id].shape[0],
+        };
         self.step(task, reads.to_vec(), self.plain_bytes(id))
     }
 }
 
-impl Trail<'_> {
-    pub(super) fn attention(&mut self, id: ValueId) -> Option<Attending> {
-        let &[shares, values] = self.lowering.graph[id].operands() else { return None };
-        let shape @ &[_, rows, length] = self.shape(shares) else { return None };
-        let cleared = self.attempt(|trail| trail.cleared(shares));
-        let uses = 1 + usize::from(cleared.is_some());
+impl PatternMatcher<'_> {
+    pub(super) fn attention(&mut self, id: ValueId) -> Option<AttentionMatch> {
+        let &[probabilities, values] = self.lowering.graph[id].operands() else { return None };
+        let shape @ &[_, rows, length] = self.shape(probabilities) else { return None };
+        let nan_to_zero = self.attempt(|matcher| matcher.nan_to_zero(probabilities));
+        let uses = 1 + usize::from(nan_to_zero.is_some());
         let (_, Op::Softmax { logarithm: false }, &[lines]) =
-            self.enter(cleared.unwrap_or(shares), uses)?
+            self.enter(nan_to_zero.unwrap_or(probabilities), uses)?
         else {
             return None;
         };
@@ -40,27 +43,30 @@ impl Trail<'_> {
             return None;
         }
 
-        let (mut scores, len) = (lines, self.len(shares));
-        // How `operand` broadcasts in `whole`, which must have the scores' own rows.
-        let spread = |trail: &Self, operand: ValueId, whole: ValueId| {
-            let whole = Some(trail.shape(whole)).filter(|whole| whole.ends_with(&shape[1..]))?;
-            StridedBatch::new(whole, 0, &broadcast_strides(trail.shape(operand), whole.len()))
+        let (mut scores, len) = (lines, self.len(probabilities));
+        // The strides with which `operand` broadcasts in `whole`, whose last two axes must be those
+        // of the scores.
+        let broadcast = |matcher: &Self, operand: ValueId, whole: ValueId| {
+            let whole = Some(matcher.shape(whole)).filter(|whole| whole.ends_with(&shape[1..]))?;
+            StridedBatch::new(whole, 0, &broadcast_strides(matcher.shape(operand), whole.len()))
         };
-        let shifts = self.attempt(|trail| {
-            let (sum, Op::Binary(Binary::Add), &[main, shifts]) = trail.enter(scores, 1)? else {
+        let bias = self.attempt(|matcher| {
+            let (sum, Op::Binary(Binary::Add), &[main, bias]) = matcher.enter(scores, 1)? else {
                 return None;
             };
-            let stack = spread(trail, shifts, sum).filter(|_| trail.len(main) == len)?;
+            let stack = broadcast(matcher, bias, sum).filter(|_| matcher.len(main) == len)?;
             scores = main;
-            Some((shifts, stack))
+            Some((bias, stack))
         });
-        let mask = self.attempt(|trail| {
-            let (choice, Op::Select, &[mask, a, b]) = trail.enter(scores, 1)? else { return None };
-            let (when, value, main) = match trail.number(a) {
-                Some(value) => (true, value, b),
-                None => (false, trail.number(b)?, a),
+        let mask = self.attempt(|matcher| {
+            let (choice, Op::Select, &[mask, a, b]) = matcher.enter(scores, 1)? else {
+                return None;
             };
-            let stack = spread(trail, mask, choice).filter(|_| trail.len(main) == len)?;
+            let (when, value, main) = match matcher.scalar(a) {
+                Some(value) => (true, value, b),
+                None => (false, matcher.scalar(b)?, a),
+            };
+            let stack = broadcast(matcher, mask, choice).filter(|_| matcher.len(main) == len)?;
             scores = main;
             Some((mask, AttentionMask { layout: stack, when, value }))
         });
@@ -77,14 +83,8 @@ impl Trail<'_> {
         });
         let ((q, queries), (k, keys), (v, values)) =
             (queries?, keys?, self.strided(values, values)?);
-        Some(Attending {
-            reads: [
-                Some(q),
-                Some(k),
-                Some(v),
-                mask.map(|mask| mask.0),
-                shifts.map(|shifts| shifts.0),
-            ],
+        Some(AttentionMatch {
+            reads: [Some(q), Some(k), Some(v), mask.map(|mask| mask.0), bias.map(|bias| bias.0)],
             attention: Attention {
                 queries,
                 keys,
@@ -95,25 +95,27 @@ impl Trail<'_> {
                 value_dim: width,
                 scale,
                 mask: mask.map(|mask| mask.1),
-                bias: shifts.map(|shifts| shifts.1),
-                nan_to_zero: cleared.is_some(),
+                bias: bias.map(|bias| bias.1),
+                nan_to_zero: nan_to_zero.is_some(),
             },
         })
     }
 
     /// The `x` of `where(isnan(x), 0, x)`.
-    fn cleared(&mut self, id: ValueId) -> Option<ValueId> {
+    fn nan_to_zero(&mut self, id: ValueId) -> Option<ValueId> {
         let (_, Op::Select, &[test, zero, x]) = self.enter(id, 1)? else { return None };
         let (_, Op::Unary(Unary::IsNan), &[tested]) = self.enter(test, 1)? else { return None };
-        (tested == x && self.number(zero) == Some(0.0)).then_some(x)
+        (tested == x && self.scalar(zero) == Some(0.0)).then_some(x)
     }
 
-    /// What `id` is a multiple of. The factor goes into `scale`.
+    /// Strips constant factors from `id`, and multiplies them into `scale`.
     fn unscaled(&mut self, mut id: ValueId, scale: &mut f32) -> ValueId {
-        while let Some(inner) = self.attempt(|trail| {
-            let (inner, factor) = match trail.enter(id, 1)? {
-                (_, Op::Binary(Binary::Mul), &[x, factor]) => (x, trail.number(factor)?),
-                (_, Op::Binary(Binary::Div), &[x, divisor]) => (x, trail.number(divisor)?.recip()),
+        while let Some(inner) = self.attempt(|matcher| {
+            let (inner, factor) = match matcher.enter(id, 1)? {
+                (_, Op::Binary(Binary::Mul), &[x, factor]) => (x, matcher.scalar(factor)?),
+                (_, Op::Binary(Binary::Div), &[x, divisor]) => {
+                    (x, matcher.scalar(divisor)?.recip())
+                }
                 _ => return None,
             };
             *scale = Some(*scale * factor).filter(|scale| scale.is_normal())?;
@@ -124,14 +126,15 @@ impl Trail<'_> {
         id
     }
 
-    /// Where the elements of `id` can be read, as matrices in the shape of `like`.
+    /// The value and strides from which `id` can be read as matrices in the shape of `like`. It
+    /// looks through a view, such as a transposition, which then need not be computed.
     fn strided(&mut self, id: ValueId, like: ValueId) -> Option<(ValueId, StridedBatch)> {
         let shape = self.shape(like);
-        let viewed = self.attempt(|trail| {
-            let (view, Op::View { start, strides }, &[source]) = trail.enter(id, 1)? else {
+        let viewed = self.attempt(|matcher| {
+            let (view, Op::View { start, strides }, &[source]) = matcher.enter(id, 1)? else {
                 return None;
             };
-            let own = Some(trail.shape(view)).filter(|own| own.ends_with(&shape[1..]))?;
+            let own = Some(matcher.shape(view)).filter(|own| own.ends_with(&shape[1..]))?;
             Some((source, StridedBatch::new(own, *start, strides)?))
         });
         viewed.or_else(|| Some((id, StridedBatch::new(shape, 0, &strides(shape))?)))

@@ -8,7 +8,7 @@ use cloister_kernels::{
 };
 
 use super::layouts::{image, rows};
-use super::{Lowered, Lowering, held};
+use super::{Lowered, Lowering, storage_type};
 use crate::step::{SlotId, Task};
 
 fn activation(function: Unary) -> Option<Activation> {
@@ -39,7 +39,7 @@ fn activation(function: Unary) -> Option<Activation> {
     })
 }
 
-/// The kernel's arithmetic if the output starts as operand `side`.
+/// The kernel's operation for `function`, if the output starts as a copy of operand `side`.
 fn arithmetic(function: Binary, dtype: DType, side: usize) -> Option<BinaryOp> {
     Some(match function {
         Binary::Add if dtype == DType::Int32 => BinaryOp::AddI32,
@@ -63,10 +63,11 @@ fn blocked_strides(image: ImageShape) -> [isize; 4] {
 }
 
 impl Lowering<'_> {
-    /// The function that `id` is of its operand, if a kernel has it.
+    /// The activation that computes `id` from its operand, if there is a kernel for it.
     fn activation(&self, id: ValueId) -> Option<Activation> {
         let value = &self.graph[id];
-        match (value.op()?, held(self.graph[*value.operands().first()?].dtype), value.dtype) {
+        match (value.op()?, storage_type(self.graph[*value.operands().first()?].dtype), value.dtype)
+        {
             (&Op::Unary(function), DType::Float32, _) => activation(function),
             (Op::Cast, DType::Int32, DType::Float32) => Some(Activation::I32ToF32),
             (Op::Cast, DType::Float32, DType::Int32) => Some(Activation::F32ToI32),
@@ -74,8 +75,8 @@ impl Lowering<'_> {
         }
     }
 
-    /// Takes the activation that is the only use of `last` into the step of `head`, and moves
-    /// `last` on to it.
+    /// If the only use of `last` is an activation, fuses it into the step of `head` and advances
+    /// `last` to it.
     pub(super) fn fuse_activation(&mut self, last: &mut ValueId, head: ValueId) -> Activation {
         let fused =
             self.sole_user(*last).and_then(|(user, _)| Some((user, self.activation(user)?)));
@@ -92,13 +93,13 @@ impl Lowering<'_> {
         true
     }
 
-    /// A blocked image times a value for each channel, plus another.
+    /// Matches `x * scale + shift`, with a blocked `x` and a scale and a shift for each channel.
     pub(super) fn affine(&mut self, id: ValueId) -> Lowered<bool> {
         let value = &self.graph[id];
         let (Some(Op::Binary(Binary::Mul)), &[x, scale]) = (value.op(), value.operands()) else {
             return Ok(false);
         };
-        let found = self.blocked_as(x).zip(self.sole_sum(id, id));
+        let found = self.blocked_as(x).zip(self.sole_addition(id, id));
         let Some((image, (sum, shift))) = found.filter(|&(image, (sum, shift))| {
             self.is_float(id)
                 && self.graph[x].len() == value.len()
@@ -108,9 +109,13 @@ impl Lowering<'_> {
             return Ok(false);
         };
         self.roots[sum.0] = id;
-        let (activation, list) = (self.fuse_activation(&mut { sum }, id), rows(1, image.channels));
-        let reads =
-            [self.blocked(x, image)?, self.blocked(scale, list)?, self.blocked(shift, list)?];
+        let (activation, per_channel) =
+            (self.fuse_activation(&mut { sum }, id), rows(1, image.channels));
+        let reads = [
+            self.blocked(x, image)?,
+            self.blocked(scale, per_channel)?,
+            self.blocked(shift, per_channel)?,
+        ];
         let task = Task::Affine(Affine { image, activation });
         let slot = self.step(task, reads.map(Some).to_vec(), image.len(ImageLayout::Blocked) * 4);
         self.set_blocked(id, slot, image);
@@ -119,31 +124,33 @@ impl Lowering<'_> {
 
     pub(super) fn combine(&mut self, id: ValueId, function: Binary) -> Lowered<bool> {
         let (operands, shape) = (self.graph[id].operands(), &self.graph[id].shape);
-        // The output starts as a full-size operand: of two, the later, which is likelier to die.
+        // The output starts as an operand of full size. Of two, take the later: it is less likely
+        // to be needed again, and can then be overwritten.
         let full = (0..2).filter(|&side| self.graph[operands[side]].len() == self.graph[id].len());
         let side = full.max_by_key(|&side| operands[side]);
-        let found = side.and_then(|side| arithmetic(function, held(self.graph[id].dtype), side));
+        let found =
+            side.and_then(|side| arithmetic(function, storage_type(self.graph[id].dtype), side));
         let (Some(side), Some(arithmetic)) = (side, found) else { return Ok(false) };
         let (main, other) = (operands[side], operands[1 - side]);
 
-        let (reads, walk, image) = match self.combine_blocked(id, main, other)? {
-            Some((reads, walk, image)) => (reads, walk, Some(image)),
+        let (reads, strided, image) = match self.combine_blocked(id, main, other)? {
+            Some((reads, strided, image)) => (reads, strided, Some(image)),
             None => {
-                let spread = broadcast_strides(&self.graph[other].shape, shape.len());
-                let walk = StridedLoop::new(shape, (0, &spread), (0, &strides(shape)));
-                ([self.plain(main), self.plain(other)], walk, None)
+                let broadcast = broadcast_strides(&self.graph[other].shape, shape.len());
+                let strided = StridedLoop::new(shape, (0, &broadcast), (0, &strides(shape)));
+                ([self.plain(main), self.plain(other)], strided, None)
             }
         };
         let len = image.map_or(self.graph[id].len(), |image| image.len(ImageLayout::Blocked));
         let function = (arithmetic, self.fuse_activation(&mut { id }, id));
-        let twin = image.filter(|_| self.graph[other].len() == self.graph[id].len());
-        let task = Task::Combine { walk: Arc::new(walk), function, len, image: twin };
+        let same_shape = image.filter(|_| self.graph[other].len() == self.graph[id].len());
+        let task = Task::Binary { strided: Arc::new(strided), function, len, image: same_shape };
         let slot = self.step(task, reads.map(Some).to_vec(), len * 4);
         self.set(id, slot, image);
         Ok(true)
     }
 
-    /// Stays in blocks if `main` is in them, and `other` has all of its pixels or just one.
+    /// Keeps the blocked layout if `main` has it, and `other` has either all pixels or just one.
     fn combine_blocked(
         &mut self,
         id: ValueId,
@@ -156,41 +163,41 @@ impl Lowering<'_> {
         if !self.is_blocked_as(main, whole) || ![1, whole.pixels()].contains(&part.pixels()) {
             return Ok(None);
         }
-        let (other, spread) = if part.channels == whole.channels {
+        let (other, broadcast) = if part.channels == whole.channels {
             (self.blocked(other, part)?, blocked_strides(part))
         } else {
-            let spread = broadcast_strides(&[part.batch, 1, part.pixels(), 1], 4);
-            (self.plain(other), [spread[0], 0, spread[2], 0])
+            let broadcast = broadcast_strides(&[part.batch, 1, part.pixels(), 1], 4);
+            (self.plain(other), [broadcast[0], 0, broadcast[2], 0])
         };
         let steps = [whole.batch, whole.blocks(), whole.pixels(), LANES];
-        let walk = StridedLoop::new(&steps, (0, &spread), (0, &blocked_strides(whole)));
-        Ok(Some(([self.blocked(main, whole)?, other], walk, whole)))
+        let strided = StridedLoop::new(&steps, (0, &broadcast), (0, &blocked_strides(whole)));
+        Ok(Some(([self.blocked(main, whole)?, other], strided, whole)))
     }
 
-    /// A choice between a tensor and a single value, as in a mask.
+    /// A `Select` between a tensor and a single value is a masked fill.
     pub(super) fn select(&mut self, id: ValueId) -> bool {
         let (graph, shape) = (self.graph, &self.graph[id].shape);
         let &[mask, a, b] = graph[id].operands() else {
-            unreachable!("a choice has three operands")
+            unreachable!("a select has three operands")
         };
         let (when, len) = (graph[a].len() == 1, graph[id].len());
         let (single, main) = if when { (a, b) } else { (b, a) };
         if !self.is_float(id) || graph[single].len() != 1 || graph[main].len() != len {
             return false;
         }
-        let spread = broadcast_strides(&graph[mask].shape, shape.len());
-        let walk = Arc::new(StridedLoop::new(shape, (0, &spread), (0, &strides(shape))));
+        let broadcast = broadcast_strides(&graph[mask].shape, shape.len());
+        let strided = Arc::new(StridedLoop::new(shape, (0, &broadcast), (0, &strides(shape))));
         let reads = [main, mask, single].map(|x| Some(self.plain(x))).to_vec();
-        let slot = self.step(Task::Replace { walk, when, len }, reads, len * 4);
+        let slot = self.step(Task::MaskedFill { strided, when, len }, reads, len * 4);
         self.set_plain(id, slot);
         true
     }
 
-    /// By one multiplier and shift, or by one for each channel.
+    /// Requantization, with one multiplier and shift for all channels or one for each.
     pub(super) fn rescale(&mut self, id: ValueId) -> Lowered<bool> {
         let graph = self.graph;
         let &[x, multiplier, shift] = graph[id].operands() else {
-            unreachable!("it has three operands")
+            unreachable!("a rescale has three operands")
         };
         let single = graph[multiplier].len() == 1 && graph[shift].len() == 1;
         let by_channel = image(&graph[id].shape).filter(|&image| {
@@ -203,11 +210,11 @@ impl Lowering<'_> {
                 ([x, self.plain(multiplier), self.plain(shift)], image, len.div_ceil(LANES))
             }
             Some(image) => {
-                let list = rows(1, image.channels);
+                let per_channel = rows(1, image.channels);
                 let reads = [
                     self.blocked(x, image)?,
-                    self.blocked(multiplier, list)?,
-                    self.blocked(shift, list)?,
+                    self.blocked(multiplier, per_channel)?,
+                    self.blocked(shift, per_channel)?,
                 ];
                 (reads, Some(image), image.plane_stride())
             }
@@ -229,13 +236,13 @@ impl Lowering<'_> {
         Ok(true)
     }
 
-    /// A cast to a 16-bit float rounds to it, though the result is held wider.
+    /// A cast to a 16-bit float rounds to that type, although the result is stored as `f32`.
     pub(super) fn cast(&mut self, id: ValueId) -> bool {
         let (x, dtype, len) =
             (self.graph[id].operands()[0], self.graph[id].dtype, self.graph[id].len());
         let slot = self.plain(x);
-        let slot = self.converted(slot, len, held(self.graph[x].dtype), dtype);
-        let slot = self.converted(slot, len, dtype, held(dtype));
+        let slot = self.converted(slot, len, storage_type(self.graph[x].dtype), dtype);
+        let slot = self.converted(slot, len, dtype, storage_type(dtype));
         self.set_plain(id, slot);
         true
     }

@@ -5,11 +5,12 @@
 use cloister_graph::{DType, Layout, Op, Source, ValueId};
 use cloister_kernels::{ImageLayout, ImageShape, LANES};
 
-use super::{Lowered, Lowering, held};
+use super::{Lowered, Lowering, storage_type};
 use crate::step::{Evaluate, Slot, SlotId, Task};
 
+/// The layouts in which a value exists so far.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Forms {
+pub(super) struct ValueSlots {
     plain: Option<SlotId>,
     blocked: Option<(SlotId, ImageShape)>,
 }
@@ -38,17 +39,18 @@ fn same_blocks(a: ImageShape, b: ImageShape) -> bool {
     (a.batch, a.channels, a.pixels()) == (b.batch, b.channels, b.pixels())
 }
 
+/// Whether the plain and the blocked layout are the same bytes.
 pub(super) fn layouts_coincide(image: ImageShape) -> bool {
     image.pixels() == 1 && image.channels.is_multiple_of(LANES)
 }
 
 impl Lowering<'_> {
-    fn forms(&mut self, id: ValueId) -> &mut Forms {
+    fn forms(&mut self, id: ValueId) -> &mut ValueSlots {
         let root = self.root(id);
         &mut self.forms[root.0]
     }
 
-    /// Also right for a reshape that the lowering has not come to yet.
+    /// The value whose slots `id` shares. Also right for a reshape that has not been lowered yet.
     pub(super) fn root(&self, mut id: ValueId) -> ValueId {
         while self.roots[id.0] == id && self.graph[id].op() == Some(&Op::Reshape) {
             id = self.graph[id].operands()[0];
@@ -68,7 +70,7 @@ impl Lowering<'_> {
         }
     }
 
-    /// Sets `id` in the same layout that [`any_layout`](Self::any_layout) found.
+    /// Records the slot of `id`: blocked if there is an `image`, and otherwise plain.
     pub(super) fn set(&mut self, id: ValueId, slot: SlotId, image: Option<ImageShape>) {
         match image {
             Some(image) => self.set_blocked(id, slot, image),
@@ -76,7 +78,7 @@ impl Lowering<'_> {
         }
     }
 
-    /// The image that `id` is already blocked as.
+    /// The shape in which `id` already exists in the blocked layout, if it does.
     pub(super) fn blocked_as(&self, id: ValueId) -> Option<ImageShape> {
         self.forms[self.root(id).0].blocked.map(|(_, image)| image)
     }
@@ -85,7 +87,8 @@ impl Lowering<'_> {
         self.blocked_as(id).is_some_and(|found| same_blocks(found, image))
     }
 
-    /// A slot of a float value with no conversion: its image if blocked, and its elements.
+    /// A slot of `id` that needs no conversion, with its shape if it is blocked, and its length in
+    /// elements.
     pub(super) fn any_layout(&mut self, id: ValueId) -> (SlotId, Option<ImageShape>, usize) {
         match self.forms(id).blocked {
             Some((slot, image)) => (slot, Some(image), image.len(ImageLayout::Blocked)),
@@ -93,10 +96,11 @@ impl Lowering<'_> {
         }
     }
 
+    /// A slot with `id` in the plain layout. Adds a step to load or convert it if need be.
     pub(super) fn plain(&mut self, id: ValueId) -> SlotId {
         let slot = match *self.forms(id) {
-            Forms { plain: Some(slot), .. } => return slot,
-            Forms { blocked: Some((slot, image)), .. } => {
+            ValueSlots { plain: Some(slot), .. } => return slot,
+            ValueSlots { blocked: Some((slot, image)), .. } => {
                 self.step(Task::ToPlain(image), vec![Some(slot)], self.plain_bytes(id))
             }
             _ => self.leaf(self.root(id)),
@@ -105,6 +109,7 @@ impl Lowering<'_> {
         slot
     }
 
+    /// The same for the blocked layout.
     pub(super) fn blocked(&mut self, id: ValueId, image: ImageShape) -> Lowered<SlotId> {
         let bytes = blocked_bytes(image)?;
         if let Some((slot, _)) = self.forms(id).blocked.filter(|(_, i)| same_blocks(*i, image)) {
@@ -119,10 +124,10 @@ impl Lowering<'_> {
         Ok(slot)
     }
 
-    /// A slot in the pool that holds `id` plainly, in its declared type.
+    /// A slot in the pool that holds `id` in the plain layout and its declared type.
     pub(super) fn output(&mut self, id: ValueId) -> SlotId {
         let (plain, dtype) = (self.plain(id), self.graph[id].dtype);
-        let slot = self.converted(plain, self.graph[id].len(), held(dtype), dtype);
+        let slot = self.converted(plain, self.graph[id].len(), storage_type(dtype), dtype);
         if let Slot::Pool(_) = self.program.slots[slot.0] {
             return slot;
         }
@@ -139,6 +144,7 @@ impl Lowering<'_> {
         self.evaluated(cast, vec![Some(slot)])
     }
 
+    /// The section of the sealed file that holds `id`, if it is stored as packed panels.
     pub(super) fn stored_panels(&self, id: ValueId) -> Option<usize> {
         match self.graph[id].source {
             Source::Stored { section, layout: Layout::Panels(_) } => Some(section),
@@ -146,6 +152,7 @@ impl Lowering<'_> {
         }
     }
 
+    /// The slot of an input or a constant.
     fn leaf(&mut self, id: ValueId) -> SlotId {
         let value = &self.graph[id];
         let bytes = value.len() * value.dtype.size();
@@ -156,6 +163,6 @@ impl Lowering<'_> {
             Source::Widened => unreachable!("the graph gives it to no primitive"),
             Source::Computed { .. } => unreachable!("operands are lowered before their users"),
         };
-        self.converted(slot, value.len(), value.dtype, held(value.dtype))
+        self.converted(slot, value.len(), value.dtype, storage_type(value.dtype))
     }
 }

@@ -1,48 +1,53 @@
-//! From a graph's primitives to steps: fusion, layouts and the choice of kernels.
+//! Lowering: from a graph's primitives to steps, with fusion, layouts and the choice of kernels.
 //!
-//! Kernels compute in `f32`, and 16-bit floats are widened to it as they come in. What has no
-//! kernel is left to the graph's own evaluator.
+//! Kernels compute in `f32`, so 16-bit floats are widened as they are loaded. A primitive that has
+//! no kernel runs on the graph's own evaluator. The methods that lower one primitive return false
+//! if no kernel fits it.
 
 mod attention;
+mod convolution;
 mod elementwise;
 mod layouts;
-mod lines;
+mod matcher;
 mod movement;
 mod normalization;
 mod patterns;
-mod products;
+mod reduce;
 
 use std::sync::Arc;
 
 use cloister_graph::{DType, Graph, Op, Source, ValueId};
-use layouts::Forms;
-use patterns::Role;
+use layouts::ValueSlots;
+use patterns::PatternRole;
 
 use crate::step::{Evaluate, Program, Signature, Slot, SlotId, Step, Task};
 
-/// What is wrong with the node being lowered.
+/// The error says what is wrong with the node being lowered.
 type Lowered<T = ()> = Result<T, String>;
 
 struct Lowering<'a> {
     graph: &'a Graph,
+    /// For each value, the values that are computed from it. `None` stands for a graph output.
     users: Vec<Vec<Option<ValueId>>>,
-    /// The value whose slots each value shares: it is a reshape of it, or was fused into it.
+    /// For each value, the one whose slots it shares, because it is a reshape of that one or was
+    /// fused into it. Otherwise the value itself.
     roots: Vec<ValueId>,
-    forms: Vec<Forms>,
-    roles: Vec<Role>,
+    forms: Vec<ValueSlots>,
+    roles: Vec<PatternRole>,
     program: Program,
+    /// The model's node that is being lowered.
     node: Option<usize>,
 }
 
-/// An error comes with the position of its node.
+/// An error comes with the index of the node that caused it.
 pub(crate) fn lower(graph: &Graph) -> Result<Program, (Option<usize>, String)> {
     let count = graph.values().len();
     let mut lowering = Lowering {
         graph,
         users: graph.users(),
         roots: (0..count).map(ValueId).collect(),
-        forms: vec![Forms::default(); count],
-        roles: vec![Role::Free; count],
+        forms: vec![ValueSlots::default(); count],
+        roles: vec![PatternRole::Unmatched; count],
         program: Program { slots: Vec::new(), steps: Vec::new(), outputs: Vec::new() },
         node: None,
     };
@@ -66,7 +71,7 @@ pub(crate) fn lower(graph: &Graph) -> Result<Program, (Option<usize>, String)> {
 }
 
 /// The type in which values of `dtype` are held between steps.
-fn held(dtype: DType) -> DType {
+fn storage_type(dtype: DType) -> DType {
     if matches!(dtype, DType::Float16 | DType::Bfloat16) { DType::Float32 } else { dtype }
 }
 
@@ -124,16 +129,16 @@ impl Lowering<'_> {
     }
 
     fn is_float(&self, id: ValueId) -> bool {
-        held(self.graph[id].dtype) == DType::Float32
+        storage_type(self.graph[id].dtype) == DType::Float32
     }
 
     fn signature(&self, id: ValueId) -> Signature {
-        (held(self.graph[id].dtype), self.graph[id].shape.clone())
+        (storage_type(self.graph[id].dtype), self.graph[id].shape.clone())
     }
 
     /// The bytes of `id` in the plain layout.
     fn plain_bytes(&self, id: ValueId) -> usize {
-        self.graph[id].len() * held(self.graph[id].dtype).size()
+        self.graph[id].len() * storage_type(self.graph[id].dtype).size()
     }
 
     /// Adds a step that writes a new slot of `bytes`.
@@ -147,13 +152,13 @@ impl Lowering<'_> {
         self.program.steps.push(Step { task, node: self.node, bands: 1, reads, write });
     }
 
-    /// The next value that is computed from `id`, past any reshapes, if nothing else needs `id`.
-    /// It comes with its operand that stands for `id`.
+    /// If exactly one value is computed from `id`, looking through reshapes, returns that value and
+    /// its operand that stands for `id`.
     fn sole_user(&self, mut id: ValueId) -> Option<(ValueId, ValueId)> {
         loop {
             let [Some(user)] = self.users[id.0][..] else { return None };
             if self.graph[user].op() != Some(&Op::Reshape) {
-                return matches!(self.roles[user.0], Role::Free).then_some((user, id));
+                return matches!(self.roles[user.0], PatternRole::Unmatched).then_some((user, id));
             }
             id = user;
         }

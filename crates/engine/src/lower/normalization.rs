@@ -1,14 +1,14 @@
-//! Layer, group, instance and RMS normalization, as operators or spelled out.
+//! Recognizes layer, group, instance and RMS normalization in their primitives.
 
 use cloister_graph::{Binary, Op, Reduce, Unary, ValueId};
 use cloister_kernels::LayerNorm;
 
 use super::Lowering;
-use super::patterns::Trail;
+use super::matcher::PatternMatcher;
 use crate::step::{SlotId, Task};
 
 #[derive(Clone, Copy)]
-pub(super) struct Normalizing {
+pub(super) struct LayerNormMatch {
     normalization: LayerNorm,
     x: ValueId,
     scales: Option<ValueId>,
@@ -16,17 +16,17 @@ pub(super) struct Normalizing {
 }
 
 impl Lowering<'_> {
-    pub(super) fn normalize(&mut self, id: ValueId, found: Normalizing) -> SlotId {
-        let Normalizing { normalization, x, scales, shifts } = found;
+    pub(super) fn lower_layer_norm(&mut self, id: ValueId, found: LayerNormMatch) -> SlotId {
+        let LayerNormMatch { normalization, x, scales, shifts } = found;
         let reads = [Some(x), scales, shifts].map(|read| read.map(|read| self.plain(read)));
-        let task = Task::Normalize { normalization, len: self.graph[id].len() };
+        let task = Task::LayerNorm { normalization, len: self.graph[id].len() };
         self.step(task, reads.to_vec(), self.plain_bytes(id))
     }
 }
 
-impl Trail<'_> {
-    /// `x / deviation`, perhaps times a list, perhaps plus another.
-    pub(super) fn normalization(&mut self, id: ValueId) -> Option<Normalizing> {
+impl PatternMatcher<'_> {
+    /// Matches `x / deviation`, optionally times a vector of scales, optionally plus one of shifts.
+    pub(super) fn normalization(&mut self, id: ValueId) -> Option<LayerNormMatch> {
         let value = &self.lowering.graph[id];
         let (&Op::Binary(function), &[a, b]) = (value.op()?, value.operands()) else { return None };
         if function == Binary::Div {
@@ -46,31 +46,31 @@ impl Trail<'_> {
             .then_some(found)
     }
 
-    fn quotient(&mut self, id: ValueId, x: ValueId, deviation: ValueId) -> Option<Normalizing> {
+    fn quotient(&mut self, id: ValueId, x: ValueId, deviation: ValueId) -> Option<LayerNormMatch> {
         let (_, Op::Unary(Unary::Sqrt), &[sum]) = self.enter(deviation, 1)? else { return None };
         let (_, Op::Binary(Binary::Add), &[variance, epsilon]) = self.enter(sum, 1)? else {
             return None;
         };
         let (epsilon, (squares, extent)) =
-            (self.number(epsilon)?, self.mean(variance, deviation, id)?);
+            (self.scalar(epsilon)?, self.mean(variance, deviation, id)?);
         let (_, Op::Binary(Binary::Mul), factors) = self.enter(squares, 1)? else { return None };
         if factors != [x, x] || self.len(x) != self.len(id) {
             return None;
         }
-        let source = self.attempt(|trail| {
-            let (centred, Op::Binary(Binary::Sub), &[source, mean]) = trail.enter(x, 3)? else {
+        let source = self.attempt(|matcher| {
+            let (centred, Op::Binary(Binary::Sub), &[source, mean]) = matcher.enter(x, 3)? else {
                 return None;
             };
-            let (lines, own) = trail.mean(mean, mean, centred)?;
-            let root = |id| trail.lowering.root(id);
+            let (lines, own) = matcher.mean(mean, mean, centred)?;
+            let root = |id| matcher.lowering.root(id);
             (own == extent && root(lines) == root(source)).then_some(source)
         });
         let normalization = LayerNorm { extent, subtracts_mean: source.is_some(), epsilon };
-        Some(Normalizing { normalization, x: source.unwrap_or(x), scales: None, shifts: None })
+        Some(LayerNormMatch { normalization, x: source.unwrap_or(x), scales: None, shifts: None })
     }
 
-    /// If `id` has the mean of each line of neighbours, and in the shape of `like` broadcasts over
-    /// those lines in `whole`: the lines and their length.
+    /// Matches `id` as the mean along the innermost axis of a tensor, which in the shape of `like`
+    /// broadcasts back along that axis of `whole`. Returns the tensor and the axis's length.
     fn mean(&mut self, id: ValueId, like: ValueId, whole: ValueId) -> Option<(ValueId, usize)> {
         let (_, Op::Reduce(Reduce::Mean), &[lines]) = self.enter(id, 1)? else { return None };
         let &[outer, extent, 1] = self.shape(lines) else { return None };

@@ -4,15 +4,16 @@ use cloister_graph::{Attribute, Constant, Data, Graph, Model, Node, Source};
 
 use crate::step::{Program, Task};
 
-/// A description and its planning get this much of the allowance beside the budget.
+/// The heap that a description and its planning may take outside the budget.
 const ALLOWANCE: usize = 4 << 20;
 const NODE: usize = 300;
 const NAME: usize = 40;
 const ATTRIBUTES: usize = 700;
 const CONSTANT: usize = 240;
 const VALUE: usize = 350;
-/// A step in a plan, and in all the programs that are compared on the way to one.
+/// The heap for one step of a finished plan.
 const PLANNED_STEP: usize = 750;
+/// The heap for one step during planning, which holds several candidate programs.
 const COMPARED_STEP: usize = 1400;
 
 pub(crate) fn of_description(description: &Model) -> usize {
@@ -49,7 +50,7 @@ fn of_names<'a>(names: impl IntoIterator<Item = &'a String>) -> usize {
     names.into_iter().map(|name| NAME + name.len()).sum()
 }
 
-/// What is over the allowance, and so comes out of the budget.
+/// The heap above the allowance, which has to come out of the budget.
 pub(super) fn charge(description: &Model, graph: Graph, program: &Program) -> usize {
     let values = graph.values().iter().map(|value| match &value.source {
         Source::Literal(tensor) => VALUE + tensor.bytes().len(),

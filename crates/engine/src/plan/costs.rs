@@ -1,4 +1,4 @@
-//! What things cost, in cycles of a core that multiplies and adds one block in each.
+//! The cost model. Its unit is a cycle of a core that does one 16-lane multiply-add per cycle.
 //!
 //! The figures are rounded from profiles. They depend on shapes alone, so that a plan is the same
 //! on every machine.
@@ -6,17 +6,18 @@
 use cloister_graph::DType;
 use cloister_kernels::{Convolution, ImageShape, LANES, Winograd};
 
-use super::Cut;
-use crate::step::{Product, Task};
+use super::tiling::Tiling;
+use crate::step::{Conv, Task};
 
 /// Handing a step to other threads, and waiting for them.
-pub(super) const HANDOVER: f64 = 6000.0;
+pub(super) const THREAD_SYNC: f64 = 6000.0;
 /// Starting any step or sub-layer.
 const CALL: f64 = 300.0;
-/// The register tile of the widest vectors takes this many panels, and is slower with fewer.
+/// The widest GEMM microkernel takes this many panels, and is slower with fewer.
 pub(super) const TILE_PANELS: usize = 4;
+/// The slowdown with fewer.
 const NARROW_TILE: f64 = 1.1;
-/// What stays in the L2 cache.
+/// How much data stays in the L2 cache.
 const CACHED_BYTES: f64 = 448.0 * 1024.0;
 
 /// Winograd's transforms, for each block: of a tile of inputs, of a tile of sums, and of the
@@ -33,22 +34,22 @@ pub(super) fn of_moving(bytes: usize) -> f64 {
     CALL + bytes as f64 / 4.0
 }
 
-/// Of one thread's share of one matrix of `product`, but for decryption.
-pub(super) fn of_share(product: &Product, cut: &Cut) -> f64 {
-    let Convolution { input, output, window, groups, .. } = product.layer;
+/// The cost of one thread's share of `conv`, for one matrix of weights and without decryption.
+pub(super) fn of_share(conv: &Conv, tiling: &Tiling) -> f64 {
+    let Convolution { input, output, window, groups, .. } = conv.layer;
     let [blocks, cells, taps] =
-        [cut.share.blocks, cut.share.cells, window.taps()].map(|n| n as f64);
-    let depth = product.layer.depth() as f64;
-    let is_narrow = cut.blocks < TILE_PANELS.min(cut.share.blocks) && cells > 1.0;
+        [tiling.share.blocks, tiling.share.cells, window.taps()].map(|n| n as f64);
+    let depth = conv.layer.depth() as f64;
+    let is_narrow = tiling.blocks < TILE_PANELS.min(tiling.share.blocks) && cells > 1.0;
     let slowdown = if is_narrow { NARROW_TILE } else { 1.0 };
-    let widening = if product.dtype == DType::Float32 { 0.0 } else { 2.0 * blocks * depth * taps };
+    let widening = if conv.dtype == DType::Float32 { 0.0 } else { 2.0 * blocks * depth * taps };
     // Weights come from beyond the cache, and so does the input, once for each sub-layer.
     let fetching = 4.0 * blocks * depth * taps;
-    let parts = cut.share.blocks.div_ceil(cut.blocks) as f64;
-    let calls = CALL * cut.count as f64;
-    let Some(most) = cut.winograd else {
+    let parts = tiling.share.blocks.div_ceil(tiling.blocks) as f64;
+    let calls = CALL * tiling.count as f64;
+    let Some(most) = tiling.winograd else {
         let each = (output.channels / groups) as f64;
-        let waste = if groups == 1 || product.layer.is_depthwise() {
+        let waste = if groups == 1 || conv.layer.is_depthwise() {
             1.0
         } else {
             (LANES as f64 / each).max(1.0)
@@ -61,7 +62,7 @@ pub(super) fn of_share(product: &Product, cut: &Cut) -> f64 {
             + calls;
     };
     let (span, passes) =
-        (Winograd::input_span(&product.layer) as f64, cut.share.cells.div_ceil(most) as f64);
+        (Winograd::input_span(&conv.layer) as f64, tiling.share.cells.div_ceil(most) as f64);
     let tiles = cells / passes;
     let transformed = if groups == 1 { input.blocks() as f64 } else { blocks };
     let hot = 36.0 * 4.0 * tiles * (span + LANES as f64);
@@ -72,7 +73,8 @@ pub(super) fn of_share(product: &Product, cut: &Cut) -> f64 {
     passes * (pass + fetching + widening + calls)
 }
 
-/// What it adds to compute `output` in `bands` of `rows`, each `advance` rows below the last.
+/// The extra cost of computing `output` in `bands` bands of `rows` rows, each of which starts
+/// `advance` rows below the last.
 pub(super) fn of_bands(
     task: &Task,
     output: ImageShape,
@@ -81,15 +83,15 @@ pub(super) fn of_bands(
 ) -> f64 {
     let row = (output.batch * output.blocks() * output.width) as f64;
     let (row, unit, weights) = match task {
-        Task::Product(product) => {
-            let layer = &product.layer;
-            let weights = output.blocks() * LANES * product.depth * layer.window.taps();
+        Task::Conv(conv) => {
+            let layer = &conv.layer;
+            let weights = output.blocks() * LANES * conv.depth * layer.window.taps();
             let (share, unit) =
-                if product.supports_winograd() { (0.4, Winograd::TILE_SIDE) } else { (1.0, 1) };
+                if conv.supports_winograd() { (0.4, Winograd::TILE_SIDE) } else { (1.0, 1) };
             (
                 row * share * (layer.depth() * layer.window.taps()) as f64,
                 unit,
-                weights * product.dtype.size(),
+                weights * conv.dtype.size(),
             )
         }
         _ => (row * 12.0, 1, 0),

@@ -1,4 +1,4 @@
-//! A plan as people see it.
+//! Summaries of a plan, for reports and charts.
 
 use std::collections::BTreeMap;
 use std::ops::{Range, RangeInclusive};
@@ -10,29 +10,36 @@ use crate::step::{Step, Task};
 /// What a plan does for one of the model's nodes, with all that is fused into it.
 #[derive(Default)]
 pub struct Layer {
+    /// The node's name.
     pub name: String,
+    /// The node's operator, such as `Conv`.
     pub operator: String,
-    /// If there is a choice, or several nodes run as one.
+    /// The kernel that runs it, if there is a choice or several nodes run as one.
     pub algorithm: Option<&'static str>,
     /// The most working memory in use while it runs.
     pub live: Bytes,
+    /// The number of parts in which its weights are used, over all threads.
     pub sublayers: usize,
+    /// The number of bands of rows in which it is computed.
     pub bands: usize,
-    /// The multiplications and additions of its products, as the direct algorithm has them.
+    /// The multiplications and additions of its convolutions and GEMMs, by the direct algorithm.
     pub operations: f64,
+    /// The indices of its steps in the plan.
     pub steps: Vec<usize>,
 }
 
 /// Bytes of the working memory that are in use during some steps.
 pub struct Span {
+    /// The range in the working memory.
     pub bytes: Range<usize>,
+    /// The steps during which it is in use.
     pub steps: RangeInclusive<usize>,
-    /// Scratch and weights in passing, rather than a tensor.
+    /// Whether it is a step's workspace, rather than a tensor.
     pub is_scratch: bool,
 }
 
 impl Outline {
-    /// In the model's order.
+    /// Summarizes `plan` for each node that has steps, in the model's order.
     pub fn layers(&self, plan: &Plan) -> Vec<Layer> {
         let mut layers = BTreeMap::new();
         for (index, ((step, placement), live)) in plan.steps.iter().zip(plan.live()).enumerate() {
@@ -40,10 +47,10 @@ impl Outline {
                 let (name, operator) = self.names(step.node);
                 Layer { name, operator, ..Layer::default() }
             });
-            let cut = &placement.cut;
-            layer.algorithm = algorithm(step, cut.winograd.is_some()).or(layer.algorithm);
+            let tiling = &placement.tiling;
+            layer.algorithm = algorithm(step, tiling.winograd.is_some()).or(layer.algorithm);
             layer.live = layer.live.max(Bytes(live));
-            layer.sublayers = layer.sublayers.max(cut.count * cut.share.count);
+            layer.sublayers = layer.sublayers.max(tiling.count * tiling.share.count);
             layer.bands = layer.bands.max(step.bands);
             layer.operations += step.task.operations();
             layer.steps.push(index);
@@ -54,39 +61,40 @@ impl Outline {
 
 fn algorithm(step: &Step, is_winograd: bool) -> Option<&'static str> {
     Some(match &step.task {
-        Task::Product(_) if is_winograd => "winograd",
-        Task::Product(product) if product.is_integer => "integer",
-        Task::Product(product) if product.layer.is_depthwise() => "depthwise",
-        Task::Product(_) => "direct",
-        Task::Attend { .. } => "attention",
-        Task::Normalize { .. } => "normalize",
+        Task::Conv(_) if is_winograd => "winograd",
+        Task::Conv(conv) if conv.is_integer => "integer",
+        Task::Conv(conv) if conv.layer.is_depthwise() => "depthwise",
+        Task::Conv(_) => "direct",
+        Task::Attention { .. } => "attention",
+        Task::LayerNorm { .. } => "normalize",
         _ => return None,
     })
 }
 
 impl Plan {
+    /// Where and when each tensor and each workspace occupies the working memory.
     pub fn spans(&self) -> impl Iterator<Item = Span> {
         let tensors = self.buffers.iter().map(|&(offset, buffer)| Span {
             bytes: offset..offset + buffer.len,
             steps: buffer.first..=buffer.last,
             is_scratch: false,
         });
-        let rooms = self.steps.iter().enumerate().map(|(step, (_, placement))| Span {
-            bytes: placement.room.clone(),
+        let workspaces = self.steps.iter().enumerate().map(|(step, (_, placement))| Span {
+            bytes: placement.workspace.clone(),
             steps: step..=step,
             is_scratch: true,
         });
-        tensors.chain(rooms).filter(|span| !span.bytes.is_empty())
+        tensors.chain(workspaces).filter(|span| !span.bytes.is_empty())
     }
 
-    /// The bytes in use at each step.
+    /// The bytes of working memory in use at each step.
     pub fn live(&self) -> Vec<usize> {
         let tensors =
             super::lifetimes::live(self.buffers.iter().map(|(_, buffer)| buffer), self.steps.len());
         tensors
             .iter()
             .zip(&self.steps)
-            .map(|(live, (_, placement))| live + placement.room.len())
+            .map(|(live, (_, placement))| live + placement.workspace.len())
             .collect()
     }
 }

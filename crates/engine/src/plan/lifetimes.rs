@@ -5,11 +5,14 @@ use std::ops::Range;
 use crate::ALIGN;
 use crate::step::{Program, Slot, SlotId};
 
-/// Bytes that are needed from step `first` through step `last`.
+/// Memory that is needed during a range of steps.
 #[derive(Clone, Copy, Debug)]
 pub struct Buffer {
+    /// Its size in bytes.
     pub len: usize,
+    /// The first step that needs it.
     pub first: usize,
+    /// The last step that needs it.
     pub last: usize,
 }
 
@@ -17,12 +20,15 @@ pub(super) struct Lifetimes {
     pub buffers: Vec<Buffer>,
     /// For each step, whether its output takes over the buffer of its first read.
     pub in_place: Vec<bool>,
-    /// For each slot that lies in no other, the last step that needs it. An output outlives all.
+    /// For each slot that is not an alias, the last step that needs it. An output outlives all
+    /// steps.
     pub last_use: Vec<usize>,
+    /// The index of each slot's buffer.
     of_slot: Vec<Option<usize>>,
 }
 
 impl Buffer {
+    /// A buffer for one step, with `len` rounded up to whole cache lines.
     pub fn new(len: usize, step: usize) -> Self {
         Self { len: len.next_multiple_of(ALIGN), first: step, last: step }
     }
@@ -62,7 +68,7 @@ impl Lifetimes {
             let len = program.len(SlotId(write));
             let is_read_again =
                 |slot: SlotId| step.reads[1..].iter().flatten().any(|&other| root(other) == slot.0);
-            // A slot within another has no buffer of its own to give.
+            // The buffer of a first read that is never needed again. An alias has none of its own.
             let dying = (step.reads.first().copied().flatten())
                 .filter(|&slot| last_use[slot.0] == index && !is_read_again(slot))
                 .filter(|_| step.task.works_in_place() && write == step.write.0)

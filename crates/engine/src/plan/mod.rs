@@ -6,90 +6,97 @@
 //!         └────────┴──────────────────┴────────────────────────────────────────┴────────┘
 //! ```
 //!
-//! A plan is for one set of input shapes. The steps are put in `order`; `bands` gives ways to
-//! lower their peak, and `aliases` takes copies out. Each way that fits becomes an `arrangement`,
-//! whose steps take the cheapest of their `cuts` that they have room for. The cheapest wins.
+//! A plan is for one set of input shapes. It is made in these stages:
+//!
+//! 1. `order` sorts the lowered steps to lower their peak memory.
+//! 2. `bands` lists ways to lower it further, by running chains of layers on bands of rows.
+//! 3. `aliases` removes the copies of concatenations and slices.
+//! 4. `allocation` gives each tensor an offset. Each step then gets the fastest `tiling` that fits,
+//!    among its `candidates` as priced by `costs`.
+//! 5. The cheapest result wins, and `residency` fills the rest of the budget with weights.
 
 mod aliases;
-mod arrangement;
+mod allocation;
 mod bands;
 mod bookkeeping;
+mod candidates;
 mod costs;
-mod cuts;
 mod layers;
 mod lifetimes;
 mod offsets;
 mod order;
+mod placement;
 mod residency;
+mod tiling;
 
 use std::ops::Range;
 
-use arrangement::{Arrangement, Choice};
-use bands::{Ladder, Rung};
+use allocation::{Allocation, TilingChoice};
+use bands::{BandPlanner, Banding};
 pub(crate) use bookkeeping::of_description;
-pub(crate) use cuts::Cut;
 pub use layers::{Layer, Span};
 pub use lifetimes::Buffer;
 pub use offsets::pack;
+pub(crate) use placement::{Location, Placement};
 pub use residency::Residency;
+pub(crate) use tiling::Tiling;
 
 use crate::step::{Program, Signature, SlotId, Step};
 use crate::{Bytes, Error, lower};
 
-/// The ways of banding that are compared, from the first that fits.
-const COMPARED_RUNGS: usize = 3;
+/// How many bandings are compared, counting from the first that fits.
+const COMPARED_BANDINGS: usize = 3;
 
 /// All that planning needs to know of a model. It needs no key and no weights.
 pub struct Outline {
     description: cloister_graph::Model,
+    /// The order in which its weights become resident as the budget grows.
     pub residency: Residency,
 }
 
+/// How to run a model within a budget, for one set of input shapes.
 pub struct Plan {
+    /// The shapes of the inputs, in the model's order.
     pub shapes: Vec<Vec<usize>>,
     pub(crate) steps: Vec<(Step, Placement)>,
+    /// For each output, its bytes in the working memory, and its type and shape.
     pub outputs: Vec<(Range<usize>, Signature)>,
     /// The length of the resident part of the pool.
     pub(crate) resident_end: usize,
-    /// About what the plan itself takes on the heap.
+    /// An estimate of the heap that the plan itself takes.
     pub own_bytes: usize,
-    /// Those of the tensors, each with its offset.
+    /// The tensors' buffers, each with its offset.
     buffers: Vec<(usize, Buffer)>,
+    /// The size of the inputs.
     pub inputs: Bytes,
-    /// What a very large graph needs for its description and for planning.
+    /// The heap that a very large graph needs for its description and for planning, beyond the
+    /// fixed allowance. Usually zero.
     pub bookkeeping: Bytes,
-    /// Activations, scratch and the windows that weights stream through.
+    /// The working memory: activations, scratch, and the windows that weights stream through.
     pub working: Bytes,
+    /// Weights that stay decrypted in the pool between runs.
     pub resident: Bytes,
     /// Weights that each run reads and decrypts again.
     pub streamed: Bytes,
 }
 
-/// The smallest budget that works. Every larger one does.
+/// The smallest budget that a model runs in. Every larger one works too.
 pub struct Minimum {
+    /// That budget.
     pub budget: Bytes,
-    /// The layer that sets it.
+    /// The name of the layer that needs the most memory, and so sets it.
     pub layer: String,
 }
 
-/// Ranges are bytes of the pool's working part.
-pub(crate) struct Placement {
-    /// A read that the output replaces is left out.
-    pub reads: Vec<Option<Place>>,
-    pub in_place: bool,
-    pub write: Range<usize>,
-    /// For scratch and weights in passing.
-    pub room: Range<usize>,
-    pub cut: Cut,
-}
-
-pub(crate) enum Place {
-    Input(usize),
-    Pool(Range<usize>),
+/// A model's steps in their final order, with the bytes that no choice in the plan changes.
+struct OrderedProgram {
+    program: Program,
+    inputs: usize,
+    bookkeeping: usize,
 }
 
 impl Outline {
-    /// For a model that is not sealed yet.
+    /// For a model that is not sealed yet, and will have the default chunk size.
     pub fn new(description: cloister_graph::Model) -> Result<Self, Error> {
         Self::with_chunks(description, cloister_vault::CHUNK_LEN)
     }
@@ -102,6 +109,7 @@ impl Outline {
         Ok(Self { description, residency })
     }
 
+    /// The model's graph, inputs and outputs.
     pub fn description(&self) -> &cloister_graph::Model {
         &self.description
     }
@@ -120,35 +128,39 @@ impl Outline {
         budget: Bytes,
         threads: usize,
     ) -> Result<Plan, Error> {
-        let (program, inputs, bookkeeping) = self.lower(shapes)?;
-        let (ladder, fixed) = (Ladder::new(&program), inputs + bookkeeping);
-        let Some((mut way, mut choice)) =
-            budget.0.checked_sub(fixed).and_then(|room| self.fastest(&ladder, room))
+        let OrderedProgram { program, inputs, bookkeeping } = self.lower(shapes)?;
+        let (planner, fixed) = (BandPlanner::new(&program), inputs + bookkeeping);
+        let Some((mut allocation, mut choice)) =
+            budget.0.checked_sub(fixed).and_then(|room| self.fastest(&planner, room))
         else {
-            let Minimum { budget: needed, layer } = self.least(&ladder, fixed);
+            let Minimum { budget: needed, layer } = self.smallest_budget(&planner, fixed);
             return Err(Error::Budget { budget, needed, layer });
         };
         let room = budget.0 - fixed;
         if threads > 1 {
-            choice = way.choose(&self.residency, room, threads, Some(&choice));
+            choice = allocation.choose(&self.residency, room, threads, Some(&choice));
         }
 
-        let (rooms, working) = way.settle(&choice);
+        let (workspaces, working) = allocation.repack(&choice);
         let resident_end = self.residency.end_within(room - working);
         let (resident, streamed) = self.residency.split(resident_end);
         let output = |(slot, (dtype, shape)): &(SlotId, Signature)| {
-            let start = way.range(*slot).start;
+            let start = allocation.range(*slot).start;
             (start..start + shape.iter().product::<usize>() * dtype.size(), (*dtype, shape.clone()))
         };
         let placements = Vec::from_iter(
-            choice.cuts.iter().enumerate().map(|(step, &cut)| way.place(step, cut, rooms[step])),
+            choice
+                .tilings
+                .iter()
+                .enumerate()
+                .map(|(step, &tiling)| allocation.place(step, tiling, workspaces[step])),
         );
         Ok(Plan {
             shapes: shapes.to_vec(),
-            outputs: way.program.outputs.iter().map(output).collect(),
-            own_bytes: bookkeeping::of_plan(&way.program),
-            buffers: way.offsets.into_iter().zip(way.lifetimes.buffers).collect(),
-            steps: way.program.steps.into_iter().zip(placements).collect(),
+            outputs: allocation.program.outputs.iter().map(output).collect(),
+            own_bytes: bookkeeping::of_plan(&allocation.program),
+            buffers: allocation.offsets.into_iter().zip(allocation.lifetimes.buffers).collect(),
+            steps: allocation.program.steps.into_iter().zip(placements).collect(),
             resident_end,
             inputs: Bytes(inputs),
             bookkeeping: Bytes(bookkeeping),
@@ -158,13 +170,13 @@ impl Outline {
         })
     }
 
+    /// The smallest budget that works for inputs of `shapes`.
     pub fn minimum(&self, shapes: &[Vec<usize>]) -> Result<Minimum, Error> {
-        let (program, inputs, bookkeeping) = self.lower(shapes)?;
-        Ok(self.least(&Ladder::new(&program), inputs + bookkeeping))
+        let OrderedProgram { program, inputs, bookkeeping } = self.lower(shapes)?;
+        Ok(self.smallest_budget(&BandPlanner::new(&program), inputs + bookkeeping))
     }
 
-    /// Also returns the bytes of the inputs, and those of bookkeeping.
-    fn lower(&self, shapes: &[Vec<usize>]) -> Result<(Program, usize, usize), Error> {
+    fn lower(&self, shapes: &[Vec<usize>]) -> Result<OrderedProgram, Error> {
         let graph = self.description.resolve(shapes)?;
         let program = lower::lower(&graph).map_err(|(node, problem)| {
             let (node, operator) = self.names(node);
@@ -173,50 +185,58 @@ impl Outline {
         let inputs = (self.description.inputs.iter().zip(shapes))
             .map(|(port, shape)| shape.iter().product::<usize>() * port.dtype.size());
         let bookkeeping = bookkeeping::charge(&self.description, graph, &program);
-        Ok((order::lower_peak(program), inputs.sum(), bookkeeping))
+        Ok(OrderedProgram {
+            program: order::lower_peak(program),
+            inputs: inputs.sum(),
+            bookkeeping,
+        })
     }
 
-    /// Those of `rung` that fit in `limit`: with fewer copies, and with all.
-    fn arrangements(
+    /// The allocations of `banding` that fit in `limit`: first with copies removed, then with them.
+    fn allocations(
         &self,
-        ladder: &Ladder,
-        rung: &Rung,
+        planner: &BandPlanner,
+        banding: &Banding,
         limit: usize,
-    ) -> impl Iterator<Item = Arrangement> {
-        let program = ladder.program(rung);
+    ) -> impl Iterator<Item = Allocation> {
+        let program = planner.program(banding);
         let programs = aliases::without_copies(&program).into_iter().chain([program]);
-        programs.filter_map(move |program| Arrangement::new(program, &self.residency, limit))
+        programs.filter_map(move |program| Allocation::new(program, &self.residency, limit))
     }
 
-    fn fastest(&self, ladder: &Ladder, room: usize) -> Option<(Arrangement, Choice)> {
-        let (mut best, mut compared) = (None::<(Arrangement, Choice)>, 0);
-        for rung in ladder.rungs().filter(|rung| rung.least_room() <= room) {
-            for way in self.arrangements(ladder, &rung, room) {
-                let choice = way.choose(&self.residency, room, 1, None);
-                let is_cramped = choice.is_cramped;
-                best = best.filter(|(_, best)| best.cost <= choice.cost).or(Some((way, choice)));
-                if !is_cramped {
+    /// Tries ever narrower bands, until no step would gain from the memory that they free.
+    fn fastest(&self, planner: &BandPlanner, room: usize) -> Option<(Allocation, TilingChoice)> {
+        let (mut best, mut compared) = (None::<(Allocation, TilingChoice)>, 0);
+        for banding in planner.bandings().filter(|banding| banding.min_memory() <= room) {
+            for allocation in self.allocations(planner, &banding, room) {
+                let choice = allocation.choose(&self.residency, room, 1, None);
+                let wants_more_memory = choice.wants_more_memory;
+                best = best
+                    .filter(|(_, best)| best.cost <= choice.cost)
+                    .or(Some((allocation, choice)));
+                if !wants_more_memory {
                     return best;
                 }
             }
             compared += usize::from(best.is_some());
-            if compared == COMPARED_RUNGS {
+            if compared == COMPARED_BANDINGS {
                 break;
             }
         }
         best
     }
 
-    fn least(&self, ladder: &Ladder, fixed: usize) -> Minimum {
+    fn smallest_budget(&self, planner: &BandPlanner, fixed: usize) -> Minimum {
         let (mut least, mut node) = (usize::MAX, None);
-        for rung in Vec::from_iter(ladder.rungs()).iter().rev() {
-            if rung.least_room() >= least {
+        for banding in Vec::from_iter(planner.bandings()).iter().rev() {
+            if banding.min_memory() >= least {
                 continue;
             }
-            for way in self.arrangements(ladder, rung, least) {
-                if way.len.max(rung.least_room()) <= least {
-                    least = way.len.max(rung.least_room());
-                    node = way.fullest.and_then(|step| way.program.steps[step].node);
+            for allocation in self.allocations(planner, banding, least) {
+                if allocation.len.max(banding.min_memory()) <= least {
+                    least = allocation.len.max(banding.min_memory());
+                    node =
+                        allocation.peak_step.and_then(|step| allocation.program.steps[step].node);
                 }
             }
         }
@@ -233,7 +253,7 @@ impl Outline {
 }
 
 impl Plan {
-    /// All that the plan takes out of its budget.
+    /// All the memory that the plan takes out of its budget.
     pub fn total(&self) -> Bytes {
         Bytes(self.inputs.0 + self.bookkeeping.0 + self.pool_len())
     }

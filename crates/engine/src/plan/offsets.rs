@@ -5,26 +5,29 @@ use std::collections::BTreeSet;
 
 use super::lifetimes::Buffer;
 
-/// Buffers below this share of the peak fit in somewhere, and are placed after the search.
-const SMALL_SHARE: usize = 128;
+/// A buffer smaller than the peak divided by this fits in somewhere, and is placed after the
+/// search.
+const SMALL_DIVISOR: usize = 128;
 /// The search places at most about this many buffers in all.
-const EFFORT: usize = 20_000;
+const MAX_PLACEMENTS: usize = 20_000;
 
-/// Each buffer's offset, and the length that holds them all. It cannot be below `peak`.
+/// Returns an offset for each buffer, and the length that holds them all. `peak` is the most bytes
+/// that are live at once, which no packing can beat.
 ///
-/// The best packing is NP-hard. This takes the buffers in some order and puts each in the lowest
-/// gap that fits. Those that stick out above the peak move forward, and it tries again.
+/// Finding the best packing is NP-hard. This takes the buffers in some order and puts each in the
+/// lowest gap that fits. Those that end above the peak move forward in the order, and it tries
+/// again.
 pub fn pack(buffers: &[Buffer], peak: usize) -> (Vec<usize>, usize) {
     let (large, mut small): (Vec<usize>, Vec<usize>) = (0..buffers.len())
         .filter(|&index| buffers[index].len > 0)
-        .partition(|&index| buffers[index].len >= peak / SMALL_SHARE);
+        .partition(|&index| buffers[index].len >= peak / SMALL_DIVISOR);
     let priorities: [fn(&Buffer) -> f64; 2] = [
         |buffer| buffer.len as f64,
         |buffer| buffer.len as f64 * (buffer.last - buffer.first + 1) as f64,
     ];
     let mut searches = priorities.map(|priority| Vec::from_iter(buffers.iter().map(priority)));
     let mut best = (usize::MAX, Vec::new());
-    for round in 0..(EFFORT / large.len().max(1)).clamp(2, 64) {
+    for round in 0..(MAX_PLACEMENTS / large.len().max(1)).clamp(2, 64) {
         let (priorities, mut order) = (&mut searches[round % 2], large.clone());
         order.sort_by(|&a, &b| priorities[b].total_cmp(&priorities[a]));
         let (offsets, len) = first_fit(buffers, &order);
@@ -44,14 +47,16 @@ pub fn pack(buffers: &[Buffer], peak: usize) -> (Vec<usize>, usize) {
     first_fit(buffers, &[best.1, small].concat())
 }
 
+/// Whether `len` is so near to `peak` that a further search is not worthwhile.
 pub(super) fn is_tight(len: usize, peak: usize) -> bool {
     len <= peak + peak / 64
 }
 
 fn first_fit(buffers: &[Buffer], order: &[usize]) -> (Vec<usize>, usize) {
     let (mut offsets, mut len) = (vec![0; buffers.len()], 0);
-    // Class `c` has buffers that live for under 2^(c+1) steps, by first step. A search for those
-    // that are live at some step then need not look far back, however long the program is.
+    // Class `c` has the buffers that live for under 2^(c+1) steps, sorted by first step. A search
+    // for those that are live at some step then need not look far back, however long the program
+    // is.
     let mut classes: Vec<BTreeSet<(usize, usize)>> = Vec::new();
     let mut taken = Vec::new();
     for &index in order {

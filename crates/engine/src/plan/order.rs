@@ -1,17 +1,18 @@
-//! The order of independent branches.
+//! Orders independent branches to lower the peak memory.
 //!
-//! A branch that needs much and leaves little should run first, while little else is held. That
-//! rule (Sethi and Ullman's) is exact for trees, so for a graph its result is only a candidate.
+//! A branch that needs much memory and leaves a small result should run first, while little else is
+//! live. That rule (Sethi and Ullman's) is optimal only for trees, so its order is just a
+//! candidate.
 
 use std::cmp::Reverse;
 
 use super::lifetimes::Lifetimes;
 use crate::step::{Program, SlotId};
 
-/// `program` in its own order or that one, whichever has the lower peak.
+/// `program` in its own order or in that one, whichever has the lower peak.
 pub(super) fn lower_peak(program: Program) -> Program {
     let writers = program.writers();
-    // The most that making each slot takes at once, and each step's reads in their best order.
+    // The peak memory that computing each slot takes, and each step's reads in their best order.
     let (mut needs, mut sources) = (vec![0; program.slots.len()], Vec::new());
     let best_first = |mut slots: Vec<SlotId>, needs: &[usize]| {
         slots.sort_by_key(|&slot| Reverse(needs[slot.0].saturating_sub(program.len(slot))));
@@ -28,7 +29,7 @@ pub(super) fn lower_peak(program: Program) -> Program {
         sources.push(reads);
     }
 
-    // Depth first, on a stack of its own, since a graph may be very deep.
+    // Depth first, without recursion, since a graph may be very deep.
     let outputs = best_first(program.outputs.iter().map(|output| output.0).collect(), &needs);
     let unvisited = |slots: &[SlotId]| {
         let steps = slots.iter().flat_map(|slot| &writers[slot.0]);

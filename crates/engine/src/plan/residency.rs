@@ -1,20 +1,23 @@
-//! Which weights stay in the pool between runs.
-//!
-//! A model's sections are lined up once, smallest first, and a plan keeps a prefix of that line.
-//! Every byte saves the same decryption, so speed grows evenly with the budget, and a change of
-//! plan keeps whatever the two prefixes share.
+//! Which weights stay decrypted in the pool between runs.
 
 use std::ops::Range;
 
 use crate::{ALIGN, Bytes};
 
+/// The layout of a model's resident weights.
+///
+/// The sections of the sealed file are laid end to end, smallest first, and a plan keeps a prefix
+/// of that layout resident. Every byte saves the same decryption, so speed grows evenly with the
+/// budget, and a change of plan keeps whatever the two prefixes share.
 pub struct Residency {
-    /// Each section's place in the line.
+    /// Each section's bytes in the layout.
     places: Vec<Range<usize>>,
+    /// The sealed file's unit of decryption, in bytes.
     pub chunk_len: usize,
 }
 
 impl Residency {
+    /// Lays out sections of `lens` bytes.
     pub fn new(lens: &[u64], chunk_len: usize) -> Self {
         let mut order: Vec<usize> = (0..lens.len()).collect();
         order.sort_by_key(|&section| lens[section]);
@@ -26,20 +29,22 @@ impl Residency {
         Self { places, chunk_len }
     }
 
+    /// The number of sections.
     pub fn sections(&self) -> usize {
         self.places.len()
     }
 
+    /// The bytes of `section`.
     pub fn len(&self, section: usize) -> usize {
         self.places[section].len()
     }
 
-    /// The length of the whole line.
+    /// The length of the whole layout: the memory that keeps all weights resident.
     pub fn end(&self) -> usize {
         self.places.iter().map(|place| place.end).max().unwrap_or(0).next_multiple_of(ALIGN)
     }
 
-    /// The longest prefix within `room` that ends with a whole chunk.
+    /// The length of the longest prefix that fits in `room` bytes and ends with a whole chunk.
     pub fn end_within(&self, room: usize) -> usize {
         let room = room / ALIGN * ALIGN;
         let held = (0..self.sections()).map(|section| self.held(section, room));
@@ -47,7 +52,7 @@ impl Residency {
         ends.max().unwrap_or(0).next_multiple_of(ALIGN)
     }
 
-    /// The whole chunks of `section` that the prefix up to `end` holds, as a range of the line.
+    /// The whole chunks of `section` that lie in the first `end` bytes, as a range of the layout.
     pub fn held(&self, section: usize, end: usize) -> Range<usize> {
         let place = self.places[section].clone();
         match end.checked_sub(place.start) {
@@ -57,7 +62,8 @@ impl Residency {
         }
     }
 
-    /// The bytes of weights within the prefix, and beyond it.
+    /// The bytes of weights that a prefix of length `end` keeps resident, and those that are
+    /// streamed.
     pub fn split(&self, end: usize) -> (Bytes, Bytes) {
         let resident: usize = (0..self.sections()).map(|s| self.held(s, end).len()).sum();
         let all: usize = self.places.iter().map(Range::len).sum();

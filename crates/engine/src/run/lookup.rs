@@ -1,29 +1,29 @@
-//! Rows of a stored table.
+//! Gathers rows of a stored table, without revealing which.
 //!
-//! The whole table is scanned, because reading only the wanted rows would show the host the indices.
-//! Each part copies a row for every index, to a decoy if it is not there, so that the time between
-//! reads does not show them either.
+//! The whole table is scanned, because reading only the wanted rows would show the host the
+//! indices. For each part of the table, one row is copied for every index: to a decoy buffer, if
+//! the wanted row is in another part. So the time between reads does not show the indices either.
 
 use std::hint::select_unpredictable;
 
 use cloister_graph::{Fault, View};
 
-use super::steps::Reads;
-use super::weights::Stream;
+use super::buffers::StepInputs;
+use super::weights::WeightStream;
 use crate::Error;
 use crate::step::Lookup;
 
-/// One request's part in a scan.
-pub(super) struct Seeker<'a> {
+/// One request's buffers in a scan.
+pub(super) struct LookupRequest<'a> {
     indices: View<'a>,
     decoy: &'a mut [u8],
     out: &'a mut [u8],
 }
 
-impl<'a> Seeker<'a> {
+impl<'a> LookupRequest<'a> {
     pub fn new(
         lookup: &'a Lookup,
-        reads: Reads<'a>,
+        reads: StepInputs<'a>,
         decoy: &'a mut [u8],
         out: &'a mut [u8],
     ) -> Self {
@@ -33,24 +33,25 @@ impl<'a> Seeker<'a> {
         Self { indices, decoy, out }
     }
 
-    /// A bad index takes the first row in the scan, which goes on as for a good one.
+    /// The first index that is out of range. The scan treats it as index zero, and goes on.
     pub fn fault(&self, lookup: &Lookup) -> Option<Fault> {
         self.indices.values().fold(None, |fault, index| fault.or(index.index(lookup.rows).err()))
     }
 }
 
+/// Reads `table` in parts of `part_rows` rows, and serves all `requests` from each part.
 pub(super) fn scan(
     lookup: &Lookup,
-    mut table: Stream,
+    mut table: WeightStream,
     part_rows: usize,
-    seekers: &mut [Seeker],
+    requests: &mut [LookupRequest],
 ) -> Result<(), Error> {
     let Lookup { rows, row_bytes, .. } = *lookup;
     let part_rows = if table.is_resident() { rows } else { part_rows };
     for start in (0..rows).step_by(part_rows.max(1)) {
         let count = part_rows.min(rows - start);
         let part = table.fetch(start * row_bytes..(start + count) * row_bytes)?;
-        for Seeker { indices, decoy, out } in &mut *seekers {
+        for LookupRequest { indices, decoy, out } in &mut *requests {
             for (index, wanted) in indices.values().zip(out.chunks_mut(row_bytes)) {
                 let row = index.index(rows).unwrap_or(0).wrapping_sub(start);
                 let to = select_unpredictable(row < count, wanted, &mut decoy[..row_bytes]);

@@ -1,32 +1,38 @@
 //! Running plans in one pool.
 
 mod batch;
+mod buffers;
+mod convolution;
 mod lookup;
 pub(crate) mod pool;
-mod products;
 mod profile;
 mod steps;
+mod timing;
 pub(crate) mod weights;
 
 use std::collections::VecDeque;
 
-pub use batch::{MAX_BATCH, Member, run_batch};
+pub use batch::{Member, run_batch};
+use buffers::StepBuffers;
 use cloister_graph::{Tensor, View};
 use cloister_kernels::{Isa, ThreadPool};
 use cloister_vault::{Digest, cancel};
 use pool::Pool;
 pub use pool::{Mapping, Memory, keep_heap_small};
-use profile::Meter;
-pub use profile::Timing;
-use steps::{FirstFault, Loan};
-use weights::Store;
+use steps::{Executor, FirstFault};
+use timing::StepTimer;
+pub use timing::Timing;
+use weights::WeightStore;
 
 use crate::{Bytes, Error, Model, Plan};
 
-/// Plans live in the fixed allowance beside the budget. The oldest are dropped beyond this.
+/// The heap that cached plans may take, outside the budget. Beyond it, the oldest are dropped.
 pub const CACHED_BYTES: usize = 2 << 20;
 
-/// Their stacks live in that allowance too.
+/// The most requests that [`run_batch`] takes at once.
+pub const MAX_BATCH: usize = 8;
+
+/// The threads' stacks are outside the budget too, so their number is limited.
 const MAX_THREADS: usize = 64;
 
 /// Runs any models, one request at a time, within one budget.
@@ -35,9 +41,9 @@ pub struct Runner {
     isa: Isa,
     thread_pool: ThreadPool,
     pool: Pool,
-    /// The most recently used first.
+    /// Cached plans, the most recently used first.
     plans: VecDeque<(Digest, Plan)>,
-    /// Whose weights the pool starts with, and how many bytes of them.
+    /// The model whose weights are at the start of the pool, and how many bytes of them are loaded.
     resident: Option<(Digest, usize)>,
 }
 
@@ -58,27 +64,30 @@ pub fn isa_from_env() -> Result<Isa, String> {
     })
 }
 
-/// The threads that are worth starting, of `wanted`: no more than the process has cores.
+/// Limits `wanted` to the threads that are worth starting: no more than the process has cores.
 pub fn usable_threads(wanted: usize) -> usize {
     let cores = || std::thread::available_parallelism().map_or(MAX_THREADS, usize::from);
     if wanted > 1 { wanted.min(cores()).min(MAX_THREADS) } else { 1 }
 }
 
 impl Runner {
+    /// A runner with one thread. It takes no memory until it is given a model.
     pub fn new(budget: Bytes, isa: Isa) -> Self {
         Self::with_threads(budget, isa, 1)
     }
 
-    /// The number of threads changes no bit of any result.
+    /// A runner with `threads` threads, whose number changes no bit of any result.
     pub fn with_threads(budget: Bytes, isa: Isa, threads: usize) -> Self {
         let (thread_pool, pool) = (ThreadPool::new(threads), Pool::default());
         Self { budget, isa, thread_pool, pool, plans: VecDeque::new(), resident: None }
     }
 
+    /// The memory budget that it was given.
     pub fn budget(&self) -> Bytes {
         self.budget
     }
 
+    /// The number of threads that it runs on, including the caller's.
     pub fn threads(&self) -> usize {
         self.thread_pool.threads()
     }
@@ -89,7 +98,7 @@ impl Runner {
         Ok(&self.plans[0].1)
     }
 
-    /// Gives up as much of the pool as it takes to hold `inputs` beside it.
+    /// Shrinks the pool until `inputs` fit in the budget beside it.
     fn make_room(&mut self, inputs: Bytes) -> Result<(), Error> {
         let room =
             self.budget.0.checked_sub(inputs.0).ok_or(Error::InputsOverBudget(self.budget))?;
@@ -99,17 +108,18 @@ impl Runner {
         Ok(())
     }
 
-    /// `inputs` are in the model's order. Once a plan for their shapes exists, nothing is
-    /// allocated. A bad value, such as an index out of range, is refused after the last step.
+    /// Runs `model` on `inputs`, which are in the model's order. Once a plan for their shapes
+    /// exists, nothing is allocated. A bad value, such as an index out of range, is reported only
+    /// after the last step.
     pub fn run(&mut self, model: &Model, inputs: &[Tensor]) -> Result<Outputs<'_>, Error> {
-        self.metered(model, inputs, None)
+        self.run_timed(model, inputs, None)
     }
 
-    fn metered(
+    fn run_timed(
         &mut self,
         model: &Model,
         inputs: &[Tensor],
-        meter: Option<&Meter>,
+        timer: Option<&StepTimer>,
     ) -> Result<Outputs<'_>, Error> {
         let description = model.description();
         assert_eq!(inputs.len(), description.inputs.len());
@@ -121,20 +131,24 @@ impl Runner {
 
         let plan = &self.plans[0].1;
         let (resident, working) = self.pool.bytes().split_at_mut(plan.resident_end);
-        let store = Store { model, resident, meter };
-        let mut context =
-            steps::Context { isa: self.isa, thread_pool: &mut self.thread_pool, store };
+        let store = WeightStore { model, resident, timer };
+        let mut executor = Executor { isa: self.isa, thread_pool: &mut self.thread_pool, store };
         let mut fault = FirstFault::default();
         for (step, placement) in &plan.steps {
             cancel::check().map_err(cloister_vault::Error::io("run", model.reader.path()))?;
-            meter.inspect(|meter| meter.begin_step());
-            context.run(step, placement, Loan::new(placement, inputs, working), &mut fault)?;
-            meter.inspect(|meter| meter.end_step());
+            timer.inspect(|timer| timer.begin_step());
+            executor.run(
+                step,
+                placement,
+                StepBuffers::new(placement, inputs, working),
+                &mut fault,
+            )?;
+            timer.inspect(|timer| timer.end_step());
         }
         fault.into_error(model).map_or(Ok(Outputs { plan, working }), |error| Err(error.into()))
     }
 
-    /// Puts the plan for `shapes` first and makes the pool ready for it.
+    /// Moves the plan for `shapes` to the front of the cache, and prepares the pool for it.
     fn select<'a>(
         &mut self,
         model: &Model,
@@ -159,7 +173,7 @@ impl Runner {
         self.plans.push_front(entry);
         self.forget_plans(1);
 
-        // One model never finds what another left behind.
+        // Clear the pool, so that one model never sees what another left in it.
         if self.resident.is_none_or(|(owner, _)| owner != digest) {
             self.pool.shrink(0);
             self.resident = Some((digest, 0));
@@ -175,7 +189,7 @@ impl Runner {
         Ok(())
     }
 
-    /// Keeps those that fit the cache, or the `least` most recent.
+    /// Drops the plans that do not fit the cache, but keeps at least the `least` most recent.
     fn forget_plans(&mut self, least: usize) {
         let mut bytes = 0;
         let kept = self.plans.iter().take_while(|(_, plan)| {
@@ -185,7 +199,7 @@ impl Runner {
         self.plans.truncate(kept.count().max(least));
     }
 
-    /// Returns the bytes of resident weights that remain.
+    /// Marks the resident weights beyond `end` as lost, and returns the bytes that remain.
     fn forget_beyond(&mut self, end: usize) -> usize {
         let Some((_, loaded)) = &mut self.resident else { return 0 };
         *loaded = end.min(*loaded);
@@ -194,7 +208,7 @@ impl Runner {
 }
 
 impl<'a> Outputs<'a> {
-    /// In the model's order.
+    /// The outputs, in the model's order.
     pub fn iter(&self) -> impl ExactSizeIterator<Item = View<'a>> + use<'a> {
         let working = self.working;
         self.plan.outputs.iter().map(move |(range, (dtype, shape))| View {

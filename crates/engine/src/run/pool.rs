@@ -13,16 +13,18 @@ use crate::{Bytes, Error};
 /// A multiple of the page size of every supported system.
 const PAGE: usize = 64 << 10;
 
-/// Where pools come from, if not straight from the system.
+/// A source of memory for pools, in place of the system's anonymous mappings.
 pub trait Memory: Send + Sync {
+    /// Reserves `len` bytes of addresses.
     fn map(&self, len: usize) -> io::Result<Box<dyn Mapping>>;
 
-    /// The pages that it has had to bring back in.
+    /// The number of pages that it has had to page back in.
     fn faults(&self) -> u64;
 }
 
 /// Zeroed pages, of which a part at the front is in use.
 pub trait Mapping: DerefMut<Target = [u8]> + Send + Sync {
+    /// Makes the first `len` bytes usable, if mapping them was not enough for that.
     fn grow(&mut self, _len: usize) -> io::Result<()> {
         Ok(())
     }
@@ -31,6 +33,7 @@ pub trait Mapping: DerefMut<Target = [u8]> + Send + Sync {
     fn release(&mut self, start: usize) -> io::Result<()>;
 }
 
+/// A block of memory that can grow, and can give pages back to the system.
 #[derive(Default)]
 pub struct Pool {
     memory: Option<Arc<dyn Memory>>,
@@ -56,24 +59,33 @@ fn map_plainly(len: usize) -> io::Result<Box<dyn Mapping>> {
 }
 
 impl Pool {
+    /// An empty pool that takes its pages from `memory`, or else from the system.
     pub fn new(memory: Option<Arc<dyn Memory>>) -> Self {
         Self { memory, map: None, used: 0 }
     }
 
+    /// The number of usable bytes.
     pub fn len(&self) -> usize {
         self.used
     }
 
+    /// Whether it has no usable bytes.
+    pub fn is_empty(&self) -> bool {
+        self.used == 0
+    }
+
+    /// The usable bytes, for reading.
     pub fn view(&self) -> &[u8] {
         self.map.as_ref().map_or(&[], |map| &map[..self.used])
     }
 
+    /// The usable bytes, for writing.
     pub fn bytes(&mut self) -> &mut [u8] {
         self.map.as_mut().map_or(&mut [], |map| &mut map[..self.used])
     }
 
     /// Makes `len` bytes usable, and returns how many kept their content. If that takes a new
-    /// mapping, it has `spare` more bytes of addresses to grow into.
+    /// mapping, it reserves `spare` more bytes of addresses to grow into.
     pub fn extend(&mut self, len: usize, spare: usize) -> Result<usize, Error> {
         let failed = |error| Error::Reserve(Bytes(len), error);
         let map = match &mut self.map {
@@ -106,7 +118,7 @@ impl Pool {
         self.used
     }
 
-    /// The addresses that it holds, which in SGX are as scarce as memory.
+    /// The bytes of addresses that it has reserved, which in SGX are as scarce as memory.
     pub fn span(&self) -> usize {
         self.map.as_ref().map_or(0, |map| map.len())
     }
@@ -120,8 +132,9 @@ unsafe extern "C" {
     safe fn mallopt(option: std::ffi::c_int, value: std::ffi::c_int) -> std::ffi::c_int;
 }
 
-/// For a process that promises its peak memory, before it starts any thread. Left alone, glibc
-/// keeps a heap for each thread, and holds on to freed blocks as large as the largest so far.
+/// Tunes glibc's allocator for a process that promises its peak memory. Call it before starting any
+/// thread. By default, glibc keeps a heap for each thread, and holds on to freed blocks as large as
+/// the largest so far.
 pub fn keep_heap_small() {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     {
@@ -139,16 +152,16 @@ pub fn trim_heap() {
 
 /// The parts of the working memory that a step may only read.
 #[derive(Clone, Copy)]
-pub(super) struct Rest<'a>([(usize, &'a [u8]); 3]);
+pub(super) struct ReadOnly<'a>([(usize, &'a [u8]); 3]);
 
-/// Lends out two ranges for writing and everything else for reading.
+/// Borrows two ranges for writing, and everything else for reading.
 ///
-/// Panics if they overlap, as reading one of them does: a faulty plan cannot corrupt a result
-/// within a step.
+/// It panics if the two overlap, and so does a read that overlaps either. A faulty plan therefore
+/// cannot corrupt a result within a step.
 pub(super) fn split<'a>(
     mut bytes: &'a mut [u8],
     ranges: [&Range<usize>; 2],
-) -> ([&'a mut [u8]; 2], Rest<'a>) {
+) -> ([&'a mut [u8]; 2], ReadOnly<'a>) {
     let order = if ranges[0].start <= ranges[1].start { [0, 1] } else { [1, 0] };
     let (mut lent, mut rest) = (<[&mut [u8]; 2]>::default(), [(0, &[][..]); 3]);
     let mut position = 0;
@@ -159,7 +172,7 @@ pub(super) fn split<'a>(
         position = ranges[which].end;
     }
     rest[2] = (position, bytes);
-    (lent, Rest(rest))
+    (lent, ReadOnly(rest))
 }
 
 /// An empty slice may have any address, which a cast would refuse.
@@ -167,7 +180,7 @@ pub(super) fn floats_mut(bytes: &mut [u8]) -> &mut [f32] {
     if bytes.is_empty() { &mut [] } else { bytemuck::cast_slice_mut(bytes) }
 }
 
-impl<'a> Rest<'a> {
+impl<'a> ReadOnly<'a> {
     pub fn get(&self, range: &Range<usize>) -> &'a [u8] {
         let within = |&(start, bytes): &(usize, &'a [u8])| {
             bytes.get(range.start.checked_sub(start)?..range.end - start)

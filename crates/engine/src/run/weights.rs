@@ -5,19 +5,20 @@ use std::ops::Range;
 use cloister_kernels::ThreadPool;
 use cloister_vault::Error;
 
-use super::profile::Meter;
+use super::timing::StepTimer;
 use crate::Model;
 
+/// A model's weights during a run.
 #[derive(Clone, Copy)]
-pub(super) struct Store<'a> {
+pub(super) struct WeightStore<'a> {
     pub model: &'a Model,
     pub resident: &'a [u8],
-    pub meter: Option<&'a Meter>,
+    pub timer: Option<&'a StepTimer>,
 }
 
 /// One section, read from front to back through a window.
-pub(super) struct Stream<'a> {
-    store: Store<'a>,
+pub(super) struct WeightStream<'a> {
+    store: WeightStore<'a>,
     section: usize,
     len: usize,
     resident: &'a [u8],
@@ -26,7 +27,8 @@ pub(super) struct Stream<'a> {
     held: Range<usize>,
 }
 
-/// Fills `resident`, whose first `loaded` bytes are already right.
+/// Decrypts `model`'s resident weights into `resident`, whose first `loaded` bytes are already
+/// there. The slice's length decides which weights those are: see [`Residency`](crate::Residency).
 pub fn load(model: &Model, resident: &mut [u8], loaded: usize) -> Result<(), Error> {
     let residency = &model.outline().residency;
     for section in 0..residency.sections() {
@@ -39,8 +41,8 @@ pub fn load(model: &Model, resident: &mut [u8], loaded: usize) -> Result<(), Err
     Ok(())
 }
 
-impl<'a> Store<'a> {
-    /// The part of `section` that is.
+impl<'a> WeightStore<'a> {
+    /// The resident part of `section`, which is a prefix of it.
     pub fn resident(self, section: usize) -> &'a [u8] {
         &self.resident[self.model.outline().residency.held(section, self.resident.len())]
     }
@@ -49,9 +51,9 @@ impl<'a> Store<'a> {
         self.model.outline().residency.len(section)
     }
 
-    pub fn stream(self, section: usize, window: &'a mut [u8]) -> Stream<'a> {
+    pub fn stream(self, section: usize, window: &'a mut [u8]) -> WeightStream<'a> {
         let (len, resident) = (self.len(section), self.resident(section));
-        Stream { store: self, section, len, resident, window, held: 0..0 }
+        WeightStream { store: self, section, len, resident, window, held: 0..0 }
     }
 
     /// Copies a whole section to the start of `out`.
@@ -75,20 +77,21 @@ impl<'a> Store<'a> {
     fn read(self, section: usize, start: usize, out: &mut [u8]) -> Result<(), Error> {
         let len = out.len();
         let mut read = || self.model.read(section, start, out);
-        match self.meter {
-            Some(meter) => meter.decrypt(len, read),
+        match self.timer {
+            Some(timer) => timer.decrypt(len, read),
             None => read(),
         }
     }
 }
 
-impl Stream<'_> {
-    /// Whether all of the section is.
+impl WeightStream<'_> {
+    /// Whether the whole section is resident.
     pub fn is_resident(&self) -> bool {
         self.resident.len() == self.len
     }
 
-    /// Each `part` must start at or after the one before it. No chunk is then decrypted twice.
+    /// Returns the bytes `part` of the section. Each `part` must start at or after the one before
+    /// it, so that no chunk is decrypted twice.
     pub fn fetch(&mut self, part: Range<usize>) -> Result<&[u8], Error> {
         if part.end <= self.resident.len() {
             return Ok(&self.resident[part]);

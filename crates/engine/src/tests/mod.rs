@@ -1,5 +1,6 @@
 //! The engine as a whole, with a view into its plans.
 
+mod integer;
 mod planning;
 mod refusals;
 
@@ -10,7 +11,7 @@ use cloister_graph::{Layout, Tensor};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
-use crate::plan::Place;
+use crate::plan::Location;
 use crate::testing::*;
 use crate::{Bytes, Error, Isa, Model, Plan, Runner};
 
@@ -25,7 +26,7 @@ fn assert_no_live_buffers_overlap(plan: &Plan) {
             assert!(!live[..nth].iter().any(|other| overlap(&span.bytes, &other.bytes)));
         }
         let reads = placement.reads.iter().filter_map(|place| match place {
-            Some(Place::Pool(range)) => Some(range),
+            Some(Location::Pool(range)) => Some(range),
             _ => None,
         });
         assert!(!reads.clone().any(|read| overlap(read, &placement.write)));

@@ -105,18 +105,18 @@ fn attention_and_normalization_are_one_step_each() {
         sketch.weight(&[2, 1, 1, 30], 3.0, Layout::Plain),
     );
     let masked = sketch.node("Add", &[&scores, &mask], &[]);
-    let shares = sketch.node("Softmax", &[&masked], &[]);
-    let last = sketch.node("MatMul", &[&shares, &values], &[]);
+    let probabilities = sketch.node("Softmax", &[&masked], &[]);
+    let last = sketch.node("MatMul", &[&probabilities, &values], &[]);
     sketch.output(&last);
     let (_folder, model) = sketch.seal();
     let plan = check(&sketch, &model, AMPLE);
     assert_eq!(count(&plan, |task| !matches!(task, Task::Load { .. })), 2);
 
-    // What another user needs is computed after all.
-    sketch.output(&shares);
+    // With another user of the softmax, the pattern must not be fused.
+    sketch.output(&probabilities);
     let (_folder, model) = sketch.seal();
     assert_eq!(
-        count(&check(&sketch, &model, AMPLE), |task| matches!(task, Task::Attend { .. })),
+        count(&check(&sketch, &model, AMPLE), |task| matches!(task, Task::Attention { .. })),
         0
     );
 }

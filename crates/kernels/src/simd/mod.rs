@@ -19,20 +19,20 @@ pub(crate) use prefetch::{prefetch_l1, prefetch_l2};
 
 /// An instruction set that this CPU can run.
 #[derive(Clone, Copy, Debug)]
-pub struct Isa(Token);
+pub struct Isa(IsaToken);
 
-/// Defines `Token`, with a variant for each set, and the methods of [`Isa`] that match on it.
+/// Defines `IsaToken`, with a variant for each set, and the methods of [`Isa`] that match on it.
 macro_rules! instruction_sets {
     ($($(#[$cfg:meta])? $variant:ident($token:ty),)+) => {
         #[derive(Clone, Copy, Debug)]
-        enum Token {
+        enum IsaToken {
             $($(#[$cfg])? $variant($token),)+
         }
 
         impl Isa {
             /// Every instruction set that this CPU runs, fastest first.
             pub fn available() -> impl Iterator<Item = Self> + Clone {
-                [$($(#[$cfg])? <$token>::detect().map(Token::$variant),)+]
+                [$($(#[$cfg])? <$token>::detect().map(IsaToken::$variant),)+]
                     .into_iter()
                     .flatten()
                     .map(Self)
@@ -41,28 +41,28 @@ macro_rules! instruction_sets {
             /// The name by which `CLOISTER_ISA` selects it, such as `avx2`.
             pub fn name(self) -> &'static str {
                 match self.0 {
-                    $($(#[$cfg])? Token::$variant(_) => <$token>::NAME,)+
+                    $($(#[$cfg])? IsaToken::$variant(_) => <$token>::NAME,)+
                 }
             }
 
             /// Runs `kernel` with this set's CPU features.
             pub(crate) fn run(self, kernel: impl Kernel) {
                 match self.0 {
-                    $($(#[$cfg])? Token::$variant(token) => token.for_floats().run(kernel),)+
+                    $($(#[$cfg])? IsaToken::$variant(token) => token.for_floats().run(kernel),)+
                 }
             }
 
             /// Like [`run`](Self::run), with the same result, to the bit, on every set.
             pub(crate) fn run_reproducible(self, kernel: impl Kernel) {
                 match self.0 {
-                    $($(#[$cfg])? Token::$variant(token) => token.with_fma().run(kernel),)+
+                    $($(#[$cfg])? IsaToken::$variant(token) => token.with_fma().run(kernel),)+
                 }
             }
 
             /// Like [`run`](Self::run), with the set's fastest integer dot product.
             pub(crate) fn run_integer(self, kernel: impl Kernel) {
                 match self.0 {
-                    $($(#[$cfg])? Token::$variant(token) => token.run(kernel),)+
+                    $($(#[$cfg])? IsaToken::$variant(token) => token.run(kernel),)+
                 }
             }
         }

@@ -1,60 +1,65 @@
-//! The chains of steps that could run in bands, with about what each would need and cost.
+//! The chains of steps that could run in bands, with estimates of their memory and cost.
 
 use std::ops::RangeInclusive;
 
-use super::Ladder;
-use super::rows::{Rows, bytes};
+use super::BandPlanner;
+use super::rows::{RowGeometry, bytes};
 use crate::plan::costs;
 use crate::step::Step;
 
-pub(super) const MOST_STEPS: usize = 12;
-/// The rows of a band. They do not depend on the image, so that a smaller one has no worse choice.
+pub(super) const MAX_STEPS: usize = 12;
+/// The band heights that are tried. They do not depend on the image, so that a smaller image never
+/// has worse choices.
 const HEIGHTS: [usize; 18] =
     [1, 2, 3, 4, 8, 12, 16, 20, 28, 40, 56, 80, 112, 160, 224, 320, 448, 640];
-const MOST_BANDS: usize = 64;
-/// Neighbouring bands compute some rows twice. No step may compute over so many times its rows.
-const MOST_REPETITION: usize = 2;
+const MAX_BANDS: usize = 64;
+/// Neighbouring bands overlap. No step may compute more than this many times its rows in all.
+const MAX_RECOMPUTATION: usize = 2;
 
+/// Consecutive steps that each band goes through.
 #[derive(Clone)]
-pub(super) struct Chain {
+pub(super) struct BandChain {
     /// Positions among the steps that depend on an input.
     pub steps: RangeInclusive<usize>,
     /// The rows of the last output in each band.
     pub rows: usize,
     pub bands: usize,
     pub peak: usize,
-    /// The steps and the cycles that it adds.
+    /// The number of steps that it adds to the program.
     pub added: usize,
+    /// The cycles that it adds.
     pub cost: f64,
 }
 
 /// One step of a chain, in a band in the middle of the image.
-struct Link<'a> {
+struct ChainStep<'a> {
     step: &'a Step,
-    shape: Rows,
-    /// The rows that it computes, and those by which it moves on from one band to the next.
+    shape: RowGeometry,
+    /// The rows that it computes in each band.
     rows: usize,
+    /// How far down it moves from one band to the next.
     advance: usize,
-    /// The bands that are live while it runs, but for copies of its operands.
+    /// The bytes of bands that are live while it runs, not counting copies of its operands.
     live: usize,
-    /// The rows that the chain makes of each operand, or zero.
+    /// The rows that the chain computes of each operand, or zero if it comes from outside.
     made: [usize; 2],
 }
 
-impl Ladder<'_> {
-    /// Those that end with the step at `last`.
-    pub(super) fn chains(&self, last: usize) -> Vec<Chain> {
+impl BandPlanner<'_> {
+    /// All chains that end with the step at position `last`.
+    pub(super) fn chains(&self, last: usize) -> Vec<BandChain> {
         let mut chains = Vec::new();
-        let Some(Rows { output, layout, .. }) = Rows::of(&self.step(last).task) else {
+        let Some(RowGeometry { output, layout, .. }) = RowGeometry::of(&self.step(last).task)
+        else {
             return chains;
         };
         let usable =
-            output.height.div_ceil(MOST_BANDS).min(HEIGHTS[HEIGHTS.len() - 1])..output.height;
+            output.height.div_ceil(MAX_BANDS).min(HEIGHTS[HEIGHTS.len() - 1])..output.height;
         for rows in HEIGHTS.into_iter().filter(|rows| usable.contains(rows)) {
             let (bands, mut links, mut cost) = (output.height.div_ceil(rows), Vec::new(), 0.0);
-            for first in (0..=last).rev().take(MOST_STEPS) {
+            for first in (0..=last).rev().take(MAX_STEPS) {
                 let Some(link) = self.link(first..=last, rows, &mut links) else { break };
-                if link.rows > MOST_REPETITION * link.advance {
+                if link.rows > MAX_RECOMPUTATION * link.advance {
                     break;
                 }
                 cost += costs::of_bands(
@@ -72,22 +77,22 @@ impl Ladder<'_> {
                 let peak = self.held[self.varying[first]] + whole + peak;
                 let copying = links.iter().filter(|link| link.copies() > 0).count();
                 let added = bands * (links.len() + copying + 1);
-                chains.push(Chain { steps: first..=last, rows, bands, peak, added, cost });
+                chains.push(BandChain { steps: first..=last, rows, bands, peak, added, cost });
             }
         }
         chains
     }
 
-    /// The first of `steps` as a link before `later`, which are in reverse order. All that needs
-    /// its output must be among them, and take it as rows.
+    /// Extends the chain `later`, which is in reverse order, backwards by the first of `steps`.
+    /// That fails unless every reader of the step's output is in the chain and reads it by rows.
     fn link<'a>(
         &'a self,
         steps: RangeInclusive<usize>,
         rows: usize,
-        later: &mut [Link],
-    ) -> Option<Link<'a>> {
+        later: &mut [ChainStep],
+    ) -> Option<ChainStep<'a>> {
         let step = self.step(*steps.start());
-        let shape = Rows::of(&step.task)?;
+        let shape = RowGeometry::of(&step.task)?;
         let mut rows = if later.is_empty() { rows } else { 0 };
         let (mut last_reader, mut advance) = (later.len(), rows);
         for (index, link) in later.iter().enumerate().rev() {
@@ -98,7 +103,7 @@ impl Ladder<'_> {
                 if (operand.image, operand.layout) != (shape.output, shape.layout) {
                     return None;
                 }
-                (rows, last_reader) = (rows.max(operand.count_under(link.rows)), index);
+                (rows, last_reader) = (rows.max(operand.max_input_rows(link.rows)), index);
                 advance = advance.max(link.advance * operand.axis.stride);
             }
         }
@@ -113,17 +118,18 @@ impl Ladder<'_> {
                 *made = if *read == Some(step.write) { rows } else { *made };
             }
         }
-        Some(Link { step, shape, rows, advance, live, made: [0; 2] })
+        Some(ChainStep { step, shape, rows, advance, live, made: [0; 2] })
     }
 }
 
-impl Link<'_> {
-    /// The bytes of operands that must be copied to have just the right rows.
+impl ChainStep<'_> {
+    /// The bytes of operands that must be copied, because their slots have other rows than it
+    /// needs.
     fn copies(&self) -> usize {
         let operands = self.shape.operands.iter().zip(&self.step.reads).zip(self.made);
         let copied = operands.filter_map(|((operand, read), made)| {
             let operand = operand.filter(|_| read.is_some())?;
-            let rows = operand.count_under(self.rows);
+            let rows = operand.max_input_rows(self.rows);
             (rows != made).then(|| bytes(operand.image, operand.layout, rows))
         });
         copied.sum()

@@ -1,56 +1,62 @@
-//! Bands of rows through chains of layers, so that a large activation never exists whole.
+//! Runs chains of layers on bands of rows, so that a large activation never exists whole. This is
+//! also known as depth-first or fused-layer execution.
 //!
 //! Each band copies in the rows that it needs, goes through the whole chain, and copies its result
-//! out. Rows that two bands need are computed twice. A *ladder* lists ways to band a program, each
-//! the cheapest that needs an eighth less memory than the one above it.
+//! out. Rows that two bands need are computed twice. The planner lists a series of *bandings*, each
+//! the cheapest that needs an eighth less memory than the one before.
 
 mod chains;
 mod rows;
 
 use std::ops::Range;
 
-use chains::Chain;
-use rows::{Operand, Rows};
+use chains::BandChain;
+use rows::{RowGeometry, RowOperand};
 
 use super::lifetimes::{Buffer, Lifetimes, live};
 use crate::step::{Program, Slot, SlotId, Step};
 
 /// A plan lives outside the budget, so bands may add only this many steps to it.
-const MOST_ADDED_STEPS: usize = 2000;
+const MAX_ADDED_STEPS: usize = 2000;
 
-pub(super) struct Ladder<'a> {
+/// Finds the bandings of one program.
+pub(super) struct BandPlanner<'a> {
     program: &'a Program,
     lifetimes: Lifetimes,
-    /// The bytes in use at each step, and those of them that earlier steps made.
+    /// The bytes in use at each step.
     live: Vec<usize>,
+    /// The part of those bytes that earlier steps wrote.
     held: Vec<usize>,
-    /// The steps that depend on an input. The others make constants, before the chain that they are in.
+    /// The steps that depend on an input. The others make constants, and are moved in front of any
+    /// chain that they interrupt.
     varying: Vec<usize>,
 }
 
-pub(super) struct Rung {
-    chains: Vec<Chain>,
-    /// An estimate.
+/// The chains of a program that run in bands.
+pub(super) struct Banding {
+    chains: Vec<BandChain>,
+    /// An estimate of the peak memory.
     peak: usize,
 }
 
-/// The cheapest way through the first few steps.
+/// The cheapest banding of the first few steps.
 #[derive(Clone, Default)]
-struct Path {
+struct PartialBanding {
     cost: f64,
+    /// The number of steps that it adds.
     added: usize,
     /// The chain that it ends with.
-    chain: Option<Chain>,
+    chain: Option<BandChain>,
 }
 
-impl Rung {
-    /// In less, it is not worth a closer look.
-    pub fn least_room(&self) -> usize {
+impl Banding {
+    /// With less memory than this, the banding is not worth trying.
+    pub fn min_memory(&self) -> usize {
         if self.chains.is_empty() { 0 } else { self.peak }
     }
 }
 
-impl<'a> Ladder<'a> {
+impl<'a> BandPlanner<'a> {
     pub fn new(program: &'a Program) -> Self {
         let lifetimes = Lifetimes::new(program);
         let later =
@@ -66,11 +72,11 @@ impl<'a> Ladder<'a> {
         Self { program, live: lifetimes.live(), lifetimes, held, varying }
     }
 
-    /// From the one with no bands down.
-    pub fn rungs(&self) -> impl Iterator<Item = Rung> {
+    /// The bandings by falling peak memory, starting with the one that has no bands.
+    pub fn bandings(&self) -> impl Iterator<Item = Banding> {
         let peak = self.varying.iter().map(|&step| self.live[step]).max().unwrap_or(0);
-        std::iter::successors(Some(Rung { chains: Vec::new(), peak }), |above| {
-            // Near the bottom, the steps become small.
+        std::iter::successors(Some(Banding { chains: Vec::new(), peak }), |above| {
+            // If an eighth less is out of reach, try smaller reductions.
             let mut drops = [8, 32, 128].into_iter().map(|share| above.peak / share);
             drops.find_map(|drop| self.cheapest_within(above.peak - drop).filter(|_| drop > 0))
         })
@@ -80,54 +86,62 @@ impl<'a> Ladder<'a> {
         &self.program.steps[self.varying[position]]
     }
 
-    /// A shortest path: each step either fits as it is, or is in a chain that fits.
-    fn cheapest_within(&self, ceiling: usize) -> Option<Rung> {
-        let mut best = vec![Some(Path::default())];
+    /// The cheapest banding whose peak is at most `ceiling`, found as a shortest path: each step
+    /// either fits as it is, or is in a chain that fits.
+    fn cheapest_within(&self, ceiling: usize) -> Option<Banding> {
+        let mut best = vec![Some(PartialBanding::default())];
         for (last, &step) in self.varying.iter().enumerate() {
             let before = best[last].as_ref().filter(|_| self.live[step] <= ceiling);
-            let mut found = before.map(|path| Path { chain: None, ..*path });
-            let earlier = &best[last.saturating_sub(chains::MOST_STEPS)];
-            // A chain can only help if the steps that it could take in have cost something.
+            let mut found = before.map(|path| PartialBanding { chain: None, ..*path });
+            let earlier = &best[last.saturating_sub(chains::MAX_STEPS)];
+            // A chain can only help if this step does not fit, or the steps before it have a cost
+            // to save.
             if before.zip(earlier.as_ref()).is_none_or(|(now, then)| now.cost != then.cost) {
                 for chain in self.chains(last).into_iter().filter(|chain| chain.peak <= ceiling) {
                     let Some(before) = &best[*chain.steps.start()] else { continue };
                     let (cost, added) = (before.cost + chain.cost, before.added + chain.added);
-                    if added <= MOST_ADDED_STEPS
+                    if added <= MAX_ADDED_STEPS
                         && found.as_ref().is_none_or(|path| cost < path.cost)
                     {
-                        found = Some(Path { cost, added, chain: Some(chain) });
+                        found = Some(PartialBanding { cost, added, chain: Some(chain) });
                     }
                 }
             }
             best.push(found);
-            if best.iter().rev().take(chains::MOST_STEPS).all(Option::is_none) {
+            if best.iter().rev().take(chains::MAX_STEPS).all(Option::is_none) {
                 return None;
             }
         }
-        let (mut rung, mut count) = (Rung { chains: Vec::new(), peak: 0 }, self.varying.len());
+        let (mut banding, mut count) =
+            (Banding { chains: Vec::new(), peak: 0 }, self.varying.len());
         while count > 0 {
             let (chain, alone) = (best[count].take()?.chain, self.live[self.varying[count - 1]]);
-            rung.peak = rung.peak.max(chain.as_ref().map_or(alone, |chain| chain.peak));
+            banding.peak = banding.peak.max(chain.as_ref().map_or(alone, |chain| chain.peak));
             count = chain.as_ref().map_or(count - 1, |chain| *chain.steps.start());
-            rung.chains.extend(chain);
+            banding.chains.extend(chain);
         }
-        rung.chains.reverse();
-        Some(rung)
+        banding.chains.reverse();
+        Some(banding)
     }
 
-    pub fn program(&self, rung: &Rung) -> Program {
+    /// The program with each chain of `banding` replaced by the steps of its bands.
+    pub fn program(&self, banding: &Banding) -> Program {
         let Program { slots, steps, outputs } = self.program;
         let mut banded =
             Program { slots: slots.clone(), steps: Vec::new(), outputs: outputs.clone() };
         let mut done = 0;
-        for chain in &rung.chains {
+        for chain in &banding.chains {
             let own = &self.varying[chain.steps.clone()];
             let end = own[own.len() - 1] + 1;
             banded.steps.extend(
                 (done..end).filter(|step| !own.contains(step)).map(|step| steps[step].clone()),
             );
             let links = own.iter().map(|&step| {
-                (&steps[step], Rows::of(&steps[step].task).expect("it is in a chain"))
+                (
+                    &steps[step],
+                    RowGeometry::of(&steps[step].task)
+                        .expect("every step of a chain has a row geometry"),
+                )
             });
             let links = Vec::from_iter(links);
             let height = links[links.len() - 1].1.output.height;
@@ -142,15 +156,22 @@ impl<'a> Ladder<'a> {
 }
 
 /// Adds the steps that compute `band` of the last output of `links`.
-fn add_band(program: &mut Program, links: &[(&Step, Rows)], band: Range<usize>, bands: usize) {
-    let maker = |slot: Option<SlotId>| links.iter().position(|(step, _)| Some(step.write) == slot);
+fn add_band(
+    program: &mut Program,
+    links: &[(&Step, RowGeometry)],
+    band: Range<usize>,
+    bands: usize,
+) {
+    let producer =
+        |slot: Option<SlotId>| links.iter().position(|(step, _)| Some(step.write) == slot);
     let mut wanted = vec![Range { start: usize::MAX, end: 0 }; links.len() - 1];
     wanted.push(band.clone());
     for (index, (step, shape)) in links.iter().enumerate().rev() {
         for (operand, &read) in shape.operands.iter().zip(&step.reads) {
-            if let (Some(operand), Some(maker)) = (operand, maker(read)) {
-                let (under, held) = (operand.under(&wanted[index]), &mut wanted[maker]);
-                *held = held.start.min(under.start)..held.end.max(under.end);
+            if let (Some(operand), Some(producer)) = (operand, producer(read)) {
+                let (input_rows, held) =
+                    (operand.input_rows(&wanted[index]), &mut wanted[producer]);
+                *held = held.start.min(input_rows.start)..held.end.max(input_rows.end);
             }
         }
     }
@@ -166,20 +187,20 @@ fn add_band(program: &mut Program, links: &[(&Step, Rows)], band: Range<usize>, 
         for (operand, read) in
             shape.operands.iter().zip(&mut reads).filter(|(_, read)| read.is_some())
         {
-            let Some(operand @ Operand { image, layout, .. }) = *operand else { continue };
-            let (under, mut held) = (operand.under(own), 0..image.height);
-            if let Some(maker) = maker(*read) {
-                (*read, held) = (made[maker], wanted[maker].clone());
+            let Some(operand @ RowOperand { image, layout, .. }) = *operand else { continue };
+            let (input_rows, mut held) = (operand.input_rows(own), 0..image.height);
+            if let Some(producer) = producer(*read) {
+                (*read, held) = (made[producer], wanted[producer].clone());
             }
-            if held != under {
-                let copy = rows::copy(image, layout, &under, [&held, &under]);
-                *read = add(copy, vec![*read], rows::bytes(image, layout, under.len()));
+            if held != input_rows {
+                let copy = rows::copy(image, layout, &input_rows, [&held, &input_rows]);
+                *read = add(copy, vec![*read], rows::bytes(image, layout, input_rows.len()));
             }
         }
         let bytes = rows::bytes(shape.output, shape.layout, own.len());
         made.push(add(rows::banded(&step.task, own), reads, bytes));
     }
-    let (step, Rows { output, layout, .. }) = links[links.len() - 1];
+    let (step, RowGeometry { output, layout, .. }) = links[links.len() - 1];
     let task = rows::copy(output, layout, &band, [&band, &(0..output.height)]);
     let reads = vec![made[made.len() - 1]];
     program.steps.push(Step { task, node: step.node, bands, reads, write: step.write });

@@ -7,34 +7,40 @@ use cloister_kernels::{
     Affine, ChannelPairing, ImageLayout, ImageShape, LANES, Rescale, StridedLoop, WindowAxis,
 };
 
-use crate::step::{Product, Task, Weights};
+use crate::step::{Conv, ConvWeights, Task};
 
 const POINT: WindowAxis =
     WindowAxis { size: 1, stride: 1, dilation: 1, pad_before: 0, pad_after: 0 };
 
+/// How the rows of a task's output depend on the rows of its operands.
 #[derive(Clone, Copy)]
-pub(super) struct Rows {
+pub(super) struct RowGeometry {
     pub output: ImageShape,
     pub layout: ImageLayout,
     /// The first two reads, if they are images. All others are needed whole.
-    pub operands: [Option<Operand>; 2],
+    pub operands: [Option<RowOperand>; 2],
 }
 
+/// An image that a task reads, and the window that slides down its rows.
 #[derive(Clone, Copy)]
-pub(super) struct Operand {
+pub(super) struct RowOperand {
     pub image: ImageShape,
     pub layout: ImageLayout,
     pub axis: WindowAxis,
 }
 
-impl Rows {
+impl RowGeometry {
+    /// `None` if `task` cannot run in bands.
     pub fn of(task: &Task) -> Option<Self> {
-        let blocked = |image, axis| Some(Operand { image, layout: ImageLayout::Blocked, axis });
+        let blocked = |image, axis| Some(RowOperand { image, layout: ImageLayout::Blocked, axis });
         let (output, operands) = match *task {
-            Task::Product(ref product) if matches!(product.weights, Weights::Stored { .. }) => {
-                let layer = &product.layer;
-                let input =
-                    Operand { image: layer.input, layout: layer.layout, axis: layer.window.rows };
+            Task::Conv(ref conv) if matches!(conv.weights, ConvWeights::Stored { .. }) => {
+                let layer = &conv.layer;
+                let input = RowOperand {
+                    image: layer.input,
+                    layout: layer.layout,
+                    axis: layer.window.rows,
+                };
                 (layer.output, [blocked(layer.output, POINT), Some(input)])
             }
             Task::Pool(ref layer) => {
@@ -43,21 +49,21 @@ impl Rows {
             Task::Activate { image: Some(image), .. }
             | Task::Rescale(_, Some(image))
             | Task::Affine(Affine { image, .. }) => (image, [blocked(image, POINT), None]),
-            Task::Pair(pairing @ ChannelPairing { layout: ImageLayout::Blocked, .. }) => {
+            Task::PairChannels(pairing @ ChannelPairing { layout: ImageLayout::Blocked, .. }) => {
                 (pairing.output(), [blocked(pairing.input, POINT), None])
             }
             Task::ToPlain(image) => (image, [blocked(image, POINT), None]),
             Task::ToBlocked(image) => {
-                (image, [Some(Operand { image, layout: ImageLayout::Plain, axis: POINT }), None])
+                (image, [Some(RowOperand { image, layout: ImageLayout::Plain, axis: POINT }), None])
             }
-            Task::Combine { image: Some(image), .. } => (image, [blocked(image, POINT); 2]),
+            Task::Binary { image: Some(image), .. } => (image, [blocked(image, POINT); 2]),
             _ => return None,
         };
         let layout =
             if let Task::ToPlain(_) = task { ImageLayout::Plain } else { ImageLayout::Blocked };
         // A band that saw only padding would have no input.
-        let sees_input = |operand: &Operand| {
-            [0, output.height - 1].iter().all(|&y| !operand.under(&(y..y + 1)).is_empty())
+        let sees_input = |operand: &RowOperand| {
+            [0, output.height - 1].iter().all(|&y| !operand.input_rows(&(y..y + 1)).is_empty())
         };
         (output.height > 1 && operands.iter().flatten().all(sees_input)).then_some(Self {
             output,
@@ -67,17 +73,17 @@ impl Rows {
     }
 }
 
-impl Operand {
+impl RowOperand {
     /// The rows that `outputs` are computed from.
-    pub fn under(&self, outputs: &Range<usize>) -> Range<usize> {
+    pub fn input_rows(&self, outputs: &Range<usize>) -> Range<usize> {
         let WindowAxis { stride, pad_before, .. } = self.axis;
         let end =
             ((outputs.end - 1) * stride + self.axis.dilated_size()).saturating_sub(pad_before);
         (outputs.start * stride).saturating_sub(pad_before)..end.min(self.image.height)
     }
 
-    /// The most rows that so many outputs are computed from.
-    pub fn count_under(&self, outputs: usize) -> usize {
+    /// The most input rows that any `outputs` consecutive rows are computed from.
+    pub fn max_input_rows(&self, outputs: usize) -> usize {
         self.image.height.min((outputs - 1) * self.axis.stride + self.axis.dilated_size())
     }
 }
@@ -86,45 +92,45 @@ pub(super) fn bytes(image: ImageShape, layout: ImageLayout, height: usize) -> us
     ImageShape { height, ..image }.len(layout) * size_of::<f32>()
 }
 
-/// `task` for only `rows` of its output, with operands that have only the rows under those.
+/// `task` for only `rows` of its output, with operands that hold only the rows needed for those.
 pub(super) fn banded(task: &Task, rows: &Range<usize>) -> Task {
-    let cut = |image: &mut ImageShape| {
+    let crop = |image: &mut ImageShape| {
         image.height = rows.len();
         image.len(ImageLayout::Blocked)
     };
     let slide = |input: &mut ImageShape, axis: &mut WindowAxis| {
-        let under =
-            Operand { image: *input, layout: ImageLayout::Blocked, axis: *axis }.under(rows);
+        let input_rows = RowOperand { image: *input, layout: ImageLayout::Blocked, axis: *axis }
+            .input_rows(rows);
         axis.pad_before = axis.pad_before.saturating_sub(rows.start * axis.stride);
-        axis.pad_after = if under.end == input.height { axis.pad_after } else { 0 };
-        input.height = under.len();
+        axis.pad_after = if input_rows.end == input.height { axis.pad_after } else { 0 };
+        input.height = input_rows.len();
     };
     let mut task = task.clone();
     match &mut task {
-        Task::Product(product) => {
-            let Product { layer, .. } = Arc::make_mut(product);
+        Task::Conv(conv) => {
+            let Conv { layer, .. } = Arc::make_mut(conv);
             slide(&mut layer.input, &mut layer.window.rows);
-            cut(&mut layer.output);
+            crop(&mut layer.output);
         }
         Task::Pool(layer) => {
             let layer = Arc::make_mut(layer);
             slide(&mut layer.input, &mut layer.window.rows);
-            cut(&mut layer.output);
+            crop(&mut layer.output);
         }
-        Task::Activate { len, image: Some(image), .. } => *len = cut(image),
+        Task::Activate { len, image: Some(image), .. } => *len = crop(image),
         Task::ToPlain(image)
         | Task::ToBlocked(image)
         | Task::Affine(Affine { image, .. })
-        | Task::Pair(ChannelPairing { input: image, .. }) => _ = cut(image),
+        | Task::PairChannels(ChannelPairing { input: image, .. }) => _ = crop(image),
         Task::Rescale(Rescale { plane_blocks, blocks, .. }, Some(image)) => {
-            let len = cut(image);
+            let len = crop(image);
             *plane_blocks = if blocks.is_some() { image.plane_stride() } else { len / LANES };
         }
-        Task::Combine { walk, len, image: Some(image), .. } => {
-            *len = cut(image);
-            *walk = Arc::new(StridedLoop::new(&[*len], (0, &[1]), (0, &[1])));
+        Task::Binary { strided, len, image: Some(image), .. } => {
+            *len = crop(image);
+            *strided = Arc::new(StridedLoop::new(&[*len], (0, &[1]), (0, &[1])));
         }
-        _ => unreachable!("it has rows"),
+        _ => unreachable!("only a task with a row geometry is banded"),
     }
     task
 }
@@ -145,6 +151,6 @@ pub(super) fn copy(
         ((rows.start - held.start) * image.width * pixel, [plane as isize, 1])
     });
     let shape = [image.batch * planes, rows.len() * image.width * pixel];
-    let walk = StridedLoop::new(&shape, (from.0, &from.1), (to.0, &to.1));
-    Task::Copy { walk: Arc::new(walk), element: size_of::<f32>() }
+    let strided = StridedLoop::new(&shape, (from.0, &from.1), (to.0, &to.1));
+    Task::Copy { strided: Arc::new(strided), element: size_of::<f32>() }
 }

@@ -1,4 +1,4 @@
-//! Convolutions and matrix products with what fuses into them, and pooling.
+//! Convolution and GEMM, with the bias, residual and activation that fuse into them; and pooling.
 
 use std::sync::Arc;
 
@@ -9,8 +9,8 @@ use cloister_kernels::{
 };
 
 use super::layouts::{blocked_bytes, image, layouts_coincide, rows};
-use super::{Lowered, Lowering, held};
-use crate::step::{Product, SlotId, Task, Weights};
+use super::{Lowered, Lowering, storage_type};
+use crate::step::{Conv, ConvWeights, SlotId, Task};
 
 fn window([rows, columns]: [Slide; 2]) -> Window {
     let axis = |Slide { size, stride, dilation, pads: [pad_before, pad_after] }| WindowAxis {
@@ -34,7 +34,7 @@ impl Lowering<'_> {
         let operands = self.graph[id].operands();
         let (x, filters) = (operands[0], operands[1]);
         let (input, output) = (self.image(x), self.image(id));
-        // A photo's three channels would grow fivefold in blocks, and rows need no blocks at all.
+        // Blocks would make a photo's three channels five times larger, and a matrix needs none.
         let reads_plain = input.pixels() == 1 || (input.channels < LANES && groups == 1);
         let (layout, x) =
             if reads_plain && !self.is_blocked_as(x, input) && !layouts_coincide(input) {
@@ -46,19 +46,23 @@ impl Lowering<'_> {
         let (depth, dtype) = (layer.depth(), self.graph[filters].dtype);
         let (layer, x) = operands.get(3).map_or((layer, x), |&zero| self.paired(layer, x, zero));
         let (weights, dtype, computed) = match self.stored_panels(filters) {
-            Some(section) => (Weights::Stored { section }, dtype, None),
+            Some(section) => (ConvWeights::Stored { section }, dtype, None),
             None => {
                 let depth = depth * layer.window.taps();
                 let matrix =
                     WeightMatrix { outputs: output.channels, depth, outputs_last: axis == 1 };
-                (Weights::Computed { matrix, stack: 1 }, held(dtype), Some(self.plain(filters)))
+                (
+                    ConvWeights::Computed { matrix, stack: 1 },
+                    storage_type(dtype),
+                    Some(self.plain(filters)),
+                )
             }
         };
 
         let third = operands.get(2).copied();
         let (mut bias, zeros) = if dtype.is_float() { (third, None) } else { (None, third) };
         let (mut last, mut residual) = (id, None);
-        while let Some((sum, addend)) = self.sole_sum(last, id) {
+        while let Some((sum, addend)) = self.sole_addition(last, id) {
             if bias.is_none() && self.is_per_channel(addend, sum, output) {
                 bias = Some(addend);
             } else if residual.is_none() && self.graph[addend].len() == self.graph[id].len() {
@@ -73,27 +77,27 @@ impl Lowering<'_> {
         let mut list =
             |x: Option<ValueId>| x.map(|x| self.blocked(x, rows(1, output.channels))).transpose();
         let reads = vec![residual, Some(x), list(bias)?, computed, list(zeros)?];
-        self.product(
+        self.add_conv(
             id,
-            Product { layer, activation, weights, dtype, is_integer: operands.len() > 3, depth },
+            Conv { layer, activation, weights, dtype, is_integer: operands.len() > 3, depth },
             reads,
             output,
         )
     }
 
-    /// The same layer on pairs of levels, and its input.
+    /// Turns `layer` into an integer one, and adds the step that packs its input into pairs.
     fn paired(&mut self, layer: Convolution, x: SlotId, zero: ValueId) -> (Convolution, SlotId) {
         let pairing =
             ChannelPairing { input: layer.input, layout: layer.layout, groups: layer.groups };
         let (input, reads) = (pairing.output(), vec![Some(x), Some(self.plain(zero))]);
-        let pairs = self.step(Task::Pair(pairing), reads, input.len(layer.layout) * 4);
+        let pairs = self.step(Task::PairChannels(pairing), reads, input.len(layer.layout) * 4);
         (Convolution { input, ..layer }, pairs)
     }
 
     pub(super) fn matmul(&mut self, id: ValueId) -> Lowered<bool> {
         let (a, b) = (self.graph[id].operands()[0], self.graph[id].operands()[1]);
         let (&[stack, m, k], n) = (&self.graph[a].shape[..], self.graph[b].shape[2]) else {
-            unreachable!("a stack of matrices has three axes")
+            unreachable!("a batch of matrices has three axes")
         };
         let layer = Convolution {
             input: rows(m, k),
@@ -103,9 +107,9 @@ impl Lowering<'_> {
             groups: 1,
         };
         let matrix = WeightMatrix { outputs: n, depth: k, outputs_last: true };
-        let weights = Weights::Computed { matrix, stack };
+        let weights = ConvWeights::Computed { matrix, stack };
         let reads = vec![None, Some(self.plain(a)), None, Some(self.plain(b))];
-        let product = Product {
+        let conv = Conv {
             layer,
             activation: Activation::Identity,
             weights,
@@ -113,7 +117,7 @@ impl Lowering<'_> {
             is_integer: false,
             depth: k,
         };
-        self.product(id, product, reads, rows(stack * m, n))
+        self.add_conv(id, conv, reads, rows(stack * m, n))
     }
 
     pub(super) fn pool(
@@ -150,14 +154,14 @@ impl Lowering<'_> {
         Ok(true)
     }
 
-    fn product(
+    fn add_conv(
         &mut self,
         id: ValueId,
-        product: Product,
+        conv: Conv,
         reads: Vec<Option<SlotId>>,
         output: ImageShape,
     ) -> Lowered<bool> {
-        let slot = self.step(Task::Product(Arc::new(product)), reads, blocked_bytes(output)?);
+        let slot = self.step(Task::Conv(Arc::new(conv)), reads, blocked_bytes(output)?);
         self.set_blocked(id, slot, output);
         Ok(true)
     }
@@ -166,9 +170,9 @@ impl Lowering<'_> {
         image(&self.graph[id].shape).expect("the graph has checked that it is an image")
     }
 
-    /// The sum that is the only use of `id`, and its other operand, if that exists by the time
-    /// `head` is computed.
-    pub(super) fn sole_sum(&self, id: ValueId, head: ValueId) -> Option<(ValueId, ValueId)> {
+    /// If the only use of `id` is an addition whose other operand is ready before `head`, returns
+    /// the sum and that operand.
+    pub(super) fn sole_addition(&self, id: ValueId, head: ValueId) -> Option<(ValueId, ValueId)> {
         let (sum, own) = self.sole_user(id)?;
         let addend = *self.graph[sum].operands().iter().find(|&&operand| operand != own)?;
         let root = self.root(addend);

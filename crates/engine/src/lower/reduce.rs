@@ -8,22 +8,22 @@ use crate::step::Task;
 
 impl Lowering<'_> {
     pub(super) fn softmax(&mut self, id: ValueId, logarithm: bool) -> bool {
-        self.along_lines(id, |lines, len| Task::Softmax { lines, logarithm, len })
+        self.along_axis(id, |axis, len| Task::Softmax { axis, logarithm, len })
     }
 
     pub(super) fn reduce(&mut self, id: ValueId, reduce: Reduce) -> bool {
-        let fold = match reduce {
+        let op = match reduce {
             Reduce::Sum => ReduceOp::Sum,
             Reduce::Mean => ReduceOp::Mean,
             Reduce::Max => ReduceOp::Max,
             Reduce::Min => ReduceOp::Min,
             _ => return false,
         };
-        self.along_lines(id, |lines, len| Task::Reduce { lines, fold, len })
+        self.along_axis(id, |axis, len| Task::Reduce { axis, op, len })
     }
 
-    /// `task` gets the lines and the elements of the operand.
-    fn along_lines(&mut self, id: ValueId, task: impl FnOnce(ReduceAxis, usize) -> Task) -> bool {
+    /// Adds the step that `task` makes from the operand's middle axis and its number of elements.
+    fn along_axis(&mut self, id: ValueId, task: impl FnOnce(ReduceAxis, usize) -> Task) -> bool {
         let x = self.graph[id].operands()[0];
         let (shape, len) = (&self.graph[x].shape, self.graph[x].len());
         let task = task(ReduceAxis { extent: shape[1], inner: shape[2] }, len);

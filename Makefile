@@ -1,11 +1,16 @@
-# Each target sets up what it needs, under CLOISTER_CACHE and never in the checkout.
+# Each target installs what it needs, under CLOISTER_CACHE and never in the checkout.
 CLOISTER_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/cloister
 CARGO_TARGET_DIR ?= $(CLOISTER_CACHE)/target
 PYTHON ?= python3
 MEMORY ?= 32MiB
 
-export CLOISTER_CACHE CARGO_TARGET_DIR
-export CLOISTER_BIN := $(CARGO_TARGET_DIR)/release/cloister
+# Cargo.toml describes the profiles. Tests use `dev`, and whatever is measured or shipped `release`.
+PROFILE = $(if $(filter test% quick,$(MAKECMDGOALS)),dev,release)
+BUILD = $(CARGO_TARGET_DIR)/$(PROFILE:dev=debug)
+DEMO_BIN = $(CARGO_TARGET_DIR)/demo/cloister
+
+export CLOISTER_CACHE CARGO_TARGET_DIR BUILD DEMO_BIN
+export CLOISTER_BIN := $(BUILD)/cloister
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
@@ -14,12 +19,15 @@ export MODEL INPUT LABELS PREPROCESS MEMORY
 VENV := "$$CLOISTER_CACHE/venv/bin"
 needs-clients: VENV := "$$CLOISTER_CACHE/clients/bin"
 
-.PHONY: run test test-slow test-cluster image examples lint bench binary package
+WITH_TOOLS := PATH=$(VENV):"$$CLOISTER_CACHE/tools/bin:$$PATH"
+
+.PHONY: run quick test test-slow test-enclave test-install test-cluster
+.PHONY: image examples lint bench trusted-code demo-binary binary package
 .NOTPARALLEL:
 
 ## Seals a model, serves it attested on loopback, and calls it. MODEL, INPUT, LABELS, PREPROCESS
 ## and MEMORY choose yours; with MODEL alone, it keeps serving.
-run: binary $(if $(MODEL),,needs-demo)
+run: demo-binary $(if $(MODEL),,needs-demo)
 	@if [ -z "$$MODEL" ]; then \
 	    demo="$$CLOISTER_CACHE/models"; \
 	    $(VENV)/python examples/resnet.py "$$demo" || exit; \
@@ -28,55 +36,87 @@ run: binary $(if $(MODEL),,needs-demo)
 	    : "$${PREPROCESS:=$$demo/resnet50-preprocess.json}"; \
 	fi; \
 	home() { case "$$1" in "~/"*) printf %s "$$HOME/$${1#"~/"}" ;; *) printf %s "$$1" ;; esac; }; \
-	exec "$$CLOISTER_BIN" dev --memory "$$MEMORY" $${INPUT:+--input="$$(home "$$INPUT")"} \
+	exec "$$DEMO_BIN" dev --memory "$$MEMORY" $${INPUT:+--input="$$(home "$$INPUT")"} \
 	    $${LABELS:+--labels="$$(home "$$LABELS")"} \
 	    $${PREPROCESS:+--preprocess="$$(home "$$PREPROCESS")"} -- "$$(home "$$MODEL")"
 
-test: binary package
-	cargo test --locked --workspace --release --config .cargo/tests.toml
+## Tests one change: CRATE=serve runs that crate's Rust tests, and TESTS takes pytest's arguments.
+quick: $(if $(TESTS),package)
+	$(if $(CRATE)$(TESTS),,$(error say what to test, as in CRATE=serve or TESTS=tests/test_proxy.py))
+	$(if $(CRATE),cargo test --locked -p cloister-$(CRATE))
+	$(if $(TESTS),$(WITH_TOOLS) pytest -m "not slow" $(TESTS))
+
+test: package
+	cargo test --locked --workspace
+	cargo test --locked --profile checked -p cloister-kernels
 	$(VENV)/pytest -m "not slow"
 
-## TESTS takes pytest's arguments.
-test-slow: binary package needs-slow needs-clients
-	PATH=$(VENV):"$$CLOISTER_CACHE/tools/bin:$$PATH" $(VENV)/pytest -m slow $(TESTS)
+## Beside PyTorch, TensorFlow, stock clients and real servers. TESTS takes pytest's arguments.
+test-slow: package needs-slow needs-clients tools-servers
+	$(WITH_TOOLS) pytest -m slow --ignore=tests/test_enclave.py --ignore=tests/test_installing.py $(TESTS)
 
-## On a Kubernetes node of its own, in a user namespace. It needs root, and `.ci/tools`.
-test-cluster: image package
-	PATH=$(VENV):"$$CLOISTER_CACHE/tools/bin:$$PATH" $(VENV)/pytest tests/cluster
+## The enclave's builds and images, also under QEMU.
+test-enclave: package needs-slow tools-servers tools-enclave
+	$(WITH_TOOLS) pytest tests/test_enclave.py $(TESTS)
+
+## `make run` and each way to install, with builds of their own.
+test-install: package
+	$(WITH_TOOLS) pytest tests/test_installing.py $(TESTS)
+
+## On a Kubernetes node of its own, in a user namespace. It needs root.
+test-cluster: image package needs-cluster tools-servers tools-cluster
+	$(WITH_TOOLS) pytest tests/cluster $(TESTS)
 
 ## The chart's `images.tools`, as an OCI archive.
 image: binary
 	$(PYTHON) deploy/container.py tools "$$CLOISTER_BIN" -o "$$CLOISTER_CACHE/image.tar"
 
 ## The three examples of jobs. VIDEO takes the third one's flags.
-examples: package needs-examples
+examples: package needs-examples tools-video
 	$(VENV)/python examples/jobs/joint.py
 	$(VENV)/python examples/jobs/federated.py
-	PATH="$$CLOISTER_CACHE/tools/bin:$$PATH" $(VENV)/python examples/jobs/video.py $(VIDEO)
+	$(WITH_TOOLS) python examples/jobs/video.py $(VIDEO)
 
-lint: needs-test
+lint: needs-test tools-lint
 	cargo fmt --all --check
-	cargo clippy --locked --workspace --release --all-targets -- -D warnings
-	cargo clippy --locked --workspace --release --all-targets --features cloister-enclave/simulated -- -D warnings
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+	cargo clippy --locked --workspace --features cloister-enclave/simulated -- -D warnings
+	$(WITH_TOOLS) cargo deny --locked check bans licenses sources
 	$(VENV)/ruff format --check
 	$(VENV)/ruff check
 	$(VENV)/mypy
 
-bench: binary package needs-slow needs-clients
-	PATH="$$CLOISTER_CACHE/tools/bin:$$PATH" PYTHONPATH=examples:examples/jobs \
-	    $(VENV)/python bench/run.py $(BENCH)
+bench: package needs-slow needs-clients tools-servers
+	$(WITH_TOOLS) PYTHONPATH=examples:examples/jobs python bench/run.py $(BENCH)
 
-# Naming the bindings too gives both builds the same features, so that they share their crates.
+## Rewrites each role's list of crates, and the table in docs/security.md.
+trusted-code:
+	$(PYTHON) deploy/trusted_code.py
+
+# Without Wasmtime and Kubernetes, which `cloister dev` does not use.
+demo-binary:
+	cargo build --locked --profile demo -p cloister-cli --no-default-features
+
+# With `--examples`, Cargo picks the features of `cargo test`, so the two share every crate.
 binary:
-	cargo build --locked --release -p cloister-cli -p cloister-python --bin cloister
+	cargo build --locked --profile $(PROFILE) --lib --bin cloister \
+	    $(if $(filter dev,$(PROFILE)),--workspace --examples,-p cloister-cli -p cloister-python)
 
-package: needs-test
-	PATH=$(VENV):"$$PATH" $(VENV)/pip install --quiet --no-build-isolation --no-deps --force-reinstall .
+# Links the Python package into the environment. `make test-install` tests pip's way.
+package: binary needs-test
+	@site=$$($(VENV)/python -c 'import sysconfig; print(sysconfig.get_path("platlib"))') && \
+	rm -rf "$$site"/cloister "$$site"/cloister-*.dist-info && mkdir "$$site/cloister" && \
+	ln -s "$$PWD"/python/cloister/*.py* "$$PWD/python/cloister/py.typed" "$$site/cloister" && \
+	ln -s "$$BUILD/libcloister_native.so" "$$site/cloister/_native.abi3.so" && \
+	ln -sf "$$CLOISTER_BIN" $(VENV)/cloister
 
 # The copy of the lists in the environment says what it was last filled from.
 needs-%:
 	@test -x $(VENV)/pip || $(PYTHON) -m venv "$$(dirname $(VENV))"
 	@cat requirements/*.txt | cmp -s - $(VENV)/../$*.installed || { \
 	    echo "installing requirements/$*.txt" >&2; \
-	    $(VENV)/pip install --quiet -r requirements/$*.txt && \
+	    $(VENV)/pip install --quiet -r requirements/$*.txt $(if $(CI),-c requirements/ci-pins.txt) && \
 	    cat requirements/*.txt > $(VENV)/../$*.installed; }
+
+tools-%:
+	@.ci/tools $*

@@ -10,18 +10,19 @@ import sys
 import time
 from collections import Counter
 from contextlib import nullcontext, suppress
+from pathlib import Path
 
 import numpy as np
 import peers
 import zoo
-from measure import Setting, Tables, command, peak_of_process, site
+from measure import CLOISTER, Setting, Tables, command, peak_of_process, site
 from numpy.typing import NDArray
 
 import cloister
 
 BUDGET_MIB, ALLOWANCE_MIB, OVERLOAD = 93, 16, 10
-# The promise is the optimised program's. CI's takes about this much more, most of it for code.
-UNOPTIMISED_MIB = 12 if os.environ.get("CARGO_PROFILE_RELEASE_OPT_LEVEL") == "0" else 0
+# The promise is the optimised program's. The dev profile's takes this much more, mostly code.
+UNOPTIMISED_MIB = 12 if Path(CLOISTER).parent.name == "debug" else 0
 KINDS = {"good": 85, "malformed": 4, "oversized": 2, "cut off": 4, "abandoned": 4, "stalled": 1}
 # The statuses that are right for each kind.
 CLEAN = {

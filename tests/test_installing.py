@@ -25,18 +25,14 @@ def run(*line, **options):
 
 
 @pytest.mark.parametrize("way", ["folder", "wheel", "git"])
-def test_pip_gives_the_command_and_the_package(small, way):
+def test_pip_gives_the_command_and_the_package(small, way, monkeypatch):
+    monkeypatch.setenv("MATURIN_PEP517_ARGS", "--profile dev")
     run(sys.executable, "-m", "venv", "env")
     source = {"folder": ROOT, "git": f"git+{ROOT.as_uri()}"}.get(way)
     if way == "wheel":
         run("env/bin/pip", "wheel", "--no-deps", ROOT)
         [source] = Path().glob("cloister-*.whl")
-    # A clone is in another folder, so our crates are built again. Unoptimised, that is quick.
-    crates = (ROOT / "crates").iterdir() if way == "git" else []
-    quick = [f"--config=profile.release.package.cloister-{c.name}.opt-level=0" for c in crates]
-    run(
-        "env/bin/pip", "install", source, env={**os.environ, "MATURIN_PEP517_ARGS": " ".join(quick)}
-    )
+    run("env/bin/pip", "install", source)
     best = small["y"].argmax()
     assert run("env/bin/python", "-c", PROGRAM).strip() == str(best)
     answer = run("env/bin/cloister", "dev", "m.onnx", "--labels", "labels.txt", "--input", "x.npy")

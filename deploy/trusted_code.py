@@ -59,7 +59,7 @@ def source_lines(*features: str) -> tuple[int, int]:
 
 def table() -> str:
     rows = [
-        "| role | our crates | our lines | other crates | their lines | other crates with one TEE |",
+        "| role | our crates | our lines | other crates | their lines | others, one TEE |",
         "|---|---|---|---|---|---|",
     ]
     for role in ROLES:

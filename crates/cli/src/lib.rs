@@ -1,6 +1,10 @@
 //! The `cloister` command. It is a library too, so that the Python package can carry it.
 
+// A build without some commands leaves a few shared helpers unused.
+#![cfg_attr(not(all(feature = "cluster", feature = "sandbox")), allow(dead_code, unused_variables))]
+
 mod arguments;
+mod bucket;
 mod chart;
 mod commands;
 mod console;
@@ -10,10 +14,6 @@ mod roles;
 use std::ffi::OsString;
 
 use clap::{Parser, Subcommand};
-use commands::{
-    collateral, data, deploy, dev, doctor, evidence, fleet, functions, infer, init, job, keys,
-    load, plan, proxy, relay, run, runs, seal, serve, services, simulate, train, unseal, verify,
-};
 use console::Console;
 
 /// Machine learning on machines that nobody trusts.
@@ -33,60 +33,64 @@ const EXIT_CODES: &str = "Exit codes: 0 done, 1 the environment failed, 2 bad us
 #[derive(Subcommand)]
 enum Command {
     /// Try everything on this machine: seal, deploy, serve and call, all simulated
-    Dev(dev::Args),
+    Dev(commands::dev::Args),
     /// Encrypt a model into a sealed file
-    Seal(seal::Args),
+    Seal(commands::seal::Args),
     /// Decrypt a sealed model to ONNX
-    Unseal(unseal::Args),
+    Unseal(commands::unseal::Args),
     /// Show whether a model fits a memory budget, and the least that it needs
-    Plan(plan::Args),
+    Plan(commands::plan::Args),
     /// Run a sealed model here, with its key
-    Run(run::Args),
+    Run(commands::run::Args),
     /// Make an owner's identity and a trust file
-    Init(init::Args),
+    Init(commands::init::Args),
     /// Attest the key service and hand it a service's keys and policy
-    Deploy(deploy::Args),
+    Deploy(commands::deploy::Args),
     /// List, share, change, move and delete an owner's services
-    Services(services::Args),
+    Services(commands::services::Args),
     /// Run a replica of the key service
-    Keys(keys::Args),
+    Keys(commands::keys::Args),
     /// Run a model server
-    Serve(serve::Args),
+    Serve(commands::serve::Args),
     /// Check a server, or a replica of the key service, against the trust file
-    Verify(verify::Args),
+    Verify(commands::verify::Args),
     /// Attest a server and call one of its models
-    Infer(infer::Args),
+    Infer(commands::infer::Args),
     /// Attest for clients that cannot, and pass on their plain HTTP and gRPC
-    Proxy(proxy::Args),
+    Proxy(commands::proxy::Args),
     /// Send traffic to a server, and report throughput and latency
-    Load(load::Args),
+    Load(commands::load::Args),
     /// Prepare data sets for training
     #[command(subcommand)]
-    Data(data::Args),
+    Data(commands::data::Args),
     /// Train a model on sealed data here, with its key. The same command resumes
-    Train(Box<train::Args>),
+    Train(Box<commands::train::Args>),
     /// Train in an attested enclave, on a host that holds no key
     #[command(subcommand)]
-    Runs(runs::Args),
+    Runs(commands::runs::Args),
     /// Compute on several parties' files, under one policy
     #[command(subcommand)]
-    Job(job::Args),
+    #[cfg(feature = "sandbox")]
+    Job(commands::job::Args),
     /// Register jobs as functions, and start instances of them
     #[command(subcommand)]
-    Functions(functions::Args),
+    #[cfg(feature = "cluster")]
+    Functions(commands::functions::Args),
     /// Check a saved quote, report or attestation document
-    Evidence(evidence::Args),
+    Evidence(commands::evidence::Args),
     /// Say which TEEs this machine offers
-    Doctor(doctor::Args),
+    Doctor(commands::doctor::Args),
     /// Fetch Intel's and AMD's collateral for this host's enclaves
-    Collateral(collateral::Args),
+    Collateral(commands::collateral::Args),
     /// Carry the traffic and the sealed files of an enclave that has only vsock
-    Relay(relay::Args),
+    Relay(commands::relay::Args),
     /// Do what `cloister-enclave` would with a settings file, on the simulated platform
-    Simulate(simulate::Args),
+    #[cfg(feature = "sandbox")]
+    Simulate(commands::simulate::Args),
     /// Tools for the machines that enclaves run on
     #[command(subcommand)]
-    Fleet(fleet::Args),
+    #[cfg(feature = "cluster")]
+    Fleet(commands::fleet::Args),
 }
 
 /// Runs the command line `arguments`, the program's name first, and returns its exit code.
@@ -122,9 +126,13 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>, itself: Vec<OsString>
         Command::Data(args) => args.run(console),
         Command::Train(args) => args.run(console),
         Command::Runs(args) => args.run(console),
+        #[cfg(feature = "sandbox")]
         Command::Job(args) => args.run(console),
+        #[cfg(feature = "cluster")]
         Command::Functions(args) => args.run(console, itself),
+        #[cfg(feature = "sandbox")]
         Command::Simulate(args) => args.run(),
+        #[cfg(feature = "cluster")]
         Command::Fleet(args) => args.run(console, itself),
         Command::Relay(args) => args.run(console),
     };

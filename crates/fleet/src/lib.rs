@@ -1,9 +1,12 @@
 //! What a host runs beside its enclaves. No enclave and no client trusts any of it.
 
+#[cfg(feature = "kubernetes")]
 mod cluster;
 pub mod collateral;
+#[cfg(feature = "kubernetes")]
 pub mod control;
 mod exposition;
+#[cfg(feature = "kubernetes")]
 pub mod functions;
 pub mod monitor;
 pub mod profile;

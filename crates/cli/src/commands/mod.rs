@@ -6,10 +6,13 @@ pub mod deploy;
 pub mod dev;
 pub mod doctor;
 pub mod evidence;
+#[cfg(feature = "cluster")]
 pub mod fleet;
+#[cfg(feature = "cluster")]
 pub mod functions;
 pub mod infer;
 pub mod init;
+#[cfg(feature = "sandbox")]
 pub mod job;
 pub mod keys;
 pub mod load;
@@ -21,6 +24,7 @@ pub mod runs;
 pub mod seal;
 pub mod serve;
 pub mod services;
+#[cfg(feature = "sandbox")]
 pub mod simulate;
 pub mod train;
 pub mod unseal;

@@ -1,5 +1,6 @@
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use cloister_net::Endpoint;
 use cloister_owner::Error;
@@ -9,11 +10,14 @@ use cloister_serve::{Capacity, Server, ServerOptions};
 use cloister_vault::{BlobStore, Folders};
 use serde_json::json;
 
-use super::fleet::sync;
 use crate::arguments::Budget;
+use crate::bucket::follower;
 use crate::console::Console;
 use crate::paging::{self, Paging};
 use crate::roles::{self, Hosting};
+
+/// How often a bucket is checked for new models.
+const SYNC_PERIOD: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -49,7 +53,7 @@ impl Args {
             let copy =
                 tempfile::tempdir().map_err(roles::system("make a folder for the models"))?;
             folder = copy.path().into();
-            bucket = Some((sync::follower(url, folder.clone())?, copy));
+            bucket = Some((follower(url, folder.clone())?, copy));
         }
         let (epc, folders) = (
             self.paging.join(self.hosting.enclosure.is_simulated(), "serve")?,
@@ -63,7 +67,7 @@ impl Args {
         roles::block_on(async {
             if let Some(mut follower) = follower {
                 follower.update().await?;
-                tokio::spawn(follower.follow(sync::USUAL_PERIOD));
+                tokio::spawn(follower.follow(SYNC_PERIOD));
             }
             let server = Server::open(ServerOptions { prover, keys, service, shelf, capacity })
                 .await

@@ -3,7 +3,7 @@ mod monitor;
 mod profile;
 mod settings;
 mod stress;
-pub mod sync;
+mod sync;
 
 use std::ffi::OsString;
 

@@ -7,7 +7,7 @@ use cloister_vault::file::Output;
 use serde_json::json;
 use toml_edit::{DocumentMut, Table};
 
-use crate::commands::keys::s3_from_env;
+use crate::bucket::s3_from_env;
 use crate::console::Console;
 
 #[derive(clap::Args)]

@@ -1,18 +1,14 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use cloister_fleet::sync::Follower;
 use cloister_owner::Error;
 use cloister_protocol::Error as KeysError;
 use serde_json::json;
 
 use crate::arguments::duration;
-use crate::commands::keys::s3_from_env;
+use crate::bucket::follower;
 use crate::console::Console;
 use crate::roles;
-
-/// For `cloister serve`.
-pub const USUAL_PERIOD: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -23,13 +19,6 @@ pub struct Args {
     /// Go on until stopped, and look again this often. It then also removes what leaves the bucket
     #[arg(long, value_name = "TIME", value_parser = duration)]
     every: Option<Duration>,
-}
-
-pub fn follower(url: &str, folder: PathBuf) -> Result<Follower, Error> {
-    if !url.starts_with("s3://") {
-        return Err(Error::input(format!("{url} is not like s3://bucket/prefix")));
-    }
-    Ok(Follower::new(url, s3_from_env()?, folder)?)
 }
 
 impl Args {

@@ -5,8 +5,6 @@ use std::path::{Path, PathBuf};
 pub enum Error {
     #[error(transparent)]
     Vault(#[from] cloister_vault::Error),
-    #[error(transparent)]
-    Graph(#[from] cloister_graph::Error),
     #[error("{}: {problem}", path.display())]
     Invalid { path: PathBuf, problem: String },
 }

@@ -12,7 +12,9 @@ use std::collections::{HashMap, HashSet};
 use std::io::Write;
 use std::path::Path;
 
-pub(crate) use assembler::{Assembler, ints};
+pub(crate) use assembler::Assembler;
+#[cfg(feature = "files")]
+pub(crate) use assembler::ints;
 use cloister_graph::{Constant, Data, Dim, Layout, Model, Port};
 use cloister_vault::file::Output;
 use cloister_vault::{Access, Cipher, Key, Kind, Writer};

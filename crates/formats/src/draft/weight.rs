@@ -29,6 +29,7 @@ pub(crate) enum Content {
     /// Another weight, with its axes in this order.
     Transposed(Arc<Weight>, Vec<usize>),
     /// Stands in for weights that only a plan is made for.
+    #[cfg(feature = "files")]
     Zeros,
     /// Uniform between `-bound` and `bound`.
     Drawn {
@@ -185,6 +186,7 @@ impl Weight {
                     Ok(())
                 })
             }
+            #[cfg(feature = "files")]
             Content::Zeros => Box::new(|_, out| {
                 out.fill(0);
                 Ok(())

@@ -2,18 +2,52 @@
 
 use std::path::Path;
 
-use crate::Error;
+use cloister_graph::Recipe;
+
+use crate::darknet::{self, Weights};
+use crate::draft::Backing;
+use crate::{Error, ImportedModel, onnx, tflite};
 
 const EXPORT: &str = "export the model to ONNX (torch.onnx.export, or optimum-cli export onnx) \
                       and seal that";
 
-pub(crate) enum Format {
+/// Reads the structure of the model at `path`, but not yet its large weights.
+pub fn read_model(path: &Path, weights: Weights) -> Result<ImportedModel, Error> {
+    match (detect(path)?, weights) {
+        (Format::Darknet, _) => darknet::read(path, weights, None).map(|(draft, _)| draft),
+        (_, Weights::At(_)) => {
+            Err(Error::invalid(path, "it is not a Darknet cfg; leave out --weights"))
+        }
+        (Format::Onnx, _) => onnx::read(&Backing::open(path)?),
+        (Format::Tflite, _) => tflite::read(&Backing::open(path)?),
+    }
+}
+
+/// The same for training. A Darknet cfg keeps its batch normalisation and dropout, suggests settings,
+/// and without `weights` draws its own from `seed`.
+pub fn read_model_to_train(
+    path: &Path,
+    weights: Option<&Path>,
+    seed: u64,
+) -> Result<(ImportedModel, Option<Recipe>), Error> {
+    match detect(path)? {
+        Format::Darknet => {
+            darknet::read(path, weights.map_or(Weights::Unneeded, Weights::At), Some(seed))
+        }
+        Format::Tflite => {
+            Err(Error::invalid(path, "a TFLite model cannot be trained; export it to ONNX"))
+        }
+        Format::Onnx => Ok((read_model(path, weights.map_or(Weights::Beside, Weights::At))?, None)),
+    }
+}
+
+enum Format {
     Onnx,
     Tflite,
     Darknet,
 }
 
-pub(crate) fn format(path: &Path) -> Result<Format, Error> {
+fn detect(path: &Path) -> Result<Format, Error> {
     let start = cloister_vault::read_start(path)?;
     let is_named = |wanted| path.extension().is_some_and(|own| own.eq_ignore_ascii_case(wanted));
     let text = start.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&start).trim_ascii_start();

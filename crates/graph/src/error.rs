@@ -7,9 +7,10 @@ pub enum Error {
     /// One line for each node.
     #[error(
         "the model has operators that Cloister does not support:\n  {}\n\
-         {}; docs/operators.md lists the supported ones",
+         {}; docs/operators.md lists the supported ones{}",
         .0.join("\n  "),
-        remedy(.0)
+        remedy(.0),
+        detector_hint(.0)
     )]
     Unsupported(Vec<String>),
     #[error("node {node:?} ({operator}): {problem}")]
@@ -27,6 +28,14 @@ fn remedy(nodes: &[String]) -> &'static str {
         "If ONNX Runtime has optimised this file, seal the one from before that"
     } else {
         "Export it without them"
+    }
+}
+
+fn detector_hint(nodes: &[String]) -> &'static str {
+    if nodes.iter().any(|node| node.ends_with(": NonMaxSuppression")) {
+        "\nTo cut NonMaxSuppression off a detector, see docs/models.md#shapes-that-depend-on-values"
+    } else {
+        ""
     }
 }
 
@@ -51,3 +60,18 @@ macro_rules! ensure {
     };
 }
 pub(crate) use ensure;
+
+#[cfg(test)]
+mod tests {
+    use crate::{Model, Node};
+
+    #[test]
+    fn only_the_refusal_of_nms_links_to_the_guide_for_detectors() {
+        for (operator, has_link) in [("NonMaxSuppression", true), ("Loop", false)] {
+            let nodes = vec![Node { operator: operator.into(), ..Node::default() }];
+            let error = Model { nodes, ..Model::default() }.check_operators().unwrap_err();
+            let link = "docs/models.md#shapes-that-depend-on-values";
+            assert_eq!(error.to_string().contains(link), has_link, "{error}");
+        }
+    }
+}

@@ -1,11 +1,11 @@
-//! A model's format, and files that people mistake for a model that can be sealed.
+//! Reading a model by its path: detecting its format, and explaining files that cannot be sealed.
 
 use std::path::Path;
 
 use cloister_graph::Recipe;
 
 use crate::darknet::{self, Weights};
-use crate::draft::Backing;
+use crate::imported::SourceFile;
 use crate::{Error, ImportedModel, onnx, tflite};
 
 const EXPORT: &str = "export the model to ONNX (torch.onnx.export, or optimum-cli export onnx) \
@@ -14,17 +14,17 @@ const EXPORT: &str = "export the model to ONNX (torch.onnx.export, or optimum-cl
 /// Reads the structure of the model at `path`, but not yet its large weights.
 pub fn read_model(path: &Path, weights: Weights) -> Result<ImportedModel, Error> {
     match (detect(path)?, weights) {
-        (Format::Darknet, _) => darknet::read(path, weights, None).map(|(draft, _)| draft),
+        (Format::Darknet, _) => darknet::read(path, weights, None).map(|(imported, _)| imported),
         (_, Weights::At(_)) => {
             Err(Error::invalid(path, "it is not a Darknet cfg; leave out --weights"))
         }
-        (Format::Onnx, _) => onnx::read(&Backing::open(path)?),
-        (Format::Tflite, _) => tflite::read(&Backing::open(path)?),
+        (Format::Onnx, _) => onnx::read(&SourceFile::open(path)?),
+        (Format::Tflite, _) => tflite::read(&SourceFile::open(path)?),
     }
 }
 
-/// The same for training. A Darknet cfg keeps its batch normalisation and dropout, suggests settings,
-/// and without `weights` draws its own from `seed`.
+/// Reads a model to train it. A Darknet cfg keeps its batch normalisation and dropout, and suggests
+/// hyperparameters. Without `weights`, it is initialised randomly from `seed`.
 pub fn read_model_to_train(
     path: &Path,
     weights: Option<&Path>,

@@ -1,14 +1,19 @@
 //! Model files, to and from the graph.
 //!
-//! A reader turns its format into a [`ImportedModel`]: ONNX nodes, and weights that are still on disk.
-//! Everything after that is shared between formats.
+//! A reader turns its format into an [`ImportedModel`]: ONNX nodes, and weights that are still on
+//! disk. Everything after that is shared between formats.
+//!
+//! The feature `files` adds reading by path, and Darknet. An enclave reads only blobs, and is built
+//! without it.
+
+#![warn(missing_docs)]
 
 #[cfg(feature = "files")]
 mod darknet;
-mod draft;
 mod error;
 #[cfg(feature = "files")]
 mod files;
+mod imported;
 mod onnx;
 mod tflite;
 
@@ -19,18 +24,19 @@ use cloister_vault::Blob;
 
 #[cfg(feature = "files")]
 pub use crate::darknet::Weights;
-use crate::draft::Backing;
-pub use crate::draft::{ImportedModel, Prepared};
 pub use crate::error::Error;
 #[cfg(feature = "files")]
 pub use crate::files::{read_model, read_model_to_train};
+use crate::imported::SourceFile;
+pub use crate::imported::{ImportedModel, Prepared};
 pub use crate::onnx::{Share, average, unseal, unseal_into};
 
-/// The same for an ONNX or TFLite model that is not on disk. No other file is opened.
+/// Reads the structure of an ONNX or TFLite model from a blob, but not yet its large weights. No
+/// other file is opened. `path` names the blob in errors.
 pub fn read_blob(blob: Arc<dyn Blob>, path: &Path) -> Result<ImportedModel, Error> {
-    let (backing, mut start) = (Backing::of(blob, path)?, [0; 8]);
-    match backing.cursor()?.read_exact_at(&mut start, 0) {
-        Ok(()) if start.ends_with(b"TFL3") => tflite::read(&backing),
-        _ => onnx::read(&backing),
+    let (source_file, mut start) = (SourceFile::of(blob, path)?, [0; 8]);
+    match source_file.cursor()?.read_exact_at(&mut start, 0) {
+        Ok(()) if start.ends_with(b"TFL3") => tflite::read(&source_file),
+        _ => onnx::read(&source_file),
     }
 }

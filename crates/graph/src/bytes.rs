@@ -1,8 +1,9 @@
-//! Amounts of memory, as people write them.
+//! Memory sizes, parsed and printed with units.
 
 use std::fmt;
 use std::str::FromStr;
 
+/// A size in bytes. It parses from text like `32MiB`, and prints in binary units.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Bytes(pub usize);
 
@@ -10,7 +11,7 @@ impl Bytes {
     /// The budget when none is given. A plan takes only what it can use.
     pub const DEFAULT_BUDGET: Self = Self(1 << 30);
 
-    /// A round amount that is at least this one, as it would be typed after `--memory`.
+    /// Rounds the size up, and formats it as a value for `--memory`.
     pub fn as_argument(self) -> String {
         match self.0.div_ceil(1 << 10) {
             kibibytes @ ..4096 => format!("{kibibytes}KiB"),

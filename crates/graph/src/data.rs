@@ -6,19 +6,22 @@ use crate::{DType, Labels, checked_len};
 
 /// Version 2 adds the type `uint16`.
 const VERSION: u32 = 2;
-/// Of one example and its target.
+/// The limit for one example together with its target.
 const MAX_RECORD_BYTES: usize = 64 << 20;
 
+/// The description of a sealed data set. Its one section holds a record for each example.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct DataSet {
+    /// The number of examples.
     pub count: u64,
-    /// `uint8` or `uint16` for the levels of pixels, or `float32`.
+    /// `uint8` or `uint16` for pixels, and otherwise `float32`.
     pub dtype: DType,
-    /// Of one example.
+    /// The shape of one example.
     pub shape: Vec<usize>,
     /// Multiplies each value, in place of the model's own scale for pixels.
     pub scale: Option<f64>,
+    /// What each example is labelled with.
     pub target: Target,
     /// The classes' names, if they have any.
     pub labels: Labels,
@@ -26,29 +29,36 @@ pub struct DataSet {
     pub columns: Vec<String>,
 }
 
+/// What a model learns to predict for an example.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Target {
-    /// One of so many, whose number is stored as a `float32`.
+    /// One of this many classes. Its index is stored as a `float32`.
     Class(usize),
-    /// So many of `float32`.
+    /// This many regression targets of `float32`.
     Values(usize),
 }
 
-/// What a model's own file suggests for its training.
+/// The hyperparameters that a model's own file suggests for training it.
 pub struct Recipe {
+    /// The number of optimizer steps.
     pub steps: Option<u64>,
+    /// The examples in each step.
     pub batch: Option<usize>,
+    /// The base learning rate.
     pub rate: Option<f64>,
+    /// The momentum of SGD.
     pub momentum: Option<f64>,
+    /// The weight decay.
     pub decay: Option<f64>,
+    /// The number of steps over which the learning rate ramps up.
     pub warmup: Option<u64>,
-    /// As `--schedule` takes it, or the name of a policy that Cloister does not have.
+    /// The learning rate schedule as `--schedule` takes it, or the name of an unsupported policy.
     pub schedule: Result<String, String>,
 }
 
-/// SplitMix64's output for a counter. Training draws all its chances from it, so that a seed and
-/// a step are its whole random state. It hides nothing.
+/// The output of SplitMix64 at position `counter`. All randomness in training comes from it, so the
+/// seed and the step number are the whole random state. It is not cryptographic.
 #[inline(always)]
 pub fn scramble(seed: u64, counter: u64) -> u64 {
     let mut bits = seed.wrapping_add(counter.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
@@ -58,8 +68,10 @@ pub fn scramble(seed: u64, counter: u64) -> u64 {
 }
 
 impl Target {
+    /// The most classes or regression targets that a data set may have.
     pub const MAX_CLASSES: usize = 1 << 20;
 
+    /// How many values of `float32` each record stores for its target.
     pub fn stored_values(self) -> usize {
         match self {
             Self::Class(_) => 1,
@@ -69,7 +81,7 @@ impl Target {
 }
 
 impl DataSet {
-    /// In the oldest version that can hold it.
+    /// Serializes the description, in the oldest version that can hold it.
     pub fn encode(&self) -> Vec<u8> {
         let version = if self.dtype == DType::Uint16 { VERSION } else { 1 };
         let mut bytes = version.to_le_bytes().to_vec();
@@ -77,6 +89,7 @@ impl DataSet {
         bytes
     }
 
+    /// Parses and validates what [`encode`](Self::encode) wrote.
     pub fn decode(bytes: &[u8]) -> Result<Self, String> {
         let unreadable = "its description cannot be read";
         let (version, cbor) = bytes.split_first_chunk().ok_or(unreadable)?;
@@ -88,6 +101,7 @@ impl DataSet {
         set.validate().map(|()| set)
     }
 
+    /// Checks that the data set is not empty, and that its type and sizes are within the limits.
     pub fn validate(&self) -> Result<(), String> {
         let (Target::Class(outputs) | Target::Values(outputs)) = self.target;
         if self.count == 0 || checked_len(&self.shape)? == 0 || outputs == 0 {
@@ -105,12 +119,12 @@ impl DataSet {
         }
     }
 
-    /// Whether its values are the levels of pixels.
+    /// Whether its values are integer pixel intensities.
     pub fn has_pixels(&self) -> bool {
         self.dtype != DType::Float32
     }
 
-    /// The target, then the example.
+    /// The size of one record: the target, and then the example.
     pub fn record_bytes(&self) -> usize {
         4 * self.target.stored_values() + self.shape.iter().product::<usize>() * self.dtype.size()
     }

@@ -5,33 +5,49 @@ use std::fmt;
 use half::{bf16, f16};
 use serde::{Deserialize, Serialize};
 
-/// The discriminants are ONNX's codes.
+/// The element type of a tensor. The discriminants are ONNX's codes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum DType {
+    /// IEEE 754 single precision.
     Float32 = 1,
+    /// An unsigned 8-bit integer.
     Uint8 = 2,
+    /// A signed 8-bit integer.
     Int8 = 3,
+    /// An unsigned 16-bit integer.
     Uint16 = 4,
+    /// A signed 16-bit integer.
     Int16 = 5,
+    /// A signed 32-bit integer.
     Int32 = 6,
+    /// A signed 64-bit integer.
     Int64 = 7,
+    /// One byte, which is true unless it is zero.
     Bool = 9,
+    /// IEEE 754 half precision.
     Float16 = 10,
+    /// IEEE 754 double precision.
     Float64 = 11,
+    /// An unsigned 32-bit integer.
     Uint32 = 12,
+    /// An unsigned 64-bit integer.
     Uint64 = 13,
+    /// The upper 16 bits of a `float32`.
     Bfloat16 = 16,
 }
 
-/// An element, held exactly. A boolean is the whole number 0 or 1.
+/// One element of any [`DType`], held exactly.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Scalar {
+    /// A floating-point number.
     Real(f64),
+    /// An integer. A boolean is 0 or 1.
     Whole(i128),
 }
 
 impl DType {
+    /// Every supported type.
     pub const ALL: [Self; 13] = [
         Self::Float32,
         Self::Uint8,
@@ -48,6 +64,7 @@ impl DType {
         Self::Bfloat16,
     ];
 
+    /// Looks up a code of ONNX's `TensorProto.DataType`. The error names an unsupported type.
     pub fn from_onnx(code: i64) -> Result<Self, String> {
         Self::ALL.into_iter().find(|&dtype| dtype as i64 == code).ok_or_else(|| {
             let name = match code {
@@ -93,10 +110,12 @@ impl DType {
         }
     }
 
+    /// Whether it is a floating-point type.
     pub fn is_float(self) -> bool {
         matches!(self, Self::Float32 | Self::Float64 | Self::Float16 | Self::Bfloat16)
     }
 
+    /// Whether it is an integer type, which `Bool` is not.
     pub fn is_integer(self) -> bool {
         !self.is_float() && self != Self::Bool
     }
@@ -162,6 +181,7 @@ impl DType {
 }
 
 impl Scalar {
+    /// Converts to `f64`, which may round a large integer.
     #[inline(always)]
     pub fn real(self) -> f64 {
         match self {
@@ -171,6 +191,7 @@ impl Scalar {
         }
     }
 
+    /// Converts to an integer, truncating towards zero.
     #[inline(always)]
     pub fn whole(self) -> i128 {
         match self {
@@ -180,11 +201,13 @@ impl Scalar {
         }
     }
 
+    /// Whether it is nonzero.
     #[inline(always)]
     pub fn is_true(self) -> bool {
         self != Self::Real(0.0) && self != Self::Whole(0)
     }
 
+    /// Compares two integers exactly, and anything else as floats. NaN gives `None`.
     #[inline(always)]
     pub fn compare(self, other: Self) -> Option<std::cmp::Ordering> {
         match (self, other) {

@@ -1,10 +1,15 @@
+//! Why a model or its inputs are refused.
+
+/// A model or a request that cannot be run.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
+    /// The description is inconsistent or exceeds a limit.
     #[error("the model is malformed: {0}")]
     Malformed(String),
+    /// The description has this version, which only a later release can read.
     #[error("the model is in format {0}, which this release cannot read; upgrade Cloister")]
     TooNew(u32),
-    /// One line for each node.
+    /// The model has unknown operators. Each entry names one node.
     #[error(
         "the model has operators that Cloister does not support:\n  {}\n\
          {}; docs/operators.md lists the supported ones{}",
@@ -13,11 +18,27 @@ pub enum Error {
         detector_hint(.0)
     )]
     Unsupported(Vec<String>),
+    /// A node's inputs or attributes are invalid.
     #[error("node {node:?} ({operator}): {problem}")]
-    Node { node: String, operator: String, problem: String },
-    /// A node met a value that it is not defined for. The run went on to its end regardless.
+    Node {
+        /// The node's [label](crate::Node::label).
+        node: String,
+        /// The name of its operator.
+        operator: String,
+        /// What is wrong with it.
+        problem: String,
+    },
+    /// A node met a value that it is not defined for. The run still went on to its end, so that its
+    /// timing reveals nothing.
     #[error("node {node:?} ({operator}): {fault}")]
-    Value { node: String, operator: String, fault: Fault },
+    Value {
+        /// The node's [label](crate::Node::label).
+        node: String,
+        /// The name of its operator.
+        operator: String,
+        /// What was undefined.
+        fault: Fault,
+    },
     /// The tensors of a request are not what the model takes.
     #[error("{0}")]
     Input(String),
@@ -42,8 +63,10 @@ fn detector_hint(nodes: &[String]) -> &'static str {
 /// A value that an operator is not defined for. It does not carry the value, which is secret.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Fault {
+    /// An index is outside an axis of this length.
     #[error("an index is out of range; the axis has {0} entries")]
     Index(usize),
+    /// An integer division or remainder has a zero divisor.
     #[error("an integer is divided by zero")]
     DivisionByZero,
 }

@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use crate::{Binary, DType, Layout, MAX_RANK, Tensor, Unary};
 
-/// Only [`Model::resolve`](crate::Model::resolve) makes one, so all its shapes agree.
+/// Primitive operations with known shapes. Only [`Model::resolve`](crate::Model::resolve) and its
+/// variant for training make one, so all its shapes agree.
 pub struct Graph {
     pub(crate) values: Vec<Value>,
     pub(crate) outputs: Vec<ValueId>,
@@ -15,82 +16,111 @@ pub struct Graph {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct ValueId(pub usize);
 
+/// A tensor in a [`Graph`].
 pub struct Value {
+    /// The element type.
     pub dtype: DType,
+    /// The length of each axis.
     pub shape: Vec<usize>,
+    /// Where its elements come from.
     pub source: Source,
 }
 
+/// Where the elements of a [`Value`] come from.
 pub enum Source {
+    /// The model's input at this position.
     Input(usize),
+    /// A small constant that is held in memory.
     Literal(Arc<Tensor>),
-    /// Only a convolution's weights are ever in panels.
+    /// A weight in the sealed file.
     Stored {
+        /// The index of its section.
         section: usize,
+        /// How it is stored. Only a convolution's weights are ever in panels.
         layout: Layout,
     },
-    /// Panels as a wider type. Only a product can use them, and it reads the panels instead.
+    /// Packed weights that were cast or dequantized. The value is never computed: only a matrix
+    /// product or a convolution can use it, and reads the packed original instead.
     Widened,
-    /// `node` is the position of the model's node that it is a part of.
+    /// The result of an operation.
     Computed {
+        /// The primitive that computes it.
         op: Op,
+        /// The inputs of `op`, in order.
         operands: Vec<ValueId>,
+        /// The position of the model's node that this was lowered from, for error messages.
         node: usize,
     },
 }
 
+/// A primitive operation. Every ONNX operator is lowered to these.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Op {
     /// The same elements under another shape.
     Reshape,
-    /// The numbers from zero on. It has no operand.
-    Count,
-    /// Reads its operand from `start` with a stride for each output axis: a transposition, a
-    /// slice or a broadcast.
+    /// The integers 0, 1, 2 and so on. It has no operand.
+    Iota,
+    /// A strided copy of its operand: a transposition, a slice or a broadcast.
     View {
+        /// The offset of the first element that is read.
         start: usize,
+        /// The step in the operand for each axis of the output, in elements.
         strides: [isize; MAX_RANK],
     },
+    /// Joins its operands.
     Concat {
+        /// The axis along which they are joined.
         axis: usize,
     },
+    /// Converts each element to the type of the result.
     Cast,
+    /// Applies a function to each element.
     Unary(Unary),
-    /// Broadcasts its operands, as `Select` does.
+    /// Applies a function to the elements of two operands, which broadcast.
     Binary(Binary),
-    /// A condition, then the values for true and for false.
+    /// NumPy's `where`: the operands are a condition, the value if true and the value if false.
     Select,
-    /// Over the middle axis of `[outer, extent, inner]`, giving `[outer, 1, inner]`.
+    /// Reduces the middle axis of `[outer, extent, inner]`, giving `[outer, 1, inner]`.
     Reduce(Reduce),
-    /// Over the middle axis of `[outer, extent, inner]`.
+    /// A softmax over the middle axis of `[outer, extent, inner]`.
     Softmax {
+        /// Whether it is a log-softmax.
         logarithm: bool,
     },
-    /// Rows of `[outer, extent, inner]` by a list of indices, giving `[outer, indices, inner]`.
+    /// Picks rows of `[outer, extent, inner]` by a list of indices, giving
+    /// `[outer, indices, inner]`.
     Gather,
-    /// `[extent, inner]`, then a list of indices and a row for each, which replaces the row at
-    /// its index or is combined with it.
+    /// Updates rows of `[extent, inner]`. The other operands are a list of indices and a row for
+    /// each, which replaces the row at its index, or is combined with it by the function.
     Scatter(Option<Binary>),
-    /// Running results along the middle axis of `[outer, extent, inner]`.
+    /// A cumulative sum or product along the middle axis of `[outer, extent, inner]`.
     Scan(Binary),
-    /// The positions of the first few elements in sorted order, along the middle axis of
-    /// `[outer, extent, inner]`. Equal elements keep their order.
-    Rank {
+    /// The indices of the first elements in sorted order along the middle axis of
+    /// `[outer, extent, inner]`. The result's shape says how many. The sort is stable.
+    ArgSort {
+        /// Whether the greatest element comes first.
         descending: bool,
     },
-    /// An image `[batch, channels, height, width]`, weights and perhaps a bias. `axis` is the
-    /// weights' axis of outputs, as in [`Layout::Panels`].
+    /// A 2-D convolution. The operands are an image `[batch, channels, height, width]`, weights and
+    /// an optional bias. A dense layer is a convolution of images with one pixel.
     Convolve {
+        /// The kernel's geometry along the height and the width.
         window: [Slide; 2],
+        /// The number of groups that the channels are split into.
         groups: usize,
+        /// The weights' axis of output channels, as in [`Layout::Panels`].
         axis: usize,
     },
-    /// Like `Convolve`, with no bias, on 8-bit weights less their zero for each output, which
-    /// is the third operand. With a fourth, the image's zero, the image holds 8-bit levels too,
-    /// and the result is exact in `int32`. All but the weights are `float32`.
+    /// A convolution with 8-bit weights and no bias. The third operand has the weights' zero point
+    /// for each output channel. If there is a fourth, it is the zero point of an image that is
+    /// quantized too, and the result is exact in `int32`. All operands but the weights are held as
+    /// `float32`.
     ConvolveLevels {
+        /// The kernel's geometry along the height and the width.
         window: [Slide; 2],
+        /// The number of groups that the channels are split into.
         groups: usize,
+        /// The weights' axis of output channels, as in [`Layout::Panels`].
         axis: usize,
     },
     /// TFLite's fixed-point product in `int32`, of a value, a multiplier in units of 2^-31 and a
@@ -99,68 +129,92 @@ pub enum Op {
     /// `int32` times `float64` scales, of which there is one, or one for each entry of the last
     /// axis. The product is rounded once, with halves away from zero, to `int32`.
     RoundedProduct,
-    /// Adds up windows that overlap: `[batch, channels × taps, rows, columns]` gives an image.
-    Overlap {
+    /// The inverse of im2col: sums overlapping windows `[batch, channels × taps, rows, columns]`
+    /// into an image. It is the second half of a transposed convolution.
+    Col2Im {
+        /// The geometry of the windows on the result, along the height and the width.
         window: [Slide; 2],
     },
-    /// The maximum of each window, or with `average`, its mean (counting the padding or not).
+    /// Max pooling or average pooling.
     Pool {
+        /// The window's geometry along the height and the width.
         window: [Slide; 2],
+        /// `None` for the maximum. For the mean, whether the padding counts in the divisor.
         average: Option<bool>,
     },
     /// `[batch, m, k]` times `[batch, k, n]`.
     MatMul,
-    /// Batch normalisation by a gain, a shift, a running mean and a running variance. Only a graph
-    /// for training has this and `Dropout`.
+    /// Batch normalisation. The operands are the input, a scale, a shift, a running mean and a
+    /// running variance. Only a graph for training has this.
     Normalize {
+        /// Added to the variance before its square root is taken.
         epsilon: f32,
+        /// The weight of the old value when the running statistics are updated.
         momentum: f32,
     },
+    /// Zeroes random elements. Only a graph for training has this.
     Dropout {
+        /// The probability that an element is dropped.
         ratio: f32,
     },
 }
 
+/// How [`Op::Reduce`] combines the elements along an axis.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reduce {
+    /// Adds them.
     Sum,
+    /// Takes their arithmetic mean.
     Mean,
+    /// Multiplies them.
     Product,
+    /// Takes the greatest.
     Max,
+    /// Takes the least.
     Min,
-    /// The position of the greatest element; of equal ones, the first or the last.
+    /// Takes the index of the greatest.
     ArgMax {
+        /// Whether a tie goes to the last index instead of the first.
         last: bool,
     },
+    /// Takes the index of the least.
     ArgMin {
+        /// Whether a tie goes to the last index instead of the first.
         last: bool,
     },
 }
 
-/// How a window moves along one axis.
+/// The geometry of a sliding window along one axis.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Slide {
+    /// The number of taps, which is the kernel's length.
     pub size: usize,
+    /// The distance between neighbouring windows.
     pub stride: usize,
+    /// The distance between neighbouring taps.
     pub dilation: usize,
+    /// The padding before and after the input.
     pub pads: [usize; 2],
 }
 
 impl Slide {
+    /// A window of one element, as in a 1×1 convolution.
     pub const POINT: Self = Self { size: 1, stride: 1, dilation: 1, pads: [0, 0] };
 }
 
 impl Graph {
+    /// All values, in topological order.
     pub fn values(&self) -> &[Value] {
         &self.values
     }
 
+    /// The value of each of the model's outputs, in order.
     pub fn outputs(&self) -> &[ValueId] {
         &self.outputs
     }
 
-    /// For each value that an output depends on: its users, once for each use. Being an output
-    /// is the use `None`. Values that nothing needs have no users.
+    /// Lists the users of each value, once for each use. Being an output is the use `None`. Values
+    /// that no output depends on have no users.
     pub fn users(&self) -> Vec<Vec<Option<ValueId>>> {
         let mut users = vec![Vec::new(); self.values.len()];
         for output in &self.outputs {
@@ -186,14 +240,17 @@ impl Index<ValueId> for Graph {
 }
 
 impl Value {
+    /// The number of elements.
     pub fn len(&self) -> usize {
         self.shape.iter().product()
     }
 
+    /// Whether an axis has length zero.
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }
 
+    /// The operation that computes it, unless it is an input or a constant.
     pub fn op(&self) -> Option<&Op> {
         match &self.source {
             Source::Computed { op, .. } => Some(op),
@@ -201,6 +258,7 @@ impl Value {
         }
     }
 
+    /// The inputs of its operation. An input or a constant has none.
     pub fn operands(&self) -> &[ValueId] {
         match &self.source {
             Source::Computed { operands, .. } => operands,

@@ -4,37 +4,39 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{DType, Dim, Error, Model, Port, Preprocess, checked_len};
 
-/// Sides of an image, each with a length for other dimensions, to try in turn.
+/// Lengths to try in turn for unbounded dimensions: an image's side, and any other dimension.
 const GUESSES: [(u32, usize); 3] = [(224, 16), (256, 256), (512, 16_000)];
 
 /// Input shapes to check or plan a model with before any request has come.
 pub struct Sample {
+    /// One shape for each input.
     pub shapes: Vec<Vec<usize>>,
     /// The lengths assumed for dimensions that have no bound and are not a batch.
     pub guesses: Vec<(String, usize)>,
 }
 
 impl Sample {
-    /// The shapes, unless one was guessed. A budget that is too small for them is too small for
-    /// requests that the model was sealed to take.
+    /// Returns the shapes, unless a length was guessed. A budget that is too small for these shapes
+    /// is too small for requests that the model was sealed to take.
     pub fn certain(self) -> Option<Vec<Vec<usize>>> {
         self.guesses.is_empty().then_some(self.shapes)
     }
 }
 
 impl Model {
+    /// Whether any input has a named dimension.
     pub fn is_dynamic(&self) -> bool {
         self.inputs.iter().flat_map(|port| &port.shape).any(|dim| matches!(dim, Dim::Named(_)))
     }
 
-    /// Each named dimension at its bound. Without one, a first axis is a batch of one, an image
-    /// has the size that its preprocessing gives or else 224 × 224, and the rest are 16 long,
-    /// or longer if the model needs that.
+    /// Chooses input shapes with each named dimension at its bound. Without a bound, a first axis
+    /// is a batch of one, an image has the size that its preprocessing gives or else 224 × 224, and
+    /// other axes are 16 long, or longer if the model needs that.
     pub fn sample(&self) -> Sample {
         self.sample_at(self.bounds.clone())
     }
 
-    /// The same, with `lengths` for some of the named dimensions.
+    /// Like [`sample`](Self::sample), but with given `lengths` for some named dimensions.
     pub fn sample_with(&self, lengths: &[(String, usize)]) -> Result<Sample, Error> {
         self.check_dimensions(lengths.iter().map(|(name, _)| name))?;
         Ok(self.sample_at(self.bounds.clone().into_iter().chain(lengths.to_vec()).collect()))
@@ -112,6 +114,7 @@ impl Model {
 }
 
 impl Port {
+    /// Checks that a tensor has this port's type, rank and fixed dimensions.
     pub fn check(&self, dtype: DType, shape: &[usize]) -> Result<(), Error> {
         let fits = |(dim, len): (&Dim, &usize)| !matches!(dim, Dim::Fixed(fixed) if fixed != len);
         let wrong = if dtype != self.dtype {
@@ -128,7 +131,7 @@ impl Port {
         )))
     }
 
-    /// Where the port called `name` is among `ports`. `role` is "input" or "output".
+    /// Finds the port called `name`. `role` is "input" or "output", for the error.
     pub fn position(ports: &[Self], role: &str, name: &str) -> Result<usize, Error> {
         ports.iter().position(|port| port.name == name).ok_or_else(|| {
             let names: Vec<&str> = ports.iter().map(|port| &port.name[..]).collect();
@@ -136,7 +139,7 @@ impl Port {
         })
     }
 
-    /// Puts named things in the order of `inputs`, which must each be named exactly once.
+    /// Sorts named items into the order of `inputs`. Each input must be named exactly once.
     pub fn arrange<T>(
         inputs: &[Self],
         named: impl IntoIterator<Item = (String, T)>,

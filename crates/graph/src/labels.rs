@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::de::{Error, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-/// A list of texts in one buffer, which its clones share. It is serialized as a list.
+/// A list of strings in one buffer, which its clones share. It is serialized as a list.
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct Labels(Arc<Packed>);
 
@@ -18,10 +18,12 @@ struct Packed {
 }
 
 impl Labels {
+    /// The number of labels.
     pub fn len(&self) -> usize {
         self.0.ends.len()
     }
 
+    /// Whether there are no labels.
     pub fn is_empty(&self) -> bool {
         self.0.ends.is_empty()
     }
@@ -31,7 +33,7 @@ impl Labels {
         (index < self.len()).then(|| self.at(index))
     }
 
-    /// In the order of their classes.
+    /// Iterates over the labels in the order of their classes.
     pub fn iter(&self) -> impl ExactSizeIterator<Item = &str> {
         (0..self.len()).map(|index| self.at(index))
     }
@@ -43,7 +45,7 @@ impl Labels {
         ends.push(text.len().try_into().expect("every source of labels is far below 4 GiB"));
     }
 
-    /// What they take on the heap.
+    /// The memory that the labels take on the heap.
     pub fn heap_bytes(&self) -> usize {
         self.0.text.len() + size_of_val(&self.0.ends[..])
     }

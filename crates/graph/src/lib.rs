@@ -7,6 +7,8 @@
 //! A model may be hostile. A `Graph` is consistent by construction, and is all that the engine
 //! sees.
 
+#![warn(missing_docs)]
+
 mod builder;
 mod bytes;
 mod data;
@@ -33,10 +35,11 @@ pub use graph::{Graph, Op, Reduce, Slide, Source, Value, ValueId};
 pub use inputs::Sample;
 pub use labels::Labels;
 pub use model::{
-    Attribute, Branch, Constant, Data, Dim, Layout, Model, Node, PANEL, Port, Quantization,
+    Attribute, Branch, Constant, Data, Dim, Layout, Model, Node, PANEL, Port, ProblemType,
+    Quantization,
 };
-pub use operators::{OPSETS, operator_names, operator_table};
+pub use operators::{operator_names, operator_table};
 pub use preprocess::{Filter, Preprocess, Resize};
-pub use scores::{ProblemType, Scores};
-pub use shape::{MAX_ELEMENTS, MAX_RANK, broadcast_strides, checked_len, strides};
+pub use scores::Scores;
+pub use shape::{MAX_RANK, broadcast_strides, checked_len, strides};
 pub use tensor::{Tensor, View};

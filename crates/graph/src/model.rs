@@ -5,133 +5,185 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{DType, Error, Labels, Preprocess, ProblemType, checked_len};
+use crate::{DType, Error, Labels, Preprocess, checked_len};
 
-/// Outputs in one panel of weights.
+/// The number of output channels in one panel of packed weights. See [`Layout::Panels`].
 pub const PANEL: usize = 16;
 
 /// Version 2 adds `problem_type`.
 const VERSION: u32 = 2;
 const MAX_ENCODED_LEN: usize = 16 << 20;
 
+/// A model's graph and metadata: everything but its large weights. It is not validated until it is
+/// [resolved](Self::resolve).
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Model {
     /// The version of ONNX's default operator set that gives the nodes their meaning.
     pub opset: u32,
+    /// The tensors that a request must give.
     pub inputs: Vec<Port>,
+    /// The tensors that a run returns.
     pub outputs: Vec<Port>,
     /// The greatest length of each named dimension that has one.
     pub bounds: BTreeMap<String, usize>,
+    /// The weights and other constant tensors.
     pub constants: Vec<Constant>,
-    /// In an order in which they can run.
+    /// The operators, in topological order.
     pub nodes: Vec<Node>,
+    /// The names of the classes, if there are any.
     pub labels: Labels,
+    /// How a client turns a photo into an input.
     pub preprocess: Option<Preprocess>,
     /// Whether each output is `[batch, candidates, 5 + classes]`: a box's centre and size as
-    /// shares of the image, the chance of an object, and that of each class.
+    /// fractions of the image, the probability of an object, and that of each class.
+    ///
+    /// Stored files of version 1 may lack this field and `quantization`.
     #[serde(default)]
     pub boxes: bool,
-    /// For integer inputs and outputs that stand for real numbers, by name.
+    /// The scale and zero point of each quantized input and output, by name.
     #[serde(default)]
     pub quantization: BTreeMap<String, Quantization>,
-    /// What the model's config or its training says of its outputs.
+    /// The task that the model's config or its training run declares.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub problem_type: Option<ProblemType>,
 }
 
-/// An integer stands for `(integer - zero_point) * scale`.
+/// What a model was trained for, under the names of Hugging Face's `problem_type`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ProblemType {
+    /// Each example belongs to exactly one class.
+    SingleLabelClassification,
+    /// An example may belong to any number of classes.
+    MultiLabelClassification,
+    /// The outputs are quantities, not scores of classes.
+    Regression,
+}
+
+/// Affine quantization: an integer stands for `(integer - zero_point) * scale`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Quantization {
+    /// The real difference between neighbouring integers.
     pub scale: f32,
+    /// The integer that stands for zero.
     pub zero_point: i32,
 }
 
-/// An input or an output.
+/// The declaration of a model's input or output.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Port {
+    /// The name that nodes and requests refer to it by.
     pub name: String,
+    /// The element type.
     pub dtype: DType,
+    /// The length or the name of each axis.
     pub shape: Vec<Dim>,
 }
 
+/// One axis of a [`Port`].
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(untagged)]
 pub enum Dim {
+    /// The axis always has this length.
     Fixed(usize),
-    /// It may change from one request to the next.
+    /// A dynamic dimension, whose length may change from one request to the next.
     Named(String),
 }
 
+/// A weight or another constant tensor, which ONNX calls an initializer.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Constant {
+    /// The name that nodes refer to it by.
     pub name: String,
+    /// The element type.
     pub dtype: DType,
+    /// The logical shape, whatever the layout.
     pub shape: Vec<usize>,
+    /// Where its elements are.
     pub data: Data,
 }
 
+/// Where the elements of a [`Constant`] are stored.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub enum Data {
-    /// Small constants are in the description, where they can decide shapes.
+    /// In the description, as little-endian bytes. Only these constants can decide shapes.
     Inline(#[serde(with = "serde_bytes")] Vec<u8>),
+    /// In a section of the sealed file, which is read on demand.
     Section {
+        /// The section's index.
         index: usize,
+        /// The order of the elements in it.
         layout: Layout,
     },
 }
 
+/// The order in which a tensor's elements are stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Layout {
+    /// Row-major order.
     Plain,
-    /// Weights as `[output / 16][the rest][16]`, filled up with zeros. With 0, the first axis
-    /// counts the outputs; with 1, all the others do.
+    /// Weights packed for GEMM as `[outputs / 16][weights of an output][16]`, padded with zeros.
+    /// With 0, the tensor's first axis counts the outputs; with 1, all the others do.
     Panels(usize),
 }
 
+/// One use of an operator, with the meaning that ONNX gives it.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Node {
+    /// The exporter's name for the node, which may be empty.
     pub name: String,
     /// An operator outside ONNX's default domain is written `domain:name`.
     pub operator: String,
-    /// An empty name leaves out an optional input or output.
+    /// The names of the values that it reads. An empty name omits an optional input.
     pub inputs: Vec<String>,
+    /// The names of the values that it defines. An empty name omits an optional output.
     pub outputs: Vec<String>,
+    /// The operator's settings, by name.
     pub attributes: BTreeMap<String, Attribute>,
 }
 
+/// The value of a node's attribute.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Attribute {
+    /// An integer, which also serves as a flag.
     Int(i64),
+    /// A list of integers.
     Ints(Vec<i64>),
+    /// A float.
     Float(f32),
+    /// A list of floats.
     Floats(Vec<f32>),
+    /// A UTF-8 string.
     Text(String),
-    /// Its data is inline.
+    /// A small tensor, whose data is inline.
     Tensor(Box<Constant>),
+    /// A subgraph of an `If`.
     Branch(Box<Branch>),
 }
 
-/// One side of an `If`.
+/// The `then` or `else` subgraph of an `If`.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Branch {
-    /// The values that it can use: its name for each, and the position among the node's inputs.
+    /// The outer values that it uses: its name for each, and the position among the `If`'s inputs.
     pub inputs: BTreeMap<String, usize>,
+    /// Its operators, in topological order.
     pub nodes: Vec<Node>,
+    /// The names of its results, one for each output of the `If`.
     pub outputs: Vec<String>,
 }
 
 impl Model {
-    /// The format's version as four bytes, then CBOR. The version is the oldest that can hold the
-    /// model, since training states are bound to these bytes.
+    /// Serializes the model as a four-byte version and then CBOR. The version is the oldest that
+    /// can hold the model, since checkpoints are bound to these bytes.
     pub fn encode(&self) -> Result<Vec<u8>, Error> {
         let version = if self.problem_type.is_some() { VERSION } else { 1 };
         let mut bytes = version.to_le_bytes().to_vec();
@@ -140,7 +192,7 @@ impl Model {
         Ok(bytes)
     }
 
-    /// `sections` has the length of each section of the file that the description came from.
+    /// Parses a description, and checks it against the lengths of its file's `sections`.
     pub fn decode(bytes: &[u8], sections: &[u64]) -> Result<Self, Error> {
         let model = Self::parse(bytes)?;
         if model.section_lens()? != sections {
@@ -149,7 +201,7 @@ impl Model {
         Ok(model)
     }
 
-    /// The same, without a file to compare it with.
+    /// Parses a description without checking it against a file.
     pub fn parse(bytes: &[u8]) -> Result<Self, Error> {
         // The parser's own message could quote the description, which is secret.
         let unreadable = || Error::Malformed("its description cannot be read".into());
@@ -164,7 +216,7 @@ impl Model {
         Ok(model)
     }
 
-    /// The bytes of each section. Constants number their sections in order, from zero.
+    /// The length of each section in bytes. Constants number their sections in order, from zero.
     pub fn section_lens(&self) -> Result<Vec<u64>, Error> {
         let mut lens = Vec::new();
         for constant in &self.constants {
@@ -188,7 +240,8 @@ fn check_len(encoded: &[u8]) -> Result<(), Error> {
 }
 
 impl Layout {
-    /// For panels: the outputs, and the weights of each.
+    /// Views `shape` as the matrix of `Panels(axis)`: returns the number of outputs, and the number
+    /// of weights for each.
     pub fn matrix(axis: usize, shape: &[usize]) -> Option<(usize, usize)> {
         match (axis, shape) {
             (0, [outputs, rest @ ..]) => Some((*outputs, rest.iter().product())),
@@ -208,7 +261,8 @@ impl Layout {
 }
 
 impl Node {
-    /// What to call it in a message. Exporters often leave the name empty.
+    /// The node's name in messages. Exporters often leave `name` empty, and its first output is
+    /// used then.
     pub fn label(&self) -> &str {
         match self.outputs.first() {
             Some(output) if self.name.is_empty() => output,
@@ -216,7 +270,7 @@ impl Node {
         }
     }
 
-    /// Itself, and the nodes of its branches at any depth.
+    /// Lists this node and the nodes of its branches, at any depth.
     pub fn with_branches(&self) -> Vec<&Self> {
         let nested = self.attributes.values().flat_map(|attribute| match attribute {
             Attribute::Branch(branch) => &branch.nodes[..],
@@ -225,6 +279,7 @@ impl Node {
         [self].into_iter().chain(nested.flat_map(Self::with_branches)).collect()
     }
 
+    /// The attribute `name`, if it is present and an integer.
     pub fn int(&self, name: &str) -> Option<i64> {
         match self.attributes.get(name) {
             Some(&Attribute::Int(value)) => Some(value),

@@ -8,59 +8,72 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Preprocess {
+    /// The size that the photo is scaled to.
     pub resize: Resize,
+    /// The interpolation used for scaling.
     pub filter: Filter,
-    /// Height and width.
+    /// The height and width of the centre crop.
     pub crop: Option<[u32; 2]>,
-    /// Half a pixel of the crop's margin goes to the even side, as in torchvision, and not down.
+    /// Whether the crop's offset rounds halves to even, as in torchvision, instead of down.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub even_margins: bool,
-    /// Blue comes first, also in `mean` and `std`.
+    /// Whether blue is the first channel, also in `mean` and `std`.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub bgr: bool,
+    /// Multiplies each pixel value, such as by 1/255.
     pub scale: f64,
-    /// One value, or one for each channel. The same holds for `std`.
+    /// Subtracted after scaling: one value, or one for each channel.
     pub mean: Vec<f64>,
+    /// The divisor after that: one value, or one for each channel.
     pub std: Vec<f64>,
 }
 
+/// How the size of a resized photo is chosen.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Resize {
+    /// Keeps the photo's size.
     None,
-    /// Keeps the proportions.
+    /// Scales the shorter edge to this length, keeping the aspect ratio.
     ShortestEdge(u32),
-    /// The shortest edge, unless the longest would then pass the second number.
+    /// Scales the shorter edge to the first length, unless the longer would exceed the second.
     Bounded([u32; 2]),
-    /// Height and width.
+    /// Stretches the photo to this height and width.
     Exact([u32; 2]),
     /// Fits into this height and width, keeping the proportions, with grey bars.
     Letterbox([u32; 2]),
 }
 
+/// An interpolation method for resizing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Filter {
+    /// Takes the nearest pixel.
     Nearest,
-    /// Between the four nearest pixels only, as OpenCV and Darknet do. The others antialias.
+    /// Bilinear without antialiasing, as in OpenCV and Darknet.
     Linear,
+    /// Bilinear with antialiasing, as in PIL.
     Bilinear,
+    /// Catmull-Rom with antialiasing.
     Bicubic,
+    /// Lanczos with three lobes, with antialiasing.
     Lanczos,
 }
 
 impl Preprocess {
+    /// The greatest height or width to resize or crop to, in pixels.
     pub const MAX_EDGE: u32 = 16_384;
-    /// The levels of a 16-bit photo that count as one: 65,535 / 255.
+    /// The ratio of a 16-bit pixel value to its 8-bit equivalent: 65,535 / 255.
     pub const FINE_LEVELS: f64 = 257.0;
 
-    /// Steps that give levels from 0 to 1.
+    /// Resizes and crops as given, and scales pixel values to the range from 0 to 1.
     pub fn new((resize, crop): (Resize, Option<[u32; 2]>), filter: Filter) -> Self {
         let (scale, mean, std) = (1.0 / 255.0, vec![0.0], vec![1.0]);
         Self { resize, filter, crop, even_margins: false, bgr: false, scale, mean, std }
     }
 
-    /// The same for a photo that is to fill `size`. A square is cut from its centre.
+    /// Like [`new`](Self::new), for a result of `size`. A square is cropped from the photo's
+    /// centre, and any other shape is reached by stretching.
     pub fn filling(size @ [height, width]: [u32; 2]) -> Self {
         let square = (Resize::ShortestEdge(width), Some(size));
         Self::new(
@@ -77,6 +90,7 @@ impl Preprocess {
         }
     }
 
+    /// Checks the sizes, and that the normalisation has finite numbers for 1 or 3 channels.
     pub fn validate(&self) -> Result<(), String> {
         let resize = match self.resize {
             Resize::None => [1, 1],

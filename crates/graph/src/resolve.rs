@@ -4,10 +4,9 @@ use std::collections::HashMap;
 
 use crate::builder::{Builder, Built};
 use crate::error::{Problem, ensure};
-use crate::operators::{self, Call};
+use crate::operators::{self, Call, OPSETS};
 use crate::{
-    Attribute, Binary, Constant, Data, Error, Graph, Model, Node, OPSETS, Source, Tensor, Unary,
-    ValueId,
+    Attribute, Binary, Constant, Data, Error, Graph, Model, Node, Source, Tensor, Unary, ValueId,
 };
 
 type Results = Result<Vec<ValueId>, Problem>;
@@ -42,12 +41,13 @@ impl Model {
         Ok(())
     }
 
-    /// `shapes` has one entry for each input.
+    /// Validates every node and lowers the model to a [`Graph`]. `shapes` has one entry for each
+    /// input.
     pub fn resolve(&self, shapes: &[Vec<usize>]) -> Result<Graph, Error> {
         self.resolve_in(Scope::default(), shapes)
     }
 
-    /// The same, but batch normalisation and dropout stay what they are.
+    /// Like [`resolve`](Self::resolve), but keeps batch normalisation and dropout as operations.
     pub fn resolve_for_training(&self, shapes: &[Vec<usize>]) -> Result<Graph, Error> {
         let mut scope = Scope::default();
         scope.builder.is_training = true;
@@ -131,7 +131,8 @@ impl<'a> Scope<'a> {
         Ok(())
     }
 
-    /// The host must not learn which way a secret condition went.
+    /// Lowers an `If`. Unless the condition is constant, both branches run and their results are
+    /// selected, because the host must not learn which branch was taken.
     fn choose(&mut self, node: &'a Node, inputs: &[Option<ValueId>], opset: u32) -> Results {
         let condition = inputs.first().copied().flatten().ok_or("its condition is missing")?;
         let condition = self.builder.reshape(condition, &[])?;

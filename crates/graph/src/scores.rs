@@ -1,14 +1,14 @@
-//! What a model's outputs mean. Only its graph and its config can say: any values may happen to
-//! look like probabilities.
+//! Whether a model's outputs are probabilities, logits or regression values. This is inferred from
+//! the graph and the config alone, since any values may happen to look like probabilities.
 
 use std::collections::{BTreeMap, HashMap};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{DType, Model, Node};
+use crate::{DType, Model, Node, ProblemType};
 
 /// Operators that change no element of their first input.
-const MOVES: [&str; 9] = [
+const DATA_MOVEMENT: [&str; 9] = [
     "Dropout",
     "Flatten",
     "Gather",
@@ -20,23 +20,11 @@ const MOVES: [&str; 9] = [
     "Unsqueeze",
 ];
 
-/// What a model was trained for, under the names of Hugging Face's `problem_type`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum ProblemType {
-    /// Exactly one class holds.
-    SingleLabelClassification,
-    /// Any number of classes hold.
-    MultiLabelClassification,
-    /// The outputs are quantities, not scores of classes.
-    Regression,
-}
-
 /// The meaning of an output's elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Scores {
-    /// As they are. Those of a sigmoid need not add up to one.
+    /// They are probabilities already. Those from a sigmoid need not add up to one.
     Probabilities,
     /// Their exponentials are probabilities.
     LogProbabilities,
@@ -44,13 +32,13 @@ pub enum Scores {
     Logits,
     /// The sigmoid of each is a probability.
     MultiLabelLogits,
-    /// A regression's quantities.
+    /// They are the predictions of a regression.
     Values,
 }
 
 /// The last function that was applied to a value.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Head {
+enum Activation {
     Softmax,
     LogSoftmax,
     Sigmoid,
@@ -61,19 +49,20 @@ enum Head {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Traced {
-    head: Head,
-    form: Form,
+    activation: Activation,
+    encoding: Encoding,
 }
 
-/// How a value holds a head's result.
+/// How a value represents an activation's result.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Form {
-    Real,
+enum Encoding {
+    Float,
     Quantized,
-    /// On the way to `Quantized`, in the nodes that TFLite's rounding and rescaling become.
+    /// This and the next two are stages on the way to `Quantized`, in the nodes that TFLite's
+    /// rounding and rescaling are translated to.
     Divided,
     Sign,
-    Whole,
+    Integer,
 }
 
 impl Model {
@@ -88,17 +77,19 @@ impl Model {
         }
         let meaning = |name: &String| {
             let is_quantized = self.quantization.contains_key(name);
-            let form = if is_quantized { Form::Quantized } else { Form::Real };
-            let head =
-                traced.get(&name[..]).filter(|found| found.form == form).map(|found| found.head);
-            // A config speaks of the model's head, and not of hidden states beside it.
+            let encoding = if is_quantized { Encoding::Quantized } else { Encoding::Float };
+            let activation = traced
+                .get(&name[..])
+                .filter(|found| found.encoding == encoding)
+                .map(|found| found.activation);
+            // A config describes the classification head, not other outputs such as hidden states.
             let problem = self.problem_type.filter(|_| self.outputs.len() == 1 || name == "logits");
-            match (head, problem) {
+            match (activation, problem) {
                 (_, Some(ProblemType::Regression)) => Some(Scores::Values),
                 // The config asks for a softmax and the graph has a sigmoid: neither is certain.
-                (Some(Head::Sigmoid), Some(ProblemType::SingleLabelClassification)) => None,
-                (Some(Head::Softmax | Head::Sigmoid), _) => Some(Scores::Probabilities),
-                (Some(Head::LogSoftmax), _) => Some(Scores::LogProbabilities),
+                (Some(Activation::Sigmoid), Some(ProblemType::SingleLabelClassification)) => None,
+                (Some(Activation::Softmax | Activation::Sigmoid), _) => Some(Scores::Probabilities),
+                (Some(Activation::LogSoftmax), _) => Some(Scores::LogProbabilities),
                 (_, Some(ProblemType::SingleLabelClassification)) => Some(Scores::Logits),
                 (_, Some(ProblemType::MultiLabelClassification)) => Some(Scores::MultiLabelLogits),
                 (_, None) => None,
@@ -109,43 +100,49 @@ impl Model {
     }
 }
 
-/// What `node` gives, if it is a head or passes on what one gave.
+/// Describes the result of `node`, if it is an activation or passes on the result of one.
 fn trace(node: &Node, position: usize, traced: &HashMap<&str, Traced>) -> Option<Traced> {
     let input = |at: usize| traced.get(&node.inputs.get(at)?[..]).copied();
-    let new = |head, form| Some(Traced { head, form });
+    let new = |activation, encoding| Some(Traced { activation, encoding });
     let operator = &node.operator[..];
     match operator {
-        "Softmax" => return new(Head::Softmax, Form::Real),
-        "LogSoftmax" => return new(Head::LogSoftmax, Form::Real),
-        "Sigmoid" => return new(Head::Sigmoid, Form::Real),
-        "com.microsoft:QLinearSoftmax" => return new(Head::Softmax, Form::Quantized),
-        "com.microsoft:QLinearSigmoid" => return new(Head::Sigmoid, Form::Quantized),
-        "Exp" if input(0) == new(Head::LogSoftmax, Form::Real) => {
-            return new(Head::Softmax, Form::Real);
+        "Softmax" => return new(Activation::Softmax, Encoding::Float),
+        "LogSoftmax" => return new(Activation::LogSoftmax, Encoding::Float),
+        "Sigmoid" => return new(Activation::Sigmoid, Encoding::Float),
+        "com.microsoft:QLinearSoftmax" => return new(Activation::Softmax, Encoding::Quantized),
+        "com.microsoft:QLinearSigmoid" => return new(Activation::Sigmoid, Encoding::Quantized),
+        "Exp" if input(0) == new(Activation::LogSoftmax, Encoding::Float) => {
+            return new(Activation::Softmax, Encoding::Float);
         }
-        "Exp" => return new(Head::Exp(position), Form::Real),
+        "Exp" => return new(Activation::Exp(position), Encoding::Float),
         _ => {}
     }
-    let first @ Traced { head, form } = input(0)?;
+    let first @ Traced { activation, encoding } = input(0)?;
     let gives_floats =
         || node.int("to").and_then(|code| DType::from_onnx(code).ok()).is_some_and(DType::is_float);
-    match (operator, head, form) {
-        ("Log", Head::Softmax, Form::Real) => new(Head::LogSoftmax, form),
-        ("ReduceSum", Head::Exp(of), Form::Real) => new(Head::SumOfExp(of), form),
-        ("Div", Head::Exp(of), Form::Real) if input(1) == new(Head::SumOfExp(of), form) => {
-            new(Head::Softmax, form)
+    match (operator, activation, encoding) {
+        ("Log", Activation::Softmax, Encoding::Float) => new(Activation::LogSoftmax, encoding),
+        ("ReduceSum", Activation::Exp(of), Encoding::Float) => {
+            new(Activation::SumOfExp(of), encoding)
         }
-        ("QuantizeLinear", _, Form::Real | Form::Quantized)
-        | ("Cast" | "Clip", _, Form::Quantized)
-        | ("Mul", _, Form::Sign)
-        | ("cloister:Rescale", _, Form::Whole) => new(head, Form::Quantized),
-        ("DequantizeLinear", _, Form::Quantized) => new(head, Form::Real),
-        ("Div", _, Form::Real) => new(head, Form::Divided),
-        ("Sign", _, Form::Divided) => new(head, Form::Sign),
-        ("Cast", _, Form::Real) => new(head, if gives_floats() { form } else { Form::Whole }),
+        ("Div", Activation::Exp(of), Encoding::Float)
+            if input(1) == new(Activation::SumOfExp(of), encoding) =>
+        {
+            new(Activation::Softmax, encoding)
+        }
+        ("QuantizeLinear", _, Encoding::Float | Encoding::Quantized)
+        | ("Cast" | "Clip", _, Encoding::Quantized)
+        | ("Mul", _, Encoding::Sign)
+        | ("cloister:Rescale", _, Encoding::Integer) => new(activation, Encoding::Quantized),
+        ("DequantizeLinear", _, Encoding::Quantized) => new(activation, Encoding::Float),
+        ("Div", _, Encoding::Float) => new(activation, Encoding::Divided),
+        ("Sign", _, Encoding::Divided) => new(activation, Encoding::Sign),
+        ("Cast", _, Encoding::Float) => {
+            new(activation, if gives_floats() { encoding } else { Encoding::Integer })
+        }
         ("Concat", ..) => {
             (1..node.inputs.len()).all(|at| input(at) == Some(first)).then_some(first)
         }
-        _ => MOVES.contains(&operator).then_some(first),
+        _ => DATA_MOVEMENT.contains(&operator).then_some(first),
     }
 }

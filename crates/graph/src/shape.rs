@@ -2,11 +2,13 @@
 
 use crate::error::{Problem, ensure};
 
+/// The most axes that a tensor may have.
 pub const MAX_RANK: usize = 8;
-pub const MAX_ELEMENTS: usize = 1 << 31;
+/// The most elements that a tensor may have.
+const MAX_ELEMENTS: usize = 1 << 31;
 
-/// The elements in `shape`, if it is within the limits. Axes of length zero do not excuse the
-/// others, so that any product of a checked shape's axes is safe to compute.
+/// Counts the elements of `shape`, if it is within the limits. An axis of length zero counts as one
+/// for the limit, so that no product of a checked shape's axes can overflow.
 pub fn checked_len(shape: &[usize]) -> Result<usize, String> {
     ensure!(shape.len() <= MAX_RANK, "a tensor has {} axes; the limit is {MAX_RANK}", shape.len());
     let bound = shape.iter().try_fold(1_usize, |len, &axis| len.checked_mul(axis.max(1)));
@@ -46,7 +48,7 @@ pub(crate) fn broadcast(a: &[usize], b: &[usize]) -> Result<Vec<usize>, Problem>
     Ok(shape)
 }
 
-/// An axis that may count from the end.
+/// Resolves an axis that may be negative, counting from the end.
 pub(crate) fn axis(axis: i64, rank: usize) -> Result<usize, Problem> {
     let rank = rank as i64;
     ensure!((-rank..rank).contains(&axis), "axis {axis} is out of range for {rank} axes");

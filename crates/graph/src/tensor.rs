@@ -11,24 +11,29 @@ const _: () = assert!(cfg!(target_endian = "little"), "tensors are cast from lit
 pub struct Tensor {
     dtype: DType,
     shape: Vec<usize>,
-    /// Words, so that the bytes are aligned for every element type.
+    /// The elements, in 64-bit words so that they are aligned for every type.
     words: Vec<u64>,
 }
 
-/// A tensor whose elements lie elsewhere.
+/// A borrowed row-major tensor.
 #[derive(Clone, Copy)]
 pub struct View<'a> {
+    /// The element type.
     pub dtype: DType,
+    /// The length of each axis.
     pub shape: &'a [usize],
+    /// The elements, little-endian.
     pub bytes: &'a [u8],
 }
 
 impl Tensor {
+    /// Makes a tensor of zeros. Fails if the shape exceeds the limits.
     pub fn zeros(dtype: DType, shape: Vec<usize>) -> Result<Self, String> {
         let words = vec![0; (checked_len(&shape)? * dtype.size()).div_ceil(8)];
         Ok(Self { dtype, shape, words })
     }
 
+    /// Copies little-endian `bytes`, which must fill the shape exactly.
     pub fn from_bytes(dtype: DType, shape: Vec<usize>, bytes: &[u8]) -> Result<Self, String> {
         let expected = checked_len(&shape)? * dtype.size();
         if bytes.len() != expected {
@@ -64,27 +69,33 @@ impl Tensor {
         Ok(tensor)
     }
 
+    /// Gives up the buffer, for reuse.
     pub fn into_words(self) -> Vec<u64> {
         self.words
     }
 
+    /// The element type.
     pub fn dtype(&self) -> DType {
         self.dtype
     }
 
+    /// The length of each axis.
     pub fn shape(&self) -> &[usize] {
         &self.shape
     }
 
+    /// The elements, little-endian.
     pub fn bytes(&self) -> &[u8] {
         &bytemuck::cast_slice(&self.words)[..self.byte_len()]
     }
 
+    /// The elements, for writing.
     pub fn bytes_mut(&mut self) -> &mut [u8] {
         let len = self.byte_len();
         &mut bytemuck::cast_slice_mut(&mut self.words)[..len]
     }
 
+    /// Borrows the whole tensor.
     pub fn view(&self) -> View<'_> {
         View { dtype: self.dtype, shape: &self.shape, bytes: self.bytes() }
     }
@@ -95,27 +106,33 @@ impl Tensor {
 }
 
 impl<'a> View<'a> {
+    /// The number of elements.
     pub fn len(self) -> usize {
         self.shape.iter().product()
     }
 
+    /// Whether an axis has length zero.
     pub fn is_empty(self) -> bool {
         self.len() == 0
     }
 
+    /// The element at `index` in row-major order.
     #[inline(always)]
     pub fn get(self, index: usize) -> Scalar {
         self.dtype.read(self.bytes, index)
     }
 
+    /// Iterates over the elements in row-major order.
     pub fn values(self) -> impl ExactSizeIterator<Item = Scalar> + 'a {
         (0..self.len()).map(move |index| self.get(index))
     }
 
+    /// Copies the elements into an owned tensor.
     pub fn to_tensor(self) -> Tensor {
         Tensor::from_bytes(self.dtype, self.shape.to_vec(), self.bytes).expect("a view is whole")
     }
 
+    /// Copies the elements into a tensor of `dtype`, converting as [`DType::write`] does.
     pub fn cast(self, dtype: DType) -> Tensor {
         Tensor::from_values(dtype, self.shape.to_vec(), self.values()).expect("a view is whole")
     }

@@ -18,10 +18,10 @@ const MAX_BYTES: u64 = 4 << 30;
 /// Deflate cannot do better, so an entry that claims to is lying about its size.
 const MAX_COMPRESSION: u64 = 1032;
 
-/// Each has a name if it is from an archive.
+/// The arrays of a file. Those from an `.npz` archive have names.
 pub type Arrays = Vec<(Option<String>, Tensor)>;
 
-/// The arrays in a file. `None` if it is neither kind.
+/// Reads all arrays of an `.npy` or `.npz` file. Returns `None` if it is neither.
 pub fn read(path: &Path) -> Result<Option<Arrays>, Error> {
     let start = cloister_vault::read_start(path)?;
     let file = cloister_vault::open_regular(path)?;
@@ -52,12 +52,12 @@ fn npz(file: File, len: u64) -> Result<Arrays, String> {
     Ok(arrays)
 }
 
-/// What comes before an array's elements.
-pub(crate) struct Head {
+/// The header of an `.npy` or IDX file.
+pub(crate) struct ArrayHeader {
     pub dtype: DType,
     pub shape: Vec<usize>,
     pub is_big_endian: bool,
-    pub is_by_columns: bool,
+    pub is_column_major: bool,
 }
 
 fn damaged(error: io::Error) -> String {
@@ -65,10 +65,10 @@ fn damaged(error: io::Error) -> String {
 }
 
 fn npy(mut source: impl Read, size: u64) -> Result<Tensor, String> {
-    elements(npy_head(&mut source)?, source, size)
+    elements(npy_header(&mut source)?, source, size)
 }
 
-pub(crate) fn npy_head(source: &mut impl Read) -> Result<Head, String> {
+pub(crate) fn npy_header(source: &mut impl Read) -> Result<ArrayHeader, String> {
     let header = header(source).map_err(damaged)?;
     let unsupported = || format!("its type {} is not a plain number", header.dtype().descr());
     let npyz::DType::Plain(code) = header.dtype() else { return Err(unsupported()) };
@@ -77,14 +77,18 @@ pub(crate) fn npy_head(source: &mut impl Read) -> Result<Head, String> {
     };
     let dtype = DType::ALL.into_iter().find(matches).ok_or_else(unsupported)?;
     let shape: Vec<usize> = header.shape().iter().map(|&len| len as usize).collect();
-    let (is_big_endian, is_by_columns) =
+    let (is_big_endian, is_column_major) =
         (code.endianness() == Endianness::Big, header.order() == Order::Fortran);
-    Ok(Head { dtype, shape, is_big_endian, is_by_columns })
+    Ok(ArrayHeader { dtype, shape, is_big_endian, is_column_major })
 }
 
-/// `size` is the most that `source` can have.
-pub(crate) fn elements(head: Head, mut source: impl Read, size: u64) -> Result<Tensor, String> {
-    let Head { dtype, shape, is_big_endian, is_by_columns } = head;
+/// Reads the elements that follow a header. `size` is an upper bound on the length of `source`.
+pub(crate) fn elements(
+    array_header: ArrayHeader,
+    mut source: impl Read,
+    size: u64,
+) -> Result<Tensor, String> {
+    let ArrayHeader { dtype, shape, is_big_endian, is_column_major } = array_header;
     let bytes = (checked_len(&shape)? * dtype.size()) as u64;
     if bytes > size.min(MAX_BYTES) {
         return Err(format!(
@@ -99,7 +103,7 @@ pub(crate) fn elements(head: Head, mut source: impl Read, size: u64) -> Result<T
     if is_big_endian {
         tensor.bytes_mut().chunks_mut(dtype.size()).for_each(<[u8]>::reverse);
     }
-    if is_by_columns {
+    if is_column_major {
         let mut strides = strides(&shape.iter().rev().copied().collect::<Vec<_>>());
         strides[..shape.len()].reverse();
         let columns = std::mem::replace(&mut tensor, Tensor::zeros(dtype, shape.clone())?);
@@ -136,7 +140,7 @@ fn header(source: &mut impl Read) -> io::Result<NpyHeader> {
     NpyHeader::from_reader(&bytes[..])
 }
 
-/// NumPy has no `bfloat16`.
+/// NumPy's type character for `dtype`. It has none for `bfloat16`.
 fn kind(dtype: DType) -> Option<TypeChar> {
     Some(match dtype {
         DType::Bfloat16 => return None,

@@ -25,13 +25,16 @@ const COLOURS: [Rgb888; 6] = [
     Rgb888::new(255, 160, 64),
     Rgb888::WHITE,
 ];
-/// Lines and letters grow by a pixel for each so many of the photo's.
+/// Lines and letters get one pixel thicker for each this many pixels of the photo's longer edge.
 const PIXELS_PER_ZOOM: u32 = 700;
 
+/// A bounding box to draw.
 pub struct Mark {
     /// Left, top, right and bottom, in pixels.
     pub edges: [f64; 4],
+    /// The index of the class, which chooses the colour.
     pub class: usize,
+    /// The text in the box's top left corner.
     pub caption: String,
 }
 
@@ -40,7 +43,7 @@ struct Canvas {
     zoom: u32,
 }
 
-/// The format that `path` is named for.
+/// The image format that the extension of `path` asks for, which must be PNG or JPEG.
 pub fn format(path: &Path) -> Result<ImageFormat, Error> {
     let known = ImageFormat::from_path(path)
         .ok()
@@ -48,7 +51,7 @@ pub fn format(path: &Path) -> Result<ImageFormat, Error> {
     known.ok_or_else(|| Error::invalid(path, "name a .png or a .jpg file to draw into"))
 }
 
-/// Later marks cover earlier ones.
+/// Draws boxes on `photo` and saves it at `path`. Later boxes cover earlier ones.
 pub fn draw(photo: Photo, marks: impl Iterator<Item = Mark>, path: &Path) -> Result<(), Error> {
     let zoom = (photo.0.width().max(photo.0.height()) / PIXELS_PER_ZOOM).max(1);
     let mut canvas = Canvas { image: photo.0, zoom };

@@ -1,12 +1,22 @@
+//! Why a photo, an array or a table could not be read or written.
+
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
+/// A failure to convert between a file and tensors.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
+    /// A file could not be opened, read or written.
     #[error(transparent)]
     Vault(#[from] cloister_vault::Error),
+    /// A file's content is malformed, ambiguous, or does not fit the options.
     #[error("{}: {problem}", path.display())]
-    Invalid { path: PathBuf, problem: String },
+    Invalid {
+        /// The file's name.
+        path: PathBuf,
+        /// What is wrong, and how to fix it if that is known.
+        problem: String,
+    },
 }
 
 impl Error {

@@ -11,13 +11,15 @@ use serde::{Deserialize, Deserializer};
 use crate::Error;
 
 const MAX_BYTES: usize = 8 << 20;
-/// Where a config has its labels. The first that it has counts.
+/// The keys under which a config may list its labels, in order of preference.
 const KEYS: [&str; 3] = ["id2label", "label_names", "labels"];
 
-/// What a file of labels says.
+/// The content of a file of labels.
 #[derive(Default)]
 pub struct Classes {
+    /// The name of each class, by its index.
     pub labels: Labels,
+    /// The task, if the file is a config that states or implies it.
     pub problem_type: Option<ProblemType>,
 }
 
@@ -46,7 +48,7 @@ pub fn read_classes(path: &Path) -> Result<Classes, Error> {
     }
 }
 
-/// Only the names, of which there must be some.
+/// Reads only the names, as [`read_classes`] does. Fails if there are none.
 pub fn read(path: &Path) -> Result<Vec<String>, Error> {
     let names = Vec::from_iter(read_classes(path)?.labels.iter().map(String::from));
     if names.is_empty() { Err(Error::invalid(path, "it has no labels")) } else { Ok(names) }

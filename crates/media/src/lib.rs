@@ -1,6 +1,8 @@
 //! Photos, arrays, tables and labels, to and from tensors. No enclave has any of this: servers
 //! take tensors, and clients and owners make them.
 
+#![warn(missing_docs)]
+
 pub mod arrays;
 pub mod data;
 pub mod drawing;

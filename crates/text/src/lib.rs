@@ -1,5 +1,7 @@
 //! Text files as editors save them: UTF-8, or UTF-16 with a byte order mark.
 
+#![warn(missing_docs)]
+
 use std::io::Read;
 use std::path::Path;
 
@@ -12,7 +14,7 @@ pub fn read_text(path: &Path, limit: usize, what: &str) -> Result<String, Error>
     })
 }
 
-/// The text without its byte order mark, or `None` if the bytes are not text.
+/// Decodes `bytes` and drops a byte order mark. Returns `None` if they are not text.
 pub fn decode_text(bytes: &[u8]) -> Option<String> {
     let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
     (!is_malformed && !text.contains('\0')).then(|| text.into_owned())
@@ -24,7 +26,7 @@ pub fn decode_stream(bytes: impl Read) -> impl Read {
     encoding_rs_io::DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes)
 }
 
-/// Whether `character` is white space or means nothing.
+/// Whether `character` is white space, Ctrl-Z or a byte order mark.
 ///
 /// Old DOS tools end a file with Ctrl-Z, and joined files have byte order marks inside.
 pub fn is_padding(character: char) -> bool {

@@ -1,4 +1,4 @@
-//! Files that appear whole or not at all.
+//! Atomic writes: a file appears complete at its path, or not at all.
 
 use std::fs::{self, File};
 use std::io::{self, Seek, SeekFrom, Write};
@@ -14,9 +14,10 @@ use zeroize::Zeroizing;
 use crate::file::Output;
 use crate::{Error, Key, KeyFile, Reader};
 
-/// Where a file without a name can be found, to give it one.
+/// The folder through which an unnamed file can be linked to a name.
 const OPEN_FILES: &str = "/proc/self/fd";
 
+/// Who may read a new file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
     /// Mode 0600, for keys and plaintext.
@@ -32,7 +33,7 @@ pub struct AtomicFile {
     name: Option<TempPath>,
     destination: PathBuf,
     replace: bool,
-    /// What it holds, if a user named it.
+    /// The type of its content, if a user chose the path.
     output: Option<Output>,
 }
 
@@ -54,48 +55,52 @@ impl AtomicFile {
         Ok(Self { replace: true, ..Self::create_new(&destination, access)? })
     }
 
-    /// The commit fails if `path` exists by then.
+    /// Starts a file whose commit fails if `path` exists by then.
     pub(crate) fn create_new(path: &Path, access: Access) -> Result<Self, Error> {
         let mode = if access == Access::Owner { 0o600 } else { 0o666 };
-        let (file, name) = match unnamed(folder(path), mode) {
+        let (file, name) = match create_unnamed(folder(path), mode) {
             Some(file) => (file, None),
             None => {
                 let open = |name: &Path| {
                     File::options().read(true).write(true).create_new(true).mode(mode).open(name)
                 };
-                let (file, name) = beside(path, open).map_err(Error::io("write", path))?;
+                let (file, name) =
+                    with_temporary_name(path, open).map_err(Error::io("write", path))?;
                 (file, Some(name))
             }
         };
         Ok(Self { file, name, destination: path.to_owned(), replace: false, output: None })
     }
 
-    pub(crate) fn holding(self, output: Output) -> Self {
+    pub(crate) fn with_output(self, output: Output) -> Self {
         Self { output: Some(output), ..self }
     }
 
+    /// Writes and commits a whole file, as [`create`](Self::create) would.
     pub fn save(path: &Path, access: Access, bytes: &[u8]) -> Result<(), Error> {
         let mut file = Self::create(path, access)?;
         file.write_all(bytes).map_err(Error::io("write", path))?;
         file.commit()
     }
 
+    /// Where the file will appear, with symbolic links resolved.
     pub fn path(&self) -> &Path {
         &self.destination
     }
 
-    /// Commits a file that was sealed under `key`, unless the one in its place opens with that key
-    /// and has the same content. Deployments and training runs are bound to that one's digest.
+    /// Commits a file that was sealed under `key`, unless the existing file opens with that key and
+    /// has the same content. Keeping that file keeps its digest, which deployments and training
+    /// runs are bound to.
     pub fn commit_sealed(self, key: &Key) -> Result<(), Error> {
         if self.is_unchanged(key) == Some(true) { Ok(()) } else { self.commit() }
     }
 
-    /// `None` if either file cannot be read.
+    /// Whether the existing file has the same plaintext, or `None` if either cannot be read.
     fn is_unchanged(&self, key: &Key) -> Option<bool> {
         let (Some(Output::Sealed(kind)), path) = (self.output, &self.destination) else {
             return None;
         };
-        // One description at a time is in memory.
+        // Hashing lets each description be dropped before the next is read.
         let hashed = |(reader, description): (Reader, Zeroizing<Vec<u8>>)| {
             (reader, digest(&SHA256, &description))
         };
@@ -123,6 +128,7 @@ impl AtomicFile {
         Some(true)
     }
 
+    /// Syncs the file to disk and moves it to its destination.
     pub fn commit(self) -> Result<(), Error> {
         let Self { file, name, destination, replace, output } = self;
         output.map_or(Ok(()), |output| output.check_commit(&file, &destination))?;
@@ -133,8 +139,10 @@ impl AtomicFile {
                 let own = format!("{OPEN_FILES}/{}", file.as_raw_fd());
                 Ok(rustix::fs::linkat(CWD, own, CWD, name, AtFlags::SYMLINK_FOLLOW)?)
             };
-            let name =
-                name.map_or_else(|| beside(&destination, link).map(|((), name)| name), Ok)?;
+            let name = name.map_or_else(
+                || with_temporary_name(&destination, link).map(|((), name)| name),
+                Ok,
+            )?;
             if replace {
                 name.persist(&destination)?;
             } else {
@@ -164,19 +172,22 @@ impl Seek for AtomicFile {
 }
 
 #[cfg(target_os = "linux")]
-fn unnamed(folder: &Path, mode: u32) -> Option<File> {
+fn create_unnamed(folder: &Path, mode: u32) -> Option<File> {
     let flags = rustix::fs::OFlags::TMPFILE.bits() as i32;
     let file = File::options().read(true).write(true).custom_flags(flags).mode(mode).open(folder);
     file.ok().filter(|_| Path::new(OPEN_FILES).is_dir())
 }
 
 #[cfg(not(target_os = "linux"))]
-fn unnamed(_: &Path, _: u32) -> Option<File> {
+fn create_unnamed(_: &Path, _: u32) -> Option<File> {
     None
 }
 
 /// Calls `make` with an unused name beside `path`.
-fn beside<T>(path: &Path, make: impl FnMut(&Path) -> io::Result<T>) -> io::Result<(T, TempPath)> {
+fn with_temporary_name<T>(
+    path: &Path,
+    make: impl FnMut(&Path) -> io::Result<T>,
+) -> io::Result<(T, TempPath)> {
     let made =
         tempfile::Builder::new().prefix(".cloister-").suffix(".tmp").make_in(folder(path), make);
     Ok(made?.into_parts())

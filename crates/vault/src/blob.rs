@@ -1,4 +1,4 @@
-//! Where sealed bytes lie. All of it is the host's, so nothing here is believed.
+//! Storage for sealed files. The host controls it, so nothing that it returns is trusted.
 
 use std::fs::File;
 use std::io::{self, IoSliceMut, Read, Seek, SeekFrom};
@@ -8,46 +8,52 @@ use std::sync::Arc;
 
 use crate::{Error, cancel, is_sealed, open_regular};
 
-/// Folders below a shelf's that are searched too.
+/// How many levels of subfolders [`Folders`] searches.
 const MAX_DEPTH: usize = 2;
 
 /// Bytes that can be read at any offset.
 pub trait Blob: Send + Sync {
+    /// The current length and modification stamp.
     fn status(&self) -> io::Result<Status>;
 
-    /// Fills as much of `parts` as it likes, and returns 0 only at the end. Allocates nothing.
+    /// Reads into `parts`, perhaps only partly, and returns 0 only at the end. Does not allocate.
     fn read_at(&self, offset: u64, parts: &mut [IoSliceMut]) -> io::Result<usize>;
 }
 
+/// A blob's metadata, as the host reports it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Status {
+    /// The length in bytes.
     pub len: u64,
     /// Changes with each write, if the host is honest about it.
     pub stamp: u64,
 }
 
-/// A place with sealed files.
+/// A collection of sealed files, such as a folder or the host's relay.
 pub trait BlobStore: Send + Sync {
+    /// The paths of the sealed files.
     fn list(&self) -> Result<Vec<PathBuf>, Error>;
 
+    /// Opens a path that [`list`](Self::list) returned.
     fn open(&self, path: &Path) -> Result<Box<dyn Blob>, Error>;
 }
 
-/// The files at or below some paths that are sealed, or are named as if they were.
+/// A [`BlobStore`] of the files at or below some paths that are sealed or end in `.sealed`.
 pub struct Folders(pub Vec<PathBuf>);
 
-/// A blob, read like a file.
+/// Implements [`Read`] and [`Seek`] over a [`Blob`].
 pub struct Cursor {
     blob: Arc<dyn Blob>,
     position: u64,
 }
 
 impl Cursor {
+    /// Starts at offset 0.
     pub fn new(blob: Arc<dyn Blob>) -> Self {
         Self { blob, position: 0 }
     }
 
-    /// Leaves the position as it is.
+    /// Fills `out` from `position`, without moving the cursor.
     pub fn read_exact_at(&self, out: &mut [u8], position: u64) -> io::Result<()> {
         Self { blob: self.blob.clone(), position }.read_exact(out)
     }
@@ -82,7 +88,7 @@ impl Blob for File {
     fn read_at(&self, offset: u64, parts: &mut [IoSliceMut]) -> io::Result<usize> {
         cancel::check()?;
         match rustix::io::preadv(self, &mut *parts, offset) {
-            // Gramine has only the plain call.
+            // Gramine has `pread`, but not `preadv`.
             Err(rustix::io::Errno::NOSYS) => {
                 let first = parts.iter_mut().find(|part| !part.is_empty());
                 first.map_or(Ok(0), |part| Ok(rustix::io::pread(self, &mut part[..], offset)?))
@@ -121,7 +127,7 @@ impl BlobStore for Folders {
                         pending.extend(entries.flatten().map(|entry| (entry.path(), depth + 1)))
                     }
                     Err(error) if depth == 0 => return Err(Error::io("read", &path)(error)),
-                    // A volume's lost+found, for one.
+                    // Skip unreadable subfolders, such as a volume's `lost+found`.
                     Err(_) => {}
                 }
             }

@@ -1,7 +1,7 @@
-//! Ending long work early, for a caller that lives on after Ctrl-C, as a Python program does.
+//! Cancellation, for a caller that keeps running after Ctrl-C, as a Python program does.
 //!
-//! Whatever takes long reads or writes files, so the checks are here and in the engine's loop, and
-//! no other function needs an argument for it. A thread without a token is never cancelled.
+//! All slow work reads files, writes files or runs the engine, so those check a thread-local token,
+//! and no other function needs an argument for it. A thread without a token is never cancelled.
 
 use std::cell::RefCell;
 use std::io;
@@ -12,12 +12,12 @@ thread_local! {
     static TOKEN: RefCell<Option<Token>> = const { RefCell::new(None) };
 }
 
-/// Lets one thread end the work of another.
+/// Lets one thread cancel the work of another.
 #[derive(Clone, Default)]
 pub struct Token(Arc<AtomicBool>);
 
 impl Token {
-    /// This thread's, for a thread that it starts. If it has none, one that nobody cancels.
+    /// This thread's token, to pass to a thread that it spawns, or a fresh one if it has none.
     pub fn current() -> Self {
         TOKEN.with_borrow(Clone::clone).unwrap_or_default()
     }
@@ -27,7 +27,7 @@ impl Token {
         TOKEN.set(Some(self));
     }
 
-    /// The work fails at its next check, and commits no further file.
+    /// Makes the work fail at its next check. It commits no further file.
     pub fn cancel(&self) {
         self.0.store(true, Ordering::SeqCst);
     }
@@ -37,6 +37,6 @@ impl Token {
 pub fn check() -> io::Result<()> {
     let is_cancelled =
         TOKEN.with_borrow(|token| token.as_ref().is_some_and(|it| it.0.load(Ordering::SeqCst)));
-    // `ErrorKind::Interrupted` would be tried again.
+    // Not `ErrorKind::Interrupted`, which callers would retry.
     if is_cancelled { Err(io::Error::other("the call was cancelled")) } else { Ok(()) }
 }

@@ -9,16 +9,21 @@ use crate::{FileKey, Key};
 pub(crate) const TAG_LEN: usize = 16;
 pub(crate) type Tag = [u8; TAG_LEN];
 
+/// The AEAD algorithm of a sealed file. The discriminant is its code in the header.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Cipher {
+    /// AEGIS-128L with a 128-bit tag.
     #[default]
     Aegis128L = 1,
+    /// AES-256-GCM, for those who require a NIST standard.
     Aes256Gcm = 2,
 }
 
 impl Cipher {
+    /// Every supported cipher.
     pub const ALL: [Self; 2] = [Self::Aegis128L, Self::Aes256Gcm];
 
+    /// The name that `--cipher` takes.
     pub fn name(self) -> &'static str {
         match self {
             Self::Aegis128L => "aegis-128l",
@@ -44,7 +49,8 @@ impl std::str::FromStr for Cipher {
     }
 }
 
-/// The key of one file. A chunk's nonce is its number, and its associated data is the header.
+/// Encrypts and decrypts the chunks of one file. A chunk's nonce is its number, and its associated
+/// data is the file's header.
 pub(crate) struct ChunkCipher {
     cipher: Cipher,
     key: Key,

@@ -1,49 +1,116 @@
+//! Why a file could not be read or written.
+
 use std::io;
 use std::path::{Path, PathBuf};
 
 use crate::Kind;
 
+/// A failure to read, write or authenticate a file. No message contains a secret.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
+    /// The operating system refused an operation.
     #[error("cannot {action} {}: {source}", path.display())]
-    Io { action: &'static str, path: PathBuf, source: io::Error },
-    /// The path names something that cannot serve the purpose.
+    Io {
+        /// A verb for the message, such as "read".
+        action: &'static str,
+        /// The file that the operation was on.
+        path: PathBuf,
+        /// The operating system's error.
+        source: io::Error,
+    },
+    /// The path names the wrong sort of thing, such as a folder where a file is needed.
     #[error("{} {problem}", path.display())]
-    Unsuitable { path: PathBuf, problem: String },
+    Unsuitable {
+        /// The path as it was given.
+        path: PathBuf,
+        /// The rest of a sentence that starts with the path.
+        problem: String,
+    },
+    /// The file does not start with a sealed file's header.
     #[error("{} is not a sealed file; make one with `cloister seal`", path.display())]
-    NotSealed { path: PathBuf },
+    NotSealed {
+        /// The file that was expected to be sealed.
+        path: PathBuf,
+    },
+    /// A later release wrote the file.
     #[error("{} uses {what} {found}, which this release cannot read; upgrade Cloister", path.display())]
-    TooNew { path: PathBuf, what: &'static str, found: u16 },
+    TooNew {
+        /// The file that cannot be read.
+        path: PathBuf,
+        /// The field with the unknown value, such as "cipher".
+        what: &'static str,
+        /// The unknown value.
+        found: u16,
+    },
+    /// The file is sealed, but holds something else than the caller needs.
     #[error("{} holds {found}, not {expected}", path.display())]
-    WrongKind { path: PathBuf, expected: Kind, found: Kind },
+    WrongKind {
+        /// The sealed file.
+        path: PathBuf,
+        /// What the caller asked for.
+        expected: Kind,
+        /// What the header says.
+        found: Kind,
+    },
+    /// The file was sealed with another key.
     #[error("wrong key for {}: it was sealed with another one", path.display())]
-    WrongKey { path: PathBuf },
+    WrongKey {
+        /// The sealed file.
+        path: PathBuf,
+    },
+    /// The file was changed after it was sealed.
     #[error("{} failed its integrity check: {damage}; restore it from a good copy", path.display())]
-    Damaged { path: PathBuf, damage: Damage },
+    Damaged {
+        /// The sealed file.
+        path: PathBuf,
+        /// Which check failed.
+        damage: Damage,
+    },
+    /// Bytes that were read back from a [`Spill`](crate::Spill) failed authentication.
     #[error("what was spilled to {} came back changed; check that disk, and run again", folder.display())]
-    Spilled { folder: PathBuf },
+    Spilled {
+        /// Where the spill file is.
+        folder: PathBuf,
+    },
 }
 
+/// The integrity check that a sealed file failed.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Damage {
+    /// The header has a wrong checksum or impossible values.
     #[error("its header is damaged")]
     Header,
+    /// The file is shorter than its header says.
     #[error("it is truncated to {found} of {expected} bytes")]
-    Truncated { expected: u64, found: u64 },
+    Truncated {
+        /// The length in the header, in bytes.
+        expected: u64,
+        /// The actual length.
+        found: u64,
+    },
+    /// The file is this many bytes longer than its header says.
     #[error("it has {0} extra bytes at its end")]
     Extended(u64),
+    /// A chunk's tag does not verify.
     #[error("chunk {number} (at byte {offset}) was changed, moved or taken from another file")]
-    Chunk { number: u64, offset: u64 },
+    Chunk {
+        /// The chunk's number in the file, from 0.
+        number: u64,
+        /// Where the chunk starts, in bytes.
+        offset: u64,
+    },
+    /// The sections in the index do not add up to the lengths in the header.
     #[error("its index does not agree with its header")]
     Index,
 }
 
 impl Error {
-    /// For `map_err`. Allocates only on failure.
+    /// Returns a closure for `map_err` that makes an [`Error::Io`]. Allocates only on failure.
     pub fn io(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Self {
         move |source| Self::Io { action, path: path.to_owned(), source }
     }
 
+    /// Makes an [`Error::Unsuitable`].
     pub fn unsuitable(path: &Path, problem: impl Into<String>) -> Self {
         Self::Unsuitable { path: path.to_owned(), problem: problem.into() }
     }
@@ -53,6 +120,7 @@ impl Error {
         matches!(self, Self::WrongKey { .. } | Self::Damaged { .. } | Self::Spilled { .. })
     }
 
+    /// Whether the file does not exist.
     pub fn is_not_found(&self) -> bool {
         matches!(self, Self::Io { source, .. } if source.kind() == io::ErrorKind::NotFound)
     }

@@ -1,6 +1,6 @@
-//! The files that users name: what an [`Output`] may replace, and sealing any of them.
+//! Files at paths that users choose: what an [`Output`] may overwrite, and sealing arbitrary files.
 //!
-//! Such a sealed file has one section, after a description that is only the format's version.
+//! A sealed arbitrary file has one section. Its description holds only a version number.
 
 mod output;
 
@@ -15,7 +15,7 @@ use crate::{Blob, CHUNK_LEN, Error, Key, Kind, Reader, Writer};
 
 const VERSION: [u8; 4] = 1_u32.to_le_bytes();
 
-/// `path` is what errors call the source.
+/// Seals the content of `source` into `output`. `path` names the source in errors.
 pub fn seal(mut source: File, path: &Path, key: &Key, output: &Path) -> Result<(), Error> {
     let mut left = source.metadata().map_err(Error::io("read", path))?.len();
     let mut writer = Writer::create(output, key, Kind::File, &VERSION, &[left])?;
@@ -29,7 +29,8 @@ pub fn seal(mut source: File, path: &Path, key: &Key, output: &Path) -> Result<(
     writer.finish()
 }
 
-/// After an error, `sink` may have got the file's start. `paths` are what errors call the two.
+/// Decrypts a file that [`seal`] wrote into `sink`, which may hold a part of it after an error. The
+/// two paths name the blob and the sink in errors.
 pub fn unseal(
     blob: Box<dyn Blob>,
     key: &Key,

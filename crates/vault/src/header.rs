@@ -1,12 +1,12 @@
-//! The header: all that a sealed file says in the clear.
+//! The header, which is the only unencrypted part of a sealed file.
 //!
 //! ```text
 //!  0 magic      8 version   10 cipher     11 kind   12 chunk length   16 index length
 //! 24 chunks    32 file length   40 salt   72 key check   88 checksum   96 end
 //! ```
 //!
-//! The checksum only tells damage from a newer version or a wrong key. What protects the header
-//! is that it is every chunk's associated data.
+//! The checksum only distinguishes damage from a newer version or a wrong key. The header is
+//! authenticated as the associated data of every chunk.
 //!
 //! Version 2 is for the results of an attested run. It has the run's ID at 72, and a shorter key
 //! check at 84.
@@ -17,25 +17,11 @@ use std::path::Path;
 use ring::digest::{SHA256, digest};
 
 use crate::cipher::TAG_LEN;
-use crate::{Cipher, Damage, Error, FileKey, Key, RunId};
+use crate::{Cipher, Damage, Error, FileKey, Key, Kind, RunId};
 
 pub(crate) const HEADER_LEN: usize = 96;
 pub(crate) const MAGIC: &[u8; 8] = b"CLOISTER";
 pub(crate) const MAX_INDEX_LEN: u64 = 64 << 20;
-pub const MAX_CHUNK_LEN: usize = 256 << 10;
-pub const MIN_CHUNK_LEN: usize = 64;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
-    Model = 1,
-    KeyService = 2,
-    Data = 3,
-    TrainingState = 4,
-    Run = 5,
-    Report = 6,
-    File = 7,
-}
-
 /// SHA-256 of a file's header and encrypted index. It takes no key to compute.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Digest(pub [u8; 32]);
@@ -51,39 +37,21 @@ pub(crate) struct Header {
     pub key_check: KeyCheck,
 }
 
-/// Says which key has sealed a file.
+/// Identifies the key that sealed a file, without revealing it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct KeyCheck {
     pub run: Option<RunId>,
-    /// As they are stored: the run's ID, if there is one, takes the place of the first.
+    /// The field as it is stored. If there is a run, its ID replaces the first 12 bytes.
     bytes: [u8; 16],
 }
 
-/// Where a run of chunks lies: the index or a section.
+/// The position of consecutive chunks: the index, or a section.
 #[derive(Clone, Copy)]
 pub(crate) struct Extent {
     pub offset: u64,
     pub first_chunk: u64,
     /// Bytes of plaintext.
     pub len: u64,
-}
-
-impl Kind {
-    const ALL: [Self; 7] = [
-        Self::Model,
-        Self::KeyService,
-        Self::Data,
-        Self::TrainingState,
-        Self::Run,
-        Self::Report,
-        Self::File,
-    ];
-
-    /// A data set's chunks follow its examples, so that each can be read alone.
-    pub(crate) fn allows(self, chunk_len: usize) -> bool {
-        (MIN_CHUNK_LEN..=MAX_CHUNK_LEN).contains(&chunk_len)
-            && (self == Self::Data || (chunk_len >= 4 << 10 && chunk_len.is_power_of_two()))
-    }
 }
 
 impl Extent {
@@ -137,13 +105,13 @@ impl Header {
     pub fn decode(start: &[u8], path: &Path) -> Result<Self, Error> {
         let Ok(bytes) = <&[u8; HEADER_LEN]>::try_from(start) else {
             let (expected, found) = (HEADER_LEN as u64, start.len() as u64);
-            return Err(if resembles(start) {
+            return Err(if looks_sealed(start) {
                 Damage::Truncated { expected, found }.at(path)
             } else {
                 Error::NotSealed { path: path.into() }
             });
         };
-        if !resembles(bytes) {
+        if !looks_sealed(bytes) {
             return Err(Error::NotSealed { path: path.into() });
         }
         if !bytes.starts_with(MAGIC) || checksum(bytes) != bytes[88..] {
@@ -167,19 +135,19 @@ impl Header {
             salt: field(bytes, 40),
             key_check: KeyCheck { run, bytes: field(bytes, 72) },
         };
-        let sound = header.kind.allows(header.chunk_len)
+        let is_valid = header.kind.allows(header.chunk_len)
             && header.index_len <= MAX_INDEX_LEN.min(header.file_len);
-        if sound { Ok(header) } else { Err(Damage::Header.at(path)) }
+        if is_valid { Ok(header) } else { Err(Damage::Header.at(path)) }
     }
 }
 
 /// Whether these are the first bytes of a sealed file, perhaps a damaged or a short one.
-pub(crate) fn resembles(start: &[u8]) -> bool {
+pub(crate) fn looks_sealed(start: &[u8]) -> bool {
     start.iter().zip(MAGIC).all(|(found, wanted)| found == wanted)
         || <&[u8; HEADER_LEN]>::try_from(start).is_ok_and(|bytes| checksum(bytes) == bytes[88..])
 }
 
-/// Computed with the true magic, so that a file whose magic is damaged is still recognised.
+/// Computed with the correct magic, so that a file whose magic is damaged is still recognised.
 fn checksum(bytes: &[u8; HEADER_LEN]) -> [u8; 8] {
     let mut covered: [u8; 88] = field(bytes, 0);
     covered[..8].copy_from_slice(MAGIC);
@@ -188,20 +156,6 @@ fn checksum(bytes: &[u8; HEADER_LEN]) -> [u8; 8] {
 
 pub(crate) fn field<const N: usize>(bytes: &[u8], offset: usize) -> [u8; N] {
     *bytes[offset..].first_chunk().expect("the field lies within its record")
-}
-
-impl fmt::Display for Kind {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(match self {
-            Self::Model => "a model",
-            Self::KeyService => "a key service's state",
-            Self::Data => "a data set",
-            Self::TrainingState => "the state of a training run",
-            Self::Run => "the order for a training run",
-            Self::Report => "the report of a training run",
-            Self::File => "a file for a job",
-        })
-    }
 }
 
 impl fmt::Display for Digest {

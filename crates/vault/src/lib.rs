@@ -9,6 +9,8 @@
 //!
 //! The index holds the length of each section and a description whose meaning the caller gives.
 
+#![warn(missing_docs)]
+
 mod atomic;
 mod blob;
 pub mod cancel;
@@ -17,6 +19,8 @@ mod error;
 pub mod file;
 mod header;
 mod key;
+mod key_file;
+mod kind;
 mod open;
 mod reader;
 mod spill;
@@ -26,8 +30,10 @@ pub use atomic::{Access, AtomicFile};
 pub use blob::{Blob, BlobStore, Cursor, Folders, Status};
 pub use cipher::Cipher;
 pub use error::{Damage, Error};
-pub use header::{Digest, Kind, MAX_CHUNK_LEN, MIN_CHUNK_LEN};
-pub use key::{FileKey, Key, KeyFile, RunId, random};
+pub use header::Digest;
+pub use key::{FileKey, Key, RunId, random};
+pub use key_file::KeyFile;
+pub use kind::{Kind, MAX_CHUNK_LEN, MIN_CHUNK_LEN};
 pub use open::{open_regular, read_bytes, read_start};
 pub use reader::{Reader, digest, digest_of, is_sealed, kind_of};
 pub use spill::{Receipt, Spill};

@@ -1,4 +1,4 @@
-//! Opening the files that people name.
+//! Opening files at paths that users give, with helpful errors.
 
 use std::fs::File;
 use std::io::Read;
@@ -41,7 +41,7 @@ pub fn read_bytes(path: &Path, limit: usize, what: &str) -> Result<Zeroizing<Vec
     Ok(bytes)
 }
 
-/// Up to the first 128 bytes, by which a format is recognised. Refuses a Git LFS pointer.
+/// Reads up to 128 leading bytes, for detecting a format. Refuses a Git LFS pointer.
 pub fn read_start(path: &Path) -> Result<Vec<u8>, Error> {
     let mut start = Vec::new();
     open_regular(path)?.take(128).read_to_end(&mut start).map_err(Error::io("read", path))?;

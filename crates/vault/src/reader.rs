@@ -7,68 +7,71 @@ use ring::digest::{Context, SHA256};
 use zeroize::Zeroizing;
 
 use crate::cipher::{ChunkCipher, TAG_LEN, Tag};
-use crate::header::{Extent, HEADER_LEN, Header, field, resembles};
+use crate::header::{Extent, HEADER_LEN, Header, field, looks_sealed};
 use crate::{Blob, Cipher, Damage, Digest, Error, FileKey, Key, Kind, RunId, Status, open_regular};
 
+/// An open sealed file whose header and index are authenticated. Sections are decrypted on demand.
 pub struct Reader {
-    source: Source,
+    source: SealedFile,
     cipher: ChunkCipher,
     sections: Vec<Extent>,
     digest: Digest,
 }
 
-/// The digest of a sealed file. Only [`Reader::digest`] is safe to act on, since the file can
-/// change before it is opened again.
+/// Computes the digest of the sealed file at `path`, without a key. Only [`Reader::digest`] is safe
+/// to act on, since the file can change before it is opened again.
 pub fn digest(path: &Path) -> Result<Digest, Error> {
     digest_of(Box::new(open_regular(path)?), path)
 }
 
+/// Computes the [`digest`] of a blob. `path` names it in errors.
 pub fn digest_of(blob: Box<dyn Blob>, path: &Path) -> Result<Digest, Error> {
-    Source::open(blob, path)?.read_index(|_, _, _| Ok(()))
+    SealedFile::open(blob, path)?.read_index(|_, _, _| Ok(()))
 }
 
 /// Whether `path` looks like a sealed file, whole or damaged.
 pub fn is_sealed(path: &Path) -> Result<bool, Error> {
-    let start = read_start(&open_regular(path)?, path)?;
+    let start = read_header_bytes(&open_regular(path)?, path)?;
     let is_named = path.extension().is_some_and(|extension| extension == "sealed");
-    Ok(if start.is_empty() { is_named } else { resembles(&start) })
+    Ok(if start.is_empty() { is_named } else { looks_sealed(&start) })
 }
 
-/// What a blob says that it holds, unless it is not sealed at all.
+/// The kind in a blob's unauthenticated header, or `None` if the blob is not sealed.
 pub fn kind_of(blob: &dyn Blob, path: &Path) -> Result<Option<Kind>, Error> {
-    let start = read_start(blob, path)?;
-    let is_sealed = !start.is_empty() && resembles(&start);
+    let start = read_header_bytes(blob, path)?;
+    let is_sealed = !start.is_empty() && looks_sealed(&start);
     is_sealed.then(|| Ok(Header::decode(&start, path)?.kind)).transpose()
 }
 
 impl Reader {
-    /// Also returns the description that the file was created with. `key` is the one that has
-    /// sealed it, or its [`FileKey`].
+    /// Opens a sealed file, and returns its decrypted description too. `key` is the key that sealed
+    /// it, or its [`FileKey`].
     pub fn open(path: &Path, key: &Key, kind: Kind) -> Result<(Self, Zeroizing<Vec<u8>>), Error> {
         Self::of(Box::new(open_regular(path)?), path, key, kind)
     }
 
-    /// `path` is what errors call the blob.
+    /// Opens a blob as [`open`](Self::open) opens a file. `path` names it in errors.
     pub fn of(
         blob: Box<dyn Blob>,
         path: &Path,
         key: &Key,
         kind: Kind,
     ) -> Result<(Self, Zeroizing<Vec<u8>>), Error> {
-        let source = Source::open(blob, path)?;
+        let source = SealedFile::open(blob, path)?;
         let header = &source.header;
         if header.kind != kind {
             return Err(Error::WrongKind { path: path.into(), expected: kind, found: header.kind });
         }
-        // A file's own key cannot make the key check, so only the first tag tells if it is right.
+        // The key check cannot be derived from a `FileKey`, so only the first chunk's tag shows
+        // whether such a key is right.
         let derived = header.file_key(key);
         let is_checked = derived.is_some();
         let file_key = derived.unwrap_or_else(|| FileKey(key.clone()));
         let cipher = ChunkCipher::with_key(header.cipher, file_key, header.encode());
         let mut index = Zeroizing::new(Vec::with_capacity(header.index_len as usize));
-        let digest = source.read_index(|place, chunk, tag| {
-            source.authenticate(&cipher, place, chunk, tag).map_err(|damaged| {
-                let is_wrong = !is_checked && place.number == 0;
+        let digest = source.read_index(|position, chunk, tag| {
+            source.authenticate(&cipher, position, chunk, tag).map_err(|damaged| {
+                let is_wrong = !is_checked && position.number == 0;
                 if is_wrong { Error::WrongKey { path: path.into() } } else { damaged }
             })?;
             index.extend_from_slice(chunk);
@@ -79,10 +82,12 @@ impl Reader {
         Ok((Self { source, cipher, sections, digest }, index))
     }
 
+    /// The name of the file in errors.
     pub fn path(&self) -> &Path {
         &self.source.path
     }
 
+    /// The digest of exactly the header and index that were authenticated.
     pub fn digest(&self) -> Digest {
         self.digest
     }
@@ -92,19 +97,22 @@ impl Reader {
         self.cipher.file_key()
     }
 
-    /// The attested training run whose result this is.
+    /// The attested training run that wrote the file, if one did.
     pub fn run(&self) -> Option<RunId> {
         self.source.header.key_check.run
     }
 
+    /// The cipher of its chunks.
     pub fn cipher(&self) -> Cipher {
         self.source.header.cipher
     }
 
+    /// The plaintext bytes in each chunk. A section's last chunk may be shorter.
     pub fn chunk_len(&self) -> usize {
         self.source.header.chunk_len
     }
 
+    /// The plaintext length of each section, in bytes.
     pub fn section_lens(&self) -> impl ExactSizeIterator<Item = u64> {
         self.sections.iter().map(|section| section.len)
     }
@@ -119,14 +127,15 @@ impl Reader {
         assert!(start.is_multiple_of(chunk_len as u64) && end <= extent.len);
         assert!(end.is_multiple_of(chunk_len as u64) || end == extent.len);
         for (chunk, nth) in out.chunks_mut(chunk_len).zip(start / chunk_len as u64..) {
-            let place = self.source.place(extent, nth);
-            let tag = self.source.copy_in(place, chunk)?;
-            self.source.authenticate(&self.cipher, place, chunk, tag)?;
+            let position = self.source.position(extent, nth);
+            let tag = self.source.copy_in(position, chunk)?;
+            self.source.authenticate(&self.cipher, position, chunk, tag)?;
         }
         Ok(())
     }
 
-    /// The same for any range. A chunk that it takes only a part of goes through `buffer`.
+    /// Decrypts any range of `section` into `out`. Partly covered chunks are decrypted in `buffer`,
+    /// which must hold one chunk.
     pub fn read_range(
         &self,
         section: usize,
@@ -167,15 +176,15 @@ impl Reader {
         buffer: &mut [u8],
         mut consume: impl FnMut(&[u8]) -> Result<(), E>,
     ) -> Result<(), E> {
-        self.source.each_chunk(extent, buffer, |place, chunk, tag| {
-            self.source.authenticate(&self.cipher, place, chunk, tag)?;
+        self.source.each_chunk(extent, buffer, |position, chunk, tag| {
+            self.source.authenticate(&self.cipher, position, chunk, tag)?;
             consume(chunk)
         })
     }
 
     /// Checks every byte of the file as it is now. `buffer` holds at least one chunk.
     pub fn verify(&self, buffer: &mut [u8]) -> Result<(), Error> {
-        let Source { header, path, .. } = &self.source;
+        let SealedFile { header, path, .. } = &self.source;
         self.source.check_len()?;
         let mut start = [0; HEADER_LEN];
         self.source.read_exact(0, &mut [IoSliceMut::new(&mut start)])?;
@@ -187,6 +196,7 @@ impl Reader {
         extents.try_for_each(|extent| self.stream_extent(extent, buffer, |_| Ok(())))
     }
 
+    /// The file's current metadata, which is not authenticated.
     pub fn status(&self) -> Result<Status, Error> {
         self.source.blob.status().map_err(Error::io("read", self.path()))
     }
@@ -206,7 +216,7 @@ fn sections(header: &Header, index: &[u8]) -> Option<Vec<Extent>> {
     (end.offset == header.file_len && end.first_chunk == header.chunks).then_some(sections)
 }
 
-fn read_start(blob: &dyn Blob, path: &Path) -> Result<Vec<u8>, Error> {
+fn read_header_bytes(blob: &dyn Blob, path: &Path) -> Result<Vec<u8>, Error> {
     let (mut start, mut len) = (vec![0; HEADER_LEN], 0);
     while len < HEADER_LEN {
         let rest = &mut [IoSliceMut::new(&mut start[len..])];
@@ -220,7 +230,7 @@ fn read_start(blob: &dyn Blob, path: &Path) -> Result<Vec<u8>, Error> {
 }
 
 /// A file whose header has been parsed, though nothing of it is authenticated.
-struct Source {
+struct SealedFile {
     blob: Box<dyn Blob>,
     path: PathBuf,
     header: Header,
@@ -228,14 +238,14 @@ struct Source {
 }
 
 #[derive(Clone, Copy)]
-struct Place {
+struct ChunkPosition {
     number: u64,
     offset: u64,
 }
 
-impl Source {
+impl SealedFile {
     fn open(blob: Box<dyn Blob>, path: &Path) -> Result<Self, Error> {
-        let start = read_start(&*blob, path)?;
+        let start = read_header_bytes(&*blob, path)?;
         let header = Header::decode(&start, path)?;
         let source = Self { blob, path: path.to_owned(), header, header_bytes: field(&start, 0) };
         source.check_len()?;
@@ -251,19 +261,24 @@ impl Source {
         }
     }
 
-    /// Hashes the very bytes that `visit` gets.
+    /// Passes each encrypted chunk of the index to `visit`, and returns the digest of those same
+    /// bytes.
     fn read_index(
         &self,
-        mut visit: impl FnMut(Place, &mut [u8], Tag) -> Result<(), Error>,
+        mut visit: impl FnMut(ChunkPosition, &mut [u8], Tag) -> Result<(), Error>,
     ) -> Result<Digest, Error> {
         let mut hash = Context::new(&SHA256);
         hash.update(&self.header_bytes);
         let mut buffer = Zeroizing::new(vec![0; self.header.chunk_len]);
-        self.each_chunk(Extent::index(self.header.index_len), &mut buffer, |place, chunk, tag| {
-            hash.update(chunk);
-            hash.update(&tag);
-            visit(place, chunk, tag)
-        })?;
+        self.each_chunk(
+            Extent::index(self.header.index_len),
+            &mut buffer,
+            |position, chunk, tag| {
+                hash.update(chunk);
+                hash.update(&tag);
+                visit(position, chunk, tag)
+            },
+        )?;
         Ok(Digest(field(hash.finish().as_ref(), 0)))
     }
 
@@ -271,26 +286,26 @@ impl Source {
         &self,
         extent: Extent,
         buffer: &mut [u8],
-        mut visit: impl FnMut(Place, &mut [u8], Tag) -> Result<(), E>,
+        mut visit: impl FnMut(ChunkPosition, &mut [u8], Tag) -> Result<(), E>,
     ) -> Result<(), E> {
         let chunk_len = self.header.chunk_len as u64;
         for nth in 0..extent.len.div_ceil(chunk_len) {
             let chunk = &mut buffer[..chunk_len.min(extent.len - nth * chunk_len) as usize];
-            let place = self.place(extent, nth);
-            let tag = self.copy_in(place, chunk)?;
-            visit(place, chunk, tag)?;
+            let position = self.position(extent, nth);
+            let tag = self.copy_in(position, chunk)?;
+            visit(position, chunk, tag)?;
         }
         Ok(())
     }
 
-    fn place(&self, extent: Extent, nth: u64) -> Place {
+    fn position(&self, extent: Extent, nth: u64) -> ChunkPosition {
         let offset = extent.offset + nth * (self.header.chunk_len + TAG_LEN) as u64;
-        Place { number: extent.first_chunk + nth, offset }
+        ChunkPosition { number: extent.first_chunk + nth, offset }
     }
 
-    fn copy_in(&self, place: Place, chunk: &mut [u8]) -> Result<Tag, Error> {
+    fn copy_in(&self, position: ChunkPosition, chunk: &mut [u8]) -> Result<Tag, Error> {
         let mut tag = [0; TAG_LEN];
-        self.read_exact(place.offset, &mut [IoSliceMut::new(chunk), IoSliceMut::new(&mut tag)])?;
+        self.read_exact(position.offset, &mut [IoSliceMut::new(chunk), IoSliceMut::new(&mut tag)])?;
         Ok(tag)
     }
 
@@ -316,7 +331,7 @@ impl Source {
     fn authenticate(
         &self,
         cipher: &ChunkCipher,
-        Place { number, offset }: Place,
+        ChunkPosition { number, offset }: ChunkPosition,
         chunk: &mut [u8],
         tag: Tag,
     ) -> Result<(), Error> {

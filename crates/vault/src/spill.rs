@@ -1,7 +1,7 @@
-//! Memory that an enclave lends to its host.
+//! Encrypted swap space, for data that does not fit in an enclave's memory budget.
 //!
-//! The key lives and dies with the process, and no two writes share a nonce. The nonce and the tag
-//! stay inside, so the host cannot give back older bytes, or others.
+//! The key exists only in this process, and no two writes share a nonce. Each write's nonce and tag
+//! stay in the enclave, so the host can neither replay older bytes nor substitute others.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -11,8 +11,9 @@ use crate::cipher::{ChunkCipher, Tag};
 use crate::header::HEADER_LEN;
 use crate::{Cipher, Error, Key};
 
+/// A temporary file that holds encrypted buffers until they are needed again.
 pub struct Spill {
-    /// It has no name, so nothing is left of it after a kill.
+    /// The file is unnamed, so nothing is left of it if the process is killed.
     file: File,
     folder: PathBuf,
     cipher: ChunkCipher,
@@ -20,7 +21,7 @@ pub struct Spill {
     len: u64,
 }
 
-/// What it takes to get one write back.
+/// The offset, nonce and tag that are needed to read one buffer back.
 #[derive(Clone, Copy)]
 pub struct Receipt {
     offset: u64,
@@ -29,13 +30,15 @@ pub struct Receipt {
 }
 
 impl Spill {
+    /// Creates an empty spill file in `folder`, under a fresh key.
     pub fn create(folder: &Path) -> Result<Self, Error> {
         let file = tempfile::tempfile_in(folder).map_err(Error::io("spill to", folder))?;
         let cipher = ChunkCipher::new(Cipher::default(), &Key::generate(), &[], [0; HEADER_LEN]);
         Ok(Self { file, folder: folder.into(), cipher, writes: 0, len: 0 })
     }
 
-    /// Leaves ciphertext in `bytes`. They take the place of `earlier`, which was as long.
+    /// Encrypts `bytes` in place and writes them out. They overwrite `earlier`, which must have had
+    /// the same length, or else are appended.
     pub fn put(&mut self, bytes: &mut [u8], earlier: Option<Receipt>) -> Result<Receipt, Error> {
         let offset = earlier.map_or(self.len, |earlier| earlier.offset);
         (self.len, self.writes) = (self.len.max(offset + bytes.len() as u64), self.writes + 1);
@@ -44,6 +47,7 @@ impl Spill {
         Ok(Receipt { offset, number: self.writes, tag })
     }
 
+    /// Reads a buffer back into `out`, which must have its length, and authenticates it.
     pub fn get(
         &self,
         Receipt { offset, number, tag }: Receipt,

@@ -10,10 +10,11 @@ use crate::file::Output;
 use crate::header::{Extent, Header, MAX_INDEX_LEN};
 use crate::{Access, AtomicFile, Cipher, Error, Key, Kind, random};
 
-/// The chunks of a new file: small enough to be used from the L2 cache once decrypted.
+/// The default chunk length. A decrypted chunk of this size stays in the L2 cache.
 pub const CHUNK_LEN: usize = 64 << 10;
 
-/// Takes the sections' bytes in order. Nothing appears at the path before [`Writer::finish`].
+/// Writes a sealed file from its sections' bytes, in order. Nothing appears at the path before
+/// [`Writer::finish`].
 pub struct Writer<Sink = AtomicFile> {
     sink: Sink,
     path: PathBuf,
@@ -23,18 +24,21 @@ pub struct Writer<Sink = AtomicFile> {
     chunk_len: usize,
     number: u64,
     /// The bytes still missing from each unfinished section, last section first.
-    missing: Vec<u64>,
+    remaining: Vec<u64>,
 }
 
 /// What a new file holds, and how it is encrypted.
 #[derive(Clone, Copy)]
 pub struct Form {
+    /// What the file holds.
     pub kind: Kind,
+    /// The cipher of its chunks.
     pub cipher: Cipher,
+    /// The plaintext bytes in each chunk.
     pub chunk_len: usize,
 }
 
-/// A container without sections, in memory. `path` is what an error calls it.
+/// Seals only a description, without sections, in memory. `path` names the result in errors.
 pub fn seal(path: &Path, key: &Key, kind: Kind, description: &[u8]) -> Result<Vec<u8>, Error> {
     Ok(Writer::start(Vec::new(), path, key, kind.into(), description, &[])?.into_sink())
 }
@@ -66,6 +70,7 @@ impl From<Kind> for Form {
 }
 
 impl Writer {
+    /// Starts a sealed file at `path`. `sections` has the length of each section in bytes.
     pub fn create(
         path: &Path,
         key: &Key,
@@ -78,7 +83,7 @@ impl Writer {
         Self::start(file, path, key, form, description, sections)
     }
 
-    /// A file that has the same content already is kept, and so is its digest.
+    /// Commits the file. An existing file with the same content is kept, and so is its digest.
     pub fn finish(self) -> Result<(), Error> {
         let key = self.key.clone();
         self.into_sink().commit_sealed(&key)
@@ -86,7 +91,7 @@ impl Writer {
 }
 
 impl<Sink: Write> Writer<Sink> {
-    /// `path` is what errors call the sink.
+    /// Writes the header and the index to `sink`. `path` names the sink in errors.
     pub fn start(
         mut sink: Sink,
         path: &Path,
@@ -122,7 +127,7 @@ impl<Sink: Write> Writer<Sink> {
             chunk: Zeroizing::new(Vec::with_capacity(chunk_len + TAG_LEN)),
             chunk_len,
             number: 0,
-            missing: lens.copied().filter(|&len| len > 0).collect(),
+            remaining: lens.copied().filter(|&len| len > 0).collect(),
         };
         for number in [sections.len() as u64].iter().chain(sections) {
             writer.write(&number.to_le_bytes())?;
@@ -131,15 +136,20 @@ impl<Sink: Write> Writer<Sink> {
         Ok(writer)
     }
 
+    /// Appends plaintext, which may cross the ends of sections.
+    ///
+    /// # Panics
+    ///
+    /// If it exceeds the declared lengths.
     pub fn write(&mut self, mut bytes: &[u8]) -> Result<(), Error> {
         while !bytes.is_empty() {
-            let missing = self.missing.last_mut().expect("no more bytes than were announced");
-            let room = (*missing).min((self.chunk_len - self.chunk.len()) as u64) as usize;
+            let remaining = self.remaining.last_mut().expect("no more bytes than were announced");
+            let room = (*remaining).min((self.chunk_len - self.chunk.len()) as u64) as usize;
             let (now, later) = bytes.split_at(room.min(bytes.len()));
             self.chunk.extend_from_slice(now);
-            *missing -= now.len() as u64;
+            *remaining -= now.len() as u64;
             bytes = later;
-            let section_ends = self.missing.pop_if(|missing| *missing == 0).is_some();
+            let section_ends = self.remaining.pop_if(|remaining| *remaining == 0).is_some();
             if section_ends || self.chunk.len() == self.chunk_len {
                 self.seal_chunk()?;
             }
@@ -147,8 +157,13 @@ impl<Sink: Write> Writer<Sink> {
         Ok(())
     }
 
+    /// Returns the sink.
+    ///
+    /// # Panics
+    ///
+    /// If a section is incomplete.
     pub fn into_sink(self) -> Sink {
-        assert!(self.missing.is_empty(), "all the bytes that were announced are written");
+        assert!(self.remaining.is_empty(), "all the bytes that were announced are written");
         self.sink
     }
 

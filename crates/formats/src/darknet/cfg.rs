@@ -13,7 +13,8 @@ pub(super) struct Section {
     options: HashMap<String, (usize, String)>,
 }
 
-/// As in Darknet, white space means nothing, and of a repeated key the first counts.
+/// Splits a cfg into sections. As in Darknet, white space is ignored, and the first of repeated
+/// keys wins.
 pub(super) fn parse(text: &str) -> Result<Vec<Section>, String> {
     let mut sections: Vec<Section> = Vec::new();
     for (line, number) in text.replace("\r\n", "\n").split(['\n', '\r']).zip(1..) {
@@ -44,7 +45,7 @@ impl Section {
         self.options.get(key).map(|(_, value)| value.as_str())
     }
 
-    /// Each with its line, in the order of the file.
+    /// Lists each key with its line, in the order of the file.
     pub fn keys(&self) -> Vec<(usize, &str)> {
         let mut keys =
             Vec::from_iter(self.options.iter().map(|(key, (line, _))| (*line, &key[..])));
@@ -52,7 +53,7 @@ impl Section {
         keys
     }
 
-    /// Empty if the key is missing.
+    /// Parses a comma-separated list, which is empty if the key is missing.
     pub fn numbers(&self, key: &str) -> Result<Vec<f32>, String> {
         let entries =
             self.text(key).unwrap_or_default().split(',').filter(|entry| !entry.is_empty());
@@ -76,7 +77,7 @@ impl Section {
         single(key, &self.numbers(key)?, default)
     }
 
-    /// It may be zero.
+    /// Parses an integer that is zero or more.
     pub fn count(&self, key: &str, default: usize) -> Result<usize, String> {
         let count = single(key, &self.integers(key)?, default as i64)?;
         count.try_into().map_err(|_| format!("{key} is negative"))

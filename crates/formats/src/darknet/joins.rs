@@ -2,11 +2,15 @@
 
 use cloister_graph::Attribute;
 
-use super::{Image, Network, Section};
+use super::{FeatureMap, Network, Section};
 
 const MAX_ROUTED: usize = 64;
 
-pub(super) fn route(network: &mut Network, section: &Section, _: Image) -> Result<Image, String> {
+pub(super) fn route(
+    network: &mut Network,
+    section: &Section,
+    _: FeatureMap,
+) -> Result<FeatureMap, String> {
     let (groups, group) = (section.size("groups", 1)?, section.count("group_id", 0)?);
     let numbers = section.integers("layers")?;
     if !(1..=MAX_ROUTED).contains(&numbers.len()) || group >= groups {
@@ -31,7 +35,7 @@ pub(super) fn route(network: &mut Network, section: &Section, _: Image) -> Resul
         });
     }
     let names: Vec<&str> = names.iter().map(String::as_str).collect();
-    Ok(Image {
+    Ok(FeatureMap {
         name: network.out.node_with("Concat", &names, &[("axis", Attribute::Int(1))]),
         shape,
     })
@@ -42,8 +46,8 @@ pub(super) fn route(network: &mut Network, section: &Section, _: Image) -> Resul
 pub(super) fn shortcut(
     network: &mut Network,
     section: &Section,
-    x: Image,
-) -> Result<Image, String> {
+    x: FeatureMap,
+) -> Result<FeatureMap, String> {
     let [number] = section.integers("from")?[..] else {
         return Err("from must name one layer".into());
     };
@@ -89,5 +93,5 @@ pub(super) fn shortcut(
         );
     }
     let name = out.node("Add", &[&x.name, &term]);
-    network.activate(section, "linear", Image { name, ..x })
+    network.activate(section, "linear", FeatureMap { name, ..x })
 }

@@ -1,8 +1,8 @@
 //! The keys that each section of a cfg may have.
 //!
-//! Darknet passes over a key that it does not know, so a misspelt one silently gives another
-//! network. These are the keys that `parser.c` reads in the original or in AlexeyAB's fork, and the
-//! four that their own cfgs have beside those. Most concern only their training.
+//! Darknet ignores unknown keys, so a misspelt one silently gives another network. These are the
+//! keys that `parser.c` reads in the original or in AlexeyAB's fork, and four more that their own
+//! cfgs use. Most affect only Darknet's training.
 
 use super::Section;
 
@@ -40,12 +40,12 @@ pub(super) const YOLO: &str = "anchors classes mask num new_coords scale_x_y bet
     jitter label_smooth_eps map max max_delta nms_kind obj_normalizer objectness_smooth random \
     resize show_details sim_thresh track_ciou_norm track_history_size truth_thresh uc_normalizer";
 
-/// Those that would change a layer's result, unless they are off.
+/// Keys that would change a layer's result. They are refused unless they are turned off.
 const UNSUPPORTED: &str = "antialiasing binary coordconv dontload dontloadscales flipped \
     maxpool_depth maxpool_zero_nonmax numload share_index spatial stride_x stride_y tree \
     weights_type xnor";
 
-/// Of a key, this many characters are compared and shown.
+/// How many characters of an unknown key are compared and shown.
 const MAX_SHOWN: usize = 40;
 
 /// Refuses the first key that is in none of the lists `known`, or that Cloister cannot follow.

@@ -2,13 +2,18 @@
 
 use cloister_graph::{Attribute, DType, Scalar, Tensor};
 
-use super::{Image, Network, Section};
-use crate::draft::{Weight, ints};
+use super::{FeatureMap, Network, Section};
+use crate::imported::{Weight, ints};
 
-type Defined = Result<Image, String>;
+type LayerResult = Result<FeatureMap, String>;
 
 impl Network {
-    pub(super) fn activate(&mut self, section: &Section, default: &str, x: Image) -> Defined {
+    pub(super) fn activate(
+        &mut self,
+        section: &Section,
+        default: &str,
+        x: FeatureMap,
+    ) -> LayerResult {
         let (out, name) = (&mut self.out, &x.name[..]);
         let mut leaky =
             |slope| out.node_with("LeakyRelu", &[name], &[("alpha", Attribute::Float(slope))]);
@@ -30,13 +35,14 @@ impl Network {
             }
             other => return Err(format!("activation {other:?} is not supported")),
         };
-        Ok(Image { name, ..x })
+        Ok(FeatureMap { name, ..x })
     }
 
-    /// Reads the statistics that follow a bias. Except for training, they are folded in.
-    fn normalise(&mut self, section: &Section, bias: Weight) -> Result<Ending, String> {
+    /// Reads the batch normalisation that follows a bias, and folds it into the layer unless the
+    /// network is being trained.
+    fn read_batch_norm(&mut self, section: &Section, bias: Weight) -> Result<Epilogue, String> {
         if !section.flag("batch_normalize")? && !section.flag("cbn")? {
-            return Ok(Ending { bias: self.out.weight(bias), ..Ending::default() });
+            return Ok(Epilogue { bias: self.out.weight(bias), ..Epilogue::default() });
         }
         let (shape, from) = (bias.shape.clone(), &mut self.weights);
         let (gain, mean, variance) =
@@ -44,7 +50,7 @@ impl Network {
         if self.is_training {
             let statistics =
                 Some([gain, bias, mean, variance].map(|vector| self.out.weight(vector)));
-            return Ok(Ending { statistics, ..Ending::default() });
+            return Ok(Epilogue { statistics, ..Epilogue::default() });
         }
         let mut vectors = Vec::new();
         for weight in [bias, gain, mean, variance] {
@@ -61,41 +67,45 @@ impl Network {
             gain.iter().zip(variance).map(|(gain, &variance)| gain / deviation(variance)).collect();
         let shift = (0..shape[0]).map(|c| bias[c] - mean[c] * scale[c]);
         let shift = self.out.weight(Tensor::from_values(DType::Float32, shape, shift)?.into());
-        Ok(Ending { scale: Some(scale), bias: shift, statistics: None })
+        Ok(Epilogue { scale: Some(scale), bias: shift, statistics: None })
     }
 
     fn product(
         &mut self,
         operator: &str,
         (x, weights): (&str, Weight),
-        ending: &Ending,
+        epilogue: &Epilogue,
         attributes: &[(&str, Attribute)],
     ) -> String {
         let weights =
-            self.out.weight(ending.scale.clone().into_iter().fold(weights, Weight::scaled));
-        let inputs = [x, &weights, &ending.bias];
-        self.out.node_with(operator, &inputs[..3 - usize::from(ending.bias.is_empty())], attributes)
+            self.out.weight(epilogue.scale.clone().into_iter().fold(weights, Weight::scaled));
+        let inputs = [x, &weights, &epilogue.bias];
+        self.out.node_with(
+            operator,
+            &inputs[..3 - usize::from(epilogue.bias.is_empty())],
+            attributes,
+        )
     }
 
-    fn end(&mut self, section: &Section, ending: Ending, mut x: Image) -> Defined {
-        if let Some([gain, shift, mean, variance]) = &ending.statistics {
+    fn end(&mut self, section: &Section, epilogue: Epilogue, mut x: FeatureMap) -> LayerResult {
+        if let Some([gain, shift, mean, variance]) = &epilogue.statistics {
             x.name = self.out.node("BatchNormalization", &[&x.name, gain, shift, mean, variance]);
         }
         self.activate(section, "logistic", x)
     }
 }
 
-/// What comes between a product and its activation.
+/// The bias or batch normalisation between a layer's product and its activation.
 #[derive(Default)]
-struct Ending {
-    /// For each output's weights.
+struct Epilogue {
+    /// The folded factor for the weights of each output.
     scale: Option<Vec<f64>>,
-    /// Empty if the statistics have it.
+    /// The name of the bias, which is empty if `statistics` includes it.
     bias: String,
     statistics: Option<[String; 4]>,
 }
 
-/// The height and the width that a window gives.
+/// The height and width of a sliding window's output.
 fn extents(
     [_, height, width]: [usize; 3],
     reach: usize,
@@ -109,7 +119,7 @@ fn extents(
         .ok_or_else(|| format!("its window is larger than its input, {height} × {width}"))
 }
 
-pub(super) fn convolution(network: &mut Network, section: &Section, x: Image) -> Defined {
+pub(super) fn convolution(network: &mut Network, section: &Section, x: FeatureMap) -> LayerResult {
     let (filters, size) = (section.size("filters", 1)?, section.size("size", 1)?);
     let (stride, groups) = (section.size("stride", 1)?, section.size("groups", 1)?);
     let dilation = if size == 1 { 1 } else { section.size("dilation", 1)? };
@@ -123,7 +133,7 @@ pub(super) fn convolution(network: &mut Network, section: &Section, x: Image) ->
     }
     let [height, width] = extents(x.shape, (size - 1) * dilation + 1, stride, 2 * padding)?;
     let bias = network.weights.take(&[filters])?;
-    let ending = network.normalise(section, bias)?;
+    let epilogue = network.read_batch_norm(section, bias)?;
     let weights = network.weights.take_matrix(&[filters, x.shape[0] / groups, size, size])?;
     let attributes = [
         ("strides", ints(&[stride; 2])),
@@ -131,36 +141,36 @@ pub(super) fn convolution(network: &mut Network, section: &Section, x: Image) ->
         ("dilations", ints(&[dilation; 2])),
         ("group", Attribute::Int(groups as i64)),
     ];
-    let name = network.product("Conv", (&x.name, weights), &ending, &attributes);
-    network.end(section, ending, Image { name, shape: [filters, height, width] })
+    let name = network.product("Conv", (&x.name, weights), &epilogue, &attributes);
+    network.end(section, epilogue, FeatureMap { name, shape: [filters, height, width] })
 }
 
-pub(super) fn connected(network: &mut Network, section: &Section, x: Image) -> Defined {
+pub(super) fn connected(network: &mut Network, section: &Section, x: FeatureMap) -> LayerResult {
     let (inputs, outputs) = (x.shape.iter().product(), section.size("output", 1)?);
     let bias = network.weights.take(&[outputs])?;
     let weights = match network.weights.is_transposed {
         true => network.weights.take(&[inputs, outputs])?.transposed(&[1, 0]),
         false => network.weights.take_matrix(&[outputs, inputs])?,
     };
-    let ending = network.normalise(section, bias)?;
+    let epilogue = network.read_batch_norm(section, bias)?;
     let flat = network.out.node("Flatten", &[&x.name]);
     let product =
-        network.product("Gemm", (&flat, weights), &ending, &[("transB", Attribute::Int(1))]);
+        network.product("Gemm", (&flat, weights), &epilogue, &[("transB", Attribute::Int(1))]);
     let name = network.out.with_lists("Reshape", &product, &[&[0, outputs as i64, 1, 1]]);
-    network.end(section, ending, Image { name, shape: [outputs, 1, 1] })
+    network.end(section, epilogue, FeatureMap { name, shape: [outputs, 1, 1] })
 }
 
-pub(super) fn dropout(network: &mut Network, section: &Section, x: Image) -> Defined {
+pub(super) fn dropout(network: &mut Network, section: &Section, x: FeatureMap) -> LayerResult {
     if !network.is_training {
         return Ok(x);
     }
-    Ok(Image {
+    Ok(FeatureMap {
         name: network.out.with_floats("Dropout", &x.name, &[section.number("probability", 0.5)?]),
         ..x
     })
 }
 
-pub(super) fn max_pool(network: &mut Network, section: &Section, x: Image) -> Defined {
+pub(super) fn max_pool(network: &mut Network, section: &Section, x: FeatureMap) -> LayerResult {
     let stride = section.size("stride", 1)?;
     let size = section.size("size", stride)?;
     let padding = section.count("padding", size - 1)?;
@@ -171,29 +181,32 @@ pub(super) fn max_pool(network: &mut Network, section: &Section, x: Image) -> De
         ("strides", ints(&[stride; 2])),
         ("pads", ints(&[before, before, after, after])),
     ];
-    Ok(Image {
+    Ok(FeatureMap {
         name: network.out.node_with("MaxPool", &[&x.name], &attributes),
         shape: [x.shape[0], height, width],
     })
 }
 
-pub(super) fn average_pool(network: &mut Network, _: &Section, x: Image) -> Defined {
-    Ok(Image { name: network.out.node("GlobalAveragePool", &[&x.name]), shape: [x.shape[0], 1, 1] })
+pub(super) fn average_pool(network: &mut Network, _: &Section, x: FeatureMap) -> LayerResult {
+    Ok(FeatureMap {
+        name: network.out.node("GlobalAveragePool", &[&x.name]),
+        shape: [x.shape[0], 1, 1],
+    })
 }
 
-pub(super) fn upsample(network: &mut Network, section: &Section, x: Image) -> Defined {
+pub(super) fn upsample(network: &mut Network, section: &Section, x: FeatureMap) -> LayerResult {
     let (stride, [channels, height, width], out) =
         (section.size("stride", 2)?, x.shape, &mut network.out);
     let scales = out.constant(DType::Float32, &[4], [1, 1, stride, stride]);
     let larger = out.node("Resize", &[&x.name, "", &scales]);
-    Ok(Image {
+    Ok(FeatureMap {
         name: out.times(&larger, section.number("scale", 1.0)?),
         shape: [channels, height * stride, width * stride],
     })
 }
 
-/// The centre, and from 0 to 1 becomes from -1 to 1.
-pub(super) fn crop(network: &mut Network, section: &Section, x: Image) -> Defined {
+/// Crops the centre, and maps values from [0, 1] to [-1, 1].
+pub(super) fn crop(network: &mut Network, section: &Section, x: FeatureMap) -> LayerResult {
     let (height, width) = (section.size("crop_height", 1)?, section.size("crop_width", 1)?);
     let margin = |from: usize, to: usize| {
         from.checked_sub(to).map(|cut| cut as i64 / 2).ok_or("it is larger than its input")
@@ -209,17 +222,17 @@ pub(super) fn crop(network: &mut Network, section: &Section, x: Image) -> Define
         let doubled = out.times(&name, 2.0);
         name = out.with_floats("Sub", &doubled, &[1.0]);
     }
-    Ok(Image { name, shape: [x.shape[0], height, width] })
+    Ok(FeatureMap { name, shape: [x.shape[0], height, width] })
 }
 
-pub(super) fn softmax(network: &mut Network, section: &Section, x: Image) -> Defined {
+pub(super) fn softmax(network: &mut Network, section: &Section, x: FeatureMap) -> LayerResult {
     let (groups, len, out) =
         (section.size("groups", 1)?, x.shape.iter().product(), &mut network.out);
     let scores = out.with_lists("Reshape", &x.name, &[&[0, groups as i64, (len / groups) as i64]]);
     let scores = out.times(&scores, section.number("temperature", 1.0)?.recip());
-    let shares = out.node("Softmax", &[&scores]);
-    Ok(Image {
-        name: out.with_lists("Reshape", &shares, &[&[0, len as i64, 1, 1]]),
+    let probabilities = out.node("Softmax", &[&scores]);
+    Ok(FeatureMap {
+        name: out.with_lists("Reshape", &probabilities, &[&[0, len as i64, 1, 1]]),
         shape: [len, 1, 1],
     })
 }

@@ -12,20 +12,20 @@ use std::path::Path;
 
 use cfg::Section;
 use cloister_graph::{DType, Dim, Filter, Port, Preprocess, Recipe, Resize, checked_len};
-use weights::Cursor;
 pub use weights::Weights;
+use weights::WeightsReader;
 
-use crate::draft::Assembler;
+use crate::imported::ModelBuilder;
 use crate::{Error, ImportedModel};
 
 const MAX_BYTES: usize = 1 << 20;
-/// For all layers together, since their statistics are folded in memory.
+/// The limit for all layers together, since batch normalisation is folded in memory.
 const MAX_CHANNELS: usize = 4 << 20;
 
-type Define = fn(&mut Network, &Section, Image) -> Result<Image, String>;
+type DefineLayer = fn(&mut Network, &Section, FeatureMap) -> Result<FeatureMap, String>;
 
 /// A layer's names, its own keys, and its definition.
-type Layer = (&'static [&'static str], &'static str, Define);
+type Layer = (&'static [&'static str], &'static str, DefineLayer);
 
 const LAYERS: &[Layer] = &[
     (&["activation"], "activation", |network, section, x| network.activate(section, "linear", x)),
@@ -45,22 +45,22 @@ const LAYERS: &[Layer] = &[
 
 /// A layer's result.
 #[derive(Clone)]
-struct Image {
+struct FeatureMap {
     name: String,
     /// Channels, height and width.
     shape: [usize; 3],
 }
 
 struct Network {
-    out: Assembler,
-    weights: Cursor,
+    out: ModelBuilder,
+    weights: WeightsReader,
     input: [usize; 3],
-    layers: Vec<Image>,
+    layers: Vec<FeatureMap>,
     channels: usize,
     is_training: bool,
 }
 
-/// A `seed` reads it for training.
+/// Reads the cfg at `path`. With a `seed`, the network is read for training.
 pub(crate) fn read(
     path: &Path,
     weights: Weights,
@@ -69,7 +69,7 @@ pub(crate) fn read(
     let text = cloister_text::read_text(path, MAX_BYTES, "a Darknet cfg")?;
     let sections = cfg::parse(&text).map_err(|problem| Error::invalid(path, problem))?;
     let (out, weights, is_training) =
-        (Assembler::new(), Cursor::open(path, weights, seed)?, seed.is_some());
+        (ModelBuilder::new(), WeightsReader::open(path, weights, seed)?, seed.is_some());
     let mut network =
         Network { out, weights, input: [0; 3], layers: Vec::new(), channels: 0, is_training };
     network.build(&sections).map_err(|problem| Error::invalid(path, problem))?;
@@ -77,7 +77,7 @@ pub(crate) fn read(
     let recipe = is_training.then(|| recipe::of(&sections[0])).transpose();
     let recipe = recipe
         .map_err(|problem| Error::invalid(path, format!("{}: {problem}", place(&sections[0]))))?;
-    Ok((network.out.draft, recipe))
+    Ok((network.out.imported, recipe))
 }
 
 fn find(section: &Section) -> Option<&'static Layer> {
@@ -118,7 +118,7 @@ impl Network {
         for (len, key) in self.input.iter_mut().zip(keys) {
             *len = net.size(key, 0).map_err(in_net)?;
         }
-        let mut x = Image { name: "input".into(), shape: self.input };
+        let mut x = FeatureMap { name: "input".into(), shape: self.input };
         if is_flat {
             x.name = self.out.with_lists("Reshape", &x.name, &[&[0, x.shape[0] as i64, 1, 1]]);
         }
@@ -131,14 +131,14 @@ impl Network {
             self.layers.push(x.clone());
         }
         match x.shape {
-            _ if self.out.draft.model.boxes => {}
+            _ if self.out.imported.model.boxes => {}
             [channels, 1, 1] => {
                 let flat = self.out.node("Flatten", &[&x.name]);
                 self.out.output("output", &flat, batch_of(&[channels]));
             }
             shape => self.out.output("output", &x.name, batch_of(&shape)),
         }
-        let model = &mut self.out.draft.model;
+        let model = &mut self.out.imported.model;
         model.inputs = vec![Port {
             name: "input".into(),
             dtype: DType::Float32,
@@ -150,7 +150,7 @@ impl Network {
         Ok(())
     }
 
-    fn layer(&mut self, section: &Section, x: Image) -> Result<Image, String> {
+    fn layer(&mut self, section: &Section, x: FeatureMap) -> Result<FeatureMap, String> {
         let (.., define) = find(section).expect("unknown layers were refused");
         let result = define(self, section, x)?;
         checked_len(&result.shape)?;
@@ -161,8 +161,8 @@ impl Network {
         Ok(result)
     }
 
-    /// The layer that a positive number names, or that lies so many before this one.
-    fn earlier(&self, number: i64) -> Result<Image, String> {
+    /// The output of layer `number`. A negative number counts back from the current layer.
+    fn earlier(&self, number: i64) -> Result<FeatureMap, String> {
         let index = if number < 0 { number + self.layers.len() as i64 } else { number };
         let layer = usize::try_from(index).ok().and_then(|index| self.layers.get(index));
         layer.cloned().ok_or_else(|| format!("{number} names no earlier layer"))

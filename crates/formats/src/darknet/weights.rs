@@ -6,11 +6,12 @@ use std::sync::Arc;
 use cloister_graph::{DType, Tensor, checked_len};
 
 use crate::Error;
-use crate::draft::{Backing, Content, Weight};
+use crate::imported::{SourceFile, Weight, WeightData};
 
 /// Where a Darknet model's weights are. Other formats carry their own.
 #[derive(Clone, Copy)]
 pub enum Weights<'a> {
+    /// In the file at this path.
     At(&'a Path),
     /// In the file of the same name that ends in `.weights`.
     Beside,
@@ -19,8 +20,8 @@ pub enum Weights<'a> {
 }
 
 #[derive(Default)]
-pub(super) struct Cursor {
-    backing: Option<Arc<Backing>>,
+pub(super) struct WeightsReader {
+    source_file: Option<Arc<SourceFile>>,
     position: u64,
     /// For a network that starts its training without a file.
     seed: Option<u64>,
@@ -30,7 +31,7 @@ pub(super) struct Cursor {
     pub is_from_fork: bool,
 }
 
-impl Cursor {
+impl WeightsReader {
     pub fn open(cfg: &Path, weights: Weights, seed: Option<u64>) -> Result<Self, Error> {
         let beside = cfg.with_extension("weights");
         let path = match weights {
@@ -52,32 +53,37 @@ impl Cursor {
         let is_wide = major * 10 + minor >= 2 && major < 1000 && minor < 1000;
         let (position, is_transposed) =
             (if is_wide { 20 } else { 16 }, major > 1000 || minor > 1000);
-        let (backing, is_from_fork) =
-            (Some(Backing::open(path)?), is_wide && (major, minor, revision) >= (0, 2, 5));
-        Ok(Self { backing, position, seed: None, is_transposed, is_from_fork })
+        let (source_file, is_from_fork) =
+            (Some(SourceFile::open(path)?), is_wide && (major, minor, revision) >= (0, 2, 5));
+        Ok(Self { source_file, position, seed: None, is_transposed, is_from_fork })
     }
 
-    /// Past the end it gives zeros, so that [`finish`](Self::finish) can say how much is missing.
+    /// Takes the next tensor. Past the end of the file it gives zeros, so that
+    /// [`finish`](Self::finish) can say how much is missing.
     pub fn take(&mut self, shape: &[usize]) -> Result<Weight, String> {
         let (offset, len) = (self.position, 4 * checked_len(shape)? as u64);
         self.position += len;
-        let backing = self.backing.clone().filter(|backing| self.position <= backing.len);
-        let content =
-            backing.map_or(Content::Zeros, |backing| Content::File { backing, offset, len });
+        let source_file =
+            self.source_file.clone().filter(|source_file| self.position <= source_file.len);
+        let content = source_file.map_or(WeightData::Zeros, |source_file| WeightData::File {
+            source_file,
+            offset,
+            len,
+        });
         Weight::new(DType::Float32, shape.to_vec(), content)
     }
 
-    /// The first axis counts the outputs.
+    /// Takes a layer's weights, or initialises them randomly. The first axis counts the outputs.
     pub fn take_matrix(&mut self, shape: &[usize]) -> Result<Weight, String> {
         let (position, stored) = (self.position, self.take(shape)?);
         let depth = shape[1..].iter().product::<usize>() as f64;
-        // He's bound, which keeps the signal's size through a rectifier.
+        // Kaiming He's uniform initialisation, which preserves the variance through a ReLU.
         self.seed.map_or(Ok(stored), |seed| {
-            Weight::drawn(shape.to_vec(), (seed, position), (6.0 / depth).sqrt())
+            Weight::random(shape.to_vec(), (seed, position), (6.0 / depth).sqrt())
         })
     }
 
-    /// A gain or a variance.
+    /// Takes a scale or a variance of batch normalisation, or initialises it with ones.
     pub fn take_ones(&mut self, len: usize) -> Result<Weight, String> {
         let stored = self.take(&[len])?;
         let ones = |_| {
@@ -87,14 +93,15 @@ impl Cursor {
         self.seed.map_or(Ok(stored), ones)
     }
 
-    /// Darknet runs with whatever it finds, and so gives nonsense for another network's weights.
+    /// Checks that the file was used up exactly. Darknet does not, and so gives nonsense with
+    /// another network's weights.
     pub fn finish(self) -> Result<(), Error> {
-        self.backing.filter(|backing| backing.len != self.position).map_or(Ok(()), |backing| {
+        self.source_file.filter(|source_file| source_file.len != self.position).map_or(Ok(()), |source_file| {
             let problem = format!(
                 "it has {} bytes, but the cfg needs {}; use the cfg that it was trained with, or download it again",
-                backing.len, self.position
+                source_file.len, self.position
             );
-            Err(Error::invalid(&backing.path, problem))
+            Err(Error::invalid(&source_file.path, problem))
         })
     }
 }

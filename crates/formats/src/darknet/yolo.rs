@@ -2,12 +2,16 @@
 
 use cloister_graph::{Attribute, DType};
 
-use super::{Image, Network, Section, batch_of};
+use super::{FeatureMap, Network, Section, batch_of};
 
 /// Along each side of the grid, whose coordinates are constants.
 const MAX_CELLS: usize = 4096;
 
-pub(super) fn decode(network: &mut Network, section: &Section, x: Image) -> Result<Image, String> {
+pub(super) fn decode(
+    network: &mut Network,
+    section: &Section,
+    x: FeatureMap,
+) -> Result<FeatureMap, String> {
     let (classes, anchors, mut mask) =
         (section.size("classes", 20)?, section.numbers("anchors")?, section.integers("mask")?);
     if mask.is_empty() {
@@ -30,14 +34,14 @@ pub(super) fn decode(network: &mut Network, section: &Section, x: Image) -> Resu
         sizes.extend([across / network.input[2] as f32, down / network.input[1] as f32]);
     }
     // With new_coords, the layer before has applied the logistic function.
-    let (is_squashed, spread, out) =
+    let (has_logistic, spread, out) =
         (section.flag("new_coords")?, section.number("scale_x_y", 1.0)?, &mut network.out);
     let cells = out.transpose(&x.name, &[0, 2, 3, 1]);
     let cells = out.with_lists("Reshape", &cells, &[&[0, 0, 0, mask.len() as i64, len as i64]]);
     let [centre, size, object, class] =
         [(0, 2), (2, 4), (4, 5), (5, len as i64)].map(|(start, end)| {
             let part = out.with_lists("Slice", &cells, &[&[start], &[end], &[4]]);
-            match (is_squashed, start) {
+            match (has_logistic, start) {
                 (true, 2) => {
                     let doubled = out.times(&part, 2.0);
                     out.node("Mul", &[&doubled, &doubled])
@@ -69,6 +73,6 @@ pub(super) fn decode(network: &mut Network, section: &Section, x: Image) -> Resu
     let shape = [height * width * mask.len(), len];
     let boxes = out.with_lists("Reshape", &boxes, &[&[0, shape[0] as i64, len as i64]]);
     out.output(&out.layer.clone(), &boxes, batch_of(&shape));
-    out.draft.model.boxes = true;
+    out.imported.model.boxes = true;
     Ok(x)
 }

@@ -1,6 +1,7 @@
-//! The weighted mean of ONNX models that differ only in their real weights.
+//! Federated averaging: the weighted mean of ONNX models that differ only in their float weights.
 //!
-//! The result is written anew from what was compared, so nothing else of any one file gets into it.
+//! The result is rebuilt from the parts that were compared, so nothing else from any one file can
+//! leak into it.
 
 use std::collections::{BTreeMap, HashSet};
 use std::io::Write;
@@ -15,20 +16,22 @@ use super::messages::{self, GRAPH_INITIALIZER, MODEL_GRAPH, STRINGS, TENSOR_RAW_
 use super::write::field;
 use super::{tensors, wire};
 use crate::Error;
-use crate::draft::{Backing, Weight};
+use crate::imported::{SourceFile, Weight};
 
 /// The elements that are averaged at a time.
-const PIECE: usize = 16 << 10;
+const PIECE_LEN: usize = 16 << 10;
 
-/// One of the models. `path` is what errors call it.
+/// One of the models to [`average`].
 pub struct Share {
+    /// The ONNX file.
     pub blob: Arc<dyn Blob>,
+    /// The file's name in errors.
     pub path: PathBuf,
-    /// Only the proportions count.
+    /// Its weight in the mean. Only the ratios between the weights matter.
     pub weight: f64,
 }
 
-struct Member {
+struct Participant {
     path: PathBuf,
     fraction: f64,
     model: messages::Model,
@@ -36,19 +39,20 @@ struct Member {
     weights: BTreeMap<String, Weight>,
 }
 
-/// After an error, `sink` may have got the result's start. `output` is what errors call it.
-pub fn average(shares: Vec<Share>, sink: &mut dyn Write, output: &Path) -> Result<(), Error> {
-    let total: f64 = shares.iter().map(|share| share.weight).sum();
-    if !total.is_normal() || shares.iter().any(|share| share.weight < 0.0) {
+/// Writes the weighted mean of `models` to `sink` as ONNX. After an error, `sink` may hold a part
+/// of it. `output` names the sink in errors.
+pub fn average(models: Vec<Share>, sink: &mut dyn Write, output: &Path) -> Result<(), Error> {
+    let total: f64 = models.iter().map(|model| model.weight).sum();
+    if !total.is_normal() || models.iter().any(|model| model.weight < 0.0) {
         return Err(Error::invalid(
             output,
             "give models with weights from 0 up, not all of them 0",
         ));
     }
-    let members = shares.into_iter().map(|share| Member::read(share, total));
-    let members = members.collect::<Result<Vec<_>, _>>()?;
-    let first = &members[0];
-    for other in &members[1..] {
+    let participants = models.into_iter().map(|model| Participant::read(model, total));
+    let participants = participants.collect::<Result<Vec<_>, _>>()?;
+    let first = &participants[0];
+    for other in &participants[1..] {
         if let Some(difference) = first.difference(other) {
             let first = first.path.display();
             let problem = format!(
@@ -59,7 +63,9 @@ pub fn average(shares: Vec<Share>, sink: &mut dyn Write, output: &Path) -> Resul
     }
 
     let mut model = first.model.clone();
-    model.metadata.retain(|entry| members.iter().all(|other| other.model.metadata.contains(entry)));
+    model
+        .metadata
+        .retain(|entry| participants.iter().all(|other| other.model.metadata.contains(entry)));
     let head = |(name, weight): (&String, &Weight)| {
         let (dims, len) = (weight.shape.iter().map(|&len| len as i64).collect(), weight.byte_len());
         let tensor = messages::Tensor {
@@ -80,29 +86,33 @@ pub fn average(shares: Vec<Share>, sink: &mut dyn Write, output: &Path) -> Resul
     put(&[model.encode_to_vec(), field(MODEL_GRAPH, len), graph].concat())?;
     for (name, (head, _)) in first.weights.keys().zip(heads) {
         put(&head)?;
-        mean(&members, name, &mut put)?;
+        mean(&participants, name, &mut put)?;
     }
     Ok(())
 }
 
 fn mean(
-    members: &[Member],
+    participants: &[Participant],
     name: &str,
     put: &mut impl FnMut(&[u8]) -> Result<(), Error>,
 ) -> Result<(), Error> {
-    let (dtype, len) = (members[0].weights[name].dtype, members[0].weights[name].byte_len());
+    let (dtype, len) =
+        (participants[0].weights[name].dtype, participants[0].weights[name].byte_len());
     let is_real =
         matches!(dtype, DType::Float16 | DType::Bfloat16 | DType::Float32 | DType::Float64);
-    let readers = members.iter().map(|member| member.weights[name].reader());
+    let readers = participants.iter().map(|participant| participant.weights[name].reader());
     let (readers, size) = (readers.collect::<Result<Vec<_>, _>>()?, dtype.size());
-    for start in (0..len).step_by(PIECE * size) {
-        let mut pieces = vec![vec![0; (len - start).min(PIECE * size)]; members.len()];
+    for start in (0..len).step_by(PIECE_LEN * size) {
+        let mut pieces = vec![vec![0; (len - start).min(PIECE_LEN * size)]; participants.len()];
         readers.iter().zip(&mut pieces).try_for_each(|(read, piece)| read(start, piece))?;
         let mut result = pieces[0].clone();
         let refuse = |position: usize, problem: &str| {
-            Err(Error::invalid(&members[position].path, format!("its weight {name:?} {problem}")))
+            Err(Error::invalid(
+                &participants[position].path,
+                format!("its weight {name:?} {problem}"),
+            ))
         };
-        // What all have in common stays, such as a mask's infinity.
+        // Elements that are equal in all models are copied, such as a mask's infinity.
         for at in (0..result.len()).step_by(size) {
             let Some(other) =
                 pieces.iter().position(|piece| piece[at..at + size] != result[at..at + size])
@@ -119,7 +129,10 @@ fn mean(
             if let Some(position) = values.clone().position(|value| !value.is_finite()) {
                 return refuse(position, "is not finite; train it again");
             }
-            let mean = values.zip(members).map(|(value, member)| value * member.fraction).sum();
+            let mean = values
+                .zip(participants)
+                .map(|(value, participant)| value * participant.fraction)
+                .sum();
             dtype.write(&mut result, at / size, Scalar::Real(mean));
         }
         put(&result)?;
@@ -127,16 +140,16 @@ fn mean(
     Ok(())
 }
 
-impl Member {
+impl Participant {
     fn read(Share { blob, path, weight }: Share, total: f64) -> Result<Self, Error> {
-        let backing = Backing::of(blob, &path)?;
-        let wire::Parsed { mut model, mut graph, initializers } = wire::parse(&backing)?;
+        let source_file = SourceFile::of(blob, &path)?;
+        let wire::Parsed { mut model, mut graph, initializers } = wire::parse(&source_file)?;
         let invalid = |problem: String| Error::invalid(&path, problem);
         let mut used: HashSet<String> =
             graph.outputs.iter().map(|port| port.name.clone()).collect();
-        tidy(&mut graph.nodes, &mut used).map_err(invalid)?;
+        normalize(&mut graph.nodes, &mut used).map_err(invalid)?;
         for function in &mut model.functions {
-            tidy(&mut function.nodes, &mut HashSet::new()).map_err(invalid)?;
+            normalize(&mut function.nodes, &mut HashSet::new()).map_err(invalid)?;
         }
         // Old exporters list every weight as an input too, and counters that nothing reads.
         let stored: HashSet<&String> =
@@ -151,7 +164,7 @@ impl Member {
         }
         let mut weights = BTreeMap::new();
         for (tensor, raw) in initializers.iter().filter(|(tensor, _)| used.contains(&tensor.name)) {
-            let weight = tensors::weight(tensor, raw.clone(), &backing);
+            let weight = tensors::weight(tensor, raw.clone(), &source_file);
             let weight = weight
                 .map_err(|problem| invalid(format!("weight {:?}: {problem}", tensor.name)))?;
             weights.insert(tensor.name.clone(), weight);
@@ -161,11 +174,13 @@ impl Member {
     }
 
     fn difference(&self, other: &Self) -> Option<String> {
-        let versions = |member: &Self| (member.model.ir_version, member.model.opset_import.clone());
+        let versions = |participant: &Self| {
+            (participant.model.ir_version, participant.model.opset_import.clone())
+        };
         let (own, others) = (&self.graph, &other.graph);
         let mut nodes = own.nodes.iter().zip(&others.nodes).enumerate();
-        let form = |member: &Self, name| {
-            member.weights.get(name).map(|weight| (weight.dtype, weight.shape.clone()))
+        let type_and_shape = |participant: &Self, name| {
+            participant.weights.get(name).map(|weight| (weight.dtype, weight.shape.clone()))
         };
         let mut names = self.weights.keys().chain(other.weights.keys());
         if versions(self) != versions(other) {
@@ -176,7 +191,9 @@ impl Member {
             Some(format!("node {position}, a {:?}, differs", node.op_type))
         } else if self.model.functions != other.model.functions {
             Some("it has other functions".into())
-        } else if let Some(name) = names.find(|&name| form(self, name) != form(other, name)) {
+        } else if let Some(name) =
+            names.find(|&name| type_and_shape(self, name) != type_and_shape(other, name))
+        {
             Some(format!("the weight {name:?} is missing, or has another type or shape"))
         } else {
             (own != others).then(|| "it has other inputs or outputs".into())
@@ -184,8 +201,9 @@ impl Member {
     }
 }
 
-/// Drops what has no meaning, refuses what would be lost, and collects the names that are read.
-fn tidy(nodes: &mut [messages::Node], used: &mut HashSet<String>) -> Result<(), String> {
+/// Drops node names, sorts attributes, refuses attributes that would be lost, and adds the names
+/// that the nodes read to `used`.
+fn normalize(nodes: &mut [messages::Node], used: &mut HashSet<String>) -> Result<(), String> {
     for node in nodes {
         node.name.clear();
         node.attributes.sort_by(|a, b| a.name.cmp(&b.name));
@@ -199,7 +217,7 @@ fn tidy(nodes: &mut [messages::Node], used: &mut HashSet<String>) -> Result<(), 
             }
             if let Some(branch) = &mut attribute.graph {
                 used.extend(branch.outputs.iter().map(|port| port.name.clone()));
-                tidy(&mut branch.nodes, used)?;
+                normalize(&mut branch.nodes, used)?;
             }
         }
     }

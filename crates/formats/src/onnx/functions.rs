@@ -11,7 +11,7 @@ const MAX_DEPTH: usize = 64;
 /// A few nested calls can stand for any amount of copying.
 const MAX_COPIED_BYTES: usize = 64 << 20;
 
-/// The limits hold for all graphs of a model together.
+/// Inlines function calls. Its limits apply to all graphs of a model together.
 pub(super) struct Inliner<'a> {
     by_name: HashMap<[&'a str; 3], &'a Function>,
     calls: usize,
@@ -55,7 +55,7 @@ impl<'a> Inliner<'a> {
     }
 }
 
-/// `node` of `function`'s body, for one `call` of it.
+/// Instantiates a `node` of `function`'s body for one `call`.
 fn instance(node: &Node, function: &Function, call: &Node, prefix: &str) -> Node {
     let rename = |name: &String| {
         let position = |formal: &[String]| formal.iter().position(|formal| formal == name);

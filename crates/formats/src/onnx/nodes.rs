@@ -1,5 +1,5 @@
-//! ONNX's nodes as the graph's. Constants become weights, and a branch lists what it takes from
-//! outside, so that nothing after this has to look into one.
+//! Converting ONNX's nodes to the graph's. Constants become weights, and each branch lists the
+//! outer values that it uses, so that no later pass has to look inside a branch.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
@@ -8,17 +8,17 @@ use cloister_graph::{Attribute, Branch, Constant, DType, Data, Node};
 
 use super::functions::Inliner;
 use super::{messages, tensors};
-use crate::draft::{Backing, INLINE_BYTES};
+use crate::imported::{INLINE_BYTES, SourceFile};
 
 const MAX_NESTING: usize = 8;
 
-pub(super) struct Nodes<'a> {
+pub(super) struct NodeConverter<'a> {
     pub inliner: Inliner<'a>,
-    pub backing: &'a Arc<Backing>,
+    pub source_file: &'a Arc<SourceFile>,
     pub constants: Vec<messages::Tensor>,
 }
 
-impl Nodes<'_> {
+impl NodeConverter<'_> {
     pub fn main(&mut self, nodes: Vec<messages::Node>) -> Result<Vec<Node>, String> {
         let (nodes, constants) = self.graph(nodes, 0)?;
         self.constants.extend(constants);
@@ -40,7 +40,7 @@ impl Nodes<'_> {
             let graphs =
                 source.attributes.extract_if(.., |own| has_branches && own.graph.is_some());
             let graphs: Vec<_> = graphs.filter_map(|own| Some((own.name, *own.graph?))).collect();
-            let mut node = convert(source, self.backing);
+            let mut node = convert(source, self.source_file);
             for (name, graph) in graphs {
                 let branch = self.branch(graph, &mut node.inputs, depth)?;
                 node.attributes.insert(name, Attribute::Branch(Box::new(branch)));
@@ -50,7 +50,8 @@ impl Nodes<'_> {
         Ok((nodes, constants))
     }
 
-    /// Adds what it needs to `given`, its node's inputs.
+    /// Converts a subgraph, and appends the outer values that it uses to `given`, the `If`'s
+    /// inputs.
     fn branch(
         &mut self,
         graph: messages::Graph,
@@ -109,7 +110,7 @@ fn constant(node: &messages::Node) -> Option<messages::Tensor> {
     Some(messages::Tensor { name: name.clone(), ..tensor })
 }
 
-fn convert(node: messages::Node, backing: &Arc<Backing>) -> Node {
+fn convert(node: messages::Node, source_file: &Arc<SourceFile>) -> Node {
     let attribute = |source: messages::Attribute| {
         let value = match source.kind {
             messages::FLOAT => Some(Attribute::Float(source.float.unwrap_or(0.0))),
@@ -119,7 +120,7 @@ fn convert(node: messages::Node, backing: &Arc<Backing>) -> Node {
             }
             messages::FLOATS => Some(Attribute::Floats(source.floats)),
             messages::INTS => Some(Attribute::Ints(source.ints)),
-            messages::TENSOR => source.tensor.and_then(|tensor| small_tensor(&tensor, backing)),
+            messages::TENSOR => source.tensor.and_then(|tensor| small_tensor(&tensor, source_file)),
             _ => None,
         };
         // No operator knows the changed name, so the node is refused with it.
@@ -136,9 +137,9 @@ fn convert(node: messages::Node, backing: &Arc<Backing>) -> Node {
     Node { name: node.name, operator, inputs: node.inputs, outputs: node.outputs, attributes }
 }
 
-fn small_tensor(tensor: &messages::Tensor, backing: &Arc<Backing>) -> Option<Attribute> {
+fn small_tensor(tensor: &messages::Tensor, source_file: &Arc<SourceFile>) -> Option<Attribute> {
     let weight =
-        tensors::weight(tensor, None, backing).ok().filter(|w| w.byte_len() <= INLINE_BYTES)?;
+        tensors::weight(tensor, None, source_file).ok().filter(|w| w.byte_len() <= INLINE_BYTES)?;
     let data = Data::Inline(weight.tensor().ok()?.bytes().to_vec());
     let constant = Constant { name: String::new(), dtype: weight.dtype, shape: weight.shape, data };
     Some(Attribute::Tensor(Box::new(constant)))

@@ -1,4 +1,4 @@
-//! From an ONNX file to a draft.
+//! From an ONNX file to an [`ImportedModel`].
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -7,22 +7,25 @@ use cloister_graph::{DType, Dim, Model, Port};
 use serde::de::DeserializeOwned;
 
 use super::functions::Inliner;
-use super::nodes::{Nodes, is_default};
+use super::nodes::{NodeConverter, is_default};
 use super::{
     BOUNDS_KEY, BOXES_KEY, LABELS_KEY, PREPROCESS_KEY, PROBLEM_TYPE_KEY, QUANTIZATION_KEY,
     messages, rescale, tensors, wire,
 };
-use crate::draft::Backing;
+use crate::imported::SourceFile;
 use crate::{Error, ImportedModel};
 
-pub(crate) fn read(backing: &Arc<Backing>) -> Result<ImportedModel, Error> {
-    let wire::Parsed { model: mut source, graph, mut initializers } = wire::parse(backing)?;
-    let invalid = |problem: String| Error::invalid(&backing.path, problem);
+pub(crate) fn read(source_file: &Arc<SourceFile>) -> Result<ImportedModel, Error> {
+    let wire::Parsed { model: mut source, graph, mut initializers } = wire::parse(source_file)?;
+    let invalid = |problem: String| Error::invalid(&source_file.path, problem);
 
-    source.functions.retain(|function| !rescale::is(function));
+    source.functions.retain(|function| !rescale::is_rescale(function));
     let mut model = Model { opset: opset(&source), ..Model::default() };
-    let mut nodes =
-        Nodes { inliner: Inliner::new(&source.functions), backing, constants: Vec::new() };
+    let mut nodes = NodeConverter {
+        inliner: Inliner::new(&source.functions),
+        source_file,
+        constants: Vec::new(),
+    };
     model.nodes = nodes.main(graph.nodes).map_err(invalid)?;
     initializers.extend(nodes.constants.into_iter().map(|tensor| (tensor, None)));
     // The most useful refusal comes first: nothing else is worth fixing until these are.
@@ -33,7 +36,7 @@ pub(crate) fn read(backing: &Arc<Backing>) -> Result<ImportedModel, Error> {
         model.nodes.iter().flat_map(|n| &n.inputs).chain(outputs).collect();
     let mut weights = HashMap::new();
     for (tensor, raw) in initializers.iter().filter(|(tensor, _)| used.contains(&tensor.name)) {
-        let weight = tensors::weight(tensor, raw.clone(), backing);
+        let weight = tensors::weight(tensor, raw.clone(), source_file);
         let weight =
             weight.map_err(|problem| invalid(format!("weight {:?}: {problem}", tensor.name)));
         weights.insert(tensor.name.clone(), weight?);

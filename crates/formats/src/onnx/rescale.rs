@@ -1,36 +1,50 @@
-//! The one operator of Cloister's own, as an ONNX function that other runtimes can run.
+//! Cloister's only custom operator, as an ONNX function that other runtimes can run.
 
 use super::messages::{Attribute, Function, INT, Node, Opset};
 
 pub(super) const OPERATOR: &str = "cloister:Rescale";
 
-/// An operator, its inputs, its result, and perhaps an integer attribute.
-type Step = (&'static str, &'static [&'static str], &'static str, Option<(&'static str, i64)>);
+/// One node of the function's body.
+struct Step {
+    operator: &'static str,
+    inputs: &'static [&'static str],
+    output: &'static str,
+    attribute: Option<(&'static str, i64)>,
+}
+
+const fn step(
+    operator: &'static str,
+    inputs: &'static [&'static str],
+    output: &'static str,
+    attribute: Option<(&'static str, i64)>,
+) -> Step {
+    Step { operator, inputs, output, attribute }
+}
 
 const STEPS: &[Step] = &[
-    ("Constant", &[], "zero", Some(("value_int", 0))),
-    ("Constant", &[], "two", Some(("value_int", 2))),
-    ("Constant", &[], "half", Some(("value_int", 1 << 30))),
-    ("Constant", &[], "one", Some(("value_int", 1 << 31))),
-    ("Cast", &["x"], "wide", Some(("to", 7))),
-    ("Cast", &["multiplier"], "factor", Some(("to", 7))),
-    ("Cast", &["shift"], "exponent", Some(("to", 7))),
-    ("Max", &["exponent", "zero"], "left", None),
-    ("Sub", &["left", "exponent"], "right", None),
-    ("Pow", &["two", "left"], "up", None),
-    ("Pow", &["two", "right"], "unit", None),
-    ("Mul", &["wide", "up"], "shifted", None),
-    ("Mul", &["shifted", "factor"], "exact", None),
-    ("Add", &["exact", "half"], "nudged", None),
-    ("Mod", &["nudged", "one"], "fraction", None),
-    ("Sub", &["nudged", "fraction"], "floored", None),
-    ("Div", &["floored", "one"], "product", None),
-    ("Div", &["unit", "two"], "tie", None),
-    ("Sign", &["product"], "sign", None),
-    ("Mul", &["tie", "sign"], "away", None),
-    ("Add", &["product", "away"], "rounded", None),
-    ("Div", &["rounded", "unit"], "result", None),
-    ("Cast", &["result"], "y", Some(("to", 6))),
+    step("Constant", &[], "zero", Some(("value_int", 0))),
+    step("Constant", &[], "two", Some(("value_int", 2))),
+    step("Constant", &[], "half", Some(("value_int", 1 << 30))),
+    step("Constant", &[], "one", Some(("value_int", 1 << 31))),
+    step("Cast", &["x"], "wide", Some(("to", 7))),
+    step("Cast", &["multiplier"], "factor", Some(("to", 7))),
+    step("Cast", &["shift"], "exponent", Some(("to", 7))),
+    step("Max", &["exponent", "zero"], "left", None),
+    step("Sub", &["left", "exponent"], "right", None),
+    step("Pow", &["two", "left"], "up", None),
+    step("Pow", &["two", "right"], "unit", None),
+    step("Mul", &["wide", "up"], "shifted", None),
+    step("Mul", &["shifted", "factor"], "exact", None),
+    step("Add", &["exact", "half"], "nudged", None),
+    step("Mod", &["nudged", "one"], "fraction", None),
+    step("Sub", &["nudged", "fraction"], "floored", None),
+    step("Div", &["floored", "one"], "product", None),
+    step("Div", &["unit", "two"], "tie", None),
+    step("Sign", &["product"], "sign", None),
+    step("Mul", &["tie", "sign"], "away", None),
+    step("Add", &["product", "away"], "rounded", None),
+    step("Div", &["rounded", "unit"], "result", None),
+    step("Cast", &["result"], "y", Some(("to", 6))),
 ];
 
 pub(super) fn function(opset: Opset) -> Function {
@@ -41,7 +55,7 @@ pub(super) fn function(opset: Opset) -> Function {
         kind: INT,
         ..Attribute::default()
     };
-    let node = |&(operator, inputs, output, given): &Step| Node {
+    let node = |&Step { operator, inputs, output, attribute: given }: &Step| Node {
         op_type: operator.into(),
         inputs: names(inputs),
         outputs: names(&[output]),
@@ -60,7 +74,7 @@ pub(super) fn function(opset: Opset) -> Function {
     }
 }
 
-/// Such a function is not inlined: the operator has a kernel.
-pub(super) fn is(function: &Function) -> bool {
+/// Whether `function` defines this operator. It is not inlined, since the operator has a kernel.
+pub(super) fn is_rescale(function: &Function) -> bool {
     OPERATOR.split_once(':') == Some((&function.domain, &function.name))
 }

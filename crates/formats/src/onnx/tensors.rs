@@ -8,13 +8,13 @@ use bytemuck::cast_slice;
 use cloister_graph::{DType, checked_len};
 
 use super::messages::{EXTERNAL, Tensor};
-use crate::draft::{Backing, Content, Weight};
+use crate::imported::{SourceFile, Weight, WeightData};
 
-/// `raw` is the place of its raw data in `model`, if that was left on disk.
+/// Converts a tensor. `raw` is the range of its raw data in `model`, if that was left on disk.
 pub(super) fn weight(
     tensor: &Tensor,
     raw: Option<Range<u64>>,
-    model: &Arc<Backing>,
+    model: &Arc<SourceFile>,
 ) -> Result<Weight, String> {
     let dtype = DType::from_onnx(tensor.data_type.into())?;
     let shape = tensor.dims.iter().map(|&len| usize::try_from(len));
@@ -25,9 +25,9 @@ pub(super) fn weight(
         }
         external(tensor, checked_len(&shape)? * dtype.size(), &model.path)?
     } else if let Some(raw) = raw.filter(|raw| !raw.is_empty()) {
-        Content::File { backing: model.clone(), offset: raw.start, len: raw.end - raw.start }
+        WeightData::File { source_file: model.clone(), offset: raw.start, len: raw.end - raw.start }
     } else if !tensor.raw_data.is_empty() {
-        Content::Memory(tensor.raw_data.clone())
+        WeightData::Memory(tensor.raw_data.clone())
     } else {
         // Narrow types are listed in wider words.
         let (words, width): (&[u8], _) = match dtype {
@@ -37,14 +37,14 @@ pub(super) fn weight(
             DType::Uint32 | DType::Uint64 => (cast_slice(&tensor.uint64_data), 8),
             _ => (cast_slice(&tensor.int32_data), 4),
         };
-        Content::Memory(
+        WeightData::Memory(
             words.chunks(width).flat_map(|word| &word[..dtype.size()]).copied().collect(),
         )
     };
     Weight::new(dtype, shape, content)
 }
 
-fn external(tensor: &Tensor, expected: usize, model: &Path) -> Result<Content, String> {
+fn external(tensor: &Tensor, expected: usize, model: &Path) -> Result<WeightData, String> {
     let entry = |key: &str| tensor.external_data.iter().find(|entry| entry.key == key);
     let number = |key: &str, default: u64| {
         entry(key).map_or(Ok(default), |entry| {
@@ -70,9 +70,9 @@ fn external(tensor: &Tensor, expected: usize, model: &Path) -> Result<Content, S
         return Err(outside());
     }
     cloister_vault::read_start(&real).map_err(|error| error.to_string())?;
-    let backing = Backing::open(&real).map_err(|error| error.to_string())?;
-    Ok(Content::File {
-        backing,
+    let source_file = SourceFile::open(&real).map_err(|error| error.to_string())?;
+    Ok(WeightData::File {
+        source_file,
         offset: number("offset", 0)?,
         len: number("length", expected as u64)?,
     })

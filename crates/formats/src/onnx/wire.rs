@@ -13,16 +13,16 @@ use prost::Message;
 use super::MAX_NODES;
 use super::messages::{self, GRAPH_INITIALIZER, GRAPH_NODE, MODEL_GRAPH, TENSOR_RAW_DATA};
 use crate::Error;
-use crate::draft::Backing;
+use crate::imported::SourceFile;
 
 pub(super) struct Parsed {
     pub model: messages::Model,
     pub graph: messages::Graph,
-    /// Each with the place of its raw data in the file.
+    /// The weights, each with the range of its raw data in the file.
     pub initializers: Vec<(messages::Tensor, Option<Range<u64>>)>,
 }
 
-struct Wire {
+struct WireReader {
     file: BufReader<Cursor>,
     position: u64,
 }
@@ -31,9 +31,9 @@ fn invalid(problem: impl Into<String>) -> io::Error {
     io::Error::new(ErrorKind::InvalidData, problem.into())
 }
 
-pub(super) fn parse(backing: &Backing) -> Result<Parsed, Error> {
-    let path = &backing.path;
-    walk(backing.cursor()?, backing.len).map_err(|error| match error.kind() {
+pub(super) fn parse(source_file: &SourceFile) -> Result<Parsed, Error> {
+    let path = &source_file.path;
+    walk(source_file.cursor()?, source_file.len).map_err(|error| match error.kind() {
         ErrorKind::UnexpectedEof => Error::invalid(
             path,
             "it is cut short, or is not an ONNX model; download or export it again",
@@ -44,7 +44,7 @@ pub(super) fn parse(backing: &Backing) -> Result<Parsed, Error> {
 }
 
 fn walk(file: Cursor, len: u64) -> io::Result<Parsed> {
-    let mut wire = Wire { file: BufReader::new(file), position: 0 };
+    let mut wire = WireReader { file: BufReader::new(file), position: 0 };
     let (mut graph, mut initializers, mut nodes) = (None, Vec::new(), 0);
     let model = wire.message(len, |wire, field, end| {
         if field != MODEL_GRAPH {
@@ -65,7 +65,7 @@ fn walk(file: Cursor, len: u64) -> io::Result<Parsed> {
     Ok(Parsed { model, graph: graph.ok_or_else(|| invalid("it has no graph"))?, initializers })
 }
 
-impl Wire {
+impl WireReader {
     fn initializer(&mut self, end: u64) -> io::Result<(messages::Tensor, Option<Range<u64>>)> {
         let mut raw = None;
         let tensor = self.message(end, |wire, field, end| {
@@ -110,7 +110,7 @@ impl Wire {
         M::decode(Bytes::from(kept)).map_err(|error| invalid(error.to_string()))
     }
 
-    /// Also appends its bytes to `kept`.
+    /// Reads a varint, and appends its bytes to `kept`.
     fn varint(&mut self, kept: &mut Vec<u8>) -> io::Result<u64> {
         let mut value = 0;
         for shift in (0..64).step_by(7) {

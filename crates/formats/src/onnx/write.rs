@@ -15,12 +15,12 @@ use super::{
     BOUNDS_KEY, BOXES_KEY, LABELS_KEY, PREPROCESS_KEY, PROBLEM_TYPE_KEY, QUANTIZATION_KEY, rescale,
 };
 use crate::Error;
-use crate::draft::panels;
+use crate::imported::panels;
 
 /// Protobuf ends at 2 GiB. Larger weights go to a second file.
 const MAX_EMBEDDED_BYTES: u64 = 2000 << 20;
 
-/// Writes the model to `output`, readable by its owner alone.
+/// Decrypts a sealed model into an ONNX file at `output`, which only its owner can read.
 pub fn unseal(sealed: &Path, key: &Key, output: &Path) -> Result<(), Error> {
     let (reader, description) = Reader::open(sealed, key, Kind::Model)?;
     let mut file = Output::Onnx.create(output, Access::Owner)?;
@@ -32,7 +32,8 @@ pub fn unseal(sealed: &Path, key: &Key, output: &Path) -> Result<(), Error> {
     Ok(file.commit()?)
 }
 
-/// The same into one `sink`. `paths` are what errors call the blob and the sink.
+/// Decrypts a sealed model into `sink` as ONNX, without external data. The two paths name the blob
+/// and the sink in errors.
 pub fn unseal_into(
     blob: Box<dyn Blob>,
     key: &Key,
@@ -109,7 +110,7 @@ fn plain_len(constant: &Constant) -> usize {
     constant.shape.iter().product::<usize>() * constant.dtype.size()
 }
 
-/// The start of a field of `len` bytes.
+/// Encodes the key and the length that start a protobuf field of `len` bytes.
 pub(super) fn field(number: u32, len: usize) -> Vec<u8> {
     let mut start = Vec::new();
     encode_key(number, WireType::LengthDelimited, &mut start);

@@ -17,7 +17,7 @@ use cloister_graph::Port;
 use flatbuffer::{Read, Source, Table};
 use tensors::{Form, Tensor};
 
-use crate::draft::{Assembler, Backing};
+use crate::imported::{ModelBuilder, SourceFile};
 use crate::{Error, ImportedModel};
 
 /// Each becomes several nodes.
@@ -35,7 +35,7 @@ const OPERATORS: [&[(i32, &str, Define)]; 4] =
     [windows::OPERATORS, arithmetic::OPERATORS, movement::OPERATORS, resize::OPERATORS];
 
 struct Translation {
-    out: Assembler,
+    out: ModelBuilder,
 }
 
 struct Call<'a> {
@@ -44,9 +44,9 @@ struct Call<'a> {
     options: Table<'a>,
 }
 
-pub(crate) fn read(backing: &Arc<Backing>) -> Result<ImportedModel, Error> {
-    translate(&Source::new(backing.cursor()?, backing.len), backing)
-        .map_err(|problem| Error::invalid(&backing.path, problem))
+pub(crate) fn read(source_file: &Arc<SourceFile>) -> Result<ImportedModel, Error> {
+    translate(&Source::new(source_file.cursor()?, source_file.len), source_file)
+        .map_err(|problem| Error::invalid(&source_file.path, problem))
 }
 
 fn find(code: i32) -> Option<(&'static str, Define)> {
@@ -80,7 +80,7 @@ fn codes(model: Table, operators: &[Table]) -> Read<Vec<i32>> {
     Ok(codes)
 }
 
-fn translate(source: &Source, backing: &Arc<Backing>) -> Read<ImportedModel> {
+fn translate(source: &Source, source_file: &Arc<SourceFile>) -> Read<ImportedModel> {
     let model = source.root()?;
     let (graph, buffers) = (*model.tables(2)?.first().ok_or("it has no graph")?, model.tables(4)?);
     let operators = graph.tables(3)?;
@@ -89,7 +89,7 @@ fn translate(source: &Source, backing: &Arc<Backing>) -> Read<ImportedModel> {
     }
     let codes = codes(model, &operators)?;
     let tensor = |(index, table)| {
-        Tensor::read(table, &buffers, backing)
+        Tensor::read(table, &buffers, source_file)
             .map_err(|problem| format!("tensor {index}: {problem}"))
     };
     let mut tensors: Vec<Tensor> =
@@ -102,11 +102,11 @@ fn translate(source: &Source, backing: &Arc<Backing>) -> Read<ImportedModel> {
             .ok_or_else(|| format!("there is no tensor {index}"))
     };
 
-    let (mut translation, mut scales) = (Translation { out: Assembler::new() }, 0);
+    let (mut translation, mut scales) = (Translation { out: ModelBuilder::new() }, 0);
     for index in graph.list(1)? {
         let tensor = &mut tensors[checked(index)?];
         tensor.held = [Some(tensor.name.clone()), None];
-        let (model, name) = (&mut translation.out.draft.model, tensor.name.clone());
+        let (model, name) = (&mut translation.out.imported.model, tensor.name.clone());
         model.quantization.extend(tensor.quantization().map(|found| (name.clone(), found)));
         model.inputs.push(Port { name, dtype: tensor.dtype, shape: tensor.dims() });
     }
@@ -140,10 +140,10 @@ fn translate(source: &Source, backing: &Arc<Backing>) -> Read<ImportedModel> {
         let tensor = &tensors[checked(index)?];
         let value = translation.stored(tensor, Form::Native)?;
         translation.out.output(&tensor.name, &value, tensor.dims());
-        let model = &mut translation.out.draft.model;
+        let model = &mut translation.out.imported.model;
         model.quantization.extend(tensor.quantization().map(|found| (tensor.name.clone(), found)));
     }
-    Ok(translation.out.draft)
+    Ok(translation.out.imported)
 }
 
 impl Call<'_> {

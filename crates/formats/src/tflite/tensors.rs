@@ -6,7 +6,7 @@ use cloister_graph::{Attribute, DType, Dim, Quantization};
 
 use super::Translation;
 use super::flatbuffer::{Read, Table};
-use crate::draft::{Backing, Content, Weight};
+use crate::imported::{SourceFile, Weight, WeightData};
 
 #[derive(Clone)]
 pub(super) struct Tensor {
@@ -36,7 +36,7 @@ pub(super) const TO_PLANAR: [usize; 4] = [0, 3, 1, 2];
 pub(super) const TO_NATIVE: [usize; 4] = [0, 2, 3, 1];
 
 impl Tensor {
-    pub fn read(table: Table, buffers: &[Table], backing: &Arc<Backing>) -> Read<Self> {
+    pub fn read(table: Table, buffers: &[Table], source_file: &Arc<SourceFile>) -> Read<Self> {
         let dtype = match table.value(1, 0_u8)? {
             0 => DType::Float32,
             1 => DType::Float16,
@@ -64,7 +64,8 @@ impl Tensor {
             place if place.is_empty() => (buffer.value(1, 0)?, buffer.value(2, 0)?),
             place => (place.start, place.end - place.start),
         };
-        let content = (len > 0).then(|| Content::File { backing: backing.clone(), offset, len });
+        let content =
+            (len > 0).then(|| WeightData::File { source_file: source_file.clone(), offset, len });
         let quantization = table.table(4)?;
         let scales: Vec<f32> = if dtype.size() == 1 || content.is_some() && !dtype.is_float() {
             quantization.list(2)?

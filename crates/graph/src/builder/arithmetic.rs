@@ -1,6 +1,6 @@
-//! Operations that compute.
+//! Casts, element-wise functions and reductions.
 
-use super::{Builder, Built, Narrow};
+use super::{Builder, Built, NarrowTensor};
 use crate::error::ensure;
 use crate::shape::broadcast;
 use crate::{Binary, DType, Op, Reduce, Scalar, Unary, ValueId};
@@ -10,14 +10,16 @@ impl Builder {
         if self.dtype(x) == dtype {
             return Ok(x);
         }
-        if let Some(&levels) = self.levels.get(&x) {
-            return self.cast(levels, dtype);
+        if let Some(&floats) = self.float_copies.get(&x) {
+            return self.cast(floats, dtype);
         }
         let compute = |this: &mut Self| this.compute(Op::Cast, &[x], dtype, this.shape(x));
         match (self.dtype(x), dtype) {
-            (DType::Float16 | DType::Bfloat16, DType::Float32) => {
-                self.widen(Narrow { value: x, scale: None, zero: None, axis: None }, dtype, compute)
-            }
+            (DType::Float16 | DType::Bfloat16, DType::Float32) => self.widen(
+                NarrowTensor { value: x, scale: None, zero: None, axis: None },
+                dtype,
+                compute,
+            ),
             _ => compute(self),
         }
     }
@@ -30,7 +32,7 @@ impl Builder {
     pub fn binary(&mut self, function: Binary, a: ValueId, b: ValueId) -> Built {
         let dtype = if function == Binary::Pow { self.dtype(a) } else { self.same_type(a, b)? };
         ensure!(!function.is_bitwise() || !dtype.is_float(), "it is not defined for {dtype}");
-        if let Some(simpler) = self.idiom(function, a, b) {
+        if let Some(simpler) = self.fuse(function, a, b) {
             return simpler;
         }
         let shape = broadcast(&self.shape(a), &self.shape(b))?;
@@ -38,7 +40,7 @@ impl Builder {
         self.compute(Op::Binary(function), &[a, b], dtype, shape)
     }
 
-    /// `x` with a scalar of its type.
+    /// Applies `function` to `x` and a scalar, which is cast to the type of `x`.
     pub fn with_scalar(&mut self, function: Binary, x: ValueId, value: impl Into<Scalar>) -> Built {
         let scalar = self.scalar(x, value)?;
         self.binary(function, x, scalar)
@@ -79,7 +81,7 @@ impl Builder {
         self.reshape(result, &self.shape(x))
     }
 
-    /// Running results along `axis`.
+    /// A cumulative sum or product along `axis`.
     pub fn scan(&mut self, function: Binary, x: ValueId, axis: usize) -> Built {
         let lines = self.lines(x, axis)?;
         let result =

@@ -1,19 +1,19 @@
-//! Operations that take or give positions.
+//! Operations that take or produce indices.
 
-use super::{Builder, Built, Narrow};
+use super::{Builder, Built, NarrowTensor};
 use crate::error::ensure;
 use crate::shape::around;
 use crate::{Binary, DType, Op, Scalar, ValueId, strides};
 
 impl Builder {
-    /// The numbers below `len`.
-    pub fn count(&mut self, len: usize) -> Built {
-        self.compute(Op::Count, &[], DType::Int64, vec![len])
+    /// The integers from 0 to `len - 1`.
+    pub fn iota(&mut self, len: usize) -> Built {
+        self.compute(Op::Iota, &[], DType::Int64, vec![len])
     }
 
-    /// Each position of `shape` along `axis`, in a tensor that broadcasts along the others.
+    /// The indices along `axis` of `shape`, in a tensor that broadcasts along the other axes.
     pub fn positions(&mut self, shape: &[usize], axis: usize) -> Built {
-        let numbers = self.count(shape[axis])?;
+        let numbers = self.iota(shape[axis])?;
         self.along(numbers, axis, shape.len())
     }
 
@@ -22,7 +22,7 @@ impl Builder {
         ensure!(self.dtype(indices).is_integer(), "its indices are {}", self.dtype(indices));
         ensure!(axis < self.rank(x), "it cannot look up rows of a scalar");
         // A table is widened after the look-up, and so never as a whole.
-        if let Some(&Narrow { value, scale, zero, axis: None }) = self.narrow.get(&x)
+        if let Some(&NarrowTensor { value, scale, zero, axis: None }) = self.narrow.get(&x)
             && !self.narrow.contains_key(&value)
         {
             let rows = self.gather(value, axis, indices)?;
@@ -55,8 +55,8 @@ impl Builder {
         self.reshape(picked, &shape)
     }
 
-    /// How often each of `len` entries comes in turn, if that is all that `indices` does. An
-    /// enlargement by a whole factor then needs no look-up.
+    /// If `indices` only repeats each of `len` entries in turn, as in `0, 0, 1, 1`, returns how
+    /// often. Upsampling by an integer factor then needs no gather.
     fn repetitions(&self, indices: ValueId, len: usize) -> Option<usize> {
         let list = self.known(indices).filter(|_| self.rank(indices) == 1)?.view();
         let times = list.len().checked_div(len).filter(|&times| times * len == list.len())?;
@@ -72,7 +72,7 @@ impl Builder {
     /// The row-major offsets in `shape` of elements whose coordinates, which broadcast and may
     /// count from the end, are given for each axis.
     pub fn offsets(&mut self, shape: &[usize], coordinates: &[ValueId]) -> Built {
-        let mut sum = self.whole(0_i64)?;
+        let mut sum = self.int64(0_i64)?;
         for ((&len, stride), &coordinate) in shape.iter().zip(strides(shape)).zip(coordinates) {
             ensure!(self.dtype(coordinate).is_integer(), "its indices are not integers");
             let coordinate = self.cast(coordinate, DType::Int64)?;
@@ -116,13 +116,13 @@ impl Builder {
         self.reshape(result, &shape)
     }
 
-    /// The positions along `axis` of the first `count` elements in sorted order.
-    pub fn rank_along(&mut self, x: ValueId, axis: usize, count: usize, descending: bool) -> Built {
+    /// The indices along `axis` of the first `count` elements in sorted order.
+    pub fn argsort(&mut self, x: ValueId, axis: usize, count: usize, descending: bool) -> Built {
         let mut shape = self.shape(x);
         ensure!(count <= shape[axis], "it asks for {count} of {} elements", shape[axis]);
         shape[axis] = count;
         let (lines, ranked) = (self.lines(x, axis)?, around(&shape, axis).to_vec());
-        let positions = self.compute(Op::Rank { descending }, &[lines], DType::Int64, ranked)?;
+        let positions = self.compute(Op::ArgSort { descending }, &[lines], DType::Int64, ranked)?;
         self.reshape(positions, &shape)
     }
 }

@@ -1,7 +1,7 @@
-//! The only way to add to a graph. Each method checks its operands and gives the result's shape.
+//! The graph builder. Each method checks its operands and infers the shape of its result.
 
 mod arithmetic;
-mod idioms;
+mod fusion;
 mod indexing;
 mod movement;
 mod products;
@@ -11,15 +11,16 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 pub(crate) use products::Geometry;
-pub(crate) use quantized::Narrow;
+pub(crate) use quantized::NarrowTensor;
 
 use crate::error::{Problem, ensure};
 use crate::{Binary, DType, Layout, Op, Scalar, Source, Tensor, Value, ValueId, checked_len};
 
+/// A new value, or the reason why the node is invalid.
 pub(crate) type Built = Result<ValueId, Problem>;
 
 const MAX_VALUES: usize = 200_000;
-/// Results up to this many elements are computed now if their operands are known.
+/// Results of up to this many elements are constant-folded if their operands are known.
 const FOLD_LEN: usize = 1024;
 /// Literals are held outside the pool, so an operator may make only this many elements of them.
 const MAX_LITERAL_LEN: usize = 1 << 18;
@@ -34,10 +35,11 @@ pub(crate) struct Builder {
     /// In a branch of an `If` on a secret condition: whether that branch is taken.
     pub is_taken: Option<ValueId>,
     literal_bytes: usize,
-    /// Floats that stand for values of a narrower type, which a product or a look-up reads instead.
-    narrow: HashMap<ValueId, Narrow>,
-    /// Narrow integers that are exact casts of these `float32` levels, which kernels work on.
-    levels: HashMap<ValueId, ValueId>,
+    /// For floats that were widened or dequantized, the original tensor, which a matrix product or
+    /// a gather can read instead.
+    narrow: HashMap<ValueId, NarrowTensor>,
+    /// For quantized tensors, the `float32` tensors with the same integers, which kernels work on.
+    float_copies: HashMap<ValueId, ValueId>,
 }
 
 impl Builder {
@@ -64,7 +66,7 @@ impl Builder {
         self.values[x.0].len()
     }
 
-    /// Its elements, if they are known before a request comes.
+    /// The elements of `x`, if it is a compile-time constant.
     pub fn known(&self, x: ValueId) -> Option<&Tensor> {
         match &self.values[x.0].source {
             Source::Literal(tensor) => Some(tensor),
@@ -72,7 +74,7 @@ impl Builder {
         }
     }
 
-    /// Its only element, if that is known.
+    /// The value of `x`, if it is a constant with one element.
     pub fn number(&self, x: ValueId) -> Option<f64> {
         self.known(x).filter(|_| self.len(x) == 1).map(|tensor| tensor.view().get(0).real())
     }
@@ -101,11 +103,11 @@ impl Builder {
         self.literal(Tensor::from_values(self.dtype(like), Vec::new(), [value.into()])?)
     }
 
-    pub fn whole(&mut self, value: impl Into<Scalar>) -> Built {
+    pub fn int64(&mut self, value: impl Into<Scalar>) -> Built {
         self.literal(Tensor::from_values(DType::Int64, Vec::new(), [value.into()])?)
     }
 
-    /// Weights in panels have no meaning as anything else.
+    /// Refuses weights that are packed in panels, which only a convolution kernel can read.
     pub fn check_plain(&self, x: ValueId) -> Result<(), Problem> {
         ensure!(!self.is_packed(x), "it uses packed weights as a plain tensor");
         Ok(())
@@ -122,8 +124,8 @@ impl Builder {
         Ok(a)
     }
 
-    /// An operation that only training has. Its result is shaped like its first operand.
-    pub fn in_training(&mut self, op: Op, operands: &[ValueId]) -> Built {
+    /// Adds an operation that exists only in training. Its result is shaped like its first operand.
+    pub fn training_op(&mut self, op: Op, operands: &[ValueId]) -> Built {
         self.compute(op, operands, self.dtype(operands[0]), self.shape(operands[0]))
     }
 
@@ -138,7 +140,7 @@ impl Builder {
             }
         }
         let len = checked_len(&shape)?;
-        if let Some(moved) = self.move_levels(&op, operands, &shape) {
+        if let Some(moved) = self.move_as_floats(&op, operands, &shape) {
             return moved;
         }
         let small = |&x: &ValueId| self.known(x).is_some() && self.len(x) <= 16 * FOLD_LEN;
@@ -146,7 +148,7 @@ impl Builder {
             op,
             Op::Convolve { .. }
                 | Op::ConvolveLevels { .. }
-                | Op::Overlap { .. }
+                | Op::Col2Im { .. }
                 | Op::Pool { .. }
                 | Op::MatMul
                 | Op::Normalize { .. }
@@ -159,12 +161,13 @@ impl Builder {
                 .map_err(|f| f.to_string())?;
             return self.literal(result);
         }
-        let operands = self.harmless_unless_taken(&op, operands.to_vec())?;
+        let operands = self.guard_untaken_branch(&op, operands.to_vec())?;
         self.add(dtype, shape, Source::Computed { op, operands, node: self.node })
     }
 
-    /// Both branches of an `If` run, but a bad index or divisor in the one not taken is no fault.
-    fn harmless_unless_taken(
+    /// Both branches of an `If` run, so a bad index or divisor in the branch that is not taken must
+    /// not fault. This replaces it with a harmless one there.
+    fn guard_untaken_branch(
         &mut self,
         op: &Op,
         mut operands: Vec<ValueId>,

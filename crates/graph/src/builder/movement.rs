@@ -1,6 +1,6 @@
 //! Operations that move elements without changing them.
 
-use super::{Builder, Built, Narrow};
+use super::{Builder, Built, NarrowTensor};
 use crate::error::ensure;
 use crate::shape::{around, broadcast};
 use crate::{Layout, MAX_RANK, Op, Source, ValueId, broadcast_strides, checked_len, strides};
@@ -15,7 +15,7 @@ impl Builder {
         self.compute(Op::Reshape, &[x], self.dtype(x), shape.to_vec())
     }
 
-    /// As `[outer, extent, inner]`, around `axis`.
+    /// Reshapes `x` to `[outer, extent, inner]`, where `extent` is the length of `axis`.
     pub fn lines(&mut self, x: ValueId, axis: usize) -> Built {
         self.reshape(x, &around(&self.shape(x), axis))
     }
@@ -39,7 +39,7 @@ impl Builder {
             let narrow = self.narrow[&x];
             let (value, axis) =
                 (self.transpose(narrow.value, order)?, narrow.axis.map(|axis| 1 - axis));
-            return self.widen(Narrow { value, axis, ..narrow }, self.dtype(x), |_| {
+            return self.widen(NarrowTensor { value, axis, ..narrow }, self.dtype(x), |_| {
                 unreachable!("it is in panels")
             });
         }
@@ -80,13 +80,13 @@ impl Builder {
         self.view(x, shape, start, moved)
     }
 
-    /// A list as a tensor of `rank` axes that broadcasts along all but `axis`.
+    /// Reshapes a vector to `rank` axes, so that it broadcasts along all but `axis`.
     pub fn along(&mut self, list: ValueId, axis: usize, rank: usize) -> Built {
         let len = |other| if other == axis { self.len(list) } else { 1 };
         self.reshape(list, &(0..rank).map(len).collect::<Vec<_>>())
     }
 
-    /// Each entry of `axis` `times` in a row.
+    /// Repeats each entry of `axis` `times` times in a row, like NumPy's `repeat`.
     pub fn repeat(&mut self, x: ValueId, axis: usize, times: usize) -> Built {
         let mut shape = self.shape(x);
         let [outer, extent, inner] = around(&shape, axis);

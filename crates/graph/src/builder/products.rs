@@ -73,14 +73,14 @@ impl Builder {
         self.compute(Op::Pool { window, average }, &[x], self.dtype(x), shape)
     }
 
-    /// See [`Op::Overlap`].
-    pub fn overlap(&mut self, x: ValueId, (window, [height, width]): Geometry) -> Built {
+    /// See [`Op::Col2Im`].
+    pub fn col2im(&mut self, x: ValueId, (window, [height, width]): Geometry) -> Built {
         let ([batch, columns, h, w], taps) = (self.image(x)?, window[0].size * window[1].size);
         ensure!(columns.is_multiple_of(taps), "{columns} channels are no multiple of {taps} taps");
         let shape = vec![batch, columns / taps, height, width];
-        let tiles = |slide: Slide, from: usize, to: usize| {
-            slide == Slide { size: slide.stride, stride: slide.stride, ..Slide::POINT }
-                && to == from * slide.size
+        let tiles = |window_1d: Slide, from: usize, to: usize| {
+            window_1d == Slide { size: window_1d.stride, stride: window_1d.stride, ..Slide::POINT }
+                && to == from * window_1d.size
         };
         if tiles(window[0], h, height) && tiles(window[1], w, width) {
             let parts =
@@ -88,7 +88,7 @@ impl Builder {
             let interleaved = self.transpose(parts, &[0, 3, 1, 4, 2])?;
             return self.reshape(interleaved, &shape);
         }
-        self.compute(Op::Overlap { window }, &[x], self.dtype(x), shape)
+        self.compute(Op::Col2Im { window }, &[x], self.dtype(x), shape)
     }
 
     /// The last axis of `x` times a matrix, whose outputs lie along `axis`.
@@ -96,7 +96,8 @@ impl Builder {
         self.by_rows(x, matrix, |this, rows, point| this.convolve(rows, matrix, None, point, 1))
     }
 
-    /// The same, where `multiply` convolves the rows as images of one pixel.
+    /// Multiplies as [`linear`](Self::linear) does, by letting `multiply` convolve the rows of `x`
+    /// as images of one pixel.
     pub fn by_rows(
         &mut self,
         x: ValueId,

@@ -1,20 +1,21 @@
 //! Quantized values, and weights that stay narrow until a kernel reads them.
 //!
-//! Between kernels, a narrow integer is held as its *level*: the same whole number in `float32`.
-//! The casts to the narrow type and back are in the graph, but nothing needs their results.
+//! Between kernels, quantized integers are held as the same numbers in `float32`. The casts to the
+//! integer type and back are in the graph, but nothing needs their results.
 
 use super::{Builder, Built, Geometry};
 use crate::error::ensure;
 use crate::shape::broadcast;
 use crate::{Binary, DType, Op, Source, Unary, ValueId};
 
-/// It stands for `(value - zero) * scale`, or without a scale, for `value` in a wider type.
+/// A quantized tensor, meaning `(value - zero) * scale`. Without a scale, it is a half-precision
+/// tensor that is cast to a wider type.
 #[derive(Clone, Copy)]
-pub(crate) struct Narrow {
+pub(crate) struct NarrowTensor {
     pub value: ValueId,
     pub scale: Option<ValueId>,
     pub zero: Option<ValueId>,
-    /// The axis that the scale and the zero are lists for, unless they are single.
+    /// The axis of per-channel quantization, or `None` if there is one scale and zero point.
     pub axis: Option<usize>,
 }
 
@@ -46,8 +47,8 @@ impl Builder {
                 [low, high].map(|bound| (bound.round_ties_even() + zero).max(min).min(max));
             x = self.values[x.0].operands()[0];
         }
-        let levels = self.unary(Unary::Quantize { zero, min, max }, x)?;
-        self.with_levels(levels, dtype)
+        let floats = self.unary(Unary::Quantize { zero, min, max }, x)?;
+        self.cast_from_floats(floats, dtype)
     }
 
     /// `(x - zero) * scale` in the type of `scale`. Both broadcast.
@@ -61,19 +62,20 @@ impl Builder {
 
     /// `x - zero` in `float32`.
     fn centred(&mut self, x: ValueId, zero: Option<ValueId>) -> Built {
-        let levels = self.cast(x, DType::Float32)?;
+        let floats = self.cast(x, DType::Float32)?;
         let Some(zero) = zero.filter(|&zero| self.number(zero) != Some(0.0)) else {
-            return Ok(levels);
+            return Ok(floats);
         };
         self.same_type(x, zero)?;
         let zero = self.cast(zero, DType::Float32)?;
-        self.binary(Binary::Sub, levels, zero)
+        self.binary(Binary::Sub, floats, zero)
     }
 
-    /// What `narrow` stands for, in `dtype`. `compute` makes it, unless it is in panels.
+    /// Returns `narrow` as `dtype`, and remembers where it came from. `compute` does the
+    /// conversion, unless the tensor is packed in panels.
     pub fn widen(
         &mut self,
-        narrow: Narrow,
+        narrow: NarrowTensor,
         dtype: DType,
         compute: impl FnOnce(&mut Self) -> Built,
     ) -> Built {
@@ -90,7 +92,7 @@ impl Builder {
     }
 
     /// The narrow form of weights whose outputs lie along `axis`, if a kernel can read it.
-    pub(super) fn narrow_weights(&self, weights: ValueId, axis: usize) -> Option<Narrow> {
+    pub(super) fn narrow_weights(&self, weights: ValueId, axis: usize) -> Option<NarrowTensor> {
         self.narrow.get(&weights).copied().filter(|narrow| {
             let is_readable = narrow.scale.is_none() || is_8_bit(self.dtype(narrow.value));
             let is_by_output = |own| own == axis && (axis == 0 || self.rank(weights) == 2);
@@ -102,7 +104,7 @@ impl Builder {
     pub(super) fn convolve_scaled(
         &mut self,
         x: ValueId,
-        (weights, axis): (Narrow, usize),
+        (weights, axis): (NarrowTensor, usize),
         geometry: Geometry,
         groups: usize,
     ) -> Built {
@@ -116,25 +118,26 @@ impl Builder {
         let mut scale = self.reshape(scale, &[self.len(scale), 1, 1])?;
         let filters = (weights.value, weights.zero, axis);
         let product = match self.narrow.get(&source).copied() {
-            Some(Narrow { value, scale: Some(own), zero, axis: None })
+            Some(NarrowTensor { value, scale: Some(own), zero, axis: None })
                 if is_8_bit(self.dtype(value)) =>
             {
                 let (image, own) =
                     (self.reshape(value, &self.shape(x))?, self.cast(own, DType::Float32)?);
                 scale = self.binary(Binary::Mul, scale, own)?;
-                let sums = self.convolve_levels((image, zero), filters, geometry, groups)?;
+                let sums = self.convolve_integer((image, zero), filters, geometry, groups)?;
                 self.cast(sums, DType::Float32)?
             }
             _ => {
                 let image = self.cast(x, DType::Float32)?;
-                self.convolve_levels((image, None), filters, geometry, groups)?
+                self.convolve_integer((image, None), filters, geometry, groups)?
             }
         };
         self.binary(Binary::Mul, product, scale)
     }
 
-    /// See [`Op::ConvolveLevels`]. The image is 8-bit or `float32`; each operand has its zero.
-    pub fn convolve_levels(
+    /// See [`Op::ConvolveLevels`]. The image is 8-bit or `float32`. Each operand comes with its
+    /// zero point.
+    pub fn convolve_integer(
         &mut self,
         (x, x_zero): (ValueId, Option<ValueId>),
         (weights, zero, axis): (ValueId, Option<ValueId>, usize),
@@ -143,10 +146,10 @@ impl Builder {
     ) -> Built {
         let shape = self.convolved(x, (weights, axis), geometry, groups)?;
         let mut operands = vec![self.cast(x, DType::Float32)?, weights];
-        operands.push(self.zeros_of(weights, zero, shape[1])?);
+        operands.push(self.zero_points(weights, zero, shape[1])?);
         let is_exact = self.dtype(x) != DType::Float32;
         if is_exact {
-            operands.push(self.zeros_of(x, x_zero, 1)?);
+            operands.push(self.zero_points(x, x_zero, 1)?);
         }
         let dtype = if is_exact { DType::Int32 } else { DType::Float32 };
         self.compute(
@@ -157,8 +160,8 @@ impl Builder {
         )
     }
 
-    /// The zero of the 8-bit `x` as a list of `count` levels.
-    fn zeros_of(&mut self, x: ValueId, zero: Option<ValueId>, count: usize) -> Built {
+    /// The zero point of the 8-bit `x`, as `count` values of `float32`.
+    fn zero_points(&mut self, x: ValueId, zero: Option<ValueId>, count: usize) -> Built {
         ensure!(is_8_bit(self.dtype(x)), "it takes 8-bit integers, not {}", self.dtype(x));
         let zero = zero.map_or_else(|| self.scalar(x, 0.0), Ok)?;
         self.same_type(x, zero)?;
@@ -167,8 +170,8 @@ impl Builder {
         self.expand(zero, &[count])
     }
 
-    /// The exact product of 8-bit matrices, each less its zero, which broadcasts.
-    pub fn matmul_levels(
+    /// The exact product of 8-bit matrices, after subtracting their zero points, which broadcast.
+    pub fn matmul_integer(
         &mut self,
         (a, a_zero): (ValueId, Option<ValueId>),
         (b, b_zero): (ValueId, Option<ValueId>),
@@ -176,7 +179,7 @@ impl Builder {
         ensure!(is_8_bit(self.dtype(a)) && is_8_bit(self.dtype(b)), "it takes only 8-bit integers");
         if self.rank(b) == 2 && a_zero.is_none_or(|zero| self.len(zero) == 1) {
             return self.by_rows(a, (b, 1), |this, rows, point| {
-                this.convolve_levels((rows, a_zero), (b, b_zero, 1), point, 1)
+                this.convolve_integer((rows, a_zero), (b, b_zero, 1), point, 1)
             });
         }
         ensure!(self.rank(a) > 0 && self.rank(b) > 0, "it cannot multiply a scalar");
@@ -206,8 +209,8 @@ impl Builder {
         self.compute(Op::Rescale, &operands, DType::Int32, shape)
     }
 
-    /// An operation that only picks elements, done on their levels if they have any.
-    pub(super) fn move_levels(
+    /// Runs an operation that only moves or picks quantized elements on their `float32` copies.
+    pub(super) fn move_as_floats(
         &mut self,
         op: &Op,
         operands: &[ValueId],
@@ -215,21 +218,23 @@ impl Builder {
     ) -> Option<Built> {
         let first = *operands.first()?;
         let worthwhile = match op {
-            Op::Reshape | Op::View { .. } | Op::Concat { .. } => self.levels.contains_key(&first),
+            Op::Reshape | Op::View { .. } | Op::Concat { .. } => {
+                self.float_copies.contains_key(&first)
+            }
             Op::Pool { average: None, .. } => is_8_bit(self.dtype(first)),
             _ => false,
         };
         worthwhile.then(|| {
-            let levels = operands.iter().map(|&x| self.cast(x, DType::Float32));
-            let levels: Vec<ValueId> = levels.collect::<Result<_, _>>()?;
-            let moved = self.compute(op.clone(), &levels, DType::Float32, shape.to_vec())?;
-            self.with_levels(moved, self.dtype(first))
+            let floats = operands.iter().map(|&x| self.cast(x, DType::Float32));
+            let floats: Vec<ValueId> = floats.collect::<Result<_, _>>()?;
+            let moved = self.compute(op.clone(), &floats, DType::Float32, shape.to_vec())?;
+            self.cast_from_floats(moved, self.dtype(first))
         })
     }
 
-    fn with_levels(&mut self, levels: ValueId, dtype: DType) -> Built {
-        let narrow = self.cast(levels, dtype)?;
-        self.levels.insert(narrow, levels);
+    fn cast_from_floats(&mut self, floats: ValueId, dtype: DType) -> Built {
+        let narrow = self.cast(floats, dtype)?;
+        self.float_copies.insert(narrow, floats);
         Ok(narrow)
     }
 }

@@ -1,3 +1,5 @@
+//! Element-wise functions of two operands.
+
 use std::cmp::Ordering;
 
 use crate::{Fault, Scalar};
@@ -5,29 +7,47 @@ use crate::{Fault, Scalar};
 /// A function of two elements. On booleans, the bitwise ones are the logical ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Binary {
+    /// `a + b`. Integers wrap, as they do in `Sub` and `Mul`.
     Add,
+    /// `a - b`.
     Sub,
+    /// `a * b`.
     Mul,
+    /// `a / b`. An integer quotient is truncated towards zero.
     Div,
+    /// `a` to the power of `b`.
     Pow,
+    /// The greater operand, or NaN if either is NaN.
     Max,
+    /// The lesser operand, or NaN if either is NaN.
     Min,
     /// The remainder with the divisor's sign.
     Mod,
     /// The remainder with the dividend's sign.
     Fmod,
+    /// `a * b` if `a` is negative, and otherwise `a`.
     Prelu,
+    /// `a == b`.
     Equal,
+    /// `a < b`.
     Less,
+    /// `a <= b`.
     LessOrEqual,
+    /// `a > b`.
     Greater,
+    /// `a >= b`.
     GreaterOrEqual,
+    /// `a & b`.
     And,
+    /// `a | b`.
     Or,
+    /// `a ^ b`.
     Xor,
+    /// `a << b`.
     ShiftLeft,
+    /// `a >> b`.
     ShiftRight,
-    /// The first as an index, which may count from the end, into an axis as long as the second.
+    /// Checks `a` as an index into an axis of length `b`. A negative index counts from the end.
     Index,
 }
 

@@ -1,12 +1,12 @@
-//! Primitives that take or give positions.
+//! Primitives that take or produce indices.
 
 use std::cmp::Ordering;
 
-use super::Output;
+use super::Destination;
 use crate::shape::around;
 use crate::{Binary, Fault, View};
 
-pub(super) fn gather(x: View, indices: View, out: &mut Output) {
+pub(super) fn gather(x: View, indices: View, out: &mut Destination) {
     let [outer, extent, inner] = around(x.shape, 1);
     if extent == 0 {
         out.bytes.fill(0);
@@ -33,7 +33,7 @@ pub(super) fn gather(x: View, indices: View, out: &mut Output) {
 pub(super) fn scatter(
     function: Option<Binary>,
     [x, indices, updates]: [View; 3],
-    out: &mut Output,
+    out: &mut Destination,
 ) {
     let (extent, inner) = (x.shape[0], x.shape[1]);
     out.copy(0, x, 0, x.len());
@@ -52,8 +52,8 @@ pub(super) fn scatter(
     }
 }
 
-/// A heap in the output holds the best positions so far, with the worst of them on top.
-pub(super) fn rank(descending: bool, x: View, out: &mut Output) {
+/// A partial heapsort. The output holds a heap of the best indices so far, with the worst on top.
+pub(super) fn argsort(descending: bool, x: View, out: &mut Destination) {
     let ([outer, extent, inner], count) = (around(x.shape, 1), out.shape[1]);
     let places: &mut [[u8; 8]] = out.bytes.as_chunks_mut().0;
     for (slab, lane) in (0..outer * inner).map(|line| (line / inner, line % inner)) {

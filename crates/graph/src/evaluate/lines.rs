@@ -2,7 +2,7 @@
 
 use std::cmp::Ordering;
 
-use super::Output;
+use super::Destination;
 use crate::shape::around;
 use crate::{Binary, Reduce, Scalar, View};
 
@@ -24,7 +24,7 @@ pub(super) fn fold(
     values.fold(start, |a, b| function.apply(a, b).expect("only a division can fail"))
 }
 
-pub(super) fn reduce(reduce: Reduce, x: View, out: &mut Output) {
+pub(super) fn reduce(reduce: Reduce, x: View, out: &mut Destination) {
     let [least, greatest] = x.dtype.range();
     out.fill(lines(x.shape).map(|line| {
         let values = line.map(|offset| x.get(offset));
@@ -48,19 +48,19 @@ fn position(values: impl Iterator<Item = Scalar>, better: Ordering, last: bool) 
     best.map_or(0, |(position, _)| position).into()
 }
 
-pub(super) fn softmax(logarithm: bool, x: View, out: &mut Output) {
+pub(super) fn softmax(logarithm: bool, x: View, out: &mut Destination) {
     for line in lines(x.shape) {
         let values = line.clone().map(|offset| x.get(offset).real());
         let most = values.clone().fold(f64::NEG_INFINITY, f64::max);
         let log_sum = values.clone().map(|value| (value - most).exp()).sum::<f64>().ln();
         for (offset, value) in line.zip(values) {
-            let log_share = value - most - log_sum;
-            out.set(offset, if logarithm { log_share } else { log_share.exp() }.into());
+            let log_probability = value - most - log_sum;
+            out.set(offset, if logarithm { log_probability } else { log_probability.exp() }.into());
         }
     }
 }
 
-pub(super) fn scan(function: Binary, x: View, out: &mut Output) {
+pub(super) fn scan(function: Binary, x: View, out: &mut Destination) {
     for line in lines(x.shape) {
         let mut running = None;
         for offset in line {

@@ -1,4 +1,4 @@
-//! What each primitive means, for every element type, one element at a time.
+//! The reference implementation of each primitive, for every element type, one element at a time.
 //!
 //! It folds constants, runs whatever has no vector kernel, and is the reference that the engine's
 //! tests compare with. It allocates nothing.
@@ -16,11 +16,11 @@ use crate::shape::{around, offsets};
 use crate::{DType, Fault, Op, Scalar, View, broadcast_strides};
 
 /// The tensor being computed.
-struct Output<'a> {
+struct Destination<'a> {
     dtype: DType,
     shape: &'a [usize],
     bytes: &'a mut [u8],
-    /// The first value that had no result.
+    /// The first fault, if there was one.
     fault: Option<Fault>,
 }
 
@@ -40,7 +40,7 @@ impl Op {
             return Ok(());
         }
         let nth = |index| operand(index).expect("the graph gives each primitive its operands");
-        let mut out = Output { dtype, shape, bytes, fault: None };
+        let mut out = Destination { dtype, shape, bytes, fault: None };
         let Some(x) = operand(0) else {
             out.fill((0..shape.iter().product::<usize>()).map(Scalar::from));
             return Ok(());
@@ -51,7 +51,7 @@ impl Op {
         };
         match *self {
             Self::Reshape => out.copy(0, x, 0, x.len()),
-            Self::Count => unreachable!("it has no operand"),
+            Self::Iota => unreachable!("it has no operand"),
             Self::View { start, strides } => {
                 for (to, from) in offsets(shape, start, strides).enumerate() {
                     out.copy(to, x, from, 1);
@@ -76,7 +76,7 @@ impl Op {
             Self::Scan(function) => lines::scan(function, x, &mut out),
             Self::Gather => indexing::gather(x, nth(1), &mut out),
             Self::Scatter(function) => indexing::scatter(function, [x, nth(1), nth(2)], &mut out),
-            Self::Rank { descending } => indexing::rank(descending, x, &mut out),
+            Self::ArgSort { descending } => indexing::argsort(descending, x, &mut out),
             Self::Convolve { window, groups, axis } => {
                 let offsets = products::Offsets { bias: operand(2), ..Default::default() };
                 products::convolve((window, groups, axis), x, nth(1), offsets, &mut out);
@@ -93,7 +93,7 @@ impl Op {
                 );
             }
             Self::RoundedProduct => rounded_product(x, nth(1), &mut out),
-            Self::Overlap { window } => products::overlap(window, x, &mut out),
+            Self::Col2Im { window } => products::col2im(window, x, &mut out),
             Self::Pool { window, average } => products::pool(window, average, x, &mut out),
             Self::Normalize { .. } | Self::Dropout { .. } => unreachable!("it is only trained"),
             Self::MatMul => products::multiply(x, nth(1), &mut out),
@@ -103,7 +103,7 @@ impl Op {
 }
 
 impl Scalar {
-    /// As an index, which may count from the end, into an axis of `len` entries.
+    /// Converts to an index into an axis of `len` entries. A negative index counts from the end.
     #[inline]
     pub fn index(self, len: usize) -> Result<usize, Fault> {
         let index = self.whole() + if self.whole() < 0 { len as i128 } else { 0 };
@@ -111,13 +111,13 @@ impl Scalar {
     }
 }
 
-impl Output<'_> {
+impl Destination<'_> {
     #[inline(always)]
     fn set(&mut self, index: usize, value: Scalar) {
         self.dtype.write(self.bytes, index, value);
     }
 
-    /// The result, or `otherwise` once its fault is noted.
+    /// Unwraps `result`, or records its fault and returns `otherwise`.
     #[inline(always)]
     fn recover<T>(&mut self, result: Result<T, Fault>, otherwise: T) -> T {
         result.unwrap_or_else(|fault| {
@@ -156,9 +156,9 @@ impl Output<'_> {
     }
 }
 
-/// Whole photos and weights are widened, so those casts get loops of their own.
-fn cast(x: View, out: &mut Output) {
-    fn widen<const N: usize>(x: View, out: &mut Output, read: impl Fn([u8; N]) -> f32) {
+/// Casts of entire photos and weight tensors to `float32` are common, so they have fast loops.
+fn cast(x: View, out: &mut Destination) {
+    fn widen<const N: usize>(x: View, out: &mut Destination, read: impl Fn([u8; N]) -> f32) {
         let elements = x.bytes.as_chunks().0.iter().take(x.len());
         for (to, &from) in out.bytes.as_chunks_mut().0.iter_mut().zip(elements) {
             *to = read(from).to_le_bytes();
@@ -172,7 +172,7 @@ fn cast(x: View, out: &mut Output) {
     }
 }
 
-fn rounded_product(x: View, scales: View, out: &mut Output) {
+fn rounded_product(x: View, scales: View, out: &mut Destination) {
     let sums = x.bytes.as_chunks().0[..x.len()].iter();
     let scales = scales.bytes.as_chunks().0[..scales.len()].iter().cycle();
     for ((to, &sum), &scale) in out.bytes.as_chunks_mut().0.iter_mut().zip(sums).zip(scales) {
@@ -182,7 +182,7 @@ fn rounded_product(x: View, scales: View, out: &mut Output) {
     }
 }
 
-fn concat<'a>(axis: usize, parts: impl Iterator<Item = View<'a>>, out: &mut Output) {
+fn concat<'a>(axis: usize, parts: impl Iterator<Item = View<'a>>, out: &mut Destination) {
     let [outer, total, inner] = around(out.shape, axis);
     let mut start = 0;
     for part in parts {

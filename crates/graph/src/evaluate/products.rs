@@ -1,6 +1,6 @@
-//! Primitives over windows and sums of products.
+//! Convolution, pooling and matrix multiplication.
 
-use super::Output;
+use super::Destination;
 use super::lines::fold;
 use crate::{Binary, Scalar, Slide, View};
 
@@ -30,7 +30,7 @@ impl Slide {
 }
 
 /// The taps of the window at `(y, x)` that fall on an image of `shape`, each with its pixel.
-fn under(
+fn taps_under(
     [rows, columns]: [Slide; 2],
     shape: &[usize],
     (y, x): (usize, usize),
@@ -46,7 +46,7 @@ fn dot(start: Scalar, pairs: impl Iterator<Item = (Scalar, Scalar)>) -> Scalar {
     fold(Binary::Add, start, pairs.map(|(a, b)| fold(Binary::Mul, a, [b].into_iter())))
 }
 
-/// What is added to each sum, and taken from each weight and each pixel.
+/// The bias that is added to each sum, and the zero points of the weights and the image.
 #[derive(Default)]
 pub(super) struct Offsets<'a> {
     pub bias: Option<View<'a>>,
@@ -59,7 +59,7 @@ pub(super) fn convolve(
     image: View,
     weights: View,
     offsets: Offsets,
-    out: &mut Output,
+    out: &mut Destination,
 ) {
     let less = |value: Scalar, zero: Option<View>, index| {
         zero.map_or(value, |zero| Scalar::Whole(value.whole() - zero.get(index).whole()))
@@ -69,24 +69,24 @@ pub(super) fn convolve(
     let (output_stride, stride) = if axis == 0 { (depth * taps, 1) } else { (1, outputs) };
     out.fill(coordinates(out.shape).map(|[n, o, y, x]| {
         let first = n * image.shape[1] + o / (outputs / groups) * depth;
-        let pairs = under(window, image.shape, (y, x)).flat_map(|(tap, pixel)| {
+        let pairs = taps_under(window, image.shape, (y, x)).flat_map(|(tap, pixel)| {
             (0..depth).map(move |c| {
                 let weight = weights.get(o * output_stride + (c * taps + tap) * stride);
-                let level = image.get((first + c) * pixels + pixel);
-                (less(level, offsets.image, 0), less(weight, offsets.weights, o))
+                let element = image.get((first + c) * pixels + pixel);
+                (less(element, offsets.image, 0), less(weight, offsets.weights, o))
             })
         });
         dot(offsets.bias.map_or(Scalar::Whole(0), |bias| bias.get(o)), pairs)
     }));
 }
 
-pub(super) fn overlap(window: [Slide; 2], x: View, out: &mut Output) {
+pub(super) fn col2im(window: [Slide; 2], x: View, out: &mut Destination) {
     let (taps, pixels) = (window[0].size * window[1].size, out.shape[2] * out.shape[3]);
     let (rows, columns) = (x.shape[2], x.shape[3]);
     out.bytes.fill(0);
     for [n, c, y, column] in coordinates(&[out.shape[0], out.shape[1], rows, columns]) {
         let plane = n * out.shape[1] + c;
-        for (tap, pixel) in under(window, out.shape, (y, column)) {
+        for (tap, pixel) in taps_under(window, out.shape, (y, column)) {
             let term = x.get(((plane * taps + tap) * rows + y) * columns + column);
             let to = plane * pixels + pixel;
             out.set(to, fold(Binary::Add, out.get(to), [term].into_iter()));
@@ -94,13 +94,15 @@ pub(super) fn overlap(window: [Slide; 2], x: View, out: &mut Output) {
     }
 }
 
-pub(super) fn pool(window: [Slide; 2], average: Option<bool>, image: View, out: &mut Output) {
+pub(super) fn pool(window: [Slide; 2], average: Option<bool>, image: View, out: &mut Destination) {
     let &[_, channels, height, width] = image.shape else { unreachable!("an image has four axes") };
-    let padded =
-        |slide: Slide, at, extent| slide.taps_before(at, slide.pads[0] + extent + slide.pads[1]);
+    let padded = |window_1d: Slide, at, extent| {
+        window_1d.taps_before(at, window_1d.pads[0] + extent + window_1d.pads[1])
+    };
     out.fill(coordinates(out.shape).map(|[n, c, y, x]| {
         let plane = (n * channels + c) * height * width;
-        let values = under(window, image.shape, (y, x)).map(|(_, pixel)| image.get(plane + pixel));
+        let values =
+            taps_under(window, image.shape, (y, x)).map(|(_, pixel)| image.get(plane + pixel));
         let count = match average {
             None => return fold(Binary::Max, image.dtype.range()[0], values),
             Some(true) => padded(window[0], y, height) * padded(window[1], x, width),
@@ -110,7 +112,7 @@ pub(super) fn pool(window: [Slide; 2], average: Option<bool>, image: View, out: 
     }));
 }
 
-pub(super) fn multiply(a: View, b: View, out: &mut Output) {
+pub(super) fn multiply(a: View, b: View, out: &mut Destination) {
     let (m, k, n) = (a.shape[1], a.shape[2], b.shape[2]);
     out.fill((0..a.shape[0] * m * n).map(|index| {
         let (row, column) = (index / n, index % n);

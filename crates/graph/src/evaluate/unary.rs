@@ -1,3 +1,5 @@
+//! Element-wise functions of one operand.
+
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
 use crate::Scalar;
@@ -5,82 +7,142 @@ use crate::Scalar;
 /// A function of one element.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Unary {
+    /// The absolute value.
     Abs,
+    /// The inverse cosine.
     Acos,
+    /// The inverse hyperbolic cosine.
     Acosh,
+    /// The inverse sine.
     Asin,
+    /// The inverse hyperbolic sine.
     Asinh,
+    /// The inverse tangent.
     Atan,
+    /// The inverse hyperbolic tangent.
     Atanh,
+    /// Inverts each bit of an integer.
     BitwiseNot,
+    /// Rounds up.
     Ceil,
+    /// `alpha * (exp(x / alpha) - 1)` below zero, and otherwise `x`.
     Celu {
+        /// The function tends to `-alpha` for very negative `x`.
         alpha: f32,
     },
+    /// Limits `x` to a range. NaN stays NaN.
     Clamp {
+        /// The lower bound.
         min: f32,
+        /// The upper bound.
         max: f32,
     },
+    /// The cosine.
     Cos,
+    /// The hyperbolic cosine.
     Cosh,
+    /// The Gauss error function.
     Erf,
+    /// `e` to the power of `x`.
     Exp,
+    /// `exp(x) - 1`, accurate near zero.
     Expm1,
+    /// Rounds down.
     Floor,
+    /// The Gaussian error linear unit.
     Gelu {
+        /// Whether to use the approximation by `tanh`.
         approximate: bool,
     },
+    /// `alpha * x + beta`, clamped to the range from 0 to 1.
     HardSigmoid {
+        /// The slope.
         alpha: f32,
+        /// The value at zero.
         beta: f32,
     },
+    /// `x * clamp(x / 6 + 0.5, 0, 1)`.
     HardSwish,
+    /// Whether `x` is infinite.
     IsInf {
+        /// Whether negative infinity counts.
         negative: bool,
+        /// Whether positive infinity counts.
         positive: bool,
     },
+    /// Whether `x` is NaN.
     IsNan,
+    /// `alpha * x` below zero, and otherwise `x`.
     LeakyRelu {
+        /// The slope below zero.
         alpha: f32,
     },
+    /// The natural logarithm.
     Log,
+    /// `ln(1 + x)`, accurate near zero.
     Log1p,
+    /// `x * tanh(softplus(x))`.
     Mish,
+    /// `-x`.
     Neg,
+    /// Logical negation.
     Not,
-    /// Rounds, adds `zero` and clamps. NaN becomes `min`.
+    /// Rounds halves to even, adds `zero` and clamps. NaN becomes `min`.
     Quantize {
+        /// The zero point.
         zero: f32,
+        /// The least value of the quantized type.
         min: f32,
+        /// The greatest value of the quantized type.
         max: f32,
     },
+    /// `1 / x`.
     Reciprocal,
+    /// Rounds to the nearest integer, and halves to even.
     Round,
-    /// ELU is this with a `gamma` of one.
+    /// The scaled exponential linear unit. ELU is this with a `gamma` of one.
     Selu {
+        /// Multiplies `exp(x) - 1` below zero.
         alpha: f32,
+        /// Multiplies the whole result.
         gamma: f32,
     },
+    /// Soft or hard thresholding, as ONNX's `Shrink`.
     Shrink {
+        /// How far a value beyond the threshold moves towards zero.
         bias: f32,
+        /// Values up to this magnitude become zero.
         lambda: f32,
     },
+    /// `1 / (1 + exp(-x))`.
     Sigmoid,
+    /// -1, 0 or 1.
     Sign,
+    /// `x * sigmoid(x)`, also called swish.
     Silu,
+    /// The sine.
     Sin,
+    /// The hyperbolic sine.
     Sinh,
+    /// `ln(1 + exp(x))`.
     Softplus,
+    /// `x / (1 + abs(x))`.
     Softsign,
+    /// The square root.
     Sqrt,
+    /// The tangent.
     Tan,
+    /// The hyperbolic tangent.
     Tanh,
+    /// `x` above a threshold, and otherwise zero.
     ThresholdedRelu {
+        /// The threshold.
         alpha: f32,
     },
 }
 
 impl Unary {
+    /// `max(x, 0)`.
     pub const RELU: Self = Self::Clamp { min: 0.0, max: f32::INFINITY };
 
     pub(crate) fn is_predicate(self) -> bool {

@@ -1,3 +1,5 @@
+//! Operators that slice, join, pad and reorder tensors.
+
 use super::{Call, Operator};
 use crate::builder::Built;
 use crate::error::ensure;
@@ -79,10 +81,10 @@ fn split(c: &mut Call) -> Built {
     let mut first = 0;
     for size in sizes {
         let part = c.slice(x, axis, first, 1, size)?;
-        c.more.push(part);
+        c.extra_outputs.push(part);
         first += size;
     }
-    Ok(c.more.remove(0))
+    Ok(c.extra_outputs.remove(0))
 }
 
 fn tile(c: &mut Call) -> Built {
@@ -146,13 +148,22 @@ fn pad(c: &mut Call) -> Built {
     Ok(x)
 }
 
-/// The input, its shape, the side of a block, and whether a channel's block is contiguous.
-fn blocks(c: &Call) -> Result<(ValueId, [usize; 4], usize, bool), String> {
+/// What `DepthToSpace` and `SpaceToDepth` are given.
+struct Blocks {
+    x: ValueId,
+    shape: [usize; 4],
+    /// The height and width of a block.
+    side: usize,
+    /// Whether the elements of one channel's block are contiguous (mode `CRD`).
+    channel_first: bool,
+}
+
+fn blocks(c: &Call) -> Result<Blocks, String> {
     let x = c.input(0)?;
     let shape = c.shape(x).try_into().map_err(|_| "its input is not an image")?;
     let side = length(c.int("blocksize")?.unwrap_or(0))?;
     ensure!((1..=1 << 15).contains(&side), "its block size is {side}");
-    Ok((x, shape, side, c.text("mode")? == Some("CRD")))
+    Ok(Blocks { x, shape, side, channel_first: c.text("mode")? == Some("CRD") })
 }
 
 fn shuffle(
@@ -168,7 +179,7 @@ fn shuffle(
 }
 
 fn depth_to_space(c: &mut Call) -> Built {
-    let (x, [n, channels, h, w], side, channel_first) = blocks(c)?;
+    let Blocks { x, shape: [n, channels, h, w], side, channel_first } = blocks(c)?;
     let depth = channels / (side * side);
     let to = [n, depth, h * side, w * side];
     if channel_first {
@@ -179,7 +190,7 @@ fn depth_to_space(c: &mut Call) -> Built {
 }
 
 fn space_to_depth(c: &mut Call) -> Built {
-    let (x, [n, channels, h, w], side, channel_first) = blocks(c)?;
+    let Blocks { x, shape: [n, channels, h, w], side, channel_first } = blocks(c)?;
     let (h, w) = (h / side, w / side);
     let order = if channel_first { [0, 1, 3, 5, 2, 4] } else { [0, 3, 5, 1, 2, 4] };
     shuffle(c, x, [n, channels, h, side, w, side], order, [n, channels * side * side, h, w])

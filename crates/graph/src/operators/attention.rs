@@ -1,3 +1,5 @@
+//! Attention and rotary position embeddings.
+
 use super::{Call, Operator};
 use crate::builder::Built;
 use crate::error::{Problem, ensure};
@@ -42,7 +44,7 @@ fn attention(c: &mut Call) -> Built {
         let past = c.optional(past);
         ensure!(past.is_none_or(|past| c.rank(past) == 4), "its past does not have four axes");
         let present = past.map_or(Ok(x), |past| c.concat(&[past, x], 2))?;
-        c.more.push(present);
+        c.extra_outputs.push(present);
         shared.push(c.repeat(present, 1, count / own)?);
     }
     let scale = c.float_or("scale", (size as f32).sqrt().recip())?;
@@ -56,35 +58,37 @@ fn attention(c: &mut Call) -> Built {
         capped = c.with_scalar(Binary::Mul, capped, cap)?;
     }
     let masked = mask(c, capped)?;
-    let mut shares = c.softmax(masked, 3, false)?;
+    let mut probabilities = c.softmax(masked, 3, false)?;
     if c.optional(3).is_some() {
         // A query that may see no key gets zeros.
         let most = c.reduce(Reduce::Max, masked, &[3])?;
-        let blind = c.with_scalar(Binary::Equal, most, f64::NEG_INFINITY)?;
-        let zero = c.scalar(shares, 0.0)?;
-        shares = c.select(blind, zero, shares)?;
+        let sees_no_key = c.with_scalar(Binary::Equal, most, f64::NEG_INFINITY)?;
+        let zero = c.scalar(probabilities, 0.0)?;
+        probabilities = c.select(sees_no_key, zero, probabilities)?;
     }
     let stage = length(c.int("qk_matmul_output_mode")?.unwrap_or(0))?;
-    c.more.push(*[scores, capped, masked, shares].get(stage).ok_or("its output mode is unknown")?);
-    let result = c.matmul(shares, shared[1])?;
+    c.extra_outputs.push(
+        *[scores, capped, masked, probabilities].get(stage).ok_or("its output mode is unknown")?,
+    );
+    let result = c.matmul(probabilities, shared[1])?;
     join(c, result, queries)
 }
 
 fn mask(c: &mut Call, mut scores: ValueId) -> Built {
-    let (shape, never) = (c.shape(scores), c.scalar(scores, f64::NEG_INFINITY)?);
+    let (shape, minus_infinity) = (c.shape(scores), c.scalar(scores, f64::NEG_INFINITY)?);
     if let Some(mask) = c.optional(3) {
         ensure!(c.shape(mask).last() == shape.last(), "its mask does not cover all keys");
         scores = match c.dtype(mask) {
-            DType::Bool => c.select(mask, scores, never)?,
+            DType::Bool => c.select(mask, scores, minus_infinity)?,
             _ => c.binary(Binary::Add, scores, mask)?,
         };
         ensure!(c.shape(scores) == shape, "its mask is larger than its scores");
     }
     if c.flag("is_causal", false)? {
         let past = c.optional(4).map_or(0, |past| c.shape(past)[2]);
-        let past = c.whole(past)?;
+        let past = c.int64(past)?;
         let seen = super::indexing::diagonal(c, &shape, Binary::LessOrEqual, past)?;
-        scores = c.select(seen, scores, never)?;
+        scores = c.select(seen, scores, minus_infinity)?;
     }
     Ok(scores)
 }
@@ -92,8 +96,9 @@ fn mask(c: &mut Call, mut scores: ValueId) -> Built {
 fn rotary(c: &mut Call) -> Built {
     let [input, cosines, sines] = c.inputs()?;
     let (x, [batch, count, sequence, size]) = heads(c, input, "num_heads")?;
-    let turned = Some(length(c.int("rotary_embedding_dim")?.unwrap_or(0))?).filter(|&len| len > 0);
-    let (half, interleaved) = (turned.unwrap_or(size) / 2, c.flag("interleaved", false)?);
+    let rotary_len =
+        Some(length(c.int("rotary_embedding_dim")?.unwrap_or(0))?).filter(|&len| len > 0);
+    let (half, interleaved) = (rotary_len.unwrap_or(size) / 2, c.flag("interleaved", false)?);
     let mut factor = |cache| {
         let rows = c.optional(3).map_or(Ok(cache), |positions| c.gather(cache, 0, positions))?;
         ensure!(c.rank(rows) == 3, "its caches do not fit its positions");

@@ -1,4 +1,4 @@
-//! One node, as the code that defines its operator sees it.
+//! Access to one node's inputs and attributes, for the function that lowers its operator.
 
 use std::cell::RefCell;
 use std::ops::{Deref, DerefMut};
@@ -8,16 +8,17 @@ use crate::builder::{Builder, Built};
 use crate::error::{Problem, ensure};
 use crate::{Attribute, Node, Scalar, ValueId, shape};
 
-/// Dereferences to the builder that the node's primitives go to.
+/// A node that is being lowered. It dereferences to the builder that takes its primitives.
 pub(crate) struct Call<'a> {
     builder: &'a mut Builder,
     node: &'a Node,
     pub opset: u32,
     inputs: Vec<Option<ValueId>>,
-    /// An attribute that the definition never asks for could change the meaning, so it is refused.
+    /// The attributes that the lowering has not read. Any that are left could change the operator's
+    /// meaning, so the node is refused.
     unread: RefCell<Vec<&'a str>>,
     /// The results after the first.
-    pub more: Vec<ValueId>,
+    pub extra_outputs: Vec<ValueId>,
 }
 
 macro_rules! attribute {
@@ -40,7 +41,7 @@ impl<'a> Call<'a> {
         inputs: Vec<Option<ValueId>>,
     ) -> Self {
         let unread = RefCell::new(node.attributes.keys().map(String::as_str).collect());
-        Self { builder, node, opset, inputs, unread, more: Vec::new() }
+        Self { builder, node, opset, inputs, unread, extra_outputs: Vec::new() }
     }
 
     pub fn run(mut self, define: Define) -> Result<Vec<ValueId>, Problem> {
@@ -48,8 +49,8 @@ impl<'a> Call<'a> {
         if let Some(name) = self.unread.borrow().first() {
             return Err(format!("attribute {name:?} is not supported"));
         }
-        self.more.insert(0, first);
-        Ok(self.more)
+        self.extra_outputs.insert(0, first);
+        Ok(self.extra_outputs)
     }
 
     pub fn optional(&self, position: usize) -> Option<ValueId> {
@@ -107,7 +108,7 @@ impl<'a> Call<'a> {
     }
 
     /// The elements of an input that decides a shape, and so must be known before any request.
-    pub fn fixed(&self, position: usize) -> Result<Option<Vec<Scalar>>, Problem> {
+    pub fn constant_input(&self, position: usize) -> Result<Option<Vec<Scalar>>, Problem> {
         let Some(input) = self.optional(position) else { return Ok(None) };
         let known = self.known(input);
         ensure!(
@@ -118,9 +119,9 @@ impl<'a> Call<'a> {
         Ok(known.map(|tensor| tensor.view().values().collect()))
     }
 
-    /// The same for an input of one integer.
-    pub fn fixed_int(&self, position: usize) -> Result<i64, Problem> {
-        match self.fixed(position)?.as_deref() {
+    /// Like [`constant_input`](Self::constant_input), for an input that is one integer.
+    pub fn constant_int(&self, position: usize) -> Result<i64, Problem> {
+        match self.constant_input(position)?.as_deref() {
             Some(&[value]) => Ok(value.whole() as i64),
             _ => Err(format!("input {position} is not a single number")),
         }
@@ -132,7 +133,7 @@ impl<'a> Call<'a> {
             return Ok(Some(values.to_vec()));
         }
         let whole = |value: Scalar| value.whole().clamp(i64::MIN.into(), i64::MAX.into()) as i64;
-        Ok(self.fixed(position)?.map(|values| values.into_iter().map(whole).collect()))
+        Ok(self.constant_input(position)?.map(|values| values.into_iter().map(whole).collect()))
     }
 
     pub fn required_list(&self, name: &str, position: usize) -> Result<Vec<i64>, Problem> {

@@ -1,3 +1,5 @@
+//! Operators that compute each element on its own.
+
 use super::{Call, Operator};
 use crate::builder::Built;
 use crate::error::ensure;

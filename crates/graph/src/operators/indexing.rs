@@ -1,3 +1,5 @@
+//! Operators that gather, scatter, sort or mask by index.
+
 use super::{Call, Operator};
 use crate::builder::Built;
 use crate::error::{Problem, ensure};
@@ -16,7 +18,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     ("Scatter", scatter_elements, ""),
     ("ScatterElements", scatter_elements, ""),
     ("ScatterND", scatter_nd, ""),
-    ("TopK", top, FIXED),
+    ("TopK", top_k, FIXED),
     ("Trilu", triangle, ""),
 ];
 
@@ -86,14 +88,14 @@ fn scatter_nd(c: &mut Call) -> Built {
     c.scatter((x, rank), offsets, updates, function)
 }
 
-fn top(c: &mut Call) -> Built {
+fn top_k(c: &mut Call) -> Built {
     let x = c.input(0)?;
-    let count = length(c.int("k")?.map_or_else(|| c.fixed_int(1), Ok)?)?;
+    let count = length(c.int("k")?.map_or_else(|| c.constant_int(1), Ok)?)?;
     let (axis, descending) = (c.axis(x, -1)?, c.flag("largest", true)?);
     // Sorted is a valid order either way.
     c.attribute("sorted");
-    let positions = c.rank_along(x, axis, count, descending)?;
-    c.more = vec![positions];
+    let positions = c.argsort(x, axis, count, descending)?;
+    c.extra_outputs = vec![positions];
     c.gather_elements(x, axis, positions)
 }
 
@@ -109,7 +111,7 @@ fn triangle(c: &mut Call) -> Built {
     let x = c.input(0)?;
     let shift = match c.optional(1) {
         Some(shift) => c.reshape(shift, &[])?,
-        None => c.whole(0_i64)?,
+        None => c.int64(0_i64)?,
     };
     let side = if c.flag("upper", true)? { Binary::GreaterOrEqual } else { Binary::LessOrEqual };
     let shape = c.shape(x);
@@ -121,14 +123,14 @@ fn eye(c: &mut Call) -> Built {
     let x = c.input(0)?;
     let dtype = c.int("dtype")?.map_or(Ok(c.dtype(x)), DType::from_onnx)?;
     let (shift, shape) = (c.int("k")?.unwrap_or(0), c.shape(x));
-    let shift = c.whole(shift)?;
+    let shift = c.int64(shift)?;
     let ones = diagonal(c, &shape, Binary::Equal, shift)?;
     c.cast(ones, dtype)
 }
 
 fn one_hot(c: &mut Call) -> Built {
     let [indices, _, values] = c.inputs()?;
-    let (depth, mut shape) = (length(c.fixed_int(1)?)?, c.shape(indices));
+    let (depth, mut shape) = (length(c.constant_int(1)?)?, c.shape(indices));
     let axis = shape::axis(c.int("axis")?.unwrap_or(-1), shape.len() + 1)?;
     ensure!(c.shape(values) == [2], "it needs one value for off and one for on");
     shape.insert(axis, 1);

@@ -1,4 +1,4 @@
-//! ONNX's operators, each defined by the primitives that it adds to a graph.
+//! ONNX's operators, each defined by a function that lowers it to primitives.
 //!
 //! Each file has a table of its operators. A new file is registered in [`FAMILIES`].
 
@@ -28,11 +28,12 @@ pub(crate) use call::Call;
 use crate::builder::Built;
 
 /// The versions of ONNX's default operator set whose meaning is known.
-pub const OPSETS: RangeInclusive<u32> = 1..=29;
+pub(crate) const OPSETS: RangeInclusive<u32> = 1..=29;
 
+/// Lowers one node to primitives, and returns its first output.
 pub(crate) type Define = fn(&mut Call) -> Built;
 
-/// A name, its definition, and its limits for the manual.
+/// An operator's name, its lowering, and the limits that `docs/operators.md` lists for it.
 type Operator = (&'static str, Define, &'static str);
 
 const FAMILIES: &[(&str, &[Operator])] = &[
@@ -60,6 +61,7 @@ pub(crate) fn find(name: &str) -> Option<Define> {
     BY_NAME.get(name).copied()
 }
 
+/// The names of all supported operators.
 pub fn operator_names() -> impl Iterator<Item = &'static str> {
     FAMILIES.iter().flat_map(|(_, operators)| *operators).map(|operator| operator.0)
 }

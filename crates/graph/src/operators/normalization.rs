@@ -1,3 +1,5 @@
+//! Normalisation layers, softmax and dropout.
+
 use super::{Call, Operator};
 use crate::builder::Built;
 use crate::error::{Problem, ensure};
@@ -49,7 +51,7 @@ fn dropout(c: &mut Call) -> Built {
     let x = c.input(0)?;
     let (kept, shape) = (c.scalar(x, true)?, c.shape(x));
     let kept = if c.opset >= 10 { c.cast(kept, DType::Bool)? } else { kept };
-    c.more = vec![c.expand(kept, &shape)?];
+    c.extra_outputs = vec![c.expand(kept, &shape)?];
     if !c.is_training {
         return Ok(x);
     }
@@ -58,7 +60,7 @@ fn dropout(c: &mut Call) -> Built {
         None => c.float_or("ratio", 0.5)?,
     };
     ensure!((0.0..1.0).contains(&ratio), "its ratio must be at least 0 and below 1");
-    c.in_training(Op::Dropout { ratio }, &[x])
+    c.training_op(Op::Dropout { ratio }, &[x])
 }
 
 /// `x * scale + shift`, with a scale and a shift for each channel.
@@ -97,7 +99,7 @@ fn batch(c: &mut Call) -> Built {
     if c.is_training {
         let (epsilon, momentum) = (c.float_or("epsilon", 1e-5)?, c.float_or("momentum", 0.9)?);
         return c
-            .in_training(Op::Normalize { epsilon, momentum }, &[x, gamma, beta, mean, variance]);
+            .training_op(Op::Normalize { epsilon, momentum }, &[x, gamma, beta, mean, variance]);
     }
     let (gamma, beta) = (widened(c, gamma)?, widened(c, beta)?);
     let (mut mean, mut variance) = (widened(c, mean)?, widened(c, variance)?);
@@ -130,13 +132,13 @@ fn batch_statistics(
         let old = c.with_scalar(Binary::Mul, running, momentum)?;
         let new = c.with_scalar(Binary::Mul, *own, 1.0 - momentum)?;
         let updated = c.binary(Binary::Add, old, new)?;
-        c.more.push(updated);
+        c.extra_outputs.push(updated);
     }
-    c.more.extend(own);
+    c.extra_outputs.extend(own);
     Ok(own)
 }
 
-/// `x` over its root mean square along the axes from `first` on, and that divisor.
+/// Divides `x` by its root mean square over the axes from `first` on. Also returns the divisor.
 fn rescale(c: &mut Call, x: ValueId, first: usize) -> Result<[ValueId; 2], Problem> {
     let axes: Vec<usize> = (first..c.rank(x)).collect();
     let squares = c.binary(Binary::Mul, x, x)?;
@@ -145,7 +147,8 @@ fn rescale(c: &mut Call, x: ValueId, first: usize) -> Result<[ValueId; 2], Probl
     Ok([c.binary(Binary::Div, x, deviation)?, deviation])
 }
 
-/// `x` at mean zero and variance one along the axes from `first` on, its mean and its deviation.
+/// Brings `x` to mean zero and variance one over the axes from `first` on. Also returns its mean
+/// and its standard deviation.
 fn standardize(c: &mut Call, x: ValueId, first: usize) -> Result<[ValueId; 3], Problem> {
     let (wide, dtype) = (widened(c, x)?, c.dtype(x));
     let axes: Vec<usize> = (first..c.rank(x)).collect();
@@ -159,7 +162,7 @@ fn layer(c: &mut Call) -> Built {
     let [x, scale] = c.inputs()?;
     let axis = c.axis(x, -1)?;
     let [standard, mean, deviation] = standardize(c, x, axis)?;
-    c.more = vec![mean, c.unary(Unary::Reciprocal, deviation)?];
+    c.extra_outputs = vec![mean, c.unary(Unary::Reciprocal, deviation)?];
     let scaled = c.binary(Binary::Mul, standard, scale)?;
     c.optional(2).map_or(Ok(scaled), |shift| c.binary(Binary::Add, scaled, shift))
 }
@@ -198,7 +201,7 @@ fn mean_variance(c: &mut Call) -> Built {
     let x = c.input(0)?;
     let axes = crate::shape::axes(c.ints("axes")?.unwrap_or(&[0, 2, 3]), c.rank(x))?;
     let dtype = c.dtype(x);
-    let [x, factor] = super::reductions::balanced(c, x, &axes)?;
+    let [x, factor] = super::reductions::prescale(c, x, &axes)?;
     let mean = c.reduce(Reduce::Mean, x, &axes)?;
     let centred = c.binary(Binary::Sub, x, mean)?;
     let squares = c.binary(Binary::Mul, centred, centred)?;
@@ -213,7 +216,7 @@ fn mean_variance(c: &mut Call) -> Built {
 fn lp(c: &mut Call) -> Built {
     let x = c.input(0)?;
     let (axes, dtype) = ([c.axis(x, -1)?], c.dtype(x));
-    let [x, _] = super::reductions::balanced(c, x, &axes)?;
+    let [x, _] = super::reductions::prescale(c, x, &axes)?;
     let norm = match c.int("p")?.unwrap_or(2) {
         1 => super::reductions::l1(c, x, &axes)?,
         2 => super::reductions::l2(c, x, &axes)?,

@@ -1,3 +1,5 @@
+//! Matrix multiplication.
+
 use super::{Call, Operator};
 use crate::builder::Built;
 use crate::error::ensure;
@@ -16,11 +18,11 @@ fn matmul(c: &mut Call) -> Built {
 
 fn gemm(c: &mut Call) -> Built {
     let [a, b] = c.inputs()?;
-    general(c, [a, b], c.optional(2))
+    gemm_of(c, [a, b], c.optional(2))
 }
 
-pub(super) fn general(c: &mut Call, [mut a, b]: [ValueId; 2], addend: Option<ValueId>) -> Built {
-    // Before opset 7, this allowed what is now always allowed.
+pub(super) fn gemm_of(c: &mut Call, [mut a, b]: [ValueId; 2], addend: Option<ValueId>) -> Built {
+    // Opsets before 7 need this attribute to broadcast; later ones always do.
     c.attribute("broadcast");
     let mut order: Vec<usize> = (0..c.rank(a)).collect();
     if let (true, [.., rows, columns]) = (c.flag("transA", false)?, &mut order[..]) {

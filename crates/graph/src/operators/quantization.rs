@@ -1,7 +1,7 @@
-//! From floats to narrow integers and back.
+//! Quantizing and dequantizing.
 
 use super::{Call, Operator};
-use crate::builder::{Built, Narrow};
+use crate::builder::{Built, NarrowTensor};
 use crate::error::{Problem, ensure};
 use crate::shape::length;
 use crate::{Binary, DType, Reduce, ValueId};
@@ -13,8 +13,8 @@ pub(super) const OPERATORS: &[Operator] = &[
     ("cloister:Rescale", rescale, "TFLite's fixed-point product"),
 ];
 
-/// A scale or a zero of `x`, shaped to broadcast: one for all, for each entry of `axis`, or for
-/// each `block` of entries.
+/// Shapes a scale or a zero point to broadcast over `x`. It is per tensor, per entry of `axis`, or
+/// per `block` of entries.
 fn spread(c: &mut Call, x: ValueId, given: ValueId, (axis, block): (i64, usize)) -> Built {
     if c.len(given) == 1 {
         return c.reshape(given, &[]);
@@ -32,7 +32,7 @@ fn spread(c: &mut Call, x: ValueId, given: ValueId, (axis, block): (i64, usize))
     c.slice(repeated, axis, 0, 1, shape[axis])
 }
 
-/// The scale at input `position` and the zero after it.
+/// The scale at input `position`, and the zero point that follows it.
 fn parameters(
     c: &mut Call,
     x: ValueId,
@@ -52,7 +52,7 @@ fn stated_type(c: &Call) -> Result<Option<DType>, Problem> {
     c.int("output_dtype")?.filter(|&code| code != 0).map(DType::from_onnx).transpose()
 }
 
-/// What input `position` stands for, by the scale and the zero after it.
+/// Dequantizes input `position` by the next two inputs, its scale and zero point.
 pub(super) fn dequantize(c: &mut Call, position: usize, layout: (i64, usize)) -> Built {
     let x = c.input(position)?;
     ensure!(c.dtype(x).is_integer(), "it cannot dequantize {}", c.dtype(x));
@@ -62,11 +62,13 @@ pub(super) fn dequantize(c: &mut Call, position: usize, layout: (i64, usize)) ->
         return c.dequantize(x, scale, zero);
     }
     let axis = (!is_single).then(|| crate::shape::axis(layout.0, c.rank(x))).transpose()?;
-    let (narrow, dtype) = (Narrow { value: x, scale: Some(scale), zero, axis }, c.dtype(scale));
+    let (narrow, dtype) =
+        (NarrowTensor { value: x, scale: Some(scale), zero, axis }, c.dtype(scale));
     c.widen(narrow, dtype, |builder| builder.dequantize(x, scale, zero))
 }
 
-/// `x` by the scale at input `position` and the zero after it. Without a zero it is `dtype`.
+/// Quantizes `x` by the scale at input `position` and the zero point that follows it. The result
+/// has the zero point's type, or `dtype` if there is none.
 pub(super) fn quantize(
     c: &mut Call,
     x: ValueId,
@@ -90,7 +92,7 @@ fn dequantize_linear(c: &mut Call) -> Built {
 }
 
 fn quantize_linear(c: &mut Call) -> Built {
-    // It concerns only 8-bit floats.
+    // This attribute affects only 8-bit floats.
     c.attribute("saturate");
     ensure!(matches!(c.int("precision")?, None | Some(0 | 1)), "it divides only in float32");
     quantize(c, c.input(0)?, 1, layout(c)?, stated_type(c)?.unwrap_or(DType::Uint8))
@@ -113,7 +115,7 @@ fn dynamic(c: &mut Call) -> Built {
     let lowest = c.binary(Binary::Div, least, scale)?;
     let zero = c.with_scalar(Binary::Mul, lowest, -1.0)?;
     let zero = c.quantize(zero, None, DType::Uint8)?;
-    c.more = vec![scale, zero];
+    c.extra_outputs = vec![scale, zero];
     let scaled = c.binary(Binary::Div, x, scale)?;
     c.quantize(scaled, Some(zero), DType::Uint8)
 }

@@ -1,7 +1,7 @@
-//! Operators on 8-bit integers, with those that ONNX Runtime's quantizer writes.
+//! Operators on 8-bit integers, including those that ONNX Runtime's quantizer writes.
 //!
 //! Most are defined as their float operator between a dequantization and a quantization. The
-//! builder sees through that, and multiplies in integers.
+//! builder recognises that pattern, and multiplies in integers.
 
 use super::quantization::{dequantize, quantize};
 use super::{Call, Operator, products, windows};
@@ -32,7 +32,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     ("com.microsoft:QLinearSoftmax", softmax, ""),
 ];
 
-/// Quantizes by input `position` and the next, by default to the type of the first input.
+/// Quantizes `x` by the scale and zero point at `position`, by default to the first input's type.
 fn finish(c: &mut Call, x: ValueId, position: usize) -> Built {
     let dtype = c.dtype(c.input(0)?);
     quantize(c, x, position, SINGLE, dtype)
@@ -44,7 +44,7 @@ fn convolve_integers(c: &mut Call) -> Built {
     let (sizes, groups) = windows::filters(c, weights)?;
     let geometry = windows::geometry(c, x, &sizes, false)?;
     windows::as_image(c, x, |c, image| {
-        c.convolve_levels((image, x_zero), (weights, zero, 0), geometry, groups)
+        c.convolve_integer((image, x_zero), (weights, zero, 0), geometry, groups)
     })
 }
 
@@ -53,7 +53,7 @@ fn multiply_integers(c: &mut Call) -> Built {
     if let Some(rows) = a_zero.filter(|&zero| c.rank(zero) == 1 && c.len(zero) > 1) {
         a_zero = Some(c.along(rows, 0, 2)?);
     }
-    c.matmul_levels((a, a_zero), (b, b_zero))
+    c.matmul_integer((a, a_zero), (b, b_zero))
 }
 
 /// The `int32` bias at `position`, whose scale is that of the product.
@@ -82,7 +82,7 @@ fn gemm(c: &mut Call) -> Built {
     let operands = [dequantize(c, 0, SINGLE)?, dequantize(c, 3, (outputs, 0))?];
     let alpha = c.float_or("alpha", 1.0)?;
     let bias = bias(c, 6)?.map(|bias| c.with_scalar(Binary::Mul, bias, alpha)).transpose()?;
-    let result = products::general(c, operands, bias)?;
+    let result = products::gemm_of(c, operands, bias)?;
     if c.optional(7).is_some() { finish(c, result, 7) } else { Ok(result) }
 }
 

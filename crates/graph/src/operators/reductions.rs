@@ -1,3 +1,5 @@
+//! Reductions and cumulative operators.
+
 use super::{Call, Operator};
 use crate::builder::Built;
 use crate::error::{Problem, ensure};
@@ -31,7 +33,7 @@ fn over_axes(c: &mut Call, reduce: fn(&mut Call, ValueId, &[usize]) -> Built) ->
         axes.extend(0..c.rank(x));
     }
     let result = reduce(c, x, &axes)?;
-    keep_or_drop(c, result, &axes)
+    apply_keepdims(c, result, &axes)
 }
 
 fn position(c: &mut Call, reduce: fn(bool) -> Reduce) -> Built {
@@ -39,12 +41,12 @@ fn position(c: &mut Call, reduce: fn(bool) -> Reduce) -> Built {
     let (axis, last) = (c.axis(x, 0)?, c.flag("select_last_index", false)?);
     ensure!(c.shape(x)[axis] > 0, "its axis is empty");
     let result = c.reduce(reduce(last), x, &[axis])?;
-    keep_or_drop(c, result, &[axis])
+    apply_keepdims(c, result, &[axis])
 }
 
 fn cumulative(c: &mut Call, function: Binary) -> Built {
     let mut x = c.input(0)?;
-    let (axis, mut shape) = (shape::axis(c.fixed_int(1)?, c.rank(x))?, c.shape(x));
+    let (axis, mut shape) = (shape::axis(c.constant_int(1)?, c.rank(x))?, c.shape(x));
     let (exclusive, reverse, len) =
         (c.flag("exclusive", false)?, c.flag("reverse", false)?, shape[axis]);
     let turn = |c: &mut Call, x| {
@@ -61,13 +63,13 @@ fn cumulative(c: &mut Call, function: Binary) -> Built {
     turn(c, x)
 }
 
-fn keep_or_drop(c: &mut Call, result: ValueId, axes: &[usize]) -> Built {
+fn apply_keepdims(c: &mut Call, result: ValueId, axes: &[usize]) -> Built {
     if c.flag("keepdims", true)? { Ok(result) } else { super::shapes::without(c, result, axes) }
 }
 
-/// `x` in at least 32 bits, scaled so that no sum of squares along `axes` overflows or underflows,
-/// and the factor for each line. That is exactly one for a line of ordinary magnitude.
-pub(super) fn balanced(c: &mut Call, x: ValueId, axes: &[usize]) -> Result<[ValueId; 2], Problem> {
+/// Scales `x`, in at least 32 bits, so that no sum of squares along `axes` overflows or underflows.
+/// Also returns the factors, which are exactly one for values of ordinary magnitude.
+pub(super) fn prescale(c: &mut Call, x: ValueId, axes: &[usize]) -> Result<[ValueId; 2], Problem> {
     let (x, normal) = match c.dtype(x) {
         DType::Float64 => (x, [f64::MIN_POSITIVE, f64::MAX]),
         _ => (c.cast(x, DType::Float32)?, [f32::MIN_POSITIVE, f32::MAX].map(f64::from)),
@@ -87,7 +89,7 @@ pub(super) fn balanced(c: &mut Call, x: ValueId, axes: &[usize]) -> Result<[Valu
 fn euclidean_norm(c: &mut Call, x: ValueId, axes: &[usize]) -> Built {
     let dtype = c.dtype(x);
     let norm = if dtype.is_float() {
-        let [scaled, factor] = balanced(c, x, axes)?;
+        let [scaled, factor] = prescale(c, x, axes)?;
         let norm = l2(c, scaled, axes)?;
         c.binary(Binary::Div, norm, factor)?
     } else {

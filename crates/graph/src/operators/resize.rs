@@ -10,7 +10,7 @@ const FIXED: &str = "sizes and scales may depend on input shapes, not on input v
 
 pub(super) const OPERATORS: &[Operator] = &[("Resize", resize, FIXED), ("Upsample", resize, FIXED)];
 
-/// Input entries under one output entry. Only antialiasing takes more than four.
+/// The most input entries that one output entry may blend. Only antialiasing takes more than four.
 const MAX_TAPS: f64 = 1024.0;
 /// As in ONNX Runtime, a position this near to a half is a tie.
 const TIE_TOLERANCE: f32 = 1e-6;
@@ -24,7 +24,7 @@ struct Method<'a> {
     exclude_outside: bool,
 }
 
-struct Stretch {
+struct AxisResize {
     axis: usize,
     from: usize,
     to: usize,
@@ -50,7 +50,7 @@ fn resize(c: &mut Call) -> Built {
         antialias: c.flag("antialias", false)?,
         exclude_outside: c.flag("exclude_outside", false)?,
     };
-    // It concerns only cropping.
+    // This attribute affects only cropping, which is not supported.
     c.attribute("extrapolation_value");
     let mut stretches = stretches(c, x)?;
     // As in ONNX Runtime, scales that leave the whole shape as it is do nothing.
@@ -79,7 +79,7 @@ fn resize(c: &mut Call) -> Built {
     c.cast(x, dtype)
 }
 
-fn stretches(c: &Call, x: ValueId) -> Result<Vec<Stretch>, Problem> {
+fn stretches(c: &Call, x: ValueId) -> Result<Vec<AxisResize>, Problem> {
     let shape = c.shape(x);
     let axes = c
         .ints("axes")?
@@ -87,11 +87,11 @@ fn stretches(c: &Call, x: ValueId) -> Result<Vec<Stretch>, Problem> {
     let scales: Vec<f32> = match c.floats("scales")? {
         Some(scales) => scales.to_vec(),
         None => {
-            let given = c.fixed(if c.opset < 11 { 1 } else { 2 })?.unwrap_or_default();
+            let given = c.constant_input(if c.opset < 11 { 1 } else { 2 })?.unwrap_or_default();
             given.into_iter().map(|scale| scale.real() as f32).collect()
         }
     };
-    let sizes: Vec<Scalar> = c.fixed(3)?.unwrap_or_default();
+    let sizes: Vec<Scalar> = c.constant_input(3)?.unwrap_or_default();
     ensure!(
         scales.len() + sizes.len() == axes.len() && scales.len() * sizes.len() == 0,
         "it needs a scale or a size for each axis"
@@ -112,7 +112,7 @@ fn stretches(c: &Call, x: ValueId) -> Result<Vec<Stretch>, Problem> {
             (None, None) => (ratio(index), sizes[index].whole() as i64),
         };
         ensure!(scale > 0.0 && scale.is_finite(), "its scale along axis {axis} is {scale}");
-        Ok(Stretch { axis, from, to: length(to)?, scale })
+        Ok(AxisResize { axis, from, to: length(to)?, scale })
     };
     axes.iter().enumerate().map(stretch).collect()
 }
@@ -121,7 +121,10 @@ fn stretches(c: &Call, x: ValueId) -> Result<Vec<Stretch>, Problem> {
 ///
 /// Rounding errors decide on which side of a tie a position falls, so each formula has the
 /// precision and the order of operations that it has in ONNX Runtime.
-fn centres(method: &Method, stretch: &Stretch) -> Result<impl Fn(usize) -> f64 + use<>, Problem> {
+fn centres(
+    method: &Method,
+    stretch: &AxisResize,
+) -> Result<impl Fn(usize) -> f64 + use<>, Problem> {
     let centre: fn(f32, [f32; 3]) -> f32 = match method.coordinates {
         "pytorch_half_pixel" | "align_corners" if stretch.to == 1 => |_, _| 0.0,
         "half_pixel" | "pytorch_half_pixel" => |at, [.., scale]| (at + 0.5) / scale - 0.5,
@@ -142,8 +145,8 @@ fn is_tie(at: f64) -> bool {
     ((at - at.floor()) as f32 - 0.5).abs() <= TIE_TOLERANCE
 }
 
-fn nearest(c: &mut Call, x: ValueId, method: &Method, stretch: &Stretch) -> Built {
-    let &Stretch { axis, from, to, scale } = stretch;
+fn nearest(c: &mut Call, x: ValueId, method: &Method, stretch: &AxisResize) -> Built {
+    let &AxisResize { axis, from, to, scale } = stretch;
     let round: fn(f64) -> f64 = match method.rounding {
         "round_prefer_floor" => |at| if is_tie(at) { at.floor() } else { at.round() },
         "round_prefer_ceil" => |at| if is_tie(at) { at.ceil() } else { at.round() },
@@ -155,7 +158,7 @@ fn nearest(c: &mut Call, x: ValueId, method: &Method, stretch: &Stretch) -> Buil
     let centre = centres(method, stretch)?;
     let source = |at| (round(centre(at)) as usize).min(from - 1);
     let times = to / from;
-    // Sources never fall, so the ends of each run decide.
+    // Source indices never decrease, so checking both ends of each run is enough.
     let repeats = |run: usize| source(run * times) == run && source(run * times + times - 1) == run;
     if times > 0 && to == from * times && from <= 1 << 20 && (0..from).all(repeats) {
         return c.repeat(x, axis, times);
@@ -164,8 +167,8 @@ fn nearest(c: &mut Call, x: ValueId, method: &Method, stretch: &Stretch) -> Buil
     c.gather(x, axis, indices)
 }
 
-fn blend(c: &mut Call, x: ValueId, method: &Method, stretch: &Stretch) -> Built {
-    let &Stretch { axis, from, to, scale } = stretch;
+fn blend(c: &mut Call, x: ValueId, method: &Method, stretch: &AxisResize) -> Built {
+    let &AxisResize { axis, from, to, scale } = stretch;
     let zoom = if method.antialias { f64::from(scale.min(1.0)) } else { 1.0 };
     let reach = (if method.mode == "cubic" { 2.0 } else { 1.0 } / zoom).ceil();
     ensure!(2.0 * reach <= MAX_TAPS, "it shrinks too much at once; resize in two steps");

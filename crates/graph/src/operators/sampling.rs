@@ -1,3 +1,5 @@
+//! Sampling an image at computed coordinates.
+
 use super::{Call, Operator};
 use crate::builder::Built;
 use crate::error::{Problem, ensure};

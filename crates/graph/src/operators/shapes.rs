@@ -1,3 +1,5 @@
+//! Operators that read or change shapes, or make constants.
+
 use super::{Call, Operator};
 use crate::builder::Built;
 use crate::error::ensure;
@@ -118,7 +120,7 @@ fn constant_of_shape(c: &mut Call) -> Built {
 fn range(c: &mut Call) -> Built {
     let mut numbers = [Scalar::Whole(0); 3];
     for (position, number) in numbers.iter_mut().enumerate() {
-        let values = c.fixed(position)?.unwrap_or_default();
+        let values = c.constant_input(position)?.unwrap_or_default();
         [*number] = values[..].try_into().map_err(|_| format!("input {position} is no scalar"))?;
     }
     let [start, limit, step] = numbers;
@@ -126,7 +128,7 @@ fn range(c: &mut Call) -> Built {
     c.attribute("stash_type");
     ensure!(count.is_finite(), "it never ends");
     let dtype = c.dtype(c.input(0)?);
-    let numbers = c.count(count as usize)?;
+    let numbers = c.iota(count as usize)?;
     let numbers = c.cast(numbers, if dtype.is_float() { DType::Float64 } else { DType::Int64 })?;
     let offsets = c.with_scalar(Binary::Mul, numbers, step)?;
     let values = c.with_scalar(Binary::Add, offsets, start)?;

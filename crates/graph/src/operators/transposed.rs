@@ -1,6 +1,6 @@
-//! A transposed convolution is a 1×1 one that gives every tap's term, and then their sum.
+//! Transposed convolution, as a 1×1 convolution that gives each tap's term, followed by col2im.
 
-use super::windows::{as_image, filters, slides};
+use super::windows::{as_image, filters, windows_1d};
 use super::{Call, Operator};
 use crate::builder::{Built, Geometry};
 use crate::error::{Problem, ensure};
@@ -19,25 +19,25 @@ fn geometry(c: &Call, extents: &[usize], sizes: &[usize]) -> Result<Geometry, Pr
     );
     let mode = c.text("auto_pad")?.unwrap_or("NOTSET");
     let (mut window, mut result) = ([Slide::POINT; 2], [1; 2]);
-    for (axis, mut slide) in slides(c, sizes)?.into_iter().enumerate() {
+    for (axis, mut window_1d) in windows_1d(c, sizes)?.into_iter().enumerate() {
         ensure!(extents[axis] > 0, "its input has no pixels");
-        let full = (extents[axis] - 1) * slide.stride
-            + (slide.size - 1) * slide.dilation
+        let full = (extents[axis] - 1) * window_1d.stride
+            + (window_1d.size - 1) * window_1d.dilation
             + 1
             + extra[axis];
         let wanted = match (&stated, mode) {
             (Some(shape), _) => Some(shape[shape.len() - count + axis]),
-            (None, "SAME_UPPER" | "SAME_LOWER") => Some(full.min(extents[axis] * slide.stride)),
+            (None, "SAME_UPPER" | "SAME_LOWER") => Some(full.min(extents[axis] * window_1d.stride)),
             (None, "NOTSET" | "VALID" | "") => None,
             (None, other) => return Err(format!("auto_pad {other:?} is unknown")),
         };
         if let Some(cut) = wanted.map(|wanted| full.saturating_sub(wanted)) {
             let before = if mode == "SAME_UPPER" { cut / 2 } else { cut - cut / 2 };
-            slide.pads = [before, cut - before];
+            window_1d.pads = [before, cut - before];
         }
-        let rest = full as i64 - (slide.pads[0] + slide.pads[1]) as i64;
+        let rest = full as i64 - (window_1d.pads[0] + window_1d.pads[1]) as i64;
         (window[axis + 2 - count], result[axis + 2 - count]) =
-            (slide, wanted.map_or(length(rest), Ok)?);
+            (window_1d, wanted.map_or(length(rest), Ok)?);
     }
     Ok((window, result))
 }
@@ -65,7 +65,7 @@ fn convolution(c: &mut Call) -> Built {
     as_image(c, x, |c, image| {
         let extents = c.shape(image)[2..].try_into().expect("an image has two sides");
         let terms = c.convolve(image, matrix, None, ([Slide::POINT; 2], extents), groups)?;
-        let sum = c.overlap(terms, geometry)?;
+        let sum = c.col2im(terms, geometry)?;
         let Some(bias) = c.optional(2) else { return Ok(sum) };
         let channels = c.shape(sum)[1];
         let bias = c.reshape(bias, &[channels, 1, 1])?;

@@ -1,3 +1,5 @@
+//! Convolution and pooling.
+
 use super::{Call, Operator};
 use crate::builder::{Built, Geometry};
 use crate::error::{Problem, ensure};
@@ -15,8 +17,8 @@ pub(super) const OPERATORS: &[Operator] = &[
 /// Keeps every product of a window's numbers far from overflow.
 const MAX_WINDOW: usize = 1 << 20;
 
-/// The attributes that place a window, before they meet an input.
-pub(super) fn slides(c: &Call, sizes: &[usize]) -> Result<Vec<Slide>, Problem> {
+/// Reads the strides, dilations and pads of a kernel of `sizes`, before `auto_pad` is applied.
+pub(super) fn windows_1d(c: &Call, sizes: &[usize]) -> Result<Vec<Slide>, Problem> {
     let count = sizes.len();
     let list = |name: &str, default: usize, len: usize| {
         let values = c.ints(name)?.map_or(Ok(vec![default; len]), lengths)?;
@@ -28,13 +30,13 @@ pub(super) fn slides(c: &Call, sizes: &[usize]) -> Result<Vec<Slide>, Problem> {
     ensure!(sizes.iter().all(|size| (1..=MAX_WINDOW).contains(size)), "its kernel is {sizes:?}");
     let (strides, dilations) = (list("strides", 1, count)?, list("dilations", 1, count)?);
     let pads = list("pads", 0, 2 * count)?;
-    let slide = |axis: usize| Slide {
+    let window_1d = |axis: usize| Slide {
         size: sizes[axis],
         stride: strides[axis],
         dilation: dilations[axis],
         pads: [pads[axis], pads[count + axis]],
     };
-    Ok((0..count).map(slide).collect())
+    Ok((0..count).map(window_1d).collect())
 }
 
 /// The window over `x` and the extents of its output. A 1-D input is an image of one row.
@@ -48,27 +50,27 @@ pub(super) fn geometry(
     ensure!(matches!(shape.len(), 3 | 4), "only 1-D and 2-D are supported; its input is {shape:?}");
     ensure!(sizes.len() + 2 == shape.len(), "a kernel of {sizes:?} does not fit {shape:?}");
     let (mut window, mut extents) = ([Slide::POINT; 2], [1; 2]);
-    for (axis, mut slide) in slides(c, sizes)?.into_iter().enumerate() {
-        let (extent, reach) = (shape[2 + axis], (slide.size - 1) * slide.dilation + 1);
-        let same = (extent.div_ceil(slide.stride).saturating_sub(1) * slide.stride + reach)
+    for (axis, mut window_1d) in windows_1d(c, sizes)?.into_iter().enumerate() {
+        let (extent, reach) = (shape[2 + axis], (window_1d.size - 1) * window_1d.dilation + 1);
+        let same = (extent.div_ceil(window_1d.stride).saturating_sub(1) * window_1d.stride + reach)
             .saturating_sub(extent);
-        slide.pads = match c.text("auto_pad")?.unwrap_or("NOTSET") {
-            "NOTSET" | "" => slide.pads,
+        window_1d.pads = match c.text("auto_pad")?.unwrap_or("NOTSET") {
+            "NOTSET" | "" => window_1d.pads,
             "VALID" => [0, 0],
             "SAME_UPPER" => [same / 2, same - same / 2],
             "SAME_LOWER" => [same - same / 2, same / 2],
             other => return Err(format!("auto_pad {other:?} is unknown")),
         };
-        let padded = extent + slide.pads[0] + slide.pads[1];
-        let room = (padded + if round_up { slide.stride - 1 } else { 0 }).checked_sub(reach);
+        let padded = extent + window_1d.pads[0] + window_1d.pads[1];
+        let room = (padded + if round_up { window_1d.stride - 1 } else { 0 }).checked_sub(reach);
         let room = room.ok_or_else(|| format!("its window is larger than its input, {shape:?}"))?;
-        let mut last = room / slide.stride;
+        let mut last = room / window_1d.stride;
         // A window that rounding up adds must start before the trailing padding.
-        if round_up && last > 0 && last * slide.stride >= extent + slide.pads[0] {
+        if round_up && last > 0 && last * window_1d.stride >= extent + window_1d.pads[0] {
             last -= 1;
         }
         let place = axis + 2 - sizes.len();
-        (window[place], extents[place]) = (slide, last + 1);
+        (window[place], extents[place]) = (window_1d, last + 1);
     }
     Ok((window, extents))
 }
@@ -107,7 +109,7 @@ pub(super) fn convolve(c: &mut Call, [x, weights]: [ValueId; 2], bias: Option<Va
 }
 
 fn max_pool(c: &mut Call) -> Built {
-    // It concerns only the indices.
+    // This attribute affects only the output of indices, which is not supported.
     c.attribute("storage_order");
     pool(c, c.input(0)?, None)
 }

@@ -8,7 +8,7 @@ use cloister_graph::{DType, checked_len};
 use super::targets::MAX_VALUES;
 use super::{Examples, Targets, open, unreadable};
 use crate::Error;
-use crate::arrays::{Head, NPY_MAGIC, elements, npy_head};
+use crate::arrays::{ArrayHeader, NPY_MAGIC, elements, npy_header};
 
 const EXAMPLES: &[&str] = &["x", "images", "image", "data", "inputs", "input", "features", "arr_0"];
 const TARGETS: &[&str] = &["y", "labels", "label", "targets", "target", "classes", "arr_1"];
@@ -108,29 +108,32 @@ fn pair(examples: Array, targets: &Array) -> Result<Examples, Error> {
 
 impl Array {
     fn peek(&self) -> Result<(DType, Vec<usize>), Error> {
-        self.visit(|head, _| Ok((head.dtype, head.shape)))
+        self.visit(|array_header, _| Ok((array_header.dtype, array_header.shape)))
     }
 
-    /// As `float32`, except for bytes that are to be kept.
+    /// Passes each row to `take` as `float32`, or as `uint8` if it has that type and `keeps_bytes`.
     fn each_row(
         &self,
         keeps_bytes: bool,
         take: &mut dyn FnMut(&[u8]) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        self.visit(|head, source| {
-            let (dtype, count, len) =
-                (head.dtype, head.shape[0], head.shape[1..].iter().product::<usize>());
-            let swaps = head.is_big_endian && !head.is_by_columns;
-            let mut source: Box<dyn Read> = match head.is_by_columns {
+        self.visit(|array_header, source| {
+            let (dtype, count, len) = (
+                array_header.dtype,
+                array_header.shape[0],
+                array_header.shape[1..].iter().product::<usize>(),
+            );
+            let swaps = array_header.is_big_endian && !array_header.is_column_major;
+            let mut source: Box<dyn Read> = match array_header.is_column_major {
                 true => Box::new(Cursor::new(
-                    elements(head, source, u64::MAX)
+                    elements(array_header, source, u64::MAX)
                         .map_err(|problem| self.invalid(problem))?
                         .bytes()
                         .to_vec(),
                 )),
                 false => Box::new(source),
             };
-            // These grow with the bytes that come, whatever the header says.
+            // The buffers grow only as bytes arrive, so a false header cannot exhaust memory.
             let (mut row, mut floats) = (Vec::new(), Vec::new());
             for number in 0..count {
                 row.clear();
@@ -152,7 +155,7 @@ impl Array {
                 }
                 take(bytemuck::cast_slice(&floats))?;
             }
-            // The end is where an archive checks its sum.
+            // Read to the end, where an archive verifies its checksum.
             match io::copy(&mut source.take(1), &mut io::sink())
                 .map_err(|error| unreadable(&self.path, error))?
             {
@@ -164,7 +167,7 @@ impl Array {
 
     fn visit<T>(
         &self,
-        work: impl FnOnce(Head, &mut dyn Read) -> Result<T, Error>,
+        work: impl FnOnce(ArrayHeader, &mut dyn Read) -> Result<T, Error>,
     ) -> Result<T, Error> {
         let mut container = self.entry.as_ref().map(|_| archive(&self.path)).transpose()?;
         let mut source: Box<dyn Read> = match container.as_mut().zip(self.entry.as_ref()) {
@@ -175,17 +178,17 @@ impl Array {
         };
         let mut start = [0; 4];
         source.read_exact(&mut start).map_err(|error| unreadable(&self.path, error))?;
-        let head = match start {
-            [0, 0, code, rank] => idx_head(code, rank, &mut source),
-            [0x93, ..] => npy_head(&mut (&start[..]).chain(&mut source)),
+        let array_header = match start {
+            [0, 0, code, rank] => idx_header(code, rank, &mut source),
+            [0x93, ..] => npy_header(&mut (&start[..]).chain(&mut source)),
             _ => Err("it is not an IDX or .npy file".into()),
         };
-        let head = head.map_err(|problem| self.invalid(problem))?;
-        match head.shape.split_first().map(|(&count, rest)| (count, checked_len(rest))) {
-            Some((1.., Ok(1..=MAX_ROW_LEN))) => work(head, &mut source),
+        let array_header = array_header.map_err(|problem| self.invalid(problem))?;
+        match array_header.shape.split_first().map(|(&count, rest)| (count, checked_len(rest))) {
+            Some((1.., Ok(1..=MAX_ROW_LEN))) => work(array_header, &mut source),
             _ => Err(self.invalid(format!(
                 "its shape is {:?}, which has no rows, or empty or huge ones",
-                head.shape
+                array_header.shape
             ))),
         }
     }
@@ -196,7 +199,7 @@ impl Array {
     }
 }
 
-fn idx_head(code: u8, rank: u8, source: &mut impl Read) -> Result<Head, String> {
+fn idx_header(code: u8, rank: u8, source: &mut impl Read) -> Result<ArrayHeader, String> {
     let dtype = match code {
         8 => DType::Uint8,
         9 => DType::Int8,
@@ -209,5 +212,5 @@ fn idx_head(code: u8, rank: u8, source: &mut impl Read) -> Result<Head, String> 
     let mut lens = vec![[0; 4]; rank.into()];
     source.read_exact(lens.as_flattened_mut()).map_err(|_| "it is cut short")?;
     let shape = lens.into_iter().map(|len| u32::from_be_bytes(len) as usize).collect();
-    Ok(Head { dtype, shape, is_big_endian: true, is_by_columns: false })
+    Ok(ArrayHeader { dtype, shape, is_big_endian: true, is_column_major: false })
 }

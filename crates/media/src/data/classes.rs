@@ -5,21 +5,21 @@ use std::collections::HashMap;
 
 use icu_normalizer::ComposingNormalizerBorrowed as Normalizer;
 
-/// In a name of this many letters, case often has a meaning: `a` and `A`, `mW` and `MW`.
+/// In a name of up to this many letters, case often matters: `a` and `A`, `mW` and `MW`.
 const FEW_LETTERS: usize = 2;
 
 /// The classes of a data set.
 pub(super) struct Classes {
-    /// In the order of their numbers.
+    /// The name of each class, by its index.
     pub labels: Vec<String>,
-    /// The number of each name's class.
+    /// The class index of each name that was given.
     pub numbers: Vec<usize>,
 }
 
-/// What all spellings of a name have in common: it ignores case, runs of spaces, the Unicode form
-/// and a final period.
+/// Normalises a name for comparison, ignoring case, repeated spaces, the Unicode form and a final
+/// period.
 pub(super) fn key(name: &str) -> String {
-    let name = tidy(&Normalizer::new_nfkc().normalize(name));
+    let name = strip_invisible(&Normalizer::new_nfkc().normalize(name));
     let name = name
         .strip_suffix('.')
         .filter(|rest| rest.ends_with(char::is_alphanumeric))
@@ -28,21 +28,22 @@ pub(super) fn key(name: &str) -> String {
 }
 
 /// The name without differences that cannot be seen.
-fn tidy(name: &str) -> String {
+fn strip_invisible(name: &str) -> String {
     let name =
         Normalizer::new_nfc().normalize(name).replace(['\u{200b}', '\u{feff}', '\u{ad}'], "");
     Vec::from_iter(name.split_whitespace()).join(" ")
 }
 
 impl Classes {
-    /// One for all spellings of a name, which is called by the commonest. `positions` has each
-    /// example's name.
+    /// Makes one class for all spellings of a name, labelled with the commonest. `positions` has
+    /// the index in `names` of each example.
     pub fn of(names: &[String], positions: &[u32]) -> Result<Self, String> {
         let mut counts = vec![0_usize; names.len()];
         positions.iter().for_each(|&at| counts[at as usize] += 1);
         let mut spellings: HashMap<String, HashMap<String, usize>> = HashMap::new();
         for (name, count) in names.iter().zip(counts) {
-            *spellings.entry(key(name)).or_default().entry(tidy(name)).or_default() += count;
+            *spellings.entry(key(name)).or_default().entry(strip_invisible(name)).or_default() +=
+                count;
         }
         let mut classes = Vec::from_iter(spellings.into_values().map(|counts| {
             let mut all = Vec::from_iter(counts);
@@ -69,13 +70,13 @@ impl Classes {
     /// Each name gets the label that is spelled like it, or else the only one with its [`key`].
     pub fn among(labels: Vec<String>, names: &[String]) -> Result<Self, String> {
         let exact: HashMap<String, usize> =
-            labels.iter().map(|label| tidy(label)).zip(0..).collect();
+            labels.iter().map(|label| strip_invisible(label)).zip(0..).collect();
         let mut alike: HashMap<String, Vec<usize>> = HashMap::new();
         for (number, label) in labels.iter().enumerate() {
             alike.entry(key(label)).or_default().push(number);
         }
         let number = |name: &String| match (
-            exact.get(&tidy(name)),
+            exact.get(&strip_invisible(name)),
             alike.get(&key(name)).map(Vec::as_slice),
         ) {
             (Some(&number), _) | (_, Some(&[number])) => Ok(number),
@@ -91,10 +92,12 @@ impl Classes {
 
     /// The names that were taken for another spelling of their class, each with its label.
     pub fn respelled(&self, names: &[String]) -> Vec<(String, String)> {
-        let pairs =
-            names.iter().zip(&self.numbers).map(|(name, &at)| (tidy(name), &self.labels[at]));
+        let pairs = names
+            .iter()
+            .zip(&self.numbers)
+            .map(|(name, &at)| (strip_invisible(name), &self.labels[at]));
         pairs
-            .filter(|(name, label)| *name != tidy(label))
+            .filter(|(name, label)| *name != strip_invisible(label))
             .map(|(name, label)| (name, label.clone()))
             .collect()
     }

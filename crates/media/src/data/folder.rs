@@ -9,7 +9,8 @@ use crate::Error;
 use crate::photo::{Frame, Photo};
 
 const MAX_DEPTH: usize = 8;
-/// All that look like photos are taken, so that one which cannot be read is refused, not left out.
+/// All extensions of images, also unsupported ones, so that a photo that cannot be read is refused
+/// instead of silently skipped.
 const ENDINGS: &[&str] = &[
     "jpg", "jpeg", "jfif", "png", "avif", "bmp", "gif", "heic", "pgm", "ppm", "tif", "tiff", "webp",
 ];
@@ -103,7 +104,7 @@ fn gather(folder: &Path, depth: usize, files: &mut Vec<PathBuf>) -> Result<(), E
     Ok(())
 }
 
-/// In order, and without what systems leave behind.
+/// Lists a folder in sorted order, without hidden files and system folders.
 fn entries(folder: &Path) -> Result<Vec<PathBuf>, Error> {
     let listed =
         std::fs::read_dir(folder).and_then(|entries| entries.collect::<Result<Vec<_>, _>>());

@@ -4,7 +4,7 @@ use cloister_graph::{Filter, Preprocess, Resize};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{fields, zoomed};
+use super::{fields, resize_and_crop};
 
 /// Keys that are read, or that change nothing for one RGB photo. Any other that is set is refused.
 const KNOWN: &[&str] = &[
@@ -56,7 +56,7 @@ pub(super) fn steps(json: &Value) -> Result<Preprocess, String> {
         // These pad to the largest photo of a batch, and a batch has one.
         "do_pad" => kind.contains("Detr"),
         "data_format" => value == "channels_first",
-        // It only says how to read a size that is a single number.
+        // This key matters only if the size is a single number.
         "default_to_square" => json["size"].is_object(),
         "ensure_multiple_of" | "size_divisibility" | "size_divisor" => value == 0 || value == 1,
         _ => KNOWN.contains(&key),
@@ -129,7 +129,7 @@ impl Config {
         self.do_normalize.unwrap_or(!self.is_bgr())
     }
 
-    /// A key that one of its steps needs.
+    /// Returns a key that an enabled step needs, but the config lacks.
     fn missing(&self, is_bilinear: bool) -> Option<&'static str> {
         let resizes = self.do_resize != Some(false);
         let crops = self.do_center_crop == Some(true) && self.crop_pct.is_none();
@@ -152,7 +152,9 @@ impl Config {
         match (self.size.filter(|_| self.do_resize != Some(false)), self.crop_pct) {
             (None, _) => (Resize::None, crop),
             // ConvNeXt's processor, which the ResNets use too, crops only below 384 pixels.
-            (Some(size), Some(share)) if size.sides()[0] < 384 => zoomed(size.sides(), share),
+            (Some(size), Some(fraction)) if size.sides()[0] < 384 => {
+                resize_and_crop(size.sides(), fraction)
+            }
             (Some(Size::Shortest { shortest_edge, longest_edge }), None) => {
                 proportional(shortest_edge, longest_edge)
             }

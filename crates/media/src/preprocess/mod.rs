@@ -15,7 +15,8 @@ use crate::photo::Frame;
 
 const MAX_BYTES: usize = 8 << 20;
 
-/// The steps that `source` names for a model with these `inputs`: a file's, or else a preset's.
+/// Resolves `--preprocess`: reads the file at `source`, or else sizes the preset of that name for a
+/// model with these `inputs`.
 pub fn named(source: &Path, inputs: &[Port]) -> Result<Preprocess, Error> {
     let preset = PRESETS.iter().find(|(name, _)| source == Path::new(name) && !source.is_file());
     let Some((_, preset)) = preset else {
@@ -67,14 +68,14 @@ fn parse(text: &str) -> Result<Preprocess, String> {
     steps.validate().map(|()| steps)
 }
 
-/// An error names its field.
+/// Deserializes `json`, with the path of the offending field in an error.
 fn fields<'a, T: Deserialize<'a>>(json: &'a Value) -> Result<T, String> {
     serde_path_to_error::deserialize(json).map_err(|error| error.to_string())
 }
 
-/// A resize after which a crop of `size` keeps `share` of each edge.
-fn zoomed(size: [u32; 2], share: f64) -> (Resize, Option<[u32; 2]>) {
-    let [height, width] = size.map(|edge| (f64::from(edge) / share) as u32);
+/// Returns a resize and a crop to `size` that keeps `fraction` of each edge.
+fn resize_and_crop(size: [u32; 2], fraction: f64) -> (Resize, Option<[u32; 2]>) {
+    let [height, width] = size.map(|edge| (f64::from(edge) / fraction) as u32);
     let resize =
         if height == width { Resize::ShortestEdge(width) } else { Resize::Exact([height, width]) };
     (resize, Some(size))
@@ -93,14 +94,16 @@ struct Timm {
 impl Timm {
     fn steps(self) -> Result<Preprocess, String> {
         let size = [self.input_size[1], self.input_size[2]];
-        let geometry =
-            match (zoomed(size, self.crop_pct.unwrap_or(0.875)), self.crop_mode.as_deref()) {
-                ((Resize::ShortestEdge(edge), crop), Some("squash")) => {
-                    (Resize::Exact([edge; 2]), crop)
-                }
-                (zoomed, None | Some("center" | "squash")) => zoomed,
-                (_, Some(mode)) => return Err(format!("crop_mode {mode:?} is not supported")),
-            };
+        let geometry = match (
+            resize_and_crop(size, self.crop_pct.unwrap_or(0.875)),
+            self.crop_mode.as_deref(),
+        ) {
+            ((Resize::ShortestEdge(edge), crop), Some("squash")) => {
+                (Resize::Exact([edge; 2]), crop)
+            }
+            (resize_and_crop, None | Some("center" | "squash")) => resize_and_crop,
+            (_, Some(mode)) => return Err(format!("crop_mode {mode:?} is not supported")),
+        };
         let plain = Preprocess::new(geometry, self.interpolation.unwrap_or(Filter::Bicubic));
         Ok(Preprocess { even_margins: true, mean: self.mean, std: self.std, ..plain })
     }

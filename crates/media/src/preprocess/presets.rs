@@ -2,9 +2,9 @@
 
 use cloister_graph::{Filter, Preprocess, Resize};
 
-use super::zoomed;
+use super::resize_and_crop;
 
-/// For a classifier that takes any size.
+/// The default for a classifier that takes images of any size.
 const USUAL_SIZE: [u32; 2] = [224; 2];
 
 /// Gives the steps for a model's height and width, if it fixes them.
@@ -27,15 +27,15 @@ pub(super) const PRESETS: [(&str, Preset); 6] = [
         even_margins: true,
         mean: vec![0.48145466, 0.4578275, 0.40821073],
         std: vec![0.26862954, 0.26130258, 0.27577711],
-        ..Preprocess::new(zoomed(size.unwrap_or(USUAL_SIZE), 1.0), Filter::Bicubic)
+        ..Preprocess::new(resize_and_crop(size.unwrap_or(USUAL_SIZE), 1.0), Filter::Bicubic)
     }),
     ("unit", whole),
     ("raw", |size| Preprocess { scale: 1.0, ..whole(size) }),
 ];
 
-/// 224 of 256 pixels, as ImageNet's classifiers are evaluated.
+/// Crops the central 224 of 256 pixels, as ImageNet's classifiers are evaluated.
 fn centre(size: Option<[u32; 2]>) -> Preprocess {
-    let geometry = zoomed(size.unwrap_or(USUAL_SIZE), 0.875);
+    let geometry = resize_and_crop(size.unwrap_or(USUAL_SIZE), 0.875);
     Preprocess { even_margins: true, ..Preprocess::new(geometry, Filter::Bilinear) }
 }
 

@@ -1,5 +1,6 @@
-//! Files that users name as outputs. One replaces only a file of its own kind, told by content, so
-//! that a slip in a command line cannot destroy a model, a data set or a key.
+//! Output files at paths that users choose. An output overwrites only a file of the same type,
+//! detected by content, so that a slip in a command line cannot destroy a model, a data set or a
+//! key.
 
 use std::fmt;
 use std::fs::{self, File};
@@ -10,31 +11,34 @@ use zeroize::Zeroizing;
 
 use crate::{Access, AtomicFile, Error, KeyFile, Kind, kind_of, open_regular};
 
-/// The bytes that tell a file's kind.
+/// How many leading bytes are read to detect a file's type.
 const START_LEN: u64 = 4096;
 const PRIVATE_KEY: &[u8] = b"PRIVATE KEY-----";
 
-/// What a command writes.
+/// The type of file that a command writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Output {
+    /// A sealed file of this kind.
     Sealed(Kind),
+    /// An ONNX model.
     Onnx,
     /// NumPy's `.npy` or `.npz`.
     Arrays,
     /// PNG or JPEG.
     Image,
+    /// An SVG drawing.
     Svg,
-    /// In PEM, without a private key.
+    /// PEM certificates, without a private key.
     Certificates,
-    /// Whatever a job made or was given. Its kind is that of the bytes that are written.
+    /// A job's input or result. Its type is detected from the bytes that are written.
     Any,
 }
 
-/// What a file holds.
+/// The detected type of an existing file.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Content {
+enum FileType {
     Output(Output),
-    /// Sealed, with a header that no longer says what.
+    /// A sealed file whose header is too damaged to tell its kind.
     Damaged,
     Key,
     Tflite,
@@ -42,15 +46,15 @@ enum Content {
 }
 
 impl Output {
-    /// Refuses a `path` that this must not replace. Commands call it before long work.
+    /// Fails if this output must not overwrite `path`. Commands call it before long work.
     pub fn check(self, path: &Path) -> Result<(), Error> {
-        self.check_as(path, (self != Self::Any).then_some(Content::Output(self)))
+        self.check_as(path, (self != Self::Any).then_some(FileType::Output(self)))
     }
 
-    /// The commit checks again.
+    /// Checks `path` and starts writing to it. The commit checks it again.
     pub fn create(self, path: &Path, access: Access) -> Result<AtomicFile, Error> {
         self.check(path)?;
-        Ok(AtomicFile::create(path, access)?.holding(self))
+        Ok(AtomicFile::create(path, access)?.with_output(self))
     }
 
     /// Writes the whole file.
@@ -60,25 +64,26 @@ impl Output {
         file.commit()
     }
 
-    /// `new` is about to become `path`.
+    /// Checks that the finished file `new` may overwrite `path`.
     pub(crate) fn check_commit(self, new: &File, path: &Path) -> Result<(), Error> {
         match self {
             Self::Any => {
-                self.check_as(path, Some(Content::of(new, path)?.unwrap_or(Content::Other)))
+                self.check_as(path, Some(FileType::of(new, path)?.unwrap_or(FileType::Other)))
             }
             _ => self.check(path),
         }
     }
 
-    /// `new` is `None` while it is unknown.
-    fn check_as(self, path: &Path, new: Option<Content>) -> Result<(), Error> {
+    /// Checks that a file of type `new` may overwrite `path`. With `None`, the type is not known
+    /// yet, and only keys are protected.
+    fn check_as(self, path: &Path, new: Option<FileType>) -> Result<(), Error> {
         if !path.is_file() {
             return Ok(());
         }
-        let Some(old) = Content::of(&open_regular(path)?, path)? else { return Ok(()) };
+        let Some(old) = FileType::of(&open_regular(path)?, path)? else { return Ok(()) };
         let is_replaceable = match (old, new) {
-            (Content::Key, _) => false,
-            (_, None) | (Content::Damaged, Some(Content::Output(Self::Sealed(_)))) => true,
+            (FileType::Key, _) => false,
+            (_, None) | (FileType::Damaged, Some(FileType::Output(Self::Sealed(_)))) => true,
             (_, Some(new)) => old == new,
         };
         if is_replaceable { Ok(()) } else { Err(refusal(path, old)) }
@@ -89,7 +94,7 @@ impl Output {
 pub fn save_private_key(path: &Path, pem: &str) -> Result<(), Error> {
     let key = find(pem.as_bytes(), PRIVATE_KEY).map_or(pem, |start| &pem[start..]);
     if path.is_file()
-        && let Some(old) = Content::of(&open_regular(path)?, path)?
+        && let Some(old) = FileType::of(&open_regular(path)?, path)?
         && !Zeroizing::new(fs::read_to_string(path).unwrap_or_default()).ends_with(key)
     {
         return Err(refusal(path, old));
@@ -97,14 +102,14 @@ pub fn save_private_key(path: &Path, pem: &str) -> Result<(), Error> {
     AtomicFile::save(path, Access::Owner, pem.as_bytes())
 }
 
-fn refusal(path: &Path, old: Content) -> Error {
-    let advice = if old == Content::Key { "" } else { ", or remove it first" };
+fn refusal(path: &Path, old: FileType) -> Error {
+    let advice = if old == FileType::Key { "" } else { ", or remove it first" };
     let problem = format!("holds {old}, which would be overwritten; name another output{advice}");
     Error::unsuitable(path, problem)
 }
 
-impl Content {
-    /// `None` if it is empty.
+impl FileType {
+    /// Detects the type, or returns `None` for an empty file.
     fn of(mut file: &File, path: &Path) -> Result<Option<Self>, Error> {
         match kind_of(file, path) {
             Ok(Some(kind)) => return Ok(Some(Self::Output(Output::Sealed(kind)))),
@@ -151,7 +156,7 @@ fn find(bytes: &[u8], part: &[u8]) -> Option<usize> {
     bytes.windows(part.len()).position(|window| window == part)
 }
 
-impl fmt::Display for Content {
+impl fmt::Display for FileType {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(match self {
             Self::Output(Output::Sealed(kind)) => return kind.fmt(f),

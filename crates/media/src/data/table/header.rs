@@ -16,7 +16,7 @@ use crate::Error;
 use crate::data::Options;
 use crate::data::classes::key;
 
-/// More rows without numbers below the header are taken for damaged examples.
+/// The most rows of units below the header. More rows without numbers count as damaged examples.
 const MAX_UNIT_ROWS: usize = 2;
 /// With this many examples, a class that only the first row has is suspect.
 const MANY_EXAMPLES: usize = 10;
@@ -32,15 +32,16 @@ pub(super) struct Start {
     pub empty: Vec<usize>,
 }
 
-struct Sample<'a> {
+struct FirstRows<'a> {
     options: &'a Options,
     width: usize,
     /// The rows that have the table's width and a number.
     body: Vec<&'a Row>,
-    /// The columns that have mostly numbers there, and those that have mostly text.
+    /// The columns that have mostly numbers in `body`.
     numeric: Vec<usize>,
+    /// The columns that have mostly text in `body`.
     textual: Vec<usize>,
-    /// For each text in one of the latter, by its column and its key, the last line that has it.
+    /// The last line on which each text occurs, by its column and its [`key`].
     last_lines: HashMap<(usize, String), u64>,
 }
 
@@ -58,7 +59,7 @@ pub(super) fn find(source: &Source, options: &Options) -> Result<Start, Error> {
             "it is not IDX, NumPy's, or a table with a column of values and one of targets";
         return Err(Error::invalid(&source.path, problem));
     };
-    let sample = Sample::new(&rows, width, options);
+    let sample = FirstRows::new(&rows, width, options);
     let (header, first) = match options.header {
         Some(false) => (None, rows.iter().take_while(|row| sample.is_title(row)).count()),
         _ => sample.locate(&rows).map_err(|(line, problem)| source.invalid(line, problem))?,
@@ -84,7 +85,7 @@ fn filled(row: &Row) -> impl Iterator<Item = &str> {
     row.cells.iter().map(String::as_str).filter(|cell| !cell.is_empty())
 }
 
-impl<'a> Sample<'a> {
+impl<'a> FirstRows<'a> {
     fn new(rows: &'a [Row], width: usize, options: &'a Options) -> Self {
         let has_number = |row: &Row| filled(row).any(|cell| value(cell).is_some());
         let body: Vec<&Row> = rows
@@ -117,14 +118,14 @@ impl<'a> Sample<'a> {
                 && !self.is_sparse(row)
                 && (!row.is_comment || at + 1 == lead)
         });
-        let merit = |&at: &usize| {
+        let score = |&at: &usize| {
             let row = &rows[at];
             let mut names = Vec::from_iter(self.used().map(|column| &row.cells[column]));
             names.sort();
             let are_distinct = names.windows(2).all(|pair| pair[0] != pair[1]);
             (self.has_known_name(row), !row.is_comment, are_distinct, std::cmp::Reverse(at))
         };
-        let header = match (candidates.max_by_key(merit), rows.get(lead)) {
+        let header = match (candidates.max_by_key(score), rows.get(lead)) {
             (Some(at), _) => at,
             (None, Some(row)) if row.cells.len() == self.width && self.is_header(row)? => lead,
             (None, _) => {
@@ -155,7 +156,8 @@ impl<'a> Sample<'a> {
         self.body.iter().copied().filter(move |other| other.line > line)
     }
 
-    /// A damaged one too, so that it is refused and not passed over.
+    /// Whether `row` could be an example. A damaged one counts, so that it is refused and not
+    /// skipped.
     fn may_be_example(&self, row: &Row) -> bool {
         let first = filled(row).next().unwrap_or_default();
         let has_number = || filled(row).any(|cell| value(cell).is_some());
@@ -168,12 +170,12 @@ impl<'a> Sample<'a> {
         2 * filled(row).count() <= self.used().count().max(2)
     }
 
-    /// Whether it can be left out even of a table without a header.
+    /// Whether `row` is a title or a comment, which even a table without a header may have.
     fn is_title(&self, row: &Row) -> bool {
         row.is_comment || (filled(row).count() == 1 && !self.may_be_example(row))
     }
 
-    /// Whether one of its texts comes again in that column.
+    /// Whether one of the texts in `row` occurs again further down its column.
     fn has_class(&self, row: &Row) -> bool {
         self.textual.iter().any(|&column| {
             let own = row.cells.get(column).filter(|cell| !is_missing(cell));
@@ -205,7 +207,7 @@ impl<'a> Sample<'a> {
             && cells.filter(is_unit).count() > usize::from(has_word)
     }
 
-    /// For a first row that has numbers, such as years or wavelengths.
+    /// Decides whether a first row that has numbers, such as years or wavelengths, is a header.
     fn is_header(&self, row: &Row) -> Result<bool, (u64, String)> {
         if self.options.header == Some(true) {
             return Ok(true);
@@ -230,7 +232,7 @@ impl<'a> Sample<'a> {
         let but_last = Vec::from_iter(self.numeric.iter().copied().filter(|&own| own != last));
         let is_unusual = self.is_series(row, &but_last)
             || (self.numeric.len() > 3 && self.is_series(row, &self.numeric));
-        // Of the examples below, how many have a class that no other has.
+        // Count the examples below whose class occurs only once.
         let singles = self.textual.iter().map(|&column| {
             let mut counts = HashMap::new();
             self.below(row)
@@ -254,8 +256,8 @@ impl<'a> Sample<'a> {
         }
     }
 
-    /// Whether its numbers in `columns` are in order, and unlike those below: far larger, or the
-    /// only ones in even steps.
+    /// Whether the numbers of `row` in `columns` are sorted, and unlike those below: far larger, or
+    /// the only ones in even steps.
     fn is_series(&self, row: &Row, columns: &[usize]) -> bool {
         let steps = |row: &Row| -> Vec<f32> {
             let numbers = Vec::from_iter(columns.iter().filter_map(|&at| value(&row.cells[at])));

@@ -15,7 +15,7 @@ const MAX_LINE_BYTES: usize = 16 << 20;
 /// The first rows show how a table is laid out: this many, or this many bytes of them.
 const SAMPLE_ROWS: usize = 1000;
 const SAMPLE_BYTES: u64 = 256 << 10;
-/// However long they are.
+/// At least this many rows are sampled, however long they are.
 const MIN_SAMPLE_ROWS: usize = 8;
 
 /// A file, and how to split it.
@@ -31,11 +31,11 @@ pub(super) struct Rows<'a> {
     source: &'a Source,
     reader: csv::Reader<Lines>,
     record: ByteRecord,
-    /// Where the present row starts, from 1.
+    /// The line on which the current row starts, from 1.
     pub line: u64,
 }
 
-/// One of the first rows.
+/// A row from the start of the table, which is kept to detect the header.
 pub(super) struct Row {
     pub line: u64,
     pub cells: Vec<String>,
@@ -43,19 +43,21 @@ pub(super) struct Row {
     pub is_comment: bool,
 }
 
-/// Text in which every line ends in one line feed, which is all that the CSV reader counts.
+/// A reader that turns every line ending into one line feed, which is all that the CSV reader
+/// counts.
 struct Lines {
     text: BufReader<Box<dyn Read>>,
     skipped: Vec<u64>,
     line: u64,
-    /// Of the present line, so far.
+    /// The bytes of the current line that have been read so far.
     len: usize,
     follows_return: bool,
     has_ended: bool,
 }
 
 impl Source {
-    /// Takes the delimiter that splits the most of the first rows alike.
+    /// Detects the delimiter: the one that splits the most of the first rows into equally many
+    /// cells.
     pub fn open(path: &Path, skipped: &[u64]) -> Result<Self, Error> {
         let (mut lines, mut sample) = (BufReader::new(Lines::open(path, skipped)?), Vec::new());
         let mut count = 0;
@@ -81,9 +83,9 @@ impl Source {
             alike * if delimiter == b' ' { 2 } else { 5 }
         };
         let delimiter = match sample[..] {
-            // Excel's way to name it.
+            // Excel declares the delimiter in a first line like `sep=;`.
             [b's', b'e', b'p', b'=', mark, b'\n', ..] => mark,
-            // Of equals, the last counts.
+            // A tie goes to the last of these.
             _ => b" |,;\t".iter().copied().max_by_key(score).expect("there are several"),
         };
         Ok(Self { path: path.into(), delimiter, skipped: skipped.to_vec() })
@@ -122,7 +124,7 @@ impl Source {
 }
 
 impl Rows<'_> {
-    /// To the next row that is not blank, Excel's `sep=` or a Markdown fence.
+    /// Moves to the next row that is not blank, Excel's `sep=` or a Markdown fence.
     pub fn advance(&mut self) -> Result<bool, Error> {
         cancel::check().map_err(cloister_vault::Error::io("read", &self.source.path))?;
         let unreadable = |error: csv::Error| unreadable(&self.source.path, error.into());
@@ -163,7 +165,7 @@ impl Rows<'_> {
     }
 }
 
-/// The value that comes most often, and how often. Of equals, the least.
+/// Returns the most frequent value and its count. A tie goes to the least value.
 pub(super) fn commonest(values: impl Iterator<Item = usize>) -> Option<(usize, usize)> {
     let mut counts = HashMap::new();
     values.for_each(|value| *counts.entry(value).or_insert(0) += 1);

@@ -1,4 +1,4 @@
-//! Weights to and from the layout that they are sealed in.
+//! Packing weights into the layout that they are sealed in, and unpacking them.
 
 use cloister_graph::{Constant, Layout, PANEL};
 use cloister_vault::Reader;
@@ -9,12 +9,12 @@ use crate::Error;
 /// About how much is read or written at once.
 const SLAB_BYTES: usize = 2 << 20;
 
-/// Passes the stored form of `weight` to `sink`, piece by piece. `is_budgeted` saves memory at the
-/// cost of more reads.
+/// Passes the stored form of `weight` to `sink`, piece by piece. `saves_memory` uses smaller
+/// buffers at the cost of more reads.
 pub(super) fn write(
     weight: &Weight,
     layout: Layout,
-    is_budgeted: bool,
+    saves_memory: bool,
     sink: &mut dyn FnMut(&[u8]) -> Result<(), Error>,
 ) -> Result<(), Error> {
     if let Some((reader, section)) = weight.section_in(layout) {
@@ -33,7 +33,7 @@ pub(super) fn write(
 
     let (outputs, depth) = Layout::matrix(axis, &weight.shape).expect("the layout suits the shape");
     // Columns take a read for each row, so a slab of them is made wide enough to be worth it.
-    let least = if axis == 0 || is_budgeted { PANEL } else { 64 * PANEL };
+    let least = if axis == 0 || saves_memory { PANEL } else { 64 * PANEL };
     let step = (SLAB_BYTES / (depth * size)).next_multiple_of(PANEL).max(least);
     let mut piece = Vec::with_capacity(SLAB_BYTES / 8);
     for first in (0..outputs).step_by(step) {
@@ -65,7 +65,7 @@ pub(super) fn write(
     sink(&piece)
 }
 
-/// The plain bytes of a constant that is sealed in `section`.
+/// Decrypts the constant in `section`, and unpacks it into row-major order.
 pub(crate) fn read(
     reader: &Reader,
     section: usize,

@@ -1,7 +1,7 @@
-//! A model between its reader and the sealed file.
+//! A model that has been read from any format, and the passes that prepare it for sealing.
 
-mod assembler;
 mod batch_norm;
+mod builder;
 mod layouts;
 mod nodes;
 pub(crate) mod panels;
@@ -12,43 +12,46 @@ use std::collections::{HashMap, HashSet};
 use std::io::Write;
 use std::path::Path;
 
-pub(crate) use assembler::Assembler;
+pub(crate) use builder::ModelBuilder;
 #[cfg(feature = "files")]
-pub(crate) use assembler::ints;
+pub(crate) use builder::ints;
 use cloister_graph::{Constant, Data, Dim, Layout, Model, Port};
 use cloister_vault::file::Output;
 use cloister_vault::{Access, Cipher, Key, Kind, Writer};
-pub(crate) use weight::{Backing, Content, Weight};
+pub(crate) use weight::{SourceFile, Weight, WeightData};
 
 use crate::Error;
 
 /// Constants up to this size go into the description, where they can decide shapes.
 pub(crate) const INLINE_BYTES: usize = 512;
 
+/// A model as a reader produced it: not yet validated, and with its large weights still unread.
 pub struct ImportedModel {
-    /// It has no constants yet, and its outputs' shapes are only what the source declares.
+    /// The graph and metadata. It has no constants yet, and its outputs' shapes are only what the
+    /// source declares.
     pub model: Model,
     pub(crate) weights: HashMap<String, Weight>,
 }
 
-/// A checked model, and where to read each of its sections.
+/// A validated model that is ready to be sealed.
 pub struct Prepared {
+    /// The description that the sealed file will store.
     pub model: Model,
     sections: Vec<(Weight, Layout)>,
-    /// Whether it is sealed by a process that promises its peak memory.
-    is_budgeted: bool,
+    /// Whether sealing trades more reads for less memory, to stay within a budget.
+    saves_memory: bool,
 }
 
 impl ImportedModel {
     /// Simplifies the graph, lays out its weights and checks every node.
     pub fn prepare(mut self) -> Result<Prepared, Error> {
-        self.tidy()?;
+        self.simplify()?;
         nodes::widen_for_each_use(&mut self);
         batch_norm::fold(&mut self)?;
         self.finish(&HashSet::new())
     }
 
-    fn tidy(&mut self) -> Result<(), Error> {
+    fn simplify(&mut self) -> Result<(), Error> {
         self.model.check_operators()?;
         self.model.check_dimensions(self.model.bounds.keys())?;
         nodes::sort(&mut self.model)?;
@@ -57,7 +60,8 @@ impl ImportedModel {
         Ok(())
     }
 
-    /// The weights in `stored` get a section, however small they are.
+    /// Lays out the weights and validates the graph. Those in `stored` get a section, however small
+    /// they are.
     fn finish(self, stored: &HashSet<String>) -> Result<Prepared, Error> {
         let mut prepared = self.place_weights(stored)?;
         prepared.describe_outputs()?;
@@ -65,7 +69,7 @@ impl ImportedModel {
         Ok(prepared)
     }
 
-    /// A name that nothing in the draft has yet.
+    /// Makes a name from `base` that no weight has yet.
     pub(crate) fn fresh_name(&self, base: &str) -> String {
         let names = (1..).map(|copy| format!("{base}#{copy}"));
         let mut unused = names.filter(|name| !self.weights.contains_key(name));
@@ -80,16 +84,18 @@ impl ImportedModel {
         let mut sections = Vec::new();
         let mut placed: HashMap<(String, Layout), String> = HashMap::new();
         let mut named = HashSet::new();
-        let mut place = |draft: &mut Self, name: &str, wanted: Layout| {
-            let Some(weight) = draft.weights.get(name).cloned() else { return Ok(name.to_owned()) };
+        let mut place = |imported: &mut Self, name: &str, wanted: Layout| {
+            let Some(weight) = imported.weights.get(name).cloned() else {
+                return Ok(name.to_owned());
+            };
             let is_inline = weight.byte_len() <= INLINE_BYTES && !stored.contains(name);
             let key = (name.to_owned(), if is_inline { Layout::Plain } else { wanted });
             if let Some(name) = placed.get(&key) {
                 return Ok::<_, Error>(name.clone());
             }
             let name =
-                if named.insert(name.to_owned()) { name.into() } else { draft.fresh_name(name) };
-            draft.weights.insert(name.clone(), weight.clone());
+                if named.insert(name.to_owned()) { name.into() } else { imported.fresh_name(name) };
+            imported.weights.insert(name.clone(), weight.clone());
             let (dtype, shape) = (weight.dtype, weight.shape.clone());
             let data = if is_inline {
                 Data::Inline(weight.tensor()?.bytes().to_vec())
@@ -97,7 +103,7 @@ impl ImportedModel {
                 sections.push((weight, key.1));
                 Data::Section { index: sections.len() - 1, layout: key.1 }
             };
-            draft.model.constants.push(Constant { name: name.clone(), dtype, shape, data });
+            imported.model.constants.push(Constant { name: name.clone(), dtype, shape, data });
             placed.insert(key, name.clone());
             Ok(name)
         };
@@ -107,12 +113,12 @@ impl ImportedModel {
         for (input, layout) in nodes.iter_mut().flat_map(|node| &mut node.inputs).zip(layouts) {
             *input = place(&mut self, input, layout)?;
         }
-        Ok(Prepared { model: Model { nodes, ..self.model }, sections, is_budgeted: false })
+        Ok(Prepared { model: Model { nodes, ..self.model }, sections, saves_memory: false })
     }
 }
 
 impl Prepared {
-    /// The bytes of all sections.
+    /// The total size of all sections.
     pub fn weight_bytes(&self) -> Result<u64, Error> {
         Ok(self.model.section_lens()?.iter().sum())
     }
@@ -124,8 +130,8 @@ impl Prepared {
         files.into_iter()
     }
 
-    /// Writes the sealed file, unless the one there has the same content. `progress` is told each
-    /// time some bytes of weights are done.
+    /// Writes the sealed file, unless the existing one has the same content. `progress` is called
+    /// with the size of each piece of weights that is written.
     pub fn seal(
         &self,
         path: &Path,
@@ -136,7 +142,7 @@ impl Prepared {
         Ok(self.seal_into(file, path, secret, progress)?.commit_sealed(secret.0)?)
     }
 
-    /// `path` is what errors call the sink.
+    /// Writes the sealed file to `sink`, which `path` names in errors.
     pub fn seal_into<Sink: Write>(
         &self,
         sink: Sink,
@@ -148,7 +154,7 @@ impl Prepared {
         let mut writer =
             Writer::start(sink, path, key, (Kind::Model, cipher).into(), &description, &lens)?;
         for (weight, layout) in &self.sections {
-            panels::write(weight, *layout, self.is_budgeted, &mut |bytes| {
+            panels::write(weight, *layout, self.saves_memory, &mut |bytes| {
                 progress(bytes.len());
                 Ok(writer.write(bytes)?)
             })?;
@@ -156,7 +162,8 @@ impl Prepared {
         Ok(writer.into_sink())
     }
 
-    /// Resolves the graph once, and replaces what the source says of its outputs with the truth.
+    /// Resolves the graph once, and replaces the declared types and shapes of the outputs with the
+    /// inferred ones.
     fn describe_outputs(&mut self) -> Result<(), cloister_graph::Error> {
         let sample = self.model.sample();
         let graph = self.model.resolve(&sample.shapes).map_err(|error| {
@@ -188,7 +195,8 @@ impl Prepared {
         Ok(())
     }
 
-    /// Labels that are one too few or too many would silently name the wrong classes.
+    /// Checks that there is one label for each class. One too few or too many would silently name
+    /// the wrong classes.
     pub fn check_labels(&self) -> Result<(), cloister_graph::Error> {
         let (count, outputs) = (self.model.labels.len(), &self.model.outputs);
         let scores = count + if self.model.boxes { 5 } else { 0 };

@@ -1,16 +1,16 @@
-//! Functions that exporters spell out in several operators.
+//! Operator fusion: recognising functions that exporters write as several operators.
 
 use super::{Builder, Built};
 use crate::{Binary, DType, Op, Scalar, Unary, ValueId};
 
-/// Where a formula is compared with a known function.
+/// The arguments at which a formula is compared with a known function.
 const PROBES: [f64; 8] = [-4.0, -1.7, -0.6, 0.1, 0.9, 2.3, 6.0, 1000.0];
 /// The most operations and operands in such a formula.
 const FORMULA_LEN: usize = 24;
 
 impl Builder {
     /// A cheaper way to compute `function` of `a` and `b`, if there is one.
-    pub(super) fn idiom(&mut self, function: Binary, a: ValueId, b: ValueId) -> Option<Built> {
+    pub(super) fn fuse(&mut self, function: Binary, a: ValueId, b: ValueId) -> Option<Built> {
         if function == Binary::Sub
             && let Some([sums, scales]) = self.rounded_product(a, b)
         {
@@ -50,7 +50,7 @@ impl Builder {
         (fits && terms == [product; 2]).then_some([sums, scales])
     }
 
-    /// The one function that `x * factor` is.
+    /// Recognises `x * factor` as SiLU or hard swish, and returns that function with its argument.
     fn gate(&self, x: ValueId, factor: ValueId) -> Option<(Unary, ValueId)> {
         let factor = Some(&self.values[factor.0]).filter(|factor| factor.operands() == [x])?;
         match *factor.op()? {
@@ -85,7 +85,7 @@ impl Builder {
         })
     }
 
-    /// What `value` is when `x` is `at`, if it is a smooth function of `x` alone.
+    /// Evaluates `value` with `x` set to `at`, if it is a smooth function of `x` alone.
     fn formula(&self, value: ValueId, (x, at): (ValueId, f64), steps: &mut usize) -> Option<f64> {
         use Binary::{Add, Div, Mul, Pow, Sub};
         *steps = steps.checked_sub(1)?;

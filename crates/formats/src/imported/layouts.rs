@@ -1,4 +1,4 @@
-//! Which weights are stored as panels: those that a product kernel can stream.
+//! Choosing which weights to pack in panels: those that a GEMM kernel can stream.
 
 use std::collections::HashMap;
 
@@ -6,40 +6,40 @@ use cloister_graph::{Attribute, DType, Layout, Node};
 
 use super::ImportedModel;
 
-/// A weight may be transposed and widened on its way to a product.
-const MAX_DETOUR: usize = 3;
+/// How many transpositions and casts may lie between a weight and the product that uses it.
+const MAX_HOPS: usize = 3;
 
 struct Uses<'a> {
-    draft: &'a ImportedModel,
+    imported: &'a ImportedModel,
     /// Each value's users, with its position among their inputs. An output has `None`.
     users: HashMap<&'a str, Vec<Option<(&'a Node, usize)>>>,
 }
 
-/// A weight, or what has become of it.
+/// A weight, or the result of transposing or casting one.
 #[derive(Clone, Copy)]
 struct Operand {
     dtype: DType,
     rank: usize,
-    detour: usize,
+    hops: usize,
 }
 
-/// The layout for each input of each node, in turn.
-pub(super) fn choose(draft: &ImportedModel) -> Vec<Layout> {
+/// Returns a layout for each input of each node, in order.
+pub(super) fn choose(imported: &ImportedModel) -> Vec<Layout> {
     let inputs = || {
-        let nodes = draft.model.nodes.iter();
+        let nodes = imported.model.nodes.iter();
         nodes
             .flat_map(|node| node.inputs.iter().enumerate().map(move |(at, name)| (node, at, name)))
     };
-    let mut uses = Uses { draft, users: HashMap::new() };
+    let mut uses = Uses { imported, users: HashMap::new() };
     for (node, position, name) in inputs() {
         uses.users.entry(name).or_default().push(Some((node, position)));
     }
-    for output in &draft.model.outputs {
+    for output in &imported.model.outputs {
         uses.users.entry(&output.name).or_default().push(None);
     }
     let layout = |(node, position, name)| {
-        let weight = draft.weights.get::<String>(name)?;
-        let operand = Operand { dtype: weight.dtype, rank: weight.shape.len(), detour: 0 };
+        let weight = imported.weights.get::<String>(name)?;
+        let operand = Operand { dtype: weight.dtype, rank: weight.shape.len(), hops: 0 };
         uses.axis(node, position, operand).map(Layout::Panels)
     };
     inputs().map(|input| layout(input).unwrap_or(Layout::Plain)).collect()
@@ -53,7 +53,7 @@ impl Uses<'_> {
         let (is_float, is_8_bit) =
             (matches!(dtype, Float32 | Float16 | Bfloat16), matches!(dtype, Uint8 | Int8));
         let is_set = |name| node.int(name).unwrap_or(0) != 0;
-        let widened = || self.onward(node, Operand { dtype: Float32, ..operand });
+        let widened = || self.axis_of_users(node, Operand { dtype: Float32, ..operand });
         match (&node.operator[..], position, rank) {
             ("Conv", 1, 3 | 4) if is_float => Some(0),
             ("ConvTranspose", 1, 3 | 4) if is_float && node.int("group").unwrap_or(1) == 1 => {
@@ -67,7 +67,7 @@ impl Uses<'_> {
             ("com.microsoft:QGemm", 3, 2) if is_8_bit => Some(usize::from(!is_set("transB"))),
             ("Transpose", 0, 2) => match node.attributes.get("perm") {
                 Some(Attribute::Ints(order)) if order != &[1, 0] => None,
-                _ => self.onward(node, operand).map(|axis| 1 - axis),
+                _ => self.axis_of_users(node, operand).map(|axis| 1 - axis),
             },
             ("Cast", 0, _) if is_float && dtype != Float32 && node.int("to") == Some(1) => {
                 widened()
@@ -84,10 +84,10 @@ impl Uses<'_> {
     }
 
     /// The axis that all users of `node`'s result agree on.
-    fn onward(&self, node: &Node, operand: Operand) -> Option<usize> {
+    fn axis_of_users(&self, node: &Node, operand: Operand) -> Option<usize> {
         let users =
-            self.users.get(&node.outputs.first()?[..]).filter(|_| operand.detour < MAX_DETOUR)?;
-        let operand = Operand { detour: operand.detour + 1, ..operand };
+            self.users.get(&node.outputs.first()?[..]).filter(|_| operand.hops < MAX_HOPS)?;
+        let operand = Operand { hops: operand.hops + 1, ..operand };
         let mut axes =
             users.iter().map(|user| user.and_then(|(node, at)| self.axis(node, at, operand)));
         let first = axes.next()?;
@@ -95,14 +95,14 @@ impl Uses<'_> {
     }
 
     fn is_list(&self, node: &Node, position: usize) -> bool {
-        let weight = node.inputs.get(position).and_then(|name| self.draft.weights.get(name));
+        let weight = node.inputs.get(position).and_then(|name| self.imported.weights.get(name));
         weight.is_some_and(|weight| weight.byte_len() != weight.dtype.size())
     }
 
     fn is_single(&self, node: &Node, position: usize) -> bool {
         let name = node.inputs.get(position).filter(|name| !name.is_empty());
         name.is_none_or(|name| {
-            self.draft.weights.contains_key(name) && !self.is_list(node, position)
+            self.imported.weights.contains_key(name) && !self.is_list(node, position)
         })
     }
 }

@@ -7,20 +7,20 @@ use cloister_graph::{Attribute, DType, Node, Scalar, Tensor};
 use super::ImportedModel;
 use crate::Error;
 
-/// Whatever does not fit the pattern exactly is left alone, to be run or refused as it is.
-pub(super) fn fold(draft: &mut ImportedModel) -> Result<(), Error> {
+/// Folds each exact match of the pattern. Other nodes are left to be run or refused as they are.
+pub(super) fn fold(imported: &mut ImportedModel) -> Result<(), Error> {
     let mut uses: HashMap<String, usize> = HashMap::new();
-    let outputs = draft.model.outputs.iter().map(|port| &port.name);
-    for name in draft.model.nodes.iter().flat_map(|node| &node.inputs).chain(outputs) {
+    let outputs = imported.model.outputs.iter().map(|port| &port.name);
+    for name in imported.model.nodes.iter().flat_map(|node| &node.inputs).chain(outputs) {
         *uses.entry(name.clone()).or_default() += 1;
     }
     let mut kept: Vec<Node> = Vec::new();
     let mut convolutions: HashMap<String, usize> = HashMap::new();
-    for node in std::mem::take(&mut draft.model.nodes) {
+    for node in std::mem::take(&mut imported.model.nodes) {
         let before = node.inputs.first().filter(|&name| uses[name] == 1);
         if node.operator == "BatchNormalization"
             && let Some(&position) = before.and_then(|name| convolutions.get(name))
-            && merge(draft, &mut kept[position], &node)?
+            && merge(imported, &mut kept[position], &node)?
         {
             continue;
         }
@@ -29,12 +29,12 @@ pub(super) fn fold(draft: &mut ImportedModel) -> Result<(), Error> {
         }
         kept.push(node);
     }
-    draft.model.nodes = kept;
+    imported.model.nodes = kept;
     Ok(())
 }
 
-fn merge(draft: &mut ImportedModel, convolution: &mut Node, norm: &Node) -> Result<bool, Error> {
-    let float = |name: &String| draft.weights.get(name).filter(|w| w.dtype == DType::Float32);
+fn merge(imported: &mut ImportedModel, convolution: &mut Node, norm: &Node) -> Result<bool, Error> {
+    let float = |name: &String| imported.weights.get(name).filter(|w| w.dtype == DType::Float32);
     let filters = convolution.inputs.get(1).and_then(float);
     let Some(filters) = filters.filter(|w| w.shape.len() > 2 && w.byte_len() > 0).cloned() else {
         return Ok(false);
@@ -67,8 +67,8 @@ fn merge(draft: &mut ImportedModel, convolution: &mut Node, norm: &Node) -> Resu
     let base = convolution.inputs[1].clone();
     convolution.inputs.truncate(1);
     for weight in [filters.scaled(scale), shift.into()] {
-        let name = draft.fresh_name(&base);
-        draft.weights.insert(name.clone(), weight);
+        let name = imported.fresh_name(&base);
+        imported.weights.insert(name.clone(), weight);
         convolution.inputs.push(name);
     }
     convolution.outputs.clone_from(&norm.outputs);

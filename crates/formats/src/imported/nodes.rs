@@ -1,4 +1,4 @@
-//! Tidying the list of nodes.
+//! Passes over the list of nodes: sorting, removing aliases and dead code, and duplicating casts.
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashMap, HashSet};
@@ -7,7 +7,7 @@ use cloister_graph::{Error, Model, Node};
 
 use super::{INLINE_BYTES, ImportedModel};
 
-/// Orders the nodes so that each can run, moving none that need not move.
+/// Sorts the nodes topologically, keeping their order where it is valid.
 pub(super) fn sort(model: &mut Model) -> Result<(), Error> {
     let nodes = &model.nodes;
     let outputs =
@@ -51,8 +51,8 @@ pub(super) fn alias_weights(ImportedModel { model, weights }: &mut ImportedModel
     });
 }
 
-/// Gives each user of a widened weight a node of its own for that, so that a look-up and a product
-/// can each read the narrow weight in the layout that suits it.
+/// Duplicates the cast or dequantization of a weight for each of its users, so that a gather and a
+/// matrix product can each read the weight in the layout that suits it.
 pub(super) fn widen_for_each_use(ImportedModel { model, weights }: &mut ImportedModel) {
     const MAX_COPIES: usize = 256;
     let mut copies = 0;

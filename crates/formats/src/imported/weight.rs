@@ -13,26 +13,26 @@ use crate::Error;
 pub(crate) struct Weight {
     pub dtype: DType,
     pub shape: Vec<usize>,
-    content: Content,
-    /// Multiplies each entry of the first axis. Only `float32` has one.
+    content: WeightData,
+    /// A factor for each entry of the first axis. Only a `float32` weight can have these.
     scale: Option<Arc<[f64]>>,
 }
 
 #[derive(Clone)]
-pub(crate) enum Content {
+pub(crate) enum WeightData {
     Memory(Bytes),
     File {
-        backing: Arc<Backing>,
+        source_file: Arc<SourceFile>,
         offset: u64,
         len: u64,
     },
     /// Another weight, with its axes in this order.
     Transposed(Arc<Weight>, Vec<usize>),
-    /// Stands in for weights that only a plan is made for.
+    /// A placeholder for the weights of a model that is only planned.
     #[cfg(feature = "files")]
     Zeros,
-    /// Uniform between `-bound` and `bound`.
-    Drawn {
+    /// Random values, uniform between `-bound` and `bound`.
+    Random {
         seed: u64,
         bound: f32,
     },
@@ -41,14 +41,14 @@ pub(crate) enum Content {
 
 /// A file of weights. It is opened for each read: a model may have more files than a process may
 /// hold open.
-pub(crate) struct Backing {
+pub(crate) struct SourceFile {
     pub path: PathBuf,
     pub len: u64,
-    /// If it is not on this machine's disk. `path` is then only a name.
+    /// The content, if it is not on this machine's disk. `path` is then only a name.
     blob: Option<Arc<dyn Blob>>,
 }
 
-impl Backing {
+impl SourceFile {
     pub fn open(path: &Path) -> Result<Arc<Self>, Error> {
         let file = cloister_vault::open_regular(path)?;
         let len = file.metadata().map_err(cloister_vault::Error::io("read", path))?.len();
@@ -73,11 +73,13 @@ impl Backing {
 }
 
 impl Weight {
-    pub fn new(dtype: DType, shape: Vec<usize>, content: Content) -> Result<Self, String> {
+    pub fn new(dtype: DType, shape: Vec<usize>, content: WeightData) -> Result<Self, String> {
         let expected = (checked_len(&shape)? * dtype.size()) as u64;
         let found = match &content {
-            Content::Memory(bytes) => bytes.len() as u64,
-            Content::File { backing, offset, len } => backing.len.saturating_sub(*offset).min(*len),
+            WeightData::Memory(bytes) => bytes.len() as u64,
+            WeightData::File { source_file, offset, len } => {
+                source_file.len.saturating_sub(*offset).min(*len)
+            }
             _ => expected,
         };
         if found != expected {
@@ -86,14 +88,14 @@ impl Weight {
         Ok(Self { dtype, shape, content, scale: None })
     }
 
-    /// Each `stream` of a run's seed gives other values.
-    pub fn drawn(
+    /// Makes a randomly initialised weight. Each `stream` of a seed gives different values.
+    pub fn random(
         shape: Vec<usize>,
         (seed, stream): (u64, u64),
         bound: f64,
     ) -> Result<Self, String> {
         let seed = scramble(scramble(seed, 2), stream);
-        Self::new(DType::Float32, shape, Content::Drawn { seed, bound: bound as f32 })
+        Self::new(DType::Float32, shape, WeightData::Random { seed, bound: bound as f32 })
     }
 
     pub fn scaled(self, mut scale: Vec<f64>) -> Self {
@@ -113,7 +115,7 @@ impl Weight {
             dtype: self.dtype,
             shape,
             scale: None,
-            content: Content::Transposed(Arc::new(self), order.to_vec()),
+            content: WeightData::Transposed(Arc::new(self), order.to_vec()),
         }
     }
 
@@ -128,15 +130,15 @@ impl Weight {
 
     pub fn file(&self) -> Option<&Path> {
         match &self.content {
-            Content::File { backing, .. } => Some(&backing.path),
-            Content::Transposed(source, _) => source.file(),
+            WeightData::File { source_file, .. } => Some(&source_file.path),
+            WeightData::Transposed(source, _) => source.file(),
             _ => None,
         }
     }
 
     /// The section of a sealed file that already has it, unchanged, in `layout`.
     pub fn section_in(&self, layout: Layout) -> Option<(&Reader, usize)> {
-        let Content::Sealed(reader, constant) = &self.content else { return None };
+        let WeightData::Sealed(reader, constant) = &self.content else { return None };
         let Data::Section { index, layout: own } = constant.data else { return None };
         (own == layout && constant.shape == self.shape && self.scale.is_none())
             .then_some((&**reader, index))
@@ -152,29 +154,29 @@ impl Weight {
         Ok(tensor)
     }
 
-    /// A function that fills a buffer from a byte offset.
+    /// Returns a function that fills a buffer with the row-major bytes from an offset on.
     pub fn reader(&self) -> Result<impl Fn(usize, &mut [u8]) -> Result<(), Error>, Error> {
-        let read: Read = match &self.content {
-            Content::Memory(bytes) => Box::new(|start, out| {
+        let read: ReadAt = match &self.content {
+            WeightData::Memory(bytes) => Box::new(|start, out| {
                 out.copy_from_slice(&bytes[start..][..out.len()]);
                 Ok(())
             }),
-            Content::File { backing, offset, .. } => {
-                let file = backing.cursor()?;
+            WeightData::File { source_file, offset, .. } => {
+                let file = source_file.cursor()?;
                 Box::new(move |start, out| {
                     let read = file.read_exact_at(out, offset + start as u64);
-                    Ok(read.map_err(cloister_vault::Error::io("read", &backing.path))?)
+                    Ok(read.map_err(cloister_vault::Error::io("read", &source_file.path))?)
                 })
             }
-            Content::Transposed(source, order) => transposing(source.tensor()?, order),
-            &Content::Drawn { seed, bound } => Box::new(move |start, out| {
+            WeightData::Transposed(source, order) => transposing(source.tensor()?, order),
+            &WeightData::Random { seed, bound } => Box::new(move |start, out| {
                 for (value, index) in out.as_chunks_mut().0.iter_mut().zip(start as u64 / 4..) {
-                    let share = (scramble(seed, index) >> 40) as f32 / (1 << 23) as f32;
-                    *value = ((share - 1.0) * bound).to_le_bytes();
+                    let uniform = (scramble(seed, index) >> 40) as f32 / (1 << 23) as f32;
+                    *value = ((uniform - 1.0) * bound).to_le_bytes();
                 }
                 Ok(())
             }),
-            Content::Sealed(reader, constant) => {
+            WeightData::Sealed(reader, constant) => {
                 let plain = match constant.data {
                     Data::Section { index, layout } => {
                         super::panels::read(reader, index, (constant, layout))?
@@ -187,7 +189,7 @@ impl Weight {
                 })
             }
             #[cfg(feature = "files")]
-            Content::Zeros => Box::new(|_, out| {
+            WeightData::Zeros => Box::new(|_, out| {
                 out.fill(0);
                 Ok(())
             }),
@@ -206,9 +208,9 @@ impl Weight {
     }
 }
 
-type Read<'a> = Box<dyn Fn(usize, &mut [u8]) -> Result<(), Error> + 'a>;
+type ReadAt<'a> = Box<dyn Fn(usize, &mut [u8]) -> Result<(), Error> + 'a>;
 
-fn transposing(source: Tensor, order: &[usize]) -> Read<'_> {
+fn transposing(source: Tensor, order: &[usize]) -> ReadAt<'_> {
     Box::new(move |start, out| {
         let (size, shape, bytes) = (source.dtype().size(), source.shape(), source.bytes());
         let strides = strides(shape);
@@ -226,7 +228,7 @@ fn transposing(source: Tensor, order: &[usize]) -> Read<'_> {
 
 impl From<Tensor> for Weight {
     fn from(tensor: Tensor) -> Self {
-        let content = Content::Memory(Bytes::copy_from_slice(tensor.bytes()));
+        let content = WeightData::Memory(Bytes::copy_from_slice(tensor.bytes()));
         Self { dtype: tensor.dtype(), shape: tensor.shape().to_vec(), content, scale: None }
     }
 }

@@ -1,4 +1,4 @@
-//! A draft as the start of a training run.
+//! Preparing an [`ImportedModel`] as the start of a training run.
 
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
@@ -7,11 +7,12 @@ use std::sync::Arc;
 use cloister_graph::{DType, Data, Error as GraphError, Model, Node, Tensor};
 use cloister_vault::{Blob, Key, Kind, Reader};
 
-use super::{Content, ImportedModel, Prepared, Weight};
+use super::{ImportedModel, Prepared, Weight, WeightData};
 use crate::Error;
 
 impl ImportedModel {
-    /// A tensor that keeps its layout is later copied chunk by chunk, and any other decrypted whole.
+    /// Imports a sealed model. When it is sealed again, a tensor that keeps its layout is copied
+    /// chunk by chunk, and any other is decrypted whole.
     pub fn of_sealed(blob: Box<dyn Blob>, path: &Path, key: &Key) -> Result<Self, Error> {
         let (reader, description) = Reader::of(blob, path, key, Kind::Model)?;
         let mut model = Model::decode(&description, &reader.section_lens().collect::<Vec<_>>())?;
@@ -20,8 +21,8 @@ impl ImportedModel {
             let (name, dtype, shape) =
                 (constant.name.clone(), constant.dtype, constant.shape.clone());
             let content = match constant.data {
-                Data::Inline(bytes) => Content::Memory(bytes.into()),
-                Data::Section { .. } => Content::Sealed(reader.clone(), Arc::new(constant)),
+                Data::Inline(bytes) => WeightData::Memory(bytes.into()),
+                Data::Section { .. } => WeightData::Sealed(reader.clone(), Arc::new(constant)),
             };
             weights
                 .insert(name, Weight::new(dtype, shape, content).map_err(GraphError::Malformed)?);
@@ -29,10 +30,12 @@ impl ImportedModel {
         Ok(Self { model, weights })
     }
 
-    /// Folds nothing, and gives all that could be trained a section of its own. With a `head`, the
-    /// last layer is drawn anew, for so many outputs and from that seed.
+    /// Like [`prepare`](Self::prepare), but folds nothing, and gives each trainable parameter its
+    /// own section. `head` is a number of outputs and a seed, with which the last layer is
+    /// initialised anew.
     pub fn prepare_to_train(mut self, head: Option<(usize, u64)>) -> Result<Prepared, Error> {
-        // The result serves as it is, so it must not be in training mode, however it was exported.
+        // The trained model is served as it is, so its nodes must be in inference mode, however it
+        // was exported.
         for node in &mut self.model.nodes {
             match &node.operator[..] {
                 "BatchNormalization" => {
@@ -43,7 +46,7 @@ impl ImportedModel {
                 _ => {}
             }
         }
-        self.tidy()?;
+        self.simplify()?;
         if let Some((outputs, seed)) = head {
             self.replace_head(outputs, seed)
                 .map_err(|problem| GraphError::Input(format!("--new-head: {problem}")))?;
@@ -69,7 +72,7 @@ impl ImportedModel {
             .filter(is_float)
             .cloned()
             .collect();
-        Ok(Prepared { is_budgeted: true, ..self.finish(&stored)? })
+        Ok(Prepared { saves_memory: true, ..self.finish(&stored)? })
     }
 
     fn replace_head(&mut self, outputs: usize, seed: u64) -> Result<(), String> {
@@ -90,7 +93,7 @@ impl ImportedModel {
         // PyTorch's bound for a new layer.
         let bound = (shape.iter().product::<usize>() as f64).sqrt().recip();
         shape[axis] = outputs;
-        weights.insert(name.clone(), Weight::drawn(shape, (seed, 0), bound)?);
+        weights.insert(name.clone(), Weight::random(shape, (seed, 0), bound)?);
 
         let adds = model.nodes.iter().filter(|node| {
             node.operator == "Add" && node.inputs.iter().any(|name| last.outputs.contains(name))

@@ -1,4 +1,4 @@
-//! Writing a draft node by node, for formats that are translated into ONNX's operators.
+//! Building an [`ImportedModel`] node by node, for formats that are translated to ONNX's operators.
 
 use std::collections::HashMap;
 
@@ -6,8 +6,8 @@ use cloister_graph::{Attribute, DType, Dim, Model, Node, Port, Scalar, Tensor};
 
 use super::{ImportedModel, Weight};
 
-pub(crate) struct Assembler {
-    pub draft: ImportedModel,
+pub(crate) struct ModelBuilder {
+    pub imported: ImportedModel,
     /// The layer of the source that new nodes are named after.
     pub layer: String,
 }
@@ -16,13 +16,13 @@ pub(crate) fn ints(values: &[usize]) -> Attribute {
     Attribute::Ints(values.iter().map(|&value| value as i64).collect())
 }
 
-impl Assembler {
+impl ModelBuilder {
     pub fn new() -> Self {
         let model = Model { opset: 18, ..Model::default() };
-        Self { draft: ImportedModel { model, weights: HashMap::new() }, layer: String::new() }
+        Self { imported: ImportedModel { model, weights: HashMap::new() }, layer: String::new() }
     }
 
-    /// Returns the name of its result.
+    /// Adds a node, and returns the name of its result.
     pub fn node(&mut self, operator: &str, inputs: &[&str]) -> String {
         self.node_with(operator, inputs, &[])
     }
@@ -33,8 +33,8 @@ impl Assembler {
         inputs: &[&str],
         attributes: &[(&str, Attribute)],
     ) -> String {
-        let name = format!("{}/{}", self.layer, self.draft.model.nodes.len());
-        self.draft.model.nodes.push(Node {
+        let name = format!("{}/{}", self.layer, self.imported.model.nodes.len());
+        self.imported.model.nodes.push(Node {
             name: name.clone(),
             operator: operator.into(),
             inputs: inputs.iter().map(|&name| name.into()).collect(),
@@ -48,12 +48,12 @@ impl Assembler {
     }
 
     pub fn weight(&mut self, weight: Weight) -> String {
-        let name = format!("weight/{}", self.draft.weights.len());
-        self.draft.weights.insert(name.clone(), weight);
+        let name = format!("weight/{}", self.imported.weights.len());
+        self.imported.weights.insert(name.clone(), weight);
         name
     }
 
-    /// `values` must fill `shape`.
+    /// Adds a constant, and returns its name. `values` must fill `shape`.
     pub fn constant<T: Into<Scalar>>(
         &mut self,
         dtype: DType,
@@ -65,7 +65,7 @@ impl Assembler {
         )
     }
 
-    /// An operator whose further inputs are lists of integers.
+    /// Adds a node whose inputs after `x` are constant lists of integers.
     pub fn with_lists(&mut self, operator: &str, x: &str, lists: &[&[i64]]) -> String {
         let list =
             |values: &&[i64]| self.constant(DType::Int64, &[values.len()], values.iter().copied());
@@ -74,7 +74,7 @@ impl Assembler {
         self.node(operator, &inputs)
     }
 
-    /// An operator whose further inputs are single floats.
+    /// Adds a node whose inputs after `x` are constant floats.
     pub fn with_floats(&mut self, operator: &str, x: &str, numbers: &[f32]) -> String {
         let numbers: Vec<String> =
             numbers.iter().map(|&n| self.constant(DType::Float32, &[], [n])).collect();
@@ -94,10 +94,11 @@ impl Assembler {
         self.node_with("Transpose", &[x], &[("perm", ints(order))])
     }
 
-    /// Its type is worked out later.
+    /// Declares `value` as an output. Its type is inferred later.
     pub fn output(&mut self, name: &str, value: &str, shape: Vec<Dim>) {
         self.node("Identity", &[value]);
-        self.draft.model.nodes.last_mut().expect("it was just added").outputs = vec![name.into()];
-        self.draft.model.outputs.push(Port { name: name.into(), dtype: DType::Float32, shape });
+        self.imported.model.nodes.last_mut().expect("it was just added").outputs =
+            vec![name.into()];
+        self.imported.model.outputs.push(Port { name: name.into(), dtype: DType::Float32, shape });
     }
 }

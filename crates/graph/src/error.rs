@@ -46,7 +46,7 @@ pub enum Error {
 
 fn remedy(nodes: &[String]) -> &'static str {
     if nodes.iter().any(|node| node.contains(": com.microsoft")) {
-        "If ONNX Runtime has optimised this file, seal the one from before that"
+        "If ONNX Runtime has optimised this file, seal the version from before that optimisation"
     } else {
         "Export it without them"
     }

@@ -109,7 +109,10 @@ impl<'a> Scope<'a> {
     }
 
     fn find(&self, name: &str) -> Built {
-        self.names.get(name).copied().ok_or_else(|| format!("nothing computes {name:?} in time"))
+        self.names
+            .get(name)
+            .copied()
+            .ok_or_else(|| format!("no input, constant or earlier node defines {name:?}"))
     }
 
     fn apply(&mut self, node: &'a Node, opset: u32) -> Result<(), Problem> {

@@ -16,31 +16,35 @@ const MAX_PIXELS: u64 = 128 << 20;
 
 type Pixels<P> = ImageBuffer<P, Vec<<P as Pixel>::Subpixel>>;
 
-/// Upright, in 8-bit RGB, and also in 16 bits if its file has them. Transparency is dropped, as PIL
-/// and OpenCV drop it.
+/// A decoded photo, turned upright. It is held in 8-bit RGB, and also in 16 bits if its file has
+/// them. Transparency is dropped, as PIL and OpenCV drop it.
 pub struct Photo(pub(crate) RgbImage, Option<Pixels<Rgb<u16>>>);
 
-/// Where a model's input lies in its photo, in pixels: across, then down.
+/// The part of a photo that became a model's input, in the photo's pixels. Each pair is x, then y.
 #[derive(Clone, Copy)]
 pub struct Region {
+    /// The top left corner, which may lie outside the photo if it was padded.
     pub start: [f64; 2],
+    /// The width and the height.
     pub size: [f64; 2],
     /// The size of the photo.
     pub bounds: [f64; 2],
 }
 
-/// How an input holds an image.
+/// The layout of an image in an input tensor.
 #[derive(Clone, Copy)]
 pub struct Frame {
+    /// 1 for grey, or 3 for colour.
     pub channels: usize,
+    /// Whether the axes are `[height, width, channels]` instead of `[channels, height, width]`.
     pub channels_last: bool,
     /// Height and width, if the model fixes them.
     pub size: Option<[u32; 2]>,
 }
 
 impl Frame {
-    /// `[channels, height, width]` or `[height, width, channels]`, perhaps in a batch. Where the
-    /// shape could be either, the height and width that the photo will have decide.
+    /// Infers the layout from the shape of `port`, which may have a batch axis. If the channels
+    /// could be first or last, `prepared` decides: the height and width after preprocessing.
     pub fn of(port: &Port, prepared: Option<[u32; 2]>) -> Result<Self, String> {
         let refusal =
             |problem| format!("input {:?} is {port}, {problem}; give a .npy file", port.name);
@@ -72,6 +76,7 @@ impl Frame {
 }
 
 impl Photo {
+    /// Decodes a JPEG or PNG file, and applies its EXIF orientation.
     pub fn read(path: &Path) -> Result<Self, Error> {
         let file = BufReader::new(cloister_vault::open_regular(path)?);
         let decode = || -> Result<Result<Self, String>, ImageError> {
@@ -82,8 +87,8 @@ impl Photo {
             let orientation = decoder.orientation()?;
             let mut image = DynamicImage::from_decoder(decoder)?;
             image.apply_orientation(orientation);
-            let deep = is_deep(image.color()).then(|| image.to_rgb16());
-            Ok(Ok(Self(image.into_rgb8(), deep)))
+            let rgb16 = is_16_bit(image.color()).then(|| image.to_rgb16());
+            Ok(Ok(Self(image.into_rgb8(), rgb16)))
         };
         let photo = decode().unwrap_or_else(|error| match error {
             ImageError::Unsupported(_) => {
@@ -94,24 +99,23 @@ impl Photo {
         photo.map_err(|problem| Error::invalid(path, problem))
     }
 
-    /// Whether the file's header says that it has 16 bits for each level.
-    pub fn is_deep(path: &Path) -> bool {
+    /// Whether the file's header declares 16 bits per channel.
+    pub(crate) fn is_16_bit(path: &Path) -> bool {
         let decoder = || {
             let file = BufReader::new(cloister_vault::open_regular(path).ok()?);
             ImageReader::new(file).with_guessed_format().ok()?.into_decoder().ok()
         };
-        decoder().is_some_and(|decoder| is_deep(decoder.color_type()))
+        decoder().is_some_and(|decoder| is_16_bit(decoder.color_type()))
     }
 
-    /// The same photo with 16-bit levels.
-    pub fn deepened(self) -> Self {
-        let deep = self.1.unwrap_or_else(|| DynamicImage::from(self.0.clone()).into_rgb16());
-        Self(self.0, Some(deep))
+    /// Converts the photo to 16 bits per channel, unless it has them.
+    pub(crate) fn into_16_bit(self) -> Self {
+        let rgb16 = self.1.unwrap_or_else(|| DynamicImage::from(self.0.clone()).into_rgb16());
+        Self(self.0, Some(rgb16))
     }
 
-    /// A batch of one for `port`. An integer input gets the levels from 0 to 255, less 128 in
-    /// `int8`; one of `uint16` gets the photo's own.
-    pub fn to_tensor(
+    /// Calls [`to_quantized`](Self::to_quantized) for an input that is not quantized.
+    pub(crate) fn to_tensor(
         &self,
         steps: &Preprocess,
         port: &Port,
@@ -120,7 +124,11 @@ impl Photo {
         self.to_quantized(steps, (port, None), frame)
     }
 
-    /// The same, but an input with a scale and a zero point gets the result of the steps in those.
+    /// Preprocesses the photo into a batch of one for an input.
+    ///
+    /// An input with a scale and a zero point gets the normalised values, quantized. Any other
+    /// integer input gets pixel values from 0 to 255, less 128 for `int8`, except that `uint16`
+    /// gets the photo's own values.
     pub fn to_quantized(
         &self,
         steps: &Preprocess,
@@ -137,18 +145,19 @@ impl Photo {
             ));
         }
         match &self.1 {
-            Some(deep) => {
-                self.sample(&resized(deep, steps)?, Preprocess::FINE_LEVELS, steps, input, frame)
+            Some(rgb16) => {
+                self.sample(&resized(rgb16, steps)?, Preprocess::FINE_LEVELS, steps, input, frame)
             }
             None => self.sample(&resized(&self.0, steps)?, 1.0, steps, input, frame),
         }
     }
 
-    /// Crops and normalises `resized`, which has `fine` levels for each of the steps' 255.
+    /// Crops and normalises `resized`, whose values are `depth_ratio` times those of an 8-bit
+    /// photo.
     fn sample<P: Pixel<Subpixel: Into<f64>>>(
         &self,
         resized: &Pixels<P>,
-        fine: f64,
+        depth_ratio: f64,
         steps: &Preprocess,
         (port, quantization): (&Port, Option<Quantization>),
         frame: Frame,
@@ -168,9 +177,10 @@ impl Photo {
             size: in_photo(width.into(), height.into()),
             bounds,
         };
-        let outside = if matches!(steps.resize, Resize::Letterbox(_)) { 127.5 * fine } else { 0.0 };
-        // Steps that change no level say that the model takes levels.
-        let changes_levels = steps.scale != 1.0
+        let outside =
+            if matches!(steps.resize, Resize::Letterbox(_)) { 127.5 * depth_ratio } else { 0.0 };
+        // Preprocessing that leaves the values unchanged means that the model takes raw pixels.
+        let normalises = steps.scale != 1.0
             || steps.mean.iter().any(|&mean| mean != 0.0)
             || steps.std.iter().any(|&std| std != 1.0);
         let [least, most] = port.dtype.range().map(|bound| bound.real());
@@ -178,21 +188,21 @@ impl Photo {
             let place = u32::try_from(left + x as i64).ok().zip(u32::try_from(top + y as i64).ok());
             let pixel = place.and_then(|(x, y)| resized.get_pixel_checked(x, y));
             let rgb = pixel.map_or([outside; 3], |pixel| pixel.to_rgb().0.map(Into::into));
-            let level = match frame.channels {
+            let intensity = match frame.channels {
                 1 => (0.299 * rgb[0] + 0.587 * rgb[1] + 0.114 * rgb[2]).round(),
                 _ if steps.bgr => rgb[2 - channel],
                 _ => rgb[channel],
             };
             let of = |values: &[f64]| values[channel.min(values.len() - 1)];
-            let real = (level / fine * steps.scale - of(&steps.mean)) / of(&steps.std);
+            let real = (intensity / depth_ratio * steps.scale - of(&steps.mean)) / of(&steps.std);
             match (port.dtype, quantization) {
                 (dtype, _) if dtype.is_float() => real,
-                (_, Some(Quantization { scale, zero_point })) if changes_levels => {
+                (_, Some(Quantization { scale, zero_point })) if normalises => {
                     ((real / f64::from(scale)).round() + f64::from(zero_point)).clamp(least, most)
                 }
-                (DType::Uint16, _) => level,
-                (DType::Int8, _) => (level / fine).round() - 128.0,
-                _ => (level / fine).round(),
+                (DType::Uint16, _) => intensity,
+                (DType::Int8, _) => (intensity / depth_ratio).round() - 128.0,
+                _ => (intensity / depth_ratio).round(),
             }
         };
 
@@ -258,7 +268,7 @@ fn interpolated<P: Pixel>(image: &Pixels<P>, width: u32, height: u32) -> Pixels<
     })
 }
 
-fn is_deep(colour: ColorType) -> bool {
+fn is_16_bit(colour: ColorType) -> bool {
     colour.bytes_per_pixel() > colour.channel_count()
 }
 

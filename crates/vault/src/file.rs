@@ -8,9 +8,9 @@ use std::fs::File;
 use std::io::{Read, Write};
 use std::path::Path;
 
-pub use output::{Output, save_private_key};
 use zeroize::Zeroizing;
 
+pub use self::output::{Output, save_private_key};
 use crate::{Blob, CHUNK_LEN, Error, Key, Kind, Reader, Writer};
 
 const VERSION: [u8; 4] = 1_u32.to_le_bytes();

@@ -51,7 +51,7 @@ impl fmt::Display for Kind {
             Self::Model => "a model",
             Self::KeyService => "a key service's state",
             Self::Data => "a data set",
-            Self::TrainingState => "the state of a training run",
+            Self::TrainingState => "the checkpoint of a training run",
             Self::Run => "the order for a training run",
             Self::Report => "the report of a training run",
             Self::File => "a file for a job",

@@ -10,11 +10,11 @@ mod yolo;
 
 use std::path::Path;
 
-use cfg::Section;
 use cloister_graph::{DType, Dim, Filter, Port, Preprocess, Recipe, Resize, checked_len};
-pub use weights::Weights;
-use weights::WeightsReader;
 
+use self::cfg::Section;
+pub use self::weights::Weights;
+use self::weights::WeightsReader;
 use crate::imported::ModelBuilder;
 use crate::{Error, ImportedModel};
 

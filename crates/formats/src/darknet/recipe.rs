@@ -16,7 +16,7 @@ pub(super) fn of(net: &Section) -> Result<Recipe, String> {
                 list("steps").zip(list("scales")).map(|(step, scale)| format!("{step}={scale}"));
             Ok(format!("steps:{}", pairs.collect::<Vec<_>>().join(",")))
         }
-        "steps" => return Err("steps and scales must be equally many".into()),
+        "steps" => return Err("steps and scales must have the same number of entries".into()),
         other => Err(other.into()),
     };
     Ok(Recipe {
@@ -32,7 +32,7 @@ pub(super) fn of(net: &Section) -> Result<Recipe, String> {
 
 fn number<T: std::str::FromStr>(net: &Section, key: &str) -> Result<Option<T>, String> {
     let parse = |text: &str| {
-        text.parse().map_err(|_| format!("{key}: {text:?} is not a number that it can take"))
+        text.parse().map_err(|_| format!("{key}: {text:?} is not a number that this key accepts"))
     };
     net.text(key).map(parse).transpose()
 }

@@ -27,7 +27,7 @@ pub(super) struct WeightsReader {
     seed: Option<u64>,
     /// Old files keep a connected layer as `[inputs][outputs]`.
     pub is_transposed: bool,
-    /// Whether AlexeyAB's fork wrote it. That gives its version as 0.2.5, and the original as 0.2.0.
+    /// Whether AlexeyAB's fork wrote it. The fork's version is 0.2.5, and the original's 0.2.0.
     pub is_from_fork: bool,
 }
 

@@ -6,6 +6,7 @@ use cloister_graph::{Attribute, DType, Dim, Model, Node, Port, Scalar, Tensor};
 
 use super::{ImportedModel, Weight};
 
+/// Collects the nodes and weights of a model, and generates their names.
 pub(crate) struct ModelBuilder {
     pub imported: ImportedModel,
     /// The layer of the source that new nodes are named after.

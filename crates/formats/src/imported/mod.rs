@@ -12,14 +12,14 @@ use std::collections::{HashMap, HashSet};
 use std::io::Write;
 use std::path::Path;
 
-pub(crate) use builder::ModelBuilder;
-#[cfg(feature = "files")]
-pub(crate) use builder::ints;
 use cloister_graph::{Constant, Data, Dim, Layout, Model, Port};
 use cloister_vault::file::Output;
 use cloister_vault::{Access, Cipher, Key, Kind, Writer};
-pub(crate) use weight::{SourceFile, Weight, WeightData};
 
+pub(crate) use self::builder::ModelBuilder;
+#[cfg(feature = "files")]
+pub(crate) use self::builder::ints;
+pub(crate) use self::weight::{SourceFile, Weight, WeightData};
 use crate::Error;
 
 /// Constants up to this size go into the description, where they can decide shapes.

@@ -48,7 +48,7 @@ fn external(tensor: &Tensor, expected: usize, model: &Path) -> Result<WeightData
     let entry = |key: &str| tensor.external_data.iter().find(|entry| entry.key == key);
     let number = |key: &str, default: u64| {
         entry(key).map_or(Ok(default), |entry| {
-            entry.value.parse().map_err(|_| format!("its {key} {:?} is no number", entry.value))
+            entry.value.parse().map_err(|_| format!("its {key} {:?} is not a number", entry.value))
         })
     };
     let location = Path::new(&entry("location").ok_or("its data has no location")?.value);

@@ -58,7 +58,8 @@ fn write(
 ) -> Result<(), Error> {
     let model = Model::decode(description, &reader.section_lens().collect::<Vec<_>>())?;
 
-    // Each initializer is a head, which ends with the length of the data that follows it.
+    // Each initializer is written as a prefix, which ends with the length of its data, and then
+    // that data.
     let (mut heads, mut offset) = (Vec::new(), 0);
     for constant in &model.constants {
         let mut tensor = tensor(constant);

@@ -3,13 +3,13 @@
 use cloister_graph::{Attribute, DType};
 
 use super::fixed_point::{bounds, factor};
-use super::flatbuffer::Read;
-use super::tensors::{Form, TO_NATIVE};
-use super::{Call, DEQUANTIZE, Define, Translation};
+use super::flatbuffer::ReadResult;
+use super::tensors::{TO_NATIVE, TensorLayout};
+use super::{DEQUANTIZE, OperatorCall, Translate, Translator};
 
-type Defined = Read<(String, Form)>;
+type Translated = ReadResult<(String, TensorLayout)>;
 
-pub(super) const OPERATORS: &[(i32, &str, Define)] = &[
+pub(super) const OPERATORS: &[(i32, &str, Translate)] = &[
     (0, "ADD", add),
     (DEQUANTIZE, "DEQUANTIZE", |t, call| clamp(t, call, None)),
     (14, "LOGISTIC", |t, call| unary(t, call, "Sigmoid", &[])),
@@ -34,56 +34,64 @@ pub(super) const OPERATORS: &[(i32, &str, Define)] = &[
 const HEADROOM: f64 = (1 << 20) as f64;
 
 /// The scales of the first `N` inputs and of the result, if all are quantized.
-fn scales<const N: usize>(call: &Call) -> Option<([f32; N], f32)> {
+fn scales<const N: usize>(call: &OperatorCall) -> Option<([f32; N], f32)> {
     let own: Option<Vec<f32>> =
         (0..N).map(|at| Some(call.optional(at)?.quantization()?.scale)).collect();
     Some((own?.try_into().ok()?, call.output.quantization()?.scale))
 }
 
 fn unary(
-    t: &mut Translation,
-    call: &Call,
+    t: &mut Translator,
+    call: &OperatorCall,
     operator: &str,
     attributes: &[(&str, Attribute)],
-) -> Defined {
-    let x = t.real(call.input(0)?, call.form())?;
+) -> Translated {
+    let x = t.dequantized(call.input(0)?, call.layout())?;
     let result = t.out.node_with(operator, &[&x], attributes);
-    Ok((t.finish(result, call.output, None)?, call.form()))
+    Ok((t.finish(result, call.output, None)?, call.layout()))
 }
 
-fn clamp(t: &mut Translation, call: &Call, bounds: Option<[f32; 2]>) -> Defined {
-    let (x, form) = (call.input(0)?, call.form());
+fn clamp(t: &mut Translator, call: &OperatorCall, bounds: Option<[f32; 2]>) -> Translated {
+    let (x, layout) = (call.input(0)?, call.layout());
     let Some(([from], to)) = scales(call) else {
-        let x = t.real(x, form)?;
-        return Ok((t.finish(x, call.output, bounds)?, form));
+        let x = t.dequantized(x, layout)?;
+        return Ok((t.finish(x, call.output, bounds)?, layout));
     };
-    let steps = t.steps(x, form)?;
-    let steps = t.out.cast(&steps, DType::Int32);
+    let centred = t.centred(x, layout)?;
+    let centred = t.out.cast(&centred, DType::Int32);
     Ok((
         t.finish_sums(
-            &steps,
+            &centred,
             (&[factor(f64::from(from) / f64::from(to))], 0),
             call.output,
             bounds,
         )?,
-        form,
+        layout,
     ))
 }
 
-fn binary(t: &mut Translation, call: &Call, operator: &str, bounds: Option<[f32; 2]>) -> Defined {
-    let (a, b) = (t.real(call.input(0)?, call.form())?, t.real(call.input(1)?, call.form())?);
+fn binary(
+    t: &mut Translator,
+    call: &OperatorCall,
+    operator: &str,
+    bounds: Option<[f32; 2]>,
+) -> Translated {
+    let (a, b) = (
+        t.dequantized(call.input(0)?, call.layout())?,
+        t.dequantized(call.input(1)?, call.layout())?,
+    );
     let result = t.out.node(operator, &[&a, &b]);
-    Ok((t.finish(result, call.output, bounds)?, call.form()))
+    Ok((t.finish(result, call.output, bounds)?, call.layout()))
 }
 
-fn add(t: &mut Translation, call: &Call) -> Defined {
-    let (bounds, form) = (bounds(call, 0)?, call.form());
+fn add(t: &mut Translator, call: &OperatorCall) -> Translated {
+    let (bounds, layout) = (bounds(call, 0)?, call.layout());
     let Some((from, to)) = scales::<2>(call) else { return binary(t, call, "Add", bounds) };
     let common = 2.0 * f64::from(from[0].max(from[1]));
     let mut terms = Vec::new();
     for (position, scale) in from.into_iter().enumerate() {
-        let steps = t.steps(call.input(position)?, form)?;
-        let shifted = t.out.times(&steps, HEADROOM as f32);
+        let centred = t.centred(call.input(position)?, layout)?;
+        let shifted = t.out.times(&centred, HEADROOM as f32);
         let shifted = t.out.cast(&shifted, DType::Int32);
         terms.push(t.rescale(&shifted, &[factor(f64::from(scale) / common)], 0));
     }
@@ -95,23 +103,23 @@ fn add(t: &mut Translation, call: &Call) -> Defined {
             call.output,
             bounds,
         )?,
-        form,
+        layout,
     ))
 }
 
-fn multiply(t: &mut Translation, call: &Call) -> Defined {
-    let (bounds, form) = (bounds(call, 0)?, call.form());
+fn multiply(t: &mut Translator, call: &OperatorCall) -> Translated {
+    let (bounds, layout) = (bounds(call, 0)?, call.layout());
     let Some(([first, second], to)) = scales(call) else { return binary(t, call, "Mul", bounds) };
-    let (a, b) = (t.steps(call.input(0)?, form)?, t.steps(call.input(1)?, form)?);
+    let (a, b) = (t.centred(call.input(0)?, layout)?, t.centred(call.input(1)?, layout)?);
     let product = t.out.node("Mul", &[&a, &b]);
     let product = t.out.cast(&product, DType::Int32);
     Ok((
         t.finish_sums(&product, (&[factor((first * second / to).into())], 0), call.output, bounds)?,
-        form,
+        layout,
     ))
 }
 
-fn leaky_relu(t: &mut Translation, call: &Call) -> Defined {
+fn leaky_relu(t: &mut Translator, call: &OperatorCall) -> Translated {
     let alpha: f32 = call.options.value(0, 0.0)?;
     match scales(call) {
         Some(([from], to)) => two_slopes(t, call, [from / to, from * alpha / to], None),
@@ -119,22 +127,23 @@ fn leaky_relu(t: &mut Translation, call: &Call) -> Defined {
     }
 }
 
-fn parametric_relu(t: &mut Translation, call: &Call) -> Defined {
+fn parametric_relu(t: &mut Translator, call: &OperatorCall) -> Translated {
     let Some(([from, alpha], to)) = scales(call) else { return binary(t, call, "PRelu", None) };
-    let slopes = t.steps(call.input(1)?, call.form())?;
+    let slopes = t.centred(call.input(1)?, call.layout())?;
     two_slopes(t, call, [from / to, from * alpha / to], Some(&slopes))
 }
 
-/// Steps above zero times the first factor, and those below times the second and any `slopes`.
+/// A quantized leaky or parametric ReLU. Values above the zero point are multiplied by the first
+/// factor, and those below by the second and by `slopes`, if given.
 fn two_slopes(
-    t: &mut Translation,
-    call: &Call,
+    t: &mut Translator,
+    call: &OperatorCall,
     factors: [f32; 2],
     slopes: Option<&str>,
-) -> Defined {
-    let steps = t.steps(call.input(0)?, call.form())?;
-    let above = t.out.node("Relu", &[&steps]);
-    let mut below = t.out.node("Sub", &[&steps, &above]);
+) -> Translated {
+    let centred = t.centred(call.input(0)?, call.layout())?;
+    let above = t.out.node("Relu", &[&centred]);
+    let mut below = t.out.node("Sub", &[&centred, &above]);
     if let Some(slopes) = slopes {
         below = t.out.node("Mul", &[&below, slopes]);
     }
@@ -144,19 +153,21 @@ fn two_slopes(
         t.out.cast(&side, DType::Float32)
     });
     let sum = t.out.node("Add", &[&above, &below]);
-    Ok((t.finish_steps(sum, call.output, None)?, call.form()))
+    Ok((t.finish_centred(sum, call.output, None)?, call.layout()))
 }
 
-fn mean(t: &mut Translation, call: &Call) -> Defined {
+fn mean(t: &mut Translator, call: &OperatorCall) -> Translated {
     let (x, keeps_axes) = (call.input(0)?, call.options.flag(0)?);
     let rank = x.shape.len().max(1) as i64;
     let mut axes: Vec<usize> =
         call.integers(1)?.iter().map(|axis| axis.rem_euclid(rank) as usize).collect();
     axes.sort_unstable();
     axes.dedup();
-    // Without its pixels, an image is the same in both forms.
-    let form = if rank == 4 && (keeps_axes || axes == [1, 2]) { x.form() } else { Form::Native };
-    let own = axes.iter().map(|&axis| if form == Form::Planar { TO_NATIVE[axis] } else { axis });
+    // Once its height and width are reduced away, an image is the same in both layouts.
+    let layout =
+        if rank == 4 && (keeps_axes || axes == [1, 2]) { x.layout() } else { TensorLayout::Native };
+    let own =
+        axes.iter().map(|&axis| if layout == TensorLayout::Nchw { TO_NATIVE[axis] } else { axis });
     let own = t.out.constant(DType::Int64, &[axes.len()], own);
     let keep = [("keepdims", Attribute::Int(keeps_axes.into()))];
     let dims = x.dims();
@@ -165,8 +176,8 @@ fn mean(t: &mut Translation, call: &Call) -> Defined {
     };
     let result = match (scales(call), axes.iter().map(fixed).product::<Option<usize>>()) {
         (Some(([from], to)), Some(count)) => {
-            let steps = t.steps(x, form)?;
-            let sum = t.out.node_with("ReduceSum", &[&steps, &own], &keep);
+            let centred = t.centred(x, layout)?;
+            let sum = t.out.node_with("ReduceSum", &[&centred, &own], &keep);
             let sum = t.out.cast(&sum, DType::Int32);
             let (multiplier, shift) = factor(f64::from(from) / f64::from(to));
             let spare = i64::from(count.ilog2()).min(31 + shift);
@@ -178,17 +189,17 @@ fn mean(t: &mut Translation, call: &Call) -> Defined {
             )
         }
         _ => {
-            let x = t.real(x, form)?;
+            let x = t.dequantized(x, layout)?;
             let mean = t.out.node_with("ReduceMean", &[&x, &own], &keep);
             t.finish(mean, call.output, None)
         }
     };
-    Ok((result?, if keeps_axes { form } else { Form::Native }))
+    Ok((result?, if keeps_axes { layout } else { TensorLayout::Native }))
 }
 
-fn softmax(t: &mut Translation, call: &Call) -> Defined {
-    let x = t.real(call.input(0)?, Form::Native)?;
+fn softmax(t: &mut Translator, call: &OperatorCall) -> Translated {
+    let x = t.dequantized(call.input(0)?, TensorLayout::Native)?;
     let scores = t.out.times(&x, call.options.value(0, 0.0)?);
-    let shares = t.out.node("Softmax", &[&scores]);
-    Ok((t.finish(shares, call.output, None)?, Form::Native))
+    let probabilities = t.out.node("Softmax", &[&scores]);
+    Ok((t.finish(probabilities, call.output, None)?, TensorLayout::Native))
 }

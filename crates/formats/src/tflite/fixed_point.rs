@@ -1,13 +1,14 @@
-//! How a result becomes its output: a fused activation, and TFLite's own rounding.
+//! Requantizing an operator's result: its fused activation, and TFLite's own rounding. A *centred*
+//! value is a quantized integer minus its zero point.
 //!
-//! Rounding that differs by one step now and then adds up over the layers, so sums and products
-//! follow TFLite's reference kernels to the bit.
+//! Occasional rounding differences of one add up over the layers, so sums and products follow
+//! TFLite's reference kernels bit for bit.
 
 use cloister_graph::{DType, Quantization};
 
-use super::flatbuffer::Read;
-use super::tensors::{Form, Tensor};
-use super::{Call, Translation};
+use super::flatbuffer::ReadResult;
+use super::tensors::{TensorLayout, TfliteTensor};
+use super::{OperatorCall, Translator};
 
 /// A multiplier in units of 2^-31, from a half to one, and a shift to the left.
 pub(super) type Factor = (i64, i64);
@@ -25,7 +26,7 @@ pub(super) fn factor(real: f64) -> Factor {
 }
 
 /// The bounds that the fused activation in field `number` sets.
-pub(super) fn bounds(call: &Call, number: u16) -> Read<Option<[f32; 2]>> {
+pub(super) fn bounds(call: &OperatorCall, number: u16) -> ReadResult<Option<[f32; 2]>> {
     match call.options.value(number, 0_u8)? {
         0 => Ok(None),
         1 => Ok(Some([0.0, f32::INFINITY])),
@@ -35,13 +36,14 @@ pub(super) fn bounds(call: &Call, number: u16) -> Read<Option<[f32; 2]>> {
     }
 }
 
-impl Translation {
-    /// `x` less its zero point, as floats.
-    pub(super) fn steps(&mut self, x: &Tensor, form: Form) -> Read<String> {
-        self.real(&Tensor { scales: [1.0].into(), ..x.clone() }, form)
+impl Translator {
+    /// Returns `x` minus its zero point, as floats.
+    pub(super) fn centred(&mut self, x: &TfliteTensor, layout: TensorLayout) -> ReadResult<String> {
+        self.dequantized(&TfliteTensor { scales: [1.0].into(), ..x.clone() }, layout)
     }
 
-    /// `int32` times `factors`: one, or one for each entry of an axis that `trailing` axes follow.
+    /// Multiplies `int32` values by `factors`. There is one factor, or one for each entry of the
+    /// axis that has `trailing` axes after it.
     pub(super) fn rescale(&mut self, x: &str, factors: &[Factor], trailing: usize) -> String {
         let shape = if factors.len() == 1 {
             vec![]
@@ -54,73 +56,76 @@ impl Translation {
         self.out.node("cloister:Rescale", &[x, &multipliers, &shifts])
     }
 
-    /// `output`, from `int32` sums that `factors` turn into its steps.
+    /// Requantizes `int32` sums to `output`, by fixed-point `factors`.
     pub(super) fn finish_sums(
         &mut self,
         sums: &str,
         (factors, trailing): (&[Factor], usize),
-        output: &Tensor,
+        output: &TfliteTensor,
         bounds: Option<[f32; 2]>,
-    ) -> Read<String> {
-        let steps = self.rescale(sums, factors, trailing);
-        let steps = self.out.cast(&steps, DType::Float32);
-        self.finish_steps(steps, output, bounds)
+    ) -> ReadResult<String> {
+        let centred = self.rescale(sums, factors, trailing);
+        let centred = self.out.cast(&centred, DType::Float32);
+        self.finish_centred(centred, output, bounds)
     }
 
-    /// `output`, from `int32` sums times `scales` in double precision, which is rounded once.
-    /// There is one scale, or one for each entry of the last axis.
+    /// Requantizes `int32` sums to `output`, by `scales` in double precision, with a single
+    /// rounding. There is one scale, or one for each entry of the last axis.
     pub(super) fn finish_sums_once(
         &mut self,
         sums: &str,
         scales: &[f64],
-        output: &Tensor,
+        output: &TfliteTensor,
         bounds: Option<[f32; 2]>,
-    ) -> Read<String> {
+    ) -> ReadResult<String> {
         let (sums, scales) =
             (self.out.cast(sums, DType::Float64), self.list(DType::Float64, scales));
         // `int(p + p) - int(p)` takes halves away from zero. The engine runs it all as one step.
         let product = self.out.node("Mul", &[&sums, &scales]);
         let doubled = self.out.node("Add", &[&product, &product]);
         let [doubled, whole] = [doubled, product].map(|x| self.out.cast(&x, DType::Int32));
-        let steps = self.out.node("Sub", &[&doubled, &whole]);
-        let steps = self.out.cast(&steps, DType::Float32);
-        self.finish_steps(steps, output, bounds)
+        let centred = self.out.node("Sub", &[&doubled, &whole]);
+        let centred = self.out.cast(&centred, DType::Float32);
+        self.finish_centred(centred, output, bounds)
     }
 
-    /// `output`, from floats that count its steps from its zero point.
-    pub(super) fn finish_steps(
+    /// Clamps centred values to `bounds`, adds the zero point of `output` and casts to its type.
+    pub(super) fn finish_centred(
         &mut self,
-        mut steps: String,
-        output: &Tensor,
+        mut centred: String,
+        output: &TfliteTensor,
         bounds: Option<[f32; 2]>,
-    ) -> Read<String> {
+    ) -> ReadResult<String> {
         let Quantization { scale, zero_point } =
             output.quantization().ok_or("its result is not quantized")?;
         if let Some(bounds) = bounds {
-            steps =
-                self.out.with_floats("Clip", &steps, &bounds.map(|bound| (bound / scale).round()));
+            centred = self.out.with_floats(
+                "Clip",
+                &centred,
+                &bounds.map(|bound| (bound / scale).round()),
+            );
         }
         let (one, zero) =
             (self.list(DType::Float32, &[1.0]), self.list(output.dtype, &[i64::from(zero_point)]));
-        Ok(self.out.node("QuantizeLinear", &[&steps, &one, &zero]))
+        Ok(self.out.node("QuantizeLinear", &[&centred, &one, &zero]))
     }
 
-    /// `output`, from the numbers that it stands for.
+    /// Clamps real values to `bounds`, and quantizes them if `output` is quantized.
     pub(super) fn finish(
         &mut self,
         x: String,
-        output: &Tensor,
+        output: &TfliteTensor,
         bounds: Option<[f32; 2]>,
-    ) -> Read<String> {
+    ) -> ReadResult<String> {
         let Some(Quantization { scale, .. }) = output.quantization() else {
             return Ok(bounds.map_or(x.clone(), |bounds| self.out.with_floats("Clip", &x, &bounds)));
         };
         // TFLite rounds halves away from zero, and ONNX to even.
-        let steps = self.out.with_floats("Div", &x, &[scale]);
-        let (sign, size) = (self.out.node("Sign", &[&steps]), self.out.node("Abs", &[&steps]));
+        let centred = self.out.with_floats("Div", &x, &[scale]);
+        let (sign, size) = (self.out.node("Sign", &[&centred]), self.out.node("Abs", &[&centred]));
         let size = self.out.with_floats("Add", &size, &[0.5_f32.next_down()]);
         let size = self.out.node("Floor", &[&size]);
-        let steps = self.out.node("Mul", &[&sign, &size]);
-        self.finish_steps(steps, output, bounds)
+        let centred = self.out.node("Mul", &[&sign, &size]);
+        self.finish_centred(centred, output, bounds)
     }
 }

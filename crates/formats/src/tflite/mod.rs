@@ -14,42 +14,42 @@ mod windows;
 use std::sync::Arc;
 
 use cloister_graph::Port;
-use flatbuffer::{Read, Source, Table};
-use tensors::{Form, Tensor};
 
+use self::flatbuffer::{FlatBuffer, ReadResult, Table};
+use self::tensors::{TensorLayout, TfliteTensor};
 use crate::imported::{ModelBuilder, SourceFile};
 use crate::{Error, ImportedModel};
 
-/// Each becomes several nodes.
+/// The limit on TFLite operators, each of which becomes several nodes.
 const MAX_OPERATORS: usize = 10_000;
 const MAX_INPUTS: usize = 256;
-/// For all operators together, since tensors may be shared.
+/// The limit on quantization scales, counted for each use, since operators may share tensors.
 const MAX_SCALES: usize = 4 << 20;
 const DEQUANTIZE: i32 = 6;
 
-/// It gives the value of the operator's one result, as that is stored.
-type Define = fn(&mut Translation, &Call) -> Read<(String, Form)>;
+/// Translates one operator. Returns the name of its result, in the stored type, and its layout.
+type Translate = fn(&mut Translator, &OperatorCall) -> ReadResult<(String, TensorLayout)>;
 
-/// A code, a name for the manual, and a definition.
-const OPERATORS: [&[(i32, &str, Define)]; 4] =
+/// Each supported operator's code, name and translation.
+const OPERATORS: [&[(i32, &str, Translate)]; 4] =
     [windows::OPERATORS, arithmetic::OPERATORS, movement::OPERATORS, resize::OPERATORS];
 
-struct Translation {
+struct Translator {
     out: ModelBuilder,
 }
 
-struct Call<'a> {
-    inputs: Vec<Option<&'a Tensor>>,
-    output: &'a Tensor,
+struct OperatorCall<'a> {
+    inputs: Vec<Option<&'a TfliteTensor>>,
+    output: &'a TfliteTensor,
     options: Table<'a>,
 }
 
 pub(crate) fn read(source_file: &Arc<SourceFile>) -> Result<ImportedModel, Error> {
-    translate(&Source::new(source_file.cursor()?, source_file.len), source_file)
+    translate(&FlatBuffer::new(source_file.cursor()?, source_file.len), source_file)
         .map_err(|problem| Error::invalid(&source_file.path, problem))
 }
 
-fn find(code: i32) -> Option<(&'static str, Define)> {
+fn find(code: i32) -> Option<(&'static str, Translate)> {
     OPERATORS
         .into_iter()
         .flatten()
@@ -58,7 +58,7 @@ fn find(code: i32) -> Option<(&'static str, Define)> {
 }
 
 /// Each operator's code, if all are supported.
-fn codes(model: Table, operators: &[Table]) -> Read<Vec<i32>> {
+fn codes(model: Table, operators: &[Table]) -> ReadResult<Vec<i32>> {
     let (known, mut codes, mut unknown) = (model.tables(1)?, Vec::new(), Vec::new());
     for (position, operator) in operators.iter().enumerate() {
         let entry =
@@ -80,7 +80,7 @@ fn codes(model: Table, operators: &[Table]) -> Read<Vec<i32>> {
     Ok(codes)
 }
 
-fn translate(source: &Source, source_file: &Arc<SourceFile>) -> Read<ImportedModel> {
+fn translate(source: &FlatBuffer, source_file: &Arc<SourceFile>) -> ReadResult<ImportedModel> {
     let model = source.root()?;
     let (graph, buffers) = (*model.tables(2)?.first().ok_or("it has no graph")?, model.tables(4)?);
     let operators = graph.tables(3)?;
@@ -89,11 +89,11 @@ fn translate(source: &Source, source_file: &Arc<SourceFile>) -> Read<ImportedMod
     }
     let codes = codes(model, &operators)?;
     let tensor = |(index, table)| {
-        Tensor::read(table, &buffers, source_file)
+        TfliteTensor::read(table, &buffers, source_file)
             .map_err(|problem| format!("tensor {index}: {problem}"))
     };
-    let mut tensors: Vec<Tensor> =
-        graph.tables(0)?.into_iter().enumerate().map(tensor).collect::<Read<_>>()?;
+    let mut tensors: Vec<TfliteTensor> =
+        graph.tables(0)?.into_iter().enumerate().map(tensor).collect::<ReadResult<_>>()?;
     let count = tensors.len();
     let checked = move |index: i32| {
         usize::try_from(index)
@@ -102,11 +102,11 @@ fn translate(source: &Source, source_file: &Arc<SourceFile>) -> Read<ImportedMod
             .ok_or_else(|| format!("there is no tensor {index}"))
     };
 
-    let (mut translation, mut scales) = (Translation { out: ModelBuilder::new() }, 0);
+    let (mut translator, mut scales) = (Translator { out: ModelBuilder::new() }, 0);
     for index in graph.list(1)? {
         let tensor = &mut tensors[checked(index)?];
-        tensor.held = [Some(tensor.name.clone()), None];
-        let (model, name) = (&mut translation.out.imported.model, tensor.name.clone());
+        tensor.values = [Some(tensor.name.clone()), None];
+        let (model, name) = (&mut translator.out.imported.model, tensor.name.clone());
         model.quantization.extend(tensor.quantization().map(|found| (name.clone(), found)));
         model.inputs.push(Port { name, dtype: tensor.dtype, shape: tensor.dims() });
     }
@@ -121,42 +121,42 @@ fn translate(source: &Source, source_file: &Arc<SourceFile>) -> Read<ImportedMod
             (index >= 0).then(|| checked(index).map(|index| &tensors[index])).transpose()
         };
         let (inputs, output) =
-            (inputs.iter().map(input).collect::<Read<Vec<_>>>()?, checked(output)?);
+            (inputs.iter().map(input).collect::<ReadResult<Vec<_>>>()?, checked(output)?);
         scales += inputs.iter().flatten().map(|x| x.scales.len()).sum::<usize>();
         if scales > MAX_SCALES {
             return Err(format!("it has over {MAX_SCALES} scales"));
         }
-        // A weight stays narrow, and whatever uses it widens it.
+        // The weight stays quantized, and each of its users dequantizes it.
         if let (DEQUANTIZE, Some(weight)) = (code, inputs[0].filter(|x| x.data.is_some())) {
             tensors[output] = weight.clone();
             continue;
         }
-        translation.out.layer = format!("{}_{position}", name.to_lowercase());
-        let call = Call { inputs, output: &tensors[output], options: operator.table(4)? };
-        let (value, form) = define(&mut translation, &call).map_err(in_place)?;
-        tensors[output].held[form as usize] = Some(value);
+        translator.out.layer = format!("{}_{position}", name.to_lowercase());
+        let call = OperatorCall { inputs, output: &tensors[output], options: operator.table(4)? };
+        let (value, layout) = define(&mut translator, &call).map_err(in_place)?;
+        tensors[output].values[layout as usize] = Some(value);
     }
     for index in graph.list(2)? {
         let tensor = &tensors[checked(index)?];
-        let value = translation.stored(tensor, Form::Native)?;
-        translation.out.output(&tensor.name, &value, tensor.dims());
-        let model = &mut translation.out.imported.model;
+        let value = translator.stored(tensor, TensorLayout::Native)?;
+        translator.out.output(&tensor.name, &value, tensor.dims());
+        let model = &mut translator.out.imported.model;
         model.quantization.extend(tensor.quantization().map(|found| (tensor.name.clone(), found)));
     }
-    Ok(translation.out.imported)
+    Ok(translator.out.imported)
 }
 
-impl Call<'_> {
-    fn input(&self, position: usize) -> Read<&Tensor> {
+impl OperatorCall<'_> {
+    fn input(&self, position: usize) -> ReadResult<&TfliteTensor> {
         self.optional(position).ok_or_else(|| format!("input {position} is missing"))
     }
 
-    fn optional(&self, position: usize) -> Option<&Tensor> {
+    fn optional(&self, position: usize) -> Option<&TfliteTensor> {
         *self.inputs.get(position)?
     }
 
     /// A short constant list of integers.
-    fn integers(&self, position: usize) -> Read<Vec<i64>> {
+    fn integers(&self, position: usize) -> ReadResult<Vec<i64>> {
         let weight = self.input(position)?.data.as_ref().filter(|weight| weight.byte_len() <= 256);
         let tensor =
             weight.ok_or_else(|| format!("input {position} must be a short constant"))?.tensor();
@@ -168,9 +168,13 @@ impl Call<'_> {
             .collect())
     }
 
-    /// Planar if the result is an image and an input is planar already.
-    fn form(&self) -> Form {
-        let is_planar = self.inputs.iter().flatten().any(|x| x.form() == Form::Planar);
-        if is_planar && self.output.shape.len() == 4 { Form::Planar } else { Form::Native }
+    /// The layout to compute in: NCHW if the result is an image and an input is in NCHW already.
+    fn layout(&self) -> TensorLayout {
+        let is_nchw = self.inputs.iter().flatten().any(|x| x.layout() == TensorLayout::Nchw);
+        if is_nchw && self.output.shape.len() == 4 {
+            TensorLayout::Nchw
+        } else {
+            TensorLayout::Native
+        }
     }
 }

@@ -1,6 +1,6 @@
 //! The names of TFLite's operators, for refusals.
 
-/// In the order of their codes.
+/// The names of the built-in operators, in the order of their codes.
 const BUILTIN: &str = "\
     ADD AVERAGE_POOL_2D CONCATENATION CONV_2D DEPTHWISE_CONV_2D DEPTH_TO_SPACE DEQUANTIZE \
     EMBEDDING_LOOKUP FLOOR FULLY_CONNECTED HASHTABLE_LOOKUP L2_NORMALIZATION L2_POOL_2D \

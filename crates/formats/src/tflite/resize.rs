@@ -2,14 +2,14 @@
 
 use cloister_graph::{Attribute, DType};
 
-use super::flatbuffer::Read;
-use super::tensors::Form;
-use super::{Call, Define, Translation};
+use super::flatbuffer::ReadResult;
+use super::tensors::TensorLayout;
+use super::{OperatorCall, Translate, Translator};
 
-pub(super) const OPERATORS: &[(i32, &str, Define)] =
+pub(super) const OPERATORS: &[(i32, &str, Translate)] =
     &[(23, "RESIZE_BILINEAR", bilinear), (97, "RESIZE_NEAREST_NEIGHBOR", nearest)];
 
-fn bilinear(t: &mut Translation, call: &Call) -> Read<(String, Form)> {
+fn bilinear(t: &mut Translator, call: &OperatorCall) -> ReadResult<(String, TensorLayout)> {
     let coordinates = match (call.options.flag(2)?, call.options.flag(3)?) {
         (true, _) => "align_corners",
         (false, true) => "half_pixel",
@@ -20,18 +20,20 @@ fn bilinear(t: &mut Translation, call: &Call) -> Read<(String, Form)> {
         ("coordinate_transformation_mode", Attribute::Text(coordinates.into())),
         ("axes", Attribute::Ints(vec![2, 3])),
     ];
-    let (x, sizes) =
-        (t.real(call.input(0)?, Form::Planar)?, t.stored(call.input(1)?, Form::Native)?);
+    let (x, sizes) = (
+        t.dequantized(call.input(0)?, TensorLayout::Nchw)?,
+        t.stored(call.input(1)?, TensorLayout::Native)?,
+    );
     let sizes = t.out.cast(&sizes, DType::Int64);
     let resized = t.out.node_with("Resize", &[&x, "", "", &sizes], &attributes);
-    Ok((t.finish(resized, call.output, None)?, Form::Planar))
+    Ok((t.finish(resized, call.output, None)?, TensorLayout::Nchw))
 }
 
 /// No mode of ONNX's `Resize` takes LiteRT's pixel at every tie, so this looks the pixels up.
-fn nearest(t: &mut Translation, call: &Call) -> Read<(String, Form)> {
+fn nearest(t: &mut Translator, call: &OperatorCall) -> ReadResult<(String, TensorLayout)> {
     let flags = [call.options.flag(0)?, call.options.flag(1)?];
-    let sizes = t.stored(call.input(1)?, Form::Native)?;
-    let resized = t.move_elements(call, (Form::Planar, None), |t, x| {
+    let sizes = t.stored(call.input(1)?, TensorLayout::Native)?;
+    let resized = t.move_elements(call, (TensorLayout::Nchw, None), |t, x| {
         let (shape, mut x) = (t.out.node("Shape", &[x]), x.to_owned());
         // The last axis is the slowest to look up, so it goes first, while the image is small.
         for axis in [3, 2] {
@@ -45,13 +47,13 @@ fn nearest(t: &mut Translation, call: &Call) -> Read<(String, Form)> {
         }
         Ok(x)
     });
-    Ok((resized?, Form::Planar))
+    Ok((resized?, TensorLayout::Nchw))
 }
 
-/// For each of `to` entries, the nearest of `from`. This is LiteRT's `GetNearestNeighbor`, step by
-/// step in `float32`, whose rounding errors decide the ties.
+/// Computes the source index of each output entry. This follows LiteRT's `GetNearestNeighbor` step
+/// by step in `float32`, whose rounding errors decide the ties.
 fn sources(
-    t: &mut Translation,
+    t: &mut Translator,
     [from, to]: [String; 2],
     [aligns_corners, has_half_pixels]: [bool; 2],
 ) -> String {

@@ -4,39 +4,44 @@ use std::sync::Arc;
 
 use cloister_graph::{Attribute, DType, Dim, Quantization};
 
-use super::Translation;
-use super::flatbuffer::{Read, Table};
+use super::Translator;
+use super::flatbuffer::{ReadResult, Table};
 use crate::imported::{SourceFile, Weight, WeightData};
 
 #[derive(Clone)]
-pub(super) struct Tensor {
+pub(super) struct TfliteTensor {
     pub name: String,
     pub dtype: DType,
     pub shape: Vec<usize>,
-    /// A length that may vary is negative.
+    /// The shape, with a negative length for each dynamic axis.
     pub signature: Vec<i32>,
     pub data: Option<Weight>,
-    /// One of each, or one for each entry of `axis`. None unless it is quantized.
+    /// One scale, or one for each entry of `axis`, and likewise `zeros`. Empty unless quantized.
     pub scales: Arc<[f32]>,
     pub zeros: Arc<[i64]>,
     pub axis: usize,
-    /// By [`Form`].
-    pub held: [Option<String>; 2],
+    /// The names of the ONNX values that hold it, indexed by [`TensorLayout`].
+    pub values: [Option<String>; 2],
 }
 
-/// TFLite has channels last, and ONNX has them second. Images are turned only where they must be.
+/// The order of a tensor's axes. TFLite's native order is NHWC, and ONNX needs NCHW. Images are
+/// transposed only where they must be.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Form {
+pub(super) enum TensorLayout {
     Native,
-    Planar,
+    Nchw,
 }
 
-/// The axes of an image in planar order, and the way back.
-pub(super) const TO_PLANAR: [usize; 4] = [0, 3, 1, 2];
+/// The permutations from NHWC to NCHW, and back.
+pub(super) const TO_NCHW: [usize; 4] = [0, 3, 1, 2];
 pub(super) const TO_NATIVE: [usize; 4] = [0, 2, 3, 1];
 
-impl Tensor {
-    pub fn read(table: Table, buffers: &[Table], source_file: &Arc<SourceFile>) -> Read<Self> {
+impl TfliteTensor {
+    pub fn read(
+        table: Table,
+        buffers: &[Table],
+        source_file: &Arc<SourceFile>,
+    ) -> ReadResult<Self> {
         let dtype = match table.value(1, 0_u8)? {
             0 => DType::Float32,
             1 => DType::Float16,
@@ -93,7 +98,7 @@ impl Tensor {
             scales: scales.into(),
             zeros: zeros.into(),
             axis,
-            held: [None, None],
+            values: [None, None],
         })
     }
 
@@ -106,7 +111,7 @@ impl Tensor {
         self.shape.iter().enumerate().map(dim).collect()
     }
 
-    /// If it is 8-bit, with one scale.
+    /// The scale and zero point, if it is an 8-bit tensor with a single scale.
     pub fn quantization(&self) -> Option<Quantization> {
         let (&[scale], DType::Uint8 | DType::Int8) = (&self.scales[..], self.dtype) else {
             return None;
@@ -114,39 +119,46 @@ impl Tensor {
         Some(Quantization { scale, zero_point: self.zeros[0] as i32 })
     }
 
-    /// The form that it has at no cost.
-    pub fn form(&self) -> Form {
-        if self.held[Form::Planar as usize].is_some() { Form::Planar } else { Form::Native }
+    /// The layout in which it is available without a transposition.
+    pub fn layout(&self) -> TensorLayout {
+        if self.values[TensorLayout::Nchw as usize].is_some() {
+            TensorLayout::Nchw
+        } else {
+            TensorLayout::Native
+        }
     }
 }
 
-impl Translation {
-    /// Its elements as they are stored. In planar form, leading axes make it an image.
-    pub(super) fn stored(&mut self, x: &Tensor, form: Form) -> Read<String> {
+impl Translator {
+    /// Returns `x` in its stored type. For NCHW, leading axes are added until it has four.
+    pub(super) fn stored(&mut self, x: &TfliteTensor, layout: TensorLayout) -> ReadResult<String> {
         let rank = x.shape.len();
-        match (&x.held, &x.data, form) {
-            ([Some(name), _], _, Form::Native) | ([_, Some(name)], _, Form::Planar) => {
-                Ok(name.clone())
-            }
-            (_, _, Form::Planar) if rank > 4 => Err(format!("{:?} is not an image", x.name)),
-            (_, Some(weight), Form::Native) => Ok(self.out.weight(weight.clone())),
-            (_, Some(weight), Form::Planar) => {
+        match (&x.values, &x.data, layout) {
+            ([Some(name), _], _, TensorLayout::Native)
+            | ([_, Some(name)], _, TensorLayout::Nchw) => Ok(name.clone()),
+            (_, _, TensorLayout::Nchw) if rank > 4 => Err(format!("{:?} is not an image", x.name)),
+            (_, Some(weight), TensorLayout::Native) => Ok(self.out.weight(weight.clone())),
+            (_, Some(weight), TensorLayout::Nchw) => {
                 let image = weight.clone().reshaped([&[1; 4][rank..], &x.shape].concat());
-                Ok(self.out.weight(image.transposed(&TO_PLANAR)))
+                Ok(self.out.weight(image.transposed(&TO_NCHW)))
             }
-            ([Some(name), _], ..) if rank == 4 => Ok(self.out.transpose(name, &TO_PLANAR)),
+            ([Some(name), _], ..) if rank == 4 => Ok(self.out.transpose(name, &TO_NCHW)),
             ([Some(name), _], ..) => {
                 let image = self.out.with_lists("Unsqueeze", name, &[&[0, 1, 2, 3][..4 - rank]]);
-                Ok(self.out.transpose(&image, &TO_PLANAR))
+                Ok(self.out.transpose(&image, &TO_NCHW))
             }
             ([_, Some(name)], ..) => Ok(self.out.transpose(name, &TO_NATIVE)),
             _ => Err(format!("nothing computes {:?} in time", x.name)),
         }
     }
 
-    /// The numbers that it stands for.
-    pub(super) fn real(&mut self, x: &Tensor, form: Form) -> Read<String> {
-        let name = self.stored(x, form)?;
+    /// Returns `x` dequantized, or widened from `float16`.
+    pub(super) fn dequantized(
+        &mut self,
+        x: &TfliteTensor,
+        layout: TensorLayout,
+    ) -> ReadResult<String> {
+        let name = self.stored(x, layout)?;
         if x.scales.is_empty() {
             return Ok(if x.dtype == DType::Float16 {
                 self.out.cast(&name, DType::Float32)
@@ -154,7 +166,7 @@ impl Translation {
                 name
             });
         }
-        let axis = if form == Form::Planar && x.scales.len() > 1 {
+        let axis = if layout == TensorLayout::Nchw && x.scales.len() > 1 {
             TO_NATIVE[x.axis + 4 - x.shape.len()]
         } else {
             x.axis

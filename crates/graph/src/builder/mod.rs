@@ -10,9 +10,8 @@ mod quantized;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-pub(crate) use products::Geometry;
-pub(crate) use quantized::NarrowTensor;
-
+pub(crate) use self::products::Geometry;
+pub(crate) use self::quantized::NarrowTensor;
 use crate::error::{Problem, ensure};
 use crate::{Binary, DType, Layout, Op, Scalar, Source, Tensor, Value, ValueId, checked_len};
 

@@ -25,7 +25,7 @@ impl Builder {
         let from = self.shape(x);
         ensure!(
             order.len() == from.len() && (0..from.len()).all(|axis| order.contains(&axis)),
-            "{order:?} is not an order of {} axes",
+            "{order:?} is not a permutation of {} axes",
             from.len()
         );
         // The panels of a matrix are those of its transpose too.

@@ -48,7 +48,8 @@ impl Builder {
         groups: usize,
     ) -> Result<Vec<usize>, Problem> {
         let ([batch, channels, ..], filters) = (self.image(x)?, self.shape(weights));
-        let (outputs, each) = Layout::matrix(axis, &filters).ok_or("its weights are no matrix")?;
+        let (outputs, each) =
+            Layout::matrix(axis, &filters).ok_or("its weights are not a matrix")?;
         ensure!(
             groups > 0 && channels.is_multiple_of(groups) && outputs.is_multiple_of(groups),
             "{channels} inputs and {outputs} outputs do not divide into {groups} groups"
@@ -76,7 +77,10 @@ impl Builder {
     /// See [`Op::Col2Im`].
     pub fn col2im(&mut self, x: ValueId, (window, [height, width]): Geometry) -> Built {
         let ([batch, columns, h, w], taps) = (self.image(x)?, window[0].size * window[1].size);
-        ensure!(columns.is_multiple_of(taps), "{columns} channels are no multiple of {taps} taps");
+        ensure!(
+            columns.is_multiple_of(taps),
+            "{columns} channels are not a multiple of {taps} taps"
+        );
         let shape = vec![batch, columns / taps, height, width];
         let tiles = |window_1d: Slide, from: usize, to: usize| {
             window_1d == Slide { size: window_1d.stride, stride: window_1d.stride, ..Slide::POINT }

@@ -66,7 +66,10 @@ fn split(c: &mut Call) -> Built {
     let (axis, count) = (c.axis(x, 0)?, c.output_count());
     let extent = c.shape(x)[axis];
     let stated = c.int("num_outputs")?;
-    ensure!(count > 0 && stated.is_none_or(|n| n == count as i64), "its outputs are miscounted");
+    ensure!(
+        count > 0 && stated.is_none_or(|n| n == count as i64),
+        "it has no outputs, or num_outputs does not match them"
+    );
     let sizes = match c.list("split", 1)?.filter(|sizes| !sizes.is_empty()) {
         Some(sizes) => lengths(&sizes)?,
         None => {

@@ -42,7 +42,10 @@ fn attention(c: &mut Call) -> Built {
         let (x, [_, own, ..]) = heads(c, x, "kv_num_heads")?;
         ensure!(count.checked_rem(own) == Some(0), "{count} heads cannot share {own}");
         let past = c.optional(past);
-        ensure!(past.is_none_or(|past| c.rank(past) == 4), "its past does not have four axes");
+        ensure!(
+            past.is_none_or(|past| c.rank(past) == 4),
+            "its past key or value does not have four axes"
+        );
         let present = past.map_or(Ok(x), |past| c.concat(&[past, x], 2))?;
         c.extra_outputs.push(present);
         shared.push(c.repeat(present, 1, count / own)?);

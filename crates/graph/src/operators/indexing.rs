@@ -34,7 +34,8 @@ fn gather_elements(c: &mut Call) -> Built {
     c.gather_elements(x, axis, indices)
 }
 
-/// For tuples along the last axis of `indices`: their offsets, and how many axes of `x` those count.
+/// Turns the index tuples along the last axis of `indices` into flat offsets. Also returns how many
+/// leading axes of `x` they span.
 fn tuple_offsets(
     c: &mut Call,
     [x, indices]: [ValueId; 2],
@@ -101,7 +102,7 @@ fn top_k(c: &mut Call) -> Built {
 
 /// Compares each column's number with its row's plus `shift`, in the last two axes of `shape`.
 pub(super) fn diagonal(c: &mut Call, shape: &[usize], comparison: Binary, shift: ValueId) -> Built {
-    let matrix = shape.last_chunk::<2>().ok_or("its input is no matrix")?;
+    let matrix = shape.last_chunk::<2>().ok_or("its input is not a matrix")?;
     let (rows, columns) = (c.positions(matrix, 0)?, c.positions(matrix, 1)?);
     let rows = c.binary(Binary::Add, rows, shift)?;
     c.binary(comparison, columns, rows)

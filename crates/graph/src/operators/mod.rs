@@ -23,8 +23,7 @@ use std::collections::HashMap;
 use std::ops::RangeInclusive;
 use std::sync::LazyLock;
 
-pub(crate) use call::Call;
-
+pub(crate) use self::call::Call;
 use crate::builder::Built;
 
 /// The versions of ONNX's default operator set whose meaning is known.

@@ -121,12 +121,13 @@ fn range(c: &mut Call) -> Built {
     let mut numbers = [Scalar::Whole(0); 3];
     for (position, number) in numbers.iter_mut().enumerate() {
         let values = c.constant_input(position)?.unwrap_or_default();
-        [*number] = values[..].try_into().map_err(|_| format!("input {position} is no scalar"))?;
+        [*number] =
+            values[..].try_into().map_err(|_| format!("input {position} is not a scalar"))?;
     }
     let [start, limit, step] = numbers;
     let count = ((limit.real() - start.real()) / step.real()).ceil();
     c.attribute("stash_type");
-    ensure!(count.is_finite(), "it never ends");
+    ensure!(count.is_finite(), "its range is infinite");
     let dtype = c.dtype(c.input(0)?);
     let numbers = c.iota(count as usize)?;
     let numbers = c.cast(numbers, if dtype.is_float() { DType::Float64 } else { DType::Int64 })?;

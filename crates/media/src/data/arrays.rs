@@ -87,9 +87,8 @@ fn pair(examples: Array, targets: &Array) -> Result<Examples, Error> {
     }
     let (width, mut values) = (wanted[1..].iter().product(), Vec::new());
     if wanted[0].saturating_mul(width) > MAX_VALUES || wanted.len() > shape.len().max(2) {
-        return Err(
-            targets.invalid(format!("{wanted:?} is too much for targets; name the examples first"))
-        );
+        return Err(targets
+            .invalid(format!("{wanted:?} is too large for targets; name the examples first")));
     }
     targets.each_row(false, &mut |row| {
         values.extend(row.as_chunks().0.iter().map(|&value| f32::from_le_bytes(value)));

@@ -46,14 +46,14 @@ pub(super) fn find(path: &Path, options: &Options) -> Result<Examples, Error> {
     let (steps, shape) =
         (Preprocess::filling(size), vec![channels, size[0] as usize, size[1] as usize]);
     steps.validate().map_err(|problem| Error::invalid(path, problem))?;
-    let is_deep = files.iter().any(|file| Photo::is_deep(file));
-    let dtype = if is_deep { DType::Uint16 } else { DType::Uint8 };
+    let is_16_bit = files.iter().any(|file| Photo::is_16_bit(file));
+    let dtype = if is_16_bit { DType::Uint16 } else { DType::Uint8 };
     let port =
         Port { name: String::new(), dtype, shape: shape.iter().copied().map(Dim::Fixed).collect() };
     let read = move |take: &mut dyn FnMut(&[u8]) -> _| {
         files.iter().try_for_each(|file| {
             let photo = Photo::read(file)?;
-            let photo = if is_deep { photo.deepened() } else { photo };
+            let photo = if is_16_bit { photo.into_16_bit() } else { photo };
             if let own @ [height, width] = size_of(&photo) && own != size && !is_resized {
                 let problem = format!("it is {height}x{width}, and the first photo {}x{}; give the model's size with --size", size[0], size[1]);
                 return Err(Error::invalid(file, problem));

@@ -1,4 +1,5 @@
-//! Data sets, from the files that people have to a sealed one. Only the targets are held in memory.
+//! Sealing data sets from tables, arrays and folders of photos. Only the targets are held in
+//! memory.
 
 mod arrays;
 mod classes;
@@ -11,58 +12,66 @@ use std::path::{Path, PathBuf};
 
 use cloister_graph::{DType, DataSet};
 use cloister_vault::{Cipher, Form, Key, Kind, MAX_CHUNK_LEN, MIN_CHUNK_LEN, Writer};
-pub use table::{Column, DecimalMark, Reading};
-use targets::{Settled, Targets};
 
+pub use self::table::{Column, DecimalMark, Reading};
+use self::targets::{ResolvedTargets, Targets};
 use crate::Error;
 
+/// How to interpret a data set's files. These are the flags of `cloister data seal`.
 #[derive(Default)]
 pub struct Options {
     /// The file of targets that goes with an IDX or `.npy` file.
     pub targets: Option<PathBuf>,
     /// The classes' names, in the order of their numbers.
     pub labels: Vec<String>,
+    /// Whether the targets are quantities, even if they are integers.
     pub regression: bool,
+    /// A factor for each value, which replaces the model's own scale for pixels.
     pub scale: Option<f64>,
-    /// In an archive: the arrays whose names have this word.
+    /// For an `.npz` archive: the split to take, such as `test` for `x_test` and `y_test`.
     pub split: Option<String>,
-    /// In a table: columns by name, or by number from 1.
+    /// For a table: the target columns, by name or by number from 1.
     pub target: Vec<String>,
+    /// For a table: the columns to leave out, by name or by number from 1.
     pub drop: Vec<String>,
-    /// In a table: whether its first row names the columns, if that is not to be detected.
+    /// For a table: whether its first row names the columns, or `None` to detect that.
     pub header: Option<bool>,
-    /// In a table: lines to leave out, from 1.
+    /// For a table: the lines to leave out, from 1.
     pub skip_lines: Vec<u64>,
-    /// In a table: the decimal mark, if that is not to be detected.
+    /// For a table: the decimal mark, or `None` to detect it.
     pub decimal: Option<DecimalMark>,
-    /// For photos: height and width.
+    /// For photos: the height and width to resize to.
     pub size: Option<[u32; 2]>,
+    /// For photos: 1 or 3, or `None` to choose 1 if all of them are grey.
     pub channels: Option<usize>,
 }
 
-/// A data set whose targets are read, and whose examples are not yet.
-pub struct Found {
+/// A data set that is ready to be sealed: its targets are read, but not yet its examples.
+pub struct ScannedData {
+    /// The description that the sealed file will store.
     pub set: DataSet,
-    /// If it is a table.
+    /// How the table was interpreted, if the source is one.
     pub table: Option<Reading>,
     /// Names that were taken for another spelling of a class, each with that class's label.
     pub respelled: Vec<(String, String)>,
     targets: Vec<f32>,
-    read: Walk,
+    read: ReadExamples,
 }
 
-/// Passes each example's bytes on.
-type Walk = Box<dyn FnOnce(&mut dyn FnMut(&[u8]) -> Result<(), Error>) -> Result<(), Error>>;
+/// Reads the examples, and passes the bytes of each to a callback.
+type ReadExamples =
+    Box<dyn FnOnce(&mut dyn FnMut(&[u8]) -> Result<(), Error>) -> Result<(), Error>>;
 
 struct Examples {
     dtype: DType,
     shape: Vec<usize>,
     columns: Vec<String>,
     targets: Targets,
-    read: Walk,
+    read: ReadExamples,
 }
 
-pub fn find(path: &Path, options: &Options) -> Result<Found, Error> {
+/// Detects the format of the data at `path`, checks it against `options` and reads its targets.
+pub fn find(path: &Path, options: &Options) -> Result<ScannedData, Error> {
     let mut start = Vec::new();
     if !path.is_dir() {
         cloister_vault::read_start(path)?;
@@ -107,8 +116,8 @@ pub fn find(path: &Path, options: &Options) -> Result<Found, Error> {
         () => folder::find(path, options)?,
     };
     let invalid = |problem| Error::invalid(path, problem);
-    let Settled { target, labels, values: targets, respelled } =
-        targets.settle(options).map_err(invalid)?;
+    let ResolvedTargets { target, labels, values: targets, respelled } =
+        targets.resolve(options).map_err(invalid)?;
     let count = (targets.len() / target.stored_values().max(1)) as u64;
     let set = DataSet {
         count,
@@ -120,12 +129,12 @@ pub fn find(path: &Path, options: &Options) -> Result<Found, Error> {
         columns,
     };
     set.validate().map_err(invalid)?;
-    Ok(Found { set, table, respelled, targets, read })
+    Ok(ScannedData { set, table, respelled, targets, read })
 }
 
-impl Found {
-    /// `progress` is told of each example. A file that has the same content already is kept, since
-    /// runs are bound to its digest.
+impl ScannedData {
+    /// Writes the sealed data set, and calls `progress` after each example. An existing file with
+    /// the same content is kept, since training runs are bound to its digest.
     pub fn seal(
         self,
         path: &Path,
@@ -158,7 +167,7 @@ impl Found {
     }
 }
 
-/// Unpacks what is gzipped.
+/// Opens a file, and decompresses it if it is gzipped.
 fn open(path: &Path) -> Result<Box<dyn Read>, Error> {
     let mut file = BufReader::new(cloister_vault::open_regular(path)?);
     let is_packed = file

@@ -9,18 +9,19 @@ use super::classes::Classes;
 pub(super) const MAX_VALUES: usize = 1 << 28;
 
 pub(super) enum Targets {
-    /// So many for each example.
+    /// This many numbers for each example. Single integers may be classes.
     Numbers(usize, Vec<f32>),
-    /// The same, but no classes even if they are whole.
+    /// This many regression targets for each example, which are not classes even if they are
+    /// integers.
     Quantities(usize, Vec<f32>),
-    /// Each example's position among the names.
+    /// The distinct names of classes, and each example's index among them.
     Names(Vec<String>, Vec<u32>),
 }
 
-pub(super) struct Settled {
+pub(super) struct ResolvedTargets {
     pub target: Target,
     pub labels: Vec<String>,
-    /// What is stored.
+    /// The targets of all examples, as they are stored.
     pub values: Vec<f32>,
     /// See [`Classes::respelled`].
     pub respelled: Vec<(String, String)>,
@@ -31,7 +32,7 @@ pub(super) fn is_class(value: &f32) -> bool {
 }
 
 impl Targets {
-    pub fn settle(self, options: &Options) -> Result<Settled, String> {
+    pub fn resolve(self, options: &Options) -> Result<ResolvedTargets, String> {
         let labels = options.labels.clone();
         let may_be_classes = matches!(self, Self::Numbers(1, _)) && !options.regression;
         match self {
@@ -47,7 +48,7 @@ impl Targets {
                     true => Classes::of(&names, &positions)?,
                     false => Classes::among(labels, &names)?,
                 };
-                Ok(Settled {
+                Ok(ResolvedTargets {
                     target: Target::Class(classes.labels.len()),
                     values: positions
                         .iter()
@@ -76,7 +77,7 @@ impl Targets {
                     true => Target::Class(outputs.max(labels.len())),
                     false => Target::Values(width),
                 };
-                Ok(Settled { target, labels, values, respelled: Vec::new() })
+                Ok(ResolvedTargets { target, labels, values, respelled: Vec::new() })
             }
         }
     }

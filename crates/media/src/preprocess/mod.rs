@@ -6,10 +6,10 @@ mod presets;
 use std::path::Path;
 
 use cloister_graph::{Filter, Port, Preprocess, Resize};
-use presets::PRESETS;
 use serde::Deserialize;
 use serde_json::Value;
 
+use self::presets::PRESETS;
 use crate::Error;
 use crate::photo::Frame;
 

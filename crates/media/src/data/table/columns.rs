@@ -1,7 +1,7 @@
-//! Which of a table's columns are values, and which are targets.
+//! Choosing which of a table's columns are features, and which are targets.
 
 use super::TARGET_NAMES;
-use super::header::Start;
+use super::header::Preamble;
 use crate::data::Options;
 use crate::data::classes::key;
 
@@ -11,19 +11,19 @@ const MAX_LISTED: usize = 30;
 /// One column of a table.
 #[derive(Clone, Debug, serde::Serialize)]
 pub struct Column {
-    /// From 1, as `--target` takes it.
+    /// Its position from 1, as `--target` takes it.
     pub number: usize,
-    /// If the table has a header.
+    /// Its name, if the table has a header.
     pub name: Option<String>,
 }
 
 #[derive(Default)]
 pub(super) struct Columns {
-    /// Empty without a header.
+    /// The header's cells, which are none if there is no header.
     pub names: Vec<String>,
     pub features: Vec<usize>,
     pub targets: Vec<usize>,
-    /// Those that were left out for having neither a name nor values.
+    /// The columns that were left out because they have neither a name nor values.
     pub blank: Vec<usize>,
     /// Whether the user has named no target.
     pub is_guessed: bool,
@@ -39,7 +39,7 @@ impl std::fmt::Display for Column {
 }
 
 impl Columns {
-    pub fn choose(start: &Start, options: &Options) -> Result<Self, String> {
+    pub fn choose(start: &Preamble, options: &Options) -> Result<Self, String> {
         let names = start.header.as_ref().map_or(Vec::new(), |row| row.cells.clone());
         let mut columns = Self { names, is_guessed: options.target.is_empty(), ..Self::default() };
         let find = |wanted: &[String]| -> Result<Vec<usize>, String> {
@@ -93,7 +93,8 @@ impl Columns {
         }
     }
 
-    /// The one with a target's name, or else `y` unless that may be an axis, or else the last.
+    /// Guesses the target: the column with a name like `label`, or else `y` unless that may be a
+    /// coordinate, or else the last.
     fn usual_target(&self, used: &[usize]) -> Result<usize, String> {
         let named = |names: &[&str]| -> Vec<usize> {
             let has_name = |&column: &usize| {

@@ -10,7 +10,7 @@
 use std::collections::HashMap;
 
 use super::numbers::{DecimalMark, Number};
-use super::rows::{Row, Source, commonest};
+use super::rows::{Row, TableFile, commonest};
 use super::{TARGET_NAMES, is_missing};
 use crate::Error;
 use crate::data::Options;
@@ -21,7 +21,7 @@ const MAX_UNIT_ROWS: usize = 2;
 /// With this many examples, a class that only the first row has is suspect.
 const MANY_EXAMPLES: usize = 10;
 
-pub(super) struct Start {
+pub(super) struct Preamble {
     pub width: usize,
     pub header: Option<Row>,
     /// The lines above the examples that are neither blank nor the header.
@@ -45,7 +45,7 @@ struct FirstRows<'a> {
     last_lines: HashMap<(usize, String), u64>,
 }
 
-pub(super) fn find(source: &Source, options: &Options) -> Result<Start, Error> {
+pub(super) fn find(source: &TableFile, options: &Options) -> Result<Preamble, Error> {
     let mut rows = source.sample()?;
     let widths = |has_number: bool| {
         let rows = rows.iter().filter(|row| !row.is_comment && row.cells.len() > 1);
@@ -68,7 +68,7 @@ pub(super) fn find(source: &Source, options: &Options) -> Result<Start, Error> {
         let mut cells = rows[first..].iter().filter_map(|row| row.cells.get(*column));
         first < rows.len() && cells.all(String::is_empty)
     });
-    Ok(Start {
+    Ok(Preamble {
         width,
         empty: empty.collect(),
         first_line: first.checked_sub(1).map_or(0, |last| rows[last].line + 1),

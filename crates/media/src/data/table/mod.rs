@@ -1,7 +1,7 @@
 //! CSV and its relatives. A table is read twice: to check it and take its targets, then to seal it.
 //!
-//! What spreadsheets and people add to a table is read as its clean twin would be. What could mean
-//! two things is refused, with the flag that settles it.
+//! Titles, units, currency signs and other formatting are ignored. Anything ambiguous is refused,
+//! with the flag that settles it.
 
 mod columns;
 mod header;
@@ -12,13 +12,13 @@ use std::collections::HashMap;
 use std::path::Path;
 
 use cloister_graph::DType;
-pub use columns::Column;
-use columns::Columns;
-use header::Start;
-pub use numbers::DecimalMark;
-use numbers::{Evidence, Number};
-use rows::{Rows, Source};
 
+pub use self::columns::Column;
+use self::columns::Columns;
+use self::header::Preamble;
+pub use self::numbers::DecimalMark;
+use self::numbers::{DecimalHints, Number};
+use self::rows::{Rows, TableFile};
 use super::targets::MAX_VALUES;
 use super::{Examples, Options, Targets};
 use crate::Error;
@@ -29,9 +29,9 @@ const MISSING: [&str; 13] = [
     "", "?", "na", "nan", "n/a", "null", "#n/a", "#div/0!", "#name?", "#null!", "#num!", "#ref!",
     "#value!",
 ];
-/// Whole numbers up to this are classes even if the table has fewer rows.
+/// Integer targets up to this count as classes, even if the table has fewer rows.
 const FEW_CLASSES: f32 = 1000.0;
-/// Of a cell, in a refusal.
+/// How many characters of a cell an error shows.
 const MAX_SHOWN: usize = 40;
 
 /// How a table was read.
@@ -43,28 +43,29 @@ pub struct Reading {
     pub header_line: Option<u64>,
     /// The lines of titles and units, which were left out.
     pub ignored_lines: Vec<u64>,
-    /// The columns with percent signs, which were left off: `25%` is 25.
+    /// The columns whose percent signs were ignored, so that `25%` is 25.
     pub percentages: Vec<Column>,
 }
 
 struct Table {
-    source: Source,
-    start: Start,
+    source: TableFile,
+    start: Preamble,
     columns: Columns,
-    /// As the user gave it.
+    /// The decimal mark, if the user gave one.
     decimal: Option<DecimalMark>,
 }
 
 /// What one pass over all rows finds.
 #[derive(Default)]
-struct Survey {
-    evidence: Evidence,
-    /// For each column, its first currency or percent sign, and whether a value other than zero has none.
+struct TableScan {
+    hints: DecimalHints,
+    /// For each column: its first currency or percent sign, and whether a nonzero value has none.
     units: Vec<(String, bool)>,
     /// The targets that are numbers, and whether any is written as a quantity.
     numbers: Vec<f32>,
     has_quantity: bool,
-    /// If the targets may be classes: a number for each text, and each example's.
+    /// If the targets may be classes: an index for each distinct text. `positions` has each
+    /// example's.
     texts: HashMap<String, u32>,
     positions: Vec<u32>,
     first_text: Option<(u64, String)>,
@@ -72,28 +73,28 @@ struct Survey {
 
 pub(super) fn find(path: &Path, options: &Options) -> Result<(Examples, Reading), Error> {
     let invalid = |problem: String| Error::invalid(path, problem);
-    let source = Source::open(path, &options.skip_lines)?;
+    let source = TableFile::open(path, &options.skip_lines)?;
     let start = header::find(&source, options)?;
     let columns = Columns::choose(&start, options).map_err(invalid)?;
     let table = Table { source, start, columns, decimal: options.decimal };
 
-    let mut survey = table.survey(options, DecimalMark::Point)?;
-    let evidence = std::mem::take(&mut survey.evidence);
-    let (matters, verdict) = (evidence.matters(), evidence.verdict(table.source.delimiter == b';'));
+    let mut scan = table.scan(options, DecimalMark::Point)?;
+    let hints = std::mem::take(&mut scan.hints);
+    let (matters, verdict) = (hints.matters(), hints.decide(table.source.delimiter == b';'));
     let mark = verdict.map_err(|(line, problem)| table.source.invalid(line, problem))?;
     if matters && mark == DecimalMark::Comma {
-        survey = table.survey(options, mark)?;
+        scan = table.scan(options, mark)?;
     }
 
     let Table { columns, start, .. } = &table;
-    let percentages = (0..start.width).filter(|&column| survey.units[column].0 == "%");
+    let percentages = (0..start.width).filter(|&column| scan.units[column].0 == "%");
     let mut reading = Reading {
         targets: columns.targets.iter().map(|&column| columns.get(column)).collect(),
         header_line: start.header.as_ref().map(|row| row.line),
         ignored_lines: start.ignored.clone(),
         percentages: percentages.map(|column| columns.get(column)).collect(),
     };
-    let targets = table.targets(survey, options)?;
+    let targets = table.targets(scan, options)?;
     if matches!(targets, Targets::Names(..)) {
         reading.percentages.retain(|column| column.number != reading.targets[0].number);
     }
@@ -155,11 +156,11 @@ impl Table {
     }
 
     /// Checks every cell. A target like `1,200` is read under `mark`.
-    fn survey(&self, options: &Options, mark: DecimalMark) -> Result<Survey, Error> {
+    fn scan(&self, options: &Options, mark: DecimalMark) -> Result<TableScan, Error> {
         let Columns { features, targets, blank, .. } = &self.columns;
         let may_be_classes = targets.len() == 1 && !options.regression;
-        let mut survey =
-            Survey { units: vec![Default::default(); self.start.width], ..Survey::default() };
+        let mut scan =
+            TableScan { units: vec![Default::default(); self.start.width], ..TableScan::default() };
         self.each_row(|rows| {
             for &column in blank {
                 if !rows.cell(column)?.is_empty() {
@@ -170,45 +171,45 @@ impl Table {
                 }
             }
             for &column in features {
-                self.note(&mut survey, rows, column, &self.number(rows, column)?)?;
+                self.note(&mut scan, rows, column, &self.number(rows, column)?)?;
             }
             for &column in targets {
                 let text = rows.cell(column)?;
                 if may_be_classes && !is_missing(text) && Number::parse(text, self.decimal).is_none() {
-                    survey.first_text.get_or_insert_with(|| (rows.line, shown(text)));
+                    scan.first_text.get_or_insert_with(|| (rows.line, shown(text)));
                 } else {
                     let number = self.number(rows, column)?;
                     // Listed classes such as "5%" and "$5" need not agree in anything.
                     if !may_be_classes || options.labels.len() < 2 {
-                        self.note(&mut survey, rows, column, &number)?;
+                        self.note(&mut scan, rows, column, &number)?;
                     }
-                    survey.has_quantity |= number.is_quantity(mark);
-                    survey.numbers.push(number.value(mark));
+                    scan.has_quantity |= number.is_quantity(mark);
+                    scan.numbers.push(number.value(mark));
                 }
                 if may_be_classes {
-                    let known = survey.texts.len() as u32;
-                    survey.positions.push(*survey.texts.entry(text.into()).or_insert(known));
+                    let known = scan.texts.len() as u32;
+                    scan.positions.push(*scan.texts.entry(text.into()).or_insert(known));
                 }
             }
-            if survey.numbers.len().max(survey.positions.len()) > MAX_VALUES {
+            if scan.numbers.len().max(scan.positions.len()) > MAX_VALUES {
                 return Err(rows.invalid("there are too many rows; split the table"));
             }
             Ok(())
         })?;
-        Ok(survey)
+        Ok(scan)
     }
 
-    /// Refuses a column whose numbers are not all of one kind, such as `$5` and `€5`, or `5%` and `5`.
+    /// Refuses a column that mixes units, such as `$5` and `€5`, or `5%` and `5`.
     fn note(
         &self,
-        survey: &mut Survey,
+        scan: &mut TableScan,
         rows: &Rows,
         column: usize,
         number: &Number,
     ) -> Result<(), Error> {
-        let (text, (unit, has_bare)) = (rows.cell(column)?, &mut survey.units[column]);
+        let (text, (unit, has_bare)) = (rows.cell(column)?, &mut scan.units[column]);
         if self.decimal.is_none() {
-            survey.evidence.note(rows.line, text, number);
+            scan.hints.note(rows.line, text, number);
         }
         *has_bare |= number.unit.is_empty() && number.value(DecimalMark::Point) != 0.0;
         if unit.is_empty() {
@@ -227,8 +228,8 @@ impl Table {
         )))
     }
 
-    fn targets(&self, survey: Survey, options: &Options) -> Result<Targets, Error> {
-        let Survey { numbers, has_quantity, texts, positions, first_text, .. } = survey;
+    fn targets(&self, scan: TableScan, options: &Options) -> Result<Targets, Error> {
+        let TableScan { numbers, has_quantity, texts, positions, first_text, .. } = scan;
         let (width, column) =
             (self.columns.targets.len(), self.columns.get(self.columns.targets[0]));
         let refuse = |problem| {

@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-/// What parts a number's whole from its fraction. The other of the two may mark thousands.
+/// The decimal separator. The other of the two characters may separate thousands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DecimalMark {
     /// As in `1,234.5`.
@@ -11,7 +11,7 @@ pub enum DecimalMark {
     Comma,
 }
 
-/// Those that are written in letters. A dollar's sign may follow its country's letters.
+/// Currencies that are written in letters. Symbols are recognised by [`is_currency`].
 const CURRENCIES: &str = "USD EUR GBP JPY CNY RMB CHF CAD AUD NZD HKD SGD INR KRW BRL MXN ZAR \
     SEK NOK DKK PLN CZK HUF RUB TRY kr kr. zł Kč Ft Rs Rs. Fr. 円 元";
 /// Where these come before a number, a comma marks thousands.
@@ -28,14 +28,16 @@ pub(super) struct Number {
     is_grouped: bool,
 }
 
-/// What a table's numbers show about its decimal mark. Each is the first line and cell of its kind.
+/// What a table's numbers reveal about its decimal mark. Each field has the first cell of its kind.
 #[derive(Default)]
-pub(super) struct Evidence {
-    /// Like `1.5`, and like `1,5`.
+pub(super) struct DecimalHints {
+    /// A cell like `1.5`.
     point: Option<Cell>,
+    /// A cell like `1,5`.
     comma: Option<Cell>,
-    /// Like `1.200`, and like `1,200`.
+    /// An ambiguous cell like `1.200`.
     unclear_point: Option<Cell>,
+    /// An ambiguous cell like `1,200`.
     unclear_comma: Option<Cell>,
     has_points_for_thousands: bool,
     has_unclear_price: bool,
@@ -56,7 +58,7 @@ impl FromStr for DecimalMark {
 }
 
 impl Number {
-    /// With a `mark`, it has no other reading.
+    /// Parses a cell under both decimal marks, or only under `mark` if that is given.
     pub fn parse(text: &str, mark: Option<DecimalMark>) -> Option<Self> {
         let mut number = match text.parse::<f32>() {
             Ok(value) if !text.contains('.') => Self::plain(value),
@@ -73,7 +75,7 @@ impl Number {
         number.point.or(number.comma).map(|_| number)
     }
 
-    /// Its only value, or if it has two, the one under `mark`.
+    /// The value under `mark`, or under the other mark if only that one can parse it.
     pub fn value(&self, mark: DecimalMark) -> f32 {
         let value = match mark {
             DecimalMark::Point => self.point.or(self.comma),
@@ -82,7 +84,7 @@ impl Number {
         value.expect("a number has a reading")
     }
 
-    /// Whether it is written as no class's number would be.
+    /// Whether it has a unit or thousands separators, which the index of a class would not have.
     pub fn is_quantity(&self, mark: DecimalMark) -> bool {
         let other =
             if mark == DecimalMark::Point { DecimalMark::Comma } else { DecimalMark::Point };
@@ -138,7 +140,7 @@ impl Number {
     }
 }
 
-impl Evidence {
+impl DecimalHints {
     pub fn note(&mut self, line: u64, text: &str, number: &Number) {
         let first = match (number.point, number.comma) {
             (_, None) => &mut self.point,
@@ -164,7 +166,7 @@ impl Evidence {
     /// The table's decimal mark, or the line that leaves it open and why.
     ///
     /// Programs write points, and spreadsheets put semicolons between numbers with commas.
-    pub fn verdict(self, has_semicolons: bool) -> Result<DecimalMark, (u64, String)> {
+    pub fn decide(self, has_semicolons: bool) -> Result<DecimalMark, (u64, String)> {
         let remedy = "say which marks decimals with --decimal point or --decimal comma";
         let conflict = |a: Cell, b: Cell, remedy| {
             let ((_, first), (line, text)) = if a.0 <= b.0 { (a, b) } else { (b, a) };
@@ -238,7 +240,7 @@ mod tests {
         #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
 
         #[test]
-        fn a_formatted_amount_is_its_plain_twin(
+        fn a_formatted_number_equals_its_plain_form(
             whole in prop_oneof![0..1000_u64, 0..1_u64 << 40],
             cents in 0..100_u8,
             (decimal, thousands) in prop::sample::select(&[(".", ","), (",", "."), (",", "\u{a0}"), (".", "’"), (".", "")][..]),
@@ -246,8 +248,8 @@ mod tests {
         ) {
             let digits = whole.to_string();
             let groups = digits.as_bytes().rchunks(3).rev().map(|group| str::from_utf8(group).unwrap());
-            let amount = format!("{}{decimal}{cents:02}", Vec::from_iter(groups).join(thousands));
-            let number = Number::parse(&form.replace('N', &amount), None).unwrap();
+            let formatted = format!("{}{decimal}{cents:02}", Vec::from_iter(groups).join(thousands));
+            let number = Number::parse(&form.replace('N', &formatted), None).unwrap();
             let expected: f32 = format!("{sign}{whole}.{cents:02}").parse().unwrap();
             prop_assert_eq!([DecimalMark::Point, DecimalMark::Comma].map(|mark| number.value(mark)), [expected; 2]);
         }

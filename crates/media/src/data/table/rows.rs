@@ -20,7 +20,7 @@ const MIN_SAMPLE_ROWS: usize = 8;
 
 /// A file, and how to split it.
 #[derive(Clone)]
-pub(super) struct Source {
+pub(super) struct TableFile {
     pub path: PathBuf,
     pub delimiter: u8,
     /// The lines that the user has left out.
@@ -28,7 +28,7 @@ pub(super) struct Source {
 }
 
 pub(super) struct Rows<'a> {
-    source: &'a Source,
+    source: &'a TableFile,
     reader: csv::Reader<Lines>,
     record: ByteRecord,
     /// The line on which the current row starts, from 1.
@@ -55,7 +55,7 @@ struct Lines {
     has_ended: bool,
 }
 
-impl Source {
+impl TableFile {
     /// Detects the delimiter: the one that splits the most of the first rows into equally many
     /// cells.
     pub fn open(path: &Path, skipped: &[u64]) -> Result<Self, Error> {
@@ -156,7 +156,7 @@ impl Rows<'_> {
 
     pub fn cell(&self, column: usize) -> Result<&str, Error> {
         let text = str::from_utf8(&self.record[column])
-            .map_err(|_| self.invalid("it is not UTF-8; save the table as that"))?;
+            .map_err(|_| self.invalid("it is not UTF-8; save the table as UTF-8"))?;
         Ok(text.trim_matches(is_filler))
     }
 

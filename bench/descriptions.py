@@ -100,7 +100,7 @@ def main(setting: Setting) -> Tables:
         for name, (budget, peak) in measure(setting.folder / "case", outputs).items():
             figures = budget / MIB, peak, peak - budget / MIB
             rows.append([case, name, *(f"{figure:.1f}" for figure in figures)])
-    allowance = ALLOWANCE_MIB + UNOPTIMISED_MIB
+    allowance = ALLOWANCE_MIB + (UNOPTIMISED_MIB if setting.short else 0)
     if broken := [row for row in rows[1:] if float(row[-1]) > allowance]:
         raise AssertionError(f"over the budget by more than {allowance} MiB: {broken}")
     return {"descriptions": rows}

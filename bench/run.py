@@ -10,6 +10,7 @@ import agreement
 import balancing
 import confidential
 import crowd
+import descriptions
 import interruptions
 import large
 import learning
@@ -60,6 +61,7 @@ SUITES = {
     "growth": planning.growth,
     "agreement": agreement.main,
     "large": large.main,
+    "descriptions": descriptions.main,
     **SERVING,
     **TRAINING,
     **JOBS,

@@ -271,7 +271,7 @@ def test_the_image_for_nitro(built, guest):
             "-o",
             name,
         )
-    assert trusted(script("nitro.py", "measure", "a.eif")).startswith("nitro:")
+    assert trusted(script("nitro.py", "measure", "a.eif")).startswith("keys=nitro:")
     assert Path("a.eif").read_bytes() == Path("b.eif").read_bytes()
     Path("b.eif").write_bytes(Path("a.eif").read_bytes()[:-5000])
     assert "damaged" in script("nitro.py", "measure", "b.eif", code=2)

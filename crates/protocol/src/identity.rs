@@ -39,10 +39,6 @@ impl Owner {
     }
 
     /// The bearer token with which the owner calls one of their own private services.
-    pub fn token(&self, service: &ServiceId) -> Zeroizing<String> {
-        self.salted_token(service, None)
-    }
-
     /// A service's ID has a fixed ending, so no salt can pass for a part of one.
     pub(crate) fn salted_token(
         &self,

@@ -13,6 +13,8 @@ import pytest
 from models import node
 from product import address, cli, eventually, gauges, running, wiretap
 
+import cloister
+
 LABELS = ["a", 'a "long" label, über\tall', "cat"]
 SCORES = np.float32([[1, 0, 0], [-1.2345678e-6, 3e38, -3e38], [0.25, 0.5, 1000], [np.inf, 0, 0]])
 # The last of each is refused for its values.
@@ -121,6 +123,21 @@ def test_the_metrics_and_the_log_do_not_tell_a_refused_run(server):
             assert (seen[1] - seen[0]).tolist() == (seen[2] - seen[1]).tolist()
             assert (seen[1] - seen[0])[0] == 1
     assert Path("log").read_text() == log
+
+
+def test_pythons_call_after_a_refused_run_is_like_any_other(server, site):
+    streams = []
+    service = cloister.connect(site.enter_context(wiretap(server["url"], streams)))
+
+    def sent():
+        before = sum(map(len, streams[::2]))
+        service.infer("rows", {"i": np.int64(ROWS[0])})
+        return sum(map(len, streams[::2])) - before
+
+    _, usual = sent(), sent()
+    with pytest.raises(cloister.InputError, match="4 entries"):
+        service.infer("rows", {"i": np.int64(ROWS[-1])})
+    assert sent() == usual
 
 
 def test_the_proxy_sends_requests_of_one_size(server, site):

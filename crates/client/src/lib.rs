@@ -18,7 +18,7 @@ pub use error::{Error, Kind};
 pub use link::{Caller, Link};
 pub use lookup::Lookup;
 pub use seen::SeenDeployment;
-pub use service::Service;
+pub use service::{Outcome, Service};
 pub use trust::{TOKEN_FILE, Trust};
 pub use verdict::Verdict;
 

@@ -8,6 +8,7 @@ use cloister_graph::{Port, Tensor};
 use cloister_net::{Connection, Endpoint, HTTP_1, OutgoingRequest, TlsConnection};
 use cloister_protocol::inference::{
     BinarySize, Datatype, ERROR_HEADER, JSON_LENGTH_HEADER, ModelMetadata, TensorEntry,
+    VERSION_HEADER,
 };
 use hyper::StatusCode;
 use hyper::http::response::Parts;
@@ -40,6 +41,14 @@ struct Kept {
 
 /// An inference request, which can be sent any number of times.
 pub struct Prepared(OutgoingRequest);
+
+/// What became of a request that a model ran to its end.
+pub struct Outcome {
+    /// Of the model. A server of release 0.1 does not say it.
+    pub version: Option<String>,
+    /// Or the refusal of the request's values, which the host must not learn of.
+    pub outputs: Result<Vec<(String, Tensor)>, Error>,
+}
 
 #[derive(Deserialize)]
 struct Answer {
@@ -105,11 +114,21 @@ impl Service {
         Prepared(OutgoingRequest { path: path(model) + "/infer", headers, body: Some(body.into()) })
     }
 
-    pub async fn send(
-        &self,
-        Prepared(outgoing): &Prepared,
-    ) -> Result<Vec<(String, Tensor)>, Error> {
+    pub async fn send(&self, request: &Prepared) -> Result<Vec<(String, Tensor)>, Error> {
+        self.run(request).await?.outputs
+    }
+
+    /// Fails only if the model did not run.
+    pub async fn run(&self, Prepared(outgoing): &Prepared) -> Result<Outcome, Error> {
         let (head, body) = self.call(outgoing).await?;
+        let version = head.headers.get(VERSION_HEADER).and_then(|version| version.to_str().ok());
+        Ok(Outcome { version: version.map(String::from), outputs: Self::outputs(&head, &body) })
+    }
+
+    fn outputs(head: &Parts, body: &[u8]) -> Result<Vec<(String, Tensor)>, Error> {
+        if head.status != StatusCode::OK {
+            return Err(refusal(head, body));
+        }
         let json_len =
             head.headers.get(JSON_LENGTH_HEADER).and_then(|len| len.to_str().ok()?.parse().ok());
         let parts = json_len.and_then(|len| body.split_at_checked(len));
@@ -183,7 +202,7 @@ impl Service {
                 }
                 idle.push(kept);
             }
-            return if head.status == StatusCode::OK {
+            return if head.status == StatusCode::OK || head.headers.contains_key(VERSION_HEADER) {
                 Ok((head, body))
             } else {
                 Err(refusal(&head, &body))

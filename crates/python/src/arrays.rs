@@ -34,18 +34,18 @@ impl Owned {
     }
 }
 
-pub fn take(inputs: Vec<(String, Given)>) -> Result<Vec<(String, Owned)>, Failure> {
-    let own = |(name, given)| match given {
-        Given::File(path) => Ok((name, Owned::File(path))),
+pub fn take(inputs: &[(String, Given)]) -> Result<Vec<(String, Owned)>, Failure> {
+    let own = |(name, given): &(String, Given)| match given {
+        Given::File(path) => Ok((name.clone(), Owned::File(path.clone()))),
         Given::Array((dtype, shape, bytes)) => {
             let known = DType::ALL.into_iter().find(|known| known.name() == dtype);
             let wrong = || Failure::input(format!("input {name:?} has the wrong type: {dtype}"));
             let bytes = bytes.as_slice().map_err(Failure::input)?;
-            let tensor = Tensor::from_bytes(known.ok_or_else(wrong)?, shape, bytes);
-            Ok((name, Owned::Tensor(tensor.map_err(Failure::input)?)))
+            let tensor = Tensor::from_bytes(known.ok_or_else(wrong)?, shape.clone(), bytes);
+            Ok((name.clone(), Owned::Tensor(tensor.map_err(Failure::input)?)))
         }
     };
-    inputs.into_iter().map(own).collect()
+    inputs.iter().map(own).collect()
 }
 
 /// One call's inputs, in the model's order, and what is to become of its outputs.

@@ -88,7 +88,7 @@ impl Model {
         inputs: Vec<(String, Given)>,
         options: CallOptions,
     ) -> Result<Answer<Array<'py>>, Failure> {
-        let (inputs, opened, turns) = (arrays::take(inputs)?, self.opened.clone(), self.turns(py));
+        let (inputs, opened, turns) = (arrays::take(&inputs)?, self.opened.clone(), self.turns(py));
         let shapes: Shapes =
             inputs.iter().map(|(name, input)| (name.clone(), input.shape())).collect();
         let mut call = Call { opened, inputs, shapes, options };

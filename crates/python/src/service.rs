@@ -3,7 +3,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use cloister_client::{Caller, Kind, Trust};
+use cloister_client::{Caller, Kind, Outcome, Trust};
 use cloister_net::Endpoint;
 use cloister_owner::Error;
 use cloister_protocol::inference::ModelMetadata;
@@ -11,10 +11,13 @@ use pyo3::prelude::*;
 use tokio::runtime::Runtime;
 use tokio::sync::Notify;
 
-use crate::arrays::{self, Answer, Array, CallOptions, Given, Request};
+use crate::arrays::{self, Answer, Array, CallOptions, Given, Owned, Request};
 use crate::errors::Failure;
 use crate::interrupt::{runtime, wait_on};
 use crate::process::PerProcess;
+
+/// In a rollout, a model's metadata and its answer may come from servers with different versions.
+const MAX_ATTEMPTS: usize = 8;
 
 #[pyclass(frozen)]
 pub struct Service {
@@ -141,26 +144,19 @@ impl Service {
         options: CallOptions,
         cancellation: &Cancellation,
     ) -> Result<Answer<Array<'py>>, Failure> {
-        let (inputs, client) = (arrays::take(inputs)?, self.client(py, cancellation)?);
-        let call = async {
-            let known = client.known().get(&model).cloned();
-            let metadata = match known {
-                Some(metadata) => metadata,
-                None => Arc::new(client.service.metadata(&model).await?),
-            };
-            let ports = metadata.ports();
-            let request = Request::new(inputs, &options, (&ports, &metadata))?;
-            let outputs = client.service.infer(&model, &ports, &request.tensors).await?;
-            let answer =
-                request.answer(&metadata, outputs.iter().map(|(name, x)| (&name[..], x.view())));
-            client.known().insert(model.clone(), metadata);
-            Ok::<_, Failure>(answer)
-        };
-        // A failure may mean that the model was replaced.
-        let answer = cancellation
-            .wait((py, &client.runtime), call)
-            .inspect_err(|_| _ = client.known().remove(&model));
-        Ok(arrays::hand_over(py, answer?))
+        let client = self.client(py, cancellation)?;
+        for _ in 0..MAX_ATTEMPTS {
+            let call = client.infer(&model, arrays::take(&inputs)?, &options);
+            // Any failure before the run may mean that the model was replaced.
+            let answer = cancellation
+                .wait((py, &client.runtime), call)
+                .inspect_err(|_| _ = client.known().remove(&model));
+            if let Some(answer) = answer? {
+                return Ok(arrays::hand_over(py, answer?));
+            }
+        }
+        let problem = format!("the servers have different versions of {model:?}; try again later");
+        Err(Error::new(Kind::Network, problem).into())
     }
 }
 
@@ -197,6 +193,33 @@ impl Options {
 }
 
 impl Client {
+    /// `None` if another version has run than the one that the inputs were prepared for. A refusal
+    /// of their values keeps what is known: fetching it again would show the host that refusal.
+    async fn infer(
+        &self,
+        model: &str,
+        inputs: Vec<(String, Owned)>,
+        options: &CallOptions,
+    ) -> Result<Option<Result<Answer<Vec<u8>>, Error>>, Failure> {
+        let known = self.known().get(model).cloned();
+        let metadata = match known {
+            Some(metadata) => metadata,
+            None => Arc::new(self.service.metadata(model).await?),
+        };
+        let ports = metadata.ports();
+        let request = Request::new(inputs, options, (&ports, &metadata))?;
+        let Outcome { version, outputs } =
+            self.service.run(&self.service.prepare(model, &ports, &request.tensors)).await?;
+        if version.is_some_and(|version| metadata.versions.last() != Some(&version)) {
+            self.known().remove(model);
+            return Ok(None);
+        }
+        self.known().insert(model.into(), metadata.clone());
+        Ok(Some(outputs.map(|outputs| {
+            request.answer(&metadata, outputs.iter().map(|(name, x)| (&name[..], x.view())))
+        })))
+    }
+
     fn known(&self) -> MutexGuard<'_, HashMap<String, Arc<ModelMetadata>>> {
         self.known.lock().unwrap_or_else(PoisonError::into_inner)
     }

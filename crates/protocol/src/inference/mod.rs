@@ -19,6 +19,8 @@ pub const MAX_PLAIN_BYTES: usize = 64 << 10;
 pub const JSON_LENGTH_HEADER: &str = "inference-header-content-length";
 /// On a refusal: `integrity`, `budget` or `overload`, where the status alone would not tell.
 pub const ERROR_HEADER: &str = "cloister-error";
+/// On an answer, and on a refusal for a request's values: the version of the model that ran.
+pub const VERSION_HEADER: &str = "cloister-model-version";
 pub const EXTENSIONS: [&str; 3] = ["binary_tensor_data", "classification", "model_configuration"];
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -4,7 +4,7 @@ use axum::http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use axum::http::{HeaderValue, StatusCode, Version};
 use axum::response::{IntoResponse, Response};
 use cloister_protocol::inference::padding::{BODY_STEP, pad_head, shortened};
-use cloister_protocol::inference::{JSON_LENGTH_HEADER, ModelMetadata};
+use cloister_protocol::inference::{JSON_LENGTH_HEADER, ModelMetadata, VERSION_HEADER};
 use serde_json::{Value, json};
 
 use crate::monitoring::Visit;
@@ -26,6 +26,7 @@ pub(super) fn of(reply: Reply, mut visit: Visit, version: Version) -> Response {
     let kind = if is_json { "application/json" } else { "application/octet-stream" };
     headers.insert(CONTENT_TYPE, HeaderValue::from_static(kind));
     headers.insert(CONTENT_LENGTH, len.into());
+    headers.insert(VERSION_HEADER, reply.served.version.into());
     headers.insert("server-timing", visit.answered(&reply));
     if is_binary {
         headers.insert(JSON_LENGTH_HEADER, if is_json { len } else { json_len }.into());

@@ -3,6 +3,7 @@
 import http.client
 import json
 import ssl
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 
 import http2
@@ -49,13 +50,19 @@ class Upload:
         text = json.dumps({"inputs": [entry]}).encode()
         self.body = text + np.ones(count, np.int64).tobytes() * (form == "binary")
         context = ssl.create_default_context(cafile="service.pem")
-        self.connection = http.client.HTTPSConnection(*address(server["url"]), context=context)
+        where = address(server["url"])
+        self.connection = http.client.HTTPSConnection(*where, context=context, timeout=25)
         headers = {"content-length": len(self.body), "inference-header-content-length": len(text)}
         self.connection.request("POST", "/v2/models/sum/infer", self.body[:9000], headers)
+        self.sent = 9000
+
+    def send(self, count):
+        self.connection.send(self.body[self.sent : self.sent + count])
+        self.sent += count
 
     def finish(self):
         with closing(self.connection):
-            self.connection.send(self.body[9000:])
+            self.send(len(self.body))
             reply = json.load(self.connection.getresponse())
         assert "error" not in reply, reply
         return reply["outputs"][0]["data"][0]
@@ -74,6 +81,27 @@ def test_requests_are_answered_while_uploads_are_under_way(deployed, form):
     assert Upload(server, "json", 20_000).finish() == 20_000
     # Had those requests waited, the server would have given up on the uploads by now.
     assert [upload.finish() for upload in uploads] == counts
+
+
+def test_uploads_that_wait_behind_a_slow_one_leave_room_for_new_clients(deployed):
+    server = deployed.serve_for_stock_clients("--memory", "16MiB")
+    first = Upload(server, "binary", 1_200_000)
+
+    def come_later():
+        # More than the server has connections for.
+        others = [Upload(server, "binary", 1_200_000) for _ in range(45)]
+        ask(server)
+        return others
+
+    with ThreadPoolExecutor() as pool:
+        later = pool.submit(come_later)
+        while not wait([later], 0.1).done:
+            first.send(8 << 10)
+    others = later.result()
+    assert first.finish() == 1_200_000
+    assert others[2].connection.getresponse().status == 429
+    for upload in others:
+        upload.connection.close()
 
 
 def test_open_streams_leave_room_for_new_clients(deployed):

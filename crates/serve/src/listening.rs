@@ -2,6 +2,7 @@
 //!
 //! While one waits, each connection that has had a turn ends with its next answer. Those with an
 //! open gRPC stream stay, unless they keep the others out: then the longest idle stream is ended.
+//! Requests that wait behind slow uploads are refused in that case too.
 
 use std::convert::Infallible;
 use std::sync::atomic::AtomicUsize;
@@ -45,6 +46,8 @@ pub(crate) struct Connections {
     crowded: watch::Sender<bool>,
     /// Streams wait for it between their messages, so it reaches the longest idle first.
     evicting: Notify,
+    /// Ends the uploads of refused requests, once a client has waited long.
+    cutting: Notify,
     /// Asks those of the moment to end, so that a balancer can place them anew.
     pub moving: Notify,
 }
@@ -72,6 +75,7 @@ impl Connections {
             leaving: AtomicUsize::new(0),
             crowded: watch::Sender::new(false),
             evicting: Notify::new(),
+            cutting: Notify::new(),
             moving: Notify::new(),
         }
     }
@@ -100,6 +104,12 @@ impl Shared {
         }
     }
 
+    /// Ends when the connection of a refused request that is still being sent is needed.
+    pub(crate) async fn cutting(self: Arc<Self>) {
+        sleep(GRACE).await;
+        self.connections.cutting.notified().await;
+    }
+
     /// Ends connections until `check` gives something.
     async fn make_room<T>(&self, check: impl FnMut() -> Option<T>) -> T {
         let Connections { places, streaming, leaving, crowded, evicting, .. } = &self.connections;
@@ -114,6 +124,10 @@ impl Shared {
                     streaming + leaving >= open || (are_in_the_way && start.elapsed() > PATIENCE);
                 if is_due && leaving < CONNECTION_BYTES.0.div_ceil(HTTP_2_BYTES.0) {
                     evicting.notify_one();
+                }
+                if start.elapsed() > PATIENCE {
+                    self.scheduler.shed_behind_slow_clients();
+                    self.connections.cutting.notify_waiters();
                 }
                 sleep(PAUSE).await;
             }

@@ -112,10 +112,17 @@ impl Intake {
     }
 
     /// Beside a refusal: a client that is still sending would see a reset instead of the reason.
-    pub fn discard(mut self) {
+    pub fn discard(self) {
+        self.discard_until(std::future::pending());
+    }
+
+    pub fn discard_until(mut self, cut: impl Future<Output = ()> + Send + 'static) {
         if !self.deadline.0.is_zero() {
             tokio::spawn(timeout(GRACE, async move {
-                while let Some(Ok(_)) = self.body.frame().await {}
+                tokio::select! {
+                    () = async { while let Some(Ok(_)) = self.body.frame().await {} } => {}
+                    () = cut => {}
+                }
             }));
         }
     }

@@ -33,7 +33,7 @@ pub(super) async fn infer(
         Ok(reply) => response::of(reply, visit, version),
         Err(refusal) => {
             visit.refused(&refusal);
-            body.discard();
+            body.discard_until(caller.shared.clone().cutting());
             refusal.into_padded_response(version)
         }
     }

@@ -176,6 +176,15 @@ impl Scheduler {
         self.0.lock().is_short_of_buffers()
     }
 
+    /// Refuses the requests that wait behind slow clients, but for the oldest. It is for when their
+    /// connections keep other clients out.
+    pub fn shed_behind_slow_clients(&self) {
+        self.0.change(|queue| {
+            queue.grant();
+            queue.shed_behind_slow_clients();
+        });
+    }
+
     /// Asks `check` again each time that memory has moved, until it gives something.
     pub async fn until<T>(&self, mut check: impl FnMut() -> Option<T>) -> T {
         loop {

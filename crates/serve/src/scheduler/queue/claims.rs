@@ -121,6 +121,16 @@ impl Queue {
         }
     }
 
+    /// If the oldest request waits for slow clients, refuses the others that have no memory yet.
+    pub fn shed_behind_slow_clients(&mut self) {
+        let Some(Blocked { ticket, needed: 0, .. }) = self.blocked else { return };
+        self.claims.retain(|claim| {
+            claim.ticket == ticket
+                || !matches!(claim.stage, Stage::Upload)
+                || self.holdings.bytes(claim.ticket) > 0
+        });
+    }
+
     /// The bytes of the inputs that cannot go on without more memory.
     pub(super) fn held_by_claims(&self) -> usize {
         self.claims.iter().map(|claim| self.holdings.bytes(claim.ticket)).sum()

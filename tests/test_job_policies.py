@@ -74,7 +74,7 @@ def test_whether_a_step_runs_tells_of_what_came_before(steps):
 
 def test_it_warns_of_each_thing_that_is_loosened():
     loose = {"limits": {"runs": 3}, "files": {"/a": {"rewritable": True}, "/b": {"optional": True}}}
-    parties = {**PARTIES, "erin": {"write": ["/work/"], "read": ["/typo"]}}
+    parties = {**PARTIES, "erin": {"write": ["/work/more/"], "read": ["/typo"]}}
     warnings = "\n".join(
         cli("job", "check", write(**{**TERMS, **loose, "parties": parties}))["warnings"]
     )
@@ -82,7 +82,7 @@ def test_it_warns_of_each_thing_that_is_loosened():
         "3 times",
         "/a can be written again",
         "not wait for /b",
-        "what erin puts in /work/ takes the place of what first would write",
+        "what erin puts in /work/more/ takes the place of what first would write",
         "/typo",
     ):
         assert words in warnings
@@ -159,6 +159,7 @@ def party(**terms):
         (party(write=["/"]), "alice and erin may both write /a"),
         (party(write=["/programs/more/"]), "dev and erin may both write /programs/more/"),
         (party(write=["/out/"]), "erin could forge what carol reads"),
+        (party(write=["/work/"]), "erin could forge what second reads"),
     ],
 )
 def test_a_mistake_is_named(change, cause):

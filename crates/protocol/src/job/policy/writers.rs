@@ -79,8 +79,14 @@ impl PolicySpec {
                 }
                 for (program, terms) in &self.programs {
                     for both in terms.write.overlaps(place) {
-                        let reader = others().find(|(_, other)| {
-                            other.read.overlaps(both).any(|read| !inputs.cover(read.path()))
+                        // A party that is alone can deceive only itself.
+                        let programs = (self.runnable().into_iter())
+                            .filter(|(other, _)| *other != program && self.parties.len() > 1)
+                            .map(|(other, terms)| (other, &terms.read));
+                        let mut readers =
+                            others().map(|(other, rights)| (other, &rights.read)).chain(programs);
+                        let reader = readers.find(|(_, read)| {
+                            read.overlaps(both).any(|read| !inputs.cover(read.path()))
                         });
                         if let Some((reader, _)) = reader {
                             return Err(format!(

@@ -83,6 +83,30 @@ def test_quantities_that_cannot_be_read():
     assert read("a,b\n1,104635\n2,88100\n", "--regression")[0][1] == [104635, 88100]
 
 
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["RM 85,000", "RM 120,000", "RM 900"] * 5,
+        ["$5k", "$1.2M", "$80k"] * 5,
+        ["R500", "R750", "R90"],
+        [80, 950, 120] * 400,
+    ],
+)
+def test_amounts_that_may_be_classes(cells):
+    refuse("a,b\n" + "".join(f'1,"{cell}"\n' for cell in cells), ["quantities", "--labels"])
+
+
+def test_whole_amounts_in_arrays_may_be_classes_too():
+    np.savez("d.npz", x=np.zeros((3, 2)), y=[120_000, 250_000, 900_000])
+    refused(2, ["--regression", "--labels"], "data", "seal", "d.npz")
+    assert cli("data", "seal", "d.npz", "--regression")["targets"] == 1
+
+
+@pytest.mark.parametrize("cells", [["stage 1", "stage 2", "stage 3"], ["v1.0", "v1.1", "v2.0"] * 3])
+def test_classes_may_have_numbers_in_their_names(cells):
+    assert read("a,b\n" + "".join(f"1,{cell}\n" for cell in cells))[1]["classes"] == 3
+
+
 def test_listed_classes_may_look_like_quantities():
     Path("labels.txt").write_text("10%\n5%\n")
     assert read("a,b\n1,5%\n2,10%\n", "--labels=labels.txt")[0][1] == [1, 0]
@@ -202,7 +226,7 @@ def test_case_may_matter_in_a_short_class():
 
 @pytest.mark.parametrize(
     ("names", "number"),
-    [("a,b,c,d", 4), ("a,Y,c,d", 2), ("x,y,Label,z", 3), ("x1,x2,x3,y", 4), (None, 4)],
+    [("a,b,c,d", 4), ("Y,b,c,d", 1), ("x,y,Label,z", 3), ("x1,x2,x3,y", 4), (None, 4)],
 )
 def test_it_says_which_column_is_the_target(names, number):
     said = read((f"{names}\n" if names else "") + "0,1,0,1\n1,0,1,0\n")[1]
@@ -212,7 +236,9 @@ def test_it_says_which_column_is_the_target(names, number):
     assert f"the target is {expected}" in attempt("data", "seal", "t.csv").stderr
 
 
-@pytest.mark.parametrize("names", ["x,y,z,activity", "t,activity,X,Y", "class,b,activity,target"])
+@pytest.mark.parametrize(
+    "names", ["x,y,z,activity", "t,activity,X,Y", "pos_x,y,v,activity", "class,b,activity,target"]
+)
 def test_a_target_that_may_be_another_column(names):
     text = f"{names}\n0,1,0,1\n1,0,1,0\n"
     refuse(text, "--target")

@@ -7,6 +7,8 @@ use super::classes::Classes;
 
 /// For all examples together.
 pub(super) const MAX_VALUES: usize = 1 << 28;
+/// Classes are numbered from zero, so whole numbers that all reach this may be quantities.
+const FAR_FROM_ZERO: f32 = 10.0;
 
 pub(super) enum Targets {
     /// This many numbers for each example. Single integers may be classes.
@@ -60,6 +62,12 @@ impl Targets {
             }
             Self::Numbers(width, values) | Self::Quantities(width, values) => {
                 let has_classes = may_be_classes && values.iter().all(is_class);
+                let least = values.iter().copied().reduce(f32::min).unwrap_or(0.0);
+                if has_classes && labels.is_empty() && least >= FAR_FROM_ZERO {
+                    return Err(format!(
+                        "its targets are whole numbers from {least} up; if they are quantities, add --regression, and if they are classes, name them with --labels"
+                    ));
+                }
                 let outputs = if has_classes {
                     values.iter().copied().fold(0.0, f32::max) as usize + 1
                 } else {

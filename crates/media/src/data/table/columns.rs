@@ -118,6 +118,12 @@ impl Columns {
                 self.get(y),
                 self.names[axis]
             )),
+            (&[y], _) if usual.is_empty() && y != used[0] && Some(&y) != used.last() => {
+                Err(format!(
+                    "{} may be the target, or an axis, as it is neither first nor last; {remedy}",
+                    self.get(y)
+                ))
+            }
             (&[column], _) => Ok(column),
             ([], _) => used.last().copied().ok_or_else(|| "all of its columns are left out".into()),
         }

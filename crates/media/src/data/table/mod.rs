@@ -258,7 +258,7 @@ impl Table {
                 line,
                 format!("the target {text:?} is text, and others in {column} are numbers; correct it, or list all classes with --labels"),
             )),
-            Some((_, text)) if 2 * names.len() > positions.len() && are_measurements(&names) => refuse(format!(
+            Some((_, text)) if are_measurements(&names, positions.len()) => refuse(format!(
                 "whose values such as {text:?} look like quantities; remove their unit, or if they are classes, list them with --labels"
             )),
             Some((_, text)) if names.len() == 1 && positions.len() > 1 && self.columns.is_guessed => refuse(format!(
@@ -269,22 +269,22 @@ impl Table {
     }
 }
 
-/// Whether all are numbers with the same unit, like `12 kg` or `AED 1,200.50` but unlike `stage 2`.
-fn are_measurements(names: &[String]) -> bool {
-    fn split(name: &str) -> Option<([&str; 2], bool)> {
+/// Whether the `names` in so many `rows` are numbers with a unit, like `12 kg`, `RM 85,000` or `$5k`
+/// but unlike `stage 2`.
+fn are_measurements(names: &[String], rows: usize) -> bool {
+    fn split(name: &str) -> Option<([&str; 2], &str, Number)> {
         let start = name.find(|c: char| c.is_ascii_digit())?;
         let end = name.rfind(|c: char| c.is_ascii_digit())? + 1;
-        Number::parse(&name[start..end], None)?;
-        let before = name[..start].trim_end_matches('-');
-        Some((
-            [before, name[end..].trim()],
-            before.is_empty() || name[start..end].contains(['.', ',']),
-        ))
+        let (digits, before) = (&name[start..end], name[..start].trim_end_matches('-'));
+        Some(([before.trim(), name[end..].trim()], digits, Number::parse(digits, None)?))
     }
     let parts: Option<Vec<_>> = names.iter().map(|name| split(name)).collect();
-    parts.is_some_and(|parts| {
-        parts.len() > 2
-            && parts.iter().all(|part| part.0 == parts[0].0)
-            && parts.iter().any(|part| part.1)
-    })
+    let Some(parts) = parts.filter(|parts| parts.len() > 2) else { return false };
+    let are_prices =
+        parts.iter().all(|(around, ..)| around.iter().any(|it| numbers::is_currency(it)));
+    let has_one_unit = parts.iter().all(|(around, ..)| *around == parts[0].0);
+    let has_thousands = parts.iter().any(|(.., number)| number.is_quantity(DecimalMark::Point));
+    let are_amounts =
+        parts.iter().any(|([before, _], digits, _)| before.is_empty() || digits.len() > 2);
+    are_prices || (has_one_unit && (has_thousands || (are_amounts && 2 * names.len() > rows)))
 }

@@ -209,7 +209,7 @@ fn without_groups(text: &str, decimal: char, thousands: char) -> Option<(String,
     Some((digits, separator.is_some()))
 }
 
-fn is_currency(unit: &str) -> bool {
+pub(super) fn is_currency(unit: &str) -> bool {
     let is_symbol = |c| matches!(c, '$' | '¢' | '£' | '¤' | '¥' | '฿' | '\u{20a0}'..='\u{20cf}');
     let is_country =
         |letters: &str| letters.len() <= 2 && letters.bytes().all(|c| c.is_ascii_uppercase());

@@ -108,6 +108,16 @@ def test_a_regression_is_not_ranked(head):
     assert "top" not in cli("run", "m.sealed", "--input", "x.npy")
 
 
+@pytest.mark.parametrize("head", ["Softmax", "Sigmoid"])
+def test_without_labels_a_sigmoid_may_be_a_regression(head):
+    models.save("m.onnx", chain("GlobalAveragePool", "Flatten", head), {"x": [1, 3, 8, 8]})
+    Image.new("RGB", (8, 8), (200, 50, 5)).save("a.png")
+    np.save("x.npy", models.noise(1, 3, 8, 8))
+    cli("seal", "m.onnx", "--preprocess=unit")
+    for given in "a.png", "x.npy":
+        assert ("top" in cli("run", "m.sealed", "--input", given)) == (head == "Softmax")
+
+
 def test_an_embedding_of_a_photo_is_not_ranked():
     models.save("m.onnx", chain("GlobalAveragePool", "Flatten"), {"x": [1, 3, 8, 8]})
     Image.new("RGB", (8, 8), (200, 50, 5)).save("a.png")

@@ -88,6 +88,8 @@ impl Model {
                 (_, Some(ProblemType::Regression)) => Some(Scores::Values),
                 // The config asks for a softmax and the graph has a sigmoid: neither is certain.
                 (Some(Activation::Sigmoid), Some(ProblemType::SingleLabelClassification)) => None,
+                // Without labels, a sigmoid may as well bound the outputs of a regression.
+                (Some(Activation::Sigmoid), None) if self.labels.is_empty() => None,
                 (Some(Activation::Softmax | Activation::Sigmoid), _) => Some(Scores::Probabilities),
                 (Some(Activation::LogSoftmax), _) => Some(Scores::LogProbabilities),
                 (_, Some(ProblemType::SingleLabelClassification)) => Some(Scores::Logits),

@@ -166,7 +166,7 @@ impl Request {
         if let (Some(path), Some((photo, _)), Some(boxes)) = (&self.draw, &loaded.photo, &boxes) {
             drawing::draw(Photo::read(photo)?, boxes.iter().flatten().rev().map(mark), path)?;
         }
-        let is_classifier = !parameters.labels.is_empty() || (region.is_some() && views.len() == 1);
+        let is_classifier = !parameters.labels.is_empty() || views.len() == 1;
         let entry = match self.output.is_some() || parameters.boxes {
             true => TensorEntry::without_data,
             false => TensorEntry::with_data,

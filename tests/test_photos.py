@@ -9,7 +9,7 @@ import onnx
 import pytest
 from models import node, photo
 from PIL import Image
-from product import attempt, cli, refused
+from product import attempt, cli, eventually, refused
 
 import cloister
 
@@ -129,6 +129,41 @@ def test_sixteen_bits_keep_every_level(filter, channels):
     Image.fromarray(TWELVE_BITS).save("a.png")
     echo([1, channels, 8, 8], steps(filter=filter, scale=257 / 4095))
     assert np.abs(tensor("a.png") - TWELVE_BITS / 4095).max() < 1e-6
+
+
+def test_the_nearest_pixel_is_pils():
+    sizes = range(1, 25)
+    for side in sizes:
+        Image.fromarray(np.uint8(np.indices((side, side, 3))[:2].sum(0) * 5)).save(f"{side}.png")
+    for to in sizes:
+        echo([1, 3, to, to + 7], steps(resize={"exact": [to, to + 7]}, filter="nearest"))
+        model = cloister.Model("m.sealed")
+        for side in sizes:
+            expected = Image.open(f"{side}.png").resize((to + 7, to), Image.NEAREST)
+            found = model.run({"x": f"{side}.png"})["y"][0].transpose(1, 2, 0)
+            assert (found == np.asarray(expected)).all(), (side, to)
+
+
+def test_a_kept_service_takes_up_the_steps_of_a_new_version(site):
+    Image.new("RGB", (4, 4), (255, 255, 255)).save("a.png")
+    echo([1, 3, 4, 4], "--preprocess=unit")
+    cli("seal", "m.onnx", "--preprocess=raw", "-o", "raw.sealed")
+    site.deploy("m.sealed")
+    service = cloister.connect(site.serve())
+    assert service.infer("m", {"x": "a.png"})["y"].max() == 1
+    site.deploy("m=raw.sealed")
+    eventually(lambda: service.infer("m", {"x": "a.png"})["y"].max() == 255, 20)
+
+
+def test_training_given_weights_on_pixels_needs_the_steps(site):
+    nodes = [node("Flatten", ["x"], ["flat"]), node("Gemm", ["flat", "w"], ["y"], transB=1)]
+    models.save("m.onnx", nodes, {"x": [1, 3, 4, 4]}, {"w": models.noise(2, 48)})
+    np.savez("d.npz", x=np.zeros((2, 3, 4, 4), np.uint8), y=[0, 1])
+    cli("data", "seal", "d.npz")
+    recipe = ["--model=m.onnx", "--data=d.sealed", "--steps=1", "--batch=2"]
+    for command in ["train", "--state=s", "-o", "out.sealed"], ["runs", "deploy", "run"]:
+        refused(2, ["--preprocess", "imagenet"], *command, *recipe)
+        assert attempt(*command, *recipe, "--preprocess=unit").returncode == 0
 
 
 def test_sixteen_bits_are_resized_in_sixteen_bits():

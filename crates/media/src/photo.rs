@@ -249,12 +249,22 @@ fn resized<P: Pixel + 'static>(image: &Pixels<P>, steps: &Preprocess) -> Result<
     check_size((to_width.max(width / 4), to_height))?;
     let filter = match steps.filter {
         Filter::Linear => return Ok(interpolated(image, to_width, to_height)),
-        Filter::Nearest => FilterType::Nearest,
+        Filter::Nearest => return Ok(nearest(image, to_width, to_height)),
         Filter::Bilinear => FilterType::Triangle,
         Filter::Bicubic => FilterType::CatmullRom,
         Filter::Lanczos => FilterType::Lanczos3,
     };
     Ok(imageops::resize(image, to_width, to_height, filter))
+}
+
+/// PIL adds up the steps, and the rounding of those sums decides each tie.
+fn nearest<P: Pixel>(image: &Pixels<P>, width: u32, height: u32) -> Pixels<P> {
+    let [columns, rows] = [(image.width(), width), (image.height(), height)].map(|(from, to)| {
+        let step = f64::from(from) / f64::from(to);
+        let centres = std::iter::successors(Some(step / 2.0), |centre| Some(centre + step));
+        Vec::from_iter(centres.take(to as usize).map(|centre| (centre as u32).min(from - 1)))
+    });
+    ImageBuffer::from_fn(width, height, |x, y| image[(columns[x as usize], rows[y as usize])])
 }
 
 fn interpolated<P: Pixel>(image: &Pixels<P>, width: u32, height: u32) -> Pixels<P> {

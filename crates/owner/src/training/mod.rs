@@ -8,19 +8,20 @@ use std::path::{Path, PathBuf};
 
 use cloister_formats::{ImportedModel, Prepared};
 use cloister_graph::{DataSet, Target};
-pub use cloister_train::TrainOptions;
+use cloister_media::photo::Frame;
+use cloister_media::preprocess;
 use cloister_train::{Host, Job, Outcome, Progress, Report, Score, Settings, Source, Trainer};
+use cloister_vault::{Access, AtomicFile, Cipher, Error as VaultError, Key, KeyFile, Kind as Content, Reader, open_regular};
 use cloister_vault::file::Output;
-use cloister_vault::{
-    Access, AtomicFile, Cipher, Error as VaultError, Key, KeyFile, Kind as Content, Reader,
-    open_regular,
-};
-pub use order::Ordered;
-pub use results::{Collected, Results};
 use serde_json::{Value, json};
 
 use crate::Error;
 use crate::local::{Import, check_distinct, key_path, key_under};
+
+pub use cloister_train::TrainOptions;
+pub use order::Ordered;
+pub use results::{Collected, Results};
+
 
 /// What is to be trained.
 pub struct Request {
@@ -49,6 +50,8 @@ struct Ingredients {
     model_key: Option<Key>,
     data: Vec<(PathBuf, Key)>,
     settings: Settings,
+    /// Whether the weights are given and the data are photos, but nothing says how to scale them.
+    lacks_preprocessing: bool,
 }
 
 impl Request {
@@ -71,6 +74,10 @@ impl Request {
         if let Some(plot) = plot.as_ref().filter(|plot| plot.parent() != Some(&host.state)) {
             check_distinct(plot, &host.output)?;
             drop(AtomicFile::create(plot, Access::Owner)?);
+        }
+        // A run that has begun goes on with the steps that it had.
+        if !state[0].exists() {
+            parts.check_preprocessing()?;
         }
         let state_key = parts.sources()?[0].state_key(parts.model_key.as_ref());
         let job = parts.job(&self.model)?;
@@ -137,7 +144,16 @@ impl Request {
             start.model.labels = labels;
             start.check_labels()?;
         }
+        let takes_photos = |port| {
+            Frame::of(port, None).is_ok_and(|frame| frame.size.is_none_or(|[height, _]| height > 1))
+        };
+        let lacks_preprocessing = recipe.is_none()
+            && set.has_pixels()
+            && set.scale.is_none()
+            && start.model.preprocess.is_none()
+            && start.model.inputs.iter().any(takes_photos);
         Ok(Ingredients {
+            lacks_preprocessing,
             start,
             model_key,
             data,
@@ -147,6 +163,18 @@ impl Request {
 }
 
 impl Ingredients {
+    fn check_preprocessing(&self) -> Result<(), Error> {
+        if !self.lacks_preprocessing {
+            return Ok(());
+        }
+        Err(Error::input(format!(
+            "the data are pixels, and the model does not say how to prepare them. Name the steps \
+             that it was trained with by --preprocess: its preprocessor_config.json, or one of {}. \
+             For an untrained model, take unit",
+            preprocess::presets()
+        )))
+    }
+
     fn sources(&self) -> Result<Vec<Source>, Error> {
         Ok(self
             .data

@@ -45,6 +45,7 @@ impl Request {
     /// Writes `NAME.key`, and prepares `NAME.run` and `NAME.start.sealed`, where `stem` is the path of `NAME`.
     pub fn order(&self, stem: &Path) -> Result<Ordered, Error> {
         let parts = self.gather()?;
+        parts.check_preprocessing()?;
         let [order, start, key_path] = [Order::SUFFIX, ".start.sealed", ".key"].map(|ending| {
             let mut path = stem.as_os_str().to_owned();
             path.push(ending);

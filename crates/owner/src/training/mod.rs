@@ -11,8 +11,11 @@ use cloister_graph::{DataSet, Target};
 use cloister_media::photo::Frame;
 use cloister_media::preprocess;
 use cloister_train::{Host, Job, Outcome, Progress, Report, Score, Settings, Source, Trainer};
-use cloister_vault::{Access, AtomicFile, Cipher, Error as VaultError, Key, KeyFile, Kind as Content, Reader, open_regular};
 use cloister_vault::file::Output;
+use cloister_vault::{
+    Access, AtomicFile, Cipher, Error as VaultError, Key, KeyFile, Kind as Content, Reader,
+    open_regular,
+};
 use serde_json::{Value, json};
 
 use crate::Error;
@@ -21,7 +24,6 @@ use crate::local::{Import, check_distinct, key_path, key_under};
 pub use cloister_train::TrainOptions;
 pub use order::Ordered;
 pub use results::{Collected, Results};
-
 
 /// What is to be trained.
 pub struct Request {

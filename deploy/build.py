@@ -15,7 +15,9 @@ from pathlib import Path
 from artifacts import HERE, Refusal, main, run, writing
 
 TARGET = "x86_64-unknown-linux-gnu"
-# They would change the code.
+# Each is a feature of cloister-enclave.
+PLATFORMS = ["sgx", "tdx", "snp", "nitro"]
+# Environment variables that would change the compiled code.
 STEERING = re.compile(r"RUSTFLAGS|CARGO_(PROFILE_.*|INCREMENTAL)|((TARGET|HOST)_)?CFLAGS(_.*)?")
 
 
@@ -23,7 +25,7 @@ def rust(tool: str, *arguments: str) -> str:
     return run(tool, *arguments, source="rustup.rs", folder=HERE.parent)
 
 
-def renamings(metadata: dict[str, list[dict[str, str]]]) -> dict[str, str]:
+def path_remappings(metadata: dict[str, list[dict[str, str]]]) -> dict[str, str]:
     """Each folder whose path would be in the program, and what to write in its place."""
     packages = [package for package in metadata["packages"] if package["source"]]
     found = {str(Path(package["manifest_path"]).parents[1]): "/crates" for package in packages}
@@ -35,7 +37,7 @@ def renamings(metadata: dict[str, list[dict[str, str]]]) -> dict[str, str]:
 def build(arguments: argparse.Namespace) -> str:
     listing = ["--locked", "--format-version=1", f"--filter-platform={TARGET}"]
     metadata = json.loads(rust("cargo", "metadata", *listing))
-    pairs = [f"{old}={new}" for old, new in sorted(renamings(metadata).items())]
+    pairs = [f"{old}={new}" for old, new in sorted(path_remappings(metadata).items())]
     flags = ["-Ctarget-feature=+crt-static", *(f"--remap-path-prefix={pair}" for pair in pairs)]
     environment = dict(os.environ)
     # Nobody measures a test build.
@@ -47,7 +49,8 @@ def build(arguments: argparse.Namespace) -> str:
         "CFLAGS": shlex.join(["-mtune=generic", *(f"-ffile-prefix-map={pair}" for pair in pairs)]),
         "CC_SHELL_ESCAPED_FLAGS": "1",
     }
-    features = arguments.role + (",simulated" if arguments.simulated else "")
+    platforms = sorted(set(arguments.platform or PLATFORMS))
+    features = ",".join([arguments.role, *platforms, *["simulated"] * arguments.simulated])
     line = ["cargo", "build", "--locked", "--profile=enclave", f"--target={TARGET}"]
     line += ["--package=cloister-enclave", "--no-default-features", f"--features={features}"]
     with writing(arguments.output) as new:
@@ -61,6 +64,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("role", choices=["serve", "keys", "train", "job"])
     parser.add_argument("-o", "--output", type=Path, required=True)
+    parser.add_argument(
+        "--platform",
+        action="append",
+        choices=PLATFORMS,
+        help="include only this TEE's driver; repeat it for several (default: all)",
+    )
     parser.add_argument("--simulated", action="store_true", help="for tests; it protects nothing")
     parser.set_defaults(action=build)
     main(parser)

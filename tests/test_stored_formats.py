@@ -18,6 +18,7 @@ from product import HOSTING, ROOT, Site, cli, refused, running
 import cloister
 
 FIXTURES = sorted((ROOT / "tests" / "fixtures").glob("v*"))
+WITH_STORE = [folder for folder in FIXTURES if (folder / "store").exists()]
 
 
 @pytest.fixture(params=FIXTURES, ids=lambda path: path.name)
@@ -43,6 +44,7 @@ def test_sealed_models_and_keys(expected, cipher):
     assert cloister.Model(cloister.seal(f"{cipher}.onnx")).metadata == model.metadata
 
 
+@pytest.mark.parametrize("expected", WITH_STORE, indirect=True, ids=lambda path: path.name)
 def test_key_service_state_identity_and_trust_file(expected):
     with Site() as site:
         site.start()

@@ -1,73 +1,70 @@
-//! Evidence, and what it says.
+//! What verified evidence says about an enclave, in the same terms for every TEE.
 
-use serde::{Deserialize, Serialize};
-use serde_bytes::ByteBuf;
+use std::fmt::Debug;
+use std::sync::Arc;
+
 use serde_json::{Map, Value};
 
-use crate::{Measurement, Platform, Time, intel, nitro, snp};
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Evidence {
-    pub platform: Platform,
-    /// In the platform's own format.
-    #[serde(with = "serde_bytes")]
-    pub report: Vec<u8>,
-    /// The vendor's files that vouch for it, so that a verifier needs no network.
-    pub collateral: Vec<ByteBuf>,
-}
+use crate::{Checks, Floor, Measurement, Policy, Time};
 
 /// What a platform's signature vouches for.
 #[derive(Clone, Debug)]
 pub struct Claims {
+    /// The code that the enclave runs.
     pub measurement: Measurement,
-    /// A Nitro document need not have any.
+    /// The bytes that the enclave asked to have signed. Some platforms allow there to be none.
     pub report_data: Option<Vec<u8>>,
     /// Whether the host can read the enclave's memory.
     pub debug: bool,
-    pub tcb: Tcb,
-    /// When the oldest of the vendor's statements that expire soon was made. One that lasts over 30
-    /// days counts as made 30 days before its end.
+    /// The state of the firmware and microcode, unless the vendor does not report it.
+    pub tcb: Option<Arc<dyn Tcb>>,
+    /// When the oldest short-lived part of the collateral was issued. A part that is valid for over
+    /// 30 days counts as issued 30 days before it expires.
     pub issued: Option<Time>,
-    /// The platform's other fields, for people.
+    /// The platform's other fields, for display only.
     pub details: Map<String, Value>,
 }
 
-/// The state of the firmware and microcode beneath the enclave.
-#[derive(Clone, Debug)]
-pub enum Tcb {
-    /// The vendor does not tell.
-    Unstated,
-    Intel(intel::Tcb),
-    Snp(snp::Tcb),
+/// The state of a machine's trusted computing base (TCB): the firmware and microcode beneath the
+/// enclave. Each vendor describes it differently, and has its own rules in a [`Policy`].
+pub trait Tcb: Debug + Send + Sync {
+    /// Checks this state against the vendor's rules in `policy`.
+    fn check(&self, policy: &Policy, checks: &mut Checks);
+
+    /// Whether `policy` would accept this machine if it ran the firmware `version` that a sealing
+    /// key is tied to, in the platform's own encoding.
+    fn admits_firmware(&self, policy: &Policy, version: u64) -> bool;
+
+    /// The vendor's rating of the machine, such as `UpToDate`, if it gives one.
+    fn status(&self) -> Option<&str>;
+
+    /// The number of the TCB evaluation that the rating comes from, or 0 if there is none.
+    fn evaluation(&self) -> u32;
 }
 
-/// Which collateral a report needs.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Need {
-    Intel(intel::Need),
-    Snp(snp::Need),
-}
-
-impl Evidence {
-    /// The measurement that it states, **unchecked**: for an enclave to learn its own.
-    pub fn stated_measurement(&self) -> Result<Measurement, String> {
-        match self.platform {
-            Platform::Sgx | Platform::Tdx => intel::stated_measurement(&self.report),
-            Platform::Snp => snp::stated_measurement(&self.report),
-            Platform::Nitro => nitro::stated_measurement(&self.report),
-            Platform::Simulated => {
-                let value = self.report.get(..32).ok_or("a short report")?.to_vec();
-                Ok(Measurement::new(Platform::Simulated, value))
-            }
-        }
+impl Claims {
+    /// See [`Tcb::admits_firmware`]. It is true on a platform that reports no TCB.
+    pub fn admits_firmware(&self, policy: &Policy, version: u64) -> bool {
+        self.tcb.as_ref().is_none_or(|tcb| tcb.admits_firmware(policy, version))
     }
 
-    pub fn need(&self) -> Result<Option<Need>, String> {
-        Ok(match self.platform {
-            Platform::Sgx | Platform::Tdx => Some(Need::Intel(intel::Need::of(&self.report)?)),
-            Platform::Snp => Some(Need::Snp(snp::Need::of(&self.report)?)),
-            Platform::Nitro | Platform::Simulated => None,
-        })
+    /// The highest floor that these claims justify, given that they are valid `now`.
+    pub fn floor(&self, now: Time) -> Floor {
+        Floor { evaluation: self.tcb.as_ref().map_or(0, |tcb| tcb.evaluation()), ..Floor::at(now) }
+    }
+
+    /// Records whether `policy` accepts the enclave.
+    pub(crate) fn check(&self, policy: &Policy, checks: &mut Checks) {
+        policy.check_debug(self.debug, checks);
+        policy.check_measurement(&self.measurement, checks);
+        if let Some(tcb) = &self.tcb {
+            tcb.check(policy, checks);
+        }
+        if let Some((oldest, issued)) = policy.oldest_collateral.zip(self.issued) {
+            let values = (format!("issued on {oldest} or later"), format!("issued {issued}"));
+            let problem = "the collateral is too old; the host must refresh it";
+            checks.require("age of the collateral", issued >= oldest.start(), values, problem);
+        }
     }
 }
 

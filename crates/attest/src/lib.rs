@@ -6,30 +6,35 @@
 //!             signatures                          debug, TCB     nonce
 //! ```
 //!
-//! Each step adds [`Check`]s, which say what was expected and what was found.
+//! Each step adds [`Check`]s, which say what was expected and what was found. All that is
+//! particular to a TEE is in its module under `platforms/`.
+
+#![warn(missing_docs)]
 
 mod binding;
 mod check;
 mod claims;
+mod evidence;
 mod floor;
-pub mod intel;
 mod measurement;
-mod nitro;
+mod platforms;
 mod policy;
 mod roots;
-#[cfg(feature = "simulated")]
-pub mod simulated;
-pub mod snp;
+mod tee;
 mod time;
 mod verifier;
 mod x509;
 
 pub use binding::{Binding, Nonce, ReportData, Role, transcript};
 pub use check::{Check, Checks, Outcome, Refusal};
-pub use claims::{Claims, Evidence, Need, Tcb};
+pub use claims::{Claims, Tcb};
+pub use evidence::{CollateralId, Evidence};
 pub use floor::Floor;
-pub use measurement::{ImageRole, Measurement, Platform};
+pub use measurement::{ImageRole, Measurement};
+#[cfg(feature = "simulated")]
+pub use platforms::simulated;
+pub use platforms::{Platform, intel, snp};
 pub use policy::Policy;
-pub use roots::Roots;
+pub use roots::{Root, Roots};
 pub use time::{Day, Time};
 pub use verifier::{Appraisal, Verified, Verifier};

@@ -5,15 +5,8 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Platform {
-    Simulated,
-    Sgx,
-    Tdx,
-    Snp,
-    Nitro,
-}
+use crate::Platform;
+use crate::tee::MeasurementSyntax;
 
 /// What an image is built to do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -50,50 +43,10 @@ impl ImageRole {
     }
 }
 
-impl Platform {
-    pub const ALL: [Self; 5] = [Self::Sgx, Self::Tdx, Self::Snp, Self::Nitro, Self::Simulated];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Simulated => "simulated",
-            Self::Sgx => "sgx",
-            Self::Tdx => "tdx",
-            Self::Snp => "snp",
-            Self::Nitro => "nitro",
-        }
-    }
-
-    /// The registers that together identify the code, and the bytes in each.
-    pub(crate) fn registers(self) -> (&'static [&'static str], usize) {
-        match self {
-            Self::Simulated => (&["a made-up value"], 32),
-            Self::Sgx => (&["MRENCLAVE"], 32),
-            // MRTD is the firmware alone. RTMR0 has the ACPI tables, which are code too.
-            Self::Tdx => (&["MRTD", "RTMR0", "RTMR1", "RTMR2"], 48),
-            Self::Snp => (&["the launch digest"], 48),
-            Self::Nitro => (&["PCR0"], 48),
-        }
-    }
-
-    /// Whether its vendor revokes machines, and says so in collateral that the host passes on.
-    pub fn has_collateral(self) -> bool {
-        matches!(self, Self::Sgx | Self::Tdx | Self::Snp)
-    }
-
-    /// The field that holds the launch data, and its bytes.
-    fn launch_field(self) -> Option<(&'static str, usize)> {
-        match self {
-            Self::Tdx => Some(("MRCONFIGID", 48)),
-            Self::Snp => Some(("HOST_DATA", 32)),
-            Self::Simulated | Self::Sgx | Self::Nitro => None,
-        }
-    }
-}
-
 impl Measurement {
     /// Without launch data.
     pub(crate) fn new(platform: Platform, value: Vec<u8>) -> Self {
-        let launch_data = vec![0; platform.launch_field().map_or(0, |(_, len)| len)];
+        let launch_data = vec![0; platform.tee().measurement.launch_data.map_or(0, |(_, len)| len)];
         Self { platform, value, launch_data, role: None }
     }
 
@@ -134,19 +87,7 @@ impl Measurement {
     }
 
     pub fn registers(&self) -> impl Iterator<Item = &[u8]> {
-        self.value.chunks(self.platform.registers().1)
-    }
-}
-
-impl FromStr for Platform {
-    type Err = String;
-
-    fn from_str(name: &str) -> Result<Self, String> {
-        let found =
-            Self::ALL.into_iter().find(|platform| platform.name().eq_ignore_ascii_case(name));
-        found.ok_or_else(|| {
-            format!("unknown platform {name:?}; there are {}", Self::ALL.map(Self::name).join(", "))
-        })
+        self.value.chunks(self.platform.tee().measurement.register_len)
     }
 }
 
@@ -178,7 +119,8 @@ impl Measurement {
             Some((role, platform)) => (Some(role.parse()?), platform.trim().parse()?),
             None => (None, start.parse()?),
         };
-        let (names, len) = platform.registers();
+        let MeasurementSyntax { registers: names, register_len: len, launch_data } =
+            platform.tee().measurement;
         let (digits, suffix) =
             digits.split_once('+').map_or((digits, None), |(code, suffix)| (code, Some(suffix)));
         let value = hex::decode(digits.replace('.', "")).ok();
@@ -193,7 +135,7 @@ impl Measurement {
             }
         })?;
         let code = Self { role, ..Self::new(platform, value) };
-        match (platform.launch_field(), suffix) {
+        match (launch_data, suffix) {
             (None, Some(_)) => Err(format!("a measurement of {platform} has no part after +")),
             (Some((name, len)), None) if needs_launch_data => Err(format!(
                 "a measurement of {platform} must end in +HEX, the {name} that the VM is launched \
@@ -233,12 +175,6 @@ impl From<Measurement> for String {
 }
 
 impl fmt::Display for ImageRole {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.pad(self.name())
-    }
-}
-
-impl fmt::Display for Platform {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.pad(self.name())
     }

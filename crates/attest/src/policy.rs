@@ -3,7 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use crate::check::list;
-use crate::{Checks, Claims, Day, ImageRole, Measurement, Platform, Tcb, intel, snp};
+use crate::platforms::vendors;
+use crate::{Checks, Day, Floor, ImageRole, Measurement, Platform, intel, snp};
 
 const SIMULATED: &str = "the simulated platform protects nothing and is not accepted; to try things \
                          out, opt in with `simulated = true` in the trust file (`cloister init --simulated`)";
@@ -59,21 +60,18 @@ impl Policy {
     /// Checks that `self` accepts every enclave that `other` does.
     pub fn covers(&self, other: &Self) -> Checks {
         let mut checks = Checks::default();
-        other.accepted().for_each(|measurement| self.judge_code(measurement, &mut checks));
+        other.accepted().for_each(|measurement| self.check_measurement(measurement, &mut checks));
         if other.accepted().all(|measurement| measurement.platform == Platform::Simulated) {
             return checks;
         }
-        self.judge_debug(other.debug, &mut checks);
+        self.check_debug(other.debug, &mut checks);
         if let Some(oldest) = self.oldest_collateral {
             let passed = other.oldest_collateral >= Some(oldest);
             let values = (format!("{oldest} or later"), list(other.oldest_collateral));
             checks.require("oldest collateral", passed, values, "it accepts older collateral");
         }
-        if other.uses(Platform::Sgx) || other.uses(Platform::Tdx) {
-            self.intel.cover(&other.intel, &mut checks);
-        }
-        if other.uses(Platform::Snp) {
-            self.snp.cover(&other.snp, &mut checks);
+        for vendor in vendors(Platform::all().filter(|platform| other.uses(*platform))) {
+            (vendor.check_covers)(self, other, &mut checks);
         }
         checks
     }
@@ -82,37 +80,35 @@ impl Policy {
         other.covers(self).failure().is_none()
     }
 
-    /// Whether the machine that has `tcb` would be accepted with the firmware that a sealing key
-    /// is tied to, as that platform writes its version.
-    pub fn admits_firmware(&self, tcb: &Tcb, version: u64) -> bool {
-        match tcb {
-            Tcb::Snp(tcb) => self.snp.admits_packed(tcb.product, version),
-            Tcb::Intel(_) | Tcb::Unstated => true,
-        }
+    /// Whether it accepts a platform whose vendor revokes machines.
+    pub fn needs_floor(&self) -> bool {
+        self.accepted().any(|measurement| measurement.platform().has_collateral())
     }
 
-    pub(crate) fn judge(&self, claims: &Claims, checks: &mut Checks) {
-        self.judge_debug(claims.debug, checks);
-        self.judge_code(&claims.measurement, checks);
-        match &claims.tcb {
-            Tcb::Unstated => {}
-            Tcb::Intel(tcb) => self.intel.judge(tcb, checks),
-            Tcb::Snp(tcb) => self.snp.judge(tcb, checks),
-        }
-        if let Some((oldest, issued)) = self.oldest_collateral.zip(claims.issued) {
-            let values = (format!("issued on {oldest} or later"), format!("issued {issued}"));
-            let problem = "the collateral is too old; the host must refresh it";
-            checks.require("age of the collateral", issued >= oldest.start(), values, problem);
-        }
+    /// Its `oldest_collateral` and its `min_evaluation`.
+    pub fn floor(&self) -> Floor {
+        Floor { day: self.oldest_collateral, evaluation: self.intel.min_evaluation }
     }
 
-    fn judge_debug(&self, debug: bool, checks: &mut Checks) {
+    /// The same with `floor` in place of its own.
+    pub fn with_floor(&self, floor: Floor) -> Self {
+        let mut policy = self.clone();
+        (policy.oldest_collateral, policy.intel.min_evaluation) = (floor.day, floor.evaluation);
+        policy
+    }
+
+    /// The same with a floor of at least `floor`.
+    pub fn raised_to(&self, floor: Floor) -> Self {
+        self.with_floor(self.floor().max(floor))
+    }
+
+    pub(crate) fn check_debug(&self, debug: bool, checks: &mut Checks) {
         let values =
             (if self.debug { "on or off" } else { "off" }, if debug { "on" } else { "off" });
         checks.require("debugging", self.debug || !debug, values, DEBUG);
     }
 
-    fn judge_code(&self, found: &Measurement, checks: &mut Checks) {
+    pub(crate) fn check_measurement(&self, found: &Measurement, checks: &mut Checks) {
         if found.platform == Platform::Simulated {
             let expected = if self.simulated { "any, even simulated" } else { "a real TEE" };
             checks.require("platform", self.simulated, (expected, found.platform), SIMULATED);
@@ -128,7 +124,7 @@ impl Policy {
         if self.measurements.iter().any(|listed| listed.has_registers_of(found)) {
             return ": the VM is, but not with this launch data, which pins its containers".into();
         }
-        let (names, _) = found.platform.registers();
+        let names = found.platform.tee().measurement.registers;
         let differing = |listed: &Measurement| -> Vec<&str> {
             let pairs = names.iter().zip(listed.registers().zip(found.registers()));
             pairs.filter(|(_, (a, b))| a != b).map(|(name, _)| *name).collect()

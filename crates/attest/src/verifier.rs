@@ -1,9 +1,6 @@
 //! From evidence to a verdict.
 
-use crate::{
-    Binding, Checks, Claims, Evidence, Measurement, Platform, Policy, Refusal, Roots, Time, intel,
-    nitro, snp,
-};
+use crate::{Binding, Checks, Claims, Evidence, Measurement, Policy, Refusal, Roots, Time};
 
 pub(crate) const DAMAGED: &str = "the evidence is damaged, or is of another platform";
 pub(crate) const FORGED: &str =
@@ -40,7 +37,7 @@ impl Verifier<'_> {
         evidence: &Evidence,
         policy: Option<&Policy>,
     ) -> Result<Appraisal, Refusal> {
-        self.run(evidence, |claims, checks| policy.iter().for_each(|p| p.judge(claims, checks)))
+        self.run(evidence, |claims, checks| policy.iter().for_each(|p| claims.check(p, checks)))
     }
 
     pub fn verify(
@@ -50,8 +47,8 @@ impl Verifier<'_> {
         binding: &Binding,
     ) -> Result<Verified, Refusal> {
         let policy = policy.for_role(binding.role.image());
-        let judge = |claims: &Claims, checks: &mut Checks| {
-            policy.judge(claims, checks);
+        let check_claims = |claims: &Claims, checks: &mut Checks| {
+            claims.check(&policy, checks);
             let expected = hex::encode(binding.report_data());
             let found = claims.report_data.as_ref().map_or("none".into(), hex::encode);
             checks.require(
@@ -61,10 +58,10 @@ impl Verifier<'_> {
                 "the evidence was made for another nonce, key or role: it is replayed or relayed",
             );
         };
-        let Appraisal { claims, checks } = self.run(evidence, judge).or_else(|refusal| {
+        let Appraisal { claims, checks } = self.run(evidence, check_claims).or_else(|refusal| {
             let later = Self { now: Time(self.now.0.saturating_add(LAG_SECONDS)), ..self };
             let is_about_time = refusal.cause().name.starts_with("dates of");
-            is_about_time.then(|| later.run(evidence, judge).ok()).flatten().ok_or(refusal)
+            is_about_time.then(|| later.run(evidence, check_claims).ok()).flatten().ok_or(refusal)
         })?;
         Ok(Verified { measurement: claims.measurement, key: binding.key.to_vec(), checks })
     }
@@ -72,23 +69,12 @@ impl Verifier<'_> {
     fn run(
         self,
         evidence: &Evidence,
-        judge: impl FnOnce(&Claims, &mut Checks),
+        check_claims: impl FnOnce(&Claims, &mut Checks),
     ) -> Result<Appraisal, Refusal> {
         let mut checks = Checks::default();
-        let claims = match evidence.platform {
-            Platform::Sgx | Platform::Tdx => intel::claims(evidence, self, &mut checks),
-            Platform::Snp => snp::claims(evidence, self, &mut checks),
-            Platform::Nitro => nitro::claims(evidence, self, &mut checks),
-            #[cfg(feature = "simulated")]
-            Platform::Simulated => crate::simulated::claims(&evidence.report, &mut checks),
-            #[cfg(not(feature = "simulated"))]
-            Platform::Simulated => {
-                let problem = "this program is built without the simulator";
-                checks.attempt("platform", "a real TEE", Err("simulated"), problem)
-            }
-        };
+        let claims = (evidence.platform.tee().verify)(evidence, self, &mut checks);
         match &claims {
-            Some(claims) => judge(claims, &mut checks),
+            Some(claims) => check_claims(claims, &mut checks),
             None if checks.failure().is_some() => {}
             None => drop(checks.require("evidence", false, ("all parts", "one missing"), DAMAGED)),
         }

@@ -1,24 +1,43 @@
 //! Evidence from real machines, in `../shared/data/attestation`.
 
-use std::io::Write;
 use std::path::Path;
+use std::process::ExitCode;
 
 use cloister_attest::{Evidence, Platform, Policy, Roots, Time, Verifier};
+use libtest_mimic::{Arguments, Trial};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::Index;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 use serde_json::Value;
 
-/// Each with the time at which it is valid.
+const FOLDER: &str = "../../../shared/data/attestation";
+
+/// Reports the tests as ignored if the recordings are missing. In CI they run anyway, and fail.
+fn main() -> ExitCode {
+    let is_skipped =
+        !Path::new(FOLDER).join("expected.json").exists() && std::env::var_os("CI").is_none();
+    macro_rules! trials {
+        ($($test:ident),+ $(,)?) => {
+            vec![$(Trial::test(stringify!($test), || {
+                $test();
+                Ok(())
+            }).with_ignored_flag(is_skipped)),+]
+        };
+    }
+    let trials = trials![
+        a_changed_signed_byte_is_refused,
+        another_time_or_root_is_refused,
+        a_default_policy_takes_no_debugging_and_no_doubtful_tcb,
+        damage_anywhere_is_refused_or_changes_no_claim,
+    ];
+    libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
+}
+
+/// Each recording, a time at which it is valid, and its entry in `expected.json`.
 fn recordings() -> Vec<(Evidence, Time, Value)> {
-    let folder = Path::new("../../../shared/data/attestation");
-    let Ok(expected) = std::fs::read(folder.join("expected.json")) else {
-        assert!(std::env::var_os("CI").is_none(), "in CI nothing may be skipped");
-        // Not `eprintln`, which a test that passes keeps to itself.
-        let _ = writeln!(std::io::stderr(), "skipped: ../shared/data/attestation is not there");
-        return Vec::new();
-    };
+    let folder = Path::new(FOLDER);
+    let expected = std::fs::read(folder.join("expected.json")).expect("the recordings are there");
     let read = |case: Value| {
         let files = case["files"].as_object().unwrap().iter();
         let (own, others): (Vec<_>, _) =
@@ -51,7 +70,6 @@ fn failed_check(
         .map(|refusal| refusal.cause().name.clone())
 }
 
-#[test]
 fn a_changed_signed_byte_is_refused() {
     for (evidence, now, case) in recordings() {
         assert_eq!(failed_check(&evidence, &Roots::default(), now, None), None);
@@ -72,11 +90,17 @@ fn a_changed_signed_byte_is_refused() {
     }
 }
 
-#[test]
 fn another_time_or_root_is_refused() {
     let real = Roots::default();
-    let amd = real.amd.iter().map(|(product, _)| (*product, real.intel.clone())).collect();
-    let other = Roots { intel: real.aws.clone(), aws: real.intel.clone(), amd };
+    // Every real root is still pinned, but for another vendor.
+    let mut other = real.clone();
+    for root in &mut other.0 {
+        root.vendor = match root.vendor {
+            "Intel" => "AMD",
+            "AMD" => "AWS",
+            _ => "Intel",
+        };
+    }
     for (evidence, now, _) in recordings() {
         let decade = 10 * 365 * 24 * 60 * 60;
         for time in [0, now.0 - decade, now.0 + decade, u64::MAX] {
@@ -88,7 +112,6 @@ fn another_time_or_root_is_refused() {
     }
 }
 
-#[test]
 fn a_default_policy_takes_no_debugging_and_no_doubtful_tcb() {
     for (evidence, now, case) in recordings() {
         let expected = match (case["debug"] == true, evidence.platform) {
@@ -106,7 +129,6 @@ fn a_default_policy_takes_no_debugging_and_no_doubtful_tcb() {
 }
 
 /// Parts that no signature covers may change. The claims must not.
-#[test]
 fn damage_anywhere_is_refused_or_changes_no_claim() {
     let edits = (
         any::<Index>(),
@@ -141,7 +163,7 @@ fn damage_anywhere_is_refused_or_changes_no_claim() {
             let start = position.index(file.len());
             let end = file.len().min(start + if len == 4 { new.len() } else { len });
             file.splice(start..end, new);
-            let _ = changed.need();
+            let _ = changed.collateral_id();
             let found = claims(&changed);
             prop_assert!(found.is_none() || found == expected);
             Ok(())

@@ -3,13 +3,12 @@
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
-use std::path::Path;
 use std::time::{Duration, Instant};
 
 use cloister_net::Network;
 use cloister_net::relay::{Parent, Request, port};
+use cloister_platform::Settings;
 use cloister_platform::process::log_to;
-use cloister_platform::{Settings, nitro};
 use rustix::mount::{MountFlags, mount};
 use rustix::system::{RebootCommand, finit_module, reboot};
 
@@ -24,24 +23,8 @@ const MOUNTS: [(&str, &str); 4] = [
     ("configfs", "/sys/kernel/config"),
 ];
 const HOST_CID: u32 = 2;
-const NITRO_PARENT_CID: u32 = 3;
-/// `nitro-cli` waits there for one byte, which it sends back.
-const NITRO_READY: (u32, u8) = (9000, 0xb7);
 /// For the relay to be started.
 const PATIENCE: Duration = Duration::from_secs(60);
-
-/// A container in a confidential VM has the VM's devices, but not the file system for evidence.
-#[cfg(not(feature = "simulated"))]
-pub fn mount_reports() {
-    let is_there = |path: &&str| std::path::Path::new(path).exists();
-    if ["/dev/sev-guest", "/dev/tdx_guest"].iter().any(is_there)
-        && !is_there(&"/sys/kernel/config/tsm")
-    {
-        // If it fails, opening the platform says what is missing.
-        let flags = rustix::mount::MountFlags::empty();
-        let _ = rustix::mount::mount("configfs", "/sys/kernel/config", "configfs", flags, None);
-    }
-}
 
 /// The log, through the relay. Lines are dropped while it is away.
 struct Log(Parent, Option<UnixStream>);
@@ -91,15 +74,14 @@ fn boot() -> Result<(Parent, String), Failure> {
         format!("there is no vsock ({error}); the VM needs the device, and the image its modules")
     };
     let own = vsock::get_local_cid().map_err(no_vsock)?;
-    let is_nitro = Path::new(nitro::DEVICE).exists();
-    if is_nitro {
-        let mut parent =
-            vsock::VsockStream::connect_with_cid_port(NITRO_PARENT_CID, NITRO_READY.0)?;
-        parent.write_all(&[NITRO_READY.1])?;
-        parent.read_exact(&mut [0])?;
+    let launcher = cloister_platform::launcher();
+    if let Some(launcher) = launcher {
+        let mut stream = vsock::VsockStream::connect_with_cid_port(launcher.cid, launcher.port)?;
+        stream.write_all(&[launcher.ready])?;
+        stream.read_exact(&mut [0])?;
     }
-    let parent =
-        Parent::Vsock { cid: if is_nitro { NITRO_PARENT_CID } else { HOST_CID }, port: port(own) };
+    let cid = launcher.map_or(HOST_CID, |launcher| launcher.cid);
+    let parent = Parent::Vsock { cid, port: port(own) };
     let started = Instant::now();
     loop {
         match parent.call(&Request::Settings) {

@@ -10,6 +10,10 @@
 ))]
 compile_error!("a build has one role; add --no-default-features");
 
+#[cfg(not(any(feature = "sgx", feature = "vm")))]
+compile_error!("a build needs the feature of at least one TEE, or `all-tees`");
+
+#[cfg(feature = "vm")]
 mod init;
 
 use std::io::{self, Write};
@@ -45,6 +49,7 @@ fn main() -> ExitCode {
     process::keep_secrets();
     let arguments: Vec<_> = std::env::args_os().collect();
     let done = match &arguments[..] {
+        #[cfg(feature = "vm")]
         [name, ..] if name == "/init" => init::run(run),
         [_, flag] if flag == "--version" => {
             let version = env!("CARGO_PKG_VERSION");
@@ -85,7 +90,6 @@ fn run(settings: Settings, network: Network) -> Result<(), Failure> {
 
 #[cfg(not(feature = "simulated"))]
 fn enclave() -> Result<Arc<dyn Enclave>, Failure> {
-    init::mount_reports();
     Ok(cloister_platform::detect()?)
 }
 

@@ -5,9 +5,8 @@ use std::time::SystemTime;
 
 use cloister_attest::{Binding, Policy, Role, Verified};
 use cloister_protocol::Error;
-use cloister_protocol::envelope::Envelope;
 use cloister_protocol::messages::{
-    Applicant, Certify, Granted, Join, Receive, Release, Secret, StorageKey, Successor,
+    Applicant, Certify, Envelope, Granted, Join, Receive, Release, Secret, StorageKey, Successor,
 };
 use serde_bytes::ByteBuf;
 

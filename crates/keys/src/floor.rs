@@ -16,7 +16,7 @@ impl Keyring {
             return Ok(Floor::default());
         }
         let now = self.now();
-        Ok(Floor::from_evidence(&self.check_self(policy).await?, now))
+        Ok(self.check_self(policy).await?.floor(now))
     }
 
     fn now(&self) -> Time {

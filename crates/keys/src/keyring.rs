@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use cloister_attest::{Claims, Policy, Role, Tcb};
+use cloister_attest::{Claims, Policy, Role};
 use cloister_net::Endpoint;
 use cloister_platform::{Generation, Sealer};
 use cloister_protocol::messages::{Challenge, Join, Secret, StorageKey};
@@ -53,11 +53,11 @@ impl Keyring {
 
     /// [`Error::Network`] means that a peer may still come up.
     pub async fn obtain(&self, charter: &JoinPolicy) -> Result<Key, Error> {
-        let tcb = self.check_self(charter.policy()).await?.tcb;
+        let claims = self.check_self(charter.policy()).await?;
         if let Some(key) = lock(&self.proposed).iter().find(|key| charter.fits(key)).cloned() {
             return Ok(key);
         }
-        let key = match self.unseal(charter, &tcb).await? {
+        let key = match self.unseal(charter, &claims).await? {
             Some((key, true)) => return Ok(key),
             Some((key, false)) => key,
             None => self.ask_peers(charter).await?,
@@ -83,7 +83,11 @@ impl Keyring {
     }
 
     /// Also tells whether it was sealed under the newest firmware.
-    async fn unseal(&self, charter: &JoinPolicy, tcb: &Tcb) -> Result<Option<(Key, bool)>, Error> {
+    async fn unseal(
+        &self,
+        charter: &JoinPolicy,
+        claims: &Claims,
+    ) -> Result<Option<(Key, bool)>, Error> {
         let Some(sealer) = self.prover.enclave.sealer() else { return Ok(None) };
         let name = object(sealer, charter)?;
         let Some((bytes, _)) = self.storage.read(&name).await? else { return Ok(None) };
@@ -92,7 +96,7 @@ impl Keyring {
             let (generation, sealed) = bytes.split_first_chunk()?;
             let generation = Generation(u64::from_le_bytes(*generation));
             // Whoever broke older firmware can seal a key of their own under it.
-            charter.policy().admits_firmware(tcb, generation.0).then_some(())?;
+            claims.admits_firmware(charter.policy(), generation.0).then_some(())?;
             let wrapping = wrapping(sealer, generation, charter).ok()?;
             let key = state::unseal::<Secret>(sealed, &place, &wrapping).ok()?.to_key().ok()?;
             charter.fits(&key).then_some((key, generation == newest))

@@ -80,15 +80,7 @@ impl Ledger {
         let (mut missed, mut backoff) = (None, Backoff::new());
         loop {
             let view = self.current().await?;
-            let Some(entry) = view.index.services.get(service).cloned() else {
-                match self.convert(&view, service).await {
-                    Ok(false) => return Ok(None),
-                    Err(error) if !self.current().await?.index.services.contains_key(service) => {
-                        return Err(error);
-                    }
-                    _ => continue,
-                }
-            };
+            let Some(entry) = view.index.services.get(service).cloned() else { return Ok(None) };
             let place = self.storage.place(&entry.object());
             if let Some((bytes, _)) = self.storage.read(&entry.object()).await? {
                 let stored = Stored { record: entry.open(&bytes, &place)?, entry };
@@ -271,17 +263,6 @@ impl Ledger {
         }
         self.views.send_replace(Arc::new(view));
         Ok(())
-    }
-
-    /// Brings in the service's record of format 1, and tells whether there is one.
-    async fn convert(&self, view: &View, service: &ServiceId) -> Result<bool, Error> {
-        let Some(remainder) = &view.index.remainder else { return Ok(false) };
-        let Some((record, name)) = remainder.find(&*self.storage, service).await? else {
-            return Ok(false);
-        };
-        self.write(service, None, &record).await?;
-        self.storage.discard(&name).await;
-        Ok(true)
     }
 }
 

@@ -1,8 +1,9 @@
 //! The key service: replicas that share one storage key, and their state in the host's storage.
 
+#![warn(missing_docs)]
+
 mod authority;
 mod enclaves;
-mod first_format;
 mod floor;
 mod keyring;
 mod ledger;

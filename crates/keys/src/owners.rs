@@ -3,9 +3,8 @@
 use std::sync::Arc;
 
 use cloister_attest::Role;
-use cloister_protocol::envelope::Envelope;
 use cloister_protocol::messages::{
-    Deploy, HandOver, List, Listing, ModelKeys, SignedCommand, Successor,
+    Deploy, Envelope, HandOver, List, Listing, ModelKeys, SignedCommand, Successor,
 };
 use cloister_protocol::{Deployment, Error, Identity, JoinPolicy, OwnerKey, ServiceId};
 

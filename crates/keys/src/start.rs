@@ -7,7 +7,6 @@ use cloister_attest::{ImageRole, Policy};
 use cloister_protocol::{Error, JoinPolicy};
 
 use crate::Replica;
-use crate::first_format::{self, Remainder};
 use crate::keyring::Keyring;
 use crate::ledger::{Ledger, View};
 use crate::state::{HEAD, Head, Index, RECORD_PREFIX};
@@ -30,9 +29,6 @@ pub(crate) async fn start(
     let keyring = Keyring::new(prover, peers, storage.clone());
     let join = || join(&*storage, &keyring, &policy, may_tighten);
     let view = Backoff::lasting(PATIENCE).retry(join).await?;
-    if view.index.remainder.is_some() {
-        storage.discard(first_format::ROOT).await;
-    }
 
     let ledger = Ledger::new(storage, keyring, view);
     while !ledger.view().charter.policy().is_within(&policy) {
@@ -105,18 +101,12 @@ async fn found_service(
     keyring: &Keyring,
     policy: &Policy,
 ) -> Result<Option<JoinPolicy>, Error> {
-    let names = storage.list().await?;
-    let remainder = Remainder::take(storage, &names, &*keyring.prover.enclave).await?;
-    let is_orphan = |name: &String| {
-        name.starts_with(RECORD_PREFIX)
-            || (remainder.is_none() && name.starts_with(first_format::RECORD_PREFIX))
-    };
-    if names.iter().any(is_orphan) {
+    if storage.list().await?.iter().any(|name| name.starts_with(RECORD_PREFIX)) {
         return Ok(None);
     }
     let policy = policy.raised_to(keyring.floor_for(policy).await?);
     let (charter, key) = keyring.propose(|key| JoinPolicy::found(policy, key)).await?;
-    let head = Head::encode(&charter, &key, &Index { remainder, ..Index::default() })?;
+    let head = Head::encode(&charter, &key, &Index::default())?;
     // With the same key each time: any of the attempts may be the one that lands.
     let mut backoff = Backoff::lasting(PATIENCE);
     while backoff.retry(|| storage.put(HEAD, &head, Condition::Absent)).await?.is_none()

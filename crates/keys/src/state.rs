@@ -19,7 +19,6 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::authority::Authority;
-use crate::first_format::Remainder;
 use crate::succession::Earlier;
 
 pub(crate) const HEAD: &str = "head";
@@ -34,7 +33,8 @@ pub(crate) struct Index {
     pub generation: u64,
     /// A service that has ended stays, so that its old versions cannot come back.
     pub services: BTreeMap<ServiceId, Entry>,
-    pub remainder: Option<Remainder>,
+    /// Always null. Released stores have this field, and unknown fields are refused.
+    remainder: (),
     /// A TCB evaluation of Intel's that is above the floor, and when it was first seen.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub evaluation: Option<(u32, Time)>,
@@ -179,4 +179,16 @@ pub(crate) fn edited(place: &str) -> Error {
 
 fn index_key(charter: &JoinPolicy, key: &Key) -> Key {
     key.derive("cloister/store/v2/index", &charter.bytes)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Index, decode, encode};
+
+    #[test]
+    fn the_index_keeps_its_null_remainder() {
+        let released = b"\xa3\x6ageneration\x00\x68services\xa0\x69remainder\xf6";
+        assert_eq!(encode(&Index::default())[..], released[..]);
+        decode::<Index>(released).unwrap();
+    }
 }

@@ -7,9 +7,8 @@ use async_trait::async_trait;
 use cloister_attest::Measurement;
 use cloister_net::Network;
 use cloister_platform::simulated::Simulated;
-use cloister_protocol::envelope::Envelope;
 use cloister_protocol::messages::{
-    Applicant, Deploy, HandOver, Join, ModelKeys, Receive, Release, Secret, SignedCommand,
+    Applicant, Deploy, Envelope, HandOver, Join, ModelKeys, Receive, Release, Secret, SignedCommand,
 };
 use cloister_protocol::{AttestationContext, DeployedModel, Deployment, Owner};
 use cloister_vault::Key;

@@ -10,7 +10,7 @@ use cloister_attest::{Platform, ReportData};
 use cloister_platform::Files;
 use cloister_platform::nitro::api::ErrorCode;
 use cloister_platform::nitro::{Module, Request, Response};
-use cloister_platform::tsm::{DerivedKey, Deriver};
+use cloister_platform::snp::{DerivedKey, Deriver};
 use cloister_vault::Key;
 use sev::firmware::host::{CertTableEntry, CertType};
 

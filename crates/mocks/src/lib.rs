@@ -14,13 +14,14 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, SystemTime};
 
 use cloister_attest::snp::{Level, Product};
-use cloister_attest::{Platform, Policy, Roots};
+use cloister_attest::{Platform, Policy, Root, Roots};
 use cloister_fleet::collateral::{Fetcher, Sources};
 use cloister_net::{Listener, Network, listen};
 use cloister_platform::Enclave;
 use cloister_platform::gramine::Gramine;
 use cloister_platform::nitro::Nitro;
-use cloister_platform::tsm::{Snp, Tdx};
+use cloister_platform::snp::Snp;
+use cloister_platform::tdx::Tdx;
 use cloister_protocol::{AttestationContext, Prover};
 pub use intel::ADVISORY;
 
@@ -91,11 +92,16 @@ impl Vendors {
     /// On the hosts' clock.
     pub fn context(self: &Arc<Self>) -> AttestationContext {
         let vendors = self.clone();
-        let [intel, amd, aws] = [&self.intel.root, &self.amd.root, &self.aws.root]
-            .map(|root| Roots::fingerprint(&root.der));
+        let root =
+            |vendor, product, der| Root { vendor, product, fingerprint: Roots::fingerprint(der) };
+        let roots = Roots(vec![
+            root("Intel", "", &self.intel.root.der),
+            root("AMD", "Genoa", &self.amd.root.der),
+            root("AWS", "", &self.aws.root.der),
+        ]);
         AttestationContext {
             network: Network::Direct,
-            roots: Roots { intel, aws, amd: vec![(Product::Genoa, amd)] },
+            roots,
             clock: Arc::new(move || SystemTime::now() - DAY * vendors.mood().days_back),
         }
     }

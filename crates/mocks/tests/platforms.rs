@@ -12,7 +12,7 @@ use cloister_fleet::collateral::{Fetcher, Sources};
 use cloister_mocks::devices::{Configfs, DevAttestation, Machine};
 use cloister_mocks::{ADVISORY, Guest, HARDWARE, PATCHED, Vendors, assert_refused};
 use cloister_platform::gramine::Gramine;
-use cloister_platform::tsm::Tdx;
+use cloister_platform::tdx::Tdx;
 use cloister_platform::{Enclave, Generation};
 
 const BINDING: Binding =

@@ -1,9 +1,8 @@
-//! Certificates and their keys. Those of servers are ECDSA P-256, which every stock client accepts.
+//! Reading X.509 certificates, and holding one together with its private key.
 
 use std::fmt;
 use std::ops::RangeInclusive;
 
-use rcgen::{CertificateParams, DnType, ExtendedKeyUsagePurpose, KeyPair};
 use ring::digest::{SHA256, digest};
 use rustls::pki_types::{PrivateKeyDer, PrivatePkcs8KeyDer, ServerName};
 use serde::{Deserialize, Serialize};
@@ -13,19 +12,15 @@ use x509_parser::oid_registry::{
 use x509_parser::prelude::{FromDer, X509Certificate};
 use zeroize::{Zeroize, Zeroizing};
 
-use crate::Error;
-
-const LOOPBACK: [&str; 3] = ["localhost", "127.0.0.1", "::1"];
-
 /// A certificate and its private key.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct TlsIdentity {
     #[serde(with = "serde_bytes")]
-    certificate: Vec<u8>,
+    pub(crate) certificate: Vec<u8>,
     /// PKCS #8.
     #[serde(with = "serde_bytes")]
-    key: Vec<u8>,
+    pub(crate) key: Vec<u8>,
 }
 
 /// The SHA-256 of a token or of a certificate in DER.
@@ -92,41 +87,9 @@ pub fn validity(certificate: &[u8]) -> Option<RangeInclusive<u64>> {
 }
 
 impl TlsIdentity {
-    /// With a new key, which only evidence can vouch for.
-    pub fn self_signed(name: &str) -> Result<Self, Error> {
-        Self::generate(|pair| server_params(name, &[])?.self_signed(pair))
-    }
-
-    /// With a new P-256 key, for which `certify` makes the certificate.
-    pub fn generate(
-        certify: impl FnOnce(&KeyPair) -> Result<rcgen::Certificate, rcgen::Error>,
-    ) -> Result<Self, Error> {
-        let pair = Zeroizing::new(KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?);
-        Ok(Self { certificate: certify(&pair)?.der().to_vec(), key: pair.serialize_der() })
-    }
-
-    /// A client's, self-signed with a `key` in PKCS #8.
-    pub fn for_client(name: &str, key: Vec<u8>) -> Result<Self, Error> {
-        let (identity, mut params) =
-            (Self { certificate: Vec::new(), key }, CertificateParams::default());
-        params.distinguished_name.push(DnType::CommonName, name);
-        let certificate = params.self_signed(&*identity.key_pair()?)?.der().to_vec();
-        Ok(identity.with_certificate(certificate))
-    }
-
     /// The certificate and then the secret key.
     pub fn to_pem(&self) -> Zeroizing<String> {
         Zeroizing::new(to_pem(&self.certificate) + &block("PRIVATE KEY", &self.key))
-    }
-
-    /// The key, for signing certificates.
-    pub fn key_pair(&self) -> Result<Zeroizing<KeyPair>, rcgen::Error> {
-        KeyPair::try_from(&self.key[..]).map(Zeroizing::new)
-    }
-
-    /// The key's public half, without the name of its algorithm.
-    pub fn public_key(&self) -> Result<Vec<u8>, Error> {
-        Ok(self.key_pair()?.public_key_raw().to_vec())
     }
 
     /// The same key under another certificate.
@@ -154,12 +117,4 @@ impl Drop for TlsIdentity {
     fn drop(&mut self) {
         self.key.zeroize();
     }
-}
-
-/// Valid for loopback and for `hosts`.
-pub fn server_params(name: &str, hosts: &[String]) -> Result<CertificateParams, rcgen::Error> {
-    let mut params = CertificateParams::new([&LOOPBACK.map(String::from), hosts].concat())?;
-    params.distinguished_name.push(DnType::CommonName, name);
-    params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
-    Ok(params)
 }

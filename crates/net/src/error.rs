@@ -11,9 +11,3 @@ pub enum Error {
     #[error("{0}")]
     Invalid(String),
 }
-
-impl From<rcgen::Error> for Error {
-    fn from(error: rcgen::Error) -> Self {
-        Self::Invalid(format!("cannot make a certificate: {error}"))
-    }
-}

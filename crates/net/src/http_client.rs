@@ -1,14 +1,21 @@
 //! Ordinary HTTP and HTTPS, for storage and collateral. Nothing secret is sent this way, and
 //! nothing that comes back is believed. It goes through [`Network`], so it works over the relay.
 
-use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::error::Error as _;
+use std::pin::Pin;
+use std::sync::{Arc, OnceLock};
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full, Limited};
-use hyper::client::conn::http1::{SendRequest, handshake};
+use hyper::http::Extensions;
 use hyper::{Request, Response, Uri};
-use hyper_util::rt::TokioIo;
+use hyper_util::client::legacy::Client;
+use hyper_util::client::legacy::connect::{
+    CaptureConnection, Connected, Connection, capture_connection,
+};
+use hyper_util::rt::{TokioExecutor, TokioIo};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName};
 use rustls::{ClientConfig, RootCertStore};
@@ -18,16 +25,29 @@ use crate::{Error, Failure, Network, Stream, within};
 
 const MAX_ANSWER_BYTES: usize = 32 << 20;
 
-type Sender = SendRequest<Full<Bytes>>;
-
+/// An HTTP/1.1 client that trusts the public certificate authorities, and reuses its connections.
 pub struct HttpClient {
-    network: Network,
-    tls: TlsConnector,
-    /// Open connections, each with its scheme and authority.
-    idle: Mutex<Vec<(String, Sender)>>,
+    connector: Connector,
+    /// Built for the first request, so that `most_idle` can be set before.
+    pool: OnceLock<Pool>,
+    /// The most idle connections to keep to each host. Set it before the first request.
     pub most_idle: usize,
+    /// The time allowed for one request, including connecting, a retry and reading the answer.
     pub time_limit: Duration,
 }
+
+type Pool = Client<Connector, Full<Bytes>>;
+
+/// Opens the pool's connections through a [`Network`], with TLS unless the URL is `http://`.
+#[derive(Clone)]
+struct Connector {
+    network: Network,
+    tls: TlsConnector,
+}
+
+/// When a connection was opened.
+#[derive(Clone)]
+struct OpenedAt(Instant);
 
 /// `path` below the URL `base`.
 pub fn http_url(base: &str, path: &str) -> Result<Uri, Error> {
@@ -66,61 +86,93 @@ impl HttpClient {
             .expect("ring has suites for both")
             .with_root_certificates(roots)
             .with_no_client_auth();
-        let (tls, time_limit) = (Arc::new(config).into(), Duration::from_secs(10));
-        Ok(Self { network, tls, idle: Mutex::default(), most_idle: 16, time_limit })
+        Ok(Self {
+            connector: Connector { network, tls: Arc::new(config).into() },
+            pool: OnceLock::new(),
+            most_idle: 16,
+            time_limit: Duration::from_secs(10),
+        })
     }
 
-    /// A request that meets a closed connection is sent again, so it must be safe to repeat.
+    /// Sends `request`, and reads an answer of up to 32 MiB. A request that fails on a reused
+    /// connection is sent once more on a new one, so it must be safe to repeat.
     pub async fn send(&self, request: Request<Bytes>) -> Result<Response<Bytes>, Error> {
         let url = request.uri().clone();
         let authority = url.authority().map_or("", |authority| authority.as_str());
         let origin = format!("{}://{authority}", url.scheme_str().unwrap_or_default());
         let send = async {
             let mut request = request.map(Full::new);
+            // The pool would drop a default port from this header, which S3's signature covers.
             request.headers_mut().insert("host", authority.parse()?);
-            *request.uri_mut() = url.path_and_query().map_or("/", |path| path.as_str()).parse()?;
-            if let Some(sender) = self.take_idle(&origin)
-                && let Ok(answer) = self.exchange(sender, request.clone(), &origin).await
-            {
-                return Ok(answer);
+            let (mut first, started) = (request.clone(), Instant::now());
+            let connection = capture_connection(&mut first);
+            let pool = self.pool.get_or_init(|| self.connector.pool(self.most_idle));
+            match exchange(pool, first).await {
+                // The pool itself retries only requests of which it has written nothing.
+                Err(_) if was_open_before(&connection, started) => {
+                    exchange(&self.connector.pool(0), request).await
+                }
+                answer => answer,
             }
-            self.exchange(self.connect(&url).await?, request, &origin).await
         };
         let answer = within(self.time_limit, send).await;
         answer.map_err(|cause| Error::Network(format!("cannot reach {origin}: {cause}")))
     }
+}
 
-    fn take_idle(&self, origin: &str) -> Option<Sender> {
-        let mut idle = self.idle.lock().ok()?;
-        idle.retain(|(_, sender)| !sender.is_closed());
-        let position = idle.iter().rposition(|(found, _)| found == origin)?;
-        Some(idle.remove(position).1)
+async fn exchange(pool: &Pool, request: Request<Full<Bytes>>) -> Result<Response<Bytes>, Failure> {
+    // The pool's own message names only the stage that failed.
+    let answer = pool.request(request).await;
+    let answer = answer.map_err(|error| error.source().unwrap_or(&error).to_string())?;
+    let (head, body) = answer.into_parts();
+    let body = Limited::new(body, MAX_ANSWER_BYTES).collect().await?.to_bytes();
+    Ok(Response::from_parts(head, body))
+}
+
+fn was_open_before(connection: &CaptureConnection, time: Instant) -> bool {
+    let mut extras = Extensions::new();
+    if let Some(connected) = &*connection.connection_metadata() {
+        connected.get_extras(&mut extras);
+    }
+    extras.get().is_some_and(|OpenedAt(opened)| *opened < time)
+}
+
+impl Connector {
+    fn pool(&self, most_idle: usize) -> Pool {
+        Client::builder(TokioExecutor::new())
+            .pool_max_idle_per_host(most_idle)
+            .pool_idle_timeout(None)
+            .build(self.clone())
     }
 
-    async fn connect(&self, url: &Uri) -> Result<Sender, Failure> {
-        let (host, port) = address(url).ok_or("it has no host")?;
-        let mut stream: Stream = self.network.connect(host, port).await?;
+    async fn connect(self, url: Uri) -> Result<TokioIo<Stream>, Failure> {
+        let (host, port) = address(&url).ok_or("it has no host")?;
+        let mut stream = self.network.connect(host, port).await?;
         if url.scheme_str() != Some("http") {
             stream =
                 Box::new(self.tls.connect(ServerName::try_from(host.to_owned())?, stream).await?);
         }
-        let (sender, connection) = handshake(TokioIo::new(stream)).await?;
-        tokio::spawn(connection);
-        Ok(sender)
+        Ok(TokioIo::new(stream))
+    }
+}
+
+impl tower_service::Service<Uri> for Connector {
+    type Response = TokioIo<Stream>;
+    type Error = Failure;
+    type Future = Pin<Box<dyn Future<Output = Result<Self::Response, Failure>> + Send>>;
+
+    fn poll_ready(&mut self, _: &mut Context) -> Poll<Result<(), Failure>> {
+        Poll::Ready(Ok(()))
     }
 
-    async fn exchange(
-        &self,
-        mut sender: Sender,
-        request: Request<Full<Bytes>>,
-        origin: &str,
-    ) -> Result<Response<Bytes>, Failure> {
-        sender.ready().await?;
-        let (head, body) = sender.send_request(request).await?.into_parts();
-        let body = Limited::new(body, MAX_ANSWER_BYTES).collect().await?.to_bytes();
-        if let Some(mut idle) = self.idle.lock().ok().filter(|idle| idle.len() < self.most_idle) {
-            idle.push((origin.into(), sender));
-        }
-        Ok(Response::from_parts(head, body))
+    fn call(&mut self, url: Uri) -> Self::Future {
+        Box::pin(self.clone().connect(url))
+    }
+}
+
+impl Connection for Stream {
+    /// The pool calls this once, as soon as the connection is open.
+    fn connected(&self) -> Connected {
+        Connected::new().extra(OpenedAt(Instant::now()))
     }
 }

@@ -3,15 +3,21 @@
 //! Between Cloister's own parts, trust comes from attestation and not from certificate authorities.
 //! [`HttpClient`] is the ordinary kind of client, for what belongs to the host.
 
+#![warn(missing_docs)]
+
 mod certificates;
 mod client;
+#[cfg(feature = "http2")]
 pub mod connection;
 mod endpoint;
 mod error;
 mod http_client;
+#[cfg(feature = "make-certificates")]
+mod issuing;
 mod network;
 mod possession;
 pub mod relay;
+#[cfg(feature = "server")]
 mod server;
 pub mod users;
 
@@ -19,15 +25,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use certificates::{
-    Fingerprint, TlsIdentity, check_host, from_pem, has_usable_key, public_key, server_params,
-    to_pem, validity,
+    Fingerprint, TlsIdentity, check_host, from_pem, has_usable_key, public_key, to_pem, validity,
 };
 pub use client::{Connection, OutgoingRequest, TlsConnection};
 pub use endpoint::Endpoint;
 pub use error::Error;
 pub use http_client::{HttpClient, address, http_url};
-pub use network::{Listener, Network, Stream};
-pub use server::{Acceptor, accept, answer, listen};
+#[cfg(feature = "make-certificates")]
+pub use issuing::server_params;
+pub use network::{Listener, Network, Stream, listen};
+#[cfg(feature = "server")]
+pub use server::{Acceptor, accept, answer};
 
 pub const HTTP_1: &[u8] = b"http/1.1";
 pub const HTTP_2: &[u8] = b"h2";

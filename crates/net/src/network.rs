@@ -9,6 +9,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpStream, lookup_host};
 use tokio::time::sleep;
 
+use crate::Error;
 use crate::relay::{Parent, Request};
 use crate::users::{self, Ends};
 
@@ -77,6 +78,16 @@ impl Network {
             }
         }
     }
+}
+
+/// Calls [`Network::listen`], and turns a failure into a message for the user.
+pub async fn listen(network: &Network, address: &str) -> Result<Listener, Error> {
+    network.listen(address).await.map_err(|error| match error.kind() {
+        std::io::ErrorKind::InvalidInput => {
+            Error::Invalid(format!("{address:?} is not an address like 127.0.0.1:8443"))
+        }
+        _ => Error::Network(format!("cannot listen on {address}: {error}")),
+    })
 }
 
 impl Listener {

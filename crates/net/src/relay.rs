@@ -6,7 +6,6 @@
 //! the request.
 
 use std::io::{self, Read, Write};
-use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -14,7 +13,6 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
-use tokio_vsock::{VsockAddr, VsockStream};
 
 use crate::Stream;
 
@@ -43,7 +41,15 @@ pub enum Request {
 /// Where the relay listens.
 #[derive(Clone, Debug)]
 pub enum Parent {
-    Vsock { cid: u32, port: u32 },
+    /// A vsock address, outside this VM.
+    #[cfg(feature = "vsock")]
+    Vsock {
+        /// The context ID of the relay's machine.
+        cid: u32,
+        /// The port that [`port`] gives for this VM.
+        port: u32,
+    },
+    /// A Unix socket, which stands in for vsock where there is no VM.
     Unix(PathBuf),
 }
 
@@ -82,8 +88,10 @@ impl Parent {
         request: &Request,
     ) -> io::Result<(T, Stream)> {
         let mut stream: Stream = match self {
+            #[cfg(feature = "vsock")]
             Self::Vsock { cid, port } => {
-                Box::new(VsockStream::connect(VsockAddr::new(*cid, *port)).await?)
+                let address = tokio_vsock::VsockAddr::new(*cid, *port);
+                Box::new(tokio_vsock::VsockStream::connect(address).await?)
             }
             Self::Unix(path) => Box::new(tokio::net::UnixStream::connect(path).await?),
         };
@@ -95,8 +103,10 @@ impl Parent {
     /// The same, blocking. The standard library's Unix stream serves for any stream socket.
     pub fn call<T: DeserializeOwned>(&self, request: &Request) -> io::Result<(T, UnixStream)> {
         let mut stream = match self {
+            #[cfg(feature = "vsock")]
             Self::Vsock { cid, port } => {
-                OwnedFd::from(vsock::VsockStream::connect_with_cid_port(*cid, *port)?).into()
+                std::os::fd::OwnedFd::from(vsock::VsockStream::connect_with_cid_port(*cid, *port)?)
+                    .into()
             }
             Self::Unix(path) => UnixStream::connect(path)?,
         };

@@ -13,7 +13,7 @@ use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
 use crate::possession::Possession;
-use crate::{Error, Fingerprint, Listener, Network, Stream, TlsIdentity};
+use crate::{Error, Fingerprint, Listener, Stream, TlsIdentity};
 
 /// With the number of connections, it bounds what they take outside the memory budget.
 const BUFFER_BYTES: usize = 32 << 10;
@@ -68,15 +68,6 @@ impl Acceptor {
         let shown = shown.and_then(|certificate| read(certificate));
         Some((Box::new(stream), shown))
     }
-}
-
-pub async fn listen(network: &Network, address: &str) -> Result<Listener, Error> {
-    network.listen(address).await.map_err(|error| match error.kind() {
-        std::io::ErrorKind::InvalidInput => {
-            Error::Invalid(format!("{address:?} is not an address like 127.0.0.1:8443"))
-        }
-        _ => Error::Network(format!("cannot listen on {address}: {error}")),
-    })
 }
 
 /// Runs `serve` for up to `most` connections at once, until the future is dropped. Further ones

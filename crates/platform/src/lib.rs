@@ -1,25 +1,24 @@
 //! What an enclave asks of the machine that it runs on: evidence, a key to seal with, and a way to
 //! its files.
 //!
-//! Each back end reaches its device through a small trait, so that a mock can stand in for it.
+//! Each TEE has a driver under `drivers/`, and a Cargo feature that builds it. A driver reaches its
+//! device through a small trait, so that a mock can stand in for the device.
+
+#![warn(missing_docs)]
 
 pub mod code;
+mod drivers;
 #[cfg(feature = "simulated")]
 pub mod epc;
+#[allow(dead_code, reason = "a build may lack the drivers that use a helper")]
 mod files;
-pub mod gramine;
-pub mod nitro;
 pub mod process;
 pub mod relay;
 mod settings;
-#[cfg(feature = "simulated")]
-pub mod simulated;
-pub mod tsm;
-
-use std::sync::Arc;
 
 use cloister_attest::{Evidence, Platform, ReportData};
 use cloister_vault::Key;
+pub use drivers::*;
 pub use files::{Files, Kernel};
 pub use settings::{S3Settings, Settings};
 
@@ -52,29 +51,6 @@ pub trait Sealer: Send + Sync {
 
     /// A key that only the same code on the same chip can get again.
     fn key(&self, generation: Generation) -> Result<Key, Error>;
-}
-
-/// Opens the hardware. The simulator is not reached from here, whatever the features.
-pub fn open(platform: Platform) -> Result<Arc<dyn Enclave>, Error> {
-    Ok(match platform {
-        Platform::Sgx => Arc::new(gramine::Gramine::open(Kernel)?),
-        Platform::Tdx => Arc::new(tsm::Tdx::open(Kernel)?),
-        Platform::Snp => Arc::new(tsm::Snp::open(Kernel, tsm::SevGuest)?),
-        Platform::Nitro => Arc::new(nitro::Nitro(nitro::Device::open()?)),
-        Platform::Simulated => {
-            return Err(Error::Absent { platform, cause: "it is no hardware".into() });
-        }
-    })
-}
-
-/// Opens whichever TEE this program runs in.
-pub fn detect() -> Result<Arc<dyn Enclave>, Error> {
-    let hardware = [Platform::Sgx, Platform::Nitro, Platform::Snp, Platform::Tdx];
-    hardware.into_iter().find_map(|platform| open(platform).ok()).ok_or_else(|| {
-        Error::Device(
-            "this is no enclave of SGX, TDX, SEV-SNP or Nitro; start its image in one".into(),
-        )
-    })
 }
 
 /// A panic cannot leave what these locks guard half changed.

@@ -7,10 +7,10 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use cloister_attest::{Checks, Time};
-use cloister_net::{Fingerprint, TlsIdentity, public_key, validity};
+use cloister_net::{Fingerprint, public_key, validity};
 use rustls_pki_types::{CertificateDer, UnixTime};
 
-use crate::{Description, Error, Owner, OwnerKey, ServiceId};
+use crate::{Description, OwnerKey, ServiceId};
 
 /// A server's certificate has its service's ID as a URI with this start.
 pub const SERVICE_URI: &str = "urn:cloister:service:";
@@ -18,8 +18,6 @@ pub const SERVICE_URI: &str = "urn:cloister:service:";
 pub const VERSION_URI: &str = "urn:cloister:version:";
 /// What comes before a key's 32 bytes in DER, by RFC 8410.
 const ED25519_PUBLIC: [u8; 12] = *b"\x30\x2a\x30\x05\x06\x03\x2b\x65\x70\x03\x21\x00";
-const ED25519_PRIVATE: [u8; 16] =
-    *b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x04\x22\x04\x20";
 
 /// The service that a certificate says it belongs to. Anyone can say so: this only tells a client
 /// which service to ask the key service about.
@@ -83,12 +81,4 @@ fn uri<T: FromStr>(certificate: &[u8], start: &str) -> Option<T> {
     let certificate = CertificateDer::from(certificate);
     let parsed = webpki::EndEntityCert::try_from(&certificate).ok()?;
     parsed.valid_uri_names().find_map(|uri| uri.strip_prefix(start)?.parse().ok())
-}
-
-impl Owner {
-    /// A client certificate whose key is the owner's own.
-    pub fn tls_identity(&self) -> Result<TlsIdentity, Error> {
-        let key = [&ED25519_PRIVATE[..], self.seed().expose()].concat();
-        Ok(TlsIdentity::for_client("Cloister party", key)?)
-    }
 }

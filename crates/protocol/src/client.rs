@@ -4,22 +4,19 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use cloister_attest::{Binding, Checks, Floor, Measurement, Nonce, Policy, Role, Time};
-use cloister_net::{Connection, Endpoint, OutgoingRequest, TlsIdentity, to_pem};
+use cloister_net::{Connection, Endpoint, OutgoingRequest, to_pem};
 use cloister_vault::{Digest, FileKey, random};
 use hyper::StatusCode;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::envelope::Envelope;
 use crate::join_policy::JoinPolicy;
 use crate::messages::{
-    Applicant, Attest, Attestation, Certify, Challenge, Deploy, Describe, HandOver, List, Listing,
+    Attest, Attestation, Challenge, Deploy, Describe, Envelope, HandOver, List, Listing,
     MAX_MESSAGE_BYTES, ModelKeys, RaiseFloor, Receive, Request, Secret, SignedCommand, decode,
     encode,
 };
-use crate::{
-    AttestationContext, Deployment, Error, KeyServiceId, Owner, Prover, ServiceId, Signed,
-};
+use crate::{AttestationContext, Deployment, Error, KeyServiceId, Owner, ServiceId, Signed};
 
 /// The most key services that a moved service is followed through.
 pub const MAX_MOVES: usize = 8;
@@ -269,26 +266,6 @@ impl Description {
     }
 }
 
-/// Gets an instance of the job with the digest `policy` a certificate for its own key. No secret
-/// passes either way, so the key service need not be attested.
-pub async fn certify(
-    (keys, service): (&Endpoint, ServiceId),
-    policy: [u8; 32],
-    identity: TlsIdentity,
-    prover: &Prover,
-) -> Result<TlsIdentity, Error> {
-    let mut connection = Connection::open(&prover.context.network, keys).await?;
-    let (nonce, key) = (call(&mut connection, &Challenge).await?, identity.public_key()?);
-    let binding = Binding { role: Role::Candidate, key: &key, statement: &policy, nonce: &nonce };
-    let evidence = prover.evidence(binding.report_data()).await?;
-    let request = Certify {
-        service,
-        policy: policy.into(),
-        instance: Applicant { key: key.into(), evidence },
-    };
-    Ok(identity.with_certificate(call(&mut connection, &request).await?.into_vec()))
-}
-
 async fn describe(
     connection: &mut Connection,
     service: &ServiceId,
@@ -297,7 +274,10 @@ async fn describe(
     listing.map(|listing| Description::of(listing, service)).transpose()
 }
 
-async fn call<R: Request>(connection: &mut Connection, request: &R) -> Result<R::Answer, Error> {
+pub(crate) async fn call<R: Request>(
+    connection: &mut Connection,
+    request: &R,
+) -> Result<R::Answer, Error> {
     let outgoing = OutgoingRequest {
         path: R::PATH.into(),
         headers: vec![("content-type", "application/cbor".into())],

@@ -40,14 +40,10 @@ pub struct Deployment {
     /// Host names and addresses for the certificate, besides loopback.
     pub names: Vec<String>,
     pub callers: Callers,
-    #[serde(default)]
     pub clients: Vec<Client>,
     /// In seconds: how long a server can go on without hearing from the key service.
-    #[serde(default = "Deployment::usual_certificate_age")]
     pub certificate_age: u64,
-    #[serde(default)]
     pub backup: Option<Backup>,
-    #[serde(default)]
     pub end: Option<End>,
     /// In place of models: the digest of a job's policy, whose instances get certificates.
     #[serde(default, skip_serializing_if = "Option::is_none", with = "serde_bytes")]
@@ -128,10 +124,6 @@ impl Deployment {
             excluded: Vec::new(),
             token_salts: BTreeMap::new(),
         }
-    }
-
-    fn usual_certificate_age() -> u64 {
-        DAY
     }
 
     /// What is left of it when it ends.

@@ -2,31 +2,15 @@
 
 use std::marker::PhantomData;
 
-use cloister_attest::Verified;
+use cloister_attest::{Binding, Nonce, Role, Verified};
 use hpke::aead::ChaCha20Poly1305;
 use hpke::kdf::HkdfSha256;
 use hpke::kem::X25519HkdfSha256 as Kem;
 use hpke::{Deserializable, Kem as _, OpModeR, OpModeS, Serializable};
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
-use crate::Error;
-use crate::messages::{decode, encode};
-
-pub trait Content: Serialize + DeserializeOwned {
-    const LABEL: &str;
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct Envelope<T> {
-    #[serde(with = "serde_bytes")]
-    encapsulated: Vec<u8>,
-    #[serde(with = "serde_bytes")]
-    ciphertext: Vec<u8>,
-    #[serde(skip)]
-    content: PhantomData<fn() -> T>,
-}
+use crate::messages::{Applicant, Content, Envelope, decode, encode};
+use crate::{Error, Prover};
 
 /// An enclave's key for a single envelope.
 pub struct Recipient {
@@ -76,5 +60,20 @@ impl Recipient {
         let opened =
             opened.map_err(|_| Error::Untrusted("the keys are for another enclave".into()));
         decode(&Zeroizing::new(opened?))
+    }
+}
+
+impl Prover {
+    pub async fn apply(
+        &self,
+        role: Role,
+        statement: &[u8],
+        nonce: &Nonce,
+    ) -> Result<(Recipient, Applicant), Error> {
+        let recipient = Recipient::generate();
+        let key = recipient.public.clone();
+        let evidence =
+            self.evidence(Binding { role, key: &key, statement, nonce }.report_data()).await?;
+        Ok((recipient, Applicant { key: key.into(), evidence }))
     }
 }

@@ -8,30 +8,39 @@
 //! client ── attest, describe ──┘   └─────── attest, join ────────────── another replica
 //! ```
 
+#![warn(missing_docs)]
+
 mod callers;
 pub mod certificates;
 mod client;
 mod deployment;
+#[cfg(feature = "envelope")]
 pub mod envelope;
 mod error;
 mod identity;
 #[cfg(feature = "inference")]
 pub mod inference;
+#[cfg(feature = "make-certificates")]
+mod issuing;
 #[cfg(feature = "job")]
 pub mod job;
 mod join_policy;
+#[cfg(feature = "envelope")]
 mod lease;
 pub mod messages;
 mod prover;
 
 pub use callers::{Callers, Client, Credential};
 pub use client::{
-    AttestedKeyService, Change, Description, ExpectedKeyService, Identity, MAX_MOVES, certify,
+    AttestedKeyService, Change, Description, ExpectedKeyService, Identity, MAX_MOVES,
 };
 pub use deployment::{Backup, DeployedModel, Deployment, End, Signed};
 pub use error::Error;
 pub use identity::{Owner, OwnerKey, ServiceId, check_name};
+#[cfg(feature = "make-certificates")]
+pub use issuing::certify;
 pub use join_policy::{JoinPolicy, KeyServiceId};
+#[cfg(feature = "envelope")]
 pub use lease::{Grant, Lease, Update};
 pub use messages::{decode, encode};
 pub use prover::{AttestationContext, COLLATERAL_PATH, Prover, blocking};

@@ -11,7 +11,6 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::{ByteArray, ByteBuf};
 use zeroize::Zeroizing;
 
-use crate::envelope::{Content, Envelope};
 use crate::{Error, Owner, OwnerKey, ServiceId, Signed};
 
 pub const MAX_MESSAGE_BYTES: usize = 1 << 20;
@@ -79,7 +78,6 @@ pub struct Listing {
     /// The certificate that signs those of the servers. Empty for a service that has ended.
     pub authority: ByteBuf,
     /// The same for the old code of an upgrade that overlaps. Otherwise empty.
-    #[serde(default)]
     pub earlier: ByteBuf,
 }
 
@@ -158,7 +156,6 @@ pub struct Deploy {
     /// Or the same from another key service, after a [`Receive`].
     pub handed: Option<Envelope<ModelKeys>>,
     pub rotate: bool,
-    #[serde(default)]
     pub overlap: bool,
 }
 
@@ -173,6 +170,20 @@ pub struct HandOver {
 /// Asks for the signer's services.
 #[derive(Serialize, Deserialize)]
 pub struct List;
+
+pub trait Content: Serialize + DeserializeOwned {
+    const LABEL: &str;
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Envelope<T> {
+    #[serde(with = "serde_bytes")]
+    pub(crate) encapsulated: Vec<u8>,
+    #[serde(with = "serde_bytes")]
+    pub(crate) ciphertext: Vec<u8>,
+    #[serde(skip)]
+    pub(crate) content: PhantomData<fn() -> T>,
+}
 
 /// Each with the digest of its sealed file.
 #[derive(Clone, Default, Serialize, Deserialize)]

@@ -4,9 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use bytes::Bytes;
-use cloister_attest::{
-    Binding, Evidence, Measurement, Need, Nonce, ReportData, Role, Roots, Verifier,
-};
+use cloister_attest::{CollateralId, Evidence, Measurement, ReportData, Roots, Verifier};
 use cloister_net::{HttpClient, Network, http_url};
 use cloister_platform::Enclave;
 use hyper::{Request, Uri};
@@ -14,8 +12,7 @@ use serde_bytes::ByteBuf;
 use tokio::sync::Mutex;
 
 use crate::Error;
-use crate::envelope::Recipient;
-use crate::messages::{Applicant, decode, encode};
+use crate::messages::{decode, encode};
 
 /// Where `cloister collateral` takes [`Evidence`] and answers with its files, both in CBOR.
 pub const COLLATERAL_PATH: &str = "/v1/collateral";
@@ -37,11 +34,11 @@ pub struct Prover {
     pub context: AttestationContext,
     measurement: Measurement,
     source: Option<(HttpClient, Uri)>,
-    kept: Mutex<Option<Kept>>,
+    cached: Mutex<Option<CachedCollateral>>,
 }
 
-struct Kept {
-    need: Need,
+struct CachedCollateral {
+    id: CollateralId,
     files: Vec<ByteBuf>,
     until: Instant,
 }
@@ -76,7 +73,9 @@ impl Prover {
                 HttpClient::new(context.network.clone(), None)?,
                 http_url(url, COLLATERAL_PATH)?,
             )),
-            None if own.collateral.is_empty() && own.need().map_err(unreadable)?.is_some() => {
+            None if own.collateral.is_empty()
+                && own.collateral_id().map_err(unreadable)?.is_some() =>
+            {
                 return Err(Error::Invalid(format!(
                     "evidence of {} needs collateral; run `cloister collateral` on the host, and \
                      give its URL as `collateral`",
@@ -85,49 +84,37 @@ impl Prover {
             }
             None => None,
         };
-        Ok(Self { enclave, context, measurement, source, kept: Mutex::new(None) })
+        Ok(Self { enclave, context, measurement, source, cached: Mutex::new(None) })
     }
 
     pub fn measurement(&self) -> &Measurement {
         &self.measurement
     }
 
-    pub async fn apply(
-        &self,
-        role: Role,
-        statement: &[u8],
-        nonce: &Nonce,
-    ) -> Result<(Recipient, Applicant), Error> {
-        let recipient = Recipient::generate();
-        let key = recipient.public.clone();
-        let evidence =
-            self.evidence(Binding { role, key: &key, statement, nonce }.report_data()).await?;
-        Ok((recipient, Applicant { key: key.into(), evidence }))
-    }
-
     pub async fn evidence(&self, data: ReportData) -> Result<Evidence, Error> {
         let enclave = self.enclave.clone();
         let mut evidence = blocking(move || Ok(enclave.evidence(&data)?)).await?;
-        let Some((source, need)) = self.source.as_ref().zip(evidence.need().map_err(unreadable)?)
+        let Some((source, id)) =
+            self.source.as_ref().zip(evidence.collateral_id().map_err(unreadable)?)
         else {
             return Ok(evidence);
         };
-        let mut kept = self.kept.lock().await;
+        let mut cached = self.cached.lock().await;
         // New firmware needs other certificates.
-        let old = kept.take().filter(|kept| kept.need == need);
+        let old = cached.take().filter(|cached| cached.id == id);
         let after = |pause| Instant::now() + pause;
-        let kept = kept.insert(match old {
+        let cached = cached.insert(match old {
             Some(fresh) if Instant::now() < fresh.until => fresh,
             old => match (fetch(source, &evidence).await, old) {
-                (Ok(files), _) => Kept { need, files, until: after(REFRESH) },
+                (Ok(files), _) => CachedCollateral { id, files, until: after(REFRESH) },
                 (Err(error), Some(old)) => {
                     tracing::warn!("keeping the older collateral: {error}");
-                    Kept { until: after(RETRY), ..old }
+                    CachedCollateral { until: after(RETRY), ..old }
                 }
                 (Err(error), None) => return Err(error),
             },
         });
-        evidence.collateral.splice(..0, kept.files.iter().cloned());
+        evidence.collateral.splice(..0, cached.files.iter().cloned());
         Ok(evidence)
     }
 }

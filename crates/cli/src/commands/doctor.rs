@@ -27,7 +27,7 @@ struct Finding {
 
 impl Args {
     pub fn run(self, console: Console) -> Result<(), Error> {
-        let findings = [Platform::Sgx, Platform::Tdx, Platform::Snp, Platform::Nitro].map(examine);
+        let findings: Vec<_> = Platform::HARDWARE.iter().copied().filter_map(examine).collect();
         let kernels: Vec<&str> = Isa::available().map(Isa::name).collect();
         let (vsock, epc) = (Path::new("/dev/vsock").exists(), epc_bytes());
         let json =
@@ -48,16 +48,12 @@ impl Args {
     }
 }
 
-fn examine(platform: Platform) -> Finding {
-    let sign = match platform {
-        Platform::Tdx => "/sys/module/kvm_intel/parameters/tdx",
-        Platform::Snp => "/sys/module/kvm_amd/parameters/sev_snp",
-        Platform::Nitro => "/dev/nitro_enclaves",
-        _ => "/dev/sgx_enclave",
-    };
-    let host = match sign.starts_with("/dev") {
-        true => Path::new(sign).exists(),
-        false => fs::read_to_string(sign).is_ok_and(|text| matches!(text.trim(), "Y" | "1")),
+/// Returns `None` if this build has no driver for `platform`.
+fn examine(platform: Platform) -> Option<Finding> {
+    let indicator = cloister_platform::host_indicator(platform)?;
+    let host = match indicator.starts_with("/dev") {
+        true => Path::new(indicator).exists(),
+        false => fs::read_to_string(indicator).is_ok_and(|text| matches!(text.trim(), "Y" | "1")),
     };
     let mut finding = Finding {
         platform,
@@ -87,11 +83,11 @@ fn examine(platform: Platform) -> Finding {
             "yes: this machine can start such enclaves".into()
         }
         Err(cloister_platform::Error::Absent { cause, .. }) => {
-            format!("no: as a host, {sign} is missing or off; as an enclave, {cause}")
+            format!("no: as a host, {indicator} is missing or off; as an enclave, {cause}")
         }
         Err(error) => format!("broken: {error}"),
     };
-    finding
+    Some(finding)
 }
 
 /// SGX's protected memory, on all NUMA nodes.

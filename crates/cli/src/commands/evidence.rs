@@ -2,7 +2,7 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use cloister_attest::{Appraisal, Evidence, Platform, Roots, Tcb, Time, Verifier};
+use cloister_attest::{Appraisal, Evidence, Platform, Roots, Time, Verifier};
 use cloister_client::Trust;
 use cloister_owner::Error;
 use cloister_text::decode_text;
@@ -56,7 +56,7 @@ impl Args {
             "configured_pin": claims.measurement,
             "report_data": claims.report_data.map(hex::encode),
             "debug": claims.debug,
-            "tcb_status": if let Tcb::Intel(tcb) = &claims.tcb { Some(&tcb.status) } else { None },
+            "tcb_status": claims.tcb.as_ref().and_then(|tcb| tcb.status()),
         });
         let fields = json.as_object_mut().expect("an object");
         fields.extend(claims.details);

@@ -1,42 +1,58 @@
 //! AMD's Key Distribution Service (publication 57230).
 
-use cloister_attest::snp::{Level, Need, Product};
+use std::sync::Arc;
+
+use cloister_attest::Evidence;
+use cloister_attest::snp::{CollateralQuery, Level, Product};
 use cloister_net::Fingerprint;
 use serde_bytes::ByteBuf;
 
-use super::{Fetcher, Files, der};
+use super::{Fetch, Fetcher, Files, Query, der};
+
+pub(super) fn query(evidence: &Evidence) -> Result<Arc<dyn Query>, String> {
+    let mut query = CollateralQuery::of(&evidence.report)?;
+    narrow(&mut query, &evidence.collateral);
+    Ok(Arc::new(query))
+}
+
+impl Query for CollateralQuery {
+    fn name(&self) -> String {
+        let paths =
+            self.candidates.iter().map(|(product, chip, level)| key_path(*product, chip, level));
+        format!("{}-{}", signer(self), Fingerprint::of(paths.collect::<String>().as_bytes()))
+    }
+
+    fn fetch<'a>(&'a self, fetcher: &'a Fetcher) -> Fetch<'a> {
+        Box::pin(fetch(fetcher, self))
+    }
+}
 
 /// An old report does not name its product, but a certificate that came with it does.
-pub(super) fn narrow(need: &mut Need, given: &[ByteBuf]) {
+fn narrow(query: &mut CollateralQuery, given: &[ByteBuf]) {
     let is_named = |(product, ..): &(Product, _, _)| {
         let name = format!("-{product}");
         let mut certificates = given.iter().filter_map(|file| der("", file).ok());
         certificates.any(|der| der.windows(name.len()).any(|window| window == name.as_bytes()))
     };
-    if need.candidates.iter().any(is_named) {
-        need.candidates.retain(is_named);
+    if query.candidates.iter().any(is_named) {
+        query.candidates.retain(is_named);
     }
 }
 
-pub(super) fn name(need: &Need) -> String {
-    let paths =
-        need.candidates.iter().map(|(product, chip, level)| key_path(*product, chip, level));
-    format!("{}-{}", signer(need), Fingerprint::of(paths.collect::<String>().as_bytes()))
-}
-
-pub(super) async fn fetch(fetcher: &Fetcher, need: &Need) -> Result<Files, String> {
+async fn fetch(fetcher: &Fetcher, query: &CollateralQuery) -> Result<Files, String> {
     let base = &fetcher.sources.amd;
-    for (product, chip, level) in &need.candidates {
+    for (product, chip, level) in &query.candidates {
         let mut files = Vec::new();
         // Otherwise only the host has the key's certificate, and gives it to the guest.
-        if !need.is_by_provider && chip.bytes().any(|digit| digit != b'0') {
+        if !query.is_by_provider && chip.bytes().any(|digit| digit != b'0') {
             let Some(key) = fetcher.find(base, &key_path(*product, chip, level)).await? else {
                 continue;
             };
             files.push(der("the VCEK", key.body())?);
         }
-        let get =
-            async |name| fetcher.get(base, &format!("/{}/v1/{product}/{name}", signer(need))).await;
+        let get = async |name| {
+            fetcher.get(base, &format!("/{}/v1/{product}/{name}", signer(query))).await
+        };
         let chain =
             pem::parse_many(get("cert_chain").await?.body()).ok().filter(|chain| chain.len() == 2);
         files.extend(
@@ -51,8 +67,8 @@ pub(super) async fn fetch(fetcher: &Fetcher, need: &Need) -> Result<Files, Strin
     Err(format!("{base} does not know this chip; check the URL"))
 }
 
-fn signer(need: &Need) -> &'static str {
-    if need.is_by_provider { "vlek" } else { "vcek" }
+fn signer(query: &CollateralQuery) -> &'static str {
+    if query.is_by_provider { "vlek" } else { "vcek" }
 }
 
 fn key_path(

@@ -1,19 +1,35 @@
 //! Version 4 of the API of Intel's Provisioning Certification Service, which a PCCS has too.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use bytes::Bytes;
-use cloister_attest::intel::{Collateral, Need};
+use cloister_attest::Evidence;
+use cloister_attest::intel::{Collateral, CollateralQuery};
 use hyper::Response;
 use percent_encoding::percent_decode;
 use serde_json::value::RawValue;
 use x509_parser::extensions::{DistributionPointName, GeneralName, ParsedExtension};
 
-use super::{Fetcher, Files, der};
+use super::{Fetch, Fetcher, Files, Query, der};
 
-pub(super) async fn fetch(
+pub(super) fn query(evidence: &Evidence) -> Result<Arc<dyn Query>, String> {
+    Ok(Arc::new(CollateralQuery::of(&evidence.report)?))
+}
+
+impl Query for CollateralQuery {
+    fn name(&self) -> String {
+        format!("{}-{}-{}", self.tee, self.fmspc, self.authority)
+    }
+
+    fn fetch<'a>(&'a self, fetcher: &'a Fetcher) -> Fetch<'a> {
+        Box::pin(fetch(fetcher, self))
+    }
+}
+
+async fn fetch(
     fetcher: &Fetcher,
-    Need { tee, fmspc, authority }: &Need,
+    CollateralQuery { tee, fmspc, authority }: &CollateralQuery,
 ) -> Result<Files, String> {
     let base = &fetcher.sources.intel;
     let get = async |tee: &str, path: &str| {

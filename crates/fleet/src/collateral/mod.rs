@@ -7,6 +7,7 @@ mod intel;
 use std::collections::HashMap;
 use std::convert::Infallible;
 use std::path::PathBuf;
+use std::pin::Pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -15,7 +16,7 @@ use axum::extract::State;
 use axum::http::StatusCode;
 use axum::routing::post;
 use bytes::Bytes;
-use cloister_attest::{Evidence, Need};
+use cloister_attest::{Evidence, Platform};
 use cloister_net::{HttpClient, Listener, Network, http_url};
 use cloister_protocol::{COLLATERAL_PATH, Error};
 use cloister_vault::{Access, AtomicFile, Error as VaultError, read_bytes};
@@ -26,8 +27,12 @@ use tokio::sync::Mutex;
 pub const INTEL: &str = "https://api.trustedservices.intel.com";
 pub const AMD: &str = "https://kdsintf.amd.com";
 
+/// For each TEE that needs collateral, the function that reads its query from evidence.
+const QUERIES: &[(Platform, ReadQuery)] =
+    &[(Platform::Sgx, intel::query), (Platform::Tdx, intel::query), (Platform::Snp, amd::query)];
+
 /// Kinds of Intel platform, and AMD chips.
-const MAX_KEPT: usize = 4096;
+const MAX_CACHED: usize = 4096;
 const MAX_CONNECTIONS: usize = 256;
 const MAX_CACHED_BYTES: usize = 4 << 20;
 /// After a failure. AMD refuses a request that is repeated within ten seconds.
@@ -49,12 +54,31 @@ pub struct Sources {
 pub struct Fetcher {
     sources: Sources,
     web: HttpClient,
-    kept: Mutex<HashMap<Need, Arc<Mutex<Kept>>>>,
+    cached: Mutex<HashMap<String, Entry>>,
 }
 
 type Files = Vec<ByteBuf>;
+type Fetch<'a> = Pin<Box<dyn Future<Output = Result<Files, String>> + Send + 'a>>;
+type ReadQuery = fn(&Evidence) -> Result<Arc<dyn Query>, String>;
 
-struct Kept {
+/// A request to a vendor's service for one machine's collateral. Each vendor's module has one.
+trait Query: Send + Sync {
+    /// Names the collateral in the cache, in memory and on disk. Queries that ask for different
+    /// files must have different names.
+    fn name(&self) -> String;
+
+    /// Downloads the files, in the form that the TEE's verifier reads.
+    fn fetch<'a>(&'a self, fetcher: &'a Fetcher) -> Fetch<'a>;
+}
+
+/// A query, and the latest answer to it.
+#[derive(Clone)]
+struct Entry {
+    query: Arc<dyn Query>,
+    cached: Arc<Mutex<Cached>>,
+}
+
+struct Cached {
     files: Result<Files, String>,
     due: Instant,
 }
@@ -68,29 +92,37 @@ impl Fetcher {
             std::fs::create_dir_all(folder).map_err(VaultError::io("create", folder))?;
         }
         let web = HttpClient::new(Network::Direct, sources.authorities.as_deref())?;
-        Ok(Self { sources, web, kept: Mutex::default() })
+        Ok(Self { sources, web, cached: Mutex::default() })
     }
 
     /// Those that `evidence` needs, beside what it has.
     pub async fn files(&self, evidence: &Evidence) -> Result<Files, Error> {
-        let need = evidence.need().map_err(|problem| {
-            Error::Invalid(format!("this is no evidence of {}: {problem}", evidence.platform))
+        let platform = evidence.platform;
+        if !platform.has_collateral() {
+            return Ok(Vec::new());
+        }
+        let (_, read) =
+            QUERIES.iter().find(|(listed, _)| *listed == platform).ok_or_else(|| {
+                Error::Invalid(format!("this release cannot fetch the collateral of {platform}"))
+            })?;
+        let query = read(evidence).map_err(|problem| {
+            Error::Invalid(format!("this is no evidence of {platform}: {problem}"))
         })?;
-        let Some(mut need) = need else { return Ok(Vec::new()) };
-        if let Need::Snp(need) = &mut need {
-            amd::narrow(need, &evidence.collateral);
+        let name = query.name();
+        let mut all = self.cached.lock().await;
+        if all.len() >= MAX_CACHED {
+            all.retain(|_, entry| entry.cached.try_lock().is_ok_and(|cached| cached.files.is_ok()));
         }
-        let mut all = self.kept.lock().await;
-        if all.len() >= MAX_KEPT {
-            all.retain(|_, kept| kept.try_lock().is_ok_and(|kept| kept.files.is_ok()));
+        if all.len() >= MAX_CACHED && !all.contains_key(&name) {
+            return Err(Error::Invalid(format!("it has its limit of {MAX_CACHED} platforms")));
         }
-        if all.len() >= MAX_KEPT && !all.contains_key(&need) {
-            return Err(Error::Invalid(format!("it has its limit of {MAX_KEPT} platforms")));
-        }
-        let first = || Arc::new(Mutex::new(Kept { files: self.load(&need), due: Instant::now() }));
-        let kept = all.entry(need.clone()).or_insert_with(first).clone();
+        let first = || {
+            let cached = Cached { files: self.load(&*query), due: Instant::now() };
+            Entry { query, cached: Arc::new(Mutex::new(cached)) }
+        };
+        let entry = all.entry(name).or_insert_with(first).clone();
         drop(all);
-        self.refresh(&need, &kept).await.map_err(Error::Network)
+        self.refresh(&entry).await.map_err(Error::Network)
     }
 
     /// Serves until the future is dropped.
@@ -106,42 +138,39 @@ impl Fetcher {
     async fn keep_fresh(&self) -> Infallible {
         loop {
             tokio::time::sleep(RETRY.min(self.sources.refresh)).await;
-            let all = self.kept.lock().await.clone();
-            for (need, kept) in all {
-                if kept.lock().await.files.is_ok() {
-                    let _ = self.refresh(&need, &kept).await;
+            let all = self.cached.lock().await.clone();
+            for entry in all.values() {
+                if entry.cached.lock().await.files.is_ok() {
+                    let _ = self.refresh(entry).await;
                 }
             }
         }
     }
 
-    async fn refresh(&self, need: &Need, kept: &Mutex<Kept>) -> Result<Files, String> {
-        let (mut before, refresh) = (kept.lock().await, self.sources.refresh);
+    async fn refresh(&self, Entry { query, cached }: &Entry) -> Result<Files, String> {
+        let (mut before, refresh) = (cached.lock().await, self.sources.refresh);
         if Instant::now() < before.due {
             return before.files.clone();
         }
         before.due = Instant::now() + RETRY.min(refresh);
         // Nobody waits for a slow vendor while there are older files.
         let held = Some(before).filter(|before| before.files.is_err());
-        let fetched = match need {
-            Need::Intel(need) => intel::fetch(self, need).await,
-            Need::Snp(need) => amd::fetch(self, need).await,
-        };
-        let mut kept = match held {
+        let fetched = query.fetch(self).await;
+        let mut cached = match held {
             Some(held) => held,
-            None => kept.lock().await,
+            None => cached.lock().await,
         };
         match fetched {
             Ok(files) => {
-                self.store(need, &files);
-                *kept = Kept { files: Ok(files), due: Instant::now() + refresh };
+                self.store(&**query, &files);
+                *cached = Cached { files: Ok(files), due: Instant::now() + refresh };
             }
-            Err(problem) if kept.files.is_ok() => {
+            Err(problem) if cached.files.is_ok() => {
                 tracing::warn!("keeping the older collateral: {problem}")
             }
-            Err(problem) => kept.files = Err(problem),
+            Err(problem) => cached.files = Err(problem),
         }
-        kept.files.clone()
+        cached.files.clone()
     }
 
     /// `None` if there is no such thing.
@@ -162,26 +191,23 @@ impl Fetcher {
             .ok_or_else(|| format!("{base} does not have {path}; check the URL"))
     }
 
-    fn cached(&self, need: &Need) -> Option<PathBuf> {
-        let name = match need {
-            Need::Intel(need) => format!("{}-{}-{}", need.tee, need.fmspc, need.authority),
-            Need::Snp(need) => amd::name(need),
-        };
-        Some(self.sources.cache.as_ref()?.join(name + ".cbor"))
+    fn cache_path(&self, query: &dyn Query) -> Option<PathBuf> {
+        Some(self.sources.cache.as_ref()?.join(query.name() + ".cbor"))
     }
 
-    fn load(&self, need: &Need) -> Result<Files, String> {
+    fn load(&self, query: &dyn Query) -> Result<Files, String> {
         let bytes = self
-            .cached(need)
+            .cache_path(query)
             .and_then(|path| read_bytes(&path, MAX_CACHED_BYTES, "collateral").ok());
         bytes
             .and_then(|bytes| ciborium::from_reader(&bytes[..]).ok())
             .ok_or_else(|| "it is not fetched yet".into())
     }
 
-    fn store(&self, need: &Need, files: &Files) {
-        if let Some(Err(error)) =
-            self.cached(need).map(|path| AtomicFile::save(&path, Access::Usual, &encode(files)))
+    fn store(&self, query: &dyn Query, files: &Files) {
+        if let Some(Err(error)) = self
+            .cache_path(query)
+            .map(|path| AtomicFile::save(&path, Access::Usual, &encode(files)))
         {
             tracing::warn!("{error}");
         }

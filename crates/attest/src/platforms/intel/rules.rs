@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::Tcb;
+use super::IntelTcb;
 use crate::Checks;
 use crate::check::list;
 
@@ -39,15 +39,25 @@ pub enum Status {
 pub struct Advisory(String);
 
 impl Rules {
-    pub(crate) fn judge(&self, tcb: &Tcb, checks: &mut Checks) {
-        self.admit(std::slice::from_ref(&tcb.status), &tcb.advisories, tcb.evaluation, checks);
+    pub(super) fn check(&self, tcb: &IntelTcb, checks: &mut Checks) {
+        self.check_rating(
+            std::slice::from_ref(&tcb.status),
+            &tcb.advisories,
+            tcb.evaluation,
+            checks,
+        );
     }
 
-    pub(crate) fn cover(&self, other: &Self, checks: &mut Checks) {
-        self.admit(&other.status_names(), &other.advisory_names(), other.min_evaluation, checks);
+    pub(super) fn check_covers(&self, other: &Self, checks: &mut Checks) {
+        self.check_rating(
+            &other.status_names(),
+            &other.advisory_names(),
+            other.min_evaluation,
+            checks,
+        );
     }
 
-    fn admit(
+    fn check_rating(
         &self,
         statuses: &[String],
         advisories: &[String],

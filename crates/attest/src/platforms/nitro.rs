@@ -14,8 +14,26 @@ use serde_bytes::{ByteArray, ByteBuf};
 use serde_json::json;
 
 use crate::claims::details;
+use crate::tee::{MeasurementSyntax, Tee, Vendor};
 use crate::verifier::{DAMAGED, FORGED};
-use crate::{Checks, Claims, Evidence, Measurement, Platform, Tcb, Time, Verifier, roots, x509};
+use crate::{Checks, Claims, Evidence, Measurement, Platform, Time, Verifier, x509};
+
+pub(super) static NITRO: Tee = Tee {
+    name: "nitro",
+    title: "Nitro",
+    vendor: &AWS,
+    measurement: MeasurementSyntax { registers: &["PCR0"], register_len: 48, launch_data: None },
+    stated_measurement,
+    collateral_id: None,
+    verify,
+};
+
+static AWS: Vendor = Vendor {
+    name: "AWS",
+    roots: &[("", "641a0321a3e244efe456463195d606317ed7cdcc3c1756e09893f3c68f79bb5b")],
+    // A document reports no TCB, so a policy has no rules for one.
+    check_covers: |_, _, _| {},
+};
 
 const MAX_AUTHORITIES: usize = 8;
 
@@ -34,21 +52,17 @@ struct Document {
     nonce: Option<ByteBuf>,
 }
 
-pub(crate) fn stated_measurement(bytes: &[u8]) -> Result<Measurement, String> {
+fn stated_measurement(bytes: &[u8]) -> Result<Measurement, String> {
     Ok(parse(bytes)?.1.measurement())
 }
 
-pub(crate) fn claims(
-    evidence: &Evidence,
-    verifier: Verifier,
-    checks: &mut Checks,
-) -> Option<Claims> {
+fn verify(evidence: &Evidence, verifier: Verifier, checks: &mut Checks) -> Option<Claims> {
     let (envelope, document) =
         checks.attempt("format", "a document of nitro", parse(&evidence.report), DAMAGED)?;
     // The document has its root. One that is offered beside it must be the same.
     let offered = x509::items(&evidence.collateral).ok()?;
     for root in offered.iter().chain([&*document.cabundle[0]]) {
-        roots::check("AWS", &[&verifier.roots.aws], root, checks)?;
+        verifier.roots.check(&AWS, root, checks)?;
     }
     let chain = [&document.certificate].into_iter().chain(&document.cabundle);
     let chain: Vec<_> = chain.map(|der| x509::certificate(der)).collect::<Option<_>>()?;
@@ -76,7 +90,7 @@ pub(crate) fn claims(
         debug: measurement.value.iter().all(|&byte| byte == 0),
         measurement,
         report_data: document.user_data.map(ByteBuf::into_vec),
-        tcb: Tcb::Unstated,
+        tcb: None,
         issued: Some(Time(document.timestamp / 1000)),
         details: details(json!({
             "module_id": document.module_id,

@@ -2,27 +2,38 @@
 
 use std::fs::File;
 use std::os::fd::AsRawFd;
+use std::sync::Arc;
 
 pub use aws_nitro_enclaves_nsm_api::api::{self, Request, Response};
 use aws_nitro_enclaves_nsm_api::driver::nsm_process_request;
 use cloister_attest::{Evidence, Platform, ReportData};
 
+use super::{Driver, Launcher};
 use crate::files::failed;
 use crate::{Enclave, Error, Sealer};
 
-pub const DEVICE: &str = "/dev/nsm";
+pub(super) const DRIVER: Driver = Driver {
+    platform: Platform::Nitro,
+    host_indicator: "/dev/nitro_enclaves",
+    prepare: || {},
+    open: || Ok(Arc::new(Nitro(Device::open()?))),
+    // This is `nitro-cli`, on the parent instance.
+    launcher: Some(Launcher { device: DEVICE, cid: 3, port: 9000, ready: 0xb7 }),
+};
+
+const DEVICE: &str = "/dev/nsm";
 
 pub trait Module: Send + Sync {
     fn process(&self, request: Request) -> Response;
 }
 
 /// The real one.
-pub struct Device(File);
+struct Device(File);
 
 pub struct Nitro<M>(pub M);
 
 impl Device {
-    pub fn open() -> Result<Self, Error> {
+    fn open() -> Result<Self, Error> {
         let file = File::options().read(true).write(true).open(DEVICE);
         file.map(Self)
             .map_err(|error| failed("open", DEVICE.as_ref())(error).absent(Platform::Nitro))

@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::{Deserialize, Deserializer, Serialize, de};
 
-use super::Tcb;
+use super::SnpTcb;
 use crate::Checks;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -40,9 +40,9 @@ pub struct Level {
 }
 
 impl Rules {
-    pub(crate) fn judge(&self, tcb: &Tcb, checks: &mut Checks) {
-        self.admit_level(tcb.product, tcb.level, checks);
-        self.admit_list(tcb.has_revocation_list, checks);
+    pub(super) fn check(&self, tcb: &SnpTcb, checks: &mut Checks) {
+        self.check_level(tcb.product, tcb.level, checks);
+        self.check_revocation_list(tcb.has_revocation_list, checks);
         let problem = "the report was not asked for by the guest's most privileged code";
         checks.require("VMPL", tcb.vmpl == 0, (0, tcb.vmpl), problem);
         let found = if tcb.allows_migration { "allowed" } else { "forbidden" };
@@ -51,21 +51,21 @@ impl Rules {
         checks.require("migration agent", !tcb.allows_migration, ("forbidden", found), problem);
     }
 
-    pub(crate) fn cover(&self, other: &Self, checks: &mut Checks) {
+    pub(super) fn check_covers(&self, other: &Self, checks: &mut Checks) {
         other
             .min_tcb
             .iter()
-            .for_each(|(product, level)| self.admit_level(*product, *level, checks));
-        self.admit_list(!other.allow_missing_crl, checks);
+            .for_each(|(product, level)| self.check_level(*product, *level, checks));
+        self.check_revocation_list(!other.allow_missing_crl, checks);
     }
 
-    pub(crate) fn admits_packed(&self, product: Product, level: u64) -> bool {
+    pub(super) fn admits_packed(&self, product: Product, level: u64) -> bool {
         let mut checks = Checks::default();
-        self.admit_level(product, Level::unpack(level.to_le_bytes(), product), &mut checks);
+        self.check_level(product, Level::unpack(level.to_le_bytes(), product), &mut checks);
         checks.failure().is_none()
     }
 
-    fn admit_level(&self, product: Product, found: Level, checks: &mut Checks) {
+    fn check_level(&self, product: Product, found: Level, checks: &mut Checks) {
         let (name, key) = (format!("TCB of {product}"), product.to_string().to_lowercase());
         match self.min_tcb.get(&product) {
             Some(&least) => {
@@ -83,12 +83,12 @@ impl Rules {
         };
     }
 
-    fn admit_list(&self, is_there: bool, checks: &mut Checks) {
+    fn check_revocation_list(&self, is_present: bool, checks: &mut Checks) {
         let expected = if self.allow_missing_crl { "present or missing" } else { "present" };
         checks.require(
             "revocation list",
-            is_there || self.allow_missing_crl,
-            (expected, if is_there { "present" } else { "missing" }),
+            is_present || self.allow_missing_crl,
+            (expected, if is_present { "present" } else { "missing" }),
             "AMD's revocation list is missing; have the host fetch it, or write \
              `allow_missing_crl = true` under [snp]",
         );

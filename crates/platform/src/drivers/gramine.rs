@@ -1,14 +1,23 @@
 //! SGX, through Gramine's `/dev/attestation`.
 
 use std::path::Path;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use cloister_attest::{Evidence, Platform, ReportData};
 use cloister_vault::Key;
 use zeroize::Zeroizing;
 
+use super::Driver;
 use crate::files::{failed, read, read_word};
-use crate::{Enclave, Error, Files, Generation, Sealer, lock};
+use crate::{Enclave, Error, Files, Generation, Kernel, Sealer, lock};
+
+pub(super) const DRIVER: Driver = Driver {
+    platform: Platform::Sgx,
+    host_indicator: "/dev/sgx_enclave",
+    prepare: || {},
+    open: || Ok(Arc::new(Gramine::open(Kernel)?)),
+    launcher: None,
+};
 
 const KIND: &str = "/dev/attestation/attestation_type";
 const REPORT_DATA: &str = "/dev/attestation/user_report_data";

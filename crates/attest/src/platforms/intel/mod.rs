@@ -5,6 +5,8 @@
 
 mod rules;
 
+use std::sync::Arc;
+
 pub use dcap_qvl::QuoteCollateralV3 as Collateral;
 use dcap_qvl::quote::{Quote, Report};
 use dcap_qvl::verify::QuoteVerifier;
@@ -13,24 +15,65 @@ use serde::Deserialize;
 use serde_json::json;
 
 use crate::claims::details;
+use crate::tee::{MeasurementSyntax, Tee, Vendor};
 use crate::verifier::{DAMAGED, FORGED};
-use crate::{Checks, Claims, Evidence, Measurement, Platform, Time, Verifier, floor, roots, x509};
+use crate::{
+    Checks, Claims, CollateralId, Evidence, Measurement, Platform, Policy, Tcb, Time, Verifier,
+    floor, x509,
+};
+
+pub(super) static SGX: Tee = Tee {
+    name: "sgx",
+    title: "SGX",
+    vendor: &INTEL,
+    measurement: MeasurementSyntax {
+        registers: &["MRENCLAVE"],
+        register_len: 32,
+        launch_data: None,
+    },
+    stated_measurement,
+    collateral_id: Some(|quote| CollateralQuery::of(quote).map(CollateralId::of)),
+    verify,
+};
+
+pub(super) static TDX: Tee = Tee {
+    name: "tdx",
+    title: "TDX",
+    vendor: &INTEL,
+    measurement: MeasurementSyntax {
+        // MRTD covers only the firmware. RTMR0 has the ACPI tables, which are code too.
+        registers: &["MRTD", "RTMR0", "RTMR1", "RTMR2"],
+        register_len: 48,
+        launch_data: Some(("MRCONFIGID", 48)),
+    },
+    stated_measurement,
+    collateral_id: Some(|quote| CollateralQuery::of(quote).map(CollateralId::of)),
+    verify,
+};
+
+static INTEL: Vendor = Vendor {
+    name: "Intel",
+    roots: &[("", "44a0196b2b99f889b8e149e95b807a350e7424964399e885a7cbb8ccfab674d3")],
+    check_covers: |policy, other, checks| policy.intel.check_covers(&other.intel, checks),
+};
 
 const SGX_DEBUG: u8 = 0x02;
 /// Debugging, and the three kinds of profiling by the host.
 const TDX_DEBUG: u8 = 0x71;
 
-#[derive(Clone, Debug)]
-pub struct Tcb {
-    /// In Intel's spelling.
-    pub status: String,
-    pub advisories: Vec<String>,
-    /// The number of the evaluation that the status is from. Intel raises it with each recovery.
-    pub evaluation: u32,
+/// Intel's rating of a machine.
+#[derive(Debug)]
+struct IntelTcb {
+    /// A [`Status`], in Intel's spelling.
+    status: String,
+    advisories: Vec<String>,
+    /// The number of the evaluation that the status is from. Intel raises it with each TCB recovery.
+    evaluation: u32,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Need {
+/// What to ask Intel's service for, to get a quote's collateral.
+#[derive(Clone, Debug)]
+pub struct CollateralQuery {
     /// `sgx` or `tdx`.
     pub tee: &'static str,
     /// The kind of CPU and board, in hex.
@@ -48,8 +91,28 @@ struct Statement {
     tcb_evaluation_data_number: u32,
 }
 
-impl Need {
-    pub(crate) fn of(quote: &[u8]) -> Result<Self, String> {
+impl Tcb for IntelTcb {
+    fn check(&self, policy: &Policy, checks: &mut Checks) {
+        policy.intel.check(self, checks);
+    }
+
+    /// Gramine offers only the sealing key of the running firmware, so there is no older one to refuse.
+    fn admits_firmware(&self, _: &Policy, _: u64) -> bool {
+        true
+    }
+
+    fn status(&self) -> Option<&str> {
+        Some(&self.status)
+    }
+
+    fn evaluation(&self) -> u32 {
+        self.evaluation
+    }
+}
+
+impl CollateralQuery {
+    /// Reads it from a quote, without verifying the quote.
+    pub fn of(quote: &[u8]) -> Result<Self, String> {
         let quote = parse(quote)?;
         let unusable = |_| "the quote has no PCK certificate; register the platform with a PCCS";
         Ok(Self {
@@ -60,15 +123,11 @@ impl Need {
     }
 }
 
-pub(crate) fn stated_measurement(quote: &[u8]) -> Result<Measurement, String> {
+fn stated_measurement(quote: &[u8]) -> Result<Measurement, String> {
     Ok(measurement(&parse(quote)?.report))
 }
 
-pub(crate) fn claims(
-    evidence: &Evidence,
-    verifier: Verifier,
-    checks: &mut Checks,
-) -> Option<Claims> {
+fn verify(evidence: &Evidence, verifier: Verifier, checks: &mut Checks) -> Option<Claims> {
     let quote =
         parse(&evidence.report).and_then(|quote| match measurement(&quote.report).platform {
             platform if platform == evidence.platform => Ok(quote),
@@ -79,7 +138,7 @@ pub(crate) fn claims(
     let problem = "a quote needs its collateral, which `cloister collateral` fetches";
     let (collateral, root) =
         checks.attempt("collateral", "one JSON file", collateral(evidence), problem)?;
-    roots::check("Intel", &[&verifier.roots.intel], &root, checks)?;
+    verifier.roots.check(&INTEL, &root, checks)?;
 
     let now = verifier.now;
     let (tcb_issued, tcb_number) =
@@ -120,11 +179,11 @@ pub(crate) fn claims(
         measurement: measurement(&quote.report),
         report_data: Some(report_data.to_vec()),
         debug,
-        tcb: crate::Tcb::Intel(Tcb {
+        tcb: Some(Arc::new(IntelTcb {
             status: verified.status,
             advisories: verified.advisory_ids,
             evaluation,
-        }),
+        })),
         issued: Some(tcb_issued.min(qe_issued).min(list_issued)),
         details: details(more),
     })

@@ -1,12 +1,10 @@
-//! Evidence that anyone can make: a measurement and report data, signed with a published key.
-//!
-//! It lets the whole protocol run on any machine, and proves nothing.
+//! The simulator's report: a measurement, report data, and a signature made with a published key.
 
 use ring::digest::{SHA256, digest};
 use ring::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
 
 use crate::verifier::FORGED;
-use crate::{Checks, Claims, Measurement, Platform, Tcb, transcript};
+use crate::{Checks, Claims, Evidence, Measurement, Platform, Verifier, transcript};
 
 /// The Ed25519 seed of the pretended vendor.
 pub const VENDOR_SEED: &[u8; 32] = b"cloister simulated vendor key v1";
@@ -23,8 +21,8 @@ pub fn default_measurement() -> Measurement {
     Measurement::new(Platform::Simulated, value)
 }
 
-pub(crate) fn claims(report: &[u8], checks: &mut Checks) -> Option<Claims> {
-    let (measurement, rest) = report.split_first_chunk::<32>()?;
+pub(super) fn verify(evidence: &Evidence, _: Verifier, checks: &mut Checks) -> Option<Claims> {
+    let (measurement, rest) = evidence.report.split_first_chunk::<32>()?;
     let (report_data, signature) = rest.split_first_chunk::<64>()?;
     let vendor = Ed25519KeyPair::from_seed_unchecked(VENDOR_SEED).expect("any 32 bytes are a seed");
     let signed = UnparsedPublicKey::new(&ED25519, vendor.public_key())
@@ -35,7 +33,7 @@ pub(crate) fn claims(report: &[u8], checks: &mut Checks) -> Option<Claims> {
         measurement: Measurement::new(Platform::Simulated, measurement.to_vec()),
         report_data: Some(report_data.to_vec()),
         debug: false,
-        tcb: Tcb::Unstated,
+        tcb: None,
         issued: None,
         details: Default::default(),
     })

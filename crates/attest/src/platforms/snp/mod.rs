@@ -10,6 +10,8 @@
 mod report;
 mod rules;
 
+use std::sync::Arc;
+
 use report::Report;
 use ring::signature::{ECDSA_P384_SHA384_FIXED, UnparsedPublicKey};
 pub use rules::{Level, Product, Rules};
@@ -17,26 +19,57 @@ use serde_json::json;
 use x509_parser::prelude::{CertificateRevocationList, FromDer, X509Certificate};
 
 use crate::claims::details;
+use crate::tee::{MeasurementSyntax, Tee, Vendor};
 use crate::verifier::{DAMAGED, FORGED};
-use crate::{Checks, Claims, Evidence, Measurement, Platform, Time, Verifier, roots, x509};
+use crate::{
+    Checks, Claims, CollateralId, Evidence, Measurement, Platform, Policy, Tcb, Time, Verifier,
+    x509,
+};
 
-/// The start of the OIDs of AMD's certificate extensions (publication 57230).
-const AMD: &str = "1.3.6.1.4.1.3704.1";
+pub(super) static SNP: Tee = Tee {
+    name: "snp",
+    title: "SEV-SNP",
+    vendor: &AMD,
+    measurement: MeasurementSyntax {
+        registers: &["the launch digest"],
+        register_len: 48,
+        launch_data: Some(("HOST_DATA", 32)),
+    },
+    stated_measurement,
+    collateral_id: Some(|report| CollateralQuery::of(report).map(CollateralId::of)),
+    verify,
+};
 
-#[derive(Clone, Debug)]
-pub struct Tcb {
-    pub product: Product,
-    pub level: Level,
-    pub has_revocation_list: bool,
-    pub vmpl: u32,
-    pub allows_migration: bool,
+static AMD: Vendor = Vendor {
+    name: "AMD",
+    roots: &[
+        ("Milan", "69d063b45344d26a2e94e1f4210de49ef555308287d4c174445c95639a540bcd"),
+        ("Genoa", "4c6598d19c18719c5dfd4a7d335f674e5bfe1d8f800cea2cf270c10d103db2f1"),
+        ("Turin", "1f084161a44bb6d93778a904877d4819cafa5d05ef4193b2ded9dd9c73dd3f6a"),
+    ],
+    check_covers: |policy, other, checks| policy.snp.check_covers(&other.snp, checks),
+};
+
+/// The prefix of the OIDs of AMD's certificate extensions (publication 57230).
+const AMD_OID: &str = "1.3.6.1.4.1.3704.1";
+
+/// The parts of a verified report that a policy's [`Rules`] apply to.
+#[derive(Debug)]
+struct SnpTcb {
+    product: Product,
+    level: Level,
+    has_revocation_list: bool,
+    vmpl: u32,
+    allows_migration: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Need {
-    /// A VLEK comes from the host. AMD serves only its issuer.
+/// What to ask AMD's service for, to get a report's collateral.
+#[derive(Clone, Debug)]
+pub struct CollateralQuery {
+    /// Whether a cloud provider's key (VLEK) signed the report. The host then supplies that key's
+    /// certificate, and AMD serves only its issuer's.
     pub is_by_provider: bool,
-    /// For each product that the report may be from: the chip's ID in hex, and its level.
+    /// For each product that the report may be from: the chip's ID in hex, and its patch level.
     pub candidates: Vec<(Product, String, Level)>,
 }
 
@@ -46,8 +79,27 @@ struct Chain<'a> {
     lists: Vec<CertificateRevocationList<'a>>,
 }
 
-impl Need {
-    pub(crate) fn of(report: &[u8]) -> Result<Self, String> {
+impl Tcb for SnpTcb {
+    fn check(&self, policy: &Policy, checks: &mut Checks) {
+        policy.snp.check(self, checks);
+    }
+
+    fn admits_firmware(&self, policy: &Policy, version: u64) -> bool {
+        policy.snp.admits_packed(self.product, version)
+    }
+
+    fn status(&self) -> Option<&str> {
+        None
+    }
+
+    fn evaluation(&self) -> u32 {
+        0
+    }
+}
+
+impl CollateralQuery {
+    /// Reads it from a report, without verifying the report.
+    pub fn of(report: &[u8]) -> Result<Self, String> {
         let report = Report::parse(report)?;
         let candidate =
             |product| (product, hex::encode(report.chip(product)), report.reported_level(product));
@@ -56,7 +108,7 @@ impl Need {
     }
 }
 
-pub(crate) fn stated_measurement(report: &[u8]) -> Result<Measurement, String> {
+fn stated_measurement(report: &[u8]) -> Result<Measurement, String> {
     Ok(measurement(&Report::parse(report)?))
 }
 
@@ -64,11 +116,7 @@ fn measurement(report: &Report) -> Measurement {
     Measurement::new(Platform::Snp, report.measurement().to_vec()).launched_with(report.host_data())
 }
 
-pub(crate) fn claims(
-    evidence: &Evidence,
-    verifier: Verifier,
-    checks: &mut Checks,
-) -> Option<Claims> {
+fn verify(evidence: &Evidence, verifier: Verifier, checks: &mut Checks) -> Option<Claims> {
     let report =
         checks.attempt("format", "a report of snp", Report::parse(&evidence.report), DAMAGED)?;
     let items = x509::items(&evidence.collateral);
@@ -78,8 +126,8 @@ pub(crate) fn claims(
         checks.attempt("collateral", "a VCEK or VLEK, its issuer and the root", chain, problem)?;
     let [signer, issuer, root] = &chain.links;
 
-    let pinned: Vec<&str> = verifier.roots.amd.iter().map(|(_, pin)| &pin[..]).collect();
-    let product = verifier.roots.amd[roots::check("AMD", &pinned, root.as_raw(), checks)?].0;
+    let pinned = verifier.roots.check(&AMD, root.as_raw(), checks)?;
+    let product = Product::ALL.into_iter().find(|product| product.to_string() == pinned.product)?;
     let signed = (issuer.verify_signature(Some(root.public_key())))
         .and_then(|()| signer.verify_signature(Some(issuer.public_key())));
     checks.attempt("certificates", "each signed by its issuer", signed, FORGED)?;
@@ -103,13 +151,13 @@ pub(crate) fn claims(
         measurement: measurement(&report),
         report_data: Some(report.report_data().to_vec()),
         debug: report.allows_debugging(),
-        tcb: crate::Tcb::Snp(Tcb {
+        tcb: Some(Arc::new(SnpTcb {
             product,
             level: report.lowest_level(product),
             has_revocation_list: issued.is_some(),
             vmpl,
             allows_migration: report.allows_migration(),
-        }),
+        })),
         issued,
         details: details(json!({
             "host_data": hex::encode(report.host_data()),
@@ -129,7 +177,7 @@ fn check_signer(
     checks: &mut Checks,
 ) -> Option<()> {
     let extension = |suffix: &str| {
-        let wanted = format!("{AMD}.{suffix}");
+        let wanted = format!("{AMD_OID}.{suffix}");
         signer
             .extensions()
             .iter()

@@ -1,21 +1,28 @@
-//! Confidential VMs: evidence through Linux's configfs-tsm, and SEV-SNP's derived key.
+//! AMD SEV-SNP: reports through configfs-tsm, and a sealing key from the secure processor.
 
-use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use cloister_attest::{Evidence, Platform, ReportData};
-use cloister_vault::{Key, random};
+use cloister_vault::Key;
 use serde_bytes::ByteBuf;
 pub use sev::firmware::guest::DerivedKey;
 use sev::firmware::guest::{Firmware, GuestFieldSelect};
 
-use crate::files::{failed, read, read_word};
-use crate::{Enclave, Error, Files, Generation, Sealer};
+use super::Driver;
+use super::tsm::{Entry, mount_configfs};
+use crate::files::read;
+use crate::{Enclave, Error, Files, Generation, Kernel, Sealer};
 
-const REPORTS: &str = "/sys/kernel/config/tsm/report";
+pub(super) const DRIVER: Driver = Driver {
+    platform: Platform::Snp,
+    host_indicator: "/sys/module/kvm_amd/parameters/sev_snp",
+    prepare: || mount_configfs("/dev/sev-guest"),
+    open: || Ok(Arc::new(Snp::open(Kernel, SevGuest)?)),
+    launcher: None,
+};
+
 /// Where a report has the oldest firmware that the host can still go back to.
 const COMMITTED_TCB: usize = 0x1e0;
-
-pub struct Tdx<F>(F);
 
 pub struct Snp<F, D> {
     files: F,
@@ -29,70 +36,6 @@ pub trait Deriver: Send + Sync {
 
 /// The real one, `/dev/sev-guest`.
 pub struct SevGuest;
-
-/// A folder of our own in configfs, which dropping removes.
-struct Entry<'a, F: Files> {
-    files: &'a F,
-    path: PathBuf,
-}
-
-impl<'a, F: Files> Entry<'a, F> {
-    fn create(files: &'a F) -> Result<Self, Error> {
-        let path = Path::new(REPORTS).join(format!("cloister-{:x}", u64::from_le_bytes(random())));
-        files.create_dir(&path).map_err(failed("create a folder in", REPORTS.as_ref()))?;
-        Ok(Self { files, path })
-    }
-
-    fn check_provider(files: &'a F, platform: Platform, wanted: &str) -> Result<(), Error> {
-        let found =
-            Self::create(files).and_then(|entry| read_word(files, &entry.path.join("provider")));
-        match found.map_err(|error| error.absent(platform))? {
-            found if found == wanted => Ok(()),
-            found => {
-                Err(Error::Absent { platform, cause: format!("its reports come from {found}") })
-            }
-        }
-    }
-
-    fn report(&self, data: &ReportData) -> Result<Vec<u8>, Error> {
-        let input = self.path.join("inblob");
-        self.files.write(&input, data).map_err(failed("write", &input))?;
-        let report = read(self.files, &self.path.join("outblob"))?;
-        // It counts the writes, of which ours must be the only one.
-        match read_word(self.files, &self.path.join("generation"))?.as_str() {
-            "1" => Ok(report),
-            _ => Err(Error::Device("another process changed the request for a report".into())),
-        }
-    }
-}
-
-impl<F: Files> Drop for Entry<'_, F> {
-    fn drop(&mut self) {
-        let _ = self.files.remove_dir(&self.path);
-    }
-}
-
-impl<F: Files> Tdx<F> {
-    pub fn open(files: F) -> Result<Self, Error> {
-        Entry::check_provider(&files, Platform::Tdx, "tdx_guest")?;
-        Ok(Self(files))
-    }
-}
-
-impl<F: Files> Enclave for Tdx<F> {
-    fn evidence(&self, data: &ReportData) -> Result<Evidence, Error> {
-        let report = Entry::create(&self.0)?.report(data)?;
-        if report.is_empty() {
-            let problem = "the quote is empty; the host must run Intel's quote generation service";
-            return Err(Error::Device(problem.into()));
-        }
-        Ok(Evidence { platform: Platform::Tdx, report, collateral: Vec::new() })
-    }
-
-    fn sealer(&self) -> Option<&dyn Sealer> {
-        None
-    }
-}
 
 impl<F: Files, D: Deriver> Snp<F, D> {
     pub fn open(files: F, deriver: D) -> Result<Self, Error> {

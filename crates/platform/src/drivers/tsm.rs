@@ -1,0 +1,62 @@
+//! Linux's configfs-tsm, through which confidential VMs of any vendor get their reports.
+
+use std::path::{Path, PathBuf};
+
+use cloister_attest::{Platform, ReportData};
+use cloister_vault::random;
+use rustix::mount::{MountFlags, mount};
+
+use crate::files::{failed, read, read_word};
+use crate::{Error, Files};
+
+const REPORTS: &str = "/sys/kernel/config/tsm/report";
+
+/// Mounts configfs if the guest's `device` is there without it, as in a container in a confidential VM.
+pub(super) fn mount_configfs(device: &str) {
+    if Path::new(device).exists() && !Path::new("/sys/kernel/config/tsm").exists() {
+        // If this fails, opening the driver says what is missing.
+        let _ = mount("configfs", "/sys/kernel/config", "configfs", MountFlags::empty(), None);
+    }
+}
+
+/// A folder of our own in configfs, which dropping removes.
+pub(super) struct Entry<'a, F: Files> {
+    files: &'a F,
+    pub path: PathBuf,
+}
+
+impl<'a, F: Files> Entry<'a, F> {
+    pub fn create(files: &'a F) -> Result<Self, Error> {
+        let path = Path::new(REPORTS).join(format!("cloister-{:x}", u64::from_le_bytes(random())));
+        files.create_dir(&path).map_err(failed("create a folder in", REPORTS.as_ref()))?;
+        Ok(Self { files, path })
+    }
+
+    pub fn check_provider(files: &'a F, platform: Platform, wanted: &str) -> Result<(), Error> {
+        let found =
+            Self::create(files).and_then(|entry| read_word(files, &entry.path.join("provider")));
+        match found.map_err(|error| error.absent(platform))? {
+            found if found == wanted => Ok(()),
+            found => {
+                Err(Error::Absent { platform, cause: format!("its reports come from {found}") })
+            }
+        }
+    }
+
+    pub fn report(&self, data: &ReportData) -> Result<Vec<u8>, Error> {
+        let input = self.path.join("inblob");
+        self.files.write(&input, data).map_err(failed("write", &input))?;
+        let report = read(self.files, &self.path.join("outblob"))?;
+        // It counts the writes, of which ours must be the only one.
+        match read_word(self.files, &self.path.join("generation"))?.as_str() {
+            "1" => Ok(report),
+            _ => Err(Error::Device("another process changed the request for a report".into())),
+        }
+    }
+}
+
+impl<F: Files> Drop for Entry<'_, F> {
+    fn drop(&mut self) {
+        let _ = self.files.remove_dir(&self.path);
+    }
+}

@@ -1,0 +1,40 @@
+//! Certificates for keys that their holders keep: an owner's, and that of a job's instance.
+
+use cloister_attest::{Binding, Role};
+use cloister_net::{Connection, Endpoint, TlsIdentity};
+
+use crate::client::call;
+use crate::messages::{Applicant, Certify, Challenge};
+use crate::{Error, Owner, Prover, ServiceId};
+
+/// The DER that precedes a private key's 32 bytes in PKCS #8 (RFC 8410).
+const ED25519_PRIVATE: [u8; 16] =
+    *b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x04\x22\x04\x20";
+
+impl Owner {
+    /// A client certificate whose key is the owner's own.
+    pub fn tls_identity(&self) -> Result<TlsIdentity, Error> {
+        let key = [&ED25519_PRIVATE[..], self.seed().expose()].concat();
+        Ok(TlsIdentity::for_client("Cloister party", key)?)
+    }
+}
+
+/// Gets an instance of the job with the digest `policy` a certificate for its own key. No secret
+/// passes either way, so the key service need not be attested.
+pub async fn certify(
+    (keys, service): (&Endpoint, ServiceId),
+    policy: [u8; 32],
+    identity: TlsIdentity,
+    prover: &Prover,
+) -> Result<TlsIdentity, Error> {
+    let mut connection = Connection::open(&prover.context.network, keys).await?;
+    let (nonce, key) = (call(&mut connection, &Challenge).await?, identity.public_key()?);
+    let binding = Binding { role: Role::Candidate, key: &key, statement: &policy, nonce: &nonce };
+    let evidence = prover.evidence(binding.report_data()).await?;
+    let request = Certify {
+        service,
+        policy: policy.into(),
+        instance: Applicant { key: key.into(), evidence },
+    };
+    Ok(identity.with_certificate(call(&mut connection, &request).await?.into_vec()))
+}

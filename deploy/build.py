@@ -18,7 +18,7 @@ TARGET = "x86_64-unknown-linux-gnu"
 # Each is a feature of cloister-enclave.
 PLATFORMS = ["sgx", "tdx", "snp", "nitro"]
 # Environment variables that would change the compiled code.
-STEERING = re.compile(r"RUSTFLAGS|CARGO_(PROFILE_.*|INCREMENTAL)|((TARGET|HOST)_)?CFLAGS(_.*)?")
+CODE_ENV = re.compile(r"RUSTFLAGS|CARGO_(PROFILE_.*|INCREMENTAL)|((TARGET|HOST)_)?CFLAGS(_.*)?")
 
 
 def rust(tool: str, *arguments: str) -> str:
@@ -42,7 +42,7 @@ def build(arguments: argparse.Namespace) -> str:
     environment = dict(os.environ)
     # Nobody measures a test build.
     if not arguments.simulated:
-        environment = {name: it for name, it in environment.items() if not STEERING.fullmatch(name)}
+        environment = {name: it for name, it in environment.items() if not CODE_ENV.fullmatch(name)}
     environment |= {
         "CARGO_ENCODED_RUSTFLAGS": "\x1f".join(flags),
         # One library would tune itself to this CPU.

@@ -4,35 +4,45 @@ use std::fmt::{self, Display};
 
 use serde::Serialize;
 
+/// The result of one comparison made while verifying.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Check {
+    /// What was checked, such as `root certificate`.
     pub name: String,
+    /// Whether it passed.
     pub outcome: Outcome,
+    /// The value that would pass, as text.
     pub expected: String,
+    /// The value that was there, as text.
     pub found: String,
-    /// For a failure: what it means, and what would mend it.
+    /// For a failure: what it means, and how to fix it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub problem: Option<String>,
 }
 
+/// How a [`Check`] ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Outcome {
+    /// The value is acceptable.
     Passed,
+    /// The value is not acceptable, so the whole verification fails.
     Failed,
-    /// It could not be checked, and nothing asked for it.
+    /// There was nothing to compare, and the policy does not require this check.
     Unchecked,
 }
 
+/// The checks of one verification, in the order in which they ran.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Checks(Vec<Check>);
 
-/// Checks of which at least one failed. It reads as the first of those.
+/// A list of checks of which at least one failed. It displays as the first failure.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Refusal(Checks);
 
 impl Checks {
-    /// Gives `None` on a failure, for checks that later ones depend on.
+    /// Records a check. Returns `None` if it failed, so that `?` skips the checks that depend on
+    /// it.
     pub fn require(
         &mut self,
         name: &str,
@@ -50,7 +60,8 @@ impl Checks {
         passed.then_some(())
     }
 
-    /// For a step that either gives what was `expected`, or says what it found instead.
+    /// Records whether a step succeeded, and returns its value. Its error is shown as what was
+    /// found.
     pub fn attempt<T>(
         &mut self,
         name: &str,
@@ -63,6 +74,7 @@ impl Checks {
         result.ok()
     }
 
+    /// Records that a check could not be made.
     pub fn unchecked(&mut self, name: &str, (expected, found): (impl Display, impl Display)) {
         let (expected, found) = (expected.to_string(), found.to_string());
         let outcome = Outcome::Unchecked;
@@ -76,34 +88,40 @@ impl Checks {
         self.0.extend(others.0.iter().map(named));
     }
 
+    /// Adds `others` unchanged.
     pub fn append(&mut self, others: &Self) {
         self.0.extend_from_slice(&others.0);
     }
 
+    /// The checks, in order.
     pub fn iter(&self) -> impl Iterator<Item = &Check> {
         self.0.iter()
     }
 
+    /// The first check that failed.
     pub fn failure(&self) -> Option<&Check> {
         self.iter().find(|check| check.outcome == Outcome::Failed)
     }
 
+    /// Turns the list into an error if any check failed.
     pub fn passed(self) -> Result<Self, Refusal> {
         if self.failure().is_some() { Err(Refusal(self)) } else { Ok(self) }
     }
 }
 
 impl Refusal {
+    /// Every check that ran, including those that passed.
     pub fn checks(&self) -> &Checks {
         &self.0
     }
 
+    /// The first check that failed.
     pub fn cause(&self) -> &Check {
         self.0.failure().expect("a refusal has a failed check")
     }
 }
 
-/// The items with commas between them, or `none`.
+/// Joins the items with commas, or gives `none` if there are no items.
 pub(crate) fn list(items: impl IntoIterator<Item = impl Display>) -> String {
     let items: Vec<String> = items.into_iter().map(|item| item.to_string()).collect();
     if items.is_empty() { "none".into() } else { items.join(", ") }

@@ -8,17 +8,21 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use crate::Platform;
 use crate::tee::MeasurementSyntax;
 
-/// What an image is built to do.
+/// The role that an enclave image is built for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum ImageRole {
+    /// A replica of the key service.
     Keys,
+    /// A model server.
     Serve,
+    /// A training run.
     Train,
+    /// An instance of a job.
     Job,
 }
 
-/// Written `platform:hex`, with a dot between registers, and then `+hex` for a VM's launch data.
-/// In a list of trusted code, `role=` may come first.
+/// The hash of the code in an enclave. It is written `platform:hex`, with a dot between registers,
+/// followed by `+hex` for a VM's launch data. In a list of trusted code, `role=` may come first.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Measurement {
     pub(crate) platform: Platform,
@@ -44,7 +48,7 @@ impl ImageRole {
 }
 
 impl Measurement {
-    /// Without launch data.
+    /// Makes a measurement whose launch data, if the platform has any, is all zeros.
     pub(crate) fn new(platform: Platform, value: Vec<u8>) -> Self {
         let launch_data = vec![0; platform.tee().measurement.launch_data.map_or(0, |(_, len)| len)];
         Self { platform, value, launch_data, role: None }
@@ -54,17 +58,18 @@ impl Measurement {
         Self { launch_data: launch_data.into(), ..self }
     }
 
-    /// Reads what a signed statement or a record has, where a bare VM's ends without `+`.
+    /// Parses a measurement from a signed statement or a record. There, launch data of zeros may be
+    /// left out.
     pub fn from_stored(text: &str) -> Result<Self, String> {
         Self::parse(text, false)
     }
 
-    /// The role that it is listed for.
+    /// The only role in which this code is trusted, if the list names one.
     pub fn role(&self) -> Option<ImageRole> {
         self.role
     }
 
-    /// The same code, listed for `role`.
+    /// Copies the measurement, and sets the role that it is listed for.
     pub fn with_role(&self, role: Option<ImageRole>) -> Self {
         Self { role, ..self.clone() }
     }
@@ -78,14 +83,17 @@ impl Measurement {
         (self.platform, &self.value) == (other.platform, &other.value)
     }
 
+    /// The TEE that took the measurement.
     pub fn platform(&self) -> Platform {
         self.platform
     }
 
+    /// The registers' bytes, concatenated.
     pub fn value(&self) -> &[u8] {
         &self.value
     }
 
+    /// The bytes of each register.
     pub fn registers(&self) -> impl Iterator<Item = &[u8]> {
         self.value.chunks(self.platform.tee().measurement.register_len)
     }

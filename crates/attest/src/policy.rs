@@ -11,37 +11,46 @@ const SIMULATED: &str = "the simulated platform protects nothing and is not acce
 const DEBUG: &str = "a debug enclave hides nothing from its host; run a production one, or accept \
                      it with `debug = true`";
 
-/// Unknown fields are refused: one could be a restriction that would not be enforced.
+/// What an enclave and its machine must be like to be trusted. Unknown fields are refused, since
+/// one could be a restriction that this release would not enforce.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Policy {
     /// Whether to accept a platform that protects nothing.
     pub simulated: bool,
+    /// Whether to accept debug enclaves, whose memory the host can read.
     pub debug: bool,
+    /// The code that is trusted.
     pub measurements: Vec<Measurement>,
-    /// An enclave's clock is its host's, so this is what keeps it from believing old collateral.
+    /// Collateral issued before this day is refused. An enclave's clock is its host's, so only this
+    /// keeps it from believing old collateral.
     pub oldest_collateral: Option<Day>,
+    /// The rules for SGX and TDX machines.
     pub intel: intel::Rules,
+    /// The rules for SEV-SNP machines.
     pub snp: snp::Rules,
 }
 
 impl Policy {
-    /// Accepts that code and no other. For a simulated measurement, this is opting in.
+    /// Makes a policy that accepts this code and no other. A simulated measurement opts in to the
+    /// simulator.
     pub fn only(measurement: Measurement) -> Self {
         let simulated = measurement.platform == Platform::Simulated;
         Self { simulated, measurements: vec![measurement], ..Self::default() }
     }
 
-    /// The measurements that can be accepted at all.
+    /// The listed measurements, without simulated ones unless the policy opts in to them.
     pub fn accepted(&self) -> impl Iterator<Item = &Measurement> {
         self.measurements.iter().filter(|m| self.simulated || m.platform != Platform::Simulated)
     }
 
+    /// Whether `found` is among the accepted measurements, in any role.
     pub fn admits(&self, found: &Measurement) -> bool {
         self.accepted().any(|listed| listed.is_same_code(found))
     }
 
-    /// Without the code that is listed for other roles. What is left names no role.
+    /// Copies the policy without the code that is listed for other roles. The remaining
+    /// measurements name no role.
     pub fn for_role(&self, role: ImageRole) -> Self {
         let mut measurements = Vec::new();
         for listed in self.measurements.iter().filter(|m| m.role().is_none_or(|own| own == role)) {
@@ -53,6 +62,7 @@ impl Policy {
         Self { measurements, ..self.clone() }
     }
 
+    /// Whether any accepted measurement is of `platform`.
     pub fn uses(&self, platform: Platform) -> bool {
         self.accepted().any(|measurement| measurement.platform == platform)
     }
@@ -76,6 +86,7 @@ impl Policy {
         checks
     }
 
+    /// Whether `other` accepts every enclave that `self` does.
     pub fn is_within(&self, other: &Self) -> bool {
         other.covers(self).failure().is_none()
     }
@@ -85,19 +96,19 @@ impl Policy {
         self.accepted().any(|measurement| measurement.platform().has_collateral())
     }
 
-    /// Its `oldest_collateral` and its `min_evaluation`.
+    /// Its `oldest_collateral` and Intel's `min_evaluation`.
     pub fn floor(&self) -> Floor {
         Floor { day: self.oldest_collateral, evaluation: self.intel.min_evaluation }
     }
 
-    /// The same with `floor` in place of its own.
+    /// Copies the policy, with `floor` in place of its own.
     pub fn with_floor(&self, floor: Floor) -> Self {
         let mut policy = self.clone();
         (policy.oldest_collateral, policy.intel.min_evaluation) = (floor.day, floor.evaluation);
         policy
     }
 
-    /// The same with a floor of at least `floor`.
+    /// Copies the policy, and raises its floor to at least `floor`.
     pub fn raised_to(&self, floor: Floor) -> Self {
         self.with_floor(self.floor().max(floor))
     }
@@ -119,10 +130,11 @@ impl Policy {
         checks.require("measurement", listed, (expected, found), problem);
     }
 
-    /// Where a measurement has several registers, which of them differ from the nearest listed one.
+    /// A hint for a refusal: how `found` differs from the most similar listed measurement.
     fn nearest(&self, found: &Measurement) -> String {
         if self.measurements.iter().any(|listed| listed.has_registers_of(found)) {
-            return ": the VM is, but not with this launch data, which pins its containers".into();
+            return ": the VM is listed, but not with this launch data, which pins its containers"
+                .into();
         }
         let names = found.platform.tee().measurement.registers;
         let differing = |listed: &Measurement| -> Vec<&str> {

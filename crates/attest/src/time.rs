@@ -14,7 +14,7 @@ const LAST: u64 = 253_402_300_799;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Time(pub u64);
 
-/// Written `2026-06-01`.
+/// A calendar day, written `2026-06-01`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Day(Time);
 
@@ -24,6 +24,7 @@ impl Day {
         format!("{}-01", &time.to_string()[..7]).parse().expect("each month has that day")
     }
 
+    /// Midnight at the start of the day.
     pub fn start(self) -> Time {
         self.0
     }

@@ -9,16 +9,21 @@ pub(crate) const FORGED: &str =
 /// How far a verifier's clock may be behind that of whoever has just issued a certificate.
 const LAG_SECONDS: u64 = 300;
 
+/// Verifies evidence from any TEE.
 #[derive(Clone, Copy)]
 pub struct Verifier<'a> {
+    /// The vendors' root certificates that it trusts.
     pub roots: &'a Roots,
+    /// The time at which certificates and collateral must be valid.
     pub now: Time,
 }
 
 /// Evidence that its vendor vouches for. It says nothing of who made it, or when.
 #[derive(Debug)]
 pub struct Appraisal {
+    /// What the evidence says.
     pub claims: Claims,
+    /// The checks that it passed.
     pub checks: Checks,
 }
 
@@ -40,6 +45,7 @@ impl Verifier<'_> {
         self.run(evidence, |claims, checks| policy.iter().for_each(|p| claims.check(p, checks)))
     }
 
+    /// Appraises `evidence` under `policy`, and checks that it was made for `binding`.
     pub fn verify(
         self,
         evidence: &Evidence,
@@ -84,6 +90,7 @@ impl Verifier<'_> {
 }
 
 impl Verified {
+    /// The code that the enclave runs.
     pub fn measurement(&self) -> &Measurement {
         &self.measurement
     }
@@ -93,6 +100,7 @@ impl Verified {
         &self.key
     }
 
+    /// The checks that the evidence passed.
     pub fn checks(&self) -> &Checks {
         &self.checks
     }

@@ -4,10 +4,12 @@ use x509_parser::prelude::{ASN1Time, CertificateRevocationList, FromDer, X509Cer
 
 use crate::{Checks, Time, floor};
 
-/// No vendor's collateral has more. It bounds the signatures that a stranger can make us check.
+/// More than any vendor's collateral has. It bounds the number of signatures that a stranger can
+/// make a verifier check.
 const MAX_ITEMS: usize = 16;
 
-/// The distinct items of files that are each PEM, or one item in DER.
+/// The distinct certificates and revocation lists in `files`, in DER. A file is either PEM or a
+/// single item in DER.
 pub(crate) fn items(files: &[impl AsRef<[u8]>]) -> Result<Vec<Vec<u8>>, String> {
     let mut items = Vec::new();
     for file in files.iter().map(AsRef::as_ref) {
@@ -50,7 +52,8 @@ pub(crate) fn check_certificate_dates(
     check_dates("certificates", (from, until), now, checks)
 }
 
-/// Gives the time of its issue. A list without an end would never have to be replaced.
+/// Checks that a revocation list is current, and returns when it was issued. A list without an
+/// expiry date counts as expired, since it would never have to be replaced.
 pub(crate) fn check_list_dates(
     what: &str,
     list: &CertificateRevocationList,
@@ -69,7 +72,9 @@ pub(crate) fn check_dates(
     checks: &mut Checks,
 ) -> Option<()> {
     let problem = match now < from {
-        true => format!("the time is before that of the {what}; check this machine's clock"),
+        true => {
+            format!("it is earlier than the start date of the {what}; check this machine's clock")
+        }
         false => format!("the {what} expired; the host must send fresh evidence and collateral"),
     };
     let values = (format!("valid at {now}"), format!("valid from {from} to {until}"));

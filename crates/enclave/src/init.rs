@@ -1,4 +1,4 @@
-//! Being the first and only process of a VM. There is no shell, and no disk or network is set up.
+//! Running as the first and only process of a VM, which has no shell, disk or network.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
@@ -14,7 +14,7 @@ use rustix::system::{RebootCommand, finit_module, reboot};
 
 use crate::Failure;
 
-/// Loaded in the order of their names.
+/// The folder of kernel modules, which are loaded in the order of their names.
 const MODULES: &str = "/modules";
 const MOUNTS: [(&str, &str); 4] = [
     ("devtmpfs", "/dev"),
@@ -23,13 +23,13 @@ const MOUNTS: [(&str, &str); 4] = [
     ("configfs", "/sys/kernel/config"),
 ];
 const HOST_CID: u32 = 2;
-/// For the relay to be started.
-const PATIENCE: Duration = Duration::from_secs(60);
+/// How long to wait for the host to start the relay.
+const RELAY_WAIT: Duration = Duration::from_secs(60);
 
-/// The log, through the relay. Lines are dropped while it is away.
+/// Writes the log through the relay. Lines are dropped while the relay is down.
 struct Log(Parent, Option<UnixStream>);
 
-/// Powers the VM off when `role` ends.
+/// Boots the VM, runs `role`, and powers the VM off when that ends.
 pub fn run(role: fn(Settings, Network) -> Result<(), Failure>) -> Result<(), Failure> {
     if std::process::id() != 1 {
         return Err("/init must be the first process of a VM".into());
@@ -53,13 +53,15 @@ pub fn run(role: fn(Settings, Network) -> Result<(), Failure>) -> Result<(), Fai
     Ok(reboot(RebootCommand::PowerOff)?)
 }
 
-/// Gives the relay, and the settings from it.
+/// Loads modules, mounts file systems and waits for the relay. Returns the relay and the text of
+/// the settings.
 fn boot() -> Result<(Parent, String), Failure> {
     let mut modules: Vec<_> =
         fs::read_dir(MODULES).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
     modules.sort();
     for module in modules {
-        // The drivers of the other TEEs find no device. One that is needed shows by its absence.
+        // The modules of other TEEs find no device and fail. If a needed one fails, a later step
+        // reports its device missing.
         if let Err(error) = finit_module(File::open(&module)?, c"", 0) {
             writeln!(io::stderr(), "{} is not loaded: {error}", module.display()).ok();
         }
@@ -86,7 +88,7 @@ fn boot() -> Result<(Parent, String), Failure> {
     loop {
         match parent.call(&Request::Settings) {
             Ok((text, _)) => return Ok((parent, text)),
-            Err(error) if started.elapsed() > PATIENCE => {
+            Err(error) if started.elapsed() > RELAY_WAIT => {
                 return Err(format!("the relay does not answer ({error}); run `cloister relay --cid {own}` on the host").into());
             }
             Err(_) => std::thread::sleep(Duration::from_millis(200)),

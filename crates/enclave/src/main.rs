@@ -1,6 +1,6 @@
 //! `cloister-enclave`: one role, fixed when it is built. The host gives it only [`Settings`].
 //!
-//! As `/init` of a VM, it has no disk and no network, and gets all through the host's relay.
+//! As `/init` of a VM, it has no disk and no network, and gets everything through the host's relay.
 //! Otherwise its one argument is the settings file, which a Gramine manifest fixes.
 
 #[cfg(any(

@@ -18,9 +18,9 @@ const SKEW: Duration = Duration::from_secs(300);
 pub(crate) struct Authority(TlsIdentity);
 
 /// A P-256 public key.
-struct Point<'a>(&'a [u8]);
+struct P256PublicKey<'a>(&'a [u8]);
 
-impl PublicKeyData for Point<'_> {
+impl PublicKeyData for P256PublicKey<'_> {
     fn der_bytes(&self) -> &[u8] {
         self.0
     }
@@ -43,7 +43,7 @@ impl Authority {
         Ok(TlsIdentity::generate(|pair| self.sign(pair, deployment, now))?)
     }
 
-    /// The same for a key that another enclave keeps to itself.
+    /// Like `issue`, but for the public `key` of an enclave that keeps its private key to itself.
     pub fn certify(
         &self,
         key: &[u8],
@@ -51,7 +51,7 @@ impl Authority {
         now: SystemTime,
     ) -> Result<Vec<u8>, Error> {
         Ok(self
-            .sign(&Point(key), deployment, now)
+            .sign(&P256PublicKey(key), deployment, now)
             .map_err(cloister_net::Error::from)?
             .der()
             .to_vec())
@@ -75,7 +75,8 @@ impl Authority {
         params.signed_by(key, &Issuer::new(Self::params(&own), &*own))
     }
 
-    /// They follow from the key, and must stay so: certificates name their issuer by them.
+    /// The authority's own parameters. They must stay a function of the key alone, because issued
+    /// certificates name their issuer by them.
     fn params(pair: &KeyPair) -> CertificateParams {
         let mut params = CertificateParams::default();
         let name = format!(

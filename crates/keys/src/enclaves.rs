@@ -19,7 +19,7 @@ impl Session {
         Release { service, server }: Release,
     ) -> Result<Envelope<Granted>, Error> {
         let challenge = self.take_challenge()?;
-        let record = self.ledger().read(&service).await?.map(|stored| stored.record);
+        let record = self.state().read(&service).await?.map(|stored| stored.record);
         let Some(record) = record.filter(|record| record.authority.is_some()) else {
             return Err(Error::UnknownService(service));
         };
@@ -40,7 +40,7 @@ impl Session {
         self: Arc<Self>,
         Certify { service, policy, instance }: Certify,
     ) -> Result<ByteBuf, Error> {
-        let (challenge, stored) = (self.take_challenge()?, self.ledger().read(&service).await?);
+        let (challenge, stored) = (self.take_challenge()?, self.state().read(&service).await?);
         let Some(Record { deployment, authority: Some(authority), .. }) =
             stored.map(|stored| stored.record)
         else {
@@ -62,21 +62,22 @@ impl Session {
         self: Arc<Self>,
         Join(replica): Join,
     ) -> Result<Envelope<StorageKey>, Error> {
-        let (challenge, view) = (self.take_challenge()?, self.ledger().view());
-        let binding = replica.binding(Role::Replica, &view.charter.bytes, &challenge);
-        let replica = self.verify("replica", &replica, view.charter.policy(), &binding)?;
+        let (challenge, snapshot) = (self.take_challenge()?, self.state().snapshot());
+        let binding = replica.binding(Role::Replica, &snapshot.join_policy.bytes, &challenge);
+        let replica = self.verify("replica", &replica, snapshot.join_policy.policy(), &binding)?;
         tracing::info!("giving the storage key to a replica that runs {}", replica.measurement());
-        Envelope::seal(&StorageKey(Secret::of(&view.key)), &replica)
+        Envelope::seal(&StorageKey(Secret::of(&snapshot.key)), &replica)
     }
 
     pub(crate) async fn receive(
         self: Arc<Self>,
         Receive { nonce }: Receive,
     ) -> Result<Successor, Error> {
-        let charter = self.ledger().view().charter.bytes.clone();
-        let (recipient, applicant) = self.prover().apply(Role::Successor, &charter, &nonce).await?;
+        let join_policy = self.state().snapshot().join_policy.bytes.clone();
+        let (recipient, applicant) =
+            self.prover().apply(Role::Successor, &join_policy, &nonce).await?;
         *lock(&self.recipient) = Some(recipient);
-        Ok(Successor { applicant, charter: charter.into() })
+        Ok(Successor { applicant, join_policy: join_policy.into() })
     }
 
     pub(crate) fn verify(
@@ -86,7 +87,7 @@ impl Session {
         policy: &Policy,
         binding: &Binding,
     ) -> Result<Verified, Error> {
-        let policy = policy.raised_to(self.ledger().view().charter.policy().floor());
+        let policy = policy.raised_to(self.state().snapshot().join_policy.policy().floor());
         // The clock is the host's, so only a floor keeps out collateral from before a revocation.
         if applicant.evidence.platform.has_collateral()
             && policy.uses(applicant.evidence.platform)

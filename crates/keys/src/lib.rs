@@ -6,9 +6,9 @@ mod authority;
 mod enclaves;
 mod floor;
 mod keyring;
-mod ledger;
 mod owners;
 mod routes;
+mod shared_state;
 mod start;
 mod state;
 pub mod storage;
@@ -27,29 +27,35 @@ use cloister_protocol::messages::{
     Attest, Attestation, Challenge, Describe, Listing, RaiseFloor, Watch,
 };
 use cloister_protocol::{Error, KeyServiceId, Prover};
-use ledger::Ledger;
 
+use crate::shared_state::SharedState;
 use crate::storage::Storage;
 
 /// How long a [`Watch`] waits for news.
 const WATCH_LIMIT: Duration = Duration::from_millis(if cfg!(test) { 50 } else { 15_000 });
-/// Each server keeps one open.
+/// Each model server keeps one connection open.
 const MAX_CONNECTIONS: usize = 4096;
 /// How soon a replica sees what another has written, if no request makes it look.
 const POLL: Duration = Duration::from_millis(500);
 
+/// What a replica of the key service starts with.
 pub struct Replica {
+    /// The source of its own evidence and sealing key.
     pub prover: Prover,
+    /// The store that all replicas share.
     pub storage: Box<dyn Storage>,
     /// Other replicas, or a balancer in front of them.
     pub peers: Vec<Endpoint>,
-    /// For joining. Without measurements it means this replica's own.
+    /// What other replicas must meet to join. Without measurements, only this replica's own code
+    /// may.
     pub policy: Option<Policy>,
 }
 
+/// A running replica.
 pub struct KeyService {
-    ledger: Ledger,
-    /// Made at each start. Evidence is what makes it trusted.
+    state: SharedState,
+    /// A self-signed certificate, made at each start. Callers trust it because evidence is bound to
+    /// it.
     identity: TlsIdentity,
     acceptor: Acceptor,
     /// Held while the floor is raised.
@@ -59,27 +65,29 @@ pub struct KeyService {
 /// The service as one connection sees it.
 struct Session {
     service: Arc<KeyService>,
-    /// The charter's, when the connection was made.
+    /// The join policy's epoch when the connection was made.
     epoch: u32,
     challenge: Mutex<Option<Nonce>>,
-    /// For the keys that another key service is handing over.
+    /// The private key for the model keys that another key service is handing over.
     recipient: Mutex<Option<Recipient>>,
 }
 
 impl KeyService {
+    /// Founds a new key service in an empty store, or joins the one that is there.
     pub async fn open(replica: Replica) -> Result<Self, Error> {
         let identity = TlsIdentity::self_signed("Cloister key service")?;
         let acceptor = Acceptor::new(&identity, false, &[cloister_net::HTTP_1])?;
         Ok(Self {
-            ledger: start::start(replica).await?,
+            state: start::start(replica).await?,
             identity,
             acceptor,
             raising: Default::default(),
         })
     }
 
-    /// Turns connections away meanwhile, so that a balancer, and through it this very replica, moves
-    /// on to one that can answer.
+    /// Like [`Self::open`], but closes each connection to `listener` meanwhile. A balancer then
+    /// moves on to a replica that can answer, which matters when this replica asks its peers
+    /// through that balancer.
     pub async fn open_at(replica: Replica, listener: &Listener) -> Result<Self, Error> {
         let turn_away = async {
             loop {
@@ -94,8 +102,9 @@ impl KeyService {
         }
     }
 
+    /// The lasting identity that all replicas of this key service share.
     pub fn id(&self) -> KeyServiceId {
-        self.ledger.view().charter.id()
+        self.state.snapshot().join_policy.id()
     }
 
     /// Serves until the future is dropped.
@@ -116,38 +125,41 @@ impl KeyService {
     }
 
     async fn poll(&self) -> Infallible {
-        let mut said = None;
+        let mut logged = None;
         loop {
             tokio::time::sleep(POLL).await;
-            let problem = self.ledger.current().await.err().map(|error| error.to_string());
+            let problem = self.state.current().await.err().map(|error| error.to_string());
             match &problem {
-                Some(problem) if said.is_none() => tracing::error!("{problem}"),
-                None if said.is_some() => tracing::info!("the store is in order again"),
+                Some(problem) if logged.is_none() => tracing::error!("{problem}"),
+                None if logged.is_some() => tracing::info!("the store is working again"),
                 _ => {}
             }
-            said = problem;
+            logged = problem;
         }
     }
 }
 
-/// A panic cannot leave any of the locked values half changed.
+/// Ignores poisoning, since a panic cannot leave any of the locked values half changed.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
 }
 
-/// What anyone may ask. `owners.rs` and `enclaves.rs` have the rest.
+/// The requests that anyone may make. `owners.rs` and `enclaves.rs` have the rest.
 impl Session {
     fn new(service: Arc<KeyService>) -> Arc<Self> {
-        let epoch = service.ledger.view().charter.epoch();
+        let epoch = service.state.snapshot().join_policy.epoch();
         Arc::new(Self { service, epoch, challenge: Mutex::new(None), recipient: Mutex::new(None) })
     }
 
     async fn attest(self: Arc<Self>, Attest { nonce }: Attest) -> Result<Attestation, Error> {
-        let (charter, key) =
-            (self.ledger().view().charter.bytes.clone(), self.service.identity.certificate());
-        let binding = Binding { role: Role::KeyService, key, statement: &charter, nonce: &nonce };
+        let (join_policy, key) = (
+            self.state().snapshot().join_policy.bytes.clone(),
+            self.service.identity.certificate(),
+        );
+        let binding =
+            Binding { role: Role::KeyService, key, statement: &join_policy, nonce: &nonce };
         let evidence = self.prover().evidence(binding.report_data()).await?;
-        Ok(Attestation { evidence, charter: charter.into() })
+        Ok(Attestation { evidence, join_policy: join_policy.into() })
     }
 
     async fn challenge(self: Arc<Self>, _: Challenge) -> Result<Nonce, Error> {
@@ -156,37 +168,40 @@ impl Session {
 
     async fn raise_floor(self: Arc<Self>, _: RaiseFloor) -> Result<(), Error> {
         let _alone = self.service.raising.lock().await;
-        self.ledger().raise_floor().await
+        self.state().raise_floor().await
     }
 
     async fn describe(
         self: Arc<Self>,
         Describe { service }: Describe,
     ) -> Result<Option<Listing>, Error> {
-        Ok(self.ledger().read(&service).await?.map(|stored| stored.record.listing()))
+        Ok(self.state().read(&service).await?.map(|stored| stored.record.listing()))
     }
 
     async fn watch(
         self: Arc<Self>,
         Watch { service, version }: Watch,
     ) -> Result<Option<u64>, Error> {
-        let found =
-            |view: &ledger::View| view.index.services.get(&service).map(|entry| entry.version);
-        let is_same_key = |view: &ledger::View| view.charter.epoch() == self.epoch;
-        let mut views = self.ledger().views.subscribe();
-        let news = views.wait_for(|view| found(view) != Some(version) || !is_same_key(view));
+        let found = |snapshot: &shared_state::Snapshot| {
+            snapshot.index.services.get(&service).map(|entry| entry.version)
+        };
+        let is_same_key =
+            |snapshot: &shared_state::Snapshot| snapshot.join_policy.epoch() == self.epoch;
+        let mut snapshots = self.state().snapshots.subscribe();
+        let news = snapshots
+            .wait_for(|snapshot| found(snapshot) != Some(version) || !is_same_key(snapshot));
         drop(tokio::time::timeout(WATCH_LIMIT, news).await);
         // A replica that has lost the store must not say that nothing has changed.
-        let view = self.ledger().current().await?;
-        Ok(found(&view).filter(|_| is_same_key(&view)))
+        let snapshot = self.state().current().await?;
+        Ok(found(&snapshot).filter(|_| is_same_key(&snapshot)))
     }
 
-    fn ledger(&self) -> &Ledger {
-        &self.service.ledger
+    fn state(&self) -> &SharedState {
+        &self.service.state
     }
 
     fn prover(&self) -> &Prover {
-        &self.ledger().keyring.prover
+        &self.state().keyring.prover
     }
 
     fn take_challenge(&self) -> Result<Nonce, Error> {

@@ -1,4 +1,4 @@
-//! What owners order. Each order is signed together with this connection's challenge.
+//! Owners' commands. Each is signed together with this connection's challenge.
 
 use std::sync::Arc;
 
@@ -9,17 +9,17 @@ use cloister_protocol::messages::{
 use cloister_protocol::{Deployment, Error, Identity, JoinPolicy, OwnerKey, ServiceId};
 
 use crate::authority::Authority;
-use crate::ledger::changed;
+use crate::shared_state::changed;
 use crate::state::Record;
 use crate::{Session, lock};
 
 impl Session {
     pub(crate) async fn deploy(
         self: Arc<Self>,
-        order: SignedCommand<Deploy>,
+        command: SignedCommand<Deploy>,
     ) -> Result<Listing, Error> {
         let (signer, Deploy { deployment: signed, replaces, mut keys, handed, rotate, overlap }) =
-            order.open(&self.take_challenge()?)?;
+            command.open(&self.take_challenge()?)?;
         let new = signed.open()?;
         check_owner(signer, &new)?;
         if let Some(envelope) = handed {
@@ -30,7 +30,7 @@ impl Session {
         }
 
         let (id, mut authority, mut earlier) = (&new.service, None, None);
-        let stored = self.ledger().read(id).await?;
+        let stored = self.state().read(id).await?;
         if replaces != stored.as_ref().map(|stored| stored.entry.version) {
             return Err(changed(id));
         }
@@ -58,7 +58,7 @@ impl Session {
             authority: authority.transpose()?,
             earlier,
         };
-        self.ledger().write(id, stored.as_ref().map(|stored| &stored.entry), &record).await?;
+        self.state().write(id, stored.as_ref().map(|stored| &stored.entry), &record).await?;
         tracing::info!("{id} is at version {}", new.version);
         Ok(record.listing())
     }
@@ -67,17 +67,17 @@ impl Session {
     /// and pose as a server to their own clients.
     pub(crate) async fn hand_over(
         self: Arc<Self>,
-        order: SignedCommand<HandOver>,
+        command: SignedCommand<HandOver>,
     ) -> Result<Envelope<ModelKeys>, Error> {
         let challenge = self.take_challenge()?;
-        let (signer, HandOver { service, policy, successor: Successor { applicant, charter } }) =
-            order.open(&challenge)?;
-        let stored = self.ledger().read(&service).await?;
+        let (signer, HandOver { service, policy, successor: Successor { applicant, join_policy } }) =
+            command.open(&challenge)?;
+        let stored = self.state().read(&service).await?;
         let record = stored.ok_or_else(|| Error::UnknownService(service.clone()))?.record;
         check_owner(signer, &record.deployment.open()?)?;
-        let binding = applicant.binding(Role::Successor, &charter, &challenge);
+        let binding = applicant.binding(Role::Successor, &join_policy, &challenge);
         let successor = self.verify("successor", &applicant, &policy, &binding)?;
-        policy.covers(JoinPolicy::parse(&charter)?.policy()).passed().map_err(|refusal| {
+        policy.covers(JoinPolicy::parse(&join_policy)?.policy()).passed().map_err(|refusal| {
             Error::Untrusted(format!(
                 "the successor lets replicas join that are not approved: {refusal}"
             ))
@@ -88,11 +88,11 @@ impl Session {
 
     pub(crate) async fn list(
         self: Arc<Self>,
-        order: SignedCommand<List>,
+        command: SignedCommand<List>,
     ) -> Result<Vec<ServiceId>, Error> {
-        let (signer, List) = order.open(&self.take_challenge()?)?;
-        let view = self.ledger().current().await?;
-        Ok(view.index.services.keys().filter(|id| id.owner() == signer).cloned().collect())
+        let (signer, List) = command.open(&self.take_challenge()?)?;
+        let snapshot = self.state().current().await?;
+        Ok(snapshot.index.services.keys().filter(|id| id.owner() == signer).cloned().collect())
     }
 }
 
@@ -106,7 +106,7 @@ fn check_owner(signer: OwnerKey, deployment: &Deployment) -> Result<(), Error> {
     }
 }
 
-/// Of `keys`, the first for each of the deployment's models.
+/// Picks the first of `keys` for each of the deployment's models, and fails if a model has none.
 fn needed(deployment: &Deployment, keys: &ModelKeys) -> Result<ModelKeys, Error> {
     let found = deployment.models.iter().map(|model| {
         let key = keys.find(&model.digest).filter(|key| key.to_key().is_ok());

@@ -32,9 +32,9 @@ pub(crate) fn router(session: Arc<Session>) -> Router {
     route(routes, Session::list).route("/health", get(health)).with_state(session)
 }
 
-/// For a balancer: whether this replica has its store.
+/// Tells a balancer whether this replica can read its store.
 async fn health(State(session): State<Arc<Session>>) -> StatusCode {
-    session.ledger().current().await.map_or(StatusCode::SERVICE_UNAVAILABLE, |_| StatusCode::OK)
+    session.state().current().await.map_or(StatusCode::SERVICE_UNAVAILABLE, |_| StatusCode::OK)
 }
 
 fn route<R: Request, F>(routes: Routes, answer: fn(Arc<Session>, R) -> F) -> Routes

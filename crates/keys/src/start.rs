@@ -8,16 +8,16 @@ use cloister_protocol::{Error, JoinPolicy};
 
 use crate::Replica;
 use crate::keyring::Keyring;
-use crate::ledger::{Ledger, View};
+use crate::shared_state::{SharedState, Snapshot};
 use crate::state::{HEAD, Head, Index, RECORD_PREFIX};
 use crate::storage::{Backoff, Condition, Storage};
 
 /// How long peers get to come up.
-const PATIENCE: Duration = Duration::from_secs(20);
+const RETRY_LIMIT: Duration = Duration::from_secs(20);
 
 pub(crate) async fn start(
     Replica { prover, storage, peers, policy }: Replica,
-) -> Result<Ledger, Error> {
+) -> Result<SharedState, Error> {
     let (own, may_tighten) = (Policy::only(prover.measurement().clone()), policy.is_some());
     let mut policy = policy.unwrap_or_default();
     policy.simulated |= own.simulated;
@@ -28,22 +28,22 @@ pub(crate) async fn start(
         (policy.for_role(ImageRole::Keys), storage.into());
     let keyring = Keyring::new(prover, peers, storage.clone());
     let join = || join(&*storage, &keyring, &policy, may_tighten);
-    let view = Backoff::lasting(PATIENCE).retry(join).await?;
+    let snapshot = Backoff::lasting(RETRY_LIMIT).retry(join).await?;
 
-    let ledger = Ledger::new(storage, keyring, view);
-    while !ledger.view().charter.policy().is_within(&policy) {
-        let policy = policy.raised_to(ledger.view().charter.policy().floor());
-        check_policy(ledger.view().charter.policy(), &policy, may_tighten)?;
+    let state = SharedState::new(storage, keyring, snapshot);
+    while !state.snapshot().join_policy.policy().is_within(&policy) {
+        let policy = policy.raised_to(state.snapshot().join_policy.policy().floor());
+        check_policy(state.snapshot().join_policy.policy(), &policy, may_tighten)?;
         // The write may have landed, and then this process has the only copy of the key.
-        while let Err(error) = ledger.tighten(&policy).await {
+        while let Err(error) = state.tighten(&policy).await {
             if !matches!(error, Error::Network(_)) {
                 return Err(error);
             }
             tracing::warn!("{error}");
-            while ledger.current().await.is_err() {
+            while state.current().await.is_err() {
                 tokio::time::sleep(Duration::from_secs(1)).await;
             }
-            if ledger.view().charter.policy().is_within(&policy) {
+            if state.snapshot().join_policy.policy().is_within(&policy) {
                 break;
             }
         }
@@ -52,11 +52,11 @@ pub(crate) async fn start(
              replica has the new storage key: keep it up until the others have asked for it"
         );
     }
-    let stored = ledger.view().charter.policy().clone();
+    let stored = state.snapshot().join_policy.policy().clone();
     if !policy.raised_to(stored.floor()).is_within(&stored) {
         tracing::warn!("the store's policy for joining is tighter than this replica's, and stays");
     }
-    Ok(ledger)
+    Ok(state)
 }
 
 async fn join(
@@ -64,7 +64,7 @@ async fn join(
     keyring: &Keyring,
     policy: &Policy,
     may_tighten: bool,
-) -> Result<View, Error> {
+) -> Result<Snapshot, Error> {
     let mut found = storage.read(HEAD).await?;
     let mut proposed = None;
     if found.is_none() {
@@ -79,23 +79,24 @@ async fn join(
     })?;
     let head = Head::parse(&bytes, &place)?;
     match proposed {
-        Some(lost) if lost.bytes != head.charter.bytes => keyring.forget(&lost).await,
+        Some(lost) if lost.bytes != head.join_policy.bytes => keyring.forget(&lost).await,
         Some(_) => tracing::warn!("there was no {place}, so this is a new key service"),
         None => {}
     }
-    if !head.charter.policy().admits(keyring.prover.measurement()) {
+    if !head.join_policy.policy().admits(keyring.prover.measurement()) {
         return Err(Error::Untrusted(format!(
             "{place} belongs to a key service with another measurement than {}; other code needs a \
              store of its own, to which the owners migrate",
             keyring.prover.measurement()
         )));
     }
-    check_policy(head.charter.policy(), policy, may_tighten)?;
-    let key = keyring.obtain(&head.charter).await?;
-    View::open(&bytes, tag, head, key)
+    check_policy(head.join_policy.policy(), policy, may_tighten)?;
+    let key = keyring.obtain(&head.join_policy).await?;
+    Snapshot::open(&bytes, tag, head, key)
 }
 
-/// Races the other replicas for the first head, unless there has been one. Gives its entry.
+/// Races the other replicas to write the first head, and returns the join policy that this replica
+/// proposed. Gives `None` if the store has records, which shows that it once had a head.
 async fn found_service(
     storage: &dyn Storage,
     keyring: &Keyring,
@@ -105,19 +106,20 @@ async fn found_service(
         return Ok(None);
     }
     let policy = policy.raised_to(keyring.floor_for(policy).await?);
-    let (charter, key) = keyring.propose(|key| JoinPolicy::found(policy, key)).await?;
-    let head = Head::encode(&charter, &key, &Index::default())?;
-    // With the same key each time: any of the attempts may be the one that lands.
-    let mut backoff = Backoff::lasting(PATIENCE);
+    let (join_policy, key) = keyring.propose(|key| JoinPolicy::found(policy, key)).await?;
+    let head = Head::encode(&join_policy, &key, &Index::default())?;
+    // Every attempt uses the same key, since any of them may be the one that succeeds.
+    let mut backoff = Backoff::lasting(RETRY_LIMIT);
     while backoff.retry(|| storage.put(HEAD, &head, Condition::Absent)).await?.is_none()
         && storage.read(HEAD).await?.is_none()
     {
         backoff.after(Error::Network("the store is too busy; try again".into())).await?;
     }
-    Ok(Some(charter))
+    Ok(Some(join_policy))
 }
 
-/// The tighter of the two will hold. A looser one in the store is never taken on unasked.
+/// Checks that the stricter of the two policies can apply. A replica never silently adopts a looser
+/// policy from the store.
 fn check_policy(stored: &Policy, given: &Policy, may_tighten: bool) -> Result<(), Error> {
     match given.covers(stored).passed() {
         Err(refusal) if !(may_tighten && given.raised_to(stored.floor()).is_within(stored)) => {

@@ -1,8 +1,8 @@
 //! What the store holds. `docs/formats.md` specifies it.
 //!
 //! ```text
-//! head            the charter in the clear, then the sealed index: for each service, the digest
-//!                 and the key of its record. The only object that is ever replaced.
+//! head            the join policy in the clear, then the sealed index: for each service, the
+//!                 digest and the key of its record. It is the only object ever replaced.
 //! record-<hex>    one version of one service, named by its digest
 //! sealed-<hex>    the storage key, under one chip's sealing key
 //! ```
@@ -19,7 +19,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::authority::Authority;
-use crate::succession::Earlier;
+use crate::succession::EarlierAuthority;
 
 pub(crate) const HEAD: &str = "head";
 pub(crate) const RECORD_PREFIX: &str = "record-";
@@ -44,7 +44,7 @@ pub(crate) struct Index {
 #[serde(deny_unknown_fields)]
 pub(crate) struct Entry {
     pub version: u64,
-    /// The charter's, when the service's authority was made.
+    /// The join policy's epoch when the service's authority was made.
     pub epoch: u32,
     pub digest: Fingerprint,
     key: Secret,
@@ -56,23 +56,24 @@ pub(crate) struct Entry {
 pub(crate) struct Record {
     pub deployment: Signed,
     pub keys: ModelKeys,
-    /// A service that has ended has none.
+    /// The service's certificate authority. A deleted or moved service has none.
     pub authority: Option<Authority>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub earlier: Option<Earlier>,
+    pub earlier: Option<EarlierAuthority>,
 }
 
 /// The head as it is read: nothing of it is authenticated yet.
 pub(crate) struct Head<'a> {
-    pub charter: JoinPolicy,
+    pub join_policy: JoinPolicy,
     sealed: &'a [u8],
     place: &'a str,
 }
 
 impl<'a> Head<'a> {
-    pub fn encode(charter: &JoinPolicy, key: &Key, index: &Index) -> Result<Vec<u8>, Error> {
-        let (len, sealed) = (charter.bytes.len() as u32, seal(&index_key(charter, key), index)?);
-        Ok([&MAGIC[..], &VERSION.to_le_bytes(), &len.to_le_bytes(), &charter.bytes, &sealed]
+    pub fn encode(join_policy: &JoinPolicy, key: &Key, index: &Index) -> Result<Vec<u8>, Error> {
+        let (len, sealed) =
+            (join_policy.bytes.len() as u32, seal(&index_key(join_policy, key), index)?);
+        Ok([&MAGIC[..], &VERSION.to_le_bytes(), &len.to_le_bytes(), &join_policy.bytes, &sealed]
             .concat())
     }
 
@@ -90,17 +91,22 @@ impl<'a> Head<'a> {
         let parts = rest
             .split_first_chunk()
             .and_then(|(len, rest)| rest.split_at_checked(u32::from_le_bytes(*len) as usize));
-        let (charter, sealed) = parts.ok_or_else(|| edited(place))?;
-        Ok(Self { charter: JoinPolicy::parse(charter).map_err(|_| edited(place))?, sealed, place })
+        let (join_policy, sealed) = parts.ok_or_else(|| edited(place))?;
+        Ok(Self {
+            join_policy: JoinPolicy::parse(join_policy).map_err(|_| edited(place))?,
+            sealed,
+            place,
+        })
     }
 
     pub fn open(&self, key: &Key) -> Result<Index, Error> {
-        unseal(self.sealed, self.place, &index_key(&self.charter, key))
+        unseal(self.sealed, self.place, &index_key(&self.join_policy, key))
     }
 }
 
 impl Index {
-    /// Refuses what cannot have come after `seen`, which is another head.
+    /// Detects a rollback: fails unless this index could have come after `seen`, which is from
+    /// another head.
     pub fn check_follows(&self, seen: &Self) -> Result<(), String> {
         if self.generation <= seen.generation {
             return Err(format!(
@@ -122,7 +128,8 @@ impl Index {
 }
 
 impl Entry {
-    /// Also gives the object. Its key is its own, so a new storage key needs no new records.
+    /// Encrypts `record`, and returns its entry and the bytes to store. Each record has its own
+    /// key, so a new storage key needs no new records.
     pub fn seal(record: &Record, epoch: u32) -> Result<(Self, Vec<u8>), Error> {
         let (key, version) = (Key::generate(), record.deployment.open()?.version);
         let bytes = seal(&key, record)?;
@@ -177,8 +184,8 @@ pub(crate) fn edited(place: &str) -> Error {
     ))
 }
 
-fn index_key(charter: &JoinPolicy, key: &Key) -> Key {
-    key.derive("cloister/store/v2/index", &charter.bytes)
+fn index_key(join_policy: &JoinPolicy, key: &Key) -> Key {
+    key.derive("cloister/store/v2/index", &join_policy.bytes)
 }
 
 #[cfg(test)]

@@ -19,24 +19,24 @@ use crate::state::Record;
 /// The authority from before an upgrade, and the code that it goes on certifying.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct Earlier {
+pub(crate) struct EarlierAuthority {
     pub authority: Authority,
     servers: Policy,
 }
 
 impl Record {
-    /// `None` for a service that has ended.
+    /// The authority that certifies `code`, or `None` for a deleted or moved service.
     pub fn authority_for(&self, code: &Measurement) -> Option<&Authority> {
         let earlier = self.earlier.as_ref().filter(|earlier| earlier.servers.admits(code));
         earlier.map(|earlier| &earlier.authority).or(self.authority.as_ref())
     }
 
-    /// The authorities that last from this record, which holds `old`, to `new`.
+    /// The authorities that carry over from this record, which holds `old`, to `new`.
     pub fn kept(
         &self,
         (old, new): (&Deployment, &Deployment),
         identity: Identity,
-    ) -> Result<(Option<Authority>, Option<Earlier>), Error> {
+    ) -> Result<(Option<Authority>, Option<EarlierAuthority>), Error> {
         let current = self.authority.clone();
         if identity == Identity::New || old.job != new.job || current.is_none() || new.end.is_some()
         {
@@ -49,7 +49,8 @@ impl Record {
             Some(earlier) if earlier.servers.with_floor(Floor::default()) == *after => {
                 return Ok((Some(earlier.authority.clone()), None));
             }
-            // Only old code is dropped. The rest of that, such as the key service's, goes over.
+            // Only old code is dropped. Any old code that stays listed, such as the key service's,
+            // moves to the current authority.
             Some(earlier)
                 if is_part(&without(before, &earlier.servers), after) && is_part(after, before) =>
             {
@@ -71,11 +72,11 @@ impl Record {
                     .into(),
             ));
         }
-        Ok((None, current.map(|authority| Earlier { authority, servers: before.clone() })))
+        Ok((None, current.map(|authority| EarlierAuthority { authority, servers: before.clone() })))
     }
 }
 
-/// Whether `whole` is the same but for further measurements.
+/// Whether `whole` equals `part` except for having more measurements.
 fn is_part(part: &Policy, whole: &Policy) -> bool {
     let rules = |policy: &Policy| Policy {
         measurements: Vec::new(),

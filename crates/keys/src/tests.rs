@@ -64,13 +64,13 @@ impl World {
         Deploy { deployment, replaces, keys, handed: None, rotate: false, overlap: false }
     }
 
-    async fn order(&self, command: &Deploy, signer: &Owner) -> Result<Listing, Error> {
+    async fn submit(&self, command: &Deploy, signer: &Owner) -> Result<Listing, Error> {
         let (session, challenge) = self.connect().await;
         session.deploy(SignedCommand::sign(command, signer, &challenge)).await
     }
 
     async fn deploy(&self) -> Result<Listing, Error> {
-        self.order(&self.command(), &self.owner).await
+        self.submit(&self.command(), &self.owner).await
     }
 
     async fn next(&mut self) -> Result<Listing, Error> {
@@ -115,27 +115,30 @@ async fn a_servers_evidence_works_once_and_only_for_its_own_key_and_role() {
 #[tokio::test]
 async fn the_storage_key_goes_only_to_a_replica_of_the_same_code() {
     let world = World::new(None).await;
-    let charter = world.service.ledger.view().charter.clone();
+    let join_policy = world.service.state.snapshot().join_policy.clone();
     let join = async |code, role| {
         let (session, challenge) = world.connect().await;
-        let (recipient, applicant) = prover(code).apply(role, &charter.bytes, &challenge).await?;
+        let (recipient, applicant) =
+            prover(code).apply(role, &join_policy.bytes, &challenge).await?;
         recipient.open(&session.join(Join(applicant)).await?)?.0.to_key()
     };
-    assert!(charter.fits(&join(None, Role::Replica).await.unwrap()));
+    assert!(join_policy.fits(&join(None, Role::Replica).await.unwrap()));
     assert_refused(join(Some(other_code()), Role::Replica).await, "not listed");
     assert_refused(join(None, Role::ModelServer).await, "role");
     assert_refused(join(None, Role::Successor).await, "role");
 }
 
-/// It runs other code, claims the real charter, and would give any key that is asked for.
+/// It runs other code, claims the real join policy, and would give any key that is asked for.
 #[tokio::test]
 async fn a_fake_peer_is_not_even_asked_for_the_key() {
     let (world, asked) = (World::new(None).await, Arc::new(AtomicUsize::new(0)));
-    let (charter, identity) =
-        (world.service.ledger.view().charter.clone(), TlsIdentity::self_signed("test").unwrap());
+    let (join_policy, identity) = (
+        world.service.state.snapshot().join_policy.clone(),
+        TlsIdentity::self_signed("test").unwrap(),
+    );
     let (acceptor, bytes, count) = (
         Acceptor::new(&identity, false, &[cloister_net::HTTP_1]).unwrap(),
-        charter.bytes.clone(),
+        join_policy.bytes.clone(),
         asked.clone(),
     );
     let attest = async move |body: bytes::Bytes| {
@@ -147,7 +150,7 @@ async fn a_fake_peer_is_not_even_asked_for_the_key() {
             nonce: &nonce,
         };
         let evidence = prover(Some(other_code())).evidence(binding.report_data()).await.unwrap();
-        cloister_protocol::messages::encode(&Attestation { evidence, charter: bytes.into() })
+        cloister_protocol::messages::encode(&Attestation { evidence, join_policy: bytes.into() })
             .to_vec()
     };
     let router = axum::Router::new().route("/v1/attest", axum::routing::post(attest));
@@ -162,14 +165,14 @@ async fn a_fake_peer_is_not_even_asked_for_the_key() {
     let empty = TempDir::new().unwrap();
     let keyring =
         keyring::Keyring::new(prover(None), peers, storage::folder(empty.path()).unwrap().into());
-    assert_refused(keyring.obtain(&charter).await, "not listed");
+    assert_refused(keyring.obtain(&join_policy).await, "not listed");
     assert_eq!(asked.load(Ordering::Relaxed), 0);
 }
 
 #[tokio::test]
 async fn only_the_owner_deploys_and_only_afresh() {
     let (mut world, stranger) = (World::new(None).await, Owner::new(Key::generate()));
-    assert_refused(world.order(&world.command(), &stranger).await, "not from an owner");
+    assert_refused(world.submit(&world.command(), &stranger).await, "not from an owner");
     let (session, challenge) = world.connect().await;
     let recorded = SignedCommand::sign(&world.command(), &world.owner, &challenge);
     assert_refused(world.connect().await.0.deploy(copy(&recorded)).await, "replayed");
@@ -203,7 +206,7 @@ async fn versions_rise_and_new_measurements_get_a_new_identity() {
     let first = world.deploy().await.unwrap().authority;
     assert_refused(world.deploy().await, "changed meanwhile");
     assert_refused(
-        world.order(&Deploy { replaces: Some(1), ..world.command() }, &world.owner).await,
+        world.submit(&Deploy { replaces: Some(1), ..world.command() }, &world.owner).await,
         "not above 1",
     );
     assert_eq!(world.next().await.unwrap().authority, first);
@@ -219,7 +222,7 @@ async fn an_overlap_keeps_each_code_with_its_own_authority() {
         world.deployment.servers.measurements.push(key_service.clone());
         let (first, old) = (world.deploy().await.unwrap().authority, world.deployment.clone());
         let overlap = async |world: &World| {
-            world.order(&Deploy { overlap: true, ..world.command() }, &world.owner).await
+            world.submit(&Deploy { overlap: true, ..world.command() }, &world.owner).await
         };
         world.deployment.version += 1;
         world.deployment.servers.measurements = vec![other_code()];
@@ -232,7 +235,7 @@ async fn an_overlap_keeps_each_code_with_its_own_authority() {
         assert!(both.earlier == first && both.authority != first);
         assert_eq!(world.next().await.unwrap().earlier, first);
 
-        let record = world.service.ledger.read(&old.service).await.unwrap().unwrap().record;
+        let record = world.service.state.read(&old.service).await.unwrap().unwrap().record;
         let issuer = |code| record.authority_for(code).unwrap().certificate();
         assert_eq!(issuer(&old.servers.measurements[0]), &first[..]);
         assert_eq!(issuer(&other_code()), &both.authority[..]);
@@ -316,9 +319,9 @@ struct Flaky(Box<dyn Storage>, AtomicUsize);
 
 impl Flaky {
     async fn call<T>(&self, work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
-        let (turn, failure) =
+        let (head_lock, failure) =
             (self.1.fetch_add(1, Ordering::Relaxed) % 7, Err(Error::Network("flaky".into())));
-        match turn {
+        match head_lock {
             0 => failure,
             3 => work.await.and(failure),
             _ => work.await,
@@ -369,7 +372,7 @@ async fn a_write_whose_answer_is_lost_counts_once() {
             world.describe().await.unwrap().unwrap().deployment.open().unwrap(),
             world.deployment
         );
-        assert_eq!(world.service.ledger.view().index.generation, 4);
+        assert_eq!(world.service.state.snapshot().index.generation, 4);
         assert_eq!(
             fs::read_dir(folder.path()).unwrap().count(),
             3,

@@ -10,29 +10,29 @@ use sev::firmware::guest::{AttestationReport, GuestPolicy, KeyInfo};
 use sev::firmware::host::TcbVersion;
 use sev::parser::ByteParser;
 
-use crate::pki::{Holder, params, tlv};
+use crate::pki::{CertifiedKey, params, tlv};
 use crate::{Guest, level};
 
 const SIGNED_LEN: usize = 0x2a0;
 
 pub(crate) struct Amd {
-    pub root: Holder,
-    /// Of VCEKs, and of VLEKs.
-    pub issuers: [Holder; 2],
-    /// By chip, which a VLEK has not, and firmware.
-    keys: Mutex<HashMap<KeyName, Arc<Holder>>>,
+    pub root: CertifiedKey,
+    /// The issuer of VCEKs, and the issuer of VLEKs.
+    pub issuers: [CertifiedKey; 2],
+    /// The signing keys, by chip (`None` for a VLEK) and firmware.
+    keys: Mutex<HashMap<KeyName, Arc<CertifiedKey>>>,
 }
 
 type KeyName = (Option<u8>, u8);
 
 impl Amd {
     pub fn new() -> Self {
-        let root = Holder::root(params("ARK-Genoa", true), &PKCS_ECDSA_P384_SHA384);
+        let root = CertifiedKey::root(params("ARK-Genoa", true), &PKCS_ECDSA_P384_SHA384);
         let issuers = ["SEV-Genoa", "SEV-VLEK-Genoa"].map(|name| root.issue(params(name, true)));
         Self { root, issuers, keys: Mutex::default() }
     }
 
-    pub fn key(&self, chip: Option<u8>, firmware: u8) -> Arc<Holder> {
+    pub fn key(&self, chip: Option<u8>, firmware: u8) -> Arc<CertifiedKey> {
         let issue = || {
             let extension = |suffix: &[u64], content| {
                 CustomExtension::from_oid_content(

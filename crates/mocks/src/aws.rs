@@ -7,18 +7,20 @@ use coset::{CborSerializable, CoseSign1Builder, HeaderBuilder, iana};
 use rcgen::PKCS_ECDSA_P384_SHA384;
 
 use crate::Guest;
-use crate::pki::{Holder, params};
+use crate::pki::{CertifiedKey, params};
 
 pub(crate) struct Aws {
-    pub root: Holder,
-    /// Of the region, the zone and the instance.
-    authorities: Vec<Holder>,
+    pub root: CertifiedKey,
+    /// The authorities of the region, the zone and the instance.
+    authorities: Vec<CertifiedKey>,
 }
 
 impl Aws {
     pub fn new() -> Self {
-        let (root, mut authorities) =
-            (Holder::root(params("aws.nitro-enclaves", true), &PKCS_ECDSA_P384_SHA384), Vec::new());
+        let (root, mut authorities) = (
+            CertifiedKey::root(params("aws.nitro-enclaves", true), &PKCS_ECDSA_P384_SHA384),
+            Vec::new(),
+        );
         for name in ["region", "zone", "instance"] {
             authorities.push(authorities.last().unwrap_or(&root).issue(params(name, true)));
         }

@@ -7,38 +7,46 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use cloister_attest::{Platform, ReportData};
-use cloister_platform::Files;
+use cloister_platform::PseudoFiles;
 use cloister_platform::nitro::api::ErrorCode;
-use cloister_platform::nitro::{Module, Request, Response};
-use cloister_platform::snp::{DerivedKey, Deriver};
+use cloister_platform::nitro::{Request, Response, SecureModule};
+use cloister_platform::snp::{DerivedKey, KeyDeriver};
 use cloister_vault::Key;
 use sev::firmware::host::{CertTableEntry, CertType};
 
 use crate::{Guest, Vendors};
 
+/// A mock machine. It also acts as SEV-SNP's secure processor and as the Nitro Secure Module.
 #[derive(Clone)]
 pub struct Machine {
+    /// The vendors whose keys sign its reports.
     pub vendors: Arc<Vendors>,
+    /// What runs on it.
     pub guest: Guest,
 }
 
+/// A mock of Gramine's `/dev/attestation`.
 pub struct DevAttestation {
     machine: Machine,
     report_data: Mutex<ReportData>,
+    /// The content of `attestation_type`.
     pub kind: &'static str,
+    /// The length of the sealing key's file.
     pub key_len: usize,
 }
 
+/// A mock of configfs-tsm.
 #[derive(Clone)]
 pub struct Configfs {
     machine: Machine,
     platform: Platform,
+    /// The folders that exist.
     pub entries: Arc<Mutex<HashMap<PathBuf, Entry>>>,
     /// Another process writes to each entry after its maker has.
     pub is_raced: bool,
 }
 
-/// Its `inblob` and its `generation`.
+/// A folder's `inblob` and `generation`.
 type Entry = (Option<ReportData>, u32);
 
 impl Machine {
@@ -48,12 +56,13 @@ impl Machine {
 }
 
 impl DevAttestation {
+    /// Makes one that is set up for DCAP, and has a sealing key.
     pub fn new(machine: Machine) -> Self {
         Self { machine, report_data: Mutex::new([0; 64]), kind: "dcap", key_len: 16 }
     }
 }
 
-impl Files for DevAttestation {
+impl PseudoFiles for DevAttestation {
     fn read(&self, path: &Path) -> io::Result<Vec<u8>> {
         let Machine { vendors, guest } = &self.machine;
         match path.to_str().and_then(|path| path.strip_prefix("/dev/attestation/")) {
@@ -88,12 +97,13 @@ impl Files for DevAttestation {
 }
 
 impl Configfs {
+    /// Makes one whose reports come from `platform`, which is TDX or SEV-SNP.
     pub fn new(machine: Machine, platform: Platform) -> Self {
         Self { machine, platform, entries: Arc::default(), is_raced: false }
     }
 }
 
-impl Files for Configfs {
+impl PseudoFiles for Configfs {
     fn read(&self, path: &Path) -> io::Result<Vec<u8>> {
         let (Machine { vendors, guest }, is_snp) = (&self.machine, self.platform == Platform::Snp);
         let entry = self.entries.lock().unwrap().get(path.parent().unwrap()).copied();
@@ -145,7 +155,7 @@ impl Files for Configfs {
 }
 
 /// Only the fields that are selected go into the key, and no key is given for newer firmware.
-impl Deriver for Machine {
+impl KeyDeriver for Machine {
     fn derive(&self, request: DerivedKey) -> Result<[u8; 32], String> {
         let (fields, level) = (request.guest_field_select, request.tcb_version.to_le_bytes());
         if level[6] > self.guest.firmware || request.get_root_key_select() != 0 {
@@ -159,7 +169,7 @@ impl Deriver for Machine {
     }
 }
 
-impl Module for Machine {
+impl SecureModule for Machine {
     fn process(&self, request: Request) -> Response {
         match request {
             Request::Attestation { user_data, nonce: None, public_key: None } => {

@@ -6,9 +6,10 @@ use rcgen::{CrlDistributionPoint, CustomExtension, PKCS_ECDSA_P256_SHA256};
 use ring::digest::{SHA256, digest};
 use serde_json::{Value, json};
 
-use crate::pki::{Holder, params, pem, tlv};
-use crate::{Guest, Mood, PATCHED};
+use crate::pki::{CertifiedKey, params, pem, tlv};
+use crate::{Behavior, Guest, PATCHED};
 
+/// The advisory that applies to machines with old firmware.
 pub const ADVISORY: &str = "INTEL-SA-00001";
 pub(crate) const FMSPC: [u8; 6] = [0x00, 0x60, 0x6a, 0, 0, 0];
 const VENDOR_ID: &str = "939a7233f79c4ca9940a0db3957f0607";
@@ -16,11 +17,11 @@ const QE_SIGNER: [u8; 32] = [0x8c; 32];
 const SGX_EXTENSION: [u64; 7] = [1, 2, 840, 113741, 1, 13, 1];
 
 pub(crate) struct Intel {
-    pub root: Holder,
-    pub authority: Holder,
-    pub signer: Holder,
+    pub root: CertifiedKey,
+    pub authority: CertifiedKey,
+    pub signer: CertifiedKey,
     /// One for each level of firmware.
-    pub platforms: Vec<Holder>,
+    pub platforms: Vec<CertifiedKey>,
 }
 
 impl Intel {
@@ -28,7 +29,7 @@ impl Intel {
         let mut root = params("Intel SGX Root CA", true);
         root.crl_distribution_points =
             vec![CrlDistributionPoint { uris: vec![format!("{url}/IntelSGXRootCA.der")] }];
-        let root = Holder::root(root, &PKCS_ECDSA_P256_SHA256);
+        let root = CertifiedKey::root(root, &PKCS_ECDSA_P256_SHA256);
         let authority = root.issue(params("Intel SGX PCK Platform CA", true));
         let platform = |firmware| {
             let mut params = params("Intel SGX PCK Certificate", false);
@@ -63,7 +64,7 @@ impl Intel {
         .concat();
 
         let (quoter, pck) = (
-            Holder::root(params("quoter", false), &PKCS_ECDSA_P256_SHA256),
+            CertifiedKey::root(params("quoter", false), &PKCS_ECDSA_P256_SHA256),
             &self.platforms[usize::from(guest.firmware)],
         );
         let (key, authentication) = (&quoter.key.public_key_raw()[1..], [7; 32]);
@@ -86,7 +87,7 @@ impl Intel {
         [&signed[..], &(signature.len() as u32).to_le_bytes(), &signature].concat()
     }
 
-    pub fn tcb_info(&self, tee: &str, mood: Mood) -> String {
+    pub fn tcb_info(&self, tee: &str, behavior: Behavior) -> String {
         let level = |firmware: u8, status: &str, advisories: &[&str]| {
             let mut tcb =
                 json!({"sgxtcbcomponents": vec![json!({"svn": firmware}); 16], "pcesvn": 13});
@@ -102,10 +103,10 @@ impl Intel {
         if tee == "tdx" {
             info["tdxModule"] = json!({"mrsigner": "00".repeat(48), "attributes": "00".repeat(8), "attributesMask": "FF".repeat(8)});
         }
-        self.signed("tcbInfo", info, mood)
+        self.signed("tcbInfo", info, behavior)
     }
 
-    pub fn qe_identity(&self, tee: &str, mood: Mood) -> String {
+    pub fn qe_identity(&self, tee: &str, behavior: Behavior) -> String {
         let identity = json!({
             "id": if tee == "sgx" { "QE" } else { "TD_QE" }, "version": 2,
             "miscselect": "00000000", "miscselectMask": "FFFFFFFF",
@@ -113,14 +114,14 @@ impl Intel {
             "mrsigner": hex::encode(QE_SIGNER), "isvprodid": 0,
             "tcbLevels": [{"tcb": {"isvsvn": 0}, "tcbDate": "2024-03-13T00:00:00Z", "tcbStatus": "UpToDate"}],
         });
-        self.signed("enclaveIdentity", identity, mood)
+        self.signed("enclaveIdentity", identity, behavior)
     }
 
-    fn signed(&self, field: &str, mut statement: Value, mood: Mood) -> String {
-        let (from, until) = mood.validity();
+    fn signed(&self, field: &str, mut statement: Value, behavior: Behavior) -> String {
+        let (from, until) = behavior.validity();
         statement["issueDate"] = json!(Time::from(from).to_string());
         statement["nextUpdate"] = json!(Time::from(until).to_string());
-        statement["tcbEvaluationDataNumber"] = json!(17 + mood.recoveries);
+        statement["tcbEvaluationDataNumber"] = json!(17 + behavior.recoveries);
         // With spaces, which a fetcher that wrote the JSON anew would lose.
         let text = format!("{statement:#}");
         format!(

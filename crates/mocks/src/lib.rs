@@ -1,7 +1,9 @@
 //! Mock devices and vendors, written from their specifications. No program uses this crate.
 //!
 //! The evidence has the real formats and real signatures, under roots that are made here. So the
-//! product's own back ends, collateral service and verifiers run unchanged.
+//! product's own drivers, collateral service and verifiers run unchanged.
+
+#![warn(missing_docs)]
 
 mod amd;
 mod aws;
@@ -13,7 +15,7 @@ mod web;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, SystemTime};
 
-use cloister_attest::snp::{Level, Product};
+use cloister_attest::snp::{PatchLevel, Product};
 use cloister_attest::{Platform, Policy, Root, Roots};
 use cloister_fleet::collateral::{Fetcher, Sources};
 use cloister_net::{Listener, Network, listen};
@@ -25,19 +27,24 @@ use cloister_platform::tdx::Tdx;
 use cloister_protocol::{AttestationContext, Prover};
 pub use intel::ADVISORY;
 
+/// The platforms that have mocks.
 pub const HARDWARE: [Platform; 4] = [Platform::Sgx, Platform::Tdx, Platform::Snp, Platform::Nitro];
-/// Of the firmware. The vendors rate any lower one as out of date.
+/// The current firmware level. The vendors rate any lower one as out of date.
 pub const PATCHED: u8 = 5;
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 
-/// What runs, and where.
+/// The code in a mock enclave, and the machine that it runs on.
 #[derive(Clone, Copy)]
 pub struct Guest {
+    /// A number from which the measurement is made.
     pub code: u8,
     /// SEV-SNP and TDX: what the host binds to the VM at its launch.
     pub config: u8,
+    /// Whether it is a debug enclave.
     pub debug: bool,
+    /// A number that identifies the CPU.
     pub chip: u8,
+    /// The machine's patch level.
     pub firmware: u8,
     /// SEV-SNP: a cloud provider's key signs, and the host hands its certificate to the guest.
     pub has_vlek: bool,
@@ -51,45 +58,52 @@ impl Default for Guest {
 
 /// How the vendors' web services behave.
 #[derive(Clone, Copy, Default)]
-pub struct Mood {
+pub struct Behavior {
+    /// Whether their revocation lists name the mock machines or those machines' issuers.
     pub revokes: bool,
-    /// Of what they serve, which lasts for 30 days.
+    /// The age of the collateral that they serve, which is valid for 30 days.
     pub age_in_days: u32,
     /// How many TCB evaluations Intel has made since the first one here.
     pub recoveries: u32,
     /// How far the hosts' clocks are behind.
     pub days_back: u32,
+    /// Whether every request is answered with 503.
     pub is_down: bool,
     /// A proxy answers everything with a page of its own.
     pub is_garbled: bool,
+    /// Whether Intel's service acts as a PCCS, which also serves the root's revocation list.
     pub is_pccs: bool,
+    /// How many requests they have received.
     pub requests: usize,
 }
 
+/// Mocks of Intel, AMD and AWS: their certificate authorities and web services.
 pub struct Vendors {
+    /// The URL of the web services.
     pub url: String,
     intel: intel::Intel,
     amd: amd::Amd,
     aws: aws::Aws,
-    mood: Mutex<Mood>,
+    behavior: Mutex<Behavior>,
 }
 
 impl Vendors {
-    /// They serve on loopback for as long as the runtime lasts.
+    /// Starts the web services on loopback, for as long as the runtime lasts.
     pub async fn start() -> Arc<Self> {
         let listener = loopback().await;
         let url = format!("http://{}", listener.address);
         let (intel, amd, aws) = (intel::Intel::new(&url), amd::Amd::new(), aws::Aws::new());
-        let vendors = Arc::new(Self { url, intel, amd, aws, mood: Mutex::default() });
+        let vendors = Arc::new(Self { url, intel, amd, aws, behavior: Mutex::default() });
         tokio::spawn(web::serve(vendors.clone(), listener));
         vendors
     }
 
-    pub fn mood(&self) -> MutexGuard<'_, Mood> {
-        self.mood.lock().unwrap()
+    /// Locks the services' behaviour, to read or change it.
+    pub fn behavior(&self) -> MutexGuard<'_, Behavior> {
+        self.behavior.lock().unwrap()
     }
 
-    /// On the hosts' clock.
+    /// A context that trusts the mock roots, and has the hosts' clock.
     pub fn context(self: &Arc<Self>) -> AttestationContext {
         let vendors = self.clone();
         let root =
@@ -102,10 +116,11 @@ impl Vendors {
         AttestationContext {
             network: Network::Direct,
             roots,
-            clock: Arc::new(move || SystemTime::now() - DAY * vendors.mood().days_back),
+            clock: Arc::new(move || SystemTime::now() - DAY * vendors.behavior().days_back),
         }
     }
 
+    /// Settings for a collateral service that asks these mocks.
     pub fn sources(&self) -> Sources {
         Sources {
             intel: self.url.clone(),
@@ -117,7 +132,7 @@ impl Vendors {
         }
     }
 
-    /// The real back end, on a mock device.
+    /// The real driver, on a mock device.
     pub fn enclave(self: &Arc<Self>, platform: Platform, guest: Guest) -> Arc<dyn Enclave> {
         let machine = devices::Machine { vendors: self.clone(), guest };
         match platform {
@@ -134,7 +149,7 @@ impl Vendors {
         }
     }
 
-    /// With a collateral service of its own.
+    /// A prover on a mock device, with a collateral service of its own.
     pub async fn prover(self: &Arc<Self>, platform: Platform, guest: Guest) -> Prover {
         let listener = loopback().await;
         let url = format!("http://{}", listener.address);
@@ -142,7 +157,7 @@ impl Vendors {
         Prover::new(self.enclave(platform, guest), self.context(), Some(&url)).unwrap()
     }
 
-    /// Accepts the usual guest, and nothing less.
+    /// A policy that accepts the default [`Guest`], and nothing weaker.
     pub fn policy(self: &Arc<Self>, platform: Platform) -> Policy {
         let evidence = self.enclave(platform, Guest::default()).evidence(&[0; 64]).unwrap();
         let mut policy = Policy::only(evidence.stated_measurement().unwrap());
@@ -151,21 +166,24 @@ impl Vendors {
     }
 }
 
-pub fn level(firmware: u8) -> Level {
-    Level { fmc: None, bootloader: 3, tee: 1, snp: firmware, microcode: 200 }
+/// The SEV-SNP patch level of a machine with this `firmware`.
+pub fn level(firmware: u8) -> PatchLevel {
+    PatchLevel { fmc: None, bootloader: 3, tee: 1, snp: firmware, microcode: 200 }
 }
 
+/// Listens on a free port of loopback.
 pub async fn loopback() -> Listener {
     listen(&Network::Direct, "127.0.0.1:0").await.unwrap()
 }
 
+/// Panics unless `result` is an error whose message contains `cause`.
 #[track_caller]
 pub fn assert_refused<T>(result: Result<T, impl ToString>, cause: &str) {
     let message = result.err().unwrap_or_else(|| panic!("no refusal for {cause:?}")).to_string();
     assert!(message.contains(cause), "{message:?} lacks {cause:?}");
 }
 
-impl Mood {
+impl Behavior {
     fn validity(&self) -> (SystemTime, SystemTime) {
         let issued = SystemTime::now() - DAY * self.age_in_days - Duration::from_secs(60);
         (issued, issued + DAY * 30)

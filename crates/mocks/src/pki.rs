@@ -12,9 +12,9 @@ use ring::signature::{
     ECDSA_P256_SHA256_FIXED_SIGNING, ECDSA_P384_SHA384_FIXED_SIGNING, EcdsaKeyPair,
 };
 
-use crate::{DAY, Mood};
+use crate::{Behavior, DAY};
 
-pub struct Holder {
+pub struct CertifiedKey {
     pub key: KeyPair,
     params: CertificateParams,
     pub der: Vec<u8>,
@@ -43,11 +43,11 @@ pub fn tlv(tag: u8, content: &[u8]) -> Vec<u8> {
     [&[tag], &len[..], content].concat()
 }
 
-pub fn pem(chain: &[&Holder]) -> String {
+pub fn pem(chain: &[&CertifiedKey]) -> String {
     chain.iter().map(|holder| to_pem(&holder.der)).collect()
 }
 
-impl Holder {
+impl CertifiedKey {
     pub fn root(params: CertificateParams, algorithm: &'static SignatureAlgorithm) -> Self {
         let key = KeyPair::generate_for(algorithm).unwrap();
         Self { der: params.self_signed(&key).unwrap().der().to_vec(), key, params }
@@ -61,9 +61,9 @@ impl Holder {
     pub fn revocation_list<'a>(
         &self,
         revoked: impl IntoIterator<Item = &'a Self>,
-        mood: Mood,
+        behavior: Behavior,
     ) -> Vec<u8> {
-        let (from, until) = mood.validity();
+        let (from, until) = behavior.validity();
         let entry = |holder: &Self| RevokedCertParams {
             serial_number: holder.params.serial_number.clone().unwrap(),
             revocation_time: from.into(),
@@ -75,7 +75,7 @@ impl Holder {
             next_update: until.into(),
             crl_number: 1.into(),
             issuing_distribution_point: None,
-            revoked_certs: revoked.into_iter().filter(|_| mood.revokes).map(entry).collect(),
+            revoked_certs: revoked.into_iter().filter(|_| behavior.revokes).map(entry).collect(),
             key_identifier_method: KeyIdMethod::Sha256,
         };
         list.signed_by(&self.issuer()).unwrap().der().to_vec()

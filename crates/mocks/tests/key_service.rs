@@ -86,8 +86,8 @@ impl World {
 
     /// Moves the vendors' collateral and the hosts' clocks.
     fn go_back(&self, days: u32) {
-        let mut mood = self.vendors.mood();
-        (mood.age_in_days, mood.days_back) = (days, days);
+        let mut behavior = self.vendors.behavior();
+        (behavior.age_in_days, behavior.days_back) = (days, days);
     }
 
     /// As an owner's command does before it deploys.
@@ -221,7 +221,7 @@ async fn a_clock_that_is_turned_back_gets_no_key_onto_a_revoked_machine() {
         let first = world.replica(on_chip(1), &[]).await.unwrap();
         let service = world.deploy(&first).await;
         // The oldest collateral that an honest host can have.
-        world.vendors.mood().age_in_days = 29;
+        world.vendors.behavior().age_in_days = 29;
         assert_eq!(world.key(&first, &service, on_chip(2)).await.unwrap(), key());
 
         world.go_back(70);
@@ -244,7 +244,7 @@ async fn an_owner_has_the_floor_raised_under_a_new_storage_key() {
             (keys.describe(&service).await.unwrap().unwrap().authority, keys.join_policy().floor());
         drop(first);
 
-        world.vendors.mood().recoveries = 1;
+        world.vendors.behavior().recoveries = 1;
         // The new evaluation counts only once every honest host has it.
         for (days_ago, rises, evaluation) in [(120, false, 17), (70, true, 17), (0, true, 18)] {
             world.go_back(days_ago);
@@ -271,7 +271,7 @@ async fn a_key_service_that_keeps_an_old_floor_gets_no_key() {
     let keys = world.attest(&replica, &world.policy).await.unwrap();
     let mut owners = world.vendors.context();
     owners.clock = Arc::new(SystemTime::now);
-    world.vendors.mood().days_back = 120;
+    world.vendors.behavior().days_back = 120;
     assert_refused(
         keys.with_current_floor(&world.policy, &owners).await,
         "did not raise its floor",

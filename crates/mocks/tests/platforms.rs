@@ -13,7 +13,7 @@ use cloister_mocks::devices::{Configfs, DevAttestation, Machine};
 use cloister_mocks::{ADVISORY, Guest, HARDWARE, PATCHED, Vendors, assert_refused};
 use cloister_platform::gramine::Gramine;
 use cloister_platform::tdx::Tdx;
-use cloister_platform::{Enclave, Generation};
+use cloister_platform::{Enclave, FirmwareVersion};
 
 const BINDING: Binding =
     Binding { role: Role::ModelServer, key: b"key", statement: b"", nonce: &[1; 32] };
@@ -155,14 +155,14 @@ async fn revoked_expired_and_aged_collateral_is_refused() {
         let oldest_collateral = week_ago.to_string()[..10].parse().ok();
         let policy = Policy { oldest_collateral, ..vendors.policy(platform) };
         for (age, cause) in [(31, "expired"), (9, "too old")] {
-            vendors.mood().age_in_days = age;
+            vendors.behavior().age_in_days = age;
             assert_refused(verdict(&vendors, guest, &policy).await, cause);
         }
-        vendors.mood().age_in_days = 5;
+        vendors.behavior().age_in_days = 5;
         verdict(&vendors, guest, &policy).await.unwrap();
-        vendors.mood().revokes = true;
+        vendors.behavior().revokes = true;
         assert_refused(verdict(&vendors, guest, &policy).await, "has revoked");
-        vendors.mood().revokes = false;
+        vendors.behavior().revokes = false;
     }
     // Leaving the list out is no way round a revocation.
     let mut evidence = evidence(&vendors, Platform::Snp, guest).await;
@@ -182,23 +182,24 @@ async fn collateral_is_kept_refreshed_and_outlasts_a_vendors_outage() {
             .unwrap()
     };
     for platform in RATED {
-        *vendors.mood() = Default::default();
+        *vendors.behavior() = Default::default();
         let evidence = vendors.enclave(platform, Guest::default()).evidence(&[0; 64]).unwrap();
-        vendors.mood().is_down = true;
+        vendors.behavior().is_down = true;
         assert_refused(fetcher(Duration::ZERO).files(&evidence).await, "503");
 
-        *vendors.mood() = cloister_mocks::Mood { is_pccs: true, ..Default::default() };
+        *vendors.behavior() = cloister_mocks::Behavior { is_pccs: true, ..Default::default() };
         let patient = fetcher(Duration::from_secs(1000));
-        let (first, requests) = (patient.files(&evidence).await.unwrap(), vendors.mood().requests);
+        let (first, requests) =
+            (patient.files(&evidence).await.unwrap(), vendors.behavior().requests);
         assert_eq!(patient.files(&evidence).await.unwrap(), first);
-        assert_eq!(vendors.mood().requests, requests);
+        assert_eq!(vendors.behavior().requests, requests);
 
         let eager = fetcher(Duration::ZERO);
         let second = eager.files(&evidence).await.unwrap();
         assert_ne!(second, first);
-        vendors.mood().is_garbled = true;
+        vendors.behavior().is_garbled = true;
         assert_eq!(eager.files(&evidence).await.unwrap(), second);
-        vendors.mood().is_down = true;
+        vendors.behavior().is_down = true;
         assert_eq!(fetcher(Duration::ZERO).files(&evidence).await.unwrap(), second);
     }
 }
@@ -206,7 +207,7 @@ async fn collateral_is_kept_refreshed_and_outlasts_a_vendors_outage() {
 #[tokio::test]
 async fn a_sealing_key_is_one_codes_on_one_chip() {
     let (vendors, usual) = (Vendors::start().await, Guest::default());
-    let key = |platform, guest, generation: Option<Generation>| {
+    let key = |platform, guest, generation: Option<FirmwareVersion>| {
         let enclave = vendors.enclave(platform, guest);
         let sealer = enclave.sealer()?;
         Some(*sealer.key(generation.unwrap_or(sealer.generation().unwrap())).ok()?.expose())
@@ -243,7 +244,7 @@ async fn the_devices_own_pitfalls() {
     let mut keyless = DevAttestation::new(machine.clone());
     keyless.key_len = 0;
     let gramine = Gramine::open(keyless).unwrap();
-    assert_refused(gramine.sealer().unwrap().key(Generation::default()), "0 bytes");
+    assert_refused(gramine.sealer().unwrap().key(FirmwareVersion::default()), "0 bytes");
     std::thread::scope(|threads| {
         for (own, gramine) in (0..8).map(|number| ([number; 64], &gramine)) {
             threads.spawn(move || {

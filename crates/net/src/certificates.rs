@@ -28,10 +28,12 @@ pub struct TlsIdentity {
 pub struct Fingerprint(#[serde(with = "serde_bytes")] [u8; 32]);
 
 impl Fingerprint {
+    /// Hashes `bytes`.
     pub fn of(bytes: &[u8]) -> Self {
         Self(digest(&SHA256, bytes).as_ref().try_into().expect("SHA-256 has 32 bytes"))
     }
 
+    /// The raw digest.
     pub fn bytes(self) -> [u8; 32] {
         self.0
     }
@@ -43,6 +45,7 @@ impl fmt::Display for Fingerprint {
     }
 }
 
+/// Converts a certificate from DER to PEM.
 pub fn to_pem(certificate: &[u8]) -> String {
     block("CERTIFICATE", certificate)
 }
@@ -52,7 +55,7 @@ fn block(tag: &str, der: &[u8]) -> String {
     pem::encode_config(&pem::Pem::new(tag, der), config)
 }
 
-/// The first certificate of a file in PEM or DER.
+/// The first certificate of a file in PEM or DER, in DER.
 pub fn from_pem(file: &[u8]) -> Option<Vec<u8>> {
     let first = pem::parse_many(file).ok()?.into_iter().find(|block| block.tag() == "CERTIFICATE");
     Some(first.map_or(file.to_vec(), pem::Pem::into_contents)).filter(|der| validity(der).is_some())
@@ -70,10 +73,12 @@ pub fn has_usable_key(certificate: &[u8]) -> bool {
         || curve.is_some_and(|curve| [OID_EC_P256, OID_NIST_EC_P384].contains(&curve))
 }
 
+/// A certificate's SubjectPublicKeyInfo, in DER.
 pub fn public_key(certificate: &[u8]) -> Option<&[u8]> {
     Some(X509Certificate::from_der(certificate).ok()?.1.tbs_certificate.subject_pki.raw)
 }
 
+/// Checks that a certificate can carry `name`: a host name, a wildcard or an IP address.
 pub fn check_host(name: &str) -> Result<(), String> {
     let host = ServerName::try_from(name.strip_prefix("*.").unwrap_or(name));
     host.map(drop).map_err(|_| format!("{name:?} is not a host name or an IP address"))
@@ -87,23 +92,23 @@ pub fn validity(certificate: &[u8]) -> Option<RangeInclusive<u64>> {
 }
 
 impl TlsIdentity {
-    /// The certificate and then the secret key.
+    /// The certificate and then the private key, in PEM.
     pub fn to_pem(&self) -> Zeroizing<String> {
         Zeroizing::new(to_pem(&self.certificate) + &block("PRIVATE KEY", &self.key))
     }
 
-    /// The same key under another certificate.
+    /// Replaces the certificate, and keeps the key.
     pub fn with_certificate(mut self, certificate: Vec<u8>) -> Self {
         self.certificate = certificate;
         self
     }
 
-    /// In DER.
+    /// The certificate, in DER.
     pub fn certificate(&self) -> &[u8] {
         &self.certificate
     }
 
-    /// When the certificate ends, in seconds since 1970.
+    /// When the certificate expires, in seconds since 1970.
     pub fn expiry(&self) -> u64 {
         validity(&self.certificate).map_or(0, |valid| *valid.end())
     }

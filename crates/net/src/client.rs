@@ -1,3 +1,6 @@
+//! Connections to Cloister's own servers, which are trusted by attestation or by a pinned
+//! certificate.
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,37 +14,45 @@ use rustls::ClientConfig;
 use rustls::client::Resumption;
 use tokio_rustls::TlsConnector;
 
-use crate::possession::Possession;
+use crate::possession::KeyPossessionVerifier;
 use crate::{Endpoint, Error, HTTP_1, Network, Stream, TlsIdentity, within};
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(10);
 
 /// One TLS connection to whoever holds the key of [`Connection::certificate`].
 ///
-/// That is all it proves. Its holder decides what that certificate is worth before sending
-/// anything secret, and because it never reconnects, the decision cannot outlive the peer.
+/// The connection proves nothing else. The caller must decide whether to trust that certificate
+/// before sending anything secret. It never reconnects, so the decision cannot carry over to
+/// another peer.
 pub struct Connection {
     endpoint: Endpoint,
     certificate: Vec<u8>,
     sender: SendRequest<Full<Bytes>>,
 }
 
-/// A POST if it has a body, and otherwise a GET.
+/// A request to send on a [`Connection`].
 pub struct OutgoingRequest {
+    /// The path, with any query.
     pub path: String,
+    /// Header names and values, other than `host`.
     pub headers: Vec<(&'static str, String)>,
+    /// With a body the request is a POST, and without one a GET.
     pub body: Option<Bytes>,
 }
 
-/// The same before it speaks HTTP.
+/// A TLS 1.3 connection on which nothing has been sent yet. Like a [`Connection`], it proves only
+/// that the server holds its certificate's key.
 pub struct TlsConnection {
+    /// The address that was connected to.
     pub endpoint: Endpoint,
-    /// In DER.
+    /// The server's certificate, in DER.
     pub certificate: Vec<u8>,
+    /// The encrypted stream.
     pub stream: Stream,
 }
 
 impl TlsConnection {
+    /// Connects without a client certificate, and offers the ALPN name `protocol`.
     pub async fn open(
         network: &Network,
         endpoint: &Endpoint,
@@ -50,7 +61,8 @@ impl TlsConnection {
         Self::open_as(network, endpoint, protocol, None, None).await
     }
 
-    /// Shows `identity`. With a `pinned` certificate, it does so to no other server.
+    /// Connects, and presents `identity` if the server asks for one. If a certificate is `pinned`,
+    /// any other server is refused before it sees the identity.
     pub async fn open_as(
         network: &Network,
         endpoint: &Endpoint,
@@ -78,30 +90,33 @@ impl TlsConnection {
 }
 
 impl Connection {
+    /// Connects without a client certificate.
     pub async fn open(network: &Network, endpoint: &Endpoint) -> Result<Self, Error> {
         Self::over(TlsConnection::open(network, endpoint, HTTP_1).await?).await
     }
 
+    /// Starts HTTP/1.1 on an open TLS connection.
     pub async fn over(
         TlsConnection { endpoint, certificate, stream }: TlsConnection,
     ) -> Result<Self, Error> {
-        let shaken = handshake(TokioIo::new(stream)).await;
+        let started = handshake(TokioIo::new(stream)).await;
         let (sender, connection) =
-            shaken.map_err(|cause| Error::Network(format!("cannot reach {endpoint}: {cause}")))?;
+            started.map_err(|cause| Error::Network(format!("cannot reach {endpoint}: {cause}")))?;
         tokio::spawn(connection);
         Ok(Self { endpoint, certificate, sender })
     }
 
+    /// The address that was connected to.
     pub fn endpoint(&self) -> &Endpoint {
         &self.endpoint
     }
 
-    /// In DER.
+    /// The server's certificate, in DER.
     pub fn certificate(&self) -> &[u8] {
         &self.certificate
     }
 
-    /// Reads an answer of at most `most_bytes`.
+    /// Sends a request, and reads an answer of at most `most_bytes` within the time `limit`.
     pub async fn send(
         &mut self,
         outgoing: &OutgoingRequest,
@@ -135,7 +150,7 @@ fn config(
     let builder = ClientConfig::builder_with_provider(crate::provider())
         .with_protocol_versions(&[&rustls::version::TLS13])?
         .dangerous()
-        .with_custom_certificate_verifier(Possession::new(pinned));
+        .with_custom_certificate_verifier(KeyPossessionVerifier::new(pinned));
     let mut config = match identity {
         Some(identity) => builder.with_client_auth_cert(
             vec![identity.certificate().to_vec().into()],

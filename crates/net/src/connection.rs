@@ -1,4 +1,4 @@
-//! HTTP/1.1 or HTTP/2 on one connection.
+//! Serves HTTP/1.1 or HTTP/2 on one connection, and closes it without losing a request.
 
 use std::convert::Infallible;
 use std::pin::pin;
@@ -23,22 +23,26 @@ use tokio_io_timeout::TimeoutWriter;
 use crate::Stream;
 
 const BUFFER_BYTES: usize = 16 << 10;
-/// For a request's head, a connection on which no request begins, and one that takes no byte.
+/// How long a client may take to send a request's head, stay without a new request, or accept no
+/// byte of an answer.
 const IDLE_LIMIT: Duration = Duration::from_secs(30);
-/// For a request that is on its way when its connection is to end.
+/// How long a closing connection waits for a request that may already be on its way.
 pub const GRACE: Duration = Duration::from_secs(1);
 
+/// The limits of one connection.
 pub struct ConnectionOptions<'a> {
-    /// What a client of HTTP/2 may send of a request that is not read yet.
+    /// HTTP/2's flow-control window: how many bytes of a request a client may send before they are
+    /// read.
     pub window: usize,
     /// The most requests at once over HTTP/2.
     pub streams: u32,
-    /// Is told of each request.
+    /// Called with the HTTP version of each request as it arrives.
     pub on_request: &'a (dyn Fn(Version) + Sync),
 }
 
-/// Each request has `extension`. After `unwanted`, the next answer asks the client to connect again.
-/// After `stopped`, it takes no new request and ends with the last.
+/// Serves `router`, and adds `extension` to each request. Once `unwanted` completes, the next
+/// answer asks the client to reconnect. Once `stopped` completes, no new request is taken, and the
+/// connection closes after the last answer.
 pub async fn serve(
     stream: Stream,
     (router, extension): (Router, impl Clone + Send + Sync + 'static),
@@ -67,14 +71,15 @@ pub async fn serve(
 
     let (service, requests) = (TowerToHyperService::new(router), watch::Sender::new(0_u64));
     let is_ending = Arc::new(AtomicBool::new(false));
-    // Each request body of HTTP/1 has a receiver.
+    // Each HTTP/1 request body holds a receiver, so the channel closes when no upload is in
+    // progress.
     let uploads = watch::Sender::new(());
     let service = service_fn(|mut request: Request<Incoming>| {
         requests.send_modify(|count| *count += 1);
         on_request(request.version());
         request.extensions_mut().insert(extension.clone());
-        let (is_one, is_ending) = (request.version() < Version::HTTP_2, is_ending.clone());
-        let upload = is_one.then(|| uploads.subscribe());
+        let (is_http_1, is_ending) = (request.version() < Version::HTTP_2, is_ending.clone());
+        let upload = is_http_1.then(|| uploads.subscribe());
         let holding = move |error| {
             let _held = &upload;
             error
@@ -82,7 +87,7 @@ pub async fn serve(
         let answer = service.call(request.map(|body| body.map_err(holding)));
         async move {
             let Ok(mut answer) = answer.await;
-            if is_one && is_ending.load(Relaxed) {
+            if is_http_1 && is_ending.load(Relaxed) {
                 answer.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
             }
             keep_literal(answer.headers_mut());
@@ -94,13 +99,14 @@ pub async fn serve(
     };
     let is_used =
         async || timeout(GRACE, requests.subscribe().wait_for(|count| *count > 0)).await.is_ok();
-    // Ending it with an answer tells the client, which could otherwise be sending the next request.
+    // Closing the connection along with an answer warns the client, which could otherwise be
+    // sending its next request.
     let unwanted = async {
         unwanted.await;
         is_ending.store(true, Relaxed);
         let mut counts = requests.subscribe();
-        let patience = if *counts.borrow() == 0 { 2 * GRACE } else { GRACE };
-        let _ = timeout(patience, counts.changed()).await;
+        let wait = if *counts.borrow() == 0 { 2 * GRACE } else { GRACE };
+        let _ = timeout(wait, counts.changed()).await;
     };
     let stopped = async {
         stopped.await;
@@ -135,7 +141,8 @@ pub async fn serve(
     }
 }
 
-/// HPACK would write a value that it has sent before in one byte, which shows that it is the same.
+/// Keeps these values out of HPACK's dynamic table. A repeated value would otherwise shrink to one
+/// byte, and the length would show the host that it was repeated.
 pub fn keep_literal(headers: &mut HeaderMap) {
     headers.values_mut().for_each(|value| value.set_sensitive(true));
 }

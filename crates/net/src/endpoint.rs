@@ -1,3 +1,5 @@
+//! The address of one of Cloister's servers.
+
 use std::fmt;
 use std::str::FromStr;
 
@@ -14,7 +16,8 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    /// One on every interface, for a caller that has reached this machine at `authority`.
+    /// The address to give a caller that reached this machine at `authority`. If this endpoint's
+    /// host is a wildcard such as `0.0.0.0`, the caller's host replaces it.
     pub fn seen_from(&self, authority: &str) -> Self {
         let is_everywhere =
             self.host.to_str().parse().is_ok_and(|ip: std::net::IpAddr| ip.is_unspecified());
@@ -22,6 +25,7 @@ impl Endpoint {
         Self { host: other.as_ref().unwrap_or(self).host.clone(), port: self.port }
     }
 
+    /// The endpoint as `host:port`, with brackets around an IPv6 address.
     pub fn authority(&self) -> String {
         match self.host.to_str() {
             host if host.contains(':') => format!("[{host}]:{}", self.port),

@@ -1,3 +1,5 @@
+//! The crate's error type.
+
 /// Why a connection, a request or a certificate failed. Each message names the cause and the fix.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

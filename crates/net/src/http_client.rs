@@ -49,7 +49,7 @@ struct Connector {
 #[derive(Clone)]
 struct OpenedAt(Instant);
 
-/// `path` below the URL `base`.
+/// Appends `path` to the URL `base`, which must be HTTP or HTTPS.
 pub fn http_url(base: &str, path: &str) -> Result<Uri, Error> {
     let url = format!("{}{path}", base.trim().trim_end_matches('/')).parse().ok();
     let url = url.filter(|url: &Uri| {
@@ -58,7 +58,7 @@ pub fn http_url(base: &str, path: &str) -> Result<Uri, Error> {
     url.ok_or_else(|| Error::Invalid(format!("{base:?} is not a URL like http://host:port")))
 }
 
-/// The host and the port.
+/// The host and the port of `url`. Without a port, the scheme's default is used.
 pub fn address(url: &Uri) -> Option<(&str, u16)> {
     let host = url.host().filter(|host| !host.is_empty())?;
     let port = match url.authority()?.as_str().strip_prefix(host)? {
@@ -70,7 +70,7 @@ pub fn address(url: &Uri) -> Option<(&str, u16)> {
 }
 
 impl HttpClient {
-    /// `authorities`, in PEM, are accepted beside the public ones.
+    /// Makes a client that also trusts the certificate `authorities`, in PEM.
     pub fn new(network: Network, authorities: Option<&str>) -> Result<Self, Error> {
         let mut roots = RootCertStore { roots: webpki_roots::TLS_SERVER_ROOTS.to_vec() };
         if let Some(pem) = authorities {

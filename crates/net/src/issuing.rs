@@ -8,12 +8,12 @@ use crate::{Error, TlsIdentity};
 const LOOPBACK: [&str; 3] = ["localhost", "127.0.0.1", "::1"];
 
 impl TlsIdentity {
-    /// With a new key, which only evidence can vouch for.
+    /// Generates a key and a self-signed server certificate, which only evidence can vouch for.
     pub fn self_signed(name: &str) -> Result<Self, Error> {
         Self::generate(|pair| server_params(name, &[])?.self_signed(pair))
     }
 
-    /// With a new P-256 key, for which `certify` makes the certificate.
+    /// Generates a P-256 key, and calls `certify` to make its certificate.
     pub fn generate(
         certify: impl FnOnce(&KeyPair) -> Result<rcgen::Certificate, rcgen::Error>,
     ) -> Result<Self, Error> {
@@ -21,7 +21,7 @@ impl TlsIdentity {
         Ok(Self { certificate: certify(&pair)?.der().to_vec(), key: pair.serialize_der() })
     }
 
-    /// A client's, self-signed with a `key` in PKCS #8.
+    /// Makes a self-signed client certificate for a `key` in PKCS #8.
     pub fn for_client(name: &str, key: Vec<u8>) -> Result<Self, Error> {
         let (identity, mut params) =
             (Self { certificate: Vec::new(), key }, CertificateParams::default());
@@ -41,7 +41,7 @@ impl TlsIdentity {
     }
 }
 
-/// Valid for loopback and for `hosts`.
+/// The parameters of a server certificate that is valid for loopback and for `hosts`.
 pub fn server_params(name: &str, hosts: &[String]) -> Result<CertificateParams, rcgen::Error> {
     let mut params = CertificateParams::new([&LOOPBACK.map(String::from), hosts].concat())?;
     params.distinguished_name.push(DnType::CommonName, name);

@@ -1,7 +1,9 @@
 //! TCP, TLS and HTTP, for servers and clients.
 //!
 //! Between Cloister's own parts, trust comes from attestation and not from certificate authorities.
-//! [`HttpClient`] is the ordinary kind of client, for what belongs to the host.
+//! [`HttpClient`] is an ordinary client, for the host's storage and collateral. Serving, HTTP/2,
+//! making certificates and vsock are Cargo features, so that an enclave has only those that it
+//! uses.
 
 #![warn(missing_docs)]
 
@@ -37,12 +39,15 @@ pub use network::{Listener, Network, Stream, listen};
 #[cfg(feature = "server")]
 pub use server::{Acceptor, accept, answer};
 
+/// The ALPN name of HTTP/1.1.
 pub const HTTP_1: &[u8] = b"http/1.1";
+/// The ALPN name of HTTP/2.
 pub const HTTP_2: &[u8] = b"h2";
 
 type Failure = Box<dyn std::error::Error + Send + Sync>;
 
-/// Between half of `pause` and all of it, so that those who failed together do not return together.
+/// A random time between half of `pause` and all of it, so that callers that failed together do not
+/// retry together.
 pub fn jittered(pause: Duration) -> Duration {
     let mut random = [0];
     provider().secure_random.fill(&mut random).expect("the system has random numbers");

@@ -1,4 +1,4 @@
-//! TCP, from an enclave that has it or through the parent of one that has not.
+//! TCP connections: direct, or through the host's relay for an enclave that has no network.
 
 use std::io;
 use std::pin::Pin;
@@ -15,25 +15,31 @@ use crate::users::{self, Ends};
 
 /// Connections that may wait to be accepted. Past tokio's 128, a burst is delayed by seconds or reset.
 const BACKLOG: i32 = 4096;
-/// After a failure to accept, such as for want of a file descriptor.
+/// The pause after a failure to accept, such as when no file descriptor is free.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
+/// How this process reaches the network.
 #[derive(Clone, Debug, Default)]
 pub enum Network {
+    /// It opens sockets itself.
     #[default]
     Direct,
+    /// It asks the relay on the host to connect and to listen for it.
     Relayed(Parent),
 }
 
+/// Anything that can be read and written asynchronously.
 pub trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
 
+/// A connection of any kind: TCP, relayed or TLS.
 pub type Stream = Box<dyn Duplex>;
 
+/// A bound address that accepts connections.
 pub struct Listener {
     source: Source,
-    /// With the port that was picked, if 0 was asked for.
+    /// The bound address. If port 0 was asked for, it has the port that was picked.
     pub address: String,
     /// The one user of this machine who may connect, if there is such a limit.
     user: Option<u32>,
@@ -41,21 +47,22 @@ pub struct Listener {
 
 enum Source {
     Socket(TcpListener),
-    /// With the address as the settings write it.
+    /// The relay, and the address as the settings write it.
     Relay(Parent, String),
 }
 
 impl Network {
+    /// Opens a TCP connection, without TLS.
     pub async fn connect(&self, host: &str, port: u16) -> io::Result<Stream> {
         match self {
-            Self::Direct => prompt(connect(host, port).await?),
+            Self::Direct => low_latency(connect(host, port).await?),
             Self::Relayed(parent) => {
                 Ok(parent.ask::<()>(&Request::Connect { host: host.into(), port }).await?.1)
             }
         }
     }
 
-    /// `:PORT` is that port on every interface.
+    /// Binds `address`. The form `:PORT` means that port on every interface.
     pub async fn listen(&self, address: &str) -> io::Result<Listener> {
         match self {
             Self::Direct => {
@@ -96,7 +103,8 @@ impl Listener {
         Ok(Self { user: Some(users::own()?), ..self })
     }
 
-    /// The next connection, with its addresses unless it is relayed. It waits out any failure.
+    /// Waits for the next admitted connection, and retries after any failure. Also returns its
+    /// addresses, unless it is relayed.
     pub async fn next(&self) -> (Stream, Option<Ends>) {
         let mut is_failing = false;
         loop {
@@ -126,7 +134,7 @@ impl Listener {
             Source::Socket(listener) => {
                 let (socket, peer) = listener.accept().await?;
                 let ends = Ends { local: socket.local_addr()?, peer };
-                Ok((prompt(socket)?, Some(ends)))
+                Ok((low_latency(socket)?, Some(ends)))
             }
             Source::Relay(parent, address) => {
                 Ok((parent.ask::<()>(&Request::Accept(address.clone())).await?.1, None))
@@ -142,8 +150,9 @@ impl Listener {
     }
 }
 
-/// A balancer may send a connection to a machine that is gone, where TCP would try for minutes. So
-/// further ones are begun beside it, and the first to end decides.
+/// Starts further attempts while the first is pending, and takes the result of whichever ends
+/// first. A balancer may send a connection to a machine that is gone, where TCP would keep trying
+/// for minutes.
 async fn connect(host: &str, port: u16) -> io::Result<TcpStream> {
     let addresses = Vec::from_iter(lookup_host((host, port)).await?);
     let attempt = async |milliseconds| {
@@ -162,20 +171,21 @@ async fn connect(host: &str, port: u16) -> io::Result<TcpStream> {
     }
 }
 
-fn prompt(socket: TcpStream) -> io::Result<Stream> {
+fn low_latency(socket: TcpStream) -> io::Result<Stream> {
     // It fails only on a connection that is gone, which its first use will show.
     let _ = socket.set_nodelay(true);
-    Ok(Box::new(Prompt { socket, owes_ack: false }))
+    Ok(Box::new(QuickAckStream { socket, owes_ack: false }))
 }
 
-/// Acknowledges what it has read before it waits for more. A client that uses Nagle's algorithm
-/// holds back the end of a request until then, which Linux would delay by 40 ms.
-struct Prompt {
+/// A socket that acknowledges what it has read before it waits for more. A client that uses Nagle's
+/// algorithm holds back the end of a request until that acknowledgement, which Linux would delay by
+/// 40 ms.
+struct QuickAckStream {
     socket: TcpStream,
     owes_ack: bool,
 }
 
-impl AsyncRead for Prompt {
+impl AsyncRead for QuickAckStream {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context,
@@ -189,7 +199,7 @@ impl AsyncRead for Prompt {
     }
 }
 
-impl AsyncWrite for Prompt {
+impl AsyncWrite for QuickAckStream {
     fn poll_write(
         mut self: Pin<&mut Self>,
         context: &mut Context,

@@ -9,20 +9,20 @@ use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::{DigitallySignedStruct, DistinguishedName, Error, SignatureScheme};
 
 #[derive(Debug)]
-pub(crate) struct Possession {
+pub(crate) struct KeyPossessionVerifier {
     algorithms: WebPkiSupportedAlgorithms,
     /// The only certificate that a server may have.
     pinned: Option<Vec<u8>>,
 }
 
-impl Possession {
+impl KeyPossessionVerifier {
     pub fn new(pinned: Option<&[u8]>) -> Arc<Self> {
         let algorithms = crate::provider().signature_verification_algorithms;
         Arc::new(Self { algorithms, pinned: pinned.map(Vec::from) })
     }
 }
 
-/// The half that rustls' two traits have in common.
+/// The methods that rustls' traits for verifying servers and clients have in common.
 macro_rules! signature_checks {
     () => {
         fn verify_tls12_signature(
@@ -40,7 +40,7 @@ macro_rules! signature_checks {
             certificate: &CertificateDer,
             signature: &DigitallySignedStruct,
         ) -> Result<HandshakeSignatureValid, Error> {
-            // Not by rustls' own parser, which refuses the first version of X.509.
+            // rustls' own parser is not used, because it refuses X.509 version 1.
             let key = crate::certificates::public_key(certificate)
                 .ok_or(rustls::CertificateError::BadEncoding)?;
             verify_tls13_signature_with_raw_key(message, &key.into(), signature, &self.algorithms)
@@ -52,7 +52,7 @@ macro_rules! signature_checks {
     };
 }
 
-impl ServerCertVerifier for Possession {
+impl ServerCertVerifier for KeyPossessionVerifier {
     fn verify_server_cert(
         &self,
         certificate: &CertificateDer,
@@ -70,7 +70,7 @@ impl ServerCertVerifier for Possession {
     signature_checks!();
 }
 
-impl ClientCertVerifier for Possession {
+impl ClientCertVerifier for KeyPossessionVerifier {
     fn client_auth_mandatory(&self) -> bool {
         false
     }

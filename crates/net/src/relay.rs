@@ -17,24 +17,31 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use crate::Stream;
 
 const MAX_FRAME_BYTES: usize = 1 << 20;
-/// For each read and write of a connection that blocks.
+/// The time allowed for each read and write on a blocking connection.
 const TIME_LIMIT: Duration = Duration::from_secs(30);
 
+/// What an enclave asks of the relay at the start of a connection.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
-    /// Gives the text of the enclave's settings.
+    /// Asks for the text of the enclave's settings.
     Settings,
-    /// Lines of the log follow.
+    /// Announces that lines of the log follow.
     Log,
-    /// Gives the address that is bound for this one of the settings.
+    /// Asks which address the relay has bound for this address from the settings.
     Listen(String),
-    /// Answered when a client has come. Its bytes follow.
+    /// Waits for a client at this address. After the answer, the connection carries that client's
+    /// bytes.
     Accept(String),
-    /// The peer's bytes follow.
-    Connect { host: String, port: u16 },
-    /// Gives the paths of the sealed files.
+    /// Asks for a TCP connection. After the answer, the connection carries the peer's bytes.
+    Connect {
+        /// A host name or an IP address.
+        host: String,
+        /// The TCP port.
+        port: u16,
+    },
+    /// Asks for the paths of the sealed files.
     List,
-    /// Reads follow, as `relay.rs` in `cloister-platform` describes.
+    /// Opens a sealed file. Reads follow, as `relay.rs` in `cloister-platform` describes.
     Open(PathBuf),
 }
 
@@ -53,11 +60,13 @@ pub enum Parent {
     Unix(PathBuf),
 }
 
-/// Each enclave of a parent has its own relay, at a port that follows from its context ID.
+/// The vsock port of the relay for the enclave with the context ID `cid`. Each enclave has its own
+/// relay.
 pub fn port(cid: u32) -> u32 {
     cid.wrapping_add(50_000)
 }
 
+/// Encodes `message` as CBOR, after its length.
 pub fn frame(message: &impl Serialize) -> io::Result<Vec<u8>> {
     let mut bytes = vec![0; 4];
     ciborium::into_writer(message, &mut bytes).map_err(io::Error::other)?;
@@ -66,13 +75,14 @@ pub fn frame(message: &impl Serialize) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
+/// Reads one message that [`frame`] encoded.
 pub async fn read_frame<T: DeserializeOwned>(from: &mut (impl AsyncRead + Unpin)) -> io::Result<T> {
-    let mut bytes = room(from.read_u32_le().await?)?;
+    let mut bytes = frame_buffer(from.read_u32_le().await?)?;
     from.read_exact(&mut bytes).await?;
     decode(&bytes)
 }
 
-fn room(len: u32) -> io::Result<Vec<u8>> {
+fn frame_buffer(len: u32) -> io::Result<Vec<u8>> {
     let fits = len as usize <= MAX_FRAME_BYTES;
     fits.then(|| vec![0; len as usize])
         .ok_or_else(|| io::Error::other("the relay's message is too long"))
@@ -100,7 +110,8 @@ impl Parent {
         Ok((answer.map_err(io::Error::other)?, stream))
     }
 
-    /// The same, blocking. The standard library's Unix stream serves for any stream socket.
+    /// Sends `request` on a new blocking connection, and returns the answer and the connection. The
+    /// standard library's `UnixStream` works for any stream socket, including vsock.
     pub fn call<T: DeserializeOwned>(&self, request: &Request) -> io::Result<(T, UnixStream)> {
         let mut stream = match self {
             #[cfg(feature = "vsock")]
@@ -115,7 +126,7 @@ impl Parent {
         stream.write_all(&frame(request)?)?;
         let mut len = [0; 4];
         stream.read_exact(&mut len)?;
-        let mut bytes = room(u32::from_le_bytes(len))?;
+        let mut bytes = frame_buffer(u32::from_le_bytes(len))?;
         stream.read_exact(&mut bytes)?;
         Ok((decode::<Result<T, String>>(&bytes)?.map_err(io::Error::other)?, stream))
     }

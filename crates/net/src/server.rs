@@ -1,3 +1,5 @@
+//! Accepting TLS connections, and serving HTTP/1.1 on them.
+
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,20 +14,23 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
-use crate::possession::Possession;
+use crate::possession::KeyPossessionVerifier;
 use crate::{Error, Fingerprint, Listener, Stream, TlsIdentity};
 
-/// With the number of connections, it bounds what they take outside the memory budget.
+/// The size of a connection's buffers. With the limit on connections, it bounds their memory
+/// outside the budget.
 const BUFFER_BYTES: usize = 32 << 10;
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
-/// For a request's head, and so also for an idle connection.
+/// The time allowed for a request's head, and so also for an idle connection.
 const HEAD_LIMIT: Duration = Duration::from_secs(30);
 
+/// The server's side of TLS 1.3 handshakes.
 #[derive(Clone)]
 pub struct Acceptor(TlsAcceptor);
 
 impl Acceptor {
-    /// A client that is asked for a certificate need not show one.
+    /// Makes an acceptor that presents `identity` and offers the ALPN names `protocols`. A client
+    /// that is asked for a certificate may still connect without one.
     pub fn new(
         identity: &TlsIdentity,
         asks_for_certificate: bool,
@@ -35,7 +40,7 @@ impl Acceptor {
             let builder = ServerConfig::builder_with_provider(crate::provider())
                 .with_protocol_versions(&[&rustls::version::TLS13])?;
             let builder = match asks_for_certificate {
-                true => builder.with_client_cert_verifier(Possession::new(None)),
+                true => builder.with_client_cert_verifier(KeyPossessionVerifier::new(None)),
                 false => builder.with_no_client_auth(),
             };
             builder.with_single_cert(
@@ -50,12 +55,13 @@ impl Acceptor {
         Ok(Self(TlsAcceptor::from(Arc::new(config))))
     }
 
-    /// Also gives the client's certificate. A failure concerns only that client, and is dropped.
+    /// Completes a handshake, and also returns the fingerprint of the client's certificate. A
+    /// failure concerns only that client, so it gives `None` and no error.
     pub async fn open(&self, socket: Stream) -> Option<(Stream, Option<Fingerprint>)> {
         self.open_with(socket, |certificate| Some(Fingerprint::of(certificate))).await
     }
 
-    /// The same with what `read` makes of the certificate.
+    /// Like [`Self::open`], but returns what `read` extracts from the client's certificate.
     pub async fn open_with<T>(
         &self,
         socket: Stream,
@@ -76,13 +82,13 @@ pub async fn accept<F>(listener: Listener, most: usize, serve: impl Fn(Stream) -
 where
     F: Future<Output = ()> + Send + 'static,
 {
-    let (places, mut connections) = (Arc::new(Semaphore::new(most)), JoinSet::new());
+    let (permits, mut connections) = (Arc::new(Semaphore::new(most)), JoinSet::new());
     loop {
-        let place = places.clone().acquire_owned().await;
+        let permit = permits.clone().acquire_owned().await;
         let served = serve(listener.next().await.0);
         connections.spawn(async move {
             served.await;
-            drop(place);
+            drop(permit);
         });
         while connections.try_join_next().is_some() {}
     }

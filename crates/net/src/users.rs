@@ -4,7 +4,8 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader};
 use std::net::{IpAddr, SocketAddr};
 
-/// The kernel's tables of sockets. One of IPv6 can connect to an address of IPv4.
+/// The kernel's tables of sockets. Both are needed, since an IPv6 socket can connect to an IPv4
+/// address.
 const TABLES: [&str; 2] = ["/proc/net/tcp", "/proc/net/tcp6"];
 /// A table is read in pieces, and can skip a row if it changes between two of them.
 const PASSES: usize = 3;
@@ -12,7 +13,9 @@ const PASSES: usize = 3;
 /// The addresses of an accepted connection.
 #[derive(Clone, Copy, Debug)]
 pub struct Ends {
+    /// The address of this process's socket.
     pub local: SocketAddr,
+    /// The address of the client's socket.
     pub peer: SocketAddr,
 }
 

@@ -1,25 +1,27 @@
-//! Keeps the program's own code from filling the allowance beside the budget.
+//! Keeps the program's own code from using up the memory that is allowed on top of the budget.
 //!
 //! For each page that is touched, Linux maps 64 KiB of the program, or up to 2 MiB where the file
 //! system caches in large pieces. The RSS then counts code that never runs. Linux never maps past
-//! the end of an area, so the program is cut into small ones.
+//! the end of a virtual memory area, so the program's mapping is split into small areas.
 
 use std::ffi::c_void;
 use std::ops::Range;
 
 use rustix::mm::{Advice, madvise};
 
-/// Smaller ones would spare little more, and slow the start.
+/// The size of each area. Smaller ones would save little more, and slow the start.
 const AREA: usize = 16 << 10;
 
-/// For the start of a native program. Where it fails, only the RSS is higher.
+/// Splits the program's mapping. Call it at the start of `main`. If it fails, the only effect is a
+/// higher RSS.
 #[allow(unsafe_code)]
 pub fn map_sparingly() {
     let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
     let areas: Vec<_> = maps.lines().filter_map(Area::parse).collect();
     let here = map_sparingly as fn() as usize;
     let Some(own) = areas.iter().find(|area| area.addresses.contains(&here)) else { return };
-    for Area { addresses, .. } in areas.iter().filter(|area| area.is_pure && area.file == own.file)
+    for Area { addresses, .. } in
+        areas.iter().filter(|area| area.is_unmodified && area.file == own.file)
     {
         // Neighbours with different advice stay separate.
         for start in addresses.clone().step_by(2 * AREA) {
@@ -37,8 +39,9 @@ pub fn map_sparingly() {
 struct Area<'a> {
     addresses: Range<usize>,
     file: [&'a str; 2],
-    /// Code, or the constants at the file's start. The loader has patched later ones.
-    is_pure: bool,
+    /// Whether its pages still equal the file's: code, or the constants at the start of the file.
+    /// The loader has patched later constants.
+    is_unmodified: bool,
 }
 
 impl<'a> Area<'a> {
@@ -47,8 +50,8 @@ impl<'a> Area<'a> {
             *line.split(' ').collect::<Vec<_>>().first_chunk()?;
         let (number, (start, end)) =
             (|hex| usize::from_str_radix(hex, 16).ok(), range.split_once('-')?);
-        let is_pure =
+        let is_unmodified =
             inode != "0" && (access == "r-xp" || (access == "r--p" && number(offset)? == 0));
-        Some(Self { addresses: number(start)?..number(end)?, file: [device, inode], is_pure })
+        Some(Self { addresses: number(start)?..number(end)?, file: [device, inode], is_unmodified })
     }
 }

@@ -8,18 +8,22 @@ use crate::Error;
 
 const MAX_BYTES: u64 = 1 << 20;
 
-pub trait Files: Send + Sync {
+/// Access to a driver's pseudo-files, which a mock can replace.
+pub trait PseudoFiles: Send + Sync {
+    /// Reads a whole file.
     fn read(&self, path: &Path) -> io::Result<Vec<u8>>;
-    /// In one call, to a file that exists. It takes effect as the file is closed.
+    /// Writes to an existing file in a single call. The write takes effect when the file is closed.
     fn write(&self, path: &Path, bytes: &[u8]) -> io::Result<()>;
+    /// Creates a folder, which in configfs starts a request for a report.
     fn create_dir(&self, path: &Path) -> io::Result<()>;
+    /// Removes a folder that `create_dir` made.
     fn remove_dir(&self, path: &Path) -> io::Result<()>;
 }
 
-/// The real ones.
-pub struct Kernel;
+/// The real pseudo-files of Linux or Gramine.
+pub struct KernelFiles;
 
-impl Files for Kernel {
+impl PseudoFiles for KernelFiles {
     fn read(&self, path: &Path) -> io::Result<Vec<u8>> {
         // Sized up front, so that growing it leaves no copy of a key behind.
         let mut bytes = Vec::with_capacity(8192);
@@ -39,11 +43,11 @@ impl Files for Kernel {
     }
 }
 
-pub(crate) fn read(files: &impl Files, path: &Path) -> Result<Vec<u8>, Error> {
+pub(crate) fn read(files: &impl PseudoFiles, path: &Path) -> Result<Vec<u8>, Error> {
     files.read(path).map_err(failed("read", path))
 }
 
-pub(crate) fn read_word(files: &impl Files, path: &Path) -> Result<String, Error> {
+pub(crate) fn read_word(files: &impl PseudoFiles, path: &Path) -> Result<String, Error> {
     Ok(String::from_utf8_lossy(&read(files, path)?).trim_matches(['\n', '\0']).into())
 }
 
@@ -52,7 +56,7 @@ pub(crate) fn failed(action: &str, path: &Path) -> impl FnOnce(io::Error) -> Err
 }
 
 impl Error {
-    /// For a failure while a back end looks for its device.
+    /// Marks a failure to find a driver's device as meaning that this is not that TEE.
     pub(crate) fn absent(self, platform: cloister_attest::Platform) -> Self {
         match self {
             Self::Device(cause) => Self::Absent { platform, cause },

@@ -19,41 +19,52 @@ mod settings;
 use cloister_attest::{Evidence, Platform, ReportData};
 use cloister_vault::Key;
 pub use drivers::*;
-pub use files::{Files, Kernel};
+pub use files::{KernelFiles, PseudoFiles};
 pub use settings::{S3Settings, Settings};
 
+/// Why a driver cannot give evidence or a key.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
+    /// The process does not run in this kind of TEE.
     #[error("this is not an enclave of {platform}: {cause}; `cloister doctor` says what is here")]
-    Absent { platform: Platform, cause: String },
+    Absent {
+        /// The TEE that was looked for.
+        platform: Platform,
+        /// What shows that it is not there.
+        cause: String,
+    },
+    /// The TEE is there, but its device failed.
     #[error("the platform failed: {0}")]
     Device(String),
 }
 
-/// Its calls may block.
+/// A driver for the TEE that this process runs in. Its calls may block.
 pub trait Enclave: Send + Sync {
-    /// With such collateral as the platform itself hands out.
+    /// Asks the TEE for a signed report that carries `data`. The result has only the collateral
+    /// that the platform itself hands out.
     fn evidence(&self, data: &ReportData) -> Result<Evidence, Error>;
 
-    /// `None` on a platform that cannot seal.
+    /// The source of sealing keys, or `None` on a platform that has none.
     fn sealer(&self) -> Option<&dyn Sealer>;
 }
 
-/// The state of the firmware that a sealing key is tied to.
+/// The firmware version that a sealing key is tied to, in the platform's own encoding.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Generation(pub u64);
+pub struct FirmwareVersion(pub u64);
 
+/// Derives keys with which an enclave can encrypt data for its own later use.
 pub trait Sealer: Send + Sync {
-    /// The newest one. Older firmware cannot get its key, and later firmware still can.
-    fn generation(&self) -> Result<Generation, Error> {
-        Ok(Generation::default())
+    /// The newest version that can be sealed to. Older firmware cannot derive that version's key,
+    /// and later firmware still can.
+    fn generation(&self) -> Result<FirmwareVersion, Error> {
+        Ok(FirmwareVersion::default())
     }
 
-    /// A key that only the same code on the same chip can get again.
-    fn key(&self, generation: Generation) -> Result<Key, Error>;
+    /// Derives a key that only the same code on the same chip can derive again.
+    fn key(&self, generation: FirmwareVersion) -> Result<Key, Error>;
 }
 
-/// A panic cannot leave what these locks guard half changed.
+/// Ignores poisoning, since a panic cannot leave what these locks guard half changed.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
 }

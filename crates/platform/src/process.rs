@@ -5,11 +5,12 @@ use std::io::{self, Write};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
-/// A model that is being opened, the platform, a host name and the user of a connection. Each has a
-/// stack, which the memory promise has to cover.
+/// One each for opening a model, calling the platform, resolving a host name and finding the user
+/// of a connection. Each has a stack, which the memory limit has to cover.
 const BLOCKING_THREADS: usize = 4;
 
-/// A panic's message or a core file could carry a secret to the host.
+/// Hides the messages of panics and turns off core dumps, since either could carry a secret to the
+/// host.
 pub fn keep_secrets() {
     std::panic::set_hook(Box::new(|panic| {
         let place = panic.location().map(ToString::to_string).unwrap_or_default();
@@ -18,7 +19,7 @@ pub fn keep_secrets() {
     let _ = setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) });
 }
 
-/// Past `bytes` of writable memory, allocating fails. It never raises a limit that is set.
+/// Makes allocation fail beyond `bytes` of writable memory. It never raises an existing limit.
 pub fn limit_memory(bytes: usize) {
     let old = getrlimit(Resource::Data);
     let current = Some(old.current.unwrap_or(u64::MAX).min(bytes as u64));
@@ -32,7 +33,7 @@ pub fn log_to(writer: impl Write + Send + 'static, as_json: bool) {
     let _ = if as_json { log.json().flatten_event(true).try_init() } else { log.try_init() };
 }
 
-/// Runs `work` on this thread, and does not wait for what it leaves behind.
+/// Runs `work` on this thread, and returns without waiting for tasks that it has spawned.
 pub fn block_on<T>(work: impl Future<Output = T>) -> io::Result<T> {
     let mut builder = tokio::runtime::Builder::new_current_thread();
     let runtime = builder.max_blocking_threads(BLOCKING_THREADS).enable_all().build()?;

@@ -16,11 +16,12 @@ use cloister_vault::{Blob, BlobStore, Error, Folders, Status};
 
 use crate::lock;
 
+/// The most that one read may ask for.
 pub const MAX_READ_BYTES: usize = 1 << 20;
-/// In place of a count or a length.
+/// What the relay sends in place of a count or a length when it cannot read the file.
 pub const FAILED: u64 = u64::MAX;
 
-struct Remote {
+struct RelayedFile {
     parent: Parent,
     path: PathBuf,
     stream: Mutex<Option<UnixStream>>,
@@ -28,7 +29,8 @@ struct Remote {
 
 struct RelayedFiles(Parent);
 
-/// The sealed files in `folder`. A relay has the same setting, and goes by its own.
+/// Opens the sealed files in `folder`. With a relay, `folder` is ignored: the relay reads the same
+/// setting on the host.
 pub fn sealed_files(network: &Network, folder: PathBuf) -> Box<dyn BlobStore> {
     match network {
         Network::Direct => Box::new(Folders(vec![folder])),
@@ -44,7 +46,7 @@ impl BlobStore for RelayedFiles {
     fn open(&self, path: &Path) -> Result<Box<dyn Blob>, Error> {
         let ((), stream) =
             self.0.call(&Request::Open(path.into())).map_err(Error::io("open", path))?;
-        Ok(Box::new(Remote {
+        Ok(Box::new(RelayedFile {
             parent: self.0.clone(),
             path: path.into(),
             stream: Mutex::new(Some(stream)),
@@ -52,7 +54,7 @@ impl BlobStore for RelayedFiles {
     }
 }
 
-impl Remote {
+impl RelayedFile {
     /// Tries once more on a new connection, since the relay may have been restarted.
     fn exchange(&self, offset: u64, parts: &mut [IoSliceMut]) -> io::Result<[u64; 2]> {
         let mut kept = lock(&self.stream);
@@ -90,7 +92,7 @@ fn exchange(
     Ok(head)
 }
 
-impl Blob for Remote {
+impl Blob for RelayedFile {
     fn status(&self) -> io::Result<Status> {
         self.exchange(0, &mut []).map(|[len, stamp]| Status { len, stamp })
     }

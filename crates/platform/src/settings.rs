@@ -7,49 +7,70 @@ use cloister_attest::Policy;
 use cloister_vault::Error;
 use serde::Deserialize;
 
-/// No `Debug`: it has the storage's credentials.
+/// The contents of a settings file. It has no `Debug` output, because it holds the storage's
+/// credentials.
 #[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Settings {
-    /// A training run has none.
+    /// The address to listen on. It is empty for a training run.
     #[serde(default)]
     pub listen: String,
     /// The URL of `cloister collateral`.
     pub collateral: Option<String>,
+    /// Whether each line of the log is a JSON object.
     #[serde(default)]
     pub json_logs: bool,
 
+    /// The URL of the key service.
     pub keys: Option<String>,
     /// A key service that the owner may move the service to, for the relay to let through.
     pub successor: Option<String>,
+    /// The ID of the service to run.
     pub service: Option<String>,
+    /// The folder of sealed files.
     pub models: Option<PathBuf>,
+    /// The memory budget, such as `64MiB`.
     pub memory: Option<String>,
+    /// How many threads compute.
     pub threads: Option<std::num::NonZeroUsize>,
+    /// How many requests may wait to run.
     pub queue: Option<u16>,
+    /// The address at which to serve Prometheus metrics.
     pub metrics: Option<String>,
 
+    /// The folder for a training run's checkpoint, report and result.
     pub state: Option<PathBuf>,
+    /// The number of training steps between checkpoints.
     pub mirror_every: Option<u64>,
 
     /// The text of a job's policy.
     pub job: Option<String>,
 
+    /// Where the key service keeps its state: a folder or `s3://bucket/prefix`.
     pub store: Option<String>,
+    /// The URLs of the key service's other replicas.
     pub peers: Option<Vec<String>>,
+    /// How to reach an `s3://` store.
     pub s3: Option<S3Settings>,
+    /// What another replica of the key service must meet to join.
     pub policy: Option<Policy>,
 }
 
+/// The address and credentials of S3-compatible storage.
 #[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct S3Settings {
+    /// The storage's URL.
     pub endpoint: String,
+    /// The region to sign requests for; by default `us-east-1`.
     pub region: Option<String>,
+    /// The public half of the credentials.
     pub access_key_id: String,
+    /// The secret half of the credentials.
     pub secret_access_key: String,
+    /// The token that comes with temporary credentials.
     pub session_token: Option<String>,
-    /// In PEM: authorities for the endpoint's certificate, beside the public ones.
+    /// Certificate authorities, in PEM, to accept for the endpoint besides the public ones.
     pub ca: Option<String>,
 }
 
@@ -66,7 +87,8 @@ impl Settings {
         })
     }
 
-    /// An error names the line, and never quotes it.
+    /// Parses the TOML `text`. An error gives the line's number but never quotes it, since it could
+    /// hold a credential.
     pub fn parse(text: &str) -> Result<Self, String> {
         let settings: Self = toml_edit::de::from_str(text).map_err(|error| {
             let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
@@ -78,8 +100,8 @@ impl Settings {
             .ok_or_else(|| "missing field `listen`, or for a training run `state`".into())
     }
 
-    /// The names of those that are set, and that only a model server takes.
-    pub fn of_a_server(&self) -> Vec<&'static str> {
+    /// The names of the settings that are set and belong to a model server.
+    pub fn server_settings(&self) -> Vec<&'static str> {
         named([
             ("keys", self.keys.is_some()),
             ("successor", self.successor.is_some()),
@@ -92,18 +114,18 @@ impl Settings {
         ])
     }
 
-    /// The same for a training run.
-    pub fn of_a_run(&self) -> Vec<&'static str> {
+    /// The names of the settings that are set and belong to a training run.
+    pub fn training_settings(&self) -> Vec<&'static str> {
         named([("state", self.state.is_some()), ("mirror_every", self.mirror_every.is_some())])
     }
 
-    /// The same for a job.
-    pub fn of_a_job(&self) -> Vec<&'static str> {
+    /// The names of the settings that are set and belong to a job.
+    pub fn job_settings(&self) -> Vec<&'static str> {
         named([("job", self.job.is_some())])
     }
 
-    /// The same for a key service.
-    pub fn of_a_key_service(&self) -> Vec<&'static str> {
+    /// The names of the settings that are set and belong to a key service.
+    pub fn key_service_settings(&self) -> Vec<&'static str> {
         named([
             ("store", self.store.is_some()),
             ("peers", self.peers.is_some()),

@@ -6,31 +6,40 @@ use zeroize::Zeroizing;
 
 use crate::{Deployment, Owner, OwnerKey};
 
+/// Whether a service is public or private.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Callers {
+    /// The service is public: no credential is needed.
     Anyone,
-    /// The fingerprints of the owners' own tokens, in hex. Invited clients may call too.
+    /// The service is private. These are the fingerprints of the owners' own tokens, in hex.
+    /// Invited clients may call too.
     Tokens(Vec<String>),
 }
 
+/// A client that an owner has invited to a private service.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Client {
+    /// The owner's name for the client, by which it is revoked.
     pub name: String,
+    /// What the client must present.
     pub credential: Credential,
 }
 
+/// The fingerprint of what a caller presents to be let in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Credential {
+    /// A bearer token.
     Token(Fingerprint),
-    /// One whose key the caller has proved to hold.
+    /// A TLS client certificate whose key the caller has proved to hold.
     Certificate(Fingerprint),
 }
 
 impl Deployment {
-    /// Digests are compared, so the time that it takes tells nothing about a token.
+    /// Whether a caller with the `shown` credentials may call. Only digests are compared, so the
+    /// timing reveals nothing about a token.
     pub fn admits(&self, shown: impl IntoIterator<Item = Credential>) -> bool {
         let Callers::Tokens(owners) = &self.callers else { return true };
         shown.into_iter().any(|credential| {
@@ -45,7 +54,7 @@ impl Deployment {
         owner.salted_token(&self.service, salt.map(|salt| &**salt))
     }
 
-    /// Lets `owner` call the service, with their present token.
+    /// Lets `owner` call the service with their current token.
     pub fn admit_owner(&mut self, owner: &Owner) {
         let token = self.owner_fingerprint(owner);
         if let Callers::Tokens(tokens) = &mut self.callers
@@ -55,7 +64,7 @@ impl Deployment {
         }
     }
 
-    /// Ends the present token of `owner`, and no one else's.
+    /// Revokes the current token of `owner`, and no one else's.
     pub fn replace_token(&mut self, owner: &Owner) {
         let token = self.owner_fingerprint(owner);
         if let Callers::Tokens(tokens) = &mut self.callers {
@@ -75,6 +84,7 @@ impl Deployment {
         Fingerprint::of(self.owner_token(owner).as_bytes()).to_string()
     }
 
+    /// Whether any invited client uses a certificate, so that servers must ask for one.
     pub fn takes_certificates(&self) -> bool {
         self.clients.iter().any(|client| matches!(client.credential, Credential::Certificate(_)))
     }

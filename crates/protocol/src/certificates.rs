@@ -12,11 +12,11 @@ use rustls_pki_types::{CertificateDer, UnixTime};
 
 use crate::{Description, OwnerKey, ServiceId};
 
-/// A server's certificate has its service's ID as a URI with this start.
+/// The prefix of the URI in a server's certificate that names its service.
 pub const SERVICE_URI: &str = "urn:cloister:service:";
-/// And the version of the deployment that the server was given with it.
+/// The prefix of the URI that names the version of the deployment that came with the certificate.
 pub const VERSION_URI: &str = "urn:cloister:version:";
-/// What comes before a key's 32 bytes in DER, by RFC 8410.
+/// The DER that precedes a public key's 32 bytes (RFC 8410).
 const ED25519_PUBLIC: [u8; 12] = *b"\x30\x2a\x30\x05\x06\x03\x2b\x65\x70\x03\x21\x00";
 
 /// The service that a certificate says it belongs to. Anyone can say so: this only tells a client
@@ -26,7 +26,7 @@ pub fn claimed_service(certificate: &[u8]) -> Option<ServiceId> {
 }
 
 /// Checks that a server's `certificate` is from the service's authority, is valid `now`, and came
-/// with that deployment or a later one. Gives its end.
+/// with that deployment or a later one. Returns when it expires.
 pub fn check_server(
     certificate: &[u8],
     service: &Description,
@@ -72,7 +72,7 @@ pub fn check_server(
     Some(until)
 }
 
-/// The key of a client's certificate, if that is of Ed25519.
+/// The key in a client's certificate, if it is an Ed25519 key.
 pub fn owner_key(certificate: &[u8]) -> Option<OwnerKey> {
     Some(OwnerKey(public_key(certificate)?.strip_prefix(&ED25519_PUBLIC)?.try_into().ok()?))
 }

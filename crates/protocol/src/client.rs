@@ -24,17 +24,21 @@ pub const MAX_MOVES: usize = 8;
 const CLOCK_LAG: Duration = Duration::from_secs(2 * 24 * 60 * 60);
 const TIME_LIMIT: Duration = Duration::from_secs(30);
 
+/// What a key service must prove before it is trusted.
 #[derive(Clone, Copy)]
 pub struct ExpectedKeyService<'a> {
-    /// For the replica that answers, and for every one that could join it.
+    /// The policy that the answering replica must meet, and so must every replica that could join
+    /// it.
     pub policy: &'a Policy,
+    /// The pinned identity of the key service, if one is known.
     pub identity: Option<KeyServiceId>,
 }
 
 /// A connection whose other end has proved to be an accepted key service.
 pub struct AttestedKeyService {
     connection: Connection,
-    pub charter: JoinPolicy,
+    /// The join policy that its evidence vouches for.
+    pub join_policy: JoinPolicy,
     measurement: Measurement,
     /// When the evidence was found valid.
     attested: Time,
@@ -44,32 +48,37 @@ pub struct AttestedKeyService {
 /// A service, with its owner's signature checked.
 #[derive(Clone)]
 pub struct Description {
+    /// The service's current deployment.
     pub deployment: Deployment,
+    /// The deployment as its owner signed it.
     pub signed: Signed,
     /// The service's identity: the certificate, in DER, that signs those of its servers.
     pub authority: Vec<u8>,
-    /// The same for the old code of an upgrade that overlaps. Otherwise empty.
+    /// During an overlapping upgrade, the authority that certifies the old code. Otherwise empty.
     pub earlier: Vec<u8>,
 }
 
+/// A new deployment for a key service to store.
 pub struct Change<'a> {
+    /// The deployment to sign and store.
     pub deployment: &'a Deployment,
-    /// The version that this key service has now.
+    /// The version that the key service has now, or `None` for a new service.
     pub replaces: Option<u64>,
-    /// Of the models that are new to it.
+    /// The keys of the models that the key service does not have yet.
     pub keys: &'a [(Digest, FileKey)],
+    /// What happens to the service's certificate authority.
     pub identity: Identity,
 }
 
-/// What a change does to the service's identity.
+/// What a change does to the service's identity, which is its certificate authority.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum Identity {
-    /// It lasts until other code may serve.
+    /// The authority is kept, unless the code that may serve changes.
     #[default]
     Usual,
-    /// Code that is added gets a new one, and the code from before keeps the old.
+    /// Added code gets a new authority, and the earlier code keeps the old one.
     Overlapping,
-    /// A new one, even if the same code may serve.
+    /// The authority is replaced, even if the same code may serve.
     New,
 }
 
@@ -91,7 +100,7 @@ impl UnverifiedKeyService {
         Ok(Self { connection, nonce, attestation })
     }
 
-    /// Only the deployment of it can be believed.
+    /// Asks for a service. Only its deployment can be believed, since the owner has signed that.
     pub async fn describe(&mut self, service: &ServiceId) -> Result<Option<Description>, Error> {
         describe(&mut self.connection, service).await
     }
@@ -101,25 +110,27 @@ impl UnverifiedKeyService {
         expected: ExpectedKeyService,
         context: &AttestationContext,
     ) -> Result<AttestedKeyService, Error> {
-        let Self { connection, nonce, attestation: Attestation { evidence, charter } } = self;
+        let Self { connection, nonce, attestation: Attestation { evidence, join_policy } } = self;
         let (role, key) = (Role::KeyService, connection.certificate());
-        let binding = Binding { role, key, statement: &charter, nonce: &nonce };
+        let binding = Binding { role, key, statement: &join_policy, nonce: &nonce };
         let verifier = context.verifier();
         let verified = verifier.verify(&evidence, expected.policy, &binding);
         let verified = verified.map_err(Error::KeyServiceRefused)?;
-        let (charter, mut checks) = (JoinPolicy::parse(&charter)?, verified.checks().clone());
-        checks.include("replicas that may join", &expected.policy.covers(charter.policy()));
+        let (join_policy, mut checks) =
+            (JoinPolicy::parse(&join_policy)?, verified.checks().clone());
+        checks.include("replicas that may join", &expected.policy.covers(join_policy.policy()));
         match expected.identity {
-            None => checks.unchecked("lasting identity", ("any", charter.id())),
-            Some(pinned) => pinned.check(charter.id(), &mut checks),
+            None => checks.unchecked("lasting identity", ("any", join_policy.id())),
+            Some(pinned) => pinned.check(join_policy.id(), &mut checks),
         }
         let checks = checks.passed().map_err(Error::KeyServiceRefused)?;
         let (measurement, attested) = (verified.measurement().clone(), verifier.now);
-        Ok(AttestedKeyService { connection, charter, measurement, attested, checks })
+        Ok(AttestedKeyService { connection, join_policy, measurement, attested, checks })
     }
 }
 
 impl AttestedKeyService {
+    /// Connects to `keys`, asks for fresh evidence and verifies it.
     pub async fn connect(
         keys: &Endpoint,
         expected: ExpectedKeyService<'_>,
@@ -128,21 +139,24 @@ impl AttestedKeyService {
         UnverifiedKeyService::fetch(keys, context).await?.verify(expected, context)
     }
 
+    /// The address that was connected to.
     pub fn endpoint(&self) -> &Endpoint {
         self.connection.endpoint()
     }
 
+    /// The code that the answering replica runs.
     pub fn measurement(&self) -> &Measurement {
         &self.measurement
     }
 
+    /// The lasting identity that all its replicas share.
     pub fn identity(&self) -> KeyServiceId {
-        self.charter.id()
+        self.join_policy.id()
     }
 
     /// What a replica must meet to get the storage key.
     pub fn join_policy(&self) -> &Policy {
-        self.charter.policy()
+        self.join_policy.policy()
     }
 
     /// The highest floor that no honest machine of `policy` falls below.
@@ -153,8 +167,9 @@ impl AttestedKeyService {
         Floor::at(self.attested).max(self.join_policy().floor())
     }
 
-    /// Makes sure, on this machine's clock, that the storage key is out of the reach of machines
-    /// that were revoked over two months ago. It comes before any secret is handed over.
+    /// Has the key service raise its floor if that is due by this machine's clock, so that machines
+    /// revoked over two months ago cannot get the storage key. Call it before handing over any
+    /// secret.
     pub async fn with_current_floor(
         mut self,
         policy: &Policy,
@@ -165,8 +180,8 @@ impl AttestedKeyService {
             return Ok(self);
         }
         let (raised, identity) = (self.call(&RaiseFloor).await, Some(self.identity()));
-        let offered = UnverifiedKeyService::over(self.connection).await?;
-        let keys = offered.verify(ExpectedKeyService { policy, identity }, context)?;
+        let unverified = UnverifiedKeyService::over(self.connection).await?;
+        let keys = unverified.verify(ExpectedKeyService { policy, identity }, context)?;
         if keys.join_policy().floor().day >= due {
             return Ok(keys);
         }
@@ -177,19 +192,22 @@ impl AttestedKeyService {
         )))
     }
 
+    /// The checks that the key service passed.
     pub fn checks(&self) -> &Checks {
         &self.checks
     }
 
+    /// Asks for a service's deployment and authority. Gives `None` if the service is unknown.
     pub async fn describe(&mut self, service: &ServiceId) -> Result<Option<Description>, Error> {
         describe(&mut self.connection, service).await
     }
 
-    /// Those that have `owner` in their ID, ended ones too.
+    /// Lists the services that have `owner` in their ID, including deleted and moved ones.
     pub async fn list(&mut self, owner: &Owner) -> Result<Vec<ServiceId>, Error> {
-        self.order(owner, &List).await
+        self.send_command(owner, &List).await
     }
 
+    /// Signs the change as `owner`, and has the key service store it.
     pub async fn deploy(
         &mut self,
         owner: &Owner,
@@ -213,6 +231,7 @@ impl AttestedKeyService {
         self.deploy_with(owner, change, Some(handed)).await
     }
 
+    /// Sends any request on the attested connection.
     pub async fn call<R: Request>(&mut self, request: &R) -> Result<R::Answer, Error> {
         call(&mut self.connection, request).await
     }
@@ -230,10 +249,10 @@ impl AttestedKeyService {
         );
         let command =
             Deploy { deployment: deployment.sign(owner)?, replaces, keys, handed, rotate, overlap };
-        Description::of(self.order(owner, &command).await?, &deployment.service)
+        Description::of(self.send_command(owner, &command).await?, &deployment.service)
     }
 
-    async fn order<C: Serialize + DeserializeOwned>(
+    async fn send_command<C: Serialize + DeserializeOwned>(
         &mut self,
         owner: &Owner,
         command: &C,
@@ -247,12 +266,12 @@ impl AttestedKeyService {
 }
 
 impl Description {
-    /// The current one first.
+    /// The service's authorities in DER, the current one first.
     pub fn authorities(&self) -> impl Iterator<Item = &[u8]> {
         [&self.authority[..], &self.earlier].into_iter().filter(|der| !der.is_empty())
     }
 
-    /// All that a stock client should accept.
+    /// The service's authorities in PEM, for a stock client to trust.
     pub fn to_pem(&self) -> String {
         self.authorities().map(to_pem).collect()
     }

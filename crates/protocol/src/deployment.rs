@@ -17,83 +17,100 @@ const LABEL: &str = "cloister/deployment/v1";
 const BACKUP_LABEL: &str = "cloister/backup-owner/v1";
 const MAX_ENTRIES: usize = 256;
 const MAX_CLIENTS: usize = 2000;
-/// So that any JSON reader gets it exactly, and counting on never overflows.
+/// Low enough that any JSON reader gets a version exactly, and that incrementing one never
+/// overflows.
 const MAX_VERSION: u64 = 1 << 53;
-/// Leaves the first owner versions with which to dismiss a backup owner.
+/// The highest version that a backup owner may sign. It leaves the first owner higher ones, with
+/// which to dismiss the backup owner.
 const MAX_BACKUP_VERSION: u64 = MAX_VERSION / 2;
 const CERTIFICATE_AGES: RangeInclusive<u64> = 3..=366 * DAY;
 const DAY: u64 = 24 * 60 * 60;
 
-/// Unknown fields are refused: one could be a restriction that this release would not enforce.
+/// One version of a service: its models, the code that may serve them, and who may call. Unknown
+/// fields are refused, since one could be a restriction that this release would not enforce.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Deployment {
+    /// The service's ID, which holds the owner's public key.
     pub service: ServiceId,
-    /// Each change to the service has a higher one.
+    /// A number that rises with each change to the service.
     pub version: u64,
-    /// The versions of one name go from the newest to the oldest.
+    /// The models. Versions of the same name are listed from the newest to the oldest.
     pub models: Vec<DeployedModel>,
     /// The code that may get the keys.
     pub servers: Policy,
-    /// The code that servers may get them from.
+    /// The code that servers may get the keys from.
     pub key_services: Policy,
     /// Host names and addresses for the certificate, besides loopback.
     pub names: Vec<String>,
+    /// Whether the service is public or private.
     pub callers: Callers,
+    /// The invited clients of a private service.
     pub clients: Vec<Client>,
-    /// In seconds: how long a server can go on without hearing from the key service.
+    /// The lifetime of a server's certificate in seconds, and so how long a server can go on
+    /// without the key service.
     pub certificate_age: u64,
+    /// The owner's latest appointment or dismissal of a backup owner.
     pub backup: Option<Backup>,
+    /// Set once the service is deleted or moved.
     pub end: Option<End>,
-    /// In place of models: the digest of a job's policy, whose instances get certificates.
+    /// For a job, which has no models: the digest of the policy whose instances get certificates.
     #[serde(default, skip_serializing_if = "Option::is_none", with = "serde_bytes")]
     pub job: Option<[u8; 32]>,
-    /// Code that an owner has taken out or passed over, the latest first. It serves only if it is
-    /// named again.
+    /// Code that an owner has removed or left out, the latest first. It may serve only if it is
+    /// explicitly named again.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub excluded: Vec<Measurement>,
-    /// For each owner whose token has been replaced: what the present one is derived with.
+    /// For each owner whose token was replaced: the salt that the current token is derived with.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub token_salts: BTreeMap<OwnerKey, ByteArray<16>>,
 }
 
+/// One version of a model in a service.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct DeployedModel {
+    /// The name by which clients call it.
     pub name: String,
+    /// The model's version, counted separately for each name.
     pub version: u64,
-    /// Of the sealed file's header and index.
+    /// The SHA-256 of the sealed file's header and index.
     #[serde(with = "serde_bytes")]
     pub digest: [u8; 32],
 }
 
-/// The owner's word on who else may sign deployments. It goes along in each, so that the
-/// service's ID stays enough to check one.
+/// The owner's signed statement of who else may sign deployments. Each deployment carries it, so
+/// that the service's ID is still enough to verify one.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Backup {
-    /// `None` dismisses an earlier one.
+    /// The backup owner's key. `None` dismisses an earlier backup owner.
     key: Option<OwnerKey>,
-    /// The version at which the owner said so.
+    /// The version of the deployment at which the owner signed this.
     since: u64,
     #[serde(with = "serde_bytes")]
     signature: Vec<u8>,
 }
 
-/// Why a key service has no more of a service than this statement.
+/// Why a key service no longer serves a service.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum End {
+    /// The owner deleted it.
     Deleted,
+    /// The owner moved it to the key service at this address.
     Moved(Endpoint),
 }
 
-/// The signature covers these very bytes, so no encoding has to be canonical.
+/// A deployment with an owner's signature. The signature covers these exact bytes, so no encoding
+/// has to be canonical.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Signed {
+    /// The [`Deployment`], in CBOR.
     #[serde(with = "serde_bytes")]
     pub bytes: Vec<u8>,
+    /// The Ed25519 signature of the owner or the backup owner.
     #[serde(with = "serde_bytes")]
     pub signature: Vec<u8>,
 }
@@ -106,7 +123,7 @@ impl Backup {
 }
 
 impl Deployment {
-    /// Private, and without a model yet.
+    /// Makes version 1 of a private service that has no model yet.
     pub fn new(service: ServiceId, policy: &Policy) -> Self {
         Self {
             service,
@@ -126,19 +143,20 @@ impl Deployment {
         }
     }
 
-    /// What is left of it when it ends.
+    /// Strips the deployment down to the record that remains once the service is deleted or moved.
     pub fn ended(self, end: End) -> Self {
         let Self { service, version, key_services, backup, excluded, token_salts, .. } = self;
         let rest = Self { version, backup, ..Self::new(service, &key_services) };
         match end {
-            // It can be deployed again, and what was shut out must not come back then.
+            // The service can be deployed again, and excluded code and revoked tokens must not come
+            // back then.
             End::Deleted => Self { end: Some(end), excluded, token_salts, ..rest },
             End::Moved(_) => Self { end: Some(end), ..rest },
         }
     }
 
-    /// Makes `servers` the code that may get the keys, and notes what is left out of `candidates`
-    /// and of the code from before.
+    /// Makes `servers` the code that may get the keys. Any of `candidates` or of the earlier code
+    /// that it omits is recorded as excluded.
     pub fn set_servers(&mut self, servers: Policy, candidates: &[Measurement]) {
         let before = std::mem::replace(&mut self.servers, servers).measurements;
         let earlier = std::mem::take(&mut self.excluded);
@@ -150,7 +168,7 @@ impl Deployment {
         self.excluded.truncate(MAX_ENTRIES);
     }
 
-    /// Each once.
+    /// The names of the models, without duplicates.
     pub fn model_names(&self) -> Vec<String> {
         let is_newest = |(position, model): &(usize, &DeployedModel)| {
             self.models[..*position].iter().all(|other| other.name != model.name)
@@ -163,10 +181,13 @@ impl Deployment {
             .collect()
     }
 
+    /// The key of the current backup owner, if there is one.
     pub fn backup_owner(&self) -> Option<OwnerKey> {
         self.backup.as_ref()?.key
     }
 
+    /// Appoints `key` as the backup owner, or with `None` dismisses the current one. Only the first
+    /// owner may do this.
     pub fn set_backup_owner(&mut self, owner: &Owner, key: Option<OwnerKey>) -> Result<(), Error> {
         if owner.public_key() != self.service.owner() {
             return Err(Error::Untrusted(
@@ -180,16 +201,19 @@ impl Deployment {
         Ok(())
     }
 
+    /// The keys that may sign deployments: the first owner's, and the backup owner's if there is
+    /// one.
     pub fn owners(&self) -> impl Iterator<Item = OwnerKey> {
         [self.service.owner()].into_iter().chain(self.backup_owner())
     }
 
-    /// Orders deployments. A dismissed backup owner can sign any version, but not a later appointment.
+    /// A sort key for deployments. The appointment comes first, because a dismissed backup owner
+    /// can sign any version but not a later appointment.
     pub fn rank(&self) -> (Option<u64>, u64) {
         (self.backup.as_ref().map(|backup| backup.since), self.version)
     }
 
-    /// Refuses what cannot be `earlier` itself or come after it.
+    /// Detects a rollback: fails unless this is `earlier` itself or could have come after it.
     pub fn check_follows(&self, earlier: &Self) -> Result<(), String> {
         let (version, seen) = (self.version, earlier.version);
         if version < seen {
@@ -203,6 +227,7 @@ impl Deployment {
         }
     }
 
+    /// Validates the deployment, and signs it as `owner`.
     pub fn sign(&self, owner: &Owner) -> Result<Signed, Error> {
         self.validate().map_err(Error::Invalid)?;
         let bytes = encode(self).to_vec();
@@ -244,7 +269,7 @@ impl Deployment {
 }
 
 impl Signed {
-    /// The deployment, if the owner that it names, or that owner's backup, has signed it.
+    /// Returns the deployment, if the owner that it names or that owner's backup has signed it.
     pub fn open(&self) -> Result<Deployment, Error> {
         let deployment: Deployment = decode(&self.bytes)?;
         let is_appointed = deployment.backup.iter().all(|backup| {
@@ -263,6 +288,7 @@ impl Signed {
         Ok(deployment)
     }
 
+    /// Like [`Self::open`], and also checks that the deployment is of `service`.
     pub fn open_for(&self, service: &ServiceId) -> Result<Deployment, Error> {
         match self.open()? {
             deployment if deployment.service == *service => Ok(deployment),

@@ -15,11 +15,13 @@ use crate::{Error, Prover};
 /// An enclave's key for a single envelope.
 pub struct Recipient {
     private: <Kem as hpke::Kem>::PrivateKey,
+    /// The X25519 public key, which the enclave's evidence is bound to.
     pub public: Vec<u8>,
 }
 
 impl<T: Content> Envelope<T> {
-    /// The only way out of the key service for a secret, and it takes the verifier's word.
+    /// Encrypts `content` to the key of a verified enclave. This is the only way for a secret to
+    /// leave the key service.
     pub fn seal(content: &T, to: &Verified) -> Result<Self, Error> {
         let sealed = Deserializable::from_bytes(to.key()).and_then(|key| {
             hpke::single_shot_seal::<ChaCha20Poly1305, HkdfSha256, Kem>(
@@ -41,11 +43,13 @@ impl<T: Content> Envelope<T> {
 }
 
 impl Recipient {
+    /// Generates a fresh key pair.
     pub fn generate() -> Self {
         let (private, public) = Kem::gen_keypair();
         Self { private, public: public.to_bytes().to_vec() }
     }
 
+    /// Decrypts `envelope`, and discards the key.
     pub fn open<T: Content>(self, envelope: &Envelope<T>) -> Result<T, Error> {
         let opened = Deserializable::from_bytes(&envelope.encapsulated).and_then(|encapsulated| {
             hpke::single_shot_open::<ChaCha20Poly1305, HkdfSha256, Kem>(
@@ -64,6 +68,8 @@ impl Recipient {
 }
 
 impl Prover {
+    /// Makes a fresh key and evidence bound to it. Send the [`Applicant`], and open the answer with
+    /// the [`Recipient`].
     pub async fn apply(
         &self,
         role: Role,

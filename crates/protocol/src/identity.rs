@@ -26,20 +26,23 @@ pub struct ServiceId {
 }
 
 impl Owner {
+    /// Takes the secret from an identity file.
     pub fn new(secret: Key) -> Self {
         Self(secret)
     }
 
+    /// The key by which others know this owner.
     pub fn public_key(&self) -> OwnerKey {
         OwnerKey(self.signer().public_key().as_ref().try_into().expect("it has 32 bytes"))
     }
 
+    /// The ID of this owner's service called `name`. It fails if the name is not valid.
     pub fn service(&self, name: &str) -> Result<ServiceId, String> {
         Ok(ServiceId { name: check_name(name, "service")?.into(), owner: self.public_key() })
     }
 
     /// The bearer token with which the owner calls one of their own private services.
-    /// A service's ID has a fixed ending, so no salt can pass for a part of one.
+    /// A service's ID ends in a key of fixed length, so no salt can be mistaken for part of one.
     pub(crate) fn salted_token(
         &self,
         service: &ServiceId,
@@ -53,7 +56,8 @@ impl Owner {
         self.signer().sign(&Zeroizing::new(transcript(label, parts))).as_ref().to_vec()
     }
 
-    /// It also signs TLS handshakes, whose messages start with spaces, as no transcript does.
+    /// The seed of the signing key. That key also signs TLS handshakes, whose messages start with
+    /// spaces and so never equal a transcript.
     pub(crate) fn seed(&self) -> Key {
         self.0.derive("cloister/owner/v1/signing", &[])
     }
@@ -64,10 +68,12 @@ impl Owner {
 }
 
 impl ServiceId {
+    /// The part before the `@`.
     pub fn name(&self) -> &str {
         &self.name
     }
 
+    /// The key of the first owner.
     pub fn owner(&self) -> OwnerKey {
         self.owner
     }
@@ -80,6 +86,7 @@ impl OwnerKey {
     }
 }
 
+/// Checks the name of a service or a client. `what` says which, for the error message.
 pub fn check_name<'a>(name: &'a str, what: &str) -> Result<&'a str, String> {
     let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
     if name.len() <= 63 && name.starts_with(char::is_alphanumeric) && name.bytes().all(allowed) {

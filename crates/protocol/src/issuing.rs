@@ -19,8 +19,8 @@ impl Owner {
     }
 }
 
-/// Gets an instance of the job with the digest `policy` a certificate for its own key. No secret
-/// passes either way, so the key service need not be attested.
+/// Asks the key service to certify the key of an instance of the job whose policy has the digest
+/// `policy`. No secret passes either way, so the key service need not be attested.
 pub async fn certify(
     (keys, service): (&Endpoint, ServiceId),
     policy: [u8; 32],

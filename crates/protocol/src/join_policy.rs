@@ -1,8 +1,8 @@
 //! Who can have a key service's storage key. Every replica vouches for this in its evidence.
 //!
-//! A key and its charter never change: the key was made by an enclave that the policy accepts, and
-//! passes only between such enclaves. A tighter policy would say nothing about who has the old key,
-//! so it comes with a new one.
+//! A storage key and its join policy never change: the key was made by an enclave that the policy
+//! accepts, and passes only between such enclaves. A tighter policy would say nothing about who has
+//! the old key, so it comes with a new key. Messages call a join policy a `charter`.
 
 use std::fmt;
 use std::str::FromStr;
@@ -16,14 +16,17 @@ use serde_bytes::{ByteArray, ByteBuf};
 use crate::Error;
 use crate::messages::{decode, encode};
 
-/// What a key service is for life, whichever replica answers: the digest of its first terms.
+/// The lasting identity of a key service, whichever replica answers: the digest of its first join
+/// policy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct KeyServiceId([u8; 32]);
 
+/// The policy that a replica must meet to get a storage key, tied to that key and to the service's
+/// first policy.
 #[derive(Clone)]
 pub struct JoinPolicy {
-    /// As it is stored and attested.
+    /// The exact encoding that is stored and attested.
     pub bytes: Vec<u8>,
     fields: Fields,
 }
@@ -31,21 +34,23 @@ pub struct JoinPolicy {
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Fields {
-    /// The first [`Terms`], as they were encoded then.
+    /// The first [`KeyedPolicy`], in its original encoding.
     first: ByteBuf,
     /// How often the policy was tightened.
     epoch: u32,
-    terms: Terms,
+    #[serde(rename = "terms")]
+    current: KeyedPolicy,
 }
 
+/// A policy, and a check value of the storage key that belongs to it.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Terms {
+struct KeyedPolicy {
     policy: Policy,
     key_check: ByteArray<32>,
 }
 
-impl Terms {
+impl KeyedPolicy {
     fn new(policy: Policy, key: &Key) -> Self {
         Self { policy, key_check: key_check(key) }
     }
@@ -56,31 +61,35 @@ fn key_check(key: &Key) -> ByteArray<32> {
 }
 
 impl JoinPolicy {
+    /// Makes the first join policy of a new key service, whose storage key is `key`.
     pub fn found(policy: Policy, key: &Key) -> Self {
-        let terms = Terms::new(policy, key);
-        Self::of(Fields { first: encode(&terms).to_vec().into(), epoch: 0, terms })
+        let current = KeyedPolicy::new(policy, key);
+        Self::of(Fields { first: encode(&current).to_vec().into(), epoch: 0, current })
     }
 
+    /// Makes the next join policy, with a stricter `policy` and a new storage `key`.
     pub fn tightened(&self, policy: Policy, key: &Key) -> Self {
         let (first, epoch) = (self.fields.first.clone(), self.fields.epoch + 1);
-        Self::of(Fields { first, epoch, terms: Terms::new(policy, key) })
+        Self::of(Fields { first, epoch, current: KeyedPolicy::new(policy, key) })
     }
 
     fn of(fields: Fields) -> Self {
         Self { bytes: encode(&fields).to_vec(), fields }
     }
 
-    /// Nobody can take an identity over without meeting the policy that it began with.
+    /// Decodes a join policy, and refuses one that is looser than the service's first. Nobody can
+    /// then take over an identity without meeting the policy that it began with.
     pub fn parse(bytes: &[u8]) -> Result<Self, Error> {
         let read = || {
             let fields: Fields = decode(bytes).ok()?;
-            let first: Terms = decode(&fields.first).ok()?;
-            (fields.epoch < u32::MAX && fields.terms.policy.is_within(&first.policy))
+            let first: KeyedPolicy = decode(&fields.first).ok()?;
+            (fields.epoch < u32::MAX && fields.current.policy.is_within(&first.policy))
                 .then(|| Self { bytes: bytes.into(), fields })
         };
         read().ok_or_else(|| Error::Untrusted("the key service's policy was edited".into()))
     }
 
+    /// The identity of the key service, which tightening does not change.
     pub fn id(&self) -> KeyServiceId {
         KeyServiceId(
             Fingerprint::of(&transcript("cloister/key-service-id/v1", &[&self.fields.first]))
@@ -88,18 +97,22 @@ impl JoinPolicy {
         )
     }
 
+    /// What a replica must meet.
     pub fn policy(&self) -> &Policy {
-        &self.fields.terms.policy
+        &self.fields.current.policy
     }
 
+    /// How often the policy was tightened.
     pub fn epoch(&self) -> u32 {
         self.fields.epoch
     }
 
+    /// Whether `key` is the storage key that belongs to this policy.
     pub fn fits(&self, key: &Key) -> bool {
-        key_check(key) == self.fields.terms.key_check
+        key_check(key) == self.fields.current.key_check
     }
 
+    /// Whether this is a later join policy of the same key service, and no looser than `earlier`.
     pub fn succeeds(&self, earlier: &Self) -> bool {
         self.id() == earlier.id()
             && self.fields.epoch > earlier.fields.epoch

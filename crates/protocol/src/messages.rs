@@ -13,12 +13,15 @@ use zeroize::Zeroizing;
 
 use crate::{Error, Owner, OwnerKey, ServiceId, Signed};
 
+/// The largest request or answer.
 pub const MAX_MESSAGE_BYTES: usize = 1 << 20;
-const ORDER_LABEL: &str = "cloister/order/v1";
+const COMMAND_LABEL: &str = "cloister/order/v1";
 
 /// A request, its path and its answer.
 pub trait Request: Serialize + DeserializeOwned + Send + 'static {
+    /// The path to which the request is posted.
     const PATH: &str;
+    /// What the key service answers with.
     type Answer: Serialize + DeserializeOwned;
 }
 
@@ -46,46 +49,57 @@ requests! {
     SignedCommand<List>, "/v1/list" => Vec<ServiceId>;
 }
 
+/// Asks the key service for fresh evidence.
 #[derive(Serialize, Deserialize)]
 pub struct Attest {
+    /// The caller's challenge.
     pub nonce: Nonce,
 }
 
-/// The evidence is bound to the connection's certificate and to the charter.
+/// A key service's answer to [`Attest`].
 #[derive(Serialize, Deserialize)]
 pub struct Attestation {
+    /// Evidence that is bound to the nonce, the connection's certificate and the join policy.
     pub evidence: Evidence,
-    pub charter: ByteBuf,
+    /// The encoded [`JoinPolicy`](crate::JoinPolicy).
+    #[serde(rename = "charter")]
+    pub join_policy: ByteBuf,
 }
 
 /// Asks for a nonce that is good for the next [`SignedCommand`] or [`Applicant`] on this connection.
 #[derive(Serialize, Deserialize)]
 pub struct Challenge;
 
-/// Has the policy for joining brought up to the floor that the replica's own collateral allows.
-/// Anyone may ask, since only the vendor's signatures decide how far.
+/// Asks the key service to raise its join policy's floor as far as the replica's own collateral
+/// allows. Anyone may ask, since only the vendor's signatures decide how far.
 #[derive(Serialize, Deserialize)]
 pub struct RaiseFloor;
 
+/// Asks for a service's public [`Listing`].
 #[derive(Serialize, Deserialize)]
 pub struct Describe {
+    /// The service to describe.
     pub service: ServiceId,
 }
 
+/// What a key service tells anyone about a service.
 #[derive(Serialize, Deserialize)]
 pub struct Listing {
+    /// The current deployment, as its owner signed it.
     pub deployment: Signed,
     /// The certificate that signs those of the servers. Empty for a service that has ended.
     pub authority: ByteBuf,
-    /// The same for the old code of an upgrade that overlaps. Otherwise empty.
+    /// During an overlapping upgrade, the authority that certifies the old code. Otherwise empty.
     pub earlier: ByteBuf,
 }
 
-/// Answered with the service's version, as soon as it is another; or with none, if the server must
-/// start over.
+/// A long poll for a change. The answer is the service's current version, or `None` if the server
+/// must attest again.
 #[derive(Serialize, Deserialize)]
 pub struct Watch {
+    /// The service to watch.
     pub service: ServiceId,
+    /// The version that the server has.
     pub version: u64,
 }
 
@@ -94,46 +108,64 @@ pub struct Watch {
 pub struct Applicant {
     /// A fresh HPKE public key, which the evidence is bound to.
     pub key: ByteBuf,
+    /// The enclave's evidence, bound to `key` and to the connection's challenge.
     pub evidence: Evidence,
 }
 
+/// Asks for a service's model keys and a server certificate.
 #[derive(Serialize, Deserialize)]
 pub struct Release {
+    /// The service to serve.
     pub service: ServiceId,
+    /// The enclave that asks.
     pub server: Applicant,
 }
 
 /// Asks for a certificate for an instance's own P-256 key, which is the applicant's.
 #[derive(Serialize, Deserialize)]
 pub struct Certify {
+    /// The service whose authority is to sign.
     pub service: ServiceId,
+    /// The digest of the job's policy.
     pub policy: ByteArray<32>,
+    /// The enclave that asks.
     pub instance: Applicant,
 }
 
+/// The secrets that answer a [`Release`].
 #[derive(Serialize, Deserialize)]
 pub struct Granted {
+    /// The deployment that the keys belong to.
     pub deployment: Signed,
+    /// The key of each model.
     pub keys: ModelKeys,
+    /// A certificate and its private key, for the server to present.
     pub identity: TlsIdentity,
 }
 
+/// Asks for the storage key, on behalf of a new replica.
 #[derive(Serialize, Deserialize)]
 pub struct Join(pub Applicant);
 
+/// The key that encrypts the key service's state, in answer to a [`Join`].
 #[derive(Serialize, Deserialize)]
 pub struct StorageKey(pub Secret);
 
 /// Asks a key service to apply for the keys that another one holds, under that one's challenge.
 #[derive(Serialize, Deserialize)]
 pub struct Receive {
+    /// The challenge of the key service that holds the keys.
     pub nonce: Nonce,
 }
 
+/// A key service that applies to take over a service's keys.
 #[derive(Serialize, Deserialize)]
 pub struct Successor {
+    /// Its key and its evidence.
     pub applicant: Applicant,
-    pub charter: ByteBuf,
+    /// Its encoded [`JoinPolicy`](crate::JoinPolicy), which the evidence is bound to.
+    #[serde(rename = "charter")]
+    pub join_policy: ByteBuf,
 }
 
 /// A command, signed together with the challenge so that it works once.
@@ -146,24 +178,31 @@ pub struct SignedCommand<C> {
     kind: PhantomData<fn() -> C>,
 }
 
+/// An owner's command to store a new version of a service.
 #[derive(Serialize, Deserialize)]
 pub struct Deploy {
+    /// The new version.
     pub deployment: Signed,
     /// The version that the owner has read, so that two changes cannot undo each other.
     pub replaces: Option<u64>,
-    /// Those of the models that the key service does not have yet.
+    /// The keys of the models that the key service does not have yet.
     pub keys: ModelKeys,
-    /// Or the same from another key service, after a [`Receive`].
+    /// In place of `keys`: the keys from another key service, after a [`Receive`].
     pub handed: Option<Envelope<ModelKeys>>,
+    /// Whether to replace the service's certificate authority even if the same code may serve.
     pub rotate: bool,
+    /// Whether the earlier code keeps its authority while added code gets a new one.
     pub overlap: bool,
 }
 
+/// An owner's command to encrypt a service's model keys to another key service.
 #[derive(Serialize, Deserialize)]
 pub struct HandOver {
+    /// The service to move.
     pub service: ServiceId,
-    /// The owner's approval: all that the successor and its replicas may be.
+    /// The policy that the successor, and every replica that could join it, must meet.
     pub policy: Policy,
+    /// The key service that is to get the keys.
     pub successor: Successor,
 }
 
@@ -171,10 +210,13 @@ pub struct HandOver {
 #[derive(Serialize, Deserialize)]
 pub struct List;
 
+/// A secret that can be sent in an [`Envelope`].
 pub trait Content: Serialize + DeserializeOwned {
+    /// HPKE's `info`, which keeps one kind of content from being opened as another.
     const LABEL: &str;
 }
 
+/// A secret that is encrypted with HPKE to one attested enclave.
 #[derive(Serialize, Deserialize)]
 pub struct Envelope<T> {
     #[serde(with = "serde_bytes")]
@@ -185,7 +227,7 @@ pub struct Envelope<T> {
     pub(crate) content: PhantomData<fn() -> T>,
 }
 
-/// Each with the digest of its sealed file.
+/// Pairs of a sealed file's digest and its key.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct ModelKeys(pub Vec<(ByteArray<32>, Secret)>);
 
@@ -206,6 +248,7 @@ impl Content for ModelKeys {
 }
 
 impl Applicant {
+    /// What the applicant's evidence must be bound to.
     pub fn binding<'a>(&'a self, role: Role, statement: &'a [u8], nonce: &'a Nonce) -> Binding<'a> {
         Binding { role, key: &self.key, statement, nonce }
     }
@@ -215,15 +258,18 @@ impl<C: Serialize + DeserializeOwned> SignedCommand<C>
 where
     Self: Request,
 {
+    /// Signs `command` as `owner`, for the connection that gave `challenge`.
     pub fn sign(command: &C, owner: &Owner, challenge: &Nonce) -> Self {
         let command = Secret(std::mem::take(&mut *encode(command)));
-        let signature = owner.sign(ORDER_LABEL, &[Self::PATH.as_bytes(), challenge, &command.0]);
+        let signature = owner.sign(COMMAND_LABEL, &[Self::PATH.as_bytes(), challenge, &command.0]);
         Self { signer: owner.public_key(), command, signature: signature.into(), kind: PhantomData }
     }
 
+    /// Verifies the signature, and returns the signer and the command. The caller must check that
+    /// the signer is allowed to give it.
     pub fn open(&self, challenge: &Nonce) -> Result<(OwnerKey, C), Error> {
         let parts = [Self::PATH.as_bytes(), challenge, &self.command.0];
-        if !self.signer.signed(ORDER_LABEL, &parts, &self.signature) {
+        if !self.signer.signed(COMMAND_LABEL, &parts, &self.signature) {
             return Err(Error::Untrusted("the request is replayed, or was changed".into()));
         }
         Ok((self.signer, decode(&self.command.0)?))
@@ -231,6 +277,7 @@ where
 }
 
 impl ModelKeys {
+    /// The key of the sealed file with this `digest`.
     pub fn find(&self, digest: &[u8; 32]) -> Option<&Secret> {
         self.0.iter().find(|(found, _)| **found == *digest).map(|(_, key)| key)
     }
@@ -243,16 +290,19 @@ impl Drop for Secret {
 }
 
 impl Secret {
+    /// Copies a key's bytes.
     pub fn of(key: &Key) -> Self {
         Self(key.expose().to_vec())
     }
 
+    /// Reads the bytes as a key. It fails unless there are 32.
     pub fn to_key(&self) -> Result<Key, Error> {
         let bytes = self.0[..].try_into();
         bytes.map(Key::from_bytes).map_err(|_| Error::Invalid("a key has 32 bytes".into()))
     }
 }
 
+/// Encodes a message as CBOR, in a buffer that is wiped when dropped.
 pub fn encode(message: &impl Serialize) -> Zeroizing<Vec<u8>> {
     // Measured first, so that no buffer grows and leaves a copy of a key behind.
     let mut len = Length(0);
@@ -262,7 +312,7 @@ pub fn encode(message: &impl Serialize) -> Zeroizing<Vec<u8>> {
     bytes
 }
 
-/// The parser's own message could quote a secret, so it is dropped.
+/// Decodes a message from CBOR. The parser's own error could quote a secret, so it is dropped.
 pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Error> {
     ciborium::from_reader(bytes)
         .map_err(|_| Error::Invalid("a message is malformed, or is from a newer release".into()))

@@ -17,20 +17,26 @@ use crate::messages::{decode, encode};
 /// Where `cloister collateral` takes [`Evidence`] and answers with its files, both in CBOR.
 pub const COLLATERAL_PATH: &str = "/v1/collateral";
 const REFRESH: Duration = Duration::from_secs(600);
-/// Between attempts, while older collateral still serves.
+/// The pause between attempts to fetch, while older collateral is still used.
 const RETRY: Duration = Duration::from_secs(60);
 
-/// The way out, whose signatures count, and the time.
+/// What attestation needs from its environment. Tests replace the roots and the clock.
 #[derive(Clone)]
 pub struct AttestationContext {
+    /// How to reach other machines.
     pub network: Network,
+    /// The vendors' root certificates to trust.
     pub roots: Roots,
-    /// By default this machine's, which in an enclave is the host's.
+    /// The source of the time. By default it is this machine's clock, which in an enclave is the
+    /// host's.
     pub clock: Arc<dyn Fn() -> SystemTime + Send + Sync>,
 }
 
+/// Produces this enclave's evidence, complete with collateral.
 pub struct Prover {
+    /// The TEE's driver.
     pub enclave: Arc<dyn Enclave>,
+    /// The network, roots and clock that this enclave uses.
     pub context: AttestationContext,
     measurement: Measurement,
     source: Option<(HttpClient, Uri)>,
@@ -54,13 +60,15 @@ impl Default for AttestationContext {
 }
 
 impl AttestationContext {
+    /// A verifier for the current time.
     pub fn verifier(&self) -> Verifier<'_> {
         Verifier { roots: &self.roots, now: (self.clock)().into() }
     }
 }
 
 impl Prover {
-    /// `collateral` is the URL of `cloister collateral`.
+    /// Reads the enclave's own measurement. `collateral` is the URL of `cloister collateral`;
+    /// without it, this fails on a platform that needs collateral and supplies none.
     pub fn new(
         enclave: Arc<dyn Enclave>,
         context: AttestationContext,
@@ -87,10 +95,12 @@ impl Prover {
         Ok(Self { enclave, context, measurement, source, cached: Mutex::new(None) })
     }
 
+    /// The code that this enclave runs, as its own evidence states it.
     pub fn measurement(&self) -> &Measurement {
         &self.measurement
     }
 
+    /// Gets evidence that carries `data`, and adds cached or freshly fetched collateral.
     pub async fn evidence(&self, data: ReportData) -> Result<Evidence, Error> {
         let enclave = self.enclave.clone();
         let mut evidence = blocking(move || Ok(enclave.evidence(&data)?)).await?;
@@ -119,6 +129,7 @@ impl Prover {
     }
 }
 
+/// Runs `work` on a thread that may block. A panic there becomes an error.
 pub async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, Error> + Send + 'static,
 ) -> Result<T, Error> {
@@ -126,9 +137,12 @@ pub async fn blocking<T: Send + 'static>(
     done.unwrap_or_else(|_| Err(Error::Network("an internal fault".into())))
 }
 
-async fn fetch((web, url): &(HttpClient, Uri), evidence: &Evidence) -> Result<Vec<ByteBuf>, Error> {
+async fn fetch(
+    (http, url): &(HttpClient, Uri),
+    evidence: &Evidence,
+) -> Result<Vec<ByteBuf>, Error> {
     let request = Request::post(url).body(Bytes::from_owner(encode(evidence)));
-    let answer = web.send(request.expect("the URL is valid")).await?;
+    let answer = http.send(request.expect("the URL is valid")).await?;
     if !answer.status().is_success() {
         let reason = String::from_utf8_lossy(&answer.body()[..answer.body().len().min(2000)]);
         return Err(Error::Network(format!(

@@ -11,17 +11,24 @@ use cloister_protocol::{Prover, ServiceId};
 
 use crate::{Failure, parsed, refuse_any, required};
 
+/// The role's name in flags and messages.
 pub const NAME: &str = "job";
 
+/// The validated settings of an instance of a job.
 pub struct Role {
     policy: Policy,
     certifier: Option<(Endpoint, ServiceId)>,
 }
 
 impl Role {
+    /// Validates `settings`, and refuses any that belong to another role.
     pub fn of(settings: &Settings) -> Result<Self, Failure> {
-        let mut foreign =
-            [settings.of_a_server(), settings.of_a_key_service(), settings.of_a_run()].concat();
+        let mut foreign = [
+            settings.server_settings(),
+            settings.key_service_settings(),
+            settings.training_settings(),
+        ]
+        .concat();
         foreign.retain(|name| !["keys", "service"].contains(name));
         refuse_any(NAME, &foreign)?;
         let policy = Policy::parse(required("job", &settings.job)?)
@@ -34,6 +41,7 @@ impl Role {
         Ok(Self { policy, certifier })
     }
 
+    /// Serves the job's parties until the instance ends or the process is told to stop.
     pub async fn run(self, prover: Prover, settings: &Settings) -> Result<(), Failure> {
         keep_heap_small();
         process::limit_memory(self.policy.terms().backstop().0);
@@ -42,7 +50,7 @@ impl Role {
         let (listener, stopped) = (listen(&network, &settings.listen).await?, process::stopped()?);
         let (address, id) = (&listener.address, server.id());
         tracing::info!("instance {id} is at https://{address}");
-        // For the function service.
+        // The function service reads this line to learn where the instance is.
         let _ = writeln!(std::io::stdout(), r#"{{"url":"https://{address}","instance":"{id}"}}"#);
         tokio::select! {
             () = server.serve(listener) => {}

@@ -9,18 +9,22 @@ use cloister_protocol::{Error, Prover};
 
 use crate::{Failure, parsed, refuse_any, required};
 
+/// The role's name in flags and messages.
 pub const NAME: &str = "keys";
 
+/// The validated settings of a replica of the key service.
 pub struct Role {
     store: PathBuf,
     peers: Vec<Endpoint>,
 }
 
 impl Role {
+    /// Validates `settings`, and refuses any that belong to another role.
     pub fn of(settings: &Settings) -> Result<Self, Failure> {
         refuse_any(
             NAME,
-            &[settings.of_a_server(), settings.of_a_run(), settings.of_a_job()].concat(),
+            &[settings.server_settings(), settings.training_settings(), settings.job_settings()]
+                .concat(),
         )?;
         let peers = settings.peers.iter().flatten().map(|peer| parsed("peers", peer));
         Ok(Self {
@@ -29,6 +33,7 @@ impl Role {
         })
     }
 
+    /// Opens the store, and serves until the process is told to stop.
     pub async fn run(self, prover: Prover, settings: &Settings) -> Result<(), Failure> {
         let network = &prover.context.network;
         let listener = listen(network, &settings.listen).await?;

@@ -1,6 +1,8 @@
 //! What an enclave does with its [settings](cloister_platform::Settings). `cloister-enclave` has
 //! one role, and `cloister simulate` has all.
 
+#![warn(missing_docs)]
+
 #[cfg(feature = "job")]
 pub mod job;
 #[cfg(feature = "keys")]
@@ -10,6 +12,7 @@ pub mod serve;
 #[cfg(feature = "train")]
 pub mod train;
 
+/// Any error that ends a role. It is only ever printed.
 pub type Failure = Box<dyn std::error::Error>;
 
 fn required<'a, T>(name: &str, setting: &'a Option<T>) -> Result<&'a T, Failure> {
@@ -22,7 +25,8 @@ fn parsed<T: std::str::FromStr<Err = String>>(name: &str, text: &str) -> Result<
     Ok(text.parse().map_err(|problem| format!("the setting `{name}` is wrong: {problem}"))?)
 }
 
-/// A setting of another role means that the wrong image was started.
+/// Fails if any `foreign` setting is set: a setting of another role means that the wrong image was
+/// started.
 fn refuse_any(role: &str, foreign: &[&str]) -> Result<(), Failure> {
     match foreign.first() {
         Some(name) => {

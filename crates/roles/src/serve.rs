@@ -13,22 +13,31 @@ use cloister_vault::BlobStore;
 
 use crate::{Failure, parsed, refuse_any, required};
 
+/// The role's name in flags and messages.
 pub const NAME: &str = "serve";
 
+/// The validated settings of a model server.
 pub struct Role {
     keys: Endpoint,
     service: ServiceId,
+    /// The folder of sealed models.
     pub models: PathBuf,
     memory: Bytes,
-    /// In place of the usual memory and files, for an emulated EPC.
+    /// Replaces the usual memory and files, to run in an emulated EPC.
     pub emulation: Option<(Arc<dyn Memory>, Arc<dyn BlobStore>)>,
 }
 
 impl Role {
+    /// Validates `settings`, and refuses any that belong to another role.
     pub fn of(settings: &Settings) -> Result<Self, Failure> {
         refuse_any(
             NAME,
-            &[settings.of_a_key_service(), settings.of_a_run(), settings.of_a_job()].concat(),
+            &[
+                settings.key_service_settings(),
+                settings.training_settings(),
+                settings.job_settings(),
+            ]
+            .concat(),
         )?;
         Ok(Self {
             keys: parsed("keys", required("keys", &settings.keys)?)?,
@@ -39,6 +48,7 @@ impl Role {
         })
     }
 
+    /// Gets the models' keys, and serves until the process is told to stop.
     pub async fn run(self, prover: Prover, settings: &Settings) -> Result<(), Failure> {
         keep_heap_small();
         let (Self { keys, service, models, memory: budget, emulation }, network) =

@@ -10,8 +10,10 @@ use cloister_train::{AttestedRun, Host};
 
 use crate::{Failure, parsed, refuse_any, required};
 
+/// The role's name in flags and messages.
 pub const NAME: &str = "train";
 
+/// The validated settings of a training run.
 pub struct Role {
     keys: Endpoint,
     service: ServiceId,
@@ -20,8 +22,9 @@ pub struct Role {
 }
 
 impl Role {
+    /// Validates `settings`, and refuses those of a key service or a job.
     pub fn of(settings: &Settings) -> Result<Self, Failure> {
-        refuse_any(NAME, &[settings.of_a_key_service(), settings.of_a_job()].concat())?;
+        refuse_any(NAME, &[settings.key_service_settings(), settings.job_settings()].concat())?;
         let state = required("state", &settings.state)?.clone();
         let host = Host {
             output: state.join(AttestedRun::OUTPUT),
@@ -39,6 +42,7 @@ impl Role {
         })
     }
 
+    /// Gets the run's key, and trains until all steps are done.
     pub async fn run(self, prover: Prover, _: &Settings) -> Result<(), Failure> {
         keep_heap_small();
         let network = prover.context.network.clone();

@@ -1,6 +1,7 @@
 //! AWS Nitro Enclaves: a COSE-signed document that carries its own certificates.
 //!
-//! AWS publishes no revocation for them; the last of them lives for three hours.
+//! AWS publishes no revocation lists for these certificates. The leaf certificate is valid for
+//! three hours.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -59,7 +60,7 @@ fn stated_measurement(bytes: &[u8]) -> Result<Measurement, String> {
 fn verify(evidence: &Evidence, verifier: Verifier, checks: &mut Checks) -> Option<Claims> {
     let (envelope, document) =
         checks.attempt("format", "a document of nitro", parse(&evidence.report), DAMAGED)?;
-    // The document has its root. One that is offered beside it must be the same.
+    // The document carries its own root. Any certificate given as collateral must be that root too.
     let offered = x509::items(&evidence.collateral).ok()?;
     for root in offered.iter().chain([&*document.cabundle[0]]) {
         verifier.roots.check(&AWS, root, checks)?;

@@ -1,3 +1,5 @@
+//! `cloister doctor`: which TEEs this machine has, and which kernels its CPU can run.
+
 use std::fs;
 use std::path::Path;
 
@@ -15,12 +17,12 @@ pub struct Args {}
 #[derive(Serialize)]
 struct Finding {
     platform: Platform,
-    /// Whether this process runs in such an enclave, and gets evidence.
+    /// Whether this process runs in an enclave of this platform, and gets evidence.
     inside: bool,
     measurement: Option<Measurement>,
-    /// Whether it gets a sealing key there.
+    /// Whether it can also get a sealing key.
     seals: bool,
-    /// Whether this machine can start one.
+    /// Whether this machine can start such enclaves.
     host: bool,
     detail: String,
 }

@@ -1,3 +1,6 @@
+//! `cloister evidence`: verifies a saved quote, report or attestation document, and prints its
+//! claims.
+
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -87,7 +90,8 @@ pub(super) fn read(
     })
 }
 
-/// No raw evidence or DER is also text.
+/// Reads a file of raw bytes, hex, base64 or PEM. Raw evidence and DER are never valid text, so the
+/// forms cannot be confused.
 fn bytes(path: &Path, what: &str) -> Result<Vec<u8>, Error> {
     let bytes = read_bytes(path, MAX_BYTES, what)?;
     let Some(text) = decode_text(&bytes) else { return Ok(bytes.to_vec()) };

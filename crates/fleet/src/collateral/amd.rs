@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use cloister_attest::Evidence;
-use cloister_attest::snp::{CollateralQuery, Level, Product};
+use cloister_attest::snp::{CollateralQuery, PatchLevel, Product};
 use cloister_net::Fingerprint;
 use serde_bytes::ByteBuf;
 
@@ -27,7 +27,8 @@ impl Query for CollateralQuery {
     }
 }
 
-/// An old report does not name its product, but a certificate that came with it does.
+/// Drops the products that the `given` certificates rule out. An old report does not name its
+/// product, but a certificate that came with it does.
 fn narrow(query: &mut CollateralQuery, given: &[ByteBuf]) {
     let is_named = |(product, ..): &(Product, _, _)| {
         let name = format!("-{product}");
@@ -43,7 +44,8 @@ async fn fetch(fetcher: &Fetcher, query: &CollateralQuery) -> Result<Files, Stri
     let base = &fetcher.sources.amd;
     for (product, chip, level) in &query.candidates {
         let mut files = Vec::new();
-        // Otherwise only the host has the key's certificate, and gives it to the guest.
+        // AMD cannot look up a provider's key or a masked chip. The host gives those certificates
+        // to the guest.
         if !query.is_by_provider && chip.bytes().any(|digit| digit != b'0') {
             let Some(key) = fetcher.find(base, &key_path(*product, chip, level)).await? else {
                 continue;
@@ -57,7 +59,7 @@ async fn fetch(fetcher: &Fetcher, query: &CollateralQuery) -> Result<Files, Stri
             pem::parse_many(get("cert_chain").await?.body()).ok().filter(|chain| chain.len() == 2);
         files.extend(
             chain
-                .ok_or("AMD's certificates came damaged")?
+                .ok_or("AMD's certificates arrived damaged")?
                 .into_iter()
                 .map(pem::Pem::into_contents),
         );
@@ -74,7 +76,7 @@ fn signer(query: &CollateralQuery) -> &'static str {
 fn key_path(
     product: Product,
     chip: &str,
-    Level { fmc, bootloader, tee, snp, microcode }: &Level,
+    PatchLevel { fmc, bootloader, tee, snp, microcode }: &PatchLevel,
 ) -> String {
     let fmc = fmc.map_or(String::new(), |fmc| format!("fmcSPL={fmc}&"));
     format!(

@@ -43,7 +43,8 @@ async fn fetch(
 
     let tcb_info_issuer_chain =
         chain(&tcb, &["TCB-Info-Issuer-Chain", "SGX-TCB-Info-Issuer-Chain"])?;
-    // Only a PCCS has the root's list. Intel's own is where the root says.
+    // Only a PCCS serves the root's revocation list at this path. Otherwise the root certificate
+    // gives its URL.
     let root_list = match fetcher.find(base, "/sgx/certification/v4/rootcacrl").await? {
         Some(found) => found,
         None => {
@@ -79,14 +80,14 @@ fn chain(answer: &Response<Bytes>, names: &[&str]) -> Result<String, String> {
     Ok(percent_decode(header.as_bytes()).decode_utf8_lossy().into())
 }
 
-/// The text of `field` just as it came, which is what the signature covers; and the signature.
+/// The text of `field` exactly as it came, which is what the signature covers, and the signature.
 fn signed(answer: &Response<Bytes>, field: &str) -> Result<(String, Vec<u8>), String> {
     let read = || {
         let fields: HashMap<String, &RawValue> = serde_json::from_slice(answer.body()).ok()?;
         let signature = hex::decode(fields.get("signature")?.get().trim_matches('"')).ok()?;
         Some((fields.get(field)?.get().into(), signature))
     };
-    read().ok_or_else(|| format!("the {field} came damaged"))
+    read().ok_or_else(|| format!("the {field} arrived damaged"))
 }
 
 fn list_url(chain: &str) -> Option<String> {

@@ -1,5 +1,5 @@
 //! Fetches the vendors' collateral, keeps it fresh, and hands it to enclaves, which pass it on with
-//! their evidence. While a vendor is away, the last that it gave goes on serving.
+//! their evidence. While a vendor's service is down, the last files from it are served.
 
 mod amd;
 mod intel;
@@ -24,36 +24,43 @@ use hyper::{Request, Response};
 use serde_bytes::ByteBuf;
 use tokio::sync::Mutex;
 
+/// The URL of Intel's Provisioning Certification Service (PCS).
 pub const INTEL: &str = "https://api.trustedservices.intel.com";
+/// The URL of AMD's Key Distribution Service (KDS).
 pub const AMD: &str = "https://kdsintf.amd.com";
 
 /// For each TEE that needs collateral, the function that reads its query from evidence.
 const QUERIES: &[(Platform, ReadQuery)] =
     &[(Platform::Sgx, intel::query), (Platform::Tdx, intel::query), (Platform::Snp, amd::query)];
 
-/// Kinds of Intel platform, and AMD chips.
+/// The most entries in the cache. Each is a kind of Intel platform, or one AMD chip.
 const MAX_CACHED: usize = 4096;
 const MAX_CONNECTIONS: usize = 256;
 const MAX_CACHED_BYTES: usize = 4 << 20;
-/// After a failure. AMD refuses a request that is repeated within ten seconds.
+/// The pause after a failure. AMD refuses a request that is repeated within ten seconds.
 const RETRY: Duration = Duration::from_secs(15);
 
+/// Where a [`Fetcher`] gets collateral, and how it keeps it.
 pub struct Sources {
-    /// Intel's PCS, or a PCCS.
+    /// The URL of Intel's PCS, or of a PCCS, which caches it.
     pub intel: String,
     /// Whether to ask Intel for its newest TCB evaluation. Its usual one is about a year older.
     pub is_early: bool,
+    /// The URL of AMD's KDS, or of a cache of it.
     pub amd: String,
-    /// In PEM, for a PCCS with a certificate of its own.
+    /// Further certificate authorities to trust, in PEM, for a PCCS with its own certificate.
     pub authorities: Option<String>,
-    /// Lets a restart ride out an outage too.
+    /// A folder for copies of the collateral, so that it is still there after a restart during an
+    /// outage.
     pub cache: Option<PathBuf>,
+    /// How long files are served before they are fetched again.
     pub refresh: Duration,
 }
 
+/// The collateral service: a cache in front of the vendors' services.
 pub struct Fetcher {
     sources: Sources,
-    web: HttpClient,
+    http: HttpClient,
     cached: Mutex<HashMap<String, Entry>>,
 }
 
@@ -84,6 +91,7 @@ struct Cached {
 }
 
 impl Fetcher {
+    /// Checks the URLs, and creates the cache's folder. Nothing is fetched yet.
     pub fn new(mut sources: Sources) -> Result<Self, Error> {
         // Intel's own tools are given the URL with this path.
         sources.intel = sources.intel.split("/sgx/certification").next().unwrap_or_default().into();
@@ -91,11 +99,11 @@ impl Fetcher {
         if let Some(folder) = &sources.cache {
             std::fs::create_dir_all(folder).map_err(VaultError::io("create", folder))?;
         }
-        let web = HttpClient::new(Network::Direct, sources.authorities.as_deref())?;
-        Ok(Self { sources, web, cached: Mutex::default() })
+        let http = HttpClient::new(Network::Direct, sources.authorities.as_deref())?;
+        Ok(Self { sources, http, cached: Mutex::default() })
     }
 
-    /// Those that `evidence` needs, beside what it has.
+    /// The collateral that `evidence` needs besides what it already has.
     pub async fn files(&self, evidence: &Evidence) -> Result<Files, Error> {
         let platform = evidence.platform;
         if !platform.has_collateral() {
@@ -106,7 +114,7 @@ impl Fetcher {
                 Error::Invalid(format!("this release cannot fetch the collateral of {platform}"))
             })?;
         let query = read(evidence).map_err(|problem| {
-            Error::Invalid(format!("this is no evidence of {platform}: {problem}"))
+            Error::Invalid(format!("this is not evidence of {platform}: {problem}"))
         })?;
         let name = query.name();
         let mut all = self.cached.lock().await;
@@ -114,7 +122,9 @@ impl Fetcher {
             all.retain(|_, entry| entry.cached.try_lock().is_ok_and(|cached| cached.files.is_ok()));
         }
         if all.len() >= MAX_CACHED && !all.contains_key(&name) {
-            return Err(Error::Invalid(format!("it has its limit of {MAX_CACHED} platforms")));
+            return Err(Error::Invalid(format!(
+                "the collateral service has reached its limit of {MAX_CACHED} platforms"
+            )));
         }
         let first = || {
             let cached = Cached { files: self.load(&*query), due: Instant::now() };
@@ -153,7 +163,8 @@ impl Fetcher {
             return before.files.clone();
         }
         before.due = Instant::now() + RETRY.min(refresh);
-        // Nobody waits for a slow vendor while there are older files.
+        // If there are older files, the lock is released, so that other callers get those and do
+        // not wait for a slow vendor.
         let held = Some(before).filter(|before| before.files.is_err());
         let fetched = query.fetch(self).await;
         let mut cached = match held {
@@ -173,11 +184,11 @@ impl Fetcher {
         cached.files.clone()
     }
 
-    /// `None` if there is no such thing.
+    /// Sends a GET, and gives `None` if the service does not have `path`.
     async fn find(&self, base: &str, path: &str) -> Result<Option<Response<Bytes>>, String> {
         let url = http_url(base, path).map_err(|error| error.to_string())?;
         let request = Request::get(&url).body(Bytes::new()).expect("the URL is valid");
-        let answer = self.web.send(request).await.map_err(|error| error.to_string())?;
+        let answer = self.http.send(request).await.map_err(|error| error.to_string())?;
         match answer.status() {
             StatusCode::OK => Ok(Some(answer)),
             StatusCode::NOT_FOUND | StatusCode::BAD_REQUEST => Ok(None),
@@ -219,7 +230,8 @@ async fn answer(
     body: Bytes,
 ) -> Result<Vec<u8>, (StatusCode, String)> {
     let evidence = ciborium::from_reader(&body[..]);
-    let evidence = evidence.map_err(|_| (StatusCode::BAD_REQUEST, "this is no evidence".into()))?;
+    let evidence =
+        evidence.map_err(|_| (StatusCode::BAD_REQUEST, "this is not evidence".into()))?;
     // In a task of its own, so that an enclave that gives up does not stop the fetch.
     match tokio::spawn(async move { fetcher.files(&evidence).await }).await {
         Ok(Ok(files)) => Ok(encode(&files)),
@@ -237,7 +249,8 @@ fn encode(files: &Files) -> Vec<u8> {
     bytes
 }
 
-/// From DER, PEM or hex. A proxy's error page must not take a good file's place.
+/// Converts a body in DER, PEM or hex to DER. Anything else is refused, so that a proxy's error
+/// page cannot replace a good file.
 fn der(what: &str, body: &[u8]) -> Result<Vec<u8>, String> {
     let decoded =
         pem::parse(body).map(pem::Pem::into_contents).or_else(|_| hex::decode(body.trim_ascii()));
@@ -245,5 +258,5 @@ fn der(what: &str, body: &[u8]) -> Result<Vec<u8>, String> {
     let is_whole = x509_parser::der_parser::parse_der(&der).is_ok_and(|(rest, _)| rest.is_empty());
     (is_whole && der.starts_with(&[0x30]))
         .then_some(der)
-        .ok_or_else(|| format!("{what} came damaged"))
+        .ok_or_else(|| format!("{what} arrived damaged"))
 }

@@ -1,5 +1,5 @@
-//! The host's storage, where replicas meet. It is trusted with nothing: what is put there is
-//! sealed, and a store that breaks its word can only stop or fork the service.
+//! The host's storage, which the replicas share. It is not trusted: everything in it is encrypted,
+//! and a dishonest store can only stop or fork the service.
 
 mod folder;
 mod s3;
@@ -14,37 +14,47 @@ use cloister_protocol::Error;
 pub use s3::Bucket;
 use tokio::time::{Instant, sleep};
 
-/// How long a failing or contended store is tried, for one request.
-const PATIENCE: Duration = Duration::from_secs(10);
+/// How long one request keeps retrying a failing or contended store.
+const RETRY_LIMIT: Duration = Duration::from_secs(10);
 
-/// Changes with each write. No two of our writes have the same bytes, so it never comes back.
+/// The version of an object, like an ETag. No two writes have the same bytes, so a tag never
+/// repeats.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Tag(pub String);
 
+/// The result of reading an object.
 pub enum Fetched {
+    /// There is no such object.
     Missing,
-    /// It still has the tag that was given.
+    /// The object still has the tag that was given.
     Unchanged,
+    /// The object's bytes and its tag.
     Found(Vec<u8>, Tag),
 }
 
+/// When a write may take place.
 #[derive(Clone)]
 pub enum Condition {
+    /// Whatever is stored is replaced.
     Always,
+    /// The object must not exist.
     Absent,
+    /// The object must still have this tag.
     Still(Tag),
 }
 
-/// [`Error::Network`] may pass, and after it a write may or may not have happened.
+/// Named objects with conditional writes. [`Error::Network`] marks a failure that may be temporary;
+/// after one, a write may or may not have happened.
 #[async_trait]
 pub trait Storage: Send + Sync {
     /// What to call an object in a message.
     fn place(&self, name: &str) -> String;
 
+    /// Reads an object, unless it still has the `known` tag.
     async fn get(&self, name: &str, known: Option<&Tag>) -> Result<Fetched, Error>;
 
-    /// Durable when it returns. `None` if the condition does not hold, which may be because of an
-    /// earlier attempt at this very write.
+    /// Writes an object durably, and returns its new tag. Gives `None` if the condition does not
+    /// hold, which may be because an earlier attempt at this same write succeeded.
     async fn put(
         &self,
         name: &str,
@@ -52,8 +62,10 @@ pub trait Storage: Send + Sync {
         condition: Condition,
     ) -> Result<Option<Tag>, Error>;
 
+    /// Removes an object. It is no error if there is none.
     async fn delete(&self, name: &str) -> Result<(), Error>;
 
+    /// The names of all objects.
     async fn list(&self) -> Result<Vec<String>, Error>;
 }
 
@@ -79,11 +91,12 @@ pub async fn open(
     }
 }
 
+/// Opens a store in a local folder, and creates the folder if need be.
 pub fn folder(path: &Path) -> Result<Box<dyn Storage>, Error> {
     Ok(Box::new(folder::Folder::open(path)?))
 }
 
-/// Pauses that grow, until the patience is used up.
+/// Exponential backoff with a deadline.
 pub(crate) struct Backoff {
     pause: Duration,
     deadline: Instant,
@@ -91,14 +104,14 @@ pub(crate) struct Backoff {
 
 impl Backoff {
     pub fn new() -> Self {
-        Self::lasting(PATIENCE)
+        Self::lasting(RETRY_LIMIT)
     }
 
-    pub fn lasting(patience: Duration) -> Self {
-        Self { pause: Duration::from_millis(4), deadline: Instant::now() + patience }
+    pub fn lasting(limit: Duration) -> Self {
+        Self { pause: Duration::from_millis(4), deadline: Instant::now() + limit }
     }
 
-    /// Gives `error` back if it is time to give up.
+    /// Sleeps before the next attempt, or returns `error` if the deadline has passed.
     pub async fn after(&mut self, error: Error) -> Result<(), Error> {
         if Instant::now() >= self.deadline {
             return Err(error);
@@ -108,7 +121,7 @@ impl Backoff {
         Ok(())
     }
 
-    /// Repeats `attempt` while it fails in a way that may pass.
+    /// Repeats `attempt` while it fails with [`Error::Network`].
     pub async fn retry<T, F>(&mut self, mut attempt: impl FnMut() -> F) -> Result<T, Error>
     where
         F: Future<Output = Result<T, Error>>,
@@ -134,10 +147,14 @@ impl dyn Storage + '_ {
         Backoff::new().retry(|| self.put(name, bytes, Condition::Always)).await.map(drop)
     }
 
-    /// What stays behind is harmless, so a failure is only logged.
+    /// Deletes an object that is no longer needed. One that stays is harmless, so a failure is only
+    /// logged.
     pub(crate) async fn discard(&self, name: &str) {
-        if let Err(error) = Backoff::lasting(PATIENCE / 10).retry(|| self.delete(name)).await {
-            tracing::warn!("{} is no longer needed, and stays: {error}", self.place(name));
+        if let Err(error) = Backoff::lasting(RETRY_LIMIT / 10).retry(|| self.delete(name)).await {
+            tracing::warn!(
+                "{} is no longer needed, but could not be deleted: {error}",
+                self.place(name)
+            );
         }
     }
 }

@@ -23,9 +23,12 @@ use object_store::{
 
 use super::{Backoff, Condition, Fetched, Storage, Tag};
 
+/// The objects under one prefix of an S3 bucket.
 pub struct Bucket {
+    /// The S3 client.
     pub store: AmazonS3,
     name: String,
+    /// The path within the bucket that all names are below.
     pub prefix: Path,
 }
 
@@ -33,7 +36,7 @@ pub struct Bucket {
 struct Transport(Arc<cloister_net::HttpClient>);
 
 impl Bucket {
-    /// For the key service's state.
+    /// Opens the key service's store, and checks that it honours conditional writes.
     pub(super) async fn open(
         location: &str,
         settings: S3Settings,
@@ -43,7 +46,8 @@ impl Bucket {
         bucket.check_conditions().await.map(|()| bucket)
     }
 
-    /// `location` is `bucket/prefix`, and `time_limit` is for each request.
+    /// Makes a client, without sending anything. `location` is `bucket/prefix`, and `time_limit`
+    /// applies to each request.
     pub fn new(
         location: &str,
         settings: S3Settings,
@@ -111,6 +115,7 @@ impl Bucket {
         self.prefix.clone().join(name)
     }
 
+    /// Turns an error of the S3 client into one that says what to do.
     pub fn failure(&self, error: S3Error) -> Error {
         let place = self.place("");
         match error {

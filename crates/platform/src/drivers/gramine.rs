@@ -9,26 +9,28 @@ use zeroize::Zeroizing;
 
 use super::Driver;
 use crate::files::{failed, read, read_word};
-use crate::{Enclave, Error, Files, Generation, Kernel, Sealer, lock};
+use crate::{Enclave, Error, FirmwareVersion, KernelFiles, PseudoFiles, Sealer, lock};
 
 pub(super) const DRIVER: Driver = Driver {
     platform: Platform::Sgx,
     host_indicator: "/dev/sgx_enclave",
     prepare: || {},
-    open: || Ok(Arc::new(Gramine::open(Kernel)?)),
+    open: || Ok(Arc::new(Gramine::open(KernelFiles)?)),
     launcher: None,
 };
 
 const KIND: &str = "/dev/attestation/attestation_type";
 const REPORT_DATA: &str = "/dev/attestation/user_report_data";
 const QUOTE: &str = "/dev/attestation/quote";
-/// It also depends on the debug flag and the microcode's version.
+/// This key depends on the measurement, the debug flag and the microcode's version.
 const SEALING_KEY: &str = "/dev/attestation/keys/_sgx_mrenclave";
 
-/// The report data is one for the whole process, from its write to the quote's read.
+/// An SGX enclave under Gramine. The whole process shares one file of report data, so a lock is
+/// held from writing it until the quote is read.
 pub struct Gramine<F>(Mutex<F>);
 
-impl<F: Files> Gramine<F> {
+impl<F: PseudoFiles> Gramine<F> {
+    /// Checks that Gramine is there, and set up for DCAP attestation.
     pub fn open(files: F) -> Result<Self, Error> {
         let platform = Platform::Sgx;
         match read_word(&files, KIND.as_ref()).map_err(|error| error.absent(platform))?.as_str() {
@@ -41,7 +43,7 @@ impl<F: Files> Gramine<F> {
     }
 }
 
-impl<F: Files> Enclave for Gramine<F> {
+impl<F: PseudoFiles> Enclave for Gramine<F> {
     fn evidence(&self, data: &ReportData) -> Result<Evidence, Error> {
         let (files, path) = (lock(&self.0), Path::new(REPORT_DATA));
         files.write(path, data).map_err(failed("write", path))?;
@@ -54,8 +56,8 @@ impl<F: Files> Enclave for Gramine<F> {
     }
 }
 
-impl<F: Files> Sealer for Gramine<F> {
-    fn key(&self, _: Generation) -> Result<Key, Error> {
+impl<F: PseudoFiles> Sealer for Gramine<F> {
+    fn key(&self, _: FirmwareVersion) -> Result<Key, Error> {
         let secret = Zeroizing::new(read(&*lock(&self.0), SEALING_KEY.as_ref())?);
         // Without SGX the file is empty, and reading it is no error.
         if secret.len() != 16 {

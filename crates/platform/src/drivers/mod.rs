@@ -61,7 +61,7 @@ pub struct Launcher {
 /// Opens the driver of `platform`. It never opens the simulator.
 pub fn open(platform: Platform) -> Result<Arc<dyn Enclave>, Error> {
     let cause = match platform {
-        Platform::Simulated => "it is no hardware",
+        Platform::Simulated => "the simulator is not hardware",
         _ => "this program is built without its driver",
     };
     (driver(platform).ok_or_else(|| Error::Absent { platform, cause: cause.into() })?.open)()
@@ -76,7 +76,7 @@ pub fn detect() -> Result<Arc<dyn Enclave>, Error> {
             [first @ .., last] if !first.is_empty() => format!("{} or {last}", first.join(", ")),
             only => only.concat(),
         };
-        Error::Device(format!("this is no enclave of {titles}; start its image in one"))
+        Error::Device(format!("this is not an enclave of {titles}; start its image in one"))
     })
 }
 

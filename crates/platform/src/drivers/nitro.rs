@@ -23,13 +23,16 @@ pub(super) const DRIVER: Driver = Driver {
 
 const DEVICE: &str = "/dev/nsm";
 
-pub trait Module: Send + Sync {
+/// The Nitro Secure Module, which a mock can replace.
+pub trait SecureModule: Send + Sync {
+    /// Sends one request, and waits for the response.
     fn process(&self, request: Request) -> Response;
 }
 
-/// The real one.
+/// The real module.
 struct Device(File);
 
+/// A Nitro enclave.
 pub struct Nitro<M>(pub M);
 
 impl Device {
@@ -40,13 +43,13 @@ impl Device {
     }
 }
 
-impl Module for Device {
+impl SecureModule for Device {
     fn process(&self, request: Request) -> Response {
         nsm_process_request(self.0.as_raw_fd(), request)
     }
 }
 
-impl<M: Module> Enclave for Nitro<M> {
+impl<M: SecureModule> Enclave for Nitro<M> {
     fn evidence(&self, data: &ReportData) -> Result<Evidence, Error> {
         let user_data = Some(data.to_vec().into());
         match self.0.process(Request::Attestation { user_data, nonce: None, public_key: None }) {

@@ -5,18 +5,20 @@ use cloister_attest::{Evidence, Measurement, Platform, ReportData};
 use cloister_vault::Key;
 use ring::signature::Ed25519KeyPair;
 
-use crate::{Enclave, Error, Generation, Sealer};
+use crate::{Enclave, Error, FirmwareVersion, Sealer};
 
-/// Names the pretended chip, so that replicas can have sealing keys of their own. `none` pretends
-/// to be a platform that cannot seal.
+/// The environment variable that names the simulated chip, so that replicas can have different
+/// sealing keys. The value `none` simulates a platform that cannot seal.
 const CHIP: &str = "CLOISTER_SIMULATED_CHIP";
 
+/// The simulator's driver.
 pub struct Simulated {
     measurement: Measurement,
     chip: String,
 }
 
 impl Simulated {
+    /// Makes an enclave that reports the measurement `pretended`, or else the default one.
     pub fn new(pretended: Option<Measurement>) -> Self {
         let measurement = pretended.unwrap_or_else(default_measurement);
         Self { measurement, chip: std::env::var(CHIP).unwrap_or_default() }
@@ -38,7 +40,7 @@ impl Enclave for Simulated {
 }
 
 impl Sealer for Simulated {
-    fn key(&self, _: Generation) -> Result<Key, Error> {
+    fn key(&self, _: FirmwareVersion) -> Result<Key, Error> {
         let salt = [self.measurement.value(), self.chip.as_bytes()].concat();
         Ok(Key::from_bytes(*VENDOR_SEED).derive("cloister/simulated-sealing/v1", &salt))
     }

@@ -11,40 +11,43 @@ use sev::firmware::guest::{Firmware, GuestFieldSelect};
 use super::Driver;
 use super::tsm::{Entry, mount_configfs};
 use crate::files::read;
-use crate::{Enclave, Error, Files, Generation, Kernel, Sealer};
+use crate::{Enclave, Error, FirmwareVersion, KernelFiles, PseudoFiles, Sealer};
 
 pub(super) const DRIVER: Driver = Driver {
     platform: Platform::Snp,
     host_indicator: "/sys/module/kvm_amd/parameters/sev_snp",
     prepare: || mount_configfs("/dev/sev-guest"),
-    open: || Ok(Arc::new(Snp::open(Kernel, SevGuest)?)),
+    open: || Ok(Arc::new(Snp::open(KernelFiles, SevGuest)?)),
     launcher: None,
 };
 
-/// Where a report has the oldest firmware that the host can still go back to.
+/// The offset in a report of the oldest firmware version that the host can still roll back to.
 const COMMITTED_TCB: usize = 0x1e0;
 
+/// An SEV-SNP guest.
 pub struct Snp<F, D> {
     files: F,
     deriver: D,
 }
 
-/// The secure processor's `MSG_KEY_REQ`.
-pub trait Deriver: Send + Sync {
+/// The secure processor's `MSG_KEY_REQ`, which a mock can replace.
+pub trait KeyDeriver: Send + Sync {
+    /// Derives a key from the chip's secret and the fields that `request` selects.
     fn derive(&self, request: DerivedKey) -> Result<[u8; 32], String>;
 }
 
-/// The real one, `/dev/sev-guest`.
+/// The real secure processor, through `/dev/sev-guest`.
 pub struct SevGuest;
 
-impl<F: Files, D: Deriver> Snp<F, D> {
+impl<F: PseudoFiles, D: KeyDeriver> Snp<F, D> {
+    /// Checks that configfs-tsm is there, and that its reports come from SEV-SNP.
     pub fn open(files: F, deriver: D) -> Result<Self, Error> {
         Entry::check_provider(&files, Platform::Snp, "sev_guest")?;
         Ok(Self { files, deriver })
     }
 }
 
-impl<F: Files, D: Deriver> Enclave for Snp<F, D> {
+impl<F: PseudoFiles, D: KeyDeriver> Enclave for Snp<F, D> {
     fn evidence(&self, data: &ReportData) -> Result<Evidence, Error> {
         let entry = Entry::create(&self.files)?;
         let report = entry.report(data)?;
@@ -57,15 +60,15 @@ impl<F: Files, D: Deriver> Enclave for Snp<F, D> {
     }
 }
 
-impl<F: Files, D: Deriver> Sealer for Snp<F, D> {
-    fn generation(&self) -> Result<Generation, Error> {
+impl<F: PseudoFiles, D: KeyDeriver> Sealer for Snp<F, D> {
+    fn generation(&self) -> Result<FirmwareVersion, Error> {
         let report = Entry::create(&self.files)?.report(&[0; 64])?;
         let level = report.get(COMMITTED_TCB..).and_then(|rest| rest.first_chunk());
         let level = level.ok_or_else(|| Error::Device("the report is too short".into()))?;
-        Ok(Generation(u64::from_le_bytes(*level)))
+        Ok(FirmwareVersion(u64::from_le_bytes(*level)))
     }
 
-    fn key(&self, generation: Generation) -> Result<Key, Error> {
+    fn key(&self, generation: FirmwareVersion) -> Result<Key, Error> {
         let mut fields = GuestFieldSelect::default();
         // The policy has the debug flag, which the measurement does not cover.
         fields.set_guest_policy(true);
@@ -79,15 +82,16 @@ impl<F: Files, D: Deriver> Sealer for Snp<F, D> {
     }
 }
 
-impl Deriver for SevGuest {
+impl KeyDeriver for SevGuest {
     fn derive(&self, request: DerivedKey) -> Result<[u8; 32], String> {
         let mut firmware = Firmware::open().map_err(|error| format!("/dev/sev-guest: {error}"))?;
         firmware.get_derived_key(Some(1), request).map_err(|error| error.to_string())
     }
 }
 
-/// The files in the host's certificate table (GHCB specification, 4.1.8.1): entries of a GUID, an
-/// offset and a length, up to one of zeros. Those that are not DER or PEM are left out.
+/// The files in the host's certificate table (GHCB specification, 4.1.8.1). Each entry has a GUID,
+/// an offset and a length, and an entry of zeros ends the table. Files that are not DER or PEM are
+/// left out.
 fn certificates(table: &[u8]) -> Vec<ByteBuf> {
     let entries = table.as_chunks::<24>().0.iter().take_while(|entry| entry[..16] != [0; 16]);
     let file = |entry: &[u8; 24]| {

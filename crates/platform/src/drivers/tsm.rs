@@ -7,7 +7,7 @@ use cloister_vault::random;
 use rustix::mount::{MountFlags, mount};
 
 use crate::files::{failed, read, read_word};
-use crate::{Error, Files};
+use crate::{Error, PseudoFiles};
 
 const REPORTS: &str = "/sys/kernel/config/tsm/report";
 
@@ -19,13 +19,13 @@ pub(super) fn mount_configfs(device: &str) {
     }
 }
 
-/// A folder of our own in configfs, which dropping removes.
-pub(super) struct Entry<'a, F: Files> {
+/// A folder in configfs for one request for a report. Dropping it removes the folder.
+pub(super) struct Entry<'a, F: PseudoFiles> {
     files: &'a F,
     pub path: PathBuf,
 }
 
-impl<'a, F: Files> Entry<'a, F> {
+impl<'a, F: PseudoFiles> Entry<'a, F> {
     pub fn create(files: &'a F) -> Result<Self, Error> {
         let path = Path::new(REPORTS).join(format!("cloister-{:x}", u64::from_le_bytes(random())));
         files.create_dir(&path).map_err(failed("create a folder in", REPORTS.as_ref()))?;
@@ -47,7 +47,7 @@ impl<'a, F: Files> Entry<'a, F> {
         let input = self.path.join("inblob");
         self.files.write(&input, data).map_err(failed("write", &input))?;
         let report = read(self.files, &self.path.join("outblob"))?;
-        // It counts the writes, of which ours must be the only one.
+        // This file counts the writes to the folder, and ours must be the only one.
         match read_word(self.files, &self.path.join("generation"))?.as_str() {
             "1" => Ok(report),
             _ => Err(Error::Device("another process changed the request for a report".into())),
@@ -55,7 +55,7 @@ impl<'a, F: Files> Entry<'a, F> {
     }
 }
 
-impl<F: Files> Drop for Entry<'_, F> {
+impl<F: PseudoFiles> Drop for Entry<'_, F> {
     fn drop(&mut self) {
         let _ = self.files.remove_dir(&self.path);
     }

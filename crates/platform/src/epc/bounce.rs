@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use cloister_vault::{Blob, BlobStore, CHUNK_LEN, Error, Status};
 
+/// Wraps a store or a file so that every read passes through a bounce buffer.
 pub struct Bounced<T>(pub T);
 
 impl<T: BlobStore> BlobStore for Bounced<T> {

@@ -1,8 +1,9 @@
-//! An emulated EPC: a number of pages that the simulated enclaves of one node share.
+//! Emulates SGX's enclave page cache (EPC): a fixed number of pages that the simulated enclaves of
+//! one node share.
 //!
 //! A page that is evicted is unmapped. Touching it then faults, and the thread sleeps until this
-//! process's pager has made room and mapped it again. The node's oldest pages go first, whoever has
-//! them. Only regions are paged; the rest of a process counts as pinned.
+//! process's pager has made room and mapped it again. The node's oldest pages are evicted first,
+//! whichever process has them. Only a [`Region`] is paged; the rest of a process counts as pinned.
 
 mod bounce;
 mod node;
@@ -21,10 +22,11 @@ use pager::Pager;
 
 const PAGE: usize = 4096;
 
+/// This process's share in a node's emulated EPC.
 #[derive(Clone)]
 pub struct Epc(Arc<Pager>);
 
-/// Zeroed pages, of which those at the front count against the EPC.
+/// Zeroed memory that can be paged. Only the committed pages, at its start, count against the EPC.
 pub struct Region {
     pager: Arc<Pager>,
     map: MmapMut,
@@ -32,8 +34,8 @@ pub struct Region {
 }
 
 impl Epc {
-    /// Joins those that name the same `node`, a file that is made if need be. It lasts as long as
-    /// the process. `role` is one word, for a monitor to show.
+    /// Joins the EPC of `bytes` that all processes naming the file `node` share, until this process
+    /// ends. The file is created if need be. `role` is one word, for a monitor to show.
     pub fn join(node: &Path, bytes: usize, role: &str) -> io::Result<Self> {
         let pager = Arc::new(Pager::new(node::Node::join(node, (bytes / PAGE) as u64, role)?)?);
         let serving = pager.clone();
@@ -41,12 +43,13 @@ impl Epc {
         Ok(Self(pager))
     }
 
+    /// Reserves a region of `len` bytes, of which none is committed yet.
     pub fn map(&self, len: usize) -> io::Result<Region> {
         let map = self.0.faults.map(len.next_multiple_of(PAGE))?;
         Ok(Region { pager: self.0.clone(), map, committed: 0 })
     }
 
-    /// The pages of this process that were brought back in.
+    /// How many of this process's pages were evicted and then paged back in.
     pub fn faults(&self) -> u64 {
         self.0.reloaded()
     }
@@ -56,7 +59,7 @@ impl Region {
     /// Makes the first `len` bytes usable, at the cost of the node's oldest pages.
     pub fn commit(&mut self, len: usize) {
         while self.committed < len {
-            self.pager.make_way();
+            self.pager.make_room();
             let pages = self.committed..len.min(self.committed + 32 * PAGE).next_multiple_of(PAGE);
             self.map[pages.clone()]
                 .iter_mut()
@@ -67,7 +70,7 @@ impl Region {
         }
     }
 
-    /// Gives back the pages from `start` on, which is a multiple of their size.
+    /// Frees the pages from the offset `start` on, which must be a multiple of the page size.
     pub fn release(&mut self, start: usize) -> io::Result<()> {
         self.pager.forget(self.address(start)..self.address(self.committed));
         self.committed = start.min(self.committed);

@@ -15,25 +15,26 @@ const MAGIC: u64 = u64::from_le_bytes(*b"CLOISEPC");
 const MEMBERS: usize = 64;
 const TAG_BYTES: usize = 96;
 const SIZES: [u64; 2] = [offset_of!(Table, reloaded) as u64, size_of::<Table>() as u64];
-/// In milliseconds. A member that has been silent for this long is gone, or stopped.
-const SILENCE: u64 = 1000;
+/// A member that has published nothing for this many milliseconds has exited or is stopped.
+const HEARTBEAT_TIMEOUT_MS: u64 = 1000;
 
 #[repr(C)]
 struct Table {
     magic: AtomicU64,
     capacity: AtomicU64,
-    /// Counts the pages that have come in.
+    /// Counts the pages that were paged in. It serves as the time by which pages age.
     clock: AtomicU64,
     members: [Member; MEMBERS],
-    /// Counts those that have come back in. A file of the first release ends before it.
+    /// Counts the pages that were paged in again after eviction. An older file ends before this
+    /// field.
     reloaded: AtomicU64,
-    /// For each member its process, role and host name, with spaces between.
+    /// For each member: its process ID, role and host name, separated by spaces.
     tags: [[AtomicU8; TAG_BYTES]; MEMBERS],
 }
 
 #[repr(C)]
 struct Member {
-    heard: AtomicU64,
+    heartbeat: AtomicU64,
     pages: AtomicU64,
     /// When the oldest page that it can evict came in.
     oldest: AtomicU64,
@@ -44,28 +45,36 @@ pub(super) struct Node {
     place: usize,
 }
 
-pub(super) struct Census {
+pub(super) struct NodeTotals {
     /// The pages in use over the capacity; negative if there is room.
     pub excess: i64,
     pub oldest: u64,
 }
 
-/// A node, as one who is not a member sees it.
+/// The state of a node's EPC, as a monitor reads it.
 pub struct Survey {
+    /// The size of the EPC.
     pub capacity_bytes: u64,
+    /// How many evicted pages were paged back in, over all enclaves.
     pub reloaded_pages: u64,
+    /// The enclaves that are running.
     pub tenants: Vec<Tenant>,
 }
 
+/// One enclave's use of the EPC.
 pub struct Tenant {
-    /// As it sees itself, which in a container is not as the node does.
+    /// Its process ID as it sees it, which in a container differs from the node's view.
     pub process: u32,
+    /// The role that it gave when it joined.
     pub role: String,
+    /// Its host name, which in Kubernetes is the name of its pod.
     pub host_name: String,
+    /// The pages that it has in the EPC, including pinned ones.
     pub pages: u64,
 }
 
 impl Survey {
+    /// Reads the node's file without joining the node.
     pub fn of(path: &Path) -> io::Result<Self> {
         if std::fs::metadata(path)?.len() != SIZES[1] {
             return Err(foreign());
@@ -132,7 +141,7 @@ impl Node {
         file.unlock().map(|()| node)
     }
 
-    /// The time of the first of `pages` that come in now.
+    /// Advances the node's clock by `pages`, and returns the time of the first of them.
     pub fn stamp(&self, pages: usize) -> u64 {
         self.table().clock.fetch_add(pages as u64, Relaxed)
     }
@@ -145,15 +154,15 @@ impl Node {
         let own = &self.table().members[self.place];
         own.pages.store(pages as u64, Relaxed);
         own.oldest.store(oldest, Relaxed);
-        own.heard.store(now(), Relaxed);
+        own.heartbeat.store(now(), Relaxed);
     }
 
-    pub fn census(&self) -> Census {
+    pub fn totals(&self) -> NodeTotals {
         let (table, now) = (self.table(), now());
         let alive = table.members.iter().filter(|member| member.is_alive(now));
         let pages: u64 = alive.clone().map(|member| member.pages.load(Relaxed)).sum();
         let oldest = alive.map(|member| member.oldest.load(Relaxed)).min().unwrap_or(u64::MAX);
-        Census { excess: pages as i64 - table.capacity.load(Relaxed) as i64, oldest }
+        NodeTotals { excess: pages as i64 - table.capacity.load(Relaxed) as i64, oldest }
     }
 
     #[allow(unsafe_code)]
@@ -165,7 +174,7 @@ impl Node {
 
 impl Member {
     fn is_alive(&self, now: u64) -> bool {
-        self.heard.load(Relaxed).abs_diff(now) < SILENCE
+        self.heartbeat.load(Relaxed).abs_diff(now) < HEARTBEAT_TIMEOUT_MS
     }
 }
 

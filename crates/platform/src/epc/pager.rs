@@ -11,11 +11,12 @@ use super::node::Node;
 use super::userfault::{self, Faults};
 use crate::lock;
 
-/// As Linux's driver evicts them.
+/// Linux's SGX driver evicts this many pages at once.
 const EVICTED_AT_ONCE: usize = 16;
 /// An instruction needs several pages at once, so each process may keep these.
 const LEAST_PAGES: usize = 64;
-/// The pages by which the node may be over, while the process that has the oldest is asleep.
+/// By how many pages the node may exceed its capacity while the process that has the oldest pages
+/// is asleep.
 const SLACK: i64 = 128;
 /// Pages that came in this close together count as equally old.
 const SAME_AGE: u64 = 512;
@@ -30,7 +31,7 @@ pub(super) struct Pager {
 
 #[derive(Default)]
 struct Pages {
-    /// The addresses of those that are in, each with when it came, the oldest first.
+    /// The arrival time and address of each resident page, the oldest first.
     order: VecDeque<(u64, usize)>,
     present: HashSet<usize>,
     pinned: usize,
@@ -43,13 +44,13 @@ impl Pager {
     }
 
     pub fn serve(&self) {
-        let (mut patience, mut counted) = (TICK, None::<Instant>);
+        let (mut timeout, mut counted) = (TICK, None::<Instant>);
         loop {
             if counted.is_none_or(|counted| counted.elapsed() > 5 * IDLE_TICK) {
                 (lock(&self.pages).pinned, counted) = (pinned_pages(), Some(Instant::now()));
             }
-            let page = self.faults.next(patience);
-            patience = if self.make_way() > -4 * SLACK { TICK } else { IDLE_TICK };
+            let page = self.faults.next(timeout);
+            timeout = if self.make_room() > -4 * SLACK { TICK } else { IDLE_TICK };
             if let Some(page) = page {
                 // Under the lock, or it could be evicted before it is mapped, and then stay for good.
                 let mut pages = lock(&self.pages);
@@ -82,17 +83,18 @@ impl Pager {
         self.publish(&pages);
     }
 
-    /// Evicts, or waits for others to, until a page can come in. Gives the node's excess.
-    pub fn make_way(&self) -> i64 {
+    /// Evicts pages, or waits for other processes to, until a page can come in. Returns the pages
+    /// in use beyond the node's capacity.
+    pub fn make_room(&self) -> i64 {
         loop {
             let mut pages = lock(&self.pages);
-            let (own, census) = (self.publish(&pages), self.node.census());
-            if census.excess < 0 || census.oldest == u64::MAX {
-                return census.excess;
-            } else if own <= census.oldest.saturating_add(SAME_AGE) {
+            let (own, totals) = (self.publish(&pages), self.node.totals());
+            if totals.excess < 0 || totals.oldest == u64::MAX {
+                return totals.excess;
+            } else if own <= totals.oldest.saturating_add(SAME_AGE) {
                 pages.evict();
-            } else if census.excess <= SLACK {
-                return census.excess;
+            } else if totals.excess <= SLACK {
+                return totals.excess;
             } else {
                 drop(pages);
                 std::thread::sleep(TICK / 10);
@@ -100,7 +102,8 @@ impl Pager {
         }
     }
 
-    /// Gives the age that it has told the others.
+    /// Tells the node this process's page count and the arrival time of its oldest page, and
+    /// returns that time.
     fn publish(&self, pages: &Pages) -> u64 {
         let oldest = pages
             .order
@@ -126,7 +129,7 @@ impl Pages {
     }
 }
 
-/// The program, its stacks and its heap.
+/// Counts the resident pages of the program, its stacks and its heap.
 fn pinned_pages() -> usize {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     let lines =

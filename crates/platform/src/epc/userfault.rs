@@ -33,10 +33,10 @@ impl Faults {
             | UserfaultfdFlags::from_bits_retain(USER_MODE_ONLY);
         // SAFETY: nothing here has the descriptor change the content of any memory.
         let opened = unsafe { userfaultfd(flags) }.map(Self).map_err(io::Error::from);
-        let shaken = opened.and_then(|faults| {
+        let negotiated = opened.and_then(|faults| {
             faults.control::<HANDSHAKE, 3>([API, FEATURE_MINOR_SHMEM, 0]).map(|()| faults)
         });
-        shaken.map_err(|error| {
+        negotiated.map_err(|error| {
             io::Error::other(format!("it needs userfaultfd, in Linux 5.14 or later: {error}"))
         })
     }
@@ -50,15 +50,16 @@ impl Faults {
         Ok(map)
     }
 
-    /// The page that a thread waits for, if one does within `patience`.
-    pub fn next(&self, patience: Duration) -> Option<usize> {
+    /// The page that a thread waits for, if one does within `timeout`.
+    pub fn next(&self, timeout: Duration) -> Option<usize> {
         let mut message = [[0; 8]; 4];
-        poll(&mut [PollFd::new(&self.0, PollFlags::IN)], Some(&patience.try_into().ok()?)).ok()?;
+        poll(&mut [PollFd::new(&self.0, PollFlags::IN)], Some(&timeout.try_into().ok()?)).ok()?;
         rustix::io::read(&self.0, message.as_flattened_mut()).ok()?;
         Some(usize::from_ne_bytes(message[2]) / PAGE * PAGE)
     }
 
-    /// Maps the page, and wakes those who wait for it. Two may have asked for the same.
+    /// Maps the page, and wakes the threads that wait for it. It may be mapped already, if two
+    /// threads faulted on it.
     pub fn resolve(&self, page: usize) {
         if self.control::<CONTINUE, 4>([page as u64, PAGE as u64, 0, 0]).is_err() {
             let _ = self.control::<WAKE, 2>([page as u64, PAGE as u64]);

@@ -58,7 +58,7 @@ static INTEL: Vendor = Vendor {
 };
 
 const SGX_DEBUG: u8 = 0x02;
-/// Debugging, and the three kinds of profiling by the host.
+/// The attribute bits for debugging, and for the three kinds of profiling by the host.
 const TDX_DEBUG: u8 = 0x71;
 
 /// Intel's rating of a machine.
@@ -206,7 +206,7 @@ fn measurement(report: &Report) -> Measurement {
     }
 }
 
-/// Also gives the root that it names.
+/// Parses the collateral, and also returns the root certificate that it names.
 fn collateral(evidence: &Evidence) -> Result<(Collateral, Vec<u8>), String> {
     let [file] = &evidence.collateral[..] else {
         return Err(format!("{} files", evidence.collateral.len()));

@@ -9,31 +9,42 @@ use super::IntelTcb;
 use crate::Checks;
 use crate::check::list;
 
+/// The `[intel]` table of a policy.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Rules {
-    /// Those that are accepted beside `UpToDate`.
+    /// The TCB statuses that are accepted besides `UpToDate`.
     pub statuses: BTreeSet<Status>,
     /// Each advisory that applies to a platform must be among these.
     pub advisories: BTreeSet<Advisory>,
-    /// Intel reissues an evaluation with fresh dates for about a year after the next one, and under
-    /// it a platform that lacks the newer fixes still looks up to date.
+    /// The lowest accepted TCB evaluation number. Intel reissues an evaluation with fresh dates for
+    /// about a year after the next one, and under it a platform that lacks the newer fixes still
+    /// looks up to date.
     pub min_evaluation: u32,
 }
 
-/// Intel's names. `Revoked` is not among them, so nothing can accept it.
+/// Intel's rating of a platform's TCB. `Revoked` is left out, so that no policy can accept it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Status {
+    /// The platform has every fix.
     UpToDate,
+    /// It has every fix, but the enclave's software needs mitigations too.
     SWHardeningNeeded,
+    /// It has every fix, but needs other settings, such as hyper-threading off.
     ConfigurationNeeded,
+    /// It needs both other settings and mitigations in software.
     ConfigurationAndSWHardeningNeeded,
+    /// Its firmware or microcode lacks a fix.
     OutOfDate,
+    /// It lacks a fix, and also needs other settings.
     OutOfDateConfigurationNeeded,
+    /// It has every fix, but the TDX guest was launched before the last update.
     TDRelaunchAdvised,
+    /// The guest was launched before the last update, and the platform needs other settings.
     TDRelaunchAdvisedConfigurationNeeded,
 }
 
+/// The ID of one of Intel's security advisories, such as `INTEL-SA-00615`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Advisory(String);
@@ -71,7 +82,7 @@ impl Rules {
         let problem = "the platform is not up to date; update it, or accept its status in \
                        `statuses` under [intel]";
         subset("TCB status", self.status_names(), statuses, problem);
-        let problem = "the platform is open to an advisory; update it, or accept the advisory in \
+        let problem = "the platform is affected by an advisory; update it, or accept the advisory in \
                        `advisories` under [intel]";
         subset("advisories", self.advisory_names(), advisories, problem);
         let values = (format!("{} or higher", self.min_evaluation), evaluation);

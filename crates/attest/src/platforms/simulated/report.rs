@@ -6,10 +6,10 @@ use ring::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
 use crate::verifier::FORGED;
 use crate::{Checks, Claims, Evidence, Measurement, Platform, Verifier, transcript};
 
-/// The Ed25519 seed of the pretended vendor.
+/// The Ed25519 seed of the simulator's signing key. It is public on purpose.
 pub const VENDOR_SEED: &[u8; 32] = b"cloister simulated vendor key v1";
 
-/// What the vendor signs of a report's measurement and report data. The signature follows them.
+/// The bytes that a simulated report's signature covers.
 pub fn signed_part(measurement: &[u8], report_data: &[u8]) -> Vec<u8> {
     transcript("cloister/simulated-report/v1", &[measurement, report_data])
 }

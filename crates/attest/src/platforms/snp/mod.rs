@@ -14,7 +14,7 @@ use std::sync::Arc;
 
 use report::Report;
 use ring::signature::{ECDSA_P384_SHA384_FIXED, UnparsedPublicKey};
-pub use rules::{Level, Product, Rules};
+pub use rules::{PatchLevel, Product, Rules};
 use serde_json::json;
 use x509_parser::prelude::{CertificateRevocationList, FromDer, X509Certificate};
 
@@ -57,7 +57,7 @@ const AMD_OID: &str = "1.3.6.1.4.1.3704.1";
 #[derive(Debug)]
 struct SnpTcb {
     product: Product,
-    level: Level,
+    level: PatchLevel,
     has_revocation_list: bool,
     vmpl: u32,
     allows_migration: bool,
@@ -70,7 +70,7 @@ pub struct CollateralQuery {
     /// certificate, and AMD serves only its issuer's.
     pub is_by_provider: bool,
     /// For each product that the report may be from: the chip's ID in hex, and its patch level.
-    pub candidates: Vec<(Product, String, Level)>,
+    pub candidates: Vec<(Product, String, PatchLevel)>,
 }
 
 struct Chain<'a> {
@@ -169,7 +169,8 @@ fn verify(evidence: &Evidence, verifier: Verifier, checks: &mut Checks) -> Optio
     })
 }
 
-/// A key that leaked from old firmware could sign any claim, so the certificate has the last word.
+/// Checks that the report's patch level and chip are those in the signer's certificate. A key that
+/// leaked from old firmware could sign any report, so only the certificate can be believed.
 fn check_signer(
     report: &Report,
     signer: &X509Certificate,
@@ -188,7 +189,7 @@ fn check_signer(
         |number: u8| u8::from_der(extension(&format!("3.{number}"))?).ok().map(|(_, level)| level);
     let fmc = if product == Product::Turin { Some(part(9)?) } else { None };
     let certified =
-        Level { fmc, bootloader: part(1)?, tee: part(2)?, snp: part(3)?, microcode: part(8)? };
+        PatchLevel { fmc, bootloader: part(1)?, tee: part(2)?, snp: part(3)?, microcode: part(8)? };
     let (reported, problem) =
         (report.reported_level(product), "the certificate is not this report's");
     checks.require("certified TCB", certified == reported, (certified, reported), problem)?;

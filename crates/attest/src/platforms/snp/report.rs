@@ -1,6 +1,6 @@
 //! The fields of an attestation report, as AMD's firmware ABI (publication 56860) lays them out.
 
-use super::{Level, Product};
+use super::{PatchLevel, Product};
 
 const LEN: usize = 0x4a0;
 const SIGNED_LEN: usize = 0x2a0;
@@ -55,20 +55,20 @@ impl<'a> Report<'a> {
         &self.0[0xc0..0xe0]
     }
 
-    /// All zeros if the host masks it. Turin's has 8 bytes.
+    /// The chip's ID, which is all zeros if the host masks it. On Turin it has 8 bytes.
     pub fn chip(&self, product: Product) -> &[u8] {
         &self.0[0x1a0..][..if product == Product::Turin { 8 } else { 64 }]
     }
 
     /// The level that the signing key was derived for.
-    pub fn reported_level(&self, product: Product) -> Level {
+    pub fn reported_level(&self, product: Product) -> PatchLevel {
         self.level(0x180, product)
     }
 
-    /// The lowest that the guest has run on or can be taken back to.
-    pub fn lowest_level(&self, product: Product) -> Level {
+    /// The lowest patch level that the guest has run on, or that the host can roll it back to.
+    pub fn lowest_level(&self, product: Product) -> PatchLevel {
         let others = [0x38, 0x1e0, 0x1f0].map(|offset| self.level(offset, product));
-        others.into_iter().fold(self.reported_level(product), Level::lowest)
+        others.into_iter().fold(self.reported_level(product), PatchLevel::lowest)
     }
 
     /// The products that it may be from. Reports before version 3 do not name the CPU.
@@ -86,7 +86,7 @@ impl<'a> Report<'a> {
         &self.0[..SIGNED_LEN]
     }
 
-    /// R and S in big-endian, unless the padding around them is not zero.
+    /// The signature's R and S in big-endian, or `None` if the padding around them is not zero.
     pub fn signature(&self) -> Option<Vec<u8>> {
         let (r, rest) = self.0[SIGNED_LEN..].split_at(72);
         let (s, rest) = rest.split_at(72);
@@ -102,7 +102,7 @@ impl<'a> Report<'a> {
         u32::from_le_bytes(*self.0[offset..].first_chunk().expect("within the report"))
     }
 
-    fn level(&self, offset: usize, product: Product) -> Level {
-        Level::unpack(*self.0[offset..].first_chunk().expect("within the report"), product)
+    fn level(&self, offset: usize, product: Product) -> PatchLevel {
+        PatchLevel::unpack(*self.0[offset..].first_chunk().expect("within the report"), product)
     }
 }

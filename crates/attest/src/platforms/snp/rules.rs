@@ -8,12 +8,14 @@ use serde::{Deserialize, Deserializer, Serialize, de};
 use super::SnpTcb;
 use crate::Checks;
 
+/// The `[snp]` table of a policy.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Rules {
-    /// A product that is not here is refused.
+    /// The lowest accepted patch level of each product. A product that is not listed is refused.
     #[serde(deserialize_with = "complete_levels")]
-    pub min_tcb: BTreeMap<Product, Level>,
+    pub min_tcb: BTreeMap<Product, PatchLevel>,
+    /// Whether to accept evidence that comes without AMD's revocation list.
     pub allow_missing_crl: bool,
 }
 
@@ -21,21 +23,28 @@ pub struct Rules {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Product {
+    /// Third-generation EPYC.
     Milan,
+    /// Fourth-generation EPYC.
     Genoa,
+    /// Fifth-generation EPYC.
     Turin,
 }
 
 /// The security patch level of each part of the firmware.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Level {
-    /// Only Turin has it.
+pub struct PatchLevel {
+    /// The level of the first mutable code (FMC), which only Turin has.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub fmc: Option<u8>,
+    /// The level of the secure processor's boot loader.
     pub bootloader: u8,
+    /// The level of the secure processor's operating system.
     pub tee: u8,
+    /// The level of the SNP firmware.
     pub snp: u8,
+    /// The level of the CPU's microcode.
     pub microcode: u8,
 }
 
@@ -61,11 +70,11 @@ impl Rules {
 
     pub(super) fn admits_packed(&self, product: Product, level: u64) -> bool {
         let mut checks = Checks::default();
-        self.check_level(product, Level::unpack(level.to_le_bytes(), product), &mut checks);
+        self.check_level(product, PatchLevel::unpack(level.to_le_bytes(), product), &mut checks);
         checks.failure().is_none()
     }
 
-    fn check_level(&self, product: Product, found: Level, checks: &mut Checks) {
+    fn check_level(&self, product: Product, found: PatchLevel, checks: &mut Checks) {
         let (name, key) = (format!("TCB of {product}"), product.to_string().to_lowercase());
         match self.min_tcb.get(&product) {
             Some(&least) => {
@@ -96,10 +105,11 @@ impl Rules {
 }
 
 impl Product {
+    /// Every product that this release knows.
     pub const ALL: [Self; 3] = [Self::Milan, Self::Genoa, Self::Turin];
 }
 
-impl Level {
+impl PatchLevel {
     pub(super) fn unpack([a, b, c, d, _, _, g, microcode]: [u8; 8], product: Product) -> Self {
         match product {
             Product::Turin => Self { fmc: Some(a), bootloader: b, tee: c, snp: d, microcode },
@@ -107,7 +117,7 @@ impl Level {
         }
     }
 
-    /// Part by part: one part's progress never makes up for another's lack.
+    /// The minimum of each part, so that a newer part never makes up for an older one.
     pub(super) fn lowest(self, other: Self) -> Self {
         Self {
             fmc: self.fmc.min(other.fmc),
@@ -121,8 +131,8 @@ impl Level {
 
 fn complete_levels<'de, D: Deserializer<'de>>(
     from: D,
-) -> Result<BTreeMap<Product, Level>, D::Error> {
-    let levels = BTreeMap::<Product, Level>::deserialize(from)?;
+) -> Result<BTreeMap<Product, PatchLevel>, D::Error> {
+    let levels = BTreeMap::<Product, PatchLevel>::deserialize(from)?;
     match levels.iter().all(|(product, level)| level.fmc.is_some() == (*product == Product::Turin))
     {
         true => Ok(levels),
@@ -130,15 +140,15 @@ fn complete_levels<'de, D: Deserializer<'de>>(
     }
 }
 
-/// As AMD spells it.
+/// Writes the name as AMD spells it.
 impl fmt::Display for Product {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         fmt::Debug::fmt(self, f)
     }
 }
 
-/// As a trust file has it.
-impl fmt::Display for Level {
+/// Writes the level as a trust file does.
+impl fmt::Display for PatchLevel {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let Self { fmc, bootloader, tee, snp, microcode } = self;
         let fmc = fmc.map_or(String::new(), |fmc| format!("fmc = {fmc}, "));

@@ -15,79 +15,82 @@ use crate::keyring::Keyring;
 use crate::state::{Entry, HEAD, Head, Index, Record, edited};
 use crate::storage::{Backoff, Condition, Fetched, Storage, Tag};
 
-/// Ended ones count. Each takes about 200 bytes of the head.
+/// Deleted and moved services count too. Each takes about 200 bytes of the head.
 const MAX_SERVICES: usize = 20_000;
 
-/// One head, opened.
-pub(crate) struct View {
-    pub charter: JoinPolicy,
+/// One version of the head, decrypted.
+pub(crate) struct Snapshot {
+    pub join_policy: JoinPolicy,
     pub key: Key,
     pub index: Index,
     digest: Fingerprint,
     tag: Tag,
 }
 
-pub(crate) struct Ledger {
+/// A replica's access to the shared state.
+pub(crate) struct SharedState {
     storage: Arc<dyn Storage>,
     pub keyring: Keyring,
-    pub views: watch::Sender<Arc<View>>,
+    pub snapshots: watch::Sender<Arc<Snapshot>>,
     /// Held while the head is read or written, so that answers cannot overtake each other and look
-    /// like a rollback. It has the start of the last read.
-    turn: Mutex<Instant>,
+    /// like a rollback. It holds the time at which the last read began.
+    head_lock: Mutex<Instant>,
 }
 
-/// A record, and what the head said of it.
-pub(crate) struct Stored {
+/// A service's record, and its entry in the head.
+pub(crate) struct StoredRecord {
     pub record: Record,
     pub entry: Entry,
 }
 
-impl View {
+impl Snapshot {
     pub fn open(bytes: &[u8], tag: Tag, head: Head, key: Key) -> Result<Self, Error> {
         let index = head.open(&key)?;
-        Ok(Self { charter: head.charter, key, index, digest: Fingerprint::of(bytes), tag })
+        Ok(Self { join_policy: head.join_policy, key, index, digest: Fingerprint::of(bytes), tag })
     }
 }
 
-impl Ledger {
-    pub fn new(storage: Arc<dyn Storage>, keyring: Keyring, view: View) -> Self {
+impl SharedState {
+    pub fn new(storage: Arc<dyn Storage>, keyring: Keyring, snapshot: Snapshot) -> Self {
         Self {
             storage,
             keyring,
-            views: watch::Sender::new(Arc::new(view)),
-            turn: Mutex::new(Instant::now()),
+            snapshots: watch::Sender::new(Arc::new(snapshot)),
+            head_lock: Mutex::new(Instant::now()),
         }
     }
 
-    /// The last that was read or written.
-    pub fn view(&self) -> Arc<View> {
-        self.views.borrow().clone()
+    /// The last head that was read or written.
+    pub fn snapshot(&self) -> Arc<Snapshot> {
+        self.snapshots.borrow().clone()
     }
 
-    /// Has every write that any replica acknowledged before this call.
-    pub async fn current(&self) -> Result<Arc<View>, Error> {
+    /// Reads the head. The result has every write that any replica acknowledged before this call.
+    pub async fn current(&self) -> Result<Arc<Snapshot>, Error> {
         let (asked, mut backoff) = (Instant::now(), Backoff::new());
-        let mut last_read = self.turn.lock().await;
+        let mut last_read = self.head_lock.lock().await;
         if *last_read <= asked {
             let started = Instant::now();
             backoff.retry(|| self.refresh()).await?;
             *last_read = started;
         }
-        Ok(self.view())
+        Ok(self.snapshot())
     }
 
-    pub async fn read(&self, service: &ServiceId) -> Result<Option<Stored>, Error> {
+    pub async fn read(&self, service: &ServiceId) -> Result<Option<StoredRecord>, Error> {
         let (mut missed, mut backoff) = (None, Backoff::new());
         loop {
-            let view = self.current().await?;
-            let Some(entry) = view.index.services.get(service).cloned() else { return Ok(None) };
+            let snapshot = self.current().await?;
+            let Some(entry) = snapshot.index.services.get(service).cloned() else {
+                return Ok(None);
+            };
             let place = self.storage.place(&entry.object());
             if let Some((bytes, _)) = self.storage.read(&entry.object()).await? {
-                let stored = Stored { record: entry.open(&bytes, &place)?, entry };
-                if stored.entry.epoch == view.charter.epoch() {
+                let stored = StoredRecord { record: entry.open(&bytes, &place)?, entry };
+                if stored.entry.epoch == snapshot.join_policy.epoch() {
                     return Ok(Some(stored));
                 }
-                match self.renew(service, stored, &view).await {
+                match self.renew(service, stored, &snapshot).await {
                     Ok(()) | Err(Error::Conflict(_)) => {}
                     Err(error) => return Err(error),
                 }
@@ -102,33 +105,34 @@ impl Ledger {
         }
     }
 
-    /// Durable when it returns. Fails with [`Error::Conflict`] unless the service is still at `old`.
+    /// Stores `record` durably. Fails with [`Error::Conflict`] unless the service is still at
+    /// `old`.
     pub async fn write(
         &self,
         service: &ServiceId,
         old: Option<&Entry>,
         record: &Record,
     ) -> Result<(), Error> {
-        let epoch = old.map_or_else(|| self.view().charter.epoch(), |old| old.epoch);
+        let epoch = old.map_or_else(|| self.snapshot().join_policy.epoch(), |old| old.epoch);
         let (entry, bytes) = Entry::seal(record, epoch)?;
         self.storage.write(&entry.object(), &bytes).await?;
-        let written = self.commit(|view| {
-            let services = &view.index.services;
+        let written = self.commit(|snapshot| {
+            let services = &snapshot.index.services;
             match services.get(service).map(|found| found.digest) {
                 found if found == Some(entry.digest) => return Ok(None),
                 found if found != old.map(|old| old.digest) => return Err(changed(service)),
                 None if services.len() >= MAX_SERVICES => {
                     return Err(Error::Invalid(format!(
-                        "it has its limit of {MAX_SERVICES} services"
+                        "the key service has reached its limit of {MAX_SERVICES} services"
                     )));
                 }
                 _ => {}
             }
             // The floor may have been raised meanwhile, which leaves the authority good.
-            let (mut index, mut entry) = (view.index.clone(), entry.clone());
+            let (mut index, mut entry) = (snapshot.index.clone(), entry.clone());
             entry.epoch = services.get(service).map_or(epoch, |found| found.epoch.max(epoch));
             index.services.insert(service.clone(), entry);
-            Ok(Some((view.charter.clone(), view.key.clone(), index)))
+            Ok(Some((snapshot.join_policy.clone(), snapshot.key.clone(), index)))
         });
         let written = written.await;
         // After any other failure the write may still land, and would need its record.
@@ -147,57 +151,60 @@ impl Ledger {
         written
     }
 
-    /// Makes `policy` the one for joining. Each service gets a new authority when it is next read.
+    /// Makes `policy` the join policy. Each service gets a new authority when it is next read.
     pub async fn tighten(&self, policy: &Policy) -> Result<(), Error> {
-        let old = self.view().charter.clone();
+        let old = self.snapshot().join_policy.clone();
         // Whoever had the old key could have written any number there.
         let cap = |entry: &mut Entry| entry.epoch = entry.epoch.min(old.epoch());
         self.rekey(&old, policy, |index| index.services.values_mut().for_each(cap)).await
     }
 
-    /// Puts the state under a new key, which only replicas that meet `policy` can get; unless
-    /// another replica has replaced `old` first.
+    /// Puts the state under a new key, which only replicas that meet `policy` can get. It does
+    /// nothing if another replica has replaced `old` first.
     pub async fn rekey(
         &self,
         old: &JoinPolicy,
         policy: &Policy,
         edit: impl Fn(&mut Index),
     ) -> Result<(), Error> {
-        let (charter, key) = self.keyring.propose(|key| old.tightened(policy.clone(), key)).await?;
-        self.commit(|view| {
-            let mut index = view.index.clone();
+        let (join_policy, key) =
+            self.keyring.propose(|key| old.tightened(policy.clone(), key)).await?;
+        self.commit(|snapshot| {
+            let mut index = snapshot.index.clone();
             edit(&mut index);
-            Ok((view.charter.bytes == old.bytes).then(|| (charter.clone(), key.clone(), index)))
+            Ok((snapshot.join_policy.bytes == old.bytes)
+                .then(|| (join_policy.clone(), key.clone(), index)))
         })
         .await?;
-        if self.view().charter.bytes != charter.bytes {
-            self.keyring.forget(&charter).await;
+        if self.snapshot().join_policy.bytes != join_policy.bytes {
+            self.keyring.forget(&join_policy).await;
         }
         self.keyring.forget(old).await;
         self.keyring.drop_proposals();
         Ok(())
     }
 
-    /// Code that the policy no longer accepts may know the authority's key, or have planted it.
-    /// The rest of a record is checked against the owner's signature wherever it is used.
+    /// Replaces the service's authority after the join policy was tightened. Code that the policy
+    /// no longer accepts may know the authority's key, or have planted it. The rest of a record is
+    /// checked against the owner's signature wherever it is used.
     async fn renew(
         &self,
         service: &ServiceId,
-        Stored { mut record, entry }: Stored,
-        view: &View,
+        StoredRecord { mut record, entry }: StoredRecord,
+        snapshot: &Snapshot,
     ) -> Result<(), Error> {
         record.authority = record.authority.map(|_| Authority::generate()).transpose()?;
         record.earlier = None;
         let mut old = entry;
-        old.epoch = view.charter.epoch();
+        old.epoch = snapshot.join_policy.epoch();
         self.write(service, Some(&old), &record).await
     }
 
     /// Whether the service has moved on without `entry`, so that no late write can bring it in.
     async fn is_unused(&self, service: &ServiceId, entry: &Entry) -> bool {
-        let view = self.current().await;
-        view.is_ok_and(|view| {
-            view.index.services.get(service).is_some_and(|found| {
+        let snapshot = self.current().await;
+        snapshot.is_ok_and(|snapshot| {
+            snapshot.index.services.get(service).is_some_and(|found| {
                 found.digest != entry.digest
                     && (found.version, found.epoch) >= (entry.version, entry.epoch)
             })
@@ -208,23 +215,29 @@ impl Ledger {
     /// An attempt that seemed to fail may have landed, so `change` must recognise its own work.
     async fn commit(
         &self,
-        change: impl Fn(&View) -> Result<Option<(JoinPolicy, Key, Index)>, Error>,
+        change: impl Fn(&Snapshot) -> Result<Option<(JoinPolicy, Key, Index)>, Error>,
     ) -> Result<(), Error> {
         let mut backoff = Backoff::new();
-        let _turn = self.turn.lock().await;
+        let _locked = self.head_lock.lock().await;
         loop {
-            let view = self.view();
-            let Some((charter, key, mut index)) = change(&view)? else { return Ok(()) };
+            let snapshot = self.snapshot();
+            let Some((join_policy, key, mut index)) = change(&snapshot)? else { return Ok(()) };
             index.generation += 1;
-            let bytes = Head::encode(&charter, &key, &index)?;
+            let bytes = Head::encode(&join_policy, &key, &index)?;
             let failure = match self
                 .storage
-                .put(HEAD, &bytes, Condition::Still(view.tag.clone()))
+                .put(HEAD, &bytes, Condition::Still(snapshot.tag.clone()))
                 .await
             {
                 Ok(Some(tag)) => {
                     let digest = Fingerprint::of(&bytes);
-                    self.views.send_replace(Arc::new(View { charter, key, index, digest, tag }));
+                    self.snapshots.send_replace(Arc::new(Snapshot {
+                        join_policy,
+                        key,
+                        index,
+                        digest,
+                        tag,
+                    }));
                     return Ok(());
                 }
                 Ok(None) => Error::Network("the store is too busy; try again".into()),
@@ -236,9 +249,9 @@ impl Ledger {
         }
     }
 
-    /// Only with the turn.
+    /// Reads the head again, and refuses a rollback. The caller must hold `head_lock`.
     async fn refresh(&self) -> Result<(), Error> {
-        let (seen, place) = (self.view(), self.storage.place(HEAD));
+        let (seen, place) = (self.snapshot(), self.storage.place(HEAD));
         let rolled_back = |problem: &str| {
             Error::Untrusted(format!(
                 "{place} was rolled back or edited: {problem}; restore the newest"
@@ -250,18 +263,18 @@ impl Ledger {
             Fetched::Found(bytes, tag) => (bytes, tag),
         };
         let head = Head::parse(&bytes, &place)?;
-        let key = if head.charter.bytes == seen.charter.bytes {
+        let key = if head.join_policy.bytes == seen.join_policy.bytes {
             seen.key.clone()
-        } else if head.charter.succeeds(&seen.charter) {
-            self.keyring.obtain(&head.charter).await?
+        } else if head.join_policy.succeeds(&seen.join_policy) {
+            self.keyring.obtain(&head.join_policy).await?
         } else {
             return Err(rolled_back("it has an older policy, or another service's"));
         };
-        let view = View::open(&bytes, tag, head, key)?;
-        if view.digest != seen.digest {
-            view.index.check_follows(&seen.index).map_err(|problem| rolled_back(&problem))?;
+        let snapshot = Snapshot::open(&bytes, tag, head, key)?;
+        if snapshot.digest != seen.digest {
+            snapshot.index.check_follows(&seen.index).map_err(|problem| rolled_back(&problem))?;
         }
-        self.views.send_replace(Arc::new(view));
+        self.snapshots.send_replace(Arc::new(snapshot));
         Ok(())
     }
 }

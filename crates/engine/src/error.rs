@@ -1,11 +1,15 @@
 use crate::Bytes;
 
+/// Why a model could not be opened, planned or run.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
+    /// The sealed file could not be read or authenticated.
     #[error(transparent)]
     Vault(#[from] cloister_vault::Error),
+    /// The model is invalid, or does not accept these inputs.
     #[error(transparent)]
     Graph(#[from] cloister_graph::Error),
+    /// No plan fits the memory budget.
     #[error(
         "the model does not fit a budget of {budget} ({} bytes): it needs at least {needed} ({} \
          bytes), set by layer {layer:?}; raise the memory budget to {}",
@@ -13,9 +17,18 @@ pub enum Error {
         needed.0,
         needed.as_argument()
     )]
-    Budget { budget: Bytes, needed: Bytes, layer: String },
+    Budget {
+        /// The budget that was given.
+        budget: Bytes,
+        /// The smallest budget that works.
+        needed: Bytes,
+        /// The layer that needs the most memory.
+        layer: String,
+    },
+    /// The inputs alone are larger than this budget.
     #[error("the inputs alone take more than the memory budget of {0}; send less or raise it")]
     InputsOverBudget(Bytes),
+    /// The system refused to map this much memory for the pool.
     #[error("cannot reserve {0} of memory ({1}); lower the memory budget")]
     Reserve(Bytes, std::io::Error),
 }
@@ -23,8 +36,8 @@ pub enum Error {
 impl Error {
     /// Whether the values of a request caused it, rather than its shapes or the machine.
     ///
-    /// Such a run has done all the work of a good one. Only its client may learn the difference,
-    /// so metrics, logs and the size of the reply must be those of an answer.
+    /// Such a run has done all the work of a successful one. Only its client may learn that it
+    /// failed, so metrics, logs and the size of the reply must be those of a success.
     pub fn depends_on_values(&self) -> bool {
         matches!(self, Self::Graph(cloister_graph::Error::Value { .. }))
     }

@@ -1,9 +1,11 @@
 //! Graph + budget → plan; plan + pool → outputs.
 //!
 //! - `lower` fuses a graph's primitives into steps that kernels can run, and picks layouts.
-//! - `plan` orders the steps, cuts them into bands and sub-layers, gives each tensor an offset in
+//! - `plan` orders the steps, splits them into bands and sub-layers, gives each tensor an offset in
 //!   one pool, and spends what is left of the budget on faster algorithms and resident weights.
 //! - `run` walks the steps, decrypting weights just before their use. It allocates nothing.
+
+#![warn(missing_docs)]
 
 mod error;
 mod lower;

@@ -75,7 +75,7 @@ impl Measurement {
     }
 
     /// Whether both are the same code with the same launch data, whatever their roles.
-    pub fn is_same_code(&self, other: &Self) -> bool {
+    pub(crate) fn is_same_code(&self, other: &Self) -> bool {
         self.has_registers_of(other) && self.launch_data == other.launch_data
     }
 

@@ -8,14 +8,14 @@ use crate::{DType, Dim, Error, Model, Port, Preprocess, checked_len};
 const GUESSES: [(u32, usize); 3] = [(224, 16), (256, 256), (512, 16_000)];
 
 /// Input shapes to check or plan a model with before any request has come.
-pub struct Sample {
+pub struct SampleShapes {
     /// One shape for each input.
     pub shapes: Vec<Vec<usize>>,
     /// The lengths assumed for dimensions that have no bound and are not a batch.
     pub guesses: Vec<(String, usize)>,
 }
 
-impl Sample {
+impl SampleShapes {
     /// Returns the shapes, unless a length was guessed. A budget that is too small for these shapes
     /// is too small for requests that the model was sealed to take.
     pub fn certain(self) -> Option<Vec<Vec<usize>>> {
@@ -32,12 +32,12 @@ impl Model {
     /// Chooses input shapes with each named dimension at its bound. Without a bound, a first axis
     /// is a batch of one, an image has the size that its preprocessing gives or else 224 × 224, and
     /// other axes are 16 long, or longer if the model needs that.
-    pub fn sample(&self) -> Sample {
+    pub fn sample(&self) -> SampleShapes {
         self.sample_at(self.bounds.clone())
     }
 
     /// Like [`sample`](Self::sample), but with given `lengths` for some named dimensions.
-    pub fn sample_with(&self, lengths: &[(String, usize)]) -> Result<Sample, Error> {
+    pub fn sample_with(&self, lengths: &[(String, usize)]) -> Result<SampleShapes, Error> {
         self.check_dimensions(lengths.iter().map(|(name, _)| name))?;
         Ok(self.sample_at(self.bounds.clone().into_iter().chain(lengths.to_vec()).collect()))
     }
@@ -63,14 +63,19 @@ impl Model {
         })
     }
 
-    fn sample_at(&self, chosen: BTreeMap<String, usize>) -> Sample {
+    fn sample_at(&self, chosen: BTreeMap<String, usize>) -> SampleShapes {
         let samples = || GUESSES.into_iter().map(|guess| self.guess(chosen.clone(), guess));
-        let works =
-            |sample: &Sample| sample.guesses.is_empty() || self.resolve(&sample.shapes).is_ok();
+        let works = |sample: &SampleShapes| {
+            sample.guesses.is_empty() || self.resolve(&sample.shapes).is_ok()
+        };
         samples().find(works).or_else(|| samples().next()).expect("there are several guesses")
     }
 
-    fn guess(&self, mut chosen: BTreeMap<String, usize>, (side, other): (u32, usize)) -> Sample {
+    fn guess(
+        &self,
+        mut chosen: BTreeMap<String, usize>,
+        (side, other): (u32, usize),
+    ) -> SampleShapes {
         let image = self.preprocess.as_ref().and_then(Preprocess::size).unwrap_or([side; 2]);
         let (mut shapes, mut guesses) = (Vec::new(), Vec::new());
         for port in &self.inputs {
@@ -91,7 +96,7 @@ impl Model {
             });
             shapes.push(lens.collect());
         }
-        Sample { shapes, guesses }
+        SampleShapes { shapes, guesses }
     }
 
     /// Checks a tensor for input number `index`, without allocating if it is right.

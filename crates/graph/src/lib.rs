@@ -32,7 +32,7 @@ pub use dtype::{DType, Scalar};
 pub use error::{Error, Fault};
 pub use evaluate::{Binary, Unary};
 pub use graph::{Graph, Op, Reduce, Slide, Source, Value, ValueId};
-pub use inputs::Sample;
+pub use inputs::SampleShapes;
 pub use labels::Labels;
 pub use model::{
     Attribute, Branch, Constant, Data, Dim, Layout, Model, Node, PANEL, Port, ProblemType,

@@ -269,8 +269,8 @@ impl Table {
     }
 }
 
-/// Whether the `names` in so many `rows` are numbers with a unit, like `12 kg`, `RM 85,000` or `$5k`
-/// but unlike `stage 2`.
+/// Whether the distinct `names` in a table of `rows` rows are numbers with a unit, like `12 kg`,
+/// `RM 85,000` or `$5k`, but unlike `stage 2`.
 fn are_measurements(names: &[String], rows: usize) -> bool {
     fn split(name: &str) -> Option<([&str; 2], &str, Number)> {
         let start = name.find(|c: char| c.is_ascii_digit())?;
@@ -284,7 +284,7 @@ fn are_measurements(names: &[String], rows: usize) -> bool {
         parts.iter().all(|(around, ..)| around.iter().any(|it| numbers::is_currency(it)));
     let has_one_unit = parts.iter().all(|(around, ..)| *around == parts[0].0);
     let has_thousands = parts.iter().any(|(.., number)| number.is_quantity(DecimalMark::Point));
-    let are_amounts =
+    let are_quantities =
         parts.iter().any(|([before, _], digits, _)| before.is_empty() || digits.len() > 2);
-    are_prices || (has_one_unit && (has_thousands || (are_amounts && 2 * names.len() > rows)))
+    are_prices || (has_one_unit && (has_thousands || (are_quantities && 2 * names.len() > rows)))
 }

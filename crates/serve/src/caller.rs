@@ -55,7 +55,8 @@ impl Caller {
                 }
                 _ => {
                     "the service is private, and this credential is revoked or is another \
-                      service's; ask its owner for an invitation"
+                      service's; a new invitation may take a moment to arrive, so try again or ask \
+                      its owner for one"
                 }
             };
             return Err(Refusal::new(StatusCode::UNAUTHORIZED, message));

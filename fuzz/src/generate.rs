@@ -1,4 +1,4 @@
-//! Small graphs from bytes. Most are wrong, but only a little.
+//! Generates small graphs from bytes. Most of them are invalid, but close to valid.
 
 use std::sync::LazyLock;
 
@@ -8,7 +8,7 @@ const NUMBERS: &[i64] =
     &[0, 1, 1, 1, 2, 2, 3, -1, -1, -2, 4, 17, 1 << 20, 1 << 31, i64::MAX, i64::MIN];
 const LENS: &[usize] = &[1, 1, 1, 2, 2, 2, 2, 3, 4, 0, 16, 17];
 
-/// Attributes whose values are words, with those.
+/// The attributes that take strings, each with the values to try.
 const TEXTS: &[(&str, &[&str])] = &[
     ("auto_pad", &["SAME_UPPER", "SAME_LOWER", "VALID"]),
     ("coordinate_transformation_mode", &["align_corners", "asymmetric", "half_pixel_symmetric"]),
@@ -62,7 +62,7 @@ const LISTS: &[&str] = &[
     "strides",
 ];
 
-/// It goes round and round its bytes.
+/// A source of choices that cycles through the fuzzer's bytes.
 struct Choices<'a>(std::iter::Cycle<std::slice::Iter<'a, u8>>);
 
 impl Choices<'_> {

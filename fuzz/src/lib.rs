@@ -1,5 +1,8 @@
-//! Each target takes any bytes, and must neither panic, hang nor allocate much. It says whether
-//! the bytes were accepted, so that a test can tell that its mutations get somewhere.
+//! The fuzz targets. Each takes any bytes, and must neither panic, hang nor allocate much. It
+//! returns whether the bytes were accepted, so that a test can tell that its mutations get past the
+//! first check.
+
+#![warn(missing_docs)]
 
 mod generate;
 
@@ -14,7 +17,8 @@ use tempfile::TempDir;
 
 const BUDGET: Bytes = Bytes(256 << 10);
 
-/// Under `cargo fuzz`, a fuzz target. Otherwise, a program that replays the files it is given.
+/// Defines a fuzz target under `cargo fuzz`, and otherwise a program that replays the files it is
+/// given.
 #[macro_export]
 macro_rules! target {
     ($name:ident) => {
@@ -33,10 +37,10 @@ macro_rules! target {
     };
 }
 
-/// A folder in memory if there is one, since sealing waits for the disk.
-struct Folder(TempDir);
+/// A temporary folder. It is in memory if possible, since sealing waits for the disk.
+struct Scratch(TempDir);
 
-impl Folder {
+impl Scratch {
     fn new() -> Self {
         Self(TempDir::new_in("/dev/shm").or_else(|_| TempDir::new()).expect("a temporary folder"))
     }
@@ -55,9 +59,9 @@ fn key() -> Key {
     Key::from_bytes([7; 32])
 }
 
-/// What `seal` and then `run` and `unseal` do.
+/// Does what `cloister seal`, `run` and `unseal` do with a model file.
 fn import(name: &str, data: &[u8], weights: Weights) -> Option<()> {
-    let folder = Folder::new();
+    let folder = Scratch::new();
     let prepared =
         cloister_formats::read_model(&folder.with(name, data), weights).ok()?.prepare().ok()?;
     prepared.weight_bytes().ok().filter(|&bytes| bytes <= 1 << 20)?;
@@ -82,7 +86,7 @@ fn run(sealed: &Path) -> Option<()> {
 
 /// Seals `description` as a hostile key holder could, with no check, and runs it.
 fn forge(description: &[u8], sections: &[u64]) -> Option<()> {
-    let (folder, total) = (Folder::new(), sections.iter().sum::<u64>());
+    let (folder, total) = (Scratch::new(), sections.iter().sum::<u64>());
     let (sealed, kind) = (folder.path("m.sealed"), (Kind::Model, Cipher::default()));
     let mut writer = Writer::create(
         &sealed,
@@ -97,27 +101,30 @@ fn forge(description: &[u8], sections: &[u64]) -> Option<()> {
     run(&sealed)
 }
 
+/// Imports, seals and runs an ONNX file.
 pub fn onnx(data: &[u8]) -> bool {
     import("m.onnx", data, Weights::Beside).is_some()
 }
 
+/// Imports, seals and runs a TensorFlow Lite file.
 pub fn tflite(data: &[u8]) -> bool {
     import("m.tflite", data, Weights::Beside).is_some()
 }
 
-/// The bytes are a cfg, and also its weights.
+/// Imports a Darknet model, with the bytes as both its cfg and its weights.
 pub fn darknet(data: &[u8]) -> bool {
-    import("m.cfg", data, Weights::At(&Folder::new().with("m.weights", data)));
+    import("m.cfg", data, Weights::At(&Scratch::new().with("m.weights", data)));
     import("m.cfg", data, Weights::Unneeded).is_some()
 }
 
+/// Reads a NumPy `.npy` or `.npz` file.
 pub fn arrays(data: &[u8]) -> bool {
-    matches!(cloister_media::arrays::read(&Folder::new().with("x", data)), Ok(Some(_)))
+    matches!(cloister_media::arrays::read(&Scratch::new().with("x", data)), Ok(Some(_)))
 }
 
-/// A data set. An IDX or `.npy` file is its own file of targets.
+/// Seals a data set. An IDX or `.npy` file also serves as its own file of targets.
 pub fn data(data: &[u8]) -> bool {
-    let folder = Folder::new();
+    let folder = Scratch::new();
     let path = folder.with("x", data);
     [None, Some(path.clone())].into_iter().any(|targets| {
         let options = cloister_media::data::Options { targets, ..Default::default() };
@@ -127,32 +134,33 @@ pub fn data(data: &[u8]) -> bool {
     })
 }
 
-/// Labels, preprocessing and sizes.
+/// Parses the bytes as a labels file, as a preprocessing file and as a size like `32MiB`.
 pub fn texts(data: &[u8]) -> bool {
-    let folder = Folder::new();
+    let folder = Scratch::new();
     let (path, size) = (folder.with("x", data), String::from_utf8_lossy(data).parse::<Bytes>());
     cloister_media::labels::read(&path).is_ok()
         | cloister_media::preprocess::read(&path).is_ok()
         | size.is_ok()
 }
 
+/// Opens and authenticates a sealed file.
 pub fn container(data: &[u8]) -> bool {
-    let opened = Reader::open(&Folder::new().with("x", data), &key(), Kind::Model);
+    let opened = Reader::open(&Scratch::new().with("x", data), &key(), Kind::Model);
     opened.is_ok_and(|(reader, _)| reader.verify(&mut vec![0; reader.chunk_len()]).is_ok())
 }
 
-/// A model's description, as the enclave finds it in a sealed file.
+/// Seals and runs the bytes as a model's description, as a hostile key holder could.
 pub fn description(data: &[u8]) -> bool {
     let sections = Model::parse(data).and_then(|model| model.section_lens());
     forge(data, &sections.unwrap_or_default()).is_some()
 }
 
-/// The bytes choose a few nodes, with any operands and attributes.
+/// Runs a graph of a few nodes, whose operators, operands and attributes the bytes choose.
 pub fn operators(data: &[u8]) -> bool {
     generate::model(data).encode().is_ok_and(|encoded| description(&encoded))
 }
 
-/// An inference request. Binary tensors start after the first line.
+/// Parses the first line as the JSON of an inference request.
 pub fn request(data: &[u8]) -> bool {
     let port = |name: &str, dtype| Port {
         name: name.into(),

@@ -1,4 +1,4 @@
-//! Each target on seeded mutations of its seeds. `CLOISTER_MUTATIONS` sets how many.
+//! Runs each target on repeatable mutations of its seed files. `CLOISTER_MUTATIONS` sets how many.
 
 use std::{env, fs, panic};
 
@@ -16,9 +16,9 @@ const EDGES: &[&[u8]] = &[
     b"99999",
 ];
 
-struct Dice(u64);
+struct Rng(u64);
 
-impl Dice {
+impl Rng {
     fn below(&mut self, limit: usize) -> usize {
         self.0 = self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
         (self.0 >> 33) as usize % limit.max(1)
@@ -44,17 +44,17 @@ impl Dice {
     }
 }
 
-/// Returns how many were accepted.
+/// Runs `target` on `count` inputs from `next`, and returns how many it accepted.
 fn check(
     name: &str,
     target: fn(&[u8]) -> bool,
     count: usize,
-    mut next: impl FnMut(&mut Dice) -> Vec<u8>,
+    mut next: impl FnMut(&mut Rng) -> Vec<u8>,
 ) -> usize {
     let count = env::var("CLOISTER_MUTATIONS").map_or(count, |count| count.parse().unwrap());
     let is_accepted = |&case: &usize| {
         let (data, mut outcome) =
-            (next(&mut Dice((case as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15))), None);
+            (next(&mut Rng((case as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15))), None);
         let allocated =
             allocation_counter::measure(|| outcome = panic::catch_unwind(|| target(&data)).ok());
         if outcome.is_none() || allocated.bytes_max > MAX_ALLOCATED_BYTES {
@@ -75,9 +75,9 @@ fn mutations(name: &str, target: fn(&[u8]) -> bool) {
     for (path, seed) in paths.iter().zip(&seeds) {
         assert_eq!(target(seed), !path.to_string_lossy().ends_with(".refused"), "{path:?}");
     }
-    check(name, target, 3000, |dice| {
-        let mut data = seeds[dice.below(seeds.len())].clone();
-        (0..1 << dice.below(3)).for_each(|_| dice.mutate(&mut data));
+    check(name, target, 3000, |rng| {
+        let mut data = seeds[rng.below(seeds.len())].clone();
+        (0..1 << rng.below(3)).for_each(|_| rng.mutate(&mut data));
         data
     });
 }
@@ -95,6 +95,6 @@ mutated!(arrays, container, darknet, data, description, onnx, request, texts, tf
 
 #[test]
 fn operators() {
-    let bytes = |dice: &mut Dice| (0..256).map(|_| dice.below(256) as u8).collect();
+    let bytes = |rng: &mut Rng| (0..256).map(|_| rng.below(256) as u8).collect();
     assert!(check("operators", cloister_fuzz::operators, 12_000, bytes) > 300);
 }

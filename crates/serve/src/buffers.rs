@@ -9,42 +9,44 @@ use cloister_protocol::inference::Refusal;
 use crate::caller::Caller;
 use crate::scheduler::{Priority, Reservation, Scheduler, Ticket};
 
-/// A connection of HTTP/1 with its one request, or one whose version is not known yet.
+/// The memory of an HTTP/1 connection with its one request, or of a connection whose version is not
+/// known yet.
 pub(crate) const CONNECTION_BYTES: Bytes = Bytes(112 << 10);
-/// One of HTTP/2, without its requests.
+/// The memory of an HTTP/2 connection, without its requests.
 pub(crate) const HTTP_2_BYTES: Bytes = Bytes(56 << 10);
-/// A request or an open stream of HTTP/2, without what is buffered of its body.
+/// The memory of an HTTP/2 request or open stream, without what is buffered of its body.
 pub(crate) const STREAM_BYTES: usize = 8 << 10;
-/// Those sizes have room for this much of a request that is not tensor data.
-const PLAIN_BYTES: usize = 2 << 10;
-/// The connections that the reserve of a large budget is made for.
+/// The sizes above include this much of a request that is not tensor data.
+const INCLUDED_NON_TENSOR_BYTES: usize = 2 << 10;
+/// How many connections the reserve of a large budget is sized for.
 const USUAL_CONNECTIONS: usize = 256;
 
-pub(crate) struct Buffers {
-    /// Out of the budget.
+pub(crate) struct BufferSizes {
+    /// The part of the budget that is set aside for buffers.
     pub reserve: Bytes,
-    /// What a client of HTTP/2 may send of one request that is not read yet.
+    /// HTTP/2's flow-control window: how much of one request a client may send ahead of its
+    /// reading.
     pub window: usize,
 }
 
-/// A request's place in the queue, and the room for what is buffered of it.
-pub(crate) struct Place {
+/// A request's place in the queue, and the memory for what is buffered of it.
+pub(crate) struct Admission {
     pub ticket: Ticket,
     _unread: Reservation,
-    lasting: Lasting,
+    buffers: RequestBuffers,
 }
 
-/// What a request keeps after it is read.
-pub(crate) struct Lasting {
+/// The buffer memory that a request keeps until its reply has been sent.
+pub(crate) struct RequestBuffers {
     scheduler: Arc<Scheduler>,
     reservations: Vec<Reservation>,
-    /// The bytes that are not tensor data, for which it has room.
-    plain: usize,
-    /// Its connection counts these.
+    /// How many bytes that are not tensor data the reservations cover.
+    non_tensor: usize,
+    /// Keeps [`Peer::is_busy`](crate::listening::Peer::is_busy) true.
     _counted: Arc<()>,
 }
 
-impl Buffers {
+impl BufferSizes {
     pub fn of(budget: Bytes, queue: usize) -> Self {
         let window = (budget.0 / 512).clamp(64 << 10, 1 << 20);
         let reserve = (USUAL_CONNECTIONS * CONNECTION_BYTES.0 + queue * window).min(budget.0 / 5);
@@ -53,53 +55,54 @@ impl Buffers {
 }
 
 impl Caller {
-    /// `None` if the server is full. Over HTTP/2, `unread` bytes of the request are still to come.
-    pub fn enter(&self, unread: Option<usize>) -> Option<Place> {
+    /// Admits a request, or returns `None` if the server is full. `unread` is `None` for HTTP/1.
+    /// For HTTP/2, it is how many bytes of the request are still to come.
+    pub fn enter(&self, unread: Option<usize>) -> Option<Admission> {
         let (scheduler, priority) = (self.shared.scheduler.clone(), self.priority());
         let own = scheduler.buffer(Bytes(unread.map_or(0, |_| STREAM_BYTES)), priority)?;
-        Some(Place {
+        Some(Admission {
             _unread: self.buffer(unread.unwrap_or(0))?,
             ticket: scheduler.enter(priority)?,
-            lasting: Lasting {
+            buffers: RequestBuffers {
                 scheduler,
                 reservations: vec![own],
-                plain: PLAIN_BYTES,
+                non_tensor: INCLUDED_NON_TENSOR_BYTES,
                 _counted: self.peer.requests.clone(),
             },
         })
     }
 
-    /// Room for HTTP/2 to buffer `unread` bytes of one request.
+    /// Reserves memory for HTTP/2 to buffer `unread` bytes of one request, up to its window.
     pub fn buffer(&self, unread: usize) -> Option<Reservation> {
         self.shared.scheduler.buffer(Bytes(unread.min(self.shared.buffers.window)), self.priority())
     }
 
-    /// A connection with many requests at once must leave room for the first of another.
+    /// A connection with many requests at once must leave room for another connection's first.
     fn priority(&self) -> Priority {
         if self.peer.is_busy() { Priority::Normal } else { Priority::High }
     }
 }
 
-impl Place {
+impl Admission {
     pub fn budget(&self) -> Bytes {
-        self.lasting.scheduler.limits().budget
+        self.buffers.scheduler.limits().budget
     }
 
-    /// Counts `bytes` in all that are not tensor data.
-    pub fn hold_plain(&mut self, bytes: usize) -> Result<(), Refusal> {
-        let Lasting { scheduler, reservations, plain, .. } = &mut self.lasting;
-        if bytes > *plain {
+    /// Makes sure of memory for a total of `bytes` that are not tensor data.
+    pub fn reserve_non_tensor(&mut self, bytes: usize) -> Result<(), Refusal> {
+        let RequestBuffers { scheduler, reservations, non_tensor, .. } = &mut self.buffers;
+        if bytes > *non_tensor {
             let whole = bytes.next_power_of_two();
-            // It is held as it came, and again once it is parsed.
-            let more = scheduler.buffer(Bytes(2 * (whole - *plain)), Priority::Normal);
+            // These bytes are held twice: as they came, and parsed.
+            let more = scheduler.buffer(Bytes(2 * (whole - *non_tensor)), Priority::Normal);
             reservations.push(more.ok_or_else(Refusal::overloaded)?);
-            *plain = whole;
+            *non_tensor = whole;
         }
         Ok(())
     }
 
-    /// Gives back the room for the body.
-    pub fn read(self) -> (Ticket, Lasting) {
-        (self.ticket, self.lasting)
+    /// Releases the memory for the unread body, and returns what the request still holds.
+    pub fn body_finished(self) -> (Ticket, RequestBuffers) {
+        (self.ticket, self.buffers)
     }
 }

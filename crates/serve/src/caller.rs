@@ -9,35 +9,45 @@ use cloister_protocol::Credential;
 use cloister_protocol::inference::{ModelMetadata, Refusal};
 use serde::Deserialize;
 
-use crate::Shared;
-use crate::catalog::{Served, Slot};
+use crate::ServerState;
+use crate::catalog::{LoadedModel, ModelSlot};
+use crate::deployment::ActiveDeployment;
 use crate::listening::Peer;
-use crate::terms::Terms;
 
-/// The server, as one connection sees it.
+/// The client at the other end of one connection. Each handler gets it as an extension.
 #[derive(Clone)]
 pub(crate) struct Caller {
-    pub shared: Arc<Shared>,
-    /// One whose key the caller has proved to hold.
+    pub shared: Arc<ServerState>,
+    /// The client's certificate, if it showed one and proved that it holds the key.
     pub certificate: Option<Fingerprint>,
     pub peer: Arc<Peer>,
 }
 
-/// The only way to a model, so no route can skip the check of its caller.
-pub(crate) struct Admitted(Arc<Terms>);
+/// Proof that a request's credential was accepted. It is the only way to a model, so no route can
+/// skip the check.
+pub(crate) struct Authorized(Arc<ActiveDeployment>);
 
+/// The model that a request names.
 #[derive(Deserialize)]
-pub(crate) struct Target {
+pub(crate) struct ModelRef {
     pub name: String,
-    /// The newest, if there is none.
+    /// `None` means the newest.
     pub version: Option<String>,
 }
 
+impl ModelRef {
+    /// In gRPC, an empty version stands for none.
+    pub fn from_grpc(name: String, version: String) -> Self {
+        Self { name, version: Some(version).filter(|version| !version.is_empty()) }
+    }
+}
+
 impl Caller {
-    /// It is asked for each request, so a revocation also reaches connections that are open.
-    pub fn admit(&self, headers: &HeaderMap) -> Result<Admitted, Refusal> {
-        let terms = self.shared.terms();
-        terms.check_in_force().map_err(Refusal::unavailable)?;
+    /// Checks the request's credential. This happens for each request, so a revocation also reaches
+    /// connections that are open.
+    pub fn authorize(&self, headers: &HeaderMap) -> Result<Authorized, Refusal> {
+        let active = self.shared.active();
+        active.check_in_force().map_err(Refusal::unavailable)?;
         let header =
             headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
         let token = header.filter(|(scheme, token)| {
@@ -46,7 +56,7 @@ impl Caller {
         let token =
             token.map(|(_, token)| Credential::Token(Fingerprint::of(token.trim().as_bytes())));
         let shown = token.into_iter().chain(self.certificate.map(Credential::Certificate));
-        if !terms.deployment.admits(shown.clone()) {
+        if !active.deployment.admits(shown.clone()) {
             let message = match shown.count() {
                 0 => {
                     "the service is private: call it with the owner's identity or a client's token \
@@ -61,17 +71,17 @@ impl Caller {
             };
             return Err(Refusal::new(StatusCode::UNAUTHORIZED, message));
         }
-        Ok(Admitted(terms))
+        Ok(Authorized(active))
     }
 }
 
-impl Admitted {
-    pub fn slots(&self) -> &[Arc<Slot>] {
+impl Authorized {
+    pub fn slots(&self) -> &[Arc<ModelSlot>] {
         &self.0.models
     }
 
-    pub fn find(&self, target: &Target) -> Result<&Slot, Refusal> {
-        let is_meant = |slot: &&Arc<Slot>| {
+    pub fn find(&self, target: &ModelRef) -> Result<&ModelSlot, Refusal> {
+        let is_meant = |slot: &&Arc<ModelSlot>| {
             slot.deployed.name == target.name
                 && target.version.iter().all(|v| *v == slot.deployed.version.to_string())
         };
@@ -90,22 +100,22 @@ impl Admitted {
         })
     }
 
-    pub async fn open(&self, target: &Target) -> Result<Arc<Served>, Refusal> {
+    pub async fn open(&self, target: &ModelRef) -> Result<Arc<LoadedModel>, Refusal> {
         self.find(target)?.opened().await
     }
 
-    pub async fn is_ready(&self, target: &Target) -> Result<bool, Refusal> {
+    pub async fn is_ready(&self, target: &ModelRef) -> Result<bool, Refusal> {
         let slot = self.find(target)?;
         Ok(slot.opened().await.is_ok() && slot.is_ready())
     }
 
-    pub async fn metadata(&self, target: &Target) -> Result<ModelMetadata, Refusal> {
-        let served = self.open(target).await?;
-        let alike = self.0.deployment.models.iter().rev().filter(|model| model.name == served.name);
+    pub async fn metadata(&self, target: &ModelRef) -> Result<ModelMetadata, Refusal> {
+        let loaded = self.open(target).await?;
+        let alike = self.0.deployment.models.iter().rev().filter(|model| model.name == loaded.name);
         let versions = alike.map(|model| model.version.to_string()).collect();
         Ok(ModelMetadata {
             versions,
-            ..ModelMetadata::of(&served.name, served.version, served.model.description())
+            ..ModelMetadata::of(&loaded.name, loaded.version, loaded.model.description())
         })
     }
 }

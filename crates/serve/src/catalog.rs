@@ -15,80 +15,87 @@ use tokio::sync::watch;
 use crate::Error;
 use crate::scheduler::Scheduler;
 
+/// Matches the host's files to deployed models by digest, and opens them.
 pub(crate) struct Catalog {
-    shelf: Arc<dyn BlobStore>,
+    store: Arc<dyn BlobStore>,
     scheduler: Arc<Scheduler>,
-    /// Of the files, when they were last listed.
+    /// Each file's digest, with the status that the file had when it was read.
     digests: HashMap<PathBuf, (Status, Digest)>,
 }
 
-struct File {
+struct ListedFile {
     path: PathBuf,
     /// `None` if it cannot be read as a sealed file.
     found: Option<(Status, Digest)>,
 }
 
 /// A deployed model, which may not be open yet.
-pub(crate) struct Slot {
+pub(crate) struct ModelSlot {
     pub deployed: DeployedModel,
     key: Key,
-    state: watch::Sender<State>,
-    /// Files with its digest that did not open, so that they are not read again and again.
+    state: watch::Sender<SlotState>,
+    /// Files that have the model's digest but failed to open. They are not read again until they
+    /// change.
     refused: Mutex<Vec<(PathBuf, Status)>>,
 }
 
 #[derive(Clone)]
-enum State {
+enum SlotState {
     Opening,
-    Open(Arc<Served>),
+    Open(Arc<LoadedModel>),
     Failed(Refusal),
 }
 
-pub(crate) struct Served {
+/// A model whose file has been authenticated.
+pub(crate) struct LoadedModel {
     pub name: String,
     pub version: u64,
     pub model: Arc<Model>,
-    /// The bytes of its longest label, in JSON.
+    /// The size of its longest label, as a JSON string.
     pub longest_label: usize,
     /// False while its file is found damaged.
     pub ready: AtomicBool,
-    /// As it was when it was opened.
+    /// Its file, with the status that the file had when it was opened.
     file: (PathBuf, Status),
 }
 
-impl Slot {
+impl ModelSlot {
     pub fn new(deployed: DeployedModel, key: Key) -> Arc<Self> {
-        let state = watch::Sender::new(State::Opening);
+        let state = watch::Sender::new(SlotState::Opening);
         Arc::new(Self { deployed, key, state, refused: Mutex::default() })
     }
 
-    pub fn served(&self) -> Option<Arc<Served>> {
-        if let State::Open(served) = &*self.state.borrow() { Some(served.clone()) } else { None }
+    pub fn loaded(&self) -> Option<Arc<LoadedModel>> {
+        if let SlotState::Open(loaded) = &*self.state.borrow() {
+            Some(loaded.clone())
+        } else {
+            None
+        }
     }
 
-    /// Waits for the first attempt to open it. The model that it replaces never answers in its
-    /// place, or a host could keep that one in service by holding the new file back.
-    pub async fn opened(&self) -> Result<Arc<Served>, Refusal> {
+    /// Waits for the first attempt to open the model. The version that it replaces never answers in
+    /// its place, or a host could keep that version in service by withholding the new file.
+    pub async fn opened(&self) -> Result<Arc<LoadedModel>, Refusal> {
         let mut states = self.state.subscribe();
-        let state = states.wait_for(|state| !matches!(state, State::Opening)).await;
+        let state = states.wait_for(|state| !matches!(state, SlotState::Opening)).await;
         match state.as_deref() {
-            Ok(State::Open(served)) => Ok(served.clone()),
-            Ok(State::Failed(problem)) => Err(problem.clone()),
+            Ok(SlotState::Open(loaded)) => Ok(loaded.clone()),
+            Ok(SlotState::Failed(problem)) => Err(problem.clone()),
             _ => unreachable!("the sender is in `self`"),
         }
     }
 
-    /// As Triton calls it.
+    /// The state in the words of Triton's repository index.
     pub fn state_name(&self) -> &'static str {
         if self.is_ready() { "READY" } else { "UNAVAILABLE" }
     }
 
-    /// One that is being opened counts, since its requests only wait.
+    /// A model that is being opened counts as ready, since its requests only have to wait.
     pub fn is_ready(&self) -> bool {
         match &*self.state.borrow() {
-            State::Opening => true,
-            State::Open(served) => served.ready.load(Ordering::Relaxed),
-            State::Failed(..) => false,
+            SlotState::Opening => true,
+            SlotState::Open(loaded) => loaded.ready.load(Ordering::Relaxed),
+            SlotState::Failed(..) => false,
         }
     }
 
@@ -99,14 +106,15 @@ impl Slot {
         });
     }
 
-    /// Each problem is logged once. A model that is open stays so, since each run checks its file.
+    /// Marks the model as failed, and logs each problem once. A model that is open stays open,
+    /// since each run checks its file.
     fn refuse(&self, problem: Refusal) {
         self.state.send_if_modified(|state| match state {
-            State::Open(_) => false,
-            State::Failed(said) if said.message == problem.message => false,
+            SlotState::Open(_) => false,
+            SlotState::Failed(logged) if logged.message == problem.message => false,
             _ => {
                 tracing::error!(model = self.deployed.name, "{}", problem.message);
-                *state = State::Failed(problem);
+                *state = SlotState::Failed(problem);
                 true
             }
         });
@@ -114,12 +122,13 @@ impl Slot {
 }
 
 impl Catalog {
-    pub fn new(shelf: Arc<dyn BlobStore>, scheduler: Arc<Scheduler>) -> Self {
-        Self { shelf, scheduler, digests: HashMap::new() }
+    pub fn new(store: Arc<dyn BlobStore>, scheduler: Arc<Scheduler>) -> Self {
+        Self { store, scheduler, digests: HashMap::new() }
     }
 
-    /// A missing or damaged file fails the start only if no model can be served.
-    pub fn open_all(&mut self, slots: &[Arc<Slot>]) -> Result<(), Error> {
+    /// Opens the models at the start. A missing or damaged file is an error only if no model can be
+    /// served.
+    pub fn open_all(&mut self, slots: &[Arc<ModelSlot>]) -> Result<(), Error> {
         let (files, mut failures) = (self.list()?, Vec::new());
         for slot in slots {
             match self.open_any(slot, &files, slots) {
@@ -137,7 +146,7 @@ impl Catalog {
 
     /// Opens each model that is not open, is damaged, or whose file has been replaced. A failure is
     /// that model's alone.
-    pub fn refresh(&mut self, slots: &[Arc<Slot>]) {
+    pub fn refresh(&mut self, slots: &[Arc<ModelSlot>]) {
         let stale = Vec::from_iter(slots.iter().filter(|slot| !self.is_current(slot)));
         if stale.is_empty() {
             return;
@@ -153,36 +162,42 @@ impl Catalog {
         }
     }
 
-    /// A file that was only removed stays in use.
-    fn is_current(&self, slot: &Slot) -> bool {
+    /// Whether the model is ready and its file is unchanged. A file that was only removed stays in
+    /// use.
+    fn is_current(&self, slot: &ModelSlot) -> bool {
         let is_untouched = |(path, status): &(PathBuf, Status)| {
-            let now = self.shelf.open(path).ok().and_then(|blob| blob.status().ok());
+            let now = self.store.open(path).ok().and_then(|blob| blob.status().ok());
             now.is_none_or(|now| now == *status)
         };
-        slot.is_ready() && slot.served().is_some_and(|served| is_untouched(&served.file))
+        slot.is_ready() && slot.loaded().is_some_and(|loaded| is_untouched(&loaded.file))
     }
 
-    /// It reads a file's digest only if the file is new or has changed.
-    fn list(&mut self) -> Result<Vec<File>, VaultError> {
+    /// Lists the files, and reads the digest of each that is new or has changed.
+    fn list(&mut self) -> Result<Vec<ListedFile>, VaultError> {
         let known = std::mem::take(&mut self.digests);
         let mut files = Vec::new();
-        for path in self.shelf.list()? {
-            let found = self.shelf.open(&path).ok().and_then(|blob| {
+        for path in self.store.list()? {
+            let found = self.store.open(&path).ok().and_then(|blob| {
                 let status = blob.status().ok()?;
                 let same = known.get(&path).filter(|(before, _)| *before == status).copied();
                 same.or_else(|| Some((status, digest_of(blob, &path).ok()?)))
             });
             self.digests.extend(found.map(|found| (path.clone(), found)));
-            files.push(File { path, found });
+            files.push(ListedFile { path, found });
         }
         Ok(files)
     }
 
     /// Tries each file with the model's digest, unless it was refused and has not changed since.
-    fn open_any(&self, slot: &Slot, files: &[File], all: &[Arc<Slot>]) -> Result<(), Error> {
+    fn open_any(
+        &self,
+        slot: &ModelSlot,
+        files: &[ListedFile],
+        all: &[Arc<ModelSlot>],
+    ) -> Result<(), Error> {
         let mut refused = slot.refused.lock().unwrap_or_else(PoisonError::into_inner);
         let (before, mut failure) = (std::mem::take(&mut *refused), None);
-        for File { path, found } in files {
+        for ListedFile { path, found } in files {
             let Some((status, _)) = found.filter(|(_, found)| found.0 == slot.deployed.digest)
             else {
                 continue;
@@ -190,9 +205,9 @@ impl Catalog {
             let file = (path.clone(), status);
             if !before.contains(&file) {
                 let Err(error) = self.open(slot, &file) else { return Ok(()) };
-                let may_pass = matches!(error, Error::Vault(VaultError::Io { .. }));
+                let is_transient = matches!(error, Error::Vault(VaultError::Io { .. }));
                 failure = Some(error);
-                if may_pass {
+                if is_transient {
                     continue;
                 }
             }
@@ -205,36 +220,37 @@ impl Catalog {
         }
     }
 
-    /// Blames the file that was most likely meant: one of that name, or any that is unclaimed.
-    fn blame(&self, slot: &Slot, files: &[File], all: &[Arc<Slot>]) -> Error {
+    /// Explains why no file has the model's digest. The error names the file that was most likely
+    /// meant: one with the model's name, or else any that belongs to no deployed model.
+    fn blame(&self, slot: &ModelSlot, files: &[ListedFile], all: &[Arc<ModelSlot>]) -> Error {
         let deployed = HashSet::<_>::from_iter(all.iter().map(|other| other.deployed.digest));
         let is_unclaimed =
-            |file: &&File| file.found.is_none_or(|(_, digest)| !deployed.contains(&digest.0));
+            |file: &&ListedFile| file.found.is_none_or(|(_, digest)| !deployed.contains(&digest.0));
         let (name, suspects) = (&slot.deployed.name, files.iter().filter(is_unclaimed));
-        let Some(File { path, found }) =
+        let Some(ListedFile { path, found }) =
             suspects.min_by_key(|file| file.path.file_stem() != Some(name.as_ref()))
         else {
             return Error::Missing(name.clone());
         };
-        let reread = || digest_of(self.shelf.open(path)?, path);
+        let reread = || digest_of(self.store.open(path)?, path);
         match found.map_or_else(reread, |(_, digest)| Ok(digest)) {
             Ok(_) | Err(VaultError::NotSealed { .. }) => mismatch(slot, path),
             Err(error) => error.into(),
         }
     }
 
-    fn open(&self, slot: &Slot, file: &(PathBuf, Status)) -> Result<(), Error> {
+    fn open(&self, slot: &ModelSlot, file: &(PathBuf, Status)) -> Result<(), Error> {
         let (DeployedModel { name, version, digest, .. }, path) = (slot.deployed.clone(), &file.0);
         let redacted = |error| Error::redacted(&name, error);
-        let model = Model::of(self.shelf.open(path)?, path, &slot.key).map_err(redacted)?;
+        let model = Model::of(self.store.open(path)?, path, &slot.key).map_err(redacted)?;
         // The host could have swapped the file since it was listed.
         if model.digest().0 != digest {
             return Err(mismatch(slot, path));
         }
-        self.scheduler.admit(&model).map_err(redacted)?;
+        self.scheduler.register(&model).map_err(redacted)?;
         let labels = model.description().labels.iter();
         let longest_label = labels.map(|label| json!(label).to_string().len()).max().unwrap_or(0);
-        slot.state.send_replace(State::Open(Arc::new(Served {
+        slot.state.send_replace(SlotState::Open(Arc::new(LoadedModel {
             name,
             version,
             model: Arc::new(model),
@@ -246,7 +262,7 @@ impl Catalog {
     }
 }
 
-fn mismatch(slot: &Slot, path: &Path) -> Error {
+fn mismatch(slot: &ModelSlot, path: &Path) -> Error {
     let DeployedModel { name, digest, .. } = &slot.deployed;
     Error::NotDeployed { model: name.clone(), path: path.into(), deployed: Digest(*digest) }
 }

@@ -5,17 +5,17 @@ use cloister_graph::{DType, Scalar, View};
 use cloister_protocol::inference::Refusal;
 use cloister_protocol::inference::padding::json_width;
 
-use crate::catalog::Served;
+use crate::catalog::LoadedModel;
 
-/// In one output.
+/// The most classes that one output may return, over all its rows.
 const MAX_CLASSES: usize = 4096;
 
-/// It keeps only positions, since labels may be long.
+/// The top classes of each row of an output. It keeps only positions, since labels may be long.
 pub(crate) struct Ranking {
     pub shape: Vec<usize>,
-    /// The classes that each row has.
+    /// How many classes each row has to choose from.
     classes: usize,
-    /// In the output, row by row and the best first.
+    /// Indices into the output, row by row, with the best class first.
     positions: Vec<usize>,
 }
 
@@ -24,7 +24,7 @@ pub(crate) struct Ranking {
 pub(crate) struct Classes<'a> {
     pub ranking: &'a Ranking,
     pub scores: View<'a>,
-    pub served: &'a Served,
+    pub loaded: &'a LoadedModel,
 }
 
 impl Ranking {
@@ -55,7 +55,7 @@ impl Ranking {
 
 impl<'a> Classes<'a> {
     pub fn texts(self) -> impl ExactSizeIterator<Item = String> + Send + 'a {
-        let labels = &self.served.model.description().labels;
+        let labels = &self.loaded.model.description().labels;
         self.ranking.positions.iter().map(move |&position| {
             let class = position % self.ranking.classes;
             let label = labels.get(class).filter(|_| self.has_labels());
@@ -67,19 +67,20 @@ impl<'a> Classes<'a> {
         })
     }
 
-    /// The most bytes that its texts can take in any form, each with four more around it.
-    pub fn most_bytes(self) -> usize {
+    /// The most bytes that the texts can take for any scores, with four more each for a length
+    /// prefix or JSON's punctuation.
+    pub fn max_bytes(self) -> usize {
         let score = match self.scores.dtype {
             DType::Float64 => format!("{:.6}", f64::MIN).len(),
             dtype if dtype.is_float() => format!("{:.6}", f32::MIN).len(),
             dtype => json_width(dtype),
         };
         let class = ":".len() + self.ranking.classes.to_string().len();
-        let label = if self.has_labels() { ":".len() + self.served.longest_label } else { 0 };
+        let label = if self.has_labels() { ":".len() + self.loaded.longest_label } else { 0 };
         self.ranking.positions.len() * (score + class + label + 4)
     }
 
     fn has_labels(self) -> bool {
-        self.served.model.description().labels.len() == self.ranking.classes
+        self.loaded.model.description().labels.len() == self.ranking.classes
     }
 }

@@ -2,11 +2,25 @@
 //!
 //! A request waits unread in its connection until the scheduler has memory for it. It is then read
 //! straight into tensors and answered from its outputs, so those are the only copies.
+//!
+//! | module | its part in a request |
+//! |---|---|
+//! | `listening` | accepts the connection when there is memory for it |
+//! | `caller`, `deployment`, `catalog` | check the credential and find the model |
+//! | `buffers`, `inference` | take a place in the queue, and memory for the inputs |
+//! | `body`, `rest`, `grpc` | stream the body into tensors; `cloister_protocol` has the formats |
+//! | `scheduler` | plans, batches and runs within the budget |
+//! | `reply`, `classes` | stream the outputs back, padded |
+//! | `monitoring` | counts the request |
 
+#![warn(missing_docs)]
+
+mod body;
 mod buffers;
 mod caller;
 mod catalog;
 mod classes;
+mod deployment;
 mod error;
 mod grpc;
 mod inference;
@@ -16,77 +30,95 @@ mod refusal;
 mod reply;
 mod rest;
 mod scheduler;
-mod streams;
-mod terms;
 
 use std::convert::Infallible;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use buffers::Buffers;
-use catalog::Catalog;
 use cloister_engine::{Isa, Memory};
 use cloister_graph::Bytes;
 use cloister_net::Listener;
 use cloister_protocol::{Lease, Prover, ServiceId, Update};
 use cloister_vault::{BlobStore, Digest};
-use listening::Connections;
-use monitoring::Metrics;
-use terms::Terms;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::sync::watch;
 
+use crate::buffers::BufferSizes;
+use crate::catalog::Catalog;
+use crate::deployment::ActiveDeployment;
+use crate::listening::Connections;
+use crate::monitoring::Metrics;
 use crate::scheduler::{Limits, Scheduler};
 
 pub use error::Error;
 pub use rest::accepts;
 
-/// Between looks at the deployed files, for one that was missing, damaged or replaced.
+/// How often the deployed files are checked for one that was missing, damaged or replaced.
 const RETRY: Duration = Duration::from_secs(2);
-/// Under the 30 seconds after which Kubernetes kills.
+/// How long a stopping server waits for its requests. Kubernetes kills it after 30 seconds.
 const DRAIN_LIMIT: Duration = Duration::from_secs(25);
 
-/// What the host chooses.
+/// What the host chooses. None of it decides which model runs or who may call.
 pub struct ServerOptions {
+    /// Produces the evidence that the server shows to the key service.
     pub prover: Prover,
+    /// The address of the key service.
     pub keys: cloister_net::Endpoint,
+    /// The service whose models to serve.
     pub service: ServiceId,
+    /// Where to look for the sealed model files.
     pub shelf: Arc<dyn BlobStore>,
+    /// The memory and the cores that the server may use.
     pub capacity: Capacity,
 }
 
+/// The resources of one server.
 pub struct Capacity {
+    /// The limit on all memory that grows with the models or the load.
     pub budget: Bytes,
+    /// How many cores run models.
     pub threads: usize,
-    /// The most requests that wait.
+    /// The most requests that may wait, beside one for each thread.
     pub queue: usize,
+    /// The instruction set for the kernels.
     pub isa: Isa,
+    /// Backs pools and weights in place of ordinary memory, for an emulated EPC.
     pub memory: Option<Arc<dyn Memory>>,
 }
 
+/// A model server that has its keys and has opened its models, but does not listen yet.
 pub struct Server {
-    shared: Arc<Shared>,
+    shared: Arc<ServerState>,
     lease: Lease,
     catalog: Catalog,
 }
 
-struct Shared {
+/// What all connections share.
+struct ServerState {
     /// Replaced as a whole, so a certificate never runs ahead of the list of callers.
-    terms: watch::Sender<Arc<Terms>>,
+    active: watch::Sender<Arc<ActiveDeployment>>,
     scheduler: Arc<Scheduler>,
     metrics: Metrics,
-    /// Each connection has a receiver.
+    /// Set when the server stops. Each connection holds a receiver, so they can be counted.
     draining: watch::Sender<bool>,
     connections: Connections,
-    buffers: Buffers,
+    buffers: BufferSizes,
 }
 
 impl Capacity {
+    /// The default for [`Self::queue`].
     pub const USUAL_QUEUE: usize = 128;
 
     fn limits(self) -> Limits {
         let Self { budget, threads, queue, isa, memory } = self;
-        Limits { budget, reserve: Buffers::of(budget, queue).reserve, threads, queue, isa, memory }
+        Limits {
+            budget,
+            reserve: BufferSizes::of(budget, queue).reserve,
+            threads,
+            queue,
+            isa,
+            memory,
+        }
     }
 }
 
@@ -95,16 +127,16 @@ impl Server {
     pub async fn open(
         ServerOptions { prover, keys, service, shelf, capacity }: ServerOptions,
     ) -> Result<Self, Error> {
-        let buffers = Buffers::of(capacity.budget, capacity.queue);
+        let buffers = BufferSizes::of(capacity.budget, capacity.queue);
         let scheduler = Arc::new(Scheduler::start(capacity.limits()).map_err(Error::Thread)?);
         shelf.list()?;
         let mut catalog = Catalog::new(shelf, scheduler.clone());
         let (lease, grant) = Lease::take(keys, service, prover).await?;
-        let terms = Terms::granted(grant, None)?;
-        catalog.open_all(&terms.models)?;
-        let shared = Shared {
+        let active = ActiveDeployment::granted(grant, None)?;
+        catalog.open_all(&active.models)?;
+        let shared = ServerState {
             buffers,
-            terms: watch::Sender::new(Arc::new(terms)),
+            active: watch::Sender::new(Arc::new(active)),
             scheduler,
             metrics: Metrics::new(),
             draining: watch::Sender::new(false),
@@ -113,12 +145,13 @@ impl Server {
         Ok(Self { shared: Arc::new(shared), lease, catalog })
     }
 
+    /// The names of the deployed models, each once.
     pub fn model_names(&self) -> Vec<String> {
-        self.shared.terms().deployment.model_names()
+        self.shared.active().deployment.model_names()
     }
 
-    /// Serves until `stopped`, and then finishes what it has taken on. `metrics` is a plain port for
-    /// the host.
+    /// Serves until `stopped` completes, and then finishes the requests that it has accepted.
+    /// `metrics` is a port without TLS, for the host.
     pub async fn serve(
         self,
         listener: Listener,
@@ -146,26 +179,31 @@ impl Server {
         tokio::select! {
             () = serving => {}
             never = monitoring::serve(metrics, shared.clone()) => match never {},
-            never = shared.follow(lease, deployed) => match never {},
+            never = shared.follow_deployments(lease, deployed) => match never {},
             never = shared.open_new_models(catalog, to_open) => match never {},
         }
     }
 }
 
-impl Shared {
-    fn terms(&self) -> Arc<Terms> {
-        self.terms.borrow().clone()
+impl ServerState {
+    fn active(&self) -> Arc<ActiveDeployment> {
+        self.active.borrow().clone()
     }
 
     fn is_ready(&self) -> bool {
-        self.terms().is_ready() && !*self.draining.borrow()
+        self.active().is_ready() && !*self.draining.borrow()
     }
 
-    async fn follow(&self, mut lease: Lease, deployed: UnboundedSender<Arc<Terms>>) -> Infallible {
+    /// Takes up each deployment and each renewed certificate that the key service grants.
+    async fn follow_deployments(
+        &self,
+        mut lease: Lease,
+        deployed: UnboundedSender<Arc<ActiveDeployment>>,
+    ) -> Infallible {
         loop {
-            let (update, old) = (lease.next().await, self.terms());
+            let (update, old) = (lease.next().await, self.active());
             let new = match update {
-                Update::Granted(grant) => Terms::granted(*grant, Some(&old)),
+                Update::Granted(grant) => ActiveDeployment::granted(*grant, Some(&old)),
                 Update::Withdrawn(error) => Err(error.into()),
             };
             let new = new.unwrap_or_else(|error| {
@@ -175,21 +213,22 @@ impl Shared {
             if new.deployment.version != old.deployment.version {
                 tracing::info!(version = new.deployment.version, "taking up a new deployment");
             }
-            self.terms.send_replace(Arc::new(new));
-            let _ = deployed.send(self.terms());
+            self.active.send_replace(Arc::new(new));
+            let _ = deployed.send(self.active());
         }
     }
 
-    /// It passes over no deployment, since requests may wait for the models of each.
+    /// Opens the models of every deployment in turn. None is skipped, since requests may be waiting
+    /// for the models of any.
     async fn open_new_models(
         &self,
         catalog: Catalog,
-        mut deployed: UnboundedReceiver<Arc<Terms>>,
+        mut deployed: UnboundedReceiver<Arc<ActiveDeployment>>,
     ) -> Infallible {
         let catalog = Arc::new(Mutex::new(catalog));
         loop {
             let next = tokio::time::timeout(RETRY, deployed.recv()).await.ok().flatten();
-            let models = next.unwrap_or_else(|| self.terms()).models.clone();
+            let models = next.unwrap_or_else(|| self.active()).models.clone();
             self.scheduler
                 .retain(&Vec::from_iter(models.iter().map(|slot| Digest(slot.deployed.digest))));
             let catalog = catalog.clone();

@@ -1,8 +1,9 @@
 //! Accepting connections as memory allows, and making room for a client that waits.
 //!
-//! While one waits, each connection that has had a turn ends with its next answer. Those with an
-//! open gRPC stream stay, unless they keep the others out: then the longest idle stream is ended.
-//! Requests that wait behind slow uploads are refused in that case too.
+//! While a client waits, each connection older than [`MIN_LIFETIME`] closes after its next answer.
+//! Connections with an open gRPC stream stay, unless they keep the others out. The stream that has
+//! been idle longest is then evicted.
+//! Requests that wait behind slow uploads are also refused when they keep others out.
 
 use std::convert::Infallible;
 use std::sync::atomic::AtomicUsize;
@@ -19,43 +20,43 @@ use cloister_protocol::inference::Refusal;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, watch};
 use tokio::time::{Instant, sleep};
 
-use crate::Shared;
+use crate::ServerState;
 use crate::buffers::{CONNECTION_BYTES, HTTP_2_BYTES, STREAM_BYTES};
 use crate::caller::Caller;
 use crate::scheduler::{Priority, Reservation};
 
 /// Well under the 1,024 files that a process may usually open.
 const MAX_CONNECTIONS: usize = 640;
-/// Requests on one connection of HTTP/2.
+/// The most requests at once on one HTTP/2 connection.
 const MAX_STREAMS: u32 = 100;
-/// How long a connection stays at least, so that handshakes are not all that a crowd gets.
-const TURN: Duration = Duration::from_millis(200);
-/// How long other connections get to end before a stream does.
-const PATIENCE: Duration = Duration::from_millis(2500);
-/// Between the ends of two streams.
-const PAUSE: Duration = Duration::from_millis(25);
+/// A connection is kept at least this long, or a crowd of clients would get nothing but handshakes.
+const MIN_LIFETIME: Duration = Duration::from_millis(200);
+/// How long other connections get to close before a stream is evicted.
+const EVICTION_DELAY: Duration = Duration::from_millis(2500);
+/// The time between two evictions.
+const EVICTION_INTERVAL: Duration = Duration::from_millis(25);
 
 /// All connections of a server.
 pub(crate) struct Connections {
-    places: Arc<Semaphore>,
-    /// Those that have an open stream.
+    permits: Arc<Semaphore>,
+    /// How many connections have an open stream.
     streaming: AtomicUsize,
-    /// Those whose streams have been ended, and that are not closed yet.
+    /// How many connections have been evicted but are not closed yet.
     leaving: AtomicUsize,
-    /// Whether a client or a request waits for some to end.
+    /// Whether a client or a request is waiting for connections to close.
     crowded: watch::Sender<bool>,
-    /// Streams wait for it between their messages, so it reaches the longest idle first.
+    /// Streams wait on this between their messages, so it wakes the longest idle one first.
     evicting: Notify,
     /// Ends the uploads of refused requests, once a client has waited long.
     cutting: Notify,
-    /// Asks those of the moment to end, so that a balancer can place them anew.
-    pub moving: Notify,
+    /// Asks the current connections to close, so that a load balancer can place them anew.
+    pub rebalancing: Notify,
 }
 
-/// One connection.
+/// The state of one connection.
 #[derive(Default)]
 pub(crate) struct Peer {
-    /// Each request that has a place has a clone.
+    /// Each admitted request holds a clone, so the strong count tells whether there are any.
     pub requests: Arc<()>,
     streams: AtomicUsize,
     evicted: watch::Sender<bool>,
@@ -70,26 +71,26 @@ pub(crate) struct OpenStream {
 impl Connections {
     pub fn new() -> Self {
         Self {
-            places: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
+            permits: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
             streaming: AtomicUsize::new(0),
             leaving: AtomicUsize::new(0),
             crowded: watch::Sender::new(false),
             evicting: Notify::new(),
             cutting: Notify::new(),
-            moving: Notify::new(),
+            rebalancing: Notify::new(),
         }
     }
 }
 
-impl Shared {
-    /// Each connection has a task of its own, which outlives this. Further ones wait in the
-    /// kernel's queue.
+impl ServerState {
+    /// Accepts connections while there is room, and leaves the others in the kernel's backlog. Each
+    /// gets a task of its own, which outlives this future.
     pub(crate) async fn listen(self: &Arc<Self>, listener: Listener, router: Router) -> Infallible {
         let scheduler = &self.scheduler;
         let is_short = |wanted| move || (scheduler.is_short_of_buffers() == wanted).then_some(());
         let room = || {
-            let place = self.connections.places.clone().try_acquire_owned().ok()?;
-            Some((place, scheduler.buffer(CONNECTION_BYTES, Priority::Low)?))
+            let permit = self.connections.permits.clone().try_acquire_owned().ok()?;
+            Some((permit, scheduler.buffer(CONNECTION_BYTES, Priority::Low)?))
         };
         loop {
             let mut next = std::pin::pin!(listener.next());
@@ -104,32 +105,32 @@ impl Shared {
         }
     }
 
-    /// Ends when the connection of a refused request that is still being sent is needed.
+    /// Completes when the server needs the connection of a refused request that is still uploading.
     pub(crate) async fn cutting(self: Arc<Self>) {
         sleep(GRACE).await;
         self.connections.cutting.notified().await;
     }
 
-    /// Ends connections until `check` gives something.
+    /// Closes connections until `check` returns a value.
     async fn make_room<T>(&self, check: impl FnMut() -> Option<T>) -> T {
-        let Connections { places, streaming, leaving, crowded, evicting, .. } = &self.connections;
+        let Connections { permits, streaming, leaving, crowded, evicting, .. } = &self.connections;
         let ending = async {
             crowded.send_replace(true);
             let start = Instant::now();
             loop {
-                let open = MAX_CONNECTIONS - places.available_permits();
+                let open = MAX_CONNECTIONS - permits.available_permits();
                 let [streaming, leaving] = [streaming, leaving].map(|count| count.load(Relaxed));
                 let are_in_the_way = 2 * streaming > open || self.scheduler.is_short_of_buffers();
-                let is_due =
-                    streaming + leaving >= open || (are_in_the_way && start.elapsed() > PATIENCE);
+                let is_due = streaming + leaving >= open
+                    || (are_in_the_way && start.elapsed() > EVICTION_DELAY);
                 if is_due && leaving < CONNECTION_BYTES.0.div_ceil(HTTP_2_BYTES.0) {
                     evicting.notify_one();
                 }
-                if start.elapsed() > PATIENCE {
+                if start.elapsed() > EVICTION_DELAY {
                     self.scheduler.shed_behind_slow_clients();
                     self.connections.cutting.notify_waiters();
                 }
-                sleep(PAUSE).await;
+                sleep(EVICTION_INTERVAL).await;
             }
         };
         let found = tokio::select! {
@@ -144,11 +145,11 @@ impl Shared {
     async fn connection(
         self: Arc<Self>,
         socket: Stream,
-        (_place, room): (OwnedSemaphorePermit, Reservation),
+        (_permit, room): (OwnedSemaphorePermit, Reservation),
         router: Router,
         mut draining: watch::Receiver<bool>,
     ) {
-        let acceptor = self.terms().acceptor.clone();
+        let acceptor = self.active().acceptor.clone();
         let opened = tokio::select! {
             biased;
             opened = acceptor.open(socket) => opened,
@@ -157,7 +158,7 @@ impl Shared {
         let Some((stream, certificate)) = opened else { return };
         let (peer, room) = (Arc::new(Peer::default()), Mutex::new(room));
         let crowded = async {
-            sleep(TURN).await;
+            sleep(MIN_LIFETIME).await;
             until(&mut self.connections.crowded.subscribe()).await;
             while peer.streams.load(Relaxed) > 0 {
                 sleep(GRACE).await;
@@ -167,7 +168,7 @@ impl Shared {
         let unwanted = async {
             tokio::select! {
                 () = crowded => {}
-                () = self.connections.moving.notified() => {}
+                () = self.connections.rebalancing.notified() => {}
             }
         };
         let stopped = async {
@@ -182,7 +183,7 @@ impl Shared {
                 room.lock().unwrap_or_else(PoisonError::into_inner).shrink(HTTP_2_BYTES);
             }
         };
-        let manners =
+        let options =
             ConnectionOptions { window: self.buffers.window, streams: MAX_STREAMS, on_request };
         let caller = Caller { shared: self.clone(), certificate, peer: peer.clone() };
         let stream = self.metrics.timed(stream);
@@ -198,7 +199,7 @@ impl Shared {
             }
         };
         tokio::select! {
-            () = connection::serve(stream, (router, caller), manners, unwanted, stopped) => {}
+            () = connection::serve(stream, (router, caller), options, unwanted, stopped) => {}
             () = cut => {}
         }
         leaving.fetch_sub(is_leaving.into(), Relaxed);
@@ -225,13 +226,13 @@ impl OpenStream {
         Ok(Self { caller, _room: room })
     }
 
-    /// Ends when the server wants the connection back. It is for the time between messages.
+    /// Completes when the server wants the connection back. Await it only between messages.
     pub async fn evicted(&self) -> Refusal {
         let Caller { shared, peer, .. } = &self.caller;
         let Connections { crowded, evicting, .. } = &shared.connections;
         let chosen = async {
             evicting.notified().await;
-            // The call may have been left for a stream that was busy, and no longer be needed.
+            // The notification may date from when all streams were busy, and no longer apply.
             while !*crowded.borrow() {
                 evicting.notified().await;
             }
@@ -256,6 +257,7 @@ impl Drop for OpenStream {
     }
 }
 
+/// Waits until `flag` is true, or its sender is gone.
 pub(crate) async fn until(flag: &mut watch::Receiver<bool>) {
     let _ = flag.wait_for(|is_set| *is_set).await;
 }

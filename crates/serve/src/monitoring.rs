@@ -26,7 +26,7 @@ use serde_json::json;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use crate::reply::Reply;
-use crate::{Shared, rest};
+use crate::{ServerState, rest};
 
 const MAX_CONNECTIONS: usize = 8;
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -46,8 +46,8 @@ pub(crate) struct Metrics {
     load: Seconds,
 }
 
-/// One request, which is counted when this is dropped.
-pub(crate) struct Visit {
+/// Keeps one request's deadline and outcome, and adds the request to the metrics when dropped.
+pub(crate) struct RequestTracker {
     metrics: Metrics,
     arrival: Instant,
     deadline: Option<Instant>,
@@ -78,8 +78,9 @@ impl Metrics {
         }
     }
 
-    pub fn visit(&self) -> Visit {
-        Visit {
+    /// Starts the clock of a request that has just arrived.
+    pub fn track(&self) -> RequestTracker {
+        RequestTracker {
             metrics: self.clone(),
             arrival: Instant::now(),
             deadline: None,
@@ -93,14 +94,15 @@ impl Metrics {
     }
 }
 
-impl Visit {
+impl RequestTracker {
     /// Takes Triton's parameter `timeout`: microseconds from the request's arrival, or 0 for none.
-    pub fn limit(&mut self, micros: Option<u64>) {
+    pub fn set_timeout(&mut self, micros: Option<u64>) {
         let limit = micros.filter(|micros| *micros > 0).map(Duration::from_micros);
         self.deadline = limit.and_then(|limit| self.arrival.checked_add(limit));
     }
 
-    pub async fn in_time<T>(&self, work: impl Future<Output = T>) -> Result<T, Refusal> {
+    /// Awaits `work`, or refuses the request if its deadline passes first.
+    pub async fn before_deadline<T>(&self, work: impl Future<Output = T>) -> Result<T, Refusal> {
         match self.deadline {
             Some(deadline) if deadline <= Instant::now() => Err(Refusal::late()),
             Some(deadline) => {
@@ -110,16 +112,17 @@ impl Visit {
         }
     }
 
-    /// For each request that has run, whatever its values were. Gives the value of `Server-Timing`.
-    pub fn answered(&mut self, Reply { served, answer, .. }: &Reply) -> HeaderValue {
+    /// Records a request that has run, even if its values were refused, since the host must not
+    /// learn that. Returns the value of the `Server-Timing` header.
+    pub fn answered(&mut self, Reply { loaded, result, .. }: &Reply) -> HeaderValue {
         let [all, waited, ran] =
-            [self.arrival.elapsed(), answer.waited(), answer.ran()].map(|time| time.as_secs_f64());
+            [self.arrival.elapsed(), result.waited(), result.ran()].map(|time| time.as_secs_f64());
         let (metrics, labels) = (&self.metrics, &self.labels());
         metrics.latency.get_or_create(labels).observe(all);
         metrics.waiting.get_or_create(labels).observe(waited);
-        metrics.batch.get_or_create(labels).observe(answer.batch() as f64);
-        metrics.running.get_or_create(labels).inc_by(ran / answer.batch() as f64);
-        metrics.decrypted.get_or_create(labels).inc_by(served.model.take_decrypted());
+        metrics.batch.get_or_create(labels).observe(result.batch() as f64);
+        metrics.running.get_or_create(labels).inc_by(ran / result.batch() as f64);
+        metrics.decrypted.get_or_create(labels).inc_by(loaded.model.take_decrypted());
         metrics.load.inc_by(waited + ran);
         self.outcome = "answered";
         let [read, waited, ran] = [all - waited - ran, waited, ran].map(|seconds| 1000.0 * seconds);
@@ -143,9 +146,9 @@ impl Visit {
     }
 }
 
-impl Drop for Visit {
+impl Drop for RequestTracker {
     fn drop(&mut self) {
-        // Or an overload in which all give up would look like no load.
+        // Otherwise an overload in which every client gives up would look like no load.
         if matches!(self.outcome, "late" | "abandoned") && !self.model.is_empty() {
             self.metrics.load.inc_by(self.arrival.elapsed().as_secs_f64());
         }
@@ -154,7 +157,7 @@ impl Drop for Visit {
     }
 }
 
-pub(crate) async fn serve(listener: Option<Listener>, shared: Arc<Shared>) -> Infallible {
+pub(crate) async fn serve(listener: Option<Listener>, shared: Arc<ServerState>) -> Infallible {
     let Some(listener) = listener else { return std::future::pending().await };
     let router = Router::new()
         .route("/metrics", get(metrics))
@@ -168,19 +171,20 @@ pub(crate) async fn serve(listener: Option<Listener>, shared: Arc<Shared>) -> In
     .await
 }
 
-/// For the controller.
-async fn load(State(shared): State<Arc<Shared>>) -> Json<serde_json::Value> {
+/// The readiness and the load, which the autoscaling controller polls.
+async fn load(State(shared): State<Arc<ServerState>>) -> Json<serde_json::Value> {
     Json(json!({"ready": shared.is_ready(), "load_seconds": shared.metrics.load.get()}))
 }
 
-/// It refuses nothing, so whoever asks can cost the clients no more than a handshake.
-async fn drain(state: State<Arc<Shared>>) -> Json<serde_json::Value> {
-    state.connections.moving.notify_waiters();
+/// Asks the clients to reconnect. No request is refused, so whoever calls this can cost them no
+/// more than a handshake.
+async fn drain(state: State<Arc<ServerState>>) -> Json<serde_json::Value> {
+    state.connections.rebalancing.notify_waiters();
     load(state).await
 }
 
-async fn metrics(State(shared): State<Arc<Shared>>) -> impl IntoResponse {
-    let (terms, mut registry) = (shared.terms(), Registry::with_prefix("cloister"));
+async fn metrics(State(shared): State<Arc<ServerState>>) -> impl IntoResponse {
+    let (active, mut registry) = (shared.active(), Registry::with_prefix("cloister"));
     let Metrics { requests, latency, waiting, batch, running, decrypted, tls, load } =
         shared.metrics.clone();
     registry.register("requests", "Inference requests that have ended", requests);
@@ -197,12 +201,12 @@ async fn metrics(State(shared): State<Arc<Shared>>) -> impl IntoResponse {
         (
             "certificate_expiry_timestamp_seconds",
             "When the server's certificate ends",
-            terms.expiry.0 as usize,
+            active.expiry.0 as usize,
         ),
         (
             "deployment_version",
             "The deployment that the server was last given",
-            terms.deployment.version as usize,
+            active.deployment.version as usize,
         ),
         ("ready", "Whether the server can answer", shared.is_ready().into()),
         (

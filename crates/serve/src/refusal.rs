@@ -4,14 +4,14 @@ use axum::http::StatusCode;
 use cloister_engine::Error;
 use cloister_protocol::inference::Refusal;
 
-use crate::scheduler::Failure;
+use crate::scheduler::RunError;
 
-impl From<Failure> for Refusal {
-    fn from(failure: Failure) -> Self {
+impl From<RunError> for Refusal {
+    fn from(failure: RunError) -> Self {
         let error = match failure {
-            Failure::Shed => return Self::overloaded(),
-            Failure::Fault => return Self::fault(),
-            Failure::Refused(error) => error,
+            RunError::Shed => return Self::overloaded(),
+            RunError::Internal => return Self::fault(),
+            RunError::Engine(error) => error,
         };
         let (status, cause) = match &*error {
             Error::Graph(_) => (StatusCode::BAD_REQUEST, None),
@@ -23,7 +23,8 @@ impl From<Failure> for Refusal {
             }
             Error::Vault(_) | Error::Reserve(..) => (StatusCode::INTERNAL_SERVER_ERROR, None),
         };
-        // These concern the host's own files and memory. The others could describe a request.
+        // Server errors concern the host's own files and memory, so they may be logged. The others
+        // could describe a request.
         if status.is_server_error() {
             tracing::error!("{error}");
         }

@@ -1,5 +1,5 @@
-//! The reply to a request that has run. It is made piece by piece, since it may be too large to
-//! hold, and its length depends on types and shapes alone: also if the run has refused its values.
+//! The reply to a request that has run. It is produced piece by piece, since it may be too large to
+//! hold. Its length depends on types and shapes alone, even if the run refused its values.
 
 use std::borrow::Cow;
 use std::io::{self, Read};
@@ -9,25 +9,27 @@ use cloister_graph::{Bytes, DType, Scalar, View};
 use cloister_protocol::inference::padding::json_width;
 use cloister_protocol::inference::{Datatype, Refusal};
 
-use crate::buffers::Lasting;
-use crate::catalog::Served;
+use crate::body::{BodyWriter, PIECE_BYTES};
+use crate::buffers::RequestBuffers;
+use crate::catalog::LoadedModel;
 use crate::classes::{Classes, Ranking};
-use crate::inference::Wanted;
-use crate::scheduler::Answer;
-use crate::streams::{Outlet, PIECE_BYTES};
+use crate::inference::RequestedOutput;
+use crate::scheduler::RunResult;
 
-/// The most that is turned into text at once.
+/// The most text that is formatted at once.
 const TEXT_BYTES: usize = 4 << 10;
 
+/// A finished run, with what it takes to send its outputs. It holds their memory until dropped.
 pub(crate) struct Reply {
-    pub served: Arc<Served>,
+    pub loaded: Arc<LoadedModel>,
     pub id: Option<String>,
-    outputs: Vec<(Wanted, Option<Ranking>)>,
-    pub answer: Answer,
-    _lasting: Lasting,
+    outputs: Vec<(RequestedOutput, Option<Ranking>)>,
+    pub result: RunResult,
+    _buffers: RequestBuffers,
 }
 
-pub(crate) struct Output<'a> {
+/// One output, as the client asked for it.
+pub(crate) struct ReplyOutput<'a> {
     pub name: &'a str,
     pub datatype: &'static str,
     pub shape: &'a [usize],
@@ -40,79 +42,95 @@ enum Content<'a> {
     Classes(Classes<'a>),
 }
 
-/// A stretch of a body.
+/// What is sent in place of an answer whose values were refused.
+pub(crate) struct Substitute {
+    pub start: Vec<u8>,
+    /// Repeated after `start`, up to the answer's length.
+    pub filler: u8,
+}
+
+/// A stretch of a body whose length is known before its bytes are produced.
 pub(crate) struct Part<'a> {
     pub len: usize,
-    /// What `len` is at most, for any values.
-    pub most: usize,
+    /// The largest `len` that any values could give.
+    pub max_len: usize,
     pieces: Box<dyn Iterator<Item = Cow<'a, [u8]>> + Send + 'a>,
 }
 
 impl Reply {
     pub fn new(
-        served: Arc<Served>,
+        loaded: Arc<LoadedModel>,
         id: Option<String>,
-        wanted: Vec<Wanted>,
-        (answer, lasting): (Answer, Lasting),
+        requested: Vec<RequestedOutput>,
+        (result, buffers): (RunResult, RequestBuffers),
     ) -> Result<Self, Refusal> {
-        let rank = |wanted: Wanted| {
-            let scores = answer.output(wanted.position);
-            let ranking = (wanted.classes > 0).then(|| Ranking::of(scores, wanted.classes));
-            Ok((wanted, ranking.transpose()?))
+        let rank = |requested: RequestedOutput| {
+            let scores = result.output(requested.position);
+            let ranking = (requested.classes > 0).then(|| Ranking::of(scores, requested.classes));
+            Ok((requested, ranking.transpose()?))
         };
-        let outputs = wanted.into_iter().map(rank).collect::<Result<_, Refusal>>()?;
-        Ok(Self { served, id, outputs, answer, _lasting: lasting })
+        let outputs = requested.into_iter().map(rank).collect::<Result<_, Refusal>>()?;
+        Ok(Self { loaded, id, outputs, result, _buffers: buffers })
     }
 
-    /// Why the client gets a refusal in the shape of this reply. The host must not learn of it.
+    /// Why the run refused its values, if it did. The client then gets a refusal of this reply's
+    /// size, because the host must not learn of it.
     pub fn refusal(&self) -> Option<String> {
-        self.answer.fault().map(ToString::to_string)
+        self.result.fault().map(ToString::to_string)
     }
 
-    pub fn outputs(&self) -> Vec<Output<'_>> {
-        let (served, ports) = (&*self.served, &self.served.model.description().outputs);
-        let outputs = self.outputs.iter().map(|(Wanted { position, is_binary, .. }, ranking)| {
-            let view = self.answer.output(*position);
-            let (datatype, shape, content) = match ranking {
-                Some(ranking) => {
-                    let classes = Classes { ranking, scores: view, served };
-                    ("BYTES", &ranking.shape[..], Content::Classes(classes))
+    pub fn outputs(&self) -> Vec<ReplyOutput<'_>> {
+        let (loaded, ports) = (&*self.loaded, &self.loaded.model.description().outputs);
+        let outputs =
+            self.outputs.iter().map(|(RequestedOutput { position, is_binary, .. }, ranking)| {
+                let view = self.result.output(*position);
+                let (datatype, shape, content) = match ranking {
+                    Some(ranking) => {
+                        let classes = Classes { ranking, scores: view, loaded };
+                        ("BYTES", &ranking.shape[..], Content::Classes(classes))
+                    }
+                    None => (Datatype(view.dtype).into(), view.shape, Content::Numbers(view)),
+                };
+                ReplyOutput {
+                    name: &ports[*position].name,
+                    datatype,
+                    shape,
+                    is_binary: *is_binary,
+                    content,
                 }
-                None => (Datatype(view.dtype).into(), view.shape, Content::Numbers(view)),
-            };
-            Output { name: &ports[*position].name, datatype, shape, is_binary: *is_binary, content }
-        });
+            });
         outputs.collect()
     }
 
-    /// Sends `parts`. For a refusal they are made all the same, which takes the same time, and
-    /// `cover` is sent in their place, followed by as much of its filler as it takes.
+    /// Sends `parts`, or `substitute` in their place. The parts are produced in either case, so
+    /// that a refusal takes as long as an answer.
     pub async fn send(
         &self,
         parts: Vec<Part<'_>>,
-        cover: Option<(Vec<u8>, u8)>,
-        outlet: &mut Outlet,
+        substitute: Option<Substitute>,
+        writer: &mut BodyWriter,
     ) -> io::Result<()> {
         let rankings = self.outputs.iter().filter_map(|(_, ranking)| ranking.as_ref());
         let in_transit = Part::len_of(&parts).min(3 * PIECE_BYTES);
-        self.answer.charge(Bytes(rankings.map(Ranking::heap_bytes).sum::<usize>() + in_transit));
+        self.result.charge(Bytes(rankings.map(Ranking::heap_bytes).sum::<usize>() + in_transit));
 
-        let mut cover = cover.map(|(text, filler)| io::Cursor::new(text).chain(io::repeat(filler)));
+        let mut substitute = substitute
+            .map(|Substitute { start, filler }| io::Cursor::new(start).chain(io::repeat(filler)));
         for piece in parts.into_iter().flat_map(|part| part.pieces) {
             for chunk in piece.chunks(PIECE_BYTES) {
                 let mut chunk = Cow::from(chunk);
-                if let Some(cover) = &mut cover {
-                    cover.read_exact(chunk.to_mut())?;
+                if let Some(substitute) = &mut substitute {
+                    substitute.read_exact(chunk.to_mut())?;
                 }
-                outlet.write(&chunk).await?;
+                writer.write(&chunk).await?;
             }
         }
         Ok(())
     }
 }
 
-impl<'a> Output<'a> {
-    /// As the binary forms carry it.
+impl<'a> ReplyOutput<'a> {
+    /// The output's bytes, for gRPC and for REST's binary extension.
     pub fn binary(&self) -> Part<'a> {
         match self.content {
             Content::Numbers(view) => Part::bytes(view.bytes),
@@ -122,7 +140,7 @@ impl<'a> Output<'a> {
         }
     }
 
-    /// The items of a list in JSON.
+    /// The output as the items of a JSON list, without the brackets.
     pub fn json(&self) -> Part<'a> {
         match self.content {
             Content::Numbers(view) => Part::numbers(view),
@@ -137,30 +155,30 @@ impl<'a> Output<'a> {
 impl<'a> Part<'a> {
     pub fn bytes(bytes: impl Into<Cow<'a, [u8]>>) -> Self {
         let bytes = bytes.into();
-        Self { len: bytes.len(), most: bytes.len(), pieces: Box::new([bytes].into_iter()) }
+        Self { len: bytes.len(), max_len: bytes.len(), pieces: Box::new([bytes].into_iter()) }
     }
 
     /// `len` times `byte`.
     pub fn filler(byte: u8, len: usize) -> Self {
         let piece = move |start: usize| vec![byte; TEXT_BYTES.min(len - start)].into();
-        Self { len, most: len, pieces: Box::new((0..len).step_by(TEXT_BYTES).map(piece)) }
+        Self { len, max_len: len, pieces: Box::new((0..len).step_by(TEXT_BYTES).map(piece)) }
     }
 
     pub fn len_of(parts: &[Self]) -> usize {
         parts.iter().map(|part| part.len).sum()
     }
 
-    pub fn most_of(parts: &[Self]) -> usize {
-        parts.iter().map(|part| part.most).sum()
+    pub fn max_len_of(parts: &[Self]) -> usize {
+        parts.iter().map(|part| part.max_len).sum()
     }
 
     fn classes(classes: Classes<'a>, encode: fn(usize, String) -> Vec<u8>) -> Self {
         let pieces = move || classes.texts().enumerate().map(move |(n, text)| encode(n, text));
         let len = pieces().map(|piece| piece.len()).sum();
-        Self { len, most: classes.most_bytes(), pieces: Box::new(pieces().map(Cow::from)) }
+        Self { len, max_len: classes.max_bytes(), pieces: Box::new(pieces().map(Cow::from)) }
     }
 
-    /// Each takes the width of the longest of its type.
+    /// Pads each number with spaces to the width of the longest of its type.
     fn numbers(view: View<'a>) -> Self {
         let (width, count) = (json_width(view.dtype), view.len());
         let step = TEXT_BYTES / (width + 1);
@@ -176,7 +194,7 @@ impl<'a> Part<'a> {
             text.into()
         };
         let len = (count * (width + 1)).saturating_sub(1);
-        Self { len, most: len, pieces: Box::new((0..count).step_by(step).map(piece)) }
+        Self { len, max_len: len, pieces: Box::new((0..count).step_by(step).map(piece)) }
     }
 }
 

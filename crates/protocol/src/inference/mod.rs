@@ -1,4 +1,7 @@
-//! What servers and clients share of the Open Inference Protocol.
+//! The Open Inference Protocol (KServe v2), as far as servers, clients and the proxy share it.
+//!
+//! [`rest`] and [`grpc`] have its two wire formats, and [`padding`] keeps the sizes of messages
+//! from showing their values.
 
 pub mod grpc;
 pub mod padding;
@@ -10,50 +13,72 @@ use std::collections::BTreeMap;
 use cloister_graph::{
     DType, Dim, Labels, Model, Port, Preprocess, Quantization, Scalar, Scores, View,
 };
-pub use refusal::Refusal;
 use serde::{Deserialize, Serialize, Serializer};
 
-/// The most of a request that may pass without an element of a tensor.
-pub const MAX_PLAIN_BYTES: usize = 64 << 10;
-/// The length of a body's JSON, when binary tensors follow it.
-pub const JSON_LENGTH_HEADER: &str = "inference-header-content-length";
-/// On a refusal: `integrity`, `budget` or `overload`, where the status alone would not tell.
-pub const ERROR_HEADER: &str = "cloister-error";
-/// On an answer, and on a refusal for a request's values: the version of the model that ran.
-pub const VERSION_HEADER: &str = "cloister-model-version";
-pub const EXTENSIONS: [&str; 3] = ["binary_tensor_data", "classification", "model_configuration"];
+pub use refusal::Refusal;
 
+/// The most bytes of a request that are not elements of a tensor: names, shapes, parameters, and
+/// the white space between two elements.
+pub const MAX_NON_TENSOR_BYTES: usize = 64 << 10;
+/// The header with the length of a body's JSON, when binary tensors follow it.
+pub const JSON_LENGTH_HEADER: &str = "inference-header-content-length";
+/// The header that gives a refusal's cause where its status would not tell: `integrity`, `budget`
+/// or `overload`.
+pub const ERROR_HEADER: &str = "cloister-error";
+/// The header with the version of the model that ran. An answer has it, and so does a refusal of
+/// a request's values.
+pub const VERSION_HEADER: &str = "cloister-model-version";
+/// The extensions of Triton's that a server lists in its metadata.
+pub const EXTENSIONS: [&str; 3] = ["binary_tensor_data", "classification", "model_configuration"];
+/// From this magnitude on, one `f64` stands for several integers.
+const INEXACT: f64 = (1_u64 << 53) as f64;
+
+/// What a client needs to know to call a model. It is the answer to `GET /v2/models/NAME`.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct ModelMetadata {
+    /// The name under which the model is deployed.
     pub name: String,
+    /// The deployed versions, from the oldest to the newest.
     pub versions: Vec<String>,
+    /// Always `cloister`.
     pub platform: String,
+    /// The inputs, in the model's order.
     pub inputs: Vec<TensorMetadata>,
+    /// The outputs, in the model's order.
     pub outputs: Vec<TensorMetadata>,
+    /// Cloister's additions to the protocol.
     #[serde(default)]
     pub parameters: ModelParameters,
 }
 
+/// How a client prepares a model's inputs and reads its outputs.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct ModelParameters {
+    /// The name of each class, if the owner gave them.
     #[serde(default, skip_serializing_if = "Labels::is_empty")]
     pub labels: Labels,
     /// The meaning of each output that has a known one, by name.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub scores: BTreeMap<String, Scores>,
+    /// How to turn a photo into the input tensor.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub preprocess: Option<Preprocess>,
+    /// Whether the outputs are an object detector's boxes.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub boxes: bool,
+    /// The scale and zero point of each quantized input or output, by name.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub quantization: BTreeMap<String, Quantization>,
 }
 
+/// An input or an output of a model.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct TensorMetadata {
+    /// The name that requests and responses use for it.
     pub name: String,
+    /// The type of its elements.
     pub datatype: Datatype,
-    /// A length that may vary is -1.
+    /// The length of each axis, or -1 where it may vary.
     pub shape: Vec<i64>,
 }
 
@@ -69,19 +94,22 @@ pub struct TensorEntry<'a> {
     datatype: Datatype,
     shape: &'a [usize],
     #[serde(skip_serializing_if = "Option::is_none")]
-    data: Option<Elements<'a>>,
+    data: Option<JsonElements<'a>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     parameters: Option<BinarySize>,
 }
 
+/// The `parameters` of a tensor in JSON, as Triton's binary extension uses them.
 #[derive(Default, Serialize, Deserialize)]
 pub struct BinarySize {
+    /// The size of the tensor's bytes, if they follow the JSON.
     pub binary_data_size: Option<usize>,
 }
 
-pub struct Elements<'a>(pub View<'a>);
+struct JsonElements<'a>(View<'a>);
 
 impl ModelMetadata {
+    /// Describes one version of `model`, deployed as `name`.
     pub fn of(name: &str, version: u64, model: &Model) -> Self {
         let describe = |ports: &[Port]| ports.iter().map(TensorMetadata::of).collect();
         Self {
@@ -100,13 +128,14 @@ impl ModelMetadata {
         }
     }
 
+    /// The inputs as ports of a graph, so that a client can check tensors before it sends them.
     pub fn ports(&self) -> Vec<Port> {
         self.inputs.iter().map(TensorMetadata::port).collect()
     }
 }
 
 impl TensorMetadata {
-    pub fn of(port: &Port) -> Self {
+    fn of(port: &Port) -> Self {
         let len = |dim: &Dim| if let Dim::Fixed(len) = dim { *len as i64 } else { -1 };
         Self {
             name: port.name.clone(),
@@ -115,6 +144,7 @@ impl TensorMetadata {
         }
     }
 
+    /// The same tensor as a port of a graph. An axis that may vary is named `any`.
     pub fn port(&self) -> Port {
         let dim =
             |&len: &i64| usize::try_from(len).map_or_else(|_| Dim::Named("any".into()), Dim::Fixed);
@@ -127,6 +157,7 @@ impl TensorMetadata {
 }
 
 impl<'a> TensorEntry<'a> {
+    /// An entry with only the name, the type and the shape.
     pub fn without_data(name: &'a str, view: View<'a>) -> Self {
         Self {
             name,
@@ -137,18 +168,19 @@ impl<'a> TensorEntry<'a> {
         }
     }
 
+    /// An entry with the elements as a flat JSON list.
     pub fn with_data(name: &'a str, view: View<'a>) -> Self {
-        Self { data: Some(Elements(view)), ..Self::without_data(name, view) }
+        Self { data: Some(JsonElements(view)), ..Self::without_data(name, view) }
     }
 
-    /// Its bytes are to follow the JSON.
+    /// An entry that announces the tensor's bytes, which the caller sends after the JSON.
     pub fn binary(name: &'a str, view: View<'a>) -> Self {
         let parameters = Some(BinarySize { binary_data_size: Some(view.bytes.len()) });
         Self { parameters, ..Self::without_data(name, view) }
     }
 }
 
-impl Serialize for Elements<'_> {
+impl Serialize for JsonElements<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let values = self.0.values();
         match self.0.dtype {
@@ -188,4 +220,24 @@ impl TryFrom<String> for Datatype {
             DType::ALL.map(Self).into_iter().find(|&datatype| <&str>::from(datatype) == name);
         known.ok_or_else(|| format!("datatype {name:?} is not supported; see the model's metadata"))
     }
+}
+
+/// The reason for refusing a request that is over [`MAX_NON_TENSOR_BYTES`].
+pub fn too_much_non_tensor_data() -> String {
+    format!("over {MAX_NON_TENSOR_BYTES} bytes are not tensor data")
+}
+
+/// Whether `dtype` holds `value`. A float may be rounded, but not to infinity.
+fn fits(value: Scalar, dtype: DType) -> bool {
+    if dtype.is_float() {
+        let mut stored = [0; 8];
+        dtype.write(&mut stored, 0, value);
+        return dtype.read(&stored, 0).real().is_finite() || !value.real().is_finite();
+    }
+    let [min, max] = dtype.range().map(Scalar::whole);
+    let is_whole = match value {
+        Scalar::Real(real) => real.fract() == 0.0 && real.abs() < INEXACT,
+        Scalar::Whole(_) => true,
+    };
+    is_whole && (min..=max).contains(&value.whole())
 }

@@ -7,14 +7,15 @@ use cloister_net::connection::keep_literal;
 const HEADER: &str = "cloister-padding";
 /// A head is padded to a multiple of this. HPACK writes the length of a shorter value in one byte.
 const HEAD_STEP: usize = 127;
-/// The body of a refusal is padded to a multiple of this, and no answer is shorter.
+/// The body of a refusal is padded to a multiple of this, and no answer is shorter than this.
 pub const BODY_STEP: usize = 256;
-/// The most of a head or a body that the reason for refusing a run's values takes.
+/// The most bytes that the reason takes when a run refuses its values. It must fit in the padding
+/// of the answer that it replaces.
 const REASON_BYTES: usize = 120;
 /// The characters that HPACK's Huffman code writes in 5, 6, 7 and 8 bits (RFC 7541, appendix B).
 const CODES: [&[u8]; 4] =
     [b"012aceiost", b" %-./3456789=A_bdfghlmnpru", b":BCDEFGHIJKLMNOPQRSTUVWYjkqvwxyz", b"&*,;XZ"];
-/// The others that are common in a reason, each with its bits.
+/// Other characters that are common in reasons, with their sizes in bits.
 const LONG_CODES: [(&[u8], usize); 2] = [(b"!\"()?", 10), (b"'+|", 11)];
 
 /// The most characters that an element takes in JSON.
@@ -27,8 +28,8 @@ pub fn json_width(dtype: DType) -> usize {
     }
 }
 
-/// Makes heads with the same header names equally long on the wire, if their values take less than
-/// [`HEAD_STEP`]. `status` is `None` for trailers.
+/// Adds a padding header, so that heads with the same header names are equally long on the wire as
+/// long as their values take at most 127 bytes. `status` is `None` for trailers.
 pub fn pad_head(headers: &mut HeaderMap, status: Option<StatusCode>, version: Version) {
     let values = headers.values().map(HeaderValue::as_bytes);
     let len: usize = match version {
@@ -44,12 +45,13 @@ pub fn pad_head(headers: &mut HeaderMap, status: Option<StatusCode>, version: Ve
     keep_literal(headers);
 }
 
-/// Whether [`pad_head`] knows what `byte` takes.
-pub fn is_measurable(byte: u8) -> bool {
+/// Whether [`pad_head`] knows how many bits `byte` takes in HPACK.
+pub(super) fn is_measurable(byte: u8) -> bool {
     huffman_bits(byte).is_some()
 }
 
-/// As much of the end of `reason` as fits an answer's padding, once `encoded_len` has measured it.
+/// Cuts the start off `reason` until it fits in an answer's padding. `encoded_len` gives the size
+/// of a text on the wire.
 pub fn shortened(reason: &str, encoded_len: impl Fn(&str) -> usize) -> String {
     let ends = reason.char_indices().rev().take(2 * REASON_BYTES).map(|(start, _)| match start {
         0 => reason.to_owned(),
@@ -58,7 +60,7 @@ pub fn shortened(reason: &str, encoded_len: impl Fn(&str) -> usize) -> String {
     ends.filter(|end| encoded_len(end) <= REASON_BYTES).last().unwrap_or_default()
 }
 
-/// The bytes of a header's value in HTTP/2.
+/// The size of a header's value in HTTP/2, after HPACK's Huffman coding.
 pub fn huffman_len(value: &[u8]) -> usize {
     value.iter().map(|&byte| huffman_bits(byte).unwrap_or(16)).sum::<usize>().div_ceil(8)
 }

@@ -9,37 +9,39 @@ use axum::extract::Extension;
 use axum::http::{HeaderMap, Version};
 use axum::response::Response;
 use cloister_protocol::inference::Refusal;
-use cloister_protocol::inference::grpc::{PREFIX_BYTES, malformed, refuse, respond, status};
+use cloister_protocol::inference::grpc::{
+    MessageReader, PREFIX_BYTES, malformed, message_len, refuse, respond, status, stream_failure,
+    timeout,
+};
 use cloister_protocol::inference::padding::pad_head;
 
-use super::request::Incoming;
-use super::response;
+use super::{request, response};
+use crate::body::{BodyReader, BodyWriter, PIECE_BYTES};
 use crate::caller::Caller;
 use crate::listening::{OpenStream, until};
-use crate::monitoring::Visit;
+use crate::monitoring::RequestTracker;
 use crate::reply::Reply;
-use crate::streams::{Intake, Outlet, PIECE_BYTES};
 
 pub(super) async fn unary(
     Extension(caller): Extension<Caller>,
     headers: HeaderMap,
     body: Body,
 ) -> Response {
-    let (mut visit, mut body) = (caller.shared.metrics.visit(), Intake::new(body));
+    let (mut tracker, mut body) = (caller.shared.metrics.track(), BodyReader::new(body));
     let work = async {
-        answer(&caller, &headers, &mut Incoming::begin(&mut body).await?, &mut visit).await
+        answer(&caller, &headers, &mut MessageReader::begin(&mut body).await?, &mut tracker).await
     };
-    match within(&headers, work).await {
+    match within_call_deadline(&headers, work).await {
         Ok(reply) => {
-            let (outlet, body) = Outlet::new();
+            let (writer, body) = BodyWriter::new();
             let mut answer = respond(body);
-            answer.headers_mut().insert("server-timing", visit.answered(&reply));
+            answer.headers_mut().insert("server-timing", tracker.answered(&reply));
             pad_head(answer.headers_mut(), None, Version::HTTP_2);
-            tokio::spawn(response::send_alone(reply, outlet));
+            tokio::spawn(response::send_unary(reply, writer));
             answer
         }
         Err(refusal) => {
-            visit.refused(&refusal);
+            tracker.refused(&refusal);
             refuse(&refusal)
         }
     }
@@ -50,29 +52,29 @@ pub(super) async fn stream(
     headers: HeaderMap,
     body: Body,
 ) -> Response {
-    let open = match caller.admit(&headers).and_then(|_| OpenStream::new(caller.clone())) {
+    let open = match caller.authorize(&headers).and_then(|_| OpenStream::new(caller.clone())) {
         Ok(open) => open,
         Err(refusal) => return refuse(&refusal),
     };
-    let (mut outlet, response) = Outlet::new();
+    let (mut writer, response) = BodyWriter::new();
     tokio::spawn(async move {
-        let closed = outlet.closed();
-        let work = converse(&caller, &headers, (Intake::new(body), open), &mut outlet);
+        let closed = writer.closed();
+        let work = serve_stream(&caller, &headers, (BodyReader::new(body), open), &mut writer);
         let ended = tokio::select! {
             () = closed => return Ok(()),
-            ended = within(&headers, work) => ended,
+            ended = within_call_deadline(&headers, work) => ended,
         };
-        outlet.resume();
-        outlet.end_with(status(ended.err().as_ref())).await
+        writer.restart_deadline();
+        writer.end_with(status(ended.err().as_ref())).await
     });
     respond(response)
 }
 
-async fn converse(
+async fn serve_stream(
     caller: &Caller,
     headers: &HeaderMap,
-    (mut body, open): (Intake, OpenStream),
-    outlet: &mut Outlet,
+    (mut body, open): (BodyReader, OpenStream),
+    writer: &mut BodyWriter,
 ) -> Result<(), Refusal> {
     let mut draining = caller.shared.draining.subscribe();
     loop {
@@ -85,28 +87,31 @@ async fn converse(
         if !has_more {
             return Ok(());
         }
-        body.resume();
-        // In a box, so that an idle stream does not keep the memory for it.
-        Box::pin(next_message(caller, headers, &mut body, outlet)).await?;
+        body.restart_deadline();
+        // The future is boxed so that an idle stream does not keep its memory.
+        Box::pin(next_message(caller, headers, &mut body, writer)).await?;
     }
 }
 
-/// Later messages may fill the stream's window until this one is answered. Most clients send none,
-/// so a short message is set aside, and takes room for that window only if another follows it.
+/// Answers the next message of a stream.
+///
+/// Later messages may fill the stream's flow-control window meanwhile, and that memory must be
+/// reserved. Most clients send none. So a short message is copied aside, and the window is reserved
+/// only if another message follows it.
 async fn next_message(
     caller: &Caller,
     headers: &HeaderMap,
-    body: &mut Intake,
-    outlet: &mut Outlet,
+    body: &mut BodyReader,
+    writer: &mut BodyWriter,
 ) -> Result<(), Refusal> {
     let with_window = async || match caller.buffer(usize::MAX) {
         Some(_window) => pending().await,
         None => Refusal::overloaded(),
     };
     let prefix = body.peek(PREFIX_BYTES).await.map_err(|_| malformed())?;
-    let len = cloister_protocol::inference::grpc::message_len(prefix).ok_or_else(malformed)?;
+    let len = message_len(prefix).ok_or_else(malformed)?;
     if len > PIECE_BYTES {
-        return exchange(caller, headers, body, with_window(), outlet).await;
+        return answer_in_stream(caller, headers, body, with_window(), writer).await;
     }
     let mut message = vec![0; len];
     body.fill(&mut message).await.map_err(|_| malformed())?;
@@ -114,71 +119,57 @@ async fn next_message(
         let Ok(true) = body.has_more().await else { return pending().await };
         with_window().await
     };
-    exchange(caller, headers, &mut Intake::new(message.into()), ahead, outlet).await
+    answer_in_stream(caller, headers, &mut BodyReader::new(message.into()), ahead, writer).await
 }
 
-/// Answers the message at the start of `body`, or refuses it if `refused` ends first.
-async fn exchange(
+/// Answers the message at the start of `body`, or refuses it if `refused` completes first.
+async fn answer_in_stream(
     caller: &Caller,
     headers: &HeaderMap,
-    body: &mut Intake,
+    body: &mut BodyReader,
     refused: impl Future<Output = Refusal>,
-    outlet: &mut Outlet,
+    writer: &mut BodyWriter,
 ) -> Result<(), Refusal> {
-    let (mut visit, mut refused) = (caller.shared.metrics.visit(), pin!(refused));
-    let mut incoming = Incoming::begin(body).await?;
+    let (mut tracker, mut refused) = (caller.shared.metrics.track(), pin!(refused));
+    let mut message = MessageReader::begin(body).await?;
     let answered = tokio::select! {
         biased;
-        answered = answer(caller, headers, &mut incoming, &mut visit) => answered,
+        answered = answer(caller, headers, &mut message, &mut tracker) => answered,
         refusal = &mut refused => Err(refusal),
     };
-    outlet.resume();
+    writer.restart_deadline();
     let sent = match answered {
         Ok(reply) => {
-            visit.answered(&reply);
-            response::send_in_stream(reply, outlet).await
+            tracker.answered(&reply);
+            response::send_in_stream(reply, writer).await
         }
         Err(refusal) => {
-            visit.refused(&refusal);
-            let id = incoming.skip().await?;
-            outlet
-                .write(&cloister_protocol::inference::grpc::stream_failure(id, refusal.message))
-                .await
+            tracker.refused(&refusal);
+            let id = message.skip().await?;
+            writer.write(&stream_failure(id, refusal.message)).await
         }
     };
-    sent.and(outlet.flush().await).map_err(Refusal::unavailable)
+    sent.and(writer.flush().await).map_err(Refusal::unavailable)
 }
 
 async fn answer(
     caller: &Caller,
     headers: &HeaderMap,
-    incoming: &mut Incoming<'_>,
-    visit: &mut Visit,
+    message: &mut MessageReader<'_, BodyReader>,
+    tracker: &mut RequestTracker,
 ) -> Result<Reply, Refusal> {
-    let (admitted, place) = (caller.admit(headers)?, caller.enter(Some(incoming.left())));
-    let (account, request) = incoming.read(place, &admitted, visit).await?;
-    account.run(request, visit).await
+    let (authorized, admission) =
+        (caller.authorize(headers)?, caller.enter(Some(message.remaining())));
+    let (memory, request) = request::read(message, admission, &authorized, tracker).await?;
+    memory.run(request, tracker).await
 }
 
 /// Gives up at the call's deadline, if it has one.
-async fn within<T>(
+async fn within_call_deadline<T>(
     headers: &HeaderMap,
     work: impl Future<Output = Result<T, Refusal>>,
 ) -> Result<T, Refusal> {
-    let limit = headers.get("grpc-timeout").and_then(|value| {
-        let (count, unit) = value.to_str().ok()?.split_at_checked(value.len().checked_sub(1)?)?;
-        let units = [
-            ("H", 3_600_000_000_000),
-            ("M", 60_000_000_000),
-            ("S", 1_000_000_000),
-            ("m", 1_000_000),
-            ("u", 1000),
-            ("n", 1),
-        ];
-        Duration::from_nanos(units.iter().find(|(name, _)| *name == unit)?.1)
-            .checked_mul(count.parse().ok()?)
-    });
-    tokio::time::timeout(limit.unwrap_or(Duration::MAX), work)
+    tokio::time::timeout(timeout(headers).unwrap_or(Duration::MAX), work)
         .await
         .unwrap_or_else(|_| Err(Refusal::late()))
 }

@@ -7,78 +7,82 @@ use axum::http::{HeaderMap, Version};
 use axum::response::Response;
 use cloister_graph::{Bytes, Model};
 use cloister_protocol::inference::rest::scanner::{Scanner, invalid};
-use cloister_protocol::inference::rest::{Input, check_uncompressed, length};
+use cloister_protocol::inference::rest::{JsonInput, check_uncompressed, length_header};
 use cloister_protocol::inference::{JSON_LENGTH_HEADER, Refusal};
 
-use super::request::{self, Draft, Lengths};
+use super::request::{self, BodyLengths, ParsedRequest};
 use super::response;
-use crate::caller::{Caller, Target};
-use crate::inference::Account;
-use crate::monitoring::Visit;
+use crate::body::{BodyReader, PIECE_BYTES};
+use crate::caller::{Caller, ModelRef};
+use crate::inference::InputMemory;
+use crate::monitoring::RequestTracker;
 use crate::reply::Reply;
-use crate::streams::{Intake, PIECE_BYTES};
 
-/// JSON up to this size is looked at for a deadline before the request waits for memory.
+/// JSON up to this size is searched for a deadline before the request waits for memory.
 const EARLY_BYTES: usize = 4 << 10;
 
 pub(super) async fn infer(
     Extension(caller): Extension<Caller>,
-    Path(target): Path<Target>,
+    Path(target): Path<ModelRef>,
     version: Version,
     headers: HeaderMap,
     body: Body,
 ) -> Response {
-    let (mut visit, mut body) = (caller.shared.metrics.visit(), Intake::new(body));
-    match answer(&caller, &target, (version, &headers, &mut body), &mut visit).await {
-        Ok(reply) => response::of(reply, visit, version),
+    let (mut tracker, mut body) = (caller.shared.metrics.track(), BodyReader::new(body));
+    match answer(&caller, &target, (version, &headers, &mut body), &mut tracker).await {
+        Ok(reply) => response::of(reply, tracker, version),
         Err(refusal) => {
-            visit.refused(&refusal);
+            tracker.refused(&refusal);
             body.discard_until(caller.shared.clone().cutting());
             refusal.into_padded_response(version)
         }
     }
 }
 
-/// Whether `json` is a valid head of a request for `model`. It lets the parser be fuzzed without a socket.
+/// Whether `json` is the valid JSON part of a request for `model` that fits `budget`. This lets the
+/// parser be fuzzed without a socket.
 pub fn accepts(mut json: &[u8], model: &Model, budget: Bytes) -> bool {
-    let (mut scanner, lengths) = (Scanner::default(), Lengths { json: json.len(), binary: 0 });
+    let (mut scanner, lengths) = (Scanner::default(), BodyLengths { json: json.len(), binary: 0 });
     let parse = || {
-        while let Some(input) = scanner.feed::<Input>(&mut json)? {
+        while let Some(input) = scanner.feed::<JsonInput>(&mut json)? {
             scanner.begin(request::expected(&input, model, scanner.inputs(), lengths)?.0);
         }
-        Ok::<_, Refusal>((scanner.tensor_bytes(), Draft::of(scanner, model)?))
+        Ok::<_, Refusal>((scanner.tensor_bytes(), ParsedRequest::of(scanner, model)?))
     };
-    parse().is_ok_and(|(held, draft)| {
-        held.saturating_add(draft.bytes_to_come()) <= budget.0 && draft.makes_tensors()
+    parse().is_ok_and(|(held, parsed)| {
+        held.saturating_add(parsed.bytes_to_come()) <= budget.0 && parsed.makes_tensors()
     })
 }
 
 async fn answer(
     caller: &Caller,
-    target: &Target,
-    (version, headers, body): (Version, &HeaderMap, &mut Intake),
-    visit: &mut Visit,
+    target: &ModelRef,
+    (version, headers, body): (Version, &HeaderMap, &mut BodyReader),
+    tracker: &mut RequestTracker,
 ) -> Result<Reply, Refusal> {
-    let admitted = caller.admit(headers)?;
-    visit.model = admitted.find(target)?.deployed.name.clone();
+    let authorized = caller.authorize(headers)?;
+    tracker.model = authorized.find(target)?.deployed.name.clone();
     check_uncompressed(headers)?;
-    let (mut whole, stated) =
-        (length(headers, CONTENT_LENGTH.as_str())?, length(headers, JSON_LENGTH_HEADER)?);
+    let (mut whole, stated) = (
+        length_header(headers, CONTENT_LENGTH.as_str())?,
+        length_header(headers, JSON_LENGTH_HEADER)?,
+    );
     let unread = (version == Version::HTTP_2).then_some(whole.unwrap_or(usize::MAX));
-    let place = caller.enter(unread).ok_or_else(Refusal::overloaded)?;
-    let served = admitted.open(target).await?;
-    let (model, mut account) = (served.model.description(), Account::new(place, served.clone()));
+    let admission = caller.enter(unread).ok_or_else(Refusal::overloaded)?;
+    let loaded = authorized.open(target).await?;
+    let (model, mut memory) =
+        (loaded.model.description(), InputMemory::new(admission, loaded.clone()));
 
     if whole.is_none() {
-        // Or each small body without a length would claim the most that the model can take.
+        // Otherwise each small body without a length would claim the most that the model can take.
         let seen = body.peek(EARLY_BYTES).await.map_err(invalid)?.len();
         whole = Some(seen).filter(|seen| *seen < EARLY_BYTES);
     }
     if let Some(len @ ..=EARLY_BYTES) = stated.or(whole) {
         let head = body.peek(len).await.map_err(invalid)?;
-        visit.limit(head.get(..len).and_then(request::timeout));
+        tracker.set_timeout(head.get(..len).and_then(request::timeout));
     }
-    let lengths = Lengths {
+    let lengths = BodyLengths {
         json: stated.or(whole).unwrap_or(usize::MAX),
         binary: stated.map_or(0, |json| whole.map_or(usize::MAX, |all| all.saturating_sub(json))),
     };
@@ -88,24 +92,24 @@ async fn answer(
         let piece = body.take(left.min(PIECE_BYTES)).await.map_err(invalid)?;
         let (mut text, before) = (&piece[..], scanner.tensor_bytes());
         left = if text.is_empty() { 0 } else { left - text.len() };
-        while let Some(input) = scanner.feed::<Input>(&mut text)? {
+        while let Some(input) = scanner.feed::<JsonInput>(&mut text)? {
             let (expected, bounds) = request::expected(&input, model, scanner.inputs(), lengths)?;
-            account.hold_plain(scanner.plain_bytes())?;
-            visit.in_time(account.open(bounds)).await??;
+            memory.reserve_non_tensor(scanner.non_tensor_bytes())?;
+            tracker.before_deadline(memory.reserve(bounds)).await??;
             scanner.begin(expected);
         }
-        account.hold_plain(scanner.plain_bytes())?;
-        visit.in_time(account.charge(scanner.tensor_bytes() - before)).await??;
+        memory.reserve_non_tensor(scanner.non_tensor_bytes())?;
+        tracker.before_deadline(memory.charge(scanner.tensor_bytes() - before)).await??;
         if left > 0 {
             // Other connections get a turn between the pieces of a long text.
             tokio::task::yield_now().await;
         }
     }
-    let draft = Draft::of(scanner, model)?;
-    visit.limit(draft.request.timeout);
-    let more = draft.bytes_to_come();
-    visit.in_time(account.open([more; 2])).await??;
-    visit.in_time(account.charge(more)).await??;
-    let request = draft.complete(model, body, &mut account).await?;
-    account.run(request, visit).await
+    let parsed = ParsedRequest::of(scanner, model)?;
+    tracker.set_timeout(parsed.request.timeout);
+    let more = parsed.bytes_to_come();
+    tracker.before_deadline(memory.reserve([more; 2])).await??;
+    tracker.before_deadline(memory.charge(more)).await??;
+    let request = parsed.complete(model, body, &mut memory).await?;
+    memory.run(request, tracker).await
 }

@@ -12,22 +12,23 @@ use axum::http::{HeaderMap, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
+use cloister_protocol::inference::grpc::SERVICE;
 use cloister_protocol::inference::{EXTENSIONS, ModelMetadata, Refusal, TensorMetadata};
 use serde_json::{Value, json};
 
-use crate::caller::{Caller, Target};
-use crate::streams::Intake;
-use crate::{Shared, grpc};
+use crate::body::BodyReader;
+use crate::caller::{Caller, ModelRef};
+use crate::{ServerState, grpc};
 
 pub use infer::accepts;
 
-pub(crate) fn health() -> Router<Arc<Shared>> {
+pub(crate) fn health() -> Router<Arc<ServerState>> {
     Router::new()
         .route("/v2/health/live", get(async || Json(json!({"live": true}))))
         .route("/v2/health/ready", get(server_ready))
 }
 
-pub(crate) fn router(shared: &Arc<Shared>) -> Router {
+pub(crate) fn router(shared: &Arc<ServerState>) -> Router {
     let mut router = health()
         .with_state(shared.clone())
         .route("/v2", get(server_metadata))
@@ -42,7 +43,7 @@ pub(crate) fn router(shared: &Arc<Shared>) -> Router {
             .route(&format!("{model}/infer"), post(infer::infer));
     }
     let unknown = async |url: Uri, body| {
-        if url.path().starts_with(cloister_protocol::inference::grpc::SERVICE) {
+        if url.path().starts_with(SERVICE) {
             return grpc::unimplemented();
         }
         refuse(
@@ -62,7 +63,7 @@ pub(crate) fn router(shared: &Arc<Shared>) -> Router {
 }
 
 fn refuse(body: Body, status: StatusCode, message: &str) -> Response {
-    Intake::new(body).discard();
+    BodyReader::new(body).discard();
     Refusal::new(status, message).into_response()
 }
 
@@ -72,17 +73,17 @@ async fn server_metadata() -> Json<Value> {
     )
 }
 
-async fn server_ready(State(shared): State<Arc<Shared>>) -> Response {
+async fn server_ready(State(shared): State<Arc<ServerState>>) -> Response {
     let ready = shared.is_ready();
     readiness(ready, json!({"ready": ready}))
 }
 
 async fn model_ready(
     Extension(caller): Extension<Caller>,
-    Path(target): Path<Target>,
+    Path(target): Path<ModelRef>,
     headers: HeaderMap,
 ) -> Result<Response, Refusal> {
-    let ready = caller.admit(&headers)?.is_ready(&target).await?;
+    let ready = caller.authorize(&headers)?.is_ready(&target).await?;
     Ok(readiness(ready, json!({"name": target.name, "ready": ready})))
 }
 
@@ -93,33 +94,36 @@ fn readiness(ready: bool, body: Value) -> Response {
 
 async fn model_metadata(
     Extension(caller): Extension<Caller>,
-    Path(target): Path<Target>,
+    Path(target): Path<ModelRef>,
     headers: HeaderMap,
 ) -> Result<Response, Refusal> {
-    Ok(response::of_metadata(caller.admit(&headers)?.metadata(&target).await?))
+    Ok(response::of_metadata(caller.authorize(&headers)?.metadata(&target).await?))
 }
 
 async fn model_config(
     Extension(caller): Extension<Caller>,
-    Path(target): Path<Target>,
+    Path(target): Path<ModelRef>,
     headers: HeaderMap,
 ) -> Result<Json<Value>, Refusal> {
     let ModelMetadata { name, platform, inputs, outputs, .. } =
-        caller.admit(&headers)?.metadata(&target).await?;
-    let describe = |TensorMetadata { name, datatype, shape }| json!({"name": name, "data_type": format!("TYPE_{}", <&str>::from(datatype)), "dims": shape, "format": "FORMAT_NONE"});
+        caller.authorize(&headers)?.metadata(&target).await?;
+    let describe = |TensorMetadata { name, datatype, shape }| {
+        let data_type = format!("TYPE_{}", <&str>::from(datatype));
+        json!({"name": name, "data_type": data_type, "dims": shape, "format": "FORMAT_NONE"})
+    };
     let [input, output] =
         [inputs, outputs].map(|ports| Vec::from_iter(ports.into_iter().map(describe)));
-    Ok(Json(
-        json!({"name": name, "platform": platform, "max_batch_size": 0, "input": input, "output": output}),
-    ))
+    Ok(Json(json!({
+        "name": name, "platform": platform, "max_batch_size": 0, "input": input, "output": output
+    })))
 }
 
 async fn names(
     Extension(caller): Extension<Caller>,
     headers: HeaderMap,
 ) -> Result<Json<Value>, Refusal> {
-    caller.admit(&headers)?;
-    Ok(Json(json!({"models": caller.shared.terms().deployment.model_names()})))
+    caller.authorize(&headers)?;
+    Ok(Json(json!({"models": caller.shared.active().deployment.model_names()})))
 }
 
 async fn index(
@@ -127,8 +131,11 @@ async fn index(
     headers: HeaderMap,
     body: Body,
 ) -> Result<Json<Value>, Refusal> {
-    Intake::new(body).discard();
-    let admitted = caller.admit(&headers)?;
-    let entries = admitted.slots().iter().map(|slot| json!({"name": slot.deployed.name, "version": slot.deployed.version.to_string(), "state": slot.state_name()}));
+    BodyReader::new(body).discard();
+    let authorized = caller.authorize(&headers)?;
+    let entries = authorized.slots().iter().map(|slot| {
+        let version = slot.deployed.version.to_string();
+        json!({"name": slot.deployed.name, "version": version, "state": slot.state_name()})
+    });
     Ok(Json(entries.collect()))
 }

@@ -7,11 +7,12 @@ use cloister_protocol::inference::padding::{BODY_STEP, pad_head, shortened};
 use cloister_protocol::inference::{JSON_LENGTH_HEADER, ModelMetadata, VERSION_HEADER};
 use serde_json::{Value, json};
 
-use crate::monitoring::Visit;
-use crate::reply::{Output, Part, Reply};
-use crate::streams::Outlet;
+use crate::body::BodyWriter;
+use crate::monitoring::RequestTracker;
+use crate::reply::{Part, Reply, ReplyOutput, Substitute};
 
-pub(super) fn of(reply: Reply, mut visit: Visit, version: Version) -> Response {
+/// The response to a request that has run. A task of its own sends the body.
+pub(super) fn of(reply: Reply, mut tracker: RequestTracker, version: Version) -> Response {
     let (len, json_len) = {
         let (json, binary) = parts(&reply);
         (Part::len_of(&json) + Part::len_of(&binary), Part::len_of(&json))
@@ -20,35 +21,35 @@ pub(super) fn of(reply: Reply, mut visit: Visit, version: Version) -> Response {
     let status = if refusal.is_some() { StatusCode::BAD_REQUEST } else { StatusCode::OK };
     let is_json = !is_binary || refusal.is_some();
 
-    let (mut outlet, body) = Outlet::new();
+    let (mut writer, body) = BodyWriter::new();
     let mut response = (status, body).into_response();
     let headers = response.headers_mut();
     let kind = if is_json { "application/json" } else { "application/octet-stream" };
     headers.insert(CONTENT_TYPE, HeaderValue::from_static(kind));
     headers.insert(CONTENT_LENGTH, len.into());
-    headers.insert(VERSION_HEADER, reply.served.version.into());
-    headers.insert("server-timing", visit.answered(&reply));
+    headers.insert(VERSION_HEADER, reply.loaded.version.into());
+    headers.insert("server-timing", tracker.answered(&reply));
     if is_binary {
         headers.insert(JSON_LENGTH_HEADER, if is_json { len } else { json_len }.into());
     }
     pad_head(headers, Some(status), version);
 
-    let cover = refusal.map(|reason| {
+    let substitute = refusal.map(|reason| {
         let reason = shortened(&reason, |text| json!(text).to_string().len());
-        (json!({"error": reason}).to_string().into(), b' ')
+        Substitute { start: json!({"error": reason}).to_string().into(), filler: b' ' }
     });
     // If it fails, the client has gone or stalled, and there is nobody to tell.
     tokio::spawn(async move {
         let (mut whole, binary) = parts(&reply);
         whole.extend(binary);
-        reply.send(whole, cover, &mut outlet).await?;
+        reply.send(whole, substitute, &mut writer).await?;
         drop(reply);
-        outlet.flush().await
+        writer.flush().await
     });
     response
 }
 
-/// A model's labels may take megabytes, so no copy of them is made.
+/// Streams a model's metadata. Its labels may take megabytes, so no copy of them is made.
 pub(super) fn of_metadata(mut metadata: ModelMetadata) -> Response {
     let labels = std::mem::take(&mut metadata.parameters.labels);
     if labels.is_empty() {
@@ -56,44 +57,46 @@ pub(super) fn of_metadata(mut metadata: ModelMetadata) -> Response {
     }
     let mut head = json!(metadata);
     let parameters = head.as_object_mut().and_then(|fields| fields.shift_remove("parameters"));
-    let start = opened(&head, "parameters") + &opened(&parameters.unwrap_or_default(), "labels");
-    let (mut outlet, body) = Outlet::new();
+    let start =
+        open_field(&head, "parameters") + &open_field(&parameters.unwrap_or_default(), "labels");
+    let (mut writer, body) = BodyWriter::new();
     tokio::spawn(async move {
-        outlet.write(start.as_bytes()).await?;
+        writer.write(start.as_bytes()).await?;
         for (number, label) in labels.iter().enumerate() {
             let before = if number == 0 { '[' } else { ',' };
-            outlet.write(format!("{before}{}", json!(label)).as_bytes()).await?;
+            writer.write(format!("{before}{}", json!(label)).as_bytes()).await?;
         }
-        outlet.write(b"]}}").await?;
-        outlet.flush().await
+        writer.write(b"]}}").await?;
+        writer.flush().await
     });
     ([(CONTENT_TYPE, "application/json")], body).into_response()
 }
 
-/// The JSON, and the binary tensors.
+/// Returns the parts of the JSON, and those of the binary tensors.
 fn parts(reply: &Reply) -> (Vec<Part<'_>>, Vec<Part<'_>>) {
     let mut head =
-        json!({"model_name": reply.served.name, "model_version": reply.served.version.to_string()});
+        json!({"model_name": reply.loaded.name, "model_version": reply.loaded.version.to_string()});
     reply.id.as_ref().inspect(|id| head["id"] = json!(id));
-    let (mut json, mut binary) = (vec![text(opened(&head, "outputs") + "[")], Vec::new());
+    let (mut json, mut binary) = (vec![text(open_field(&head, "outputs") + "[")], Vec::new());
     for (number, output) in reply.outputs().into_iter().enumerate() {
-        let Output { name, datatype, shape, .. } = output;
+        let ReplyOutput { name, datatype, shape, .. } = output;
         let head = json!({"name": name, "datatype": datatype, "shape": shape});
         json.extend((number > 0).then(|| text(",".into())));
         if output.is_binary {
             let bytes = output.binary();
-            let sized =
-                |len| format!("{}{{\"binary_data_size\":{len}}}}}", opened(&head, "parameters"));
+            let sized = |len| {
+                format!("{}{{\"binary_data_size\":{len}}}}}", open_field(&head, "parameters"))
+            };
             let mut entry = text(sized(bytes.len));
-            entry.most = sized(bytes.most).len();
+            entry.max_len = sized(bytes.max_len).len();
             json.push(entry);
             binary.push(bytes);
         } else {
-            json.extend([text(opened(&head, "data") + "["), output.json(), text("]}".into())]);
+            json.extend([text(open_field(&head, "data") + "["), output.json(), text("]}".into())]);
         }
     }
     json.push(text("]}".into()));
-    let whole = (Part::most_of(&json) + Part::most_of(&binary)).max(BODY_STEP);
+    let whole = (Part::max_len_of(&json) + Part::max_len_of(&binary)).max(BODY_STEP);
     json.push(Part::filler(b' ', whole - Part::len_of(&json) - Part::len_of(&binary)));
     (json, binary)
 }
@@ -102,8 +105,8 @@ fn text<'a>(text: String) -> Part<'a> {
     Part::bytes(text.into_bytes())
 }
 
-/// `object` without its end, and with one more field whose value is to follow.
-fn opened(object: &Value, field: &str) -> String {
+/// The text of `object` without its closing brace, and with the key of one more field.
+fn open_field(object: &Value, field: &str) -> String {
     let text = object.to_string();
     let comma = if text == "{}" { "" } else { "," };
     format!("{}{comma}\"{field}\":", &text[..text.len() - 1])

@@ -1,16 +1,19 @@
-//! The requests of many models, in one budget and on a few cores.
+//! Runs the requests of many models within one memory budget, on a few cores.
 //!
 //! ```text
-//! enter ──▶ claim ─────────▶ run ───────────────────────────────────────▶ answer
-//! a place   memory for the   waits its turn for a core and a pool; others   holds its outputs'
-//!           inputs, in turn  that wait for the same plan go along           memory until dropped
+//! enter ──────▶ claim ─────────▶ run ─────────────────────────────▶ RunResult
+//! a place in    memory for the   waits for a core and a pool, and   holds the outputs'
+//! the queue     inputs, in turn  is batched with like requests      memory until dropped
 //! ```
 //!
-//! `queue` decides who goes next, `ledger` and `holdings` know where the memory is, and `worker` does
-//! the running.
+//! `queue` decides who goes next, `memory` and `allocations` track where the budget is, `plans`
+//! caches plans, and `worker` runs them.
+//!
+//! The *allowance* is the 16 MiB that the process may take beyond its budget. The *reserve* is the
+//! part of the budget that is set aside for the buffers of connections.
 
-mod holdings;
-mod ledger;
+mod allocations;
+mod memory;
 mod plans;
 mod queue;
 #[cfg(test)]
@@ -25,13 +28,16 @@ use cloister_engine::{Error, Isa, Memory, Model, Pool, Signature};
 use cloister_graph::{Bytes, Tensor, View};
 use cloister_kernels::ThreadPool;
 use cloister_vault::Digest;
-use queue::{Job, Queue};
 use tokio::sync::{Notify, oneshot};
 
+use self::queue::{Job, Queue};
+
+/// The server's [`Capacity`](crate::Capacity), and the reserve that follows from it.
 #[derive(Clone)]
-pub struct Limits {
+pub(crate) struct Limits {
     pub budget: Bytes,
-    /// Of the budget, what is left to [`Reservation`]s unless a request cannot run without it.
+    /// The part of the budget that is left to [`Reservation`]s, unless a request cannot run without
+    /// it.
     pub reserve: Bytes,
     pub threads: usize,
     /// The most requests that wait, beside one for each thread.
@@ -40,53 +46,61 @@ pub struct Limits {
     pub memory: Option<Arc<dyn Memory>>,
 }
 
-/// Its threads end when it is dropped.
-pub struct Scheduler(Arc<Shared>);
+/// The queue and its worker threads, which end when this is dropped.
+pub(crate) struct Scheduler(Arc<SchedulerState>);
 
-/// A request's place. Dropping it withdraws the request, even from a run.
-pub struct Ticket {
-    shared: Arc<Shared>,
+/// A request's place in the queue. Dropping it withdraws the request, even from a run.
+pub(crate) struct Ticket {
+    shared: Arc<SchedulerState>,
     number: u64,
 }
 
 /// Memory that the caller uses beside tensors, such as a connection's. It counts until dropped.
-pub struct Reservation {
-    shared: Arc<Shared>,
+pub(crate) struct Reservation {
+    shared: Arc<SchedulerState>,
     bytes: usize,
 }
 
-/// Who goes without a place or a buffer first, when few are left.
+/// Decides who is refused first when places in the queue or memory for buffers run short.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Priority {
-    /// It leaves an eighth of the places, and a quarter of the memory for buffers, to the others.
+pub(crate) enum Priority {
+    /// Leaves an eighth of the places and a quarter of the buffer memory to the others.
     Low,
-    /// It leaves an eighth of either.
+    /// Leaves an eighth of each.
     Normal,
+    /// May take all that is left.
     High,
 }
 
+/// Why a request has no outputs.
 #[derive(Clone, Debug)]
-pub enum Failure {
-    /// Its inputs were in the way of a request that had waited longer.
+pub(crate) enum RunError {
+    /// The request was dropped because it was in the way of one that had waited longer.
     Shed,
-    Refused(Arc<Error>),
-    Fault,
+    /// Planning or running failed.
+    Engine(Arc<Error>),
+    /// A worker panicked.
+    Internal,
 }
 
-pub struct Answer {
+/// A request's outputs, which count against the budget until this is dropped.
+pub(crate) struct RunResult {
     outcome: Outcome,
-    // After the outcome, so that the memory is free before it counts as free.
+    // Fields are dropped in order, so the memory is freed before it counts as free.
     ticket: Ticket,
 }
 
+/// A snapshot for the metrics.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Usage {
-    /// Requests that have a place and do not run: they wait, are read, or are answered.
+pub(crate) struct Usage {
+    /// Requests that have a place and do not run: they are waiting, being read or being answered.
     pub waiting: usize,
     pub running: usize,
-    /// Their inputs and outputs.
+    /// The inputs and outputs of those requests.
     pub tensors: Bytes,
+    /// Pools and inputs of running requests, and pools that are kept for reuse.
     pub working: Bytes,
+    /// Weights that stay decrypted between runs.
     pub resident: Bytes,
 }
 
@@ -100,30 +114,31 @@ struct Outcome {
 
 enum Outputs {
     Copied(Vec<Tensor>),
-    /// Too large to copy: they stay in what is left of their pool.
+    /// Outputs that are too large to copy stay in their pool, which is shrunk to fit them.
     Pooled(Pool, Vec<(Range<usize>, Signature)>),
 }
 
-struct Shared {
+struct SchedulerState {
     limits: Limits,
     queue: Mutex<Queue>,
+    /// Wakes the workers when the queue changes.
     changed: Condvar,
-    /// The same for those who wait for buffers.
+    /// Wakes the tasks in [`Scheduler::until`] when the queue changes.
     observers: Notify,
-    /// For a request that has all the cores.
-    crew: Mutex<ThreadPool>,
+    /// The threads for a request that runs on all cores.
+    thread_pool: Mutex<ThreadPool>,
 }
 
 impl Scheduler {
     pub fn start(limits: Limits) -> std::io::Result<Self> {
-        let (queue, crew) =
+        let (queue, thread_pool) =
             (Mutex::new(Queue::new(&limits)), Mutex::new(ThreadPool::new(limits.threads)));
-        let scheduler = Self(Arc::new(Shared {
+        let scheduler = Self(Arc::new(SchedulerState {
             limits,
             queue,
             changed: Condvar::new(),
             observers: Notify::new(),
-            crew,
+            thread_pool,
         }));
         for _ in 0..scheduler.0.limits.threads {
             let shared = scheduler.0.clone();
@@ -138,17 +153,18 @@ impl Scheduler {
         &self.0.limits
     }
 
-    /// Counts the model's description from now on, and checks that it fits if its shapes are known.
-    pub fn admit(&self, model: &Model) -> Result<(), Error> {
-        self.0.change(|queue| queue.ledger.register(model));
+    /// Starts counting the model's description against the budget. If the shapes of its inputs are
+    /// known, also checks that the model fits.
+    pub fn register(&self, model: &Model) -> Result<(), Error> {
+        self.0.change(|queue| queue.memory.register(model));
         let Some(shapes) = model.description().sample().certain() else { return Ok(()) };
-        let room = self.0.lock().ledger.room();
+        let room = self.0.lock().memory.room();
         let plan = plans::make(model, &shapes, 1, (self.0.limits.budget, room))?;
-        self.0.change(|queue| queue.note_plan(model.digest(), 1, plan));
+        self.0.change(|queue| queue.insert_plan(model.digest(), 1, plan));
         Ok(())
     }
 
-    /// Forgets all other models, as far as no request has them in use.
+    /// Forgets all models but these, except for those that a request still uses.
     pub fn retain(&self, models: &[Digest]) {
         self.0.change(|queue| queue.retain(models));
     }
@@ -160,7 +176,7 @@ impl Scheduler {
         Some(Ticket { shared: self.0.clone(), number })
     }
 
-    /// `None` if there is no room for it now.
+    /// Reserves memory for buffers, or returns `None` if there is no room at present.
     pub fn buffer(&self, Bytes(bytes): Bytes, priority: Priority) -> Option<Reservation> {
         let eighths = match priority {
             Priority::Low => 6,
@@ -176,7 +192,7 @@ impl Scheduler {
         self.0.lock().is_short_of_buffers()
     }
 
-    /// Refuses the requests that wait behind slow clients, but for the oldest. It is for when their
+    /// Refuses all but the oldest of the requests that wait behind slow clients. Call it when their
     /// connections keep other clients out.
     pub fn shed_behind_slow_clients(&self) {
         self.0.change(|queue| {
@@ -185,7 +201,7 @@ impl Scheduler {
         });
     }
 
-    /// Asks `check` again each time that memory has moved, until it gives something.
+    /// Calls `check` each time that memory has moved, until it returns a value.
     pub async fn until<T>(&self, mut check: impl FnMut() -> Option<T>) -> T {
         loop {
             let moved = self.0.observers.notified();
@@ -214,8 +230,8 @@ impl Reservation {
         if freed > 0 {
             self.bytes = bytes;
             self.shared.change(|queue| {
-                queue.ledger.buffers -= freed;
-                queue.ledger.freed += freed;
+                queue.memory.buffers -= freed;
+                queue.memory.freed += freed;
             });
         }
     }
@@ -228,33 +244,34 @@ impl Drop for Reservation {
 }
 
 impl Ticket {
-    /// Waits until it holds `bytes` for the inputs of `model`, or all that there is, and says how
-    /// many it holds. Only a ticket that holds over half of the budget may claim again, so that no
-    /// two requests can each hold what the other needs.
-    pub async fn claim(&mut self, model: &Model, bytes: Bytes) -> Result<Bytes, Failure> {
+    /// Waits until the ticket holds `bytes` for the inputs of `model`, or all that there is, and
+    /// returns how many it holds. Only a ticket that holds over half of the budget may claim again,
+    /// so that no two requests can each hold what the other needs.
+    pub async fn claim(&mut self, model: &Model, bytes: Bytes) -> Result<Bytes, RunError> {
         let (sender, granted) = oneshot::channel();
         self.shared.change(|queue| queue.claim(self.number, model.digest(), bytes.0, sender));
-        granted.await.map(Bytes).map_err(|_| Failure::Shed)
+        granted.await.map(Bytes).map_err(|_| RunError::Shed)
     }
 
-    /// Zeros that an input of that length can take in place of new memory.
+    /// Takes the zeroed buffer of an earlier input, for reuse by an input of the same size.
     pub fn take_spare(&self) -> Vec<u64> {
-        std::mem::take(&mut self.shared.lock().ledger.spare)
+        std::mem::take(&mut self.shared.lock().memory.spare)
     }
 
-    /// `inputs` are in the model's order, and within the claim.
-    pub async fn run(self, model: Arc<Model>, inputs: Vec<Tensor>) -> Result<Answer, Failure> {
+    /// Queues the request and waits for its run. `inputs` must be in the model's order and within
+    /// the claim.
+    pub async fn run(self, model: Arc<Model>, inputs: Vec<Tensor>) -> Result<RunResult, RunError> {
         let description = model.description();
         assert_eq!(inputs.len(), description.inputs.len());
         for (index, input) in inputs.iter().enumerate() {
             description
                 .check_input(index, input.dtype(), input.shape())
-                .map_err(|error| Failure::from(Error::from(error)))?;
+                .map_err(|error| RunError::from(Error::from(error)))?;
         }
         let (reply, outcome) = oneshot::channel();
         let job = Job { ticket: self.number, model, inputs, since: Instant::now(), pool: 0, reply };
         self.shared.change(|queue| queue.push(job));
-        Ok(Answer { outcome: outcome.await.unwrap_or(Err(Failure::Fault))?, ticket: self })
+        Ok(RunResult { outcome: outcome.await.unwrap_or(Err(RunError::Internal))?, ticket: self })
     }
 }
 
@@ -264,21 +281,22 @@ impl Drop for Ticket {
     }
 }
 
-impl Answer {
-    /// What was wrong with the request's values. Its outputs then have their shapes and mean nothing.
+impl RunResult {
+    /// What was wrong with the request's values, if anything. The outputs then have the right
+    /// shapes, but meaningless contents.
     pub fn fault(&self) -> Option<&cloister_graph::Error> {
         self.outcome.fault.as_ref()
     }
 
-    /// Counts `bytes` that the caller takes to send this answer, for as long as it lives.
+    /// Counts `bytes` more, which the caller needs for sending, until this result is dropped.
     pub fn charge(&self, bytes: Bytes) {
         self.ticket.shared.change(|queue| {
             queue.hold_outputs(self.ticket.number, bytes.0);
-            queue.ledger.make_room(0, queue.ledger.available());
+            queue.memory.make_room(0, queue.memory.available());
         });
     }
 
-    /// In the model's order.
+    /// The model's output at `index`.
     pub fn output(&self, index: usize) -> View<'_> {
         match &self.outcome.outputs {
             Outputs::Copied(tensors) => tensors[index].view(),
@@ -290,7 +308,7 @@ impl Answer {
         }
     }
 
-    /// From when its inputs were whole until it ran.
+    /// The time from the last byte of the inputs to the start of the run.
     pub fn waited(&self) -> Duration {
         self.outcome.waited
     }
@@ -299,7 +317,7 @@ impl Answer {
         self.outcome.ran
     }
 
-    /// The requests that it ran with, itself included.
+    /// How many requests were in its batch, itself included.
     pub fn batch(&self) -> usize {
         self.outcome.batch
     }
@@ -314,17 +332,18 @@ impl Outputs {
     }
 }
 
-impl From<Error> for Failure {
+impl From<Error> for RunError {
     fn from(error: Error) -> Self {
-        Self::Refused(Arc::new(error))
+        Self::Engine(Arc::new(error))
     }
 }
 
-impl Shared {
+impl SchedulerState {
     fn lock(&self) -> MutexGuard<'_, Queue> {
         self.queue.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Changes the queue, grants the claims that then fit, and wakes whoever may be waiting.
     fn change(&self, change: impl FnOnce(&mut Queue)) {
         let mut queue = self.lock();
         change(&mut queue);

@@ -1,5 +1,5 @@
-//! A server's plans. One depends on the model, the shapes and the budget, and never on the load,
-//! so a request gets the same bits whatever else is asked.
+//! The cache of plans. A plan depends on the model, the shapes and the budget, and never on the
+//! load, so a request gets the same bits whatever else the server is doing.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -8,25 +8,26 @@ use cloister_engine::{CACHED_BYTES, Error, Model, Plan, trim_heap};
 use cloister_graph::Bytes;
 use cloister_vault::Digest;
 
-/// With less, a plan gets much slower.
+/// A plan with less memory than this gets much slower.
 const AMPLE: usize = 16 << 20;
-/// Plans and planning have this much of the allowance beside the budget. A server needs the rest.
-const FREE_BYTES: usize = 512 << 10;
+/// Plans and planning get this much of the allowance.
+const ALLOWANCE_BYTES: usize = 512 << 10;
 /// About how much more it takes to make a plan than to keep it.
 const PLANNING_FACTOR: usize = 3;
 
-/// The most recently used first, each with its threads.
+/// Plans with their model and their number of threads, the most recently used first.
 pub(super) struct Plans {
     kept: VecDeque<(Digest, usize, Arc<Plan>)>,
     capacity: usize,
 }
 
-/// What a plan takes of the budget, if that is enough: it leaves room for a second and a queue.
+/// The memory that a plan aims for. It leaves room for a second run and for queued inputs.
 pub(super) fn share(budget: Bytes) -> usize {
     (budget.0 / 8 * 3).max(AMPLE.min(budget.0 / 8 * 7))
 }
 
-/// `room` is the most that a request can have.
+/// Plans within [`share`] if that is possible, and otherwise within `room`, which is the most that
+/// a request can have.
 pub(super) fn make(
     model: &Model,
     shapes: &[Vec<usize>],
@@ -48,7 +49,7 @@ pub(super) fn make(
 
 impl Plans {
     pub fn new(budget: Bytes) -> Self {
-        let capacity = CACHED_BYTES.min(FREE_BYTES + budget.0 / 16) + budget.0 / 32;
+        let capacity = CACHED_BYTES.min(ALLOWANCE_BYTES + budget.0 / 16) + budget.0 / 32;
         Self { kept: VecDeque::new(), capacity }
     }
 
@@ -77,13 +78,13 @@ impl Plans {
         self.kept.retain(|(model, ..)| is_kept(model));
     }
 
-    /// Leaves them only `spare` of the budget, and gives the bytes that this frees.
+    /// Evicts plans until they take at most `spare` of the budget, and returns the bytes freed.
     pub fn shrink(&mut self, spare: usize) -> usize {
-        self.shrink_to(FREE_BYTES + spare)
+        self.shrink_to(ALLOWANCE_BYTES + spare)
     }
 
-    /// The pool of the model's plan for inputs of `bytes`. Without one it is `guess`, unless a plan
-    /// for larger inputs takes less.
+    /// Estimates the pool for inputs of `bytes`. If no cached plan is for that size, the estimate
+    /// is `guess`, or the pool of a plan for larger inputs if that is smaller.
     pub fn pool_for(&self, model: Digest, bytes: usize, guess: usize) -> usize {
         let own = self.kept.iter().filter(|(owner, ..)| *owner == model).map(|(.., plan)| plan);
         match own.filter(|plan| plan.inputs.0 >= bytes).min_by_key(|plan| plan.inputs.0) {
@@ -92,21 +93,22 @@ impl Plans {
         }
     }
 
-    /// What they, and making another, take beyond the allowance beside the budget.
+    /// What the cached plans, and making another, take of the budget once their allowance is used
+    /// up.
     pub fn charge(&self) -> usize {
         let planning = |plan: &Plan| plan.bookkeeping.0.max(PLANNING_FACTOR * plan.own_bytes);
         let planning = self.kept.iter().map(|(.., plan)| planning(plan)).max();
-        (self.bytes() + planning.unwrap_or(0)).saturating_sub(FREE_BYTES)
+        (self.bytes() + planning.unwrap_or(0)).saturating_sub(ALLOWANCE_BYTES)
     }
 
-    /// The most that one of them needs, beside its inputs.
+    /// The most memory that any cached plan needs, without its inputs.
     pub fn largest(&self) -> usize {
         self.kept.iter().map(|(.., plan)| plan.working.0 + plan.bookkeeping.0).max().unwrap_or(0)
     }
 
-    fn shrink_to(&mut self, most: usize) -> usize {
+    fn shrink_to(&mut self, max: usize) -> usize {
         let (before, mut freed) = (self.bytes(), 0);
-        while self.kept.len() > 2 && before - freed > most {
+        while self.kept.len() > 2 && before - freed > max {
             freed += self.kept.pop_back().map_or(0, |(.., plan)| plan.own_bytes);
         }
         freed

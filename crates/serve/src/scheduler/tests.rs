@@ -13,7 +13,7 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use tokio::task::JoinSet;
 
-use super::{Answer, Failure, Limits, Priority, Scheduler};
+use super::{Limits, Priority, RunError, RunResult, Scheduler};
 
 fn start(budget: usize, threads: usize, queue: usize) -> Arc<Scheduler> {
     let limits = Limits {
@@ -31,7 +31,7 @@ async fn ask(
     scheduler: Arc<Scheduler>,
     model: Arc<Model>,
     input: Tensor,
-) -> Result<Answer, Failure> {
+) -> Result<RunResult, RunError> {
     let mut ticket = scheduler.enter(Priority::High).unwrap();
     ticket.claim(&model, Bytes(input.bytes().len())).await?;
     let answer = ticket.run(model, vec![input]).await;
@@ -43,7 +43,7 @@ async fn ask(
     answer
 }
 
-fn tensors(answer: &Answer, model: &Model) -> Vec<Tensor> {
+fn tensors(answer: &RunResult, model: &Model) -> Vec<Tensor> {
     (0..model.description().outputs.len()).map(|index| answer.output(index).to_tensor()).collect()
 }
 
@@ -70,8 +70,8 @@ proptest! {
             is_wanted: &|| true,
             fault: None,
         }));
-        let (weights, crew) = ((&model, bytemuck::cast_slice(&resident)), &mut ThreadPool::default());
-        let running = allocation_counter::measure(|| run_batch((Isa::best(), crew), weights, &plan, &mut members).unwrap());
+        let (weights, thread_pool) = ((&model, bytemuck::cast_slice(&resident)), &mut ThreadPool::default());
+        let running = allocation_counter::measure(|| run_batch((Isa::best(), thread_pool), weights, &plan, &mut members).unwrap());
         prop_assert_eq!(running.count_total, 0);
         for (member, input) in members.iter().zip(&inputs) {
             for ((range, _), alone) in plan.outputs.iter().zip(run(&mut Runner::new(budget, Isa::best()), &model, input)) {
@@ -87,13 +87,13 @@ async fn any_mix_ends_within_the_budget_with_the_answers_of_an_idle_server() {
         let sketches = [random::sketch(3 * seed), random::sketch(3 * seed + 1), wide(seed)];
         let sealed =
             sketches.each_ref().map(Sketch::seal).map(|(folder, model)| (folder, Arc::new(model)));
-        let least = sketches
+        let min = sketches
             .iter()
             .zip(&sealed)
             .map(|(sketch, (_, model))| minimum(model, &sketch.input).0)
             .max()
             .unwrap();
-        let (budget, mut expected) = (least * [1, 2, 5, 40][seed as usize % 4], Vec::new());
+        let (budget, mut expected) = (min * [1, 2, 5, 40][seed as usize % 4], Vec::new());
         for (sketch, (_, model)) in sketches.iter().zip(&sealed) {
             let answer =
                 ask(start(budget, 1, 0), model.clone(), sketch.input.clone()).await.unwrap();
@@ -109,7 +109,7 @@ async fn any_mix_ends_within_the_budget_with_the_answers_of_an_idle_server() {
             let task = tasks.spawn(async move {
                 match ask(scheduler, model.clone(), input).await {
                     Ok(answer) => assert!(tensors(&answer, &model) == expected),
-                    Err(failure) => assert!(matches!(failure, Failure::Shed), "{failure:?}"),
+                    Err(failure) => assert!(matches!(failure, RunError::Shed), "{failure:?}"),
                 }
             });
             if number % 7 == 6 {

@@ -1,4 +1,4 @@
-//! One core's thread: it plans or runs what the queue gives it.
+//! The worker threads, one for each core. Each plans or runs whatever the queue gives it.
 
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -11,17 +11,17 @@ use cloister_engine::{
 use cloister_graph::{Tensor, View};
 use cloister_kernels::ThreadPool;
 
-use super::holdings::SLOW;
-use super::ledger::{Residence, Weights};
+use super::allocations::SLOW;
+use super::memory::{RunWeights, Weights};
 use super::queue::{Batch, Job, Work};
-use super::{Failure, Outcome, Outputs, Shared, plans};
+use super::{Outcome, Outputs, RunError, SchedulerState, plans};
 
 /// Outputs up to this size are copied, which frees their pool for the next request.
 const COPIED_BYTES: usize = 64 << 10;
-/// Pools are given back in these units.
+/// Pools shrink in multiples of this.
 const GRAIN: usize = 64 << 10;
 
-pub(super) fn work(shared: &Shared) {
+pub(super) fn work(shared: &SchedulerState) {
     let mut alone = ThreadPool::default();
     loop {
         let mut queue = shared.lock();
@@ -39,49 +39,52 @@ pub(super) fn work(shared: &Shared) {
                 None => queue = shared.changed.wait(queue).unwrap_or_else(PoisonError::into_inner),
             }
         };
-        let room = queue.ledger.room();
+        let room = queue.memory.room();
         drop(queue);
         match work {
             Work::Plan { ticket, model, shapes, threads } => {
-                let made =
-                    guarded(|| plans::make(&model, &shapes, threads, (shared.limits.budget, room)));
+                let made = catching_panics(|| {
+                    plans::make(&model, &shapes, threads, (shared.limits.budget, room))
+                });
                 shared.change(|queue| {
                     let failure =
-                        made.map(|plan| queue.note_plan(model.digest(), threads, plan)).err();
+                        made.map(|plan| queue.insert_plan(model.digest(), threads, plan)).err();
                     queue.end_planning(ticket, failure);
                 });
             }
             Work::Run(batch) if batch.threads == 1 => run(shared, &mut alone, batch),
-            Work::Run(batch) => {
-                run(shared, &mut shared.crew.lock().unwrap_or_else(PoisonError::into_inner), batch)
-            }
+            Work::Run(batch) => run(
+                shared,
+                &mut shared.thread_pool.lock().unwrap_or_else(PoisonError::into_inner),
+                batch,
+            ),
         }
     }
 }
 
-fn guarded<T>(work: impl FnOnce() -> Result<T, Error>) -> Result<T, Failure> {
-    Ok(catch_unwind(AssertUnwindSafe(work)).map_err(|_| Failure::Fault)??)
+fn catching_panics<T>(work: impl FnOnce() -> Result<T, Error>) -> Result<T, RunError> {
+    Ok(catch_unwind(AssertUnwindSafe(work)).map_err(|_| RunError::Internal)??)
 }
 
 fn run(
-    shared: &Shared,
-    crew: &mut ThreadPool,
-    Batch { plan, threads, mut members, residence }: Batch,
+    shared: &SchedulerState,
+    thread_pool: &mut ThreadPool,
+    Batch { plan, threads, mut members, weights }: Batch,
 ) {
     let (started, model, batch) = (Instant::now(), members[0].0.model.clone(), members.len());
-    let weights = match residence {
-        Residence::Shared(weights) => weights,
-        Residence::Growing(mut weights, end) => {
-            // The run does without them, and meets any damage itself.
-            if guarded(|| grow(&model, &mut weights, end)).is_err() {
+    let weights = match weights {
+        RunWeights::Shared(weights) => weights,
+        RunWeights::Growing(mut weights, end) => {
+            // If loading fails, the run streams all its weights, and reports any damage itself.
+            if catching_panics(|| grow(&model, &mut weights, end)).is_err() {
                 weights.loaded = weights.pool.shrink(0);
             }
             let weights = Arc::new(weights);
-            shared.change(|queue| queue.ledger.settle(&model, weights.clone()));
+            shared.change(|queue| queue.memory.store_weights(&model, weights.clone()));
             weights
         }
     };
-    let mut faults = guarded(|| {
+    let mut faults = catching_panics(|| {
         model.check_unchanged()?;
         let spare = if model.description().is_dynamic() { plan.working.0 / 2 } else { 0 };
         members
@@ -99,7 +102,7 @@ fn run(
             })
             .collect();
         let resident = &weights.pool.view()[..weights.loaded];
-        run_batch((shared.limits.isa, crew), (&model, resident), &plan, &mut running)?;
+        run_batch((shared.limits.isa, thread_pool), (&model, resident), &plan, &mut running)?;
         Ok(Vec::from_iter(running.into_iter().map(|member| member.fault)).into_iter())
     });
     drop(weights);
@@ -115,7 +118,7 @@ fn run(
         // A run with a fault ends like any other, so that the host cannot tell them apart.
         let (outcome, pool) = match &mut faults {
             Ok(faults) => match faults.next().flatten() {
-                _ if reply.is_closed() => (Err(Failure::Fault), Some(pool)),
+                _ if reply.is_closed() => (Err(RunError::Internal), Some(pool)),
                 fault => {
                     let ((outputs, pool), waited) = (collect(&plan, pool), started - since);
                     (Ok(Outcome { outputs, fault, waited, ran, batch }), pool)
@@ -129,20 +132,21 @@ fn run(
     shared.change(|queue| {
         queue.end_run(&plan, threads, batch);
         if let Some(words) = spare {
-            queue.ledger.spare = words;
+            queue.memory.spare = words;
         }
         for (ticket, reply, outcome, pool) in finished {
             if let Ok(Outcome { outputs, .. }) = &outcome {
                 queue.hold_outputs(ticket, outputs.bytes());
             }
-            pool.into_iter().for_each(|pool| queue.ledger.take_back(model.digest(), pool));
+            pool.into_iter().for_each(|pool| queue.memory.take_back(model.digest(), pool));
             let _ = reply.send(outcome);
         }
         // Copies of outputs have come on top of their pools.
-        queue.ledger.make_room(0, queue.ledger.available());
+        queue.memory.make_room(0, queue.memory.available());
     });
 }
 
+/// Decrypts more of the model's weights, until the first `end` bytes are resident.
 fn grow(model: &Model, Weights { pool, loaded }: &mut Weights, end: usize) -> Result<(), Error> {
     let kept = pool.extend(end, end.min(model.outline().residency.end() - end))?;
     load_resident_weights(model, &mut pool.bytes()[..end], kept.min(*loaded))?;
@@ -150,7 +154,7 @@ fn grow(model: &Model, Weights { pool, loaded }: &mut Weights, end: usize) -> Re
     Ok(())
 }
 
-/// Also gives the pool, unless the outputs stay in it.
+/// Takes the outputs of a run. Also returns the pool, unless the outputs stay in it.
 fn collect(plan: &Plan, mut pool: Pool) -> (Outputs, Option<Pool>) {
     if plan.outputs.iter().map(|(range, _)| range.len()).sum::<usize>() <= COPIED_BYTES {
         let copy = |(range, (dtype, shape)): &(Range<usize>, Signature)| -> Tensor {
@@ -158,7 +162,8 @@ fn collect(plan: &Plan, mut pool: Pool) -> (Outputs, Option<Pool>) {
         };
         return (Outputs::Copied(plan.outputs.iter().map(copy).collect()), Some(pool));
     }
-    // They move to the front, so that a slow reader holds no more than they take. Some may overlap.
+    // The outputs move to the front, so that a slow client holds no more memory than they take.
+    // Some of them may overlap.
     let mut places = plan.outputs.clone();
     let mut order: Vec<&mut Range<usize>> = places.iter_mut().map(|(range, _)| range).collect();
     order.sort_by_key(|range| range.start);

@@ -2,37 +2,40 @@
 
 use cloister_graph::{DType, Scalar, Tensor};
 
-use crate::inference::MAX_PLAIN_BYTES;
+use crate::inference::{INEXACT, MAX_NON_TENSOR_BYTES, fits, too_much_non_tensor_data};
 
 /// The deepest nesting, as for all other JSON.
 const MAX_DEPTH: usize = 128;
-/// From here on, an `f64` stands for several integers.
-const INEXACT: f64 = (1_u64 << 53) as f64;
 
 /// What is known of an input when its `data` begins.
-pub struct Expected {
-    /// JSON may give the data before its type. If that cannot be guessed, it is held as `f64`.
+pub struct ExpectedData {
+    /// The type to store the elements as. JSON may give the data before its type, and the caller
+    /// then guesses or takes `f64`.
     pub dtype: DType,
-    /// The elements to make room for at once.
-    pub likely: usize,
-    /// Any more are only counted, so that the refusal can name the wrong shape.
-    pub most: usize,
+    /// How many elements to allocate up front.
+    pub capacity: usize,
+    /// Elements beyond this many are counted but not stored, so that the refusal can say how many
+    /// there were.
+    pub max_elements: usize,
 }
 
-pub struct Elements {
+/// An incremental parser for one input's `data`, which holds the elements that it has read.
+pub struct ElementParser {
     dtype: DType,
     words: Vec<u64>,
     count: usize,
-    most: usize,
-    misfit: Option<usize>,
+    max_elements: usize,
+    /// The index of the first element that `dtype` cannot hold.
+    out_of_range: Option<usize>,
     nesting: Nesting,
     next: Next,
-    /// The part of an element that has arrived.
+    /// The text of the element that is being read.
     token: Vec<u8>,
     /// The bytes since the last element.
     gap: usize,
 }
 
+/// What the grammar allows next.
 #[derive(Clone, Copy, PartialEq)]
 enum Next {
     Value,
@@ -43,38 +46,23 @@ enum Next {
 /// The shape that the lists have.
 #[derive(Default)]
 struct Nesting {
-    /// The items so far of each list that is open.
+    /// How many items each open list has had so far.
     open: Vec<usize>,
     /// At each depth, the length of the first list that has ended.
     lens: Vec<Option<usize>>,
-    /// That of the first element.
+    /// The depth of the first element.
     depth: Option<usize>,
     is_ragged: bool,
 }
 
-/// Whether `dtype` holds `value`. A float may be rounded, but not to infinity.
-pub fn fits(value: Scalar, dtype: DType) -> bool {
-    if dtype.is_float() {
-        let mut stored = [0; 8];
-        dtype.write(&mut stored, 0, value);
-        return dtype.read(&stored, 0).real().is_finite() || !value.real().is_finite();
-    }
-    let [least, greatest] = dtype.range().map(Scalar::whole);
-    let is_whole = match value {
-        Scalar::Real(real) => real.fract() == 0.0 && real.abs() < INEXACT,
-        Scalar::Whole(_) => true,
-    };
-    is_whole && (least..=greatest).contains(&value.whole())
-}
-
-impl Elements {
-    pub fn new(Expected { dtype, likely, most }: Expected) -> Self {
+impl ElementParser {
+    pub(super) fn new(ExpectedData { dtype, capacity, max_elements }: ExpectedData) -> Self {
         Self {
             dtype,
-            words: Vec::with_capacity((likely * dtype.size()).div_ceil(8)),
+            words: Vec::with_capacity((capacity * dtype.size()).div_ceil(8)),
             count: 0,
-            most,
-            misfit: None,
+            max_elements,
+            out_of_range: None,
             nesting: Nesting::default(),
             next: Next::Value,
             token: Vec::new(),
@@ -82,24 +70,24 @@ impl Elements {
         }
     }
 
-    /// The memory that it has filled.
-    pub fn bytes(&self) -> usize {
-        self.count.min(self.most) * self.dtype.size()
+    /// The memory that the elements so far take.
+    pub(super) fn bytes(&self) -> usize {
+        self.count.min(self.max_elements) * self.dtype.size()
     }
 
-    /// The further memory that it takes to make a tensor of `dtype`.
+    /// The further memory that [`Self::into_tensor`] allocates for a tensor of `dtype`.
     pub fn bytes_to_cast(&self, dtype: DType) -> usize {
-        if dtype == self.dtype { 0 } else { self.count.min(self.most) * dtype.size() }
+        if dtype == self.dtype { 0 } else { self.count.min(self.max_elements) * dtype.size() }
     }
 
-    /// Takes what is its own off the front of `text`, and says whether that was all of it.
-    pub fn feed(&mut self, text: &mut &[u8]) -> Result<bool, String> {
+    /// Consumes the data at the front of `text`, and returns whether the data has ended.
+    pub(super) fn feed(&mut self, text: &mut &[u8]) -> Result<bool, String> {
         while self.next != Next::CommaOrEnd || !self.nesting.open.is_empty() {
             let Some(&byte) = text.first() else { return Ok(false) };
-            let is_mark = |byte: &u8| b",]} \n\r\t".contains(byte);
+            let is_delimiter = |byte: &u8| b",]} \n\r\t".contains(byte);
             let mut len = 1;
             match (self.next, byte) {
-                _ if !self.token.is_empty() && is_mark(&byte) => {
+                _ if !self.token.is_empty() && is_delimiter(&byte) => {
                     self.push()?;
                     continue;
                 }
@@ -114,30 +102,31 @@ impl Elements {
                     self.nesting.open()?;
                     self.next = Next::ValueOrEnd;
                 }
-                _ if is_mark(&byte) => return Err(self.not_an_element()),
+                _ if is_delimiter(&byte) => return Err(self.not_an_element()),
                 _ => {
-                    len = text.iter().position(is_mark).unwrap_or(text.len());
+                    len = text.iter().position(is_delimiter).unwrap_or(text.len());
                     self.token.extend_from_slice(&text[..len]);
                 }
             }
             (*text, self.gap) = (&text[len..], self.gap + len);
-            if self.gap > MAX_PLAIN_BYTES {
-                return Err(format!("over {MAX_PLAIN_BYTES} bytes are not tensor data"));
+            if self.gap > MAX_NON_TENSOR_BYTES {
+                return Err(too_much_non_tensor_data());
             }
         }
         Ok(true)
     }
 
-    /// The error says what is wrong with the data.
+    /// Checks the elements against the input's stated type and shape, and makes the tensor. The
+    /// error says what is wrong with the data.
     pub fn into_tensor(mut self, dtype: DType, shape: Vec<usize>) -> Result<Tensor, String> {
         let (len, count) = (cloister_graph::checked_len(&shape)?, self.count);
-        let misfit = |position| format!("element {position} is not a value of type {dtype}");
+        let out_of_range = |position| format!("element {position} is not a value of type {dtype}");
         if count != len {
             return Err(format!("shape {shape:?} has {len} elements, but its data has {count}"));
         }
         self.nesting.check(&shape)?;
-        if let Some(position) = self.misfit {
-            return Err(misfit(position));
+        if let Some(position) = self.out_of_range {
+            return Err(out_of_range(position));
         }
         self.words.shrink_to_fit();
         let held = Tensor::from_words(self.dtype, shape, self.words)?;
@@ -148,7 +137,7 @@ impl Elements {
             Some((_, value)) if dtype.size() == 8 && value.real().abs() >= INEXACT => {
                 Err("its integers are this large only if datatype comes before data".into())
             }
-            Some((position, _)) => Err(misfit(position)),
+            Some((position, _)) => Err(out_of_range(position)),
             None => Ok(held.view().cast(dtype)),
         }
     }
@@ -156,14 +145,14 @@ impl Elements {
     fn push(&mut self) -> Result<(), String> {
         let value = scalar(&self.token).ok_or_else(|| self.not_an_element())?;
         let index = self.count;
-        if index < self.most {
+        if index < self.max_elements {
             if value.is_none_or(|value| !fits(value, self.dtype)) {
-                self.misfit.get_or_insert(index);
+                self.out_of_range.get_or_insert(index);
             }
             self.words.resize(((index + 1) * self.dtype.size()).div_ceil(8), 0);
             let bytes = bytemuck::cast_slice_mut(&mut self.words);
             self.dtype.write(bytes, index, value.unwrap_or(Scalar::Whole(0)));
-        } else if index - self.most > u32::MAX as usize >> 8 {
+        } else if index - self.max_elements > u32::MAX as usize >> 8 {
             return Err("an input has far too many elements".into());
         }
         self.nesting.element();
@@ -220,7 +209,8 @@ impl Nesting {
         self.open.last_mut().into_iter().for_each(|items| *items += 1);
     }
 
-    /// For lists that have as many elements as `shape`.
+    /// Checks that the lists are flat or nested as `shape`. The number of elements is already known
+    /// to be right.
     fn check(&self, shape: &[usize]) -> Result<(), String> {
         let found = Vec::from_iter(self.lens.iter().flatten().copied());
         let advice = format!("send it flat, or nested as its shape {shape:?}");

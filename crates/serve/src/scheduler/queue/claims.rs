@@ -10,7 +10,7 @@ use cloister_vault::Digest;
 use tokio::sync::oneshot::Sender;
 
 use super::Queue;
-use crate::scheduler::holdings::{Inputs, Overtaking, Stage};
+use crate::scheduler::allocations::{InputBytes, Overtaking, Stage};
 use crate::scheduler::plans::share;
 
 /// How long a request waits for connections to close before those that cannot are refused.
@@ -18,14 +18,14 @@ const CLOSING_LIMIT: Duration = Duration::from_secs(2);
 /// A guess at how much larger than its inputs a pool is, before there is a plan.
 const POOL_PER_INPUT: usize = 16;
 
+/// A request that waits for memory for its inputs.
 pub(super) struct Claim {
     pub ticket: u64,
-    /// All that the ticket is to hold.
+    /// The total that the ticket is to hold.
     bytes: usize,
-    /// About what its run will need.
+    /// An estimate of the pool that its run will need.
     pool: usize,
-    stage: Stage,
-    /// It is dropped to refuse the claim.
+    /// Gets the bytes that were granted. Dropping it refuses the claim.
     granted: Sender<usize>,
 }
 
@@ -33,20 +33,19 @@ pub(super) struct Claim {
 #[derive(Clone, Copy)]
 pub(super) struct Blocked {
     ticket: u64,
-    /// The bytes that it needs of the budget, unless it waits for slow clients.
+    /// The bytes of the budget that it needs, or 0 if it is waiting for slow clients.
     needed: usize,
     overtaking: Overtaking,
     since: Instant,
 }
 
 impl Queue {
-    /// Without a model, the memory is for another process.
+    /// Queues a claim for `bytes` of inputs to `model`.
     pub fn claim(&mut self, ticket: u64, model: Digest, bytes: usize, granted: Sender<usize>) {
-        let guess = bytes.saturating_mul(POOL_PER_INPUT).min(self.ledger.room() / 2);
+        let guess = bytes.saturating_mul(POOL_PER_INPUT).min(self.memory.room() / 2);
         let pool = self.plans.pool_for(model, bytes, guess);
-        let stage = Stage::Upload;
-        let claim = Claim { ticket, bytes, pool, stage, granted };
-        match self.holdings.bytes(ticket) {
+        let claim = Claim { ticket, bytes, pool, granted };
+        match self.allocations.bytes(ticket) {
             0 => self.claims.push_back(claim),
             // Others may be waiting for what it holds already.
             _ => self.claims.push_front(claim),
@@ -60,15 +59,15 @@ impl Queue {
         let mut blocked = head.map(|job| self.block(job.ticket, job.bytes() + job.pool, 0));
         let overtaken = blocked.map(|blocked| blocked.ticket);
         let (mut position, mut known) = (0, None);
-        while let Some(&Claim { ticket, bytes, pool, stage, .. }) = self.claims.get(position) {
-            let (room, held) = (self.ledger.room(), self.holdings.bytes(ticket));
-            let (inputs, shared) =
-                *known.get_or_insert_with(|| (self.holdings.inputs(overtaken), self.for_inputs()));
+        while let Some(&Claim { ticket, bytes, pool, .. }) = self.claims.get(position) {
+            let (room, held) = (self.memory.room(), self.allocations.bytes(ticket));
+            let (inputs, shared) = *known
+                .get_or_insert_with(|| (self.allocations.inputs(overtaken), self.for_inputs()));
             let bytes = bytes.min(room).max(held);
             let has_turn = held > 0 || blocked.is_none_or(|first| first.overtaking.allows(bytes));
             let may_join = held > 0 || self.may_join((inputs, shared), bytes, pool);
             if has_turn && may_join && self.make_room(bytes - held) {
-                self.hold(ticket, bytes, stage);
+                self.hold(ticket, bytes, Stage::Upload);
                 self.claims.remove(position).map(|claim| claim.granted.send(bytes));
                 known = None;
                 continue;
@@ -88,32 +87,33 @@ impl Queue {
     pub fn take_buffer(&mut self, bytes: usize, eighths: usize) -> bool {
         // Requests on open connections must go on, or those connections would not close.
         let limit = if eighths == 8 {
-            self.ledger.free_buffers() + self.limits.reserve.0
+            self.memory.buffer_allowance() + self.limits.reserve.0
         } else {
             self.buffer_limit()
         };
-        if self.ledger.buffers + bytes > limit / 8 * eighths {
+        if self.memory.buffers + bytes > limit / 8 * eighths {
             return false;
         }
-        self.ledger.buffers += bytes;
-        let fits = self.ledger.make_room(0, self.ledger.available());
-        self.ledger.buffers -= if fits { 0 } else { bytes };
+        self.memory.buffers += bytes;
+        let fits = self.memory.make_room(0, self.memory.available());
+        self.memory.buffers -= if fits { 0 } else { bytes };
         fits
     }
 
     pub fn is_short_of_buffers(&self) -> bool {
-        self.ledger.buffers > self.buffer_limit()
+        self.memory.buffers > self.buffer_limit()
     }
 
-    /// What buffers may take: the reserve, as far as the blocked request leaves it.
+    /// The most that buffers may take: their allowance, and as much of the reserve as the blocked
+    /// request leaves.
     pub(super) fn buffer_limit(&self) -> usize {
         let needed = self.blocked.map_or(0, |blocked| blocked.needed);
-        self.ledger.free_buffers()
-            + self.limits.reserve.0.min(self.ledger.room().saturating_sub(needed))
+        self.memory.buffer_allowance()
+            + self.limits.reserve.0.min(self.memory.room().saturating_sub(needed))
     }
 
-    /// Requests that cannot overtake the blocked one keep the connections open that it waits for.
-    /// The newest of them is then refused.
+    /// Refuses the newest claim if the blocked request has waited too long for connections to
+    /// close. Requests that cannot overtake it would otherwise keep those very connections open.
     pub(super) fn shed_claim(&mut self) {
         let Some(Blocked { ticket, since, .. }) = self.blocked else { return };
         if self.running == 0 && self.is_short_of_buffers() && since.elapsed() > CLOSING_LIMIT {
@@ -124,47 +124,47 @@ impl Queue {
     /// If the oldest request waits for slow clients, refuses the others that have no memory yet.
     pub fn shed_behind_slow_clients(&mut self) {
         let Some(Blocked { ticket, needed: 0, .. }) = self.blocked else { return };
-        self.claims.retain(|claim| {
-            claim.ticket == ticket
-                || !matches!(claim.stage, Stage::Upload)
-                || self.holdings.bytes(claim.ticket) > 0
-        });
+        self.claims
+            .retain(|claim| claim.ticket == ticket || self.allocations.bytes(claim.ticket) > 0);
     }
 
     /// The bytes of the inputs that cannot go on without more memory.
     pub(super) fn held_by_claims(&self) -> usize {
-        self.claims.iter().map(|claim| self.holdings.bytes(claim.ticket)).sum()
+        self.claims.iter().map(|claim| self.allocations.bytes(claim.ticket)).sum()
     }
 
-    /// `ticket` needs `needed` in all, and room for `pool` beside other inputs.
+    /// Describes the wait of `ticket`, which needs `needed` bytes in all, and room for `pool`
+    /// beside the other inputs.
     fn block(&self, ticket: u64, needed: usize, pool: usize) -> Blocked {
-        let spare = self.ledger.room().saturating_sub(needed + pool);
-        let (needed, overtaking) = match self.holdings.overtaking(ticket, spare) {
+        let spare = self.memory.room().saturating_sub(needed + pool);
+        let (needed, overtaking) = match self.allocations.overtaking(ticket, spare) {
             // A connection closes only after its request is answered.
-            Overtaking::None if needed > self.ledger.available() => (needed, Overtaking::All),
+            Overtaking::None if needed > self.memory.available() => (needed, Overtaking::All),
             Overtaking::None => (needed, Overtaking::None),
             overtaking => (0, overtaking),
         };
         Blocked { ticket, needed, overtaking, since: Instant::now() }
     }
 
-    /// Inputs have `shared` bytes between them, and a larger one comes in alone. Slow ones do not
-    /// count if the new request can run beside them, so that the last to come in can always finish.
-    fn may_join(&self, (inputs, shared): (Inputs, usize), bytes: usize, pool: usize) -> bool {
+    /// Whether `bytes` more of inputs may be read. All inputs together get `shared` bytes, and a
+    /// larger one is read alone. Slow uploads do not count if the new request can run beside them,
+    /// so that the last one to be let in can always finish.
+    fn may_join(&self, (inputs, shared): (InputBytes, usize), bytes: usize, pool: usize) -> bool {
         let fits = |others: usize| others == 0 || others + bytes <= shared;
-        fits(inputs.all) || (fits(inputs.prompt) && inputs.all + bytes + pool <= self.ledger.room())
+        fits(inputs.all) || (fits(inputs.prompt) && inputs.all + bytes + pool <= self.memory.room())
     }
 
     fn make_room(&mut self, bytes: usize) -> bool {
-        self.ledger.want(self.ledger.claimed + self.ledger.lent + bytes);
+        self.memory.note_demand(self.memory.claimed + self.memory.lent + bytes);
         let limit = self.limit_for(bytes);
-        self.ledger.make_room(bytes, limit)
+        self.memory.make_room(bytes, limit)
     }
 
-    /// A sixth of the budget, but never so much that a known plan could not run beside them.
+    /// The memory that all inputs share: a sixth of the budget, but never so much that a cached
+    /// plan could not run beside them.
     fn for_inputs(&self) -> usize {
-        (self.usual() / 6).min(
-            self.ledger.room().saturating_sub(self.plans.largest().max(share(self.limits.budget))),
+        (self.usual_limit() / 6).min(
+            self.memory.room().saturating_sub(self.plans.largest().max(share(self.limits.budget))),
         )
     }
 }

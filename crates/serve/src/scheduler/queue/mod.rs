@@ -7,22 +7,23 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
-use claims::{Blocked, Claim};
 use cloister_engine::{MAX_BATCH, Model, Plan, Pool};
 use cloister_graph::{Bytes, Tensor};
 use cloister_vault::Digest;
 use tokio::sync::oneshot::Sender;
 
-use super::holdings::{Holdings, Stage};
-use super::ledger::{Ledger, Residence};
+use self::claims::{Blocked, Claim};
+use super::allocations::{Allocations, Stage};
+use super::memory::{MemoryManager, RunWeights};
 use super::plans::Plans;
-use super::{Failure, Limits, Outcome, Usage};
+use super::{Limits, Outcome, RunError, Usage};
 
+/// The scheduler's state, behind one lock.
 pub(super) struct Queue {
-    pub ledger: Ledger,
+    pub memory: MemoryManager,
     plans: Plans,
     limits: Limits,
-    holdings: Holdings,
+    allocations: Allocations,
     issued: u64,
     claims: VecDeque<Claim>,
     blocked: Option<Blocked>,
@@ -33,26 +34,29 @@ pub(super) struct Queue {
     pub is_closed: bool,
 }
 
+/// A request whose inputs are complete.
 pub(super) struct Job {
     pub ticket: u64,
     pub model: Arc<Model>,
     pub inputs: Vec<Tensor>,
     pub since: Instant,
-    /// The bytes of its pool, once it has been refused one.
+    /// The size of the pool that it needs, once it has been refused one. Until then, 0.
     pub pool: usize,
-    pub reply: Sender<Result<Outcome, Failure>>,
+    pub reply: Sender<Result<Outcome, RunError>>,
 }
 
+/// What a worker does next.
 pub(super) enum Work {
     Plan { ticket: u64, model: Arc<Model>, shapes: Vec<Vec<usize>>, threads: usize },
     Run(Batch),
 }
 
+/// Requests with the same plan that run together, so that each weight is decrypted once.
 pub(super) struct Batch {
     pub plan: Arc<Plan>,
     pub threads: usize,
     pub members: Vec<(Job, Pool)>,
-    pub residence: Residence,
+    pub weights: RunWeights,
 }
 
 impl Job {
@@ -72,10 +76,10 @@ impl Job {
 impl Queue {
     pub fn new(limits: &Limits) -> Self {
         Self {
-            ledger: Ledger::new(limits),
+            memory: MemoryManager::new(limits),
             plans: Plans::new(limits.budget),
             limits: limits.clone(),
-            holdings: Holdings::default(),
+            allocations: Allocations::default(),
             issued: 0,
             claims: VecDeque::new(),
             blocked: None,
@@ -87,11 +91,11 @@ impl Queue {
         }
     }
 
-    /// Gives a ticket, unless that leaves fewer than `kept` places.
+    /// Issues a ticket, unless that leaves fewer than `kept` places.
     pub fn enter(&mut self, kept: usize) -> Option<u64> {
-        (self.holdings.len() + kept < self.limits.queue + self.limits.threads).then(|| {
+        (self.allocations.len() + kept < self.limits.queue + self.limits.threads).then(|| {
             self.issued += 1;
-            self.holdings.insert(self.issued);
+            self.allocations.insert(self.issued);
             self.issued
         })
     }
@@ -99,26 +103,26 @@ impl Queue {
     pub fn leave(&mut self, ticket: u64) {
         self.claims.retain(|claim| claim.ticket != ticket);
         self.jobs.retain(|job| job.ticket != ticket);
-        let held = self.holdings.remove(ticket);
-        self.ledger.claimed -= held;
-        self.ledger.freed += held;
+        let held = self.allocations.remove(ticket);
+        self.memory.claimed -= held;
+        self.memory.freed += held;
     }
 
     pub fn push(&mut self, job: Job) {
-        self.ledger.freed += self.holdings.bytes(job.ticket).saturating_sub(job.bytes());
+        self.memory.freed += self.allocations.bytes(job.ticket).saturating_sub(job.bytes());
         self.hold(job.ticket, job.bytes(), Stage::Queued);
         self.jobs.push_back(job);
     }
 
-    /// Adds memory that an answer has taken already.
+    /// Counts `bytes` more of outputs, which have already been allocated.
     pub fn hold_outputs(&mut self, ticket: u64, bytes: usize) {
-        self.hold(ticket, self.holdings.bytes(ticket) + bytes, Stage::Download);
+        self.hold(ticket, self.allocations.bytes(ticket) + bytes, Stage::Download);
     }
 
     /// Sets what a ticket has claimed, if it is still there.
     fn hold(&mut self, ticket: u64, bytes: usize, stage: Stage) {
-        if let Some(before) = self.holdings.set(ticket, bytes, stage) {
-            self.ledger.claimed = self.ledger.claimed + bytes - before;
+        if let Some(before) = self.allocations.set(ticket, bytes, stage) {
+            self.memory.claimed = self.memory.claimed + bytes - before;
         }
     }
 
@@ -149,22 +153,24 @@ impl Queue {
         self.shed_job().then(|| self.next()).flatten()
     }
 
-    /// Whether it would find no room even if all runs had ended.
+    /// Whether the job's pool would not fit even if all runs had ended.
     fn is_obstructed(&self, job: &Job) -> bool {
-        job.pool > 0 && self.ledger.claimed + job.pool > self.ledger.available()
+        job.pool > 0 && self.memory.claimed + job.pool > self.memory.available()
     }
 
     fn start(&mut self, position: usize) -> Option<Work> {
-        // Cores do more on a request each. They share one only if the others would idle.
+        // Throughput is best with one request on each core. A request gets all cores only if the
+        // others would idle.
         let (cores, first) = (self.limits.threads, &self.jobs[position]);
-        let (model, half) = (first.model.clone(), self.usual() / 2);
+        let (model, half) = (first.model.clone(), self.usual_limit() / 2);
         let narrow = self.plans.find(model.digest(), 1, first.shapes());
         let is_alone =
             self.jobs.len() == 1 || narrow.as_ref().is_some_and(|plan| plan.working.0 > half);
         let threads = if self.busy_cores == 0 && is_alone { cores } else { 1 };
         let Some(plan) = self.plans.find(model.digest(), threads, first.shapes()) else {
             // A run that has the reserve leaves no room for planning.
-            let is_full = self.running > 0 && self.ledger.claimed + self.ledger.lent > self.usual();
+            let is_full =
+                self.running > 0 && self.memory.claimed + self.memory.lent > self.usual_limit();
             let (ticket, shapes) = (first.ticket, first.shapes().map(Vec::from).collect());
             let may_plan = !is_full && !std::mem::replace(&mut self.is_planning, true);
             return may_plan.then_some(Work::Plan { ticket, model, shapes, threads });
@@ -172,37 +178,37 @@ impl Queue {
 
         let (len, size) =
             (plan.working.0, if threads == 1 { self.batch_size(first, &plan) } else { 1 });
-        self.ledger.want(
-            self.ledger.claimed
-                + (cores / threads * size).min(self.holdings.len()) * (len + plan.inputs.0),
+        self.memory.note_demand(
+            self.memory.claimed
+                + (cores / threads * size).min(self.allocations.len()) * (len + plan.inputs.0),
         );
         let limit = self.limit_for(len);
-        let Some(pool) = self.ledger.lend(model.digest(), len, limit) else {
+        let Some(pool) = self.memory.lend(model.digest(), len, limit) else {
             self.jobs[position].pool = len;
             return None;
         };
         let mut members = vec![(self.jobs.remove(position)?, pool)];
         while members.len() < size
             && let Some(position) = self.jobs.iter().position(|job| job.is_like(&members[0].0))
-            && let Some(pool) = self.ledger.lend(model.digest(), len, self.usual())
+            && let Some(pool) = self.memory.lend(model.digest(), len, self.usual_limit())
         {
             members.push((self.jobs.remove(position)?, pool));
         }
         for (job, _) in &members {
             self.hold(job.ticket, 0, Stage::Queued);
-            self.ledger.lent += plan.inputs.0;
+            self.memory.lent += plan.inputs.0;
         }
         (self.busy_cores, self.running) = (self.busy_cores + threads, self.running + members.len());
-        let residence = self.ledger.house(&model, self.usual());
-        Some(Work::Run(Batch { plan, threads, members, residence }))
+        let weights = self.memory.weights_for_run(&model, self.usual_limit());
+        Some(Work::Run(Batch { plan, threads, members, weights }))
     }
 
-    pub fn note_plan(&mut self, model: Digest, threads: usize, plan: Plan) {
+    pub fn insert_plan(&mut self, model: Digest, threads: usize, plan: Plan) {
         self.plans.insert(model, threads, plan);
     }
 
     /// Ends a [`Work::Plan`]. If there is no plan, that is the request's answer.
-    pub fn end_planning(&mut self, ticket: u64, failure: Option<Failure>) {
+    pub fn end_planning(&mut self, ticket: u64, failure: Option<RunError>) {
         self.is_planning = false;
         if let Some(failure) = failure {
             self.fail(self.jobs.iter().position(|job| job.ticket == ticket), failure);
@@ -211,41 +217,41 @@ impl Queue {
 
     pub fn end_run(&mut self, plan: &Plan, threads: usize, members: usize) {
         (self.busy_cores, self.running) = (self.busy_cores - threads, self.running - members);
-        self.ledger.lent -= members * (plan.working.0 + plan.inputs.0);
-        self.ledger.freed += members * plan.inputs.0;
+        self.memory.lent -= members * (plan.working.0 + plan.inputs.0);
+        self.memory.freed += members * plan.inputs.0;
     }
 
     pub fn retain(&mut self, models: &[Digest]) {
         let is_kept = |model: &Digest| {
             models.contains(model) || self.jobs.iter().any(|job| job.model.digest() == *model)
         };
-        self.ledger.retain(is_kept);
+        self.memory.retain(is_kept);
         self.plans.retain(is_kept);
     }
 
     pub fn usage(&self) -> Usage {
         Usage {
-            waiting: self.holdings.len().saturating_sub(self.running),
+            waiting: self.allocations.len().saturating_sub(self.running),
             running: self.running,
-            tensors: Bytes(self.ledger.claimed),
-            working: Bytes(self.ledger.lent + self.ledger.idle()),
-            resident: Bytes(self.ledger.resident()),
+            tensors: Bytes(self.memory.claimed),
+            working: Bytes(self.memory.lent + self.memory.idle()),
+            resident: Bytes(self.memory.resident()),
         }
     }
 
-    /// What requests and weights have between them.
-    fn usual(&self) -> usize {
-        self.ledger.room().saturating_sub(self.limits.reserve.0 + self.plans.charge())
+    /// The memory that requests and resident weights share, without the reserve.
+    fn usual_limit(&self) -> usize {
+        self.memory.room().saturating_sub(self.limits.reserve.0 + self.plans.charge())
     }
 
-    /// While nothing runs, a request may also have what buffers leave of the reserve, and what
-    /// plans have taken of the budget.
+    /// The limit for a request that needs `more` bytes. While nothing runs, it may also have what
+    /// buffers leave of the reserve, and what cached plans have taken of the budget.
     fn limit_for(&mut self, more: usize) -> usize {
-        let (wanted, usual) = (self.ledger.claimed + more, self.usual());
-        if wanted <= usual || self.ledger.lent > 0 || wanted > self.ledger.available() {
-            return usual;
+        let (wanted, usual_limit) = (self.memory.claimed + more, self.usual_limit());
+        if wanted <= usual_limit || self.memory.lent > 0 || wanted > self.memory.available() {
+            return usual_limit;
         }
-        self.ledger.freed += self.plans.shrink(self.ledger.available() - wanted);
+        self.memory.freed += self.plans.shrink(self.memory.available() - wanted);
         wanted
     }
 
@@ -253,16 +259,16 @@ impl Queue {
     fn batch_size(&self, head: &Job, plan: &Plan) -> usize {
         let cores = self.limits.threads;
         let alike = self.jobs.iter().filter(|job| job.is_like(head)).count();
-        let most = alike.div_ceil(cores - self.busy_cores).min(MAX_BATCH);
+        let max = alike.div_ceil(cores - self.busy_cores).min(MAX_BATCH);
         let (room, each) = (
-            self.usual().saturating_sub(self.ledger.claimed),
+            self.usual_limit().saturating_sub(self.memory.claimed),
             cores * (plan.working.0 + plan.inputs.0),
         );
         let decrypted = |size: usize| {
             let resident = room.checked_sub(size * each)?;
             Some(head.model.outline().residency.end().saturating_sub(resident) / size)
         };
-        (2..=most)
+        (2..=max)
             .take_while(|&size| {
                 decrypted(size).is_some_and(|less| Some(less) < decrypted(size - 1))
             })
@@ -270,30 +276,33 @@ impl Queue {
             .unwrap_or(1)
     }
 
-    /// Plans for new shapes may not fit beside the inputs that wait. If none does, the newest request
-    /// gives way.
+    /// Breaks a deadlock in which no job's pool fits beside the inputs that wait, by refusing the
+    /// newest job. Returns whether anything changed.
     fn shed_job(&mut self) -> bool {
-        let Some(least) = self.jobs.iter().map(|job| job.pool).min() else { return false };
-        let buffers =
-            self.ledger.buffers.min(self.buffer_limit()).saturating_sub(self.ledger.free_buffers());
-        let (room, queued) = (self.ledger.room(), self.jobs.iter().map(Job::bytes).sum::<usize>());
-        if queued + self.held_by_claims() + buffers + least <= room {
+        let Some(min) = self.jobs.iter().map(|job| job.pool).min() else { return false };
+        let buffers = self
+            .memory
+            .buffers
+            .min(self.buffer_limit())
+            .saturating_sub(self.memory.buffer_allowance());
+        let (room, queued) = (self.memory.room(), self.jobs.iter().map(Job::bytes).sum::<usize>());
+        if queued + self.held_by_claims() + buffers + min <= room {
             return false;
         }
         let first = &mut self.jobs[0];
         if first.bytes() + first.pool > room {
-            // Models have come since it was planned.
+            // More models have been registered since it was planned, so it needs a smaller plan.
             first.pool = 0;
             self.plans.retain(|model| *model != first.model.digest());
         } else {
-            self.fail(Some(self.jobs.len() - 1), Failure::Shed);
+            self.fail(Some(self.jobs.len() - 1), RunError::Shed);
         }
         true
     }
 
-    fn fail(&mut self, position: Option<usize>, failure: Failure) {
+    fn fail(&mut self, position: Option<usize>, failure: RunError) {
         if let Some(job) = position.and_then(|position| self.jobs.remove(position)) {
-            self.ledger.freed += job.bytes();
+            self.memory.freed += job.bytes();
             self.hold(job.ticket, 0, Stage::Queued);
             let _ = job.reply.send(Err(failure));
         }

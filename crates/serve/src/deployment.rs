@@ -8,19 +8,20 @@ use cloister_net::{Acceptor, HTTP_1, HTTP_2};
 use cloister_protocol::{Deployment, Grant};
 
 use crate::Error;
-use crate::catalog::Slot;
+use crate::catalog::ModelSlot;
 
-pub(crate) struct Terms {
+/// The deployment that the server follows, with its certificate and its models.
+pub(crate) struct ActiveDeployment {
     pub deployment: Deployment,
     pub acceptor: Acceptor,
-    /// Of the certificate.
+    /// When the server's certificate expires.
     pub expiry: Time,
-    /// None once the service is withdrawn.
-    pub models: Vec<Arc<Slot>>,
+    /// Empty once the service is withdrawn.
+    pub models: Vec<Arc<ModelSlot>>,
 }
 
-impl Terms {
-    /// Models that `old` has too stay open.
+impl ActiveDeployment {
+    /// Takes up a grant from the key service. Models that are also in `old` stay open.
     pub fn granted(
         Grant { deployment, keys, identity }: Grant,
         old: Option<&Self>,
@@ -28,7 +29,7 @@ impl Terms {
         let slot = |(deployed, key): (&_, _)| {
             let kept =
                 old.iter().flat_map(|old| &old.models).find(|slot| slot.deployed == *deployed);
-            kept.cloned().unwrap_or_else(|| Slot::new(deployed.clone(), key))
+            kept.cloned().unwrap_or_else(|| ModelSlot::new(deployed.clone(), key))
         };
         Ok(Self {
             models: deployment.models.iter().zip(keys).map(slot).collect(),
@@ -39,12 +40,14 @@ impl Terms {
         })
     }
 
+    /// The same deployment without its models, so that every request is refused.
     pub fn withdrawn(&self) -> Self {
         let (deployment, acceptor) = (self.deployment.clone(), self.acceptor.clone());
         Self { deployment, acceptor, expiry: self.expiry, models: Vec::new() }
     }
 
-    /// The clock is the host's. What binds a hostile host is the same check on the client's.
+    /// Says why the server may not serve, if it may not. This uses the host's clock, so it stops
+    /// only an honest host. A hostile one is stopped by the client's own check of the certificate.
     pub fn check_in_force(&self) -> Result<(), &'static str> {
         if self.models.is_empty() {
             Err("the owner has deleted the service, or no longer allows this server")

@@ -1,4 +1,5 @@
-//! Bodies, piece by piece. A slow client holds memory that others need, so each has a deadline.
+//! Reading and writing HTTP bodies piece by piece. A slow client holds memory that others need, so
+//! each body has a deadline.
 
 use std::convert::Infallible;
 use std::io;
@@ -7,30 +8,36 @@ use std::time::Duration;
 use axum::body::Body;
 use axum::http::HeaderMap;
 use bytes::Bytes;
+use cloister_protocol::inference::grpc::ByteSource;
 use futures_util::stream::poll_fn;
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::Frame;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, timeout};
 
+/// The size of the frames that a response is sent in.
 pub(crate) const PIECE_BYTES: usize = 16 << 10;
-/// A body may take this long, and then as long as it keeps up this rate.
+/// A body may take this long, and longer while it keeps up [`MIN_BYTES_PER_SECOND`].
 const GRACE: Duration = Duration::from_secs(10);
-const LEAST_BYTES_PER_SECOND: u32 = 32 << 10;
+const MIN_BYTES_PER_SECOND: u32 = 32 << 10;
 
-pub(crate) struct Intake {
+/// The body of a request.
+pub(crate) struct BodyReader {
     body: Body,
+    /// Bytes that have arrived and have not been taken.
     piece: Bytes,
     deadline: Deadline,
 }
 
-pub(crate) struct Outlet {
+/// The body of a response. Writing waits while the client is behind, so little is buffered.
+pub(crate) struct BodyWriter {
     sender: mpsc::Sender<Frame<Bytes>>,
     piece: Vec<u8>,
     deadline: Deadline,
 }
 
-/// How much longer the server will wait for the client. Other waits are not the client's fault.
+/// How much longer the server will wait for the client. Time that the server spends on anything
+/// else does not count.
 #[derive(Clone, Copy)]
 struct Deadline(Duration);
 
@@ -45,24 +52,25 @@ impl Deadline {
         done.map_err(|_| io::Error::new(io::ErrorKind::TimedOut, "the body came too slowly"))
     }
 
-    /// A fast start does not buy a long stall.
+    /// Extends the deadline for `bytes` that were transferred. It is capped, so that a fast start
+    /// does not buy a long stall.
     fn credit(&mut self, bytes: usize) {
-        let earned = Duration::from_secs(bytes as u64) / LEAST_BYTES_PER_SECOND;
+        let earned = Duration::from_secs(bytes as u64) / MIN_BYTES_PER_SECOND;
         self.0 = (self.0 + earned).min(GRACE);
     }
 }
 
-impl Intake {
+impl BodyReader {
     pub fn new(body: Body) -> Self {
         Self { body, piece: Bytes::new(), deadline: Deadline::start() }
     }
 
-    /// For the next message of a stream.
-    pub fn resume(&mut self) {
+    /// Gives the next message of a stream a full deadline.
+    pub fn restart_deadline(&mut self) {
         self.deadline = Deadline::start();
     }
 
-    /// Waits for the next byte, for any time.
+    /// Waits, with no deadline, until a byte arrives or the body ends.
     pub async fn has_more(&mut self) -> io::Result<bool> {
         while self.piece.is_empty() {
             let Some(frame) = self.body.frame().await else { return Ok(false) };
@@ -71,7 +79,7 @@ impl Intake {
         Ok(true)
     }
 
-    /// At least the next `len` bytes, which stay to be taken. It gives fewer only at the end.
+    /// Returns at least the next `len` bytes without consuming them, or fewer at the body's end.
     pub async fn peek(&mut self, len: usize) -> io::Result<&[u8]> {
         let mut seen = Vec::new();
         while seen.len() < len {
@@ -88,8 +96,8 @@ impl Intake {
         Ok(&self.piece)
     }
 
-    /// Up to `most` bytes, and none only at the end.
-    pub async fn take(&mut self, most: usize) -> io::Result<Bytes> {
+    /// Consumes up to `max` bytes. It returns none only at the body's end.
+    pub async fn take(&mut self, max: usize) -> io::Result<Bytes> {
         if self.piece.is_empty() {
             let mut deadline = self.deadline;
             let arrived = deadline.wait(self.has_more()).await;
@@ -97,7 +105,7 @@ impl Intake {
             arrived??;
             self.deadline.credit(self.piece.len());
         }
-        Ok(self.piece.split_to(most.min(self.piece.len())))
+        Ok(self.piece.split_to(max.min(self.piece.len())))
     }
 
     pub async fn fill(&mut self, mut out: &mut [u8]) -> io::Result<()> {
@@ -111,11 +119,13 @@ impl Intake {
         Ok(())
     }
 
-    /// Beside a refusal: a client that is still sending would see a reset instead of the reason.
+    /// Drains the body of a refused request in the background. A client that is still sending would
+    /// otherwise see a reset instead of the reason.
     pub fn discard(self) {
         self.discard_until(std::future::pending());
     }
 
+    /// Like [`Self::discard`], but stops early when `cut` completes.
     pub fn discard_until(mut self, cut: impl Future<Output = ()> + Send + 'static) {
         if !self.deadline.0.is_zero() {
             tokio::spawn(timeout(GRACE, async move {
@@ -128,7 +138,14 @@ impl Intake {
     }
 }
 
-impl Outlet {
+impl ByteSource for BodyReader {
+    fn take(&mut self, max: usize) -> impl Future<Output = io::Result<Bytes>> + Send {
+        BodyReader::take(self, max)
+    }
+}
+
+impl BodyWriter {
+    /// Also returns the body to put in the response.
     pub fn new() -> (Self, Body) {
         let (sender, mut receiver) = mpsc::channel(1);
         let frames = poll_fn(move |context| {
@@ -140,11 +157,11 @@ impl Outlet {
         )
     }
 
-    pub fn resume(&mut self) {
+    pub fn restart_deadline(&mut self) {
         self.deadline = Deadline::start();
     }
 
-    /// Ends when the client has gone.
+    /// Completes when the client has gone.
     pub fn closed(&self) -> impl Future<Output = ()> + use<> {
         let sender = self.sender.clone();
         async move { sender.closed().await }

@@ -3,42 +3,31 @@
 use bytes::Bytes;
 use cloister_graph::{DType, Model, Port, Scalar, Tensor};
 use prost::Message;
-use prost::encoding::{WireType, decode_key, decode_varint};
+use prost::encoding::decode_varint;
 
-use super::{malformed, messages};
-use crate::inference::rest::elements::fits;
-use crate::inference::{Datatype, MAX_PLAIN_BYTES, Refusal};
+use super::framing::{malformed, split_field};
+use super::messages;
+use crate::inference::{Datatype, MAX_NON_TENSOR_BYTES, Refusal, fits};
 
-const CONTENTS: u32 = 5;
-
-pub struct Input {
+/// An input's description, with its typed contents still encoded.
+pub struct InputTensor {
+    /// The name of the model's input that it is for.
     pub name: String,
     dtype: DType,
     shape: Vec<usize>,
     contents: Bytes,
 }
 
-/// Takes the next field off `message`: its number, and the bytes of its value.
-pub fn field<'a>(message: &mut &'a [u8]) -> Option<(u32, &'a [u8])> {
-    let (number, kind) = decode_key(message).ok()?;
-    let len = match kind {
-        WireType::Varint => message.iter().position(|byte| *byte < 0x80)? + 1,
-        WireType::ThirtyTwoBit => 4,
-        WireType::SixtyFourBit => 8,
-        WireType::LengthDelimited => decode_varint(message).ok()?.try_into().ok()?,
-        WireType::StartGroup | WireType::EndGroup => return None,
-    };
-    Some((number, message.split_off(..len)?))
-}
-
-impl Input {
+impl InputTensor {
+    /// Decodes an `InferInputTensor`. Its contents are not copied.
     pub fn decode(encoded: Bytes) -> Result<Self, Refusal> {
-        // Decoded, a shape takes eight times its bytes.
-        let (mut rest, mut plain) = (&encoded[..], encoded.len());
-        while let Some((number, value)) = field(&mut rest) {
-            plain -= if number == CONTENTS { value.len() } else { 0 };
+        // A decoded shape takes up to eight times its encoded size, so that size is checked first.
+        let (mut rest, mut non_tensor) = (&encoded[..], encoded.len());
+        while let Some((number, value)) = split_field(&mut rest) {
+            non_tensor -= if number == messages::Tensor::CONTENTS_FIELD { value.len() } else { 0 };
         }
-        let decoded = (plain <= MAX_PLAIN_BYTES).then(|| messages::Tensor::decode(encoded).ok());
+        let decoded =
+            (non_tensor <= MAX_NON_TENSOR_BYTES).then(|| messages::Tensor::decode(encoded).ok());
         let messages::Tensor { name, datatype, shape, contents } =
             decoded.flatten().ok_or_else(malformed)?;
         let Datatype(dtype) = datatype.try_into().map_err(Refusal::invalid)?;
@@ -48,31 +37,28 @@ impl Input {
         Ok(Self { name, dtype, shape, contents })
     }
 
+    /// Refuses the input unless `model` has one of that name, type and shape.
     pub fn checked(self, model: &Model) -> Result<Self, Refusal> {
         let position = Port::position(&model.inputs, "input", &self.name)?;
         model.check_input(position, self.dtype, &self.shape)?;
         Ok(self)
     }
 
-    pub fn has_contents(&self) -> bool {
+    pub(super) fn has_contents(&self) -> bool {
         !self.contents.is_empty()
     }
 
-    pub fn without_contents(&self) -> messages::Tensor {
-        messages::Tensor {
-            name: self.name.clone(),
-            datatype: <&str>::from(Datatype(self.dtype)).into(),
-            shape: self.shape.iter().map(|&len| len as i64).collect(),
-            contents: Bytes::new(),
-        }
+    pub(super) fn without_contents(&self) -> messages::Tensor {
+        messages::Tensor::described(&self.name, Datatype(self.dtype).into(), &self.shape)
     }
 
-    /// The memory that [`Self::with_contents`] takes.
+    /// The memory that [`Self::with_contents`] allocates.
     pub fn bytes_of_contents(&self) -> usize {
         if self.len() > self.contents.len() { 0 } else { self.len() * self.dtype.size() }
     }
 
-    /// `words` hold `len` bytes.
+    /// Makes the tensor from raw contents, without a copy. They are the first `len` bytes of
+    /// `words`.
     pub fn with_raw(&self, (words, len): (Vec<u64>, usize)) -> Result<Tensor, Refusal> {
         let bytes = self.shape.iter().product::<usize>() * self.dtype.size();
         match () {
@@ -85,6 +71,7 @@ impl Input {
         }
     }
 
+    /// Decodes the typed contents straight into a tensor, with no list in between.
     pub fn with_contents(&self) -> Result<Tensor, Refusal> {
         let (dtype, len) = (self.dtype, self.len());
         let miscounted = || {
@@ -100,7 +87,7 @@ impl Input {
             Tensor::zeros(dtype, self.shape.clone()).map_err(|problem| self.invalid(&problem))?;
         let (mut lists, mut count) = (&self.contents[..], 0);
         while !lists.is_empty() {
-            let (number, mut list) = field(&mut lists).ok_or_else(malformed)?;
+            let (number, mut list) = split_field(&mut lists).ok_or_else(malformed)?;
             while !list.is_empty() {
                 let value = element(dtype, number, &mut list)
                     .filter(|_| count < len)
@@ -122,11 +109,12 @@ impl Input {
     }
 
     fn invalid(&self, problem: &str) -> Refusal {
-        Refusal::invalid(format!("input {:?}: {problem}", self.name))
+        Refusal::invalid_input(&self.name, problem)
     }
 }
 
-/// The next of the list in field `number`, if that is the list for `dtype`.
+/// Takes the next element off `list`, which is field `number` of an `InferTensorContents`. `None`
+/// unless that field is the one for `dtype`.
 fn element(dtype: DType, number: u32, list: &mut &[u8]) -> Option<Scalar> {
     use DType::*;
     Some(match (number, dtype) {

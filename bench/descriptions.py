@@ -23,7 +23,8 @@ CLIENTS = 8
 
 def save(path: Path, outputs: list[int]) -> None:
     """Dense layers with so many outputs each, and an input and a data set beside them."""
-    random, nodes, weights = np.random.default_rng(0), [], []
+    random, weights = np.random.default_rng(0), []
+    nodes: list[onnx.NodeProto] = []
     for number, count in enumerate(outputs):
         name, x = f"/model/layers.{number}/linear", nodes[-1].output[0] if nodes else "x"
         for part, shape in ("weight", (count, WIDTH)), ("bias", (count,)):

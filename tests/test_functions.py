@@ -99,7 +99,7 @@ def test_register_restart_start_use_and_stop():
 
         assert len(cloister.functions.Client(served["url"], "friend.identity").instances()) == 2
         assert cloister.functions.Client(served["url"], "maker.identity").instances() == []
-        refused(3, "only who started it", *by("friend", "stop", served, first["id"]))
+        refused(3, "only the user who started it", *by("friend", "stop", served, first["id"]))
         refused(2, "no instance", *by("maker", "stop", served, first["id"]))
         cli(*by("user", "stop", served, first["id"]))
         assert len(children(served)) == 1

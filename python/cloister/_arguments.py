@@ -1,4 +1,4 @@
-"""Refusing arguments by their names."""
+"""Argument checks, whose errors name the argument."""
 
 from __future__ import annotations
 

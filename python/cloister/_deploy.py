@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Deployment:
+    """The service and the version that `deploy` has created."""
+
     service: str
     """The ID that servers are started with."""
     version: int

@@ -22,14 +22,14 @@ class Dev:
 
     url: str
     grpc: str
-    """As host:port."""
+    """The gRPC address, as host:port."""
     certificate: Path
-    """For stock clients."""
+    """The service's CA certificate, for stock clients."""
     trust: Path
     metrics: str
 
     def connect(self) -> Service:
-        """Attests it, as `cloister.connect` does."""
+        """Attests the server, as `cloister.connect` does."""
         return connect(self.url, self.trust)
 
 
@@ -42,7 +42,7 @@ def dev(
     preprocess: StrPath | None = None,
     dims: Mapping[str, int] | None = None,
 ) -> Iterator[Dev]:
-    """Seals and serves `models` in a process of its own, and ends that with the block."""
+    """Seals and serves `models` in a child process, for the `with` block."""
     given = {"memory": memory, "threads": threads, "labels": labels, "preprocess": preprocess}
     flags = [f"--{name}={value}" for name, value in given.items() if value is not None]
     flags += [f"--dim={name}={most}" for name, most in (dims or {}).items()]

@@ -6,7 +6,7 @@ class Error(Exception):
 
 
 class InputError(Error):
-    """A file, a tensor or an argument is not what it must be."""
+    """A file, a tensor or an argument is invalid."""
 
 
 class NetworkError(Error):
@@ -26,7 +26,7 @@ class IntegrityError(Error):
 
 
 class BudgetError(Error):
-    """The model does not fit the memory budget. The message gives the least that would do."""
+    """The model does not fit the memory budget. The message gives the smallest that works."""
 
 
 class ProgramError(Error):

@@ -29,7 +29,7 @@ def seal(
 ) -> Path:
     """Encrypts a model, and returns the path of the sealed file.
 
-    The arguments are those of `cloister seal`; `dims` gives the greatest length of dynamic
+    The arguments are those of `cloister seal`; `dims` gives the maximum length of dynamic
     dimensions. The key is made beside the sealed file if there is none, and is never overwritten.
     """
     bounds = [(name, _count(f"dims[{name!r}]", most)) for name, most in (dims or {}).items()]
@@ -74,8 +74,8 @@ class Model:
     ) -> list[Box]:
         """Returns the boxes that a YOLO model finds in one photo or array, best first.
 
-        `threshold` is the least probability of a box, and `overlap` the most intersection over
-        union that it may have with a better one of its class.
+        A box is kept if its probability is above `threshold`, and its intersection over union
+        with each better box of its class is at most `overlap`.
         """
         inputs = {info.name: image for info in self.metadata.inputs[:1]}
         return parse_boxes(

@@ -27,7 +27,7 @@ SIMULATED = ["--platform=simulated", "--listen=127.0.0.1:0"]
 
 @contextmanager
 def serving(*arguments: StrPath) -> Iterator[Any]:
-    """Yields the first line of a command that serves, and ends it with the block."""
+    """Runs a serving command for the `with` block, and yields its first line of JSON."""
     line = [*COMMAND, "--json", *arguments]
     with (
         tempfile.TemporaryFile("w+", errors="replace") as log,

@@ -28,7 +28,7 @@ def connect(
 ) -> Service:
     """Attests the server at `url` against the trust file, and returns only if it passes.
 
-    With several URLs, each call moves on to the next when one is away, refused or overloaded.
+    With several URLs, a call tries the next when one is unreachable, untrusted or overloaded.
     `identity` is the owner's identity and `credential` an invited client's token, if they are not
     beside the trust file. `service` accepts only that one of the trust file's services. `timeout`
     limits each request, in seconds.
@@ -54,8 +54,8 @@ def attest(
 class Service:
     """Attested connections, made by `connect`.
 
-    It reconnects when it must and before the server's certificate ends, and attests again. Calls
-    from several threads go on at once, and release the GIL while they wait. A forked process makes
+    It reconnects and attests again as needed, and before the server's certificate expires. Calls
+    from several threads run at once, and release the GIL while they wait. A forked process makes
     connections of its own, at its first call.
     """
 

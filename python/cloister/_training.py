@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Score:
+    """A model's loss and accuracy on the validation set."""
+
     loss: float
     accuracy: float | None
     """From 0 to 1. None in a regression."""
@@ -27,8 +29,10 @@ class Score:
 
 @dataclass(frozen=True)
 class Step:
+    """The loss and accuracy of one training step."""
+
     step: int
-    """From 1 on."""
+    """The step's number, counting from 1."""
     loss: float
     accuracy: float | None
     validation: Score | None
@@ -36,6 +40,8 @@ class Step:
 
 @dataclass(frozen=True)
 class Trained:
+    """The result of `train`."""
+
     sealed: Path
     steps: int
     loss: float
@@ -43,9 +49,9 @@ class Trained:
     validation: Score | None
     weights_sha256: str
     resumed_at: int
-    """The steps that the state already had."""
+    """The number of steps that the checkpoint already had."""
     history: tuple[Step, ...]
-    """Of the whole run. Past 1,000 steps, each entry is the mean of several."""
+    """The steps of the whole run. Past 1,000 steps, each entry is the mean of several."""
 
 
 def _scores(found: dict[str, Any]) -> tuple[float, float | None, Score | None]:
@@ -77,7 +83,7 @@ def seal_data(
 ) -> Path:
     """Does what `cloister data seal` does, and returns the sealed file's path.
 
-    It tells the logger "cloister" which column of a table is the target, and what it has left out.
+    It logs which column of a table is the target, and what was left out, to the logger "cloister".
     """
     edges = size if size is None or isinstance(size, (tuple, list)) else (size, size)
     for edge in edges or ():
@@ -137,7 +143,7 @@ def train(
     plot: StrPath | None = None,
     on_step: Callable[[Step], object] | None = None,
 ) -> Trained:
-    """Does what `cloister train` does. The same call resumes.
+    """Does what `cloister train` does. Repeating the call resumes from the checkpoint.
 
     An exception in `on_step`, or Ctrl-C, ends the run and loses only that step.
     """

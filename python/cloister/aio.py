@@ -78,7 +78,7 @@ class Service:
         )
 
     async def close(self) -> None:
-        """Takes no further calls. Those that are under way go on."""
+        """Refuses further calls. Calls that are in flight continue."""
         self._service = None
         self._pool().shutdown(wait=False)
 
@@ -92,7 +92,7 @@ class Service:
         return f"<cloister.aio.Service {self.id}>"
 
     def _pool(self) -> ThreadPoolExecutor:
-        """This process's. One that `fork` has copied would wait for threads that are gone."""
+        """Returns this process's pool. A pool copied by `fork` has lost its threads."""
         if (process := os.getpid()) not in self._pools:
             self._pools[process] = ThreadPoolExecutor(_MOST_CALLS, "cloister")
         return self._pools[process]

@@ -24,6 +24,8 @@ __all__ = ["Client", "Function", "Instance", "Started", "dev"]
 
 @dataclass(frozen=True)
 class Function:
+    """A registered function."""
+
     function: str
     """NAME@DIGEST."""
     roles: list[str]
@@ -32,6 +34,8 @@ class Function:
 
 @dataclass(frozen=True)
 class Instance:
+    """A running instance of a function."""
+
     id: str
     function: str
     url: str
@@ -56,13 +60,18 @@ class Client:
         self._native = _native.Functions(url, identity)
 
     def register(self, function: StrPath, files: Mapping[str, StrPath] | None = None) -> str:
-        """Gives its ID. Pinned files that are not in `files` are taken from beside it."""
+        """Registers a function, and returns its ID.
+
+        A pinned file that is not in `files` is looked for beside the function.
+        """
         return self._native.register(function, [*(files or {}).items()])
 
     def functions(self) -> list[Function]:
+        """Lists the registered functions."""
         return [Function(**fields) for fields in json.loads(self._native.functions())]
 
     def remove(self, function: str) -> None:
+        """Removes one of your functions. Its instances keep running."""
         self._native.remove(function)
 
     def start(
@@ -74,7 +83,11 @@ class Client:
         trust: StrPath = "trust.toml",
         output: StrPath = "policy.toml",
     ) -> Started:
-        """`function` is a file or an ID, a party is a key or "me", and `lifetime` is in seconds."""
+        """Starts an instance, checks its policy, attests it, and saves the policy to `output`.
+
+        `function` is a file or an ID. `parties` maps each role to a public key or to "me".
+        `lifetime` is in seconds.
+        """
         check_whole(1, lifetime=lifetime)
         text = self._native.start(str(function), [*parties.items()], lifetime, trust, output)
         started = Started(**{**json.loads(text), "policy": Path(output)})
@@ -83,10 +96,11 @@ class Client:
         return started
 
     def instances(self) -> list[Instance]:
-        """Those that this user has started, or is a party to."""
+        """Lists the instances that this user has started, or is a party to."""
         return [Instance(**fields) for fields in json.loads(self._native.instances())]
 
     def stop(self, instance: Instance | str) -> None:
+        """Stops an instance, given as an object or by its ID."""
         self._native.stop(instance if isinstance(instance, str) else instance.id)
 
 
@@ -94,7 +108,7 @@ class Client:
 def dev(
     registry: StrPath, *, publishers: Sequence[str], users: Sequence[str] = ()
 ) -> Iterator[str]:
-    """Yields the URL of a simulated service on loopback, and ends that with the block."""
+    """Runs a simulated function service on loopback for the `with` block, and yields its URL."""
     flags = [*(f"--publisher={key}" for key in publishers), *(f"--user={key}" for key in users)]
     with serving("functions", "serve", *SIMULATED, f"--registry={registry}", *flags) as found:
         yield found["url"]

@@ -37,7 +37,7 @@ __all__ = [
 
 @dataclass(frozen=True)
 class Check:
-    """What `cloister job check` says. As a string, it is in plain words."""
+    """The result of `cloister job check`. `str()` gives the explanation as text."""
 
     name: str
     digest: str
@@ -53,6 +53,8 @@ class Check:
 
 @dataclass(frozen=True)
 class Status:
+    """How far a job has come, as one party sees it."""
+
     job: str
     party: str
     running: bool
@@ -65,6 +67,8 @@ class Status:
 
 @dataclass(frozen=True)
 class Exit:
+    """How one of a job's programs ended."""
+
     program: str
     outcome: str
     """exited, trapped, out-of-time or unrunnable."""
@@ -75,7 +79,7 @@ class Exit:
 
 
 class Party:
-    """One party's way to one attested instance. `connect` makes it."""
+    """A party's session with one attested instance. `connect` creates it."""
 
     def __init__(self, native: _native.Party) -> None:
         self._native = native
@@ -84,7 +88,7 @@ class Party:
     def put(
         self, path: str, source: bytes | bytearray | memoryview | StrPath, *, partial: bool = False
     ) -> None:
-        """Puts in bytes, a file or a folder. The same call resumes one that was cut off.
+        """Uploads bytes, a file or a folder. Repeating a call that was cut off resumes it.
 
         A folder is declared complete at the end, unless it is `partial`.
         """
@@ -96,18 +100,19 @@ class Party:
             raise InputError(f"give bytes or the path of a file, not {type(source).__name__}")
 
     def complete(self, folder: str = "/") -> None:
-        """Says that this party has put in all that it has at or below `folder`."""
+        """Declares that this party has uploaded all of its files at or below `folder`."""
         self._native.complete(folder)
 
     def get(self, path: str) -> bytes:
+        """Returns the content of a file in the job."""
         return self._native.get(path)
 
     def save(self, path: str, to: StrPath) -> None:
-        """Saves a file; or if `path` ends in a slash, all below it that this party may read."""
+        """Downloads a file, or all readable files below `path` if it ends in a slash."""
         self._native.save(path, to)
 
     def files(self, folder: str = "/") -> dict[str, int]:
-        """The bytes of each file below `folder` that this party may read."""
+        """Returns the size in bytes of each file below `folder` that this party may read."""
         entries = json.loads(self._native.entries(folder.removesuffix("/") + "/"))
         return {entry["path"]: entry["bytes"] for entry in entries}
 
@@ -116,23 +121,27 @@ class Party:
         self._native.start(name)
 
     def run(self, name: str | None = None, *, check: bool = True) -> list[Exit]:
-        """Also waits, and gives the exits that this party may read. A failure among them raises."""
+        """Starts a program or a pipeline, waits, and returns the exits that this party may read.
+
+        With `check`, a program that has failed raises `ProgramError`.
+        """
         name = self._native.start(name)
         self.wait()
         return _exits(self._native.reports(name), check)
 
     def wait(self, timeout: float | None = None) -> Status:
-        """Until the job has run, whoever starts it."""
+        """Waits until the job has run, whoever starts it. `timeout` is in seconds."""
         check_finite(timeout=timeout)
         if (status := self._native.wait(timeout)) is None:
             raise NetworkError(f"the job has not run within {timeout} s")
         return Status(**json.loads(status))
 
     def status(self) -> Status:
+        """Returns whether the job has run, and which inputs are missing."""
         return Status(**json.loads(self._native.status()))
 
     def stop(self) -> None:
-        """Ends the instance for everyone."""
+        """Stops the instance for everyone, if the policy allows this party to."""
         self._native.stop()
 
 
@@ -144,7 +153,7 @@ def connect(
     trust: StrPath | None = None,
     instance: str | None = None,
 ) -> Party:
-    """Attests the instance against your copy of the policy before it returns."""
+    """Attests the instance against your copy of the policy, and returns only if it passes."""
     party = Party(_native.Party(url, policy, identity, trust, instance))
     if party.simulated:
         warnings.warn(_native.SIMULATION_WARNING, SimulationWarning, stacklevel=2)
@@ -152,11 +161,12 @@ def connect(
 
 
 def identity(path: StrPath = "owner.identity") -> str:
-    """The key that names its holder in a policy. It makes the file if there is none."""
+    """Returns the public key that names you in a policy. Creates the file if there is none."""
     return _native.job_identity(path)
 
 
 def check(policy: StrPath = "policy.toml") -> Check:
+    """Validates a policy, and explains who can learn what under it."""
     fields, text = _native.job_check(policy)
     return Check(**json.loads(fields), text=text)
 
@@ -169,17 +179,18 @@ def run_local(
 
 
 def seal(file: StrPath, output: StrPath | None = None, *, key: StrPath | None = None) -> Path:
-    """Encrypts any file, and makes its key if there is none."""
+    """Encrypts any file, and returns the sealed file's path. Creates its key if there is none."""
     return Path(_native.job_seal(file, output, key))
 
 
 def unseal(sealed: StrPath, output: StrPath, *, key: StrPath | None = None) -> None:
+    """Decrypts a file that `seal` wrote."""
     _native.job_unseal(sealed, output, key)
 
 
 @contextmanager
 def dev(policy: StrPath = "policy.toml") -> Iterator[str]:
-    """Yields the URL of a simulated instance on loopback, and ends that with the block."""
+    """Runs a simulated instance on loopback for the `with` block, and yields its URL."""
     with serving("job", "serve", *SIMULATED, "--", policy) as found:
         yield found["url"]
 
@@ -188,7 +199,7 @@ def _exits(text: str, check: bool) -> list[Exit]:
     exits = [Exit(**fields) for fields in json.loads(text)]
     for failed in (each for each in exits if check and each.code != 0):
         how = failed.outcome if failed.code is None else f"exit code {failed.code}"
-        words = f"Its own words are in /run/{failed.program}/stderr"
+        words = f"Its standard error is in /run/{failed.program}/stderr"
         raise ProgramError(
             "\n".join(filter(None, [f"{failed.program} has failed ({how})", failed.detail, words]))
         )

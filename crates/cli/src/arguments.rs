@@ -10,8 +10,8 @@ use cloister_engine::{Runner, isa_from_env, keep_heap_small, usable_threads};
 use cloister_graph::Bytes;
 use cloister_net::Endpoint;
 use cloister_owner::Error;
-use cloister_owner::local::Import;
-use cloister_owner::services::{OwnerClient, Settings};
+use cloister_owner::local::ImportOptions;
+use cloister_owner::services::{OwnerClient, ServiceSettings};
 use cloister_protocol::OwnerKey;
 use cloister_protocol::job::policy::JobPath;
 use cloister_serve::Capacity;
@@ -19,24 +19,24 @@ use cloister_serve::Capacity;
 use crate::console;
 
 #[derive(Args)]
-pub struct Budget {
-    /// The memory for weights, activations, scratch and inputs, such as 32MiB
+pub struct BudgetArgs {
+    /// The memory budget for weights, activations, scratch space and inputs, such as 32MiB
     #[arg(long, value_name = "SIZE", default_value_t = Bytes::DEFAULT_BUDGET)]
     pub memory: Bytes,
-    /// The most threads to compute and decrypt on; the results are the same for any number
+    /// The most threads to compute and decrypt on. The results are the same for any number
     #[arg(long, value_name = "N", default_value = "1", value_parser = count)]
     threads: NonZeroUsize,
 }
 
 #[derive(Args)]
-pub struct Importing {
+pub struct ImportArgs {
     /// A Darknet model's weights [default: the cfg's path, ending in .weights]
     #[arg(long, value_name = "FILE")]
     weights: Option<PathBuf>,
-    /// The greatest length of a dynamic dimension
+    /// The maximum length of a dynamic dimension, such as batch=8
     #[arg(long = "dim", value_name = "NAME=MAX", value_parser = bound)]
     bounds: Vec<(String, usize)>,
-    /// The classes' names: one on each line, a JSON list, or Hugging Face's config.json
+    /// The class names: a file with one on each line, a JSON list, or Hugging Face's config.json
     #[arg(long, value_name = "FILE")]
     labels: Option<PathBuf>,
     /// How to prepare a photo: a preset (imagenet, inception, caffe, clip, unit, raw), Hugging
@@ -46,14 +46,14 @@ pub struct Importing {
 }
 
 #[derive(Args)]
-pub struct KeyFile {
-    /// The key [default: the sealed file's path, ending in .key]
+pub struct KeyArgs {
+    /// The key file [default: the sealed file's path, ending in .key]
     #[arg(long, value_name = "FILE")]
     pub key: Option<PathBuf>,
 }
 
 #[derive(Args)]
-pub struct Trusting {
+pub struct TrustArgs {
     /// The trust file
     #[arg(long, global = true, value_name = "FILE", default_value = "trust.toml")]
     pub trust: PathBuf,
@@ -63,19 +63,20 @@ pub struct Trusting {
 }
 
 #[derive(Args)]
-pub struct Identity {
+pub struct IdentityArgs {
     /// Your identity, from `cloister job identity` or `cloister init`
     #[arg(long, value_name = "FILE", default_value = "owner.identity")]
     pub identity: PathBuf,
 }
 
 #[derive(Args)]
-pub struct Calling {
-    /// The server, as https://host:port. With commas between several, the next is tried when one fails
+pub struct ClientArgs {
+    /// The server, as https://host:port. Separate several with commas, and the next is tried when
+    /// one fails
     #[arg(value_name = "URL", required = true, num_args = 1, value_delimiter = ',', action = clap::ArgAction::Set)]
     pub urls: Vec<Endpoint>,
     #[command(flatten)]
-    pub trusting: Trusting,
+    pub trust_args: TrustArgs,
     /// Accept only this one of the trust file's services
     #[arg(long, value_name = "NAME")]
     pub service: Option<String>,
@@ -84,17 +85,19 @@ pub struct Calling {
     credential: Option<PathBuf>,
 }
 
-/// What an owner sets for a service, and what then stays until it is set again.
+/// A service's settings. Each keeps its value until it is set again.
 #[derive(Args)]
-pub struct ServiceFlags {
-    /// A host name or address for the certificate, which stock clients check. Those that are given
-    /// replace the earlier ones, and `none` leaves only loopback
+pub struct ServiceArgs {
+    /// A host name or address to put in the servers' certificates, for stock clients to check. The
+    /// names given replace the earlier ones, and `none` leaves only loopback
     #[arg(long = "name", value_name = "HOST")]
     hosts: Vec<String>,
-    /// How long a server's certificate lasts, and so a server that is cut off [at first: 1day]
+    /// How long a server's certificate is valid. A server that is cut off from the key service
+    /// keeps serving for at most this long [default: unchanged, or 1day for a new service]
     #[arg(long, value_name = "TIME", value_parser = duration)]
     certificate_age: Option<Duration>,
-    /// The public key of a second owner, who can do all but change this; or `none`
+    /// The public key of a second owner, who can do everything except change this setting; or
+    /// `none`
     #[arg(long, value_name = "KEY", value_parser = backup)]
     backup_owner: Option<Backup>,
 }
@@ -112,8 +115,8 @@ fn backup(text: &str) -> Result<Backup, String> {
     Ok(Backup(Some(text).filter(|text| *text != "none").map(str::parse).transpose()?))
 }
 
-/// A path in a job, and the file on this machine that goes there.
-pub fn placed(text: &str) -> Result<(JobPath, PathBuf), String> {
+/// Parses `PATH=FILE`: a path in a job, and the local file that goes there.
+pub fn path_and_file(text: &str) -> Result<(JobPath, PathBuf), String> {
     let (place, file) = text
         .split_once('=')
         .ok_or("write the path in the job and then your file, as in /in/data.csv=data.csv")?;
@@ -132,7 +135,7 @@ fn bound(text: &str) -> Result<(String, usize), String> {
         .ok_or_else(|| "write a name and a length, as in batch=8".into())
 }
 
-impl Budget {
+impl BudgetArgs {
     pub fn runner(&self) -> Result<Runner, Error> {
         keep_heap_small();
         Ok(Runner::with_threads(self.memory, isa_from_env().map_err(Error::input)?, self.threads()))
@@ -155,27 +158,28 @@ impl Budget {
     }
 }
 
-impl From<Importing> for Import {
-    fn from(Importing { weights, bounds, labels, preprocess }: Importing) -> Self {
+impl From<ImportArgs> for ImportOptions {
+    fn from(ImportArgs { weights, bounds, labels, preprocess }: ImportArgs) -> Self {
         Self { weights, labels, preprocess, bounds }
     }
 }
 
-impl Trusting {
-    pub fn steward(&self) -> Result<OwnerClient, Error> {
-        let mut steward = OwnerClient::new(Trust::load(&self.trust)?, self.identity.as_deref())?;
-        steward.warn = Box::new(console::warn);
-        console::warn_if_simulated(steward.trust.policy.simulated);
-        Ok(steward)
+impl TrustArgs {
+    pub fn owner_client(&self) -> Result<OwnerClient, Error> {
+        let mut owner_client =
+            OwnerClient::new(Trust::load(&self.trust)?, self.identity.as_deref())?;
+        owner_client.warn = Box::new(console::warn);
+        console::warn_if_simulated(owner_client.trust.policy.simulated);
+        Ok(owner_client)
     }
 }
 
-impl ServiceFlags {
-    pub fn settings(self, public: Option<bool>) -> Settings {
+impl ServiceArgs {
+    pub fn settings(self, public: Option<bool>) -> ServiceSettings {
         let Self { hosts, certificate_age, backup_owner } = self;
         let hosts = (!hosts.is_empty())
             .then(|| hosts.into_iter().filter(|host| !host.eq_ignore_ascii_case("none")).collect());
-        Settings {
+        ServiceSettings {
             public,
             hosts,
             certificate_age,
@@ -184,9 +188,9 @@ impl ServiceFlags {
     }
 }
 
-impl Calling {
+impl ClientArgs {
     pub fn caller(&self) -> Caller<'_> {
-        let (identity, token) = (self.trusting.identity.as_deref(), self.credential.as_deref());
+        let (identity, token) = (self.trust_args.identity.as_deref(), self.credential.as_deref());
         Caller { identity, token, only: self.service.as_deref() }
     }
 

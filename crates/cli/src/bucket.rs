@@ -3,17 +3,17 @@
 use std::env;
 use std::path::{Path, PathBuf};
 
-use cloister_fleet::sync::Follower;
+use cloister_fleet::sync::BucketSync;
 use cloister_owner::Error;
 use cloister_platform::S3Settings;
 use cloister_protocol::Error as KeysError;
 
 /// Copies the sealed files under `url` to `folder`.
-pub fn follower(url: &str, folder: PathBuf) -> Result<Follower, Error> {
+pub fn follower(url: &str, folder: PathBuf) -> Result<BucketSync, Error> {
     if !url.starts_with("s3://") {
         return Err(Error::input(format!("{url} is not like s3://bucket/prefix")));
     }
-    Ok(Follower::new(url, s3_from_env()?, folder)?)
+    Ok(BucketSync::new(url, s3_from_env()?, folder)?)
 }
 
 /// Reads the same variables as AWS's own tools.

@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::io::{self, BufWriter, IsTerminal, Write};
 use std::path::Path;
 
-use cloister_client::{Kind, SIMULATION_WARNING};
+use cloister_client::{ErrorKind, SIMULATION_WARNING};
 use cloister_owner::Error;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
@@ -15,7 +15,7 @@ pub struct Console {
 }
 
 impl Console {
-    /// Prints one of the two forms of a result.
+    /// Prints a result, as JSON or as text.
     pub fn result(self, json: &impl Serialize, text: impl FnOnce() -> String) -> Result<(), Error> {
         let mut out = BufWriter::new(io::stdout().lock());
         let written = match self.json {
@@ -26,7 +26,7 @@ impl Console {
     }
 }
 
-/// A file's bytes as they are; or on a terminal, which they must not steer, as text.
+/// Prints a file's bytes unchanged, except on a terminal, where control characters are escaped.
 pub fn bytes(bytes: &[u8]) -> Result<(), Error> {
     let mut out = io::stdout().lock();
     let written = match out.is_terminal() {
@@ -39,7 +39,7 @@ pub fn bytes(bytes: &[u8]) -> Result<(), Error> {
 fn printed(written: io::Result<()>) -> Result<(), Error> {
     match written {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-            Err(Error::new(Kind::System, format!("cannot print the result: {error}")))
+            Err(Error::new(ErrorKind::System, format!("cannot print the result: {error}")))
         }
         _ => Ok(()),
     }
@@ -65,7 +65,7 @@ pub fn note_key(path: &Path, is_new: bool) {
     }
 }
 
-/// It shows only on a terminal.
+/// Creates a progress bar, which shows only on a terminal.
 pub fn bar(template: &str) -> ProgressBar {
     let style = ProgressStyle::with_template(template).expect("the template is valid");
     ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear)
@@ -76,7 +76,8 @@ pub fn advance(bar: &ProgressBar, done: u64, total: u64) {
     bar.set_position(done);
 }
 
-/// Names and labels come from files and servers, and must not be able to steer a terminal.
+/// Escapes control characters. Names and labels come from files and servers, and must not be able
+/// to control a terminal.
 pub fn printable(text: &str) -> String {
     let shown = |c: char| {
         if c.is_control() && c != '\n' { c.escape_default().collect() } else { String::from(c) }

@@ -1,15 +1,16 @@
 //! The `cloister` command. It is a library too, so that the Python package can carry it.
 
+#![warn(missing_docs)]
 // A build without some commands leaves a few shared helpers unused.
 #![cfg_attr(not(all(feature = "cluster", feature = "sandbox")), allow(dead_code, unused_variables))]
 
 mod arguments;
 mod bucket;
-mod chart;
 mod commands;
 mod console;
+mod hosting;
 mod paging;
-mod roles;
+mod runtime;
 
 use std::ffi::OsString;
 
@@ -38,13 +39,13 @@ enum Command {
     Seal(commands::seal::Args),
     /// Decrypt a sealed model to ONNX
     Unseal(commands::unseal::Args),
-    /// Show whether a model fits a memory budget, and the least that it needs
+    /// Show whether a model fits a memory budget, and the smallest budget that works
     Plan(commands::plan::Args),
-    /// Run a sealed model here, with its key
+    /// Run a sealed model on this machine, with its key
     Run(commands::run::Args),
-    /// Make an owner's identity and a trust file
+    /// Create an owner's identity and a trust file
     Init(commands::init::Args),
-    /// Attest the key service and hand it a service's keys and policy
+    /// Attest the key service, and give it a service's model keys and settings
     Deploy(commands::deploy::Args),
     /// List, share, change, move and delete an owner's services
     Services(commands::services::Args),
@@ -56,14 +57,14 @@ enum Command {
     Verify(commands::verify::Args),
     /// Attest a server and call one of its models
     Infer(commands::infer::Args),
-    /// Attest for clients that cannot, and pass on their plain HTTP and gRPC
+    /// Attest a server on behalf of stock clients, and forward their plain HTTP and gRPC
     Proxy(commands::proxy::Args),
     /// Send traffic to a server, and report throughput and latency
     Load(commands::load::Args),
     /// Prepare data sets for training
     #[command(subcommand)]
     Data(commands::data::Args),
-    /// Train a model on sealed data here, with its key. The same command resumes
+    /// Train a model on sealed data, on this machine. Repeat the command to resume
     Train(Box<commands::train::Args>),
     /// Train in an attested enclave, on a host that holds no key
     #[command(subcommand)]
@@ -78,23 +79,23 @@ enum Command {
     Functions(commands::functions::Args),
     /// Check a saved quote, report or attestation document
     Evidence(commands::evidence::Args),
-    /// Say which TEEs this machine offers
+    /// Show which TEEs this machine offers
     Doctor(commands::doctor::Args),
     /// Fetch Intel's and AMD's collateral for this host's enclaves
     Collateral(commands::collateral::Args),
-    /// Carry the traffic and the sealed files of an enclave that has only vsock
+    /// Carry network traffic and sealed files for an enclave that has only vsock
     Relay(commands::relay::Args),
-    /// Do what `cloister-enclave` would with a settings file, on the simulated platform
+    /// Run one role of `cloister-enclave` from a settings file, on the simulated platform
     #[cfg(feature = "sandbox")]
     Simulate(commands::simulate::Args),
-    /// Tools for the machines that enclaves run on
+    /// Monitor paging and balance servers, on the machines that run enclaves
     #[command(subcommand)]
     #[cfg(feature = "cluster")]
     Fleet(commands::fleet::Args),
 }
 
-/// Runs the command line `arguments`, the program's name first, and returns its exit code.
-/// `itself` is how to start this program again.
+/// Runs a command line, whose first element is the program's name, and returns its exit code.
+/// `itself` is the command that starts this program again, for commands that spawn copies of it.
 pub fn main(arguments: impl IntoIterator<Item = OsString>, itself: Vec<OsString>) -> u8 {
     let cli = match Cli::try_parse_from(arguments) {
         Ok(cli) => cli,
@@ -138,11 +139,11 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>, itself: Vec<OsString>
     };
     done.map_or_else(
         |error| {
-            if is_about_checks && error.checks.failure().is_some() {
-                console::note(&error.checks);
+            if is_about_checks && error.checks().failure().is_some() {
+                console::note(error.checks());
             }
             console::note(format_args!("error: {error}"));
-            error.kind.exit_code()
+            error.kind().exit_code()
         },
         |()| 0,
     )

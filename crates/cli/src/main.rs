@@ -1,3 +1,5 @@
+//! The `cloister` program.
+
 fn main() -> std::process::ExitCode {
     cloister_platform::code::map_sparingly();
     let itself = std::env::current_exe().unwrap_or_else(|_| "cloister".into());

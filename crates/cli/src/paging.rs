@@ -1,4 +1,4 @@
-//! The emulated EPC, as the engine's memory.
+//! Lets the engine take its memory from an emulated EPC.
 
 use std::ffi::OsString;
 use std::io;
@@ -6,26 +6,27 @@ use std::ops::{Deref, DerefMut};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use cloister_client::Kind;
+use cloister_client::ErrorKind;
 use cloister_engine::{Mapping, Memory};
 use cloister_graph::Bytes;
 use cloister_owner::Error;
 use cloister_platform::epc::{Epc, Region};
 
 #[derive(clap::Args)]
-pub struct Paging {
-    /// On the simulated platform: emulate an EPC of this size, in which overflow really faults
+pub struct EpcArgs {
+    /// On the simulated platform: emulate an EPC of this size, where memory beyond it causes real
+    /// page faults
     #[arg(long, value_name = "SIZE", requires = "node")]
     epc: Option<Bytes>,
-    /// A file that stands for the machine. Those that name the same one share its EPC
+    /// A file that stands for the machine. Processes that name the same file share one emulated EPC
     #[arg(long, value_name = "FILE", requires = "epc")]
     node: Option<PathBuf>,
 }
 
 struct Emulated<T>(T);
 
-impl Paging {
-    /// The EPC's size, and the same choices as flags for another process.
+impl EpcArgs {
+    /// The EPC's size, and the flags that put another process in the same EPC.
     pub fn flags(&self) -> Option<(Bytes, [OsString; 4])> {
         let (size, node) = self.epc.zip(self.node.as_ref())?;
         Some((size, ["--epc".into(), size.0.to_string().into(), "--node".into(), node.into()]))
@@ -42,7 +43,7 @@ impl Paging {
                 io::ErrorKind::InvalidInput | io::ErrorKind::NotFound | io::ErrorKind::IsADirectory
             );
             Error::new(
-                if is_input { Kind::Input } else { Kind::System },
+                if is_input { ErrorKind::Input } else { ErrorKind::System },
                 format!("cannot emulate the EPC of {}: {error}", node.display()),
             )
         })

@@ -1,5 +1,6 @@
-//! A detector's candidates as its boxes. How many there are depends on the photo, so this is the
-//! client's work: a server's answer always has the same size.
+//! Turns a YOLO model's candidates into boxes, by thresholding and non-maximum suppression. The
+//! number of boxes depends on the photo, so the client does this: a server's answer must always
+//! have the same size.
 
 use cloister_graph::View;
 use cloister_media::photo::{Frame, Region};
@@ -10,37 +11,48 @@ use crate::Error;
 
 const MAX_BOXES: usize = 300;
 
+/// Which candidates are kept as boxes.
 #[derive(Clone, Copy)]
 pub struct Thresholds {
-    /// The least probability of a box.
+    /// A box is kept only if its probability is above this.
     pub probability: f64,
-    /// The most intersection over union that a box may have with a better one of its class.
+    /// A box is dropped if its intersection over union with a better box of its class is above
+    /// this.
     pub overlap: f64,
 }
 
-/// In pixels of the photo, or without one, of the model's input.
+/// A detected object. Coordinates are in pixels of the photo, or of the model's input if an array
+/// was given instead.
 #[derive(Serialize)]
 pub struct Detection {
+    /// The number of its class.
     pub index: usize,
+    /// The name of its class.
     pub label: String,
+    /// From 0 to 1.
     pub probability: f64,
+    /// The x coordinate of the left edge.
     pub left: f64,
+    /// The y coordinate of the top edge.
     pub top: f64,
+    /// The x coordinate of the right edge.
     pub right: f64,
+    /// The y coordinate of the bottom edge.
     pub bottom: f64,
 }
 
 struct Candidate {
     class: usize,
     probability: f64,
-    /// Left, top, right and bottom, as shares of the input.
+    /// Left, top, right and bottom, as fractions of the input's size.
     edges: [f64; 4],
 }
 
 impl Thresholds {
-    pub const USUAL: Self = Self { probability: 0.25, overlap: 0.45 };
+    /// Darknet's defaults.
+    pub const DEFAULT: Self = Self { probability: 0.25, overlap: 0.45 };
 
-    /// Checks that they can be applied to `model`.
+    /// Checks that `model` is a detector, and that both thresholds are between 0 and 1.
     pub fn check(self, model: &ModelMetadata) -> Result<(), Error> {
         if !model.parameters.boxes {
             return Err(Error::input(format!(
@@ -54,7 +66,8 @@ impl Thresholds {
         Ok(())
     }
 
-    /// For each item of the batch, its boxes, best first.
+    /// Returns the boxes of each item in the batch, best first. `region` is the part of the photo
+    /// that the model saw.
     pub fn find(
         self,
         model: &ModelMetadata,
@@ -120,6 +133,7 @@ impl Thresholds {
     }
 }
 
+/// Intersection over union.
 fn overlap(a: [f64; 4], b: [f64; 4]) -> f64 {
     let area =
         |[left, top, right, bottom]: [f64; 4]| (right - left).max(0.0) * (bottom - top).max(0.0);

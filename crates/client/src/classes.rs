@@ -1,4 +1,4 @@
-//! A classifier's scores as its best labels.
+//! Turns a classifier's scores into its most likely labels.
 
 use cloister_graph::{Labels, Scores, View};
 use cloister_protocol::inference::ModelParameters;
@@ -9,18 +9,20 @@ const TOP: usize = 5;
 /// One entry of a ranking.
 #[derive(Serialize)]
 pub struct Class {
+    /// The number of the class.
     pub index: usize,
+    /// The name of the class, or `class N` if the model has no labels.
     pub label: String,
     /// The output's element, dequantized.
     pub score: f64,
-    /// Only if the model's graph or config says how its scores become probabilities.
+    /// Present only if the model's graph or config says how to turn scores into probabilities.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub probability: Option<f64>,
 }
 
-/// For each item of the batch, the best five classes of an output that has a score for each label.
-/// One whose meaning is known comes first. With no labels only such a one will do, since any other
-/// may be an embedding, and classes are called by their numbers.
+/// Returns the best five classes for each item in the batch, from an output that has one score for
+/// each label. An output whose meaning is known is preferred. If the model has no labels, the
+/// meaning must be known, since the output could otherwise be an embedding.
 pub fn top_five(outputs: &[(&str, View)], model: &ModelParameters) -> Option<Vec<Vec<Class>>> {
     let labels = &model.labels;
     let candidates = outputs.iter().filter_map(|&(name, output)| {

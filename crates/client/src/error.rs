@@ -1,31 +1,40 @@
-//! Every failure, sorted by what its caller can do about it.
+//! The client's error type.
 
 use std::{fmt, io};
 
 use cloister_attest::{Checks, Refusal};
 
+/// A failure, with a message for the user and a kind that says what they can do about it.
 #[derive(Debug)]
 pub struct Error {
-    pub kind: Kind,
+    /// Decides the exit code, and the exception in Python.
+    pub kind: ErrorKind,
     message: String,
-    /// All that were made, if one of them is the cause.
+    /// If an attestation check failed, all the checks that were made. Otherwise empty.
     pub checks: Checks,
 }
 
+/// The category of an [`Error`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum ErrorKind {
     /// A disk or the memory failed.
     System,
+    /// A peer could not be reached, or has failed. Trying again may help.
     Network,
     /// A server's queue is full.
     Overloaded,
+    /// A file, a tensor or an argument is invalid.
     Input,
+    /// A peer is not trusted, or does not accept the caller.
     Attestation,
+    /// A sealed or pinned file was changed, or the key is wrong.
     Integrity,
+    /// Something does not fit a memory budget or a quota.
     Budget,
 }
 
-impl Kind {
+impl ErrorKind {
+    /// The exit code of the `cloister` command.
     pub fn exit_code(self) -> u8 {
         match self {
             Self::System | Self::Network | Self::Overloaded => 1,
@@ -56,7 +65,7 @@ impl Kind {
     }
 
     /// The kind of a failure in the key service's protocol.
-    pub fn of_keys(error: &cloister_protocol::Error) -> Self {
+    pub fn of_protocol(error: &cloister_protocol::Error) -> Self {
         use cloister_protocol::Error;
         match error {
             Error::Network(_) | Error::Conflict(_) => Self::Network,
@@ -69,33 +78,37 @@ impl Kind {
 }
 
 impl Error {
-    pub fn new(kind: Kind, message: impl ToString) -> Self {
+    /// Creates an error from a message.
+    pub fn new(kind: ErrorKind, message: impl ToString) -> Self {
         Self { kind, message: message.to_string(), checks: Checks::default() }
     }
 
+    /// Creates an error of the kind [`ErrorKind::Input`].
     pub fn input(message: impl ToString) -> Self {
-        Self::new(Kind::Input, message)
+        Self::new(ErrorKind::Input, message)
     }
 
-    pub fn after(self, context: impl fmt::Display) -> Self {
+    /// Puts `context` in front of the message.
+    pub fn context(self, context: impl fmt::Display) -> Self {
         Self { message: format!("{context}: {}", self.message), ..self }
     }
 
+    /// Creates an attestation error that keeps the checks. `subject` starts the message.
     pub fn refused(subject: &str, refusal: &Refusal) -> Self {
         Self {
             checks: refusal.checks().clone(),
-            ..Self::new(Kind::Attestation, format!("{subject}: {refusal}"))
+            ..Self::new(ErrorKind::Attestation, format!("{subject}: {refusal}"))
         }
     }
 }
 
 impl From<cloister_protocol::Error> for Error {
     fn from(error: cloister_protocol::Error) -> Self {
-        let mut sorted = Self::new(Kind::of_keys(&error), &error);
+        let mut converted = Self::new(ErrorKind::of_protocol(&error), &error);
         if let cloister_protocol::Error::KeyServiceRefused(refusal) = error {
-            sorted.checks = refusal.checks().clone();
+            converted.checks = refusal.checks().clone();
         }
-        sorted
+        converted
     }
 }
 
@@ -113,18 +126,18 @@ impl From<cloister_protocol::job::Error> for Error {
             Error::Refused(refusal) => {
                 return Self::refused("the instance failed attestation", &refusal);
             }
-            Error::Invalid(_) | Error::Absent(_) | Error::Untimely(_) => Kind::Input,
-            Error::Denied(_) => Kind::Attestation,
-            Error::Mismatch(_) => Kind::Integrity,
-            Error::TooLarge(_) => Kind::Budget,
-            Error::Busy(_) => Kind::Overloaded,
-            Error::System(_) => Kind::Network,
+            Error::Invalid(_) | Error::Absent(_) | Error::Untimely(_) => ErrorKind::Input,
+            Error::Denied(_) => ErrorKind::Attestation,
+            Error::Mismatch(_) => ErrorKind::Integrity,
+            Error::TooLarge(_) => ErrorKind::Budget,
+            Error::Busy(_) => ErrorKind::Overloaded,
+            Error::System(_) => ErrorKind::Network,
         };
         Self::new(kind, error)
     }
 }
 
-macro_rules! sorted {
+macro_rules! convert_with_kind {
     ($($source:ty => $kind:expr,)+) => {
         $(impl From<$source> for Error {
             fn from(error: $source) -> Self {
@@ -134,10 +147,10 @@ macro_rules! sorted {
     };
 }
 
-sorted! {
-    cloister_vault::Error => Kind::of_vault,
-    cloister_graph::Error => |_| Kind::Input,
-    cloister_media::Error => Kind::of_media,
+convert_with_kind! {
+    cloister_vault::Error => ErrorKind::of_vault,
+    cloister_graph::Error => |_| ErrorKind::Input,
+    cloister_media::Error => ErrorKind::of_media,
 }
 
 impl fmt::Display for Error {

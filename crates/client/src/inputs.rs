@@ -1,4 +1,4 @@
-//! From the files and arrays that people have to the tensors that a model takes.
+//! Turns files and arrays into the tensors that a model takes.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -18,26 +18,26 @@ pub struct Inputs<'a> {
     preprocess: Option<Preprocess>,
     quantization: BTreeMap<String, Quantization>,
     given: Vec<(String, Tensor)>,
-    /// The photo among them, and the part of it that the model sees.
+    /// If one of the inputs is a photo: its path, and the part of it that the model sees.
     pub photo: Option<(PathBuf, Region)>,
 }
 
 impl<'a> Inputs<'a> {
-    /// For a model with these inputs, which says so much about itself.
+    /// Starts an empty request for a model with these inputs and parameters.
     pub fn of(ports: &'a [Port], model: &ModelParameters) -> Self {
         let (preprocess, quantization) = (model.preprocess.clone(), model.quantization.clone());
         Self { ports, preprocess, quantization, given: Vec::new(), photo: None }
     }
 
-    /// Prepares the photos that follow as `source` says, which is a file or the name of a preset,
-    /// and not as the model does.
+    /// Overrides the model's own preprocessing for the photos that are added afterwards. `source`
+    /// is a file or the name of a preset.
     pub fn preprocess(&mut self, source: &Path) -> Result<(), Error> {
         self.preprocess = Some(preprocess::named(source, self.ports)?);
         Ok(())
     }
 
-    /// Converts between widths of floats where none overflows, and to integers from booleans or
-    /// where no value changes.
+    /// Adds a tensor. Floats are converted to the input's float type unless a value overflows, and
+    /// integers and booleans to its integer type unless a value changes.
     pub fn add(&mut self, name: &str, mut tensor: Tensor) -> Result<(), Error> {
         let port = self.port(Some(name))?;
         let (from, to) = (tensor.dtype(), port.dtype);
@@ -63,8 +63,9 @@ impl<'a> Inputs<'a> {
         Ok(())
     }
 
-    /// A `.npy`, `.npz`, JPEG or PNG file, told apart by content. Without a name, it is for the
-    /// next input that has none, or if it is an archive, for those that its arrays are named after.
+    /// Adds a `.npy`, `.npz`, JPEG or PNG file, which is recognised by its content. Without a name,
+    /// the file goes to the next free input, and an archive's arrays go to the inputs of their
+    /// names.
     pub fn add_file(&mut self, name: Option<&str>, path: &Path) -> Result<(), Error> {
         let Some(mut arrays) = arrays::read(path)? else {
             return self.add_photo(self.port(name)?, path);
@@ -115,7 +116,8 @@ impl<'a> Inputs<'a> {
         self.ports.iter().find(is_free).ok_or_else(surplus)
     }
 
-    /// In the model's order.
+    /// Takes the tensors out, in the model's order. Fails if an input is missing or was given
+    /// twice.
     pub fn finish(&mut self) -> Result<Vec<Tensor>, Error> {
         Ok(Port::arrange(self.ports, std::mem::take(&mut self.given))?)
     }

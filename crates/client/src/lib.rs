@@ -1,27 +1,35 @@
-//! Attesting a service or a job, and calling it. The CLI and the Python package both use this.
+//! The client: it attests a service or a job's instance, and then calls it. The `cloister` command
+//! and the Python package are both built on it.
+//!
+//! Start at [`Trust`], the trust file, and [`Service`], which calls a model. This crate depends on
+//! no server's code.
+
+#![warn(missing_docs)]
 
 pub mod boxes;
 pub mod classes;
+mod connector;
 mod error;
 pub mod inputs;
 pub mod jobs;
-mod link;
 pub mod load;
 mod lookup;
 pub mod proxy;
 mod seen;
 mod service;
+#[cfg(test)]
+mod tests;
 mod trust;
 mod verdict;
 
-pub use error::{Error, Kind};
-pub use link::{Caller, Link};
+pub use connector::{Caller, Connector};
+pub use error::{Error, ErrorKind};
 pub use lookup::Lookup;
 pub use seen::SeenDeployment;
-pub use service::{Outcome, Service};
+pub use service::{InferOutcome, Service};
 pub use trust::{TOKEN_FILE, Trust};
 pub use verdict::Verdict;
 
-/// Said by everything that touches the simulated platform.
+/// The warning that every command prints when it uses the simulated platform.
 pub const SIMULATION_WARNING: &str =
     "the simulated platform protects nothing: the host can read every key, model and input";

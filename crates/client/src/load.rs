@@ -1,4 +1,4 @@
-//! Traffic for a service, and how it fared.
+//! A load generator, which measures a service's throughput and latency.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -9,68 +9,92 @@ use serde::Serialize;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 
-use crate::service::Prepared;
-use crate::{Error, Kind, Service};
+use crate::service::PreparedRequest;
+use crate::{Error, ErrorKind, Service};
 
-/// Each has a connection, and most systems give a process 1,024 files.
-pub const MAX_UNDER_WAY: usize = 900;
+/// The most requests in flight. Each has a connection, and most systems limit a process to 1,024
+/// open files.
+pub const MAX_IN_FLIGHT: usize = 900;
 
+/// When requests are sent.
 pub enum Traffic {
-    /// This many requests a second, at random times, whatever becomes of the earlier ones.
+    /// Open loop: this many requests a second on average, whether or not earlier ones are answered.
     Poisson(f64),
-    /// This many, each of which sends again when it has its answer.
+    /// Closed loop: this many clients, each of which sends again when it has its answer.
     Clients(usize),
 }
 
+/// The outcomes of a set of requests.
 #[derive(Default, Serialize)]
-pub struct Tally {
+pub struct RequestStats {
+    /// All requests, whatever their outcome.
     pub sent: usize,
+    /// Requests that succeeded.
     pub answered: usize,
-    /// Turned away by a full queue.
+    /// Requests that were refused because a queue was full.
     pub overloaded: usize,
+    /// Requests that failed for any other reason.
     pub failed: usize,
     /// Answers a second, from the first request to the last answer.
     pub throughput: f64,
-    /// Of the answered ones, from when each was due.
+    /// The latency of answered requests, measured from when each was due to be sent.
     pub latency_ms: Option<Percentiles>,
+    /// The message of the first request that failed.
     pub first_error: Option<String>,
 }
 
+/// A distribution of latencies, by the nearest-rank method.
 #[derive(Serialize)]
 pub struct Percentiles {
+    /// The median.
     pub p50: f64,
+    /// The 90th percentile.
     pub p90: f64,
+    /// The 95th percentile.
     pub p95: f64,
+    /// The 99th percentile.
     pub p99: f64,
+    /// The slowest request.
     pub max: f64,
 }
 
+/// The result of a load test.
 #[derive(Serialize)]
-pub struct Report {
+pub struct LoadReport {
+    /// The time from the start to the last answer.
     pub seconds: f64,
+    /// The outcomes for all models together.
     #[serde(flatten)]
-    pub all: Tally,
-    pub models: BTreeMap<String, Tally>,
+    pub all: RequestStats,
+    /// The outcomes for each model, by name.
+    pub models: BTreeMap<String, RequestStats>,
 }
 
-/// SplitMix64, so that a seed gives the same traffic everywhere.
-pub struct Dice(pub u64);
+/// The SplitMix64 generator, with its state. A seed gives the same traffic on every machine.
+pub struct Rng(pub u64);
 
-/// A service, and a request for each model that is to be called.
-pub type Requests = (Service, Vec<(String, Prepared)>);
+/// What a load test sends.
+pub struct Workload {
+    /// The service to call.
+    pub service: Service,
+    /// A request for each model, with the model's name.
+    pub requests: Vec<(String, PreparedRequest)>,
+}
 
+/// The index of a request in the workload, and its latency or failure.
 type Outcome = (usize, Result<Duration, Error>);
 
-impl Dice {
-    /// From 0 up to 1.
-    fn share(&mut self) -> f64 {
+impl Rng {
+    /// Returns a number from 0 up to, but not including, 1.
+    fn uniform(&mut self) -> f64 {
         self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
         let mixed = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
         let mixed = (mixed ^ (mixed >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
         ((mixed ^ (mixed >> 31)) >> 11) as f64 / (1_u64 << 53) as f64
     }
 
-    /// Noise, or ones for whole numbers, which any index can be. Only the first length may vary.
+    /// Makes an input: random floats, or ones for an integer type, which may be an index. Only the
+    /// first dimension may be dynamic, and it gets the length 1.
     pub fn input(&mut self, port: &Port) -> Result<Tensor, Error> {
         let len = |(axis, dim): (usize, &Dim)| {
             if let Dim::Fixed(len) = dim { Some(*len) } else { (axis == 0).then_some(1) }
@@ -80,29 +104,30 @@ impl Dice {
             Error::input(format!("input {:?} has no fixed shape; give one with --input", port.name))
         })?;
         let value =
-            || if port.dtype.is_float() { Scalar::Real(self.share()) } else { Scalar::Whole(1) };
+            || if port.dtype.is_float() { Scalar::Real(self.uniform()) } else { Scalar::Whole(1) };
         Tensor::from_values(port.dtype, shape, std::iter::repeat_with(value)).map_err(Error::input)
     }
 }
 
-/// Each request is one of the named ones, chosen at random.
+/// Sends traffic for `duration`, choosing one of the workload's requests at random each time.
 pub async fn drive(
-    shared: Arc<Requests>,
-    (traffic, duration): (Traffic, Duration),
-    mut dice: Dice,
-) -> Report {
+    workload: Arc<Workload>,
+    traffic: Traffic,
+    duration: Duration,
+    mut rng: Rng,
+) -> LoadReport {
     let start = Instant::now();
-    let (mut under_way, mut outcomes, mut due) = (JoinSet::<Outcome>::new(), Vec::new(), start);
+    let (mut in_flight, mut outcomes, mut due) = (JoinSet::<Outcome>::new(), Vec::new(), start);
     loop {
         match traffic {
             Traffic::Poisson(rate) => {
-                let gap = Duration::try_from_secs_f64(-(1.0 - dice.share()).ln() / rate);
+                let gap = Duration::try_from_secs_f64(-(1.0 - rng.uniform()).ln() / rate);
                 due += gap.unwrap_or(duration).min(duration);
                 sleep_until(due.min(start + duration)).await;
             }
             Traffic::Clients(count) => {
-                if under_way.len() == count {
-                    outcomes.extend(under_way.join_next().await.and_then(Result::ok));
+                if in_flight.len() == count {
+                    outcomes.extend(in_flight.join_next().await.and_then(Result::ok));
                 }
                 due = Instant::now();
             }
@@ -110,46 +135,50 @@ pub async fn drive(
         if due >= start + duration {
             break;
         }
-        outcomes.extend(std::iter::from_fn(|| under_way.try_join_next()?.ok()));
-        let (which, shared) = ((dice.share() * shared.1.len() as f64) as usize, shared.clone());
-        if under_way.len() == MAX_UNDER_WAY {
+        outcomes.extend(std::iter::from_fn(|| in_flight.try_join_next()?.ok()));
+        let (which, workload) =
+            ((rng.uniform() * workload.requests.len() as f64) as usize, workload.clone());
+        if in_flight.len() == MAX_IN_FLIGHT {
             outcomes.push((
                 which,
                 Err(Error::new(
-                    Kind::System,
-                    format!("{MAX_UNDER_WAY} requests were under way; lower the rate"),
+                    ErrorKind::System,
+                    format!("{MAX_IN_FLIGHT} requests were under way; lower the rate"),
                 )),
             ));
             continue;
         }
-        under_way.spawn(async move {
-            (which, shared.0.send(&shared.1[which].1).await.map(|_| due.elapsed()))
+        in_flight.spawn(async move {
+            (which, workload.service.send(&workload.requests[which].1).await.map(|_| due.elapsed()))
         });
     }
-    outcomes.extend(under_way.join_all().await);
+    outcomes.extend(in_flight.join_all().await);
 
     let seconds = start.elapsed().as_secs_f64();
     let of_model = |(number, (name, _)): (usize, &(String, _))| {
-        (name.clone(), Tally::of(outcomes.iter().filter(|(which, _)| *which == number), seconds))
+        (
+            name.clone(),
+            RequestStats::of(outcomes.iter().filter(|(which, _)| *which == number), seconds),
+        )
     };
-    Report {
+    LoadReport {
         seconds,
-        all: Tally::of(outcomes.iter(), seconds),
-        models: shared.1.iter().enumerate().map(of_model).collect(),
+        all: RequestStats::of(outcomes.iter(), seconds),
+        models: workload.requests.iter().enumerate().map(of_model).collect(),
     }
 }
 
-impl Tally {
+impl RequestStats {
     fn of<'a>(outcomes: impl Iterator<Item = &'a Outcome>, seconds: f64) -> Self {
-        let (mut tally, mut times) = (Self::default(), Vec::new());
+        let (mut stats, mut times) = (Self::default(), Vec::new());
         for (_, outcome) in outcomes {
-            tally.sent += 1;
+            stats.sent += 1;
             match outcome {
                 Ok(time) => times.push(1000.0 * time.as_secs_f64()),
-                Err(error) if error.kind == Kind::Overloaded => tally.overloaded += 1,
+                Err(error) if error.kind == ErrorKind::Overloaded => stats.overloaded += 1,
                 Err(error) => {
-                    tally.failed += 1;
-                    tally.first_error.get_or_insert_with(|| error.to_string());
+                    stats.failed += 1;
+                    stats.first_error.get_or_insert_with(|| error.to_string());
                 }
             }
         }
@@ -166,7 +195,7 @@ impl Tally {
             answered: times.len(),
             throughput: times.len() as f64 / seconds,
             latency_ms,
-            ..tally
+            ..stats
         }
     }
 }

@@ -1,5 +1,5 @@
-//! What an owner or a client remembers of each service, in a folder beside the trust file. It is
-//! what shows a key service that was rolled back, and what a lost one is mended from.
+//! The folder `trust.seen`, which records the newest deployment seen of each service. The records
+//! reveal a key service that was rolled back, and a lost one is recovered from them.
 
 use std::fs;
 use std::path::PathBuf;
@@ -20,24 +20,28 @@ const MAX_BYTES: usize = 4 << 20;
 /// A service, as an attested key service described it.
 #[derive(Clone)]
 pub struct SeenDeployment {
+    /// The deployment and the service's CA.
     pub service: Description,
-    pub witness: Witness,
+    /// The key service that it came from.
+    pub(crate) key_service: SeenKeyService,
 }
 
+/// A key service, as it was when it was attested.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Witness {
+pub(crate) struct SeenKeyService {
     pub identity: KeyServiceId,
     pub measurement: Measurement,
-    /// For joining.
+    /// Its join policy.
     pub policy: Policy,
-    /// On this machine's clock.
+    /// When it was attested, by this machine's clock.
     pub attested: Time,
 }
 
+/// The format of a file in `trust.seen`.
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Fields {
+struct Record {
     version: u16,
     #[serde(with = "hex")]
     deployment: Vec<u8>,
@@ -47,26 +51,33 @@ struct Fields {
     authority: Vec<u8>,
     #[serde(default, skip_serializing_if = "Vec::is_empty", with = "hex")]
     earlier: Vec<u8>,
-    key_service: Witness,
+    key_service: SeenKeyService,
 }
 
 impl SeenDeployment {
+    /// Records that `keys` has just described `service`.
     pub fn new(service: Description, keys: &AttestedKeyService) -> Self {
         let (measurement, policy) = (keys.measurement().clone(), keys.join_policy().clone());
         let attested = std::time::SystemTime::now().into();
         Self {
             service,
-            witness: Witness { identity: keys.identity(), measurement, policy, attested },
+            key_service: SeenKeyService {
+                identity: keys.identity(),
+                measurement,
+                policy,
+                attested,
+            },
         }
     }
 
-    /// Until when it may stand in for a key service that cannot be reached.
-    pub fn expiry(&self) -> Time {
-        Time(self.witness.attested.0.saturating_add(self.service.deployment.certificate_age))
+    /// Until when the record may stand in for a key service that cannot be reached.
+    pub(crate) fn expiry(&self) -> Time {
+        Time(self.key_service.attested.0.saturating_add(self.service.deployment.certificate_age))
     }
 }
 
 impl Trust {
+    /// The folder of records, beside the trust file.
     pub fn seen_folder(&self) -> PathBuf {
         self.path.with_extension(if self.path.extension() == Some("seen".as_ref()) {
             "seen.seen"
@@ -75,6 +86,7 @@ impl Trust {
         })
     }
 
+    /// Reads the record of `service`, if there is one, and checks the owner's signature.
     pub fn seen(&self, service: &ServiceId) -> Result<Option<SeenDeployment>, Error> {
         let path = self.seen_path(service);
         if !path.exists() {
@@ -95,41 +107,43 @@ impl Trust {
             Ok(1) => add_launch_data(&mut json).ok_or_else(damaged)?,
             _ => {}
         }
-        let Fields {
-            deployment: bytes, signature, authority, earlier, key_service: witness, ..
-        } = Fields::deserialize(json).map_err(|_| damaged())?;
+        let Record { deployment: bytes, signature, authority, earlier, key_service, .. } =
+            Record::deserialize(json).map_err(|_| damaged())?;
         let signed = Signed { bytes, signature };
         let deployment = signed.open_for(service).map_err(|_| damaged())?;
         Ok(Some(SeenDeployment {
             service: Description { deployment, signed, authority, earlier },
-            witness,
+            key_service,
         }))
     }
 
-    /// The key service that any of the file's services was last seen at.
+    /// The key service at which any of the file's services was last seen.
     pub fn last_key_service(&self) -> Option<KeyServiceId> {
-        let witnesses = self.services.iter().filter_map(|id| Some(self.seen(id).ok()??.witness));
-        witnesses.max_by_key(|witness| witness.attested).map(|witness| witness.identity)
+        let key_services =
+            self.services.iter().filter_map(|id| Some(self.seen(id).ok()??.key_service));
+        key_services
+            .max_by_key(|key_service| key_service.attested)
+            .map(|key_service| key_service.identity)
     }
 
-    /// Unless another command has remembered something newer meanwhile.
+    /// Saves a record, unless a newer one is there already.
     pub fn remember(&self, new: &SeenDeployment) -> Result<(), Error> {
         let Description { deployment, signed, authority, earlier } = new.service.clone();
         let (folder, path) = (self.seen_folder(), self.seen_path(&deployment.service));
         fs::create_dir_all(&folder).map_err(VaultError::io("create", &folder))?;
         let _lock = lock_folder_of(&path);
         let is_news = |old: &SeenDeployment| {
-            // Not at every call, since each write waits for the disk.
+            // The time is refreshed only now and then, since each write waits for the disk.
             let is_due = new.expiry().0.abs_diff(old.expiry().0) > deployment.certificate_age / 16;
-            let is_other = old.witness.identity != new.witness.identity
-                || old.witness.policy != new.witness.policy;
+            let is_other = old.key_service.identity != new.key_service.identity
+                || old.key_service.policy != new.key_service.policy;
             (old.service.deployment.version, false) < (deployment.version, is_due || is_other)
         };
         if !self.seen(&deployment.service)?.as_ref().is_none_or(is_news) {
             return Ok(());
         }
-        let (Signed { bytes, signature }, key_service) = (signed, new.witness.clone());
-        let fields = Fields {
+        let (Signed { bytes, signature }, key_service) = (signed, new.key_service.clone());
+        let fields = Record {
             version: VERSION,
             deployment: bytes,
             signature,

@@ -1,4 +1,5 @@
-//! The trust file: whom an owner or a client believes. It holds no secret.
+//! The trust file, which says what key service, services and code a user accepts. It holds no
+//! secret.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -16,9 +17,9 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use toml_edit::{Array, Datetime, DocumentMut, Item, TomlError, table, value};
 
-use crate::{Error, Kind};
+use crate::{Error, ErrorKind};
 
-/// Where a client's token is, beside its trust file.
+/// The name of a client's token file, which lies beside its trust file.
 pub const TOKEN_FILE: &str = "client.token";
 const VERSION: u32 = 1;
 const MAX_BYTES: usize = 1 << 20;
@@ -29,17 +30,20 @@ const SNP_HINT: &str = "\n\
 # [snp.min_tcb]\n\
 # genoa = { bootloader = N, tee = N, snp = N, microcode = N }\n";
 
+/// The contents of a trust file.
 #[derive(Clone, PartialEq)]
 pub struct Trust {
+    /// Where the file is. The identity, the token and `trust.seen` are looked for beside it.
     pub path: PathBuf,
+    /// The key service's URL.
     pub keys: Endpoint,
-    /// The key service that was first used, or that the owner has named.
+    /// The pinned identity of the key service.
     pub key_service: Option<KeyServiceId>,
-    /// With the code of all roles. [`Trust::policy_for`] has what a check takes.
+    /// The trusted code of all roles. To check an enclave, use [`Trust::policy_for`].
     pub policy: Policy,
     /// The only services that a client will send anything to.
     pub services: Vec<ServiceId>,
-    /// The oldest deployment of each that is accepted.
+    /// For each service, the oldest deployment version that is accepted.
     pub versions: BTreeMap<ServiceId, u64>,
 }
 
@@ -47,7 +51,7 @@ pub struct Trust {
 /// a flattened field would swallow unknown keys.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Fields {
+struct TrustFile {
     #[serde(rename = "version")]
     _version: u32,
     keys: Endpoint,
@@ -69,6 +73,7 @@ struct Fields {
 }
 
 impl Trust {
+    /// Creates a trust file in memory, which pins no key service and no service yet.
     pub fn new(path: PathBuf, keys: Endpoint, policy: Policy) -> Self {
         Self {
             path,
@@ -80,31 +85,41 @@ impl Trust {
         }
     }
 
+    /// Reads a trust file. Unknown keys are refused.
     pub fn load(path: &Path) -> Result<Self, Error> {
         Self::of(path, &read(path)?)
     }
 
-    /// From a trust file, or from a file that has only a policy's keys. Without a `role`, it has all
-    /// code that is listed.
+    /// Reads the attestation policy from a trust file, or from a file that has only a policy's
+    /// keys. Without a `role`, the policy has the code of all roles.
     pub fn load_policy(path: &Path, role: Option<ImageRole>) -> Result<Policy, Error> {
+        Ok(Self::load_policy_with_hint(path, role)?.0)
+    }
+
+    /// Like [`Trust::load_policy`], and also returns the hint from [`Trust::missing_roles`].
+    pub(crate) fn load_policy_with_hint(
+        path: &Path,
+        role: Option<ImageRole>,
+    ) -> Result<(Policy, Option<String>), Error> {
         let whole = read(path)?;
         if whole.1.contains_key("version") || whole.1.contains_key("keys") {
             let trust = Self::of(path, &whole)?;
-            return Ok(role.map_or(trust.policy.clone(), |role| trust.policy_for(role)));
+            let policy = role.map_or(trust.policy.clone(), |role| trust.policy_for(role));
+            return Ok((policy, trust.missing_roles()));
         }
         let policy: Policy = fields(path, &whole.0)?;
-        Ok(role.map_or(policy.clone(), |role| policy.for_role(role)))
+        Ok((role.map_or(policy.clone(), |role| policy.for_role(role)), None))
     }
 
-    /// What an enclave of `role` must meet. Real code counts only in the role that it is listed
-    /// for, while the simulator's one measurement plays them all.
+    /// The policy that an enclave of `role` must meet. Real code is trusted only in the role that
+    /// it is listed for. A simulated measurement without a role is trusted in all.
     pub fn policy_for(&self, role: ImageRole) -> Policy {
         let mut policy = self.policy.clone();
         policy.measurements.retain(|listed| !lacks_role(listed));
         policy.for_role(role)
     }
 
-    /// What to tell the user, if the file has code that is trusted in no role.
+    /// A hint for the user, if the file lists a measurement without a role.
     pub fn missing_roles(&self) -> Option<String> {
         let first = self.policy.measurements.iter().find(|listed| lacks_role(listed))?;
         Some(format!(
@@ -114,10 +129,10 @@ impl Trust {
         ))
     }
 
-    /// Adds that to a refusal which it may explain.
+    /// Adds the hint from [`Trust::missing_roles`] to an error that it may explain.
     pub fn explain(&self, error: Error) -> Error {
         match self.missing_roles() {
-            Some(cause) if error.kind != Kind::Network => error.after(cause),
+            Some(cause) if error.kind != ErrorKind::Network => error.context(cause),
             _ => error,
         }
     }
@@ -130,7 +145,7 @@ impl Trust {
                 format!("this release cannot read version {other}; upgrade Cloister"),
             ));
         }
-        let Fields {
+        let TrustFile {
             _version,
             keys,
             key_service,
@@ -143,7 +158,8 @@ impl Trust {
             services,
             versions,
         } = fields(path, text)?;
-        // A floor under a misspelt ID would be no floor. One whose service was taken out may stay.
+        // A minimum version under a misspelt ID would protect nothing. An entry for a service
+        // that was removed from the list is harmless.
         for stray in versions.keys().filter(|id| !services.contains(id)) {
             if let Some(meant) =
                 services.iter().find(|id| !versions.contains_key(id) && is_misspelt(stray, id))
@@ -191,8 +207,8 @@ impl Trust {
         text
     }
 
-    /// Adds the service and its version to the file, pins the key service that the file leads to,
-    /// and raises the floor.
+    /// Records a deployment in the file: adds the service and its version, pins the key service,
+    /// and raises the floor. Versions and floors never go down.
     pub fn pin(
         &self,
         Deployment { service, version, .. }: &Deployment,
@@ -220,7 +236,8 @@ impl Trust {
         })
     }
 
-    /// Makes the file's key service and measurements those of `self`.
+    /// Writes this key service's URL and identity to the file, and adds the measurements that the
+    /// file lacks.
     pub fn save_key_service(&self) -> Result<(), Error> {
         self.edit(|now, document| {
             document["keys"] = value(self.keys.to_string());
@@ -231,7 +248,7 @@ impl Trust {
         })
     }
 
-    /// Keeps all else in the file as it is, comments included.
+    /// Edits the file in place, keeping its comments and layout.
     fn edit(&self, change: impl FnOnce(&Self, &mut DocumentMut)) -> Result<(), Error> {
         let _lock = lock_folder_of(&self.path);
         let mut whole = read(&self.path)?;
@@ -248,8 +265,9 @@ impl Trust {
         self.attest_as(keys, self.key_service).await
     }
 
-    /// The same with another pin, or with none.
-    pub async fn attest_as(
+    /// Like [`Trust::attest`], but expects `identity` instead of the pinned one. `None` accepts
+    /// any.
+    pub(crate) async fn attest_as(
         &self,
         keys: &Endpoint,
         identity: Option<KeyServiceId>,
@@ -260,7 +278,7 @@ impl Trust {
         attested.map_err(|error| self.explain(error.into()))
     }
 
-    /// Has the key service raise its floor, if that is due.
+    /// Asks the key service to raise its floor, if that is due.
     pub async fn with_current_floor(
         &self,
         keys: AttestedKeyService,
@@ -278,12 +296,12 @@ impl Trust {
         Ok(keys)
     }
 
-    /// Where the owner's identity is, unless they say otherwise.
+    /// The default path of the owner's identity.
     pub fn identity_path(&self) -> PathBuf {
         self.path.with_file_name("owner.identity")
     }
 
-    /// The identity at `named`, or else the one beside the file, if there is one.
+    /// Loads the identity at `named`, or else the one beside the file, if there is one.
     pub fn owner(&self, named: Option<&Path>) -> Result<Option<Owner>, Error> {
         Ok(load_key(KeyFile::Identity, named, &self.identity_path())?.map(Owner::new))
     }
@@ -322,7 +340,7 @@ fn read(path: &Path) -> Result<(String, DocumentMut), Error> {
         })?;
     let document = text
         .parse()
-        .map_err(|error: TomlError| mistake(path, &text, error.span(), error.message()))?;
+        .map_err(|error: TomlError| syntax_error(path, &text, error.span(), error.message()))?;
     Ok((text, document))
 }
 
@@ -334,11 +352,12 @@ fn is_misspelt(written: &ServiceId, meant: &ServiceId) -> bool {
 
 fn fields<T: DeserializeOwned>(path: &Path, text: &str) -> Result<T, Error> {
     toml_edit::de::from_str(text)
-        .map_err(|error| mistake(path, text, error.span(), error.message()))
+        .map_err(|error| syntax_error(path, text, error.span(), error.message()))
 }
 
-/// Never quotes the line: a file that is named by mistake may hold a key.
-fn mistake(path: &Path, text: &str, span: Option<Range<usize>>, message: &str) -> Error {
+/// Reports a syntax error without quoting the line, since a file that was named by mistake may hold
+/// a key.
+fn syntax_error(path: &Path, text: &str, span: Option<Range<usize>>, message: &str) -> Error {
     let number =
         text.get(..span.unwrap_or_default().start).unwrap_or_default().matches('\n').count();
     let key = text.lines().nth(number).and_then(|line| Some(line.split_once('=')?.0.trim()));

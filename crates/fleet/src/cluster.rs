@@ -1,4 +1,4 @@
-//! The way to Kubernetes's API.
+//! Access to the Kubernetes API.
 
 use cloister_protocol::Error;
 use futures_util::StreamExt;
@@ -8,16 +8,16 @@ use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Api, Client};
 use tokio::task::JoinSet;
 
-use crate::exposition::Complaint;
+use crate::failure_log::FailureLog;
 
-/// Some of the namespace's pods, kept up to date for as long as this lasts.
-pub(crate) struct Watched {
+/// A cache of some of the namespace's pods, which is kept up to date until it is dropped.
+pub(crate) struct PodWatcher {
     pub api: Api<Pod>,
     pub pods: Store<Pod>,
     _watching: JoinSet<()>,
 }
 
-/// With the pod's service account, or else as `kubectl` would.
+/// Connects with the pod's service account, or else as `kubectl` would.
 pub(crate) async fn client() -> Result<Client, Error> {
     Client::try_default().await.map_err(|error| {
         Error::Invalid(format!(
@@ -26,17 +26,17 @@ pub(crate) async fn client() -> Result<Client, Error> {
     })
 }
 
-impl Watched {
+impl PodWatcher {
     pub fn new(client: Client, which: watcher::Config) -> Self {
         let (api, (pods, writer)) = (Api::<Pod>::default_namespaced(client), reflector::store());
         let events = watcher(api.clone(), which)
             .default_backoff()
             .modify(|pod| pod.metadata.managed_fields = None)
             .reflect(writer);
-        let (mut watching, mut complaint) = (JoinSet::new(), Complaint::default());
+        let (mut watching, mut failures) = (JoinSet::new(), FailureLog::default());
         watching.spawn(events.for_each(move |event| {
             if !matches!(event, Ok(watcher::Event::Init)) {
-                complaint.note(event.err().map(|error| format!("cannot watch pods: {error}")));
+                failures.note(event.err().map(|error| format!("cannot watch pods: {error}")));
             }
             std::future::ready(())
         }));

@@ -1,7 +1,6 @@
-//! How the host's tools tell of themselves: plain HTTP, Prometheus's text, and the log.
+//! Serves and fetches metrics, over plain HTTP.
 
 use std::convert::Infallible;
-use std::fmt::Display;
 
 use axum::Router;
 use axum::http::header::CONTENT_TYPE;
@@ -19,24 +18,6 @@ const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset
 
 pub(crate) type Labels = Vec<(&'static str, String)>;
 
-/// Logs a lasting failure once, and its end.
-#[derive(Default)]
-pub(crate) struct Complaint(Option<String>);
-
-impl Complaint {
-    pub fn note(&mut self, problem: Option<impl Display>) {
-        match (problem, self.0.take()) {
-            (Some(problem), None) => {
-                tracing::warn!("{problem}");
-                self.0 = Some(problem.to_string());
-            }
-            (Some(_), said) => self.0 = said,
-            (None, Some(said)) => tracing::info!("in order again, after: {said}"),
-            (None, None) => {}
-        }
-    }
-}
-
 pub(crate) async fn serve(listener: Listener, router: Router) -> Infallible {
     cloister_net::accept(listener, MAX_CONNECTIONS, |socket| {
         cloister_net::answer(socket, router.clone())
@@ -50,19 +31,21 @@ pub(crate) fn text(registry: &Registry) -> Response {
     ([(CONTENT_TYPE, OPEN_METRICS)], text).into_response()
 }
 
-/// Any process can choose its own name, so it must not be able to end a label's quotes.
+/// Sanitises a label's value. Any process can choose its own name, which must not be able to close
+/// the quotes.
 pub(crate) fn label(text: &str) -> String {
     text.replace(|c: char| c.is_control() || c == '"' || c == '\\', "_")
 }
 
+/// Sends a request without a body, and parses the answer as JSON.
 pub(crate) async fn ask<T: DeserializeOwned>(
-    web: &HttpClient,
+    http: &HttpClient,
     method: Method,
     url: &Uri,
 ) -> Result<T, Error> {
     let mut request = Request::new(Bytes::new());
     (*request.method_mut(), *request.uri_mut()) = (method, url.clone());
-    let answer = web.send(request).await?;
+    let answer = http.send(request).await?;
     let read = serde_json::from_slice(answer.body()).ok().filter(|_| answer.status().is_success());
     read.ok_or_else(|| {
         Error::Network(format!(

@@ -1,11 +1,14 @@
 //! What a host runs beside its enclaves. No enclave and no client trusts any of it.
 
+#![warn(missing_docs)]
+
 #[cfg(feature = "kubernetes")]
 mod cluster;
 pub mod collateral;
 #[cfg(feature = "kubernetes")]
 pub mod control;
 mod exposition;
+mod failure_log;
 #[cfg(feature = "kubernetes")]
 pub mod functions;
 pub mod monitor;
@@ -13,7 +16,7 @@ pub mod profile;
 pub mod relay;
 pub mod sync;
 
-/// A panic cannot leave what these locks guard half changed.
+/// Locks a mutex, ignoring poisoning: a panic cannot leave the guarded values half changed.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

@@ -3,57 +3,64 @@
 use std::fmt;
 use std::str::FromStr;
 
+use cloister_chart::{Axis, BLUE, Chart, GREEN, RED};
 use serde::Serialize;
-use svg::Document;
-use svg::node::element::{Circle, Line, Polyline, Rectangle, Text};
 
-const PERCENTILES: [(&str, &str); 3] = [("p90", "#4c78a8"), ("p95", "#2a9d5c"), ("p99", "#e45756")];
-const LEFT: f64 = 70.0;
-const TOP: f64 = 40.0;
-const WIDTH: f64 = 700.0;
-const HEIGHT: f64 = 320.0;
+/// Each percentile's name, and its colour in the chart.
+const PERCENTILES: [(&str, &str); 3] = [("p90", BLUE), ("p95", GREEN), ("p99", RED)];
+/// The lowest latency that the chart's logarithmic axis shows, in milliseconds.
+const MIN_DRAWN_MS: f64 = 0.01;
 
-/// Written `p99=100ms`.
+/// A latency objective, written like `p99=100ms`.
 #[derive(Clone, Copy)]
 pub struct Objective {
     percentile: usize,
     milliseconds: f64,
 }
 
-/// One level of interference.
+/// The measurements at one level of interference.
 #[derive(Serialize)]
 pub struct Point {
+    /// The argument that the interfering program was given, or 0 without one.
     pub level: u64,
-    /// Pages a second, over the whole level.
+    /// Pages a second, averaged over the level.
     pub paging_rate: f64,
+    /// The number of requests.
     pub sent: usize,
-    /// Refused, failed or abandoned. They count as too slow.
+    /// Requests that were refused, failed or timed out. They count as too slow.
     pub unanswered: usize,
-    /// Of those that were answered.
+    /// The latency of the answered requests.
     #[serde(flatten)]
     pub latency: Option<Latency>,
 }
 
+/// Percentiles of latency, in milliseconds.
 #[derive(Serialize)]
 pub struct Latency {
+    /// The 90th percentile.
     pub p90_ms: f64,
+    /// The 95th percentile.
     pub p95_ms: f64,
+    /// The 99th percentile.
     pub p99_ms: f64,
 }
 
 impl Point {
+    /// The p90, p95 and p99 latencies, if any request was answered.
     pub fn milliseconds(&self) -> Option<[f64; 3]> {
         self.latency.as_ref().map(|latency| [latency.p90_ms, latency.p95_ms, latency.p99_ms])
     }
 }
 
 impl Objective {
+    /// Whether the objective is met at `point`.
     pub fn holds_at(self, point: &Point) -> bool {
         self.latency(point) <= self.milliseconds
     }
 
-    /// Between the lowest rate that breaks it and the one before, on a straight line. `None` if it
-    /// holds at all of them, or at none before.
+    /// The paging rate at which the objective breaks, interpolated between the lowest rate that
+    /// misses it and the rate before. Returns `None` if no rate misses it, or if the lowest one
+    /// does.
     pub fn breaks_at(self, points: &[Point]) -> Option<f64> {
         let points = by_rate(points);
         let broken = points.iter().position(|point| !self.holds_at(point))?;
@@ -63,79 +70,35 @@ impl Objective {
         Some(good.paging_rate + share * (bad.paging_rate - good.paging_rate))
     }
 
-    /// As SVG, with the latency on a logarithmic axis.
+    /// Draws the percentiles against the paging rate, as SVG.
     pub fn plot(self, points: &[Point]) -> String {
         let times = points.iter().filter_map(Point::milliseconds).flatten();
-        let decades = times.chain([self.milliseconds]).map(|time| time.max(0.01).log10());
-        let low = decades.clone().fold(f64::MAX, f64::min).floor();
-        let high = decades.fold(low, f64::max).floor() + 1.0;
-        let most = points.iter().map(|point| point.paging_rate).fold(1.0, f64::max);
-        let x = |rate: f64| LEFT + WIDTH * rate / most;
-        let y = |time: f64| TOP + HEIGHT * (high - time.max(0.01).log10()) / (high - low);
-        let text = |text: String, x: f64, y: f64, anchor: &str| {
-            Text::new(text).set("x", x).set("y", y).set("text-anchor", anchor)
-        };
-        let line = |[x1, y1, x2, y2]: [f64; 4], colour: &str| {
-            Line::new()
-                .set("x1", x1)
-                .set("y1", y1)
-                .set("x2", x2)
-                .set("y2", y2)
-                .set("stroke", colour)
-        };
-        let (right, bottom, limit) = (LEFT + WIDTH, TOP + HEIGHT, y(self.milliseconds));
-        let mut picture = Document::new()
-            .set("viewBox", (0, 0, right + 40.0, bottom + 50.0))
-            .set("font-family", "sans-serif")
-            .set("font-size", 12)
-            .add(Rectangle::new().set("width", "100%").set("height", "100%").set("fill", "white"))
-            .add(text(
-                "pages brought back in each second".into(),
-                LEFT + WIDTH / 2.0,
-                bottom + 40.0,
-                "middle",
-            ));
-        for time in (low as i32..=high as i32).map(|decade| 10_f64.powi(decade)) {
-            picture = picture.add(line([LEFT, y(time), right, y(time)], "#e0e0e0")).add(text(
-                format!("{time} ms"),
-                LEFT - 8.0,
-                y(time) + 4.0,
-                "end",
-            ));
+        let decades = times.chain([self.milliseconds]).map(|time| time.max(MIN_DRAWN_MS).log10());
+        let low = decades.clone().fold(f64::MAX, f64::min).floor() as i32;
+        let high = decades.fold(f64::MIN, f64::max).floor() as i32 + 1;
+        let fastest = points.iter().map(|point| point.paging_rate).fold(1.0, f64::max);
+
+        let mut chart = Chart::new(700.0, 320.0, Axis::linear(fastest), Axis::decades(low, high));
+        chart.x_label("pages brought back in each second");
+        chart.legend(&PERCENTILES);
+        for time in (low..=high).map(|decade| 10_f64.powi(decade)) {
+            chart.y_tick(time, &format!("{time} ms"));
         }
-        for rate in (0..=5).map(|tick| most * f64::from(tick) / 5.0) {
-            picture = picture.add(text(format!("{rate:.0}"), x(rate), bottom + 18.0, "middle"));
+        for rate in (0..=5).map(|tick| fastest * f64::from(tick) / 5.0) {
+            chart.x_tick(rate, &format!("{rate:.0}"));
         }
-        picture = picture
-            .add(line([LEFT, limit, right, limit], "black").set("stroke-dasharray", 4))
-            .add(text(self.to_string(), LEFT + 4.0, limit - 4.0, "start"));
+        chart.y_limit(self.milliseconds, &self.to_string());
         if let Some(rate) = self.breaks_at(points) {
-            picture = picture
-                .add(line([x(rate), TOP, x(rate), bottom], "black").set("stroke-dasharray", 4))
-                .add(text(format!("breaks at {rate:.0}"), x(rate), TOP - 4.0, "middle"));
+            chart.x_limit(rate, &format!("breaks at {rate:.0}"));
         }
         for (index, (name, colour)) in PERCENTILES.into_iter().enumerate() {
-            let place =
-                |point: &Point| Some((x(point.paging_rate), y(point.milliseconds()?[index])));
-            let places = Vec::from_iter(by_rate(points).into_iter().filter_map(place));
-            let curve = Vec::from_iter(places.iter().map(|(x, y)| format!("{x:.1},{y:.1}")));
-            picture = picture
-                .add(
-                    text(name.into(), LEFT + 40.0 * index as f64, TOP - 20.0, "start")
-                        .set("fill", colour),
-                )
-                .add(
-                    Polyline::new()
-                        .set("points", curve.join(" "))
-                        .set("fill", "none")
-                        .set("stroke", colour),
-                );
-            for (x, y) in places {
-                picture = picture
-                    .add(Circle::new().set("cx", x).set("cy", y).set("r", 3).set("fill", colour));
-            }
+            let curve = by_rate(points).into_iter().filter_map(|point| {
+                Some((point.paging_rate, point.milliseconds()?[index].max(MIN_DRAWN_MS)))
+            });
+            chart.curve(curve.clone(), colour);
+            curve.for_each(|dot| chart.dot(dot, colour, &format!("{name}: {:.1} ms", dot.1)));
         }
-        picture.to_string()
+        chart.finish()
     }
 
     fn latency(self, point: &Point) -> f64 {

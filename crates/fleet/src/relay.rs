@@ -28,9 +28,11 @@ use tokio_vsock::{VMADDR_CID_ANY, VsockAddr, VsockListener};
 const BUFFER_BYTES: usize = 64 << 10;
 const MAX_LINE_BYTES: u64 = 16 << 10;
 
+/// The relay of one enclave.
 pub struct Relay {
+    /// The settings file, which the enclave asks for.
     text: String,
-    /// Each by its address in the settings.
+    /// The listeners, by their addresses as the settings write them.
     listeners: BTreeMap<String, Listener>,
     peers: Vec<(String, u16)>,
     shelf: Folders,
@@ -38,15 +40,16 @@ pub struct Relay {
 }
 
 /// Where the enclave's connections come in.
-pub enum Door {
-    /// Only from this context ID, since the settings hold credentials.
+pub enum EnclaveListener {
+    /// Real vsock. Only the given context ID is accepted, since the settings hold credentials.
     Vsock(VsockListener, u32),
+    /// A hypervisor's hybrid vsock, which is a Unix socket.
     Unix(UnixListener),
 }
 
-impl Door {
-    /// With `socket`, it is the hybrid vsock of Firecracker, Cloud Hypervisor and
-    /// `vhost-device-vsock`, which connect to that path with the port after it.
+impl EnclaveListener {
+    /// Listens for the enclave `cid`. With `socket`, it uses the hybrid vsock of Firecracker, Cloud
+    /// Hypervisor and `vhost-device-vsock`, which connect to that path with the port appended.
     pub fn open(cid: u32, socket: Option<&Path>) -> io::Result<Self> {
         let Some(socket) = socket else {
             return Ok(Self::Vsock(
@@ -75,7 +78,8 @@ impl Door {
 }
 
 impl Relay {
-    /// `text` is what `settings` were read from. `log` takes each line of the enclave's log.
+    /// Binds the ports that `settings` name. `text` is the settings file, and `log` receives each
+    /// line of the enclave's log.
     pub async fn open(text: String, settings: &Settings, log: fn(&str)) -> Result<Self, Error> {
         let mut listeners = BTreeMap::new();
         for address in [&settings.listen].into_iter().chain(&settings.metrics) {
@@ -98,17 +102,17 @@ impl Relay {
         Ok(Self { text, listeners, peers, shelf, log })
     }
 
-    /// The address that is bound for this one of the settings.
+    /// The actual address of the listener that the settings write as `address`.
     pub fn bound(&self, address: &str) -> Option<&str> {
         self.listeners.get(address).map(|listener| &listener.address[..])
     }
 
     /// Serves until the future is dropped.
-    pub async fn serve(self, door: Door) -> Infallible {
+    pub async fn serve(self, listener: EnclaveListener) -> Infallible {
         let (relay, mut connections) = (Arc::new(self), tokio::task::JoinSet::new());
         loop {
-            match door.accept().await {
-                // A connection that breaks is the enclave's to make again.
+            match listener.accept().await {
+                // If a connection breaks, the enclave reconnects.
                 Ok(enclave) => drop(connections.spawn(relay.clone().answer(enclave))),
                 Err(error) => {
                     tracing::warn!("cannot accept a connection: {error}");
@@ -191,8 +195,8 @@ async fn splice(mut enclave: Stream, other: io::Result<Stream>) -> io::Result<()
         .map(drop)
 }
 
-/// The reads block this thread. They come from the page cache but for the first, and a hop to
-/// another thread would cost more than they do.
+/// Answers the enclave's reads of one file. They block this thread: all but the first come from the
+/// page cache, and handing them to another thread would cost more than they do.
 async fn read_for(mut enclave: Stream, blob: &dyn Blob) -> io::Result<()> {
     let mut buffer = vec![0; 16 + MAX_READ_BYTES];
     loop {

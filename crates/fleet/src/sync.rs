@@ -15,21 +15,23 @@ use cloister_vault::{Access, AtomicFile, Error as VaultError};
 use futures_util::TryStreamExt;
 use object_store::{GetOptions, ObjectMeta, ObjectStore};
 
-use crate::exposition::Complaint;
+use crate::failure_log::FailureLog;
 
-/// Held in memory, outside a server's budget.
+/// The size of one download. It is held in memory, outside a server's budget.
 const PIECE_BYTES: u64 = 1 << 20;
 const TIME_LIMIT: Duration = Duration::from_secs(30);
 const MAX_OBJECTS: usize = 100_000;
 
-pub struct Follower {
+/// Keeps a folder in step with the sealed files under a bucket's prefix.
+pub struct BucketSync {
     bucket: Bucket,
     folder: PathBuf,
     /// The files that came from the bucket, with their ETags. No others are ever removed.
     held: HashMap<PathBuf, Option<String>>,
 }
 
-impl Follower {
+impl BucketSync {
+    /// `url` is `s3://BUCKET/PREFIX`. Nothing is fetched yet.
     pub fn new(url: &str, settings: S3Settings, folder: PathBuf) -> Result<Self, Error> {
         let location = url
             .strip_prefix("s3://")
@@ -38,7 +40,8 @@ impl Follower {
         Ok(Self { bucket, folder, held: HashMap::new() })
     }
 
-    /// Gives the number of files that the bucket has.
+    /// Fetches new and changed files, and removes those that have left the bucket. Returns the
+    /// number of sealed files in the bucket.
     pub async fn update(&mut self) -> Result<usize, Error> {
         std::fs::create_dir_all(&self.folder).map_err(VaultError::io("create", &self.folder))?;
         let (mut listed, mut failure) = (self.list().await?, None);
@@ -51,7 +54,7 @@ impl Follower {
             };
             match fetched {
                 Ok(()) => drop(self.held.insert(path.clone(), object.e_tag.clone())),
-                // One that fails must not keep the others away.
+                // One failed download must not hold up the others.
                 Err(error) => failure = Some(error),
             }
         }
@@ -62,11 +65,12 @@ impl Follower {
         failure.map_or(Ok(count), Err)
     }
 
+    /// Updates the folder at each interval, until the future is dropped.
     pub async fn follow(mut self, every: Duration) -> Infallible {
-        let mut complaint = Complaint::default();
+        let mut failures = FailureLog::default();
         loop {
             tokio::time::sleep(every).await;
-            complaint.note(self.update().await.err());
+            failures.note(self.update().await.err());
         }
     }
 
@@ -117,7 +121,7 @@ impl Follower {
     }
 }
 
-/// By size and time, so that a restart fetches nothing again.
+/// Compares by size and modification time, so that a restart does not fetch everything again.
 fn is_copy(path: &Path, object: &ObjectMeta) -> bool {
     path.metadata().is_ok_and(|file| {
         file.len() == object.size

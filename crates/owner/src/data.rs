@@ -9,29 +9,36 @@ use cloister_vault::{KeyFile, Kind};
 use serde_json::{Value, json};
 
 use crate::Error;
-use crate::local::{Destination, check_distinct, key_path};
+use crate::local::{SealOptions, check_distinct, key_path};
 
-/// Of a list in a note.
+/// The most items that a note lists.
 const MAX_LISTED: usize = 10;
 
-pub struct Sealed {
+/// A data set that has been sealed.
+pub struct SealedData {
+    /// The sealed file.
     pub path: PathBuf,
+    /// Its key file.
     pub key_path: PathBuf,
+    /// Whether the key file was created by this call.
     pub key_is_new: bool,
+    /// The examples' count, type and shape, and their targets.
     pub set: DataSet,
-    /// How it was read, if it is a table.
+    /// How the source was parsed, if it is a table.
     pub table: Option<Reading>,
     /// Names that were taken for another spelling of a class, each with that class's label.
     pub respelled: Vec<(String, String)>,
 }
 
-/// `progress` gets the examples that are done, and how many there are.
+/// Seals the data set at `source`. `labels` is a file with the class names. `progress` is called
+/// with the number of examples done and the total.
 pub fn seal(
     source: &Path,
-    (mut options, labels): (Options, Option<&Path>),
-    to: &Destination,
+    mut options: Options,
+    labels: Option<&Path>,
+    to: &SealOptions,
     mut progress: impl FnMut(u64, u64),
-) -> Result<Sealed, Error> {
+) -> Result<SealedData, Error> {
     if let Some(path) = labels {
         options.labels = cloister_media::labels::read(path)?;
     }
@@ -59,10 +66,11 @@ pub fn seal(
         done += 1;
         progress(done, set.count);
     })?;
-    Ok(Sealed { path, key_path, key_is_new, set, table, respelled })
+    Ok(SealedData { path, key_path, key_is_new, set, table, respelled })
 }
 
-impl Sealed {
+impl SealedData {
+    /// The JSON result of `cloister data seal`.
     pub fn describe(&self) -> Value {
         let DataSet { count, dtype, shape, target, labels, .. } = &self.set;
         let (classes, targets) = match *target {
@@ -78,7 +86,8 @@ impl Sealed {
         })
     }
 
-    /// What its owner should check: a table's target, and all that was not taken as it is written.
+    /// Messages for the owner to check: a table's target column, and everything that was skipped or
+    /// reinterpreted.
     pub fn notes(&self) -> Vec<String> {
         let mut notes = Vec::new();
         let mut note = |start: &str, items: Vec<String>| {

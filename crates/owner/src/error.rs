@@ -1,28 +1,40 @@
-//! A client's errors, and those of the engine, the model formats and training.
+//! The owner's error type.
 
 use std::fmt;
-use std::ops::Deref;
 
-use cloister_client::Kind;
+use cloister_attest::Checks;
+use cloister_client::ErrorKind;
 
-/// Every failure, sorted by what its caller can do about it.
+/// A client's error that can also be made from the errors of the engine, the model formats and
+/// training. It is a type of its own because the client does not depend on those crates, and the
+/// orphan rule allows the conversions only for a local type.
 #[derive(Debug)]
 pub struct Error(cloister_client::Error);
 
 impl Error {
-    /// An error with its own message.
-    pub fn new(kind: Kind, message: impl ToString) -> Self {
+    /// Creates an error from a message.
+    pub fn new(kind: ErrorKind, message: impl ToString) -> Self {
         Self(cloister_client::Error::new(kind, message))
     }
 
-    /// An error in what the user has given.
+    /// Creates an error of the kind [`ErrorKind::Input`].
     pub fn input(message: impl ToString) -> Self {
-        Self::new(Kind::Input, message)
+        Self::new(ErrorKind::Input, message)
     }
 
     /// Puts `context` before the message.
-    pub fn after(self, context: impl fmt::Display) -> Self {
-        Self(self.0.after(context))
+    pub fn context(self, context: impl fmt::Display) -> Self {
+        Self(self.0.context(context))
+    }
+
+    /// Decides the exit code, and the exception in Python.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// If an attestation check failed, all the checks that were made. Otherwise empty.
+    pub fn checks(&self) -> &Checks {
+        &self.0.checks
     }
 }
 
@@ -65,49 +77,35 @@ impl From<cloister_train::Error> for Error {
     }
 }
 
-fn kind_of_engine(error: &cloister_engine::Error) -> Kind {
+fn kind_of_engine(error: &cloister_engine::Error) -> ErrorKind {
     use cloister_engine::Error;
     match error {
-        Error::Vault(error) => Kind::of_vault(error),
-        Error::Graph(_) => Kind::Input,
-        Error::Budget { .. } | Error::InputsOverBudget(_) => Kind::Budget,
-        Error::Reserve(..) => Kind::System,
+        Error::Vault(error) => ErrorKind::of_vault(error),
+        Error::Graph(_) => ErrorKind::Input,
+        Error::Budget { .. } | Error::InputsOverBudget(_) => ErrorKind::Budget,
+        Error::Reserve(..) => ErrorKind::System,
     }
 }
 
-fn kind_of_formats(error: &cloister_formats::Error) -> Kind {
+fn kind_of_formats(error: &cloister_formats::Error) -> ErrorKind {
     match error {
-        cloister_formats::Error::Vault(error) => Kind::of_vault(error),
-        _ => Kind::Input,
+        cloister_formats::Error::Vault(error) => ErrorKind::of_vault(error),
+        _ => ErrorKind::Input,
     }
 }
 
-fn kind_of_train(error: &cloister_train::Error) -> Kind {
+fn kind_of_train(error: &cloister_train::Error) -> ErrorKind {
     use cloister_train::Error;
     match error {
-        Error::Vault(error) => Kind::of_vault(error),
-        Error::Keys(error) => Kind::of_keys(error),
+        Error::Vault(error) => ErrorKind::of_vault(error),
+        Error::Keys(error) => ErrorKind::of_protocol(error),
         Error::Memory(error) => kind_of_engine(error),
         Error::Graph(_) | Error::Unfit(_) | Error::OtherRun { .. } | Error::Missing { .. } => {
-            Kind::Input
+            ErrorKind::Input
         }
-        Error::Busy(_) => Kind::System,
-        Error::Damaged { .. } => Kind::Integrity,
-        Error::Budget { .. } => Kind::Budget,
-    }
-}
-
-impl From<Error> for cloister_client::Error {
-    fn from(error: Error) -> Self {
-        error.0
-    }
-}
-
-impl Deref for Error {
-    type Target = cloister_client::Error;
-
-    fn deref(&self) -> &Self::Target {
-        &self.0
+        Error::Busy(_) => ErrorKind::System,
+        Error::Damaged { .. } => ErrorKind::Integrity,
+        Error::Budget { .. } => ErrorKind::Budget,
     }
 }
 

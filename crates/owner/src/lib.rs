@@ -1,5 +1,7 @@
 //! What an owner does on their own machine: sealing, deploying, and running or training locally.
 
+#![warn(missing_docs)]
+
 pub mod data;
 mod error;
 pub mod jobs;

@@ -12,29 +12,40 @@ use cloister_vault::{Cipher, Key, KeyFile, Kind};
 
 use crate::Error;
 
-/// What may be said about a model besides its file.
+/// Options for importing a model.
 #[derive(Clone, Default)]
-pub struct Import {
-    /// A Darknet model's.
+pub struct ImportOptions {
+    /// A Darknet model's weights file.
     pub weights: Option<PathBuf>,
+    /// A file with the class names.
     pub labels: Option<PathBuf>,
-    /// A file, or the name of a preset.
+    /// How to prepare photos: a file, or the name of a preset.
     pub preprocess: Option<PathBuf>,
-    /// The greatest length of named dimensions.
+    /// The maximum length of each named dynamic dimension.
     pub bounds: Vec<(String, usize)>,
 }
 
+/// Where and how to write a sealed file.
 #[derive(Clone, Default)]
-pub struct Destination {
+pub struct SealOptions {
+    /// By default, the source's path with the extension `.sealed`.
     pub output: Option<PathBuf>,
+    /// By default, the output's path with the extension `.key`. The key is created if it is
+    /// missing.
     pub key: Option<PathBuf>,
+    /// The cipher for the file's chunks.
     pub cipher: Cipher,
 }
 
-pub struct Sealed {
+/// A file that has been sealed.
+pub struct SealedFile {
+    /// The sealed file.
     pub path: PathBuf,
+    /// Its key file.
     pub key_path: PathBuf,
+    /// Whether the key file was created by this call.
     pub key_is_new: bool,
+    /// The size of a model's weights, or of any other file's content.
     pub weights: Bytes,
 }
 
@@ -47,18 +58,18 @@ pub(crate) fn key_path(sealed: &Path, named: Option<&Path>) -> PathBuf {
     named.map_or_else(|| sealed.with_extension("key"), Path::to_owned)
 }
 
-/// The key at `named`, or else the one beside `sealed`.
+/// Loads a model's key from `named`, or else from beside `sealed`.
 pub fn key_for(sealed: &Path, named: Option<&Path>) -> Result<Key, Error> {
-    key_under(sealed, named, ("model", "--key"))
+    load_key(sealed, named, ("model", "--key"))
 }
 
-/// The same for any kind of file, whose key has its own flag.
-pub(crate) fn key_under(
+/// Like [`key_for`], for any kind of file. `what` and `flag` go into the error message.
+pub(crate) fn load_key(
     sealed: &Path,
     named: Option<&Path>,
     (what, flag): (&str, &str),
 ) -> Result<Key, Error> {
-    // What is wrong with the file itself says more than that it has no key.
+    // A problem with the file itself is more useful to report than a missing key.
     cloister_vault::digest(sealed)?;
     let path = key_path(sealed, named);
     KeyFile::Sealing.load(&path).map_err(|error| match error {
@@ -70,6 +81,7 @@ pub(crate) fn key_under(
     })
 }
 
+/// Opens a sealed model with the key at `key`, or else the one beside it.
 pub fn open(sealed: &Path, key: Option<&Path>) -> Result<Model, Error> {
     Ok(Model::open(sealed, &key_for(sealed, key)?)?)
 }
@@ -86,7 +98,8 @@ pub fn check_distinct(output: &Path, source: &Path) -> Result<(), Error> {
     Ok(())
 }
 
-impl Import {
+impl ImportOptions {
+    /// Whether no option is set.
     pub fn is_empty(&self) -> bool {
         self.files().next().is_none() && self.bounds.is_empty()
     }
@@ -100,38 +113,39 @@ impl Import {
         Ok(Outline::new(self.prepare(model, Weights::Unneeded)?.model)?)
     }
 
-    /// Reads no large weight. `weights` holds unless they are named.
+    /// Imports the model without reading its large weights. `weights` says where they are, unless
+    /// the options name a file.
     fn prepare(&self, model: &Path, weights: Weights) -> Result<Prepared, Error> {
-        let mut draft = cloister_formats::read_model(
+        let mut imported = cloister_formats::read_model(
             model,
             self.weights.as_deref().map_or(weights, Weights::At),
         )?;
-        self.annotate(&mut draft)?;
-        Ok(draft.prepare()?)
+        self.annotate(&mut imported)?;
+        Ok(imported.prepare()?)
     }
 
-    pub(crate) fn annotate(&self, draft: &mut ImportedModel) -> Result<(), Error> {
+    pub(crate) fn annotate(&self, imported: &mut ImportedModel) -> Result<(), Error> {
         if let Some(path) = &self.labels {
             let Classes { labels, problem_type } = labels::read_classes(path)?;
             if !labels.is_empty() {
-                draft.model.labels = labels;
+                imported.model.labels = labels;
             }
-            draft.model.problem_type = problem_type.or(draft.model.problem_type);
+            imported.model.problem_type = problem_type.or(imported.model.problem_type);
         }
         if let Some(path) = &self.preprocess {
-            draft.model.preprocess = Some(preprocess::named(path, &draft.model.inputs)?);
+            imported.model.preprocess = Some(preprocess::named(path, &imported.model.inputs)?);
         }
-        draft.model.bounds.extend(self.bounds.iter().cloned());
+        imported.model.bounds.extend(self.bounds.iter().cloned());
         Ok(())
     }
 
-    /// `progress` gets the bytes that are done, and how many there are.
+    /// Imports and seals a model. `progress` is called with the number of bytes done and the total.
     pub fn seal(
         &self,
         model: &Path,
-        to: &Destination,
+        to: &SealOptions,
         mut progress: impl FnMut(u64, u64),
-    ) -> Result<Sealed, Error> {
+    ) -> Result<SealedFile, Error> {
         let path = to.output.clone().unwrap_or_else(|| model.with_extension("sealed"));
         let key_path = key_path(&path, to.key.as_deref());
         let prepared = self.prepare(model, Weights::Beside)?;
@@ -139,7 +153,7 @@ impl Import {
             check_distinct(&path, source)?;
         }
         Output::Sealed(Kind::Model).check(&path)?;
-        // Whatever the engine would refuse is refused now, by the one who can still mend it.
+        // Refuse now whatever a server would refuse later, while the owner can still fix it.
         let outline = Outline::new(prepared.model.clone())?;
         outline.plan(&prepared.model.sample().shapes, Bytes(usize::MAX), 1)?;
         drop(outline);
@@ -150,6 +164,6 @@ impl Import {
             done += bytes as u64;
             progress(done, total);
         })?;
-        Ok(Sealed { path, key_path, key_is_new, weights: Bytes(total as usize) })
+        Ok(SealedFile { path, key_path, key_is_new, weights: Bytes(total as usize) })
     }
 }

@@ -11,14 +11,15 @@ use pyo3::prelude::*;
 
 use crate::errors::Failure;
 
+/// An input as Python passes it: an array's type, shape and bytes, or a path.
 #[derive(FromPyObject)]
-pub enum Given<'py> {
+pub enum PyInput<'py> {
     Array((String, Vec<usize>, PyReadonlyArray1<'py, u8>)),
     File(PathBuf),
 }
 
 /// An input that no longer needs the GIL.
-pub enum Owned {
+pub enum OwnedInput {
     Tensor(Tensor),
     File(PathBuf),
 }
@@ -27,22 +28,22 @@ pub enum Owned {
 pub type Output<Bytes> = (String, &'static str, Vec<usize>, Bytes);
 pub type Array<'py> = Bound<'py, PyArray1<u8>>;
 
-impl Owned {
-    /// Unless it is a file.
+impl OwnedInput {
+    /// The tensor's shape, or `None` for a file.
     pub fn shape(&self) -> Option<Vec<usize>> {
         if let Self::Tensor(tensor) = self { Some(tensor.shape().to_vec()) } else { None }
     }
 }
 
-pub fn take(inputs: &[(String, Given)]) -> Result<Vec<(String, Owned)>, Failure> {
-    let own = |(name, given): &(String, Given)| match given {
-        Given::File(path) => Ok((name.clone(), Owned::File(path.clone()))),
-        Given::Array((dtype, shape, bytes)) => {
+pub fn take(inputs: &[(String, PyInput)]) -> Result<Vec<(String, OwnedInput)>, Failure> {
+    let own = |(name, given): &(String, PyInput)| match given {
+        PyInput::File(path) => Ok((name.clone(), OwnedInput::File(path.clone()))),
+        PyInput::Array((dtype, shape, bytes)) => {
             let known = DType::ALL.into_iter().find(|known| known.name() == dtype);
             let wrong = || Failure::input(format!("input {name:?} has the wrong type: {dtype}"));
             let bytes = bytes.as_slice().map_err(Failure::input)?;
             let tensor = Tensor::from_bytes(known.ok_or_else(wrong)?, shape.clone(), bytes);
-            Ok((name.clone(), Owned::Tensor(tensor.map_err(Failure::input)?)))
+            Ok((name.clone(), OwnedInput::Tensor(tensor.map_err(Failure::input)?)))
         }
     };
     inputs.iter().map(own).collect()
@@ -55,7 +56,8 @@ pub struct Request {
     thresholds: Option<Thresholds>,
 }
 
-/// The thresholds, if the answer is to be boxes; and how to prepare photos, if not as the model says.
+/// The thresholds, if the answer is to be boxes; and the preprocessing, if it overrides the
+/// model's.
 pub type CallOptions = (Option<(f64, f64)>, Option<PathBuf>);
 
 /// The outputs, or a detector's boxes as JSON.
@@ -63,7 +65,7 @@ pub type Answer<Bytes> = (Vec<Output<Bytes>>, String);
 
 impl Request {
     pub fn new(
-        given: Vec<(String, Owned)>,
+        given: Vec<(String, OwnedInput)>,
         (thresholds, preprocess): &CallOptions,
         (ports, model): (&[Port], &ModelMetadata),
     ) -> Result<Self, Failure> {
@@ -74,8 +76,8 @@ impl Request {
         preprocess.iter().try_for_each(|source| inputs.preprocess(source))?;
         for (name, input) in given {
             match input {
-                Owned::Tensor(tensor) => inputs.add(&name, tensor)?,
-                Owned::File(path) => inputs.add_file(Some(&name), &path)?,
+                OwnedInput::Tensor(tensor) => inputs.add(&name, tensor)?,
+                OwnedInput::File(path) => inputs.add_file(Some(&name), &path)?,
             }
         }
         let tensors = inputs.finish()?;

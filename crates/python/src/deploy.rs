@@ -1,9 +1,11 @@
+//! `cloister.deploy`.
+
 use std::path::PathBuf;
 use std::sync::mpsc;
 use std::time::Duration;
 
 use cloister_client::Trust;
-use cloister_owner::services::{ModelFile, Offer, OwnerClient, Recovery, Settings};
+use cloister_owner::services::{DeployOptions, ModelFile, OwnerClient, Recovery, ServiceSettings};
 use pyo3::prelude::*;
 
 use crate::errors::Failure;
@@ -11,7 +13,7 @@ use crate::interrupt::wait;
 
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
-pub struct Options {
+pub struct DeployArguments {
     trust: PathBuf,
     identity: Option<PathBuf>,
     key: Option<PathBuf>,
@@ -26,7 +28,7 @@ pub struct Options {
     clients: Vec<String>,
 }
 
-/// The service's ID and version, whether it is simulated, and any warnings.
+/// What Python gets: the service's ID and version, whether it is simulated, and any warnings.
 type Deployed = (String, u64, bool, Vec<String>);
 
 #[pyfunction]
@@ -34,9 +36,9 @@ pub fn deploy(
     py: Python,
     name: String,
     models: Vec<PathBuf>,
-    options: Options,
+    options: DeployArguments,
 ) -> Result<Deployed, Failure> {
-    let Options {
+    let DeployArguments {
         trust,
         identity,
         key,
@@ -64,13 +66,17 @@ pub fn deploy(
         return Err(Failure::input("give at least one sealed model"));
     }
     wait(py, async {
-        let (mut steward, (warn, warnings)) =
+        let (mut owner_client, (warn, warnings)) =
             (OwnerClient::new(Trust::load(&trust)?, identity.as_deref())?, mpsc::channel());
-        steward.warn = Box::new(move |warning| _ = warn.send(warning));
-        steward.recovery = recover.then_some(Recovery { clients });
-        let settings =
-            Settings { public: Some(public), hosts: names, certificate_age, backup_owner: None };
-        let offer = Offer {
+        owner_client.warn = Box::new(move |warning| _ = warn.send(warning));
+        owner_client.recovery = recover.then_some(Recovery { clients });
+        let settings = ServiceSettings {
+            public: Some(public),
+            hosts: names,
+            certificate_age,
+            backup_owner: None,
+        };
+        let options = DeployOptions {
             name: &name,
             models: models.into_iter().map(ModelFile::parse).collect(),
             drop: Some(drop),
@@ -79,13 +85,13 @@ pub fn deploy(
             settings,
             keep,
             overlap,
-            ..Offer::default()
+            ..DeployOptions::default()
         };
-        let deployment = steward.deploy(offer).await?.deployment;
+        let deployment = owner_client.deploy(options).await?.deployment;
         Ok::<_, Failure>((
             deployment.service.to_string(),
             deployment.version,
-            steward.trust.policy.simulated,
+            owner_client.trust.policy.simulated,
             warnings.try_iter().collect(),
         ))
     })

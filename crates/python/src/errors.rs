@@ -1,13 +1,14 @@
 //! Errors as the package's exceptions.
 
-use cloister_client::Kind;
+use cloister_client::ErrorKind;
 use cloister_owner::Error;
 use pyo3::prelude::*;
 use pyo3::types::PyType;
 
+/// Why a call has failed.
 pub enum Failure {
     Own(Error),
-    /// By a signal's handler or a callback.
+    /// An exception from a signal handler or a callback.
     Raised(PyErr),
 }
 
@@ -29,14 +30,14 @@ impl From<Failure> for PyErr {
             Failure::Own(error) => error,
             Failure::Raised(raised) => return raised,
         };
-        let name = match error.kind {
-            Kind::System => "Error",
-            Kind::Network => "NetworkError",
-            Kind::Overloaded => "OverloadedError",
-            Kind::Input => "InputError",
-            Kind::Attestation => "AttestationError",
-            Kind::Integrity => "IntegrityError",
-            Kind::Budget => "BudgetError",
+        let name = match error.kind() {
+            ErrorKind::System => "Error",
+            ErrorKind::Network => "NetworkError",
+            ErrorKind::Overloaded => "OverloadedError",
+            ErrorKind::Input => "InputError",
+            ErrorKind::Attestation => "AttestationError",
+            ErrorKind::Integrity => "IntegrityError",
+            ErrorKind::Budget => "BudgetError",
         };
         Python::attach(|py| {
             let class = py.import("cloister._errors")?.getattr(name)?.cast_into::<PyType>()?;

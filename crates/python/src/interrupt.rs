@@ -9,7 +9,7 @@ use std::pin::pin;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
-use cloister_client::Kind;
+use cloister_client::ErrorKind;
 use cloister_owner::Error;
 use cloister_vault::cancel::Token;
 use pyo3::prelude::*;
@@ -19,17 +19,18 @@ use crate::errors::Failure;
 
 /// How soon Ctrl-C is noticed.
 const POLL: Duration = Duration::from_millis(50);
-/// How long cancelled work is given to end. After that it ends unwatched, and still commits no file.
+/// How long a call waits for cancelled work to end. After that the work ends in the background, and
+/// still commits no file.
 const GRACE: Duration = Duration::from_millis(500);
-/// As much as a main thread usually has.
+/// The worker thread's stack, which is as large as a main thread's usually is.
 const STACK_BYTES: usize = 8 << 20;
 
-/// A runtime without threads of its own, but for looking up host names.
+/// Creates a runtime that starts no threads, except to look up host names.
 pub fn runtime() -> Result<Runtime, Error> {
     Builder::new_current_thread()
         .enable_all()
         .build()
-        .map_err(|error| Error::new(Kind::System, error))
+        .map_err(|error| Error::new(ErrorKind::System, error))
 }
 
 /// Awaits `work` without the GIL, until it is done or a signal's handler raises.
@@ -44,7 +45,7 @@ pub fn wait<T: Send, E: Into<Failure> + Send>(
     done
 }
 
-/// The same on a runtime that keeps connections between calls.
+/// Like [`wait`], on a runtime that keeps connections open between calls.
 pub fn wait_on<T: Send, E: Into<Failure> + Send>(
     py: Python,
     runtime: &Runtime,
@@ -69,7 +70,8 @@ pub fn compute<T: Send + 'static, E: Into<Failure> + Send + 'static>(
     compute_and_report(py, |_: Sender<()>| work(), |()| Ok(()))
 }
 
-/// The same for work that sends events. `handle` gets them on the caller's thread, and may end it too.
+/// Like [`compute`], for work that sends events. `handle` receives them on the caller's thread, and
+/// an exception from it cancels the work.
 pub fn compute_and_report<Event, T, E>(
     py: Python,
     work: impl FnOnce(Sender<Event>) -> Result<T, E> + Send + 'static,
@@ -88,8 +90,9 @@ where
         // The channel closes when the work has ended, and no sooner.
         work(sender.clone())
     });
-    let thread = thread
-        .map_err(|error| Error::new(Kind::System, format!("cannot start a thread: {error}")))?;
+    let thread = thread.map_err(|error| {
+        Error::new(ErrorKind::System, format!("cannot start a thread: {error}"))
+    })?;
     let raised = loop {
         let handled = match receive(py, &mut events, POLL) {
             Ok(event) => py.check_signals().and_then(|()| handle(event)),

@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use cloister_client::jobs::functions::Order;
-use cloister_client::jobs::{self, Joining, place};
-use cloister_owner::Error;
+use cloister_client::Error;
+use cloister_client::jobs::functions::StartOptions;
+use cloister_client::jobs::{self, JoinOptions, parse_path};
 use cloister_protocol::Owner;
 use cloister_protocol::job::policy::JobPath;
 use cloister_vault::KeyFile;
@@ -33,7 +33,7 @@ pub fn add_to(module: &Bound<PyModule>) -> PyResult<()> {
 }
 
 fn placed(files: Vec<(String, PathBuf)>) -> Result<Vec<(JobPath, PathBuf)>, Error> {
-    files.into_iter().map(|(path, file)| Ok((place(&path)?, file))).collect()
+    files.into_iter().map(|(path, file)| Ok((parse_path(&path)?, file))).collect()
 }
 
 #[pyfunction]
@@ -96,7 +96,7 @@ impl Party {
     ) -> Result<Self, Failure> {
         let join = async {
             let (url, policy) = (url.parse().map_err(Error::input)?, jobs::load_policy(&policy)?);
-            let joining = Joining {
+            let joining = JoinOptions {
                 policy,
                 identity: &identity,
                 trust: trust.as_deref(),
@@ -113,7 +113,7 @@ impl Party {
     }
 
     fn put(&self, py: Python, path: &str, bytes: &[u8]) -> Result<(), Failure> {
-        wait(py, async { self.0.put(&place(path)?, bytes.to_vec().into()).await }).map(drop)
+        wait(py, async { self.0.put(&parse_path(path)?, bytes.to_vec().into()).await }).map(drop)
     }
 
     fn put_files(
@@ -126,21 +126,22 @@ impl Party {
     }
 
     fn complete(&self, py: Python, folder: &str) -> Result<(), Failure> {
-        wait(py, async { self.0.complete(&place(folder)?).await }).map(drop)
+        wait(py, async { self.0.complete(&parse_path(folder)?).await }).map(drop)
     }
 
     fn get<'py>(&self, py: Python<'py>, path: &str) -> Result<Bound<'py, PyBytes>, Failure> {
-        let bytes = wait(py, async { Ok::<_, Error>(self.0.session.get(&place(path)?).await?) })?;
+        let bytes =
+            wait(py, async { Ok::<_, Error>(self.0.session.get(&parse_path(path)?).await?) })?;
         Ok(PyBytes::new(py, &bytes))
     }
 
     fn save(&self, py: Python, path: &str, to: PathBuf) -> Result<(), Failure> {
-        wait(py, async { self.0.save(&place(path)?, &to).await }).map(drop)
+        wait(py, async { self.0.save(&parse_path(path)?, &to).await }).map(drop)
     }
 
     fn entries(&self, py: Python, folder: &str) -> Result<String, Failure> {
         let entries =
-            wait(py, async { Ok::<_, Error>(self.0.session.list(&place(folder)?).await?) })?;
+            wait(py, async { Ok::<_, Error>(self.0.session.list(&parse_path(folder)?).await?) })?;
         Ok(json!(entries).to_string())
     }
 
@@ -204,14 +205,14 @@ impl Functions {
         trust: PathBuf,
         output: PathBuf,
     ) -> Result<String, Failure> {
-        let order = Order {
+        let options = StartOptions {
             function,
             parties,
             lifetime: lifetime.map(Duration::from_secs),
             trust: &trust,
             output: &output,
         };
-        Ok(wait(py, self.0.start(order))?.to_string())
+        Ok(wait(py, self.0.start(options))?.to_string())
     }
 
     fn instances(&self, py: Python) -> Result<String, Failure> {

@@ -1,6 +1,8 @@
 //! `cloister._native`. The package in `python/cloister` gives it its public face and its types.
 //!
-//! Whatever may take long runs without the GIL, through [`interrupt`].
+//! Whatever may take long runs without the GIL, through the module `interrupt`.
+
+#![warn(missing_docs)]
 
 mod arrays;
 mod deploy;
@@ -15,7 +17,7 @@ mod training;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use cloister_owner::local::{Destination, Import};
+use cloister_owner::local::{ImportOptions, SealOptions};
 use errors::Failure;
 use pyo3::prelude::*;
 
@@ -28,8 +30,8 @@ fn seal(
     bounds: Vec<(String, usize)>,
 ) -> Result<PathBuf, Failure> {
     let ((output, key, cipher), [weights, labels, preprocess]) = (destination, extras);
-    let to = Destination { output, key, cipher: cipher.parse().map_err(Failure::input)? };
-    let import = Import { weights, labels, preprocess, bounds };
+    let to = SealOptions { output, key, cipher: cipher.parse().map_err(Failure::input)? };
+    let import = ImportOptions { weights, labels, preprocess, bounds };
     Ok(interrupt::compute(py, move || import.seal(&model, &to, |_, _| {}))?.path)
 }
 

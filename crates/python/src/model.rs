@@ -1,3 +1,5 @@
+//! `cloister.Model`, which runs a sealed model in this process.
+
 use std::convert::Infallible;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -9,12 +11,13 @@ use cloister_owner::local;
 use cloister_protocol::inference::ModelMetadata;
 use pyo3::prelude::*;
 
-use crate::arrays::{self, Answer, Array, CallOptions, Given, Owned, Request};
+use crate::arrays::{self, Answer, Array, CallOptions, OwnedInput, PyInput, Request};
 use crate::errors::Failure;
 use crate::interrupt::compute;
 use crate::process::PerProcess;
 
-/// A run that takes less needs no thread for Ctrl-C to seem prompt, and would be slowed by one.
+/// A run that takes less than this stays on the caller's thread. Ctrl-C still seems prompt, and
+/// starting a thread would slow the run.
 const SHORT: Duration = Duration::from_millis(100);
 /// How many sets of shapes are remembered as short.
 const MAX_SHORT: usize = 64;
@@ -25,7 +28,7 @@ pub struct Model {
     budget: Bytes,
     isa: Isa,
     threads: usize,
-    turns: PerProcess<Mutex<Turn>>,
+    runner_state: PerProcess<Mutex<RunnerState>>,
 }
 
 struct Opened {
@@ -33,8 +36,8 @@ struct Opened {
     model: cloister_engine::Model,
 }
 
-/// What one call at a time has.
-struct Turn {
+/// The state that one call at a time may use.
+struct RunnerState {
     runner: Runner,
     /// The shapes of inputs whose last run was short, newest last.
     short: Vec<Shapes>,
@@ -42,12 +45,12 @@ struct Turn {
 
 struct Call {
     opened: Arc<Opened>,
-    inputs: Vec<(String, Owned)>,
+    inputs: Vec<(String, OwnedInput)>,
     shapes: Shapes,
     options: CallOptions,
 }
 
-/// `None` for a file.
+/// Each input's name and shape. A file has no shape yet.
 type Shapes = Vec<(String, Option<Vec<usize>>)>;
 
 #[pymethods]
@@ -71,13 +74,13 @@ impl Model {
                 runner.prepare(&model, &shapes)?;
             }
             let metadata = ModelMetadata::of(&local::model_name(&path), 1, model.description());
-            let (opened, turns) =
-                (Arc::new(Opened { metadata, model }), PerProcess::new(Turn::with(runner)));
-            Ok::<_, Failure>(Self { opened, budget, isa, threads, turns })
+            let (opened, runner_state) =
+                (Arc::new(Opened { metadata, model }), PerProcess::new(RunnerState::with(runner)));
+            Ok::<_, Failure>(Self { opened, budget, isa, threads, runner_state })
         })
     }
 
-    /// As JSON, in the form that a server gives it.
+    /// The metadata as JSON, in the form that a server gives it.
     fn metadata(&self) -> String {
         serde_json::json!(self.opened.metadata).to_string()
     }
@@ -85,22 +88,23 @@ impl Model {
     fn run<'py>(
         &self,
         py: Python<'py>,
-        inputs: Vec<(String, Given)>,
+        inputs: Vec<(String, PyInput)>,
         options: CallOptions,
     ) -> Result<Answer<Array<'py>>, Failure> {
-        let (inputs, opened, turns) = (arrays::take(&inputs)?, self.opened.clone(), self.turns(py));
+        let (inputs, opened, runner_state) =
+            (arrays::take(&inputs)?, self.opened.clone(), self.runner_state(py));
         let shapes: Shapes =
             inputs.iter().map(|(name, input)| (name.clone(), input.shape())).collect();
         let mut call = Call { opened, inputs, shapes, options };
         let at_once = || {
-            let mut turn =
-                turns.try_lock().ok().filter(|turn| turn.short.contains(&call.shapes))?;
-            Some(call.request().and_then(|request| call.run(&mut turn, request)))
+            let mut state =
+                runner_state.try_lock().ok().filter(|state| state.short.contains(&call.shapes))?;
+            Some(call.request().and_then(|request| call.run(&mut state, request)))
         };
         let answer = py.detach(at_once).unwrap_or_else(|| {
             compute(py, move || {
                 let request = call.request()?;
-                call.run(&mut turns.lock().unwrap_or_else(PoisonError::into_inner), request)
+                call.run(&mut runner_state.lock().unwrap_or_else(PoisonError::into_inner), request)
             })
         });
         Ok(arrays::hand_over(py, answer?))
@@ -109,18 +113,22 @@ impl Model {
 
 impl Model {
     /// A forked process keeps a runner that was idle and has no threads, and so shares its weights.
-    fn turns(&self, py: Python) -> Arc<Mutex<Turn>> {
-        let Ok(turns) = self.turns.get(py, |inherited| {
+    fn runner_state(&self, py: Python) -> Arc<Mutex<RunnerState>> {
+        let Ok(runner_state) = self.runner_state.get(py, |inherited| {
             if self.threads == 1 && inherited.try_lock().is_ok() {
                 return Ok::<_, Infallible>(inherited.clone());
             }
-            Ok(Arc::new(Turn::with(Runner::with_threads(self.budget, self.isa, self.threads))))
+            Ok(Arc::new(RunnerState::with(Runner::with_threads(
+                self.budget,
+                self.isa,
+                self.threads,
+            ))))
         });
-        turns
+        runner_state
     }
 }
 
-impl Turn {
+impl RunnerState {
     fn with(runner: Runner) -> Mutex<Self> {
         Mutex::new(Self { runner, short: Vec::new() })
     }
@@ -134,8 +142,8 @@ impl Call {
         Request::new(inputs, &self.options, (&model.description().inputs, metadata))
     }
 
-    fn run(&self, turn: &mut Turn, request: Request) -> Result<Answer<Vec<u8>>, Failure> {
-        let (Opened { metadata, model }, Turn { runner, short }) = (&*self.opened, turn);
+    fn run(&self, state: &mut RunnerState, request: Request) -> Result<Answer<Vec<u8>>, Failure> {
+        let (Opened { metadata, model }, RunnerState { runner, short }) = (&*self.opened, state);
         short.retain(|known| *known != self.shapes);
         let start = Instant::now();
         let outputs = runner.run(model, &request.tensors)?;

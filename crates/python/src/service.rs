@@ -1,17 +1,18 @@
+//! `cloister.Service`, which calls the models of an attested server.
+
 use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use cloister_client::{Caller, Kind, Outcome, Trust};
+use cloister_client::{Caller, Error, ErrorKind, InferOutcome, Trust};
 use cloister_net::Endpoint;
-use cloister_owner::Error;
 use cloister_protocol::inference::ModelMetadata;
 use pyo3::prelude::*;
 use tokio::runtime::Runtime;
 use tokio::sync::Notify;
 
-use crate::arrays::{self, Answer, Array, CallOptions, Given, Owned, Request};
+use crate::arrays::{self, Answer, Array, CallOptions, OwnedInput, PyInput, Request};
 use crate::errors::Failure;
 use crate::interrupt::{runtime, wait_on};
 use crate::process::PerProcess;
@@ -21,8 +22,8 @@ const MAX_ATTEMPTS: usize = 8;
 
 #[pyclass(frozen)]
 pub struct Service {
-    /// A forked process connects by them again.
-    options: Options,
+    /// Kept so that a forked process can connect again.
+    options: ConnectOptions,
     client: PerProcess<Client>,
     #[pyo3(get)]
     id: String,
@@ -32,7 +33,7 @@ pub struct Service {
     simulated: bool,
 }
 
-struct Options {
+struct ConnectOptions {
     urls: Vec<Endpoint>,
     trust: PathBuf,
     identity: Option<PathBuf>,
@@ -44,7 +45,7 @@ struct Options {
 /// One process's connections.
 struct Client {
     service: cloister_client::Service,
-    /// Saves a round trip, and the labels that come with it, on each call.
+    /// Each model's metadata, cached to save a round trip on every call.
     known: Mutex<HashMap<String, Arc<ModelMetadata>>>,
     runtime: Runtime,
 }
@@ -76,7 +77,7 @@ impl Cancellation {
         let done = wait_on(py, runtime, async {
             tokio::select! {
                 done = work => done.map_err(Into::into),
-                () = self.0.notified() => Err(Error::new(Kind::Network, "the call was cancelled").into()),
+                () = self.0.notified() => Err(Error::new(ErrorKind::Network, "the call was cancelled").into()),
             }
         });
         done.inspect_err(|_: &Failure| {
@@ -111,12 +112,12 @@ impl Service {
         let absolute = |path: PathBuf| std::path::absolute(&path).unwrap_or(path);
         let (trust, identity, token) =
             (absolute(trust), credentials.0.map(absolute), credentials.1.map(absolute));
-        let options = Options { urls, trust, identity, token, only, time_limit };
+        let options = ConnectOptions { urls, trust, identity, token, only, time_limit };
         let client = options.connect(py, cancellation)?;
         let verdict = client.service.verdict();
         let id = verdict.service().deployment.service.to_string();
         Ok(Self {
-            options: Options { only: Some(id.clone()), ..options },
+            options: ConnectOptions { only: Some(id.clone()), ..options },
             id,
             models: client.service.model_names(),
             simulated: verdict.is_simulated(),
@@ -124,7 +125,7 @@ impl Service {
         })
     }
 
-    /// As JSON.
+    /// A model's metadata, as JSON.
     fn metadata(
         &self,
         py: Python,
@@ -140,7 +141,7 @@ impl Service {
         &self,
         py: Python<'py>,
         model: String,
-        inputs: Vec<(String, Given)>,
+        inputs: Vec<(String, PyInput)>,
         options: CallOptions,
         cancellation: &Cancellation,
     ) -> Result<Answer<Array<'py>>, Failure> {
@@ -156,7 +157,7 @@ impl Service {
             }
         }
         let problem = format!("the servers have different versions of {model:?}; try again later");
-        Err(Error::new(Kind::Network, problem).into())
+        Err(Error::new(ErrorKind::Network, problem).into())
     }
 }
 
@@ -166,7 +167,7 @@ impl Service {
     }
 }
 
-impl Options {
+impl ConnectOptions {
     fn connect(&self, py: Python, cancellation: &Cancellation) -> Result<Client, Failure> {
         let caller = Caller {
             identity: self.identity.as_deref(),
@@ -193,12 +194,13 @@ impl Options {
 }
 
 impl Client {
-    /// `None` if another version has run than the one that the inputs were prepared for. A refusal
-    /// of their values keeps what is known: fetching it again would show the host that refusal.
+    /// Returns `None` if the version that ran is not the one that the inputs were prepared for. If
+    /// their values are refused, the cached metadata is kept: fetching it again would reveal the
+    /// refusal to the host.
     async fn infer(
         &self,
         model: &str,
-        inputs: Vec<(String, Owned)>,
+        inputs: Vec<(String, OwnedInput)>,
         options: &CallOptions,
     ) -> Result<Option<Result<Answer<Vec<u8>>, Error>>, Failure> {
         let known = self.known().get(model).cloned();
@@ -208,7 +210,7 @@ impl Client {
         };
         let ports = metadata.ports();
         let request = Request::new(inputs, options, (&ports, &metadata))?;
-        let Outcome { version, outputs } =
+        let InferOutcome { version, outputs } =
             self.service.run(&self.service.prepare(model, &ports, &request.tensors)).await?;
         if version.is_some_and(|version| metadata.versions.last() != Some(&version)) {
             self.known().remove(model);

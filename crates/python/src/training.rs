@@ -1,11 +1,13 @@
+//! `cloister.seal_data` and `cloister.train`.
+
 use std::path::PathBuf;
 use std::sync::mpsc::{self, Sender};
 
 use cloister_engine::{isa_from_env, usable_threads};
 use cloister_graph::Bytes;
 use cloister_media::data::Options;
-use cloister_owner::local::{Destination, Import};
-use cloister_owner::training::{Request, describe};
+use cloister_owner::local::{ImportOptions, SealOptions};
+use cloister_owner::training::{TrainRequest, describe};
 use cloister_owner::{Error, data};
 use cloister_train::Host;
 use cloister_vault::cancel;
@@ -17,7 +19,7 @@ use crate::interrupt::{compute, compute_and_report};
 
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
-pub struct Sealing {
+pub struct SealDataOptions {
     targets: Option<PathBuf>,
     output: Option<PathBuf>,
     key: Option<PathBuf>,
@@ -37,7 +39,7 @@ pub struct Sealing {
 
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
-pub struct JobPaths {
+pub struct TrainPaths {
     model: PathBuf,
     data: PathBuf,
     state: PathBuf,
@@ -52,17 +54,17 @@ pub struct JobPaths {
     plot: Option<PathBuf>,
 }
 
-/// The memory, the threads, and the steps between saves.
-type Means = (Option<String>, Option<usize>, u64);
+/// The memory budget, the threads, and the steps between checkpoints.
+type HostArguments = (Option<String>, Option<usize>, u64);
 
-/// Gives the sealed file, and what its owner should check.
+/// Returns the sealed file, and notes for its owner to check.
 #[pyfunction]
 pub fn seal_data(
     py: Python,
     source: PathBuf,
-    sealing: Sealing,
+    sealing: SealDataOptions,
 ) -> Result<(PathBuf, Vec<String>), Failure> {
-    let Sealing {
+    let SealDataOptions {
         targets,
         output,
         key,
@@ -79,7 +81,7 @@ pub fn seal_data(
         skip_lines,
         decimal,
     } = sealing;
-    let to = Destination { output, key, cipher: cipher.parse().map_err(Failure::input)? };
+    let to = SealOptions { output, key, cipher: cipher.parse().map_err(Failure::input)? };
     let options = Options {
         targets,
         regression,
@@ -94,20 +96,20 @@ pub fn seal_data(
         decimal: decimal.map(|mark| mark.parse()).transpose().map_err(Failure::input)?,
         ..Options::default()
     };
-    let seal = move || data::seal(&source, (options, labels.as_deref()), &to, |_, _| {});
+    let seal = move || data::seal(&source, options, labels.as_deref(), &to, |_, _| {});
     compute(py, seal).map(|sealed| (sealed.path.clone(), sealed.notes()))
 }
 
-/// The wishes, each step and the result are JSON.
+/// The hyperparameters, each step's progress and the result are passed as JSON.
 #[pyfunction]
 pub fn train(
     py: Python,
-    places: JobPaths,
+    paths: TrainPaths,
     recipe: (String, Vec<(String, usize)>),
-    means: Means,
+    host: HostArguments,
     on_step: Option<Bound<PyAny>>,
 ) -> Result<String, Failure> {
-    let JobPaths {
+    let TrainPaths {
         model,
         data,
         state,
@@ -120,18 +122,19 @@ pub fn train(
         labels,
         preprocess,
         plot,
-    } = places;
-    let ((wishes, bounds), (memory, threads, mirror_every)) = (recipe, means);
+    } = paths;
+    let ((options, bounds), (memory, threads, mirror_every)) = (recipe, host);
     let is_observed = on_step.is_some();
     let work = move |steps: Sender<(String, Sender<()>)>| {
-        let wishes = serde_json::from_str(&wishes)
-            .map_err(|error| Error::input(error).after("a setting is out of range"))?;
+        let options = serde_json::from_str(&options)
+            .map_err(|error| Error::input(error).context("a setting is out of range"))?;
         let memory =
             memory.map_or(Ok(Bytes::DEFAULT_BUDGET), |text| text.parse()).map_err(Error::input)?;
         let (threads, isa) =
             (usable_threads(threads.unwrap_or(usize::MAX)), isa_from_env().map_err(Error::input)?);
-        let import = Import { weights, labels, preprocess, bounds };
-        let request = Request { model, model_key, import, data, validation, data_key, wishes };
+        let import = ImportOptions { weights, labels, preprocess, bounds };
+        let request =
+            TrainRequest { model, model_key, import, data, validation, data_key, options };
         let training = request.open(
             Host { state, output, memory, threads, isa, mirror_every },
             key.as_deref(),

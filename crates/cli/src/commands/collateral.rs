@@ -10,11 +10,12 @@ use serde_json::json;
 
 use crate::arguments::duration;
 use crate::console::Console;
-use crate::roles;
+use crate::runtime;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Fetch once, for this saved quote or report, and write files for `cloister evidence`
+    /// Fetch the collateral for this saved quote or report once, and write files for `cloister
+    /// evidence`
     #[arg(requires_all = ["platform", "output"], conflicts_with = "listen")]
     file: Option<PathBuf>,
     /// The file's platform: sgx, tdx or snp
@@ -36,10 +37,10 @@ pub struct Args {
     /// AMD's KDS, or a cache of it
     #[arg(long, value_name = "URL", default_value = AMD)]
     amd: String,
-    /// Authorities to accept for those URLs, beside the public ones
+    /// Certificate authorities to trust for those URLs, in addition to the public ones
     #[arg(long, value_name = "FILE.pem")]
     ca: Option<PathBuf>,
-    /// Keep what was fetched here, so that a restart rides out a vendor's outage
+    /// Cache the collateral here, so that it survives a restart while a vendor is unreachable
     #[arg(long, value_name = "DIR")]
     cache: Option<PathBuf>,
     /// How often to fetch again
@@ -49,7 +50,7 @@ pub struct Args {
 
 impl Args {
     pub fn run(self, console: Console) -> Result<(), Error> {
-        roles::log();
+        runtime::log();
         let Self { file, platform, output, listen, intel, update, amd, ca, cache, refresh } = self;
         let authorities =
             ca.map(|path| read_text(&path, 4 << 20, "a file of certificates")).transpose()?;
@@ -61,12 +62,12 @@ impl Args {
             cache,
             refresh,
         })?;
-        roles::block_on(async {
+        runtime::block_on(async {
             let (Some(file), Some(platform), Some(folder)) = (file, platform, output) else {
-                let (listener, url) = roles::listen("http", &listen.unwrap_or_default()).await?;
+                let (listener, url) = runtime::listen("http", &listen.unwrap_or_default()).await?;
                 let announce =
                     || console.result(&json!({"url": url}), || format!("collateral at {url}"));
-                return roles::until_stopped(fetcher.serve(listener), announce).await;
+                return runtime::until_stopped(fetcher.serve(listener), announce).await;
             };
             let files = fetcher.files(&super::evidence::read(platform, &file, &[])?).await?;
             std::fs::create_dir_all(&folder).map_err(VaultError::io("create", &folder))?;

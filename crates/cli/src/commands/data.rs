@@ -2,11 +2,11 @@ use std::path::PathBuf;
 
 use cloister_graph::Target;
 use cloister_media::data::{DecimalMark, Options};
-use cloister_owner::local::Destination;
+use cloister_owner::local::SealOptions;
 use cloister_owner::{Error, data};
 use cloister_vault::Cipher;
 
-use crate::arguments::KeyFile;
+use crate::arguments::KeyArgs;
 use crate::console::{self, Console};
 
 #[derive(clap::Subcommand)]
@@ -17,53 +17,55 @@ pub enum Args {
 
 #[derive(clap::Args)]
 pub struct Seal {
-    /// An IDX, .npy, .npz or CSV file, perhaps gzipped, or a folder with a folder of photos for each class
+    /// An IDX, .npy, .npz or CSV file, which may be gzipped, or a folder with one subfolder of
+    /// photos for each class
     source: PathBuf,
-    /// The targets of an IDX or .npy file
+    /// The file with the targets, for an IDX or .npy source
     #[arg(value_name = "LABELS")]
     targets: Option<PathBuf>,
     /// Where to write [default: the source's path, ending in .sealed or .SPLIT.sealed]
     #[arg(long, short, value_name = "FILE")]
     output: Option<PathBuf>,
     #[command(flatten)]
-    key: KeyFile,
+    key: KeyArgs,
     /// aegis-128l or aes-256-gcm
     #[arg(long, default_value = Cipher::default().name())]
     cipher: Cipher,
-    /// The classes' names, in the order of their numbers
+    /// A file with the class names, in the order of their numbers
     #[arg(long, value_name = "FILE")]
     labels: Option<PathBuf>,
-    /// The targets are quantities, even if they are whole numbers
+    /// Treat the targets as quantities rather than classes, even if they are whole numbers
     #[arg(long)]
     regression: bool,
-    /// Multiply each value by this, such as 1/255 [default: that for uint8, and otherwise 1]
+    /// Multiply each value by this [default: 1/255 for uint8, and otherwise 1]
     #[arg(long, value_name = "FACTOR", value_parser = factor)]
     scale: Option<f64>,
-    /// In an archive, take x_NAME and y_NAME [default: x and y, or else train]
+    /// In an .npz archive, use the arrays x_NAME and y_NAME [default: x and y, or else train]
     #[arg(long, value_name = "NAME")]
     split: Option<String>,
-    /// A table's column of targets, by name or by number from 1 [default: label, class, target, y, or the last]
+    /// The table's target column, by name or by number from 1 [default: label, class, target, y, or
+    /// the last column]
     #[arg(long, value_name = "COLUMN")]
     target: Vec<String>,
-    /// A table's column to leave out
+    /// Leave out this column of the table
     #[arg(long, value_name = "COLUMN")]
     drop: Vec<String>,
-    /// A table's first row names its columns, even if the names are numbers
+    /// The table's first row names its columns, even if the names are numbers
     #[arg(long, conflicts_with = "no_header")]
     header: bool,
-    /// A table's first row is an example
+    /// The table's first row is an example, not a header
     #[arg(long)]
     no_header: bool,
-    /// A table's line to leave out, by its number from 1
+    /// Leave out this line of the table, counting from 1
     #[arg(long, value_name = "LINE", value_delimiter = ',', value_parser = clap::value_parser!(u64).range(1..))]
     skip_line: Vec<u64>,
-    /// point or comma: what marks a table's decimals. The other may mark thousands
+    /// The table's decimal separator: point or comma. The other one may separate thousands
     #[arg(long, value_name = "MARK")]
     decimal: Option<DecimalMark>,
-    /// Bring photos to this size, such as 224 or 240x320
+    /// Resize photos to this size, such as 224 or 240x320
     #[arg(long, value_name = "HEIGHTxWIDTH", value_parser = size)]
     size: Option<[u32; 2]>,
-    /// 1 or 3 [default: 1 if all photos are grey]
+    /// The photos' colour channels, 1 or 3 [default: 1 if all photos are grey]
     #[arg(long, value_name = "N")]
     channels: Option<usize>,
 }
@@ -120,16 +122,17 @@ impl Args {
             size,
             channels,
         };
-        let to = Destination { output, key: key.key, cipher };
+        let to = SealOptions { output, key: key.key, cipher };
         let bar = console::bar("sealing {wide_bar} {pos}/{len} examples, {eta} left");
-        let sealed = data::seal(&source, (options, labels.as_deref()), &to, move |done, total| {
+        let sealed = data::seal(&source, options, labels.as_deref(), &to, move |done, total| {
             console::advance(&bar, done, total)
         })?;
         console::note_key(&sealed.key_path, sealed.key_is_new);
         let (set, mut json) = (&sealed.set, sealed.describe());
         let targets = match set.target {
             Target::Class(classes) => format!("in {classes} classes"),
-            Target::Values(values) => format!("with {values} to predict for each"),
+            Target::Values(1) => "with 1 target value each".into(),
+            Target::Values(values) => format!("with {values} target values each"),
         };
         console::note(format_args!(
             "{} examples of {} {:?}, {targets}",

@@ -7,39 +7,39 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use cloister_attest::Policy;
-use cloister_client::{Caller, Kind, Service, Trust};
+use cloister_client::{Caller, ErrorKind, Service, Trust};
 use cloister_keys::storage::{self, Storage};
 use cloister_keys::{KeyService, Replica};
 use cloister_net::{Endpoint, Listener};
 use cloister_owner::Error;
-use cloister_owner::local::{self, Destination, Import};
-use cloister_owner::services::{ModelFile, Offer, OwnerClient, Settings};
+use cloister_owner::local::{self, ImportOptions, SealOptions};
+use cloister_owner::services::{DeployOptions, ModelFile, OwnerClient, ServiceSettings};
 use cloister_platform::simulated::Simulated;
 use cloister_protocol::{AttestationContext, Prover};
-use cloister_serve::{Server, ServerOptions};
+use cloister_serve::ServerOptions;
 use cloister_vault::{Access, AtomicFile, Error as VaultError, Folders, KeyFile};
 use serde_json::json;
 
-use super::request::Request;
-use crate::arguments::{Budget, Importing};
+use super::request::RequestArgs;
+use crate::arguments::{BudgetArgs, ImportArgs};
 use crate::console::{self, Console};
-use crate::roles;
+use crate::runtime;
 
 const HEADING: &str = "Written by `cloister dev`, which replaces it at each start.";
 const ANY_PORT: &str = "127.0.0.1:0";
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Models that `seal` takes, or sealed ones with their keys beside them
+    /// Models in any format that `seal` accepts, or sealed models with their keys beside them
     #[arg(required = true, value_name = "MODEL")]
     models: Vec<PathBuf>,
     #[command(flatten)]
-    request: Request,
+    request: RequestArgs,
     /// The model that --input is for, if there are several
     #[arg(long, value_name = "NAME")]
     model: Option<String>,
     #[command(flatten)]
-    budget: Budget,
+    budget: BudgetArgs,
     /// Keep the sealed files, keys and state here [default: a temporary folder]
     #[arg(long, value_name = "DIR")]
     dir: Option<PathBuf>,
@@ -47,25 +47,25 @@ pub struct Args {
     #[arg(long, default_value_t = 0, hide_default_value = true)]
     port: u16,
     #[command(flatten)]
-    importing: Importing,
+    import_args: ImportArgs,
 }
 
 impl Args {
     pub fn run(self, console: Console) -> Result<(), Error> {
-        roles::block_on(async {
+        runtime::block_on(async {
             // Caught from the start, so that a temporary folder never outlives the command.
-            let stopped = roles::stopped()?;
+            let stopped = runtime::stopped()?;
             let answers = !self.request.inputs.is_empty();
             tokio::select! {
                 done = self.start(console) => done,
-                () = stopped => if answers { Err(Error::new(Kind::System, "interrupted")) } else { Ok(()) },
+                () = stopped => if answers { Err(Error::new(ErrorKind::System, "interrupted")) } else { Ok(()) },
             }
         })
     }
 
     async fn start(mut self, console: Console) -> Result<(), Error> {
-        // It must reach the call too, if the model is sealed already.
-        self.request.preparing.preprocess = self.importing.preprocess.clone();
+        // --preprocess also applies to the call, in case the model is already sealed.
+        self.request.preprocess_args.preprocess = self.import_args.preprocess.clone();
         console::warn_if_simulated(true);
         let (prover, capacity) = (simulated()?, self.budget.capacity()?);
         self.models.iter().try_for_each(|model| self.request.protect(model))?;
@@ -75,7 +75,7 @@ impl Args {
             (Policy::only(prover.measurement().clone()), private_store(&folder.join("store"))?);
         let key_service =
             KeyService::open(Replica { prover, storage, peers: Vec::new(), policy: None }).await?;
-        let files = seal_all(&self.models, &self.importing.into(), &folder)?;
+        let files = seal_all(&self.models, &self.import_args.into(), &folder)?;
 
         let (listener, keys) = listen_privately(ANY_PORT).await?;
         tokio::spawn(key_service.serve(listener));
@@ -84,20 +84,24 @@ impl Args {
         trust.save(HEADING)?;
         let _ = fs::remove_dir_all(trust.seen_folder());
         KeyFile::Identity.load_or_create(&trust.identity_path())?;
-        let settings = Settings { public: Some(true), ..Settings::default() };
+        let settings = ServiceSettings { public: Some(true), ..ServiceSettings::default() };
         let models = files.iter().cloned().map(ModelFile::at).collect();
-        let offer = Offer { name: "dev", models, settings, ..Offer::default() };
-        let deployed = OwnerClient::new(trust.clone(), None)?.deploy(offer).await?;
+        let options = DeployOptions { name: "dev", models, settings, ..DeployOptions::default() };
+        let deployed = OwnerClient::new(trust.clone(), None)?.deploy(options).await?;
         console::note(format_args!("attested the key service at {keys} and deployed to it"));
 
         let (service, shelf) = (deployed.deployment.service.clone(), Arc::new(Folders(files)));
-        let server =
-            Server::open(ServerOptions { prover: simulated()?, keys, service, shelf, capacity })
-                .await
-                .map_err(crate::roles::server_error)?;
+        let server = super::serve::open(ServerOptions {
+            prover: simulated()?,
+            keys,
+            service,
+            shelf,
+            capacity,
+        })
+        .await?;
         let (listener, url) = listen_privately(&format!("127.0.0.1:{}", self.port)).await?;
         console::note(format_args!(
-            "a server proved its measurement, got the keys, and has {}",
+            "a server proved its measurement and got the keys; its memory budget is {}",
             self.budget.memory
         ));
         let certificate = folder.join("certificate.pem");
@@ -106,7 +110,7 @@ impl Args {
         if self.request.inputs.is_empty() {
             let (certificate, trust) =
                 (certificate.to_string_lossy(), trust.path.to_string_lossy());
-            let (metrics, at) = roles::listen("http", ANY_PORT).await?;
+            let (metrics, at) = runtime::listen("http", ANY_PORT).await?;
             let json = json!({"url": url, "grpc": listener.address, "certificate": certificate, "trust": trust, "metrics": at + "/metrics"});
             console.result(&json, || {
                 format!("serving at {url} with trust file {trust} and certificate {certificate}")
@@ -125,15 +129,16 @@ impl Args {
 
 /// Anyone can forge simulated evidence and the service is public, so other users are kept out here.
 async fn listen_privately(address: &str) -> Result<(Listener, String), Error> {
-    let (listener, url) = roles::listen("https", address).await?;
-    Ok((listener.only_own_user().map_err(roles::system("tell which user connects"))?, url))
+    let (listener, url) = runtime::listen("https", address).await?;
+    Ok((listener.only_own_user().map_err(runtime::system("tell which user connects"))?, url))
 }
 
 fn simulated() -> Result<Prover, Error> {
     Ok(Prover::new(Arc::new(Simulated::new(None)), AttestationContext::default(), None)?)
 }
 
-/// Whoever can read a simulated store has the models' keys, so one that exists is closed too.
+/// Opens the store and makes it private, even if it existed: anyone who can read a simulated store
+/// can get the models' keys.
 fn private_store(path: &Path) -> Result<Box<dyn Storage>, Error> {
     let storage = storage::folder(path)?;
     let closed = fs::set_permissions(path, fs::Permissions::from_mode(0o700));
@@ -141,7 +146,8 @@ fn private_store(path: &Path) -> Result<Box<dyn Storage>, Error> {
     Ok(storage)
 }
 
-/// A second `dev` there would take over the first one's service and trust file.
+/// Locks the folder, since a second `dev` in it would take over the first one's service and trust
+/// file.
 fn lock(folder: &Path) -> Result<fs::File, Error> {
     let path = folder.join("dev.lock");
     let file = fs::File::create(&path).map_err(VaultError::io("create", &path))?;
@@ -153,7 +159,7 @@ fn lock(folder: &Path) -> Result<fs::File, Error> {
     }
 }
 
-/// The folder to work in, and what removes it if it is a temporary one.
+/// Returns the folder to work in and, if it is temporary, the guard that removes it.
 fn folder(named: Option<&Path>) -> Result<(PathBuf, Option<tempfile::TempDir>), Error> {
     let Some(named) = named else {
         let made = tempfile::TempDir::with_prefix("cloister-dev-");
@@ -171,7 +177,11 @@ fn folder(named: Option<&Path>) -> Result<(PathBuf, Option<tempfile::TempDir>), 
     Ok((made.map_err(VaultError::io("create", named))?, None))
 }
 
-fn seal_all(models: &[PathBuf], import: &Import, folder: &Path) -> Result<Vec<PathBuf>, Error> {
+fn seal_all(
+    models: &[PathBuf],
+    import: &ImportOptions,
+    folder: &Path,
+) -> Result<Vec<PathBuf>, Error> {
     let folder = folder.join("models");
     fs::create_dir_all(&folder).map_err(VaultError::io("create", &folder))?;
     let seal = |model: &PathBuf| {
@@ -185,9 +195,9 @@ fn seal_all(models: &[PathBuf], import: &Import, folder: &Path) -> Result<Vec<Pa
             return Ok(model.clone());
         }
         let name = local::model_name(model);
-        let to = Destination {
+        let to = SealOptions {
             output: Some(folder.join(format!("{name}.sealed"))),
-            ..Destination::default()
+            ..SealOptions::default()
         };
         let sealed = super::seal::with_progress(import, model, &to)?;
         console::note(format_args!("sealed {name}: {} of weights", sealed.weights));

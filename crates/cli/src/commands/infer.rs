@@ -1,33 +1,33 @@
 use cloister_client::Trust;
 use cloister_owner::Error;
 
-use super::request::{Preparing, Request};
-use crate::arguments::Calling;
+use super::request::{PreprocessArgs, RequestArgs};
+use crate::arguments::ClientArgs;
 use crate::console::{self, Console};
-use crate::roles;
+use crate::runtime;
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    calling: Calling,
+    client_args: ClientArgs,
     /// The model to call, if the service has several
     #[arg(long, value_name = "NAME")]
     model: Option<String>,
     #[command(flatten)]
-    request: Request,
+    request: RequestArgs,
     #[command(flatten)]
-    preparing: Preparing,
+    preprocess_args: PreprocessArgs,
 }
 
 impl Args {
     pub fn run(mut self, console: Console) -> Result<(), Error> {
-        self.request.preparing = self.preparing;
-        let trust = Trust::load(&self.calling.trusting.trust)?;
+        self.request.preprocess_args = self.preprocess_args;
+        let trust = Trust::load(&self.client_args.trust_args.trust)?;
         self.request.protect(&trust.path)?;
-        roles::block_on(async {
-            let service = self.calling.connect(trust).await?;
+        runtime::block_on(async {
+            let service = self.client_args.connect(trust).await?;
             if let Some(outage) = &service.verdict().outage {
-                console::warn(format_args!("going by the key service's last answer: {outage}"));
+                console::warn(format_args!("using the key service's last answer: {outage}"));
             }
             self.request.send(&service, self.model.as_deref(), console).await
         })

@@ -1,26 +1,27 @@
 use std::time::Duration;
 
 use cloister_attest::{Measurement, Platform, Policy, simulated};
-use cloister_client::{Kind, Trust};
+use cloister_client::{ErrorKind, Trust};
 use cloister_net::Endpoint;
 use cloister_owner::Error;
 use cloister_protocol::{KeyServiceId, Owner};
 use cloister_vault::KeyFile;
 use serde_json::json;
 
-use crate::arguments::Trusting;
+use crate::arguments::TrustArgs;
 use crate::console::{self, Console};
-use crate::roles;
+use crate::runtime;
 
-/// A trust file can be made while the key service is away.
-const PATIENCE: Duration = Duration::from_secs(5);
+/// How long to wait for the key service. A trust file can also be created while it is unreachable.
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 pub struct Args {
     /// The key service, as https://host:port
     #[arg(long, value_name = "URL")]
     keys: Endpoint,
-    /// Code to trust, after its role: keys, serve, train or job. Take it from a release or your own build, never from the server
+    /// Code to trust, with its role in front: keys, serve, train or job. Take the measurement from
+    /// a release or your own build, never from the server
     #[arg(
         long = "measurement",
         value_name = "ROLE=PLATFORM:HEX",
@@ -30,27 +31,28 @@ pub struct Args {
     /// Accept the simulated platform, which protects nothing
     #[arg(long)]
     simulated: bool,
-    /// Accept only the key service with this lasting identity [default: the one that answers
-    /// at first use]
+    /// Accept only the key service with this identity, which `cloister keys` prints [default: pin
+    /// the first one that answers]
     #[arg(long, value_name = "ID")]
     key_service: Option<KeyServiceId>,
-    /// Replace these settings in an existing trust file. The others and the identity are kept
+    /// Overwrite these settings in an existing trust file. Its other settings and the owner's
+    /// identity are kept
     #[arg(long)]
     force: bool,
     #[command(flatten)]
-    trusting: Trusting,
+    trust_args: TrustArgs,
 }
 
 impl Args {
     pub fn run(self, console: Console) -> Result<(), Error> {
-        let Self { keys, mut measurements, simulated, key_service, force, trusting } = self;
+        let Self { keys, mut measurements, simulated, key_service, force, trust_args } = self;
         if simulated && measurements.iter().all(|listed| listed.platform() != Platform::Simulated) {
             measurements.push(simulated::default_measurement());
         }
-        let old = Trust::load(&trusting.trust).ok();
+        let old = Trust::load(&trust_args.trust).ok();
         let base = old
             .clone()
-            .unwrap_or_else(|| Trust::new(trusting.trust, keys.clone(), Policy::default()));
+            .unwrap_or_else(|| Trust::new(trust_args.trust, keys.clone(), Policy::default()));
         let last_used = base.last_key_service().filter(|_| base.keys == keys);
         let policy = Policy { simulated, measurements, ..base.policy };
         // A pin lasts as long as the URL does.
@@ -64,10 +66,10 @@ impl Args {
             )));
         }
 
-        let identity = trusting.identity.unwrap_or_else(|| trust.identity_path());
+        let identity = trust_args.identity.unwrap_or_else(|| trust.identity_path());
         let (secret, is_new) = KeyFile::Identity.load_or_create(&identity)?;
         if !is_unchanged {
-            match roles::block_on(first_use(&Trust {
+            match runtime::block_on(first_use(&Trust {
                 key_service: key_service.or(last_used),
                 ..trust.clone()
             })) {
@@ -81,7 +83,9 @@ impl Args {
         console::warn_if_simulated(simulated);
         trust.missing_roles().inspect(|problem| console::warn(problem));
         if trust.policy.uses(Platform::Snp) && trust.policy.snp.min_tcb.is_empty() {
-            console::warn("SEV-SNP is refused until you set its least firmware; the file says how");
+            console::warn(
+                "SEV-SNP is refused until you set its minimum firmware levels; the trust file says how",
+            );
         }
         let (identity, path) = (identity.to_string_lossy(), trust.path.to_string_lossy());
         if is_new {
@@ -97,10 +101,10 @@ impl Args {
     }
 }
 
-/// `trust` with the identity of the key service that answers now, and the floor from its evidence.
+/// Attests the key service, and returns `trust` with its identity pinned and its floor adopted.
 async fn first_use(trust: &Trust) -> Result<Trust, Error> {
-    let attested = tokio::time::timeout(PATIENCE, trust.attest_first()).await;
-    let keys = attested.map_err(|_| Error::new(Kind::Network, "it does not answer"))??;
+    let attested = tokio::time::timeout(TIMEOUT, trust.attest_first()).await;
+    let keys = attested.map_err(|_| Error::new(ErrorKind::Network, "it does not answer"))??;
     let policy = trust.policy.raised_to(keys.join_policy().floor());
     Ok(Trust { key_service: Some(keys.identity()), policy, ..trust.clone() })
 }

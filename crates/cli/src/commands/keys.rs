@@ -8,23 +8,25 @@ use serde_json::json;
 
 use crate::bucket::s3_from_env;
 use crate::console::Console;
-use crate::roles::{self, Hosting};
+use crate::hosting::ServerArgs;
+use crate::runtime;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Where its encrypted state is: a folder, or s3://BUCKET/PREFIX with AWS_ACCESS_KEY_ID,
-    /// AWS_SECRET_ACCESS_KEY, and AWS_REGION or AWS_ENDPOINT_URL set
+    /// Where the encrypted state is stored: a folder, or s3://BUCKET/PREFIX. For S3, set
+    /// AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, and AWS_REGION or AWS_ENDPOINT_URL
     #[arg(long, value_name = "DIR|URL")]
     store: PathBuf,
     /// Another replica, or a balancer in front of them, to get the storage key from
     #[arg(long = "peer", value_name = "URL")]
     peers: Vec<Endpoint>,
-    /// Which replicas may join, written like a trust file. It is set when the store is made, and
-    /// can only be tightened [default: this very code, on up-to-date machines]
+    /// The join policy, written like a trust file: which enclaves may become replicas. It is set
+    /// when the store is created, and can only be tightened [default: this program's own
+    /// measurement, on up-to-date machines]
     #[arg(long, value_name = "FILE")]
     policy: Option<PathBuf>,
     #[command(flatten)]
-    hosting: Hosting,
+    hosting: ServerArgs,
 }
 
 impl Args {
@@ -33,8 +35,8 @@ impl Args {
         let (prover, policy) =
             (self.hosting.enclosure.enter()?, self.policy.as_deref().map(load).transpose()?);
         let measurement = prover.measurement().clone();
-        roles::block_on(async {
-            let (listener, url) = roles::listen("https", &self.hosting.listen).await?;
+        runtime::block_on(async {
+            let (listener, url) = runtime::listen("https", &self.hosting.listen).await?;
             let storage = storage::open(&self.store, &Network::Direct, s3_from_env).await?;
             let service = KeyService::open_at(
                 Replica { prover, storage, peers: self.peers, policy },
@@ -46,7 +48,7 @@ impl Args {
             let announce = || {
                 console.result(&json, || format!("key service at {url}, with identity {identity}"))
             };
-            roles::until_stopped(service.serve(listener), announce).await
+            runtime::until_stopped(service.serve(listener), announce).await
         })
     }
 }

@@ -3,49 +3,51 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cloister_client::Trust;
-use cloister_client::load::{self, Dice, MAX_UNDER_WAY, Percentiles, Requests, Tally, Traffic};
+use cloister_client::load::{
+    self, MAX_IN_FLIGHT, Percentiles, RequestStats, Rng, Traffic, Workload,
+};
 use cloister_owner::Error;
 
-use super::request::Preparing;
-use crate::arguments::{Calling, duration};
+use super::request::PreprocessArgs;
+use crate::arguments::{ClientArgs, duration};
 use crate::console::{self, Console};
-use crate::roles;
+use crate::runtime;
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    calling: Calling,
-    /// Requests a second, at Poisson's random times
+    client_args: ClientArgs,
+    /// Requests a second, with Poisson arrivals
     #[arg(long, value_name = "N", value_parser = rate, required_unless_present = "clients")]
     rate: Option<f64>,
-    /// In place of a rate: this many clients, each of which sends again when it has its answer
-    #[arg(long, value_name = "N", conflicts_with = "rate", value_parser = clap::value_parser!(u16).range(1..=MAX_UNDER_WAY as i64))]
+    /// Instead of --rate: this many clients, each of which sends again when it has its answer
+    #[arg(long, value_name = "N", conflicts_with = "rate", value_parser = clap::value_parser!(u16).range(1..=MAX_IN_FLIGHT as i64))]
     clients: Option<u16>,
     /// How long to send for
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = duration)]
     duration: Duration,
     #[command(flatten)]
-    mix: Mix,
+    workload: WorkloadArgs,
 }
 
 /// What to send.
 #[derive(clap::Args)]
-pub struct Mix {
-    /// A model to call; each request takes one at random [default: all of the service's]
+pub struct WorkloadArgs {
+    /// A model to call. Each request picks one at random [default: all of the service's models]
     #[arg(long = "model", value_name = "NAME")]
     models: Vec<String>,
-    /// What to send, as for `infer` [default: noise]
+    /// The input files, as for `infer` [default: random values]
     #[arg(long = "input", short, value_name = "[NAME=]FILE", num_args = 1..)]
     inputs: Vec<PathBuf>,
     #[command(flatten)]
-    preparing: Preparing,
-    /// When to abandon a request
+    preprocess_args: PreprocessArgs,
+    /// Give up on a request after this long
     #[arg(long, value_name = "TIME", default_value = "1min", value_parser = duration)]
     timeout: Duration,
-    /// Decides the times, the models and the noise
+    /// The random seed for the arrival times, the choice of models and the inputs
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
-    /// Open a connection for each request, so that a balancer places each one
+    /// Open a new connection for each request, so that a load balancer routes each one separately
     #[arg(long)]
     reconnect: bool,
 }
@@ -57,10 +59,10 @@ pub fn rate(text: &str) -> Result<f64, &'static str> {
         .ok_or("write a number above 0, and up to 100000")
 }
 
-impl Mix {
-    pub async fn prepare(&self, calling: &Calling) -> Result<(Arc<Requests>, Dice), Error> {
-        let (trust, mut dice) = (Trust::load(&calling.trusting.trust)?, Dice(self.seed));
-        let (mut service, mut requests) = (calling.connect(trust).await?, Vec::new());
+impl WorkloadArgs {
+    pub async fn prepare(&self, client_args: &ClientArgs) -> Result<(Arc<Workload>, Rng), Error> {
+        let (trust, mut rng) = (Trust::load(&client_args.trust_args.trust)?, Rng(self.seed));
+        let (mut service, mut requests) = (client_args.connect(trust).await?, Vec::new());
         service.time_limit = self.timeout;
         if self.reconnect {
             service.connection_age = Duration::ZERO;
@@ -70,25 +72,25 @@ impl Mix {
             let metadata = service.metadata(&name).await?;
             let ports = metadata.ports();
             let inputs = match self.inputs.is_empty() {
-                true => ports.iter().map(|port| dice.input(port)).collect(),
-                false => self.preparing.gather(&self.inputs, &ports, &metadata)?.finish(),
+                true => ports.iter().map(|port| rng.input(port)).collect(),
+                false => self.preprocess_args.gather(&self.inputs, &ports, &metadata)?.finish(),
             };
             let request =
-                service.prepare(&name, &ports, &inputs.map_err(|error| error.after(&name))?);
+                service.prepare(&name, &ports, &inputs.map_err(|error| error.context(&name))?);
             requests.push((name, request));
         }
-        Ok((Arc::new((service, requests)), dice))
+        Ok((Arc::new(Workload { service, requests }), rng))
     }
 }
 
 impl Args {
     pub fn run(self, console: Console) -> Result<(), Error> {
-        let report = roles::block_on(async {
-            let (requests, dice) = self.mix.prepare(&self.calling).await?;
+        let report = runtime::block_on(async {
+            let (workload, rng) = self.workload.prepare(&self.client_args).await?;
             let traffic = self
                 .rate
                 .map_or(Traffic::Clients(self.clients.unwrap_or(1).into()), Traffic::Poisson);
-            Ok(load::drive(requests, (traffic, self.duration), dice).await)
+            Ok(load::drive(workload, traffic, self.duration, rng).await)
         })?;
         report
             .all
@@ -107,7 +109,7 @@ impl Args {
                 "p99 ms",
                 "max ms",
             ];
-            let rows = report.models.iter().map(|(name, tally)| line(cells(tally), name));
+            let rows = report.models.iter().map(|(name, stats)| line(cells(stats), name));
             let all = (report.models.len() > 1).then(|| line(cells(&report.all), "all"));
             [line(head.map(String::from).into(), "model")]
                 .into_iter()
@@ -119,7 +121,7 @@ impl Args {
 }
 
 fn cells(
-    Tally { sent, answered, overloaded, failed, throughput, latency_ms, .. }: &Tally,
+    RequestStats { sent, answered, overloaded, failed, throughput, latency_ms, .. }: &RequestStats,
 ) -> Vec<String> {
     let times = latency_ms.as_ref().map(|Percentiles { p50, p90, p99, max, .. }| {
         [p50, p90, p99, max].map(|time| format!("{time:.1}"))

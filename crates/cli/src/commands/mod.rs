@@ -30,6 +30,7 @@ pub mod train;
 pub mod unseal;
 pub mod verify;
 
+mod plan_chart;
 mod profile;
 mod recipe;
 mod request;

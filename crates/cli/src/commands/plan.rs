@@ -3,42 +3,43 @@ use std::path::PathBuf;
 use cloister_engine::{Layer, Outline};
 use cloister_graph::Bytes;
 use cloister_owner::Error;
-use cloister_owner::local::{self, Import};
+use cloister_owner::local::{self, ImportOptions};
 use cloister_vault::Access;
 use cloister_vault::file::Output;
 use serde_json::json;
 
-use crate::arguments::{Budget, Importing, KeyFile};
-use crate::chart;
+use super::plan_chart;
+use crate::arguments::{BudgetArgs, ImportArgs, KeyArgs};
 use crate::console::{self, Console};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A sealed model, or one that `seal` takes
+    /// A sealed model, or a model in any format that `seal` accepts
     model: PathBuf,
     #[command(flatten)]
-    budget: Budget,
+    budget: BudgetArgs,
     /// Also list every layer
     #[arg(long)]
     layers: bool,
-    /// Draw the pool over the layers
+    /// Draw a chart of the memory in use, layer by layer
     #[arg(long, value_name = "FILE.svg")]
     svg: Option<PathBuf>,
     #[command(flatten)]
-    key: KeyFile,
+    key: KeyArgs,
     #[command(flatten)]
-    importing: Importing,
+    import_args: ImportArgs,
 }
 
-struct Wanted {
-    budget: Budget,
+struct PlanOptions {
+    budget: BudgetArgs,
     layers: bool,
     svg: Option<PathBuf>,
 }
 
 impl Args {
     pub fn run(self, console: Console) -> Result<(), Error> {
-        let (import, name) = (Import::from(self.importing), local::model_name(&self.model));
+        let (import, name) =
+            (ImportOptions::from(self.import_args), local::model_name(&self.model));
         if let Some(path) = self
             .svg
             .as_ref()
@@ -49,12 +50,12 @@ impl Args {
                 path.display()
             )));
         }
-        let wanted = Wanted { budget: self.budget, layers: self.layers, svg: self.svg };
+        let options = PlanOptions { budget: self.budget, layers: self.layers, svg: self.svg };
         if cloister_vault::is_sealed(&self.model)? {
             let model = local::open(&self.model, self.key.key.as_deref())?;
-            report(&name, model.outline(), &import.bounds, wanted, console)
+            report(&name, model.outline(), &import.bounds, options, console)
         } else {
-            report(&name, &import.outline(&self.model)?, &[], wanted, console)
+            report(&name, &import.outline(&self.model)?, &[], options, console)
         }
     }
 }
@@ -63,7 +64,7 @@ fn report(
     name: &str,
     outline: &Outline,
     lengths: &[(String, usize)],
-    wanted: Wanted,
+    options: PlanOptions,
     console: Console,
 ) -> Result<(), Error> {
     let model = outline.description();
@@ -71,21 +72,21 @@ fn report(
     for (dim, len) in &sample.guesses {
         console::note(format_args!("planning for {dim}={len}; choose another length with --dim"));
     }
-    let budget = wanted.budget.memory;
-    let plan = outline.plan(&sample.shapes, budget, wanted.budget.threads())?;
+    let budget = options.budget.memory;
+    let plan = outline.plan(&sample.shapes, budget, options.budget.threads())?;
     let (layers, minimum) = (outline.layers(&plan), outline.minimum(&sample.shapes)?);
-    if let Some(path) = &wanted.svg {
+    if let Some(path) = &options.svg {
         Output::Svg.save(
             path,
             Access::Usual,
-            chart::draw(name, &plan, &layers, budget).as_bytes(),
+            plan_chart::draw(name, &plan, &layers, budget).as_bytes(),
         )?;
     }
     let inputs = model.inputs.iter().zip(&sample.shapes);
     let json = json!({
         "model": name,
         "inputs": Vec::from_iter(inputs.clone().map(|(port, shape)| json!({"name": port.name, "shape": shape}))),
-        "threads": wanted.budget.threads(),
+        "threads": options.budget.threads(),
         "budget_bytes": budget.0,
         "pool_bytes": plan.total().0,
         "minimum_bytes": minimum.budget.0,
@@ -111,14 +112,14 @@ fn report(
         let mut text = format!("{name} fits in {budget}, and takes {} of it:\n", plan.total());
         for (amount, what) in [
             (plan.inputs, &format!("inputs: {}", shapes.join(", "))[..]),
-            (plan.working, "activations, scratch and weights in passing"),
+            (plan.working, "activations, scratch space and streamed weights"),
             (plan.resident, "weights that stay resident"),
         ] {
             text += &format!("  {amount:>11}  {what}\n");
         }
         if plan.bookkeeping > Bytes(0) {
             text += &format!(
-                "  {:>11}  the description and the plans of so large a graph\n",
+                "  {:>11}  the model's description and plans, since its graph is large\n",
                 plan.bookkeeping
             );
         }
@@ -130,7 +131,7 @@ fn report(
             (minimum.budget, minimum.budget.as_argument(), &minimum.layer);
         text +=
             &format!("It needs at least {least} (--memory {argument}), set by layer {layer:?}.\n");
-        if wanted.layers { text + &table(&layers) } else { text }
+        if options.layers { text + &table(&layers) } else { text }
     })
 }
 

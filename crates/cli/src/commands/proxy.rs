@@ -1,22 +1,22 @@
 use cloister_client::proxy::{self, User};
-use cloister_client::{Link, Trust};
+use cloister_client::{Connector, Trust};
 use cloister_net::users;
 use cloister_owner::Error;
 use serde_json::json;
 
-use crate::arguments::Calling;
+use crate::arguments::ClientArgs;
 use crate::console::{self, Console};
-use crate::roles;
+use crate::runtime;
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    calling: Calling,
+    client_args: ClientArgs,
     /// A loopback address, for plain HTTP and gRPC; port 0 picks a free one
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:8000")]
     listen: String,
-    /// Another user of this machine who may call with your credential, by number; or `any`. It can
-    /// be repeated [default: only you]
+    /// The UID of another local user who may call with your credential, or `any`. Repeat the flag
+    /// for several [default: only you]
     #[arg(long, value_name = "UID|any")]
     allow_user: Vec<User>,
 }
@@ -37,17 +37,18 @@ impl Args {
                 ))
             })?));
         }
-        roles::log();
-        let trust = Trust::load(&self.calling.trusting.trust)?;
-        roles::block_on(async {
-            let (link, _) =
-                Link::open(self.calling.urls.clone(), trust, self.calling.caller()).await?;
-            console::warn_if_simulated(link.verdict().is_simulated());
-            let (listener, url) = roles::listen("http", &self.listen).await?;
-            let service = link.verdict().service().deployment.service.clone();
+        runtime::log();
+        let trust = Trust::load(&self.client_args.trust_args.trust)?;
+        runtime::block_on(async {
+            let (connector, _) =
+                Connector::open(self.client_args.urls.clone(), trust, self.client_args.caller())
+                    .await?;
+            console::warn_if_simulated(connector.verdict().is_simulated());
+            let (listener, url) = runtime::listen("http", &self.listen).await?;
+            let service = connector.verdict().service().deployment.service.clone();
             let json = json!({"url": url, "grpc": listener.address, "service": service});
             let announce = || console.result(&json, || format!("{} is at {url}", service.name()));
-            roles::until_stopped(proxy::serve(link, listener, allowed), announce).await
+            runtime::until_stopped(proxy::serve(connector, listener, allowed), announce).await
         })
     }
 }

@@ -6,100 +6,106 @@ use std::path::PathBuf;
 use cloister_engine::{isa_from_env, keep_heap_small, usable_threads};
 use cloister_graph::Bytes;
 use cloister_owner::Error;
-use cloister_owner::training::{Request, TrainOptions};
-use cloister_train::Host;
+use cloister_owner::training::TrainRequest;
+use cloister_train::{Host, TrainOptions};
 
-use crate::arguments::{Importing, count};
+use crate::arguments::{ImportArgs, count};
+
+/// Replaces the shared flag's help, whose default does not apply to training.
+const WEIGHTS_HELP: &str = "A Darknet model's starting weights [default: random weights]";
 
 #[derive(clap::Args)]
-#[command(allow_negative_numbers = true)]
-pub struct Recipe {
-    /// A Darknet cfg, an ONNX file or a sealed model. A cfg without --weights starts from random ones
+#[command(allow_negative_numbers = true, mut_arg("weights", |arg| arg.help(WEIGHTS_HELP)))]
+pub struct TrainArgs {
+    /// A Darknet cfg, an ONNX file or a sealed model
     #[arg(long, value_name = "FILE")]
     model: PathBuf,
     /// The key of a sealed model [default: the one beside it]
     #[arg(long, value_name = "FILE")]
     model_key: Option<PathBuf>,
-    /// What `cloister data seal` wrote
+    /// The training set, from `cloister data seal`
     #[arg(long, value_name = "FILE")]
     data: PathBuf,
-    /// A second data set, to measure the model on
+    /// A sealed validation set, to measure the model on
     #[arg(long, value_name = "FILE")]
     validation: Option<PathBuf>,
     /// The key of the data sets [default: the one beside each]
     #[arg(long, value_name = "FILE")]
     data_key: Option<PathBuf>,
-    /// [default: the cfg's, or 1000]
+    /// The number of training steps [default: the cfg's, or 1000]
     #[arg(long, value_name = "N")]
     steps: Option<u64>,
-    /// As many steps as pass over the data this often
+    /// Instead of --steps: the number of passes over the training set
     #[arg(long, value_name = "N", conflicts_with = "steps")]
     epochs: Option<f64>,
-    /// The examples in a step [default: the cfg's, or 32]
+    /// The number of examples in each step [default: the cfg's, or 32]
     #[arg(long, value_name = "N")]
     batch: Option<usize>,
-    /// sgd or adamw
+    /// The optimizer: sgd or adamw
     #[arg(long, value_name = "NAME", default_value = "sgd")]
     optimizer: String,
     /// The learning rate [default: the cfg's, or 0.01; 0.001 for adamw]
     #[arg(long, value_name = "RATE")]
     lr: Option<f64>,
-    /// [default: the cfg's, or 0; for adamw, whose first beta it is, 0.9]
-    #[arg(long, value_name = "SHARE")]
+    /// SGD's momentum, or AdamW's first beta [default: the cfg's, or 0; 0.9 for adamw]
+    #[arg(long, value_name = "FACTOR")]
     momentum: Option<f64>,
-    /// [default: the cfg's, or 0; 0.01 for adamw]
-    #[arg(long, value_name = "SHARE")]
+    /// The weight decay [default: the cfg's, or 0; 0.01 for adamw]
+    #[arg(long, value_name = "FACTOR")]
     weight_decay: Option<f64>,
-    /// constant, cosine, poly:POWER, step:EVERY:FACTOR or steps:STEP=FACTOR,… [default: the cfg's, or constant]
+    /// The learning rate's schedule: constant, cosine, poly:POWER, step:EVERY:FACTOR or
+    /// steps:STEP=FACTOR,… [default: the cfg's, or constant]
     #[arg(long, value_name = "KIND")]
     schedule: Option<String>,
-    /// The steps over which the rate rises at first
+    /// The number of warm-up steps, over which the learning rate rises to its full value
     #[arg(long, value_name = "N")]
     warmup: Option<u64>,
-    /// cross-entropy or squared-error [default: the first for classes]
+    /// The loss: cross-entropy or squared-error [default: cross-entropy for classes, and otherwise
+    /// squared-error]
     #[arg(long, value_name = "NAME")]
     loss: Option<String>,
-    /// For new weights, dropout and the order of the examples
+    /// The random seed for new weights, dropout and shuffling
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
     /// Take the examples in the order of their file
     #[arg(long)]
     no_shuffle: bool,
-    /// Layers that do not learn, by name; * stands for anything
+    /// Do not train the layers with these names; * matches anything
     #[arg(long, value_name = "PATTERN", value_delimiter = ',')]
     freeze: Vec<String>,
-    /// Freeze all other layers
+    /// Train only the layers with these names, and freeze all others
     #[arg(long, value_name = "PATTERN", value_delimiter = ',')]
     train_only: Vec<String>,
     /// Replace the last layer by a new one with the data's number of classes
     #[arg(long)]
     new_head: bool,
-    /// [default: a tenth of the steps]
+    /// Run the validation set after every so many steps [default: a tenth of the steps]
     #[arg(long, value_name = "STEPS")]
     validate_every: Option<u64>,
     #[command(flatten)]
-    importing: Importing,
+    import_args: ImportArgs,
 }
 
 #[derive(clap::Args)]
-pub struct Means {
-    /// The folder for the run's state. If it has one, the run goes on from there
+pub struct HostArgs {
+    /// The folder for the checkpoint. If it already has one, training resumes from it
     #[arg(long, value_name = "DIR")]
     pub state: PathBuf,
-    /// The memory for weights, gradients and activations, such as 93MiB. The rest is spilled beside the state
+    /// The memory budget for weights, gradients and activations, such as 93MiB. What does not fit
+    /// is spilled to the state folder, encrypted
     #[arg(long, value_name = "SIZE", default_value_t = Bytes::DEFAULT_BUDGET)]
     memory: Bytes,
-    /// The result is the same for any number [default: all cores]
+    /// The most threads to compute on. The result is the same for any number [default: all cores]
     #[arg(long, value_name = "N", value_parser = count)]
     threads: Option<NonZeroUsize>,
-    /// Save the state after every so many steps; 0 is never
+    /// Save a checkpoint after every so many steps; 0 means never
     #[arg(long, value_name = "STEPS", default_value_t = 1)]
     mirror_every: u64,
 }
 
-impl From<Recipe> for Request {
-    fn from(given: Recipe) -> Self {
-        let Recipe {
+impl From<TrainArgs> for TrainRequest {
+    fn from(given: TrainArgs) -> Self {
+        let TrainArgs {
             steps,
             epochs,
             batch,
@@ -113,10 +119,10 @@ impl From<Recipe> for Request {
             seed,
             ..
         } = given;
-        let Recipe { no_shuffle, freeze, train_only, new_head, validate_every, .. } = given;
-        let Recipe { model, model_key, data, validation, data_key, importing, .. } = given;
+        let TrainArgs { no_shuffle, freeze, train_only, new_head, validate_every, .. } = given;
+        let TrainArgs { model, model_key, data, validation, data_key, import_args, .. } = given;
         let shuffle = !no_shuffle;
-        let wishes = TrainOptions {
+        let options = TrainOptions {
             steps,
             epochs,
             batch,
@@ -134,11 +140,11 @@ impl From<Recipe> for Request {
             new_head,
             validate_every,
         };
-        Self { model, model_key, import: importing.into(), data, validation, data_key, wishes }
+        Self { model, model_key, import: import_args.into(), data, validation, data_key, options }
     }
 }
 
-impl Means {
+impl HostArgs {
     pub fn host(self, output: PathBuf) -> Result<Host, Error> {
         keep_heap_small();
         let Self { state, memory, threads, mirror_every } = self;

@@ -1,35 +1,35 @@
 use std::path::PathBuf;
 
-use cloister_fleet::relay::{Door, Relay};
+use cloister_fleet::relay::{EnclaveListener, Relay};
 use cloister_owner::Error;
 use serde_json::json;
 
 use crate::console::{self, Console};
-use crate::roles;
+use crate::runtime;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The enclave's settings
+    /// The enclave's settings file
     #[arg(value_name = "SETTINGS.toml")]
     settings: PathBuf,
     /// The enclave's vsock context ID
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(3..1 << 31))]
     cid: u32,
-    /// The Unix socket of a hypervisor that has vsock that way, such as Cloud Hypervisor
+    /// The Unix socket of a hypervisor with hybrid vsock, such as Cloud Hypervisor or Firecracker
     #[arg(long, value_name = "PATH")]
     socket: Option<PathBuf>,
 }
 
 impl Args {
     pub fn run(self, console: Console) -> Result<(), Error> {
-        roles::log();
-        let (settings, text) = crate::roles::load_settings(&self.settings)?;
-        roles::block_on(async {
+        runtime::log();
+        let (settings, text) = runtime::load_settings(&self.settings)?;
+        runtime::block_on(async {
             let relay =
                 Relay::open(text, &settings, |line| console::note(format_args!("enclave: {line}")))
                     .await?;
-            let door = Door::open(self.cid, self.socket.as_deref())
-                .map_err(roles::system("listen for the enclave"))?;
+            let listener = EnclaveListener::open(self.cid, self.socket.as_deref())
+                .map_err(runtime::system("listen for the enclave"))?;
             let url = format!("https://{}", relay.bound(&settings.listen).unwrap_or_default());
             let metrics = settings
                 .metrics
@@ -39,7 +39,7 @@ impl Args {
                     format!("relaying {url} to enclave {}", self.cid)
                 })
             };
-            roles::until_stopped(relay.serve(door), announce).await
+            runtime::until_stopped(relay.serve(listener), announce).await
         })
     }
 }

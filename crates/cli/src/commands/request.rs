@@ -21,8 +21,8 @@ use crate::console::Console;
 const SHOWN_VALUES: usize = 8;
 
 #[derive(clap::Args)]
-pub struct Request {
-    /// A .npy, .npz, JPEG or PNG file; without NAME, for the model's next input
+pub struct RequestArgs {
+    /// A .npy, .npz, JPEG or PNG file. Without NAME=, it goes to the model's next input
     #[arg(long = "input", short, value_name = "[NAME=]FILE", num_args = 1..)]
     pub inputs: Vec<PathBuf>,
     /// Save all outputs as a NumPy archive
@@ -31,19 +31,19 @@ pub struct Request {
     /// For a YOLO model: save the photo with its boxes
     #[arg(long, value_name = "FILE.png")]
     draw: Option<PathBuf>,
-    /// For a YOLO model: the least probability of a box
-    #[arg(long, value_name = "SHARE", default_value_t = Thresholds::USUAL.probability)]
+    /// For a YOLO model: keep only boxes whose probability is above this
+    #[arg(long, value_name = "FRACTION", default_value_t = Thresholds::DEFAULT.probability)]
     threshold: f64,
-    /// For a YOLO model: the most that two boxes of a class may overlap
-    #[arg(long, value_name = "SHARE", default_value_t = Thresholds::USUAL.overlap)]
+    /// For a YOLO model: the most that two boxes of a class may overlap, as intersection over union
+    #[arg(long, value_name = "FRACTION", default_value_t = Thresholds::DEFAULT.overlap)]
     overlap: f64,
-    /// Each command takes this flag itself, since `dev` also seals with it.
+    /// Each command declares this flag itself, since `dev` also uses it for sealing.
     #[arg(skip)]
-    pub preparing: Preparing,
+    pub preprocess_args: PreprocessArgs,
 }
 
 #[derive(clap::Args, Default)]
-pub struct Preparing {
+pub struct PreprocessArgs {
     /// How to prepare a photo, in place of the model's own steps: a preset (imagenet, inception,
     /// caffe, clip, unit, raw), Hugging Face's preprocessor_config.json or timm's config.json
     #[arg(long, value_name = "PRESET|FILE")]
@@ -79,7 +79,7 @@ fn split<'a>(argument: &'a Path, ports: &[Port]) -> (Option<&'a str>, &'a Path) 
     named.map_or((None, argument), |(name, path)| (Some(name), path))
 }
 
-impl Preparing {
+impl PreprocessArgs {
     /// Reads the files of `--input`.
     pub fn gather<'a>(
         &self,
@@ -96,14 +96,14 @@ impl Preparing {
     }
 }
 
-impl Request {
+impl RequestArgs {
     pub fn load(&self, ports: &[Port], model: &ModelMetadata) -> Result<Loaded, Error> {
         if model.parameters.boxes || self.draw.is_some() {
             self.thresholds().check(model)?;
         }
         self.inputs.iter().try_for_each(|argument| self.protect(split(argument, ports).1))?;
         self.output.iter().try_for_each(|path| Output::Arrays.check(path))?;
-        let mut inputs = self.preparing.gather(&self.inputs, ports, model)?;
+        let mut inputs = self.preprocess_args.gather(&self.inputs, ports, model)?;
         let tensors = inputs.finish()?;
         if let Some(path) = &self.draw {
             drawing::format(path)?;
@@ -117,6 +117,7 @@ impl Request {
         Thresholds { probability: self.threshold, overlap: self.overlap }
     }
 
+    /// Refuses an output that would overwrite `source`.
     pub fn protect(&self, source: &Path) -> Result<(), Error> {
         self.output
             .iter()

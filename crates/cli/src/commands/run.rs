@@ -4,29 +4,30 @@ use cloister_owner::{Error, local};
 use cloister_protocol::inference::ModelMetadata;
 
 use super::profile::Profile;
-use super::request::{Preparing, Request};
-use crate::arguments::{Budget, KeyFile};
+use super::request::{PreprocessArgs, RequestArgs};
+use crate::arguments::{BudgetArgs, KeyArgs};
 use crate::console::Console;
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// The sealed model
     sealed: PathBuf,
     #[command(flatten)]
-    request: Request,
+    request: RequestArgs,
     #[command(flatten)]
-    preparing: Preparing,
+    preprocess_args: PreprocessArgs,
     #[command(flatten)]
-    budget: Budget,
+    budget: BudgetArgs,
     /// Also show each layer's time, its GFLOP/s and its time spent decrypting
     #[arg(long)]
     profile: bool,
     #[command(flatten)]
-    key: KeyFile,
+    key: KeyArgs,
 }
 
 impl Args {
     pub fn run(mut self, console: Console) -> Result<(), Error> {
-        self.request.preparing = self.preparing;
+        self.request.preprocess_args = self.preprocess_args;
         let mut runner = self.budget.runner()?;
         self.request.protect(&self.sealed)?;
         let model = local::open(&self.sealed, self.key.key.as_deref())?;

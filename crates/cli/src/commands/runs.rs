@@ -2,45 +2,49 @@ use std::path::PathBuf;
 
 use cloister_attest::Measurement;
 use cloister_net::Endpoint;
-use cloister_owner::services::{ModelFile, Offer, Recovery};
-use cloister_owner::training::{self, Collected, Request, Results};
+use cloister_owner::services::{DeployOptions, ModelFile, Recovery};
+use cloister_owner::training::{self, Collected, RunVerifier, TrainRequest};
 use cloister_owner::{Error, local};
 use cloister_protocol::ServiceId;
 use cloister_train::{AttestedRun, Order, Report};
 use cloister_vault::Folders;
 use serde_json::json;
 
-use super::recipe::{Means, Recipe};
+use super::recipe::{HostArgs, TrainArgs};
 use super::train::summary;
-use crate::arguments::Trusting;
+use crate::arguments::TrustArgs;
 use crate::console::{self, Console};
-use crate::roles::{self, Enclosure};
+use crate::hosting::EnclaveArgs;
+use crate::runtime;
 
 #[derive(clap::Subcommand)]
 pub enum Args {
-    /// The owner: pin a model, data and settings, and hand their keys to the key service
+    /// As the owner: pin a model, data and settings in a run file, and give its key to the key
+    /// service
     Deploy(Box<Deploy>),
-    /// The host: start a run, or go on with it
+    /// As the host: start or resume a run
     Start(Box<Start>),
-    /// The owner: read the report.sealed that a run keeps beside its state
+    /// As the owner: read the report that a run writes to its state folder
     Report {
+        /// The run's report.sealed
         report: PathBuf,
         #[command(flatten)]
-        owned: Owned,
-        /// Read it even if it is from an earlier run of this name
+        owned: RunArgs,
+        /// Read the report even if it is from an earlier run of this name
         #[arg(long, conflicts_with = "order")]
         any_run: bool,
         /// Draw the loss as SVG, with the restarts marked
         #[arg(long, value_name = "FILE")]
         plot: Option<PathBuf>,
     },
-    /// The owner: check that the run is done and the trained model is its own, and keep that model
+    /// As the owner: check that the run has finished and has produced the trained model, and save
+    /// that model
     Collect {
         /// The folder that the host hands back, with report.sealed and trained.sealed
         #[arg(value_name = "DIR")]
         folder: PathBuf,
         #[command(flatten)]
-        owned: Owned,
+        owned: RunArgs,
         /// The trained model, if the host wrote it elsewhere
         #[arg(long, value_name = "FILE")]
         trained: Option<PathBuf>,
@@ -51,35 +55,36 @@ pub enum Args {
 }
 
 #[derive(clap::Args)]
-pub struct Owned {
+pub struct RunArgs {
     /// The NAME.key that `runs deploy` wrote
     #[arg(long, value_name = "FILE")]
     key: PathBuf,
-    /// The order that the files must be from [default: NAME.run beside the key]
+    /// The run file that the results must come from [default: NAME.run beside the key]
     #[arg(long, value_name = "FILE")]
     order: Option<PathBuf>,
 }
 
 #[derive(clap::Args)]
 pub struct Deploy {
-    /// The run's name, which is that of a service too
+    /// The run's name. It is deployed as a service of this name
     name: String,
     #[command(flatten)]
-    recipe: Recipe,
-    /// Code that may train. The list stays until it is set again [at first: all that the trust
-    /// file lists for the role train]
+    recipe: TrainArgs,
+    /// The code that may train [default: unchanged, or for a new run all that the trust file lists
+    /// for the role train]
     #[arg(long = "measurement", value_name = "PLATFORM:HEX")]
     measurements: Vec<Measurement>,
     /// Accept a key service that has lost its state
     #[arg(long)]
     recover: bool,
     #[command(flatten)]
-    trusting: Trusting,
+    trust_args: TrustArgs,
 }
 
 #[derive(clap::Args)]
 pub struct Start {
-    /// The folder with the order, the model and the data. They are found by digest, under any name
+    /// The folder with the run file, the model and the data. They are found by digest, under any
+    /// name
     #[arg(long, value_name = "DIR")]
     files: PathBuf,
     /// The key service, as https://host:port
@@ -89,10 +94,10 @@ pub struct Start {
     #[arg(long, value_name = "ID")]
     service: ServiceId,
     #[command(flatten)]
-    enclosure: Enclosure,
+    enclosure: EnclaveArgs,
     #[command(flatten)]
-    means: Means,
-    /// Where to write the trained model, sealed [default: trained.sealed beside the state]
+    host_args: HostArgs,
+    /// Where to write the trained model, sealed [default: trained.sealed in the state folder]
     #[arg(long, short, value_name = "FILE")]
     output: Option<PathBuf>,
 }
@@ -103,7 +108,7 @@ impl Args {
             Self::Deploy(deploy) => deploy.run(console),
             Self::Start(start) => start.run(console),
             Self::Report { report: path, owned, any_run, plot } => {
-                let results = Results::new(owned.key, owned.order)?;
+                let results = RunVerifier::new(owned.key, owned.order)?;
                 let report =
                     if any_run { results.any_report(&path)? } else { results.report(&path)?.0 };
                 if let Some(plot) = plot {
@@ -115,13 +120,13 @@ impl Args {
                 json["history"] = json!(report.points().collect::<Vec<_>>());
                 console.result(&json, || summary(&report))
             }
-            Self::Collect { folder, owned: Owned { key, order }, trained, output } => {
+            Self::Collect { folder, owned: RunArgs { key, order }, trained, output } => {
                 let trained = trained.unwrap_or_else(|| folder.join(AttestedRun::OUTPUT));
-                let Collected { report, sealed, is_bound } = Results::new(key.clone(), order)?
+                let Collected { report, sealed, is_bound } = RunVerifier::new(key.clone(), order)?
                     .collect(&folder.join(AttestedRun::REPORT), &trained, output)?;
                 if !is_bound {
                     console::warn(
-                        "this order has format 1, whose results do not name their run, so they \
+                        "this run file has format 1, whose results do not name their run, so they \
                          could be an earlier run's; deploy it again, and have the host start it again",
                     );
                 }
@@ -143,39 +148,39 @@ fn warn_if_diverged(report: &Report) {
 
 impl Deploy {
     fn run(self, console: Console) -> Result<(), Error> {
-        let mut steward = self.trusting.steward()?;
-        steward.recovery = self.recover.then(Recovery::default);
-        let ordered =
-            Request::from(self.recipe).order(steward.service(&self.name)?.name().as_ref())?;
-        console::note_key(&ordered.key_path, ordered.key_is_new);
-        let offer = Offer {
+        let mut owner_client = self.trust_args.owner_client()?;
+        owner_client.recovery = self.recover.then(Recovery::default);
+        let run_files = TrainRequest::from(self.recipe)
+            .prepare_run(owner_client.service(&self.name)?.name().as_ref())?;
+        console::note_key(&run_files.key_path, run_files.key_is_new);
+        let options = DeployOptions {
             name: &self.name,
             models: vec![ModelFile {
-                name: local::model_name(&ordered.order()) + Order::SUFFIX,
-                path: ordered.order(),
+                name: local::model_name(&run_files.staged_run_file()) + Order::SUFFIX,
+                path: run_files.staged_run_file(),
             }],
-            key: Some(&ordered.key_path),
+            key: Some(&run_files.key_path),
             measurements: self.measurements,
             is_run: true,
-            ..Offer::default()
+            ..DeployOptions::default()
         };
-        let deployment = roles::block_on(steward.deploy(offer))?.deployment;
-        ordered.commit()?;
-        let files = Vec::from_iter(ordered.files.iter().map(|path| path.to_string_lossy()));
+        let deployment = runtime::block_on(owner_client.deploy(options))?.deployment;
+        run_files.commit()?;
+        let files = Vec::from_iter(run_files.files.iter().map(|path| path.to_string_lossy()));
         console::note(format_args!(
             "give the host {}, and start the run with this --service:",
             files.join(", ")
         ));
-        let json = json!({"service": deployment.service, "version": deployment.version, "files": files, "key": ordered.key_path.to_string_lossy()});
+        let json = json!({"service": deployment.service, "version": deployment.version, "files": files, "key": run_files.key_path.to_string_lossy()});
         console.result(&json, || deployment.service.to_string())
     }
 }
 
 impl Start {
     fn run(self, console: Console) -> Result<(), Error> {
-        let output = self.output.unwrap_or_else(|| self.means.state.join(AttestedRun::OUTPUT));
-        let (prover, host) = (self.enclosure.enter()?, self.means.host(output.clone())?);
-        let run = roles::block_on(async {
+        let output = self.output.unwrap_or_else(|| self.host_args.state.join(AttestedRun::OUTPUT));
+        let (prover, host) = (self.enclosure.enter()?, self.host_args.host(output.clone())?);
+        let run = runtime::block_on(async {
             Ok(AttestedRun::fetch(prover, self.keys, self.service).await?)
         })?;
         let (steps, output) =

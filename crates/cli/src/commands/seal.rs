@@ -1,11 +1,11 @@
 use std::path::{Path, PathBuf};
 
 use cloister_owner::Error;
-use cloister_owner::local::{Destination, Import, Sealed};
+use cloister_owner::local::{ImportOptions, SealOptions, SealedFile};
 use cloister_vault::Cipher;
 use serde_json::json;
 
-use crate::arguments::{Importing, KeyFile};
+use crate::arguments::{ImportArgs, KeyArgs};
 use crate::console::{self, Console};
 
 #[derive(clap::Args)]
@@ -16,18 +16,18 @@ pub struct Args {
     #[arg(long, short, value_name = "FILE")]
     output: Option<PathBuf>,
     #[command(flatten)]
-    key: KeyFile,
+    key: KeyArgs,
     /// aegis-128l or aes-256-gcm
     #[arg(long, default_value = Cipher::default().name())]
     cipher: Cipher,
     #[command(flatten)]
-    importing: Importing,
+    import_args: ImportArgs,
 }
 
 impl Args {
     pub fn run(self, console: Console) -> Result<(), Error> {
-        let to = Destination { output: self.output, key: self.key.key, cipher: self.cipher };
-        let sealed = with_progress(&self.importing.into(), &self.model, &to)?;
+        let to = SealOptions { output: self.output, key: self.key.key, cipher: self.cipher };
+        let sealed = with_progress(&self.import_args.into(), &self.model, &to)?;
         let (path, key) = (sealed.path.to_string_lossy(), sealed.key_path.to_string_lossy());
         console::note_key(&sealed.key_path, sealed.key_is_new);
         let digest = cloister_vault::digest(&sealed.path)?.to_string();
@@ -38,10 +38,10 @@ impl Args {
 }
 
 pub(super) fn with_progress(
-    import: &Import,
+    import: &ImportOptions,
     model: &Path,
-    to: &Destination,
-) -> Result<Sealed, Error> {
+    to: &SealOptions,
+) -> Result<SealedFile, Error> {
     let bar = console::bar("sealing {wide_bar} {bytes}/{total_bytes}, {eta} left");
     import.seal(model, to, |done, total| console::advance(&bar, done, total))
 }

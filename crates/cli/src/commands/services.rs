@@ -13,50 +13,51 @@ use cloister_protocol::{
 use cloister_vault::Digest;
 use serde_json::{Value, json};
 
-use crate::arguments::{ServiceFlags, Trusting};
+use crate::arguments::{ServiceArgs, TrustArgs};
 use crate::console::{self, Console};
-use crate::roles;
+use crate::runtime;
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(subcommand)]
     action: Action,
     #[command(flatten)]
-    trusting: Trusting,
+    trust_args: TrustArgs,
 }
 
 #[derive(Subcommand)]
 enum Action {
     /// List your services, and those that the trust file pins
     List,
-    /// Show a service's models, clients and terms
+    /// Show a service's models, clients and settings
     Show {
-        /// Its name, or its whole ID
+        /// The service's name or full ID
         service: String,
     },
-    /// Let a client call a service, and write its trust file and token
+    /// Let a client call a service, and write a trust file and a token for them. Running servers
+    /// accept the token after about a second
     Invite {
-        /// Its name, or its whole ID
+        /// The service's name or full ID
         service: String,
-        /// A name to revoke it by. The host can read it
+        /// A name for the client, by which you can revoke them. The host can read it
         client: String,
         /// The folder to give to the client [default: one with the client's name]
         #[arg(short, long, value_name = "DIR")]
         output: Option<PathBuf>,
-        /// Admit the holder of this TLS client certificate, and make no token
+        /// Admit the holder of this TLS client certificate, instead of creating a token
         #[arg(long, value_name = "FILE.pem")]
         certificate: Option<PathBuf>,
     },
     /// Stop a client from calling a service
     Revoke {
-        /// Its name, or its whole ID
+        /// The service's name or full ID
         service: String,
-        /// The name that it was invited by
+        /// The name under which the client was invited
         client: String,
     },
-    /// Change a service's terms, and keep its models
+    /// Change a service's settings, and keep its models
     Set {
-        /// Its name, or its whole ID
+        /// The service's name or full ID
         service: String,
         /// Let anyone call it
         #[arg(long, conflicts_with = "private")]
@@ -65,27 +66,29 @@ enum Action {
         #[arg(long)]
         private: bool,
         #[command(flatten)]
-        terms: ServiceFlags,
+        service_args: ServiceArgs,
     },
-    /// Give a service a new TLS identity, and yourself a new token. Stock clients then need a new export
+    /// Replace a service's certificate authority (CA) and your own token. Stock clients then need
+    /// the new certificate from `verify --export`
     Rotate {
-        /// Its name, or its whole ID
+        /// The service's name or full ID
         service: String,
     },
     /// Delete a service's keys. Its servers stop answering
     Delete {
-        /// Its name, or its whole ID
+        /// The service's name or full ID
         service: String,
     },
-    /// Approve another key service, and have all your services handed over to it
+    /// Approve another key service, and move all your services to it
     Migrate {
-        /// The successor, as https://host:port
+        /// The new key service, as https://host:port
         #[arg(long, value_name = "URL")]
         to: Endpoint,
-        /// Its code, if the trust file does not list it. Take it from a release or your own build
+        /// The new key service's code, if the trust file does not list it. Take the measurement
+        /// from a release or your own build
         #[arg(long = "measurement", value_name = "PLATFORM:HEX")]
         measurements: Vec<Measurement>,
-        /// Its lasting identity, to check and to pin
+        /// The new key service's identity, to check and to pin
         #[arg(long, value_name = "ID")]
         key_service: Option<KeyServiceId>,
         /// Also move this service, of which you are the backup owner
@@ -96,13 +99,13 @@ enum Action {
 
 impl Args {
     pub fn run(self, console: Console) -> Result<(), Error> {
-        roles::block_on(self.action.run(&self.trusting.steward()?, console))
+        runtime::block_on(self.action.run(&self.trust_args.owner_client()?, console))
     }
 }
 
 impl Action {
-    async fn run(self, steward: &OwnerClient, console: Console) -> Result<(), Error> {
-        let id = |text: &str| steward.service(text);
+    async fn run(self, owner_client: &OwnerClient, console: Console) -> Result<(), Error> {
+        let id = |text: &str| owner_client.service(text);
         let changed = |Description { deployment, .. }, what: &str| {
             let (name, version) = (deployment.service.name(), deployment.version);
             console.result(&describe(&deployment), || {
@@ -110,15 +113,15 @@ impl Action {
             })
         };
         match self {
-            Self::List => print_list(&steward.list().await?, console),
+            Self::List => print_list(&owner_client.list().await?, console),
             Self::Show { service } => {
-                let deployment = steward.show(&id(&service)?).await?.deployment;
+                let deployment = owner_client.show(&id(&service)?).await?.deployment;
                 console.result(&describe(&deployment), || text(&deployment))
             }
             Self::Invite { service, client, output, certificate } => {
                 let (folder, certificate) =
                     (&output.unwrap_or_else(|| client.clone().into()), certificate.as_deref());
-                let invited = steward
+                let invited = owner_client
                     .invite(&id(&service)?, Invitation { client: &client, folder, certificate })
                     .await?;
                 let path = |name| folder.join(name).to_string_lossy().into_owned();
@@ -130,30 +133,33 @@ impl Action {
                 } else {
                     ""
                 };
-                console::note(format_args!("invited {client}; give them this folder{secret}:"));
+                console::note(format_args!(
+                    "invited {client}. Running servers may answer 401 for about a second, until they \
+                     learn of it. Give the client this folder{secret}:"
+                ));
                 console.result(&json, || folder.display().to_string())
             }
             Self::Revoke { service, client } => {
-                let revoked = steward.revoke(&id(&service)?, &client).await?;
+                let revoked = owner_client.revoke(&id(&service)?, &client).await?;
                 if revoked.deployment.callers == Callers::Anyone {
                     console::warn("the service is public, so anyone may still call it");
                 }
                 changed(revoked, &format!("{client} is revoked"))
             }
-            Self::Set { service, public, private, terms } => {
-                let settings = terms.settings((public || private).then_some(public));
-                let deployment = steward.set(&id(&service)?, &settings).await?.deployment;
+            Self::Set { service, public, private, service_args } => {
+                let settings = service_args.settings((public || private).then_some(public));
+                let deployment = owner_client.set(&id(&service)?, &settings).await?.deployment;
                 console.result(&describe(&deployment), || text(&deployment))
             }
             Self::Rotate { service } => changed(
-                steward.rotate(&id(&service)?).await?,
-                "it has a new identity, and you a new token",
+                owner_client.rotate(&id(&service)?).await?,
+                "it has a new certificate authority, and you have a new token",
             ),
             Self::Delete { service } => {
-                changed(steward.delete(&id(&service)?).await?, "it is deleted")
+                changed(owner_client.delete(&id(&service)?).await?, "it is deleted")
             }
             Self::Migrate { to, measurements, key_service, also } => {
-                let moved = steward
+                let moved = owner_client
                     .migrate(Successor {
                         keys: to.clone(),
                         measurements,
@@ -163,7 +169,7 @@ impl Action {
                     .await?;
                 console::note(format_args!(
                     "the trust file now names {to}. Give clients its `keys`, `key_service` and `measurements`, and \
-                     stock clients a new export. Moved:"
+                     stock clients the certificate from `verify --export`. Moved:"
                 ));
                 print_list(&moved, console)
             }

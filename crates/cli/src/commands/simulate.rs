@@ -2,7 +2,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use cloister_attest::{Measurement, Platform};
-use cloister_client::{Kind, SIMULATION_WARNING};
+use cloister_client::{ErrorKind, SIMULATION_WARNING};
 use cloister_owner::Error;
 use cloister_platform::epc::Bounced;
 use cloister_platform::process;
@@ -11,18 +11,20 @@ use cloister_protocol::{AttestationContext, Prover};
 use cloister_roles::{Failure, job, keys, serve, train};
 use cloister_vault::Folders;
 
-use crate::paging::{self, Paging};
-use crate::roles;
+use crate::paging::{self, EpcArgs};
+use crate::runtime;
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// The role to run
     role: Role,
+    /// The enclave's settings file
     settings: PathBuf,
-    /// Pretend to be this code
+    /// Pretend to have this measurement
     #[arg(long, value_name = "simulated:HEX")]
     measurement: Option<Measurement>,
     #[command(flatten)]
-    paging: Paging,
+    paging: EpcArgs,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -40,7 +42,7 @@ impl Args {
         } else if self.role != Role::Serve && self.paging.flags().is_some() {
             return Err(Error::input("--epc is for a server"));
         }
-        let (settings, _) = crate::roles::load_settings(&self.settings)?;
+        let (settings, _) = runtime::load_settings(&self.settings)?;
         process::log_to(std::io::stderr(), settings.json_logs);
         process::keep_secrets();
         tracing::warn!("{SIMULATION_WARNING}");
@@ -48,7 +50,7 @@ impl Args {
         let prover =
             Prover::new(enclave, AttestationContext::default(), settings.collateral.as_deref())?;
         let (wrong, settings) = (|failure: Failure| Error::input(failure), &settings);
-        roles::block_on(async {
+        runtime::block_on(async {
             let done = match self.role {
                 Role::Keys => keys::Role::of(settings).map_err(wrong)?.run(prover, settings).await,
                 Role::Train => {
@@ -64,7 +66,7 @@ impl Args {
                     role.run(prover, settings).await
                 }
             };
-            done.map_err(|failure| Error::new(Kind::System, failure))
+            done.map_err(|failure| Error::new(ErrorKind::System, failure))
         })
     }
 }

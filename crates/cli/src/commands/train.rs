@@ -1,25 +1,25 @@
 use std::path::PathBuf;
 
 use cloister_owner::Error;
-use cloister_owner::training::{Request, describe};
+use cloister_owner::training::{TrainRequest, describe};
 use cloister_train::{Progress, Report, Score};
 use serde_json::json;
 
-use super::recipe::{Means, Recipe};
-use crate::arguments::KeyFile;
+use super::recipe::{HostArgs, TrainArgs};
+use crate::arguments::KeyArgs;
 use crate::console::{self, Console};
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    recipe: Recipe,
+    recipe: TrainArgs,
     #[command(flatten)]
-    means: Means,
+    host_args: HostArgs,
     /// Where to write the trained model, sealed
     #[arg(long, short, value_name = "FILE")]
     output: PathBuf,
     #[command(flatten)]
-    key: KeyFile,
+    key: KeyArgs,
     /// Draw the loss as SVG, with the restarts marked
     #[arg(long, value_name = "FILE")]
     plot: Option<PathBuf>,
@@ -27,8 +27,9 @@ pub struct Args {
 
 impl Args {
     pub fn run(self, console: Console) -> Result<(), Error> {
-        let host = self.means.host(self.output.clone())?;
-        let training = Request::from(self.recipe).open(host, self.key.key.as_deref(), self.plot)?;
+        let host = self.host_args.host(self.output.clone())?;
+        let training =
+            TrainRequest::from(self.recipe).open(host, self.key.key.as_deref(), self.plot)?;
         let ([done, steps], key) = (training.steps(), training.key_path.clone());
         console::note_key(&key, training.key_is_new);
         if done > 0 {

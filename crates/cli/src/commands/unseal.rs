@@ -3,17 +3,18 @@ use std::path::PathBuf;
 use cloister_owner::{Error, local};
 use serde_json::json;
 
-use crate::arguments::KeyFile;
+use crate::arguments::KeyArgs;
 use crate::console::Console;
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// The sealed model
     sealed: PathBuf,
     /// Where to write the ONNX file
     #[arg(long, short, value_name = "FILE")]
     output: PathBuf,
     #[command(flatten)]
-    key: KeyFile,
+    key: KeyArgs,
 }
 
 impl Args {

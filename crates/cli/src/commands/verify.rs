@@ -1,7 +1,7 @@
 use std::path::PathBuf;
 
 use cloister_attest::Platform;
-use cloister_client::{Kind, Trust, Verdict};
+use cloister_client::{ErrorKind, Trust, Verdict};
 use cloister_net::Endpoint;
 use cloister_owner::Error;
 use cloister_vault::Access;
@@ -9,32 +9,36 @@ use cloister_vault::file::Output;
 use serde_json::json;
 
 use super::services;
-use crate::arguments::Calling;
+use crate::arguments::ClientArgs;
 use crate::console::{self, Console};
-use crate::roles;
+use crate::runtime;
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    calling: Calling,
-    /// Save the service's certificate, for clients that cannot attest
+    client_args: ClientArgs,
+    /// Save the service's CA certificate, for stock clients
     #[arg(long, value_name = "FILE.pem")]
     export: Option<PathBuf>,
 }
 
 impl Args {
     pub fn run(self, console: Console) -> Result<(), Error> {
-        let trust = Trust::load(&self.calling.trusting.trust)?;
-        let [url] = &self.calling.urls[..] else {
+        runtime::block_on(self.verify(console))
+    }
+
+    async fn verify(self, console: Console) -> Result<(), Error> {
+        let trust = Trust::load(&self.client_args.trust_args.trust)?;
+        let [url] = &self.client_args.urls[..] else {
             return Err(Error::input("verify one URL at a time"));
         };
-        if self.export.is_none() && !roles::block_on_client(Verdict::claims_a_service(url))? {
-            return key_service(&trust, url, console);
+        if self.export.is_none() && !Verdict::claims_a_service(url).await? {
+            return key_service(&trust, url, console).await;
         }
-        let service = roles::block_on(self.calling.connect(trust.clone()))?;
+        let service = self.client_args.connect(trust.clone()).await?;
         let verdict = service.verdict();
         if let Some(outage) = &verdict.outage {
-            return Err(Error::new(Kind::Network, outage));
+            return Err(Error::new(ErrorKind::Network, outage));
         }
         if let Some(path) = &self.export {
             cloister_owner::local::check_distinct(path, &trust.path)?;
@@ -56,8 +60,8 @@ impl Args {
     }
 }
 
-fn key_service(trust: &Trust, url: &Endpoint, console: Console) -> Result<(), Error> {
-    let keys = roles::block_on_client(trust.attest(url))?;
+async fn key_service(trust: &Trust, url: &Endpoint, console: Console) -> Result<(), Error> {
+    let keys = trust.attest(url).await?;
     let simulated = keys.join_policy().uses(Platform::Simulated);
     console::warn_if_simulated(simulated);
     let json = json!({

@@ -1,4 +1,5 @@
-//! Using a function service. It is the host's, so nothing that it says is believed.
+//! The client of a function service. The host runs that service, so its answers are checked and
+//! never trusted.
 
 use std::collections::BTreeMap;
 use std::io::Write;
@@ -6,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use base64::prelude::*;
-use cloister_attest::{ImageRole, Platform};
+use cloister_attest::Platform;
 use cloister_net::{
     Connection, Endpoint, HTTP_1, Network, OutgoingRequest, TlsConnection, TlsIdentity,
 };
@@ -21,36 +22,42 @@ use cloister_vault::{Access, AtomicFile};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::{check_trust, load_function, load_identity, load_policy};
-use crate::{Error, Kind, Trust};
+use super::{JobTrust, load_function, load_identity, load_policy};
+use crate::{Error, ErrorKind};
 
 const MAX_ANSWER_BYTES: usize = 16 << 20;
 const TIME_LIMIT: Duration = Duration::from_secs(300);
 
+/// A user of one function service.
 pub struct Functions {
     url: Endpoint,
     identity: TlsIdentity,
     key: OwnerKey,
 }
 
-pub struct Order<'a> {
+/// What [`Functions::start`] needs to start an instance.
+pub struct StartOptions<'a> {
     /// The function's file, or its ID.
     pub function: &'a str,
-    /// A role's key in hex, or `me`.
+    /// Each role with its party's key in hex, or with `me` for the caller's own key.
     pub parties: Vec<(String, String)>,
+    /// A lifetime that is shorter than the function's.
     pub lifetime: Option<Duration>,
+    /// The trust file that the instance's enclave must satisfy.
     pub trust: &'a Path,
-    /// For the policy.
+    /// Where to save the instance's policy.
     pub output: &'a Path,
 }
 
 impl Functions {
+    /// Loads the identity file. It does not connect yet.
     pub fn new(url: Endpoint, identity: &Path) -> Result<Self, Error> {
         let owner = load_identity(identity)?;
         Ok(Self { url, identity: owner.tls_identity()?, key: owner.public_key() })
     }
 
-    /// A pinned file that is not among those `named` is looked for beside the function, by its name.
+    /// Registers the function at `path`. A pinned file that is not in `named` is looked for beside
+    /// the function, under its own name.
     pub async fn register(
         &self,
         path: &Path,
@@ -72,7 +79,7 @@ impl Functions {
                 .map_or_else(beside, |(_, file)| file.clone());
             let bytes = cloister_vault::read_bytes(&file, MAX_BUNDLE.0, "a function's file");
             let bytes = bytes.map_err(|error| {
-                Error::from(error).after(format_args!("give it as {place}=FILE"))
+                Error::from(error).context(format_args!("give it as {place}=FILE"))
             })?;
             if Sha256::of(&bytes) != pinned {
                 let message = format!(
@@ -80,7 +87,7 @@ impl Functions {
                     file.display(),
                     Sha256::of(&bytes)
                 );
-                return Err(Error::new(Kind::Integrity, message));
+                return Err(Error::new(ErrorKind::Integrity, message));
             }
             files.insert(place, BASE64_STANDARD.encode(&*bytes));
         }
@@ -91,18 +98,19 @@ impl Functions {
         .await
     }
 
+    /// Lists the registered functions.
     pub async fn list(&self) -> Result<Vec<Listed>, Error> {
         self.call(FUNCTIONS.into(), None).await
     }
 
-    /// By its name; or by its ID, which is then checked.
+    /// Fetches a function by its name or its ID. Given an ID, it checks the function's digest.
     pub async fn show(&self, wanted: &str) -> Result<Function, Error> {
         let listed: Listed = self.call(format!("{FUNCTIONS}/{}", name(wanted)?), None).await?;
         let function = Function::parse_registered(&listed.text.unwrap_or_default())
-            .map_err(|problem| lying(&problem))?;
+            .map_err(|problem| refuse_answer(&problem))?;
         if wanted.contains('@') && !function.id().eq_ignore_ascii_case(wanted) {
             return Err(Error::new(
-                Kind::Integrity,
+                ErrorKind::Integrity,
                 format!(
                     "the service has {}, not {wanted}; read that one before you use it",
                     function.id()
@@ -112,17 +120,18 @@ impl Functions {
         Ok(function)
     }
 
+    /// Removes one of the caller's functions from the registry.
     pub async fn remove(&self, function: &str) -> Result<Listed, Error> {
         self.call(format!("{FUNCTIONS}/{}/remove", name(function)?), Some(Value::Null)).await
     }
 
-    /// Describes the instance, once its policy is checked and saved and it is attested.
+    /// Starts an instance, checks its policy, attests it and saves the policy. Returns a
+    /// description of the instance, as JSON. An instance that fails a check is stopped.
     pub async fn start(
         &self,
-        Order { function, parties, lifetime, trust, output }: Order<'_>,
+        StartOptions { function, parties, lifetime, trust, output }: StartOptions<'_>,
     ) -> Result<Value, Error> {
-        let (trusted, mut file) =
-            (Trust::load_policy(trust, Some(ImageRole::Job))?, reserve(output)?);
+        let (trusted, mut file) = (JobTrust::load(trust)?, reserve(output)?);
         let function = match function {
             file if Path::new(file).exists() || file.ends_with(".toml") => {
                 load_function(file.as_ref())?
@@ -160,12 +169,12 @@ impl Functions {
         let checked = async {
             let other = "it is not the function's part with yours";
             let policy = Policy::parse(&running.policy.take().unwrap_or_default())
-                .map_err(|problem| lying(&format!("{other}: {problem}")))?;
+                .map_err(|problem| refuse_answer(&format!("{other}: {problem}")))?;
             if !function.is_drafted_as(&user, &policy) {
-                return Err(lying(other));
+                return Err(refuse_answer(other));
             }
-            let floor = check_trust(&trusted, &policy)?;
-            let url = running.url.parse().map_err(|problem: String| lying(&problem))?;
+            let floor = trusted.check(&policy)?;
+            let url = running.url.parse().map_err(|problem: String| refuse_answer(&problem))?;
             let instance =
                 Instance::attest(&url, &policy, floor, &AttestationContext::default()).await?;
             file.write_all(policy.text().as_bytes())
@@ -185,11 +194,12 @@ impl Functions {
         checked
     }
 
-    /// Those that this user has started, or is a party to.
+    /// Lists the instances that the caller has started, or is a party to.
     pub async fn instances(&self) -> Result<Vec<Running>, Error> {
         self.call(INSTANCES.into(), None).await
     }
 
+    /// Stops an instance.
     pub async fn stop(&self, id: &str) -> Result<Running, Error> {
         self.call(
             format!(
@@ -206,7 +216,7 @@ impl Functions {
         path: String,
         body: Option<Value>,
     ) -> Result<T, Error> {
-        let line =
+        let tls =
             TlsConnection::open_as(&Network::Direct, &self.url, HTTP_1, Some(&self.identity), None)
                 .await?;
         let request = OutgoingRequest {
@@ -215,13 +225,13 @@ impl Functions {
             body: body.map(|body| body.to_string().into()),
         };
         let answer =
-            exchange(&mut Connection::over(line).await?, &request, MAX_ANSWER_BYTES, TIME_LIMIT)
+            exchange(&mut Connection::over(tls).await?, &request, MAX_ANSWER_BYTES, TIME_LIMIT)
                 .await?;
         Ok(serde_json::from_slice(&answer).map_err(|_| foreign(&self.url))?)
     }
 }
 
-/// Only an earlier instance's policy is replaced.
+/// Opens the file for the policy. It refuses to replace anything but an earlier instance's policy.
 fn reserve(output: &Path) -> Result<AtomicFile, Error> {
     if output.exists()
         && !load_policy(output).is_ok_and(|policy| policy.terms().parties.contains_key(SERVICE))
@@ -238,6 +248,6 @@ fn name(function: &str) -> Result<&str, Error> {
     check_name(function.split('@').next().unwrap_or_default(), "function").map_err(Error::input)
 }
 
-fn lying(problem: &str) -> Error {
-    Error::new(Kind::Attestation, format!("the service's answer is refused: {problem}"))
+fn refuse_answer(problem: &str) -> Error {
+    Error::new(ErrorKind::Attestation, format!("the service's answer is refused: {problem}"))
 }

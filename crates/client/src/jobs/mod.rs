@@ -2,8 +2,9 @@
 
 pub mod functions;
 mod party;
-mod pin;
+pub(crate) mod pin;
 mod put;
+mod trust;
 
 use std::path::{Path, PathBuf};
 
@@ -17,14 +18,16 @@ use serde_json::{Value, json};
 
 use crate::Error;
 
-pub use party::check_trust;
-pub use party::{Joining, Party, Report};
-pub use put::Put;
+pub use party::{JoinOptions, Party, ProgramExit};
+pub use put::Uploaded;
+pub use trust::JobTrust;
 
+/// Reads and validates a job's policy.
 pub fn load_policy(path: &Path) -> Result<Policy, Error> {
     load(path, "policy", Policy::parse)
 }
 
+/// Reads and validates a function.
 pub fn load_function(path: &Path) -> Result<Function, Error> {
     load(path, "function", Function::parse)
 }
@@ -36,7 +39,7 @@ fn load<T>(path: &Path, what: &str, parse: fn(&str) -> Result<T, String>) -> Res
     })
 }
 
-/// What `job check` says, as JSON and in words.
+/// Explains who can learn what, as JSON and as text. `key` is the JSON key for the digest.
 pub fn explain(terms: &PolicySpec, (key, digest): (&str, String)) -> (Value, String) {
     let explanation = terms.explain();
     let mut json = json!(explanation);
@@ -44,7 +47,7 @@ pub fn explain(terms: &PolicySpec, (key, digest): (&str, String)) -> (Value, Str
     (json, format!("The job {}, with {key} {digest}\n\n{explanation}", terms.name))
 }
 
-pub fn load_identity(path: &Path) -> Result<Owner, Error> {
+fn load_identity(path: &Path) -> Result<Owner, Error> {
     KeyFile::Identity.load(path).map(Owner::new).map_err(|error| match error {
         missing if missing.is_not_found() => Error::input(format!(
             "there is no identity {}; name yours with --identity, or make one with `cloister job identity`",
@@ -54,12 +57,13 @@ pub fn load_identity(path: &Path) -> Result<Owner, Error> {
     })
 }
 
-pub fn place(text: &str) -> Result<JobPath, Error> {
+/// Parses a path in a job's file system.
+pub fn parse_path(text: &str) -> Result<JobPath, Error> {
     text.parse().map_err(Error::input)
 }
 
-/// What is meant by running no name: the only one of `allowed`.
-pub fn only<'a>(
+/// Returns the program or pipeline to run: the `named` one, or else the only one that is `allowed`.
+pub fn choose_program<'a>(
     named: Option<&'a str>,
     allowed: impl IntoIterator<Item = &'a String>,
 ) -> Result<&'a str, Error> {
@@ -69,19 +73,19 @@ pub fn only<'a>(
     match (named, &allowed[..]) {
         (Some(name), _) | (None, &[name]) => Ok(name),
         (None, []) => Err(Error::new(
-            crate::Kind::Attestation,
+            crate::ErrorKind::Attestation,
             "the policy does not let this party run anything",
         )),
         _ => Err(Error::input(format!("say what to run: {}", allowed.join(" or ")))),
     }
 }
 
-/// The files at or below `source`, each with its place in `to`.
+/// Lists the files at or below `source`, each with the path below `to` that it gets in the job.
 pub fn files_in(source: &Path, to: &JobPath) -> Result<Vec<(JobPath, PathBuf)>, Error> {
     let (mut files, mut pending) = (Vec::new(), vec![(to.path().to_owned(), source.to_owned())]);
     while let Some((path, source)) = pending.pop() {
         // A folder that links to itself ends at the limit of a path's length.
-        let own = place(if path.is_empty() { "/" } else { &path })?;
+        let own = parse_path(if path.is_empty() { "/" } else { &path })?;
         if !source.is_dir() {
             files.push((own, source));
             continue;
@@ -91,7 +95,7 @@ pub fn files_in(source: &Path, to: &JobPath) -> Result<Vec<(JobPath, PathBuf)>, 
             let name = entry.file_name().into_string().map_err(|name| {
                 Error::input(format!("the name {name:?} is not UTF-8; rename it"))
             })?;
-            if !LITTER.contains(&&name[..]) {
+            if !IGNORED_FILES.contains(&&name[..]) {
                 pending.push((format!("{path}/{name}"), entry.path()));
             }
         }
@@ -100,10 +104,11 @@ pub fn files_in(source: &Path, to: &JobPath) -> Result<Vec<(JobPath, PathBuf)>, 
     Ok(files)
 }
 
-/// What desktops leave in folders.
-const LITTER: [&str; 3] = [".DS_Store", "Thumbs.db", "desktop.ini"];
+/// Files that desktops leave in folders.
+const IGNORED_FILES: [&str; 3] = [".DS_Store", "Thumbs.db", "desktop.ini"];
 
-/// Where `path`, which is in the job's `folder`, goes below `to`. Makes the folders on the way.
+/// Maps `path`, which is in the job's `folder`, to a local path below `to`, and creates its parent
+/// folders.
 pub fn destination(to: &Path, folder: &JobPath, path: &JobPath) -> Result<PathBuf, Error> {
     let rest = path.path().strip_prefix(folder.path()).and_then(|rest| rest.strip_prefix('/'));
     let file = to.join(rest.ok_or_else(|| Error::input(format!("{path} is not in {folder}")))?);

@@ -1,4 +1,4 @@
-//! Which instance of a policy a party has given its inputs to.
+//! Remembers which instance of a policy a party has given its inputs to.
 //!
 //! A host can start a policy twice. If a party that tries again gave both its inputs, the job would
 //! in effect run twice on them.
@@ -10,19 +10,19 @@ use cloister_text::read_text;
 use cloister_vault::{Access, AtomicFile, Error as VaultError};
 
 use crate::trust::lock_folder_of;
-use crate::{Error, Kind};
+use crate::{Error, ErrorKind};
 
 const LABEL: &str = "cloister-instance-v1:";
 
-pub(super) struct Pin {
+pub(crate) struct InstancePin {
     identity: PathBuf,
     path: PathBuf,
     instance: String,
-    /// The party has named this instance, whichever it has used before.
+    /// Whether the party has named this instance, which overrides the remembered one.
     is_named: bool,
 }
 
-impl Pin {
+impl InstancePin {
     pub fn new(
         identity: &Path,
         policy: Sha256,
@@ -31,7 +31,7 @@ impl Pin {
     ) -> Result<Self, Error> {
         if let Some(named) = named.filter(|named| !named.trim().eq_ignore_ascii_case(&instance)) {
             return Err(Error::new(
-                Kind::Attestation,
+                ErrorKind::Attestation,
                 format!("this is instance {instance}, not {named}"),
             ));
         }
@@ -42,7 +42,7 @@ impl Pin {
         pin.is_noted().map(|_| pin)
     }
 
-    /// Before the first byte of an input.
+    /// Records the instance. Call it before sending the first byte of an input.
     pub fn note(&self) -> Result<(), Error> {
         let _lock = lock_folder_of(&self.identity);
         if self.is_noted()? {
@@ -58,7 +58,7 @@ impl Pin {
             )
         }) {
             Err(error) if !self.is_named => Err(Error::from(error)
-                .after("the instance cannot be noted, so name it with --instance")),
+                .context("the instance cannot be noted, so name it with --instance")),
             _ => Ok(()),
         }
     }
@@ -72,7 +72,7 @@ impl Pin {
             Some(noted) if noted == self.instance => Ok(true),
             _ if self.is_named => Ok(false),
             _ => Err(Error::new(
-                Kind::Attestation,
+                ErrorKind::Attestation,
                 format!(
                     "you have given inputs to another instance of this policy, as {} says. If the job is \
                  meant to run again, add --instance {}",

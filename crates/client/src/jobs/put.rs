@@ -1,4 +1,4 @@
-//! Putting in files and folders. The same call goes on where an earlier one was cut off.
+//! Uploads files and folders to an instance. Repeating a call that was cut off resumes it.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -10,36 +10,37 @@ use cloister_protocol::job::policy::{self, JobPath, QUOTA_COST, Sha256};
 use cloister_vault::{Error as VaultError, KeyFile, Reader, kind_of, open_regular};
 use zeroize::Zeroizing;
 
-use super::{Party, files_in, place};
-use crate::{Error, Kind};
+use super::{Party, files_in, parse_path};
+use crate::{Error, ErrorKind};
 
-/// What a call has put in.
-pub struct Put {
-    /// Those that were there already too.
+/// The result of [`Party::put_files`].
+pub struct Uploaded {
+    /// All the files, including those that the instance already had.
     pub files: Vec<Entry>,
-    /// How many of them were not sent again.
+    /// How many of them the instance already had.
     pub skipped: usize,
 }
 
 impl Party {
-    /// Puts in one file.
+    /// Uploads one file.
     pub async fn put(&self, place: &JobPath, bytes: Bytes) -> Result<Entry, Error> {
         self.check_fit(&[(place, bytes.len() as u64)])?;
         self.pin.note()?;
         Ok(self.session.put(place, bytes).await?)
     }
 
-    /// Each source is a file, or a folder. All are looked at before any is sent. No run starts on a part
-    /// of the folders: with `complete`, they are declared complete at the end, and otherwise left open.
+    /// Uploads files and folders, after checking all of them against the policy. No run starts
+    /// while a folder is open. With `complete`, the folders are declared complete at the end, and
+    /// otherwise they stay open.
     pub async fn put_files(
         &self,
         sources: &[(JobPath, PathBuf)],
         complete: bool,
-    ) -> Result<Put, Error> {
+    ) -> Result<Uploaded, Error> {
         let (mut files, mut folders) = (Vec::new(), Vec::new());
         for (to, source) in sources {
             let name = source.file_name().filter(|_| to.is_folder() && !source.is_dir());
-            let to = place(&format!("{to}{}", name.unwrap_or_default().display()))?;
+            let to = parse_path(&format!("{to}{}", name.unwrap_or_default().display()))?;
             files.extend(files_in(source, &to)?);
             folders.extend(source.is_dir().then(|| to.to_folder()));
         }
@@ -60,24 +61,25 @@ impl Party {
         for folder in folders.iter().filter(|_| complete) {
             self.complete(folder).await?;
         }
-        Ok(Put { files: entries.into_iter().flatten().collect(), skipped })
+        Ok(Uploaded { files: entries.into_iter().flatten().collect(), skipped })
     }
 
-    /// Says that this party has put in all that it has at or below `folder`.
+    /// Declares that this party has uploaded all of its files at or below `folder`.
     pub async fn complete(&self, folder: &JobPath) -> Result<Status, Error> {
-        // It lets a run start, as an input does.
+        // Completing a folder can start a run, just as an input can.
         self.pin.note()?;
         Ok(self.session.complete(&folder.to_folder()).await?)
     }
 
-    /// The folders of this party that a run still waits for.
+    /// Lists this party's folders that a run is still waiting for.
     pub async fn incomplete(&self) -> Result<Vec<JobPath>, Error> {
         let (mut missing, own) = (self.session.status().await?.missing, &self.terms().write);
         missing.retain(|place| place.is_folder() && own.cover(place.path()));
         Ok(missing)
     }
 
-    /// For each of `files`, its entry if the instance has these very bytes in one of `folders`.
+    /// For each of `files`, returns its entry if the instance has the same bytes in one of
+    /// `folders`.
     async fn already_there(
         &self,
         files: &[(JobPath, PathBuf)],
@@ -108,7 +110,8 @@ impl Party {
         Ok(entries)
     }
 
-    /// A pinned file goes as it is.
+    /// Reads the bytes to upload. A sealing key is replaced by its [`file_key`], unless the policy
+    /// pins that file.
     fn read(&self, to: &JobPath, file: &Path) -> Result<Bytes, Error> {
         if let Some(key) = file_key(file).filter(|_| !self.policy.terms().pins().contains_key(to)) {
             return Ok(Bytes::from_owner(Zeroizing::new(key.as_bytes().to_vec())));
@@ -122,7 +125,7 @@ impl Party {
         let (name, policy::Party { write, quota, .. }) = (self.name(), self.terms());
         if let Some((to, _)) = files.iter().find(|(to, _)| !write.touch(to)) {
             let message = format!("the policy does not let {name} write {to}");
-            return Err(Error::new(Kind::Attestation, message));
+            return Err(Error::new(ErrorKind::Attestation, message));
         }
         let (needed, most) = (
             ServicesPart::quota_for(files.iter().map(|file| file.1)),
@@ -134,7 +137,7 @@ impl Party {
                 _ => format!("these {} files take", files.len()),
             };
             return Err(Error::new(
-                Kind::Budget,
+                ErrorKind::Budget,
                 format!(
                     "{subject} {needed}, but the policy gives {name} a `quota` of {quota}, in at most \
                      {most} `files`; {QUOTA_COST}"
@@ -149,8 +152,9 @@ impl Party {
     }
 }
 
-/// In place of `X.key`, which opens every later `X.sealed` too: the key of the present one. `None`
-/// for any other file, and for a key that several files in its folder need.
+/// `X.key` would also open every later version of `X.sealed`, so this returns the key of the
+/// present version alone. Returns `None` if `path` is not a sealing key, or if several files in its
+/// folder need that key.
 fn file_key(path: &Path) -> Option<Zeroizing<String>> {
     let is_key = path.extension().is_some_and(|ending| ending == "key") && path.is_file();
     let key = is_key.then(|| KeyFile::Sealing.load(path).ok())??;

@@ -1,4 +1,5 @@
-//! Plain HTTP and gRPC on loopback, passed on over attested connections with the caller's credential.
+//! The proxy for stock clients. It takes plain HTTP and gRPC on loopback, and forwards them over
+//! attested connections with the caller's credential.
 //!
 //! A request is read whole, and its tensors are passed on in binary form, so that its size tells
 //! the host nothing about their values. That also lets it be sent again if a connection ends.
@@ -26,13 +27,14 @@ use cloister_protocol::inference::{JSON_LENGTH_HEADER, Refusal, grpc};
 use tokio::task::JoinSet;
 use upstream::Upstream;
 
-use crate::Link;
+use crate::Connector;
 
 /// The most that protobuf allows.
 const MAX_REQUEST_BYTES: usize = 2 << 30;
 const OPTIONS: ConnectionOptions =
     ConnectionOptions { window: 1 << 20, streams: 1000, on_request: &|_| {} };
-/// All that a server reads. Any other could vary with the values, as a checksum does.
+/// The headers that a server reads. Others are dropped, since they could depend on the values, as a
+/// checksum does.
 const PASSED_HEADERS: [HeaderName; 7] = [
     CONTENT_ENCODING,
     CONTENT_TYPE,
@@ -46,8 +48,9 @@ const PASSED_HEADERS: [HeaderName; 7] = [
 /// Who may call through the proxy, among the users of this machine.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum User {
-    /// By number.
+    /// The user with this UID.
     Id(u32),
+    /// Every user.
     Any,
 }
 
@@ -66,18 +69,20 @@ impl FromStr for User {
 }
 
 /// Serves `users` until the future is dropped.
-pub async fn serve(link: Link, listener: Listener, users: Vec<User>) -> Infallible {
-    let (link, users, mut connections) = (Arc::new(link), Arc::new(users), JoinSet::new());
+pub async fn serve(connector: Connector, listener: Listener, users: Vec<User>) -> Infallible {
+    let (connector, users, mut connections) =
+        (Arc::new(connector), Arc::new(users), JoinSet::new());
     loop {
-        let ((socket, ends), link, users) = (listener.next().await, link.clone(), users.clone());
+        let ((socket, ends), connector, users) =
+            (listener.next().await, connector.clone(), users.clone());
         connections.spawn(async move {
             let user = match ends {
-                _ if users.contains(&User::Any) => return admit(socket, link).await,
+                _ if users.contains(&User::Any) => return admit(socket, connector).await,
                 Some(ends) => ends.peer_user().await,
                 None => None,
             };
             match user.filter(|user| users.contains(&User::Id(*user))) {
-                Some(_) => admit(socket, link).await,
+                Some(_) => admit(socket, connector).await,
                 None => turn_away(socket, user).await,
             }
         });
@@ -85,6 +90,7 @@ pub async fn serve(link: Link, listener: Listener, users: Vec<User>) -> Infallib
     }
 }
 
+/// Whether `host` is `localhost` or a loopback address.
 pub fn is_loopback(host: &str) -> bool {
     host.eq_ignore_ascii_case("localhost")
         || host
@@ -93,8 +99,8 @@ pub fn is_loopback(host: &str) -> bool {
             .is_ok_and(|address| address.is_loopback())
 }
 
-async fn admit(socket: Stream, link: Arc<Link>) {
-    let upstream = Arc::new(Upstream::new(link));
+async fn admit(socket: Stream, connector: Arc<Connector>) {
+    let upstream = Arc::new(Upstream::new(connector));
     let router = Router::new().fallback(async move |request: Request| {
         let refuse = refusing(&request);
         answer(upstream, request).await.unwrap_or_else(refuse)
@@ -102,7 +108,7 @@ async fn admit(socket: Stream, link: Arc<Link>) {
     connection::serve(socket, (router, ()), OPTIONS, pending(), pending()).await;
 }
 
-/// Answers one request, with the reason.
+/// Refuses one request with an explanation, and closes the connection.
 async fn turn_away(socket: Stream, user: Option<u32>) {
     let message = match user {
         Some(user) => format!(
@@ -118,7 +124,7 @@ async fn turn_away(socket: Stream, user: Option<u32>) {
     connection::serve(socket, (router, ()), OPTIONS, async {}, pending()).await;
 }
 
-/// Writes refusals in the form that the client of `request` reads.
+/// Returns a function that formats a refusal for the protocol of `request`, REST or gRPC.
 fn refusing(request: &Request) -> fn(Refusal) -> Response {
     match request.uri().path().starts_with(grpc::SERVICE) {
         true => |refusal| grpc::refuse(&refusal),

@@ -1,4 +1,4 @@
-//! `ModelStreamInfer`, with a call of its own for each message.
+//! Forwards `ModelStreamInfer` as one `ModelInfer` call for each message.
 //!
 //! A server answers a stream's messages one after another, so the client sees no difference. But
 //! the stream holds nothing there while it is idle, and outlasts connections, servers and
@@ -19,9 +19,9 @@ use hyper::body::Frame;
 use super::upstream::Upstream;
 use super::{MAX_REQUEST_BYTES, unreadable};
 
-struct Conversation {
+struct InferStream {
     upstream: Arc<Upstream>,
-    /// Of each call.
+    /// The request head that each call is sent with.
     head: Parts,
     body: Body,
     arrived: BytesMut,
@@ -30,15 +30,15 @@ struct Conversation {
 /// The work is done as the answer is read, so it ends when the client goes.
 pub(super) fn answer(upstream: Arc<Upstream>, mut head: Parts, body: Body) -> Response {
     head.uri = format!("{}ModelInfer", grpc::SERVICE).parse().expect("it is a path");
-    // That is the whole stream's, and the client keeps to it.
+    // The timeout is for the whole stream, and the client enforces it.
     head.headers.remove("grpc-timeout");
-    let conversation = Conversation { upstream, head, body, arrived: BytesMut::new() };
-    let frames = unfold(Some(conversation), async |conversation| {
-        let mut conversation = conversation?;
-        let (frame, rest) = match conversation.next_request().await {
+    let stream = InferStream { upstream, head, body, arrived: BytesMut::new() };
+    let frames = unfold(Some(stream), async |stream| {
+        let mut stream = stream?;
+        let (frame, rest) = match stream.next_request().await {
             Ok(Some(request)) => {
-                let answer = conversation.call(request.clone()).await;
-                (Frame::data(grpc::streamed(&request, answer)), Some(conversation))
+                let answer = stream.call(request.clone()).await;
+                (Frame::data(grpc::streamed(&request, answer)), Some(stream))
             }
             ended => (Frame::trailers(grpc::status(ended.err().as_ref())), None),
         };
@@ -47,7 +47,7 @@ pub(super) fn answer(upstream: Arc<Upstream>, mut head: Parts, body: Body) -> Re
     grpc::respond(Body::new(StreamBody::new(frames)))
 }
 
-impl Conversation {
+impl InferStream {
     async fn next_request(&mut self) -> Result<Option<Bytes>, Refusal> {
         loop {
             match grpc::message_len(&self.arrived) {
@@ -67,7 +67,7 @@ impl Conversation {
         }
     }
 
-    /// Gives the answer, or why there is none.
+    /// Returns the answer, or the message of the failure.
     fn call(&self, request: Bytes) -> impl Future<Output = Result<Bytes, String>> + use<> {
         let (upstream, head) = (self.upstream.clone(), self.head.clone());
         async move {

@@ -1,7 +1,8 @@
 //! The readiness gate that keeps a pod out of its Service.
 //!
-//! A gate that nobody sets is shut, and one that is shut stays so. Traffic must not depend on the
-//! controller, so it only leases a shut gate, and a helper in each pod opens any that has no lease.
+//! Kubernetes treats a gate as closed until someone opens it. Traffic must not depend on the
+//! controller being alive, so the controller closes a gate only for a lease that it must renew. A
+//! helper in each pod opens the gate whenever there is no lease.
 
 use std::convert::Infallible;
 use std::time::{Duration, Instant};
@@ -15,8 +16,8 @@ use kube::api::{Patch, PatchParams};
 use kube::runtime::watcher;
 use serde_json::json;
 
-use crate::cluster::{self, Watched};
-use crate::exposition::Complaint;
+use crate::cluster::{self, PodWatcher};
+use crate::failure_log::FailureLog;
 
 pub(super) const GATE: &str = "cloister/in-rotation";
 pub(super) const RENEWAL: Duration = Duration::from_secs(4);
@@ -42,11 +43,11 @@ pub(super) async fn set(
     Err(format!("cannot set the readiness gate of {pod}: {cause}"))
 }
 
-/// The helper, for the pod called `name`. It goes by its own clock, and not by the controller's.
+/// Runs the helper for the pod `name`. It times leases by its own clock, not the controller's.
 pub async fn keep_open(name: &str) -> Result<Infallible, Error> {
     let which = watcher::Config::default().fields(&format!("metadata.name={name}"));
-    let watched = Watched::new(cluster::client().await?, which);
-    let (mut lease, mut complaint) = ((None, Instant::now()), Complaint::default());
+    let watched = PodWatcher::new(cluster::client().await?, which);
+    let (mut lease, mut failures) = ((None, Instant::now()), FailureLog::default());
     loop {
         tokio::time::sleep(Duration::from_millis(200)).await;
         let Some(pod) = watched.pods.state().pop() else { continue };
@@ -61,7 +62,7 @@ pub async fn keep_open(name: &str) -> Result<Infallible, Error> {
         };
         let opened = set(&watched.api, name, true, reason).await;
         opened.iter().for_each(|()| tracing::info!(reason, "opened the gate"));
-        complaint.note(opened.err());
+        failures.note(opened.err());
         tokio::time::sleep(Duration::from_secs(1)).await;
     }
 }

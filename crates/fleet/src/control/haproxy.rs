@@ -1,5 +1,6 @@
-//! HAProxy's agent check: it sends a replica's name, and gets a share of the replica's weight.
-//! A weight leaves the state that an operator has set as it is, which `ready` and `drain` would not.
+//! HAProxy's agent check: HAProxy sends a replica's name, and gets a percentage of its weight.
+//! Unlike the answers `ready` and `drain`, a weight does not override a state that an operator has
+//! set.
 
 use std::convert::Infallible;
 use std::time::Duration;

@@ -1,5 +1,5 @@
-//! The controller. Each second it reads the servers' load and their nodes' paging, decides who is
-//! in rotation, and tells a balancer that is not ours.
+//! The controller. Each second it reads the servers' load and their nodes' paging, decides which
+//! servers are in rotation, and tells HAProxy or Kubernetes.
 
 mod gate;
 mod haproxy;
@@ -17,41 +17,50 @@ use cloister_net::{HttpClient, Listener, Network, http_url};
 use cloister_protocol::Error;
 use futures_util::future::{join, join_all};
 use hyper::{Method, Uri};
-use report::{Report, Standing};
+use report::{ReplicaStatus, Report};
 use rotation::{Move, Observation, Rotation};
 use serde::Deserialize;
 use tokio::sync::watch;
 use tokio::time::MissedTickBehavior;
 
-use crate::exposition::{Complaint, ask};
+use crate::exposition::ask;
+use crate::failure_log::FailureLog;
 use crate::monitor::{Enclave, PERIOD, SAMPLE, Sample};
 
 pub use gate::keep_open;
 pub use pods::Release;
 pub use rotation::Rules;
 
-/// A server that is busy may be slow to answer, and must not count as lost at once.
-const SILENCE: Duration = Duration::from_secs(3);
+/// How long a server may go without answering before it counts as unhealthy. A busy one can be
+/// slow.
+const MAX_SILENCE: Duration = Duration::from_secs(3);
 /// The time over which a server's load is averaged.
 const SMOOTHING: Duration = Duration::from_secs(10);
 
-/// Written `NAME=METRICS_URL,MONITOR_URL`.
+/// A model server under the controller. It is parsed from `NAME=METRICS_URL,MONITOR_URL`.
 #[derive(Clone)]
 pub struct Replica {
+    /// Its name in HAProxy's agent check, or its pod's name.
     pub name: String,
-    /// Of its metrics port.
+    /// This route and the next are on its metrics port.
     load: Uri,
     drain: Uri,
     monitor: Option<Uri>,
 }
 
+/// Where the controller finds its replicas.
 pub enum Fleet {
+    /// A fixed list.
     Listed(Vec<Replica>),
+    /// The server pods of a Helm release.
     Kubernetes(Box<Release>),
 }
 
+/// The controller's settings.
 pub struct Controller {
+    /// The replicas to control.
     pub fleet: Fleet,
+    /// When to drain a replica.
     pub rules: Rules,
     /// The names of processes whose enclaves are not foreign.
     pub own: Vec<String>,
@@ -59,7 +68,9 @@ pub struct Controller {
     pub target_load: f64,
 }
 
+/// The ports that the controller serves.
 pub struct Listeners {
+    /// For Prometheus.
     pub metrics: Listener,
     /// For HAProxy's agent checks.
     pub agent: Option<Listener>,
@@ -69,15 +80,15 @@ pub struct Listeners {
 
 /// What is kept from one step to the next.
 #[derive(Default)]
-struct Memory {
+struct ControllerState {
     rotation: Rotation,
-    gauges: HashMap<String, Gauge>,
+    loads: HashMap<String, LoadEstimate>,
     drains: u64,
-    complaints: [Complaint; 2],
+    failures: [FailureLog; 2],
 }
 
 /// A server's last answer.
-struct Gauge {
+struct LoadEstimate {
     at: Instant,
     answer: Load,
     average: Option<f64>,
@@ -122,15 +133,16 @@ impl Controller {
         self,
         Listeners { metrics, agent, api }: Listeners,
     ) -> Result<Infallible, Error> {
-        let mut web = HttpClient::new(Network::Direct, None)?;
-        (web.time_limit, web.most_idle) = (PERIOD * 4 / 5, usize::MAX);
+        let mut http = HttpClient::new(Network::Direct, None)?;
+        (http.time_limit, http.most_idle) = (PERIOD * 4 / 5, usize::MAX);
         let (report, reports) = watch::channel(Report::default());
         let stepping = async {
-            let (mut memory, mut ticks) = (Memory::default(), tokio::time::interval(PERIOD));
+            let (mut state, mut ticks) =
+                (ControllerState::default(), tokio::time::interval(PERIOD));
             ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
             loop {
                 ticks.tick().await;
-                report.send_replace(self.step(&web, &mut memory).await);
+                report.send_replace(self.step(&http, &mut state).await);
             }
         };
         let gating = async {
@@ -154,7 +166,7 @@ impl Controller {
         }
     }
 
-    async fn step(&self, web: &HttpClient, memory: &mut Memory) -> Report {
+    async fn step(&self, http: &HttpClient, state: &mut ControllerState) -> Report {
         let started = Instant::now();
         let (replicas, own_pods) = match &self.fleet {
             Fleet::Listed(replicas) => (replicas.clone(), BTreeSet::new()),
@@ -163,12 +175,13 @@ impl Controller {
         let monitors = HashMap::<_, _>::from_iter(
             replicas.iter().flat_map(|r| &r.monitor).map(|url| (url, ())),
         );
-        let samples =
-            monitors.into_keys().map(async |url| (url, ask::<Sample>(web, Method::GET, url).await));
-        // Again at each step, since the balancer may take a while to stop sending connections.
-        let loads = replicas.iter().map(|replica| match memory.rotation.is_out(&replica.name) {
-            true => ask::<Load>(web, Method::POST, &replica.drain),
-            false => ask(web, Method::GET, &replica.load),
+        let samples = monitors
+            .into_keys()
+            .map(async |url| (url, ask::<Sample>(http, Method::GET, url).await));
+        // The drain request is repeated, since the balancer may take a while to stop connecting.
+        let loads = replicas.iter().map(|replica| match state.rotation.is_out(&replica.name) {
+            true => ask::<Load>(http, Method::POST, &replica.drain),
+            false => ask(http, Method::GET, &replica.load),
         });
         let (samples, loads) = join(join_all(samples), join_all(loads)).await;
         let gap = |(url, sample): &(&Uri, Result<Sample, Error>)| match sample {
@@ -178,8 +191,8 @@ impl Controller {
             }
             Err(error) => Some(error.to_string()),
         };
-        memory.complaints[0].note(samples.iter().find_map(gap));
-        memory.complaints[1].note(loads.iter().find_map(|load| load.as_ref().err()));
+        state.failures[0].note(samples.iter().find_map(gap));
+        state.failures[1].note(loads.iter().find_map(|load| load.as_ref().err()));
         let samples = HashMap::<_, _>::from_iter(samples);
 
         let is_foreign = |enclave: &&Enclave| {
@@ -190,24 +203,24 @@ impl Controller {
         let mut seen = BTreeMap::new();
         for (Replica { name, monitor, .. }, load) in replicas.iter().zip(loads) {
             if let Ok(load) = load {
-                let gauge = Gauge::after(memory.gauges.get(name), load, started);
-                memory.gauges.insert(name.clone(), gauge);
+                let estimate = LoadEstimate::after(state.loads.get(name), load, started);
+                state.loads.insert(name.clone(), estimate);
             }
             let sample = monitor.as_ref().and_then(|url| samples[url].as_ref().ok());
             let enclaves = sample.and_then(|sample| sample.enclaves.as_ref());
             let observation = Observation {
-                is_healthy: memory
-                    .gauges
+                is_healthy: state
+                    .loads
                     .get(name)
-                    .is_some_and(|it| it.answer.ready && it.at.elapsed() < SILENCE),
+                    .is_some_and(|it| it.answer.ready && it.at.elapsed() < MAX_SILENCE),
                 rate: sample.and_then(|sample| sample.paging_rate),
                 foreign: enclaves.map(|all| all.iter().filter(is_foreign).map(key).collect()),
             };
             seen.insert(name.clone(), observation);
         }
-        memory.gauges.retain(|name, _| seen.contains_key(name));
-        for (name, why) in memory.rotation.step(self.rules, &seen) {
-            memory.drains += u64::from(why == Move::Out);
+        state.loads.retain(|name, _| seen.contains_key(name));
+        for (name, why) in state.rotation.step(self.rules, &seen) {
+            state.drains += u64::from(why == Move::Out);
             tracing::info!(
                 paging_rate = seen[name].rate.map(f64::round),
                 "{name} {}",
@@ -215,23 +228,26 @@ impl Controller {
             );
         }
 
-        let standing = |(name, now): (String, Observation)| {
-            let load =
-                memory.gauges.get(&name).filter(|_| now.is_healthy).and_then(|it| it.average);
-            let is_out = memory.rotation.is_out(&name);
-            (name, Standing { is_out, is_healthy: now.is_healthy, load, paging_rate: now.rate })
+        let status = |(name, now): (String, Observation)| {
+            let load = state.loads.get(&name).filter(|_| now.is_healthy).and_then(|it| it.average);
+            let is_out = state.rotation.is_out(&name);
+            (
+                name,
+                ReplicaStatus { is_out, is_healthy: now.is_healthy, load, paging_rate: now.rate },
+            )
         };
         Report {
-            replicas: seen.into_iter().map(standing).collect(),
+            replicas: seen.into_iter().map(status).collect(),
             target_load: self.target_load,
-            drains: memory.drains,
+            drains: state.drains,
             step: started.elapsed(),
         }
     }
 }
 
-impl Gauge {
-    /// By Little's law, the time that requests spend in a server each second is their number there.
+impl LoadEstimate {
+    /// Updates the moving average. By Little's law, the seconds that requests spend in a server
+    /// each second equal the average number of requests in it.
     fn after(before: Option<&Self>, answer: Load, at: Instant) -> Self {
         let before = before.filter(|before| before.answer.load_seconds <= answer.load_seconds);
         let average = before.map(|before| {

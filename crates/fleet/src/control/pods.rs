@@ -13,21 +13,25 @@ use kube::runtime::watcher;
 use super::Replica;
 use super::gate::{self, GATE, RENEWAL};
 use super::report::Reports;
-use crate::cluster::{self, Watched};
-use crate::exposition::Complaint;
+use crate::cluster::{self, PodWatcher};
+use crate::failure_log::FailureLog;
 
 const PATCHES_AT_ONCE: usize = 32;
 
-pub struct Release(Watched);
+/// A live view of a Helm release's pods.
+pub struct Release(PodWatcher);
 
 impl Release {
-    /// In the namespace of this pod, or of `kubectl`'s context.
+    /// Starts watching, in the namespace of this pod or of `kubectl`'s context.
     pub async fn watch(name: &str) -> Result<Self, Error> {
         let labels = format!("app.kubernetes.io/name=cloister,app.kubernetes.io/instance={name}");
-        Ok(Self(Watched::new(cluster::client().await?, watcher::Config::default().labels(&labels))))
+        Ok(Self(PodWatcher::new(
+            cluster::client().await?,
+            watcher::Config::default().labels(&labels),
+        )))
     }
 
-    /// Also the names and UIDs of the pods whose enclaves are not foreign.
+    /// Returns the servers, and the names and UIDs of the pods whose enclaves are not foreign.
     pub(super) fn survey(&self) -> (Vec<Replica>, BTreeSet<String>) {
         let pods = self.0.pods.state();
         let of = |components: &'static [&str]| {
@@ -49,9 +53,10 @@ impl Release {
         (of(&["server"]).filter_map(replica).collect(), own.collect())
     }
 
-    /// Makes the gates follow the reports. A step never waits for the API server.
+    /// Sets the readiness gates to match each report. It runs apart from the controller's steps, so
+    /// that they never wait for the API server.
     pub(super) async fn enforce(&self, mut reports: Reports) -> Infallible {
-        let (mut leases, mut complaint) = (HashMap::<String, Instant>::new(), Complaint::default());
+        let (mut leases, mut failures) = (HashMap::<String, Instant>::new(), FailureLog::default());
         loop {
             let _ = reports.changed().await;
             leases.retain(|_, renewed| renewed.elapsed() < RENEWAL);
@@ -74,7 +79,7 @@ impl Release {
                 });
             let mut patches = patches.buffer_unordered(PATCHES_AT_ONCE);
             while let Some(patched) = patches.next().await {
-                complaint.note(patched.as_ref().err());
+                failures.note(patched.as_ref().err());
                 leases.extend(patched.map(|name| (name, Instant::now())));
             }
         }

@@ -30,13 +30,13 @@ pub(super) type Reports = watch::Receiver<Report>;
 
 #[derive(Default)]
 pub(super) struct Report {
-    pub replicas: BTreeMap<String, Standing>,
+    pub replicas: BTreeMap<String, ReplicaStatus>,
     pub target_load: f64,
     pub drains: u64,
     pub step: Duration,
 }
 
-pub(super) struct Standing {
+pub(super) struct ReplicaStatus {
     pub is_out: bool,
     pub is_healthy: bool,
     pub load: Option<f64>,
@@ -48,12 +48,12 @@ impl Report {
         self.replicas.get(name).is_some_and(|replica| replica.is_out)
     }
 
-    /// Enough for the load of those in rotation, and one for each that is out, since an autoscaler
-    /// counts those too. `None`, on which it does nothing, if no load is known.
+    /// The number of replicas for the current load, plus the drained ones, which an autoscaler
+    /// counts too. Returns `None` if no load is known, and the autoscaler then changes nothing.
     fn needed(&self) -> Option<f64> {
         let (out, serving): (Vec<_>, Vec<_>) = self.replicas.values().partition(|it| it.is_out);
         let load = serving.iter().filter_map(|replica| replica.load).reduce(|a, b| a + b)?;
-        // Or a load of nothing would let it remove the last one in rotation.
+        // At zero load, the autoscaler must still keep one replica in rotation.
         Some((load / self.target_load).max(0.001) + out.len() as f64)
     }
 }
@@ -64,7 +64,7 @@ pub(super) async fn serve_metrics(listener: Listener, reports: Reports) -> Infal
 }
 
 async fn metrics(State(reports): State<Reports>) -> Response {
-    type Reading = fn(&Standing) -> Option<f64>;
+    type Reading = fn(&ReplicaStatus) -> Option<f64>;
     let (report, mut registry) = (reports.borrow(), Registry::with_prefix("cloister_fleet"));
     let gauges: [(_, _, Reading); 4] = [
         ("in_rotation", "Whether the replica is to get traffic", |it| Some(f64::from(!it.is_out))),
@@ -74,9 +74,9 @@ async fn metrics(State(reports): State<Reports>) -> Response {
     ];
     for (name, help, read) in gauges {
         let family = Family::<Labels, Gauge<f64, AtomicU64>>::default();
-        for (replica, standing) in &report.replicas {
+        for (replica, status) in &report.replicas {
             let labels = vec![("replica", label(replica))];
-            read(standing).inspect(|value| _ = family.get_or_create(&labels).set(*value));
+            read(status).inspect(|value| _ = family.get_or_create(&labels).set(*value));
         }
         registry.register(name, help, family);
     }
@@ -93,7 +93,8 @@ async fn metrics(State(reports): State<Reports>) -> Response {
     exposition::text(&registry)
 }
 
-/// It asks for no credentials: the number is on the metrics port too.
+/// Serves Kubernetes's custom metrics API. It asks for no credentials, since the same number is
+/// public on the metrics port.
 pub(super) async fn serve_api(listener: Listener, reports: Reports) -> Result<Infallible, Error> {
     let identity = TlsIdentity::self_signed("Cloister controller")?;
     let acceptor = Acceptor::new(&identity, false, &[cloister_net::HTTP_1])?;
@@ -136,15 +137,18 @@ async fn value(
 
 #[cfg(test)]
 mod tests {
-    use super::{Report, Standing};
+    use super::{ReplicaStatus, Report};
 
     #[test]
     fn replicas_that_are_out_are_made_up_for_and_unknown_load_is_not_zero() {
         let needed = |replicas: &[(bool, Option<f64>)]| {
-            let standing = |(number, &(is_out, load)): (usize, _)| {
-                (number.to_string(), Standing { is_out, is_healthy: true, load, paging_rate: None })
+            let status = |(number, &(is_out, load)): (usize, _)| {
+                (
+                    number.to_string(),
+                    ReplicaStatus { is_out, is_healthy: true, load, paging_rate: None },
+                )
             };
-            let replicas = replicas.iter().enumerate().map(standing).collect();
+            let replicas = replicas.iter().enumerate().map(status).collect();
             Report { replicas, target_load: 0.5, ..Report::default() }.needed()
         };
         assert_eq!(

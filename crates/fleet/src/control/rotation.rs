@@ -2,19 +2,21 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-/// In steps: the wait before the first probe, and the longest one.
+/// The steps that a drained replica waits before its first probe. The wait then doubles.
 const FIRST_WAIT: u32 = 10;
 const LONGEST_WAIT: u32 = 640;
 /// A replica that has been back for this many steps starts again from the first wait.
 const SETTLED: u32 = 60;
 
+/// When a replica is taken out of rotation.
 #[derive(Clone, Copy)]
 pub struct Rules {
-    /// Pages a second.
+    /// The highest acceptable paging rate, in pages a second.
     pub limit: f64,
-    /// In a row above the limit, to be taken out; or in a row without a rate, to be put back.
+    /// A replica is drained after this many samples in a row above the limit, and put back after
+    /// this many in a row without a rate.
     pub samples: u32,
-    /// Of healthy replicas in rotation.
+    /// The fewest healthy replicas to keep in rotation.
     pub minimum: usize,
 }
 
@@ -22,9 +24,9 @@ pub struct Rules {
 #[derive(Clone, Debug, Default)]
 pub struct Observation {
     pub is_healthy: bool,
-    /// Of its node.
+    /// The paging rate of its node.
     pub rate: Option<f64>,
-    /// The other enclaves there, if they can be seen.
+    /// The foreign enclaves on its node, if the monitor can see them.
     pub foreign: Option<BTreeSet<String>>,
 }
 
@@ -38,10 +40,10 @@ pub enum Move {
 }
 
 #[derive(Default)]
-pub struct Rotation(BTreeMap<String, Replica>);
+pub struct Rotation(BTreeMap<String, ReplicaState>);
 
 #[derive(Default)]
-struct Replica {
+struct ReplicaState {
     is_out: bool,
     /// Steps since it last moved.
     age: u32,
@@ -94,8 +96,9 @@ impl Rotation {
     }
 }
 
-impl Replica {
-    /// Gives the reason to put it back, if there is one. Less paging is none: draining causes that.
+impl ReplicaState {
+    /// Returns the reason to put the replica back, if there is one. Less paging is no reason,
+    /// because draining itself causes that.
     fn observe(&mut self, rules: Rules, now: &Observation) -> Option<Move> {
         let goes_on = if self.is_out {
             now.rate.is_none()
@@ -115,7 +118,7 @@ impl Replica {
                 self.blamed.extend(foreign.iter().cloned());
                 match foreign.len() {
                     0 => Some(Move::ForeignGone),
-                    // Those that are left may be harmless.
+                    // The enclaves that remain may be harmless.
                     left => (is_due && left < self.blamed.len()).then_some(Move::Probe),
                 }
             }

@@ -12,22 +12,22 @@ use tokio::sync::{Notify, watch};
 
 use super::{FunctionService, lock};
 
-/// For an instance's code and its connections.
-pub const ALLOWANCE: Bytes = Bytes(48 << 20);
-/// After its lifetime, for an instance to end by itself.
+/// The memory for an instance's code and connections, on top of its policy's limits.
+const INSTANCE_OVERHEAD: Bytes = Bytes(48 << 20);
+/// How long after its lifetime an instance is given to exit by itself.
 const GRACE: Duration = Duration::from_secs(2);
 
-pub(super) struct Live {
+pub(super) struct LiveInstance {
     pub running: Running,
     pub policy: Policy,
     starter: OwnerKey,
     end: Instant,
     stop: Arc<Notify>,
-    /// Closes when its memory is free again.
+    /// Closes when the instance's memory is free again.
     gone: watch::Receiver<()>,
 }
 
-impl Live {
+impl LiveInstance {
     pub fn concerns(&self, caller: OwnerKey) -> bool {
         self.starter == caller
             || self.policy.terms().parties.values().any(|party| party.key == Some(caller))
@@ -42,7 +42,7 @@ impl Live {
 }
 
 impl FunctionService {
-    /// `host` is the name by which the caller has reached this machine.
+    /// Starts an instance. `host` is the name by which the caller has reached this machine.
     pub(super) async fn start(
         self: Arc<Self>,
         Start { function: id, user }: Start,
@@ -67,22 +67,24 @@ impl FunctionService {
             .await?;
         let quota = ServicesPart::quota_for(bundle.iter().map(|(_, bytes)| bytes.len() as u64));
         let own = ServicesPart {
-            enclave: self.terms.enclave.clone(),
+            enclave: self.options.enclave.clone(),
             key: self.owner.public_key(),
             quota,
         };
         let policy = function.draft(&user, &own, compile_memory).map_err(Error::Invalid)?;
-        let (memory, lifetime) =
-            (Bytes(policy.terms().footprint().0 + ALLOWANCE.0), policy.terms().limits.lifetime);
-        if lifetime > self.terms.max_lifetime {
-            let most = self.terms.max_lifetime.as_secs();
+        let (memory, lifetime) = (
+            Bytes(policy.terms().footprint().0 + INSTANCE_OVERHEAD.0),
+            policy.terms().limits.lifetime,
+        );
+        if lifetime > self.options.max_lifetime {
+            let most = self.options.max_lifetime.as_secs();
             return Err(Error::Invalid(format!(
                 "an instance lives at most {most}s here; ask for a shorter lifetime"
             )));
         }
 
         let reservation = self.memory.reserve(memory).await?;
-        let mut launched = self.terms.launcher.launch(&policy, memory).await?;
+        let mut launched = self.options.launcher.launch(&policy, memory).await?;
         let session = Instance::attest(
             launched.url(),
             &policy,
@@ -113,7 +115,7 @@ impl FunctionService {
         let (answer, id) =
             (Running { policy: Some(policy.text().into()), ..running.clone() }, running.id.clone());
         let (stop, (is_there, gone)) = (Arc::new(Notify::new()), watch::channel(()));
-        let live = Live {
+        let live = LiveInstance {
             running,
             policy,
             starter,
@@ -151,7 +153,8 @@ impl FunctionService {
                 .any(|party| party.key == Some(caller) && party.stop);
             if live.starter != caller && !may_stop {
                 return Err(Error::Denied(
-                    "only who started it, or a party that the policy lets, can stop it".into(),
+                    "only the user who started it, or a party that the policy allows, can stop it"
+                        .into(),
                 ));
             }
             live.stop.notify_one();

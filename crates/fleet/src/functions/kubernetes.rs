@@ -20,34 +20,36 @@ use kube::{Api, Client, ResourceExt};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-use super::launcher::START_LIMIT;
-use crate::cluster::{self, Watched};
+use super::START_TIMEOUT;
+use crate::cluster::{self, PodWatcher};
 
 const SETTINGS: &str = "cloister/settings";
 const PORT: &str = "https";
 const MAX_CONNECTIONS: usize = 256;
 const POLL: Duration = Duration::from_millis(50);
 
-pub struct Jobs {
+/// Starts instances as Kubernetes Jobs, from a template.
+pub struct JobLauncher {
     client: Client,
     template: Job,
     /// The host to listen on, and the ports to pass connections on from.
     forwarding: Option<(String, RangeInclusive<u16>)>,
 }
 
-pub(super) struct Scheduled {
+pub(super) struct RunningJob {
     pub url: Endpoint,
     pub forwarded: Option<Endpoint>,
-    watched: Watched,
-    claim: Claim,
+    watched: PodWatcher,
+    guard: JobGuard,
     _forwarding: JoinSet<std::convert::Infallible>,
 }
 
-/// Deletes the Job when it is dropped, so also if a start is abandoned.
-struct Claim(Option<(Api<Job>, String)>);
+/// Deletes the Job when it is dropped, which also covers a start that is abandoned.
+struct JobGuard(Option<(Api<Job>, String)>);
 
-impl Jobs {
-    /// `template` is a Job in JSON.
+impl JobLauncher {
+    /// Reads `template`, a Job in JSON. `forwarding` is the host and the ports from which to
+    /// forward connections to the instances.
     pub async fn open(
         template: &Path,
         forwarding: Option<(String, RangeInclusive<u16>)>,
@@ -81,13 +83,13 @@ impl Jobs {
         settings: String,
         memory: Bytes,
         lifetime: Duration,
-    ) -> Result<Scheduled, String> {
+    ) -> Result<RunningJob, String> {
         let (listener, api) = (self.listen().await?, Api::default_namespaced(self.client.clone()));
         let job = self.job(settings, memory, lifetime);
-        let (name, claim) = (job.name_any(), Claim(Some((api.clone(), job.name_any()))));
+        let (name, guard) = (job.name_any(), JobGuard(Some((api.clone(), job.name_any()))));
         let which =
             watcher::Config::default().labels(&format!("batch.kubernetes.io/job-name={name}"));
-        let watched = Watched::new(self.client.clone(), which);
+        let watched = PodWatcher::new(self.client.clone(), which);
         let ready = async {
             api.create(&PostParams::default(), &job).await.map_err(|error| error.to_string())?;
             loop {
@@ -96,7 +98,7 @@ impl Jobs {
                 if cluster::has_ended(&pod) {
                     return Err(format!("its pod has ended{}", trouble(&pod)));
                 }
-                // Sooner than a probe would tell.
+                // Connecting finds out sooner than a readiness probe would.
                 if let Some(address) = cluster::address(&pod, PORT)
                     && let Ok(Ok(_)) = timeout(20 * POLL, connect(address)).await
                 {
@@ -104,11 +106,11 @@ impl Jobs {
                 }
             }
         };
-        let address = timeout(START_LIMIT, ready).await.unwrap_or_else(|_| {
+        let address = timeout(START_TIMEOUT, ready).await.unwrap_or_else(|_| {
             let pod = watched.pods.state().pop();
             let why =
                 pod.map_or(": the Job has no pod; see its events".into(), |pod| trouble(&pod));
-            Err(format!("{name} was not ready within {START_LIMIT:?}{why}"))
+            Err(format!("{name} was not ready within {START_TIMEOUT:?}{why}"))
         })?;
 
         let (mut forwarding, forwarded) = (
@@ -127,7 +129,7 @@ impl Jobs {
             ));
         }
         let url = address.to_string().parse()?;
-        Ok(Scheduled { url, forwarded, watched, claim, _forwarding: forwarding })
+        Ok(RunningJob { url, forwarded, watched, guard, _forwarding: forwarding })
     }
 
     fn job(&self, settings: String, memory: Bytes, lifetime: Duration) -> Job {
@@ -137,7 +139,7 @@ impl Jobs {
         let spec = job.spec.get_or_insert_default();
         // A second pod would be a second run. The deadline ends it even if this service is gone.
         (spec.backoff_limit, spec.active_deadline_seconds) =
-            (Some(0), (lifetime + START_LIMIT).as_secs().try_into().ok());
+            (Some(0), (lifetime + START_TIMEOUT).as_secs().try_into().ok());
         spec.ttl_seconds_after_finished.get_or_insert(60);
         let pod = spec.template.metadata.get_or_insert_default();
         pod.annotations.get_or_insert_default().insert(SETTINGS.into(), settings);
@@ -162,7 +164,7 @@ impl Jobs {
     }
 }
 
-impl Scheduled {
+impl RunningJob {
     pub async fn ended(&self) {
         while self.watched.pods.state().iter().any(|pod| !cluster::has_ended(pod)) {
             sleep(10 * POLL).await;
@@ -170,11 +172,11 @@ impl Scheduled {
     }
 
     pub async fn end(mut self) {
-        self.claim.delete().await;
+        self.guard.delete().await;
     }
 }
 
-impl Claim {
+impl JobGuard {
     fn delete(&mut self) -> impl Future<Output = ()> + use<> {
         let claimed = self.0.take();
         async move {
@@ -188,7 +190,7 @@ impl Claim {
     }
 }
 
-impl Drop for Claim {
+impl Drop for JobGuard {
     fn drop(&mut self) {
         if let Ok(runtime) = tokio::runtime::Handle::try_current() {
             runtime.spawn(self.delete());
@@ -200,7 +202,7 @@ async fn connect(address: SocketAddr) -> std::io::Result<cloister_net::Stream> {
     Network::Direct.connect(&address.ip().to_string(), address.port()).await
 }
 
-/// What the scheduler or the kubelet says is wrong, after a colon.
+/// Returns the scheduler's or the kubelet's complaint with a colon in front, or an empty string.
 fn trouble(pod: &Pod) -> String {
     let unscheduled = cluster::condition(pod, "PodScheduled").and_then(|it| it.message.clone());
     let containers =

@@ -1,34 +1,36 @@
 //! Starting an instance, as a process or as a Kubernetes Job.
 
 use std::ffi::OsString;
-use std::time::Duration;
 
 use cloister_graph::Bytes;
 use cloister_net::Endpoint;
 use cloister_protocol::job::{Error, Policy};
 
-use super::kubernetes::{Jobs, Scheduled};
+use super::kubernetes::{JobLauncher, RunningJob};
 use super::process::Process;
 
-/// An enclave of SGX1 takes seconds for each GiB, and a node may have to pull the image.
-pub(super) const START_LIMIT: Duration = Duration::from_secs(120);
-
+/// Starts instances.
 pub struct Launcher {
-    pub means: Means,
-    /// An instance is given its policy; or with these, the settings of `cloister-enclave`.
+    /// What an instance is started as.
+    pub method: LaunchMethod,
+    /// If present, an instance gets a settings file for `cloister-enclave`, with these entries and
+    /// its policy. Otherwise it gets the bare policy.
     pub settings: Option<Vec<(&'static str, String)>>,
 }
 
-pub enum Means {
-    /// It gets a file as one more argument, and prints a line of JSON with the instance's `url`.
+/// What an instance is started as.
+pub enum LaunchMethod {
+    /// A command line. The file's path is appended to it, and the command must print a line of JSON
+    /// with the instance's `url`.
     Command(Vec<OsString>),
-    Kubernetes(Box<Jobs>),
+    /// A Kubernetes Job.
+    Kubernetes(Box<JobLauncher>),
 }
 
 /// Dropping it ends the instance.
 pub(super) enum Launched {
     Process(Box<Process>),
-    Job(Box<Scheduled>),
+    Job(Box<RunningJob>),
 }
 
 impl Launcher {
@@ -40,11 +42,11 @@ impl Launcher {
                 .chain([("job", policy.text())]);
             toml_edit::DocumentMut::from(toml_edit::Table::from_iter(entries)).to_string()
         });
-        let launched = match &self.means {
-            Means::Command(command) => {
+        let launched = match &self.method {
+            LaunchMethod::Command(command) => {
                 Process::start(command, &text).await.map(Box::new).map(Launched::Process)
             }
-            Means::Kubernetes(jobs) => jobs
+            LaunchMethod::Kubernetes(jobs) => jobs
                 .start(text, memory, policy.terms().limits.lifetime)
                 .await
                 .map(Box::new)
@@ -55,7 +57,7 @@ impl Launcher {
 }
 
 impl Launched {
-    /// For the service.
+    /// The URL at which the function service reaches the instance.
     pub fn url(&self) -> &Endpoint {
         match self {
             Self::Process(process) => &process.url,
@@ -63,7 +65,7 @@ impl Launched {
         }
     }
 
-    /// For the parties.
+    /// The URL at which the parties reach it.
     pub fn public_url(&self) -> &Endpoint {
         match self {
             Self::Process(process) => &process.url,
@@ -78,7 +80,8 @@ impl Launched {
         }
     }
 
-    /// Returns once its memory is free, or is Kubernetes's to account for.
+    /// Stops the instance. Returns once its memory is free, or once Kubernetes has been told to
+    /// free it.
     pub async fn end(self) {
         match self {
             Self::Process(mut process) => drop(process.child.kill().await),

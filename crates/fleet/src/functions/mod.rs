@@ -1,6 +1,7 @@
 //! The function service: a registry, and instances under one node's memory budget.
 //!
-//! It is the host's. Its checks keep order, and no party's secret depends on them.
+//! The host runs it. Its access checks only protect the host's resources: no party's secret depends
+//! on them.
 
 mod budget;
 mod instances;
@@ -32,55 +33,64 @@ use cloister_protocol::job::function::api::{
 };
 use cloister_protocol::{Owner, OwnerKey};
 use cloister_vault::Key;
-use instances::Live;
+use instances::LiveInstance;
 use registry::Registry;
 use serde::de::DeserializeOwned;
 
 use crate::lock;
 
-pub use instances::ALLOWANCE;
-pub use kubernetes::Jobs;
-pub use launcher::{Launcher, Means};
+pub use kubernetes::JobLauncher;
+pub use launcher::{LaunchMethod, Launcher};
 
 const MAX_CONNECTIONS: usize = 1024;
+/// How long an instance may take to start. An SGX1 enclave takes seconds for each GiB, and a node
+/// may have to pull the image.
+const START_TIMEOUT: Duration = Duration::from_secs(120);
 const READ_LIMIT: Duration = Duration::from_secs(300);
 
-/// What the operator chooses.
-pub struct Terms {
-    /// They may list, and start instances.
+/// The operator's settings for a function service.
+pub struct FunctionServiceOptions {
+    /// The keys that may list functions and start instances.
     pub users: Vec<OwnerKey>,
-    /// They may also register.
+    /// The keys that may also register functions.
     pub publishers: Vec<OwnerKey>,
-    /// What the launcher starts.
+    /// The `[enclave]` section of each drafted policy. It must accept what the launcher starts.
     pub enclave: cloister_attest::Policy,
+    /// How instances are started.
     pub launcher: Launcher,
+    /// The memory budget of all instances together.
     pub memory: Bytes,
     /// How long a start waits for memory.
-    pub patience: Duration,
+    pub max_wait: Duration,
+    /// The longest lifetime that an instance may have.
     pub max_lifetime: Duration,
 }
 
+/// Stores functions, and starts instances of them on demand.
 pub struct FunctionService {
-    terms: Terms,
+    options: FunctionServiceOptions,
     registry: Mutex<Registry>,
     memory: MemoryBudget,
-    instances: Mutex<BTreeMap<String, Live>>,
-    /// A party to each instance, who may put in the pinned files. It lasts as long as they do.
+    instances: Mutex<BTreeMap<String, LiveInstance>>,
+    /// The service's own key, with which it uploads a function's pinned files as a party to each
+    /// instance. It is never stored, since instances do not outlive the service.
     owner: Owner,
     acceptor: Acceptor,
 }
 
+/// The service, and the key that the connection's client certificate proves.
 #[derive(Clone)]
-struct Visit(Arc<FunctionService>, Option<OwnerKey>);
+struct ConnectionState(Arc<FunctionService>, Option<OwnerKey>);
 
 /// A caller whom the operator has named.
 struct User(OwnerKey);
 
 impl FunctionService {
-    pub fn open(registry: &Path, terms: Terms) -> Result<Self, Error> {
+    /// Opens the registry in the given folder, and locks it.
+    pub fn open(registry: &Path, options: FunctionServiceOptions) -> Result<Self, Error> {
         Ok(Self {
             registry: Mutex::new(Registry::open(registry).map_err(cloister_protocol::Error::from)?),
-            memory: MemoryBudget::new(terms.memory, terms.patience),
+            memory: MemoryBudget::new(options.memory, options.max_wait),
             instances: Mutex::default(),
             owner: Owner::new(Key::generate()),
             acceptor: Acceptor::new(
@@ -88,7 +98,7 @@ impl FunctionService {
                 true,
                 &[cloister_net::HTTP_1],
             )?,
-            terms,
+            options,
         })
     }
 
@@ -103,7 +113,7 @@ impl FunctionService {
                     .open_with(socket, cloister_protocol::certificates::owner_key)
                     .await
                 {
-                    cloister_net::answer(stream, router(Visit(service, key))).await;
+                    cloister_net::answer(stream, router(ConnectionState(service, key))).await;
                 }
             }
         })
@@ -120,21 +130,24 @@ impl FunctionService {
     }
 }
 
-fn router(visit: Visit) -> Router {
+fn router(state: ConnectionState) -> Router {
     Router::new()
         .route(FUNCTIONS, get(list).post(register))
         .route(&format!("{FUNCTIONS}/{{name}}"), get(show))
         .route(&format!("{FUNCTIONS}/{{name}}/remove"), post(remove))
         .route(INSTANCES, get(instances).post(start))
         .route(&format!("{INSTANCES}/{{id}}/stop"), post(stop))
-        .with_state(visit)
+        .with_state(state)
 }
 
-impl FromRequestParts<Visit> for User {
+impl FromRequestParts<ConnectionState> for User {
     type Rejection = Error;
 
-    async fn from_request_parts(_: &mut Parts, Visit(service, key): &Visit) -> Result<Self, Error> {
-        let Terms { users, publishers, .. } = &service.terms;
+    async fn from_request_parts(
+        _: &mut Parts,
+        ConnectionState(service, key): &ConnectionState,
+    ) -> Result<Self, Error> {
+        let FunctionServiceOptions { users, publishers, .. } = &service.options;
         let key = key.filter(|key| users.contains(key) || publishers.contains(key));
         key.map(Self).ok_or_else(|| Error::Denied("the caller is not a user of this service; its operator can add the key with --user".into()))
     }
@@ -151,12 +164,15 @@ async fn read<T: DeserializeOwned>(body: Body, most: usize) -> Result<T, Error> 
         .map_err(|error| Error::Invalid(format!("the request is wrong: {error}")))
 }
 
-async fn list(State(Visit(service, _)): State<Visit>, _: User) -> Result<Json<Vec<Listed>>, Error> {
+async fn list(
+    State(ConnectionState(service, _)): State<ConnectionState>,
+    _: User,
+) -> Result<Json<Vec<Listed>>, Error> {
     service.with_registry(|registry| Ok(registry.list())).await.map(Json)
 }
 
 async fn show(
-    State(Visit(service, _)): State<Visit>,
+    State(ConnectionState(service, _)): State<ConnectionState>,
     _: User,
     Name(name): Name<String>,
 ) -> Result<Json<Listed>, Error> {
@@ -165,10 +181,10 @@ async fn show(
 }
 
 async fn register(
-    State(Visit(service, key)): State<Visit>,
+    State(ConnectionState(service, key)): State<ConnectionState>,
     mut body: Body,
 ) -> Result<Json<Listed>, Error> {
-    let Some(publisher) = key.filter(|key| service.terms.publishers.contains(key)) else {
+    let Some(publisher) = key.filter(|key| service.options.publishers.contains(key)) else {
         // A client that is still sending would see a broken connection, and not the refusal.
         let _ = tokio::time::timeout(Duration::from_secs(10), async {
             while let Some(Ok(_)) = http_body_util::BodyExt::frame(&mut body).await {}
@@ -192,25 +208,28 @@ async fn register(
 }
 
 async fn remove(
-    State(Visit(service, _)): State<Visit>,
+    State(ConnectionState(service, _)): State<ConnectionState>,
     User(key): User,
     Name(name): Name<String>,
 ) -> Result<Json<Listed>, Error> {
     service.with_registry(move |registry| registry.remove(&name, key)).await.map(Json)
 }
 
-async fn instances(State(Visit(service, _)): State<Visit>, User(key): User) -> Json<Vec<Running>> {
+async fn instances(
+    State(ConnectionState(service, _)): State<ConnectionState>,
+    User(key): User,
+) -> Json<Vec<Running>> {
     Json(
         lock(&service.instances)
             .values()
             .filter(|live| live.concerns(key))
-            .map(Live::describe)
+            .map(LiveInstance::describe)
             .collect(),
     )
 }
 
 async fn start(
-    State(Visit(service, _)): State<Visit>,
+    State(ConnectionState(service, _)): State<ConnectionState>,
     User(key): User,
     headers: HeaderMap,
     body: Body,
@@ -220,7 +239,7 @@ async fn start(
 }
 
 async fn stop(
-    State(Visit(service, _)): State<Visit>,
+    State(ConnectionState(service, _)): State<ConnectionState>,
     User(key): User,
     Name(id): Name<String>,
 ) -> Result<Json<Running>, Error> {

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::process::{Child, ChildStdin, Command};
 
-use super::launcher::START_LIMIT;
+use super::START_TIMEOUT;
 
 /// Dropping it kills the instance.
 pub(super) struct Process {
@@ -37,7 +37,7 @@ impl Process {
         let (mut child, _file) = spawn().map_err(|error| error.to_string())?;
         let (mut output, mut line) =
             (BufReader::new(child.stdout.take().expect("it is piped").take(4096)), String::new());
-        let _ = tokio::time::timeout(START_LIMIT, output.read_line(&mut line)).await;
+        let _ = tokio::time::timeout(START_TIMEOUT, output.read_line(&mut line)).await;
         let Announcement { url } =
             serde_json::from_str(&line).map_err(|_| "the service's log says why")?;
         Ok(Self { url, _input: child.stdin.take(), child })

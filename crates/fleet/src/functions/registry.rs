@@ -21,12 +21,12 @@ const MAX_FUNCTIONS: usize = 10_000;
 pub(super) struct Registry {
     records: PathBuf,
     files: PathBuf,
-    functions: BTreeMap<String, Published>,
+    functions: BTreeMap<String, RegisteredFunction>,
     _lock: File,
 }
 
 #[derive(Clone)]
-pub(super) struct Published {
+pub(super) struct RegisteredFunction {
     pub function: Function,
     publisher: OwnerKey,
 }
@@ -38,7 +38,7 @@ struct Record {
     text: String,
 }
 
-impl Published {
+impl RegisteredFunction {
     pub fn listed(&self) -> Listed {
         Listed {
             function: self.function.id(),
@@ -86,7 +86,7 @@ impl Registry {
         for entry in fs::read_dir(&records).map_err(VaultError::io("read", &records))? {
             let path = entry.map_err(VaultError::io("read", &records))?.path();
             if path.extension().is_some_and(|ending| ending == "json") {
-                let published = Published::read(&path)?;
+                let published = RegisteredFunction::read(&path)?;
                 functions.insert(published.function.terms().name.clone(), published);
             }
         }
@@ -94,10 +94,10 @@ impl Registry {
     }
 
     pub fn list(&self) -> Vec<Listed> {
-        self.functions.values().map(Published::listed).collect()
+        self.functions.values().map(RegisteredFunction::listed).collect()
     }
 
-    pub fn get(&self, name: &str) -> Result<&Published, Error> {
+    pub fn get(&self, name: &str) -> Result<&RegisteredFunction, Error> {
         self.functions.get(name).ok_or_else(|| {
             Error::Absent(format!(
                 "there is no function {name:?}; `cloister functions list` shows them"
@@ -105,7 +105,7 @@ impl Registry {
         })
     }
 
-    /// It replaces the publisher's own function of that name.
+    /// Adds a function, replacing the same publisher's function of that name.
     pub fn add(
         &mut self,
         function: Function,
@@ -147,7 +147,7 @@ impl Registry {
             format!("{:#}\n", serde_json::json!(record)).as_bytes(),
         )
         .map_err(failed)?;
-        self.functions.insert(name.clone(), Published { function, publisher });
+        self.functions.insert(name.clone(), RegisteredFunction { function, publisher });
         self.sweep();
         Ok(self.functions[&name].listed())
     }
@@ -161,7 +161,7 @@ impl Registry {
         Ok(published.listed())
     }
 
-    /// The instance checks their digests.
+    /// Reads a function's pinned files. The instance checks their digests.
     pub fn bundle(&self, function: &Function) -> Result<Vec<(JobPath, Bytes)>, Error> {
         let read = |(place, digest): (JobPath, Sha256)| {
             let path = self.files.join(digest.to_string());
@@ -177,6 +177,7 @@ impl Registry {
         self.records.join(format!("{name}.json"))
     }
 
+    /// Removes the files that no function pins.
     fn sweep(&self) {
         let pinned = self
             .functions
@@ -195,7 +196,7 @@ impl Registry {
     }
 }
 
-fn check_publisher(published: &Published, caller: OwnerKey) -> Result<(), Error> {
+fn check_publisher(published: &RegisteredFunction, caller: OwnerKey) -> Result<(), Error> {
     let name = &published.function.terms().name;
     if published.publisher == caller {
         Ok(())

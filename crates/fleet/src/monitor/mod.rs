@@ -26,41 +26,51 @@ use crate::lock;
 
 pub use sources::Sources;
 
+/// The time between samples.
 pub const PERIOD: Duration = Duration::from_secs(1);
 pub(crate) const SAMPLE: &str = "/sample";
 
-/// What is not known is `None`, never zero, and `missing` says why.
+/// One reading of a node's EPC. An unknown value is `None`, never zero.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Sample {
+    /// The driver that was read: `mainline`, `fortanix` or `emulated`.
     pub source: Option<String>,
+    /// The EPC's size.
     pub epc_bytes: Option<u64>,
-    /// Pages that were brought back in, since some time before.
+    /// A running count of the pages that were brought back into the EPC.
     pub paged_in: Option<u64>,
-    /// The same in each second, since the sample before.
+    /// Pages brought back in each second, since the previous sample.
     pub paging_rate: Option<f64>,
+    /// The enclaves on the node.
     pub enclaves: Option<Vec<Enclave>>,
+    /// Why the unknown values are unknown.
     pub missing: Vec<String>,
 }
 
+/// A process that has an enclave.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Enclave {
+    /// Its process ID.
     pub pid: u32,
+    /// Its command name, or its role in the emulated EPC.
     pub name: String,
-    /// A pod's UID; or in the emulated EPC the host name, which in a pod is the pod's name.
+    /// Its pod's UID. In the emulated EPC it is the host name, which in a pod is the pod's name.
     pub pod: Option<String>,
+    /// How many of its pages are in the EPC.
     pub resident_pages: Option<u64>,
 }
 
 type Latest = Arc<Mutex<(Instant, Sample)>>;
 
 impl Sample {
-    /// From the monitor at `url`.
-    pub async fn fetch(web: &HttpClient, url: &str) -> Result<Self, Error> {
-        exposition::ask(web, Method::GET, &http_url(url, SAMPLE)?).await
+    /// Fetches the latest sample from the monitor at `url`.
+    pub async fn fetch(http: &HttpClient, url: &str) -> Result<Self, Error> {
+        exposition::ask(http, Method::GET, &http_url(url, SAMPLE)?).await
     }
 
-    /// A count that has fallen has started again, which says nothing about the rate.
-    pub fn after(self, before: &Self, time: Duration) -> Self {
+    /// Computes the paging rate since `before`. A count that has fallen was reset, and gives no
+    /// rate.
+    fn with_rate_since(self, before: &Self, time: Duration) -> Self {
         let counts = self.paged_in.zip(before.paged_in).filter(|_| self.source == before.source);
         let pages = counts.and_then(|(now, then)| now.checked_sub(then));
         Self { paging_rate: pages.map(|pages| pages as f64 / time.as_secs_f64()), ..self }
@@ -77,7 +87,7 @@ pub async fn serve(mut sources: Sources, listener: Listener) -> Infallible {
             let (then, before) = &mut *lock(&latest);
             let is_new = |gap: &&String| !before.missing.contains(gap);
             sample.missing.iter().filter(is_new).for_each(|gap| tracing::warn!("{gap}"));
-            (*then, *before) = (now, sample.after(before, now - *then));
+            (*then, *before) = (now, sample.with_rate_since(before, now - *then));
         }
     };
     take();

@@ -1,4 +1,4 @@
-//! What each driver tells of the EPC.
+//! Reads the EPC's state from each kind of SGX driver, or from an emulated EPC.
 
 use std::collections::HashMap;
 use std::fs;
@@ -11,6 +11,7 @@ use super::{Enclave, Sample};
 
 const PAGE_BYTES: u64 = 4096;
 
+/// Where the monitor takes its samples from.
 #[derive(Default)]
 pub struct Sources {
     /// Where the node's /proc and /sys are.
@@ -18,14 +19,17 @@ pub struct Sources {
     sys: PathBuf,
     /// The file of an emulated EPC, which is then the only source.
     emulated: Option<PathBuf>,
-    /// The processes whose page faults stand in for the paging that the mainline driver keeps quiet
-    /// about, by name.
+    /// The names of the processes whose page faults are used to estimate paging, which the mainline
+    /// driver does not count.
     faulting: Vec<String>,
-    /// Each one's count when it was last read, and the sum of all increases.
+    /// Each such process's fault count at the last sample, and the sum of all increases.
     faults: (HashMap<u32, u64>, u64),
 }
 
 impl Sources {
+    /// `proc` and `sys` are the node's `/proc` and `/sys`, and `emulated` is an emulated EPC's
+    /// file. The page faults of the processes named in `faulting` stand in for the mainline
+    /// driver's paging.
     pub fn new(
         proc: PathBuf,
         sys: PathBuf,
@@ -35,7 +39,7 @@ impl Sources {
         Self { proc, sys, emulated, faulting, ..Self::default() }
     }
 
-    pub fn read(&mut self) -> Sample {
+    pub(super) fn read(&mut self) -> Sample {
         let read = match &self.emulated {
             Some(node) => emulated(node),
             None if self.proc.join("sgx_stats").exists() => self.fortanix(),
@@ -124,7 +128,8 @@ impl Sources {
         (!before.is_empty()).then_some(*sum)
     }
 
-    /// `None` unless every process can be looked at.
+    /// Lists the processes that map the SGX device. Returns `None` unless every process can be
+    /// inspected.
     fn mapping_the_device(&self) -> Option<Vec<Enclave>> {
         let mut enclaves = Vec::new();
         for pid in self.processes()? {

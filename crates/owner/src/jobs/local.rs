@@ -1,9 +1,9 @@
-//! A job on the files of one folder, which stands for its root.
+//! Runs a job on this machine, with a folder as the root of its file system.
 
 use std::io::{Read, Write};
 use std::path::Path;
 
-use cloister_client::jobs::{Report, destination, files_in, only, place};
+use cloister_client::jobs::{ProgramExit, choose_program, destination, files_in, parse_path};
 use cloister_engine::isa_from_env;
 use cloister_jobs::{Bounds, Job, LocalJob};
 use cloister_protocol::job::Policy;
@@ -17,13 +17,16 @@ use crate::Error;
 
 const PIECE_BYTES: usize = 64 << 10;
 
+/// The result of a local run.
 #[derive(Serialize)]
 pub struct LocalRun {
-    pub programs: Vec<Report>,
-    /// Those that were written into the folder.
+    /// How each program ended.
+    pub programs: Vec<ProgramExit>,
+    /// The files that were written into the folder.
     pub files: Vec<Entry>,
 }
 
+/// Runs the program or pipeline `name`, or the only one, on behalf of every party.
 pub fn run(policy: Policy, folder: &Path, name: Option<&str>) -> Result<LocalRun, Error> {
     if !folder.is_dir() {
         return Err(Error::input(format!(
@@ -32,8 +35,9 @@ pub fn run(policy: Policy, folder: &Path, name: Option<&str>) -> Result<LocalRun
         )));
     }
     let job = LocalJob(Job::new(policy, Bounds::Guarded, isa_from_env().map_err(Error::input)?)?);
-    let (terms, mut buffer, root) = (job.0.policy().terms(), vec![0; PIECE_BYTES], place("/")?);
-    let name = only(name, terms.parties.values().flat_map(|party| &party.run))?;
+    let (terms, mut buffer, root) =
+        (job.0.policy().terms(), vec![0; PIECE_BYTES], parse_path("/")?);
+    let name = choose_program(name, terms.parties.values().flat_map(|party| &party.run))?;
     for (to, path) in inputs(terms, folder)? {
         let Some(upload) = job.put(to) else { continue };
         let (mut upload, mut file) = (upload?, open_regular(&path)?);
@@ -44,9 +48,9 @@ pub fn run(policy: Policy, folder: &Path, name: Option<&str>) -> Result<LocalRun
     }
     let exits = job
         .run(name)
-        .map_err(|error| Error::from(error).after(format_args!("in {}", folder.display())))?;
+        .map_err(|error| Error::from(error).context(format_args!("in {}", folder.display())))?;
 
-    // An earlier run's would pass for this one's.
+    // Records from an earlier run could be mistaken for this run's.
     for (program, _) in terms.programs_of(name) {
         for record in ["stdout", "stderr", "exit"] {
             let _ =
@@ -64,12 +68,12 @@ pub fn run(policy: Policy, folder: &Path, name: Option<&str>) -> Result<LocalRun
         files.push(Entry { path: from.into(), bytes: result.len });
     }
     Ok(LocalRun {
-        programs: exits.into_iter().map(|(program, exit)| Report { program, exit }).collect(),
+        programs: exits.into_iter().map(|(program, exit)| ProgramExit { program, exit }).collect(),
         files,
     })
 }
 
-/// Nothing else in the folder is opened.
+/// Lists the files in `folder` that some party may write. No other file is opened.
 fn inputs(terms: &PolicySpec, folder: &Path) -> Result<Vec<(JobPath, std::path::PathBuf)>, Error> {
     let mut files = Vec::new();
     for to in terms.parties.values().flat_map(|party| party.write.iter()) {

@@ -9,10 +9,10 @@ use cloister_vault::file::Output;
 use cloister_vault::{Access, Error as VaultError, KeyFile, Kind, open_regular};
 
 use crate::Error;
-use crate::local::{Sealed, check_distinct, key_path, key_under};
+use crate::local::{SealedFile, check_distinct, key_path, load_key};
 
 /// Seals any file, for a job's native module to open.
-pub fn seal(source: &Path, output: Option<&Path>, key: Option<&Path>) -> Result<Sealed, Error> {
+pub fn seal(source: &Path, output: Option<&Path>, key: Option<&Path>) -> Result<SealedFile, Error> {
     let (file, path) = (
         open_regular(source)?,
         output.map_or_else(|| source.with_extension("sealed"), Path::to_owned),
@@ -23,11 +23,12 @@ pub fn seal(source: &Path, output: Option<&Path>, key: Option<&Path>) -> Result<
     Output::Sealed(Kind::File).check(&path)?;
     let (key, key_is_new) = KeyFile::Sealing.load_or_create(&key_path)?;
     cloister_vault::file::seal(file, source, &key, &path)?;
-    Ok(Sealed { path, key_path, key_is_new, weights: cloister_graph::Bytes(len as usize) })
+    Ok(SealedFile { path, key_path, key_is_new, weights: cloister_graph::Bytes(len as usize) })
 }
 
+/// Decrypts a file that [`seal`] wrote.
 pub fn unseal(sealed: &Path, key: Option<&Path>, output: &Path) -> Result<(), Error> {
-    let key = key_under(sealed, key, ("file", "--key"))?;
+    let key = load_key(sealed, key, ("file", "--key"))?;
     check_distinct(output, sealed)?;
     let mut file = Output::Any.create(output, Access::Owner)?;
     cloister_vault::file::unseal(

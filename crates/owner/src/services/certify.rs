@@ -1,24 +1,23 @@
 //! Having the key service certify a job's instances, for clients that cannot attest.
 
 use cloister_attest::ImageRole;
+use cloister_client::jobs::JobTrust;
 use cloister_protocol::job::Policy;
 use cloister_protocol::{Deployment, Description};
 
-use super::{Manner, OwnerClient, Settings};
+use super::{ChangeOptions, OwnerClient, ServiceSettings};
 use crate::Error;
 
 impl OwnerClient {
-    /// The service's authority then signs for instances of this policy alone.
+    /// Deploys a service whose CA issues certificates only to instances of `policy`.
     pub async fn certify(
         &self,
         name: &str,
         policy: &Policy,
-        settings: &Settings,
+        settings: &ServiceSettings,
     ) -> Result<Description, Error> {
         let id = self.own(name)?;
-        let trusted = self.trust.policy_for(ImageRole::Job);
-        let floor = cloister_client::jobs::check_trust(&trusted, policy)
-            .map_err(|error| self.trust.explain(error))?;
+        let floor = JobTrust::from(&self.trust).check(policy)?;
         let edit = |next: &mut Deployment| {
             if !next.models.is_empty() {
                 return Err(Error::input(format!("{id} has models; take another name")));
@@ -29,6 +28,6 @@ impl OwnerClient {
             next.certificate_age = policy.terms().limits.lifetime.as_secs().max(60);
             self.apply(settings, next)
         };
-        self.change(&id, Manner { keys: Some(&[]), ..Manner::default() }, edit).await
+        self.change(&id, ChangeOptions { keys: Some(&[]), ..ChangeOptions::default() }, edit).await
     }
 }

@@ -1,9 +1,10 @@
-//! One change to a service: read the deployment, edit it, sign it as the next version, and note it.
+//! Makes one change to a service: reads the deployment, edits it, signs it as the next version, and
+//! records it locally.
 
 use std::time::{Duration, Instant};
 
 use cloister_attest::{Floor, ImageRole, Policy};
-use cloister_client::{Kind, Lookup, SeenDeployment, Trust};
+use cloister_client::{ErrorKind, Lookup, SeenDeployment, Trust};
 use cloister_net::jittered;
 use cloister_protocol::{
     AttestedKeyService, Callers, Change, Deployment, Description, Error as KeysError, Identity,
@@ -14,37 +15,41 @@ use cloister_vault::{Digest, FileKey};
 use super::{OwnerClient, Recovery};
 use crate::Error;
 
-/// How long a change is tried while others come first, or while replicas fail.
-const PATIENCE: Duration = Duration::from_secs(20);
+/// How long a change is retried after conflicts with other changes, or after replicas fail.
+const RETRY_PERIOD: Duration = Duration::from_secs(20);
 
 #[derive(Clone, Copy, Default)]
-pub(super) struct Manner<'a> {
-    /// Only a change that says what the service is, with all its keys, can make one or bring one back.
+pub(super) struct ChangeOptions<'a> {
+    /// The keys of all the service's files. Only a change that has them can create or restore a
+    /// service.
     pub keys: Option<&'a [(Digest, FileKey)]>,
+    /// Whether the service gets a new CA.
     pub identity: Identity,
-    /// Goes on from the newest deployment that was seen, whatever the key service has.
+    /// Whether to continue from the newest deployment seen here, whatever the key service has.
     pub anew: bool,
 }
 
-/// What the trust file notes of the key service: its identity, and the floor.
+/// What the trust file records of the key service: its identity and its floor.
 type Pin = (KeyServiceId, Floor);
 
 impl OwnerClient {
-    /// `edit` runs again if another change came first, or if the outcome is unknown. It may then
-    /// find its own work.
+    /// Applies `edit` and deploys the result. `edit` runs again if another change came first or the
+    /// outcome is unknown, so it must accept a deployment that it has already edited.
     pub(super) async fn change(
         &self,
         id: &ServiceId,
-        manner: Manner<'_>,
+        options: ChangeOptions<'_>,
         mut edit: impl FnMut(&mut Deployment) -> Result<(), Error>,
     ) -> Result<Description, Error> {
         let (started, mut pause, mut sent) = (Instant::now(), Duration::from_millis(20), None);
         loop {
-            match self.attempt(id, manner, &mut edit, &mut sent).await {
-                Ok((sighting, pin)) => return self.note(sighting, pin),
-                Err(error) if error.kind != Kind::Network || sent.is_none() => return Err(error),
-                Err(error) if started.elapsed() > PATIENCE => {
-                    return Err(error.after("the change may or may not have been made"));
+            match self.attempt(id, options, &mut edit, &mut sent).await {
+                Ok((record, pin)) => return self.note(record, pin),
+                Err(error) if error.kind() != ErrorKind::Network || sent.is_none() => {
+                    return Err(error);
+                }
+                Err(error) if started.elapsed() > RETRY_PERIOD => {
+                    return Err(error.context("the change may or may not have been made"));
                 }
                 Err(_) => tokio::time::sleep(jittered(pause)).await,
             }
@@ -55,96 +60,100 @@ impl OwnerClient {
     async fn attempt(
         &self,
         id: &ServiceId,
-        manner: Manner<'_>,
+        options: ChangeOptions<'_>,
         edit: &mut impl FnMut(&mut Deployment) -> Result<(), Error>,
         sent: &mut Option<Deployment>,
     ) -> Result<(SeenDeployment, Pin), Error> {
-        let (mut lookup, is_recovery) = self.look_up(id, manner).await?;
-        // A revocation must not wait for this, and makes no secret.
-        if manner.keys.is_some() || manner.identity == Identity::New {
+        let (mut lookup, is_recovery) = self.look_up(id, options).await?;
+        // Raise the floor before any new secret is stored. A revocation must not wait for that.
+        if options.keys.is_some() || options.identity == Identity::New {
             lookup.keys = self.trust.with_current_floor(lookup.keys).await?;
         }
         let floor =
             (lookup.entry == lookup.keys.identity()).then(|| lookup.keys.join_policy().floor());
         let pin = (lookup.entry, floor.unwrap_or_default());
-        // Another's rotation would look the same, so a rotation is made again.
+        // Someone else's rotation would look the same as ours, so a rotation is always repeated.
         let is_done = |found: &mut Description| {
-            Some(&found.deployment) == sent.as_ref() && manner.identity != Identity::New
+            Some(&found.deployment) == sent.as_ref() && options.identity != Identity::New
         };
         if let Some(done) = lookup.found.take_if(is_done) {
             return Ok((SeenDeployment::new(done, &lookup.keys), pin));
         }
         let replaces = lookup.deployment().map(|found| found.version);
-        if manner.keys.is_none() && lookup.deployment().is_none_or(|found| found.end.is_some()) {
+        if options.keys.is_none() && lookup.deployment().is_none_or(|found| found.end.is_some()) {
             return Err(KeysError::UnknownService(id.clone()).into());
         }
         let first = || Deployment::new(id.clone(), &Policy::default());
         let mut next = lookup.newest().cloned().unwrap_or_else(first);
         if !self.owns(&next) {
             return Err(Error::new(
-                Kind::Attestation,
+                ErrorKind::Attestation,
                 format!("this identity is not an owner of {id}"),
             ));
         }
-        (next.version, next.end) = (replaces.unwrap_or(0).max(lookup.floor) + 1, None);
+        (next.version, next.end) = (replaces.unwrap_or(0).max(lookup.min_version) + 1, None);
         if is_recovery {
             self.keep_only_named(&mut next)?;
         }
-        let is_restored = is_recovery || manner.anew;
+        let is_restored = is_recovery || options.anew;
         if is_restored {
             // A token may have been replaced since.
             next.callers = Callers::Tokens(Vec::new());
             Vec::from_iter(next.owners()).into_iter().for_each(|owner| next.salt_token(owner));
         }
         edit(&mut next)?;
-        if manner.keys.is_some() {
+        if options.keys.is_some() {
             self.bind(&mut next, &lookup.keys);
         }
         next.admit_owner(&self.owner);
-        if sent.is_none() && is_restored && lookup.floor > 0 {
+        if sent.is_none() && is_restored && lookup.min_version > 0 {
             (self.warn)(restoring(lookup.newest(), &next, is_recovery));
         }
         let change = Change {
             deployment: sent.insert(next),
             replaces,
-            keys: manner.keys.unwrap_or_default(),
-            identity: if is_restored { Identity::New } else { manner.identity },
+            keys: options.keys.unwrap_or_default(),
+            identity: if is_restored { Identity::New } else { options.identity },
         };
         let deployed = lookup.keys.deploy(&self.owner, change).await?;
         Ok((SeenDeployment::new(deployed, &lookup.keys), pin))
     }
 
-    /// Refuses a key service that is not the one from before, or has less than was seen, unless the
-    /// owner overrules that. Also tells whether the change is then a recovery.
-    async fn look_up(&self, id: &ServiceId, manner: Manner<'_>) -> Result<(Lookup, bool), Error> {
-        let may_recover = self.recovery.is_some() && manner.keys.is_some();
+    /// Refuses a key service that has changed or was rolled back, unless the owner overrides that.
+    /// Also returns whether the change is a recovery.
+    async fn look_up(
+        &self,
+        id: &ServiceId,
+        options: ChangeOptions<'_>,
+    ) -> Result<(Lookup, bool), Error> {
+        let may_recover = self.recovery.is_some() && options.keys.is_some();
         let (pinned, seen) = (self.trust.key_service, self.trust.seen(id)?);
         let trust = Trust { key_service: pinned.filter(|_| !may_recover), ..self.trust.clone() };
         if may_recover {
             trust.attest_first().await?;
         }
-        let lookup = match manner.anew {
-            true => Lookup::first(&trust, id, seen).await?,
-            false => Lookup::last(&trust, id, seen).await?,
+        let lookup = match options.anew {
+            true => Lookup::direct(&trust, id, seen).await?,
+            false => Lookup::following_moves(&trust, id, seen).await?,
         };
         if may_recover {
             let is_other = pinned.is_some_and(|pinned| pinned != lookup.entry);
             let is_recovery = is_other || lookup.found.is_none() || lookup.require_fresh().is_err();
             return Ok((lookup, is_recovery));
         }
-        if manner.anew {
+        if options.anew {
             lookup.require_identity()?;
             let is_recovery = lookup.is_lost() && lookup.is_elsewhere();
             return Ok((lookup, is_recovery));
         }
         lookup.require_fresh()?;
-        if lookup.is_lost() && manner.keys.is_some() {
+        if lookup.is_lost() && options.keys.is_some() {
             return Err(Error::new(
-                Kind::Attestation,
+                ErrorKind::Attestation,
                 format!(
                     "{id} was at version {}, but this key service does not have it; if its state \
                      was lost, deploy again with --recover",
-                    lookup.floor
+                    lookup.min_version
                 ),
             ));
         }
@@ -161,26 +170,28 @@ impl OwnerClient {
             )));
         }
         next.clients.retain(|client| named.contains(&client.name));
-        // Also where none is known: others may remember one. A backup owner cannot do this.
+        // Dismiss the backup owner even if none is known here, since others may remember one.
+        // Only the first owner can do this.
         if self.owner.public_key() == next.service.owner() {
             next.set_backup_owner(&self.owner, None)?;
         }
         Ok(())
     }
 
-    /// Holds the service to this key service's code, and its enclaves to the present floor.
+    /// Restricts the service to this key service's code, and its enclaves to the current floor.
     pub(super) fn bind(&self, next: &mut Deployment, keys: &AttestedKeyService) {
         let (joining, trusted) = (keys.join_policy(), self.trust.policy_for(ImageRole::Keys));
         next.key_services = Policy { measurements: joining.measurements.clone(), ..trusted };
         next.servers = next.servers.raised_to(keys.floor_for(&next.servers));
     }
 
-    pub(super) fn note(&self, sighting: SeenDeployment, pin: Pin) -> Result<Description, Error> {
-        let Deployment { service, version, .. } = &sighting.service.deployment;
-        let pinned = self.trust.pin(&sighting.service.deployment, pin);
+    /// Records a deployment in the trust file and in `trust.seen`.
+    pub(super) fn note(&self, record: SeenDeployment, pin: Pin) -> Result<Description, Error> {
+        let Deployment { service, version, .. } = &record.service.deployment;
+        let pinned = self.trust.pin(&record.service.deployment, pin);
         let is_callable = pinned.is_ok() || self.trust.services.contains(service);
-        if let Err(error) = pinned.and(self.trust.remember(&sighting)) {
-            let error = error.after(format!(
+        if let Err(error) = pinned.and(self.trust.remember(&record)) {
+            let error = error.context(format!(
                 "{service} is at version {version}, but that is not noted here, so a rollback would go unseen"
             ));
             if !is_callable {
@@ -188,7 +199,7 @@ impl OwnerClient {
             }
             (self.warn)(error.to_string());
         }
-        Ok(sighting.service)
+        Ok(record.service)
     }
 }
 

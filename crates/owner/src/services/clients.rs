@@ -10,21 +10,24 @@ use cloister_protocol::{Client, Credential, Deployment, Description, ServiceId};
 use cloister_text::decode_text;
 use cloister_vault::{Access, AtomicFile, Error as VaultError, Key, KeyFile, read_bytes};
 
-use super::{Manner, OwnerClient};
+use super::{ChangeOptions, OwnerClient};
 use crate::Error;
 
 const HEADING: &str = "Whom to trust, from the service's owner. This file holds no secret.";
 const MAX_CERTIFICATE_BYTES: usize = 1 << 20;
 
+/// A client to invite.
 pub struct Invitation<'a> {
+    /// The name by which the client can be revoked.
     pub client: &'a str,
-    /// For the client's trust file and token.
+    /// Where to write the client's trust file and token.
     pub folder: &'a Path,
-    /// The client's own, in place of a token.
+    /// The client's TLS certificate, to use instead of a token.
     pub certificate: Option<&'a Path>,
 }
 
 impl OwnerClient {
+    /// Adds a client to a service, and writes the folder to give to that client.
     pub async fn invite(
         &self,
         id: &ServiceId,
@@ -51,6 +54,7 @@ impl OwnerClient {
         invited
     }
 
+    /// Removes a client from a service.
     pub async fn revoke(&self, id: &ServiceId, client: &str) -> Result<Description, Error> {
         let mut was_listed = false;
         let edit = |next: &mut Deployment| {
@@ -62,7 +66,7 @@ impl OwnerClient {
                 ))
             })
         };
-        self.change(id, Manner::default(), edit).await
+        self.change(id, ChangeOptions::default(), edit).await
     }
 
     async fn invite_into(
@@ -97,7 +101,7 @@ impl OwnerClient {
             }
             Ok(())
         };
-        let invited = self.change(id, Manner::default(), edit).await?;
+        let invited = self.change(id, ChangeOptions::default(), edit).await?;
         if certificate.is_none() {
             file.commit()?;
         }

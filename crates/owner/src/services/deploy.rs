@@ -8,45 +8,50 @@ use cloister_protocol::{DeployedModel, Deployment, Description, Identity};
 use cloister_train::Order;
 use cloister_vault::{Digest, FileKey, Kind as Content, Reader};
 
-use super::{Manner, OwnerClient, Settings};
+use super::{ChangeOptions, OwnerClient, ServiceSettings};
 use crate::{Error, local};
 
+/// What to deploy, and how.
 #[derive(Default)]
-pub struct Offer<'a> {
-    /// Or an ID, for a backup owner.
+pub struct DeployOptions<'a> {
+    /// The service's name. A backup owner gives its full ID.
     pub name: &'a str,
+    /// All the models that the service is to have.
     pub models: Vec<ModelFile>,
-    /// The deployed models that are to go. `None` lets all go that are not among `models`.
+    /// The deployed models to remove. With `None`, every model that is not in `models` is removed.
     pub drop: Option<Vec<String>>,
-    /// The key of all the models, if theirs are not beside them.
+    /// The key of all the models. By default, each model's key is beside it.
     pub key: Option<&'a Path>,
-    /// The code that may serve. If empty, it stays; and at first it is all that the trust file
-    /// lists for the role.
+    /// The code that may serve. If this is empty, a service keeps its list, and a new service gets
+    /// all the code that the trust file lists for the role.
     pub measurements: Vec<Measurement>,
-    pub settings: Settings,
-    /// Overrules a key service that was rolled back.
+    /// The settings to change.
+    pub settings: ServiceSettings,
+    /// Whether to override a key service that was rolled back.
     pub anew: bool,
-    /// The code from before keeps its identity, beside a new one for the code that is added.
+    /// Whether the old code keeps its CA, while the added code gets a new one.
     pub overlap: bool,
-    /// The earlier versions of each model that stay deployed.
+    /// How many earlier versions of each model stay deployed.
     pub keep: usize,
-    /// Whether its one file is the order for a training run.
+    /// Whether the only file is the run file of an attested run.
     pub is_run: bool,
 }
 
 /// A sealed file, and the name that clients call it by.
 pub struct ModelFile {
+    /// The model's name in the service.
     pub name: String,
+    /// The sealed file.
     pub path: PathBuf,
 }
 
 impl ModelFile {
-    /// Under the stem of its file.
+    /// Names the model after the file's stem.
     pub fn at(path: PathBuf) -> Self {
         Self { name: local::model_name(&path), path }
     }
 
-    /// From `FILE` or `NAME=FILE`. A path that exists is taken whole, even if it has a `=`.
+    /// Parses `FILE` or `NAME=FILE`. A path that exists is taken whole, even if it has a `=`.
     pub fn parse(argument: PathBuf) -> Self {
         match argument.to_str().and_then(|text| text.split_once('=')) {
             Some((name, path)) if !name.contains('/') && !argument.exists() => {
@@ -59,43 +64,44 @@ impl ModelFile {
 
 impl OwnerClient {
     /// Attests the key service, hands it the keys, and pins the service in the trust file.
-    pub async fn deploy(&self, offer: Offer<'_>) -> Result<Description, Error> {
-        let id = self.own(offer.name)?;
-        if let Some(other) = self.service(offer.name).ok().filter(|pinned| *pinned != id) {
+    pub async fn deploy(&self, options: DeployOptions<'_>) -> Result<Description, Error> {
+        let id = self.own(options.name)?;
+        if let Some(other) = self.service(options.name).ok().filter(|pinned| *pinned != id) {
             (self.warn)(format!(
                 "this is your own service; to deploy {other}, write that whole ID"
             ));
         }
-        if offer.name.ends_with(".sealed") {
+        if options.name.ends_with(".sealed") {
             return Err(Error::input(format!(
                 "{} is a model's file; write the service's name before the models",
-                offer.name
+                options.name
             )));
         }
-        let keys = offer.models.iter().map(|model| offer.file_key(&model.path));
+        let keys = options.models.iter().map(|model| options.file_key(&model.path));
         let keys = keys.collect::<Result<Vec<_>, _>>()?;
-        let trusted = self.trust.policy_for(offer.role());
+        let trusted = self.trust.policy_for(options.role());
         let edit = |next: &mut Deployment| {
             if next.job.is_some() {
                 return Err(Error::input(format!("{id} certifies a job; take another name")));
             }
-            let is_other = |old: &DeployedModel| old.name.ends_with(Order::SUFFIX) != offer.is_run;
-            if offer.is_run && next.models.iter().any(is_other) {
+            let is_other =
+                |old: &DeployedModel| old.name.ends_with(Order::SUFFIX) != options.is_run;
+            if options.is_run && next.models.iter().any(is_other) {
                 return Err(Error::input(format!("{id} serves models; give the run another name")));
             }
             if next.models.iter().any(is_other) {
                 return Err(Error::input(format!("{id} is a training run; take another name")));
             }
             let is_current = self.trust.versions.get(&id).is_some_and(|it| it + 1 >= next.version);
-            offer
-                .set_code(next, &trusted, is_current)
-                .map_err(|error| self.trust.explain(error.into()))?;
-            offer.set_models(next, keys.iter().map(|(digest, _)| *digest))?;
-            self.apply(&offer.settings, next)
+            options.set_code(next, &trusted, is_current).map_err(|error| {
+                self.trust.missing_roles().into_iter().fold(error, Error::context)
+            })?;
+            options.set_models(next, keys.iter().map(|(digest, _)| *digest))?;
+            self.apply(&options.settings, next)
         };
-        let identity = if offer.overlap { Identity::Overlapping } else { Identity::Usual };
-        let manner = Manner { keys: Some(&keys), anew: offer.anew, identity };
-        let deployed = self.change(&id, manner, edit).await?;
+        let identity = if options.overlap { Identity::Overlapping } else { Identity::Usual };
+        let change_options = ChangeOptions { keys: Some(&keys), anew: options.anew, identity };
+        let deployed = self.change(&id, change_options, edit).await?;
         let Deployment { servers, excluded, .. } = &deployed.deployment;
         for code in trusted.accepted().filter(|it| !servers.admits(it) && !excluded.contains(it)) {
             (self.warn)(format!(
@@ -107,7 +113,7 @@ impl OwnerClient {
     }
 }
 
-impl Offer<'_> {
+impl DeployOptions<'_> {
     fn role(&self) -> ImageRole {
         if self.is_run { ImageRole::Train } else { ImageRole::Serve }
     }
@@ -165,9 +171,9 @@ impl Offer<'_> {
         }
     }
 
-    /// Nothing that an owner has shut out gets back in unless it is named: the trust file may be an
-    /// older copy, or list the code for another service. It `is_current` if the service's last change
-    /// was made with it.
+    /// Sets the code that may serve. Code that an owner has excluded comes back only if it is
+    /// named, because the trust file may be an older copy, or may list that code for another
+    /// service. `is_current` says whether the service's last change was made with this trust file.
     fn set_code(
         &self,
         next: &mut Deployment,

@@ -16,17 +16,20 @@ use cloister_train::Order;
 use super::OwnerClient;
 use crate::Error;
 
+/// The key service to migrate to.
 pub struct Successor {
+    /// Its URL.
     pub keys: Endpoint,
-    /// The code that is approved, beside what the trust file lists.
+    /// Code to approve in addition to what the trust file lists.
     pub measurements: Vec<Measurement>,
+    /// Its identity, if that is to be checked.
     pub identity: Option<KeyServiceId>,
-    /// Services to move as their backup owner.
+    /// Other owners' services to move, as their backup owner.
     pub also: Vec<ServiceId>,
 }
 
 impl OwnerClient {
-    /// Also points the trust file to the successor.
+    /// Moves all of the owner's services, and then points the trust file to the successor.
     pub async fn migrate(&self, successor: Successor) -> Result<Vec<Description>, Error> {
         let mut new =
             Trust { keys: successor.keys, key_service: successor.identity, ..self.trust.clone() };
@@ -41,7 +44,7 @@ impl OwnerClient {
         let identity = new
             .attest_first()
             .await
-            .map_err(|error| error.after("the successor is not approved"))?
+            .map_err(|error| error.context("the successor is not approved"))?
             .identity();
         if identity == old.identity() {
             return Err(Error::input(format!(
@@ -54,11 +57,11 @@ impl OwnerClient {
         let (mut moved, pin) = (Vec::new(), (old.identity(), Floor::default()));
         let is_own = |id: &ServiceId| id.owner() == self.owner.public_key();
         for id in self.known(&mut old).await?.into_iter().filter(is_own).chain(successor.also) {
-            let sighting = self
+            let record = self
                 .move_one(&id, &new)
                 .await
-                .map_err(|error| error.after(format!("{:?} is not moved", id.name())))?;
-            moved.extend(sighting.map(|sighting| self.note(sighting, pin)).transpose()?);
+                .map_err(|error| error.context(format!("{:?} is not moved", id.name())))?;
+            moved.extend(record.map(|record| self.note(record, pin)).transpose()?);
         }
         new.save_key_service()?;
         Ok(moved)
@@ -75,10 +78,10 @@ impl OwnerClient {
         deployment.servers.measurements.retain(|code| own.admits(code) || !all.admits(code));
     }
 
-    /// `None` if there is nothing of it to move.
+    /// Moves one service. Returns `None` if there is nothing to move.
     async fn move_one(&self, id: &ServiceId, to: &Trust) -> Result<Option<SeenDeployment>, Error> {
-        let mut old = Lookup::first(&self.trust, id, self.trust.seen(id)?).await?;
-        let mut new = Lookup::first(to, id, None).await?;
+        let mut old = Lookup::direct(&self.trust, id, self.trust.seen(id)?).await?;
+        let mut new = Lookup::direct(to, id, None).await?;
         let Some(current) = old.deployment().filter(|found| self.owns(found)).cloned() else {
             old.require_fresh()?;
             return Ok(None);

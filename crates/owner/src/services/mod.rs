@@ -10,7 +10,7 @@ mod migrate;
 use std::path::Path;
 use std::time::Duration;
 
-use change::Manner;
+use change::ChangeOptions;
 use cloister_client::{Lookup, SeenDeployment, Trust};
 use cloister_protocol::{
     AttestedKeyService, Callers, Deployment, Description, End, Error as KeysError, Identity, Owner,
@@ -20,34 +20,43 @@ use cloister_protocol::{
 use crate::Error;
 
 pub use clients::Invitation;
-pub use deploy::{ModelFile, Offer};
+pub use deploy::{DeployOptions, ModelFile};
 pub use migrate::Successor;
 
+/// Manages an owner's services through the key service.
 pub struct OwnerClient {
+    /// The trust file, as it was when it was loaded.
     pub trust: Trust,
     owner: Owner,
-    /// Takes what the owner should know, though nothing has failed.
+    /// Receives warnings for the owner. By default they are discarded.
     pub warn: Box<dyn Fn(String) + Send + Sync>,
     /// Lets a deployment go to a key service that has lost its state, or was rolled back.
     pub recovery: Option<Recovery>,
 }
 
-/// What was seen here may lack a later revocation, so a recovery restores only who is named.
+/// Permission to recover a service. The local record may lack a later revocation, so only the
+/// clients that are named are restored.
 #[derive(Default)]
 pub struct Recovery {
+    /// The clients to restore.
     pub clients: Vec<String>,
 }
 
-/// Each stays as it is unless it is given.
+/// Changes to a service's settings. `None` leaves a setting as it is.
 #[derive(Default)]
-pub struct Settings {
+pub struct ServiceSettings {
+    /// Whether anyone may call the service.
     pub public: Option<bool>,
+    /// The host names and addresses in its servers' certificates, besides loopback.
     pub hosts: Option<Vec<String>>,
+    /// How long a server's certificate is valid.
     pub certificate_age: Option<Duration>,
+    /// The backup owner. `Some(None)` dismisses the present one.
     pub backup_owner: Option<Option<OwnerKey>>,
 }
 
 impl OwnerClient {
+    /// Loads the owner's identity from `identity`, or else from beside the trust file.
     pub fn new(trust: Trust, identity: Option<&Path>) -> Result<Self, Error> {
         let owner = trust.owner(identity)?.ok_or_else(|| {
             let path = trust.identity_path();
@@ -59,14 +68,15 @@ impl OwnerClient {
         Ok(Self { trust, owner, warn: Box::new(drop), recovery: None })
     }
 
-    /// An ID; or the name of the owner's own service, or else of one that the trust file pins.
+    /// Resolves an ID or a name. A name means the pinned service of that name, preferably the
+    /// owner's own, or else a new service of this owner.
     pub fn service(&self, text: &str) -> Result<ServiceId, Error> {
         let own = self.own(text)?;
         let pinned = self.trust.services.iter().filter(|id| id.name() == text);
         Ok(pinned.min_by_key(|id| **id != own).cloned().unwrap_or(own))
     }
 
-    /// The owner's own, and those that the trust file pins. Ended ones are left out.
+    /// Lists the owner's services and those that the trust file pins, except deleted ones.
     pub async fn list(&self) -> Result<Vec<Description>, Error> {
         let mut listed = Vec::new();
         for id in self.known(&mut self.trust.attest(&self.trust.keys).await?).await? {
@@ -79,31 +89,39 @@ impl OwnerClient {
         Ok(listed)
     }
 
+    /// Fetches a service's current deployment.
     pub async fn show(&self, id: &ServiceId) -> Result<Description, Error> {
         let found = self.read(id).await?.filter(|found| found.deployment.end.is_none());
         Ok(found.ok_or_else(|| KeysError::UnknownService(id.clone()))?)
     }
 
-    pub async fn set(&self, id: &ServiceId, settings: &Settings) -> Result<Description, Error> {
-        self.change(id, Manner::default(), |deployment| self.apply(settings, deployment)).await
+    /// Changes a service's settings and keeps its models.
+    pub async fn set(
+        &self,
+        id: &ServiceId,
+        settings: &ServiceSettings,
+    ) -> Result<Description, Error> {
+        self.change(id, ChangeOptions::default(), |deployment| self.apply(settings, deployment))
+            .await
     }
 
-    /// Gives the service a new identity, so that all that the old one has certified is refused, and
-    /// this owner a new token.
+    /// Replaces the service's CA, which invalidates all its certificates, and this owner's token.
     pub async fn rotate(&self, id: &ServiceId) -> Result<Description, Error> {
         let edit = |next: &mut Deployment| {
             next.replace_token(&self.owner);
             Ok(())
         };
-        self.change(id, Manner { identity: Identity::New, ..Manner::default() }, edit).await
+        self.change(id, ChangeOptions { identity: Identity::New, ..ChangeOptions::default() }, edit)
+            .await
     }
 
+    /// Deletes a service's keys from the key service.
     pub async fn delete(&self, id: &ServiceId) -> Result<Description, Error> {
         let end = |deployment: &mut Deployment| {
             *deployment = deployment.clone().ended(End::Deleted);
             Ok(())
         };
-        self.change(id, Manner::default(), end).await
+        self.change(id, ChangeOptions::default(), end).await
     }
 
     fn own(&self, text: &str) -> Result<ServiceId, Error> {
@@ -119,7 +137,7 @@ impl OwnerClient {
     }
 
     async fn read(&self, id: &ServiceId) -> Result<Option<Description>, Error> {
-        let lookup = Lookup::last(&self.trust, id, self.trust.seen(id)?).await?;
+        let lookup = Lookup::following_moves(&self.trust, id, self.trust.seen(id)?).await?;
         lookup.require_fresh()?;
         if let Some(found) = &lookup.found {
             let _ = self.trust.remember(&SeenDeployment::new(found.clone(), &lookup.keys));
@@ -131,7 +149,7 @@ impl OwnerClient {
         deployment.owners().any(|key| key == self.owner.public_key())
     }
 
-    fn apply(&self, settings: &Settings, deployment: &mut Deployment) -> Result<(), Error> {
+    fn apply(&self, settings: &ServiceSettings, deployment: &mut Deployment) -> Result<(), Error> {
         match (settings.public, &deployment.callers) {
             (Some(true), _) => deployment.callers = Callers::Anyone,
             (Some(false), Callers::Anyone) => deployment.callers = Callers::Tokens(Vec::new()),
@@ -143,7 +161,7 @@ impl OwnerClient {
         if let Some(key) = settings.backup_owner.filter(is_news) {
             deployment.set_backup_owner(&self.owner, key)?;
             key.inspect(|key| deployment.salt_token(*key));
-            // The one who is dismissed may have had a token.
+            // A dismissed backup owner may have had a token.
             if let Callers::Tokens(tokens) = &mut deployment.callers {
                 tokens.clear();
             }

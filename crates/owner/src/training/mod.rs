@@ -1,8 +1,8 @@
-//! Training on the owner's own machine, and ordering it from a host.
+//! Training on the owner's own machine, and preparing and checking attested runs.
 
-mod order;
 mod plot;
 mod results;
+mod run_files;
 
 use std::path::{Path, PathBuf};
 
@@ -10,7 +10,9 @@ use cloister_formats::{ImportedModel, Prepared};
 use cloister_graph::{DataSet, Target};
 use cloister_media::photo::Frame;
 use cloister_media::preprocess;
-use cloister_train::{Host, Job, Outcome, Progress, Report, Score, Settings, Source, Trainer};
+use cloister_train::{
+    Host, Job, Outcome, Progress, Report, Score, Settings, Source, TrainOptions, Trainer,
+};
 use cloister_vault::file::Output;
 use cloister_vault::{
     Access, AtomicFile, Cipher, Error as VaultError, Key, KeyFile, Kind as Content, Reader,
@@ -19,35 +21,41 @@ use cloister_vault::{
 use serde_json::{Value, json};
 
 use crate::Error;
-use crate::local::{Import, check_distinct, key_path, key_under};
+use crate::local::{ImportOptions, check_distinct, key_path, load_key};
 
-pub use cloister_train::TrainOptions;
-pub use order::Ordered;
-pub use results::{Collected, Results};
+pub use results::{Collected, RunVerifier};
+pub use run_files::RunFiles;
 
-/// What is to be trained.
-pub struct Request {
+/// A model, its data and the options to train it with.
+pub struct TrainRequest {
+    /// A Darknet cfg, an ONNX file or a sealed model.
     pub model: PathBuf,
-    /// If the model is sealed.
+    /// A sealed model's key. By default, it is beside the model.
     pub model_key: Option<PathBuf>,
-    pub import: Import,
+    /// How to import the model.
+    pub import: ImportOptions,
+    /// The sealed training set.
     pub data: PathBuf,
+    /// A sealed validation set.
     pub validation: Option<PathBuf>,
-    /// Of both, if theirs are not beside them.
+    /// The key of both data sets. By default, each one's key is beside it.
     pub data_key: Option<PathBuf>,
-    pub wishes: TrainOptions,
+    /// The hyperparameters.
+    pub options: TrainOptions,
 }
 
-/// A run that has been checked and restored.
+/// A local run that is ready to start, or to resume from its checkpoint.
 pub struct Training {
     trainer: Trainer,
     key: Key,
     plot: Option<PathBuf>,
+    /// The key file that the trained model will be sealed under.
     pub key_path: PathBuf,
+    /// Whether that key file was just created.
     pub key_is_new: bool,
 }
 
-struct Ingredients {
+struct TrainInputs {
     start: Prepared,
     model_key: Option<Key>,
     data: Vec<(PathBuf, Key)>,
@@ -56,7 +64,9 @@ struct Ingredients {
     lacks_preprocessing: bool,
 }
 
-impl Request {
+impl TrainRequest {
+    /// Checks all inputs and outputs, and restores the checkpoint if there is one. `key` is the
+    /// trained model's key file, and `plot` is where to draw the loss.
     pub fn open(
         &self,
         host: Host,
@@ -89,13 +99,13 @@ impl Request {
         Ok(Training { trainer, key, plot, key_path, key_is_new })
     }
 
-    fn sources<'a>(&'a self, parts: &'a Ingredients) -> impl Iterator<Item = &'a Path> {
+    fn sources<'a>(&'a self, parts: &'a TrainInputs) -> impl Iterator<Item = &'a Path> {
         let named =
             [&self.model, &self.data].into_iter().chain(&self.validation).map(PathBuf::as_path);
         named.chain(self.import.files()).chain(parts.start.files())
     }
 
-    fn gather(&self) -> Result<Ingredients, Error> {
+    fn gather(&self) -> Result<TrainInputs, Error> {
         let mut data = Vec::new();
         for path in [&self.data].into_iter().chain(&self.validation) {
             if path.is_dir() || !cloister_vault::is_sealed(path)? {
@@ -106,18 +116,18 @@ impl Request {
             }
             data.push((
                 path.clone(),
-                key_under(path, self.data_key.as_deref(), ("data set", "--data-key"))?,
+                load_key(path, self.data_key.as_deref(), ("data set", "--data-key"))?,
             ));
         }
         let description = Reader::open(&self.data, &data[0].1, Content::Data)?.1;
         let set = DataSet::decode(&description)
-            .map_err(|problem| Error::input(problem).after(self.data.display()))?;
+            .map_err(|problem| Error::input(problem).context(self.data.display()))?;
 
         let is_sealed = cloister_vault::is_sealed(&self.model)?;
         let model_key = is_sealed
-            .then(|| key_under(&self.model, self.model_key.as_deref(), ("model", "--model-key")))
+            .then(|| load_key(&self.model, self.model_key.as_deref(), ("model", "--model-key")))
             .transpose()?;
-        let (mut draft, recipe) = match &model_key {
+        let (mut imported, recipe) = match &model_key {
             Some(_) if self.import.weights.is_some() => {
                 return Err(Error::input("a sealed model has its weights; leave out --weights"));
             }
@@ -128,20 +138,21 @@ impl Request {
             None => cloister_formats::read_model_to_train(
                 &self.model,
                 self.import.weights.as_deref(),
-                self.wishes.seed,
+                self.options.seed,
             )?,
         };
-        if recipe.is_some() && self.wishes.new_head {
+        if recipe.is_some() && self.options.new_head {
             return Err(Error::input(
                 "--new-head is not for a cfg; change the size of its last layer there",
             ));
         }
-        self.import.annotate(&mut draft)?;
-        let labels = self.import.labels.as_ref().map(|_| std::mem::take(&mut draft.model.labels));
+        self.import.annotate(&mut imported)?;
+        let labels =
+            self.import.labels.as_ref().map(|_| std::mem::take(&mut imported.model.labels));
         let labels = labels.filter(|labels| !labels.is_empty());
         let (Target::Class(outputs) | Target::Values(outputs)) = set.target;
-        let mut start =
-            draft.prepare_to_train(self.wishes.new_head.then_some((outputs, self.wishes.seed)))?;
+        let mut start = imported
+            .prepare_to_train(self.options.new_head.then_some((outputs, self.options.seed)))?;
         if let Some(labels) = labels {
             start.model.labels = labels;
             start.check_labels()?;
@@ -154,17 +165,17 @@ impl Request {
             && set.scale.is_none()
             && start.model.preprocess.is_none()
             && start.model.inputs.iter().any(takes_photos);
-        Ok(Ingredients {
+        Ok(TrainInputs {
             lacks_preprocessing,
             start,
             model_key,
             data,
-            settings: self.wishes.settle(recipe.as_ref(), set.count)?,
+            settings: self.options.settle(recipe.as_ref(), set.count)?,
         })
     }
 }
 
-impl Ingredients {
+impl TrainInputs {
     fn check_preprocessing(&self) -> Result<(), Error> {
         if !self.lacks_preprocessing {
             return Ok(());
@@ -185,7 +196,7 @@ impl Ingredients {
             .collect::<Result<_, _>>()?)
     }
 
-    /// The model is sealed into a file without a name, under a key that is never stored.
+    /// Seals the model into an anonymous temporary file, under a key that is never stored.
     fn job(&self, model: &Path) -> Result<Job, Error> {
         let (folder, key) = (std::env::temp_dir(), Key::generate());
         let file = tempfile::tempfile().map_err(VaultError::io("write to", &folder))?;
@@ -200,11 +211,12 @@ impl Ingredients {
 }
 
 impl Training {
-    /// Those that are done, and all.
+    /// The number of steps that are done, and the total.
     pub fn steps(&self) -> [u64; 2] {
         self.trainer.report().steps
     }
 
+    /// Trains to the end. `observe` is called after each step, and an error from it stops the run.
     pub fn run(
         self,
         mut observe: impl FnMut(&Progress) -> Result<(), Error>,
@@ -218,6 +230,7 @@ impl Training {
     }
 }
 
+/// Fails if a loss is infinite or NaN, which means that training has diverged.
 pub fn check_finite(step: u64, scores: [Option<Score>; 2]) -> Result<(), Error> {
     if scores.iter().flatten().all(|score| score.loss.is_finite()) {
         return Ok(());
@@ -236,11 +249,13 @@ fn check_plot(path: &Path) -> Result<(), Error> {
     Ok(Output::Svg.check(path)?)
 }
 
+/// Saves a chart of the run's loss, as SVG.
 pub fn draw(report: &Report, path: &Path) -> Result<(), Error> {
     check_plot(path)?;
     Ok(Output::Svg.save(path, Access::Owner, plot::draw(report).as_bytes())?)
 }
 
+/// Summarises a report as JSON.
 pub fn describe(report: &Report) -> Value {
     let (score, restarts) =
         (json!(report.score()), report.points().map(|point| point.restarts).sum::<u32>());

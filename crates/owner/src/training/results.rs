@@ -2,46 +2,48 @@
 
 use std::path::{Path, PathBuf};
 
-use cloister_client::Kind;
+use cloister_client::ErrorKind;
 use cloister_train::{Order, Report};
 use cloister_vault::{Error as VaultError, Key, KeyFile, Kind as Content, Reader, Writer};
 
 use crate::Error;
 use crate::local::check_distinct;
 
-/// What the owner holds a run's results against.
-pub struct Results {
+/// Checks a run's results against the owner's key and run file.
+pub struct RunVerifier {
     key: Key,
     key_path: PathBuf,
     order_path: PathBuf,
 }
 
-/// A trained model that has passed.
+/// A trained model that has passed the checks.
 pub struct Collected {
+    /// The run's final report.
     pub report: Report,
+    /// The owner's copy of the model.
     pub sealed: PathBuf,
-    /// False for an order of version 1, whose results do not name their run.
+    /// False for a run file of version 1, whose results do not name their run.
     pub is_bound: bool,
 }
 
-impl Results {
-    /// The order is beside the key, unless it is named.
+impl RunVerifier {
+    /// Loads the key. The run file is `order`, or else beside the key.
     pub fn new(key_path: PathBuf, order: Option<PathBuf>) -> Result<Self, Error> {
         let order_path = order.unwrap_or_else(|| key_path.with_extension(&Order::SUFFIX[1..]));
         Ok(Self { key: KeyFile::Sealing.load(&key_path)?, key_path, order_path })
     }
 
-    /// A report of any run under the key.
+    /// Opens a report from any run under this key.
     pub fn any_report(&self, path: &Path) -> Result<Report, Error> {
         Ok(Report::open(path, &self.key)?.0)
     }
 
-    /// A report of the run that was ordered last.
+    /// Opens a report, and checks that it is from the run that the run file describes.
     pub fn report(&self, path: &Path) -> Result<(Report, Order), Error> {
         let (report, run) = Report::open(path, &self.key)?;
         let order = Order::open(&self.order_path, &self.key).map_err(|error| match error {
             missing if missing.is_not_found() => Error::input(format!(
-                "there is no order {} to hold the report against; name it with --order",
+                "there is no run file {} to check the report against; name it with --order",
                 self.order_path.display()
             )),
             other => other.into(),
@@ -52,7 +54,8 @@ impl Results {
         Ok((report, order))
     }
 
-    /// Seals the model at `trained` into `output`, if the run is done and has ended with it.
+    /// Checks that the run has finished with the model at `trained`, and seals a copy into
+    /// `output`.
     pub fn collect(
         &self,
         report_path: &Path,
@@ -92,8 +95,8 @@ impl Results {
         Ok(Collected { report, sealed, is_bound: order.run().is_some() })
     }
 
-    /// Beside the key, where every command then finds that. Nobody has named this path, so no other
-    /// model there is replaced.
+    /// The default output is beside the key, where other commands will find the key. The user has
+    /// not named this path, so a different model there is never replaced.
     fn usual_output(&self, weights: &[u8; 32]) -> Result<PathBuf, Error> {
         let path = self.key_path.with_extension("sealed");
         let found = Reader::open(&path, &self.key, Content::Model)
@@ -107,7 +110,7 @@ impl Results {
 
     fn foreign(&self, path: &Path) -> Error {
         refuse(format!(
-            "{} is not from the run that {} orders; ask the host for that run's own files",
+            "{} is not from the run that {} describes; ask the host for that run's own files",
             path.display(),
             self.order_path.display()
         ))
@@ -115,5 +118,5 @@ impl Results {
 }
 
 fn refuse(message: String) -> Error {
-    Error::new(Kind::Integrity, message)
+    Error::new(ErrorKind::Integrity, message)
 }

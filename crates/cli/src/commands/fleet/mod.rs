@@ -10,7 +10,7 @@ use std::ffi::OsString;
 use cloister_owner::Error;
 
 use crate::console::Console;
-use crate::roles;
+use crate::runtime;
 
 #[derive(clap::Subcommand)]
 pub enum Args {
@@ -18,18 +18,18 @@ pub enum Args {
     Monitor(monitor::Args),
     /// Find the paging rate at which a service misses its latency objective
     Profile(Box<profile::Args>),
-    /// Keep traffic away from replicas whose nodes page, and say how many replicas are needed
+    /// Drain servers whose nodes are paging, and tell an autoscaler how many servers are needed
     Control(control::Args),
-    /// In a server's pod: open its readiness gate unless a live controller holds it shut
+    /// In a server's pod: open its readiness gate, unless a live controller is keeping it closed
     Gate {
         /// The pod's name
         pod: String,
     },
     /// Copy the sealed files in a bucket to a folder
     Sync(sync::Args),
-    /// Add S3's credentials from the environment to an enclave's settings
+    /// Add S3 credentials from the environment to an enclave's settings file
     Settings(settings::Args),
-    /// Compete for an emulated EPC, by going round and round some memory
+    /// Act as a foreign enclave that competes for an emulated EPC, by touching memory in a loop
     Stress(stress::Args),
 }
 
@@ -40,8 +40,8 @@ impl Args {
             Self::Profile(args) => args.run(console, itself),
             Self::Control(args) => args.run(console),
             Self::Gate { pod } => {
-                roles::log();
-                roles::block_on(roles::unless_stopped(cloister_fleet::control::keep_open(&pod)))
+                runtime::log();
+                runtime::block_on(runtime::unless_stopped(cloister_fleet::control::keep_open(&pod)))
             }
             Self::Sync(args) => args.run(console),
             Self::Settings(args) => args.run(console),

@@ -3,8 +3,8 @@ use std::path::PathBuf;
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
-use cloister_client::Kind;
-use cloister_client::load::{self, Dice, Percentiles, Traffic};
+use cloister_client::ErrorKind;
+use cloister_client::load::{self, Percentiles, Rng, Traffic};
 use cloister_fleet::monitor::{PERIOD, Sample};
 use cloister_fleet::profile::{Latency, Objective, Point};
 use cloister_net::{HttpClient, Network};
@@ -15,38 +15,39 @@ use rustix::process::{Pid, Signal, kill_process_group};
 use serde_json::json;
 use tokio::process::{Child, Command};
 
-use crate::arguments::{Calling, duration};
-use crate::commands::load::{Mix, rate};
+use crate::arguments::{ClientArgs, duration};
+use crate::commands::load::{WorkloadArgs, rate};
 use crate::console::{self, Console};
-use crate::paging::Paging;
-use crate::roles;
+use crate::paging::EpcArgs;
+use crate::runtime;
 
-/// For the interference to build up, and the last level's queue to empty.
+/// The time for the interference to build up, and for the previous level's queue to empty.
 const WARM_UP: Duration = Duration::from_secs(2);
 
-/// With its process group, so that what a script has started ends too.
+/// The interfering program and its process group, so that whatever a script has started is killed
+/// too.
 struct Interference(Child, Pid);
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    calling: Calling,
-    /// The monitor of that server's node
+    client_args: ClientArgs,
+    /// The URL of `fleet monitor` on that server's node
     #[arg(long, value_name = "URL")]
     monitor: String,
-    /// p90, p95 or p99, and the most that it may be
+    /// The latency objective: p90, p95 or p99, and its limit
     #[arg(long, value_name = "p99=100ms")]
     objective: Objective,
-    /// Requests a second, at Poisson's random times: what one replica gets in production
+    /// Requests a second, with Poisson arrivals. Use the rate that one replica gets in production
     #[arg(long, value_name = "N", value_parser = rate)]
     rate: f64,
-    /// A program that interferes on that node until it is killed. Its argument is the level
-    /// [default: `fleet stress` in the EPC of --node, with the level as its pace]
+    /// A program that causes paging on that node until it is killed. It gets the level as its
+    /// argument [default: `fleet stress` in the EPC of --node, with the level as its --pace]
     #[arg(long, value_name = "PROGRAM", required_unless_present = "epc", conflicts_with = "epc")]
     stress: Option<OsString>,
     #[command(flatten)]
-    paging: Paging,
-    /// The levels of interference, after one without any
+    paging: EpcArgs,
+    /// The levels of interference to measure, after a baseline without any
     #[arg(long, value_name = "N", value_delimiter = ',', value_parser = clap::value_parser!(u64).range(1..), default_value = "500,1000,2000,4000,8000,16000,32000")]
     levels: Vec<u64>,
     /// How long to send for at each level
@@ -56,26 +57,26 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     plot: Option<PathBuf>,
     #[command(flatten)]
-    mix: Mix,
+    workload: WorkloadArgs,
 }
 
 impl Args {
     pub fn run(self, console: Console, itself: Vec<OsString>) -> Result<(), Error> {
-        // Before the minutes of measuring, in case it cannot be written.
+        // Create the file before minutes of measuring, in case it cannot be written.
         let plot =
             self.plot.as_deref().map(|path| Output::Svg.create(path, Access::Usual)).transpose()?;
         let (points, objective) = (
-            roles::block_on(async {
+            runtime::block_on(async {
                 tokio::select! {
                     points = self.sweep(&itself) => points,
-                    () = roles::stopped()? => Err(Error::new(Kind::System, "stopped before the end")),
+                    () = runtime::stopped()? => Err(Error::new(ErrorKind::System, "stopped before the end")),
                 }
             })?,
             self.objective,
         );
         if let Some(mut file) = plot {
             std::io::Write::write_all(&mut file, objective.plot(&points).as_bytes())
-                .map_err(roles::system("write the plot"))?;
+                .map_err(runtime::system("write the plot"))?;
             file.commit()?;
         }
         let (breaks_at, holds) =
@@ -90,7 +91,7 @@ impl Args {
             };
             let verdict = match breaks_at {
                 Some(..1.0) => "breaks at the first level; try lower --levels".into(),
-                Some(rate) => format!("breaks at {rate:.0} pages a second: give that to the controller"),
+                Some(rate) => format!("breaks at {rate:.0} pages a second: pass that to `fleet control --breaks-at`"),
                 None if holds => "holds at every level; try higher --levels".into(),
                 None => "is missed even at the least paging; lower --rate, or loosen it".into(),
             };
@@ -99,24 +100,24 @@ impl Args {
     }
 
     async fn sweep(&self, itself: &[OsString]) -> Result<Vec<Point>, Error> {
-        let web = HttpClient::new(Network::Direct, None)?;
-        self.paged_in(&web).await?;
-        let ((requests, Dice(seed)), mut points) =
-            (self.mix.prepare(&self.calling).await?, Vec::new());
+        let http = HttpClient::new(Network::Direct, None)?;
+        self.paged_in(&http).await?;
+        let ((workload, Rng(seed)), mut points) =
+            (self.workload.prepare(&self.client_args).await?, Vec::new());
         let drive =
-            |time| load::drive(requests.clone(), (Traffic::Poisson(self.rate), time), Dice(seed));
+            |time| load::drive(workload.clone(), Traffic::Poisson(self.rate), time, Rng(seed));
         for level in [0].into_iter().chain(self.levels.iter().copied()) {
             let mut stress = (level > 0).then(|| self.interfere(level, itself)).transpose()?;
             drive(WARM_UP).await;
-            let (before, started) = (self.paged_in(&web).await?, Instant::now());
-            let tally = drive(self.duration).await.all;
-            let pages = self.paged_in(&web).await?.saturating_sub(before);
-            // The monitor's count is of whole periods.
+            let (before, started) = (self.paged_in(&http).await?, Instant::now());
+            let stats = drive(self.duration).await.all;
+            let pages = self.paged_in(&http).await?.saturating_sub(before);
+            // The monitor updates its count once a period.
             let seconds = started.elapsed().div_duration_f64(PERIOD).round().max(1.0);
             if let Some(Interference(stress, group)) = &mut stress {
                 if let Ok(Some(status)) = stress.try_wait() {
                     return Err(Error::new(
-                        Kind::System,
+                        ErrorKind::System,
                         format!(
                             "the interference of level {level} ended early, with {status}; it must run until it is killed"
                         ),
@@ -133,9 +134,9 @@ impl Args {
             let point = Point {
                 level,
                 paging_rate: pages as f64 / seconds,
-                sent: tally.sent,
-                unanswered: tally.sent - tally.answered,
-                latency: tally.latency_ms.map(latency),
+                sent: stats.sent,
+                unanswered: stats.sent - stats.answered,
+                latency: stats.latency_ms.map(latency),
             };
             console::note(format_args!("level {level}: {:.0} pages a second", point.paging_rate));
             points.push(point);
@@ -143,10 +144,13 @@ impl Args {
         Ok(points)
     }
 
-    async fn paged_in(&self, web: &HttpClient) -> Result<u64, Error> {
-        let Sample { paged_in, missing, .. } = Sample::fetch(web, &self.monitor).await?;
+    async fn paged_in(&self, http: &HttpClient) -> Result<u64, Error> {
+        let Sample { paged_in, missing, .. } = Sample::fetch(http, &self.monitor).await?;
         paged_in.ok_or_else(|| {
-            Error::new(Kind::System, format!("the monitor knows no paging: {}", missing.join("; ")))
+            Error::new(
+                ErrorKind::System,
+                format!("the monitor knows no paging: {}", missing.join("; ")),
+            )
         })
     }
 
@@ -159,7 +163,7 @@ impl Args {
         let mut command = Command::new(&line[0]);
         command.args(&line[1..]).arg(level.to_string()).stdin(Stdio::null()).stdout(Stdio::null());
         let child =
-            command.process_group(0).spawn().map_err(roles::system("start the interference"))?;
+            command.process_group(0).spawn().map_err(runtime::system("start the interference"))?;
         let group =
             child.id().and_then(|id| Pid::from_raw(id as i32)).expect("it has just started");
         Ok(Interference(child, group))

@@ -9,12 +9,14 @@ use toml_edit::{DocumentMut, Table};
 
 use crate::bucket::s3_from_env;
 use crate::console::Console;
+use crate::runtime;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Those of a replica of the key service. The variables are those that `cloister keys` takes
+    /// The settings file of a key service replica. The credentials come from the same environment
+    /// variables as for `cloister keys`
     settings: PathBuf,
-    /// Where to write them, for this user alone
+    /// Where to write the completed settings, readable only by this user
     #[arg(long, short, value_name = "FILE")]
     output: PathBuf,
 }
@@ -22,7 +24,7 @@ pub struct Args {
 impl Args {
     pub fn run(self, console: Console) -> Result<(), Error> {
         let mut document: DocumentMut =
-            crate::roles::load_settings(&self.settings)?.1.parse().map_err(Error::input)?;
+            runtime::load_settings(&self.settings)?.1.parse().map_err(Error::input)?;
         let S3Settings { endpoint, region, access_key_id, secret_access_key, session_token, ca } =
             s3_from_env()?;
         let entries = [

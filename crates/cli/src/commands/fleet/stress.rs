@@ -9,8 +9,8 @@ use serde_json::json;
 
 use crate::arguments::duration;
 use crate::console::{self, Console};
-use crate::paging::Paging;
-use crate::roles;
+use crate::paging::EpcArgs;
+use crate::runtime;
 
 const PAGE: usize = 4096;
 /// How far it may fall behind its pace.
@@ -19,14 +19,14 @@ const SLACK: Duration = Duration::from_millis(20);
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    paging: Paging,
-    /// The memory to go round
+    paging: EpcArgs,
+    /// How much memory to touch, page by page, over and over
     #[arg(long, value_name = "SIZE")]
     memory: Bytes,
-    /// Touch this many pages a second [default: as many as it can]
+    /// Touch this many pages a second [default: as many as possible]
     #[arg(long, value_name = "PAGES")]
     pace: Option<NonZeroU64>,
-    /// Stop after this long [default: when it is told to]
+    /// Stop after this long [default: run until interrupted]
     #[arg(long, value_name = "TIME", value_parser = duration)]
     duration: Option<Duration>,
 }
@@ -37,17 +37,17 @@ impl Args {
         let epc = paging
             .join(true, "stress")?
             .ok_or_else(|| Error::input("name the EPC with --epc and --node"))?;
-        let mut region = epc.map(memory.0.max(1)).map_err(roles::system("reserve the memory"))?;
+        let mut region = epc.map(memory.0.max(1)).map_err(runtime::system("reserve the memory"))?;
         let (start, is_over) = (Instant::now(), Arc::new(AtomicBool::new(false)));
-        let rounds = roles::block_on(async {
-            let (stopped, ended) = (roles::stopped()?, is_over.clone());
+        let rounds = runtime::block_on(async {
+            let (stopped, ended) = (runtime::stopped()?, is_over.clone());
             let working = tokio::task::spawn_blocking(move || {
                 let (mut rounds, mut pages) = (0_u64, (0..0).step_by(PAGE));
                 let mut due = Instant::now();
                 while !ended.load(Ordering::Relaxed) {
                     let Some(page) = pages.next() else {
                         (rounds, pages) = (rounds + 1, (0..region.len()).step_by(PAGE));
-                        // One that fits would otherwise take a whole core.
+                        // Otherwise, memory that fits the EPC would keep a whole core busy.
                         std::thread::sleep(Duration::from_millis(1));
                         continue;
                     };
@@ -65,7 +65,7 @@ impl Args {
                 }
                 rounds.saturating_sub(1)
             });
-            console::note(format_args!("going round {memory} of an emulated EPC"));
+            console::note(format_args!("touching {memory} in a loop, in an emulated EPC"));
             let _ = tokio::time::timeout(duration.unwrap_or(Duration::MAX), stopped).await;
             is_over.store(true, Ordering::Relaxed);
             Ok(working.await.unwrap_or(0))

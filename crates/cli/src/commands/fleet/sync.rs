@@ -8,24 +8,27 @@ use serde_json::json;
 use crate::arguments::duration;
 use crate::bucket::follower;
 use crate::console::Console;
-use crate::roles;
+use crate::runtime;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// With the variables that `cloister keys` takes. Only *.sealed is copied
+    /// The bucket to copy *.sealed from. The credentials come from the same environment variables
+    /// as for `cloister keys`
     #[arg(value_name = "s3://BUCKET/PREFIX")]
     bucket: String,
+    /// The folder to copy to
     folder: PathBuf,
-    /// Go on until stopped, and look again this often. It then also removes what leaves the bucket
+    /// Keep running, and check the bucket this often. Files that leave the bucket are then removed
+    /// too
     #[arg(long, value_name = "TIME", value_parser = duration)]
     every: Option<Duration>,
 }
 
 impl Args {
     pub fn run(self, console: Console) -> Result<(), Error> {
-        roles::log();
+        runtime::log();
         let mut follower = follower(&self.bucket, self.folder)?;
-        roles::block_on(async {
+        runtime::block_on(async {
             let files = match follower.update().await {
                 // A pod's helper that restarts in an outage must not take its server down.
                 Err(error @ KeysError::Network(_)) if self.every.is_some() => {
@@ -40,7 +43,7 @@ impl Args {
                 })
             };
             match self.every {
-                Some(every) => roles::until_stopped(follower.follow(every), announce).await,
+                Some(every) => runtime::until_stopped(follower.follow(every), announce).await,
                 None => announce(),
             }
         })

@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use cloister_attest::{ImageRole, Policy};
 use cloister_client::Trust;
-use cloister_fleet::functions::{FunctionService, Jobs, Launcher, Means, Terms};
+use cloister_fleet::functions::{
+    FunctionService, FunctionServiceOptions, JobLauncher, LaunchMethod, Launcher,
+};
 use cloister_graph::Bytes;
 use cloister_owner::Error;
 use cloister_platform::process;
@@ -14,16 +16,17 @@ use serde_json::json;
 
 use crate::arguments::duration;
 use crate::console::Console;
-use crate::roles::{self, Hosting};
+use crate::hosting::ServerArgs;
+use crate::runtime;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The folder that keeps the functions
+    /// The folder in which the functions are stored
     #[arg(long, value_name = "DIR")]
     registry: PathBuf,
     #[command(flatten)]
-    hosting: Hosting,
-    /// The key of someone who may register functions, and use them
+    hosting: ServerArgs,
+    /// The public key of someone who may register functions and start instances
     #[arg(
         long = "publisher",
         value_name = "KEY",
@@ -31,29 +34,31 @@ pub struct Args {
         required_unless_present = "users"
     )]
     publishers: Vec<OwnerKey>,
-    /// The key of someone who may start instances
+    /// The public key of someone who may start instances
     #[arg(long = "user", value_name = "KEY", value_delimiter = ',')]
     users: Vec<OwnerKey>,
-    /// For all instances together
+    /// The memory budget of all instances together
     #[arg(long, value_name = "SIZE", default_value = "2GiB")]
     memory: Bytes,
-    /// How long a start waits for others to give up memory
+    /// How long a new instance waits for others to free memory
     #[arg(long, value_name = "TIME", value_parser = duration, default_value = "10s")]
     wait: Duration,
     /// The longest lifetime of an instance
     #[arg(long, value_name = "TIME", value_parser = duration, default_value = "1day")]
     max_lifetime: Duration,
-    /// The enclaves that drafted policies accept, written like a trust file [default: this very code]
+    /// The enclaves that the instances' policies accept, written like a trust file [default: this
+    /// program's own measurement]
     #[arg(long, value_name = "FILE")]
     enclave: Option<PathBuf>,
     /// A program that starts `cloister-enclave` with the settings file that it is given [default:
     /// each instance is a `cloister job serve`]
     #[arg(long, value_name = "PROGRAM", requires = "enclave")]
     launcher: Option<OsString>,
-    /// Start each instance as a Kubernetes Job, from this one in JSON
+    /// Start each instance as a Kubernetes Job, from this template in JSON
     #[arg(long, value_name = "FILE", requires = "enclave", conflicts_with = "launcher")]
     job_template: Option<PathBuf>,
-    /// Pass connections on to those Jobs from these ports, one for each [default: parties call the pod]
+    /// Forward connections to those Jobs from these ports, one for each instance [default: parties
+    /// connect to the pod directly]
     #[arg(long, value_name = "FIRST-LAST", requires = "job_template", value_parser = ports)]
     ports: Option<RangeInclusive<u16>>,
 }
@@ -80,20 +85,27 @@ impl Args {
                 chosen.unwrap_or(own)
             }
         };
-        roles::block_on(async {
+        runtime::block_on(async {
             let (launcher, measurements) =
                 (self.launcher(itself).await?, enclave.measurements.clone());
-            let Self { users, publishers, memory, wait: patience, max_lifetime, .. } = self;
-            let terms =
-                Terms { users, publishers, enclave, launcher, memory, patience, max_lifetime };
-            let service = FunctionService::open(&self.registry, terms)?;
-            let (listener, url) = roles::listen("https", &self.hosting.listen).await?;
+            let Self { users, publishers, memory, wait: max_wait, max_lifetime, .. } = self;
+            let options = FunctionServiceOptions {
+                users,
+                publishers,
+                enclave,
+                launcher,
+                memory,
+                max_wait,
+                max_lifetime,
+            };
+            let service = FunctionService::open(&self.registry, options)?;
+            let (listener, url) = runtime::listen("https", &self.hosting.listen).await?;
             let announce = || {
                 console.result(&json!({"url": url, "measurements": measurements}), || {
                     format!("function service at {url}")
                 })
             };
-            roles::until_stopped(service.serve(listener), announce).await
+            runtime::until_stopped(service.serve(listener), announce).await
         })
     }
 
@@ -105,19 +117,20 @@ impl Args {
             Some([("listen", listen)].into_iter().chain(collateral).collect())
         };
         let listen = format!("{host}:0");
-        let (means, settings) = if let Some(template) = &self.job_template {
+        let (method, settings) = if let Some(template) = &self.job_template {
             let jobs =
-                Jobs::open(template, self.ports.clone().map(|ports| (host.into(), ports))).await?;
+                JobLauncher::open(template, self.ports.clone().map(|ports| (host.into(), ports)))
+                    .await?;
             let settings = settings(format!("{host}:{}", jobs.port()));
-            (Means::Kubernetes(Box::new(jobs)), settings)
+            (LaunchMethod::Kubernetes(Box::new(jobs)), settings)
         } else if let Some(program) = &self.launcher {
-            (Means::Command(vec![program.clone()]), settings(listen))
+            (LaunchMethod::Command(vec![program.clone()]), settings(listen))
         } else {
             let flags =
                 ["job", "serve", "--json", "--attached", "--listen", &listen].map(String::from);
             let flags = flags.into_iter().chain(enclosure.flags()).map(OsString::from);
-            (Means::Command(itself.into_iter().chain(flags).collect()), None)
+            (LaunchMethod::Command(itself.into_iter().chain(flags).collect()), None)
         };
-        Ok(Launcher { means, settings })
+        Ok(Launcher { method, settings })
     }
 }

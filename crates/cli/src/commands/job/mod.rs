@@ -15,38 +15,38 @@ use crate::console::Console;
 
 #[derive(clap::Subcommand)]
 pub enum Args {
-    /// Print the key that names you in a policy. It makes an identity if there is none
+    /// Print the public key that names you in a policy, and create an identity if there is none
     Identity(prepare::Identify),
-    /// Say in plain words who can learn what under a policy
+    /// Explain who can learn what under a policy
     Check(prepare::Check),
     /// Run an instance of a policy, as its host
     Serve(serve::Args),
-    /// Attest an instance, and put in files or folders. The same command resumes
+    /// Attest an instance, and upload files or folders to it. Repeat the command to resume
     Put(party::Put),
-    /// Say that your folders are complete, if you have put them in piece by piece
+    /// Declare your folders complete, after uploading them with `put --partial`
     Complete(party::Complete),
     /// Start a program or a pipeline, and wait for it
     Run(run::Args),
-    /// Get a file, or list or get a folder
+    /// Download a file, or list or download a folder
     Get(party::Get),
-    /// Say whether it has run, and which inputs are missing
-    Status(party::Visit),
-    /// End an instance for everyone, if the policy lets you
-    Stop(party::Visit),
-    /// Have the key service certify a policy's instances, for clients that cannot attest
+    /// Show whether the job has run, and which inputs are missing
+    Status(party::InstanceArgs),
+    /// Stop an instance for everyone, if the policy allows you to
+    Stop(party::InstanceArgs),
+    /// Have the key service issue certificates to a policy's instances, for stock clients
     Certify(prepare::Certify),
     /// Encrypt any file, so that a job can open it with its key
     Seal(prepare::Seal),
-    /// Decrypt such a file here
+    /// Decrypt a file that `job seal` wrote
     Unseal(prepare::Unseal),
 }
 
 #[derive(clap::Args)]
 pub struct PolicyFile {
-    /// The policy
+    /// The policy file
     #[arg(value_name = "POLICY", default_value = "policy.toml")]
     path: PathBuf,
-    /// The same, as the parties' commands take it
+    /// Another way to name the policy file, as in `job put` and `job run`
     #[arg(long = "policy", value_name = "FILE", conflicts_with = "path")]
     named: Option<PathBuf>,
 }

@@ -3,25 +3,26 @@
 use std::path::{Path, PathBuf};
 
 use base64::prelude::*;
-use cloister_client::jobs::{self, Joining, Party};
+use cloister_client::jobs::{self, JoinOptions, Party};
 use cloister_net::Endpoint;
 use cloister_owner::Error;
 use cloister_protocol::job::messages::{Entry, Status};
 use cloister_protocol::job::policy::JobPath;
 use serde_json::json;
 
-use crate::arguments::{Identity, placed};
+use crate::arguments::{IdentityArgs, path_and_file};
 use crate::console::{self, Console};
-use crate::roles;
+use crate::runtime;
 
 #[derive(clap::Args)]
-pub struct Standing {
-    /// Your own copy of the policy. The instance must run this very one
+pub struct PartyArgs {
+    /// Your own copy of the policy. The instance must run exactly this one
     #[arg(long, value_name = "FILE", default_value = "policy.toml")]
     pub policy: PathBuf,
     #[command(flatten)]
-    identity: Identity,
-    /// A trust file that must accept all the enclaves that the policy does
+    identity: IdentityArgs,
+    /// Refuse the policy if it accepts any enclave that this trust file does not list as
+    /// job=PLATFORM:HEX
     #[arg(long, value_name = "FILE")]
     trust: Option<PathBuf>,
     /// Accept only this instance [default: the one that you have given inputs under this policy]
@@ -30,21 +31,21 @@ pub struct Standing {
 }
 
 #[derive(clap::Args)]
-pub struct Visit {
+pub struct InstanceArgs {
     /// The instance, as https://host:port
     url: Endpoint,
     #[command(flatten)]
-    standing: Standing,
+    party_args: PartyArgs,
 }
 
 #[derive(clap::Args)]
 pub struct Put {
     #[command(flatten)]
-    visit: Visit,
+    instance_args: InstanceArgs,
     /// A path in the job, and the file or folder that goes there; `-` is standard input
-    #[arg(required = true, value_name = "PATH=FILE", value_parser = placed)]
+    #[arg(required = true, value_name = "PATH=FILE", value_parser = path_and_file)]
     files: Vec<(JobPath, PathBuf)>,
-    /// More is to come for these folders, so runs wait until `job complete`
+    /// Leave these folders open for more files. Runs wait until you call `job complete`
     #[arg(long)]
     partial: bool,
 }
@@ -52,8 +53,8 @@ pub struct Put {
 #[derive(clap::Args)]
 pub struct Complete {
     #[command(flatten)]
-    visit: Visit,
-    /// A folder in the job; it stands for all of yours at or below it
+    instance_args: InstanceArgs,
+    /// A folder in the job. All of your folders at or below it are declared complete
     #[arg(default_value = "/")]
     path: JobPath,
 }
@@ -61,8 +62,8 @@ pub struct Complete {
 #[derive(clap::Args)]
 pub struct Get {
     #[command(flatten)]
-    visit: Visit,
-    /// A file; or with a slash at its end, a folder
+    instance_args: InstanceArgs,
+    /// A file in the job, or a folder if it ends in a slash
     path: JobPath,
     /// Where to save it [default: print the file, or list the folder]
     #[arg(long, short, value_name = "FILE|DIR")]
@@ -72,10 +73,10 @@ pub struct Get {
     wait: bool,
 }
 
-impl Standing {
+impl PartyArgs {
     pub async fn join(&self, url: &Endpoint) -> Result<Party, Error> {
         let (policy, identity) = (jobs::load_policy(&self.policy)?, &self.identity.identity);
-        let joining = Joining {
+        let joining = JoinOptions {
             policy,
             identity,
             trust: self.trust.as_deref(),
@@ -87,9 +88,9 @@ impl Standing {
     }
 }
 
-impl Visit {
+impl InstanceArgs {
     pub fn status(self, console: Console) -> Result<(), Error> {
-        roles::block_on(async {
+        runtime::block_on(async {
             let party = self.join().await?;
             let status = party.session.status().await?;
             let (instance, mut json) = (&party.session.instance, json!(status));
@@ -101,14 +102,14 @@ impl Visit {
     }
 
     pub fn stop(self, console: Console) -> Result<(), Error> {
-        let status = roles::block_on(async { Ok(self.join().await?.session.stop().await?) })?;
+        let status = runtime::block_on(async { Ok(self.join().await?.session.stop().await?) })?;
         console.result(&Status { seconds_left: 0, ..status.clone() }, || {
             format!("stopped {}", status.job)
         })
     }
 
     async fn join(&self) -> Result<Party, Error> {
-        self.standing.join(&self.url).await
+        self.party_args.join(&self.url).await
     }
 }
 
@@ -118,8 +119,8 @@ impl Put {
             (place, if file == Path::new("-") { "/dev/stdin".into() } else { file })
         };
         let files: Vec<_> = self.files.into_iter().map(stdin).collect();
-        roles::block_on(async {
-            let party = self.visit.join().await?;
+        runtime::block_on(async {
+            let party = self.instance_args.join().await?;
             let put = party.put_files(&files, !self.partial).await?;
             if put.skipped > 0 {
                 console::note(format_args!("{} of the files were there already", put.skipped));
@@ -137,16 +138,17 @@ impl Put {
 
 impl Complete {
     pub fn run(self, console: Console) -> Result<(), Error> {
-        let status =
-            roles::block_on_client(async { self.visit.join().await?.complete(&self.path).await })?;
+        let status = runtime::block_on(async {
+            Ok(self.instance_args.join().await?.complete(&self.path).await?)
+        })?;
         console.result(&status, || text(&status))
     }
 }
 
 impl Get {
     pub fn run(self, console: Console) -> Result<(), Error> {
-        roles::block_on(async {
-            let party = self.visit.join().await?;
+        runtime::block_on(async {
+            let party = self.instance_args.join().await?;
             if self.wait {
                 party.session.wait().await?;
             }

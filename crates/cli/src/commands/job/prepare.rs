@@ -1,4 +1,4 @@
-//! What is done before there is an instance.
+//! The job commands that need no instance.
 
 use std::path::PathBuf;
 
@@ -12,16 +12,17 @@ use cloister_vault::file::{Output, save_private_key};
 use serde_json::json;
 
 use super::PolicyFile;
-use crate::arguments::{KeyFile, ServiceFlags, Trusting};
+use crate::arguments::{KeyArgs, ServiceArgs, TrustArgs};
 use crate::commands::services;
 use crate::console::{self, Console};
-use crate::roles;
+use crate::runtime;
 
 #[derive(clap::Args)]
 pub struct Identify {
+    /// Your identity file
     #[arg(value_name = "FILE", default_value = "owner.identity")]
     identity: PathBuf,
-    /// Also save a certificate and the secret key, for a stock TLS client to act as you
+    /// Also save a certificate with its secret key, so that a stock TLS client can act as you
     #[arg(long, value_name = "FILE.pem")]
     export: Option<PathBuf>,
 }
@@ -30,46 +31,49 @@ pub struct Identify {
 pub struct Check {
     #[command(flatten)]
     policy: PolicyFile,
-    /// It is a function, which has no [enclave] and may leave parties' keys open
+    /// Check the file as a function, which has no [enclave] and may leave out parties' keys
     #[arg(long)]
     function: bool,
 }
 
 #[derive(clap::Args)]
 pub struct Certify {
-    /// A name for it, among your services
+    /// The name of the service that will certify the instances
     service: String,
     #[command(flatten)]
     policy: PolicyFile,
-    /// Where to save the certificate that those clients are to trust
+    /// Where to save the CA certificate that stock clients must trust
     #[arg(long, value_name = "FILE.pem", default_value = "job.pem")]
     export: PathBuf,
     /// Accept a key service that has lost its state
     #[arg(long)]
     recover: bool,
     #[command(flatten)]
-    terms: ServiceFlags,
+    service_args: ServiceArgs,
     #[command(flatten)]
-    trusting: Trusting,
+    trust_args: TrustArgs,
 }
 
 #[derive(clap::Args)]
 pub struct Seal {
+    /// The file to encrypt
     file: PathBuf,
-    /// [default: the file's path, ending in .sealed]
+    /// Where to write [default: the file's path, ending in .sealed]
     #[arg(long, short, value_name = "FILE")]
     output: Option<PathBuf>,
     #[command(flatten)]
-    key: KeyFile,
+    key: KeyArgs,
 }
 
 #[derive(clap::Args)]
 pub struct Unseal {
+    /// The sealed file
     sealed: PathBuf,
+    /// Where to write the decrypted file
     #[arg(long, short, value_name = "FILE")]
     output: PathBuf,
     #[command(flatten)]
-    key: KeyFile,
+    key: KeyArgs,
 }
 
 impl Identify {
@@ -102,17 +106,20 @@ impl Check {
 
 impl Certify {
     pub fn run(self, console: Console) -> Result<(), Error> {
-        let (policy, mut steward) = (self.policy.load()?, self.trusting.steward()?);
-        steward.recovery = self.recover.then(Recovery::default);
-        [self.policy.path(), &self.trusting.trust]
+        let (policy, mut owner_client) = (self.policy.load()?, self.trust_args.owner_client()?);
+        owner_client.recovery = self.recover.then(Recovery::default);
+        [self.policy.path(), &self.trust_args.trust]
             .into_iter()
             .try_for_each(|source| check_distinct(&self.export, source))?;
         Output::Certificates.check(&self.export)?;
-        let certified =
-            roles::block_on(steward.certify(&self.service, &policy, &self.terms.settings(None)))?;
+        let certified = runtime::block_on(owner_client.certify(
+            &self.service,
+            &policy,
+            &self.service_args.settings(None),
+        ))?;
         Output::Certificates.save(&self.export, Access::Usual, certified.to_pem().as_bytes())?;
         console::note(format_args!(
-            "give thin clients {}, and start instances with this --service:",
+            "give stock clients {}, and start instances with this --service:",
             self.export.display()
         ));
         let mut json = services::describe(&certified.deployment);

@@ -1,14 +1,14 @@
 use std::path::PathBuf;
 
-use cloister_client::Kind;
-use cloister_client::jobs::{self, Report};
+use cloister_client::ErrorKind;
+use cloister_client::jobs::{self, ProgramExit};
 use cloister_owner::Error;
 use cloister_protocol::job::policy::PolicySpec;
 use serde_json::json;
 
-use super::party::Standing;
+use super::party::PartyArgs;
 use crate::console::{self, Console};
-use crate::roles;
+use crate::runtime;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -17,14 +17,15 @@ pub struct Args {
     target: String,
     /// The program or pipeline [default: the only one that you may run]
     name: Option<String>,
-    /// Run here, on plain files and as every party, to debug. Results are written into the folder
+    /// For debugging: run on this machine, on unencrypted files and as every party. Results are
+    /// written into the folder
     #[arg(long, conflicts_with_all = ["no_wait", "instance", "trust"])]
     local: bool,
-    /// Return once it has begun
+    /// Return as soon as the run has started
     #[arg(long)]
     no_wait: bool,
     #[command(flatten)]
-    standing: Standing,
+    party_args: PartyArgs,
 }
 
 impl Args {
@@ -36,8 +37,8 @@ impl Args {
             .target
             .parse()
             .map_err(|problem| Error::input(format!("{problem}; for a folder, add --local")))?;
-        roles::block_on(async {
-            let party = self.standing.join(&url).await?;
+        runtime::block_on(async {
+            let party = self.party_args.join(&url).await?;
             let (name, mut status) = party.start(self.name.as_deref()).await?;
             let mut reports = Vec::new();
             if !self.no_wait {
@@ -58,11 +59,11 @@ impl Args {
     fn rehearse(self, console: Console) -> Result<(), Error> {
         let folder = PathBuf::from(self.target);
         let done = cloister_owner::jobs::local::run(
-            jobs::load_policy(&self.standing.policy)?,
+            jobs::load_policy(&self.party_args.policy)?,
             &folder,
             self.name.as_deref(),
         )?;
-        for Report { program, .. } in &done.programs {
+        for ProgramExit { program, .. } in &done.programs {
             for stream in ["stdout", "stderr"] {
                 let bytes =
                     std::fs::read(folder.join(&PolicySpec::record(program, stream).path()[1..]))
@@ -87,21 +88,25 @@ impl Args {
     }
 }
 
-fn text(reports: &[Report]) -> String {
-    let line = |Report { program, exit }: &Report| match exit.is_success() {
+fn text(reports: &[ProgramExit]) -> String {
+    let line = |ProgramExit { program, exit }: &ProgramExit| match exit.is_success() {
         true => format!("{program} succeeded in {:.2} s\n", exit.seconds),
         false => format!("{program} failed after {:.2} s\n", exit.seconds),
     };
     reports.iter().map(line).collect()
 }
 
-fn check(reports: &[Report]) -> Result<(), Error> {
-    let Some(Report { program, exit }) = reports.iter().find(|report| !report.exit.is_success())
+fn check(reports: &[ProgramExit]) -> Result<(), Error> {
+    let Some(ProgramExit { program, exit }) =
+        reports.iter().find(|report| !report.exit.is_success())
     else {
         return Ok(());
     };
     Err(Error::new(
-        Kind::System,
-        format!("{program} {exit}\nIts own words are in {}", PolicySpec::record(program, "stderr")),
+        ErrorKind::System,
+        format!(
+            "{program} {exit}\nIts standard error is in {}",
+            PolicySpec::record(program, "stderr")
+        ),
     ))
 }

@@ -1,4 +1,4 @@
-use cloister_client::Kind;
+use cloister_client::ErrorKind;
 use cloister_engine::{isa_from_env, keep_heap_small};
 use cloister_graph::Bytes;
 use cloister_jobs::Server;
@@ -10,24 +10,25 @@ use serde_json::json;
 
 use super::PolicyFile;
 use crate::console::Console;
-use crate::roles::{self, Hosting};
+use crate::hosting::ServerArgs;
+use crate::runtime;
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
     policy: PolicyFile,
     #[command(flatten)]
-    hosting: Hosting,
-    /// Refuse a policy whose limits add up to more
+    hosting: ServerArgs,
+    /// Refuse a policy whose memory limits add up to more than this
     #[arg(long, value_name = "SIZE")]
     memory: Option<Bytes>,
-    /// The key service that is to certify this instance for thin clients
+    /// The key service from which this instance gets a certificate, for stock clients
     #[arg(long, value_name = "URL", requires = "service")]
     keys: Option<Endpoint>,
     /// The ID that `cloister job certify` printed
     #[arg(long, value_name = "ID", requires = "keys")]
     service: Option<ServiceId>,
-    /// End when standard input closes, and so with the program that started it
+    /// Exit when standard input closes, so as not to outlive the parent process
     #[arg(long)]
     attached: bool,
 }
@@ -43,14 +44,14 @@ impl Args {
                 "the policy's limits add up to {needed}, which does not fit {budget}; raise --memory to {}",
                 needed.as_argument()
             );
-            return Err(Error::new(Kind::Budget, message));
+            return Err(Error::new(ErrorKind::Budget, message));
         }
         let prover = self.hosting.enclosure.enter()?;
         process::limit_memory(policy.terms().backstop().0);
-        roles::block_on(async {
+        runtime::block_on(async {
             let server = Server::open(policy, prover, isa, self.keys.zip(self.service)).await?;
-            let (listener, url) = roles::listen("https", &self.hosting.listen).await?;
-            let (instance, stopped) = (server.id().to_string(), roles::stopped()?);
+            let (listener, url) = runtime::listen("https", &self.hosting.listen).await?;
+            let (instance, stopped) = (server.id().to_string(), runtime::stopped()?);
             let json = json!({"url": url, "job": name, "digest": digest, "instance": instance, "memory_bytes": needed.0});
             console.result(&json, || format!("{name} at {url}, as instance {instance}"))?;
             let closed = || {

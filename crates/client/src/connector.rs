@@ -1,4 +1,4 @@
-//! The way to one service: its addresses, the caller's credential, and the newest verdict on it.
+//! Opens attested connections to one service, with failover between its addresses.
 
 use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -11,36 +11,40 @@ use cloister_vault::{Key, KeyFile};
 use zeroize::Zeroizing;
 
 use crate::trust::load_key;
-use crate::{Error, Kind, TOKEN_FILE, Trust, Verdict};
+use crate::{Error, ErrorKind, TOKEN_FILE, Trust, Verdict};
 
-/// How long a request is sent again while servers are away, so that a balancer can notice.
-const PATIENCE: Duration = Duration::from_secs(4);
-/// The same at the start, when the address may simply be wrong.
-const FIRST_PATIENCE: Duration = Duration::from_millis(500);
+/// How long a request is retried while no server answers, so that a balancer can notice.
+const RETRY_PERIOD: Duration = Duration::from_secs(4);
+/// The first connection is retried for less time, since the address may simply be wrong.
+const FIRST_RETRY_PERIOD: Duration = Duration::from_millis(500);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 
-pub struct Link {
+/// One service's addresses, the caller's credential, and the newest [`Verdict`] on the service.
+pub struct Connector {
     trust: Trust,
     urls: Vec<Endpoint>,
-    /// The one to try first.
+    /// The index of the URL to try first.
     preferred: AtomicUsize,
-    /// The caller, if that is the service's owner; and else an invited client's token.
+    /// The caller's identity, if the caller owns the service.
     owner: Option<Owner>,
-    invited: Option<Key>,
+    /// Otherwise, an invited client's token.
+    token: Option<Key>,
     verdict: Mutex<Arc<Verdict>>,
 }
 
-/// Who calls what. Files that are not named are looked for beside the trust file.
+/// The caller's credentials, and the service to call.
 #[derive(Default)]
 pub struct Caller<'a> {
+    /// An owner's identity file. By default, it is looked for beside the trust file.
     pub identity: Option<&'a Path>,
+    /// An invited client's token file. By default, it is looked for beside the trust file.
     pub token: Option<&'a Path>,
     /// Narrows the trust file to one of its services, by name or ID.
     pub only: Option<&'a str>,
 }
 
-impl Link {
-    /// Attests the first of `urls` that passes, and also gives the connection to it.
+impl Connector {
+    /// Finds the first of `urls` that passes attestation, and also returns the connection to it.
     pub async fn open(
         urls: Vec<Endpoint>,
         mut trust: Trust,
@@ -56,45 +60,47 @@ impl Link {
             }
         }
         let owner = trust.owner(caller.identity)?;
-        let invited =
-            load_key(KeyFile::Token, caller.token, &trust.path.with_file_name(TOKEN_FILE))?;
+        let token = load_key(KeyFile::Token, caller.token, &trust.path.with_file_name(TOKEN_FILE))?;
         let preferred = AtomicUsize::new(0);
         let round =
-            || first_good((&urls, &preferred), |url| Verdict::reach(&trust, (url, HTTP_1), None));
-        let (line, verdict) = persist(FIRST_PATIENCE, FIRST_PATIENCE * 8, round).await?;
+            || try_in_turn((&urls, &preferred), |url| Verdict::reach(&trust, (url, HTTP_1), None));
+        let (tls, verdict) = retry(FIRST_RETRY_PERIOD, FIRST_RETRY_PERIOD * 8, round).await?;
         let deployment = &verdict.service().deployment;
         let owner = owner.filter(|owner| {
             caller.token.is_none() && deployment.owners().any(|key| key == owner.public_key())
         });
         // A later connection must lead to this same service.
         trust.services = vec![deployment.service.clone()];
-        Ok((Self { trust, urls, preferred, owner, invited, verdict: Mutex::new(verdict) }, line))
+        Ok((Self { trust, urls, preferred, owner, token, verdict: Mutex::new(verdict) }, tls))
     }
 
+    /// The verdict with the newest deployment so far.
     pub fn verdict(&self) -> Arc<Verdict> {
         lock(&self.verdict).clone()
     }
 
-    /// The value of the header, by the newest verdict: an owner's token changes with a rotation.
+    /// The value of the `Authorization` header. It follows the newest verdict, because a rotation
+    /// changes an owner's token.
     pub(crate) fn authorization(&self) -> Option<Zeroizing<String>> {
         let verdict = self.verdict();
         let deployment = &verdict.service().deployment;
         let token = self.owner.as_ref().map(|owner| deployment.owner_token(owner));
-        let token = token.or_else(|| Some(KeyFile::Token.line(self.invited.as_ref()?)));
+        let token = token.or_else(|| Some(KeyFile::Token.line(self.token.as_ref()?)));
         token.map(|token| Zeroizing::new(format!("Bearer {}", *token)))
     }
 
-    /// After `refused` was not admitted. Attests afresh, and says whether that gives another value.
+    /// Attests again after a server has `refused` a credential. Returns whether the credential has
+    /// changed, so that a retry is worthwhile.
     pub(crate) async fn renew(&self, refused: Option<Zeroizing<String>>) -> bool {
         if self.owner.is_some() && self.authorization() == refused {
             let reach = |url| self.reach(url, HTTP_1, None);
             // If that fails, the refusal says more than the failure would.
-            let _ = first_good((&self.urls, &self.preferred), reach).await;
+            let _ = try_in_turn((&self.urls, &self.preferred), reach).await;
         }
         self.authorization() != refused
     }
 
-    /// An attested connection, with the verdict that says for how long.
+    /// Opens an attested connection. The verdict says for how long it may be used.
     pub(crate) async fn dial(
         &self,
         url: &Endpoint,
@@ -109,19 +115,18 @@ impl Link {
         protocol: &[u8],
         earlier: Option<Arc<Verdict>>,
     ) -> Result<(TlsConnection, Arc<Verdict>), Error> {
-        let (line, verdict) =
-            Verdict::reach(&self.trust, (url, protocol), earlier.as_ref()).await?;
+        let (tls, verdict) = Verdict::reach(&self.trust, (url, protocol), earlier.as_ref()).await?;
         let (mut newest, version) =
             (lock(&self.verdict), |verdict: &Verdict| verdict.service().deployment.version);
         if version(&verdict) >= version(&newest) {
             *newest = verdict.clone();
         }
-        Ok((line, verdict))
+        Ok((tls, verdict))
     }
 
-    /// Does `work` at each address in turn, until one is neither away, refused nor overloaded. It
-    /// goes round again while all are away, but not past `time_limit`.
-    pub(crate) async fn anywhere<'a, T, F>(
+    /// Tries `work` at each address until one is neither unreachable, untrusted nor overloaded.
+    /// While all are unreachable it starts over, but not after `time_limit`.
+    pub(crate) async fn with_failover<'a, T, F>(
         &'a self,
         time_limit: Duration,
         work: impl Fn(&'a Endpoint) -> F,
@@ -129,14 +134,14 @@ impl Link {
     where
         F: Future<Output = Result<T, Error>>,
     {
-        persist(PATIENCE, time_limit, || first_good((&self.urls, &self.preferred), &work)).await
+        retry(RETRY_PERIOD, time_limit, || try_in_turn((&self.urls, &self.preferred), &work)).await
     }
 }
 
-/// Repeats `round` for `patience` from its first failure. Behind one address there may be many
-/// servers, and each new connection may lead to another.
-async fn persist<T, F>(
-    patience: Duration,
+/// Repeats `round` after network errors, for up to `period` from the first one. There may be many
+/// servers behind one address, and each new connection may reach another.
+async fn retry<T, F>(
+    period: Duration,
     time_limit: Duration,
     round: impl Fn() -> F,
 ) -> Result<T, Error>
@@ -147,8 +152,8 @@ where
     loop {
         match round().await {
             Err(error)
-                if error.kind == Kind::Network
-                    && failed.get_or_insert_with(Instant::now).elapsed() < patience
+                if error.kind == ErrorKind::Network
+                    && failed.get_or_insert_with(Instant::now).elapsed() < period
                     && started.elapsed() < time_limit => {}
             done => return done,
         }
@@ -157,7 +162,7 @@ where
     }
 }
 
-async fn first_good<'a, T, F>(
+async fn try_in_turn<'a, T, F>(
     (urls, preferred): (&'a [Endpoint], &AtomicUsize),
     work: impl Fn(&'a Endpoint) -> F,
 ) -> Result<T, Error>
@@ -167,20 +172,20 @@ where
     let (first, mut failures) = (preferred.load(Ordering::Relaxed), Vec::new());
     for position in (0..urls.len()).map(|step| (first + step) % urls.len()) {
         match work(&urls[position]).await {
-            Err(error) if !matches!(error.kind, Kind::Input | Kind::Budget) => {
+            Err(error) if !matches!(error.kind, ErrorKind::Input | ErrorKind::Budget) => {
                 preferred.store((position + 1) % urls.len(), Ordering::Relaxed);
                 failures.push(error);
             }
             done => return done,
         }
     }
-    // One that has answered says more than one that is away.
-    let telling = failures.into_iter().min_by_key(|error| error.kind == Kind::Network);
-    let telling = telling.unwrap_or_else(|| Error::input("give at least one URL"));
+    // A server's refusal is more informative than a failure to connect.
+    let error = failures.into_iter().min_by_key(|error| error.kind == ErrorKind::Network);
+    let error = error.unwrap_or_else(|| Error::input("give at least one URL"));
     Err(if urls.len() > 1 {
-        telling.after(format!("all {} addresses have failed", urls.len()))
+        error.context(format!("all {} addresses have failed", urls.len()))
     } else {
-        telling
+        error
     })
 }
 

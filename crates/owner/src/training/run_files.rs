@@ -1,4 +1,4 @@
-//! Writing the order for an attested run.
+//! Prepares the files of an attested run.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -9,28 +9,30 @@ use cloister_vault::{Cipher, Error as VaultError, Key, KeyFile, Kind, Reader, Ru
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::Request;
+use super::TrainRequest;
 use crate::Error;
 use crate::local::check_distinct;
 
 /// The files of an attested run. The host gets all but the key.
-pub struct Ordered {
-    /// The order and the starting model wait here, so that a deployment that fails leaves those of
-    /// the run that is deployed.
+pub struct RunFiles {
+    /// The run file and the starting model wait here, so that a failed deployment does not replace
+    /// the files of the run that is still deployed.
     staging: TempDir,
-    /// The order, the starting model and the data sets.
+    /// The final paths of the run file, the starting model and the data sets, in that order.
     pub files: Vec<PathBuf>,
+    /// The key file, which the owner keeps.
     pub key_path: PathBuf,
+    /// Whether the key file was just created.
     pub key_is_new: bool,
 }
 
-impl Ordered {
-    /// Where the order is until the commit.
-    pub fn order(&self) -> PathBuf {
+impl RunFiles {
+    /// The run file's temporary path, until [`RunFiles::commit`].
+    pub fn staged_run_file(&self) -> PathBuf {
         staged(&self.staging, &self.files[0])
     }
 
-    /// Puts the order and the starting model in their places.
+    /// Moves the run file and the starting model to their final paths.
     pub fn commit(&self) -> Result<(), Error> {
         for path in &self.files[..2] {
             fs::rename(staged(&self.staging, path), path).map_err(VaultError::io("write", path))?;
@@ -41,9 +43,9 @@ impl Ordered {
     }
 }
 
-impl Request {
+impl TrainRequest {
     /// Writes `NAME.key`, and prepares `NAME.run` and `NAME.start.sealed`, where `stem` is the path of `NAME`.
-    pub fn order(&self, stem: &Path) -> Result<Ordered, Error> {
+    pub fn prepare_run(&self, stem: &Path) -> Result<RunFiles, Error> {
         let parts = self.gather()?;
         parts.check_preprocessing()?;
         let [order, start, key_path] = [Order::SUFFIX, ".start.sealed", ".key"].map(|ending| {
@@ -56,7 +58,7 @@ impl Request {
         })?;
         Output::Sealed(Kind::Model).check(&start)?;
         Output::Sealed(Kind::Run).check(&order)?;
-        // Whatever the enclave would refuse is refused now, to the one who may read why.
+        // Refuse now whatever the enclave would refuse: it could not tell the host why.
         let content = Value::from(parts.job(&self.model)?.binding()?).to_string();
         let (key, key_is_new) = KeyFile::Sealing.load_or_create(&key_path)?;
         let id = key.derive("cloister/run/v2/id", content.as_bytes());
@@ -84,7 +86,7 @@ impl Request {
             files.push(path);
         }
         Order::new(parts.settings, pinned, (&key, run), earlier).save(&new_order, &key)?;
-        Ok(Ordered { staging, files, key_path, key_is_new })
+        Ok(RunFiles { staging, files, key_path, key_is_new })
     }
 }
 

@@ -1,4 +1,4 @@
-//! One program under Wasmtime, within the policy's limits.
+//! Compiles and runs one program with Wasmtime, within the policy's limits.
 
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Instant;
@@ -7,21 +7,24 @@ use cloister_engine::Isa;
 use cloister_graph::Bytes;
 use cloister_protocol::job::policy::{Limits, Native};
 use cloister_protocol::job::{Exit, Outcome, unroll};
-use wasmtime::{Caller, Config, Engine, Extern, Linker, Module, ResourceLimiter, Store, Trap};
+use wasmtime::{Config, Engine, Linker, Module, ResourceLimiter, Store, Trap};
 
-use crate::native::{self, Natives};
-use crate::wasi::{self, Exited, Memory, Wasi};
+use crate::abi::GuestState;
+use crate::native::{self, NativeCall, NativeHost, NativeState};
+use crate::wasi::{self, Exited, Wasi};
 
-/// The thread that runs programs has this, and room for the native modules above it.
+/// The stack that a program's own code may use.
 const WASM_STACK: usize = 1 << 20;
+/// The stack of the thread that runs programs: the Wasm stack, plus room for native modules.
 pub(crate) const THREAD_STACK: usize = 16 << 20;
 
-/// How a program is kept within its memory.
+/// How a program's memory accesses are kept in bounds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Bounds {
-    /// By 4 GiB of addresses that fault.
+    /// Guard pages: 4 GiB of address space are reserved, and an access out of bounds faults.
     Guarded,
-    /// By a check of each access. SGX has no addresses to spare, and shows faults to the host.
+    /// An explicit check before each access. SGX needs this, since it has no address space to spare
+    /// and reveals faults to the host.
     Checked,
 }
 
@@ -31,36 +34,24 @@ pub(crate) struct Sandbox {
     isa: Isa,
 }
 
-pub(crate) struct Guest {
-    pub wasi: Wasi,
-    pub natives: Natives,
-    allowance: Allowance,
+/// The data of one program's Wasmtime store.
+struct Guest {
+    wasi: Wasi,
+    natives: NativeState,
+    limiter: MemoryLimiter,
     memory: Option<wasmtime::Memory>,
 }
 
-/// Counts all of a program's memories and tables, but not its code or its stack.
-struct Allowance {
+/// Limits the total size of a program's memories and tables. It does not count code or the stack.
+struct MemoryLimiter {
     left: usize,
     was_exceeded: bool,
 }
 
-/// Defines each function as the method of that name of `$target`, which gets the memory first.
-/// `$finish` makes the result an error's number.
-macro_rules! define {
-    ($linker:ident, $module:expr, $guest:ident => $target:expr, $finish:expr, { $($name:ident($($argument:ident: $type:ty),*);)+ }) => {
-        $($linker.func_wrap($module, stringify!($name), move |mut caller: wasmtime::Caller<Guest>, $($argument: $type),*| {
-            let (memory, $guest) = Guest::of(&mut caller);
-            let done = $target.$name(memory, $($argument),*);
-            $finish($guest, stringify!($name), done)
-        })?;)+
-    };
-}
-pub(crate) use define;
-
 impl Sandbox {
     pub fn new(limits: Limits, bounds: Bounds, isa: Isa) -> wasmtime::Result<Self> {
         let mut config = Config::new();
-        // An image of the memory would be a file of the host's.
+        // A copy-on-write image of the memory would be a file that the host can read.
         config
             .epoch_interruption(true)
             .memory_init_cow(false)
@@ -73,11 +64,12 @@ impl Sandbox {
         Ok(Self { engine: Engine::new(&config)?, limits, isa })
     }
 
-    /// Takes Wasm alone, and never machine code.
+    /// Validates and compiles a Wasm module. It never accepts precompiled machine code.
     pub fn compile(&self, wasm: &[u8]) -> Result<Module, Exit> {
         let compile = || {
             Module::validate(&self.engine, wasm)?;
-            // One at the limits of size may pass them once it is unrolled.
+            // A module near Wasm's size limits may exceed them once unrolled. Then use the
+            // original.
             let unrolled = unroll::unrolled(wasm).ok();
             let module = unrolled.and_then(|wasm| Module::from_binary(&self.engine, &wasm).ok());
             module.map_or_else(|| Module::from_binary(&self.engine, wasm), Ok)
@@ -95,12 +87,13 @@ impl Sandbox {
         self.engine.increment_epoch();
     }
 
+    /// Runs `module` to its end or its deadline. It may import only the `allowed` native modules.
     pub fn run(&self, module: &Module, wasi: Wasi, allowed: &[Native]) -> Exit {
         let (deadline, natives) =
-            (wasi.deadline, Natives::new(self.limits.native_memory, self.isa));
-        let allowance = Allowance { left: self.limits.memory.0, was_exceeded: false };
-        let mut store = Store::new(&self.engine, Guest { wasi, natives, allowance, memory: None });
-        store.limiter(|guest| &mut guest.allowance);
+            (wasi.deadline, NativeState::new(self.limits.native_memory, self.isa));
+        let limiter = MemoryLimiter { left: self.limits.memory.0, was_exceeded: false };
+        let mut store = Store::new(&self.engine, Guest { wasi, natives, limiter, memory: None });
+        store.limiter(|guest| &mut guest.limiter);
         store.set_epoch_deadline(1);
         let mut exit = std::thread::scope(|scope| {
             let (_running, ended) = mpsc::channel::<()>();
@@ -115,18 +108,19 @@ impl Sandbox {
                 Ok(_) => self.start(module, &mut store, allowed),
                 Err(error) => Exit::abnormal(
                     Outcome::Unrunnable,
-                    format!("there is no thread for it: {error}"),
+                    format!("cannot start a thread for it: {error}"),
                 ),
             }
         });
-        // A sleep or a native module that was cut short returns, and the program may then exit.
+        // At the deadline, a sleep or a native module returns early, and the program may then exit
+        // normally. That still counts as a timeout.
         if Instant::now() >= deadline {
             let most = humantime::format_duration(self.limits.cpu);
             exit = Exit::abnormal(
                 Outcome::OutOfTime,
                 format!("the run has used the policy's `cpu` of {most}"),
             );
-        } else if store.data().allowance.was_exceeded && !exit.is_success() {
+        } else if store.data().limiter.was_exceeded && !exit.is_success() {
             let (most, gap): (Bytes, _) =
                 (self.limits.memory, if exit.detail.is_empty() { "" } else { "; " });
             exit.detail = format!(
@@ -139,8 +133,9 @@ impl Sandbox {
 
     fn start(&self, module: &Module, store: &mut Store<Guest>, allowed: &[Native]) -> Exit {
         let mut linker = Linker::new(&self.engine);
-        let needed =
-            module.imports().filter_map(|import| native::providing(import.module(), import.name()));
+        let needed = module
+            .imports()
+            .filter_map(|import| native::module_of_import(import.module(), import.name()));
         if let Some(name) =
             needed.filter(|native| !allowed.contains(native)).map(Native::name).next()
         {
@@ -161,7 +156,7 @@ impl Sandbox {
         match (error.downcast_ref::<Exited>(), error.downcast_ref::<Trap>()) {
             (Some(Exited(code)), _) => Exit::code(*code),
             (_, Some(trap)) => Exit::abnormal(Outcome::Trapped, format!("{trap}\n{error}")),
-            _ if store.data().allowance.was_exceeded => Exit::abnormal(Outcome::Unrunnable, ""),
+            _ if store.data().limiter.was_exceeded => Exit::abnormal(Outcome::Unrunnable, ""),
             _ => Exit::abnormal(
                 Outcome::Unrunnable,
                 format!("{error:#}; it must be a command for wasm32-wasip1"),
@@ -170,21 +165,25 @@ impl Sandbox {
     }
 }
 
-impl Guest {
-    /// One that exports no memory has an empty one.
-    pub fn of<'a>(caller: &'a mut Caller<Self>) -> (Memory<'a>, &'a mut Self) {
-        if caller.data().memory.is_none() {
-            caller.data_mut().memory = caller.get_export("memory").and_then(Extern::into_memory);
-        }
-        let (bytes, guest) = match caller.data().memory {
-            Some(memory) => memory.data_and_store_mut(caller),
-            None => (&mut [][..], caller.data_mut()),
-        };
-        (Memory(bytes), guest)
+impl GuestState for Guest {
+    fn cached_memory(&mut self) -> &mut Option<wasmtime::Memory> {
+        &mut self.memory
     }
 }
 
-impl Allowance {
+impl AsMut<Wasi> for Guest {
+    fn as_mut(&mut self) -> &mut Wasi {
+        &mut self.wasi
+    }
+}
+
+impl NativeHost for Guest {
+    fn native_call(&mut self) -> NativeCall<'_> {
+        NativeCall { wasi: &mut self.wasi, natives: &mut self.natives }
+    }
+}
+
+impl MemoryLimiter {
     fn take(&mut self, bytes: usize) -> bool {
         let left = self.left.checked_sub(bytes);
         self.was_exceeded |= left.is_none();
@@ -192,7 +191,7 @@ impl Allowance {
     }
 }
 
-impl ResourceLimiter for Allowance {
+impl ResourceLimiter for MemoryLimiter {
     fn memory_growing(
         &mut self,
         now: usize,

@@ -1,4 +1,4 @@
-//! An instance on the network. A party is whoever holds the key of its TLS client certificate.
+//! Serves one job instance over TLS. A party is identified by the key of its client certificate.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,8 +15,8 @@ use cloister_attest::{Binding, Platform, Role};
 use cloister_engine::Isa;
 use cloister_net::{Acceptor, Endpoint, Fingerprint, Listener, TlsIdentity};
 use cloister_protocol::job::messages::{
-    ATTEST, Attest, Attestation, BEGIN, COMPLETE, Entry, FILES, RUNS, STATUS, STOP, Status,
-    UPLOADED, Uploaded, WAIT,
+    ATTEST, AttestRequest, AttestResponse, BEGIN, COMPLETE, Entry, FILES, RUNS, STATUS, STOP,
+    Status, UPLOADED, Uploaded, WAIT,
 };
 use cloister_protocol::job::policy::JobPath;
 use cloister_protocol::job::{Error, Policy};
@@ -26,35 +26,42 @@ use percent_encoding::percent_decode_str;
 use tokio::sync::Notify;
 use tokio::time::{sleep, sleep_until, timeout};
 
-use crate::{Bounds, Caller, Job};
+use crate::job::{Job, VerifiedParty};
+use crate::sandbox::Bounds;
 
 const MAX_CONNECTIONS: usize = 256;
-/// For each piece of a request's body.
+/// How long to wait for each piece of a request's body.
 const READ_LIMIT: Duration = Duration::from_secs(30);
+/// How long a long poll waits for a run to end.
 const WAIT_LIMIT: Duration = Duration::from_secs(15);
-/// For the answer to `stop` to get out.
-const FAREWELL: Duration = Duration::from_millis(50);
+/// How long the server stays up after `stop`, so that the response can be sent.
+const SHUTDOWN_DELAY: Duration = Duration::from_millis(50);
 const PIECE_BYTES: usize = 64 << 10;
 
+/// The HTTPS server of one job instance.
 pub struct Server {
     job: Arc<Job>,
     prover: Prover,
-    /// Its key is made here, and goes nowhere.
+    /// The TLS identity. Its key is generated here, and never leaves the enclave.
     identity: TlsIdentity,
     acceptor: Acceptor,
     ended: Notify,
     stopped: Notify,
 }
 
-/// The server as one connection sees it.
+/// What the handlers of one connection share.
 #[derive(Clone)]
-struct Visit {
+struct ConnectionState {
     server: Arc<Server>,
-    caller: Option<Caller>,
+    /// `None` if the client's key belongs to no party.
+    caller: Option<VerifiedParty>,
 }
 
 impl Server {
-    /// With a `certifier`, which is a key service and a service of it, stock clients can check it too.
+    /// Creates an instance of the job. Fails if `policy` does not accept this enclave.
+    ///
+    /// `certifier` names a key service and one of its services. That service then signs the TLS
+    /// certificate, so that stock clients can verify the instance too.
     pub async fn open(
         policy: Policy,
         prover: Prover,
@@ -82,12 +89,13 @@ impl Server {
         Ok(Self { job, prover, identity, acceptor, ended: Notify::new(), stopped: Notify::new() })
     }
 
-    /// What tells it from every other instance: the digest of its certificate.
+    /// The digest of the instance's certificate, which distinguishes it from every other instance.
     pub fn id(&self) -> Fingerprint {
         Fingerprint::of(self.identity.certificate())
     }
 
-    /// Until its lifetime is over, or a party stops it. A run may go on until the process ends.
+    /// Serves until the job's lifetime ends or a party stops it. A run in progress continues until
+    /// the process exits.
     pub async fn serve(self, listener: Listener) {
         let server = Arc::new(self);
         let serving = cloister_net::accept(listener, MAX_CONNECTIONS, |socket| {
@@ -99,13 +107,13 @@ impl Server {
                     .await
                 {
                     let caller = key.and_then(|key| server.job.caller(key));
-                    cloister_net::answer(stream, router(Visit { server, caller })).await;
+                    cloister_net::answer(stream, router(ConnectionState { server, caller })).await;
                 }
             }
         });
         let stopped = async {
             server.stopped.notified().await;
-            sleep(FAREWELL).await;
+            sleep(SHUTDOWN_DELAY).await;
         };
         tokio::select! {
             never = serving => match never {},
@@ -115,7 +123,7 @@ impl Server {
     }
 }
 
-fn router(visit: Visit) -> Router {
+fn router(connection: ConnectionState) -> Router {
     let with_paths = [
         (FILES, get(read).put(write).post(write)),
         (UPLOADED, get(uploaded)),
@@ -135,35 +143,48 @@ fn router(visit: Visit) -> Router {
         .route(&format!("{RUNS}/{{name}}"), post(run))
         .route(STOP, post(stop))
         .fallback(async || Error::Absent("there is no such route".into()))
-        .with_state(visit)
+        .with_state(connection)
 }
 
-impl FromRequestParts<Visit> for Caller {
+impl FromRequestParts<ConnectionState> for VerifiedParty {
     type Rejection = Error;
 
-    async fn from_request_parts(_: &mut Parts, visit: &Visit) -> Result<Self, Error> {
-        visit.caller.clone().ok_or_else(|| {
+    async fn from_request_parts(
+        _: &mut Parts,
+        connection: &ConnectionState,
+    ) -> Result<Self, Error> {
+        connection.caller.clone().ok_or_else(|| {
             Error::Denied("the caller's key is not that of a party to this job".into())
         })
     }
 }
 
-async fn attest(State(Visit { server, .. }): State<Visit>, body: Body) -> Result<Vec<u8>, Error> {
+async fn attest(
+    State(ConnectionState { server, .. }): State<ConnectionState>,
+    body: Body,
+) -> Result<Vec<u8>, Error> {
     let Ok(Ok(body)) = timeout(READ_LIMIT, to_bytes(body, 1024)).await else {
-        return Err(cut_short());
+        return Err(incomplete_request());
     };
-    let Attest { nonce } = decode(&body).map_err(|error| Error::Invalid(error.to_string()))?;
+    let AttestRequest { nonce } =
+        decode(&body).map_err(|error| Error::Invalid(error.to_string()))?;
     let (policy, key) = (server.job.policy().digest(), server.identity.certificate());
     let binding = Binding { role: Role::Job, key, statement: &policy.0, nonce: &nonce };
     let evidence = server.prover.evidence(binding.report_data()).await?;
-    Ok(encode(&Attestation { evidence, policy }).to_vec())
+    Ok(encode(&AttestResponse { evidence, policy }).to_vec())
 }
 
-async fn status(State(Visit { server, .. }): State<Visit>, caller: Caller) -> Json<Status> {
+async fn status(
+    State(ConnectionState { server, .. }): State<ConnectionState>,
+    caller: VerifiedParty,
+) -> Json<Status> {
     Json(server.job.status(&caller))
 }
 
-async fn wait(State(Visit { server, .. }): State<Visit>, caller: Caller) -> Json<Status> {
+async fn wait(
+    State(ConnectionState { server, .. }): State<ConnectionState>,
+    caller: VerifiedParty,
+) -> Json<Status> {
     let (ended, status) = (server.ended.notified(), server.job.status(&caller));
     if status.running || status.runs_done == 0 {
         let _ = timeout(WAIT_LIMIT, ended).await;
@@ -172,20 +193,20 @@ async fn wait(State(Visit { server, .. }): State<Visit>, caller: Caller) -> Json
 }
 
 async fn run(
-    State(Visit { server, .. }): State<Visit>,
-    caller: Caller,
+    State(ConnectionState { server, .. }): State<ConnectionState>,
+    caller: VerifiedParty,
     Path(name): Path<String>,
 ) -> Result<Json<Status>, Error> {
     let told = server.clone();
-    // How it has ended is for the policy to give out, so the log does not have it.
+    // The policy decides who may learn how a run ended, so that is not logged.
     server.job.start(&caller, &name, move |_| told.ended.notify_waiters())?;
     tracing::info!("{} has started {name}", caller.name());
     Ok(Json(server.job.status(&caller)))
 }
 
 async fn stop(
-    State(Visit { server, .. }): State<Visit>,
-    caller: Caller,
+    State(ConnectionState { server, .. }): State<ConnectionState>,
+    caller: VerifiedParty,
 ) -> Result<Json<Status>, Error> {
     server.job.check_stop(&caller)?;
     server.stopped.notify_one();
@@ -193,15 +214,15 @@ async fn stop(
 }
 
 async fn read(
-    State(Visit { server, .. }): State<Visit>,
-    caller: Caller,
+    State(ConnectionState { server, .. }): State<ConnectionState>,
+    caller: VerifiedParty,
     uri: Uri,
 ) -> Result<Response, Error> {
-    let place = place(FILES, &uri)?;
-    if place.is_folder() {
-        return Ok(Json(server.job.list(&caller, &place)?).into_response());
+    let job_path = parse_path(FILES, &uri)?;
+    if job_path.is_folder() {
+        return Ok(Json(server.job.list(&caller, &job_path)?).into_response());
     }
-    let mut file = server.job.get(&caller, &place)?;
+    let mut file = server.job.get(&caller, &job_path)?;
     let headers = [
         (header::CONTENT_LENGTH, file.len.to_string()),
         (header::CONTENT_TYPE, "application/octet-stream".into()),
@@ -214,55 +235,61 @@ async fn read(
 }
 
 async fn write(
-    State(Visit { server, .. }): State<Visit>,
-    caller: Caller,
+    State(ConnectionState { server, .. }): State<ConnectionState>,
+    caller: VerifiedParty,
     request: Request,
 ) -> Result<Json<Entry>, Error> {
     let (head, mut body) = request.into_parts();
-    let mut upload = place(FILES, &head.uri).and_then(|place| server.job.put(&caller, place));
-    // A client that is still sending would see a broken connection, and not the refusal.
+    let mut upload =
+        parse_path(FILES, &head.uri).and_then(|job_path| server.job.put(&caller, job_path));
+    // Drain the body even after a refusal. Otherwise a client that is still sending would see a
+    // broken connection instead of the error.
     while upload.is_ok() || !head.headers.contains_key(header::EXPECT) {
-        let Some(frame) = timeout(READ_LIMIT, body.frame()).await.map_err(|_| cut_short())? else {
+        let Some(frame) =
+            timeout(READ_LIMIT, body.frame()).await.map_err(|_| incomplete_request())?
+        else {
             break;
         };
-        let bytes = frame.map_err(|_| cut_short())?.into_data().unwrap_or_default();
+        let bytes = frame.map_err(|_| incomplete_request())?.into_data().unwrap_or_default();
         upload = upload.and_then(|mut upload| upload.write(&bytes).map(|()| upload));
     }
     upload?.finish().map(Json)
 }
 
 async fn uploaded(
-    State(Visit { server, .. }): State<Visit>,
-    caller: Caller,
+    State(ConnectionState { server, .. }): State<ConnectionState>,
+    caller: VerifiedParty,
     uri: Uri,
 ) -> Result<Json<Vec<Uploaded>>, Error> {
-    server.job.uploaded(&caller, &place(UPLOADED, &uri)?).map(Json)
+    server.job.uploaded(&caller, &parse_path(UPLOADED, &uri)?).map(Json)
 }
 
 async fn begin(
-    State(Visit { server, .. }): State<Visit>,
-    caller: Caller,
+    State(ConnectionState { server, .. }): State<ConnectionState>,
+    caller: VerifiedParty,
     uri: Uri,
 ) -> Result<Json<Status>, Error> {
-    server.job.begin(&caller, &place(BEGIN, &uri)?)?;
+    server.job.begin(&caller, &parse_path(BEGIN, &uri)?)?;
     Ok(Json(server.job.status(&caller)))
 }
 
 async fn complete(
-    State(Visit { server, .. }): State<Visit>,
-    caller: Caller,
+    State(ConnectionState { server, .. }): State<ConnectionState>,
+    caller: VerifiedParty,
     uri: Uri,
 ) -> Result<Json<Status>, Error> {
-    server.job.complete(&caller, &place(COMPLETE, &uri)?)?;
+    server.job.complete(&caller, &parse_path(COMPLETE, &uri)?)?;
     Ok(Json(server.job.status(&caller)))
 }
 
-/// What follows the route's `start`.
-fn place(start: &str, uri: &Uri) -> Result<JobPath, Error> {
+/// Decodes the path that follows the route prefix `start`.
+fn parse_path(start: &str, uri: &Uri) -> Result<JobPath, Error> {
     let path = percent_decode_str(&uri.path()[start.len()..]).decode_utf8();
-    path.map_err(|_| "a path is UTF-8".into()).and_then(|path| path.parse()).map_err(Error::Invalid)
+    path.map_err(|_| "the path is not valid UTF-8".into())
+        .and_then(|path| path.parse())
+        .map_err(Error::Invalid)
 }
 
-fn cut_short() -> Error {
-    Error::Invalid("the request is cut short, or too slow".into())
+fn incomplete_request() -> Error {
+    Error::Invalid("the request's body is incomplete, or arrived too slowly".into())
 }

@@ -1,10 +1,12 @@
-//! Only SGX checks each access, so the tests of the whole product never do.
+//! Both ways of bounds checking. Only SGX uses explicit checks, so the end-to-end tests never reach
+//! them.
 
 use cloister_engine::Isa;
 use cloister_jobs::{Bounds, Job, LocalJob};
 use cloister_protocol::job::{Outcome, Policy};
 
-/// It grows its memory to two pages, and loads four bytes from `address`, which is in LEB128.
+/// A module that grows its memory to two pages, and loads four bytes from `address`, given in
+/// LEB128.
 fn module(address: [u8; 3]) -> Vec<u8> {
     let declarations = b"\0asm\x01\0\0\0\x01\x04\x01\x60\0\0\x03\x02\x01\0\x05\x03\x01\0\x01";
     let exports = b"\x07\x13\x02\x06memory\x02\0\x06_start\0\0";

@@ -9,7 +9,8 @@ use wasm_encoder::{
 };
 use wasmtime::{Engine, Instance, Store};
 
-/// Random blocks, loops and branches. Each step stirs local 0, and local 1 counts down the rounds.
+/// A module of random blocks, loops and branches. Each step mixes a constant into local 0, and
+/// local 1 counts down the iterations.
 fn module(steps: &[(u8, u8)]) -> Vec<u8> {
     let (mut code, mut depth) = (vec![Block(BlockType::Empty)], 0);
     for (&(kind, choice), salt) in steps.iter().zip(1..) {

@@ -1,37 +1,37 @@
-//! The tree as one program may use it.
+//! One program's view of the tree, with its permissions enforced.
 //!
-//! Rights are checked on the path that a name leads to, after every link and `..`. What a program
-//! has no right to looks the same whether it exists or not.
+//! Permissions are checked on the resolved path, after every symbolic link and `..`. A path that
+//! the program may not access gives the same error whether it exists or not.
 
 use cloister_protocol::job::policy::{
     JobPaths, MAX_NAME_BYTES, MAX_PATH_BYTES, PolicySpec, Program, RECORDS,
 };
 
-use super::{Account, Body, Errno, Id, Tree};
+use super::{Account, Errno, NodeData, NodeId, Tree};
 
 const MAX_LINKS: usize = 32;
 
 pub struct Access {
     read: JobPaths,
     write: JobPaths,
-    /// Not even a right over their folder lets a program make these.
+    /// Files that parties upload. A program cannot create these, even if it may write their folder.
     inputs: JobPaths,
-    /// What it makes is charged to this.
+    /// The account that is charged for what the program creates.
     account: Account,
 }
 
-/// Where a name has led.
-pub struct Found {
+/// The result of resolving a path.
+pub struct Resolved {
     pub path: String,
-    pub node: Option<Id>,
-    /// None if the name ended in `.` or `..`.
-    parent: Option<Id>,
-    /// The name ended in a slash.
+    pub node: Option<NodeId>,
+    /// `None` if the path ended in `.` or `..`.
+    parent: Option<NodeId>,
+    /// Whether the path ended in a slash.
     wants_folder: bool,
 }
 
 #[derive(Clone, Copy, Default)]
-pub struct Opening {
+pub struct OpenOptions {
     pub reads: bool,
     pub writes: bool,
     pub creates: bool,
@@ -41,9 +41,9 @@ pub struct Opening {
     pub follows: bool,
 }
 
-impl Found {
-    pub fn existing(&self) -> Result<Id, Errno> {
-        self.node.ok_or(Errno::Absent)
+impl Resolved {
+    pub fn existing(&self) -> Result<NodeId, Errno> {
+        self.node.ok_or(Errno::NotFound)
     }
 
     fn name(&self) -> &str {
@@ -57,17 +57,18 @@ impl Access {
         Self { read, write, inputs: terms.inputs(), account }
     }
 
-    /// `name` cannot lead out of `base`.
+    /// Resolves `name` relative to the folder `base`, which it cannot escape. `follows` says
+    /// whether to follow a symbolic link in the last component.
     pub fn resolve(
         &self,
         tree: &Tree,
-        base: Id,
+        base: NodeId,
         name: &str,
         follows: bool,
-    ) -> Result<Found, Errno> {
+    ) -> Result<Resolved, Errno> {
         let wants_folder = name.ends_with('/');
         let mut found =
-            Found { path: tree.path(base)?, node: Some(base), parent: None, wants_folder };
+            Resolved { path: tree.path(base)?, node: Some(base), parent: None, wants_folder };
         let (mut pending, floor, mut links) = (Vec::new(), found.path.len(), 0);
         push(&mut pending, name)?;
         while let Some(name) = pending.pop() {
@@ -84,9 +85,9 @@ impl Access {
                 if name.len() > MAX_NAME_BYTES || found.path.len() > MAX_PATH_BYTES {
                     return Err(Errno::NameTooLong);
                 }
-                require(self.lists(&found.path) || self.write.cover(&found.path))?;
+                require(self.is_visible(&found.path) || self.write.cover(&found.path))?;
                 (found.node, found.parent) = (folder.get(name), Some(at));
-                if let Some(Body::Link(target)) = found.node.map(|id| &tree[id].body)
+                if let Some(NodeData::Link(target)) = found.node.map(|id| &tree[id].body)
                     && (follows || wants_folder || !pending.is_empty())
                 {
                     require(self.read.cover(&found.path))?;
@@ -107,72 +108,79 @@ impl Access {
         }
     }
 
-    /// Whether it shows in its folder's listing.
-    pub fn lists(&self, path: &str) -> bool {
+    /// Whether `path` is visible in its folder's listing.
+    pub fn is_visible(&self, path: &str) -> bool {
         self.read.cover(path) || self.read.lie_in(path) || self.write.lie_in(path)
     }
 
-    /// The caller holds what it returns.
+    /// Opens or creates a node. The caller gets one reference to it.
     pub fn open(
         &self,
         tree: &mut Tree,
-        (base, name): (Id, &str),
-        how: Opening,
+        (base, name): (NodeId, &str),
+        how: OpenOptions,
         now: u64,
-    ) -> Result<(Id, Found), Errno> {
+    ) -> Result<(NodeId, Resolved), Errno> {
         let is_exclusive = how.creates && how.is_exclusive;
         let found = self.resolve(tree, base, name, how.follows && !is_exclusive)?;
         let id = match found.node.map(|id| (id, &tree[id].body)) {
             Some(_) if is_exclusive => return Err(Errno::Exists),
-            Some((_, Body::Folder(_))) if how.writes || how.truncates || how.creates => {
+            Some((_, NodeData::Folder(_))) if how.writes || how.truncates || how.creates => {
                 return Err(Errno::IsFolder);
             }
-            Some((id, Body::Folder(_))) => id,
-            Some((_, Body::Link(_))) => return Err(Errno::Loop),
+            Some((id, NodeData::Folder(_))) => id,
+            Some((_, NodeData::Link(_))) => return Err(Errno::Loop),
             Some(_) if how.wants_folder => return Err(Errno::NotFolder),
-            Some((id, Body::File(_))) => {
+            Some((id, NodeData::File(_))) => {
                 require(!how.reads || self.read.cover(&found.path))?;
-                require(!(how.writes || how.truncates) || self.changes(tree, &found))?;
+                require(!(how.writes || how.truncates) || self.may_change(tree, &found))?;
                 if how.truncates {
                     tree.resize(id, 0)?;
                     tree[id].times[1..].fill(now);
                 }
                 id
             }
-            None if !how.creates => return Err(Errno::Absent),
+            None if !how.creates => return Err(Errno::NotFound),
             None if how.wants_folder => return Err(Errno::Invalid),
             None => {
                 require(!how.reads || self.read.cover(&found.path))?;
-                self.create(tree, &found, Body::file(), now)?
+                self.create(tree, &found, NodeData::file(), now)?
             }
         };
-        tree.hold(id);
+        tree.retain(id);
         Ok((id, found))
     }
 
     pub fn create(
         &self,
         tree: &mut Tree,
-        found: &Found,
-        body: Body,
+        found: &Resolved,
+        body: NodeData,
         now: u64,
-    ) -> Result<Id, Errno> {
-        let parent = self.vacancy(tree, found, matches!(body, Body::Folder(_)))?;
+    ) -> Result<NodeId, Errno> {
+        let parent = self.check_creatable(tree, found, matches!(body, NodeData::Folder(_)))?;
         let id = tree.create(parent, found.name(), body, self.account)?;
         tree[id].times = [now; 3];
         touch(tree, parent, now);
         Ok(id)
     }
 
-    /// Each name would lend its rights to the other, so it takes all rights to both.
-    pub fn link(&self, tree: &mut Tree, from: &Found, to: &Found, now: u64) -> Result<(), Errno> {
+    /// Creates a hard link. Each path would lend its permissions to the other, so the program needs
+    /// read and write permission on both.
+    pub fn link(
+        &self,
+        tree: &mut Tree,
+        from: &Resolved,
+        to: &Resolved,
+        now: u64,
+    ) -> Result<(), Errno> {
         let id = from.existing()?;
         if tree[id].is_folder() {
             return Err(Errno::NotPermitted);
         }
-        let parent = self.vacancy(tree, to, false)?;
+        let parent = self.check_creatable(tree, to, false)?;
         require(
-            self.changes(tree, from) && self.read.cover(&from.path) && self.read.cover(&to.path),
+            self.may_change(tree, from) && self.read.cover(&from.path) && self.read.cover(&to.path),
         )?;
         tree.link(parent, to.name(), id)?;
         touch(tree, parent, now);
@@ -182,7 +190,7 @@ impl Access {
     pub fn remove(
         &self,
         tree: &mut Tree,
-        found: &Found,
+        found: &Resolved,
         is_folder: bool,
         now: u64,
     ) -> Result<(), Errno> {
@@ -194,13 +202,22 @@ impl Access {
         Ok(())
     }
 
-    /// Moving is copying as far as the rights go.
-    pub fn rename(&self, tree: &mut Tree, from: &Found, to: &Found, now: u64) -> Result<(), Errno> {
+    /// Renames a node. Besides write permission on both paths, this needs read permission on
+    /// `from`, as a copy would.
+    pub fn rename(
+        &self,
+        tree: &mut Tree,
+        from: &Resolved,
+        to: &Resolved,
+        now: u64,
+    ) -> Result<(), Errno> {
         let id = from.existing()?;
         let (is_folder, (old, new)) =
             (tree[id].is_folder(), from.parent.zip(to.parent).ok_or(Errno::Invalid)?);
-        require(self.changes(tree, from) && self.read.cover(&from.path) && self.changes(tree, to))?;
-        require(!is_folder || self.holds_folders(&to.path))?;
+        require(
+            self.may_change(tree, from) && self.read.cover(&from.path) && self.may_change(tree, to),
+        )?;
+        require(!is_folder || self.may_create_folder(&to.path))?;
         if to.wants_folder && !is_folder {
             return Err(Errno::NotFolder);
         } else if to.path.strip_prefix(&from.path).is_some_and(|rest| rest.starts_with('/')) {
@@ -211,7 +228,7 @@ impl Access {
             Some(other) => self.check_removable(tree, to, other, is_folder)?,
             None => {}
         }
-        tree.hold(id);
+        tree.retain(id);
         tree.unlink(new, to.name());
         tree.unlink(old, from.name());
         tree.link(new, to.name(), id).expect("it takes the entry that it gave up");
@@ -220,47 +237,57 @@ impl Access {
         Ok(())
     }
 
-    pub fn target<'a>(&self, tree: &'a Tree, found: &Found) -> Result<&'a str, Errno> {
-        let Body::Link(target) = &tree[found.existing()?].body else { return Err(Errno::Invalid) };
+    /// The target of a symbolic link.
+    pub fn target<'a>(&self, tree: &'a Tree, found: &Resolved) -> Result<&'a str, Errno> {
+        let NodeData::Link(target) = &tree[found.existing()?].body else {
+            return Err(Errno::Invalid);
+        };
         require(self.read.cover(&found.path)).map(|()| &**target)
     }
 
-    /// Whether it may be made, changed and removed.
-    pub fn changes(&self, tree: &Tree, Found { path, node, .. }: &Found) -> bool {
+    /// Whether the program may create, change and remove this path.
+    pub fn may_change(&self, tree: &Tree, Resolved { path, node, .. }: &Resolved) -> bool {
         self.write.cover(path)
             && !path.starts_with(RECORDS)
             && !self.inputs.cover(path)
-            // A link or another folder in its place could stand in for an input that is optional.
+            // Replacing an input's folder with a link or another folder could forge an optional
+            // input.
             && (path.is_empty() || !self.inputs.lie_in(path))
-            && node.is_none_or(|id| !tree[id].is_fixed)
+            && node.is_none_or(|id| !tree[id].is_immutable)
     }
 
-    /// A right over one file is none over what would lie below a folder of that name.
-    fn holds_folders(&self, path: &str) -> bool {
-        self.write.iter().any(|place| place.is_folder() && place.covers(path))
+    /// Whether the program may have a folder at `path`. Permission to write one file does not
+    /// extend to the content of a folder of that name.
+    fn may_create_folder(&self, path: &str) -> bool {
+        self.write.iter().any(|job_path| job_path.is_folder() && job_path.covers(path))
     }
 
-    /// The folder in which `found` may be made.
-    fn vacancy(&self, tree: &Tree, found: &Found, is_folder: bool) -> Result<Id, Errno> {
+    /// Checks that `found` may be created, and returns its parent folder.
+    fn check_creatable(
+        &self,
+        tree: &Tree,
+        found: &Resolved,
+        is_folder: bool,
+    ) -> Result<NodeId, Errno> {
         let parent = found.parent.filter(|_| found.node.is_none()).ok_or(Errno::Exists)?;
         if found.wants_folder && !is_folder {
-            return Err(Errno::Absent);
+            return Err(Errno::NotFound);
         }
-        require(self.changes(tree, found) && (!is_folder || self.holds_folders(&found.path)))
+        require(self.may_change(tree, found) && (!is_folder || self.may_create_folder(&found.path)))
             .map(|()| parent)
     }
 
     fn check_removable(
         &self,
         tree: &Tree,
-        found: &Found,
-        id: Id,
+        found: &Resolved,
+        id: NodeId,
         is_folder: bool,
     ) -> Result<(), Errno> {
         match tree.folder(id) {
             Ok(_) if !is_folder => Err(Errno::IsFolder),
             Err(errno) if is_folder => Err(errno),
-            _ if !self.changes(tree, found) => Err(Errno::Access),
+            _ if !self.may_change(tree, found) => Err(Errno::Access),
             Ok(folder) if !folder.is_empty() => Err(Errno::NotEmpty),
             _ => Ok(()),
         }
@@ -270,7 +297,7 @@ impl Access {
 /// Puts the parts of a relative path on a stack, the first on top.
 fn push<'a>(pending: &mut Vec<&'a str>, path: &'a str) -> Result<(), Errno> {
     match path {
-        "" => return Err(Errno::Absent),
+        "" => return Err(Errno::NotFound),
         _ if path.len() > MAX_PATH_BYTES => return Err(Errno::NameTooLong),
         _ if path.starts_with('/') => return Err(Errno::NotCapable),
         _ if path.contains('\0') => return Err(Errno::Invalid),
@@ -283,9 +310,10 @@ fn require(is_allowed: bool) -> Result<(), Errno> {
     if is_allowed { Ok(()) } else { Err(Errno::Access) }
 }
 
-/// The policy's own folders keep their times, since programs without rights in them see those.
-fn touch(tree: &mut Tree, folder: Id, now: u64) {
-    if !tree[folder].is_fixed {
+/// Updates a folder's times. Immutable folders keep theirs, since programs without permissions
+/// inside them can see those times.
+fn touch(tree: &mut Tree, folder: NodeId, now: u64) {
+    if !tree[folder].is_immutable {
         tree[folder].times[1..].fill(now);
     }
 }

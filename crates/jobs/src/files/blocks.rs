@@ -1,27 +1,30 @@
-//! The bytes of all files, in one mapping whose size the policy fixes.
+//! The content of all files, in one memory mapping whose size the policy fixes.
 //!
-//! Blocks are handed out in order, so the system can back them with large pages. One from before
-//! the current transaction is never overwritten or reused until that commits.
+//! Blocks are allocated in order, so that the system can back them with huge pages. They are copied
+//! on write: a block from before the current transaction is not overwritten or reused until it
+//! commits.
 
 use std::io;
 
 use cloister_protocol::job::BLOCK;
 use memmap2::MmapMut;
 
-/// Stands for a hole. It stays all zeros.
+/// The block that stands for a hole in a sparse file. It stays all zeros.
 const HOLE: u32 = 0;
 
 pub(super) struct Blocks {
     bytes: MmapMut,
-    /// For each block that was ever used, the transaction that last took it.
-    born: Vec<u32>,
+    /// For each block that was ever used, the transaction that last allocated it.
+    allocated_in: Vec<u32>,
     free: Vec<u32>,
     transaction: u32,
-    is_open: bool,
-    /// Given up in this transaction, and needed to undo it.
+    /// Whether a transaction is in progress.
+    in_transaction: bool,
+    /// Blocks that this transaction has freed, but that a rollback would need.
     retained: Vec<u32>,
 }
 
+/// A file's length and its table of blocks.
 #[derive(Clone, Default)]
 pub struct Content {
     len: u64,
@@ -33,13 +36,14 @@ impl Content {
         self.len
     }
 
-    /// Holes count too, which bounds the table.
-    pub(super) fn span(&self) -> usize {
+    /// The number of blocks that the file is charged for. Holes count too, which bounds the table's
+    /// size.
+    pub(super) fn block_count(&self) -> usize {
         self.blocks.len()
     }
 }
 
-/// For each block of a range: its number, the start within it, and the length.
+/// Splits a byte range by block. Yields each block's index, the offset within it, and the length.
 fn pieces(offset: u64, len: usize) -> impl Iterator<Item = (usize, usize, usize)> {
     let (start, end) = (offset as usize, offset as usize + len);
     (start / BLOCK..if len == 0 { 0 } else { end.div_ceil(BLOCK) }).map(move |number| {
@@ -56,7 +60,14 @@ impl Blocks {
             let _ = bytes.advise(advice);
         }
         let (free, retained) = Default::default();
-        Ok(Self { bytes, born: vec![0], free, transaction: 0, is_open: false, retained })
+        Ok(Self {
+            bytes,
+            allocated_in: vec![0],
+            free,
+            transaction: 0,
+            in_transaction: false,
+            retained,
+        })
     }
 
     pub fn read(&self, content: &Content, offset: u64, mut out: &mut [u8]) -> usize {
@@ -70,7 +81,7 @@ impl Blocks {
         total
     }
 
-    /// The blocks that the transaction would come to retain by that write.
+    /// How many more blocks the transaction would have to retain after writing this range.
     pub fn displaced(&self, content: &Content, offset: u64, len: usize) -> usize {
         let touched = pieces(offset, len).filter_map(|(number, ..)| content.blocks.get(number));
         touched.filter(|&&block| self.is_older(block)).count()
@@ -80,17 +91,17 @@ impl Blocks {
         self.retained.len()
     }
 
-    /// Within its length.
+    /// Writes `bytes`, which must lie within the content's length.
     pub fn write(&mut self, content: &mut Content, offset: u64, mut bytes: &[u8]) {
         for (number, start, len) in pieces(offset, bytes.len()) {
             let old = content.blocks[number];
             if old == HOLE || self.is_older(old) {
-                let new = self.take();
+                let new = self.allocate();
                 if len < BLOCK {
                     let from = old as usize * BLOCK;
                     self.bytes.copy_within(from..from + BLOCK, new as usize * BLOCK);
                 }
-                self.give_up(old);
+                self.deallocate(old);
                 content.blocks[number] = new;
             }
             let piece = bytes.split_off(..len).expect("the pieces add up");
@@ -99,11 +110,11 @@ impl Blocks {
         }
     }
 
-    /// What a file is cut short by reads as zeros if it grows again.
+    /// Sets the length. Truncated bytes read as zeros if the file grows again.
     pub fn resize(&mut self, content: &mut Content, len: u64) {
         let count = (len as usize).div_ceil(BLOCK);
         if len < content.len {
-            content.blocks.drain(count..).rev().for_each(|block| self.give_up(block));
+            content.blocks.drain(count..).rev().for_each(|block| self.deallocate(block));
             content.blocks.shrink_to_fit();
             self.write(content, len, &[0; BLOCK][..count * BLOCK - len as usize]);
         }
@@ -112,38 +123,45 @@ impl Blocks {
     }
 
     pub fn begin(&mut self) {
-        (self.transaction, self.is_open) = (self.transaction + 1, true);
+        (self.transaction, self.in_transaction) = (self.transaction + 1, true);
     }
 
     pub fn commit(&mut self) {
-        self.is_open = false;
+        self.in_transaction = false;
         self.free.append(&mut self.retained);
     }
 
-    /// Every content must go back to what it was at the beginning.
+    /// Frees the transaction's blocks. The caller must restore every [`Content`] to its earlier
+    /// state.
     pub fn roll_back(&mut self) {
-        self.is_open = false;
+        self.in_transaction = false;
         self.retained.clear();
-        self.free.retain(|&block| self.born[block as usize] != self.transaction);
-        let taken = (1..).zip(&self.born[1..]).filter(|(_, born)| **born == self.transaction);
+        self.free.retain(|&block| self.allocated_in[block as usize] != self.transaction);
+        let taken = (1..)
+            .zip(&self.allocated_in[1..])
+            .filter(|(_, allocated_in)| **allocated_in == self.transaction);
         self.free.extend(taken.map(|(block, _)| block));
     }
 
+    /// Whether `block` dates from before the open transaction, and so must be copied on write.
     fn is_older(&self, block: u32) -> bool {
-        self.is_open && block != HOLE && self.born[block as usize] != self.transaction
+        self.in_transaction
+            && block != HOLE
+            && self.allocated_in[block as usize] != self.transaction
     }
 
-    /// With whatever it held last. The accounts add up to the mapping, so there is one.
-    fn take(&mut self) -> u32 {
+    /// Allocates a block without clearing it. One is always free, since the mapping is as large as
+    /// all quotas together.
+    fn allocate(&mut self) -> u32 {
         let block = self.free.pop().unwrap_or_else(|| {
-            self.born.push(0);
-            self.born.len() as u32 - 1
+            self.allocated_in.push(0);
+            self.allocated_in.len() as u32 - 1
         });
-        self.born[block as usize] = self.transaction;
+        self.allocated_in[block as usize] = self.transaction;
         block
     }
 
-    fn give_up(&mut self, block: u32) {
+    fn deallocate(&mut self, block: u32) {
         match block {
             HOLE => {}
             _ if self.is_older(block) => self.retained.push(block),

@@ -1,4 +1,4 @@
-//! Why a call fails, by WASI's numbers.
+//! WASI's error numbers.
 
 use std::io;
 
@@ -8,12 +8,12 @@ pub enum Errno {
     Access = 2,
     #[error("no such descriptor")]
     BadDescriptor = 8,
-    #[error("it exists")]
+    #[error("it already exists")]
     Exists = 20,
     #[error("an address is outside the program's memory")]
     Fault = 21,
     #[error("it is not UTF-8")]
-    Encoding = 25,
+    IllegalSequence = 25,
     #[error("an argument is invalid")]
     Invalid = 28,
     #[error("it is a folder")]
@@ -25,8 +25,8 @@ pub enum Errno {
     #[error("the name is too long")]
     NameTooLong = 37,
     #[error("there is no such file")]
-    Absent = 44,
-    #[error("the policy's storage or count of files is used up")]
+    NotFound = 44,
+    #[error("the policy's `storage` or `files` limit is used up")]
     NoSpace = 51,
     #[error("it is not a folder")]
     NotFolder = 54,
@@ -36,9 +36,9 @@ pub enum Errno {
     NotSocket = 57,
     #[error("it is not permitted")]
     NotPermitted = 63,
-    #[error("it is a stream")]
-    Stream = 70,
-    #[error("it is outside what was opened")]
+    #[error("a stream cannot seek")]
+    IllegalSeek = 70,
+    #[error("it is outside the opened folder, or the descriptor lacks the right")]
     NotCapable = 76,
 }
 

@@ -1,4 +1,4 @@
-//! A job's file system. It is all in the enclave's memory, and a read or a write is one copy.
+//! A job's file system. It lives in the enclave's memory, and a read or a write is a single copy.
 
 mod access;
 mod blocks;
@@ -10,10 +10,10 @@ mod tree;
 use std::io::{self, IoSliceMut, Write};
 use std::sync::{Arc, Mutex};
 
-pub use access::{Access, Found, Opening};
+pub use access::{Access, OpenOptions, Resolved};
 use cloister_vault::{Blob, Status};
 pub use errno::Errno;
-pub use tree::{Account, Body, Folder, Id, Node, Room, Tree};
+pub use tree::{Account, Folder, Node, NodeData, NodeId, Quota, Tree};
 
 use crate::lock;
 
@@ -22,12 +22,12 @@ pub type Files = Arc<Mutex<Tree>>;
 /// An open file, for native modules. Writing appends.
 pub struct Handle {
     files: Files,
-    id: Id,
+    id: NodeId,
 }
 
 impl Handle {
-    /// Takes over a hold.
-    pub fn new(files: &Files, id: Id) -> Self {
+    /// Takes over one reference to the node, which is released on drop.
+    pub fn new(files: &Files, id: NodeId) -> Self {
         Self { files: files.clone(), id }
     }
 }

@@ -1,4 +1,4 @@
-//! The tree against a map of byte vectors.
+//! Compares the tree with a simple model: a map of byte vectors.
 
 use std::collections::BTreeMap;
 
@@ -6,10 +6,10 @@ use cloister_protocol::job::BLOCK;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::{Account, Body, Errno, Room, Tree};
+use super::{Account, Errno, NodeData, Quota, Tree};
 
 const PROGRAMS: Account = Account(1);
-const ROOM: Room = Room { blocks: 12, entries: 3 };
+const QUOTA: Quota = Quota { blocks: 12, entries: 3 };
 
 #[derive(Clone, Debug)]
 enum Action {
@@ -46,14 +46,14 @@ proptest! {
 
     #[test]
     fn files_keep_their_bytes_and_their_room(actions in actions()) {
-        let mut tree = Tree::new(vec![Room { blocks: 0, entries: 1 }, ROOM]).unwrap();
+        let mut tree = Tree::new(vec![Quota { blocks: 0, entries: 1 }, QUOTA]).unwrap();
         let (mut model, mut committed) = (BTreeMap::<String, Vec<u8>>::new(), BTreeMap::new());
         tree.begin();
         for (name, action) in actions {
             let name = name.to_string();
             let found = tree.find(&format!("/{name}"));
-            let Ok(id) = found.map_or_else(|| tree.create(Tree::ROOT, &name, Body::file(), PROGRAMS), Ok) else {
-                prop_assert_eq!(model.len(), ROOM.entries);
+            let Ok(id) = found.map_or_else(|| tree.create(Tree::ROOT, &name, NodeData::file(), PROGRAMS), Ok) else {
+                prop_assert_eq!(model.len(), QUOTA.entries);
                 continue;
             };
             let bytes = model.entry(name.clone()).or_default();
@@ -67,7 +67,7 @@ proptest! {
                 Action::Resize(len) => tree.resize(id, len as u64).map(|()| bytes.resize(len, 0)),
                 Action::Remove => {
                     tree.unlink(Tree::ROOT, &name);
-                    model.remove(&name).map(drop).ok_or(Errno::Absent)
+                    model.remove(&name).map(drop).ok_or(Errno::NotFound)
                 }
                 Action::Commit | Action::RollBack => {
                     if matches!(action, Action::Commit) {
@@ -83,8 +83,8 @@ proptest! {
             };
             prop_assert!(matches!(done, Ok(()) | Err(Errno::NoSpace)));
             prop_assert!(contents(&tree) == model);
-            let blocks = ROOM.blocks - model.values().map(|bytes| bytes.len().div_ceil(BLOCK)).sum::<usize>();
-            prop_assert_eq!(tree.room(PROGRAMS), Room { blocks, entries: ROOM.entries - model.len() });
+            let blocks = QUOTA.blocks - model.values().map(|bytes| bytes.len().div_ceil(BLOCK)).sum::<usize>();
+            prop_assert_eq!(tree.quota(PROGRAMS), Quota { blocks, entries: QUOTA.entries - model.len() });
         }
     }
 }

@@ -1,4 +1,4 @@
-//! One instance of a job: what each party may do to it, and when. It knows no network.
+//! One instance of a job: what each party may do to it, and when. There is no networking here.
 
 mod folders;
 mod local;
@@ -14,51 +14,54 @@ use cloister_protocol::OwnerKey;
 use cloister_protocol::job::compiler::Cost;
 use cloister_protocol::job::messages::Status;
 use cloister_protocol::job::policy::{
-    JobPath, JobPaths, Party, Policy, PolicySpec, Sha256, Supply,
+    JobPath, JobPaths, Party, Policy, PolicySpec, Sha256, SuppliedInput,
 };
 use cloister_protocol::job::{BLOCK, Error};
 
-use crate::files::{Account, Body, Errno, Files, Id, Room, Tree};
+use crate::files::{Account, Errno, Files, NodeData, NodeId, Quota, Tree};
 use crate::lock;
 use crate::sandbox::{Bounds, Sandbox};
 
 pub use local::LocalJob;
 pub use transfer::{Download, Upload};
 
+/// One instance of a job: its policy, its files and its sandbox.
 pub struct Job {
     policy: Policy,
     pins: BTreeMap<JobPath, Sha256>,
     inputs: JobPaths,
-    supplies: Vec<Supply>,
+    supplied_inputs: Vec<SuppliedInput>,
     /// For each program that can run, the account of its storage group.
     storage: HashMap<String, Account>,
     files: Files,
-    /// It is locked before the files. While a run has those, nothing else touches them.
-    state: Mutex<State>,
+    /// Always lock this before `files`. While a run is in progress, nothing else touches the files.
+    state: Mutex<JobState>,
     sandbox: Sandbox,
     modules: Mutex<HashMap<String, wasmtime::Module>>,
     end: Instant,
 }
 
-/// Proof that the policy has a party of this name.
+/// A party of the job. Holding one proves that the policy has a party of this name.
 #[derive(Clone)]
-pub struct Caller(String);
+pub(crate) struct VerifiedParty(String);
 
 #[derive(Default)]
-struct State {
-    started: u32,
+struct JobState {
+    /// The number of runs that have been started.
+    runs_started: u32,
     is_running: bool,
-    /// Counts the inputs that were replaced.
+    /// The number of times that an input was replaced.
     replaced: u64,
     /// The nodes of unfinished uploads.
-    arriving: Vec<Id>,
-    /// By the party's name.
-    progress: HashMap<String, folders::Progress>,
-    /// Of the modules that are there.
+    pending_uploads: Vec<NodeId>,
+    /// Which folders each party has begun and completed, by the party's name.
+    progress: HashMap<String, folders::FolderProgress>,
+    /// The compile cost of each module that has been uploaded.
     costs: BTreeMap<JobPath, Cost>,
 }
 
 impl Job {
+    /// Reserves the job's storage and starts Wasmtime. The job's lifetime counts from this call.
     pub fn new(policy: Policy, bounds: Bounds, isa: Isa) -> Result<Arc<Self>, Error> {
         let terms = policy.terms();
         let failed = |what, cause: String| Error::System(format!("cannot {what}: {cause}"));
@@ -67,7 +70,7 @@ impl Job {
         let storage = (groups.iter().zip(accounts))
             .flat_map(|(group, account)| group.iter().map(move |&name| (name.clone(), account)))
             .collect();
-        let tree = furnish(terms, groups.len())
+        let tree = initial_tree(terms, groups.len())
             .map_err(|error| failed("reserve the job's storage", error.to_string()))?;
         let sandbox = Sandbox::new(terms.limits, bounds, isa)
             .map_err(|error| failed("start Wasmtime", format!("{error:#}")))?;
@@ -75,7 +78,7 @@ impl Job {
             (terms.pins(), Instant::now() + terms.limits.lifetime, Arc::new(Mutex::new(tree)));
         Ok(Arc::new(Self {
             inputs: terms.inputs(),
-            supplies: terms.supplies(),
+            supplied_inputs: terms.supplied_inputs(),
             storage,
             policy,
             pins,
@@ -87,22 +90,23 @@ impl Job {
         }))
     }
 
-    pub fn policy(&self) -> &Policy {
+    /// The policy that the job enforces.
+    pub(crate) fn policy(&self) -> &Policy {
         &self.policy
     }
 
-    /// When its lifetime is over.
-    pub fn end(&self) -> Instant {
+    /// When the job's lifetime ends.
+    pub(crate) fn end(&self) -> Instant {
         self.end
     }
 
-    /// The party whose `key` a connection has proved to hold.
-    pub fn caller(&self, key: OwnerKey) -> Option<Caller> {
+    /// The party with this `key`, which the connection must have proved that it holds.
+    pub(crate) fn caller(&self, key: OwnerKey) -> Option<VerifiedParty> {
         let found = self.terms().parties.iter().find(|(_, party)| party.key == Some(key));
-        found.map(|(name, _)| Caller(name.clone()))
+        found.map(|(name, _)| VerifiedParty(name.clone()))
     }
 
-    pub fn status(&self, caller: &Caller) -> Status {
+    pub(crate) fn status(&self, caller: &VerifiedParty) -> Status {
         let state = lock(&self.state);
         let (tree, mut missing) = (lock(&self.files), self.inputs.0.clone());
         missing.retain(|input| tree.find(input.path()).is_none());
@@ -113,14 +117,14 @@ impl Job {
             job: self.terms().name.clone(),
             party: caller.0.clone(),
             running: state.is_running,
-            runs_done: state.started - u32::from(state.is_running),
-            runs_left: self.terms().limits.runs - state.started,
+            runs_done: state.runs_started - u32::from(state.is_running),
+            runs_left: self.terms().limits.runs - state.runs_started,
             missing,
             seconds_left: self.end.saturating_duration_since(Instant::now()).as_secs(),
         }
     }
 
-    pub fn check_stop(&self, caller: &Caller) -> Result<(), Error> {
+    pub(crate) fn check_stop(&self, caller: &VerifiedParty) -> Result<(), Error> {
         require(self.party(caller).stop, caller, format_args!("stop the job"))
     }
 
@@ -128,26 +132,27 @@ impl Job {
         self.policy.terms()
     }
 
-    fn party(&self, caller: &Caller) -> &Party {
+    fn party(&self, caller: &VerifiedParty) -> &Party {
         &self.terms().parties[&caller.0]
     }
 
-    /// A run's files are shown to nobody before it ends.
-    fn idle(&self) -> Result<MutexGuard<'_, State>, Error> {
+    /// Locks the state, or fails if a run is in progress. Nobody may see a run's files before it
+    /// ends.
+    fn idle(&self) -> Result<MutexGuard<'_, JobState>, Error> {
         let state = Some(lock(&self.state)).filter(|state| !state.is_running);
         state.ok_or_else(|| Error::Busy("the job is running; wait for it to end".into()))
     }
 }
 
-impl Caller {
-    pub fn name(&self) -> &str {
+impl VerifiedParty {
+    pub(crate) fn name(&self) -> &str {
         &self.0
     }
 }
 
 fn require(
     is_allowed: bool,
-    Caller(name): &Caller,
+    VerifiedParty(name): &VerifiedParty,
     action: std::fmt::Arguments,
 ) -> Result<(), Error> {
     if is_allowed {
@@ -157,34 +162,35 @@ fn require(
     }
 }
 
-/// A tree with an account for each party and then for each storage group, and with every folder
-/// that the policy names.
-fn furnish(terms: &PolicySpec, groups: usize) -> std::io::Result<Tree> {
-    let room = |bytes: usize| Room { blocks: bytes.div_ceil(BLOCK), entries: terms.limits.files };
+/// Builds the initial tree, with every folder that the policy names. Its accounts are the system's,
+/// then one for each party, then one for each storage group.
+fn initial_tree(terms: &PolicySpec, groups: usize) -> std::io::Result<Tree> {
+    let room = |bytes: usize| Quota { blocks: bytes.div_ceil(BLOCK), entries: terms.limits.files };
     let system =
-        Room { blocks: terms.programs.len() * run::RECORD_BYTES / BLOCK, entries: usize::MAX / 2 };
+        Quota { blocks: terms.programs.len() * run::RECORD_BYTES / BLOCK, entries: usize::MAX / 2 };
     let parties = terms.parties.values().map(|party| room(party.room().0));
     let programs = std::iter::repeat_n(room(terms.limits.storage.0), groups);
     let mut tree = Tree::new([system].into_iter().chain(parties).chain(programs).collect())?;
-    for place in terms.places() {
-        make_folders(&mut tree, &place.to_string(), Account::SYSTEM)?;
+    for job_path in terms.named_paths() {
+        make_folders(&mut tree, &job_path.to_string(), Account::SYSTEM)?;
     }
     Ok(tree)
 }
 
-/// Makes and fixes the folders before the last slash of `path`. Gives the last, and the rest.
+/// Creates the folders before the last slash of `path`, and makes them immutable. Returns the
+/// innermost folder, and the name after that slash.
 fn make_folders<'a>(
     tree: &mut Tree,
     path: &'a str,
     account: Account,
-) -> Result<(Id, &'a str), Errno> {
+) -> Result<(NodeId, &'a str), Errno> {
     let ((folders, name), mut at) = (path.rsplit_once('/').ok_or(Errno::Invalid)?, Tree::ROOT);
     for name in folders.split('/').skip(1) {
         at = match tree.folder(at)?.get(name) {
             Some(id) => tree.folder(id).map(|_| id)?,
-            None => tree.create(at, name, Body::folder(), account)?,
+            None => tree.create(at, name, NodeData::folder(), account)?,
         };
-        tree[at].is_fixed = true;
+        tree[at].is_immutable = true;
     }
     Ok((at, name))
 }

@@ -1,7 +1,8 @@
-//! Running a pipeline.
+//! Runs a pipeline.
 //!
-//! Each program is a transaction. The host can make one run out of time whenever it likes, and
-//! must not be able to show a receiver half-done work that way, or to lose an earlier run's.
+//! Each program runs in a transaction. The host can make a program time out at any moment, and must
+//! not be able to use that to show a party half-finished work, or to destroy an earlier run's
+//! results.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -12,13 +13,14 @@ use cloister_protocol::job::{Error, Exit, Outcome};
 use cloister_vault::cancel::Token;
 use wasmtime::Module;
 
-use super::{Caller, Job, make_folders, require};
-use crate::files::{Access, Account, Body, Errno, Id, Opening, Tree};
+use super::{Job, VerifiedParty, make_folders, require};
+use crate::files::{Access, Account, Errno, NodeData, NodeId, OpenOptions, Tree};
 use crate::lock;
 use crate::sandbox::THREAD_STACK;
 use crate::wasi::{Clock, Wasi};
 
-/// Of each of its two streams, what is kept of a program that did not exit.
+/// How much of the end of standard output and standard error is kept when a program ends
+/// abnormally.
 const TAIL_BYTES: usize = 64 << 10;
 pub(super) const RECORD_BYTES: usize = 2 * TAIL_BYTES + (16 << 10);
 const STREAMS: [&str; 2] = ["stdout", "stderr"];
@@ -31,10 +33,11 @@ struct Run<'a> {
 }
 
 impl Job {
-    /// Returns once the run has begun. When it has ended, `ended` gets each program's exit.
-    pub fn start(
+    /// Starts the program or pipeline `name` on a new thread. When the run ends, `ended` gets each
+    /// program's exit status.
+    pub(crate) fn start(
         self: &Arc<Self>,
-        caller: &Caller,
+        caller: &VerifiedParty,
         name: &str,
         ended: impl FnOnce(Vec<(String, Exit)>) + Send + 'static,
     ) -> Result<(), Error> {
@@ -44,15 +47,18 @@ impl Job {
             format_args!("run {name:?}"),
         )?;
         let (mut state, mut tree, limits) = (self.idle()?, lock(&self.files), self.terms().limits);
-        if state.started == limits.runs {
+        if state.runs_started == limits.runs {
             let runs =
                 if limits.runs == 1 { "once".into() } else { format!("{} times", limits.runs) };
             return Err(Error::Untimely(format!(
-                "the job runs only {runs}, and has; start another instance"
+                "the job runs only {runs}, and has no run left; start another instance"
             )));
         }
-        let missing =
-            self.terms().needs(name).into_iter().filter(|input| tree.find(input.path()).is_none());
+        let missing = self
+            .terms()
+            .required_inputs(name)
+            .into_iter()
+            .filter(|input| tree.find(input.path()).is_none());
         let missing: Vec<String> = missing.map(String::from).collect();
         if !missing.is_empty() {
             return Err(Error::Untimely(format!(
@@ -60,12 +66,12 @@ impl Job {
                 missing.join(", ")
             )));
         }
-        let unfinished = self.supplies.iter().filter(|supply| {
+        let unfinished = self.supplied_inputs.iter().filter(|supply| {
             supply.runs.contains(name)
                 && self.awaits((&state, &tree), supply, supply.writer == caller.0)
         });
         let unfinished: Vec<_> =
-            unfinished.map(|supply| format!("{}'s {}", supply.writer, supply.place)).collect();
+            unfinished.map(|supply| format!("{}'s {}", supply.writer, supply.job_path)).collect();
         if !unfinished.is_empty() {
             return Err(Error::Untimely(format!(
                 "{name} cannot run before these are complete: {}. Their writer puts the whole folder \
@@ -89,15 +95,16 @@ impl Job {
         let thread =
             std::thread::Builder::new().name("run".into()).stack_size(THREAD_STACK).spawn(work);
         thread.map_err(|error| Error::System(format!("cannot start the run: {error}")))?;
-        state.arriving.drain(..).for_each(|node| tree.release(node));
-        (state.started, state.is_running) = (state.started + 1, true);
-        // An earlier run's records would pass for this one's.
+        state.pending_uploads.drain(..).for_each(|node| tree.release(node));
+        (state.runs_started, state.is_running) = (state.runs_started + 1, true);
+        // Otherwise an earlier run's records could be mistaken for this one's.
         for (program, _) in self.terms().programs_of(name) {
-            forget_records(&mut tree, program);
+            remove_records(&mut tree, program);
         }
         Ok(())
     }
 
+    /// Compiles a program's module, or takes it from the cache.
     fn module(&self, program: &str) -> Result<Module, Exit> {
         if let Some(module) = lock(&self.modules).get(program) {
             return Ok(module.clone());
@@ -112,7 +119,7 @@ impl Job {
 }
 
 impl Run<'_> {
-    /// Says whether all have succeeded.
+    /// Runs `steps` until one fails. Returns whether all succeeded.
     fn steps(&mut self, steps: &[Step]) -> bool {
         steps.iter().all(|step| match step {
             Step::Program(name) => self.program(name),
@@ -126,7 +133,7 @@ impl Run<'_> {
     fn program(&mut self, name: &str) -> bool {
         let files = &self.job.files;
         let mut tree = lock(files);
-        let folder = forget_records(&mut tree, name);
+        let folder = remove_records(&mut tree, name);
         tree.begin();
         drop(tree);
         let exit = catch_unwind(AssertUnwindSafe(|| self.attempt(name, folder)));
@@ -147,7 +154,7 @@ impl Run<'_> {
         records.push(("exit", format!("{}\n", serde_json::json!(exit)).into_bytes()));
         for (record, bytes) in records {
             let written = tree
-                .create(folder, record, Body::file(), Account::SYSTEM)
+                .create(folder, record, NodeData::file(), Account::SYSTEM)
                 .and_then(|id| tree.write(id, 0, &bytes));
             written.expect("records have room of their own");
         }
@@ -156,7 +163,7 @@ impl Run<'_> {
         is_success
     }
 
-    fn attempt(&mut self, name: &str, records: Id) -> Exit {
+    fn attempt(&mut self, name: &str, records: NodeId) -> Exit {
         let (Job { files, sandbox, .. }, terms, begun) =
             (self.job, self.job.terms(), Instant::now());
         let module = match self.job.module(name) {
@@ -168,13 +175,14 @@ impl Run<'_> {
         let access = Access::new(terms, program, account);
         let streams = || {
             let (mut tree, how) =
-                (lock(files), Opening { reads: true, follows: true, ..Opening::default() });
+                (lock(files), OpenOptions { reads: true, follows: true, ..OpenOptions::default() });
             let input = match &program.stdin {
                 Some(input) => access.open(&mut tree, (Tree::ROOT, &input.path()[1..]), how, 0)?.0,
-                None => tree.make(Body::file(), Account::SYSTEM)?,
+                None => tree.make(NodeData::file(), Account::SYSTEM)?,
             };
             let [output, errors] = STREAMS.map(|stream| {
-                tree.create(records, stream, Body::file(), account).inspect(|&id| tree.hold(id))
+                tree.create(records, stream, NodeData::file(), account)
+                    .inspect(|&id| tree.retain(id))
             });
             Ok::<_, Errno>([input, output?, errors?])
         };
@@ -203,8 +211,8 @@ impl Run<'_> {
     }
 }
 
-/// Gives their folder.
-fn forget_records(tree: &mut Tree, program: &str) -> Id {
+/// Removes a program's records, and returns their folder.
+fn remove_records(tree: &mut Tree, program: &str) -> NodeId {
     let folder = make_folders(tree, &PolicySpec::record(program, "").to_string(), Account::SYSTEM)
         .expect("the policy's folders stay")
         .0;
@@ -212,8 +220,8 @@ fn forget_records(tree: &mut Tree, program: &str) -> Id {
     folder
 }
 
-/// The last bytes of a file.
-pub(super) fn tail(tree: &Tree, file: Option<Id>, most: usize) -> Vec<u8> {
+/// Reads at most the last `most` bytes of a file.
+pub(super) fn tail(tree: &Tree, file: Option<NodeId>, most: usize) -> Vec<u8> {
     let Some(file) = file else { return Vec::new() };
     let len = tree[file].len();
     let mut bytes = vec![0; most.min(len as usize)];

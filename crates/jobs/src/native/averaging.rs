@@ -5,40 +5,39 @@ use std::sync::Arc;
 use cloister_formats::Share;
 use serde::Deserialize;
 
-use super::{Done, Failure, open, produce, request};
-use crate::sandbox::Guest;
-use crate::wasi::Memory;
+use super::{NativeCall, NativeError, NativeResult, create_output, open, request};
+use crate::abi::Memory;
 
-/// For each model: a piece of its weights, and the buffer that it is read through.
-const SHARE_BYTES: usize = 160 << 10;
+/// The memory that each model takes: a piece of its weights, and a read buffer.
+const BYTES_PER_MODEL: usize = 160 << 10;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Request {
-    models: Vec<Entry>,
+struct AverageRequest {
+    models: Vec<WeightedModel>,
     output: String,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Entry {
+struct WeightedModel {
     file: String,
     weight: Option<f64>,
 }
 
-impl Guest {
-    pub(super) fn average(&mut self, memory: Memory, at: u32, len: u32) -> Done {
-        let Request { models, output } = request(&memory, at, len)?;
-        self.natives.make_room(models.len() * SHARE_BYTES)?;
-        let share = |Entry { file, weight }| -> Result<Share, Failure> {
+impl NativeCall<'_> {
+    pub(super) fn average(&mut self, memory: Memory, at: u32, len: u32) -> NativeResult {
+        let AverageRequest { models, output } = request(&memory, at, len)?;
+        self.natives.make_room(models.len() * BYTES_PER_MODEL)?;
+        let share = |WeightedModel { file, weight }| -> Result<Share, NativeError> {
             Ok(Share {
-                blob: Arc::new(open(&self.wasi, &file)?),
+                blob: Arc::new(open(self.wasi, &file)?),
                 path: file.into(),
                 weight: weight.unwrap_or(1.0),
             })
         };
         let shares = models.into_iter().map(share).collect::<Result<_, _>>()?;
-        produce(&self.wasi, &output, |sink| {
+        create_output(self.wasi, &output, |sink| {
             Ok(cloister_formats::average(shares, sink, output.as_ref())?)
         })
     }

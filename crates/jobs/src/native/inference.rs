@@ -7,27 +7,27 @@ use cloister_formats::ImportedModel;
 use cloister_graph::{Bytes, DType, MAX_RANK, Tensor, View, checked_len};
 use cloister_train::Source;
 
-use super::sealed::Named;
-use super::{Code, Done, Failure, Natives, invalid};
-use crate::sandbox::Guest;
-use crate::wasi::Memory;
+use super::sealed::InputFile;
+use super::{ErrorCode, NativeCall, NativeError, NativeResult, NativeState, invalid};
+use crate::abi::Memory;
 
-/// wasi-nn cannot give either back.
+/// wasi-nn has no call that frees a graph or a context, so their numbers are limited.
 const MAX_GRAPHS: usize = 64;
 const MAX_CONTEXTS: usize = 1024;
-/// ONNX, TFLite, and "autodetect".
+/// wasi-nn's numbers for ONNX, TFLite and "autodetect".
 const ENCODINGS: [u32; 3] = [1, 4, 5];
 const CPU: u32 = 0;
+/// The tensor types, indexed by wasi-nn's numbers for them.
 const TYPES: [DType; 6] =
     [DType::Float16, DType::Float32, DType::Float64, DType::Uint8, DType::Int32, DType::Int64];
 
-pub(super) struct Context {
+pub(super) struct ExecutionContext {
     graph: usize,
     inputs: Vec<Option<Tensor>>,
     outputs: Vec<Tensor>,
 }
 
-impl Guest {
+impl NativeCall<'_> {
     pub(super) fn load(
         &mut self,
         memory: Memory,
@@ -36,30 +36,42 @@ impl Guest {
         encoding: u32,
         target: u32,
         out: u32,
-    ) -> Done {
+    ) -> NativeResult {
         if !ENCODINGS.contains(&encoding) || count != 1 {
-            return Err(Failure(
-                Code::InvalidEncoding,
+            return Err(NativeError(
+                ErrorCode::InvalidEncoding,
                 "give one buffer, in ONNX or TFLite".into(),
             ));
         } else if target != CPU {
-            return Err(Failure(Code::Unsupported, "only the CPU is inside the enclave".into()));
+            return Err(NativeError(
+                ErrorCode::Unsupported,
+                "only the CPU is inside the enclave".into(),
+            ));
         }
         let [at, len] = memory.buffer(parts, 0)?;
         let (bytes, name) = (memory.slice(at, len)?, "the model");
-        self.natives.hold(bytes.len())?;
-        let draft = cloister_formats::read_blob(Arc::new(bytes.to_vec()), name.as_ref());
-        let loaded = draft.map_err(Failure::from).and_then(|draft| self.natives.adopt(draft, name));
-        self.natives.held -= bytes.len();
+        self.natives.reserve(bytes.len())?;
+        let imported = cloister_formats::read_blob(Arc::new(bytes.to_vec()), name.as_ref());
+        let loaded = imported
+            .map_err(NativeError::from)
+            .and_then(|imported| self.natives.import_plain(imported, name));
+        self.natives.reserved -= bytes.len();
         self.natives.add(loaded?, memory, out)
     }
 
-    /// The name is a path. A sealed model is used where it lies.
-    pub(super) fn load_by_name(&mut self, memory: Memory, at: u32, len: u32, out: u32) -> Done {
-        let file = Named::Path(memory.text(at, len)?.into());
-        let source = match file.kind(&self.wasi)? {
-            Some(_) => file.source(&self.wasi)?,
-            None => self.natives.adopt(file.draft(&self.wasi)?, file.path())?,
+    /// Loads the model whose path is given as the name. A sealed model is read in place, without a
+    /// copy.
+    pub(super) fn load_by_name(
+        &mut self,
+        memory: Memory,
+        at: u32,
+        len: u32,
+        out: u32,
+    ) -> NativeResult {
+        let file = InputFile::Path(memory.text(at, len)?.into());
+        let source = match file.kind(self.wasi)? {
+            Some(_) => file.source(self.wasi)?,
+            None => self.natives.import_plain(file.import(self.wasi)?, file.path())?,
         };
         self.natives.add(source, memory, out)
     }
@@ -69,8 +81,8 @@ impl Guest {
         mut memory: Memory,
         graph: u32,
         out: u32,
-    ) -> Done {
-        let (Natives { graphs, contexts, .. }, graph) = (&mut self.natives, graph as usize);
+    ) -> NativeResult {
+        let (NativeState { graphs, contexts, .. }, graph) = (&mut *self.natives, graph as usize);
         let count = graphs
             .get(graph)
             .ok_or_else(|| invalid("there is no such graph"))?
@@ -78,13 +90,13 @@ impl Guest {
             .inputs
             .len();
         if contexts.len() == MAX_CONTEXTS {
-            return Err(Failure(
-                Code::TooLarge,
-                format!("a program has at most {MAX_CONTEXTS} contexts; use one again"),
+            return Err(NativeError(
+                ErrorCode::TooLarge,
+                format!("a program has at most {MAX_CONTEXTS} contexts; reuse one"),
             ));
         }
         memory.put_u32(out, contexts.len() as u32)?;
-        contexts.push(Context { graph, inputs: vec![None; count], outputs: Vec::new() });
+        contexts.push(ExecutionContext { graph, inputs: vec![None; count], outputs: Vec::new() });
         Ok(())
     }
 
@@ -94,7 +106,7 @@ impl Guest {
         context: u32,
         index: u32,
         tensor: u32,
-    ) -> Done {
+    ) -> NativeResult {
         let [dimensions, rank, kind, data, len]: [u32; 5] =
             bytemuck::cast(memory.record::<20>(tensor, 0)?);
         let dtype = TYPES.get(kind as usize & 0xff).copied().filter(|_| rank as usize <= MAX_RANK);
@@ -121,25 +133,25 @@ impl Guest {
             return Err(invalid(format!("{dtype} {shape:?} takes {expected} bytes, not {len}")));
         }
         let old = self.natives.contexts[context].inputs[index].take();
-        self.natives.held -= old.as_ref().map_or(0, |old| old.bytes().len());
-        self.natives.hold(bytes.len())?;
+        self.natives.reserved -= old.as_ref().map_or(0, |old| old.bytes().len());
+        self.natives.reserve(bytes.len())?;
         self.natives.contexts[context].inputs[index] =
             Some(copy(old, &View { dtype, shape: &shape, bytes }));
         Ok(())
     }
 
-    pub(super) fn compute(&mut self, _: Memory, context: u32) -> Done {
-        let natives = &mut self.natives;
+    pub(super) fn compute(&mut self, _: Memory, context: u32) -> NativeResult {
+        let natives = &mut *self.natives;
         let context = natives.context(context)?;
-        let Context { graph, inputs, outputs } = &mut natives.contexts[context];
+        let ExecutionContext { graph, inputs, outputs } = &mut natives.contexts[context];
         if let Some(index) = inputs.iter().position(Option::is_none) {
             return Err(invalid(format!("input {index} is not set")));
         }
         let mut old = std::mem::take(outputs).into_iter();
-        natives.held -= old.as_slice().iter().map(|output| output.bytes().len()).sum::<usize>();
+        natives.reserved -= old.as_slice().iter().map(|output| output.bytes().len()).sum::<usize>();
         // An eighth is left for the outputs' copies, and for inputs that grow.
         let (given, room): (Vec<Tensor>, _) =
-            (inputs.drain(..).flatten().collect(), natives.budget.0 - natives.held);
+            (inputs.drain(..).flatten().collect(), natives.budget.0 - natives.reserved);
         let runner =
             natives.runner.get_or_insert_with(|| Runner::new(Bytes(room - room / 8), natives.isa));
         let spare = room - runner.budget().0;
@@ -157,7 +169,7 @@ impl Guest {
         });
         inputs.extend(given.into_iter().map(Some));
         match copied {
-            Ok(bytes) => natives.hold(bytes),
+            Ok(bytes) => natives.reserve(bytes),
             Err(Error::Budget { needed, .. }) => Err(natives.too_small(needed.0.div_ceil(7) * 8)),
             Err(error) => Err(error.into()),
         }
@@ -171,15 +183,15 @@ impl Guest {
         at: u32,
         room: u32,
         out: u32,
-    ) -> Done {
+    ) -> NativeResult {
         let outputs = &self.natives.contexts[self.natives.context(context)?].outputs;
-        let output = outputs
-            .get(index as usize)
-            .ok_or_else(|| invalid(format!("{} outputs have been computed", outputs.len())))?;
+        let output = outputs.get(index as usize).ok_or_else(|| {
+            invalid(format!("there is no output {index}: {} have been computed", outputs.len()))
+        })?;
         let len = output.bytes().len();
         if len > room as usize {
-            return Err(Failure(
-                Code::TooLarge,
+            return Err(NativeError(
+                ErrorCode::TooLarge,
                 format!("output {index} is {output:?}, and takes {len} bytes"),
             ));
         }
@@ -187,15 +199,22 @@ impl Guest {
     }
 }
 
-impl Natives {
-    fn adopt(&mut self, draft: ImportedModel, name: &str) -> Result<Source, Failure> {
-        Ok(self.seal(&draft.prepare()?, name.as_ref())?.0)
+impl NativeState {
+    /// Prepares a plain model, and seals it in memory for the engine.
+    fn import_plain(&mut self, imported: ImportedModel, name: &str) -> Result<Source, NativeError> {
+        Ok(self.seal(&imported.prepare()?, name.as_ref())?.0)
     }
 
-    fn add(&mut self, Source { blob, path, key }: Source, mut memory: Memory, out: u32) -> Done {
+    /// Loads a sealed model, and writes its handle to the address `out`.
+    fn add(
+        &mut self,
+        Source { blob, path, key }: Source,
+        mut memory: Memory,
+        out: u32,
+    ) -> NativeResult {
         if self.graphs.len() == MAX_GRAPHS {
-            return Err(Failure(
-                Code::TooLarge,
+            return Err(NativeError(
+                ErrorCode::TooLarge,
                 format!("a program loads at most {MAX_GRAPHS} models"),
             ));
         }
@@ -205,14 +224,15 @@ impl Natives {
         Ok(())
     }
 
-    fn context(&self, handle: u32) -> Result<usize, Failure> {
+    fn context(&self, handle: u32) -> Result<usize, NativeError> {
         Some(handle as usize)
             .filter(|&index| index < self.contexts.len())
             .ok_or_else(|| invalid("there is no such context"))
     }
 }
 
-/// Into the `old` tensor's memory if that fits, since new pages cost more than the copy.
+/// Copies `new`, reusing the memory of `old` if the shapes match. Fresh pages cost more than the
+/// copy.
 fn copy(old: Option<Tensor>, new: &View) -> Tensor {
     let Some(mut tensor) = old.filter(|old| old.shape() == new.shape) else {
         return new.to_tensor();

@@ -1,5 +1,5 @@
-//! Work that a program hands to Cloister's own code. It reaches files only with that program's
-//! rights. `examples/jobs/cloister.h` declares the calls.
+//! Native modules: work that a program hands to Cloister's own code. They access files only with
+//! the program's permissions. `examples/jobs/cloister.h` declares the calls.
 
 mod averaging;
 mod inference;
@@ -14,30 +14,43 @@ use cloister_protocol::job::policy::Native;
 use serde::de::DeserializeOwned;
 use wasmtime::Linker;
 
-use crate::files::{Errno, Handle, Opening};
-use crate::sandbox::{Guest, define};
-use crate::wasi::{Memory, Wasi};
+use crate::abi::{GuestState, Memory, define};
+use crate::files::{Errno, Handle, OpenOptions};
+use crate::wasi::Wasi;
 
 const WASI_NN: &str = "wasi_ephemeral_nn";
-const OWN: &str = "cloister";
+const CLOISTER: &str = "cloister";
 const MAX_REQUEST_BYTES: u32 = 1 << 20;
 
-type Done = Result<(), Failure>;
+type NativeResult = Result<(), NativeError>;
 
-pub(crate) struct Natives {
+/// What the native modules keep between one program's calls.
+pub(crate) struct NativeState {
+    /// The policy's `native_memory`.
     budget: Bytes,
     isa: Isa,
-    /// Of the budget, what models and tensors take.
-    held: usize,
-    /// It has most of the rest, and is made anew when that shrinks.
+    /// The bytes of the budget that models and tensors take.
+    reserved: usize,
+    /// Takes most of the remaining budget, and is recreated when that shrinks.
     runner: Option<Runner>,
     graphs: Vec<cloister_engine::Model>,
-    contexts: Vec<inference::Context>,
+    contexts: Vec<inference::ExecutionContext>,
 }
 
-/// wasi-nn's errors, which Cloister's own calls use too.
+/// What one call of a native module works with.
+pub(crate) struct NativeCall<'a> {
+    pub wasi: &'a mut Wasi,
+    pub natives: &'a mut NativeState,
+}
+
+/// The data of a Wasmtime store whose program may call native modules.
+pub(crate) trait NativeHost: GuestState {
+    fn native_call(&mut self) -> NativeCall<'_>;
+}
+
+/// wasi-nn's error codes, which Cloister's own calls use too.
 #[derive(Clone, Copy)]
-enum Code {
+enum ErrorCode {
     InvalidArgument = 1,
     InvalidEncoding = 2,
     Runtime = 5,
@@ -46,23 +59,27 @@ enum Code {
     NotFound = 8,
 }
 
-/// The program gets the code, and its standard error the words.
-struct Failure(Code, String);
+/// A failed call. The program gets the code, and the message goes to its standard error.
+struct NativeError(ErrorCode, String);
 
-/// The module that an import belongs to.
-pub(crate) fn providing(module: &str, name: &str) -> Option<Native> {
+/// The native module that provides an import, if any does.
+pub(crate) fn module_of_import(module: &str, name: &str) -> Option<Native> {
     let mut own = [Native::Train, Native::Average, Native::Unseal].into_iter();
     match module {
         WASI_NN => Some(Native::Infer),
-        OWN => own.find(|native| native.name() == name),
+        CLOISTER => own.find(|native| native.name() == name),
         _ => None,
     }
 }
 
-pub(crate) fn add_to(linker: &mut Linker<Guest>, module: Native) -> wasmtime::Result<()> {
+/// Defines the functions of one native module.
+pub(crate) fn add_to<T: NativeHost>(
+    linker: &mut Linker<T>,
+    module: Native,
+) -> wasmtime::Result<()> {
     match module {
         Native::Infer => {
-            define! { linker, WASI_NN, guest => guest, finish, {
+            define! { linker, WASI_NN, guest => guest.native_call(), finish, {
                 load(parts: u32, count: u32, encoding: u32, target: u32, out: u32);
                 load_by_name(at: u32, len: u32, out: u32);
                 init_execution_context(graph: u32, out: u32);
@@ -72,82 +89,94 @@ pub(crate) fn add_to(linker: &mut Linker<Guest>, module: Native) -> wasmtime::Re
             }}
         }
         Native::Train => {
-            define! { linker, OWN, guest => guest, finish, { train(at: u32, len: u32); }}
+            define! { linker, CLOISTER, guest => guest.native_call(), finish, { train(at: u32, len: u32); }}
         }
         Native::Average => {
-            define! { linker, OWN, guest => guest, finish, { average(at: u32, len: u32); }}
+            define! { linker, CLOISTER, guest => guest.native_call(), finish, { average(at: u32, len: u32); }}
         }
         Native::Unseal => {
-            define! { linker, OWN, guest => guest, finish, { unseal(at: u32, len: u32); }}
+            define! { linker, CLOISTER, guest => guest.native_call(), finish, { unseal(at: u32, len: u32); }}
         }
     }
     Ok(())
 }
 
-fn finish(guest: &mut Guest, name: &str, done: Done) -> u32 {
-    let Err(Failure(code, problem)) = done else { return 0 };
-    guest.wasi.complain(name, &problem);
+fn finish(guest: &mut impl NativeHost, name: &str, done: NativeResult) -> u32 {
+    let Err(NativeError(code, problem)) = done else { return 0 };
+    guest.native_call().wasi.report_error(name, &problem);
     code as u32
 }
 
-impl Natives {
+impl NativeState {
     pub fn new(budget: Bytes, isa: Isa) -> Self {
-        Self { budget, isa, held: 0, runner: None, graphs: Vec::new(), contexts: Vec::new() }
+        Self { budget, isa, reserved: 0, runner: None, graphs: Vec::new(), contexts: Vec::new() }
     }
 
-    /// Makes sure that `bytes` more fit, and says how many do.
-    fn make_room(&mut self, bytes: usize) -> Result<usize, Failure> {
-        let room = self.budget.0 - self.held;
+    /// Checks that `bytes` more fit in the budget, and drops the runner if it is in the way.
+    /// Returns the bytes that are free.
+    fn make_room(&mut self, bytes: usize) -> Result<usize, NativeError> {
+        let room = self.budget.0 - self.reserved;
         let rest = room.checked_sub(bytes).ok_or_else(|| self.too_small(bytes))?;
         self.runner.take_if(|runner| runner.budget().0 > rest);
         Ok(room)
     }
 
-    fn hold(&mut self, bytes: usize) -> Done {
-        self.make_room(bytes).map(|_| self.held += bytes)
+    /// Charges `bytes` to the budget.
+    fn reserve(&mut self, bytes: usize) -> NativeResult {
+        self.make_room(bytes).map(|_| self.reserved += bytes)
     }
 
-    fn too_small(&self, more: usize) -> Failure {
-        let (budget, needed) = (self.budget, Bytes(self.held.saturating_add(more)).as_argument());
-        Failure(
-            Code::TooLarge,
+    fn too_small(&self, more: usize) -> NativeError {
+        let (budget, needed) =
+            (self.budget, Bytes(self.reserved.saturating_add(more)).as_argument());
+        NativeError(
+            ErrorCode::TooLarge,
             format!("the policy's `native_memory` is {budget}, and this needs at least {needed}"),
         )
     }
 }
 
-fn request<T: DeserializeOwned>(memory: &Memory, at: u32, len: u32) -> Result<T, Failure> {
+/// Parses a call's JSON request from the program's memory.
+fn request<T: DeserializeOwned>(memory: &Memory, at: u32, len: u32) -> Result<T, NativeError> {
     if len > MAX_REQUEST_BYTES {
-        return Err(Failure(
-            Code::TooLarge,
+        return Err(NativeError(
+            ErrorCode::TooLarge,
             format!("a request has at most {MAX_REQUEST_BYTES} bytes"),
         ));
     }
     serde_json::from_slice(memory.slice(at, len)?)
-        .map_err(|error| invalid(format!("the request is wrong: {error}")))
+        .map_err(|error| invalid(format!("the request is invalid: {error}")))
 }
 
-fn open(wasi: &Wasi, path: &str) -> Result<Handle, Failure> {
-    let opened = wasi.open(path, Opening { reads: true, ..Opening::default() });
-    opened.map_err(|errno| Failure(Failure::from(errno).0, format!("cannot read {path}: {errno}")))
+fn open(wasi: &Wasi, path: &str) -> Result<Handle, NativeError> {
+    let opened = wasi.open(path, OpenOptions { reads: true, ..OpenOptions::default() });
+    opened.map_err(|errno| {
+        NativeError(NativeError::from(errno).0, format!("cannot read {path}: {errno}"))
+    })
 }
 
-/// Leaves no file if `write` fails. It must be new, so that no input of the call is overwritten.
-fn produce(wasi: &Wasi, path: &str, write: impl FnOnce(&mut Handle) -> Done) -> Done {
-    let how = Opening { writes: true, creates: true, is_exclusive: true, ..Opening::default() };
+/// Creates the file `path` and calls `write` on it. The file is removed if `write` fails. It must
+/// not exist yet, so that no input of the call is overwritten.
+fn create_output(
+    wasi: &Wasi,
+    path: &str,
+    write: impl FnOnce(&mut Handle) -> NativeResult,
+) -> NativeResult {
+    let how =
+        OpenOptions { writes: true, creates: true, is_exclusive: true, ..OpenOptions::default() };
     let mut file =
         wasi.open(path, how).map_err(|errno| invalid(format!("cannot make {path}: {errno}")))?;
     write(&mut file).inspect_err(|_| wasi.discard(path))
 }
 
-fn invalid(problem: impl Display) -> Failure {
-    Failure(Code::InvalidArgument, problem.to_string())
+fn invalid(problem: impl Display) -> NativeError {
+    NativeError(ErrorCode::InvalidArgument, problem.to_string())
 }
 
-impl From<Errno> for Failure {
+impl From<Errno> for NativeError {
     fn from(errno: Errno) -> Self {
         Self(
-            if errno == Errno::Absent { Code::NotFound } else { Code::InvalidArgument },
+            if errno == Errno::NotFound { ErrorCode::NotFound } else { ErrorCode::InvalidArgument },
             errno.to_string(),
         )
     }
@@ -155,9 +184,9 @@ impl From<Errno> for Failure {
 
 macro_rules! failures {
     ($($source:ty => $code:ident,)+) => {
-        $(impl From<$source> for Failure {
+        $(impl From<$source> for NativeError {
             fn from(error: $source) -> Self {
-                Self(Code::$code, error.to_string())
+                Self(ErrorCode::$code, error.to_string())
             }
         })+
     };

@@ -9,42 +9,46 @@ use cloister_vault::{Blob, Cipher, Cursor, Key, KeyFile, Kind, kind_of};
 use serde::Deserialize;
 use zeroize::Zeroizing;
 
-use super::{Done, Failure, Natives, invalid, open, produce, request};
-use crate::sandbox::Guest;
-use crate::wasi::{Memory, Wasi};
+use super::{
+    NativeCall, NativeError, NativeResult, NativeState, create_output, invalid, open, request,
+};
+use crate::abi::Memory;
+use crate::wasi::Wasi;
 
 const MAX_KEY_BYTES: u64 = 4096;
 
-/// A file that may be sealed. Unless its key is named, that is beside it and ends in `.key`.
+/// An input file, which may be sealed. By default its key is beside it, with the extension `.key`.
 #[derive(Deserialize)]
 #[serde(
     untagged,
     deny_unknown_fields,
     expecting = "a file is a path, or {\"file\": PATH, \"key\": PATH}"
 )]
-pub(super) enum Named {
+pub(super) enum InputFile {
     Path(String),
     WithKey { file: String, key: String },
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Request {
-    input: Named,
+struct UnsealRequest {
+    input: InputFile,
     output: String,
 }
 
-impl Named {
+impl InputFile {
     pub fn path(&self) -> &str {
         let (Self::Path(file) | Self::WithKey { file, .. }) = self;
         file
     }
 
-    pub fn kind(&self, wasi: &Wasi) -> Result<Option<Kind>, Failure> {
+    /// What the file holds if it is sealed, and otherwise `None`.
+    pub fn kind(&self, wasi: &Wasi) -> Result<Option<Kind>, NativeError> {
         Ok(kind_of(&open(wasi, self.path())?, self.path().as_ref())?)
     }
 
-    pub fn source(&self, wasi: &Wasi) -> Result<Source, Failure> {
+    /// Opens the sealed file, and reads its key.
+    pub fn source(&self, wasi: &Wasi) -> Result<Source, NativeError> {
         let (path, blob) = (Path::new(self.path()), Box::new(open(wasi, self.path())?));
         if kind_of(&*blob, path)?.is_none() {
             return Err(invalid(format!("{} is not sealed", path.display())));
@@ -63,8 +67,8 @@ impl Named {
         Ok(Source { blob, path: path.into(), key: KeyFile::Sealing.parse(&bytes, name.as_ref())? })
     }
 
-    /// Of a sealed model, or of one in ONNX or TFLite.
-    pub fn draft(&self, wasi: &Wasi) -> Result<ImportedModel, Failure> {
+    /// Imports the file as a model: a sealed one, or one in ONNX or TFLite.
+    pub fn import(&self, wasi: &Wasi) -> Result<ImportedModel, NativeError> {
         if self.kind(wasi)?.is_none() {
             return Ok(cloister_formats::read_blob(
                 Arc::new(open(wasi, self.path())?),
@@ -76,34 +80,35 @@ impl Named {
     }
 }
 
-impl Natives {
-    /// The engine takes only sealed models. Also gives the bytes that it now holds for this one.
+impl NativeState {
+    /// Seals `model` in memory under a fresh key, since the engine takes only sealed models. Also
+    /// returns the bytes that were charged to the budget.
     pub(super) fn seal(
         &mut self,
         model: &Prepared,
         path: &Path,
-    ) -> Result<(Source, usize), Failure> {
+    ) -> Result<(Source, usize), NativeError> {
         let form = cloister_vault::Form::from(Kind::Model);
         let len = form
             .file_len(&model.model.encode()?, &model.model.section_lens()?)
             .map_or(usize::MAX, |len| len as usize);
-        self.hold(len)?;
+        self.reserve(len)?;
         let key = Key::generate();
         let sealed =
             model.seal_into(Vec::with_capacity(len), path, (&key, Cipher::default()), drop);
-        let blob = Box::new(sealed.inspect_err(|_| self.held -= len)?);
+        let blob = Box::new(sealed.inspect_err(|_| self.reserved -= len)?);
         Ok((Source { blob, path: path.into(), key }, len))
     }
 }
 
-impl Guest {
-    /// A file comes out as it was sealed, and a model as ONNX.
-    pub(super) fn unseal(&mut self, memory: Memory, at: u32, len: u32) -> Done {
-        let Request { input, output } = request(&memory, at, len)?;
-        let (kind, Source { blob, path, key }) =
-            (input.kind(&self.wasi)?, input.source(&self.wasi)?);
+impl NativeCall<'_> {
+    /// Decrypts a sealed file. A model is written as ONNX, and any other file as it was before
+    /// sealing.
+    pub(super) fn unseal(&mut self, memory: Memory, at: u32, len: u32) -> NativeResult {
+        let UnsealRequest { input, output } = request(&memory, at, len)?;
+        let (kind, Source { blob, path, key }) = (input.kind(self.wasi)?, input.source(self.wasi)?);
         let paths = [&*path, output.as_ref()];
-        produce(&self.wasi, &output, |sink| match kind {
+        create_output(self.wasi, &output, |sink| match kind {
             Some(Kind::Model) => Ok(cloister_formats::unseal_into(blob, &key, sink, paths)?),
             _ => Ok(cloister_vault::file::unseal(blob, &key, sink, paths)?),
         })

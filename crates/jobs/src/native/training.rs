@@ -8,63 +8,63 @@ use cloister_train::{Error, Job, Learner, Source, TrainOptions};
 use cloister_vault::{Key, Kind, Reader};
 use serde::Deserialize;
 
-use super::sealed::Named;
-use super::{Code, Done, Failure, invalid, produce, request};
+use super::sealed::InputFile;
+use super::{ErrorCode, NativeCall, NativeError, NativeResult, create_output, invalid, request};
+use crate::abi::Memory;
 use crate::files::Handle;
-use crate::sandbox::Guest;
-use crate::wasi::Memory;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Request {
-    model: Named,
-    data: Vec<Named>,
+struct TrainRequest {
+    model: InputFile,
+    data: Vec<InputFile>,
     #[serde(default)]
-    validation: Vec<Named>,
-    /// The trained model, in ONNX.
+    validation: Vec<InputFile>,
+    /// Where to write the trained model, in ONNX.
     output: String,
-    /// A line of JSON for each step.
+    /// Where to write one line of JSON per step.
     log: Option<String>,
     settings: TrainOptions,
 }
 
-impl Guest {
-    pub(super) fn train(&mut self, memory: Memory, at: u32, len: u32) -> Done {
-        let (request, held) = (request::<Request>(&memory, at, len)?, self.natives.held);
+impl NativeCall<'_> {
+    pub(super) fn train(&mut self, memory: Memory, at: u32, len: u32) -> NativeResult {
+        let (request, reserved) =
+            (request::<TrainRequest>(&memory, at, len)?, self.natives.reserved);
         let trained = self.prepare(&request).and_then(|(learner, bytes)| {
-            produce(&self.wasi, &request.output, |output| match &request.log {
+            create_output(self.wasi, &request.output, |output| match &request.log {
                 Some(log) => {
-                    produce(&self.wasi, log, |log| self.learn(learner, (output, bytes), log))
+                    create_output(self.wasi, log, |log| self.learn(learner, (output, bytes), log))
                 }
                 None => self.learn(learner, (output, bytes), &mut std::io::sink()),
             })
         });
-        self.natives.held = held;
+        self.natives.reserved = reserved;
         trained
     }
 
-    /// Also gives the bytes of the sealed model.
-    fn prepare(&mut self, request: &Request) -> Result<(Learner, usize), Failure> {
-        let (Request { model, data, validation, settings, .. }, mut examples, mut outputs) =
+    /// Loads the model and the data sets. Also returns the size of the sealed model.
+    fn prepare(&mut self, request: &TrainRequest) -> Result<(Learner, usize), NativeError> {
+        let (TrainRequest { model, data, validation, settings, .. }, mut examples, mut outputs) =
             (request, 0_u64, 0);
         if data.is_empty() {
             return Err(invalid("name at least one sealed data set in `data`"));
         }
         for file in data {
-            let Source { blob, path, key } = file.source(&self.wasi)?;
+            let Source { blob, path, key } = file.source(self.wasi)?;
             let set = DataSet::decode(&Reader::of(blob, &path, &key, Kind::Data)?.1);
             let set = set.map_err(|problem| invalid(format!("{}: {problem}", path.display())))?;
             let (Target::Class(own) | Target::Values(own)) = set.target;
             (examples, outputs) = (examples.saturating_add(set.count), outputs.max(own));
         }
         let start = model
-            .draft(&self.wasi)?
+            .import(self.wasi)?
             .prepare_to_train(settings.new_head.then_some((outputs, settings.seed)))?;
         let (start, bytes) = self.natives.seal(&start, model.path().as_ref())?;
-        // The result is as large again.
-        self.natives.hold(bytes)?;
-        let sources = |files: &Vec<Named>| {
-            files.iter().map(|file| file.source(&self.wasi)).collect::<Result<_, _>>()
+        // Reserve the same again for the trained model.
+        self.natives.reserve(bytes)?;
+        let sources = |files: &Vec<InputFile>| {
+            files.iter().map(|file| file.source(self.wasi)).collect::<Result<_, _>>()
         };
         let job = Job::pooled(
             start,
@@ -83,8 +83,8 @@ impl Guest {
         mut learner: Learner,
         (output, bytes): (&mut Handle, usize),
         log: &mut dyn Write,
-    ) -> Done {
-        let failed = |problem: String| Failure(Code::Runtime, problem);
+    ) -> NativeResult {
+        let failed = |problem: String| NativeError(ErrorCode::Runtime, problem);
         while let Some(progress) = learner.step()? {
             let line = serde_json::json!(progress).to_string() + "\n";
             log.write_all(line.as_bytes())

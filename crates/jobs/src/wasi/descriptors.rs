@@ -1,9 +1,11 @@
-//! The table of open files, and WASI's own rights. Those only ever narrow the policy's.
+//! The table of file descriptors, and WASI's rights. Those can only narrow the policy's
+//! permissions.
 
 use std::collections::BTreeMap;
 
-use super::{Done, Memory, Wasi};
-use crate::files::{Body, Errno, Id, Node, Tree};
+use super::{Wasi, WasiResult};
+use crate::abi::Memory;
+use crate::files::{Errno, Node, NodeData, NodeId, Tree};
 use crate::lock;
 
 pub(super) const MAX_OPEN: usize = 1024;
@@ -49,17 +51,17 @@ pub(super) mod right {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Role {
+pub(super) enum DescriptorKind {
     Plain,
-    /// Standard input, output or error, which has no position to move.
+    /// Standard input, output or error, which cannot seek.
     Stream,
-    /// The root, as the program was given it.
+    /// The root folder, which the program starts with.
     Preopened,
 }
 
 pub(super) struct Descriptor {
-    pub node: Id,
-    pub role: Role,
+    pub node: NodeId,
+    pub role: DescriptorKind,
     pub position: u64,
     pub flags: u32,
     pub rights: u64,
@@ -69,7 +71,8 @@ pub(super) struct Descriptor {
 }
 
 impl Descriptor {
-    pub fn first([input, output, errors]: [Id; 3]) -> BTreeMap<u32, Self> {
+    /// The descriptors that a program starts with: the three standard streams, and the root folder.
+    pub fn initial([input, output, errors]: [NodeId; 3]) -> BTreeMap<u32, Self> {
         let new = |node, role, flags, [rights, inheriting]: [u64; 2]| Self {
             node,
             role,
@@ -79,39 +82,42 @@ impl Descriptor {
             inheriting,
             is_changeable: false,
         };
-        let stream =
-            |node, flags, right| new(node, Role::Stream, flags, [right::OF_STREAM | right, 0]);
+        let stream = |node, flags, right| {
+            new(node, DescriptorKind::Stream, flags, [right::OF_STREAM | right, 0])
+        };
         let streams = [
             stream(input, 0, right::READ),
             stream(output, APPEND, right::WRITE),
             stream(errors, APPEND, right::WRITE),
         ];
-        let root = new(Tree::ROOT, Role::Preopened, 0, [right::OF_FOLDER, right::ALL]);
+        let root = new(Tree::ROOT, DescriptorKind::Preopened, 0, [right::OF_FOLDER, right::ALL]);
         (0..).zip(streams.into_iter().chain([root])).collect()
     }
 
-    pub fn require(&self, rights: u64) -> Done {
+    pub fn require(&self, rights: u64) -> WasiResult {
         match rights & !self.rights {
             0 => Ok(()),
-            _ if self.role == Role::Stream && rights & (right::SEEK | right::TELL) != 0 => {
-                Err(Errno::Stream)
+            _ if self.role == DescriptorKind::Stream
+                && rights & (right::SEEK | right::TELL) != 0 =>
+            {
+                Err(Errno::IllegalSeek)
             }
-            // POSIX says so of a file that was not opened for it.
+            // POSIX gives `EBADF` for a file that was not opened for reading or writing.
             missing if missing & (right::READ | right::WRITE) != 0 => Err(Errno::BadDescriptor),
             _ => Err(Errno::NotCapable),
         }
     }
 
     pub fn file_type(&self, node: &Node) -> u64 {
-        if self.role == Role::Stream { 0 } else { file_type(node) }
+        if self.role == DescriptorKind::Stream { 0 } else { file_type(node) }
     }
 }
 
 pub(super) fn file_type(node: &Node) -> u64 {
     match node.body {
-        Body::Folder(_) => 3,
-        Body::File(_) => 4,
-        Body::Link(_) => 7,
+        NodeData::Folder(_) => 3,
+        NodeData::File(_) => 4,
+        NodeData::Link(_) => 7,
     }
 }
 
@@ -134,13 +140,13 @@ impl Wasi {
         descriptor.require(rights).map(|()| descriptor)
     }
 
-    pub(super) fn fd_close(&mut self, _: Memory, fd: u32) -> Done {
+    pub(super) fn fd_close(&mut self, _: Memory, fd: u32) -> WasiResult {
         let closed = self.descriptors.remove(&fd).ok_or(Errno::BadDescriptor)?;
         lock(&self.files).release(closed.node);
         Ok(())
     }
 
-    pub(super) fn fd_renumber(&mut self, memory: Memory, fd: u32, to: u32) -> Done {
+    pub(super) fn fd_renumber(&mut self, memory: Memory, fd: u32, to: u32) -> WasiResult {
         self.descriptor(fd, 0)?;
         if fd != to {
             self.fd_close(memory, to)?;
@@ -150,14 +156,14 @@ impl Wasi {
         Ok(())
     }
 
-    pub(super) fn fd_fdstat_get(&mut self, mut memory: Memory, fd: u32, out: u32) -> Done {
+    pub(super) fn fd_fdstat_get(&mut self, mut memory: Memory, fd: u32, out: u32) -> WasiResult {
         let found = self.descriptor(fd, 0)?;
         let kind = found.file_type(&lock(&self.files)[found.node]);
         memory
             .put_words(out, &[kind | u64::from(found.flags) << 16, found.rights, found.inheriting])
     }
 
-    pub(super) fn fd_fdstat_set_flags(&mut self, _: Memory, fd: u32, flags: u32) -> Done {
+    pub(super) fn fd_fdstat_set_flags(&mut self, _: Memory, fd: u32, flags: u32) -> WasiResult {
         self.descriptor_mut(fd, right::SET_FLAGS)?.flags = check_flags(flags)?;
         Ok(())
     }
@@ -168,7 +174,7 @@ impl Wasi {
         fd: u32,
         base: u64,
         inheriting: u64,
-    ) -> Done {
+    ) -> WasiResult {
         let found = self.descriptor_mut(fd, 0)?;
         if base & !found.rights | inheriting & !found.inheriting != 0 {
             return Err(Errno::NotCapable);
@@ -177,8 +183,8 @@ impl Wasi {
         Ok(())
     }
 
-    pub(super) fn fd_prestat_get(&mut self, mut memory: Memory, fd: u32, out: u32) -> Done {
-        // A folder, whose name has one byte.
+    pub(super) fn fd_prestat_get(&mut self, mut memory: Memory, fd: u32, out: u32) -> WasiResult {
+        // The tag for a directory, and the length of the name `/`.
         self.preopened(fd).and_then(|()| memory.put_words(out, &[1 << 32]))
     }
 
@@ -188,12 +194,12 @@ impl Wasi {
         fd: u32,
         at: u32,
         len: u32,
-    ) -> Done {
+    ) -> WasiResult {
         self.preopened(fd)?;
         if len == 0 { Err(Errno::NameTooLong) } else { memory.put(at, b"/") }
     }
 
-    pub(super) fn sock_accept(&mut self, _: Memory, fd: u32, _: u32, _: u32) -> Done {
+    pub(super) fn sock_accept(&mut self, _: Memory, fd: u32, _: u32, _: u32) -> WasiResult {
         self.socket(fd)
     }
 
@@ -206,24 +212,32 @@ impl Wasi {
         _: u32,
         _: u32,
         _: u32,
-    ) -> Done {
+    ) -> WasiResult {
         self.socket(fd)
     }
 
-    pub(super) fn sock_send(&mut self, _: Memory, fd: u32, _: u32, _: u32, _: u32, _: u32) -> Done {
+    pub(super) fn sock_send(
+        &mut self,
+        _: Memory,
+        fd: u32,
+        _: u32,
+        _: u32,
+        _: u32,
+        _: u32,
+    ) -> WasiResult {
         self.socket(fd)
     }
 
-    pub(super) fn sock_shutdown(&mut self, _: Memory, fd: u32, _: u32) -> Done {
+    pub(super) fn sock_shutdown(&mut self, _: Memory, fd: u32, _: u32) -> WasiResult {
         self.socket(fd)
     }
 
-    fn socket(&self, fd: u32) -> Done {
+    fn socket(&self, fd: u32) -> WasiResult {
         self.descriptor(fd, 0).and(Err(Errno::NotSocket))
     }
 
-    fn preopened(&self, fd: u32) -> Done {
-        if self.descriptor(fd, 0)?.role == Role::Preopened {
+    fn preopened(&self, fd: u32) -> WasiResult {
+        if self.descriptor(fd, 0)?.role == DescriptorKind::Preopened {
             Ok(())
         } else {
             Err(Errno::BadDescriptor)

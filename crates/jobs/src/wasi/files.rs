@@ -1,21 +1,23 @@
-//! What is done with an open file or folder.
+//! The `fd_*` functions that read, write or inspect an open file or folder.
 
-use super::descriptors::{APPEND, Role, file_type, right};
+use super::descriptors::{APPEND, DescriptorKind, file_type, right};
 use super::numbering::Cookies;
-use super::{Done, Memory, Wasi};
-use crate::files::{Errno, Id, Node, Tree};
+use super::{Wasi, WasiResult};
+use crate::abi::Memory;
+use crate::files::{Errno, Node, NodeId, Tree};
 use crate::lock;
 
-/// Cookies of a listing: `.`, `..`, and from here on the folder's entries.
+/// The cookie of a folder's first entry. Cookies 0 and 1 are `.` and `..`.
 const FIRST_ENTRY: u64 = 2;
 
 pub(super) fn stat(inode: u64, node: &Node, kind: u64) -> [u64; 8] {
     let [accessed, modified, changed] = node.times;
-    [1, inode, kind, node.names.into(), node.len(), accessed, modified, changed]
+    [1, inode, kind, node.links.into(), node.len(), accessed, modified, changed]
 }
 
-/// For each time, one flag takes the given value and the next takes `now`.
-pub(super) fn set_times(node: &mut Node, given: [u64; 2], flags: u32, now: u64) -> Done {
+/// Sets the access and modification times. For each, one flag selects the given value, and the next
+/// flag selects `now`.
+pub(super) fn set_times(node: &mut Node, given: [u64; 2], flags: u32, now: u64) -> WasiResult {
     let choose = |which: usize| match flags >> (2 * which) & 3 {
         0 => Ok(node.times[which]),
         1 => Ok(given[which]),
@@ -34,7 +36,7 @@ impl Wasi {
         buffers: u32,
         count: u32,
         out: u32,
-    ) -> Done {
+    ) -> WasiResult {
         let found = self.descriptor(fd, right::READ)?;
         let end =
             read(&lock(&self.files), found.node, found.position, memory, [buffers, count, out])?;
@@ -49,7 +51,7 @@ impl Wasi {
         count: u32,
         offset: u64,
         out: u32,
-    ) -> Done {
+    ) -> WasiResult {
         let node = self.descriptor(fd, right::READ | right::SEEK)?.node;
         read(&lock(&self.files), node, offset, memory, [buffers, count, out]).map(drop)
     }
@@ -61,9 +63,9 @@ impl Wasi {
         buffers: u32,
         count: u32,
         out: u32,
-    ) -> Done {
+    ) -> WasiResult {
         let found = self.descriptor(fd, right::WRITE)?;
-        let appends = found.flags & APPEND != 0 || found.role == Role::Stream;
+        let appends = found.flags & APPEND != 0 || found.role == DescriptorKind::Stream;
         let end = self.write(
             found.node,
             (!appends).then_some(found.position),
@@ -81,15 +83,15 @@ impl Wasi {
         count: u32,
         offset: u64,
         out: u32,
-    ) -> Done {
+    ) -> WasiResult {
         let node = self.descriptor(fd, right::WRITE | right::SEEK)?.node;
         self.write(node, Some(offset), memory, [buffers, count, out]).map(drop)
     }
 
-    /// At the file's end unless there is an `offset`. Returns where it has stopped.
+    /// Writes at `offset`, or appends without one. Returns the offset after the last byte written.
     fn write(
         &self,
-        node: Id,
+        node: NodeId,
         offset: Option<u64>,
         mut memory: Memory,
         [buffers, count, out]: [u32; 3],
@@ -117,7 +119,7 @@ impl Wasi {
         offset: i64,
         whence: u32,
         out: u32,
-    ) -> Done {
+    ) -> WasiResult {
         let found = self
             .descriptor(fd, if (offset, whence) == (0, 1) { right::TELL } else { right::SEEK })?;
         let start = match whence {
@@ -134,35 +136,42 @@ impl Wasi {
         self.descriptor_mut(fd, 0).map(|found| found.position = position)
     }
 
-    pub(super) fn fd_tell(&mut self, memory: Memory, fd: u32, out: u32) -> Done {
+    pub(super) fn fd_tell(&mut self, memory: Memory, fd: u32, out: u32) -> WasiResult {
         self.fd_seek(memory, fd, 0, 1, out)
     }
 
-    pub(super) fn fd_advise(&mut self, _: Memory, fd: u32, _: u64, _: u64, advice: u32) -> Done {
+    pub(super) fn fd_advise(
+        &mut self,
+        _: Memory,
+        fd: u32,
+        _: u64,
+        _: u64,
+        advice: u32,
+    ) -> WasiResult {
         self.descriptor(fd, right::ADVISE)?;
         if advice <= 5 { Ok(()) } else { Err(Errno::Invalid) }
     }
 
-    pub(super) fn fd_allocate(&mut self, _: Memory, fd: u32, offset: u64, len: u64) -> Done {
+    pub(super) fn fd_allocate(&mut self, _: Memory, fd: u32, offset: u64, len: u64) -> WasiResult {
         let (node, mut tree) = (self.descriptor(fd, right::ALLOCATE)?.node, lock(&self.files));
         let end = offset.saturating_add(len).max(tree[node].len());
         tree.resize(node, end)
     }
 
-    pub(super) fn fd_filestat_set_size(&mut self, _: Memory, fd: u32, len: u64) -> Done {
+    pub(super) fn fd_filestat_set_size(&mut self, _: Memory, fd: u32, len: u64) -> WasiResult {
         let (node, mut tree) = (self.descriptor(fd, right::SET_SIZE)?.node, lock(&self.files));
         tree.resize(node, len).map(|()| tree[node].times[1..].fill(self.clock.now()))
     }
 
-    pub(super) fn fd_datasync(&mut self, _: Memory, fd: u32) -> Done {
+    pub(super) fn fd_datasync(&mut self, _: Memory, fd: u32) -> WasiResult {
         self.descriptor(fd, 0).map(drop)
     }
 
-    pub(super) fn fd_sync(&mut self, memory: Memory, fd: u32) -> Done {
+    pub(super) fn fd_sync(&mut self, memory: Memory, fd: u32) -> WasiResult {
         self.fd_datasync(memory, fd)
     }
 
-    pub(super) fn fd_filestat_get(&mut self, mut memory: Memory, fd: u32, out: u32) -> Done {
+    pub(super) fn fd_filestat_get(&mut self, mut memory: Memory, fd: u32, out: u32) -> WasiResult {
         let (found, tree) = (self.descriptor(fd, right::STAT)?, lock(&self.files));
         let (id, kind) = (found.node, found.file_type(&tree[found.node]));
         memory.put_words(out, &stat(self.inodes.of(id), &tree[id], kind))
@@ -175,7 +184,7 @@ impl Wasi {
         accessed: u64,
         modified: u64,
         flags: u32,
-    ) -> Done {
+    ) -> WasiResult {
         let found = self.descriptor(fd, right::SET_TIMES)?;
         if !found.is_changeable {
             return Err(Errno::Access);
@@ -183,7 +192,7 @@ impl Wasi {
         set_times(&mut lock(&self.files)[found.node], [accessed, modified], flags, self.clock.now())
     }
 
-    /// A listing that does not fit is cut off in the middle of an entry, as WASI has it.
+    /// A listing that does not fit is cut off in the middle of an entry, as WASI specifies.
     pub(super) fn fd_readdir(
         &mut self,
         mut memory: Memory,
@@ -192,13 +201,13 @@ impl Wasi {
         len: u32,
         cookie: u64,
         out: u32,
-    ) -> Done {
+    ) -> WasiResult {
         let tree = lock(&self.files);
         let id = self.base(&tree, fd, right::LIST)?;
         let (folder, path) = (tree.folder(id)?, tree.path(id)?);
         let dots = [(0, ".", id), (1, "..", folder.parent().unwrap_or(id))];
-        let is_listed = |name: &str| self.access.lists(&format!("{path}/{name}"));
-        let cookies = match tree[id].is_fixed {
+        let is_listed = |name: &str| self.access.is_visible(&format!("{path}/{name}"));
+        let cookies = match tree[id].is_immutable {
             true => &*self.cookies.entry(id).or_insert_with(|| Cookies::new(folder, is_listed)),
             false => &Cookies::default(),
         };
@@ -223,10 +232,10 @@ impl Wasi {
     }
 }
 
-/// Returns where it has stopped.
+/// Reads from `start` into the program's buffers. Returns the offset after the last byte read.
 fn read(
     tree: &Tree,
-    node: Id,
+    node: NodeId,
     start: u64,
     mut memory: Memory,
     [buffers, count, out]: [u32; 3],

@@ -1,11 +1,10 @@
-//! WASI preview 1: all of its 46 functions, on the job's files. There is no socket to use.
+//! All 46 functions of WASI preview 1, on the job's files. There are no sockets.
 
-// The functions' arguments are WASI's.
+// WASI dictates the functions' arguments.
 #![allow(clippy::too_many_arguments)]
 
 mod descriptors;
 mod files;
-mod memory;
 mod numbering;
 mod paths;
 mod process;
@@ -18,26 +17,26 @@ use descriptors::Descriptor;
 use numbering::{Cookies, Inodes};
 use wasmtime::Linker;
 
-use crate::files::{Access, Errno, Files, Handle, Id, Opening, Tree};
+use crate::abi::{GuestState, define};
+use crate::files::{Access, Errno, Files, Handle, NodeId, OpenOptions, Tree};
 use crate::lock;
-use crate::sandbox::{Guest, define};
 
-pub use memory::Memory;
 pub use process::{Clock, Exited};
 
 const MODULE: &str = "wasi_snapshot_preview1";
 
-type Done = Result<(), Errno>;
+type WasiResult = Result<(), Errno>;
 
-/// All that one program has of the world.
+/// Everything that one program can see of the outside world.
 pub struct Wasi {
     files: Files,
     access: Access,
     descriptors: BTreeMap<u32, Descriptor>,
     inodes: Inodes,
-    /// Of the folders that no program can remove. Any other shows all of its entries, or none.
-    cookies: HashMap<Id, Cookies>,
-    /// Each ends in a zero.
+    /// Listing positions for immutable folders, where some entries may be hidden from the program.
+    /// Any other folder shows all of its entries or none.
+    cookies: HashMap<NodeId, Cookies>,
+    /// The arguments. Like the environment's entries, each ends in a NUL.
     args: Vec<String>,
     env: Vec<String>,
     clock: Clock,
@@ -46,17 +45,17 @@ pub struct Wasi {
 }
 
 impl Wasi {
-    /// Takes over a hold on each of the three `streams`.
+    /// Takes over one reference to each of the three standard `streams`.
     pub fn new(
         (files, access): (Files, Access),
         (name, program): (&str, &Program),
-        streams: [Id; 3],
+        streams: [NodeId; 3],
         (clock, deadline): (Clock, Instant),
     ) -> Self {
-        [Tree::ROOT, streams[2]].into_iter().for_each(|id| lock(&files).hold(id));
+        [Tree::ROOT, streams[2]].into_iter().for_each(|id| lock(&files).retain(id));
         let args = [name].into_iter().chain(program.args.iter().map(String::as_str));
         Self {
-            descriptors: Descriptor::first(streams),
+            descriptors: Descriptor::initial(streams),
             inodes: Inodes::default(),
             cookies: HashMap::new(),
             args: args.map(|argument| format!("{argument}\0")).collect(),
@@ -69,9 +68,9 @@ impl Wasi {
         }
     }
 
-    /// Opens a file for a native module, with the program's rights.
-    pub fn open(&self, path: &str, how: Opening) -> Result<Handle, Errno> {
-        let (mut tree, how) = (lock(&self.files), Opening { follows: true, ..how });
+    /// Opens a file for a native module, with the program's permissions.
+    pub fn open(&self, path: &str, how: OpenOptions) -> Result<Handle, Errno> {
+        let (mut tree, how) = (lock(&self.files), OpenOptions { follows: true, ..how });
         let (id, _) = self.access.open(
             &mut tree,
             (Tree::ROOT, path.trim_start_matches('/')),
@@ -83,7 +82,7 @@ impl Wasi {
         Some(Handle::new(&self.files, id)).filter(|_| !is_folder).ok_or(Errno::IsFolder)
     }
 
-    /// Removes what a native module could not finish.
+    /// Removes a file that a native module could not finish.
     pub fn discard(&self, path: &str) {
         let mut tree = lock(&self.files);
         if let Ok(found) =
@@ -93,8 +92,8 @@ impl Wasi {
         }
     }
 
-    /// Tells the program's standard error why a native module has failed.
-    pub fn complain(&mut self, module: &str, problem: &str) {
+    /// Writes a native module's error message to the program's standard error.
+    pub fn report_error(&mut self, module: &str, problem: &str) {
         let _ = std::io::Write::write(
             &mut self.stderr,
             format!("cloister: {module}: {problem}\n").as_bytes(),
@@ -109,12 +108,13 @@ impl Drop for Wasi {
     }
 }
 
-pub fn add_to(linker: &mut Linker<Guest>) -> wasmtime::Result<()> {
+/// Defines the WASI functions.
+pub fn add_to<T: GuestState + AsMut<Wasi>>(linker: &mut Linker<T>) -> wasmtime::Result<()> {
     linker.func_wrap(MODULE, "proc_exit", |code: u32| -> wasmtime::Result<()> {
         Err(Exited(code).into())
     })?;
-    let finish = |_: &mut Guest, _, done: Done| done.map_or_else(|errno| errno as u32, |()| 0);
-    define! { linker, MODULE, guest => guest.wasi, finish, {
+    let finish = |_: &mut T, _, done: WasiResult| done.map_or_else(|errno| errno as u32, |()| 0);
+    define! { linker, MODULE, guest => guest.as_mut(), finish, {
         args_get(pointers: u32, texts: u32);
         args_sizes_get(count: u32, bytes: u32);
         environ_get(pointers: u32, texts: u32);

@@ -1,28 +1,29 @@
-//! Inode numbers and the cookies of listings, as one run of one program sees them.
+//! Inode numbers and `fd_readdir` cookies, as one run of one program sees them.
 //!
-//! The tree's own numbers count the files of all parties and programs, so they would tell a program
-//! of files that it has no right to. These depend only on what it has seen and done itself.
+//! The tree's own numbers count the files of all parties and programs, so they would reveal files
+//! that the program may not see. The numbers here depend only on what the program has seen and
+//! done.
 
 use std::collections::HashMap;
 
-use crate::files::{Folder, Id};
+use crate::files::{Folder, NodeId};
 
-/// In the order in which the program comes upon the nodes.
+/// Numbers the nodes in the order in which the program first sees them.
 #[derive(Default)]
-pub(super) struct Inodes(HashMap<Id, u64>);
+pub(super) struct Inodes(HashMap<NodeId, u64>);
 
-/// Counts the entries that the program saw when it first listed a folder, and those it has made since.
-/// The default leaves the folder's numbers as they are.
+/// Numbers the entries that the program could see when it first listed a folder, followed by those
+/// that it has created since. The default leaves the folder's own numbers unchanged.
 #[derive(Default)]
 pub(super) struct Cookies {
-    /// The folder's own numbers of the former, rising.
+    /// The folder's own numbers for the entries that were visible at first, in ascending order.
     seen: Vec<u64>,
-    /// Its number for the first of the latter.
+    /// The folder's own number for the first entry that was created afterwards.
     first_new: u64,
 }
 
 impl Inodes {
-    pub fn of(&mut self, id: Id) -> u64 {
+    pub fn of(&mut self, id: NodeId) -> u64 {
         let next = self.0.len() as u64 + 1;
         *self.0.entry(id).or_insert(next)
     }
@@ -35,13 +36,13 @@ impl Cookies {
         Self { seen: listed.map(|entry| entry.0).collect(), first_new: folder.next_number() }
     }
 
-    /// The program's number for the entry that the folder numbers so.
+    /// Converts the folder's own number for an entry to the program's.
     pub fn position(&self, number: u64) -> u64 {
         self.seen.partition_point(|&seen| seen < number) as u64
             + number.saturating_sub(self.first_new)
     }
 
-    /// The other way round.
+    /// The inverse of [`Self::position`].
     pub fn number(&self, position: u64) -> u64 {
         match position.checked_sub(self.seen.len() as u64) {
             Some(new) => self.first_new.saturating_add(new),

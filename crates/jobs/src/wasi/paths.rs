@@ -1,17 +1,19 @@
-//! What is done by name.
+//! The `path_*` functions, which take a path relative to an open folder.
 
 use cloister_protocol::job::policy::MAX_PATH_BYTES;
 
-use super::descriptors::{Descriptor, MAX_OPEN, Role, check_flags, file_type, right};
+use super::descriptors::{Descriptor, DescriptorKind, MAX_OPEN, check_flags, file_type, right};
 use super::files::{set_times, stat};
-use super::{Done, Memory, Wasi};
-use crate::files::{Body, Errno, Found, Id, Opening, Tree};
+use super::{Wasi, WasiResult};
+use crate::abi::Memory;
+use crate::files::{Errno, NodeData, NodeId, OpenOptions, Resolved, Tree};
 use crate::lock;
 
 const FOLLOW: u32 = 1;
 
 impl Wasi {
-    pub(super) fn base(&self, tree: &Tree, fd: u32, rights: u64) -> Result<Id, Errno> {
+    /// The folder that `fd` refers to, if the descriptor has `rights`.
+    pub(super) fn base(&self, tree: &Tree, fd: u32, rights: u64) -> Result<NodeId, Errno> {
         let found = self.descriptor(fd, 0)?;
         tree.folder(found.node)?;
         found.require(rights).map(|()| found.node)
@@ -23,7 +25,7 @@ impl Wasi {
         [fd, at, len]: [u32; 3],
         lookup: u32,
         rights: u64,
-    ) -> Result<Found, Errno> {
+    ) -> Result<Resolved, Errno> {
         let tree = lock(&self.files);
         self.access.resolve(
             &tree,
@@ -45,7 +47,7 @@ impl Wasi {
         inheriting: u64,
         flags: u32,
         out: u32,
-    ) -> Done {
+    ) -> WasiResult {
         let [creates, wants_folder, is_exclusive, truncates] =
             [1, 2, 4, 8].map(|flag| how & flag != 0);
         let needed = right::OPEN
@@ -61,17 +63,17 @@ impl Wasi {
         let (reads, writes, follows) =
             (rights & right::READ != 0, rights & right::WRITE != 0, lookup & FOLLOW != 0);
         let how =
-            Opening { reads, writes, creates, is_exclusive, truncates, wants_folder, follows };
+            OpenOptions { reads, writes, creates, is_exclusive, truncates, wants_folder, follows };
         let (node, found) =
             self.access.open(&mut tree, (folder, memory.text(at, len)?), how, self.clock.now())?;
-        let is_changeable = self.access.changes(&tree, &found);
+        let is_changeable = self.access.may_change(&tree, &found);
         let rights = rights
             & match tree[node].is_folder() {
                 true => right::OF_FOLDER,
                 false if is_changeable => right::OF_FILE,
                 false => right::OF_FILE & !right::CHANGING,
             };
-        let (role, inheriting) = (Role::Plain, inheriting & most);
+        let (role, inheriting) = (DescriptorKind::Plain, inheriting & most);
         self.descriptors.insert(
             number,
             Descriptor { node, role, position: 0, flags, rights, inheriting, is_changeable },
@@ -85,10 +87,10 @@ impl Wasi {
         fd: u32,
         at: u32,
         len: u32,
-    ) -> Done {
+    ) -> WasiResult {
         let found = self.find(&memory, [fd, at, len], 0, right::CREATE_FOLDER)?;
         self.access
-            .create(&mut lock(&self.files), &found, Body::folder(), self.clock.now())
+            .create(&mut lock(&self.files), &found, NodeData::folder(), self.clock.now())
             .map(drop)
     }
 
@@ -100,7 +102,7 @@ impl Wasi {
         fd: u32,
         at: u32,
         len: u32,
-    ) -> Done {
+    ) -> WasiResult {
         let target = memory.text(target, target_len)?;
         if target.len() > MAX_PATH_BYTES {
             return Err(Errno::NameTooLong);
@@ -109,7 +111,7 @@ impl Wasi {
         }
         let found = self.find(&memory, [fd, at, len], 0, right::SYMLINK)?;
         self.access
-            .create(&mut lock(&self.files), &found, Body::Link(target.into()), self.clock.now())
+            .create(&mut lock(&self.files), &found, NodeData::Link(target.into()), self.clock.now())
             .map(drop)
     }
 
@@ -122,7 +124,7 @@ impl Wasi {
         to: u32,
         room: u32,
         out: u32,
-    ) -> Done {
+    ) -> WasiResult {
         let (found, tree) =
             (self.find(&memory, [fd, at, len], 0, right::READ_LINK)?, lock(&self.files));
         let target = self.access.target(&tree, &found)?.as_bytes();
@@ -140,7 +142,7 @@ impl Wasi {
         to_fd: u32,
         to_at: u32,
         to_len: u32,
-    ) -> Done {
+    ) -> WasiResult {
         let from = self.find(&memory, [fd, at, len], lookup, right::LINK_SOURCE)?;
         let to = self.find(&memory, [to_fd, to_at, to_len], 0, right::LINK_TARGET)?;
         self.access.link(&mut lock(&self.files), &from, &to, self.clock.now())
@@ -155,7 +157,7 @@ impl Wasi {
         to_fd: u32,
         to_at: u32,
         to_len: u32,
-    ) -> Done {
+    ) -> WasiResult {
         let from = self.find(&memory, [fd, at, len], 0, right::RENAME_SOURCE)?;
         let to = self.find(&memory, [to_fd, to_at, to_len], 0, right::RENAME_TARGET)?;
         self.access.rename(&mut lock(&self.files), &from, &to, self.clock.now())
@@ -167,12 +169,18 @@ impl Wasi {
         fd: u32,
         at: u32,
         len: u32,
-    ) -> Done {
+    ) -> WasiResult {
         let found = self.find(&memory, [fd, at, len], 0, right::REMOVE_FOLDER)?;
         self.access.remove(&mut lock(&self.files), &found, true, self.clock.now())
     }
 
-    pub(super) fn path_unlink_file(&mut self, memory: Memory, fd: u32, at: u32, len: u32) -> Done {
+    pub(super) fn path_unlink_file(
+        &mut self,
+        memory: Memory,
+        fd: u32,
+        at: u32,
+        len: u32,
+    ) -> WasiResult {
         let found = self.find(&memory, [fd, at, len], 0, right::UNLINK)?;
         self.access.remove(&mut lock(&self.files), &found, false, self.clock.now())
     }
@@ -185,7 +193,7 @@ impl Wasi {
         at: u32,
         len: u32,
         out: u32,
-    ) -> Done {
+    ) -> WasiResult {
         let id = self.find(&memory, [fd, at, len], lookup, right::PATH_STAT)?.existing()?;
         let node = &lock(&self.files)[id];
         memory.put_words(out, &stat(self.inodes.of(id), node, file_type(node)))
@@ -201,11 +209,11 @@ impl Wasi {
         accessed: u64,
         modified: u64,
         flags: u32,
-    ) -> Done {
+    ) -> WasiResult {
         let (found, mut tree) =
             (self.find(&memory, [fd, at, len], lookup, right::PATH_SET_TIMES)?, lock(&self.files));
         let id = found.existing()?;
-        if !self.access.changes(&tree, &found) {
+        if !self.access.may_change(&tree, &found) {
             return Err(Errno::Access);
         }
         set_times(&mut tree[id], [accessed, modified], flags, self.clock.now())

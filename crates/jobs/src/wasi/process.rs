@@ -1,25 +1,27 @@
-//! Arguments, clocks, chance and waiting.
+//! Arguments, the environment, clocks, random numbers and polling.
 
 use std::time::{Duration, Instant, SystemTime};
 
 use ring::rand::{SecureRandom, SystemRandom};
 
 use super::descriptors::right;
-use super::{Done, Memory, Wasi};
+use super::{Wasi, WasiResult};
+use crate::abi::Memory;
 use crate::files::Errno;
 use crate::lock;
 
 const MAX_SUBSCRIPTIONS: u32 = 4096;
 const REAL_TIME: u32 = 0;
-/// After it come the monotonic clock, the process's time and the thread's. All three are one here.
+/// Clocks 1 to 3 are the monotonic clock, the process's CPU time and the thread's. All three are
+/// the same clock here.
 const LAST_CLOCK: u32 = 3;
 
-/// It ends a program as a trap would.
+/// The error with which `proc_exit` unwinds the program.
 #[derive(Debug, thiserror::Error)]
 #[error("exit code {0}")]
 pub struct Exited(pub u32);
 
-/// The host's time, as coarse as the policy wants it. All is in nanoseconds.
+/// The host's time in nanoseconds, rounded down to the resolution that the policy sets.
 #[derive(Clone, Copy)]
 pub struct Clock {
     step: Option<u64>,
@@ -51,12 +53,12 @@ impl Clock {
     }
 }
 
-fn put_sizes(mut memory: Memory, texts: &[String], count: u32, bytes: u32) -> Done {
+fn put_sizes(mut memory: Memory, texts: &[String], count: u32, bytes: u32) -> WasiResult {
     memory.put_u32(count, texts.len() as u32)?;
     memory.put_u32(bytes, texts.iter().map(String::len).sum::<usize>() as u32)
 }
 
-fn put_texts(mut memory: Memory, texts: &[String], pointers: u32, start: u32) -> Done {
+fn put_texts(mut memory: Memory, texts: &[String], pointers: u32, start: u32) -> WasiResult {
     memory.put(start, texts.concat().as_bytes())?;
     let starts = texts
         .iter()
@@ -65,23 +67,28 @@ fn put_texts(mut memory: Memory, texts: &[String], pointers: u32, start: u32) ->
 }
 
 impl Wasi {
-    pub(super) fn args_sizes_get(&mut self, memory: Memory, count: u32, bytes: u32) -> Done {
+    pub(super) fn args_sizes_get(&mut self, memory: Memory, count: u32, bytes: u32) -> WasiResult {
         put_sizes(memory, &self.args, count, bytes)
     }
 
-    pub(super) fn args_get(&mut self, memory: Memory, pointers: u32, texts: u32) -> Done {
+    pub(super) fn args_get(&mut self, memory: Memory, pointers: u32, texts: u32) -> WasiResult {
         put_texts(memory, &self.args, pointers, texts)
     }
 
-    pub(super) fn environ_sizes_get(&mut self, memory: Memory, count: u32, bytes: u32) -> Done {
+    pub(super) fn environ_sizes_get(
+        &mut self,
+        memory: Memory,
+        count: u32,
+        bytes: u32,
+    ) -> WasiResult {
         put_sizes(memory, &self.env, count, bytes)
     }
 
-    pub(super) fn environ_get(&mut self, memory: Memory, pointers: u32, texts: u32) -> Done {
+    pub(super) fn environ_get(&mut self, memory: Memory, pointers: u32, texts: u32) -> WasiResult {
         put_texts(memory, &self.env, pointers, texts)
     }
 
-    pub(super) fn clock_res_get(&mut self, mut memory: Memory, clock: u32, out: u32) -> Done {
+    pub(super) fn clock_res_get(&mut self, mut memory: Memory, clock: u32, out: u32) -> WasiResult {
         self.clock.read(clock)?;
         memory.put_words(out, &[self.clock.step.unwrap_or(i64::MAX as u64)])
     }
@@ -92,24 +99,24 @@ impl Wasi {
         clock: u32,
         _: u64,
         out: u32,
-    ) -> Done {
+    ) -> WasiResult {
         memory.put_words(out, &[self.clock.read(clock)?])
     }
 
-    pub(super) fn random_get(&mut self, mut memory: Memory, at: u32, len: u32) -> Done {
+    pub(super) fn random_get(&mut self, mut memory: Memory, at: u32, len: u32) -> WasiResult {
         SystemRandom::new().fill(memory.slice_mut(at, len)?).map_err(|_| Errno::Invalid)
     }
 
-    pub(super) fn sched_yield(&mut self, _: Memory) -> Done {
+    pub(super) fn sched_yield(&mut self, _: Memory) -> WasiResult {
         Ok(())
     }
 
     /// There are no signals.
-    pub(super) fn proc_raise(&mut self, _: Memory, _: u32) -> Done {
+    pub(super) fn proc_raise(&mut self, _: Memory, _: u32) -> WasiResult {
         Err(Errno::NotPermitted)
     }
 
-    /// A file is always ready, so only clocks make it wait, and never past the run's deadline.
+    /// Files are always ready, so this waits only for clocks, and never past the run's deadline.
     pub(super) fn poll_oneoff(
         &mut self,
         mut memory: Memory,
@@ -117,7 +124,7 @@ impl Wasi {
         events: u32,
         count: u32,
         out: u32,
-    ) -> Done {
+    ) -> WasiResult {
         if !(1..=MAX_SUBSCRIPTIONS).contains(&count) {
             return Err(Errno::Invalid);
         }
@@ -134,7 +141,7 @@ impl Wasi {
             .and_then(|()| memory.put_u32(out, due.len() as u32))
     }
 
-    /// How long a subscription has to wait, and what it then gets.
+    /// Returns the nanoseconds until a subscription is due, and the event that it then produces.
     fn event(
         &self,
         [data, kind, subject, time, _, flags]: [u64; 6],

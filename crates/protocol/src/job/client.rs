@@ -1,4 +1,5 @@
-//! Talking to an instance. Before it is attested it gets a nonce, and does not learn who asks.
+//! The client of a job instance. Until the instance is attested, it receives only a nonce and does
+//! not learn who is calling.
 
 use std::time::Duration;
 
@@ -9,38 +10,44 @@ use cloister_net::{
 };
 use serde::de::DeserializeOwned;
 
-use crate::job::messages::{
-    ATTEST, Attest, Attestation, BEGIN, COMPLETE, Entry, FILES, RUNS, STATUS, STOP, Status,
-    UPLOADED, Uploaded, WAIT, route,
+use super::messages::{
+    ATTEST, AttestRequest, AttestResponse, BEGIN, COMPLETE, Entry, FILES, RUNS, STATUS, STOP,
+    Status, UPLOADED, Uploaded, WAIT, route,
 };
-use crate::job::policy::JobPath;
-use crate::job::{Error, Policy};
+use super::policy::JobPath;
+use super::{Error, Policy};
 use crate::{AttestationContext, Owner, decode, encode};
 
 const MAX_EVIDENCE_BYTES: usize = 1 << 20;
 const TIME_LIMIT: Duration = Duration::from_secs(60);
-/// A file gets a second more for each so many bytes.
-const LEAST_RATE: usize = 32 << 10;
+/// The slowest transfer that is allowed for, in bytes per second.
+const MIN_BYTES_PER_SECOND: usize = 32 << 10;
 
-/// Proof that an accepted enclave holds this certificate's key, and runs this very policy.
+/// An attested job instance: proof that an accepted enclave holds the key of this TLS certificate,
+/// and enforces exactly the expected policy.
 pub struct Instance {
     endpoint: Endpoint,
     network: Network,
     certificate: Vec<u8>,
-    /// No file of the job can be longer.
-    most_bytes: usize,
+    /// An upper bound on the size of any file of the job.
+    max_bytes: usize,
+    /// The code that the instance runs.
     pub measurement: Measurement,
+    /// The attestation checks that it passed.
     pub checks: Checks,
 }
 
-/// A party's way to one instance. Each connection is refused unless it has that one's certificate.
+/// A party's client for one attested instance. Every connection is pinned to that instance's
+/// certificate.
 pub struct Session {
+    /// The instance that this session calls.
     pub instance: Instance,
     identity: TlsIdentity,
 }
 
 impl Instance {
-    /// Its collateral must meet `floor`, as well as the policy's own.
+    /// Attests the instance at `endpoint` against `policy`. The collateral must meet both `floor`
+    /// and the policy's own floor.
     pub async fn attest(
         endpoint: &Endpoint,
         policy: &Policy,
@@ -52,10 +59,10 @@ impl Instance {
         let request = OutgoingRequest {
             path: ATTEST.into(),
             headers: Vec::new(),
-            body: Some(encode(&Attest { nonce }).to_vec().into()),
+            body: Some(encode(&AttestRequest { nonce }).to_vec().into()),
         };
         let answer = exchange(&mut connection, &request, MAX_EVIDENCE_BYTES, TIME_LIMIT).await?;
-        let Attestation { evidence, policy: found } =
+        let AttestResponse { evidence, policy: found } =
             decode(&answer).map_err(|_| foreign(endpoint))?;
 
         let certificate = connection.certificate().to_vec();
@@ -72,55 +79,62 @@ impl Instance {
             endpoint: endpoint.clone(),
             network,
             certificate,
-            most_bytes: policy.terms().footprint().0 + MAX_EVIDENCE_BYTES,
+            max_bytes: policy.terms().footprint().0 + MAX_EVIDENCE_BYTES,
             measurement: verified.measurement().clone(),
             checks: checks.passed().map_err(Error::Refused)?,
         })
     }
 
+    /// The digest of the instance's certificate, which distinguishes it from every other instance.
     pub fn id(&self) -> Fingerprint {
         Fingerprint::of(&self.certificate)
     }
 
+    /// Starts a session that authenticates with the key of `party`. Sends nothing yet.
     pub fn enter(self, party: &Owner) -> Result<Session, Error> {
         Ok(Session { instance: self, identity: party.tls_identity()? })
     }
 }
 
 impl Session {
-    pub async fn put(&self, place: &JobPath, bytes: Bytes) -> Result<Entry, Error> {
-        self.json(route(FILES, &place.to_string()), Some(bytes)).await
+    /// Uploads one file. Uploading the same bytes again succeeds and changes nothing.
+    pub async fn put(&self, job_path: &JobPath, bytes: Bytes) -> Result<Entry, Error> {
+        self.json(route(FILES, &job_path.to_string()), Some(bytes)).await
     }
 
-    /// This party's files at or below `folder`.
+    /// Lists the files that this party has uploaded at or below `folder`.
     pub async fn uploaded(&self, folder: &JobPath) -> Result<Vec<Uploaded>, Error> {
         self.json(route(UPLOADED, &folder.to_string()), None).await
     }
 
-    /// Holds back each run that reads this party's files in `folder`, until that is complete.
+    /// Blocks every run that reads this party's files in `folder`, until [`Self::complete`] is
+    /// called.
     pub async fn begin(&self, folder: &JobPath) -> Result<Status, Error> {
         self.json(route(BEGIN, &folder.to_string()), Some(Bytes::new())).await
     }
 
-    /// Says that this party has put in all that it has at or below `folder`.
+    /// Declares that this party has uploaded all of its files at or below `folder`.
     pub async fn complete(&self, folder: &JobPath) -> Result<Status, Error> {
         self.json(route(COMPLETE, &folder.to_string()), Some(Bytes::new())).await
     }
 
+    /// Downloads one file.
     pub async fn get(&self, file: &JobPath) -> Result<Bytes, Error> {
-        self.send(route(FILES, file.path()), None, self.instance.most_bytes).await
+        self.send(route(FILES, file.path()), None, self.instance.max_bytes).await
     }
 
+    /// Lists the files at or below `folder` that this party may read.
     pub async fn list(&self, folder: &JobPath) -> Result<Vec<Entry>, Error> {
         self.json(route(FILES, folder.path()) + "/", None).await
     }
 
-    /// Returns once the run has begun. It goes on whatever becomes of this client.
+    /// Starts the program or pipeline `name`, and returns without waiting for it. The run continues
+    /// even if this client disconnects.
     pub async fn start(&self, name: &str) -> Result<Status, Error> {
         self.json(route(&format!("{RUNS}/"), name), Some(Bytes::new())).await
     }
 
-    /// Until nothing runs, and something has.
+    /// Waits until at least one run has finished and none is in progress.
     pub async fn wait(&self) -> Result<Status, Error> {
         loop {
             let status: Status = self.json(WAIT.into(), None).await?;
@@ -130,10 +144,12 @@ impl Session {
         }
     }
 
+    /// Fetches the job's current status.
     pub async fn status(&self) -> Result<Status, Error> {
         self.json(STATUS.into(), None).await
     }
 
+    /// Shuts the instance down, for all parties.
     pub async fn stop(&self) -> Result<Status, Error> {
         self.json(STOP.into(), Some(Bytes::new())).await
     }
@@ -148,9 +164,9 @@ impl Session {
             .map_err(|_| foreign(&self.instance.endpoint))
     }
 
-    /// `bytes` may pass, which sets the time limit.
+    /// Sends one request. The time limit grows with `bytes`, the expected size of the transfer.
     async fn send(&self, path: String, body: Option<Bytes>, bytes: usize) -> Result<Bytes, Error> {
-        let Instance { network, endpoint, certificate, most_bytes, .. } = &self.instance;
+        let Instance { network, endpoint, certificate, max_bytes, .. } = &self.instance;
         let line = TlsConnection::open_as(
             network,
             endpoint,
@@ -161,26 +177,27 @@ impl Session {
         .await?;
         let (request, limit) = (
             OutgoingRequest { path, headers: Vec::new(), body },
-            TIME_LIMIT + Duration::from_secs((bytes / LEAST_RATE) as u64),
+            TIME_LIMIT + Duration::from_secs((bytes / MIN_BYTES_PER_SECOND) as u64),
         );
-        exchange(&mut Connection::over(line).await?, &request, *most_bytes, limit).await
+        exchange(&mut Connection::over(line).await?, &request, *max_bytes, limit).await
     }
 }
 
-/// The body of an answer, or the refusal that it is.
+/// Sends `request`, and returns the response's body or the [`Error`] that the server reported.
 pub async fn exchange(
     connection: &mut Connection,
     request: &OutgoingRequest,
-    most_bytes: usize,
+    max_bytes: usize,
     limit: Duration,
 ) -> Result<Bytes, Error> {
-    match connection.send(request, most_bytes, limit).await? {
+    match connection.send(request, max_bytes, limit).await? {
         (head, body) if head.status.is_success() => Ok(body),
         (head, body) => Err(Error::of_response(head.status, &body)
             .unwrap_or_else(|| foreign(connection.endpoint()))),
     }
 }
 
+/// The error for a response that did not come from the expected kind of server.
 pub fn foreign(endpoint: &Endpoint) -> Error {
     Error::System(format!("{endpoint} is another kind of server; check the URL"))
 }

@@ -1,87 +1,76 @@
-//! What compiling a module takes, worked out before the compiler sees it.
+//! Estimates the memory that compiling a Wasm module takes, before the compiler sees it.
 //!
-//! Wasmtime has no limit for that and cannot be stopped halfway, so a module that would not fit is
-//! refused when it is put in. The compiler works on one function at a time, and keeps the result of
-//! each until it links them. The rates are upper bounds on what `bench/compiling.py` measures.
+//! Wasmtime has no limit for this and cannot be stopped halfway, so a module that would not fit is
+//! refused at upload. The compiler works on one function at a time, and keeps each result until it
+//! links them. The constants are upper bounds on what `bench/compiling.py` measures.
 
 use cloister_graph::Bytes;
 use wasmparser::{ElementItems, FunctionBody, Operator, Parser, Payload};
 
-use crate::job::policy::{JobPath, PolicySpec};
-use crate::job::{Error, unroll};
+use super::unroll;
 
+/// The size of the largest module that a job accepts.
 pub const MAX_MODULE: Bytes = Bytes(64 << 20);
 
-/// The module is held as it came, unrolled, in an object file, and in the finished image. One more
-/// is a margin, since a module of nothing but data measures a little over four.
+/// The module is in memory four times: as uploaded, unrolled, as an object file, and as the linked
+/// image. The fifth copy is a margin, since a module with only data measures a little over four.
 const COPIES: usize = 5;
-/// For the compiler's own tables, whatever the module.
+/// The compiler's own tables, which do not depend on the module.
 const FIXED_BYTES: usize = 4 << 20;
-/// Until linking, for each function, and for each stub through which the host can call one.
+/// Held until linking for each function, and for each trampoline through which the host can call
+/// one.
 const FUNCTION_BYTES: usize = 7 << 10;
-/// The next three are for each unit of an instruction's [`weight`]. This stays, as machine code.
+/// Machine code per unit of [`weight`]. It stays in memory after compilation.
 const IMAGE_BYTES: usize = 8;
-/// Until linking.
+/// Held until linking, per unit of [`weight`].
 const RESULT_BYTES: usize = 40;
-/// While its function is being compiled.
+/// Held while a function is being compiled, per unit of its [`weight`].
 const WORKING_BYTES: usize = 500;
-/// Likewise, for each pair of a local and a block, since a block may note the value of any local.
+/// Held while a function is being compiled, per pair of a local and a basic block, since a block
+/// may record the value of any local.
 const PAIR_BYTES: usize = 8;
-/// The weight of a call, and of an instruction that checks bounds and may call the runtime.
+/// The weight of a call.
 const CALL: usize = 5;
+/// The weight of an instruction that checks bounds and may call the runtime.
 const CHECKED_CALL: usize = 40;
-/// What the default limit gives each byte of a module.
+/// The bytes of compiler memory that the default limit allows per byte of a module.
 const DEFAULT_RATE: usize = 64;
 
-/// Of one module, in bytes.
+/// An upper bound on the memory that compiling one module takes.
 #[derive(Clone, Copy, Debug)]
 pub struct Cost {
-    /// For as long as the instance lives.
-    kept: usize,
-    /// Beyond that, while it is compiled.
-    passing: usize,
+    /// Bytes that are held for as long as the instance lives.
+    retained: usize,
+    /// Further bytes that are held only during compilation.
+    transient: usize,
 }
 
-/// The `compile_memory` for usual modules of that size in all.
+/// The default `compile_memory`: enough for typical modules of this total size.
 pub fn default_limit(modules: Bytes) -> Bytes {
     Bytes((FIXED_BYTES + DEFAULT_RATE * modules.0).next_multiple_of(1 << 20))
 }
 
-/// The least `compile_memory` for modules of those `costs`, in whatever order they are compiled.
-pub fn needed(costs: impl Iterator<Item = Cost>, terms: &PolicySpec) -> Bytes {
-    let (kept, passing) =
-        costs.fold((0, 0), |(kept, passing), cost| (kept + cost.kept, cost.passing.max(passing)));
-    Bytes(kept + passing.saturating_sub(terms.run_memory().0))
-}
-
-/// Refuses the module at `place` unless all `costs` fit.
-pub fn check(
-    costs: impl Iterator<Item = Cost>,
-    place: &JobPath,
-    terms: &PolicySpec,
-) -> Result<(), Error> {
-    let (needed, limit) = (needed(costs, terms), terms.compile_memory());
-    if needed > limit {
-        return Err(Error::TooLarge(format!(
-            "{place} cannot be compiled within the policy's `compile_memory` of {limit}; set that to \
-             at least \"{}\" under [limits]",
-            needed.as_argument()
-        )));
-    }
-    Ok(())
+/// The smallest `compile_memory` for modules with these `costs`, in whatever order they are
+/// compiled. The compiler may borrow `run_memory`, since no program runs while it works.
+pub fn needed(costs: impl Iterator<Item = Cost>, run_memory: Bytes) -> Bytes {
+    let (retained, transient) = costs.fold((0, 0), |(retained, transient), cost| {
+        (retained + cost.retained, cost.transient.max(transient))
+    });
+    Bytes(retained + transient.saturating_sub(run_memory.0))
 }
 
 impl Cost {
-    /// What any module of that length takes, which is also enough for [`Cost::of`].
-    pub fn least(len: usize) -> Self {
-        Self { kept: len, passing: FIXED_BYTES + (COPIES - 1) * len }
+    /// The lowest cost of any module of `len` bytes. It also covers running [`Cost::of`].
+    pub fn minimum(len: usize) -> Self {
+        Self { retained: len, transient: FIXED_BYTES + (COPIES - 1) * len }
     }
 
-    /// One that is not valid takes the least, since it is refused before it is compiled.
+    /// Estimates the cost of `wasm`. An invalid module gets the lowest cost, since it is refused
+    /// before it is compiled.
     pub fn of(wasm: &[u8]) -> Self {
         let unrolled = unroll::unrolled(wasm);
         let compiled = unrolled.as_deref().unwrap_or(wasm);
-        let least = Self::least(wasm.len().max(compiled.len()));
+        let least = Self::minimum(wasm.len().max(compiled.len()));
         Self::measure(compiled, least).unwrap_or(least)
     }
 
@@ -118,15 +107,15 @@ impl Cost {
         (total, working) = (total + startup, working.max(WORKING_BYTES * startup));
         let compiled = functions + exposed.min(functions) + types;
         Ok(Self {
-            kept: least.kept + IMAGE_BYTES * total + FUNCTION_BYTES / 32 * compiled,
-            passing: least.passing + RESULT_BYTES * total + FUNCTION_BYTES * compiled + working,
+            retained: least.retained + IMAGE_BYTES * total + FUNCTION_BYTES / 32 * compiled,
+            transient: least.transient + RESULT_BYTES * total + FUNCTION_BYTES * compiled + working,
         })
     }
 }
 
-/// Its weight, and its locals times its blocks.
+/// Returns the function's weight, and its number of locals times its number of basic blocks.
 fn measure_function(body: &FunctionBody) -> wasmparser::Result<(usize, usize)> {
-    /// More are not valid.
+    /// A function with more locals is invalid.
     const MAX_LOCALS: usize = 50_000;
     let (mut locals, mut total, mut blocks) = (0, 0, 0);
     for group in body.get_locals_reader()? {
@@ -139,14 +128,15 @@ fn measure_function(body: &FunctionBody) -> wasmparser::Result<(usize, usize)> {
     Ok((total + locals, locals * blocks))
 }
 
-/// How many plain instructions it is worth to the compiler, and how many blocks it makes.
+/// Returns what `operator` costs the compiler, counted in simple instructions, and the number of
+/// basic blocks that it creates.
 fn weight(operator: &Operator) -> (usize, usize) {
     use Operator::*;
     match operator {
         Block { .. } | Else | Br { .. } => (2, 1),
         If { .. } | BrIf { .. } => (4, 2),
         BrTable { targets } => (4 + targets.len() as usize, 1),
-        // It checks the deadline.
+        // A loop's header checks the deadline.
         Loop { .. } => (24, 5),
         Call { .. } | ReturnCall { .. } | MemoryGrow { .. } => (CALL, 0),
         CallIndirect { .. }

@@ -1,4 +1,4 @@
-//! Jobs and functions: their policies, their messages, and a party's calls to an instance.
+//! Jobs and functions: their policies, their messages, and the client that calls a job instance.
 
 mod client;
 pub mod compiler;
@@ -14,5 +14,6 @@ pub use error::Error;
 pub use exit::{Exit, Outcome};
 pub use policy::Policy;
 
-/// The bytes in which a job's files take memory, and count against its quota.
+/// The block size of a job's file system, in bytes. A file counts against its quota in whole
+/// blocks.
 pub const BLOCK: usize = 4096;

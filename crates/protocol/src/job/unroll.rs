@@ -1,7 +1,7 @@
 //! Unrolls a module's small innermost loops, which makes the check for the deadline cheap.
 //!
 //! Wasmtime checks at the head of each loop. The check may call the host, so the loop's variables go
-//! through the stack in each round, and a tight loop takes up to three times as long.
+//! through the stack in each iteration, and a tight loop takes up to three times as long.
 //!
 //! ```text
 //! loop BODY end   ─▶   block loop  (block BODY br 2 end) × COPIES  br 0  end end
@@ -13,22 +13,25 @@
 use wasm_encoder::{CodeSection, Encode, Instruction, Module, RawSection};
 use wasmparser::{BlockType, FunctionBody, Operator, Parser, Payload, Result};
 
-/// What a loop may grow to.
+/// The largest size of an unrolled loop.
 const LOOP_BYTES: usize = 1024;
 const MAX_COPIES: usize = 16;
-/// What a function may grow by. A module may grow by twice that, and by its own size.
+/// How much a function may grow. A module may grow by twice this plus its own size.
 const GROWTH_BYTES: usize = 64 << 10;
 
 /// An innermost loop, as far as it has been read.
 #[derive(Default)]
 struct Candidate {
+    /// The offset of the `loop` instruction in the module.
     start: usize,
-    /// With branches out of the loop two labels longer.
+    /// The instructions so far. Branches out of the loop are adjusted for the two added blocks.
     body: Vec<u8>,
+    /// The number of blocks that are open inside the loop.
     depth: u32,
 }
 
-/// What comes out means the same if `wasm` is valid.
+/// Returns `wasm` with its small innermost loops unrolled. If `wasm` is valid, the result behaves
+/// the same.
 pub fn unrolled(wasm: &[u8]) -> Result<Vec<u8>> {
     let (mut module, mut code, mut to_come) = (Module::new(), CodeSection::new(), 0);
     let mut room = wasm.len() + 2 * GROWTH_BYTES;
@@ -79,7 +82,7 @@ fn function(wasm: &[u8], body: &FunctionBody, room: usize) -> Result<Vec<u8>> {
 }
 
 impl Candidate {
-    /// `None` if the loop is to stay as it is.
+    /// Appends an instruction. Returns `None` if the loop cannot be unrolled.
     fn with(mut self, operator: &Operator, bytes: &[u8]) -> Option<Self> {
         let depth = self.depth;
         let label = |old: u32| if old > depth { old.saturating_add(2) } else { old };
@@ -95,7 +98,8 @@ impl Candidate {
                 self.body.extend(bytes);
             }
             Operator::Else | Operator::Return | Operator::Unreachable => self.body.extend(bytes),
-            // By opcode: all other control, which is slow anyway; and what else may name a label.
+            // Give up on all other control instructions, which are slow anyway, and on any other
+            // opcode that may name a label.
             _ if matches!(bytes[0], 0x02..=0x19 | 0x1f | 0xd5..=0xfb) => return None,
             _ => self.body.extend(bytes),
         }

@@ -1,4 +1,4 @@
-//! A policy in plain words.
+//! Explains a policy in plain words, for `cloister job check`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::{self, Display};
@@ -8,24 +8,33 @@ use cloister_graph::Bytes;
 use humantime::format_duration;
 use serde::Serialize;
 
-use super::{JobPaths, Learning, Limits, Party, PolicySpec, Source, Step};
+use super::{Exposure, JobPaths, Limits, Party, PartyInput, PolicySpec, Step};
 use crate::job::BLOCK;
 
 const TIMING: &str = "a program can signal to the host, and to any party that waits for it, by how \
-    long it runs and how much memory it touches; agree only to programs that you trust not to";
+    long it runs and how much memory it touches; accept this policy only if you trust its programs \
+    not to leak your data that way";
 
+/// What a party should know before agreeing to a policy. `Display` gives the text, and `Serialize`
+/// the JSON.
 #[derive(Serialize)]
 pub struct Explanation<'a> {
+    /// The job's name.
     pub name: &'a str,
+    /// Whether the policy accepts the simulated platform, which protects nothing.
     pub simulated: bool,
+    /// The most memory that an instance may hold.
     pub memory_bytes: usize,
-    pub learns: BTreeMap<String, Learning>,
+    /// What each party can learn about the others' inputs.
+    pub learns: BTreeMap<String, Exposure>,
+    /// Risks and likely mistakes, one sentence each.
     pub warnings: Vec<String>,
     #[serde(skip)]
     terms: &'a PolicySpec,
 }
 
 impl PolicySpec {
+    /// Works out who can learn what, and what to warn about.
     pub fn explain(&self) -> Explanation<'_> {
         Explanation {
             name: &self.name,
@@ -34,7 +43,7 @@ impl PolicySpec {
                 .as_ref()
                 .is_some_and(|enclave| enclave.uses(Platform::Simulated)),
             memory_bytes: self.footprint().0,
-            learns: self.learning(),
+            learns: self.exposure(),
             warnings: self.warnings(),
             terms: self,
         }
@@ -53,7 +62,7 @@ impl PolicySpec {
         }
         warnings.push(TIMING.into());
         if programs.len() > 1 {
-            warnings.push("its programs can signal to each other by time, and to the later steps of a pipeline by the storage that they leave and by whether they succeed".into());
+            warnings.push("its programs can signal to each other through their timing, and to the later steps of a pipeline through how much storage they leave free and whether they succeed".into());
         }
         if self.limits.runs > 1 {
             warnings.push(format!(
@@ -68,9 +77,9 @@ impl PolicySpec {
                 )
             }));
         }
-        for (place, file) in &self.files {
-            warnings.extend(file.rewritable.then(|| format!("{place} can be written again")));
-            warnings.extend(file.optional.then(|| format!("a run does not wait for {place}")));
+        for (job_path, file) in &self.files {
+            warnings.extend(file.rewritable.then(|| format!("{job_path} can be written again")));
+            warnings.extend(file.optional.then(|| format!("a run does not wait for {job_path}")));
         }
         for (name, party) in &self.parties {
             self.warn_of(name, party, &mut warnings);
@@ -78,41 +87,44 @@ impl PolicySpec {
         for (name, program) in &self.programs {
             self.warn_if_empty(name, &program.read, &mut warnings);
         }
-        let is_read = |place| {
+        let is_read = |job_path| {
             let programs = self.programs.values().map(|program| &program.read);
             programs
                 .chain(self.parties.values().map(|party| &party.read))
-                .any(|read| read.touch(place))
+                .any(|read| read.touch(job_path))
         };
-        let unread =
-            self.files.iter().filter(|(place, file)| file.sha256.is_some() && !is_read(place));
-        warnings
-            .extend(unread.map(|(place, _)| format!("{place} is pinned, but nothing reads it")));
+        let unread = self
+            .files
+            .iter()
+            .filter(|(job_path, file)| file.sha256.is_some() && !is_read(job_path));
+        warnings.extend(
+            unread.map(|(job_path, _)| format!("{job_path} is pinned, but nothing reads it")),
+        );
         let idle = self.programs.keys().filter(|name| !programs.contains_key(name));
         warnings.extend(idle.map(|name| format!("nobody may run {name}")));
         warnings
     }
 
     fn warn_of(&self, name: &String, party: &Party, warnings: &mut Vec<String>) {
-        for (program, terms) in self.programs.iter().filter(|_| self.parties.len() > 1) {
-            let both = party.write.iter().flat_map(|place| terms.write.overlaps(place));
-            warnings.extend(both.filter(|place| place.is_folder()).map(|place| {
-                format!("what {name} puts in {place} takes the place of what {program} would write there")
+        for (program, rights) in self.programs.iter().filter(|_| self.parties.len() > 1) {
+            let both = party.write.iter().flat_map(|job_path| rights.write.overlaps(job_path));
+            warnings.extend(both.filter(|job_path| job_path.is_folder()).map(|job_path| {
+                format!("what {name} puts in {job_path} takes the place of what {program} would write there")
             }));
         }
         self.warn_if_empty(name, &party.read, warnings);
     }
 
     fn warn_if_empty(&self, name: &str, read: &JobPaths, warnings: &mut Vec<String>) {
-        for place in read.iter() {
-            let is_input = self.parties.values().any(|other| other.write.touch(place));
+        for job_path in read.iter() {
+            let is_input = self.parties.values().any(|other| other.write.touch(job_path));
             if !is_input
                 && !self
                     .programs
                     .keys()
-                    .any(|program| self.writes_into(program, [place].into_iter()))
+                    .any(|program| self.writes_into(program, [job_path].into_iter()))
             {
-                warnings.push(format!("{name} may read {place}, but nothing is written there"));
+                warnings.push(format!("{name} may read {job_path}, but nothing is written there"));
             }
         }
     }
@@ -121,7 +133,7 @@ impl PolicySpec {
 impl Display for Explanation<'_> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let PolicySpec { parties, programs, pipelines, enclave, limits, .. } = self.terms;
-        let supplies = self.terms.supplies();
+        let supplied_inputs = self.terms.supplied_inputs();
         writeln!(f, "Who can learn what")?;
         for (name, party) in parties {
             writeln!(
@@ -130,8 +142,13 @@ impl Display for Explanation<'_> {
                 party.key.map_or("named by whoever starts it".into(), |key| format!("key {key}"))
             )?;
             line(f, "puts in", list(party.write.iter()))?;
-            let awaited = supplies.iter().filter(|it| it.writer == *name && it.place.is_folder());
-            line(f, "says when it has completed", list(awaited.map(|supply| &supply.place)))?;
+            let awaited =
+                supplied_inputs.iter().filter(|it| it.writer == *name && it.job_path.is_folder());
+            line(
+                f,
+                "must say when it has finished uploading",
+                list(awaited.map(|supply| &supply.job_path)),
+            )?;
             line(f, "may run", list(&party.run))?;
             line(
                 f,
@@ -139,7 +156,7 @@ impl Display for Explanation<'_> {
                 if party.stop { "the job, for everyone".into() } else { String::new() },
             )?;
             line(f, "may read", list(party.read.iter()))?;
-            let Learning { reads, through, derived } = &self.learns[name];
+            let Exposure { reads, through, derived } = &self.learns[name];
             line(f, "LEARNS all of", sources(reads))?;
             if !derived.is_empty() {
                 writeln!(
@@ -158,22 +175,30 @@ impl Display for Explanation<'_> {
         )?;
         for (name, program) in programs {
             writeln!(f, "  {name} (sha256 {})", program.sha256)?;
-            line(f, "is given", list(program.args.iter().map(|argument| format!("{argument:?}"))))?;
             line(
                 f,
-                "has set",
+                "gets the arguments",
+                list(program.args.iter().map(|argument| format!("{argument:?}"))),
+            )?;
+            line(
+                f,
+                "gets the environment variables",
                 list(program.env.iter().map(|(name, value)| format!("{name:?} = {value:?}"))),
             )?;
             line(f, "may read", list(program.read.iter()))?;
             line(f, "may write", list(program.write.iter()))?;
-            line(f, "may natively", list(program.native.iter().map(|native| native.name())))?;
+            line(
+                f,
+                "may use the native modules",
+                list(program.native.iter().map(|native| native.name())),
+            )?;
         }
         for (name, pipeline) in pipelines {
             writeln!(f, "  {name} runs, until one fails: {}", steps(&pipeline.steps))?;
         }
-        for (place, file) in &self.terms.files {
+        for (job_path, file) in &self.terms.files {
             file.sha256
-                .map_or(Ok(()), |digest| writeln!(f, "  {place} must have sha256 {digest}"))?;
+                .map_or(Ok(()), |digest| writeln!(f, "  {job_path} must have sha256 {digest}"))?;
         }
         let Limits { memory, storage, files, cpu, clock, lifetime, runs, .. } = *limits;
         let (cpu, lifetime) = (format_duration(cpu), format_duration(lifetime));
@@ -224,9 +249,9 @@ fn list(items: impl IntoIterator<Item: Display>) -> String {
     }
 }
 
-fn sources(sources: &BTreeSet<Source>) -> String {
+fn sources(sources: &BTreeSet<PartyInput>) -> String {
     let sources = Vec::from_iter(sources);
-    let of_party = |own: &[&Source]| {
+    let of_party = |own: &[&PartyInput]| {
         format!("{}'s {}", own[0].party, list(own.iter().map(|source| &source.path)))
     };
     sources.chunk_by(|a, b| a.party == b.party).map(of_party).collect::<Vec<_>>().join("; ")

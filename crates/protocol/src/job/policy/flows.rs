@@ -1,8 +1,9 @@
-//! Whose inputs can reach whom, if every program does its worst.
+//! Information-flow analysis: whose inputs can reach whom, if every program is malicious.
 //!
-//! Files flow between programs in any order, and a right to write counts as one to read, since it
-//! shows names and sizes. That a step runs at all tells of the steps and branches before it. So this
-//! can say too much, but never too little.
+//! The analysis is conservative: it can report flows that never happen, but misses none. Files may
+//! flow between programs in any order. Write permission counts as read permission, since it reveals
+//! names and sizes. The fact that a step runs reveals something about the steps and branches before
+//! it.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,42 +13,47 @@ use super::{JobPath, Party, PolicySpec, Program, Step};
 
 /// What one party can learn about the others' inputs.
 #[derive(Default, Serialize)]
-pub struct Learning {
-    pub reads: BTreeSet<Source>,
-    /// The programs whose output it gets.
+pub struct Exposure {
+    /// The inputs that the party can read directly.
+    pub reads: BTreeSet<PartyInput>,
+    /// The programs whose output the party can see.
     pub through: BTreeSet<String>,
-    /// All that this output can depend on.
-    pub derived: BTreeSet<Source>,
+    /// The further inputs on which that output can depend.
+    pub derived: BTreeSet<PartyInput>,
 }
 
+/// An input, and the party that uploads it.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-pub struct Source {
+pub struct PartyInput {
+    /// The party's name.
     pub party: String,
+    /// The input's file or folder.
     pub path: JobPath,
 }
 
 impl PolicySpec {
-    pub fn learning(&self) -> BTreeMap<String, Learning> {
-        let reach = self.reach();
-        let learning = |name: &str, party: &Party| {
-            let mut learning =
-                Learning { reads: self.sources(party.read.iter()), ..Learning::default() };
-            let folders = party.write.iter().filter(|place| place.is_folder());
-            for (&program, sources) in &reach {
+    /// What each party can learn, by the party's name.
+    pub fn exposure(&self) -> BTreeMap<String, Exposure> {
+        let dependencies = self.dependencies();
+        let exposure = |name: &str, party: &Party| {
+            let mut exposure =
+                Exposure { reads: self.sources(party.read.iter()), ..Exposure::default() };
+            let folders = party.write.iter().filter(|job_path| job_path.is_folder());
+            for (&program, sources) in &dependencies {
                 if self.writes_into(program, party.read.iter())
                     || folders.clone().any(|folder| self.programs[program].write.touch(folder))
                 {
-                    learning.through.insert(program.clone());
-                    learning.derived.extend(sources.iter().cloned());
+                    exposure.through.insert(program.clone());
+                    exposure.derived.extend(sources.iter().cloned());
                 }
             }
-            learning.reads.retain(|source| source.party != name);
-            learning
+            exposure.reads.retain(|source| source.party != name);
+            exposure
                 .derived
-                .retain(|source| source.party != name && !learning.reads.contains(source));
-            learning
+                .retain(|source| source.party != name && !exposure.reads.contains(source));
+            exposure
         };
-        self.parties.iter().map(|(name, party)| (name.clone(), learning(name, party))).collect()
+        self.parties.iter().map(|(name, party)| (name.clone(), exposure(name, party))).collect()
     }
 
     /// The programs that some party can start.
@@ -56,8 +62,8 @@ impl PolicySpec {
         runs.into_iter().flat_map(|name| self.programs_of(name)).collect()
     }
 
-    /// For each of them, the inputs that its output can depend on.
-    fn reach(&self) -> BTreeMap<&String, BTreeSet<Source>> {
+    /// For each runnable program, the inputs on which its output can depend.
+    fn dependencies(&self) -> BTreeMap<&String, BTreeSet<PartyInput>> {
         let programs = self.runnable();
         let mut before = BTreeMap::<&str, (BTreeSet<&str>, BTreeSet<&JobPath>)>::new();
         for pipeline in self.pipelines.values() {
@@ -80,7 +86,8 @@ impl PolicySpec {
         let follows = |from: &str, to: &str| before.get(to).is_some_and(|it| it.0.contains(from));
         let own =
             |name: &String| &self.sources(seen(name)) | &self.sources([Self::module(name)].iter());
-        let mut reach: BTreeMap<_, _> = programs.keys().map(|&name| (name, own(name))).collect();
+        let mut dependencies: BTreeMap<_, _> =
+            programs.keys().map(|&name| (name, own(name))).collect();
         let pairs = programs.keys().flat_map(|&from| programs.keys().map(move |&to| (from, to)));
         let edges: Vec<_> = pairs
             .filter(|(from, to)| {
@@ -89,33 +96,35 @@ impl PolicySpec {
             .collect();
         loop {
             let Some((from, to)) =
-                edges.iter().find(|(from, to)| !reach[from].is_subset(&reach[to]))
+                edges.iter().find(|(from, to)| !dependencies[from].is_subset(&dependencies[to]))
             else {
-                return reach;
+                return dependencies;
             };
-            let passed = reach[from].clone();
-            reach.entry(to).or_default().extend(passed);
+            let passed = dependencies[from].clone();
+            dependencies.entry(to).or_default().extend(passed);
         }
     }
 
-    /// The inputs in `places`.
-    fn sources<'a>(&self, places: impl Iterator<Item = &'a JobPath>) -> BTreeSet<Source> {
+    /// The inputs that overlap `paths`.
+    fn sources<'a>(&self, paths: impl Iterator<Item = &'a JobPath>) -> BTreeSet<PartyInput> {
         let mut sources = BTreeSet::new();
-        for place in places {
+        for job_path in paths {
             for (name, party) in &self.parties {
-                let source = |path: &JobPath| Source { party: name.clone(), path: path.clone() };
-                sources.extend(party.write.overlaps(place).map(source));
+                let source =
+                    |path: &JobPath| PartyInput { party: name.clone(), path: path.clone() };
+                sources.extend(party.write.overlaps(job_path).map(source));
             }
         }
         sources
     }
 
+    /// Whether `program` can write to any of `paths`, counting its records in `/run/`.
     pub(super) fn writes_into<'a>(
         &self,
         program: &str,
-        mut places: impl Iterator<Item = &'a JobPath>,
+        mut paths: impl Iterator<Item = &'a JobPath>,
     ) -> bool {
         let (written, records) = (&self.programs[program].write, Self::record(program, ""));
-        places.any(|place| written.touch(place) || records.overlap(place).is_some())
+        paths.any(|job_path| written.touch(job_path) || records.overlap(job_path).is_some())
     }
 }

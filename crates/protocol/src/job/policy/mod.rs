@@ -2,75 +2,85 @@
 
 mod explain;
 mod flows;
-mod place;
+mod path;
 mod rules;
-mod terms;
+mod spec;
 mod writers;
 
 use std::fmt;
 use std::str::FromStr;
 
 pub use explain::Explanation;
-pub use flows::{Learning, Source};
-pub use place::{JobPath, JobPaths, MAX_NAME_BYTES, MAX_PATH_BYTES};
+pub use flows::{Exposure, PartyInput};
+pub use path::{JobPath, JobPaths, MAX_NAME_BYTES, MAX_PATH_BYTES};
 use ring::digest::{Digest, SHA256, digest};
 use serde::{Deserialize, Serialize};
-pub use terms::{Branch, Limits, Native, Party, PolicySpec, Program, QUOTA_COST, RECORDS, Step};
+pub use spec::{
+    Branch, FileOptions, Limits, Native, Party, Pipeline, PolicySpec, Program, QUOTA_COST, RECORDS,
+    Step,
+};
 use toml_edit::{Document, Item};
-pub use writers::Supply;
+pub use writers::SuppliedInput;
 
+/// The size of the largest policy file.
 pub const MAX_BYTES: usize = 256 << 10;
 const VERSION: i64 = 1;
 
-/// Whole, and free of contradictions.
+/// A complete and validated policy, together with the text that its digest is taken from.
 #[derive(Clone)]
 pub struct Policy {
     text: String,
     terms: PolicySpec,
 }
 
-/// Written as `sha256sum` prints it.
+/// A SHA-256 digest, written in hex as `sha256sum` prints it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Sha256(pub [u8; 32]);
 
 impl Policy {
+    /// Parses a policy. It must accept an enclave, and have a key for every party.
     pub fn parse(text: &str) -> Result<Self, String> {
-        let text = normalised(text);
+        let text = normalize_line_endings(text);
         let terms = PolicySpec::parse(&text)?;
-        rules::check_whole(&terms).map(|()| Self { text, terms })
+        rules::check_complete(&terms).map(|()| Self { text, terms })
     }
 
+    /// The policy's TOML, with normalised line endings.
     pub fn text(&self) -> &str {
         &self.text
     }
 
+    /// The digest of [`Self::text`], to which an instance binds its evidence.
     pub fn digest(&self) -> Sha256 {
         Sha256::of(self.text.as_bytes())
     }
 
+    /// The parsed policy.
     pub fn terms(&self) -> &PolicySpec {
         &self.terms
     }
 
-    /// The code that may run it.
+    /// The enclave code that may run the job.
     pub fn enclave(&self) -> &cloister_attest::Policy {
-        self.terms.enclave.as_ref().expect("a whole policy has one")
+        self.terms.enclave.as_ref().expect("a complete policy has one")
     }
 }
 
-/// Line ends do not count, so that a copy that went through Windows is the same policy.
-pub fn normalised(text: &str) -> String {
+/// Converts line endings to LF, so that a copy that went through Windows has the same digest.
+pub(super) fn normalize_line_endings(text: &str) -> String {
     text.replace("\r\n", "\n")
 }
 
 impl PolicySpec {
-    /// An error never quotes a line: a file that is named by mistake may hold a key.
+    /// Parses a policy or a function's template, which may lack the enclave and the keys.
+    ///
+    /// An error never quotes a line, since a file that was named by mistake may hold a key.
     pub fn parse(text: &str) -> Result<Self, String> {
         if text.len() > MAX_BYTES {
-            return Err(format!("it has over {MAX_BYTES} bytes"));
+            return Err(format!("it is larger than {MAX_BYTES} bytes"));
         }
-        rules::check_legible(text)?;
+        rules::check_visible_text(text)?;
         let at = |span: Option<std::ops::Range<usize>>, message: &str| {
             let before = text.get(..span.unwrap_or_default().start).unwrap_or_default();
             format!("line {}: {}", before.matches('\n').count() + 1, message.trim_end())
@@ -88,6 +98,7 @@ impl PolicySpec {
 }
 
 impl Sha256 {
+    /// Hashes `bytes`.
     pub fn of(bytes: &[u8]) -> Self {
         digest(&SHA256, bytes).into()
     }

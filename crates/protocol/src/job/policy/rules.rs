@@ -1,4 +1,4 @@
-//! What a policy must not say.
+//! Validation of a policy.
 
 use cloister_graph::Bytes;
 
@@ -7,15 +7,15 @@ use crate::check_name;
 
 const MAX_PARTIES: usize = 1024;
 const MAX_PROGRAMS: usize = 64;
-const MAX_PLACES: usize = 4096;
+const MAX_PATHS: usize = 4096;
 const MAX_FILES: usize = 1 << 20;
 const MAX_FOOTPRINT: Bytes = Bytes(1 << 40);
 /// All that 32-bit Wasm can address.
 const MAX_MEMORY: Bytes = Bytes(4 << 30);
 const WASM_PAGE: Bytes = Bytes(64 << 10);
 
-/// What is read must be what is enforced, so nothing may hide text or change its order.
-pub(super) fn check_legible(text: &str) -> Result<(), String> {
+/// Refuses characters that hide or reorder text, so that what a party reads is what is enforced.
+pub(super) fn check_visible_text(text: &str) -> Result<(), String> {
     text.lines().zip(1..).try_for_each(|(line, number)| {
         match line.chars().find(|&c| is_hidden(c)) {
             Some(c) => Err(format!(
@@ -31,11 +31,11 @@ fn is_hidden(c: char) -> bool {
     matches!(c, '\u{61c}' | '\u{200b}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2060}'..='\u{2069}' | '\u{feff}' | '\u{e0000}'..='\u{e007f}')
 }
 
-/// What holds for a function's part too.
+/// The checks that apply to both complete policies and functions' templates.
 pub(super) fn check(terms: &PolicySpec) -> Result<(), String> {
     check_names(terms)?;
     check_limits(terms)?;
-    check_places(terms)?;
+    check_paths(terms)?;
     for (name, program) in &terms.programs {
         if program
             .stdin
@@ -65,11 +65,12 @@ pub(super) fn check(terms: &PolicySpec) -> Result<(), String> {
     }
 }
 
-pub(super) fn check_whole(terms: &PolicySpec) -> Result<(), String> {
+/// The further checks that apply to a complete policy.
+pub(super) fn check_complete(terms: &PolicySpec) -> Result<(), String> {
     if terms.enclave.as_ref().is_none_or(|enclave| enclave.accepted().next().is_none()) {
         return Err(
             "it accepts no enclave; list `measurements` under [enclave], and for a simulated \
-                    one also set `simulated = true`"
+             one also set `simulated = true`"
                 .into(),
         );
     }
@@ -152,9 +153,10 @@ fn check_limits(terms: &PolicySpec) -> Result<(), String> {
     }
 }
 
-/// A path that only looks like another would void the pin or the right that seems to be on that one.
-fn check_plain(place: &JobPath) -> Result<(), String> {
-    let path = place.path();
+/// Refuses a path that could be mistaken for another. It would void the pin or the permission that
+/// seems to apply to the other path.
+fn check_unambiguous(job_path: &JobPath) -> Result<(), String> {
+    let path = job_path.path();
     if path.contains('*') {
         Err(format!("{path:?} has a *; for all in a folder, end its path with /"))
     } else if !path.is_ascii() || path.split('/').any(|name| name != name.trim()) {
@@ -168,38 +170,42 @@ fn check_plain(place: &JobPath) -> Result<(), String> {
     }
 }
 
-fn check_places(terms: &PolicySpec) -> Result<(), String> {
+fn check_paths(terms: &PolicySpec) -> Result<(), String> {
     let steps = terms.pipelines.values().flat_map(|pipeline| Step::all(&pipeline.steps));
-    steps.filter_map(Step::condition).try_for_each(check_plain)?;
-    let places = terms.places();
-    if places.len() > MAX_PLACES {
-        return Err(format!("it names over {MAX_PLACES} paths; give rights over folders"));
+    steps.filter_map(Step::condition).try_for_each(check_unambiguous)?;
+    let paths = terms.named_paths();
+    if paths.len() > MAX_PATHS {
+        return Err(format!("it names over {MAX_PATHS} paths; give rights over folders"));
     }
-    for place in &places {
-        check_plain(place)?;
-        if !place.is_folder() && places.iter().any(|other| other.lies_in(place.path())) {
-            return Err(format!("{place} is named as a file, but it is a folder; write {place}/"));
+    for job_path in &paths {
+        check_unambiguous(job_path)?;
+        if !job_path.is_folder() && paths.iter().any(|other| other.lies_in(job_path.path())) {
+            return Err(format!(
+                "{job_path} is named as a file, but it is a folder; write {job_path}/"
+            ));
         }
     }
-    let is_record = |place: &&JobPath| place.to_string().starts_with(RECORDS);
+    let is_record = |job_path: &&JobPath| job_path.to_string().starts_with(RECORDS);
     let written = terms
         .parties
         .values()
         .map(|party| &party.write)
         .chain(terms.programs.values().map(|program| &program.write));
-    if let Some(place) =
-        written.flat_map(|places| places.iter()).chain(terms.files.keys()).find(is_record)
+    if let Some(job_path) =
+        written.flat_map(|paths| paths.iter()).chain(terms.files.keys()).find(is_record)
     {
-        return Err(format!("{place} can only be read: {RECORDS} has the programs' records"));
+        return Err(format!("{job_path} can only be read: {RECORDS} has the programs' records"));
     }
-    for (place, file) in &terms.files {
-        if file.sha256.is_some() && place.is_folder() {
-            return Err(format!("{place} is a folder, and only a file has a digest"));
+    for (job_path, file) in &terms.files {
+        if file.sha256.is_some() && job_path.is_folder() {
+            return Err(format!("{job_path} is a folder, and only a file has a digest"));
         }
         if file.sha256.is_some()
-            && terms.programs.keys().any(|name| PolicySpec::module(name) == *place)
+            && terms.programs.keys().any(|name| PolicySpec::module(name) == *job_path)
         {
-            return Err(format!("{place} has its digest under [programs]; take it out of [files]"));
+            return Err(format!(
+                "{job_path} has its digest under [programs]; take it out of [files]"
+            ));
         }
     }
     Ok(())

@@ -1,53 +1,59 @@
-//! Who writes what: each input has one writer, and programs share storage only if they share files.
+//! Who writes what. Each input has one writer, and programs share storage only if they share files.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{JobPath, PolicySpec, Program, Step};
 
-/// A file or a folder that one party writes and some run reads.
-pub struct Supply {
+/// A file or a folder that one party uploads and some run reads.
+pub struct SuppliedInput {
+    /// The party that uploads it.
     pub writer: String,
-    pub place: JobPath,
+    /// The file or folder.
+    pub job_path: JobPath,
     /// The programs and pipelines that read it, or branch on it.
     pub runs: BTreeSet<String>,
 }
 
 impl PolicySpec {
-    /// Where the parties' rights to write meet what is read by anything that can run.
-    pub fn supplies(&self) -> Vec<Supply> {
+    /// The intersections of the parties' write permissions with what any run can read.
+    pub fn supplied_inputs(&self) -> Vec<SuppliedInput> {
         let mut readers = BTreeMap::<JobPath, BTreeSet<&String>>::new();
         for name in BTreeSet::from_iter(self.parties.values().flat_map(|party| &party.run)) {
             let (steps, programs) = (self.steps(name), self.programs_of(name));
             let conditions = Step::all(&steps).into_iter().filter_map(Step::condition);
             let read = programs.iter().flat_map(|(_, program)| program.read.iter());
-            for place in read.chain(conditions) {
-                readers.entry(place.clone()).or_default().insert(name);
+            for job_path in read.chain(conditions) {
+                readers.entry(job_path.clone()).or_default().insert(name);
             }
         }
         let mut found = BTreeMap::<_, BTreeSet<String>>::new();
         for (writer, party) in &self.parties {
             for (read, runs) in &readers {
-                for place in party.write.overlaps(read) {
-                    found.entry((writer, place)).or_default().extend(runs.iter().copied().cloned());
+                for job_path in party.write.overlaps(read) {
+                    found
+                        .entry((writer, job_path))
+                        .or_default()
+                        .extend(runs.iter().copied().cloned());
                 }
             }
         }
-        let supply = |((writer, place), runs): ((&String, &JobPath), _)| Supply {
+        let supply = |((writer, job_path), runs): ((&String, &JobPath), _)| SuppliedInput {
             writer: writer.clone(),
-            place: place.clone(),
+            job_path: job_path.clone(),
             runs,
         };
         found.into_iter().map(supply).collect()
     }
 
-    /// The programs that can run, in groups that each have the `storage` and the `files` of the limits.
+    /// Groups the runnable programs. Each group has its own `storage` and `files` limits.
     ///
-    /// A program can measure what is left, and so learn from those that ran before it. In one run,
-    /// those are the steps before it, which it learns from anyway. With more runs it could be any, so
-    /// only programs that can write the same files, and so talk anyway, are in one group.
+    /// A program can measure the free storage, and so learn something from the programs that ran
+    /// before it. In a job with one run those are the earlier steps, from which it can learn
+    /// anyway. With more runs they could be any programs, so a group then has only programs that
+    /// can write the same files, and can therefore communicate anyway.
     pub fn storage_groups(&self) -> Vec<Vec<&String>> {
         let shares = |a: &Program, b: &Program| {
-            self.limits.runs == 1 || a.write.iter().any(|place| b.write.touch(place))
+            self.limits.runs == 1 || a.write.iter().any(|job_path| b.write.touch(job_path))
         };
         let mut groups = Vec::<Vec<&String>>::new();
         for (name, program) in self.runnable() {
@@ -60,16 +66,17 @@ impl PolicySpec {
         groups
     }
 
-    /// Refuses rights by which a party could pass its file off as another's input, or as a result.
-    pub fn check_writers(&self) -> Result<(), String> {
+    /// Refuses permissions with which a party could pass its file off as another's input, or as a
+    /// result.
+    pub(crate) fn check_writers(&self) -> Result<(), String> {
         let (pins, inputs) = (self.pins(), self.inputs());
         for (name, party) in &self.parties {
             let others = || self.parties.iter().filter(|(other, _)| *other != name);
-            for place in party.write.iter() {
+            for job_path in party.write.iter() {
                 for (other, rival) in others() {
-                    // A pinned file is the same whoever brings it.
+                    // A pinned file has the same content whoever uploads it.
                     if let Some(both) =
-                        rival.write.overlaps(place).find(|it| !pins.contains_key(it))
+                        rival.write.overlaps(job_path).find(|it| !pins.contains_key(it))
                     {
                         return Err(format!(
                             "{name} and {other} may both write {both}, so one could supply the \
@@ -77,12 +84,12 @@ impl PolicySpec {
                         ));
                     }
                 }
-                for (program, terms) in &self.programs {
-                    for both in terms.write.overlaps(place) {
+                for (program, rights) in &self.programs {
+                    for both in rights.write.overlaps(job_path) {
                         // A party that is alone can deceive only itself.
                         let programs = (self.runnable().into_iter())
                             .filter(|(other, _)| *other != program && self.parties.len() > 1)
-                            .map(|(other, terms)| (other, &terms.read));
+                            .map(|(other, rights)| (other, &rights.read));
                         let mut readers =
                             others().map(|(other, rights)| (other, &rights.read)).chain(programs);
                         let reader = readers.find(|(_, read)| {

@@ -1,4 +1,4 @@
-//! What a policy says. Unknown keys are refused: one could be a restriction.
+//! The structure of a policy file. Unknown keys are refused, since one could be a restriction.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -9,138 +9,181 @@ use serde::{Deserialize, Deserializer, Serialize};
 
 use super::{JobPath, JobPaths, Sha256};
 use crate::OwnerKey;
-use crate::job::compiler;
+use crate::job::Error;
+use crate::job::compiler::{self, Cost};
 
-/// Where each program's standard output, its errors and its exit are.
+/// The folder with each program's records: its standard output, standard error and exit status.
 pub const RECORDS: &str = "/run/";
-/// What a refusal for want of room adds.
+/// Explains how files count against a quota. Errors about a full quota end with it.
 pub const QUOTA_COST: &str =
     "each file takes its size rounded up to 4 KiB, and each file and folder one of the `files`";
-/// For a file's node and its names, or a link's target.
+/// The memory that is allowed for a file's node and its names, or for a link's target.
 const ENTRY_BYTES: usize = 2 << 10;
 
+/// The content of a policy file, or of a function's template.
 #[derive(Clone, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct PolicySpec {
+    /// The version of the file's format.
     pub version: u32,
+    /// The job's name.
     pub name: String,
-    /// Any text. It makes this policy differ from an earlier one with the same terms.
+    /// Any text. It gives this policy another digest than an otherwise identical one.
     pub nonce: Option<String>,
-    /// Only a function's part has none.
+    /// The enclave code that may run the job. Only a function's template has none.
     pub enclave: Option<cloister_attest::Policy>,
+    /// Limits on memory, storage and time.
     #[serde(default)]
     pub limits: Limits,
+    /// The parties, by name.
     pub parties: BTreeMap<String, Party>,
+    /// The Wasm programs, by name.
     pub programs: BTreeMap<String, Program>,
+    /// Sequences of programs, by name.
     #[serde(default)]
     pub pipelines: BTreeMap<String, Pipeline>,
+    /// Options for input files and folders.
     #[serde(default)]
-    pub files: BTreeMap<JobPath, File>,
+    pub files: BTreeMap<JobPath, FileOptions>,
 }
 
+/// The `[limits]` table.
 #[derive(Clone, Copy, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Limits {
-    /// A program's linear memories and tables.
+    /// The memory for a program's linear memories and tables.
     #[serde(deserialize_with = "size")]
     pub memory: Bytes,
-    /// Beside that, for the models, tensors and pools of its native modules.
+    /// Further memory for the models, tensors and pools of a program's native modules.
     #[serde(deserialize_with = "size")]
     pub native_memory: Bytes,
-    /// For compiling the modules, and for their machine code. [`PolicySpec::compile_memory`] has the default.
+    /// The memory for compiling the modules and holding their machine code.
+    /// [`PolicySpec::compile_memory`] supplies the default.
     #[serde(deserialize_with = "some_size")]
     pub compile_memory: Option<Bytes>,
-    /// For all that one of the [`PolicySpec::storage_groups`] writes.
+    /// The storage for all that one of the [`PolicySpec::storage_groups`] writes.
     #[serde(deserialize_with = "size")]
     pub storage: Bytes,
-    /// Files, folders and links: so many for each party, and so many for each storage group.
+    /// How many files, folders and links each party and each storage group may have.
     pub files: usize,
-    /// For each run, on the host's clock. Compiling does not count, and sleeping does.
+    /// The time for each run, on the host's clock. Sleeping counts, but compiling does not.
     #[serde(deserialize_with = "time")]
     pub cpu: Duration,
-    /// The step in which the programs' clocks move. Without one they stand still.
+    /// The resolution of the programs' clocks. With `None`, the clocks stand still.
     #[serde(deserialize_with = "step")]
     pub clock: Option<Duration>,
+    /// How long the instance lives before it shuts down.
     #[serde(deserialize_with = "time")]
     pub lifetime: Duration,
+    /// How many runs may be started, by all parties together.
     pub runs: u32,
 }
 
+/// A party's identity and permissions.
 #[derive(Clone, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Party {
-    /// In a function's part, those without one are named by whoever starts it.
+    /// The party's public key. In a function's template, whoever starts it supplies the missing
+    /// keys.
     #[serde(deserialize_with = "key")]
     pub key: Option<OwnerKey>,
+    /// What the party may download and list.
     pub read: JobPaths,
+    /// What the party may upload.
     pub write: JobPaths,
-    /// Programs and pipelines.
+    /// The programs and pipelines that the party may start.
     pub run: Vec<String>,
+    /// Whether the party may shut the instance down.
     pub stop: bool,
-    /// For all that it puts in. Each has its own, so that none can crowd another out.
+    /// The storage for the party's uploads. Each party has its own, so that none can crowd another
+    /// out.
     #[serde(deserialize_with = "size")]
     pub quota: Bytes,
 }
 
+/// A Wasm program and its permissions.
 #[derive(Clone, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Program {
+    /// The digest of the program's module.
     pub sha256: Sha256,
+    /// The command-line arguments after the program's name.
     #[serde(default)]
     pub args: Vec<String>,
+    /// The environment variables.
     #[serde(default)]
     pub env: BTreeMap<String, String>,
+    /// The file that standard input reads. Without one, standard input is empty.
     pub stdin: Option<JobPath>,
+    /// What the program may read.
     #[serde(default)]
     pub read: JobPaths,
+    /// What the program may create, change and remove.
     #[serde(default)]
     pub write: JobPaths,
+    /// The native modules that the program may call.
     #[serde(default)]
     pub native: Vec<Native>,
 }
 
+/// A native module: Cloister's own code, which a program can call outside its sandbox.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Native {
+    /// Runs a model, through wasi-nn.
     Infer,
+    /// Trains a model on sealed data sets.
     Train,
+    /// Computes the weighted mean of several models.
     Average,
+    /// Decrypts a sealed file.
     Unseal,
 }
 
+/// Programs that run one after another, until one fails.
 #[derive(Clone, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Pipeline {
+    /// The steps, in order.
     pub steps: Vec<Step>,
 }
 
+/// One step of a pipeline.
 #[derive(Clone, PartialEq, Deserialize)]
 #[serde(
     untagged,
     expecting = "a step is a program's name, or { if_exists = PATH, then = [...], else = [...] }"
 )]
 pub enum Step {
+    /// Runs the program of this name.
     Program(String),
+    /// Chooses between two lists of steps.
     Branch(Branch),
 }
 
+/// A step that depends on whether a file exists.
 #[derive(Clone, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Branch {
+    /// The path to test.
     pub if_exists: JobPath,
+    /// The steps to run if the path exists.
     #[serde(default)]
     pub then: Vec<Step>,
+    /// The steps to run if it does not.
     #[serde(default, rename = "else")]
     pub otherwise: Vec<Step>,
 }
 
-/// What holds for an input, or for all those in a folder.
+/// Options for one input file, or for all inputs in a folder.
 #[derive(Clone, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct File {
+pub struct FileOptions {
+    /// The digest that the file must have.
     pub sha256: Option<Sha256>,
+    /// Whether the uploader may replace the file.
     pub rewritable: bool,
-    /// A run does not wait for it.
+    /// Whether a run may start without the file.
     pub optional: bool,
 }
 
@@ -168,6 +211,7 @@ impl Default for Party {
 }
 
 impl Native {
+    /// The module's name in a policy.
     pub fn name(self) -> &'static str {
         match self {
             Self::Infer => "infer",
@@ -179,13 +223,14 @@ impl Native {
 }
 
 impl Party {
+    /// The storage to reserve for this party: its quota, or nothing if it may not upload.
     pub fn room(&self) -> Bytes {
         if self.write.0.is_empty() { Bytes(0) } else { self.quota }
     }
 }
 
 impl Step {
-    /// Those of `steps` and of their branches.
+    /// Flattens `steps`, including both sides of every branch.
     pub fn all(steps: &[Self]) -> Vec<&Self> {
         let mut all = Vec::new();
         for step in steps {
@@ -197,27 +242,29 @@ impl Step {
         all
     }
 
+    /// The path that this step tests, if it is a branch.
     pub fn condition(&self) -> Option<&JobPath> {
         if let Self::Branch(branch) = self { Some(&branch.if_exists) } else { None }
     }
 
+    /// The program that this step runs, unless it is a branch.
     pub fn program(&self) -> Option<&str> {
         if let Self::Program(name) = self { Some(name) } else { None }
     }
 }
 
 impl PolicySpec {
-    /// Where a program's module is put.
+    /// The path to which a program's module is uploaded.
     pub fn module(program: &str) -> JobPath {
         format!("/programs/{program}.wasm").parse().expect("its name was checked")
     }
 
-    /// The folder of a program's records, or with `record`, one of them.
+    /// The path of one of a program's records, or of their folder if `record` is empty.
     pub fn record(program: &str, record: &str) -> JobPath {
         format!("{RECORDS}{program}/{record}").parse().expect("its name was checked")
     }
 
-    /// Those of a pipeline, or a program as the only one.
+    /// The steps of the pipeline `name`, or a single step if `name` is a program.
     pub fn steps(&self, name: &str) -> Vec<Step> {
         let alone = || vec![Step::Program(name.into())];
         self.pipelines.get(name).map_or_else(alone, |pipeline| pipeline.steps.clone())
@@ -233,28 +280,29 @@ impl PolicySpec {
         found
     }
 
-    /// Each module, and each file that has a digest.
+    /// The digest of every module, and of every file that the policy pins.
     pub fn pins(&self) -> BTreeMap<JobPath, Sha256> {
         let modules =
             self.programs.iter().map(|(name, program)| (Self::module(name), program.sha256));
         let files =
-            self.files.iter().filter_map(|(place, file)| Some((place.clone(), file.sha256?)));
+            self.files.iter().filter_map(|(job_path, file)| Some((job_path.clone(), file.sha256?)));
         files.chain(modules).collect()
     }
 
-    /// The files that are named one by one for parties to put in. No program can write them.
+    /// The files that the policy names individually for parties to upload. No program can write
+    /// them.
     pub fn inputs(&self) -> JobPaths {
         let written = self.parties.values().flat_map(|party| party.write.iter());
         let mut inputs: Vec<JobPath> =
             written.chain(self.files.keys()).cloned().chain(self.pins().into_keys()).collect();
-        inputs.retain(|place| !place.is_folder());
+        inputs.retain(|job_path| !job_path.is_folder());
         inputs.sort();
         inputs.dedup();
         JobPaths(inputs)
     }
 
-    /// The inputs that must be there before `name` runs.
-    pub fn needs(&self, name: &str) -> Vec<JobPath> {
+    /// The inputs that must be uploaded before `name` can run.
+    pub fn required_inputs(&self, name: &str) -> Vec<JobPath> {
         let (programs, mut inputs) = (self.programs_of(name), self.inputs().0);
         inputs.retain(|input| {
             let is_optional = self.holds(input.path(), |file| file.optional);
@@ -265,13 +313,13 @@ impl PolicySpec {
         inputs
     }
 
-    /// Whether `[files]` says so of `path`, or of a folder above it.
-    pub fn holds(&self, path: &str, flag: fn(&File) -> bool) -> bool {
-        self.files.iter().any(|(place, file)| place.covers(path) && flag(file))
+    /// Whether `[files]` sets `flag` for `path`, or for a folder above it.
+    pub fn holds(&self, path: &str, flag: fn(&FileOptions) -> bool) -> bool {
+        self.files.iter().any(|(job_path, file)| job_path.covers(path) && flag(file))
     }
 
-    /// Every place that is named.
-    pub fn places(&self) -> Vec<JobPath> {
+    /// Every path that the policy names or implies, sorted.
+    pub fn named_paths(&self) -> Vec<JobPath> {
         let parties =
             self.parties.values().flat_map(|party| party.read.iter().chain(party.write.iter()));
         let programs = self
@@ -294,7 +342,7 @@ impl PolicySpec {
         all
     }
 
-    /// All that the limits let an instance hold at once, the compiler's work included.
+    /// The most memory that the limits let an instance hold at once, including the compiler's.
     pub fn footprint(&self) -> Bytes {
         let Limits { storage, files, .. } = self.limits;
         let quotas = self.parties.values().map(|party| party.room().0).filter(|&room| room > 0);
@@ -303,13 +351,15 @@ impl PolicySpec {
         Bytes(self.run_memory().0 + self.compile_memory().0 + stored)
     }
 
-    /// What a program and its native modules may take. The compiler has it while none runs.
+    /// The memory that a program and its native modules may take. The compiler uses it between
+    /// programs.
     pub fn run_memory(&self) -> Bytes {
         let has_native = self.programs.values().any(|program| !program.native.is_empty());
         Bytes(self.limits.memory.0 + if has_native { self.limits.native_memory.0 } else { 0 })
     }
 
-    /// The limit of that name. By default it is enough for usual modules as large as the quotas allow.
+    /// The `compile_memory` limit. The default is enough for typical modules as large as the quotas
+    /// allow.
     pub fn compile_memory(&self) -> Bytes {
         self.limits.compile_memory.unwrap_or_else(|| {
             let modules: Vec<JobPath> =
@@ -323,8 +373,26 @@ impl PolicySpec {
         })
     }
 
-    /// What an instance's process may map. Only a module or a graph that is made to swell the
-    /// compiler or a parser gets there. The engine maps twice what it uses.
+    /// Refuses the module at `job_path` unless all modules' `costs` fit in `compile_memory`.
+    pub fn check_compile_cost(
+        &self,
+        costs: impl Iterator<Item = Cost>,
+        job_path: &JobPath,
+    ) -> Result<(), Error> {
+        let (needed, limit) = (compiler::needed(costs, self.run_memory()), self.compile_memory());
+        if needed > limit {
+            return Err(Error::TooLarge(format!(
+                "{job_path} cannot be compiled within the policy's `compile_memory` of {limit}; set that to \
+                 at least \"{}\" under [limits]",
+                needed.as_argument()
+            )));
+        }
+        Ok(())
+    }
+
+    /// A last-resort limit on the memory that an instance's process may map. Only a module or a
+    /// graph that is crafted to inflate the compiler or a parser reaches it. The engine maps twice
+    /// what it uses.
     pub fn backstop(&self) -> Bytes {
         Bytes(2 * self.footprint().0 + (1 << 30))
     }

@@ -22,7 +22,8 @@ impl Store for File {
 }
 
 impl Mirror {
-    /// Takes all its space now, so that a disk that fills up later does not stop a commit.
+    /// Creates a mirror in `file`, for `len` bytes of content. It allocates all of its space now,
+    /// so that a disk that fills up later cannot stop a commit.
     pub fn format_file(file: File, len: u64) -> io::Result<Self> {
         let (zeros, total) = (vec![0; 64 << 10], store_len(len));
         for start in (0..total).step_by(zeros.len()) {
@@ -32,15 +33,17 @@ impl Mirror {
         Self::format(store(file), len)
     }
 
-    /// Writes nothing. A damaged file gives `InvalidData`.
+    /// Opens the mirror in `file`, and writes nothing. A damaged file gives
+    /// [`ErrorKind::InvalidData`].
     pub fn open_file(file: File) -> io::Result<Self> {
         let found = file.metadata()?.len();
         let mirror = (found >= store_len(0)).then(|| Self::open(store(file))).transpose()?;
         let whole = mirror.filter(|mirror| store_len(mirror.content_len()) <= found);
-        whole.ok_or_else(|| io::Error::new(ErrorKind::InvalidData, "it is cut short"))
+        whole.ok_or_else(|| io::Error::new(ErrorKind::InvalidData, "the file is truncated"))
     }
 }
 
+/// Uses persistent memory directly if `file` is on it.
 fn store(file: File) -> Box<dyn Store> {
     #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
     if let Ok(memory) = crate::persistent::Persistent::map(&file) {

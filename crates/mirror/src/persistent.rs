@@ -14,11 +14,12 @@ use crate::Store;
 
 const LINE: usize = 64;
 
-/// Other processes can write the file, so no reference into it is ever made.
+/// A [`Store`] in a file that is mapped into memory. Other processes can write the file, so no Rust
+/// reference into the mapping is ever created.
 pub struct Persistent {
     start: *mut u8,
     len: usize,
-    /// Whether the CPU can write a line back and keep it.
+    /// Whether the CPU has `clwb`, which writes a cache line back without evicting it.
     has_clwb: bool,
 }
 
@@ -27,12 +28,13 @@ pub struct Persistent {
 unsafe impl Send for Persistent {}
 
 impl Persistent {
-    /// Fails unless the file system maps the medium itself.
+    /// Maps `file`. Fails unless its file system gives direct access (DAX) to persistent memory.
     pub fn map(file: &File) -> io::Result<Self> {
         Self::with(file, MapFlags::SHARED_VALIDATE | MapFlags::SYNC)
     }
 
-    /// The same instructions on any file, for tests and benchmarks. **Nothing is durable.**
+    /// Maps any file and runs the same instructions on it, for tests and benchmarks. **Nothing is
+    /// durable.**
     pub fn pretend(file: &File) -> io::Result<Self> {
         Self::with(file, MapFlags::SHARED)
     }

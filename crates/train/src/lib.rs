@@ -1,33 +1,44 @@
-//! Training within a budget, mirrored after every step.
+//! Training within a memory budget, with an encrypted checkpoint after every step.
+//!
+//! A [`Job`] is a checked model, data and [`Settings`]. A [`Learner`] takes its steps, and a
+//! [`Trainer`] adds checkpoints to that. An [`AttestedRun`] is a trainer that gets its keys from the
+//! key service. The result has the same bits for every budget, thread count and instruction set,
+//! however often the run is interrupted.
+//!
+//! Inside, each stage feeds the next:
 //!
 //! - `network` turns a graph into layers that have gradients.
-//! - `program` cuts one step into actions on tiles. It looks at shapes alone, so it fixes every bit
-//!   of the result.
-//! - `plan` decides for a budget where each tile lies, and when it is spilled.
-//! - `machine` walks a plan, and `tasks` does each action's arithmetic.
-//! - `state` keeps all that a step changes in a mirror.
+//! - `program` splits one step into actions on tiles. It depends only on shapes, and fixes the order
+//!   of every sum.
+//! - `plan` decides for a budget where each tile lies in memory, and when it is spilled to disk.
+//! - `executor` runs a plan. `tasks` does each action's arithmetic, on batches from `loader`.
+//! - `checkpoint` stores everything that a step changes.
 
+#![warn(missing_docs)]
+
+mod checkpoint;
 mod error;
-mod feed;
-mod history;
-mod machine;
+mod executor;
+mod loader;
 mod network;
 mod options;
 mod order;
 mod plan;
 mod program;
+mod report;
 mod settings;
-mod state;
+mod source;
 mod tasks;
 mod trainer;
 
 pub use error::Error;
-pub use history::{Point, Report, Score};
 pub use options::TrainOptions;
 pub use order::{AttestedRun, Order, Pinned};
+pub use report::{Point, Report, Score};
 pub use settings::{Loss, Optimizer, Settings};
-pub use trainer::{Host, Job, Learner, Outcome, Progress, Source, Spent, Trainer};
+pub use source::Source;
+pub use trainer::{Host, Job, Learner, Outcome, Progress, Timings, Trainer};
 
-/// The version of the algorithms and of the order of every sum. A state names it, and a run goes on
-/// only in the arithmetic that it began with.
+/// The version of the algorithms and of the order of every sum. A checkpoint records it, and resumes
+/// only with the same version.
 const ARITHMETIC: u32 = 1;

@@ -1,4 +1,5 @@
-//! A run's settings, from what its owner has said, what a cfg suggests, and what is usual.
+//! Resolves a run's settings from the owner's options, a Darknet cfg's suggestions, and the
+//! defaults.
 
 use cloister_graph::Recipe;
 use serde::Deserialize;
@@ -7,32 +8,52 @@ use crate::{Error, Optimizer, Settings};
 
 const STEPS: u64 = 1000;
 const BATCH: usize = 32;
+/// How many times a run validates by default.
 const VALIDATIONS: u64 = 10;
 
+/// The training options as the owner gives them. Unset ones come from the model's cfg, or else from
+/// the defaults.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct TrainOptions {
+    /// The number of optimizer steps. It cannot be combined with `epochs`.
     pub steps: Option<u64>,
+    /// The number of passes over the training set.
     pub epochs: Option<f64>,
+    /// The batch size.
     pub batch: Option<usize>,
+    /// The seed of shuffling, dropout and newly initialised weights.
     #[serde(default)]
     pub seed: u64,
+    /// Whether to shuffle the examples in each epoch.
     #[serde(default = "shuffles")]
     pub shuffle: bool,
+    /// `sgd` or `adamw`.
     #[serde(default = "sgd")]
     pub optimizer: String,
+    /// The peak learning rate.
     pub lr: Option<f64>,
+    /// SGD's momentum, or AdamW's first beta.
     pub momentum: Option<f64>,
+    /// The weight decay.
     pub weight_decay: Option<f64>,
+    /// The learning-rate schedule, as in [`Settings::schedule`].
     pub schedule: Option<String>,
+    /// The number of warm-up steps.
     pub warmup: Option<u64>,
+    /// `cross-entropy` or `squared-error`.
     pub loss: Option<String>,
+    /// Patterns for the layers that are not trained.
     #[serde(default)]
     pub freeze: Vec<String>,
+    /// Patterns for the only layers that are trained.
     #[serde(default)]
     pub train_only: Vec<String>,
+    /// Whether to replace the last layer with one that fits the data. Whoever prepares the model
+    /// applies this; it is not part of [`Settings`].
     #[serde(default)]
     pub new_head: bool,
+    /// The number of steps between validations.
     pub validate_every: Option<u64>,
 }
 
@@ -45,6 +66,8 @@ fn sgd() -> String {
 }
 
 impl TrainOptions {
+    /// Fills in the unset options. `recipe` has the cfg's suggestions, and `examples` is the size
+    /// of the training set.
     pub fn settle(&self, recipe: Option<&Recipe>, examples: u64) -> Result<Settings, Error> {
         let optimizer: Optimizer = self.optimizer.parse().map_err(Error::Unfit)?;
         let batch = self.batch.or(recipe.and_then(|recipe| recipe.batch)).unwrap_or(BATCH);
@@ -61,7 +84,7 @@ impl TrainOptions {
                 "the cfg's policy {policy:?} is not supported; choose a --schedule"
             ))
         })?;
-        // A cfg's numbers are meant for SGD.
+        // A cfg's learning rate, momentum and decay are tuned for SGD, so AdamW ignores them.
         let (for_sgd, [lr, momentum, decay]) = match optimizer {
             Optimizer::Sgd => (recipe, [0.01, 0.0, 0.0]),
             Optimizer::AdamW => (None, [0.001, 0.9, 0.01]),

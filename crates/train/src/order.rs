@@ -1,5 +1,7 @@
-//! An attested run. Its owner deploys one sealed order, which pins the files and has their keys.
-//! The host starts it, and can read neither the order nor how the run goes.
+//! Training in an enclave on an untrusted host.
+//!
+//! The owner deploys one sealed *order*, which has the settings and each file's digest and key. The
+//! host starts the run, but can read neither the order nor the run's reports.
 
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -13,26 +15,31 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use zeroize::Zeroizing;
 
-use crate::{Error, Host, Job, Settings, Source, Trainer};
+use crate::source::{STATE_LABEL, Source};
+use crate::{Error, Host, Job, Settings, Trainer};
 
 const VERSION: u32 = 2;
 const REPORT_EVERY: Duration = Duration::from_secs(5);
-const STATE_LABEL: &str = "cloister/training/v1/state";
 const FILES: [&str; 3] = ["model", "data set", "validation set"];
 
+/// Everything that an enclave needs for a run: the settings, and which files to use with which
+/// keys.
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Order {
+    /// The run's hyperparameters.
     pub settings: Settings,
-    /// The model, the training set, and perhaps a validation set.
+    /// The model, the training set, and optionally a validation set.
     pub files: Vec<Pinned>,
-    /// Version 1 has none: its results are under the key of the order.
+    /// `None` in version 1, whose results are sealed under the order's own key.
     run: Option<RunKeys>,
 }
 
+/// A sealed file that an order identifies by its digest, with its key.
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Pinned {
+    /// The sealed file's digest.
     #[serde(with = "hex")]
     pub digest: [u8; 32],
     key: Zeroizing<[u8; 32]>,
@@ -43,31 +50,34 @@ pub struct Pinned {
 struct RunKeys {
     #[serde(with = "hex")]
     id: [u8; 12],
-    /// Of the reports and the trained model.
+    /// The key of the reports and the trained model.
     results: Zeroizing<[u8; 32]>,
+    /// The key of the checkpoint.
     state: Zeroizing<[u8; 32]>,
 }
 
-/// What the key service has released for a run.
+/// A run whose key the key service has released to this enclave.
 pub struct AttestedRun {
+    /// The digest of the sealed order.
     digest: [u8; 32],
-    /// Of the order.
+    /// The key of the sealed order.
     key: Key,
 }
 
 impl Pinned {
-    /// With the key that opens this file alone.
+    /// Pins a file. `key` opens that file and no other.
     pub fn new(Digest(digest): Digest, key: &FileKey) -> Self {
         Self { digest, key: (*key.as_key().expose()).into() }
     }
 }
 
 impl Order {
-    /// A deployment calls its order by a name that ends so.
+    /// The suffix of an order's name in a deployment, which tells it from a model.
     pub const SUFFIX: &str = ".run";
 
-    /// `key` is the owner's, and is not in the order. If this repeats the `earlier` order, the host's
-    /// state of that one still resumes.
+    /// Creates an order whose keys are derived from the owner's `key`, which is not itself
+    /// included. If this repeats the `earlier` order, the host's checkpoint of that one still
+    /// resumes.
     pub fn new(
         settings: Settings,
         files: Vec<Pinned>,
@@ -90,16 +100,17 @@ impl Order {
         Self { settings, files, run: Some(RunKeys { id: run.0, results, state }) }
     }
 
-    /// `key` is the owner's.
+    /// Opens a sealed order with the owner's `key`.
     pub fn open(path: &Path, key: &Key) -> Result<Self, VaultError> {
         Self::decode(&Reader::open(path, key, Kind::Run)?.1, path)
     }
 
-    /// What its reports and its trained model name.
+    /// The run's ID, which its reports and its trained model carry. Orders of version 1 have none.
     pub fn run(&self) -> Option<RunId> {
         self.run.as_ref().map(|run| RunId(run.id))
     }
 
+    /// Seals the order under the owner's `key`.
     pub fn save(&self, path: &Path, key: &Key) -> Result<(), VaultError> {
         let mut bytes = Zeroizing::new(Vec::with_capacity(8192));
         bytes.extend(VERSION.to_le_bytes());
@@ -120,7 +131,7 @@ impl Order {
         })
     }
 
-    /// `key` has opened the order.
+    /// The key of the reports and the trained model. `key` is the one that opened the order.
     fn results_key(&self, key: &Key) -> Key {
         let own = |run: &RunKeys| Key::of_run(*run.results, RunId(run.id));
         self.run.as_ref().map_or_else(|| key.clone(), own)
@@ -135,11 +146,13 @@ impl Order {
 }
 
 impl AttestedRun {
-    /// What the trained model is called in the state's folder, unless the host names a file.
+    /// The trained model's name in the checkpoint's folder, unless the host names another file.
     pub const OUTPUT: &str = "trained.sealed";
-    /// What the report is called there.
+    /// The report's name in the checkpoint's folder.
     pub const REPORT: &str = "report.sealed";
 
+    /// Attests to the key service at `keys`, and receives the key of the order that is deployed as
+    /// `service`.
     pub async fn fetch(prover: Prover, keys: Endpoint, service: ServiceId) -> Result<Self, Error> {
         let (_, grant) = Lease::take(keys, service, prover).await?;
         match (&grant.deployment.models[..], &grant.keys[..]) {
@@ -153,13 +166,15 @@ impl AttestedRun {
         }
     }
 
-    /// Returns the steps that are done. Reports go to `report.sealed` in the state's folder.
-    pub fn run(self, shelf: &dyn BlobStore, host: Host) -> Result<u64, Error> {
+    /// Finds the pinned files in `store`, trains to the end, and returns the total number of steps.
+    /// Sealed reports are written to [`Self::REPORT`] along the way.
+    pub fn run(self, store: &dyn BlobStore, host: Host) -> Result<u64, Error> {
         let path = host.state.join(Self::REPORT);
-        let (trainer, key) = self.open(shelf, host).map_err(Error::redacted)?;
+        let (trainer, key) = self.open(store, host).map_err(Error::redacted)?;
         let ([done, steps], mut last) = (trainer.report().steps, None::<Instant>);
         tracing::info!("training from step {done} of {steps}");
-        // Not even a loss that has diverged ends the run, since the host would learn that.
+        // The run continues even if the loss diverges, since stopping would reveal that to the
+        // host.
         let outcome = trainer.run(&key, |_, report| {
             if last.is_none_or(|last| last.elapsed() > REPORT_EVERY) {
                 report.save(&path, &key)?;
@@ -171,14 +186,14 @@ impl AttestedRun {
         Ok(steps)
     }
 
-    /// Also gives the key for its results.
-    fn open(&self, shelf: &dyn BlobStore, host: Host) -> Result<(Trainer, Key), Error> {
+    /// Finds and checks the pinned files. Also returns the key for the run's results.
+    fn open(&self, store: &dyn BlobStore, host: Host) -> Result<(Trainer, Key), Error> {
         let missing =
             |what, digest: &[u8; 32]| Error::Missing { what, digest: hex::encode(digest) };
-        let paths = shelf.list()?;
+        let paths = store.list()?;
         let find = |what, digest: &[u8; 32], key: Key| -> Result<Source, Error> {
             let is_it = |path: &&std::path::PathBuf| {
-                shelf
+                store
                     .open(path)
                     .and_then(|blob| digest_of(blob, path))
                     .is_ok_and(|found| found.0 == *digest)
@@ -194,7 +209,7 @@ impl AttestedRun {
                 )
                 .into());
             }
-            Ok(Source { blob: shelf.open(path)?, path: path.clone(), key })
+            Ok(Source { blob: store.open(path)?, path: path.clone(), key })
         };
         // The host could swap any file after it was found, so each is compared again once it is open.
         let Source { blob, path, key } = find("order", &self.digest, self.key.clone())?;

@@ -1,4 +1,4 @@
-//! All that decides a run's result, besides its model and its data.
+//! Everything that determines a run's result, besides its model and its data.
 
 use std::str::FromStr;
 
@@ -10,43 +10,65 @@ use crate::Error;
 const MAX_STEPS: u64 = 1 << 40;
 const MAX_BATCH: usize = 1 << 16;
 
-/// Each field has the name of its flag.
+/// A run's hyperparameters. Each field is named after its command-line flag.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Settings {
+    /// The number of optimizer steps.
     pub steps: u64,
+    /// The batch size.
     pub batch: usize,
+    /// The seed from which shuffling and dropout are derived, together with the step number.
     pub seed: u64,
+    /// Whether to take the examples in their stored order.
     pub no_shuffle: bool,
+    /// The optimizer.
     pub optimizer: Optimizer,
+    /// The peak learning rate, which the warm-up and the schedule scale.
     pub lr: f64,
-    /// For AdamW, the first beta.
+    /// SGD's momentum, or AdamW's first beta.
     pub momentum: f64,
+    /// The weight decay. It does not apply to biases or to batch normalisation.
     pub weight_decay: f64,
+    /// The learning-rate schedule: `constant`, `cosine`, `poly:POWER`, `step:EVERY:FACTOR` or
+    /// `steps:STEP=FACTOR,STEP=FACTOR`.
     pub schedule: String,
+    /// The number of steps over which the learning rate rises linearly.
     pub warmup: u64,
-    /// Without one, the model and the data decide.
+    /// The loss. By default it is cross-entropy if the targets are classes or the model ends in a
+    /// softmax, and otherwise squared error.
     pub loss: Option<Loss>,
+    /// Patterns for the layers that are not trained. They match the names of nodes or of
+    /// parameters.
     pub freeze: Vec<String>,
+    /// Patterns for the only layers that are trained. If empty, all layers that are not frozen are.
     pub train_only: Vec<String>,
+    /// The number of steps between validations. The last step is always validated.
     pub validate_every: u64,
 }
 
+/// The rule that updates the weights.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Optimizer {
+    /// Stochastic gradient descent, with optional momentum.
     Sgd,
+    /// Adam with decoupled weight decay.
     AdamW,
 }
 
+/// The function that training minimises.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Loss {
+    /// Softmax cross-entropy of the model's logits.
     CrossEntropy,
+    /// The mean squared error.
     SquaredError,
 }
 
 impl Settings {
+    /// Checks that every setting is in its range.
     pub fn validate(&self) -> Result<(), Error> {
         let is_rate = |rate: f64| rate >= 0.0 && (rate as f32).is_finite();
         let checks = [
@@ -54,10 +76,10 @@ impl Settings {
             ((1..=MAX_BATCH).contains(&self.batch), "--batch must be from 1 to 65536"),
             (is_rate(self.lr) && self.lr > 0.0, "--lr must be a number above 0"),
             ((0.0..1.0).contains(&self.momentum), "--momentum must be at least 0 and below 1"),
-            (is_rate(self.weight_decay), "--weight-decay must be a number from 0 up"),
+            (is_rate(self.weight_decay), "--weight-decay must be a number of at least 0"),
             (self.validate_every > 0, "--validate-every must be at least 1"),
             (
-                self.share(0).is_some(),
+                self.schedule_factor(0).is_some(),
                 "--schedule must be constant, cosine, poly:POWER, step:EVERY:FACTOR or \
                  steps:STEP=FACTOR,STEP=FACTOR",
             ),
@@ -70,8 +92,8 @@ impl Settings {
 
     /// The learning rate after `done` steps.
     pub(crate) fn rate(&self, done: u64) -> f64 {
-        let warmth = ((done + 1) as f64 / self.warmup.max(1) as f64).min(1.0);
-        self.lr * warmth * self.share(done).expect("the schedule was validated")
+        let warmup_factor = ((done + 1) as f64 / self.warmup.max(1) as f64).min(1.0);
+        self.lr * warmup_factor * self.schedule_factor(done).expect("the schedule was validated")
     }
 
     pub(crate) fn update(&self, done: u64) -> OptimizerStep {
@@ -90,7 +112,7 @@ impl Settings {
         }
     }
 
-    /// The values that the optimizer keeps for each weight.
+    /// The number of state values that the optimizer keeps for each weight.
     pub(crate) fn moments(&self) -> usize {
         match self.optimizer {
             Optimizer::Sgd => usize::from(self.momentum > 0.0),
@@ -98,22 +120,23 @@ impl Settings {
         }
     }
 
-    /// `libm` gives the same bits on every system, as the system's own functions need not.
-    fn share(&self, done: u64) -> Option<f64> {
+    /// The schedule's factor after `done` steps, or `None` if the schedule is malformed. It uses
+    /// `libm`, which gives the same bits on every system.
+    fn schedule_factor(&self, done: u64) -> Option<f64> {
         let factor =
             |text: &str| text.parse().ok().filter(|number: &f64| (0.0..1e6).contains(number));
-        let passed = done as f64 / self.steps as f64;
+        let progress = done as f64 / self.steps as f64;
         Some(match self.schedule.split(':').collect::<Vec<_>>()[..] {
             ["constant"] => 1.0,
-            ["cosine"] => (1.0 + libm::cos(std::f64::consts::PI * passed)) / 2.0,
-            ["poly", power] => libm::pow(1.0 - passed, factor(power)?),
+            ["cosine"] => (1.0 + libm::cos(std::f64::consts::PI * progress)) / 2.0,
+            ["poly", power] => libm::pow(1.0 - progress, factor(power)?),
             ["step", every, by] => {
                 libm::pow(factor(by)?, done.checked_div(every.parse().ok()?)? as f64)
             }
-            ["steps", list] => list.split(',').try_fold(1.0, |share, entry| {
+            ["steps", list] => list.split(',').try_fold(1.0, |total, entry| {
                 let (step, by) = entry.split_once('=')?;
                 let (step, by) = (step.parse::<u64>().ok()?, factor(by)?);
-                Some(if done >= step { share * by } else { share })
+                Some(if done >= step { total * by } else { total })
             })?,
             _ => return None,
         })

@@ -1,4 +1,4 @@
-//! Which layers learn.
+//! Applies `--freeze` and `--train-only`.
 
 use cloister_graph::{Data, Model};
 use wildmatch::WildMatch;
@@ -17,7 +17,7 @@ pub(super) fn choose(
     let sections =
         model.constants.iter().filter(|constant| matches!(constant.data, Data::Section { .. }));
     let sections: Vec<&str> = sections.map(|constant| &constant.name[..]).collect();
-    // A layer goes by its node's name, and by those of its parameters.
+    // A pattern can match a layer's node name, or the name of any of its parameters.
     let mut names: Vec<Vec<&str>> = vec![Vec::new(); network.layers.len()];
     for parameter in &network.parameters {
         names[parameter.layer]
@@ -25,21 +25,26 @@ pub(super) fn choose(
     }
     let (frozen, chosen) =
         (matching(&names, &settings.freeze)?, matching(&names, &settings.train_only)?);
-    let learns = |index: usize| {
+    let is_trainable = |index: usize| {
         !names[index].is_empty()
             && !frozen[index]
             && (chosen[index] || settings.train_only.is_empty())
     };
-    let learns: Vec<bool> = (0..names.len()).map(learns).collect();
-    if !learns.contains(&true) {
+    let is_trainable: Vec<bool> = (0..names.len()).map(is_trainable).collect();
+    if !is_trainable.contains(&true) {
         return Err(Error::Unfit(
             "nothing is left to train: all layers are frozen, or have no weights".into(),
         ));
     }
-    network.layers.iter_mut().zip(learns).for_each(|(layer, learns)| layer.learns = learns);
+    network
+        .layers
+        .iter_mut()
+        .zip(is_trainable)
+        .for_each(|(layer, is_trainable)| layer.is_trainable = is_trainable);
     Ok(())
 }
 
+/// Whether each layer matches any of `patterns`. A pattern that matches no layer is an error.
 fn matching(layers: &[Vec<&str>], patterns: &[String]) -> Result<Vec<bool>, Error> {
     let mut found = vec![false; layers.len()];
     for pattern in patterns {

@@ -1,4 +1,5 @@
-//! From a graph's primitives to layers. The graph may be hostile, so each shape is compared here.
+//! Lowers a graph's primitive operators to layers. The graph may be hostile, so every shape is
+//! checked here.
 
 use std::collections::HashSet;
 
@@ -9,14 +10,15 @@ use cloister_graph::{
 use cloister_kernels::training::PiecewiseLinear;
 use cloister_kernels::{ImageLayout, ImageShape, LANES, PoolingMode, Window, WindowAxis};
 
-use super::{Kind, Layer, Network, Parameter, Role};
+use super::{Layer, LayerKind, Network, Parameter, ParameterKind};
 use crate::Error;
 
-/// Of one example's tensor, as it is stored. It keeps the kernels' offsets within 32 bits.
+/// The most floats in one example's tensor, including padding. It keeps the kernels' offsets within
+/// 32 bits.
 const MAX_LEN: usize = 1 << 28;
 const UNSUPPORTED: &str =
     "it has no gradient in Cloister; docs/training.md lists the layers that do";
-const MIXES: &str = "it does not take each example of the batch on its own";
+const MIXES_EXAMPLES: &str = "it does not process each example of the batch independently";
 
 type Lowered<T = usize> = Result<T, &'static str>;
 
@@ -24,7 +26,8 @@ struct Lowering<'a> {
     graph: &'a Graph,
     users: Vec<Vec<Option<ValueId>>>,
     batch: usize,
-    /// For each value that depends on the input: the tensor with its elements, in whatever shape.
+    /// For each value that depends on the input, the tensor that holds its elements, possibly in
+    /// another shape.
     tensors: Vec<Option<usize>>,
     sections: HashSet<usize>,
     dropouts: u64,
@@ -103,16 +106,16 @@ impl Lowering<'_> {
                 let depth = graph[operands[1]].len() / shape.channels;
                 let weights = self.parameter(
                     operands[1],
-                    (Role::Weights(depth), shape.channels),
+                    (ParameterKind::Weights(depth), shape.channels),
                     Layout::Panels(axis),
                     None,
                 )?;
                 let bias = operands
                     .get(2)
-                    .map(|&bias| self.vector(bias, Role::Vector, shape))
+                    .map(|&bias| self.vector(bias, ParameterKind::Vector, shape))
                     .transpose()?;
                 Ok(self.add(
-                    Kind::Product { weights, bias, window: window(slides), groups },
+                    LayerKind::Conv { weights, bias, window: window(slides), groups },
                     &[input],
                     shape,
                 ))
@@ -122,12 +125,12 @@ impl Lowering<'_> {
                 for (at, parameter) in parameters.iter_mut().enumerate() {
                     *parameter = self.vector(
                         operands[1 + at],
-                        if at < 2 { Role::Vector } else { Role::Statistic },
+                        if at < 2 { ParameterKind::Vector } else { ParameterKind::RunningStat },
                         shape,
                     )?;
                 }
                 Ok(self.add(
-                    Kind::Normalize {
+                    LayerKind::BatchNorm {
                         parameters,
                         epsilon,
                         momentum,
@@ -143,18 +146,18 @@ impl Lowering<'_> {
             Op::Unary(Unary::Clamp { min, max }) if min.is_finite() && min < max => {
                 self.piecewise_linear(x, PiecewiseLinear::clamp(min, max))
             }
-            Op::Unary(Unary::Sigmoid) => self.map(x, Kind::Sigmoid),
-            Op::Unary(Unary::Tanh) => self.map(x, Kind::Tanh),
+            Op::Unary(Unary::Sigmoid) => self.map(x, LayerKind::Sigmoid),
+            Op::Unary(Unary::Tanh) => self.map(x, LayerKind::Tanh),
             Op::Dropout { ratio } => {
                 self.dropouts += 1;
-                self.map(x, Kind::Dropout { ratio, nth: self.dropouts - 1 })
+                self.map(x, LayerKind::Dropout { ratio, nth: self.dropouts - 1 })
             }
             Op::Pool { window: slides, average } => {
                 let mode = average.map_or(PoolingMode::Max, |count_padding| PoolingMode::Average {
                     count_padding,
                 });
                 let (input, shape) = (self.as_image(x)?, self.image(id)?);
-                Ok(self.add(Kind::Pool { window: window(slides), mode }, &[input], shape))
+                Ok(self.add(LayerKind::Pool { window: window(slides), mode }, &[input], shape))
             }
             Op::Reduce(reduce @ (Reduce::Mean | Reduce::Max)) => self.global_pool(x, reduce),
             Op::Concat { axis: 1 } => {
@@ -162,7 +165,7 @@ impl Lowering<'_> {
                     .iter()
                     .map(|&part| self.as_image(part))
                     .collect::<Lowered<Vec<_>>>()?;
-                Ok(self.add(Kind::Join, &parts, self.image(id)?))
+                Ok(self.add(LayerKind::Concat, &parts, self.image(id)?))
             }
             Op::Binary(function) => self.combine(id, function, [x, operands[1]]),
             Op::Softmax { .. }
@@ -179,17 +182,17 @@ impl Lowering<'_> {
 
     fn piecewise_linear(&mut self, x: ValueId, new: PiecewiseLinear) -> Lowered {
         match self.sole_source(x).map(|layer| &mut self.network.layers[layer].kind) {
-            Some(Kind::Normalize { activation, .. })
+            Some(LayerKind::BatchNorm { activation, .. })
                 if *activation == PiecewiseLinear::IDENTITY =>
             {
                 *activation = new;
                 self.tensor(x)
             }
-            _ => self.map(x, Kind::PiecewiseLinear(new)),
+            _ => self.map(x, LayerKind::PiecewiseLinear(new)),
         }
     }
 
-    fn map(&mut self, x: ValueId, kind: Kind) -> Lowered {
+    fn map(&mut self, x: ValueId, kind: LayerKind) -> Lowered {
         let input = self.tensor(x)?;
         Ok(self.add(kind, &[input], self.network.shapes[input]))
     }
@@ -206,17 +209,17 @@ impl Lowering<'_> {
         } else {
             PoolingMode::Average { count_padding: false }
         };
-        Ok(self.add(Kind::Pool { window, mode }, &[input], flat(shape.channels)))
+        Ok(self.add(LayerKind::Pool { window, mode }, &[input], flat(shape.channels)))
     }
 
-    /// A residual, a bias, or a fixed scale or shift.
+    /// Lowers a binary operator: a residual connection, a bias, or a fixed scale or shift.
     fn combine(&mut self, id: ValueId, function: Binary, [a, b]: [ValueId; 2]) -> Lowered {
         let (graph, shape) = (self.graph, self.image(id)?);
         let is_whole = |x: ValueId| graph[x].shape == graph[id].shape;
         let (x, other) = match (function, self.tensors[a.0], self.tensors[b.0]) {
             (Binary::Add, Some(_), Some(_)) if is_whole(a) && is_whole(b) => {
                 let terms = [self.as_image(a)?, self.as_image(b)?];
-                return Ok(self.add(Kind::Sum, &terms, shape));
+                return Ok(self.add(LayerKind::Add, &terms, shape));
             }
             (_, Some(_), None) if is_whole(a) => (a, b),
             (Binary::Add | Binary::Mul, None, Some(_)) if is_whole(b) => (b, a),
@@ -243,30 +246,34 @@ impl Lowering<'_> {
                     _ => return Err(UNSUPPORTED),
                 };
             }
-            return Ok(self.add(Kind::Scale(blocks), &[input], shape));
+            return Ok(self.add(LayerKind::Scale(blocks), &[input], shape));
         }
         let layer = self
             .sole_source(x)
             .filter(|layer| function == Binary::Add && layer + 1 == input)
             .ok_or(UNSUPPORTED)?;
-        let new =
-            self.parameter(other, (Role::Vector, shape.channels), Layout::Plain, Some(layer))?;
-        let Kind::Product { bias: bias @ None, .. } = &mut self.network.layers[layer].kind else {
+        let new = self.parameter(
+            other,
+            (ParameterKind::Vector, shape.channels),
+            Layout::Plain,
+            Some(layer),
+        )?;
+        let LayerKind::Conv { bias: bias @ None, .. } = &mut self.network.layers[layer].kind else {
             return Err(UNSUPPORTED);
         };
         *bias = Some(new);
         Ok(input)
     }
 
-    fn vector(&mut self, x: ValueId, role: Role, shape: ImageShape) -> Lowered {
-        self.parameter(x, (role, shape.channels), Layout::Plain, None)
+    fn vector(&mut self, x: ValueId, kind: ParameterKind, shape: ImageShape) -> Lowered {
+        self.parameter(x, (kind, shape.channels), Layout::Plain, None)
     }
 
-    /// Without a `layer`, it is the next one's.
+    /// Registers `x` as a parameter of `layer`, or by default of the layer that is added next.
     fn parameter(
         &mut self,
         x: ValueId,
-        (role, outputs): (Role, usize),
+        (kind, outputs): (ParameterKind, usize),
         wanted: Layout,
         layer: Option<usize>,
     ) -> Lowered {
@@ -291,16 +298,16 @@ impl Lowering<'_> {
             return Err("it shares its weights with another layer");
         }
         let layer = layer.unwrap_or(self.network.layers.len());
-        self.network.parameters.push(Parameter { section, layer, role, outputs });
+        self.network.parameters.push(Parameter { section, layer, kind, outputs });
         Ok(self.network.parameters.len() - 1)
     }
 
-    fn add(&mut self, kind: Kind, inputs: &[usize], shape: ImageShape) -> usize {
+    fn add(&mut self, kind: LayerKind, inputs: &[usize], shape: ImageShape) -> usize {
         self.network.layers.push(Layer {
             name: self.name.into(),
             kind,
             inputs: inputs.into(),
-            learns: false,
+            is_trainable: false,
         });
         self.network.shapes.push(shape);
         self.network.layers.len()
@@ -314,12 +321,13 @@ impl Lowering<'_> {
         self.shaped(x, self.image(x)?)
     }
 
+    /// The tensor of `x` in this shape. Adds a reshaping layer if necessary.
     fn shaped(&mut self, x: ValueId, shape: ImageShape) -> Lowered {
         let tensor = self.tensor(x)?;
         Ok(if self.network.shapes[tensor] == shape {
             tensor
         } else {
-            self.add(Kind::Join, &[tensor], shape)
+            self.add(LayerKind::Concat, &[tensor], shape)
         })
     }
 
@@ -329,11 +337,11 @@ impl Lowering<'_> {
             [batch, channels] => (batch, channels, 1, 1),
             [batch, channels, width] => (batch, channels, 1, width),
             [batch, channels, height, width] => (batch, channels, height, width),
-            _ => return Err(MIXES),
+            _ => return Err(MIXES_EXAMPLES),
         };
         let image = ImageShape { batch: 1, channels, height, width };
         if batch != self.batch || self.graph[x].is_empty() {
-            Err(MIXES)
+            Err(MIXES_EXAMPLES)
         } else if image.len(ImageLayout::Blocked) > MAX_LEN {
             Err("one example's tensor takes over 1 GiB")
         } else {
@@ -341,7 +349,7 @@ impl Lowering<'_> {
         }
     }
 
-    /// `x`, and each value that it is only another shape of.
+    /// `x`, followed by each earlier value of which it is only a reshape.
     fn before_reshapes(&self, x: ValueId) -> impl Iterator<Item = ValueId> {
         let earlier = |&x: &ValueId| {
             (self.graph[x].op() == Some(&Op::Reshape)).then(|| self.graph[x].operands()[0])
@@ -349,7 +357,7 @@ impl Lowering<'_> {
         std::iter::successors(Some(x), earlier)
     }
 
-    /// The layer that gives `x`, if nothing else takes its result.
+    /// The layer that produces `x`, if nothing else uses that layer's output.
     fn sole_source(&self, x: ValueId) -> Option<usize> {
         let is_sole = self.before_reshapes(x).all(|value| self.users[value.0].len() == 1);
         self.tensors[x.0]?.checked_sub(1).filter(|_| is_sole)

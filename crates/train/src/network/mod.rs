@@ -1,4 +1,4 @@
-//! A model as layers that take each example on its own, and that have gradients.
+//! A model as a list of differentiable layers, whose shapes do not depend on the batch size.
 
 mod freezing;
 mod lower;
@@ -10,32 +10,34 @@ use cloister_kernels::{Convolution, ImageLayout, ImageShape, PoolingMode, Window
 use crate::{Error, Settings};
 
 pub(crate) struct Network {
-    /// Of one example. Tensor 0 is the input, and tensor `n + 1` the result of layer `n`. The last
-    /// is flat, and has what the loss takes.
+    /// Each tensor's shape for one example. Tensor 0 is the input, and tensor `n + 1` is the output
+    /// of layer `n`. The last tensor is flat, and goes to the loss.
     pub shapes: Vec<ImageShape>,
     pub layers: Vec<Layer>,
     pub parameters: Vec<Parameter>,
-    /// The softmax is no layer, since the loss takes it in.
+    /// Whether the model ends in a softmax. That is not a layer, since it is fused into the loss.
     pub ends_in_softmax: bool,
 }
 
 pub(crate) struct Layer {
     pub name: String,
-    pub kind: Kind,
+    pub kind: LayerKind,
     pub inputs: Vec<usize>,
-    /// Whether it has parameters, and is not frozen.
-    pub learns: bool,
+    /// Whether the layer has parameters and is not frozen.
+    pub is_trainable: bool,
 }
 
-pub(crate) enum Kind {
-    Product {
+pub(crate) enum LayerKind {
+    /// A convolution or a dense layer. `weights` and `bias` are indices of parameters.
+    Conv {
         weights: usize,
         bias: Option<usize>,
         window: Window,
         groups: usize,
     },
-    /// The parameters are the gain, the shift, the running mean and the running variance.
-    Normalize {
+    /// Batch normalisation with a fused activation. The parameters are the scale, the shift, the
+    /// running mean and the running variance.
+    BatchNorm {
         parameters: [usize; 4],
         epsilon: f32,
         momentum: f32,
@@ -50,31 +52,33 @@ pub(crate) enum Kind {
         window: Window,
         mode: PoolingMode,
     },
-    /// `nth` counts the layers of this kind.
+    /// `nth` numbers the dropout layers, so that each has its own mask.
     Dropout {
         ratio: f32,
         nth: u64,
     },
-    Sum,
-    /// The inputs' elements in turn: a concatenation, or one input in a new shape.
-    Join,
+    /// An elementwise sum, as in a residual connection.
+    Add,
+    /// A concatenation along the channels. With one input, it is a reshape.
+    Concat,
 }
 
 pub(crate) struct Parameter {
+    /// The section of the sealed model that stores it.
     pub section: usize,
     pub layer: usize,
-    pub role: Role,
+    pub kind: ParameterKind,
     pub outputs: usize,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Role {
-    /// In panels, with so many for each output. Only these decay.
+pub(crate) enum ParameterKind {
+    /// Weights in panels, with this many for each output channel. Only these get weight decay.
     Weights(usize),
-    /// A bias, a gain or a shift.
+    /// A bias, or a batch normalisation's scale or shift.
     Vector,
-    /// It follows the batches, and has no gradient.
-    Statistic,
+    /// A running mean or variance, which has no gradient.
+    RunningStat,
 }
 
 impl Network {
@@ -88,8 +92,8 @@ impl Network {
         let mut network = lower::lower(model, &model.resolve_for_training(&[shape])?)?;
         freezing::choose(&mut network, model, settings)?;
         for (layer, shape) in network.layers.iter().zip(&network.shapes[1..]) {
-            if matches!(layer.kind, Kind::Normalize { .. })
-                && layer.learns
+            if matches!(layer.kind, LayerKind::BatchNorm { .. })
+                && layer.is_trainable
                 && settings.batch * shape.pixels() < 2
             {
                 return Err(Error::Unfit(format!(
@@ -112,13 +116,14 @@ impl Network {
     }
 
     pub fn convolution(&self, layer: usize, batch: usize) -> Option<Convolution> {
-        let Kind::Product { window, groups, .. } = self.layers[layer].kind else { return None };
+        let LayerKind::Conv { window, groups, .. } = self.layers[layer].kind else { return None };
         let [input, output] = self.images(layer, batch);
         Some(Convolution { input, layout: ImageLayout::Blocked, output, window, groups })
     }
 }
 
-/// The model's own batch serves to read its layers. They then take any.
+/// The input shape with which the graph is resolved. Its batch size is only for reading the layers,
+/// which then accept any.
 fn batch_shape(model: &Model, input: &Port) -> Result<Vec<usize>, Error> {
     if input.dtype != DType::Float32 || !(2..=4).contains(&input.shape.len()) {
         return Err(Error::Unfit(format!(

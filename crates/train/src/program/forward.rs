@@ -1,53 +1,57 @@
-//! The actions that compute each layer.
+//! The actions of the forward pass.
 
 use cloister_kernels::LANES;
 use cloister_kernels::training::BatchNorm;
 
 use super::{Builder, NONE, Task};
-use crate::network::Kind;
+use crate::network::LayerKind;
 
 impl Builder<'_> {
     pub(super) fn forward(&mut self, index: usize) {
         self.layer = index;
         let layer = &self.network.layers[index];
         let x = self.values[layer.inputs[0]].clone();
-        if matches!(layer.kind, Kind::Dropout { .. }) && !self.learns {
+        if matches!(layer.kind, LayerKind::Dropout { .. }) && !self.is_training {
             return self.values.push(x);
         }
         let y = self.tensor(index + 1);
         match layer.kind {
-            Kind::Product { weights, bias, .. } => {
+            LayerKind::Conv { weights, bias, .. } => {
                 let bias = bias.map_or(NONE, |bias| self.vector(bias));
-                self.each_piece(weights, |this, piece| {
-                    this.each(Task::Multiply(piece.blocks.clone()), |s| {
-                        ([y[s]], [x[s], piece.tiles[0], bias])
+                self.each_shard(weights, |this, shard| {
+                    this.each(Task::Conv(shard.blocks.clone()), |s| {
+                        ([y[s]], [x[s], shard.tiles[0], bias])
                     });
                 });
             }
-            Kind::Normalize { parameters, .. } => {
-                let [gain, shift, mean, variance] =
+            LayerKind::BatchNorm { parameters, .. } => {
+                let [scale, shift, mean, variance] =
                     parameters.map(|parameter| self.vector(parameter));
-                let norms =
+                let coefficients =
                     self.tile(self.network.shapes[index + 1].blocks() * BatchNorm::BLOCKS * LANES);
-                let mut moments = NONE;
-                if self.learns && layer.learns {
-                    moments = self.moments();
-                    self.each(Task::Measure, |s| ([moments], [x[s]]));
+                let mut sums = NONE;
+                if self.is_training && layer.is_trainable {
+                    sums = self.sums();
+                    self.each(Task::PlaneStats, |s| ([sums], [x[s]]));
                     self.flush();
                 }
-                self.now(Task::Settle, &[norms, mean, variance], &[gain, shift, moments]);
-                self.each(Task::Normalize, |s| ([y[s]], [x[s], norms]));
-                self.norms[index] = norms;
+                self.before_queued(
+                    Task::BatchNormStats,
+                    &[coefficients, mean, variance],
+                    &[scale, shift, sums],
+                );
+                self.each(Task::BatchNorm, |s| ([y[s]], [x[s], coefficients]));
+                self.coefficients[index] = coefficients;
             }
-            Kind::Sum | Kind::Join => {
-                let (is_sum, mut start) = (matches!(layer.kind, Kind::Sum), 0);
+            LayerKind::Add | LayerKind::Concat => {
+                let (is_sum, mut start) = (matches!(layer.kind, LayerKind::Add), 0);
                 for (position, &part) in layer.inputs.iter().enumerate() {
                     let span = self.span(part, (index + 1, start), is_sum && position > 0);
                     self.copy(span, &y, &self.values[part].clone());
                     start += if is_sum { 0 } else { span.len };
                 }
             }
-            _ => self.each(Task::Map, |s| ([y[s]], [x[s]])),
+            _ => self.each(Task::Planewise, |s| ([y[s]], [x[s]])),
         }
         self.values.push(y);
     }

@@ -1,8 +1,9 @@
-//! One step as a list of actions on tiles.
+//! One training step, as a list of actions on tiles.
 //!
-//! A batch is cut into slabs of a few examples, and large weights into pieces of a few outputs.
-//! Each slab of a tensor and each piece is a tile. A slab goes through as many layers as it can
-//! while it is in the cache: up to a batch normalisation, or until many weights have been used.
+//! A batch is split into *micro-batches* of a few examples, and large weights into *shards* of a
+//! few output channels. A *tile* is one micro-batch of a tensor, or one shard. A micro-batch goes
+//! through as many layers as it can while it is in the cache: up to a batch normalisation, or until
+//! many weights have been used.
 
 mod backward;
 mod forward;
@@ -14,39 +15,44 @@ use cloister_kernels::training::RangeCopy;
 use cloister_kernels::{ImageLayout, LANES};
 
 use crate::Error;
-use crate::feed::Feed;
-use crate::network::{Network, Role};
+use crate::loader::DataLoader;
+use crate::network::{Network, ParameterKind};
 
-/// In floats: about the most in a slab or a piece, unless one example or block has more.
+/// The target size of a tile in floats. A tile is larger only if one example or one block of
+/// channels is.
 const TILE_LEN: usize = 256 << 10;
-/// The weights that slabs go through one after another.
+/// How many weights a micro-batch goes through before the next micro-batch gets its turn.
 const STRETCH_LEN: usize = 512 << 10;
 const MAX_ACTIONS: usize = 1 << 20;
 pub(crate) const MAX_OPERANDS: usize = 6;
 
-/// A position in [`Program::lens`].
+/// An index into [`Program::lens`].
 pub(crate) type Tile = usize;
-/// Stands for an operand that is not needed. It is empty.
+/// The empty tile, which stands for an absent operand.
 pub(crate) const NONE: Tile = 0;
 
-/// The tiles that last from step to step. They are the first of every program.
-pub(crate) struct Kept {
+/// The tiles that last from step to step: the parameters and the optimizer's state. They are the
+/// first tiles of every program.
+pub(crate) struct PersistentTiles {
+    /// Each tile's length in floats.
     pub lens: Vec<usize>,
-    /// For each parameter.
-    pub pieces: Vec<Vec<Piece>>,
+    /// Each parameter's shards.
+    pub shards: Vec<Vec<Shard>>,
 }
 
+/// The part of a parameter that belongs to a range of output channels.
 #[derive(Clone)]
-pub(crate) struct Piece {
+pub(crate) struct Shard {
+    /// The output channels, in blocks of [`LANES`].
     pub blocks: Range<usize>,
-    /// The floats that a section has of it. A vector's tile has some more.
+    /// The number of floats that a sealed file stores. A vector's tile is padded beyond that.
     pub stored: usize,
-    /// The values, and the optimizer's two moments.
+    /// The values, and the optimizer's two moments. Unused moments are [`NONE`].
     pub tiles: [Tile; 3],
 }
 
 pub(crate) struct Program {
-    /// In floats.
+    /// Each tile's length in floats.
     pub lens: Vec<usize>,
     pub actions: Vec<Action>,
 }
@@ -54,128 +60,150 @@ pub(crate) struct Program {
 pub(crate) struct Action {
     pub task: Task,
     pub layer: usize,
-    /// Of the batch.
+    /// The examples of the batch that the action covers.
     pub examples: Range<usize>,
     pub tiles: ArrayVec<Tile, MAX_OPERANDS>,
-    /// So many of the first tiles are written.
+    /// The first `written` of `tiles` are outputs, and the rest are inputs.
     pub written: usize,
 }
 
-/// Each with the tiles that it writes, and those that it reads. Ranges are blocks of outputs.
+/// What an action computes. Each variant lists its operands as `outputs <- inputs`.
+///
+/// `x` and `y` are the layer's input and output, and `dx` and `dy` their gradients. `sums` has two
+/// sums for each channel of each example. `coefficients` has what the batch normalisation kernels
+/// need for each channel. A range is in blocks of output channels.
 #[derive(Clone)]
 pub(crate) enum Task {
-    /// Input, targets, records.
-    Load,
-    /// The output's gradient; output, targets.
-    Judge,
-    /// Output; input, weights, bias.
-    Multiply(Range<usize>),
-    /// Transposed weights; weights.
-    Transpose(Range<usize>),
-    /// The input's gradient; the output's, and the weights, transposed unless they are in groups.
-    MultiplyBack(Range<usize>),
-    /// The weights' gradient; input, the output's gradient.
-    Gradient(Range<usize>),
-    /// Each plane's moments; a tensor shaped like the output.
-    Measure,
-    /// The bias's gradient; moments.
-    Total,
-    /// Norms, running mean, running variance; gain, shift, and moments unless the running ones hold.
-    Settle,
-    /// Output; input, norms.
-    Normalize,
-    /// Moments; input, the output's gradient, norms.
-    Tally,
-    /// Norms, the gradients of the gain and the shift; moments.
-    Share,
-    /// The input's gradient; input, the output's gradient, norms.
-    NormalizeBack,
-    /// Output; input.
-    Map,
-    /// The input's gradient; input, output, the output's gradient.
-    MapBack,
-    /// To; from.
+    /// `x, targets, records <-` the data set. `records` is the buffer for decryption.
+    LoadBatch,
+    /// `dy <- y, targets`. It also adds to the loss and the accuracy.
+    Loss,
+    /// `y <- x, weights, bias`
+    Conv(Range<usize>),
+    /// `transposed weights <- weights`
+    TransposeWeights(Range<usize>),
+    /// `dx <- dy, weights`. The weights are transposed, unless the convolution is grouped.
+    ConvGradInput(Range<usize>),
+    /// `weight gradient <- x, dy`
+    ConvGradWeight(Range<usize>),
+    /// `sums <- x or dy`: each plane's sum, and its sum of squared deviations.
+    PlaneStats,
+    /// `bias gradient <- sums`
+    BiasGrad,
+    /// `coefficients, running mean, running variance <- scale, shift, sums`. Without `sums`, it
+    /// uses the running statistics and leaves them unchanged.
+    BatchNormStats,
+    /// `y <- x, coefficients`
+    BatchNorm,
+    /// `sums <- x, dy, coefficients`
+    BatchNormGradSums,
+    /// `coefficients, scale gradient, shift gradient <- sums`
+    BatchNormGradParams,
+    /// `dx <- x, dy, coefficients`
+    BatchNormGradInput,
+    /// `y <- x`, for an activation, pooling, fixed scaling or dropout.
+    Planewise,
+    /// `dx <- x, y, dy`, for the same layers.
+    PlanewiseGradInput,
+    /// `destination <- source`, either copying or accumulating.
     Copy(Box<RangeCopy>),
-    /// Values, two moments, gradient. The number is the parameter's.
-    Update(usize, Range<usize>),
+    /// `values, first moment, second moment, gradient`, all changed in place. The number is the
+    /// parameter's index.
+    OptimizerStep(usize, Range<usize>),
 }
 
-impl Kept {
+impl PersistentTiles {
     pub fn of(network: &Network, moments: usize) -> Self {
-        let (mut lens, mut pieces) = (vec![0], Vec::new());
+        let (mut lens, mut shards) = (vec![0], Vec::new());
         for parameter in &network.parameters {
             let blocks = parameter.outputs.div_ceil(LANES);
-            let has_moments =
-                network.layers[parameter.layer].learns && parameter.role != Role::Statistic;
-            let (each, step) = match parameter.role {
-                Role::Weights(depth) => (depth * LANES, (TILE_LEN / (depth * LANES)).max(1)),
-                Role::Vector | Role::Statistic => (LANES, blocks),
+            let has_moments = network.layers[parameter.layer].is_trainable
+                && parameter.kind != ParameterKind::RunningStat;
+            let (each, step) = match parameter.kind {
+                ParameterKind::Weights(depth) => {
+                    (depth * LANES, (TILE_LEN / (depth * LANES)).max(1))
+                }
+                ParameterKind::Vector | ParameterKind::RunningStat => (LANES, blocks),
             };
-            // Register tiles take four blocks.
+            // The kernels work on four blocks at a time.
             let step = if (5..blocks).contains(&step) { step / 4 * 4 } else { step };
-            let piece = |first: usize| {
+            let shard = |first: usize| {
                 let blocks = first..blocks.min(first + step);
                 let mut tiles = [NONE; 3];
                 for tile in &mut tiles[..=if has_moments { moments } else { 0 }] {
                     *tile = lens.len();
                     lens.push(blocks.len() * each);
                 }
-                let is_padded = matches!(parameter.role, Role::Weights(_));
-                Piece {
+                let is_padded = matches!(parameter.kind, ParameterKind::Weights(_));
+                Shard {
                     stored: if is_padded { blocks.len() * each } else { parameter.outputs },
                     blocks,
                     tiles,
                 }
             };
-            pieces.push((0..blocks).step_by(step).map(piece).collect());
+            shards.push((0..blocks).step_by(step).map(shard).collect());
         }
-        Self { lens, pieces }
+        Self { lens, shards }
+    }
+
+    pub fn len(&self) -> usize {
+        self.lens.iter().sum()
+    }
+
+    /// Each tile's offset in the pool, if they are resident.
+    pub fn offsets(&self) -> Vec<usize> {
+        self.lens.iter().scan(0, |end, len| Some(std::mem::replace(end, *end + len))).collect()
     }
 }
 
 impl Program {
-    /// Without `learns`, it only scores a batch.
+    /// Builds a training step. Without `is_training`, builds only the forward pass and the loss.
     pub fn new(
         network: &Network,
-        kept: &Kept,
-        (feed, batch): (&Feed, usize),
-        learns: bool,
+        persistent: &PersistentTiles,
+        (loader, batch): (&DataLoader, usize),
+        is_training: bool,
     ) -> Result<Self, Error> {
         let largest =
             network.shapes.iter().map(|shape| shape.len(ImageLayout::Blocked)).max().unwrap_or(1);
         let each = 1 << (TILE_LEN / largest).max(1).ilog2();
-        let slabs: Vec<_> =
+        let micro_batches: Vec<_> =
             (0..batch).step_by(each).map(|first| first..batch.min(first + each)).collect();
         let operands: usize = network.layers.iter().map(|layer| layer.inputs.len()).sum();
-        if slabs.len() * 3 * (operands + kept.pieces.iter().flatten().count()) > MAX_ACTIONS {
+        if micro_batches.len() * 3 * (operands + persistent.shards.iter().flatten().count())
+            > MAX_ACTIONS
+        {
             return Err(Error::Unfit(
-                "one step would have over a million parts; lower --batch".into(),
+                "one step would take over a million operations; lower --batch".into(),
             ));
         }
         let mut builder = Builder {
             network,
-            kept,
-            learns,
-            program: Self { lens: kept.lens.clone(), actions: Vec::new() },
-            waiting: slabs.iter().map(|_| Vec::new()).collect(),
-            slabs,
+            persistent,
+            is_training,
+            program: Self { lens: persistent.lens.clone(), actions: Vec::new() },
+            queued: micro_batches.iter().map(|_| Vec::new()).collect(),
+            micro_batches,
             late: Vec::new(),
             stretch: 0,
             layer: 0,
             values: Vec::new(),
-            norms: vec![NONE; network.layers.len()],
+            coefficients: vec![NONE; network.layers.len()],
         };
-        let (input, targets) = (builder.tensor(0), builder.slabs_of(feed.target_len()));
-        let records = builder.slabs_of(feed.record_len());
-        builder.each(Task::Load, |s| ([input[s], targets[s], records[s]], []));
+        let (input, targets) = (builder.tensor(0), builder.batch_tiles(loader.target_len()));
+        let records = builder.batch_tiles(loader.record_len());
+        builder.each(Task::LoadBatch, |s| ([input[s], targets[s], records[s]], []));
         builder.values.push(input);
         (0..network.layers.len()).for_each(|layer| builder.forward(layer));
 
         let output = builder.values[network.layers.len()].clone();
-        let gradient =
-            if learns { builder.tensor(network.layers.len()) } else { vec![NONE; output.len()] };
-        builder.each(Task::Judge, |s| ([gradient[s]], [output[s], targets[s]]));
-        if learns {
+        let gradient = if is_training {
+            builder.tensor(network.layers.len())
+        } else {
+            vec![NONE; output.len()]
+        };
+        builder.each(Task::Loss, |s| ([gradient[s]], [output[s], targets[s]]));
+        if is_training {
             builder.backward(gradient);
         }
         builder.flush();
@@ -183,24 +211,26 @@ impl Program {
     }
 }
 
-/// A tile for each slab.
-type Slabs = Vec<Tile>;
+/// A tensor's tiles, one for each micro-batch.
+type BatchTiles = Vec<Tile>;
 
 struct Builder<'a> {
     network: &'a Network,
-    kept: &'a Kept,
-    learns: bool,
+    persistent: &'a PersistentTiles,
+    is_training: bool,
     program: Program,
-    slabs: Vec<Range<usize>>,
-    /// Each slab's actions since the last flush, and those that follow all of them.
-    waiting: Vec<Vec<Action>>,
+    micro_batches: Vec<Range<usize>>,
+    /// Each micro-batch's actions since the last flush.
+    queued: Vec<Vec<Action>>,
+    /// Actions that must follow all of those.
     late: Vec<Action>,
-    /// The weights that the waiting actions use.
+    /// The number of weights that the queued actions use.
     stretch: usize,
     layer: usize,
-    values: Vec<Slabs>,
-    /// For each layer.
-    norms: Vec<Tile>,
+    /// The tiles of each tensor of the forward pass.
+    values: Vec<BatchTiles>,
+    /// Each batch normalisation's coefficients, by layer.
+    coefficients: Vec<Tile>,
 }
 
 impl Builder<'_> {
@@ -209,67 +239,73 @@ impl Builder<'_> {
         self.program.lens.len() - 1
     }
 
-    fn slabs_of(&mut self, each: usize) -> Slabs {
-        (0..self.slabs.len()).map(|slab| self.tile(each * self.slabs[slab].len())).collect()
+    fn batch_tiles(&mut self, each: usize) -> BatchTiles {
+        (0..self.micro_batches.len())
+            .map(|micro_batch| self.tile(each * self.micro_batches[micro_batch].len()))
+            .collect()
     }
 
-    fn tensor(&mut self, tensor: usize) -> Slabs {
-        self.slabs_of(self.network.shapes[tensor].len(ImageLayout::Blocked))
+    fn tensor(&mut self, tensor: usize) -> BatchTiles {
+        self.batch_tiles(self.network.shapes[tensor].len(ImageLayout::Blocked))
     }
 
-    /// Room for the moments of each plane of the layer's output.
-    fn moments(&mut self) -> Tile {
+    /// Allocates a tile for the two sums of each plane of the layer's output.
+    fn sums(&mut self) -> Tile {
         self.tile(self.batch() * self.network.shapes[self.layer + 1].blocks() * 2 * LANES)
     }
 
     fn batch(&self) -> usize {
-        self.slabs[self.slabs.len() - 1].end
+        self.micro_batches[self.micro_batches.len() - 1].end
     }
 
     fn vector(&self, parameter: usize) -> Tile {
-        self.kept.pieces[parameter][0].tiles[0]
+        self.persistent.shards[parameter][0].tiles[0]
     }
 
-    /// For the whole batch.
+    /// An action on the whole batch.
     fn action(&self, task: Task, writes: &[Tile], reads: &[Tile]) -> Action {
         let tiles = writes.iter().chain(reads).copied().collect();
         Action { task, layer: self.layer, examples: 0..self.batch(), tiles, written: writes.len() }
     }
 
+    /// Queues `task` for each micro-batch. `tiles` gives that micro-batch's outputs and inputs.
     fn each<const W: usize, const R: usize>(
         &mut self,
         task: Task,
         tiles: impl Fn(usize) -> ([Tile; W], [Tile; R]),
     ) {
-        for (slab, examples) in self.slabs.iter().enumerate() {
-            let (writes, reads) = tiles(slab);
+        for (micro_batch, examples) in self.micro_batches.iter().enumerate() {
+            let (writes, reads) = tiles(micro_batch);
             let action =
                 Action { examples: examples.clone(), ..self.action(task.clone(), &writes, &reads) };
-            self.waiting[slab].push(action);
+            self.queued[micro_batch].push(action);
         }
     }
 
-    /// Before all that waits.
-    fn now(&mut self, task: Task, writes: &[Tile], reads: &[Tile]) {
+    /// Adds a whole-batch action before everything that is queued.
+    fn before_queued(&mut self, task: Task, writes: &[Tile], reads: &[Tile]) {
         self.program.actions.push(self.action(task, writes, reads));
     }
 
-    fn afterwards(&mut self, task: Task, writes: &[Tile], reads: &[Tile]) {
+    /// Adds a whole-batch action after everything that is queued.
+    fn after_queued(&mut self, task: Task, writes: &[Tile], reads: &[Tile]) {
         self.late.push(self.action(task, writes, reads));
     }
 
+    /// Emits the queued actions, one micro-batch after another.
     fn flush(&mut self) {
-        self.waiting
+        self.queued
             .iter_mut()
             .chain([&mut self.late])
             .for_each(|list| self.program.actions.append(list));
         self.stretch = 0;
     }
 
-    /// Weights that are larger than the batch's tensors go past all slabs one piece at a time.
-    fn each_piece(&mut self, weights: usize, mut add: impl FnMut(&mut Self, &Piece)) {
-        let pieces = &self.kept.pieces[weights];
-        let len: usize = pieces.iter().map(|piece| piece.stored).sum();
+    /// Calls `add` for each shard of `weights`. If the weights are larger than the batch's tensors,
+    /// all micro-batches use one shard before the next is loaded.
+    fn each_shard(&mut self, weights: usize, mut add: impl FnMut(&mut Self, &Shard)) {
+        let shards = &self.persistent.shards[weights];
+        let len: usize = shards.iter().map(|shard| shard.stored).sum();
         if self.stretch + len > STRETCH_LEN {
             self.flush();
         }
@@ -277,8 +313,8 @@ impl Builder<'_> {
             .network
             .images(self.layer, self.batch())
             .map(|image| image.len(ImageLayout::Blocked));
-        for piece in pieces {
-            add(self, piece);
+        for shard in shards {
+            add(self, shard);
             if len > STRETCH_LEN.max(tensors[0] + tensors[1]) {
                 self.flush();
             }
@@ -286,11 +322,11 @@ impl Builder<'_> {
         self.stretch += len;
     }
 
-    fn copy(&mut self, span: RangeCopy, to: &Slabs, from: &Slabs) {
+    fn copy(&mut self, span: RangeCopy, to: &BatchTiles, from: &BatchTiles) {
         self.each(Task::Copy(Box::new(span)), |s| ([to[s]], [from[s]]));
     }
 
-    /// All of tensor `from`, into tensor `to` from `start` on.
+    /// Describes a copy of all of tensor `from` into tensor `to`, at offset `start`.
     fn span(&self, from: usize, (to, start): (usize, usize), adds: bool) -> RangeCopy {
         let (from, to) = (self.network.shapes[from], self.network.shapes[to]);
         RangeCopy {

@@ -1,60 +1,62 @@
-//! The arithmetic of each action. Threads share out results, never the terms of one sum.
+//! The arithmetic of each action. Threads divide the outputs among themselves, never the terms of
+//! one sum, so their number changes no bit.
 
+mod batch_norm;
+mod conv;
 mod loss;
-mod maps;
-mod normalization;
-mod products;
+mod planewise;
 
 use std::time::{Duration, Instant};
 
 use cloister_kernels::training::Block;
 use cloister_kernels::{ImageLayout, ImageShape, Isa, LANES, ThreadPool};
-pub(crate) use loss::Tally;
+pub(crate) use loss::ScoreSums;
 
-use crate::feed::Feed;
-use crate::machine::Operands;
-use crate::network::{Network, Role};
+use crate::executor::Operands;
+use crate::loader::DataLoader;
+use crate::network::{Network, ParameterKind};
 use crate::program::{Action, Task};
 use crate::{Error, Loss, Settings};
 
 /// Less work than this, in floats, is not worth a second thread.
-const LEAST_SHARED: usize = 16 << 10;
+const MIN_PARALLEL_LEN: usize = 16 << 10;
 
-/// One batch.
+/// One batch's pass through the network.
 pub(crate) struct Pass<'a> {
     pub network: &'a Network,
     pub settings: &'a Settings,
     pub loss: Loss,
-    pub feed: &'a Feed,
-    /// Batches before this one: steps, or those of a validation.
+    pub loader: &'a DataLoader,
+    /// The number of batches before this one: training steps, or batches of the current validation.
     pub done: u64,
-    pub learns: bool,
+    /// `false` during validation.
+    pub is_training: bool,
     pub isa: Isa,
     pub thread_pool: &'a mut ThreadPool,
-    /// An equal part for each thread.
+    /// Scratch memory, which the threads divide equally.
     pub scratch: &'a mut [f32],
-    pub tally: Tally,
+    pub score_sums: ScoreSums,
     pub loading: Duration,
 }
 
 impl Pass<'_> {
     pub fn work(&mut self, action: &Action, [a, b, c, d, e, f]: Operands) -> Result<(), Error> {
         match &action.task {
-            Task::Load => return self.load(action, [a, b, c]),
-            Task::Judge => self.judge(action, a, [b, c]),
-            Task::Multiply(blocks) => self.multiply(action, blocks, a, [b, c, d]),
-            Task::Transpose(blocks) => self.transpose(action, blocks, a, b),
-            Task::MultiplyBack(blocks) => self.multiply_back(action, blocks, a, [b, c]),
-            Task::Gradient(blocks) => self.gradient(action, blocks, a, [b, c]),
-            Task::Measure => self.measure(action, a, b),
-            Task::Total => self.total(action, a, b),
-            Task::Settle => self.settle(action, [a, b, c], [d, e, f]),
-            Task::Normalize => self.normalize(action, a, [b, c]),
-            Task::Tally => self.tally(action, a, [b, c, d]),
-            Task::Share => self.share(action, [a, b, c], d),
-            Task::NormalizeBack => self.normalize_back(action, a, [b, c, d]),
-            Task::Map => self.map(action, a, b),
-            Task::MapBack => self.map_back(action, a, [b, c, d]),
+            Task::LoadBatch => return self.load(action, [a, b, c]),
+            Task::Loss => self.loss(action, a, [b, c]),
+            Task::Conv(blocks) => self.conv(action, blocks, a, [b, c, d]),
+            Task::TransposeWeights(blocks) => self.transpose_weights(action, blocks, a, b),
+            Task::ConvGradInput(blocks) => self.conv_grad_input(action, blocks, a, [b, c]),
+            Task::ConvGradWeight(blocks) => self.conv_grad_weight(action, blocks, a, [b, c]),
+            Task::PlaneStats => self.plane_stats(action, a, b),
+            Task::BiasGrad => self.bias_grad(action, a, b),
+            Task::BatchNormStats => self.batch_norm_stats(action, [a, b, c], [d, e, f]),
+            Task::BatchNorm => self.batch_norm(action, a, [b, c]),
+            Task::BatchNormGradSums => self.batch_norm_grad_sums(action, a, [b, c, d]),
+            Task::BatchNormGradParams => self.batch_norm_grad_params(action, [a, b, c], d),
+            Task::BatchNormGradInput => self.batch_norm_grad_input(action, a, [b, c, d]),
+            Task::Planewise => self.planewise(action, a, b),
+            Task::PlanewiseGradInput => self.planewise_grad_input(action, a, [b, c, d]),
             Task::Copy(span) => {
                 let ([from, to], isa) = (
                     [span.from.0, span.to.0].map(|image| image.len(ImageLayout::Blocked)),
@@ -64,7 +66,9 @@ impl Pass<'_> {
                     span.run(isa, &b[example * from..], out)
                 });
             }
-            Task::Update(parameter, blocks) => self.update(*parameter, blocks.end, [a, b, c], d),
+            Task::OptimizerStep(parameter, blocks) => {
+                self.update(*parameter, blocks.end, [a, b, c], d)
+            }
         }
         Ok(())
     }
@@ -74,18 +78,18 @@ impl Pass<'_> {
         action: &Action,
         [input, targets, records]: [&mut [f32]; 3],
     ) -> Result<(), Error> {
-        let (start, feed, Settings { batch, seed, no_shuffle, .. }) =
-            (Instant::now(), self.feed, self.settings);
+        let (start, loader, Settings { batch, seed, no_shuffle, .. }) =
+            (Instant::now(), self.loader, self.settings);
         let (first, seed) =
-            (self.done * *batch as u64, Some(*seed).filter(|_| self.learns && !no_shuffle));
+            (self.done * *batch as u64, Some(*seed).filter(|_| self.is_training && !no_shuffle));
         let inputs = input.chunks_mut(self.network.shapes[0].len(ImageLayout::Blocked));
         let parts = inputs
-            .zip(targets.chunks_mut(feed.target_len()))
-            .zip(records.chunks_mut(feed.record_len()));
+            .zip(targets.chunks_mut(loader.target_len()))
+            .zip(records.chunks_mut(loader.record_len()));
         self.thread_pool.try_for_each(
             action.examples.clone().zip(parts),
             |(place, ((input, target), record))| {
-                feed.load(feed.example(first + place as u64, seed), [input, target, record])
+                loader.load(loader.example(first + place as u64, seed), [input, target, record])
             },
         )?;
         self.loading += start.elapsed();
@@ -101,7 +105,7 @@ impl Pass<'_> {
     ) {
         let (parameter, mut decay) = (&self.network.parameters[parameter], 0.0);
         let mut rows = 1;
-        if let Role::Weights(depth) = parameter.role {
+        if let ParameterKind::Weights(depth) = parameter.kind {
             (rows, decay) = (depth, self.settings.weight_decay as f32);
         }
         // The lanes past the last output must stay zero.
@@ -110,7 +114,7 @@ impl Pass<'_> {
         {
             blocks_mut(gradient).iter_mut().rev().take(rows).for_each(|row| row[used..].fill(0.0));
         }
-        let (update, isa, len) = (self.settings.update(self.done), self.isa, LEAST_SHARED);
+        let (update, isa, len) = (self.settings.update(self.done), self.isa, MIN_PARALLEL_LEN);
         let (mut first, mut second) = (first.chunks_mut(len), second.chunks_mut(len));
         let parts = values.chunks_mut(len).map(|part| {
             [part, first.next().unwrap_or_default(), second.next().unwrap_or_default()]
@@ -120,8 +124,9 @@ impl Pass<'_> {
         });
     }
 
-    /// Does `work` on each `len` floats of `out`. Each thread takes neighbours, which an earlier
-    /// action has likely left in its cache. `cost` is the floats that one part reads.
+    /// Calls `work` in parallel on each `len` floats of `out`. Each thread takes adjacent parts,
+    /// which an earlier action has probably left in its cache. `cost` is the number of floats that
+    /// one part reads.
     fn in_parts(
         &mut self,
         out: &mut [f32],
@@ -130,7 +135,7 @@ impl Pass<'_> {
     ) {
         let each = (out.len() / len)
             .div_ceil(self.thread_pool.threads())
-            .max(LEAST_SHARED / cost.max(1))
+            .max(MIN_PARALLEL_LEN / cost.max(1))
             .max(1);
         self.thread_pool.for_each(out.chunks_mut(each * len).enumerate(), |(share, parts)| {
             parts
@@ -165,7 +170,7 @@ fn blocks_mut(floats: &mut [f32]) -> &mut [Block] {
     floats.as_chunks_mut().0
 }
 
-/// Empty for an operand that is not given.
+/// Plane `index` of a tensor. It is empty if the operand is absent.
 fn plane(floats: &[f32], image: ImageShape, index: usize) -> &[Block] {
     if floats.is_empty() {
         &[]

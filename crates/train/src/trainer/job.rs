@@ -1,58 +1,42 @@
-//! What is trained, checked before anything is written.
-
-use std::path::{Path, PathBuf};
+//! Checks that a model, its data and the settings fit together, before anything is written.
 
 use cloister_graph::{Labels, Model, ProblemType, Target};
-use cloister_vault::{Blob, Digest, Key, Kind, Reader, open_regular};
+use cloister_vault::{Digest, Kind, Reader};
 use ring::digest::{Context, SHA256};
 use serde_json::{Map, Value};
 use zeroize::Zeroizing;
 
-use super::bookkeeping::Bookkeeping;
-use crate::feed::Feed;
+use super::overhead::HeapOverhead;
+use crate::loader::DataLoader;
 use crate::network::Network;
-use crate::program::{Kept, Program};
+use crate::program::{PersistentTiles, Program};
+use crate::source::Source;
 use crate::{Error, Loss, Settings};
 
-/// A sealed file. `path` is what errors call it.
-pub struct Source {
-    pub blob: Box<dyn Blob>,
-    pub path: PathBuf,
-    pub key: Key,
-}
-
+/// A model, data and settings that have been checked against each other, ready to train.
 pub struct Job {
+    /// The sealed initial model.
     pub(super) start: Reader,
-    /// As the result will have it, but for its problem type.
+    /// The trained model's description. Its problem type is filled in on export.
     pub(super) model: Model,
     pub(super) network: Network,
-    pub(super) kept: Kept,
-    /// For training, and perhaps for validation.
-    pub(super) feeds: Vec<Feed>,
+    pub(super) persistent: PersistentTiles,
+    /// The training set, followed by the validation set if there is one.
+    pub(super) loaders: Vec<DataLoader>,
     pub(super) settings: Settings,
     pub(super) loss: Loss,
-    pub(super) bookkeeping: Bookkeeping,
-}
-
-impl Source {
-    pub fn open(path: &Path, key: Key) -> Result<Self, Error> {
-        Ok(Self { blob: Box::new(open_regular(path)?), path: path.into(), key })
-    }
-
-    /// For a run on this data set. The state shows both the data and the model, so where the model
-    /// has a key, it takes both.
-    pub fn state_key(&self, model: Option<&Key>) -> Key {
-        self.key.derive("cloister/training/v1/state", model.map_or(&[], |key| key.expose()))
-    }
+    pub(super) overhead: HeapOverhead,
 }
 
 impl Job {
-    /// `data` has the training set, and then perhaps a validation set.
+    /// Opens and checks the files. `data` has the training set, optionally followed by a validation
+    /// set.
     pub fn new(model: Source, data: Vec<Source>, settings: Settings) -> Result<Self, Error> {
         Self::pooled(model, data.into_iter().map(|set| vec![set]).collect(), settings)
     }
 
-    /// The same where each of the two may have several owners' files. It cannot be resumed.
+    /// Like [`Self::new`], but each set may be the concatenation of several owners' files. Such a
+    /// job must not be checkpointed, since only a set's first file identifies it.
     pub fn pooled(
         model: Source,
         data: Vec<Vec<Source>>,
@@ -66,16 +50,16 @@ impl Job {
         let start_labels = model.labels.heap_bytes();
         let network = Network::of(&model, &settings)?;
         let pool = |files: Vec<Source>| {
-            files.into_iter().map(Feed::open).reduce(|all, next| all?.pool(next?))
+            files.into_iter().map(DataLoader::open).reduce(|all, next| all?.pool(next?))
         };
-        let mut feeds = data.into_iter().filter_map(pool).collect::<Result<Vec<_>, _>>()?;
+        let mut loaders = data.into_iter().filter_map(pool).collect::<Result<Vec<_>, _>>()?;
         let (input, outputs) = (network.shapes[0], network.outputs());
-        feeds[0].describe(&mut model, input, outputs);
-        feeds.iter_mut().try_for_each(|feed| feed.fit(&model, input, outputs))?;
+        loaders[0].describe(&mut model, input, outputs);
+        loaders.iter_mut().try_for_each(|loader| loader.fit(&model, input, outputs))?;
 
         let unfit = |problem: &str| Err(Error::Unfit(problem.into()));
-        let has_class = |feed: &Feed| matches!(feed.set.target, Target::Class(_));
-        let (first, last) = (&feeds[0], &feeds[feeds.len() - 1]);
+        let has_class = |loader: &DataLoader| matches!(loader.set.target, Target::Class(_));
+        let (first, last) = (&loaders[0], &loaders[loaders.len() - 1]);
         if first.set.labels != last.set.labels || has_class(first) != has_class(last) {
             return unfit(
                 "the validation set has other classes than the training set; seal both with the same --labels",
@@ -105,25 +89,29 @@ impl Job {
         }
         if loss == Loss::CrossEntropy && outputs == 1 {
             return unfit(
-                "cross-entropy needs a model with an output for each class, and this has one",
+                "cross-entropy needs a model with an output for each class, but this model has only one output",
             );
         }
-        let kept = Kept::of(&network, settings.moments());
-        let sets = feeds.iter().map(|feed| &feed.set);
-        let bookkeeping = Bookkeeping::of((&model, start_labels), &network, sets);
-        // From here on only the model needs them.
-        feeds.iter_mut().for_each(|feed| feed.set.labels = Labels::default());
-        Ok(Self { start, model, network, kept, feeds, settings, loss, bookkeeping })
+        let persistent = PersistentTiles::of(&network, settings.moments());
+        let sets = loaders.iter().map(|loader| &loader.set);
+        let overhead = HeapOverhead::of((&model, start_labels), &network, sets);
+        // From here on, only the model needs the labels.
+        loaders.iter_mut().for_each(|loader| loader.set.labels = Labels::default());
+        Ok(Self { start, model, network, persistent, loaders, settings, loss, overhead })
     }
 
-    /// Of the model's file and each data set, as they were opened.
-    pub fn digests(&self) -> Vec<Digest> {
-        [self.start.digest()].into_iter().chain(self.feeds.iter().map(Feed::digest)).collect()
+    /// The digests of the model's file and of each data set, as they were opened.
+    pub(crate) fn digests(&self) -> Vec<Digest> {
+        [self.start.digest()]
+            .into_iter()
+            .chain(self.loaders.iter().map(DataLoader::digest))
+            .collect()
     }
 
-    /// What the loss makes of the outputs. Squared error on classes gives scores that only rank them.
+    /// How the trained model's outputs are to be read. Squared error on classes gives scores that
+    /// only rank the classes, so it has no problem type.
     pub(super) fn problem_type(&self) -> Option<ProblemType> {
-        match (self.loss, self.feeds[0].set.target) {
+        match (self.loss, self.loaders[0].set.target) {
             (Loss::CrossEntropy, _) => Some(ProblemType::SingleLabelClassification),
             (Loss::SquaredError, Target::Values(_)) => Some(ProblemType::Regression),
             (Loss::SquaredError, Target::Class(_)) => None,
@@ -131,14 +119,20 @@ impl Job {
     }
 
     pub(super) fn programs(&self) -> Result<Vec<Program>, Error> {
-        let program = |(number, feed)| {
-            Program::new(&self.network, &self.kept, (feed, self.settings.batch), number == 0)
+        let program = |(number, loader)| {
+            Program::new(
+                &self.network,
+                &self.persistent,
+                (loader, self.settings.batch),
+                number == 0,
+            )
         };
-        self.feeds.iter().enumerate().map(program).collect()
+        self.loaders.iter().enumerate().map(program).collect()
     }
 
-    /// All that decides the result. The model counts by its content, since each start may seal it anew.
-    pub fn binding(&self) -> Result<Map<String, Value>, Error> {
+    /// Everything that determines the result, to which a checkpoint is bound. The model is
+    /// identified by its content, since it may be sealed anew at each start.
+    pub(super) fn binding(&self) -> Result<Map<String, Value>, Error> {
         let (mut hash, mut buffer) = (Context::new(&SHA256), self.buffer());
         for section in 0..self.start.section_lens().len() {
             self.start.stream(section, &mut buffer, |bytes| {
@@ -150,7 +144,8 @@ impl Job {
         let Ok(Value::Object(mut run)) = serde_json::to_value(&self.settings) else {
             unreachable!("it is a struct")
         };
-        let digest = |number: usize| self.feeds.get(number).map(|feed| feed.digest().to_string());
+        let digest =
+            |number: usize| self.loaders.get(number).map(|loader| loader.digest().to_string());
         let files = [
             ("data", digest(0)),
             ("validation", digest(1)),

@@ -1,4 +1,4 @@
-//! The record that says which copy is whole.
+//! The header, which says which copy holds the last commit.
 //!
 //! ```text
 //! 0 magic   8 version   16 commit   24 length of the content   32 CRC-32   36 end
@@ -10,34 +10,41 @@ use crate::Store;
 
 const MAGIC: u64 = u64::from_le_bytes(*b"CLMIRROR");
 const VERSION: u64 = 1;
-/// Heads and copies share no block of a disk, so a torn write to one leaves the others alone.
+/// Headers and copies never share a disk block, so a torn write to one cannot damage another.
 const BLOCK: u64 = 4096;
 /// Keeps offsets and the count of commits far from overflow.
 const MAX_NUMBER: u64 = 1 << 60;
 
 #[derive(Clone, Copy)]
-pub(crate) struct Head {
+pub(crate) struct Header {
+    /// The number of commits so far. Its parity selects the copy and the header's slot.
     pub commit: u64,
     pub len: u64,
 }
 
-impl Head {
+impl Header {
+    /// The intact header with the highest commit number.
     pub fn newest(store: &dyn Store) -> io::Result<Self> {
-        let heads = [Self::read(store, 0)?, Self::read(store, 1)?].into_iter().flatten();
-        let newest = heads.max_by_key(|head| head.commit);
-        newest.ok_or_else(|| io::Error::new(ErrorKind::InvalidData, "it has no whole head"))
+        let headers = [Self::read(store, 0)?, Self::read(store, 1)?].into_iter().flatten();
+        let newest = headers.max_by_key(|header| header.commit);
+        newest.ok_or_else(|| {
+            io::Error::new(
+                ErrorKind::InvalidData,
+                "both copies of the checkpoint's header are damaged",
+            )
+        })
     }
 
     pub fn next(self) -> Self {
         Self { commit: self.commit + 1, ..self }
     }
 
-    /// Where its copy starts.
-    pub fn copy(self) -> u64 {
+    /// The offset of the copy that this header describes.
+    pub fn copy_offset(self) -> u64 {
         2 * BLOCK + self.commit % 2 * self.len.next_multiple_of(BLOCK)
     }
 
-    /// With a fence.
+    /// Writes the header to its slot, and fences.
     pub fn write(self, store: &mut dyn Store) -> io::Result<()> {
         let mut bytes = [MAGIC, VERSION, self.commit, self.len].map(u64::to_le_bytes).concat();
         bytes.extend(crc32fast::hash(&bytes).to_le_bytes());

@@ -1,41 +1,49 @@
-//! Layers without parameters, which take each plane on its own.
+//! Layers without parameters that process each plane independently: activations, pooling, fixed
+//! scaling and dropout.
 
 use cloister_graph::scramble;
 use cloister_kernels::training::{Block, scale_and_shift};
 use cloister_kernels::{ImageShape, LANES, Pooling};
 
 use super::{Pass, plane};
-use crate::network::Kind;
+use crate::network::LayerKind;
 use crate::program::Action;
 
 impl Pass<'_> {
-    pub(super) fn map(&mut self, action: &Action, y: &mut [f32], x: &[f32]) {
+    pub(super) fn planewise(&mut self, action: &Action, y: &mut [f32], x: &[f32]) {
         let ([input, output], isa, kind) =
             (self.images(action), self.isa, &self.network.layers[action.layer].kind);
         let dropout = self.dropout(action);
         self.each_plane(y, output, |index, out| {
             let x = plane(x, input, index);
             match *kind {
-                Kind::PiecewiseLinear(activation) => activation.forward(isa, x, out),
-                Kind::Sigmoid => each_element(out, [x, x], |x, _| 1.0 / (1.0 + libm::expf(-x))),
-                Kind::Tanh => each_element(out, [x, x], |x, _| libm::tanhf(x)),
-                Kind::Scale(ref blocks) => {
+                LayerKind::PiecewiseLinear(activation) => activation.forward(isa, x, out),
+                LayerKind::Sigmoid => {
+                    each_element(out, [x, x], |x, _| 1.0 / (1.0 + libm::expf(-x)))
+                }
+                LayerKind::Tanh => each_element(out, [x, x], |x, _| libm::tanhf(x)),
+                LayerKind::Scale(ref blocks) => {
                     scale_and_shift(isa, blocks[index % blocks.len()], x, out)
                 }
-                Kind::Pool { window, mode } => {
+                LayerKind::Pool { window, mode } => {
                     Pooling { input, output, window, mode }.run(
                         isa,
                         x.as_flattened(),
                         out.as_flattened_mut(),
                     );
                 }
-                Kind::Dropout { ratio, nth } => dropout.apply((ratio, nth), index, x, out),
-                _ => unreachable!("it has actions of its own"),
+                LayerKind::Dropout { ratio, nth } => dropout.apply((ratio, nth), index, x, out),
+                _ => unreachable!("the layer is not planewise"),
             }
         });
     }
 
-    pub(super) fn map_back(&mut self, action: &Action, dx: &mut [f32], [x, y, dy]: [&[f32]; 3]) {
+    pub(super) fn planewise_grad_input(
+        &mut self,
+        action: &Action,
+        dx: &mut [f32],
+        [x, y, dy]: [&[f32]; 3],
+    ) {
         let ([input, output], isa, kind) =
             (self.images(action), self.isa, &self.network.layers[action.layer].kind);
         let dropout = self.dropout(action);
@@ -43,21 +51,21 @@ impl Pass<'_> {
             let (x, y, dy) =
                 (plane(x, input, index), plane(y, output, index), plane(dy, output, index));
             match *kind {
-                Kind::PiecewiseLinear(activation) => activation.backward(
+                LayerKind::PiecewiseLinear(activation) => activation.backward(
                     isa,
                     [if activation.has_gradient_from_output() { y } else { x }, dy],
                     out,
                 ),
-                Kind::Sigmoid => each_element(out, [y, dy], |y, dy| dy * y * (1.0 - y)),
-                Kind::Tanh => each_element(out, [y, dy], |y, dy| dy * (1.0 - y * y)),
-                Kind::Scale(ref blocks) => {
+                LayerKind::Sigmoid => each_element(out, [y, dy], |y, dy| dy * y * (1.0 - y)),
+                LayerKind::Tanh => each_element(out, [y, dy], |y, dy| dy * (1.0 - y * y)),
+                LayerKind::Scale(ref blocks) => {
                     scale_and_shift(isa, [blocks[index % blocks.len()][0], [0.0; LANES]], dy, out)
                 }
-                Kind::Pool { window, mode } => {
+                LayerKind::Pool { window, mode } => {
                     Pooling { input, output, window, mode }.backward(isa, [x, y, dy], out)
                 }
-                Kind::Dropout { ratio, nth } => dropout.apply((ratio, nth), index, dy, out),
-                _ => unreachable!("it has actions of its own"),
+                LayerKind::Dropout { ratio, nth } => dropout.apply((ratio, nth), index, dy, out),
+                _ => unreachable!("the layer is not planewise"),
             }
         });
     }
@@ -68,11 +76,12 @@ impl Pass<'_> {
     }
 }
 
-/// The mask is drawn again for the way back, from each element's place in the plain batch.
+/// Dropout without a stored mask. Both passes derive it from the seed and each element's index in
+/// the batch, counted in NCHW order.
 struct Dropout {
     seed: u64,
     image: ImageShape,
-    /// The slab's first example.
+    /// The index of the micro-batch's first example in the batch.
     first: usize,
 }
 

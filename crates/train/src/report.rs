@@ -1,4 +1,5 @@
-//! How a run has gone. Its bytes have a fixed length, which therefore tells the host nothing.
+//! The history of a run's loss and accuracy. Its encoding has a fixed length, which tells the host
+//! nothing.
 
 use std::path::Path;
 
@@ -7,19 +8,22 @@ use ring::digest::{Context, SHA256};
 use serde::Serialize;
 use zeroize::Zeroizing;
 
-/// A longer run has several steps in each.
+/// The most points in a report. In a longer run, each point is the mean of several steps.
 const POINTS: u64 = 1000;
 const VERSION: u32 = 1;
 
+/// How well the model did on some examples.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(into = "Printed")]
 pub struct Score {
+    /// The mean loss.
     pub loss: f32,
-    /// None in a regression.
+    /// The fraction that was classified correctly. `None` in a regression.
     pub accuracy: Option<f32>,
 }
 
-/// With the fewest digits, which a JSON value would otherwise pad to those of 64 bits.
+/// A score with the shortest decimal form of each `f32`. A JSON value would otherwise show the
+/// spurious digits of a conversion to `f64`.
 #[derive(Serialize)]
 struct Printed {
     loss: Option<f64>,
@@ -33,29 +37,33 @@ impl From<Score> for Printed {
     }
 }
 
+/// One point of the learning curve.
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Point {
-    /// The last of the steps whose mean this is.
+    /// The last of the steps that this point averages.
     pub step: u64,
+    /// The mean training score of those steps.
     #[serde(flatten)]
     pub score: Score,
+    /// The last validation among those steps.
     pub validation: Option<Score>,
-    /// How often the run was resumed with one of these steps.
+    /// How often the run was resumed at one of those steps.
     pub restarts: u32,
 }
 
+/// A run's progress and learning curve.
 #[derive(Clone)]
 pub struct Report {
-    /// Those that are done, and all.
+    /// The number of steps that are done, and the total.
     pub steps: [u64; 2],
-    /// Once the run is done.
+    /// The SHA-256 of the trained weights, once the run has finished.
     pub weights_sha256: Option<[u8; 32]>,
-    /// The last step's, and then one for each point.
+    /// A row for the latest step, followed by one for each point.
     rows: Vec<Row>,
 }
 
-/// Sums of loss and accuracy, and their count; the same for a validation; restarts. NaN stands for
-/// no accuracy.
+/// Columns 0 to 2 are the training steps' summed loss, summed accuracy and count. Columns 3 to 5
+/// are the same for validation, and column 6 counts restarts. NaN means that there is no accuracy.
 type Row = [f32; 7];
 
 fn score(sums: &[f32]) -> Option<Score> {
@@ -72,7 +80,7 @@ impl Report {
         }
     }
 
-    /// `key` is the owner's. Also gives the run that the report is from.
+    /// Opens a sealed report with the owner's `key`. Also returns the ID of the run that wrote it.
     pub fn open(path: &Path, key: &Key) -> Result<(Self, Option<RunId>), VaultError> {
         let (reader, bytes) = Reader::open(path, key, Kind::Report)?;
         let report = Self::decode(&bytes).ok_or_else(|| {
@@ -81,7 +89,8 @@ impl Report {
         Ok((report, reader.run()))
     }
 
-    /// What `weights_sha256` is for a run that ends with `model`. `consume` gets the same bytes.
+    /// Computes the [`Self::weights_sha256`] of a run that ended with `model`. `consume` gets the
+    /// bytes as they are hashed.
     pub fn hash_weights(
         model: &Reader,
         mut consume: impl FnMut(&[u8]) -> Result<(), VaultError>,
@@ -97,16 +106,17 @@ impl Report {
         Ok(hash.finish().as_ref().try_into().expect("SHA-256 has 32 bytes"))
     }
 
-    /// Of the last step.
+    /// The training score of the latest step.
     pub fn score(&self) -> Option<Score> {
         score(&self.rows[0][..3])
     }
 
-    /// The last one.
+    /// The latest validation score.
     pub fn validation(&self) -> Option<Score> {
         score(&self.rows[0][3..6])
     }
 
+    /// The learning curve so far.
     pub fn points(&self) -> impl Iterator<Item = Point> {
         let ([done, all], count) = (self.steps, self.rows.len() as u64 - 1);
         self.rows[1..].iter().zip(1..).filter_map(move |(row, number)| {

@@ -1,33 +1,35 @@
-//! Examples from a sealed data set, each decrypted when its batch comes.
+//! Loads examples from a sealed data set. Each is decrypted only when its batch needs it.
 
 use cloister_graph::{DType, DataSet, Model, Preprocess, Target, scramble};
 use cloister_kernels::{ImageLayout, ImageShape, LANES};
 use cloister_vault::{Error as VaultError, Kind, Reader};
 
-use crate::{Error, Source};
+use crate::Error;
+use crate::source::Source;
 
 const REFIT: &str = "add --new-head, or in a cfg change the last layer";
 
-pub(crate) struct Feed {
-    /// One, unless several owners' sets are pooled.
+pub(crate) struct DataLoader {
+    /// The set's files. There are several only if several owners' sets are pooled.
     parts: Vec<Part>,
     pub set: DataSet,
     input: ImageShape,
     channels_last: bool,
+    /// Whether the model takes its channels in BGR order.
     is_reversed: bool,
-    /// A factor and a shift, for each channel or for all.
+    /// The factor and the shift that normalise the input, either for each channel or one for all.
     scales: Vec<[f32; 2]>,
 }
 
 struct Part {
     reader: Reader,
     count: u64,
-    /// The bytes from one record to the next: whole chunks.
+    /// The bytes from one record to the next, which is a whole number of chunks.
     stride: usize,
 }
 
-impl Feed {
-    /// Reads no example yet. [`fit`](Self::fit) must follow.
+impl DataLoader {
+    /// Reads the set's description. Call [`Self::fit`] before loading examples.
     pub fn open(Source { blob, path, key }: Source) -> Result<Self, Error> {
         let (reader, description) = Reader::of(blob, &path, &key, Kind::Data)?;
         let set = DataSet::decode(&description).map_err(|problem| {
@@ -50,7 +52,7 @@ impl Feed {
         })
     }
 
-    /// Appends the examples of a set that has the same form.
+    /// Appends the examples of a set with the same type, shape and classes.
     pub fn pool(mut self, other: Self) -> Result<Self, Error> {
         let (own, set) = (&mut self.set, &other.set);
         let target = match (own.target, set.target) {
@@ -60,7 +62,8 @@ impl Feed {
         let form = |set: &DataSet| (set.dtype, set.shape.clone(), set.scale, set.columns.clone());
         let Some(target) = target.filter(|_| form(own) == form(set) && own.labels == set.labels)
         else {
-            let [first, second] = [&self, &other].map(|feed| feed.parts[0].reader.path().display());
+            let [first, second] =
+                [&self, &other].map(|loader| loader.parts[0].reader.path().display());
             return Err(Error::Unfit(format!(
                 "{second} has another type, shape, scale, columns or classes than {first}; seal both alike, with the same --labels"
             )));
@@ -70,7 +73,8 @@ impl Feed {
         Ok(self)
     }
 
-    /// Gives the model the data's names of classes, and the steps that make a photo like its examples.
+    /// Copies the class names into `model`, and sets the preprocessing that makes a photo look like
+    /// this set's examples.
     pub fn describe(&self, model: &mut Model, input: ImageShape, outputs: usize) {
         if (1..=outputs).contains(&self.set.labels.len()) {
             model.labels = self.set.labels.clone();
@@ -86,6 +90,7 @@ impl Feed {
         }
     }
 
+    /// Checks that the examples and targets fit the model, and works out how to convert them.
     pub fn fit(&mut self, model: &Model, input: ImageShape, outputs: usize) -> Result<(), Error> {
         let ImageShape { channels, height, width, .. } = input;
         let squeezed =
@@ -107,8 +112,8 @@ impl Feed {
         match self.set.target {
             Target::Class(classes) if classes > outputs => {
                 return unfit(format!(
-                    "has {classes} classes, but the model has {outputs} outputs; {REFIT}. If its targets are \
-                     amounts, seal it with --regression"
+                    "has {classes} classes, but the model has {outputs} outputs; {REFIT}. If the target is a \
+                     quantity rather than a class, seal the data with --regression"
                 ));
             }
             Target::Values(values) if values != outputs => {
@@ -144,17 +149,18 @@ impl Feed {
         self.parts[0].reader.digest()
     }
 
-    /// In floats, as the next.
+    /// The floats of buffer that decrypting one record needs.
     pub fn record_len(&self) -> usize {
         self.parts.iter().map(|part| part.stride.div_ceil(4)).fold(0, usize::max)
     }
 
+    /// The floats in one example's stored target.
     pub fn target_len(&self) -> usize {
         self.set.target.stored_values()
     }
 
-    /// The example at `position` of an endless run of epochs. Each has its own order: a Feistel
-    /// network, which needs no table.
+    /// The index of the example at `position` in an endless sequence of epochs. With a `seed`, each
+    /// epoch is shuffled differently by a Feistel network, which needs no table.
     pub fn example(&self, position: u64, seed: Option<u64>) -> u64 {
         let (epoch, mut index) = (position / self.set.count, position % self.set.count);
         let Some(key) = seed.map(|seed| scramble(scramble(seed, 0), epoch)) else { return index };
@@ -172,6 +178,7 @@ impl Feed {
         }
     }
 
+    /// Decrypts `example` into `record`, and converts it into `input` and `target`.
     pub fn load(
         &self,
         mut example: u64,

@@ -1,30 +1,34 @@
-//! The heap that a run's descriptions take. The sizes are rounded up from measurements.
+//! Estimates the heap that a run's metadata takes: its graph, layers and labels. The sizes are
+//! rounded up from measurements.
 
 use cloister_engine::Outline;
 use cloister_graph::{DataSet, Model};
 
 use crate::network::Network;
 
-/// So much of it lies in the allowance beside the budget.
+/// This much is covered by the process's fixed allowance, and is not charged to the budget.
 const ALLOWANCE: usize = 1 << 20;
-/// A layer in the network, and a parameter there and in the state's index.
+/// The bytes for each layer of the network.
 const LAYER: usize = 400;
+/// The bytes for each parameter, in the network and in the checkpoint's index.
 const PARAMETER: usize = 400;
 const COLUMN: usize = 64;
-/// While a model is loaded, it exists as its file has it, as a draft, and as the run reads it.
+/// While a model is being loaded, its graph exists three times: as in the file, as imported, and as
+/// the run reads it.
 const LOADED_COPIES: usize = 3;
 
-/// What comes out of the budget.
+/// The bytes of metadata that are charged to the budget.
 #[derive(Clone, Copy)]
-pub(super) struct Bookkeeping {
-    /// Before the pool exists.
+pub(super) struct HeapOverhead {
+    /// The peak while loading, before the pool exists.
     pub loading: usize,
-    /// Beside the pool.
+    /// What stays allocated alongside the pool.
     pub held: usize,
 }
 
-impl Bookkeeping {
-    /// `start` is the heap of the starting model's labels, which the data's may have replaced.
+impl HeapOverhead {
+    /// `start` is the heap size of the initial model's labels, which the data set's may have
+    /// replaced.
     pub fn of<'a>(
         (model, start): (&Model, usize),
         network: &Network,

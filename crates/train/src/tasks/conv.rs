@@ -1,4 +1,4 @@
-//! Convolutions and dense layers.
+//! Convolutions and dense layers, forward and backward. A dense layer is run as a convolution.
 
 use std::ops::Range;
 
@@ -7,11 +7,11 @@ use cloister_kernels::{Convolution, ImageLayout, LANES, Panels};
 use super::Pass;
 use crate::program::Action;
 
-/// With fewer pixels for each thread, they share out the blocks instead.
-const LEAST_PIXELS: usize = 48;
+/// With fewer pixels per thread than this, the threads divide the output channels instead.
+const MIN_PIXELS_PER_THREAD: usize = 48;
 
 impl Pass<'_> {
-    pub(super) fn multiply(
+    pub(super) fn conv(
         &mut self,
         action: &Action,
         blocks: &Range<usize>,
@@ -23,7 +23,7 @@ impl Pass<'_> {
         self.convolve(layer, (x, false), panels, Some(bias).filter(|bias| !bias.is_empty()), y);
     }
 
-    pub(super) fn transpose(
+    pub(super) fn transpose_weights(
         &mut self,
         action: &Action,
         blocks: &Range<usize>,
@@ -40,7 +40,7 @@ impl Pass<'_> {
         });
     }
 
-    pub(super) fn multiply_back(
+    pub(super) fn conv_grad_input(
         &mut self,
         action: &Action,
         blocks: &Range<usize>,
@@ -64,7 +64,7 @@ impl Pass<'_> {
         });
     }
 
-    pub(super) fn gradient(
+    pub(super) fn conv_grad_weight(
         &mut self,
         action: &Action,
         blocks: &Range<usize>,
@@ -97,7 +97,7 @@ impl Pass<'_> {
         let (region, panel) =
             (layer.region(out).with_blocks(all.clone()), panels.weights.len() / all.len());
         let parts = match region.cells().len() {
-            pixels if pixels >= threads * LEAST_PIXELS && !layer.is_depthwise() => {
+            pixels if pixels >= threads * MIN_PIXELS_PER_THREAD && !layer.is_depthwise() => {
                 region.split(all.len(), pixels.div_ceil(threads))
             }
             pixels => region.split(all.len().div_ceil(threads), pixels),
@@ -113,6 +113,8 @@ impl Pass<'_> {
     }
 
     fn convolution(&self, action: &Action) -> Convolution {
-        self.network.convolution(action.layer, action.examples.len()).expect("it is a product")
+        self.network
+            .convolution(action.layer, action.examples.len())
+            .expect("the layer is a convolution")
     }
 }

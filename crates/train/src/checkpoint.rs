@@ -1,7 +1,9 @@
-//! A run's state: a sealed container inside a mirror, in a folder that one process holds.
+//! A run's checkpoint: a sealed container inside a crash-consistent mirror, in a folder that one
+//! process locks.
 //!
-//! Each commit has a fresh salt and so a key of its own. No nonce repeats, whatever state the host
-//! puts back.
+//! It needs no random state: shuffling and dropout are derived from the seed and the step number.
+//! Each save has a fresh salt and so a key of its own. No nonce repeats, even if the host restores
+//! an older checkpoint.
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind, IoSliceMut};
@@ -17,38 +19,42 @@ use serde_json::{Map, Value};
 use crate::{ARITHMETIC, Error};
 
 const VERSION: u32 = 1;
-/// A process that was killed a moment ago may still be waiting for its disk.
-const LOCK_PATIENCE: Duration = Duration::from_secs(2);
+/// How long to wait for the lock. A process that was just killed may still hold it while its writes
+/// finish.
+const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
 
-pub(crate) struct State {
+pub(crate) struct Checkpoint {
     folder: PathBuf,
     path: PathBuf,
     key: Key,
-    /// What the state is bound to.
+    /// The settings and digests to which the checkpoint is bound.
     run: Map<String, Value>,
     description: Vec<u8>,
     sections: Vec<u64>,
-    mirror: Option<Shared>,
+    mirror: Option<SharedMirror>,
     committing: Option<JoinHandle<io::Result<()>>>,
     _lock: File,
 }
 
 #[derive(Clone)]
-struct Shared(Arc<Mutex<Mirror>>);
+struct SharedMirror(Arc<Mutex<Mirror>>);
 
 pub(crate) type Sink<'a> = Writer<Replacement<'a>>;
 
-impl State {
-    pub fn hold(
+impl Checkpoint {
+    /// Creates and locks `folder`. `sections` has the length of each of the checkpoint's sections.
+    pub fn lock(
         folder: &Path,
         key: Key,
         run: Map<String, Value>,
         sections: Vec<u64>,
     ) -> Result<Self, Error> {
         if folder.exists() && !folder.is_dir() {
-            return Err(
-                VaultError::unsuitable(folder, "is a file; name a folder for the state").into()
-            );
+            return Err(VaultError::unsuitable(
+                folder,
+                "is a file; name a folder for the checkpoint",
+            )
+            .into());
         }
         fs::create_dir_all(folder).map_err(VaultError::io("make", folder))?;
         let versions = [VERSION, ARITHMETIC].map(u32::to_le_bytes);
@@ -68,19 +74,21 @@ impl State {
         })
     }
 
-    /// The last commit, if there is one. It writes nothing.
+    /// Opens the last checkpoint, if there is one, and checks that it belongs to this run. Writes
+    /// nothing.
     pub fn last(&mut self) -> Result<Option<Reader>, Error> {
         let file = match File::options().read(true).write(true).open(&self.path) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
             opened => opened.map_err(VaultError::io("open", &self.path))?,
         };
-        let mirror = Shared::new(Mirror::open_file(file).map_err(|error| match error.kind() {
-            ErrorKind::InvalidData => self.damaged(error),
-            ErrorKind::Unsupported => {
-                VaultError::unsuitable(&self.path, format!("cannot be read: {error}")).into()
-            }
-            _ => VaultError::io("read", &self.path)(error).into(),
-        })?);
+        let mirror =
+            SharedMirror::new(Mirror::open_file(file).map_err(|error| match error.kind() {
+                ErrorKind::InvalidData => self.damaged(error),
+                ErrorKind::Unsupported => {
+                    VaultError::unsuitable(&self.path, format!("cannot be read: {error}")).into()
+                }
+                _ => VaultError::io("read", &self.path)(error).into(),
+            })?);
         let (reader, description) = match Reader::of(
             Box::new(mirror.clone()),
             &self.path,
@@ -91,7 +99,7 @@ impl State {
                 return Err(self.other_run("other data, or another key".into()));
             }
             Err(VaultError::NotSealed { .. }) => {
-                return Err(self.damaged("it holds no sealed state"));
+                return Err(self.damaged("it holds no sealed checkpoint"));
             }
             opened => opened?,
         };
@@ -104,7 +112,8 @@ impl State {
         };
         let stored: Value = serde_json::from_slice(text)
             .map_err(|_| self.damaged("its description cannot be read"))?;
-        // Causes before effects: the seed draws a new model's weights, and a cfg brings settings.
+        // Report the root cause: another seed changes a new model's weights, and another cfg
+        // changes the settings.
         let rank = |name: &str| (name != "seed", name != "model");
         let differences = self.run.iter().filter(|(name, now)| stored[name] != **now);
         if let Some((name, now)) = differences.min_by_key(|(name, _)| rank(name)) {
@@ -122,7 +131,8 @@ impl State {
         Ok(Some(reader))
     }
 
-    /// Returns once `write` has given all sections. The disk is waited for on another thread.
+    /// Saves a checkpoint. Returns once `write` has supplied all sections; another thread then
+    /// waits for the disk.
     pub fn save(
         &mut self,
         write: impl FnOnce(&mut Sink) -> Result<(), Error>,
@@ -137,7 +147,7 @@ impl State {
         Ok(())
     }
 
-    /// Until the last save is durable.
+    /// Waits until the last save is durable.
     pub fn wait(&mut self) -> Result<(), Error> {
         let outcome = self
             .committing
@@ -150,7 +160,7 @@ impl State {
         Error::Damaged { path: self.path.clone(), cause: cause.to_string() }
     }
 
-    /// The file gets its name only with a whole commit in it.
+    /// Writes the first checkpoint. The file gets its final name only once that is complete.
     fn create(&mut self, write: impl FnOnce(&mut Sink) -> Result<(), Error>) -> Result<(), Error> {
         let (new, failed) = (self.folder.join("state.new"), || VaultError::io("write", &self.path));
         let len = Form::from(Kind::TrainingState).file_len(&self.description, &self.sections);
@@ -165,7 +175,7 @@ impl State {
             named.and_then(|()| File::open(&self.folder)?.sync_all()).map_err(failed())?;
             Ok(mirror)
         };
-        self.mirror = Some(Shared::new(make().inspect_err(|_| _ = fs::remove_file(&new))?));
+        self.mirror = Some(SharedMirror::new(make().inspect_err(|_| _ = fs::remove_file(&new))?));
         Ok(())
     }
 
@@ -187,7 +197,7 @@ impl State {
     }
 }
 
-impl Drop for State {
+impl Drop for Checkpoint {
     // The lock must outlast the commit.
     fn drop(&mut self) {
         let _ = self.wait();
@@ -203,8 +213,8 @@ fn lock(folder: &Path) -> Result<File, Error> {
         .map_err(VaultError::io("write", &path))?;
     loop {
         match file.try_lock() {
-            Err(TryLockError::WouldBlock) if start.elapsed() < LOCK_PATIENCE => {
-                thread::sleep(LOCK_PATIENCE / 100)
+            Err(TryLockError::WouldBlock) if start.elapsed() < LOCK_TIMEOUT => {
+                thread::sleep(LOCK_TIMEOUT / 100)
             }
             Err(TryLockError::WouldBlock) => return Err(Error::Busy(folder.into())),
             // Gramine has no locks between processes.
@@ -216,7 +226,7 @@ fn lock(folder: &Path) -> Result<File, Error> {
     }
 }
 
-impl Shared {
+impl SharedMirror {
     fn new(mirror: Mirror) -> Self {
         Self(Arc::new(Mutex::new(mirror)))
     }
@@ -226,7 +236,7 @@ impl Shared {
     }
 }
 
-impl Blob for Shared {
+impl Blob for SharedMirror {
     fn status(&self) -> io::Result<Status> {
         Ok(Status { len: self.lock().content_len(), stamp: 0 })
     }

@@ -1,4 +1,4 @@
-//! The pool and the spill, and walking a plan through them.
+//! Runs planned programs: owns the memory pool, and moves tiles to and from the spill.
 
 use std::path::Path;
 
@@ -6,35 +6,37 @@ use cloister_engine::Pool;
 use cloister_vault::{Receipt, Spill};
 
 use crate::Error;
-use crate::plan::{Keeping, Plan};
-use crate::program::{Action, Kept, MAX_OPERANDS, Program, Tile};
+use crate::plan::{Plan, Residency};
+use crate::program::{Action, MAX_OPERANDS, PersistentTiles, Program, Tile};
 
 const PLANNED: &str = "a plan that spills has a folder";
 
 pub(crate) type Operands<'a> = [&'a mut [f32]; MAX_OPERANDS];
 
-pub(crate) struct Machine {
+pub(crate) struct Executor {
     pool: Pool,
-    /// Only a plan that spills nothing has none.
+    /// `None` only if no plan spills.
     spill: Option<Spill>,
-    /// For each kept tile, and then for the other tiles of each program.
+    /// Where each tile was last spilled. List 0 is for the persistent tiles, and list `n + 1` for
+    /// the other tiles of program `n`.
     receipts: Vec<Vec<Option<Receipt>>>,
     programs: Vec<(Program, Plan)>,
-    kept: Vec<usize>,
-    /// Of the kept tiles, if they are resident.
+    /// The length of each persistent tile.
+    persistent: Vec<usize>,
+    /// The offset of each persistent tile, if they are resident.
     offsets: Option<Vec<usize>>,
 }
 
-impl Machine {
+impl Executor {
     pub fn new(
         programs: Vec<(Program, Plan)>,
-        kept: &Kept,
-        keeping: Keeping,
+        persistent: &PersistentTiles,
+        residency: Residency,
         folder: Option<&Path>,
     ) -> Result<Self, Error> {
         let mut pool = Pool::default();
         pool.extend(4 * programs.iter().map(|(_, plan)| plan.len).max().unwrap_or(0), 0)?;
-        let counts = [kept.lens.len()]
+        let counts = [persistent.lens.len()]
             .into_iter()
             .chain(programs.iter().map(|(program, _)| program.lens.len()));
         Ok(Self {
@@ -42,12 +44,13 @@ impl Machine {
             spill: folder.map(Spill::create).transpose()?,
             receipts: counts.map(|count| vec![None; count]).collect(),
             programs,
-            kept: kept.lens.clone(),
-            offsets: (keeping == Keeping::Resident).then(|| kept.offsets()),
+            persistent: persistent.lens.clone(),
+            offsets: (residency == Residency::Resident).then(|| persistent.offsets()),
         })
     }
 
-    /// After an error, the kept tiles are part of the way through a step.
+    /// Runs program `number`, calling `work` for each action. After an error, the persistent tiles
+    /// may be half updated.
     pub fn run(
         &mut self,
         number: usize,
@@ -55,7 +58,7 @@ impl Machine {
     ) -> Result<(), Error> {
         let (program, plan) = &self.programs[number];
         let floats: &mut [f32] = bytemuck::cast_slice_mut(self.pool.bytes());
-        let list = |tile: Tile| if tile < self.kept.len() { 0 } else { 1 + number };
+        let list = |tile: Tile| if tile < self.persistent.len() { 0 } else { 1 + number };
         for (action, uses) in program.actions.iter().zip(&plan.uses) {
             let places = || {
                 action.tiles.iter().zip(uses).map(|(&tile, used)| {
@@ -85,14 +88,14 @@ impl Machine {
         Ok(())
     }
 
-    /// Between steps: `fill` gets a kept tile's bytes, as zeros.
+    /// Initialises a persistent tile: `fill` gets its bytes, zeroed. Call it only between steps.
     pub fn set(
         &mut self,
         tile: Tile,
         fill: impl FnOnce(&mut [u8]) -> Result<(), Error>,
     ) -> Result<(), Error> {
         let start = self.offsets.as_ref().map_or(0, |offsets| offsets[tile]);
-        let bytes = &mut self.pool.bytes()[4 * start..][..4 * self.kept[tile]];
+        let bytes = &mut self.pool.bytes()[4 * start..][..4 * self.persistent[tile]];
         bytes.fill(0);
         fill(bytes)?;
         if self.offsets.is_none() {
@@ -102,10 +105,10 @@ impl Machine {
         Ok(())
     }
 
-    /// Between steps.
+    /// Reads a persistent tile. Call it only between steps.
     pub fn get(&mut self, tile: Tile) -> Result<&[u8], Error> {
         let start = self.offsets.as_ref().map_or(0, |offsets| offsets[tile]);
-        let bytes = &mut self.pool.bytes()[4 * start..][..4 * self.kept[tile]];
+        let bytes = &mut self.pool.bytes()[4 * start..][..4 * self.persistent[tile]];
         if let Some(receipt) = self.receipts[0][tile] {
             self.spill.as_ref().expect(PLANNED).get(receipt, bytes)?;
         }

@@ -213,9 +213,9 @@ impl Job {
             Errno::NoSpace => Error::TooLarge(format!(
                 "{job_path} does not fit: the policy gives {name} a `quota` of {quota}, in at most {files} `files`; {QUOTA_COST}"
             )),
-            _ => {
-                Error::Untimely(format!("cannot write {job_path}: a part of its path is not a folder"))
-            }
+            _ => Error::Untimely(format!(
+                "cannot write {job_path}: a part of its path is not a folder"
+            )),
         }
     }
 }

@@ -175,7 +175,9 @@ fn check_paths(terms: &PolicySpec) -> Result<(), String> {
     steps.filter_map(Step::condition).try_for_each(check_unambiguous)?;
     let paths = terms.named_paths();
     if paths.len() > MAX_PATHS {
-        return Err(format!("it names over {MAX_PATHS} paths; give rights over folders"));
+        return Err(format!(
+            "it names over {MAX_PATHS} paths; give permissions on folders instead"
+        ));
     }
     for job_path in &paths {
         check_unambiguous(job_path)?;

@@ -91,7 +91,7 @@ impl Job {
     }
 
     /// The policy that the job enforces.
-    pub(crate) fn policy(&self) -> &Policy {
+    pub fn policy(&self) -> &Policy {
         &self.policy
     }
 

@@ -132,7 +132,7 @@ impl Job {
 
     /// Everything that determines the result, to which a checkpoint is bound. The model is
     /// identified by its content, since it may be sealed anew at each start.
-    pub(super) fn binding(&self) -> Result<Map<String, Value>, Error> {
+    pub fn binding(&self) -> Result<Map<String, Value>, Error> {
         let (mut hash, mut buffer) = (Context::new(&SHA256), self.buffer());
         for section in 0..self.start.section_lens().len() {
             self.start.stream(section, &mut buffer, |bytes| {

@@ -1,6 +1,6 @@
 #!/usr/bin/env python3
 """Builds a static cloister-enclave. The same source, Rust, C compiler and glibc give the same
-bytes, in any folder and on any CPU. Only a test build follows the environment's Cargo profile."""
+bytes, in any folder and on any CPU."""
 
 import argparse
 import hashlib
@@ -35,14 +35,13 @@ def path_remappings(metadata: dict[str, list[dict[str, str]]]) -> dict[str, str]
 
 
 def build(arguments: argparse.Namespace) -> str:
+    if arguments.quick and not arguments.simulated:
+        raise Refusal("--quick is only for a test build; add --simulated")
     listing = ["--locked", "--format-version=1", f"--filter-platform={TARGET}"]
     metadata = json.loads(rust("cargo", "metadata", *listing))
     pairs = [f"{old}={new}" for old, new in sorted(path_remappings(metadata).items())]
     flags = ["-Ctarget-feature=+crt-static", *(f"--remap-path-prefix={pair}" for pair in pairs)]
-    environment = dict(os.environ)
-    # Nobody measures a test build.
-    if not arguments.simulated:
-        environment = {name: it for name, it in environment.items() if not CODE_ENV.fullmatch(name)}
+    environment = {name: it for name, it in os.environ.items() if not CODE_ENV.fullmatch(name)}
     environment |= {
         "CARGO_ENCODED_RUSTFLAGS": "\x1f".join(flags),
         # One library would tune itself to this CPU.
@@ -51,12 +50,13 @@ def build(arguments: argparse.Namespace) -> str:
     }
     platforms = sorted(set(arguments.platform or PLATFORMS))
     features = ",".join([arguments.role, *platforms, *["simulated"] * arguments.simulated])
-    line = ["cargo", "build", "--locked", "--profile=enclave", f"--target={TARGET}"]
+    profile, folder = ("dev", "debug") if arguments.quick else ("enclave", "enclave")
+    line = ["cargo", "build", "--locked", f"--profile={profile}", f"--target={TARGET}"]
     line += ["--package=cloister-enclave", "--no-default-features", f"--features={features}"]
     with writing(arguments.output) as new:
         if subprocess.run(line, cwd=HERE.parent, env=environment).returncode:
             raise Refusal("the build failed, and says why above")
-        shutil.copy(Path(metadata["target_directory"], TARGET, "enclave/cloister-enclave"), new)
+        shutil.copy(Path(metadata["target_directory"], TARGET, folder, "cloister-enclave"), new)
     return f"{hashlib.sha256(arguments.output.read_bytes()).hexdigest()}  {arguments.output}"
 
 
@@ -71,5 +71,6 @@ if __name__ == "__main__":
         help="include only this TEE's driver; repeat it for several (default: all)",
     )
     parser.add_argument("--simulated", action="store_true", help="for tests; it protects nothing")
+    parser.add_argument("--quick", action="store_true", help="optimise a test build only in part")
     parser.set_defaults(action=build)
     main(parser)

@@ -54,7 +54,7 @@ def built(tmp_path_factory):
 
     def build(*arguments):
         if not (path := folder / "".join(arguments)).exists():
-            script("build.py", *arguments, "-o", path)
+            script("build.py", *arguments, *["--quick"] * ("--simulated" in arguments), "-o", path)
         return path
 
     return build

@@ -147,7 +147,7 @@ impl BudgetArgs {
         Ok(Capacity {
             budget: self.memory,
             threads: self.threads(),
-            queue: Capacity::USUAL_QUEUE,
+            queue: Capacity::DEFAULT_QUEUE,
             isa,
             memory: None,
         })

@@ -3,7 +3,7 @@
 //! have the same size.
 
 use cloister_graph::View;
-use cloister_media::photo::{Frame, Region};
+use cloister_media::photo::{ImageInput, PhotoRegion};
 use cloister_protocol::inference::ModelMetadata;
 use serde::Serialize;
 
@@ -72,16 +72,16 @@ impl Thresholds {
         self,
         model: &ModelMetadata,
         outputs: &[View],
-        region: Option<Region>,
+        region: Option<PhotoRegion>,
     ) -> Vec<Vec<Detection>> {
         let region = region.unwrap_or_else(|| {
             let size = model
                 .ports()
                 .first()
-                .and_then(|port| Frame::of(port, None).ok()?.size)
+                .and_then(|port| ImageInput::of(port, None).ok()?.size)
                 .unwrap_or([1, 1]);
             let size = [size[1].into(), size[0].into()];
-            Region { start: [0.0; 2], size, bounds: size }
+            PhotoRegion { start: [0.0; 2], size, bounds: size }
         });
         let detection = |Candidate { class, probability, edges }| {
             let [left, top, right, bottom] = std::array::from_fn(|side| {

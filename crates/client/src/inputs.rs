@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use cloister_graph::{Port, Preprocess, Quantization, Scalar, Tensor};
-use cloister_media::photo::{Frame, Photo};
+use cloister_media::photo::{ImageInput, Photo};
 use cloister_media::{arrays, preprocess};
 use cloister_protocol::inference::ModelParameters;
 
 use crate::Error;
 
-pub use cloister_media::photo::Region;
+pub use cloister_media::photo::PhotoRegion;
 
 /// Collects the inputs of one request.
 pub struct Inputs<'a> {
@@ -19,7 +19,7 @@ pub struct Inputs<'a> {
     quantization: BTreeMap<String, Quantization>,
     given: Vec<(String, Tensor)>,
     /// If one of the inputs is a photo: its path, and the part of it that the model sees.
-    pub photo: Option<(PathBuf, Region)>,
+    pub photo: Option<(PathBuf, PhotoRegion)>,
 }
 
 impl<'a> Inputs<'a> {
@@ -91,7 +91,7 @@ impl<'a> Inputs<'a> {
     fn add_photo(&mut self, port: &Port, path: &Path) -> Result<(), Error> {
         let photo = Photo::read(path)?;
         let size = self.preprocess.as_ref().and_then(Preprocess::size);
-        let frame = Frame::of(port, size).map_err(Error::input)?;
+        let frame = ImageInput::of(port, size).map_err(Error::input)?;
         let steps = self.preprocess.as_ref().ok_or_else(|| {
             Error::input(format!(
                 "the model does not say how to prepare a photo. Name the steps that it was trained \

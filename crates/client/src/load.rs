@@ -104,7 +104,7 @@ impl Rng {
             Error::input(format!("input {:?} has no fixed shape; give one with --input", port.name))
         })?;
         let value =
-            || if port.dtype.is_float() { Scalar::Real(self.uniform()) } else { Scalar::Whole(1) };
+            || if port.dtype.is_float() { Scalar::Float(self.uniform()) } else { Scalar::Int(1) };
         Tensor::from_values(port.dtype, shape, std::iter::repeat_with(value)).map_err(Error::input)
     }
 }

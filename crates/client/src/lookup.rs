@@ -2,7 +2,7 @@
 
 use cloister_attest::Checks;
 use cloister_protocol::{
-    AttestedKeyService, Deployment, Description, End, KeyServiceId, MAX_MOVES, ServiceId,
+    AttestedKeyService, Deployment, End, KeyServiceId, MAX_MOVES, ServiceDescription, ServiceId,
 };
 
 use crate::seen::SeenDeployment;
@@ -13,7 +13,7 @@ pub struct Lookup {
     /// The key service that gave the answer.
     pub keys: AttestedKeyService,
     /// The service, if that key service has it.
-    pub found: Option<Description>,
+    pub found: Option<ServiceDescription>,
     /// The record from `trust.seen`. It must be read before asking: a newer record that another
     /// command writes meanwhile would look like a rollback.
     pub seen: Option<SeenDeployment>,

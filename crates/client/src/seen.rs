@@ -5,7 +5,9 @@ use std::fs;
 use std::path::PathBuf;
 
 use cloister_attest::{Measurement, Policy, Time};
-use cloister_protocol::{AttestedKeyService, Description, KeyServiceId, ServiceId, Signed};
+use cloister_protocol::{
+    AttestedKeyService, KeyServiceId, ServiceDescription, ServiceId, SignedDeployment,
+};
 use cloister_text::read_text;
 use cloister_vault::{Access, AtomicFile, Error as VaultError};
 use serde::{Deserialize, Serialize};
@@ -21,7 +23,7 @@ const MAX_BYTES: usize = 4 << 20;
 #[derive(Clone)]
 pub struct SeenDeployment {
     /// The deployment and the service's CA.
-    pub service: Description,
+    pub service: ServiceDescription,
     /// The key service that it came from.
     pub(crate) key_service: SeenKeyService,
 }
@@ -56,7 +58,7 @@ struct Record {
 
 impl SeenDeployment {
     /// Records that `keys` has just described `service`.
-    pub fn new(service: Description, keys: &AttestedKeyService) -> Self {
+    pub fn new(service: ServiceDescription, keys: &AttestedKeyService) -> Self {
         let (measurement, policy) = (keys.measurement().clone(), keys.join_policy().clone());
         let attested = std::time::SystemTime::now().into();
         Self {
@@ -109,10 +111,10 @@ impl Trust {
         }
         let Record { deployment: bytes, signature, authority, earlier, key_service, .. } =
             Record::deserialize(json).map_err(|_| damaged())?;
-        let signed = Signed { bytes, signature };
+        let signed = SignedDeployment { bytes, signature };
         let deployment = signed.open_for(service).map_err(|_| damaged())?;
         Ok(Some(SeenDeployment {
-            service: Description { deployment, signed, authority, earlier },
+            service: ServiceDescription { deployment, signed, authority, earlier },
             key_service,
         }))
     }
@@ -128,7 +130,7 @@ impl Trust {
 
     /// Saves a record, unless a newer one is there already.
     pub fn remember(&self, new: &SeenDeployment) -> Result<(), Error> {
-        let Description { deployment, signed, authority, earlier } = new.service.clone();
+        let ServiceDescription { deployment, signed, authority, earlier } = new.service.clone();
         let (folder, path) = (self.seen_folder(), self.seen_path(&deployment.service));
         fs::create_dir_all(&folder).map_err(VaultError::io("create", &folder))?;
         let _lock = lock_folder_of(&path);
@@ -142,7 +144,8 @@ impl Trust {
         if !self.seen(&deployment.service)?.as_ref().is_none_or(is_news) {
             return Ok(());
         }
-        let (Signed { bytes, signature }, key_service) = (signed, new.key_service.clone());
+        let (SignedDeployment { bytes, signature }, key_service) =
+            (signed, new.key_service.clone());
         let fields = Record {
             version: VERSION,
             deployment: bytes,

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant, SystemTime};
 use cloister_attest::{Checks, ImageRole, Measurement, Platform, Time};
 use cloister_net::{Endpoint, HTTP_1, Network, TlsConnection};
 use cloister_protocol::certificates::{check_server, claimed_service};
-use cloister_protocol::{Description, KeyServiceId, ServiceId};
+use cloister_protocol::{KeyServiceId, ServiceDescription, ServiceId};
 
 use crate::lookup::Lookup;
 use crate::seen::SeenDeployment;
@@ -113,7 +113,7 @@ impl Verdict {
     }
 
     /// The service's deployment and CA.
-    pub fn service(&self) -> &Description {
+    pub fn service(&self) -> &ServiceDescription {
         &self.record.service
     }
 

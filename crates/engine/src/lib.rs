@@ -22,14 +22,14 @@ use cloister_graph::Bytes;
 pub use cloister_kernels::Isa;
 pub use error::Error;
 pub use model::Model;
-pub use plan::{Buffer, Layer, Minimum, Outline, Plan, Residency, Span, pack};
+pub use plan::{Buffer, Layer, MinimumBudget, Plan, Planner, Residency, Span, pack};
 pub use run::pool::{Pool, trim_heap};
 pub use run::weights::load as load_resident_weights;
 pub use run::{
-    CACHED_BYTES, MAX_BATCH, Mapping, Member, Memory, Outputs, Runner, Timing, isa_from_env,
-    keep_heap_small, run_batch, usable_threads,
+    BatchRequest, MAX_BATCH, Mapping, Memory, Outputs, PLAN_CACHE_BYTES, Runner, Timing,
+    isa_from_env, keep_heap_small, run_batch, usable_threads,
 };
-pub use step::Signature;
+pub use step::TensorType;
 
 /// Every buffer starts on a cache line and fills whole lines.
 pub const ALIGN: usize = 64;

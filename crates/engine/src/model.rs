@@ -4,17 +4,17 @@ use std::path::Path;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use cloister_vault::{Blob, Digest, Key, Kind, Reader, Status, open_regular};
+use cloister_vault::{Blob, BlobStatus, Digest, Key, Kind, Reader, open_regular};
 use zeroize::Zeroizing;
 
-use crate::{Error, Outline};
+use crate::{Error, Planner};
 
 /// An open sealed model. Its weights stay in the file until a run decrypts them.
 pub struct Model {
     pub(crate) reader: Reader,
-    outline: Outline,
+    outline: Planner,
     /// The file's status when all of it was last authenticated.
-    verified: Mutex<Option<Status>>,
+    verified: Mutex<Option<BlobStatus>>,
     decrypted: AtomicU64,
 }
 
@@ -29,7 +29,7 @@ impl Model {
         let (reader, description) = Reader::of(blob, path, key, Kind::Model)?;
         let sections: Vec<u64> = reader.section_lens().collect();
         let description = cloister_graph::Model::decode(&description, &sections)?;
-        let outline = Outline::with_chunks(description, reader.chunk_len())?;
+        let outline = Planner::with_chunks(description, reader.chunk_len())?;
         let model =
             Self { reader, outline, verified: Mutex::new(None), decrypted: AtomicU64::new(0) };
         model.check_unchanged()?;
@@ -37,7 +37,7 @@ impl Model {
     }
 
     /// What planning needs to know about it.
-    pub fn outline(&self) -> &Outline {
+    pub fn outline(&self) -> &Planner {
         &self.outline
     }
 

@@ -14,7 +14,7 @@ use cloister_kernels::{
 pub(crate) struct Program {
     pub slots: Vec<Slot>,
     pub steps: Vec<Step>,
-    pub outputs: Vec<(SlotId, Signature)>,
+    pub outputs: Vec<(SlotId, TensorType)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,7 +32,7 @@ pub(crate) enum Slot {
 }
 
 /// A tensor's element type and shape.
-pub type Signature = (DType, Vec<usize>);
+pub type TensorType = (DType, Vec<usize>);
 
 /// One call of a kernel. Several steps may write one slot, each filling a part of it.
 #[derive(Clone)]
@@ -125,7 +125,7 @@ pub(crate) struct Lookup {
     pub section: usize,
     pub rows: usize,
     pub row_bytes: usize,
-    pub indices: Signature,
+    pub indices: TensorType,
 }
 
 /// A convolution or GEMM, with all that is fused into it.
@@ -154,8 +154,8 @@ pub(crate) enum ConvWeights {
 #[derive(Clone)]
 pub(crate) struct Evaluate {
     pub op: Op,
-    pub operands: Vec<Signature>,
-    pub result: Signature,
+    pub operands: Vec<TensorType>,
+    pub result: TensorType,
 }
 
 impl Program {

@@ -16,7 +16,7 @@ use cloister_net::{Endpoint, Listener, Network, Stream, address, http_url, liste
 use cloister_platform::Settings;
 use cloister_platform::relay::{FAILED, MAX_READ_BYTES};
 use cloister_protocol::Error;
-use cloister_vault::{Blob, BlobStore, Folders};
+use cloister_vault::{Blob, BlobStore, FolderStore};
 use serde::Serialize;
 use tokio::io::{
     AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, copy_bidirectional_with_sizes,
@@ -35,7 +35,7 @@ pub struct Relay {
     /// The listeners, by their addresses as the settings write them.
     listeners: BTreeMap<String, Listener>,
     peers: Vec<(String, u16)>,
-    shelf: Folders,
+    shelf: FolderStore,
     log: fn(&str),
 }
 
@@ -97,7 +97,7 @@ impl Relay {
                 .expect("a URL has one"))
         };
         let peers = settings.urls().map(peer).collect::<Result<_, Error>>()?;
-        let shelf = Folders(settings.models.iter().cloned().collect());
+        let shelf = FolderStore(settings.models.iter().cloned().collect());
         shelf.list()?;
         Ok(Self { text, listeners, peers, shelf, log })
     }

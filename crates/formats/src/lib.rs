@@ -28,8 +28,8 @@ pub use crate::error::Error;
 #[cfg(feature = "files")]
 pub use crate::files::{read_model, read_model_to_train};
 use crate::imported::SourceFile;
-pub use crate::imported::{ImportedModel, Prepared};
-pub use crate::onnx::{Share, average, unseal, unseal_into};
+pub use crate::imported::{ImportedModel, PreparedModel};
+pub use crate::onnx::{WeightedModel, average, unseal, unseal_into};
 
 /// Reads the structure of an ONNX or TFLite model from a blob, but not yet its large weights. No
 /// other file is opened. `path` names the blob in errors.

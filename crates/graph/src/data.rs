@@ -60,7 +60,7 @@ pub struct Recipe {
 /// The output of SplitMix64 at position `counter`. All randomness in training comes from it, so the
 /// seed and the step number are the whole random state. It is not cryptographic.
 #[inline(always)]
-pub fn scramble(seed: u64, counter: u64) -> u64 {
+pub fn splitmix64(seed: u64, counter: u64) -> u64 {
     let mut bits = seed.wrapping_add(counter.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
     bits = (bits ^ bits >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     bits = (bits ^ bits >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);

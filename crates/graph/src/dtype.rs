@@ -41,9 +41,9 @@ pub enum DType {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Scalar {
     /// A floating-point number.
-    Real(f64),
+    Float(f64),
     /// An integer. A boolean is 0 or 1.
-    Whole(i128),
+    Int(i128),
 }
 
 impl DType {
@@ -124,12 +124,12 @@ impl DType {
     pub fn range(self) -> [Scalar; 2] {
         let bits = 8 * self.size();
         match self {
-            _ if self.is_float() => [f64::NEG_INFINITY, f64::INFINITY].map(Scalar::Real),
-            Self::Bool => [0, 1].map(Scalar::Whole),
+            _ if self.is_float() => [f64::NEG_INFINITY, f64::INFINITY].map(Scalar::Float),
+            Self::Bool => [0, 1].map(Scalar::Int),
             Self::Int8 | Self::Int16 | Self::Int32 | Self::Int64 => {
-                [-1 << (bits - 1), (1 << (bits - 1)) - 1].map(Scalar::Whole)
+                [-1 << (bits - 1), (1 << (bits - 1)) - 1].map(Scalar::Int)
             }
-            _ => [0, (1 << bits) - 1].map(Scalar::Whole),
+            _ => [0, (1 << bits) - 1].map(Scalar::Int),
         }
     }
 
@@ -142,18 +142,18 @@ impl DType {
             };
         }
         match self {
-            Self::Float32 => Scalar::Real(read!(f32).into()),
-            Self::Float64 => Scalar::Real(read!(f64)),
-            Self::Float16 => Scalar::Real(read!(f16).to_f64()),
-            Self::Bfloat16 => Scalar::Real(read!(bf16).to_f64()),
-            Self::Uint8 => Scalar::Whole(read!(u8).into()),
-            Self::Int8 => Scalar::Whole(read!(i8).into()),
-            Self::Uint16 => Scalar::Whole(read!(u16).into()),
-            Self::Int16 => Scalar::Whole(read!(i16).into()),
-            Self::Uint32 => Scalar::Whole(read!(u32).into()),
-            Self::Int32 => Scalar::Whole(read!(i32).into()),
-            Self::Uint64 => Scalar::Whole(read!(u64).into()),
-            Self::Int64 => Scalar::Whole(read!(i64).into()),
+            Self::Float32 => Scalar::Float(read!(f32).into()),
+            Self::Float64 => Scalar::Float(read!(f64)),
+            Self::Float16 => Scalar::Float(read!(f16).to_f64()),
+            Self::Bfloat16 => Scalar::Float(read!(bf16).to_f64()),
+            Self::Uint8 => Scalar::Int(read!(u8).into()),
+            Self::Int8 => Scalar::Int(read!(i8).into()),
+            Self::Uint16 => Scalar::Int(read!(u16).into()),
+            Self::Int16 => Scalar::Int(read!(i16).into()),
+            Self::Uint32 => Scalar::Int(read!(u32).into()),
+            Self::Int32 => Scalar::Int(read!(i32).into()),
+            Self::Uint64 => Scalar::Int(read!(u64).into()),
+            Self::Int64 => Scalar::Int(read!(i64).into()),
             Self::Bool => (read!(u8) != 0).into(),
         }
     }
@@ -185,9 +185,9 @@ impl Scalar {
     #[inline(always)]
     pub fn real(self) -> f64 {
         match self {
-            Self::Real(value) => value,
+            Self::Float(value) => value,
             // The first conversion is one instruction; the general one is a library call.
-            Self::Whole(value) => i64::try_from(value).map_or_else(|_| value as f64, |v| v as f64),
+            Self::Int(value) => i64::try_from(value).map_or_else(|_| value as f64, |v| v as f64),
         }
     }
 
@@ -195,23 +195,23 @@ impl Scalar {
     #[inline(always)]
     pub fn whole(self) -> i128 {
         match self {
-            Self::Real(value) if value.abs() < 9e18 => (value as i64).into(),
-            Self::Real(value) => value as i128,
-            Self::Whole(value) => value,
+            Self::Float(value) if value.abs() < 9e18 => (value as i64).into(),
+            Self::Float(value) => value as i128,
+            Self::Int(value) => value,
         }
     }
 
     /// Whether it is nonzero.
     #[inline(always)]
     pub fn is_true(self) -> bool {
-        self != Self::Real(0.0) && self != Self::Whole(0)
+        self != Self::Float(0.0) && self != Self::Int(0)
     }
 
     /// Compares two integers exactly, and anything else as floats. NaN gives `None`.
     #[inline(always)]
     pub fn compare(self, other: Self) -> Option<std::cmp::Ordering> {
         match (self, other) {
-            (Self::Whole(a), Self::Whole(b)) => Some(a.cmp(&b)),
+            (Self::Int(a), Self::Int(b)) => Some(a.cmp(&b)),
             _ => self.real().partial_cmp(&other.real()),
         }
     }
@@ -219,31 +219,31 @@ impl Scalar {
 
 impl From<bool> for Scalar {
     fn from(value: bool) -> Self {
-        Self::Whole(value.into())
+        Self::Int(value.into())
     }
 }
 
 impl From<i64> for Scalar {
     fn from(value: i64) -> Self {
-        Self::Whole(value.into())
+        Self::Int(value.into())
     }
 }
 
 impl From<usize> for Scalar {
     fn from(value: usize) -> Self {
-        Self::Whole(value as i128)
+        Self::Int(value as i128)
     }
 }
 
 impl From<f32> for Scalar {
     fn from(value: f32) -> Self {
-        Self::Real(value.into())
+        Self::Float(value.into())
     }
 }
 
 impl From<f64> for Scalar {
     fn from(value: f64) -> Self {
-        Self::Real(value)
+        Self::Float(value)
     }
 }
 

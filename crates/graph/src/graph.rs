@@ -103,9 +103,9 @@ pub enum Op {
     },
     /// A 2-D convolution. The operands are an image `[batch, channels, height, width]`, weights and
     /// an optional bias. A dense layer is a convolution of images with one pixel.
-    Convolve {
+    Conv {
         /// The kernel's geometry along the height and the width.
-        window: [Slide; 2],
+        window: [Window1d; 2],
         /// The number of groups that the channels are split into.
         groups: usize,
         /// The weights' axis of output channels, as in [`Layout::Panels`].
@@ -115,9 +115,9 @@ pub enum Op {
     /// for each output channel. If there is a fourth, it is the zero point of an image that is
     /// quantized too, and the result is exact in `int32`. All operands but the weights are held as
     /// `float32`.
-    ConvolveLevels {
+    QuantizedConv {
         /// The kernel's geometry along the height and the width.
-        window: [Slide; 2],
+        window: [Window1d; 2],
         /// The number of groups that the channels are split into.
         groups: usize,
         /// The weights' axis of output channels, as in [`Layout::Panels`].
@@ -133,12 +133,12 @@ pub enum Op {
     /// into an image. It is the second half of a transposed convolution.
     Col2Im {
         /// The geometry of the windows on the result, along the height and the width.
-        window: [Slide; 2],
+        window: [Window1d; 2],
     },
     /// Max pooling or average pooling.
     Pool {
         /// The window's geometry along the height and the width.
-        window: [Slide; 2],
+        window: [Window1d; 2],
         /// `None` for the maximum. For the mean, whether the padding counts in the divisor.
         average: Option<bool>,
     },
@@ -146,7 +146,7 @@ pub enum Op {
     MatMul,
     /// Batch normalisation. The operands are the input, a scale, a shift, a running mean and a
     /// running variance. Only a graph for training has this.
-    Normalize {
+    BatchNorm {
         /// Added to the variance before its square root is taken.
         epsilon: f32,
         /// The weight of the old value when the running statistics are updated.
@@ -186,7 +186,7 @@ pub enum Reduce {
 
 /// The geometry of a sliding window along one axis.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Slide {
+pub struct Window1d {
     /// The number of taps, which is the kernel's length.
     pub size: usize,
     /// The distance between neighbouring windows.
@@ -197,7 +197,7 @@ pub struct Slide {
     pub pads: [usize; 2],
 }
 
-impl Slide {
+impl Window1d {
     /// A window of one element, as in a 1×1 convolution.
     pub const POINT: Self = Self { size: 1, stride: 1, dilation: 1, pads: [0, 0] };
 }

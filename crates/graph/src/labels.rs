@@ -101,12 +101,12 @@ impl<'de> Visitor<'de> for List {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::scramble;
+    use crate::splitmix64;
 
     #[test]
     fn they_are_stored_as_a_list_of_texts() {
         for seed in 0..50 {
-            let text = |n| "é猫a".repeat(scramble(seed, n) as usize % 5).repeat(1 << (n % 11));
+            let text = |n| "é猫a".repeat(splitmix64(seed, n) as usize % 5).repeat(1 << (n % 11));
             let plain: Vec<String> = (0..seed).map(text).collect();
             let (labels, mut expected, mut found) = (Labels::from_iter(&plain), vec![], vec![]);
             ciborium::into_writer(&plain, &mut expected).unwrap();

@@ -27,11 +27,11 @@ mod shape;
 mod tensor;
 
 pub use bytes::Bytes;
-pub use data::{DataSet, Recipe, Target, scramble};
+pub use data::{DataSet, Recipe, Target, splitmix64};
 pub use dtype::{DType, Scalar};
 pub use error::{Error, Fault};
 pub use evaluate::{Binary, Unary};
-pub use graph::{Graph, Op, Reduce, Slide, Source, Value, ValueId};
+pub use graph::{Graph, Op, Reduce, Source, Value, ValueId, Window1d};
 pub use inputs::SampleShapes;
 pub use labels::Labels;
 pub use model::{

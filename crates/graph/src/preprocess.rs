@@ -64,7 +64,7 @@ impl Preprocess {
     /// The greatest height or width to resize or crop to, in pixels.
     pub const MAX_EDGE: u32 = 16_384;
     /// The ratio of a 16-bit pixel value to its 8-bit equivalent: 65,535 / 255.
-    pub const FINE_LEVELS: f64 = 257.0;
+    pub const RATIO_16_TO_8_BIT: f64 = 257.0;
 
     /// Resizes and crops as given, and scales pixel values to the range from 0 to 1.
     pub fn new((resize, crop): (Resize, Option<[u32; 2]>), filter: Filter) -> Self {

@@ -21,7 +21,7 @@ mod server;
 mod wasi;
 
 pub use job::{Download, Job, LocalJob, Upload};
-pub use sandbox::Bounds;
+pub use sandbox::BoundsChecks;
 pub use server::Server;
 
 /// Locks `mutex` even if it is poisoned. After a panic the files are rolled back, and no other

@@ -20,7 +20,7 @@ pub(crate) const THREAD_STACK: usize = 16 << 20;
 
 /// How a program's memory accesses are kept in bounds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Bounds {
+pub enum BoundsChecks {
     /// Guard pages: 4 GiB of address space are reserved, and an access out of bounds faults.
     Guarded,
     /// An explicit check before each access. SGX needs this, since it has no address space to spare
@@ -49,7 +49,7 @@ struct MemoryLimiter {
 }
 
 impl Sandbox {
-    pub fn new(limits: Limits, bounds: Bounds, isa: Isa) -> wasmtime::Result<Self> {
+    pub fn new(limits: Limits, bounds: BoundsChecks, isa: Isa) -> wasmtime::Result<Self> {
         let mut config = Config::new();
         // A copy-on-write image of the memory would be a file that the host can read.
         config
@@ -57,7 +57,7 @@ impl Sandbox {
             .memory_init_cow(false)
             .max_wasm_stack(WASM_STACK)
             .wasm_memory64(false);
-        if bounds == Bounds::Checked {
+        if bounds == BoundsChecks::Checked {
             config.signals_based_traps(false).memory_guard_size(0).memory_may_move(false);
             config.memory_reservation(limits.memory.0 as u64).memory_reservation_for_growth(0);
         }

@@ -27,7 +27,7 @@ use tokio::sync::Notify;
 use tokio::time::{sleep, sleep_until, timeout};
 
 use crate::job::{Job, VerifiedParty};
-use crate::sandbox::Bounds;
+use crate::sandbox::BoundsChecks;
 
 const MAX_CONNECTIONS: usize = 256;
 /// How long to wait for each piece of a request's body.
@@ -80,8 +80,11 @@ impl Server {
                 cloister_protocol::certify((&keys, service), policy.digest().0, identity, &prover)
                     .await?;
         }
-        let bounds =
-            if own.platform() == Platform::Sgx { Bounds::Checked } else { Bounds::Guarded };
+        let bounds = if own.platform() == Platform::Sgx {
+            BoundsChecks::Checked
+        } else {
+            BoundsChecks::Guarded
+        };
         let (job, acceptor) = (
             Job::new(policy, bounds, isa)?,
             Acceptor::new(&identity, true, &[cloister_net::HTTP_1])?,

@@ -2,7 +2,7 @@
 //! them.
 
 use cloister_engine::Isa;
-use cloister_jobs::{Bounds, Job, LocalJob};
+use cloister_jobs::{BoundsChecks, Job, LocalJob};
 use cloister_protocol::job::{Outcome, Policy};
 
 /// A module that grows its memory to two pages, and loads four bytes from `address`, given in
@@ -14,7 +14,7 @@ fn module(address: [u8; 3]) -> Vec<u8> {
     [&declarations[..], exports, grow, &address, load].concat()
 }
 
-fn outcome(wasm: &[u8], bounds: Bounds) -> Outcome {
+fn outcome(wasm: &[u8], bounds: BoundsChecks) -> Outcome {
     let (key, code) = ("11".repeat(32), "22".repeat(32));
     let digest = cloister_net::Fingerprint::of(wasm);
     let policy = format!(
@@ -33,7 +33,7 @@ fn outcome(wasm: &[u8], bounds: Bounds) -> Outcome {
 
 #[test]
 fn the_last_byte_can_be_read_and_the_next_cannot() {
-    for bounds in [Bounds::Checked, Bounds::Guarded] {
+    for bounds in [BoundsChecks::Checked, BoundsChecks::Guarded] {
         assert_eq!(outcome(&module([0xfc, 0xff, 0x07]), bounds), Outcome::Exited);
         assert_eq!(outcome(&module([0xfd, 0xff, 0x07]), bounds), Outcome::Trapped);
         assert_eq!(outcome(&module([0xff, 0xff, 0x7f]), bounds), Outcome::Trapped);

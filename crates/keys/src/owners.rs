@@ -6,7 +6,7 @@ use cloister_attest::Role;
 use cloister_protocol::messages::{
     Deploy, Envelope, HandOver, List, Listing, ModelKeys, SignedCommand, Successor,
 };
-use cloister_protocol::{Deployment, Error, Identity, JoinPolicy, OwnerKey, ServiceId};
+use cloister_protocol::{Deployment, Error, IdentityChange, JoinPolicy, OwnerKey, ServiceId};
 
 use crate::authority::Authority;
 use crate::shared_state::changed;
@@ -44,9 +44,9 @@ impl Session {
             }
             new.check_follows(&old).map_err(Error::Untrusted)?;
             let identity = match (rotate, overlap) {
-                (true, _) => Identity::New,
-                (false, true) => Identity::Overlapping,
-                (false, false) => Identity::Usual,
+                (true, _) => IdentityChange::New,
+                (false, true) => IdentityChange::Overlapping,
+                (false, false) => IdentityChange::Usual,
             };
             (authority, earlier) = stored.record.kept((&old, &new), identity)?;
             keys.0.extend(stored.record.keys.0.iter().cloned());

@@ -13,7 +13,7 @@ use std::path::Path;
 use cloister_attest::Time;
 use cloister_net::Fingerprint;
 use cloister_protocol::messages::{Listing, ModelKeys, Secret, decode, encode};
-use cloister_protocol::{Error, JoinPolicy, ServiceId, Signed};
+use cloister_protocol::{Error, JoinPolicy, ServiceId, SignedDeployment};
 use cloister_vault::{Error as VaultError, Key, Kind, Reader};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -54,7 +54,7 @@ pub(crate) struct Entry {
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Record {
-    pub deployment: Signed,
+    pub deployment: SignedDeployment,
     pub keys: ModelKeys,
     /// The service's certificate authority. A deleted or moved service has none.
     pub authority: Option<Authority>,

@@ -10,7 +10,7 @@
 //! ```
 
 use cloister_attest::{Floor, Measurement, Policy};
-use cloister_protocol::{Deployment, Error, Identity};
+use cloister_protocol::{Deployment, Error, IdentityChange};
 use serde::{Deserialize, Serialize};
 
 use crate::authority::Authority;
@@ -35,10 +35,13 @@ impl Record {
     pub fn kept(
         &self,
         (old, new): (&Deployment, &Deployment),
-        identity: Identity,
+        identity: IdentityChange,
     ) -> Result<(Option<Authority>, Option<EarlierAuthority>), Error> {
         let current = self.authority.clone();
-        if identity == Identity::New || old.job != new.job || current.is_none() || new.end.is_some()
+        if identity == IdentityChange::New
+            || old.job != new.job
+            || current.is_none()
+            || new.end.is_some()
         {
             return Ok((None, None));
         }
@@ -56,7 +59,7 @@ impl Record {
             {
                 return Ok((current, None));
             }
-            _ if identity == Identity::Usual => return Ok((None, None)),
+            _ if identity == IdentityChange::Usual => return Ok((None, None)),
             _ => {}
         }
         if self.earlier.is_some() {

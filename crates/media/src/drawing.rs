@@ -29,7 +29,7 @@ const COLOURS: [Rgb888; 6] = [
 const PIXELS_PER_ZOOM: u32 = 700;
 
 /// A bounding box to draw.
-pub struct Mark {
+pub struct BoundingBox {
     /// Left, top, right and bottom, in pixels.
     pub edges: [f64; 4],
     /// The index of the class, which chooses the colour.
@@ -52,10 +52,14 @@ pub fn format(path: &Path) -> Result<ImageFormat, Error> {
 }
 
 /// Draws boxes on `photo` and saves it at `path`. Later boxes cover earlier ones.
-pub fn draw(photo: Photo, marks: impl Iterator<Item = Mark>, path: &Path) -> Result<(), Error> {
+pub fn draw(
+    photo: Photo,
+    marks: impl Iterator<Item = BoundingBox>,
+    path: &Path,
+) -> Result<(), Error> {
     let zoom = (photo.0.width().max(photo.0.height()) / PIXELS_PER_ZOOM).max(1);
     let mut canvas = Canvas { image: photo.0, zoom };
-    for Mark { edges, class, caption } in marks {
+    for BoundingBox { edges, class, caption } in marks {
         let [left, top, right, bottom] = edges.map(|edge| (edge / f64::from(zoom)) as i32);
         let (corner, colour) = (Point::new(left, top), COLOURS[class % COLOURS.len()]);
         let frame = Rectangle::with_corners(corner, Point::new(right, bottom));

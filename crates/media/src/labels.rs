@@ -16,7 +16,7 @@ const KEYS: [&str; 3] = ["id2label", "label_names", "labels"];
 
 /// The content of a file of labels.
 #[derive(Default)]
-pub struct Classes {
+pub struct LabelsFile {
     /// The name of each class, by its index.
     pub labels: Labels,
     /// The task, if the file is a config that states or implies it.
@@ -25,7 +25,7 @@ pub struct Classes {
 
 /// Reads one label on each line, a JSON list, a JSON map from numbers to labels, or the
 /// `config.json` of a Hugging Face or timm model.
-pub fn read_classes(path: &Path) -> Result<Classes, Error> {
+pub fn read_classes(path: &Path) -> Result<LabelsFile, Error> {
     let text = cloister_text::read_text(path, MAX_BYTES, "a file of labels")?;
     let named_json =
         path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json"));
@@ -37,10 +37,10 @@ pub fn read_classes(path: &Path) -> Result<Classes, Error> {
         Err(error) if named_json || start.starts_with('{') => {
             Err(format!("it is not valid JSON: {error}"))
         }
-        _ => Ok(Classes { labels: from_lines(&text), problem_type: None }),
+        _ => Ok(LabelsFile { labels: from_lines(&text), problem_type: None }),
     };
     match classes {
-        Ok(Classes { labels, problem_type: None }) if labels.is_empty() => Err(Error::invalid(
+        Ok(LabelsFile { labels, problem_type: None }) if labels.is_empty() => Err(Error::invalid(
             path,
             "it has no labels; give them one on each line, as a JSON list, or as \"id2label\"",
         )),
@@ -78,13 +78,13 @@ impl Label {
 }
 
 /// Packs labels as they are parsed: a tree of JSON values would take ten times their size.
-impl<'de> Deserialize<'de> for Classes {
+impl<'de> Deserialize<'de> for LabelsFile {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         deserializer.deserialize_any(Self::default())
     }
 }
 
-impl<'de> Visitor<'de> for Classes {
+impl<'de> Visitor<'de> for LabelsFile {
     type Value = Self;
 
     fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {

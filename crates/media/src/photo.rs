@@ -22,7 +22,7 @@ pub struct Photo(pub(crate) RgbImage, Option<Pixels<Rgb<u16>>>);
 
 /// The part of a photo that became a model's input, in the photo's pixels. Each pair is x, then y.
 #[derive(Clone, Copy)]
-pub struct Region {
+pub struct PhotoRegion {
     /// The top left corner, which may lie outside the photo if it was padded.
     pub start: [f64; 2],
     /// The width and the height.
@@ -33,7 +33,7 @@ pub struct Region {
 
 /// The layout of an image in an input tensor.
 #[derive(Clone, Copy)]
-pub struct Frame {
+pub struct ImageInput {
     /// 1 for grey, or 3 for colour.
     pub channels: usize,
     /// Whether the axes are `[height, width, channels]` instead of `[channels, height, width]`.
@@ -42,7 +42,7 @@ pub struct Frame {
     pub size: Option<[u32; 2]>,
 }
 
-impl Frame {
+impl ImageInput {
     /// Infers the layout from the shape of `port`, which may have a batch axis. If the channels
     /// could be first or last, `prepared` decides: the height and width after preprocessing.
     pub fn of(port: &Port, prepared: Option<[u32; 2]>) -> Result<Self, String> {
@@ -119,8 +119,8 @@ impl Photo {
         &self,
         steps: &Preprocess,
         port: &Port,
-        frame: Frame,
-    ) -> Result<(Tensor, Region), String> {
+        frame: ImageInput,
+    ) -> Result<(Tensor, PhotoRegion), String> {
         self.to_quantized(steps, (port, None), frame)
     }
 
@@ -133,8 +133,8 @@ impl Photo {
         &self,
         steps: &Preprocess,
         input: (&Port, Option<Quantization>),
-        frame: Frame,
-    ) -> Result<(Tensor, Region), String> {
+        frame: ImageInput,
+    ) -> Result<(Tensor, PhotoRegion), String> {
         steps.validate()?;
         let differ = |values: &[f64]| values.iter().any(|value| *value != values[0]);
         if frame.channels == 1 && (differ(&steps.mean) || differ(&steps.std)) {
@@ -145,9 +145,13 @@ impl Photo {
             ));
         }
         match &self.1 {
-            Some(rgb16) => {
-                self.sample(&resized(rgb16, steps)?, Preprocess::FINE_LEVELS, steps, input, frame)
-            }
+            Some(rgb16) => self.sample(
+                &resized(rgb16, steps)?,
+                Preprocess::RATIO_16_TO_8_BIT,
+                steps,
+                input,
+                frame,
+            ),
             None => self.sample(&resized(&self.0, steps)?, 1.0, steps, input, frame),
         }
     }
@@ -160,8 +164,8 @@ impl Photo {
         depth_ratio: f64,
         steps: &Preprocess,
         (port, quantization): (&Port, Option<Quantization>),
-        frame: Frame,
-    ) -> Result<(Tensor, Region), String> {
+        frame: ImageInput,
+    ) -> Result<(Tensor, PhotoRegion), String> {
         let [height, width] = steps.size().unwrap_or([resized.height(), resized.width()]);
         let margin = |from: u32, to: u32| {
             let half = (f64::from(from) - f64::from(to)) / 2.0;
@@ -172,7 +176,7 @@ impl Photo {
         let zoom =
             [bounds[0] / f64::from(resized.width()), bounds[1] / f64::from(resized.height())];
         let in_photo = |across: f64, down: f64| [across * zoom[0], down * zoom[1]];
-        let region = Region {
+        let region = PhotoRegion {
             start: in_photo(left as f64, top as f64),
             size: in_photo(width.into(), height.into()),
             bounds,

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use cloister_mirror::Mirror;
-use cloister_vault::{Blob, Form, Key, Kind, Reader, Status, Writer};
+use cloister_vault::{Blob, BlobStatus, FileSpec, Key, Kind, Reader, Writer};
 
 type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
 
@@ -49,7 +49,7 @@ fn saving(path: &Path, megabytes: usize, rounds: u32) -> Outcome {
     let (lens, checkpoint) = ([state.len() as u64], path.with_extension("sealed"));
     let mut mirror = Mirror::format_file(
         open(path)?,
-        Form::from(kind).file_len(&[], &lens).ok_or("too large")?,
+        FileSpec::from(kind).file_len(&[], &lens).ok_or("too large")?,
     )?;
     for _ in 0..rounds {
         let mirrored = seconds(|| {
@@ -78,8 +78,8 @@ fn saving(path: &Path, megabytes: usize, rounds: u32) -> Outcome {
 struct Last(std::sync::Mutex<Mirror>);
 
 impl Blob for Last {
-    fn status(&self) -> io::Result<Status> {
-        Ok(Status { len: self.0.lock().expect("one thread").content_len(), stamp: 0 })
+    fn status(&self) -> io::Result<BlobStatus> {
+        Ok(BlobStatus { len: self.0.lock().expect("one thread").content_len(), stamp: 0 })
     }
 
     fn read_at(&self, offset: u64, parts: &mut [IoSliceMut]) -> io::Result<usize> {

@@ -105,7 +105,7 @@ impl World {
             deployment,
             replaces: None,
             keys: &[(Digest([3; 32]), KEY.clone())],
-            identity: cloister_protocol::Identity::Usual,
+            identity: cloister_protocol::IdentityChange::Usual,
         };
         self.attest(replica, &self.policy)
             .await

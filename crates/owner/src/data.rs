@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use cloister_graph::{DataSet, Target};
-use cloister_media::data::{self, Column, Options, Reading};
+use cloister_media::data::{self, Column, Options, TableSummary};
 use cloister_vault::file::Output;
 use cloister_vault::{KeyFile, Kind};
 use serde_json::{Value, json};
@@ -25,7 +25,7 @@ pub struct SealedData {
     /// The examples' count, type and shape, and their targets.
     pub set: DataSet,
     /// How the source was parsed, if it is a table.
-    pub table: Option<Reading>,
+    pub table: Option<TableSummary>,
     /// Names that were taken for another spelling of a class, each with that class's label.
     pub respelled: Vec<(String, String)>,
 }
@@ -98,7 +98,7 @@ impl SealedData {
                 count => notes.push(format!("{start} {listed} and {} more", count - MAX_LISTED)),
             }
         };
-        if let Some(Reading { targets, ignored_lines, percentages, .. }) = &self.table {
+        if let Some(TableSummary { targets, ignored_lines, percentages, .. }) = &self.table {
             let columns = |all: &[Column]| all.iter().map(Column::to_string).collect();
             note("the target is", columns(targets));
             note(

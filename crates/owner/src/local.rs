@@ -2,10 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
-use cloister_engine::{Model, Outline};
-use cloister_formats::{ImportedModel, Prepared, Weights};
+use cloister_engine::{Model, Planner};
+use cloister_formats::{ImportedModel, PreparedModel, Weights};
 use cloister_graph::Bytes;
-use cloister_media::labels::{self, Classes};
+use cloister_media::labels::{self, LabelsFile};
 use cloister_media::preprocess;
 use cloister_vault::file::Output;
 use cloister_vault::{Cipher, Key, KeyFile, Kind};
@@ -109,13 +109,13 @@ impl ImportOptions {
     }
 
     /// Reads and checks a model that is only to be planned.
-    pub fn outline(&self, model: &Path) -> Result<Outline, Error> {
-        Ok(Outline::new(self.prepare(model, Weights::Unneeded)?.model)?)
+    pub fn outline(&self, model: &Path) -> Result<Planner, Error> {
+        Ok(Planner::new(self.prepare(model, Weights::Unneeded)?.model)?)
     }
 
     /// Imports the model without reading its large weights. `weights` says where they are, unless
     /// the options name a file.
-    fn prepare(&self, model: &Path, weights: Weights) -> Result<Prepared, Error> {
+    fn prepare(&self, model: &Path, weights: Weights) -> Result<PreparedModel, Error> {
         let mut imported = cloister_formats::read_model(
             model,
             self.weights.as_deref().map_or(weights, Weights::At),
@@ -126,7 +126,7 @@ impl ImportOptions {
 
     pub(crate) fn annotate(&self, imported: &mut ImportedModel) -> Result<(), Error> {
         if let Some(path) = &self.labels {
-            let Classes { labels, problem_type } = labels::read_classes(path)?;
+            let LabelsFile { labels, problem_type } = labels::read_classes(path)?;
             if !labels.is_empty() {
                 imported.model.labels = labels;
             }
@@ -154,7 +154,7 @@ impl ImportOptions {
         }
         Output::Sealed(Kind::Model).check(&path)?;
         // Refuse now whatever a server would refuse later, while the owner can still fix it.
-        let outline = Outline::new(prepared.model.clone())?;
+        let outline = Planner::new(prepared.model.clone())?;
         outline.plan(&prepared.model.sample().shapes, Bytes(usize::MAX), 1)?;
         drop(outline);
 

@@ -12,7 +12,7 @@ use std::sync::Mutex;
 
 use cloister_net::Network;
 use cloister_net::relay::{Parent, Request};
-use cloister_vault::{Blob, BlobStore, Error, Folders, Status};
+use cloister_vault::{Blob, BlobStatus, BlobStore, Error, FolderStore};
 
 use crate::lock;
 
@@ -33,7 +33,7 @@ struct RelayedFiles(Parent);
 /// setting on the host.
 pub fn sealed_files(network: &Network, folder: PathBuf) -> Box<dyn BlobStore> {
     match network {
-        Network::Direct => Box::new(Folders(vec![folder])),
+        Network::Direct => Box::new(FolderStore(vec![folder])),
         Network::Relayed(parent) => Box::new(RelayedFiles(parent.clone())),
     }
 }
@@ -93,8 +93,8 @@ fn exchange(
 }
 
 impl Blob for RelayedFile {
-    fn status(&self) -> io::Result<Status> {
-        self.exchange(0, &mut []).map(|[len, stamp]| Status { len, stamp })
+    fn status(&self) -> io::Result<BlobStatus> {
+        self.exchange(0, &mut []).map(|[len, stamp]| BlobStatus { len, stamp })
     }
 
     fn read_at(&self, offset: u64, parts: &mut [IoSliceMut]) -> io::Result<usize> {

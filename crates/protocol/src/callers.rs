@@ -20,7 +20,7 @@ pub enum Callers {
 /// A client that an owner has invited to a private service.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Client {
+pub struct InvitedClient {
     /// The owner's name for the client, by which it is revoked.
     pub name: String,
     /// What the client must present.

@@ -10,7 +10,7 @@ use cloister_attest::{Checks, Time};
 use cloister_net::{Fingerprint, public_key, validity};
 use rustls_pki_types::{CertificateDer, UnixTime};
 
-use crate::{Description, OwnerKey, ServiceId};
+use crate::{OwnerKey, ServiceDescription, ServiceId};
 
 /// The prefix of the URI in a server's certificate that names its service.
 pub const SERVICE_URI: &str = "urn:cloister:service:";
@@ -29,7 +29,7 @@ pub fn claimed_service(certificate: &[u8]) -> Option<ServiceId> {
 /// with that deployment or a later one. Returns when it expires.
 pub fn check_server(
     certificate: &[u8],
-    service: &Description,
+    service: &ServiceDescription,
     now: Time,
     checks: &mut Checks,
 ) -> Option<Time> {

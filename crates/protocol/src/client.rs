@@ -16,7 +16,9 @@ use crate::messages::{
     MAX_MESSAGE_BYTES, ModelKeys, RaiseFloor, Receive, Request, Secret, SignedCommand, decode,
     encode,
 };
-use crate::{AttestationContext, Deployment, Error, KeyServiceId, Owner, ServiceId, Signed};
+use crate::{
+    AttestationContext, Deployment, Error, KeyServiceId, Owner, ServiceId, SignedDeployment,
+};
 
 /// The most key services that a moved service is followed through.
 pub const MAX_MOVES: usize = 8;
@@ -47,11 +49,11 @@ pub struct AttestedKeyService {
 
 /// A service, with its owner's signature checked.
 #[derive(Clone)]
-pub struct Description {
+pub struct ServiceDescription {
     /// The service's current deployment.
     pub deployment: Deployment,
     /// The deployment as its owner signed it.
-    pub signed: Signed,
+    pub signed: SignedDeployment,
     /// The service's identity: the certificate, in DER, that signs those of its servers.
     pub authority: Vec<u8>,
     /// During an overlapping upgrade, the authority that certifies the old code. Otherwise empty.
@@ -67,12 +69,12 @@ pub struct Change<'a> {
     /// The keys of the models that the key service does not have yet.
     pub keys: &'a [(Digest, FileKey)],
     /// What happens to the service's certificate authority.
-    pub identity: Identity,
+    pub identity: IdentityChange,
 }
 
 /// What a change does to the service's identity, which is its certificate authority.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub enum Identity {
+pub enum IdentityChange {
     /// The authority is kept, unless the code that may serve changes.
     #[default]
     Usual,
@@ -101,7 +103,10 @@ impl UnverifiedKeyService {
     }
 
     /// Asks for a service. Only its deployment can be believed, since the owner has signed that.
-    pub async fn describe(&mut self, service: &ServiceId) -> Result<Option<Description>, Error> {
+    pub async fn describe(
+        &mut self,
+        service: &ServiceId,
+    ) -> Result<Option<ServiceDescription>, Error> {
         describe(&mut self.connection, service).await
     }
 
@@ -198,7 +203,10 @@ impl AttestedKeyService {
     }
 
     /// Asks for a service's deployment and authority. Gives `None` if the service is unknown.
-    pub async fn describe(&mut self, service: &ServiceId) -> Result<Option<Description>, Error> {
+    pub async fn describe(
+        &mut self,
+        service: &ServiceId,
+    ) -> Result<Option<ServiceDescription>, Error> {
         describe(&mut self.connection, service).await
     }
 
@@ -212,7 +220,7 @@ impl AttestedKeyService {
         &mut self,
         owner: &Owner,
         change: Change<'_>,
-    ) -> Result<Description, Error> {
+    ) -> Result<ServiceDescription, Error> {
         self.deploy_with(owner, change, None).await
     }
 
@@ -222,7 +230,7 @@ impl AttestedKeyService {
         old: &mut Self,
         owner: &Owner,
         change: Change<'_>,
-    ) -> Result<Description, Error> {
+    ) -> Result<ServiceDescription, Error> {
         let Deployment { service, key_services, .. } = change.deployment.clone();
         let nonce = old.call(&Challenge).await?;
         let successor = self.call(&Receive { nonce }).await?;
@@ -241,15 +249,16 @@ impl AttestedKeyService {
         owner: &Owner,
         change: Change<'_>,
         handed: Option<Envelope<ModelKeys>>,
-    ) -> Result<Description, Error> {
+    ) -> Result<ServiceDescription, Error> {
         let Change { deployment, replaces, keys, identity } = change;
-        let (rotate, overlap) = (identity == Identity::New, identity == Identity::Overlapping);
+        let (rotate, overlap) =
+            (identity == IdentityChange::New, identity == IdentityChange::Overlapping);
         let keys = ModelKeys(
             keys.iter().map(|(digest, key)| (digest.0.into(), Secret::of(key.as_key()))).collect(),
         );
         let command =
             Deploy { deployment: deployment.sign(owner)?, replaces, keys, handed, rotate, overlap };
-        Description::of(self.send_command(owner, &command).await?, &deployment.service)
+        ServiceDescription::of(self.send_command(owner, &command).await?, &deployment.service)
     }
 
     async fn send_command<C: Serialize + DeserializeOwned>(
@@ -265,7 +274,7 @@ impl AttestedKeyService {
     }
 }
 
-impl Description {
+impl ServiceDescription {
     /// The service's authorities in DER, the current one first.
     pub fn authorities(&self) -> impl Iterator<Item = &[u8]> {
         [&self.authority[..], &self.earlier].into_iter().filter(|der| !der.is_empty())
@@ -288,9 +297,9 @@ impl Description {
 async fn describe(
     connection: &mut Connection,
     service: &ServiceId,
-) -> Result<Option<Description>, Error> {
+) -> Result<Option<ServiceDescription>, Error> {
     let listing = call(connection, &Describe { service: service.clone() }).await?;
-    listing.map(|listing| Description::of(listing, service)).transpose()
+    listing.map(|listing| ServiceDescription::of(listing, service)).transpose()
 }
 
 pub(crate) async fn call<R: Request>(

@@ -10,7 +10,7 @@ use serde_bytes::ByteArray;
 
 use crate::identity::check_name;
 use crate::messages::{decode, encode};
-use crate::{Callers, Client, Error, Owner, OwnerKey, ServiceId};
+use crate::{Callers, Error, InvitedClient, Owner, OwnerKey, ServiceId};
 
 /// The labels carry the format's version.
 const LABEL: &str = "cloister/deployment/v1";
@@ -46,7 +46,7 @@ pub struct Deployment {
     /// Whether the service is public or private.
     pub callers: Callers,
     /// The invited clients of a private service.
-    pub clients: Vec<Client>,
+    pub clients: Vec<InvitedClient>,
     /// The lifetime of a server's certificate in seconds, and so how long a server can go on
     /// without the key service.
     pub certificate_age: u64,
@@ -106,7 +106,7 @@ pub enum End {
 /// has to be canonical.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Signed {
+pub struct SignedDeployment {
     /// The [`Deployment`], in CBOR.
     #[serde(with = "serde_bytes")]
     pub bytes: Vec<u8>,
@@ -228,10 +228,10 @@ impl Deployment {
     }
 
     /// Validates the deployment, and signs it as `owner`.
-    pub fn sign(&self, owner: &Owner) -> Result<Signed, Error> {
+    pub fn sign(&self, owner: &Owner) -> Result<SignedDeployment, Error> {
         self.validate().map_err(Error::Invalid)?;
         let bytes = encode(self).to_vec();
-        Ok(Signed { signature: owner.sign(LABEL, &[&bytes]), bytes })
+        Ok(SignedDeployment { signature: owner.sign(LABEL, &[&bytes]), bytes })
     }
 
     fn validate(&self) -> Result<(), String> {
@@ -268,7 +268,7 @@ impl Deployment {
     }
 }
 
-impl Signed {
+impl SignedDeployment {
     /// Returns the deployment, if the owner that it names or that owner's backup has signed it.
     pub fn open(&self) -> Result<Deployment, Error> {
         let deployment: Deployment = decode(&self.bytes)?;

@@ -30,11 +30,11 @@ mod lease;
 pub mod messages;
 mod prover;
 
-pub use callers::{Callers, Client, Credential};
+pub use callers::{Callers, Credential, InvitedClient};
 pub use client::{
-    AttestedKeyService, Change, Description, ExpectedKeyService, Identity, MAX_MOVES,
+    AttestedKeyService, Change, ExpectedKeyService, IdentityChange, MAX_MOVES, ServiceDescription,
 };
-pub use deployment::{Backup, DeployedModel, Deployment, End, Signed};
+pub use deployment::{Backup, DeployedModel, Deployment, End, SignedDeployment};
 pub use error::Error;
 pub use identity::{Owner, OwnerKey, ServiceId, check_name};
 #[cfg(feature = "make-certificates")]

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::{ByteArray, ByteBuf};
 use zeroize::Zeroizing;
 
-use crate::{Error, Owner, OwnerKey, ServiceId, Signed};
+use crate::{Error, Owner, OwnerKey, ServiceId, SignedDeployment};
 
 /// The largest request or answer.
 pub const MAX_MESSAGE_BYTES: usize = 1 << 20;
@@ -86,7 +86,7 @@ pub struct Describe {
 #[derive(Serialize, Deserialize)]
 pub struct Listing {
     /// The current deployment, as its owner signed it.
-    pub deployment: Signed,
+    pub deployment: SignedDeployment,
     /// The certificate that signs those of the servers. Empty for a service that has ended.
     pub authority: ByteBuf,
     /// During an overlapping upgrade, the authority that certifies the old code. Otherwise empty.
@@ -136,7 +136,7 @@ pub struct Certify {
 #[derive(Serialize, Deserialize)]
 pub struct Granted {
     /// The deployment that the keys belong to.
-    pub deployment: Signed,
+    pub deployment: SignedDeployment,
     /// The key of each model.
     pub keys: ModelKeys,
     /// A certificate and its private key, for the server to present.
@@ -182,7 +182,7 @@ pub struct SignedCommand<C> {
 #[derive(Serialize, Deserialize)]
 pub struct Deploy {
     /// The new version.
-    pub deployment: Signed,
+    pub deployment: SignedDeployment,
     /// The version that the owner has read, so that two changes cannot undo each other.
     pub replaces: Option<u64>,
     /// The keys of the models that the key service does not have yet.

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use cloister_client::boxes::Thresholds;
-use cloister_client::inputs::{Inputs, Region};
+use cloister_client::inputs::{Inputs, PhotoRegion};
 use cloister_graph::{DType, Port, Tensor, View};
 use cloister_protocol::inference::ModelMetadata;
 use numpy::{PyArray1, PyReadonlyArray1};
@@ -52,7 +52,7 @@ pub fn take(inputs: &[(String, PyInput)]) -> Result<Vec<(String, OwnedInput)>, F
 /// One call's inputs, in the model's order, and what is to become of its outputs.
 pub struct Request {
     pub tensors: Vec<Tensor>,
-    region: Option<Region>,
+    region: Option<PhotoRegion>,
     thresholds: Option<Thresholds>,
 }
 

@@ -9,7 +9,7 @@ use cloister_media::data::Options;
 use cloister_owner::local::{ImportOptions, SealOptions};
 use cloister_owner::training::{TrainRequest, describe};
 use cloister_owner::{Error, data};
-use cloister_train::Host;
+use cloister_train::HostOptions;
 use cloister_vault::cancel;
 use pyo3::prelude::*;
 use serde_json::json;
@@ -136,7 +136,7 @@ pub fn train(
         let request =
             TrainRequest { model, model_key, import, data, validation, data_key, options };
         let training = request.open(
-            Host { state, output, memory, threads, isa, mirror_every },
+            HostOptions { state, output, memory, threads, isa, mirror_every },
             key.as_deref(),
             plot,
         )?;

@@ -54,12 +54,12 @@ impl Role {
         let (Self { keys, service, models, memory: budget, emulation }, network) =
             (self, prover.context.network.clone());
         let threads = usable_threads(settings.threads.map_or(1, usize::from));
-        let queue = settings.queue.map_or(Capacity::USUAL_QUEUE, usize::from);
-        let (memory, shelf) = emulation.unzip();
+        let queue = settings.queue.map_or(Capacity::DEFAULT_QUEUE, usize::from);
+        let (memory, store) = emulation.unzip();
         let capacity = Capacity { budget, threads, queue, isa: Isa::best(), memory };
-        let shelf = shelf
+        let store = store
             .unwrap_or_else(|| cloister_platform::relay::sealed_files(&network, models).into());
-        let server = Server::open(ServerOptions { prover, keys, service, shelf, capacity }).await?;
+        let server = Server::open(ServerOptions { prover, keys, service, store, capacity }).await?;
         let listener = listen(&network, &settings.listen).await?;
         let mut metrics = None;
         if let Some(address) = &settings.metrics {

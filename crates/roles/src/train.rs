@@ -6,7 +6,7 @@ use cloister_engine::{Isa, keep_heap_small, usable_threads};
 use cloister_net::{Endpoint, Network};
 use cloister_platform::Settings;
 use cloister_protocol::{Prover, ServiceId};
-use cloister_train::{AttestedRun, Host};
+use cloister_train::{AttestedRun, HostOptions};
 
 use crate::{Failure, parsed, refuse_any, required};
 
@@ -18,7 +18,7 @@ pub struct Role {
     keys: Endpoint,
     service: ServiceId,
     files: PathBuf,
-    host: Host,
+    host: HostOptions,
 }
 
 impl Role {
@@ -26,7 +26,7 @@ impl Role {
     pub fn of(settings: &Settings) -> Result<Self, Failure> {
         refuse_any(NAME, &[settings.key_service_settings(), settings.job_settings()].concat())?;
         let state = required("state", &settings.state)?.clone();
-        let host = Host {
+        let host = HostOptions {
             output: state.join(AttestedRun::OUTPUT),
             state,
             memory: parsed("memory", required("memory", &settings.memory)?)?,

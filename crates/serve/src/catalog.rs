@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use cloister_engine::Model;
 use cloister_protocol::DeployedModel;
 use cloister_protocol::inference::Refusal;
-use cloister_vault::{BlobStore, Digest, Error as VaultError, Key, Status, digest_of};
+use cloister_vault::{BlobStatus, BlobStore, Digest, Error as VaultError, Key, digest_of};
 use serde_json::json;
 use tokio::sync::watch;
 
@@ -20,13 +20,13 @@ pub(crate) struct Catalog {
     store: Arc<dyn BlobStore>,
     scheduler: Arc<Scheduler>,
     /// Each file's digest, with the status that the file had when it was read.
-    digests: HashMap<PathBuf, (Status, Digest)>,
+    digests: HashMap<PathBuf, (BlobStatus, Digest)>,
 }
 
 struct ListedFile {
     path: PathBuf,
     /// `None` if it cannot be read as a sealed file.
-    found: Option<(Status, Digest)>,
+    found: Option<(BlobStatus, Digest)>,
 }
 
 /// A deployed model, which may not be open yet.
@@ -36,7 +36,7 @@ pub(crate) struct ModelSlot {
     state: watch::Sender<SlotState>,
     /// Files that have the model's digest but failed to open. They are not read again until they
     /// change.
-    refused: Mutex<Vec<(PathBuf, Status)>>,
+    refused: Mutex<Vec<(PathBuf, BlobStatus)>>,
 }
 
 #[derive(Clone)]
@@ -56,7 +56,7 @@ pub(crate) struct LoadedModel {
     /// False while its file is found damaged.
     pub ready: AtomicBool,
     /// Its file, with the status that the file had when it was opened.
-    file: (PathBuf, Status),
+    file: (PathBuf, BlobStatus),
 }
 
 impl ModelSlot {
@@ -165,7 +165,7 @@ impl Catalog {
     /// Whether the model is ready and its file is unchanged. A file that was only removed stays in
     /// use.
     fn is_current(&self, slot: &ModelSlot) -> bool {
-        let is_untouched = |(path, status): &(PathBuf, Status)| {
+        let is_untouched = |(path, status): &(PathBuf, BlobStatus)| {
             let now = self.store.open(path).ok().and_then(|blob| blob.status().ok());
             now.is_none_or(|now| now == *status)
         };
@@ -239,7 +239,7 @@ impl Catalog {
         }
     }
 
-    fn open(&self, slot: &ModelSlot, file: &(PathBuf, Status)) -> Result<(), Error> {
+    fn open(&self, slot: &ModelSlot, file: &(PathBuf, BlobStatus)) -> Result<(), Error> {
         let (DeployedModel { name, version, digest, .. }, path) = (slot.deployed.clone(), &file.0);
         let redacted = |error| Error::redacted(&name, error);
         let model = Model::of(self.store.open(path)?, path, &slot.key).map_err(redacted)?;

@@ -61,8 +61,8 @@ impl<'a> Classes<'a> {
             let label = labels.get(class).filter(|_| self.has_labels());
             let label = label.map_or(String::new(), |label| format!(":{label}"));
             match self.scores.get(position) {
-                Scalar::Real(score) => format!("{score:.6}:{class}{label}"),
-                Scalar::Whole(score) => format!("{score}:{class}{label}"),
+                Scalar::Float(score) => format!("{score:.6}:{class}{label}"),
+                Scalar::Int(score) => format!("{score}:{class}{label}"),
             }
         })
     }

@@ -67,7 +67,7 @@ pub struct ServerOptions {
     /// The service whose models to serve.
     pub service: ServiceId,
     /// Where to look for the sealed model files.
-    pub shelf: Arc<dyn BlobStore>,
+    pub store: Arc<dyn BlobStore>,
     /// The memory and the cores that the server may use.
     pub capacity: Capacity,
 }
@@ -107,7 +107,7 @@ struct ServerState {
 
 impl Capacity {
     /// The default for [`Self::queue`].
-    pub const USUAL_QUEUE: usize = 128;
+    pub const DEFAULT_QUEUE: usize = 128;
 
     fn limits(self) -> Limits {
         let Self { budget, threads, queue, isa, memory } = self;
@@ -125,12 +125,12 @@ impl Capacity {
 impl Server {
     /// Gets the keys, finds each deployed model, authenticates it and checks that it fits.
     pub async fn open(
-        ServerOptions { prover, keys, service, shelf, capacity }: ServerOptions,
+        ServerOptions { prover, keys, service, store, capacity }: ServerOptions,
     ) -> Result<Self, Error> {
         let buffers = BufferSizes::of(capacity.budget, capacity.queue);
         let scheduler = Arc::new(Scheduler::start(capacity.limits()).map_err(Error::Thread)?);
-        shelf.list()?;
-        let mut catalog = Catalog::new(shelf, scheduler.clone());
+        store.list()?;
+        let mut catalog = Catalog::new(store, scheduler.clone());
         let (lease, grant) = Lease::take(keys, service, prover).await?;
         let active = ActiveDeployment::granted(grant, None)?;
         catalog.open_all(&active.models)?;

@@ -13,7 +13,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use cloister_mirror::{Mirror, Replacement, Staged};
-use cloister_vault::{Blob, Error as VaultError, Form, Key, Kind, Reader, Status, Writer};
+use cloister_vault::{Blob, BlobStatus, Error as VaultError, FileSpec, Key, Kind, Reader, Writer};
 use serde_json::{Map, Value};
 
 use crate::{ARITHMETIC, Error};
@@ -163,7 +163,7 @@ impl Checkpoint {
     /// Writes the first checkpoint. The file gets its final name only once that is complete.
     fn create(&mut self, write: impl FnOnce(&mut Sink) -> Result<(), Error>) -> Result<(), Error> {
         let (new, failed) = (self.folder.join("state.new"), || VaultError::io("write", &self.path));
-        let len = Form::from(Kind::TrainingState).file_len(&self.description, &self.sections);
+        let len = FileSpec::from(Kind::TrainingState).file_len(&self.description, &self.sections);
         let len = len.ok_or_else(|| VaultError::unsuitable(&self.path, "would be too large"))?;
         let make = || -> Result<Mirror, Error> {
             let file =
@@ -237,8 +237,8 @@ impl SharedMirror {
 }
 
 impl Blob for SharedMirror {
-    fn status(&self) -> io::Result<Status> {
-        Ok(Status { len: self.lock().content_len(), stamp: 0 })
+    fn status(&self) -> io::Result<BlobStatus> {
+        Ok(BlobStatus { len: self.lock().content_len(), stamp: 0 })
     }
 
     fn read_at(&self, offset: u64, parts: &mut [IoSliceMut]) -> io::Result<usize> {

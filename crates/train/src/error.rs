@@ -14,6 +14,7 @@ pub enum Error {
     #[error(transparent)]
     Graph(#[from] cloister_graph::Error),
     /// The key service could not be reached, or refused to release the run's key.
+    #[cfg(feature = "attested")]
     #[error(transparent)]
     Keys(#[from] cloister_protocol::Error),
     /// The memory pool could not be allocated.

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use cloister_engine::Pool;
-use cloister_vault::{Receipt, Spill};
+use cloister_vault::{Spill, SpillHandle};
 
 use crate::Error;
 use crate::plan::{Plan, Residency};
@@ -19,7 +19,7 @@ pub(crate) struct Executor {
     spill: Option<Spill>,
     /// Where each tile was last spilled. List 0 is for the persistent tiles, and list `n + 1` for
     /// the other tiles of program `n`.
-    receipts: Vec<Vec<Option<Receipt>>>,
+    receipts: Vec<Vec<Option<SpillHandle>>>,
     programs: Vec<(Program, Plan)>,
     /// The length of each persistent tile.
     persistent: Vec<usize>,

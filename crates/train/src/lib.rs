@@ -1,6 +1,6 @@
 //! Training within a memory budget, with an encrypted checkpoint after every step.
 //!
-//! A [`Job`] is a checked model, data and [`Settings`]. A [`Learner`] takes its steps, and a
+//! A [`TrainJob`] is a checked model, data and [`Settings`]. A [`Learner`] takes its steps, and a
 //! [`Trainer`] adds checkpoints to that. An [`AttestedRun`] is a trainer that gets its keys from the
 //! key service. The result has the same bits for every budget, thread count and instruction set,
 //! however often the run is interrupted.
@@ -16,6 +16,8 @@
 
 #![warn(missing_docs)]
 
+#[cfg(feature = "attested")]
+mod attested;
 mod checkpoint;
 mod error;
 mod executor;
@@ -33,11 +35,11 @@ mod trainer;
 
 pub use error::Error;
 pub use options::TrainOptions;
-pub use order::{AttestedRun, Order, Pinned};
+pub use order::{AttestedRun, PinnedFile, TrainOrder};
 pub use report::{Point, Report, Score};
 pub use settings::{Loss, Optimizer, Settings};
-pub use source::Source;
-pub use trainer::{Host, Job, Learner, Outcome, Progress, Timings, Trainer};
+pub use source::SealedInput;
+pub use trainer::{HostOptions, Learner, Progress, Timings, TrainJob, TrainOutcome, Trainer};
 
 /// The version of the algorithms and of the order of every sum. A checkpoint records it, and resumes
 /// only with the same version.

@@ -1,11 +1,11 @@
 //! Loads examples from a sealed data set. Each is decrypted only when its batch needs it.
 
-use cloister_graph::{DType, DataSet, Model, Preprocess, Target, scramble};
+use cloister_graph::{DType, DataSet, Model, Preprocess, Target, splitmix64};
 use cloister_kernels::{ImageLayout, ImageShape, LANES};
 use cloister_vault::{Error as VaultError, Kind, Reader};
 
 use crate::Error;
-use crate::source::Source;
+use crate::source::SealedInput;
 
 const REFIT: &str = "add --new-head, or in a cfg change the last layer";
 
@@ -30,7 +30,7 @@ struct Part {
 
 impl DataLoader {
     /// Reads the set's description. Call [`Self::fit`] before loading examples.
-    pub fn open(Source { blob, path, key }: Source) -> Result<Self, Error> {
+    pub fn open(SealedInput { blob, path, key }: SealedInput) -> Result<Self, Error> {
         let (reader, description) = Reader::of(blob, &path, &key, Kind::Data)?;
         let set = DataSet::decode(&description).map_err(|problem| {
             VaultError::unsuitable(&path, format!("is not a usable data set: {problem}"))
@@ -139,7 +139,7 @@ impl DataLoader {
         if self.set.dtype == DType::Uint16 {
             self.scales
                 .iter_mut()
-                .for_each(|[factor, _]| *factor /= Preprocess::FINE_LEVELS as f32);
+                .for_each(|[factor, _]| *factor /= Preprocess::RATIO_16_TO_8_BIT as f32);
         }
         self.input = input;
         Ok(())
@@ -163,13 +163,15 @@ impl DataLoader {
     /// epoch is shuffled differently by a Feistel network, which needs no table.
     pub fn example(&self, position: u64, seed: Option<u64>) -> u64 {
         let (epoch, mut index) = (position / self.set.count, position % self.set.count);
-        let Some(key) = seed.map(|seed| scramble(scramble(seed, 0), epoch)) else { return index };
+        let Some(key) = seed.map(|seed| splitmix64(splitmix64(seed, 0), epoch)) else {
+            return index;
+        };
         let half = self.set.count.ilog2() / 2 + 1;
         let mask = (1 << half) - 1;
         loop {
             let (mut left, mut right) = (index >> half, index & mask);
             for round in 0..6 {
-                (left, right) = (right, left ^ scramble(key, right << 3 | round) & mask);
+                (left, right) = (right, left ^ splitmix64(key, right << 3 | round) & mask);
             }
             index = left << half | right;
             if index < self.set.count {

@@ -68,7 +68,7 @@ fn sgd() -> String {
 impl TrainOptions {
     /// Fills in the unset options. `recipe` has the cfg's suggestions, and `examples` is the size
     /// of the training set.
-    pub fn settle(&self, recipe: Option<&Recipe>, examples: u64) -> Result<Settings, Error> {
+    pub fn resolve(&self, recipe: Option<&Recipe>, examples: u64) -> Result<Settings, Error> {
         let optimizer: Optimizer = self.optimizer.parse().map_err(Error::Unfit)?;
         let batch = self.batch.or(recipe.and_then(|recipe| recipe.batch)).unwrap_or(BATCH);
         let steps = match (self.steps, self.epochs) {

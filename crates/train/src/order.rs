@@ -6,8 +6,6 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use cloister_net::Endpoint;
-use cloister_protocol::{Lease, Prover, ServiceId};
 use cloister_vault::{
     BlobStore, Digest, Error as VaultError, FileKey, Key, Kind, Reader, RunId, Writer, digest_of,
 };
@@ -15,8 +13,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use zeroize::Zeroizing;
 
-use crate::source::{STATE_LABEL, Source};
-use crate::{Error, Host, Job, Settings, Trainer};
+use crate::source::{STATE_LABEL, SealedInput};
+use crate::{Error, HostOptions, Settings, TrainJob, Trainer};
 
 const VERSION: u32 = 2;
 const REPORT_EVERY: Duration = Duration::from_secs(5);
@@ -26,11 +24,11 @@ const FILES: [&str; 3] = ["model", "data set", "validation set"];
 /// keys.
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Order {
+pub struct TrainOrder {
     /// The run's hyperparameters.
     pub settings: Settings,
     /// The model, the training set, and optionally a validation set.
-    pub files: Vec<Pinned>,
+    pub files: Vec<PinnedFile>,
     /// `None` in version 1, whose results are sealed under the order's own key.
     run: Option<RunKeys>,
 }
@@ -38,7 +36,7 @@ pub struct Order {
 /// A sealed file that an order identifies by its digest, with its key.
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Pinned {
+pub struct PinnedFile {
     /// The sealed file's digest.
     #[serde(with = "hex")]
     pub digest: [u8; 32],
@@ -59,19 +57,19 @@ struct RunKeys {
 /// A run whose key the key service has released to this enclave.
 pub struct AttestedRun {
     /// The digest of the sealed order.
-    digest: [u8; 32],
+    pub(crate) digest: [u8; 32],
     /// The key of the sealed order.
-    key: Key,
+    pub(crate) key: Key,
 }
 
-impl Pinned {
+impl PinnedFile {
     /// Pins a file. `key` opens that file and no other.
     pub fn new(Digest(digest): Digest, key: &FileKey) -> Self {
         Self { digest, key: (*key.as_key().expose()).into() }
     }
 }
 
-impl Order {
+impl TrainOrder {
     /// The suffix of an order's name in a deployment, which tells it from a model.
     pub const SUFFIX: &str = ".run";
 
@@ -80,11 +78,11 @@ impl Order {
     /// resumes.
     pub fn new(
         settings: Settings,
-        files: Vec<Pinned>,
+        files: Vec<PinnedFile>,
         (key, run): (&Key, RunId),
         earlier: Option<Self>,
     ) -> Self {
-        let data = |files: &[Pinned]| Vec::from_iter(files[1..].iter().map(|file| file.digest));
+        let data = |files: &[PinnedFile]| Vec::from_iter(files[1..].iter().map(|file| file.digest));
         let is_repeated = |earlier: &Self| match earlier.run() {
             Some(id) => id == run,
             None => {
@@ -151,24 +149,9 @@ impl AttestedRun {
     /// The report's name in the checkpoint's folder.
     pub const REPORT: &str = "report.sealed";
 
-    /// Attests to the key service at `keys`, and receives the key of the order that is deployed as
-    /// `service`.
-    pub async fn fetch(prover: Prover, keys: Endpoint, service: ServiceId) -> Result<Self, Error> {
-        let (_, grant) = Lease::take(keys, service, prover).await?;
-        match (&grant.deployment.models[..], &grant.keys[..]) {
-            ([order], [key]) if order.name.ends_with(Order::SUFFIX) => {
-                Ok(Self { digest: order.digest, key: key.clone() })
-            }
-            _ => Err(Error::Unfit(format!(
-                "{} serves models; start a run that `cloister runs deploy` has made",
-                grant.deployment.service
-            ))),
-        }
-    }
-
     /// Finds the pinned files in `store`, trains to the end, and returns the total number of steps.
     /// Sealed reports are written to [`Self::REPORT`] along the way.
-    pub fn run(self, store: &dyn BlobStore, host: Host) -> Result<u64, Error> {
+    pub fn run(self, store: &dyn BlobStore, host: HostOptions) -> Result<u64, Error> {
         let path = host.state.join(Self::REPORT);
         let (trainer, key) = self.open(store, host).map_err(Error::redacted)?;
         let ([done, steps], mut last) = (trainer.report().steps, None::<Instant>);
@@ -187,11 +170,11 @@ impl AttestedRun {
     }
 
     /// Finds and checks the pinned files. Also returns the key for the run's results.
-    fn open(&self, store: &dyn BlobStore, host: Host) -> Result<(Trainer, Key), Error> {
+    fn open(&self, store: &dyn BlobStore, host: HostOptions) -> Result<(Trainer, Key), Error> {
         let missing =
             |what, digest: &[u8; 32]| Error::Missing { what, digest: hex::encode(digest) };
         let paths = store.list()?;
-        let find = |what, digest: &[u8; 32], key: Key| -> Result<Source, Error> {
+        let find = |what, digest: &[u8; 32], key: Key| -> Result<SealedInput, Error> {
             let is_it = |path: &&std::path::PathBuf| {
                 store
                     .open(path)
@@ -209,24 +192,24 @@ impl AttestedRun {
                 )
                 .into());
             }
-            Ok(Source { blob: store.open(path)?, path: path.clone(), key })
+            Ok(SealedInput { blob: store.open(path)?, path: path.clone(), key })
         };
         // The host could swap any file after it was found, so each is compared again once it is open.
-        let Source { blob, path, key } = find("order", &self.digest, self.key.clone())?;
+        let SealedInput { blob, path, key } = find("order", &self.digest, self.key.clone())?;
         let (reader, bytes) = Reader::of(blob, &path, &key, Kind::Run)?;
         if reader.digest().0 != self.digest {
             return Err(missing("order", &self.digest));
         }
-        let order = Order::decode(&bytes, &path)?;
+        let order = TrainOrder::decode(&bytes, &path)?;
         let (results_key, state_key) = (order.results_key(&key), order.state_key(&key));
-        let Order { settings, files, .. } = order;
+        let TrainOrder { settings, files, .. } = order;
         let sources = files
             .iter()
             .zip(FILES)
             .map(|(file, what)| find(what, &file.digest, Key::from_bytes(*file.key)));
         let mut data = sources.collect::<Result<Vec<_>, _>>()?;
         let model = data.remove(0);
-        let job = Job::new(model, data, settings)?;
+        let job = TrainJob::new(model, data, settings)?;
         for ((file, what), found) in files.iter().zip(FILES).zip(job.digests()) {
             if found.0 != file.digest {
                 return Err(missing(what, &file.digest));

@@ -10,7 +10,7 @@ use crate::Error;
 pub(crate) const STATE_LABEL: &str = "cloister/training/v1/state";
 
 /// A sealed model or data set, with its key.
-pub struct Source {
+pub struct SealedInput {
     /// The file's encrypted bytes.
     pub blob: Box<dyn Blob>,
     /// The name that error messages use for the file.
@@ -19,7 +19,7 @@ pub struct Source {
     pub key: Key,
 }
 
-impl Source {
+impl SealedInput {
     /// Opens the file at `path`. Nothing is read or authenticated yet.
     pub fn open(path: &Path, key: Key) -> Result<Self, Error> {
         Ok(Self { blob: Box::new(open_regular(path)?), path: path.into(), key })

@@ -8,13 +8,13 @@ use std::sync::Arc;
 
 use crate::{Error, cancel, is_sealed, open_regular};
 
-/// How many levels of subfolders [`Folders`] searches.
+/// How many levels of subfolders [`FolderStore`] searches.
 const MAX_DEPTH: usize = 2;
 
 /// Bytes that can be read at any offset.
 pub trait Blob: Send + Sync {
     /// The current length and modification stamp.
-    fn status(&self) -> io::Result<Status>;
+    fn status(&self) -> io::Result<BlobStatus>;
 
     /// Reads into `parts`, perhaps only partly, and returns 0 only at the end. Does not allocate.
     fn read_at(&self, offset: u64, parts: &mut [IoSliceMut]) -> io::Result<usize>;
@@ -22,7 +22,7 @@ pub trait Blob: Send + Sync {
 
 /// A blob's metadata, as the host reports it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Status {
+pub struct BlobStatus {
     /// The length in bytes.
     pub len: u64,
     /// Changes with each write, if the host is honest about it.
@@ -39,7 +39,7 @@ pub trait BlobStore: Send + Sync {
 }
 
 /// A [`BlobStore`] of the files at or below some paths that are sealed or end in `.sealed`.
-pub struct Folders(pub Vec<PathBuf>);
+pub struct FolderStore(pub Vec<PathBuf>);
 
 /// Implements [`Read`] and [`Seek`] over a [`Blob`].
 pub struct Cursor {
@@ -80,9 +80,12 @@ impl Seek for Cursor {
 }
 
 impl Blob for File {
-    fn status(&self) -> io::Result<Status> {
+    fn status(&self) -> io::Result<BlobStatus> {
         let found = self.metadata()?;
-        Ok(Status { len: found.len(), stamp: (found.ctime() << 30 ^ found.ctime_nsec()) as u64 })
+        Ok(BlobStatus {
+            len: found.len(),
+            stamp: (found.ctime() << 30 ^ found.ctime_nsec()) as u64,
+        })
     }
 
     fn read_at(&self, offset: u64, parts: &mut [IoSliceMut]) -> io::Result<usize> {
@@ -99,8 +102,8 @@ impl Blob for File {
 }
 
 impl Blob for Vec<u8> {
-    fn status(&self) -> io::Result<Status> {
-        Ok(Status { len: self.len() as u64, stamp: 0 })
+    fn status(&self) -> io::Result<BlobStatus> {
+        Ok(BlobStatus { len: self.len() as u64, stamp: 0 })
     }
 
     fn read_at(&self, offset: u64, parts: &mut [IoSliceMut]) -> io::Result<usize> {
@@ -108,7 +111,7 @@ impl Blob for Vec<u8> {
     }
 }
 
-impl BlobStore for Folders {
+impl BlobStore for FolderStore {
     fn list(&self) -> Result<Vec<PathBuf>, Error> {
         let (mut files, mut pending) = (Vec::new(), Vec::new());
         for path in &self.0 {

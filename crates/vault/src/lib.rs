@@ -27,7 +27,7 @@ mod spill;
 mod writer;
 
 pub use atomic::{Access, AtomicFile};
-pub use blob::{Blob, BlobStore, Cursor, Folders, Status};
+pub use blob::{Blob, BlobStatus, BlobStore, Cursor, FolderStore};
 pub use cipher::Cipher;
 pub use error::{Damage, Error};
 pub use header::Digest;
@@ -36,5 +36,5 @@ pub use key_file::KeyFile;
 pub use kind::{Kind, MAX_CHUNK_LEN, MIN_CHUNK_LEN};
 pub use open::{open_regular, read_bytes, read_start};
 pub use reader::{Reader, digest, digest_of, is_sealed, kind_of};
-pub use spill::{Receipt, Spill};
-pub use writer::{CHUNK_LEN, Form, Writer, seal};
+pub use spill::{Spill, SpillHandle};
+pub use writer::{CHUNK_LEN, FileSpec, Writer, seal};

@@ -8,7 +8,9 @@ use zeroize::Zeroizing;
 
 use crate::cipher::{ChunkCipher, TAG_LEN, Tag};
 use crate::header::{Extent, HEADER_LEN, Header, field, looks_sealed};
-use crate::{Blob, Cipher, Damage, Digest, Error, FileKey, Key, Kind, RunId, Status, open_regular};
+use crate::{
+    Blob, BlobStatus, Cipher, Damage, Digest, Error, FileKey, Key, Kind, RunId, open_regular,
+};
 
 /// An open sealed file whose header and index are authenticated. Sections are decrypted on demand.
 pub struct Reader {
@@ -197,7 +199,7 @@ impl Reader {
     }
 
     /// The file's current metadata, which is not authenticated.
-    pub fn status(&self) -> Result<Status, Error> {
+    pub fn status(&self) -> Result<BlobStatus, Error> {
         self.source.blob.status().map_err(Error::io("read", self.path()))
     }
 }

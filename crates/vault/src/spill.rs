@@ -23,7 +23,7 @@ pub struct Spill {
 
 /// The offset, nonce and tag that are needed to read one buffer back.
 #[derive(Clone, Copy)]
-pub struct Receipt {
+pub struct SpillHandle {
     offset: u64,
     number: u64,
     tag: Tag,
@@ -39,18 +39,22 @@ impl Spill {
 
     /// Encrypts `bytes` in place and writes them out. They overwrite `earlier`, which must have had
     /// the same length, or else are appended.
-    pub fn put(&mut self, bytes: &mut [u8], earlier: Option<Receipt>) -> Result<Receipt, Error> {
+    pub fn put(
+        &mut self,
+        bytes: &mut [u8],
+        earlier: Option<SpillHandle>,
+    ) -> Result<SpillHandle, Error> {
         let offset = earlier.map_or(self.len, |earlier| earlier.offset);
         (self.len, self.writes) = (self.len.max(offset + bytes.len() as u64), self.writes + 1);
         let tag = self.cipher.seal(self.writes, bytes);
         self.file.write_all_at(bytes, offset).map_err(Error::io("spill to", &self.folder))?;
-        Ok(Receipt { offset, number: self.writes, tag })
+        Ok(SpillHandle { offset, number: self.writes, tag })
     }
 
     /// Reads a buffer back into `out`, which must have its length, and authenticates it.
     pub fn get(
         &self,
-        Receipt { offset, number, tag }: Receipt,
+        SpillHandle { offset, number, tag }: SpillHandle,
         out: &mut [u8],
     ) -> Result<(), Error> {
         self.file.read_exact_at(out, offset).map_err(Error::io("read back from", &self.folder))?;

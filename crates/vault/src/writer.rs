@@ -29,7 +29,7 @@ pub struct Writer<Sink = AtomicFile> {
 
 /// What a new file holds, and how it is encrypted.
 #[derive(Clone, Copy)]
-pub struct Form {
+pub struct FileSpec {
     /// What the file holds.
     pub kind: Kind,
     /// The cipher of its chunks.
@@ -43,7 +43,7 @@ pub fn seal(path: &Path, key: &Key, kind: Kind, description: &[u8]) -> Result<Ve
     Ok(Writer::start(Vec::new(), path, key, kind.into(), description, &[])?.into_sink())
 }
 
-impl Form {
+impl FileSpec {
     /// The length of the whole file, unless that is past the limits.
     pub fn file_len(self, description: &[u8], sections: &[u64]) -> Option<u64> {
         self.measure(description, sections).map(|(_, end)| end.offset)
@@ -57,13 +57,13 @@ impl Form {
     }
 }
 
-impl From<(Kind, Cipher)> for Form {
+impl From<(Kind, Cipher)> for FileSpec {
     fn from((kind, cipher): (Kind, Cipher)) -> Self {
         Self { kind, cipher, chunk_len: CHUNK_LEN }
     }
 }
 
-impl From<Kind> for Form {
+impl From<Kind> for FileSpec {
     fn from(kind: Kind) -> Self {
         (kind, Cipher::default()).into()
     }
@@ -74,7 +74,7 @@ impl Writer {
     pub fn create(
         path: &Path,
         key: &Key,
-        form: impl Into<Form>,
+        form: impl Into<FileSpec>,
         description: &[u8],
         sections: &[u64],
     ) -> Result<Self, Error> {
@@ -96,11 +96,11 @@ impl<Sink: Write> Writer<Sink> {
         mut sink: Sink,
         path: &Path,
         key: &Key,
-        form: Form,
+        form: FileSpec,
         description: &[u8],
         sections: &[u64],
     ) -> Result<Self, Error> {
-        let Form { kind, cipher, chunk_len } = form;
+        let FileSpec { kind, cipher, chunk_len } = form;
         assert!(kind.allows(chunk_len));
         let too_large = || Error::unsuitable(path, "would exceed the limits of a sealed file");
         let (index_len, end) = form.measure(description, sections).ok_or_else(too_large)?;

@@ -17,7 +17,7 @@ use cloister_owner::services::{DeployOptions, ModelFile, OwnerClient, ServiceSet
 use cloister_platform::simulated::Simulated;
 use cloister_protocol::{AttestationContext, Prover};
 use cloister_serve::ServerOptions;
-use cloister_vault::{Access, AtomicFile, Error as VaultError, Folders, KeyFile};
+use cloister_vault::{Access, AtomicFile, Error as VaultError, FolderStore, KeyFile};
 use serde_json::json;
 
 use super::request::RequestArgs;
@@ -90,12 +90,12 @@ impl Args {
         let deployed = OwnerClient::new(trust.clone(), None)?.deploy(options).await?;
         console::note(format_args!("attested the key service at {keys} and deployed to it"));
 
-        let (service, shelf) = (deployed.deployment.service.clone(), Arc::new(Folders(files)));
+        let (service, store) = (deployed.deployment.service.clone(), Arc::new(FolderStore(files)));
         let server = super::serve::open(ServerOptions {
             prover: simulated()?,
             keys,
             service,
-            shelf,
+            store,
             capacity,
         })
         .await?;

@@ -1,6 +1,6 @@
 use std::path::PathBuf;
 
-use cloister_engine::{Layer, Outline};
+use cloister_engine::{Layer, Planner};
 use cloister_graph::Bytes;
 use cloister_owner::Error;
 use cloister_owner::local::{self, ImportOptions};
@@ -62,7 +62,7 @@ impl Args {
 
 fn report(
     name: &str,
-    outline: &Outline,
+    outline: &Planner,
     lengths: &[(String, usize)],
     options: PlanOptions,
     console: Console,

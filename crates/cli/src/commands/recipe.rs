@@ -7,7 +7,7 @@ use cloister_engine::{isa_from_env, keep_heap_small, usable_threads};
 use cloister_graph::Bytes;
 use cloister_owner::Error;
 use cloister_owner::training::TrainRequest;
-use cloister_train::{Host, TrainOptions};
+use cloister_train::{HostOptions, TrainOptions};
 
 use crate::arguments::{ImportArgs, count};
 
@@ -145,11 +145,11 @@ impl From<TrainArgs> for TrainRequest {
 }
 
 impl HostArgs {
-    pub fn host(self, output: PathBuf) -> Result<Host, Error> {
+    pub fn host(self, output: PathBuf) -> Result<HostOptions, Error> {
         keep_heap_small();
         let Self { state, memory, threads, mirror_every } = self;
         let threads = usable_threads(threads.map_or(usize::MAX, usize::from));
-        Ok(Host {
+        Ok(HostOptions {
             state,
             output,
             memory,

@@ -8,8 +8,8 @@ use cloister_client::boxes::{Detection, Thresholds};
 use cloister_client::classes::{Class, top_five};
 use cloister_client::inputs::Inputs;
 use cloister_graph::{Port, Scalar, Tensor, View};
-use cloister_media::drawing::{self, Mark};
-use cloister_media::photo::{Photo, Region};
+use cloister_media::drawing::{self, BoundingBox};
+use cloister_media::photo::{Photo, PhotoRegion};
 use cloister_owner::{Error, local};
 use cloister_protocol::inference::{ModelMetadata, TensorEntry};
 use cloister_vault::file::Output;
@@ -52,7 +52,7 @@ pub struct PreprocessArgs {
 
 pub struct Loaded {
     pub tensors: Vec<Tensor>,
-    photo: Option<(PathBuf, Region)>,
+    photo: Option<(PathBuf, PhotoRegion)>,
 }
 
 #[derive(Serialize)]
@@ -193,9 +193,13 @@ impl RequestArgs {
     }
 }
 
-fn mark(found: &Detection) -> Mark {
+fn mark(found: &Detection) -> BoundingBox {
     let caption = format!("{} {:.0}%", found.label, 100.0 * found.probability);
-    Mark { edges: [found.left, found.top, found.right, found.bottom], class: found.index, caption }
+    BoundingBox {
+        edges: [found.left, found.top, found.right, found.bottom],
+        class: found.index,
+        caption,
+    }
 }
 
 fn listing(boxes: &[Detection]) -> String {
@@ -224,8 +228,8 @@ fn summary(name: &str, view: View) -> String {
     let mut line = format!("{name}: {} {:?} =", view.dtype, view.shape);
     for value in view.values().take(SHOWN_VALUES) {
         let _ = match value {
-            Scalar::Real(value) => write!(line, " {:?}", value as f32),
-            Scalar::Whole(value) => write!(line, " {value}"),
+            Scalar::Float(value) => write!(line, " {:?}", value as f32),
+            Scalar::Int(value) => write!(line, " {value}"),
         };
     }
     line + if view.len() > SHOWN_VALUES { " …\n" } else { "\n" }

@@ -6,8 +6,8 @@ use cloister_owner::services::{DeployOptions, ModelFile, Recovery};
 use cloister_owner::training::{self, Collected, RunVerifier, TrainRequest};
 use cloister_owner::{Error, local};
 use cloister_protocol::ServiceId;
-use cloister_train::{AttestedRun, Order, Report};
-use cloister_vault::Folders;
+use cloister_train::{AttestedRun, Report, TrainOrder};
+use cloister_vault::FolderStore;
 use serde_json::json;
 
 use super::recipe::{HostArgs, TrainArgs};
@@ -156,7 +156,7 @@ impl Deploy {
         let options = DeployOptions {
             name: &self.name,
             models: vec![ModelFile {
-                name: local::model_name(&run_files.staged_run_file()) + Order::SUFFIX,
+                name: local::model_name(&run_files.staged_run_file()) + TrainOrder::SUFFIX,
                 path: run_files.staged_run_file(),
             }],
             key: Some(&run_files.key_path),
@@ -184,7 +184,7 @@ impl Start {
             Ok(AttestedRun::fetch(prover, self.keys, self.service).await?)
         })?;
         let (steps, output) =
-            (run.run(&Folders(vec![self.files]), host)?, output.to_string_lossy());
+            (run.run(&FolderStore(vec![self.files]), host)?, output.to_string_lossy());
         console.result(&json!({"steps": steps, "sealed": output}), || output.to_string())
     }
 }

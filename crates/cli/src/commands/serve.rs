@@ -5,10 +5,10 @@ use std::time::Duration;
 use cloister_client::ErrorKind;
 use cloister_net::Endpoint;
 use cloister_owner::Error;
-use cloister_platform::epc::Bounced;
+use cloister_platform::epc::BounceBuffered;
 use cloister_protocol::ServiceId;
 use cloister_serve::{Capacity, Server, ServerOptions};
-use cloister_vault::{BlobStore, Folders};
+use cloister_vault::{BlobStore, FolderStore};
 use serde_json::json;
 
 use crate::arguments::BudgetArgs;
@@ -41,7 +41,7 @@ pub struct Args {
     #[command(flatten)]
     budget: BudgetArgs,
     /// The most requests that may wait. Further ones are refused at once
-    #[arg(long, value_name = "N", default_value_t = Capacity::USUAL_QUEUE as u16)]
+    #[arg(long, value_name = "N", default_value_t = Capacity::DEFAULT_QUEUE as u16)]
     queue: u16,
     #[command(flatten)]
     paging: EpcArgs,
@@ -59,10 +59,10 @@ impl Args {
         }
         let (epc, folders) = (
             self.paging.join(self.hosting.enclosure.is_simulated(), "serve")?,
-            Folders(vec![folder]),
+            FolderStore(vec![folder]),
         );
-        let shelf: Arc<dyn BlobStore> =
-            if epc.is_some() { Arc::new(Bounced(folders)) } else { Arc::new(folders) };
+        let store: Arc<dyn BlobStore> =
+            if epc.is_some() { Arc::new(BounceBuffered(folders)) } else { Arc::new(folders) };
         (capacity.queue, capacity.memory) = (self.queue.into(), epc.map(paging::memory));
         let (keys, service) = (self.keys, self.service.clone());
         let (follower, _copy) = bucket.unzip();
@@ -71,7 +71,7 @@ impl Args {
                 follower.update().await?;
                 tokio::spawn(follower.follow(SYNC_PERIOD));
             }
-            let server = open(ServerOptions { prover, keys, service, shelf, capacity }).await?;
+            let server = open(ServerOptions { prover, keys, service, store, capacity }).await?;
             let (listener, url) = runtime::listen("https", &self.hosting.listen).await?;
             let (metrics, metrics_url) = match &self.metrics {
                 Some(address) => Some(runtime::listen("http", address).await?).unzip(),

@@ -8,7 +8,8 @@ use cloister_net::Endpoint;
 use cloister_owner::Error;
 use cloister_owner::services::{Invitation, OwnerClient, Successor};
 use cloister_protocol::{
-    Callers, Client, Credential, Deployment, Description, End, KeyServiceId, ServiceId,
+    Callers, Credential, Deployment, End, InvitedClient, KeyServiceId, ServiceDescription,
+    ServiceId,
 };
 use cloister_vault::Digest;
 use serde_json::{Value, json};
@@ -106,7 +107,7 @@ impl Args {
 impl Action {
     async fn run(self, owner_client: &OwnerClient, console: Console) -> Result<(), Error> {
         let id = |text: &str| owner_client.service(text);
-        let changed = |Description { deployment, .. }, what: &str| {
+        let changed = |ServiceDescription { deployment, .. }, what: &str| {
             let (name, version) = (deployment.service.name(), deployment.version);
             console.result(&describe(&deployment), || {
                 format!("{name} is at version {version}: {what}")
@@ -235,14 +236,14 @@ pub(super) fn text(deployment: &Deployment) -> String {
     lines.iter().map(|(name, value)| format!("{name:17}{value}\n")).collect()
 }
 
-fn kind(client: &Client) -> &'static str {
+fn kind(client: &InvitedClient) -> &'static str {
     match client.credential {
         Credential::Token(_) => "token",
         Credential::Certificate(_) => "certificate",
     }
 }
 
-fn print_list(services: &[Description], console: Console) -> Result<(), Error> {
+fn print_list(services: &[ServiceDescription], console: Console) -> Result<(), Error> {
     let deployments = services.iter().map(|service| &service.deployment);
     let line = |found: &Deployment| {
         format!("{}  version {}, {}\n", found.service, found.version, audience(found))

@@ -4,12 +4,12 @@ use std::sync::Arc;
 use cloister_attest::{Measurement, Platform};
 use cloister_client::{ErrorKind, SIMULATION_WARNING};
 use cloister_owner::Error;
-use cloister_platform::epc::Bounced;
+use cloister_platform::epc::BounceBuffered;
 use cloister_platform::process;
 use cloister_platform::simulated::Simulated;
 use cloister_protocol::{AttestationContext, Prover};
 use cloister_roles::{Failure, job, keys, serve, train};
-use cloister_vault::Folders;
+use cloister_vault::FolderStore;
 
 use crate::paging::{self, EpcArgs};
 use crate::runtime;
@@ -60,7 +60,8 @@ impl Args {
                 Role::Serve => {
                     let mut role = serve::Role::of(settings).map_err(wrong)?;
                     if let Some(epc) = self.paging.join(true, serve::NAME)? {
-                        let shelf = Arc::new(Bounced(Folders(vec![role.models.clone()])));
+                        let shelf =
+                            Arc::new(BounceBuffered(FolderStore(vec![role.models.clone()])));
                         role.emulation = Some((paging::memory(epc), shelf));
                     }
                     role.run(prover, settings).await

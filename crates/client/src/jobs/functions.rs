@@ -12,11 +12,11 @@ use cloister_net::{
     Connection, Endpoint, HTTP_1, Network, OutgoingRequest, TlsConnection, TlsIdentity,
 };
 use cloister_protocol::job::function::api::{
-    FUNCTIONS, INSTANCES, Listed, Registration, Running, Start,
+    FUNCTIONS, FunctionInfo, INSTANCES, InstanceInfo, Registration, Start,
 };
 use cloister_protocol::job::function::{Function, MAX_BUNDLE, SERVICE, UsersPart};
 use cloister_protocol::job::policy::{JobPath, Sha256};
-use cloister_protocol::job::{Instance, Policy, exchange, foreign};
+use cloister_protocol::job::{Instance, Policy, exchange, wrong_server};
 use cloister_protocol::{AttestationContext, OwnerKey, check_name};
 use cloister_vault::{Access, AtomicFile};
 use serde::de::DeserializeOwned;
@@ -62,7 +62,7 @@ impl Functions {
         &self,
         path: &Path,
         named: &[(JobPath, PathBuf)],
-    ) -> Result<Listed, Error> {
+    ) -> Result<FunctionInfo, Error> {
         let (function, mut files) = (load_function(path)?, BTreeMap::new());
         let bundled = function.bundled();
         if let Some((place, _)) = named.iter().find(|(place, _)| !bundled.contains_key(place)) {
@@ -99,13 +99,14 @@ impl Functions {
     }
 
     /// Lists the registered functions.
-    pub async fn list(&self) -> Result<Vec<Listed>, Error> {
+    pub async fn list(&self) -> Result<Vec<FunctionInfo>, Error> {
         self.call(FUNCTIONS.into(), None).await
     }
 
     /// Fetches a function by its name or its ID. Given an ID, it checks the function's digest.
     pub async fn show(&self, wanted: &str) -> Result<Function, Error> {
-        let listed: Listed = self.call(format!("{FUNCTIONS}/{}", name(wanted)?), None).await?;
+        let listed: FunctionInfo =
+            self.call(format!("{FUNCTIONS}/{}", name(wanted)?), None).await?;
         let function = Function::parse_registered(&listed.text.unwrap_or_default())
             .map_err(|problem| refuse_answer(&problem))?;
         if wanted.contains('@') && !function.id().eq_ignore_ascii_case(wanted) {
@@ -121,7 +122,7 @@ impl Functions {
     }
 
     /// Removes one of the caller's functions from the registry.
-    pub async fn remove(&self, function: &str) -> Result<Listed, Error> {
+    pub async fn remove(&self, function: &str) -> Result<FunctionInfo, Error> {
         self.call(format!("{FUNCTIONS}/{}/remove", name(function)?), Some(Value::Null)).await
     }
 
@@ -160,7 +161,7 @@ impl Functions {
             }
         }
         function.check(&user).map_err(Error::input)?;
-        let mut running: Running = self
+        let mut running: InstanceInfo = self
             .call(
                 INSTANCES.into(),
                 Some(json!(Start { function: function.id(), user: user.clone() })),
@@ -195,12 +196,12 @@ impl Functions {
     }
 
     /// Lists the instances that the caller has started, or is a party to.
-    pub async fn instances(&self) -> Result<Vec<Running>, Error> {
+    pub async fn instances(&self) -> Result<Vec<InstanceInfo>, Error> {
         self.call(INSTANCES.into(), None).await
     }
 
     /// Stops an instance.
-    pub async fn stop(&self, id: &str) -> Result<Running, Error> {
+    pub async fn stop(&self, id: &str) -> Result<InstanceInfo, Error> {
         self.call(
             format!(
                 "{INSTANCES}/{}/stop",
@@ -227,7 +228,7 @@ impl Functions {
         let answer =
             exchange(&mut Connection::over(tls).await?, &request, MAX_ANSWER_BYTES, TIME_LIMIT)
                 .await?;
-        Ok(serde_json::from_slice(&answer).map_err(|_| foreign(&self.url))?)
+        Ok(serde_json::from_slice(&answer).map_err(|_| wrong_server(&self.url))?)
     }
 }
 

@@ -5,7 +5,7 @@ use super::{assert_refused, floats};
 use crate::ErrorKind::Input;
 use crate::boxes::Thresholds;
 use crate::classes::top_five;
-use crate::inputs::Region;
+use crate::inputs::PhotoRegion;
 
 fn classifier(labels: &[&str], meaning: Option<Scores>) -> ModelParameters {
     let scores = meaning.map(|meaning| ("y".into(), meaning)).into_iter().collect();
@@ -78,7 +78,7 @@ fn boxes_are_suppressed_within_a_class_and_clipped_to_the_photo() {
         [1.0, 0.0, 0.25, 0.25, 1.0, 0.375, 0.25],
     ];
     let output = floats(&[1, 3, 7], rows.as_flattened());
-    let region = Region { start: [0.0; 2], size: [160.0, 80.0], bounds: [160.0, 80.0] };
+    let region = PhotoRegion { start: [0.0; 2], size: [160.0, 80.0], bounds: [160.0, 80.0] };
     let found = Thresholds::DEFAULT.find(&detector(true), &[output.view()], Some(region));
     let found = found[0].iter().map(|it| (&it.label[..], [it.left, it.top, it.right, it.bottom]));
     let expected = [

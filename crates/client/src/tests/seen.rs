@@ -2,7 +2,7 @@ use std::fs;
 use std::time::SystemTime;
 
 use cloister_attest::{Policy, Time};
-use cloister_protocol::{Deployment, Description, Owner};
+use cloister_protocol::{Deployment, Owner, ServiceDescription};
 use cloister_vault::Key;
 
 use super::{Site, assert_refused, key_service};
@@ -16,7 +16,7 @@ fn record(site: &Site, version: u64) -> SeenDeployment {
     let (deployment, policy) = (site.deployment(version), site.trust.policy.clone());
     let signed = deployment.sign(&site.owner).unwrap();
     SeenDeployment {
-        service: Description { deployment, signed, authority: vec![1], earlier: Vec::new() },
+        service: ServiceDescription { deployment, signed, authority: vec![1], earlier: Vec::new() },
         key_service: SeenKeyService {
             identity: key_service('a'),
             measurement: policy.measurements[0].clone(),

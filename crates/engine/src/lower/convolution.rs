@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use cloister_graph::{Binary, DType, Op, Reduce, Slide, Source, ValueId};
+use cloister_graph::{Binary, DType, Op, Reduce, Source, ValueId, Window1d};
 use cloister_kernels::{
     Activation, ChannelPairing, Convolution, ImageLayout, ImageShape, LANES, Pooling, PoolingMode,
     WeightMatrix, Window, WindowAxis,
@@ -12,8 +12,8 @@ use super::layouts::{blocked_bytes, image, layouts_coincide, rows};
 use super::{Lowered, Lowering, storage_type};
 use crate::step::{Conv, ConvWeights, SlotId, Task};
 
-fn window([rows, columns]: [Slide; 2]) -> Window {
-    let axis = |Slide { size, stride, dilation, pads: [pad_before, pad_after] }| WindowAxis {
+fn window([rows, columns]: [Window1d; 2]) -> Window {
+    let axis = |Window1d { size, stride, dilation, pads: [pad_before, pad_after] }| WindowAxis {
         size,
         stride,
         dilation,
@@ -27,7 +27,7 @@ impl Lowering<'_> {
     pub(super) fn convolve(
         &mut self,
         id: ValueId,
-        slides: [Slide; 2],
+        slides: [Window1d; 2],
         groups: usize,
         axis: usize,
     ) -> Lowered<bool> {
@@ -103,7 +103,7 @@ impl Lowering<'_> {
             input: rows(m, k),
             layout: ImageLayout::Plain,
             output: rows(m, n),
-            window: window([Slide::POINT; 2]),
+            window: window([Window1d::POINT; 2]),
             groups: 1,
         };
         let matrix = WeightMatrix { outputs: n, depth: k, outputs_last: true };
@@ -123,7 +123,7 @@ impl Lowering<'_> {
     pub(super) fn pool(
         &mut self,
         id: ValueId,
-        slides: [Slide; 2],
+        slides: [Window1d; 2],
         average: Option<bool>,
     ) -> Lowered<bool> {
         let input = self.image(self.graph[id].operands()[0]);
@@ -143,7 +143,8 @@ impl Lowering<'_> {
         };
         let whole = |image: &ImageShape| self.graph[x].shape[1..] == [image.pixels(), 1];
         let Some(input) = self.blocked_as(x).filter(whole) else { return Ok(false) };
-        let window = window([input.height, input.width].map(|size| Slide { size, ..Slide::POINT }));
+        let window =
+            window([input.height, input.width].map(|size| Window1d { size, ..Window1d::POINT }));
         self.pooling(id, Pooling { input, output: rows(input.batch, input.channels), window, mode })
     }
 

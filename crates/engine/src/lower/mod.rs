@@ -20,7 +20,7 @@ use cloister_graph::{DType, Graph, Op, Source, ValueId};
 use layouts::ValueSlots;
 use patterns::PatternRole;
 
-use crate::step::{Evaluate, Program, Signature, Slot, SlotId, Step, Task};
+use crate::step::{Evaluate, Program, Slot, SlotId, Step, Task, TensorType};
 
 /// The error says what is wrong with the node being lowered.
 type Lowered<T = ()> = Result<T, String>;
@@ -93,11 +93,11 @@ impl Lowering<'_> {
             Op::Binary(function) => self.affine(id)? || self.combine(id, function)?,
             Op::Select => self.select(id),
             Op::Rescale => self.rescale(id)?,
-            Op::ConvolveLevels { window, groups, axis } => {
+            Op::QuantizedConv { window, groups, axis } => {
                 self.convolve(id, window, groups, axis)?
             }
             _ if !floats => false,
-            Op::Convolve { window, groups, axis } => self.convolve(id, window, groups, axis)?,
+            Op::Conv { window, groups, axis } => self.convolve(id, window, groups, axis)?,
             Op::MatMul => self.matmul(id)?,
             Op::Pool { window, average } => self.pool(id, window, average)?,
             Op::Reduce(reduce) => self.global_pool(id, reduce)? || self.reduce(id, reduce),
@@ -132,7 +132,7 @@ impl Lowering<'_> {
         storage_type(self.graph[id].dtype) == DType::Float32
     }
 
-    fn signature(&self, id: ValueId) -> Signature {
+    fn signature(&self, id: ValueId) -> TensorType {
         (storage_type(self.graph[id].dtype), self.graph[id].shape.clone())
     }
 

@@ -18,7 +18,7 @@ pub(super) const TILE_PANELS: usize = 4;
 /// The slowdown with fewer.
 const NARROW_TILE: f64 = 1.1;
 /// How much data stays in the L2 cache.
-const CACHED_BYTES: f64 = 448.0 * 1024.0;
+const PLAN_CACHE_BYTES: f64 = 448.0 * 1024.0;
 
 /// Winograd's transforms, for each block: of a tile of inputs, of a tile of sums, and of the
 /// weights of one input channel.
@@ -66,7 +66,7 @@ pub(super) fn of_share(conv: &Conv, tiling: &Tiling) -> f64 {
     let tiles = cells / passes;
     let transformed = if groups == 1 { input.blocks() as f64 } else { blocks };
     let hot = 36.0 * 4.0 * tiles * (span + LANES as f64);
-    let slowdown = slowdown * (1.1 + 0.04 * (hot / CACHED_BYTES).log2().clamp(0.0, 3.0));
+    let slowdown = slowdown * (1.1 + 0.04 * (hot / PLAN_CACHE_BYTES).log2().clamp(0.0, 3.0));
     let products = 36.0 * (tiles.max(4.0) * (span + 4.0) * slowdown + 20.0);
     let pass = tiles * transformed * INPUT_TILE
         + blocks * (products + tiles * OUTPUT_TILE + span * WEIGHTS);

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::{Range, RangeInclusive};
 
-use super::{Outline, Plan};
+use super::{Plan, Planner};
 use crate::Bytes;
 use crate::step::{Step, Task};
 
@@ -38,7 +38,7 @@ pub struct Span {
     pub is_scratch: bool,
 }
 
-impl Outline {
+impl Planner {
     /// Summarizes `plan` for each node that has steps, in the model's order.
     pub fn layers(&self, plan: &Plan) -> Vec<Layer> {
         let mut layers = BTreeMap::new();

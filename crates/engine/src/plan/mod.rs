@@ -41,14 +41,14 @@ pub(crate) use placement::{Location, Placement};
 pub use residency::Residency;
 pub(crate) use tiling::Tiling;
 
-use crate::step::{Program, Signature, SlotId, Step};
+use crate::step::{Program, SlotId, Step, TensorType};
 use crate::{Bytes, Error, lower};
 
 /// How many bandings are compared, counting from the first that fits.
 const COMPARED_BANDINGS: usize = 3;
 
 /// All that planning needs to know of a model. It needs no key and no weights.
-pub struct Outline {
+pub struct Planner {
     description: cloister_graph::Model,
     /// The order in which its weights become resident as the budget grows.
     pub residency: Residency,
@@ -60,11 +60,11 @@ pub struct Plan {
     pub shapes: Vec<Vec<usize>>,
     pub(crate) steps: Vec<(Step, Placement)>,
     /// For each output, its bytes in the working memory, and its type and shape.
-    pub outputs: Vec<(Range<usize>, Signature)>,
+    pub outputs: Vec<(Range<usize>, TensorType)>,
     /// The length of the resident part of the pool.
     pub(crate) resident_end: usize,
     /// An estimate of the heap that the plan itself takes.
-    pub own_bytes: usize,
+    pub heap_bytes: usize,
     /// The tensors' buffers, each with its offset.
     buffers: Vec<(usize, Buffer)>,
     /// The size of the inputs.
@@ -81,7 +81,7 @@ pub struct Plan {
 }
 
 /// The smallest budget that a model runs in. Every larger one works too.
-pub struct Minimum {
+pub struct MinimumBudget {
     /// That budget.
     pub budget: Bytes,
     /// The name of the layer that needs the most memory, and so sets it.
@@ -95,7 +95,7 @@ struct OrderedProgram {
     bookkeeping: usize,
 }
 
-impl Outline {
+impl Planner {
     /// For a model that is not sealed yet, and will have the default chunk size.
     pub fn new(description: cloister_graph::Model) -> Result<Self, Error> {
         Self::with_chunks(description, cloister_vault::CHUNK_LEN)
@@ -133,7 +133,7 @@ impl Outline {
         let Some((mut allocation, mut choice)) =
             budget.0.checked_sub(fixed).and_then(|room| self.fastest(&planner, room))
         else {
-            let Minimum { budget: needed, layer } = self.smallest_budget(&planner, fixed);
+            let MinimumBudget { budget: needed, layer } = self.smallest_budget(&planner, fixed);
             return Err(Error::Budget { budget, needed, layer });
         };
         let room = budget.0 - fixed;
@@ -144,7 +144,7 @@ impl Outline {
         let (workspaces, working) = allocation.repack(&choice);
         let resident_end = self.residency.end_within(room - working);
         let (resident, streamed) = self.residency.split(resident_end);
-        let output = |(slot, (dtype, shape)): &(SlotId, Signature)| {
+        let output = |(slot, (dtype, shape)): &(SlotId, TensorType)| {
             let start = allocation.range(*slot).start;
             (start..start + shape.iter().product::<usize>() * dtype.size(), (*dtype, shape.clone()))
         };
@@ -158,7 +158,7 @@ impl Outline {
         Ok(Plan {
             shapes: shapes.to_vec(),
             outputs: allocation.program.outputs.iter().map(output).collect(),
-            own_bytes: bookkeeping::of_plan(&allocation.program),
+            heap_bytes: bookkeeping::of_plan(&allocation.program),
             buffers: allocation.offsets.into_iter().zip(allocation.lifetimes.buffers).collect(),
             steps: allocation.program.steps.into_iter().zip(placements).collect(),
             resident_end,
@@ -171,7 +171,7 @@ impl Outline {
     }
 
     /// The smallest budget that works for inputs of `shapes`.
-    pub fn minimum(&self, shapes: &[Vec<usize>]) -> Result<Minimum, Error> {
+    pub fn minimum(&self, shapes: &[Vec<usize>]) -> Result<MinimumBudget, Error> {
         let OrderedProgram { program, inputs, bookkeeping } = self.lower(shapes)?;
         Ok(self.smallest_budget(&BandPlanner::new(&program), inputs + bookkeeping))
     }
@@ -226,7 +226,7 @@ impl Outline {
         best
     }
 
-    fn smallest_budget(&self, planner: &BandPlanner, fixed: usize) -> Minimum {
+    fn smallest_budget(&self, planner: &BandPlanner, fixed: usize) -> MinimumBudget {
         let (mut least, mut node) = (usize::MAX, None);
         for banding in Vec::from_iter(planner.bandings()).iter().rev() {
             if banding.min_memory() >= least {
@@ -240,7 +240,7 @@ impl Outline {
                 }
             }
         }
-        Minimum { budget: Bytes(fixed + least), layer: self.names(node).0 }
+        MinimumBudget { budget: Bytes(fixed + least), layer: self.names(node).0 }
     }
 
     /// A node's name and operator. Steps that belong to no node only pass a value to an output.

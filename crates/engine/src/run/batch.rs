@@ -16,7 +16,7 @@ use crate::step::{ConvWeights, Step, Task};
 use crate::{Error, Model, Plan};
 
 /// One request of a batch.
-pub struct Member<'a> {
+pub struct BatchRequest<'a> {
     /// Its inputs, in the model's order.
     pub inputs: &'a [Tensor],
     /// Its working memory, of [`Plan::working`] bytes. The outputs are left in it.
@@ -34,7 +34,7 @@ pub fn run_batch(
     (isa, thread_pool): (Isa, &mut ThreadPool),
     (model, resident): (&Model, &[u8]),
     plan: &Plan,
-    members: &mut [Member],
+    members: &mut [BatchRequest],
 ) -> Result<(), Error> {
     let mut executor =
         Executor { isa, thread_pool, store: WeightStore { model, resident, timer: None } };

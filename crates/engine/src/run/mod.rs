@@ -12,7 +12,7 @@ pub(crate) mod weights;
 
 use std::collections::VecDeque;
 
-pub use batch::{Member, run_batch};
+pub use batch::{BatchRequest, run_batch};
 use buffers::StepBuffers;
 use cloister_graph::{Tensor, View};
 use cloister_kernels::{Isa, ThreadPool};
@@ -27,7 +27,7 @@ use weights::WeightStore;
 use crate::{Bytes, Error, Model, Plan};
 
 /// The heap that cached plans may take, outside the budget. Beyond it, the oldest are dropped.
-pub const CACHED_BYTES: usize = 2 << 20;
+pub const PLAN_CACHE_BYTES: usize = 2 << 20;
 
 /// The most requests that [`run_batch`] takes at once.
 pub const MAX_BATCH: usize = 8;
@@ -193,8 +193,8 @@ impl Runner {
     fn forget_plans(&mut self, least: usize) {
         let mut bytes = 0;
         let kept = self.plans.iter().take_while(|(_, plan)| {
-            bytes += plan.own_bytes;
-            bytes <= CACHED_BYTES
+            bytes += plan.heap_bytes;
+            bytes <= PLAN_CACHE_BYTES
         });
         self.plans.truncate(kept.count().max(least));
     }

@@ -7,7 +7,7 @@ pub mod random;
 use std::slice::from_ref;
 
 use cloister_graph::{Layout, Scalar, Tensor, View};
-pub use models::{Dice, Sketch};
+pub use models::{ModelBuilder, Rng};
 
 use crate::{Bytes, Error, Model, Plan, Runner};
 
@@ -40,8 +40,8 @@ pub fn assert_close(found: &[Tensor], expected: &[Tensor]) {
 }
 
 /// One layer with 4 MB of weights, and 1 MB in each panel.
-pub fn wide(seed: u64) -> Sketch {
-    let mut sketch = Sketch::new(Dice(seed), &[1, 16_400]);
+pub fn wide(seed: u64) -> ModelBuilder {
+    let mut sketch = ModelBuilder::new(Rng(seed), &[1, 16_400]);
     let weights = sketch.weight(&[16_400, 60], 0.01, Layout::Panels(1));
     let product = sketch.node("MatMul", &["x", &weights], &[]);
     sketch.output(&product);

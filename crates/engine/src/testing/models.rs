@@ -8,10 +8,10 @@ use tempfile::TempDir;
 use crate::Model;
 
 /// A seeded stream of choices.
-pub struct Dice(pub u64);
+pub struct Rng(pub u64);
 
-pub struct Sketch {
-    pub dice: Dice,
+pub struct ModelBuilder {
+    pub dice: Rng,
     description: cloister_graph::Model,
     /// Each section's plain content, and the layout to seal it in.
     sections: Vec<(Tensor, Layout)>,
@@ -20,7 +20,7 @@ pub struct Sketch {
     pub packs: bool,
 }
 
-impl Dice {
+impl Rng {
     pub fn below(&mut self, limit: usize) -> usize {
         self.0 = self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
         (self.0 >> 33) as usize % limit
@@ -41,9 +41,9 @@ pub fn ints(values: &[usize]) -> Attribute {
     Attribute::Ints(values.iter().map(|&value| value as i64).collect())
 }
 
-impl Sketch {
+impl ModelBuilder {
     /// Its input is called `x`, and its batch may vary.
-    pub fn new(mut dice: Dice, shape: &[usize]) -> Self {
+    pub fn new(mut dice: Rng, shape: &[usize]) -> Self {
         let mut dims: Vec<Dim> = shape.iter().copied().map(Dim::Fixed).collect();
         dims[0] = Dim::Named("batch".into());
         let inputs = vec![Port { name: "x".into(), dtype: DType::Float32, shape: dims }];

@@ -2,16 +2,16 @@
 
 use cloister_graph::{Attribute, Layout};
 
-use super::models::{Dice, Sketch, ints};
+use super::models::{ModelBuilder, Rng, ints};
 
 const ACTIVATIONS: &[&str] = &["Relu", "Relu", "LeakyRelu", "Sigmoid", "HardSwish", "Tanh", "Abs"];
 
-pub fn sketch(seed: u64) -> Sketch {
-    let mut dice = Dice(seed);
+pub fn sketch(seed: u64) -> ModelBuilder {
+    let mut dice = Rng(seed);
     let tallest = dice.pick(&[6, 6, 24]);
     let shape =
         [1 + dice.below(2), dice.pick(&[1, 3, 16, 21]), 1 + dice.below(tallest), 1 + dice.below(5)];
-    let mut sketch = Sketch::new(dice, &shape);
+    let mut sketch = ModelBuilder::new(dice, &shape);
     let mut images = vec![String::from("x")];
     for _ in 0..2 + sketch.dice.below(14) {
         // Mostly a chain, so that there is something to fuse.
@@ -28,10 +28,11 @@ pub fn sketch(seed: u64) -> Sketch {
     sketch
 }
 
-fn layer(sketch: &mut Sketch, x: &str, images: &[String]) -> String {
+fn layer(sketch: &mut ModelBuilder, x: &str, images: &[String]) -> String {
     let shape = sketch.shape(x);
     let channels = shape[1];
-    let window = |sketch: &mut Sketch| [sketch.dice.pick(&[1, 3]), sketch.dice.pick(&[1, 1, 2])];
+    let window =
+        |sketch: &mut ModelBuilder| [sketch.dice.pick(&[1, 3]), sketch.dice.pick(&[1, 1, 2])];
     let mut alike = |from: usize| {
         let others: Vec<_> =
             images.iter().filter(|other| sketch.shape(other)[from..] == shape[from..]).collect();
@@ -106,7 +107,7 @@ fn layer(sketch: &mut Sketch, x: &str, images: &[String]) -> String {
     }
 }
 
-fn head(sketch: &mut Sketch, x: &str) -> String {
+fn head(sketch: &mut ModelBuilder, x: &str) -> String {
     match sketch.dice.below(4) {
         0 => x.into(),
         1 => {

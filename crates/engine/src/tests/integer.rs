@@ -12,7 +12,7 @@ const INT8: i64 = 3;
 #[test]
 fn an_integer_convolution_is_exact_on_every_instruction_set() {
     for groups in [1, 3, 21] {
-        let mut sketch = Sketch::new(Dice(1), &[2, 21, 5, 7]);
+        let mut sketch = ModelBuilder::new(Rng(1), &[2, 21, 5, 7]);
         let scale = sketch.weight(&[21, 1, 1], 127.0, Layout::Plain);
         let x = sketch.node("Mul", &["x", &scale], &[]);
         let weights = sketch.weight(&[21, 21 / groups, 3, 3], 127.0, Layout::Plain);

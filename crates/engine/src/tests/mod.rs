@@ -109,8 +109,8 @@ fn more_budget_keeps_more_weights_resident() {
 #[test]
 fn one_runner_serves_other_models_and_shapes_in_turn() {
     let sketches = [wide(1), wide(2)];
-    let models = sketches.each_ref().map(Sketch::seal);
-    let (mut runner, mut dice) = (Runner::new(Bytes(2 << 20), Isa::best()), Dice(3));
+    let models = sketches.each_ref().map(ModelBuilder::seal);
+    let (mut runner, mut dice) = (Runner::new(Bytes(2 << 20), Isa::best()), Rng(3));
     for (which, batch) in [(0, 1), (0, 9), (0, 1), (1, 1), (1, 0), (0, 9), (0, 2)] {
         let input = dice.tensor(&[batch, 16_400], 1.0);
         let found = run(&mut runner, &models[which].1, &input);

@@ -6,7 +6,7 @@ use super::models::ints;
 use super::*;
 use crate::step::Task;
 
-fn check(sketch: &Sketch, model: &Model, budget: Bytes) -> Plan {
+fn check(sketch: &ModelBuilder, model: &Model, budget: Bytes) -> Plan {
     let found = run(&mut Runner::new(budget, Isa::best()), model, &sketch.input);
     assert_close(&found, &sketch.reference(&sketch.input));
     let plan = plan(model, &sketch.input, budget).unwrap();
@@ -18,14 +18,14 @@ fn count(plan: &Plan, is_wanted: impl Fn(&Task) -> bool) -> usize {
     plan.steps.iter().filter(|(step, _)| is_wanted(&step.task)).count()
 }
 
-fn join(sketch: &mut Sketch, parts: &[String]) -> String {
+fn join(sketch: &mut ModelBuilder, parts: &[String]) -> String {
     let parts = Vec::from_iter(parts.iter().map(String::as_str));
     sketch.node("Concat", &parts, &[("axis", Attribute::Int(1))])
 }
 
 #[test]
 fn a_large_activation_never_exists_whole() {
-    let mut sketch = Sketch::new(Dice(1), &[2, 1, 200, 8]);
+    let mut sketch = ModelBuilder::new(Rng(1), &[2, 1, 200, 8]);
     sketch.packs = true;
     let first = sketch.convolve("x", 32, [3, 1, 1]);
     let branch = sketch.convolve(&first, 5, [1, 1, 1]);
@@ -47,7 +47,7 @@ fn a_large_activation_never_exists_whole() {
 
 #[test]
 fn a_dense_block_and_a_slice_of_it_copy_nothing() {
-    let mut sketch = Sketch::new(Dice(1), &[1, 3, 6, 6]);
+    let mut sketch = ModelBuilder::new(Rng(1), &[1, 3, 6, 6]);
     let mut parts = vec![sketch.convolve("x", 32, [3, 1, 1])];
     for _ in 0..4 {
         let all = join(&mut sketch, &parts);
@@ -63,7 +63,7 @@ fn a_dense_block_and_a_slice_of_it_copy_nothing() {
 
 #[test]
 fn a_branch_is_finished_before_the_next_begins() {
-    let mut sketch = Sketch::new(Dice(1), &[1, 1, 1, 300]);
+    let mut sketch = ModelBuilder::new(Rng(1), &[1, 1, 1, 300]);
     let wide = [(); 6].map(|()| sketch.convolve("x", 256, [1, 1, 1]));
     let narrow = wide.map(|wide| sketch.node("GlobalMaxPool", &[&wide], &[]));
     let last = join(&mut sketch, &narrow);
@@ -75,7 +75,7 @@ fn a_branch_is_finished_before_the_next_begins() {
 #[test]
 fn a_batch_decrypts_each_weight_once() {
     let decrypted = |batch| {
-        let mut sketch = Sketch::new(Dice(1), &[batch, 256, 14, 14]);
+        let mut sketch = ModelBuilder::new(Rng(1), &[batch, 256, 14, 14]);
         sketch.packs = true;
         let mut x = String::from("x");
         for size in [3, 1, 3, 1, 3, 3] {
@@ -95,7 +95,7 @@ fn a_batch_decrypts_each_weight_once() {
 
 #[test]
 fn attention_and_normalization_are_one_step_each() {
-    let mut sketch = Sketch::new(Dice(1), &[2, 30, 3, 8]);
+    let mut sketch = ModelBuilder::new(Rng(1), &[2, 30, 3, 8]);
     let [scale, shift] = [(); 2].map(|()| sketch.weight(&[8], 1.0, Layout::Plain));
     let x = sketch.node("LayerNormalization", &["x", &scale, &shift], &[]);
     let [queries, keys, values] = [[0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3]]

@@ -4,7 +4,7 @@ use cloister_graph::{Attribute, Binary, DType, Fault, Op};
 use cloister_kernels::ThreadPool;
 
 use super::*;
-use crate::run::{Member, run_batch};
+use crate::run::{BatchRequest, run_batch};
 
 const BUDGET: Bytes = Bytes(300 << 10);
 
@@ -20,8 +20,8 @@ const FAULTS: [(&str, f64, Fault); 7] = [
 ];
 
 /// `operator` on the input's two integers, and then weights that do not fit the budget.
-fn sketch(operator: &str) -> Sketch {
-    let mut sketch = Sketch::new(Dice(1), &[1, 2]);
+fn sketch(operator: &str) -> ModelBuilder {
+    let mut sketch = ModelBuilder::new(Rng(1), &[1, 2]);
     let whole = sketch.node("Cast", &["x"], &[("to", Attribute::Int(7))]);
     let (table, along) =
         (sketch.weight(&[4000, 32], 1.0, Layout::Plain), [("axis", Attribute::Int(1))]);
@@ -75,7 +75,7 @@ fn a_batch_reads_the_same_whichever_of_its_members_are_refused() {
             let inputs = are_bad.map(|is_bad| input(if is_bad { bad } else { -1.0 }));
             let mut pools = [(); 2].map(|()| vec![0_u64; plan.working.0 / 8]);
             let mut members =
-                Vec::from_iter(inputs.iter().zip(&mut pools).map(|(input, pool)| Member {
+                Vec::from_iter(inputs.iter().zip(&mut pools).map(|(input, pool)| BatchRequest {
                     inputs: from_ref(input),
                     working: bytemuck::cast_slice_mut(pool),
                     is_wanted: &|| true,

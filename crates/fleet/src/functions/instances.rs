@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use cloister_graph::Bytes;
 use cloister_protocol::job::function::ServicesPart;
-use cloister_protocol::job::function::api::{Running, Start};
+use cloister_protocol::job::function::api::{InstanceInfo, Start};
 use cloister_protocol::job::{Error, Instance, Policy};
 use cloister_protocol::{AttestationContext, OwnerKey};
 use tokio::sync::{Notify, watch};
@@ -18,7 +18,7 @@ const INSTANCE_OVERHEAD: Bytes = Bytes(48 << 20);
 const GRACE: Duration = Duration::from_secs(2);
 
 pub(super) struct LiveInstance {
-    pub running: Running,
+    pub running: InstanceInfo,
     pub policy: Policy,
     starter: OwnerKey,
     end: Instant,
@@ -33,8 +33,8 @@ impl LiveInstance {
             || self.policy.terms().parties.values().any(|party| party.key == Some(caller))
     }
 
-    pub fn describe(&self) -> Running {
-        Running {
+    pub fn describe(&self) -> InstanceInfo {
+        InstanceInfo {
             seconds_left: self.end.saturating_duration_since(Instant::now()).as_secs(),
             ..self.running.clone()
         }
@@ -48,7 +48,7 @@ impl FunctionService {
         Start { function: id, user }: Start,
         starter: OwnerKey,
         host: &str,
-    ) -> Result<Running, Error> {
+    ) -> Result<InstanceInfo, Error> {
         let wanted = id.clone();
         let (function, compile_memory, bundle) = self
             .with_registry(move |registry| {
@@ -98,7 +98,7 @@ impl FunctionService {
         }
         let (url, seconds_left) =
             (launched.public_url().seen_from(host).to_string(), lifetime.as_secs());
-        let running = Running {
+        let running = InstanceInfo {
             id: hex::encode(cloister_vault::random::<8>()),
             function: id,
             url,
@@ -112,8 +112,10 @@ impl FunctionService {
             running.function,
             running.url
         );
-        let (answer, id) =
-            (Running { policy: Some(policy.text().into()), ..running.clone() }, running.id.clone());
+        let (answer, id) = (
+            InstanceInfo { policy: Some(policy.text().into()), ..running.clone() },
+            running.id.clone(),
+        );
         let (stop, (is_there, gone)) = (Arc::new(Notify::new()), watch::channel(()));
         let live = LiveInstance {
             running,
@@ -138,7 +140,7 @@ impl FunctionService {
         Ok(answer)
     }
 
-    pub(super) async fn stop(&self, id: &str, caller: OwnerKey) -> Result<Running, Error> {
+    pub(super) async fn stop(&self, id: &str, caller: OwnerKey) -> Result<InstanceInfo, Error> {
         let (running, mut gone) = {
             let instances = lock(&self.instances);
             let live = instances.get(id).filter(|live| live.concerns(caller));
@@ -161,6 +163,6 @@ impl FunctionService {
             (live.describe(), live.gone.clone())
         };
         let _ = gone.changed().await;
-        Ok(Running { seconds_left: 0, ..running })
+        Ok(InstanceInfo { seconds_left: 0, ..running })
     }
 }

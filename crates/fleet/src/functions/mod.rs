@@ -29,7 +29,7 @@ use cloister_net::{Acceptor, Listener, TlsIdentity};
 use cloister_protocol::job::Error;
 use cloister_protocol::job::function::Function;
 use cloister_protocol::job::function::api::{
-    FUNCTIONS, INSTANCES, Listed, MAX_MESSAGE_BYTES, Registration, Running,
+    FUNCTIONS, FunctionInfo, INSTANCES, InstanceInfo, MAX_MESSAGE_BYTES, Registration,
 };
 use cloister_protocol::{Owner, OwnerKey};
 use cloister_vault::Key;
@@ -167,7 +167,7 @@ async fn read<T: DeserializeOwned>(body: Body, most: usize) -> Result<T, Error> 
 async fn list(
     State(ConnectionState(service, _)): State<ConnectionState>,
     _: User,
-) -> Result<Json<Vec<Listed>>, Error> {
+) -> Result<Json<Vec<FunctionInfo>>, Error> {
     service.with_registry(|registry| Ok(registry.list())).await.map(Json)
 }
 
@@ -175,15 +175,15 @@ async fn show(
     State(ConnectionState(service, _)): State<ConnectionState>,
     _: User,
     Name(name): Name<String>,
-) -> Result<Json<Listed>, Error> {
+) -> Result<Json<FunctionInfo>, Error> {
     let published = service.with_registry(move |registry| registry.get(&name).cloned()).await?;
-    Ok(Json(Listed { text: Some(published.function.text().into()), ..published.listed() }))
+    Ok(Json(FunctionInfo { text: Some(published.function.text().into()), ..published.listed() }))
 }
 
 async fn register(
     State(ConnectionState(service, key)): State<ConnectionState>,
     mut body: Body,
-) -> Result<Json<Listed>, Error> {
+) -> Result<Json<FunctionInfo>, Error> {
     let Some(publisher) = key.filter(|key| service.options.publishers.contains(key)) else {
         // A client that is still sending would see a broken connection, and not the refusal.
         let _ = tokio::time::timeout(Duration::from_secs(10), async {
@@ -211,14 +211,14 @@ async fn remove(
     State(ConnectionState(service, _)): State<ConnectionState>,
     User(key): User,
     Name(name): Name<String>,
-) -> Result<Json<Listed>, Error> {
+) -> Result<Json<FunctionInfo>, Error> {
     service.with_registry(move |registry| registry.remove(&name, key)).await.map(Json)
 }
 
 async fn instances(
     State(ConnectionState(service, _)): State<ConnectionState>,
     User(key): User,
-) -> Json<Vec<Running>> {
+) -> Json<Vec<InstanceInfo>> {
     Json(
         lock(&service.instances)
             .values()
@@ -233,7 +233,7 @@ async fn start(
     User(key): User,
     headers: HeaderMap,
     body: Body,
-) -> Result<Json<Running>, Error> {
+) -> Result<Json<InstanceInfo>, Error> {
     let host = headers.get("host").and_then(|host| host.to_str().ok()).unwrap_or_default();
     service.start(read(body, 1 << 20).await?, key, host).await.map(Json)
 }
@@ -242,6 +242,6 @@ async fn stop(
     State(ConnectionState(service, _)): State<ConnectionState>,
     User(key): User,
     Name(id): Name<String>,
-) -> Result<Json<Running>, Error> {
+) -> Result<Json<InstanceInfo>, Error> {
     service.stop(&id, key).await.map(Json)
 }

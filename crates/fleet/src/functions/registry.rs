@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use bytes::Bytes;
 use cloister_protocol::OwnerKey;
 use cloister_protocol::job::Error;
-use cloister_protocol::job::function::api::Listed;
+use cloister_protocol::job::function::api::FunctionInfo;
 use cloister_protocol::job::function::{Function, MAX_BUNDLE};
 use cloister_protocol::job::policy::{JobPath, MAX_BYTES, Sha256};
 use cloister_vault::{Access, AtomicFile, Error as VaultError, read_bytes};
@@ -39,8 +39,8 @@ struct Record {
 }
 
 impl RegisteredFunction {
-    pub fn listed(&self) -> Listed {
-        Listed {
+    pub fn listed(&self) -> FunctionInfo {
+        FunctionInfo {
             function: self.function.id(),
             roles: self.function.roles(),
             publisher: self.publisher.to_string(),
@@ -93,7 +93,7 @@ impl Registry {
         Ok(Self { records, files, functions, _lock: lock })
     }
 
-    pub fn list(&self) -> Vec<Listed> {
+    pub fn list(&self) -> Vec<FunctionInfo> {
         self.functions.values().map(RegisteredFunction::listed).collect()
     }
 
@@ -111,7 +111,7 @@ impl Registry {
         function: Function,
         files: &BTreeMap<JobPath, Vec<u8>>,
         publisher: OwnerKey,
-    ) -> Result<Listed, Error> {
+    ) -> Result<FunctionInfo, Error> {
         let (name, bundled) = (function.terms().name.clone(), function.bundled());
         match self.functions.get(&name) {
             Some(old) => check_publisher(old, publisher)?,
@@ -152,7 +152,7 @@ impl Registry {
         Ok(self.functions[&name].listed())
     }
 
-    pub fn remove(&mut self, name: &str, publisher: OwnerKey) -> Result<Listed, Error> {
+    pub fn remove(&mut self, name: &str, publisher: OwnerKey) -> Result<FunctionInfo, Error> {
         let (published, path) = (self.get(name)?.clone(), self.record(name));
         check_publisher(&published, publisher)?;
         fs::remove_file(&path).map_err(VaultError::io("remove", &path)).map_err(failed)?;

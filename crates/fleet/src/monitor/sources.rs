@@ -5,7 +5,7 @@ use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use cloister_platform::epc::Survey;
+use cloister_platform::epc::EpcUsage;
 
 use super::{Enclave, Sample};
 
@@ -165,7 +165,7 @@ impl Sources {
 }
 
 fn emulated(node: &Path) -> Result<Sample, String> {
-    let survey = Survey::of(node)
+    let survey = EpcUsage::of(node)
         .map_err(|error| format!("cannot read the emulated EPC {}: {error}", node.display()))?;
     let enclaves = survey.tenants.into_iter().map(|tenant| Enclave {
         pid: tenant.process,

@@ -34,7 +34,7 @@ pub struct ImportedModel {
 }
 
 /// A validated model that is ready to be sealed.
-pub struct Prepared {
+pub struct PreparedModel {
     /// The description that the sealed file will store.
     pub model: Model,
     sections: Vec<(Weight, Layout)>,
@@ -44,7 +44,7 @@ pub struct Prepared {
 
 impl ImportedModel {
     /// Simplifies the graph, lays out its weights and checks every node.
-    pub fn prepare(mut self) -> Result<Prepared, Error> {
+    pub fn prepare(mut self) -> Result<PreparedModel, Error> {
         self.simplify()?;
         nodes::widen_for_each_use(&mut self);
         batch_norm::fold(&mut self)?;
@@ -62,7 +62,7 @@ impl ImportedModel {
 
     /// Lays out the weights and validates the graph. Those in `stored` get a section, however small
     /// they are.
-    fn finish(self, stored: &HashSet<String>) -> Result<Prepared, Error> {
+    fn finish(self, stored: &HashSet<String>) -> Result<PreparedModel, Error> {
         let mut prepared = self.place_weights(stored)?;
         prepared.describe_outputs()?;
         prepared.check_labels()?;
@@ -78,7 +78,7 @@ impl ImportedModel {
 
     /// Makes a constant for each layout that a weight is used in, in the order of first use, so
     /// that a run reads the file from front to back.
-    fn place_weights(mut self, stored: &HashSet<String>) -> Result<Prepared, Error> {
+    fn place_weights(mut self, stored: &HashSet<String>) -> Result<PreparedModel, Error> {
         let layouts = layouts::choose(&self);
         let mut nodes = std::mem::take(&mut self.model.nodes);
         let mut sections = Vec::new();
@@ -113,11 +113,11 @@ impl ImportedModel {
         for (input, layout) in nodes.iter_mut().flat_map(|node| &mut node.inputs).zip(layouts) {
             *input = place(&mut self, input, layout)?;
         }
-        Ok(Prepared { model: Model { nodes, ..self.model }, sections, saves_memory: false })
+        Ok(PreparedModel { model: Model { nodes, ..self.model }, sections, saves_memory: false })
     }
 }
 
-impl Prepared {
+impl PreparedModel {
     /// The total size of all sections.
     pub fn weight_bytes(&self) -> Result<u64, Error> {
         Ok(self.model.section_lens()?.iter().sum())

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use cloister_graph::{DType, Data, Error as GraphError, Model, Node, Tensor};
 use cloister_vault::{Blob, Key, Kind, Reader};
 
-use super::{ImportedModel, Prepared, Weight, WeightData};
+use super::{ImportedModel, PreparedModel, Weight, WeightData};
 use crate::Error;
 
 impl ImportedModel {
@@ -33,7 +33,7 @@ impl ImportedModel {
     /// Like [`prepare`](Self::prepare), but folds nothing, and gives each trainable parameter its
     /// own section. `head` is a number of outputs and a seed, with which the last layer is
     /// initialised anew.
-    pub fn prepare_to_train(mut self, head: Option<(usize, u64)>) -> Result<Prepared, Error> {
+    pub fn prepare_to_train(mut self, head: Option<(usize, u64)>) -> Result<PreparedModel, Error> {
         // The trained model is served as it is, so its nodes must be in inference mode, however it
         // was exported.
         for node in &mut self.model.nodes {
@@ -72,7 +72,7 @@ impl ImportedModel {
             .filter(is_float)
             .cloned()
             .collect();
-        Ok(Prepared { saves_memory: true, ..self.finish(&stored)? })
+        Ok(PreparedModel { saves_memory: true, ..self.finish(&stored)? })
     }
 
     fn replace_head(&mut self, outputs: usize, seed: u64) -> Result<(), String> {

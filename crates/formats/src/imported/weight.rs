@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use cloister_graph::{Constant, DType, Data, Layout, Tensor, checked_len, scramble, strides};
+use cloister_graph::{Constant, DType, Data, Layout, Tensor, checked_len, splitmix64, strides};
 use cloister_vault::{Blob, Cursor, Reader};
 
 use crate::Error;
@@ -94,7 +94,7 @@ impl Weight {
         (seed, stream): (u64, u64),
         bound: f64,
     ) -> Result<Self, String> {
-        let seed = scramble(scramble(seed, 2), stream);
+        let seed = splitmix64(splitmix64(seed, 2), stream);
         Self::new(DType::Float32, shape, WeightData::Random { seed, bound: bound as f32 })
     }
 
@@ -171,7 +171,7 @@ impl Weight {
             WeightData::Transposed(source, order) => transposing(source.tensor()?, order),
             &WeightData::Random { seed, bound } => Box::new(move |start, out| {
                 for (value, index) in out.as_chunks_mut().0.iter_mut().zip(start as u64 / 4..) {
-                    let uniform = (scramble(seed, index) >> 40) as f32 / (1 << 23) as f32;
+                    let uniform = (splitmix64(seed, index) >> 40) as f32 / (1 << 23) as f32;
                     *value = ((uniform - 1.0) * bound).to_le_bytes();
                 }
                 Ok(())

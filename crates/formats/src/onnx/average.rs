@@ -22,7 +22,7 @@ use crate::imported::{SourceFile, Weight};
 const PIECE_LEN: usize = 16 << 10;
 
 /// One of the models to [`average`].
-pub struct Share {
+pub struct WeightedModel {
     /// The ONNX file.
     pub blob: Arc<dyn Blob>,
     /// The file's name in errors.
@@ -41,7 +41,11 @@ struct Participant {
 
 /// Writes the weighted mean of `models` to `sink` as ONNX. After an error, `sink` may hold a part
 /// of it. `output` names the sink in errors.
-pub fn average(models: Vec<Share>, sink: &mut dyn Write, output: &Path) -> Result<(), Error> {
+pub fn average(
+    models: Vec<WeightedModel>,
+    sink: &mut dyn Write,
+    output: &Path,
+) -> Result<(), Error> {
     let total: f64 = models.iter().map(|model| model.weight).sum();
     if !total.is_normal() || models.iter().any(|model| model.weight < 0.0) {
         return Err(Error::invalid(
@@ -133,7 +137,7 @@ fn mean(
                 .zip(participants)
                 .map(|(value, participant)| value * participant.fraction)
                 .sum();
-            dtype.write(&mut result, at / size, Scalar::Real(mean));
+            dtype.write(&mut result, at / size, Scalar::Float(mean));
         }
         put(&result)?;
     }
@@ -141,7 +145,10 @@ fn mean(
 }
 
 impl Participant {
-    fn read(Share { blob, path, weight }: Share, total: f64) -> Result<Self, Error> {
+    fn read(
+        WeightedModel { blob, path, weight }: WeightedModel,
+        total: f64,
+    ) -> Result<Self, Error> {
         let source_file = SourceFile::of(blob, &path)?;
         let wire::Parsed { mut model, mut graph, initializers } = wire::parse(&source_file)?;
         let invalid = |problem: String| Error::invalid(&path, problem);

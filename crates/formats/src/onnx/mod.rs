@@ -10,7 +10,7 @@ mod tensors;
 mod wire;
 mod write;
 
-pub use average::{Share, average};
+pub use average::{WeightedModel, average};
 pub(crate) use read::read;
 pub use write::{unseal, unseal_into};
 

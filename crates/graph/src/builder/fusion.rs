@@ -91,7 +91,7 @@ impl Builder {
         *steps = steps.checked_sub(1)?;
         let operands = self.values[value.0].operands();
         let mut operand =
-            |index: usize| self.formula(operands[index], (x, at), steps).map(Scalar::Real);
+            |index: usize| self.formula(operands[index], (x, at), steps).map(Scalar::Float);
         match self.values[value.0].op() {
             _ if value == x => Some(at),
             Some(Op::Unary(f @ (Unary::Erf | Unary::Tanh | Unary::Neg))) => {

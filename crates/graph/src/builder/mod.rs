@@ -132,7 +132,7 @@ impl Builder {
         for (position, &operand) in operands.iter().enumerate() {
             match (&op, &self.values[operand.0].source) {
                 (
-                    Op::Convolve { axis, .. } | Op::ConvolveLevels { axis, .. },
+                    Op::Conv { axis, .. } | Op::QuantizedConv { axis, .. },
                     Source::Stored { layout, .. },
                 ) if position == 1 && *layout == Layout::Panels(*axis) => {}
                 _ => self.check_plain(operand)?,
@@ -145,12 +145,12 @@ impl Builder {
         let small = |&x: &ValueId| self.known(x).is_some() && self.len(x) <= 16 * FOLD_LEN;
         let cheap = !matches!(
             op,
-            Op::Convolve { .. }
-                | Op::ConvolveLevels { .. }
+            Op::Conv { .. }
+                | Op::QuantizedConv { .. }
                 | Op::Col2Im { .. }
                 | Op::Pool { .. }
                 | Op::MatMul
-                | Op::Normalize { .. }
+                | Op::BatchNorm { .. }
                 | Op::Dropout { .. }
         );
         if len == 0 || (cheap && len <= FOLD_LEN && operands.iter().all(small)) {

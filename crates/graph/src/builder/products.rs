@@ -3,13 +3,13 @@
 use super::{Builder, Built};
 use crate::error::{Problem, ensure};
 use crate::shape::broadcast;
-use crate::{Binary, Layout, Op, Slide, ValueId};
+use crate::{Binary, Layout, Op, ValueId, Window1d};
 
 /// A window, and the height and width of the result.
-pub(crate) type Geometry = ([Slide; 2], [usize; 2]);
+pub(crate) type Geometry = ([Window1d; 2], [usize; 2]);
 
 impl Builder {
-    /// See [`Op::Convolve`].
+    /// See [`Op::Conv`].
     pub fn convolve(
         &mut self,
         x: ValueId,
@@ -36,7 +36,7 @@ impl Builder {
             None => weights,
         };
         let operands: Vec<ValueId> = [x, weights].into_iter().chain(bias).collect();
-        self.compute(Op::Convolve { window: geometry.0, groups, axis }, &operands, dtype, shape)
+        self.compute(Op::Conv { window: geometry.0, groups, axis }, &operands, dtype, shape)
     }
 
     /// The shape of a convolution's result.
@@ -82,8 +82,9 @@ impl Builder {
             "{columns} channels are not a multiple of {taps} taps"
         );
         let shape = vec![batch, columns / taps, height, width];
-        let tiles = |window_1d: Slide, from: usize, to: usize| {
-            window_1d == Slide { size: window_1d.stride, stride: window_1d.stride, ..Slide::POINT }
+        let tiles = |window_1d: Window1d, from: usize, to: usize| {
+            window_1d
+                == Window1d { size: window_1d.stride, stride: window_1d.stride, ..Window1d::POINT }
                 && to == from * window_1d.size
         };
         if tiles(window[0], h, height) && tiles(window[1], w, width) {
@@ -117,7 +118,7 @@ impl Builder {
             self.shape(x)
         );
         let rows = self.reshape(x, &[shape.iter().product(), depth, 1, 1])?;
-        let product = multiply(self, rows, ([Slide::POINT; 2], [1, 1]))?;
+        let product = multiply(self, rows, ([Window1d::POINT; 2], [1, 1]))?;
         shape.push(weights[axis]);
         self.reshape(product, &shape)
     }

@@ -135,7 +135,7 @@ impl Builder {
         self.binary(Binary::Mul, product, scale)
     }
 
-    /// See [`Op::ConvolveLevels`]. The image is 8-bit or `float32`. Each operand comes with its
+    /// See [`Op::QuantizedConv`]. The image is 8-bit or `float32`. Each operand comes with its
     /// zero point.
     pub fn convolve_integer(
         &mut self,
@@ -153,7 +153,7 @@ impl Builder {
         }
         let dtype = if is_exact { DType::Int32 } else { DType::Float32 };
         self.compute(
-            Op::ConvolveLevels { window: geometry.0, groups, axis },
+            Op::QuantizedConv { window: geometry.0, groups, axis },
             &operands,
             dtype,
             shape,

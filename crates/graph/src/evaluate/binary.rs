@@ -68,10 +68,10 @@ impl Binary {
         let extreme = |test| if ordered(test) || a.real().is_nan() { a } else { b };
         let shift = || (b.whole() as u128).min(64) as u32;
         let arithmetic = |whole: fn(i128, i128) -> Option<i128>, real: fn(f64, f64) -> f64| {
-            if let (Scalar::Whole(a), Scalar::Whole(b)) = (a, b) {
-                return whole(a, b).map(Scalar::Whole).ok_or(Fault::DivisionByZero);
+            if let (Scalar::Int(a), Scalar::Int(b)) = (a, b) {
+                return whole(a, b).map(Scalar::Int).ok_or(Fault::DivisionByZero);
             }
-            Ok(Scalar::Real(real(a.real(), b.real())))
+            Ok(Scalar::Float(real(a.real(), b.real())))
         };
         Ok(match self {
             Self::Add => arithmetic(|a, b| Some(a.wrapping_add(b)), |a, b| a + b)?,
@@ -101,11 +101,11 @@ impl Binary {
             Self::LessOrEqual => ordered(Ordering::is_le).into(),
             Self::Greater => ordered(Ordering::is_gt).into(),
             Self::GreaterOrEqual => ordered(Ordering::is_ge).into(),
-            Self::And => Scalar::Whole(a.whole() & b.whole()),
-            Self::Or => Scalar::Whole(a.whole() | b.whole()),
-            Self::Xor => Scalar::Whole(a.whole() ^ b.whole()),
-            Self::ShiftLeft => Scalar::Whole(a.whole() << shift()),
-            Self::ShiftRight => Scalar::Whole(a.whole() >> shift()),
+            Self::And => Scalar::Int(a.whole() & b.whole()),
+            Self::Or => Scalar::Int(a.whole() | b.whole()),
+            Self::Xor => Scalar::Int(a.whole() ^ b.whole()),
+            Self::ShiftLeft => Scalar::Int(a.whole() << shift()),
+            Self::ShiftRight => Scalar::Int(a.whole() >> shift()),
             Self::Index => a.index(b.whole() as usize)?.into(),
         })
     }
@@ -117,7 +117,7 @@ pub(super) fn rescale(x: Scalar, multiplier: Scalar, shift: Scalar) -> Scalar {
     let x = i128::from((x.whole() << shift.max(0)) as i32);
     let product = i128::from(((x * multiplier.whole() + (1 << 30)) >> 31) as i32);
     let unit = 1 << (-shift).max(0);
-    Scalar::Whole(product.signum() * ((product.abs() + unit / 2) / unit))
+    Scalar::Int(product.signum() * ((product.abs() + unit / 2) / unit))
 }
 
 fn whole_power(base: i128, exponent: i128) -> i128 {

@@ -29,9 +29,9 @@ pub(super) fn reduce(reduce: Reduce, x: View, out: &mut Destination) {
     out.fill(lines(x.shape).map(|line| {
         let values = line.map(|offset| x.get(offset));
         match reduce {
-            Reduce::Sum => fold(Binary::Add, Scalar::Whole(0), values),
+            Reduce::Sum => fold(Binary::Add, Scalar::Int(0), values),
             Reduce::Mean => (values.map(Scalar::real).sum::<f64>() / x.shape[1] as f64).into(),
-            Reduce::Product => fold(Binary::Mul, Scalar::Whole(1), values),
+            Reduce::Product => fold(Binary::Mul, Scalar::Int(1), values),
             Reduce::Max => fold(Binary::Max, least, values),
             Reduce::Min => fold(Binary::Min, greatest, values),
             Reduce::ArgMax { last } => position(values, Ordering::Greater, last),

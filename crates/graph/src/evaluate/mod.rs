@@ -77,11 +77,11 @@ impl Op {
             Self::Gather => indexing::gather(x, nth(1), &mut out),
             Self::Scatter(function) => indexing::scatter(function, [x, nth(1), nth(2)], &mut out),
             Self::ArgSort { descending } => indexing::argsort(descending, x, &mut out),
-            Self::Convolve { window, groups, axis } => {
+            Self::Conv { window, groups, axis } => {
                 let offsets = products::Offsets { bias: operand(2), ..Default::default() };
                 products::convolve((window, groups, axis), x, nth(1), offsets, &mut out);
             }
-            Self::ConvolveLevels { window, groups, axis } => {
+            Self::QuantizedConv { window, groups, axis } => {
                 let offsets =
                     products::Offsets { bias: None, weights: operand(2), image: operand(3) };
                 products::convolve((window, groups, axis), x, nth(1), offsets, &mut out);
@@ -95,7 +95,7 @@ impl Op {
             Self::RoundedProduct => rounded_product(x, nth(1), &mut out),
             Self::Col2Im { window } => products::col2im(window, x, &mut out),
             Self::Pool { window, average } => products::pool(window, average, x, &mut out),
-            Self::Normalize { .. } | Self::Dropout { .. } => unreachable!("it is only trained"),
+            Self::BatchNorm { .. } | Self::Dropout { .. } => unreachable!("it is only trained"),
             Self::MatMul => products::multiply(x, nth(1), &mut out),
         }
         out.fault.map_or(Ok(()), Err)
@@ -128,7 +128,7 @@ impl Destination<'_> {
 
     #[inline(always)]
     fn set_checked(&mut self, index: usize, value: Result<Scalar, Fault>) {
-        let value = self.recover(value, Scalar::Whole(0));
+        let value = self.recover(value, Scalar::Int(0));
         self.set(index, value);
     }
 

@@ -2,7 +2,7 @@
 
 use super::Destination;
 use super::lines::fold;
-use crate::{Binary, Scalar, Slide, View};
+use crate::{Binary, Scalar, View, Window1d};
 
 fn coordinates(shape: &[usize]) -> impl Iterator<Item = [usize; 4]> + use<> {
     let [batch, channels, height, width] = shape.try_into().expect("an image has four axes");
@@ -16,7 +16,7 @@ fn coordinates(shape: &[usize]) -> impl Iterator<Item = [usize; 4]> + use<> {
     })
 }
 
-impl Slide {
+impl Window1d {
     /// How many taps of the window at `at` lie before `limit`, a position that counts the padding.
     fn taps_before(self, at: usize, limit: usize) -> usize {
         limit.saturating_sub(at * self.stride).div_ceil(self.dilation).min(self.size)
@@ -31,7 +31,7 @@ impl Slide {
 
 /// The taps of the window at `(y, x)` that fall on an image of `shape`, each with its pixel.
 fn taps_under(
-    [rows, columns]: [Slide; 2],
+    [rows, columns]: [Window1d; 2],
     shape: &[usize],
     (y, x): (usize, usize),
 ) -> impl Iterator<Item = (usize, usize)> + Clone + use<> {
@@ -55,14 +55,14 @@ pub(super) struct Offsets<'a> {
 }
 
 pub(super) fn convolve(
-    (window, groups, axis): ([Slide; 2], usize, usize),
+    (window, groups, axis): ([Window1d; 2], usize, usize),
     image: View,
     weights: View,
     offsets: Offsets,
     out: &mut Destination,
 ) {
     let less = |value: Scalar, zero: Option<View>, index| {
-        zero.map_or(value, |zero| Scalar::Whole(value.whole() - zero.get(index).whole()))
+        zero.map_or(value, |zero| Scalar::Int(value.whole() - zero.get(index).whole()))
     };
     let (outputs, depth) = (out.shape[1], image.shape[1] / groups);
     let (taps, pixels) = (window[0].size * window[1].size, image.shape[2] * image.shape[3]);
@@ -76,11 +76,11 @@ pub(super) fn convolve(
                 (less(element, offsets.image, 0), less(weight, offsets.weights, o))
             })
         });
-        dot(offsets.bias.map_or(Scalar::Whole(0), |bias| bias.get(o)), pairs)
+        dot(offsets.bias.map_or(Scalar::Int(0), |bias| bias.get(o)), pairs)
     }));
 }
 
-pub(super) fn col2im(window: [Slide; 2], x: View, out: &mut Destination) {
+pub(super) fn col2im(window: [Window1d; 2], x: View, out: &mut Destination) {
     let (taps, pixels) = (window[0].size * window[1].size, out.shape[2] * out.shape[3]);
     let (rows, columns) = (x.shape[2], x.shape[3]);
     out.bytes.fill(0);
@@ -94,9 +94,14 @@ pub(super) fn col2im(window: [Slide; 2], x: View, out: &mut Destination) {
     }
 }
 
-pub(super) fn pool(window: [Slide; 2], average: Option<bool>, image: View, out: &mut Destination) {
+pub(super) fn pool(
+    window: [Window1d; 2],
+    average: Option<bool>,
+    image: View,
+    out: &mut Destination,
+) {
     let &[_, channels, height, width] = image.shape else { unreachable!("an image has four axes") };
-    let padded = |window_1d: Slide, at, extent| {
+    let padded = |window_1d: Window1d, at, extent| {
         window_1d.taps_before(at, window_1d.pads[0] + extent + window_1d.pads[1])
     };
     out.fill(coordinates(out.shape).map(|[n, c, y, x]| {
@@ -117,6 +122,6 @@ pub(super) fn multiply(a: View, b: View, out: &mut Destination) {
     out.fill((0..a.shape[0] * m * n).map(|index| {
         let (row, column) = (index / n, index % n);
         let pairs = (0..k).map(|i| (a.get(row * k + i), b.get((row / m * k + i) * n + column)));
-        dot(Scalar::Whole(0), pairs)
+        dot(Scalar::Int(0), pairs)
     }));
 }

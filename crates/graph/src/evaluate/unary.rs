@@ -152,11 +152,11 @@ impl Unary {
     #[inline]
     pub(crate) fn apply(self, value: Scalar) -> Scalar {
         match (self, value) {
-            (Self::Abs, Scalar::Whole(x)) => Scalar::Whole(x.abs()),
-            (Self::Neg, Scalar::Whole(x)) => Scalar::Whole(-x),
-            (Self::RELU, Scalar::Whole(x)) => Scalar::Whole(x.max(0)),
-            (Self::BitwiseNot, _) => Scalar::Whole(!value.whole()),
-            _ => Scalar::Real(self.real(value.real())),
+            (Self::Abs, Scalar::Int(x)) => Scalar::Int(x.abs()),
+            (Self::Neg, Scalar::Int(x)) => Scalar::Int(-x),
+            (Self::RELU, Scalar::Int(x)) => Scalar::Int(x.max(0)),
+            (Self::BitwiseNot, _) => Scalar::Int(!value.whole()),
+            _ => Scalar::Float(self.real(value.real())),
         }
     }
 

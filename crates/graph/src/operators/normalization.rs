@@ -4,7 +4,7 @@ use super::{Call, Operator};
 use crate::builder::Built;
 use crate::error::{Problem, ensure};
 use crate::shape::length;
-use crate::{Binary, DType, Op, Reduce, Slide, Unary, ValueId};
+use crate::{Binary, DType, Op, Reduce, Unary, ValueId, Window1d};
 
 pub(super) const OPERATORS: &[Operator] = &[
     ("BatchNormalization", batch, ""),
@@ -99,7 +99,7 @@ fn batch(c: &mut Call) -> Built {
     if c.is_training {
         let (epsilon, momentum) = (c.float_or("epsilon", 1e-5)?, c.float_or("momentum", 0.9)?);
         return c
-            .training_op(Op::Normalize { epsilon, momentum }, &[x, gamma, beta, mean, variance]);
+            .training_op(Op::BatchNorm { epsilon, momentum }, &[x, gamma, beta, mean, variance]);
     }
     let (gamma, beta) = (widened(c, gamma)?, widened(c, beta)?);
     let (mut mean, mut variance) = (widened(c, mean)?, widened(c, variance)?);
@@ -238,8 +238,8 @@ fn local_response(c: &mut Call) -> Built {
     let pixels = shape[2..].iter().product();
     let squares = c.binary(Binary::Mul, x, x)?;
     let squares = c.reshape(squares, &[shape[0], 1, shape[1], pixels])?;
-    let rows = Slide { size, pads: [(size - 1) / 2, size / 2], ..Slide::POINT };
-    let mean = c.pool(squares, ([rows, Slide::POINT], [shape[1], pixels]), Some(true))?;
+    let rows = Window1d { size, pads: [(size - 1) / 2, size / 2], ..Window1d::POINT };
+    let mean = c.pool(squares, ([rows, Window1d::POINT], [shape[1], pixels]), Some(true))?;
     let mut divisor = c.reshape(mean, &shape)?;
     for (function, value) in [(Binary::Mul, alpha), (Binary::Add, bias), (Binary::Pow, beta)] {
         divisor = c.with_scalar(function, divisor, value)?;

@@ -118,7 +118,7 @@ fn constant_of_shape(c: &mut Call) -> Built {
 }
 
 fn range(c: &mut Call) -> Built {
-    let mut numbers = [Scalar::Whole(0); 3];
+    let mut numbers = [Scalar::Int(0); 3];
     for (position, number) in numbers.iter_mut().enumerate() {
         let values = c.constant_input(position)?.unwrap_or_default();
         [*number] =

@@ -5,7 +5,7 @@ use super::{Call, Operator};
 use crate::builder::{Built, Geometry};
 use crate::error::{Problem, ensure};
 use crate::shape::{length, lengths};
-use crate::{Binary, Slide};
+use crate::{Binary, Window1d};
 
 pub(super) const OPERATORS: &[Operator] = &[("ConvTranspose", convolution, "1-D and 2-D")];
 
@@ -18,7 +18,7 @@ fn geometry(c: &Call, extents: &[usize], sizes: &[usize]) -> Result<Geometry, Pr
         "its output_padding or output_shape does not fit its kernel"
     );
     let mode = c.text("auto_pad")?.unwrap_or("NOTSET");
-    let (mut window, mut result) = ([Slide::POINT; 2], [1; 2]);
+    let (mut window, mut result) = ([Window1d::POINT; 2], [1; 2]);
     for (axis, mut window_1d) in windows_1d(c, sizes)?.into_iter().enumerate() {
         ensure!(extents[axis] > 0, "its input has no pixels");
         let full = (extents[axis] - 1) * window_1d.stride
@@ -64,7 +64,7 @@ fn convolution(c: &mut Call) -> Built {
     };
     as_image(c, x, |c, image| {
         let extents = c.shape(image)[2..].try_into().expect("an image has two sides");
-        let terms = c.convolve(image, matrix, None, ([Slide::POINT; 2], extents), groups)?;
+        let terms = c.convolve(image, matrix, None, ([Window1d::POINT; 2], extents), groups)?;
         let sum = c.col2im(terms, geometry)?;
         let Some(bias) = c.optional(2) else { return Ok(sum) };
         let channels = c.shape(sum)[1];

@@ -4,7 +4,7 @@ use super::{Call, Operator};
 use crate::builder::{Built, Geometry};
 use crate::error::{Problem, ensure};
 use crate::shape::{length, lengths};
-use crate::{Reduce, Slide, ValueId};
+use crate::{Reduce, ValueId, Window1d};
 
 pub(super) const OPERATORS: &[Operator] = &[
     ("AveragePool", |c| average_pool(c, c.input(0)?), "1-D and 2-D"),
@@ -18,7 +18,7 @@ pub(super) const OPERATORS: &[Operator] = &[
 const MAX_WINDOW: usize = 1 << 20;
 
 /// Reads the strides, dilations and pads of a kernel of `sizes`, before `auto_pad` is applied.
-pub(super) fn windows_1d(c: &Call, sizes: &[usize]) -> Result<Vec<Slide>, Problem> {
+pub(super) fn windows_1d(c: &Call, sizes: &[usize]) -> Result<Vec<Window1d>, Problem> {
     let count = sizes.len();
     let list = |name: &str, default: usize, len: usize| {
         let values = c.ints(name)?.map_or(Ok(vec![default; len]), lengths)?;
@@ -30,7 +30,7 @@ pub(super) fn windows_1d(c: &Call, sizes: &[usize]) -> Result<Vec<Slide>, Proble
     ensure!(sizes.iter().all(|size| (1..=MAX_WINDOW).contains(size)), "its kernel is {sizes:?}");
     let (strides, dilations) = (list("strides", 1, count)?, list("dilations", 1, count)?);
     let pads = list("pads", 0, 2 * count)?;
-    let window_1d = |axis: usize| Slide {
+    let window_1d = |axis: usize| Window1d {
         size: sizes[axis],
         stride: strides[axis],
         dilation: dilations[axis],
@@ -49,7 +49,7 @@ pub(super) fn geometry(
     let shape = c.shape(x);
     ensure!(matches!(shape.len(), 3 | 4), "only 1-D and 2-D are supported; its input is {shape:?}");
     ensure!(sizes.len() + 2 == shape.len(), "a kernel of {sizes:?} does not fit {shape:?}");
-    let (mut window, mut extents) = ([Slide::POINT; 2], [1; 2]);
+    let (mut window, mut extents) = ([Window1d::POINT; 2], [1; 2]);
     for (axis, mut window_1d) in windows_1d(c, sizes)?.into_iter().enumerate() {
         let (extent, reach) = (shape[2 + axis], (window_1d.size - 1) * window_1d.dilation + 1);
         let same = (extent.div_ceil(window_1d.stride).saturating_sub(1) * window_1d.stride + reach)

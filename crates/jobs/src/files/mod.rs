@@ -11,7 +11,7 @@ use std::io::{self, IoSliceMut, Write};
 use std::sync::{Arc, Mutex};
 
 pub use access::{Access, OpenOptions, Resolved};
-use cloister_vault::{Blob, Status};
+use cloister_vault::{Blob, BlobStatus};
 pub use errno::Errno;
 pub use tree::{Account, Folder, Node, NodeData, NodeId, Quota, Tree};
 
@@ -39,8 +39,8 @@ impl Drop for Handle {
 }
 
 impl Blob for Handle {
-    fn status(&self) -> io::Result<Status> {
-        Ok(Status { len: lock(&self.files)[self.id].len(), stamp: 0 })
+    fn status(&self) -> io::Result<BlobStatus> {
+        Ok(BlobStatus { len: lock(&self.files)[self.id].len(), stamp: 0 })
     }
 
     fn read_at(&self, offset: u64, parts: &mut [IoSliceMut]) -> io::Result<usize> {

@@ -20,7 +20,7 @@ use cloister_protocol::job::{BLOCK, Error};
 
 use crate::files::{Account, Errno, Files, NodeData, NodeId, Quota, Tree};
 use crate::lock;
-use crate::sandbox::{Bounds, Sandbox};
+use crate::sandbox::{BoundsChecks, Sandbox};
 
 pub use local::LocalJob;
 pub use transfer::{Download, Upload};
@@ -62,7 +62,7 @@ struct JobState {
 
 impl Job {
     /// Reserves the job's storage and starts Wasmtime. The job's lifetime counts from this call.
-    pub fn new(policy: Policy, bounds: Bounds, isa: Isa) -> Result<Arc<Self>, Error> {
+    pub fn new(policy: Policy, bounds: BoundsChecks, isa: Isa) -> Result<Arc<Self>, Error> {
         let terms = policy.terms();
         let failed = |what, cause: String| Error::System(format!("cannot {what}: {cause}"));
         let groups = terms.storage_groups();

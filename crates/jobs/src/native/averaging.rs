@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use cloister_formats::Share;
+use cloister_formats::WeightedModel;
 use serde::Deserialize;
 
 use super::{NativeCall, NativeError, NativeResult, create_output, open, request};
@@ -29,8 +29,8 @@ impl NativeCall<'_> {
     pub(super) fn average(&mut self, memory: Memory, at: u32, len: u32) -> NativeResult {
         let AverageRequest { models, output } = request(&memory, at, len)?;
         self.natives.make_room(models.len() * BYTES_PER_MODEL)?;
-        let share = |WeightedModel { file, weight }| -> Result<Share, NativeError> {
-            Ok(Share {
+        let share = |WeightedModel { file, weight }| -> Result<WeightedModel, NativeError> {
+            Ok(WeightedModel {
                 blob: Arc::new(open(self.wasi, &file)?),
                 path: file.into(),
                 weight: weight.unwrap_or(1.0),

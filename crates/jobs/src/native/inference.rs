@@ -5,7 +5,7 @@ use std::sync::Arc;
 use cloister_engine::{Error, Model, Runner};
 use cloister_formats::ImportedModel;
 use cloister_graph::{Bytes, DType, MAX_RANK, Tensor, View, checked_len};
-use cloister_train::Source;
+use cloister_train::SealedInput;
 
 use super::sealed::InputFile;
 use super::{ErrorCode, NativeCall, NativeError, NativeResult, NativeState, invalid};
@@ -201,14 +201,18 @@ impl NativeCall<'_> {
 
 impl NativeState {
     /// Prepares a plain model, and seals it in memory for the engine.
-    fn import_plain(&mut self, imported: ImportedModel, name: &str) -> Result<Source, NativeError> {
+    fn import_plain(
+        &mut self,
+        imported: ImportedModel,
+        name: &str,
+    ) -> Result<SealedInput, NativeError> {
         Ok(self.seal(&imported.prepare()?, name.as_ref())?.0)
     }
 
     /// Loads a sealed model, and writes its handle to the address `out`.
     fn add(
         &mut self,
-        Source { blob, path, key }: Source,
+        SealedInput { blob, path, key }: SealedInput,
         mut memory: Memory,
         out: u32,
     ) -> NativeResult {

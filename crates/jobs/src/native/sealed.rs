@@ -3,8 +3,8 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use cloister_formats::{ImportedModel, Prepared};
-use cloister_train::Source;
+use cloister_formats::{ImportedModel, PreparedModel};
+use cloister_train::SealedInput;
 use cloister_vault::{Blob, Cipher, Cursor, Key, KeyFile, Kind, kind_of};
 use serde::Deserialize;
 use zeroize::Zeroizing;
@@ -48,7 +48,7 @@ impl InputFile {
     }
 
     /// Opens the sealed file, and reads its key.
-    pub fn source(&self, wasi: &Wasi) -> Result<Source, NativeError> {
+    pub fn source(&self, wasi: &Wasi) -> Result<SealedInput, NativeError> {
         let (path, blob) = (Path::new(self.path()), Box::new(open(wasi, self.path())?));
         if kind_of(&*blob, path)?.is_none() {
             return Err(invalid(format!("{} is not sealed", path.display())));
@@ -64,7 +64,11 @@ impl InputFile {
                 as usize
         ]);
         Cursor::new(file).read_exact_at(&mut bytes, 0).map_err(invalid)?;
-        Ok(Source { blob, path: path.into(), key: KeyFile::Sealing.parse(&bytes, name.as_ref())? })
+        Ok(SealedInput {
+            blob,
+            path: path.into(),
+            key: KeyFile::Sealing.parse(&bytes, name.as_ref())?,
+        })
     }
 
     /// Imports the file as a model: a sealed one, or one in ONNX or TFLite.
@@ -75,7 +79,7 @@ impl InputFile {
                 self.path().as_ref(),
             )?);
         }
-        let Source { blob, path, key } = self.source(wasi)?;
+        let SealedInput { blob, path, key } = self.source(wasi)?;
         Ok(ImportedModel::of_sealed(blob, &path, &key)?)
     }
 }
@@ -85,10 +89,10 @@ impl NativeState {
     /// returns the bytes that were charged to the budget.
     pub(super) fn seal(
         &mut self,
-        model: &Prepared,
+        model: &PreparedModel,
         path: &Path,
-    ) -> Result<(Source, usize), NativeError> {
-        let form = cloister_vault::Form::from(Kind::Model);
+    ) -> Result<(SealedInput, usize), NativeError> {
+        let form = cloister_vault::FileSpec::from(Kind::Model);
         let len = form
             .file_len(&model.model.encode()?, &model.model.section_lens()?)
             .map_or(usize::MAX, |len| len as usize);
@@ -97,7 +101,7 @@ impl NativeState {
         let sealed =
             model.seal_into(Vec::with_capacity(len), path, (&key, Cipher::default()), drop);
         let blob = Box::new(sealed.inspect_err(|_| self.reserved -= len)?);
-        Ok((Source { blob, path: path.into(), key }, len))
+        Ok((SealedInput { blob, path: path.into(), key }, len))
     }
 }
 
@@ -106,7 +110,8 @@ impl NativeCall<'_> {
     /// sealing.
     pub(super) fn unseal(&mut self, memory: Memory, at: u32, len: u32) -> NativeResult {
         let UnsealRequest { input, output } = request(&memory, at, len)?;
-        let (kind, Source { blob, path, key }) = (input.kind(self.wasi)?, input.source(self.wasi)?);
+        let (kind, SealedInput { blob, path, key }) =
+            (input.kind(self.wasi)?, input.source(self.wasi)?);
         let paths = [&*path, output.as_ref()];
         create_output(self.wasi, &output, |sink| match kind {
             Some(Kind::Model) => Ok(cloister_formats::unseal_into(blob, &key, sink, paths)?),

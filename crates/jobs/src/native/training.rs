@@ -4,7 +4,7 @@ use std::io::Write;
 use std::time::Instant;
 
 use cloister_graph::{Bytes, DataSet, Target};
-use cloister_train::{Error, Job, Learner, Source, TrainOptions};
+use cloister_train::{Error, Learner, SealedInput, TrainJob, TrainOptions};
 use cloister_vault::{Key, Kind, Reader};
 use serde::Deserialize;
 
@@ -51,7 +51,7 @@ impl NativeCall<'_> {
             return Err(invalid("name at least one sealed data set in `data`"));
         }
         for file in data {
-            let Source { blob, path, key } = file.source(self.wasi)?;
+            let SealedInput { blob, path, key } = file.source(self.wasi)?;
             let set = DataSet::decode(&Reader::of(blob, &path, &key, Kind::Data)?.1);
             let set = set.map_err(|problem| invalid(format!("{}: {problem}", path.display())))?;
             let (Target::Class(own) | Target::Values(own)) = set.target;
@@ -66,10 +66,10 @@ impl NativeCall<'_> {
         let sources = |files: &Vec<InputFile>| {
             files.iter().map(|file| file.source(self.wasi)).collect::<Result<_, _>>()
         };
-        let job = Job::pooled(
+        let job = TrainJob::pooled(
             start,
             vec![sources(data)?, sources(validation)?],
-            settings.settle(None, examples)?,
+            settings.resolve(None, examples)?,
         )?;
         self.natives.runner = None;
         match Learner::in_memory(job, Bytes(self.natives.make_room(0)?), self.natives.isa) {

@@ -6,7 +6,7 @@ use cloister_graph::{DType, Dim, Port, Preprocess};
 
 use super::{Examples, Options, Targets};
 use crate::Error;
-use crate::photo::{Frame, Photo};
+use crate::photo::{ImageInput, Photo};
 
 const MAX_DEPTH: usize = 8;
 /// All extensions of images, also unsupported ones, so that a photo that cannot be read is refused
@@ -58,7 +58,7 @@ pub(super) fn find(path: &Path, options: &Options) -> Result<Examples, Error> {
                 let problem = format!("it is {height}x{width}, and the first photo {}x{}; give the model's size with --size", size[0], size[1]);
                 return Err(Error::invalid(file, problem));
             }
-            let tensor = photo.to_tensor(&steps, &port, Frame { channels, channels_last: false, size: Some(size) });
+            let tensor = photo.to_tensor(&steps, &port, ImageInput { channels, channels_last: false, size: Some(size) });
             take(tensor.map_err(|problem| Error::invalid(file, problem))?.0.bytes())
         })
     };

@@ -11,9 +11,9 @@ use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
 use cloister_graph::{DType, DataSet};
-use cloister_vault::{Cipher, Form, Key, Kind, MAX_CHUNK_LEN, MIN_CHUNK_LEN, Writer};
+use cloister_vault::{Cipher, FileSpec, Key, Kind, MAX_CHUNK_LEN, MIN_CHUNK_LEN, Writer};
 
-pub use self::table::{Column, DecimalMark, Reading};
+pub use self::table::{Column, DecimalMark, TableSummary};
 use self::targets::{ResolvedTargets, Targets};
 use crate::Error;
 
@@ -51,7 +51,7 @@ pub struct ScannedData {
     /// The description that the sealed file will store.
     pub set: DataSet,
     /// How the table was interpreted, if the source is one.
-    pub table: Option<Reading>,
+    pub table: Option<TableSummary>,
     /// Names that were taken for another spelling of a class, each with that class's label.
     pub respelled: Vec<(String, String)>,
     targets: Vec<f32>,
@@ -144,7 +144,7 @@ impl ScannedData {
         let len = self.set.record_bytes();
         let chunk_len = len.div_ceil(len.div_ceil(MAX_CHUNK_LEN)).max(MIN_CHUNK_LEN);
         let (form, stride) =
-            (Form { kind: Kind::Data, cipher, chunk_len }, len.next_multiple_of(chunk_len));
+            (FileSpec { kind: Kind::Data, cipher, chunk_len }, len.next_multiple_of(chunk_len));
         let (description, section) = (self.set.encode(), self.set.count * stride as u64);
         let mut writer = Writer::create(path, key, form, &description, &[section])?;
         let (mut targets, mut record) =

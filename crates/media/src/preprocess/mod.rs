@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use self::presets::PRESETS;
 use crate::Error;
-use crate::photo::Frame;
+use crate::photo::ImageInput;
 
 const MAX_BYTES: usize = 8 << 20;
 
@@ -26,7 +26,7 @@ pub fn named(source: &Path, inputs: &[Port]) -> Result<Preprocess, Error> {
         }
         return read(source);
     };
-    let mut sizes = inputs.iter().filter_map(|port| Some(Frame::of(port, None).ok()?.size));
+    let mut sizes = inputs.iter().filter_map(|port| Some(ImageInput::of(port, None).ok()?.size));
     let problem = match sizes.next() {
         Some(size) if sizes.all(|other| other == size) => {
             let steps = preset(size);

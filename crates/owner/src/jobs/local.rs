@@ -5,7 +5,7 @@ use std::path::Path;
 
 use cloister_client::jobs::{ProgramExit, choose_program, destination, files_in, parse_path};
 use cloister_engine::isa_from_env;
-use cloister_jobs::{Bounds, Job, LocalJob};
+use cloister_jobs::{BoundsChecks, Job, LocalJob};
 use cloister_protocol::job::Policy;
 use cloister_protocol::job::messages::Entry;
 use cloister_protocol::job::policy::{JobPath, PolicySpec};
@@ -34,7 +34,8 @@ pub fn run(policy: Policy, folder: &Path, name: Option<&str>) -> Result<LocalRun
             folder.display()
         )));
     }
-    let job = LocalJob(Job::new(policy, Bounds::Guarded, isa_from_env().map_err(Error::input)?)?);
+    let job =
+        LocalJob(Job::new(policy, BoundsChecks::Guarded, isa_from_env().map_err(Error::input)?)?);
     let (terms, mut buffer, root) =
         (job.0.policy().terms(), vec![0; PIECE_BYTES], parse_path("/")?);
     let name = choose_program(name, terms.parties.values().flat_map(|party| &party.run))?;

@@ -3,7 +3,7 @@
 use cloister_attest::ImageRole;
 use cloister_client::jobs::JobTrust;
 use cloister_protocol::job::Policy;
-use cloister_protocol::{Deployment, Description};
+use cloister_protocol::{Deployment, ServiceDescription};
 
 use super::{ChangeOptions, OwnerClient, ServiceSettings};
 use crate::Error;
@@ -15,7 +15,7 @@ impl OwnerClient {
         name: &str,
         policy: &Policy,
         settings: &ServiceSettings,
-    ) -> Result<Description, Error> {
+    ) -> Result<ServiceDescription, Error> {
         let id = self.own(name)?;
         let floor = JobTrust::from(&self.trust).check(policy)?;
         let edit = |next: &mut Deployment| {

@@ -7,8 +7,8 @@ use cloister_attest::{Floor, ImageRole, Policy};
 use cloister_client::{ErrorKind, Lookup, SeenDeployment, Trust};
 use cloister_net::jittered;
 use cloister_protocol::{
-    AttestedKeyService, Callers, Change, Deployment, Description, Error as KeysError, Identity,
-    KeyServiceId, ServiceId,
+    AttestedKeyService, Callers, Change, Deployment, Error as KeysError, IdentityChange,
+    KeyServiceId, ServiceDescription, ServiceId,
 };
 use cloister_vault::{Digest, FileKey};
 
@@ -24,7 +24,7 @@ pub(super) struct ChangeOptions<'a> {
     /// service.
     pub keys: Option<&'a [(Digest, FileKey)]>,
     /// Whether the service gets a new CA.
-    pub identity: Identity,
+    pub identity: IdentityChange,
     /// Whether to continue from the newest deployment seen here, whatever the key service has.
     pub anew: bool,
 }
@@ -40,7 +40,7 @@ impl OwnerClient {
         id: &ServiceId,
         options: ChangeOptions<'_>,
         mut edit: impl FnMut(&mut Deployment) -> Result<(), Error>,
-    ) -> Result<Description, Error> {
+    ) -> Result<ServiceDescription, Error> {
         let (started, mut pause, mut sent) = (Instant::now(), Duration::from_millis(20), None);
         loop {
             match self.attempt(id, options, &mut edit, &mut sent).await {
@@ -66,15 +66,15 @@ impl OwnerClient {
     ) -> Result<(SeenDeployment, Pin), Error> {
         let (mut lookup, is_recovery) = self.look_up(id, options).await?;
         // Raise the floor before any new secret is stored. A revocation must not wait for that.
-        if options.keys.is_some() || options.identity == Identity::New {
+        if options.keys.is_some() || options.identity == IdentityChange::New {
             lookup.keys = self.trust.with_current_floor(lookup.keys).await?;
         }
         let floor =
             (lookup.entry == lookup.keys.identity()).then(|| lookup.keys.join_policy().floor());
         let pin = (lookup.entry, floor.unwrap_or_default());
         // Someone else's rotation would look the same as ours, so a rotation is always repeated.
-        let is_done = |found: &mut Description| {
-            Some(&found.deployment) == sent.as_ref() && options.identity != Identity::New
+        let is_done = |found: &mut ServiceDescription| {
+            Some(&found.deployment) == sent.as_ref() && options.identity != IdentityChange::New
         };
         if let Some(done) = lookup.found.take_if(is_done) {
             return Ok((SeenDeployment::new(done, &lookup.keys), pin));
@@ -113,7 +113,7 @@ impl OwnerClient {
             deployment: sent.insert(next),
             replaces,
             keys: options.keys.unwrap_or_default(),
-            identity: if is_restored { Identity::New } else { options.identity },
+            identity: if is_restored { IdentityChange::New } else { options.identity },
         };
         let deployed = lookup.keys.deploy(&self.owner, change).await?;
         Ok((SeenDeployment::new(deployed, &lookup.keys), pin))
@@ -186,7 +186,11 @@ impl OwnerClient {
     }
 
     /// Records a deployment in the trust file and in `trust.seen`.
-    pub(super) fn note(&self, record: SeenDeployment, pin: Pin) -> Result<Description, Error> {
+    pub(super) fn note(
+        &self,
+        record: SeenDeployment,
+        pin: Pin,
+    ) -> Result<ServiceDescription, Error> {
         let Deployment { service, version, .. } = &record.service.deployment;
         let pinned = self.trust.pin(&record.service.deployment, pin);
         let is_callable = pinned.is_ok() || self.trust.services.contains(service);

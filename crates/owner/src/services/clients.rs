@@ -6,7 +6,7 @@ use std::path::Path;
 
 use cloister_client::{TOKEN_FILE, Trust};
 use cloister_net::{Fingerprint, from_pem, has_usable_key};
-use cloister_protocol::{Client, Credential, Deployment, Description, ServiceId};
+use cloister_protocol::{Credential, Deployment, InvitedClient, ServiceDescription, ServiceId};
 use cloister_text::decode_text;
 use cloister_vault::{Access, AtomicFile, Error as VaultError, Key, KeyFile, read_bytes};
 
@@ -32,7 +32,7 @@ impl OwnerClient {
         &self,
         id: &ServiceId,
         invitation: Invitation<'_>,
-    ) -> Result<Description, Error> {
+    ) -> Result<ServiceDescription, Error> {
         let folder = invitation.folder;
         let certificate = invitation.certificate.map(certificate).transpose()?;
         if let Some(taken) = ["trust.toml", TOKEN_FILE]
@@ -55,7 +55,7 @@ impl OwnerClient {
     }
 
     /// Removes a client from a service.
-    pub async fn revoke(&self, id: &ServiceId, client: &str) -> Result<Description, Error> {
+    pub async fn revoke(&self, id: &ServiceId, client: &str) -> Result<ServiceDescription, Error> {
         let mut was_listed = false;
         let edit = |next: &mut Deployment| {
             was_listed |= next.clients.extract_if(.., |listed| listed.name == client).count() > 0;
@@ -74,7 +74,7 @@ impl OwnerClient {
         id: &ServiceId,
         invitation: &Invitation<'_>,
         certificate: Option<Fingerprint>,
-    ) -> Result<Description, Error> {
+    ) -> Result<ServiceDescription, Error> {
         // Written first, so that a folder that takes no files stops the invitation.
         let (token, path) =
             (KeyFile::Token.line(&Key::generate()), invitation.folder.join(TOKEN_FILE));
@@ -82,7 +82,7 @@ impl OwnerClient {
         writeln!(file, "{}", *token).map_err(VaultError::io("write", &path))?;
         let credential = certificate
             .map_or(Credential::Token(Fingerprint::of(token.as_bytes())), Credential::Certificate);
-        let client = Client { name: invitation.client.into(), credential };
+        let client = InvitedClient { name: invitation.client.into(), credential };
 
         let edit = |next: &mut Deployment| {
             match next

@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 
 use cloister_attest::{Floor, ImageRole, Measurement, Policy};
 use cloister_engine::Model;
-use cloister_protocol::{DeployedModel, Deployment, Description, Identity};
-use cloister_train::Order;
+use cloister_protocol::{DeployedModel, Deployment, IdentityChange, ServiceDescription};
+use cloister_train::TrainOrder;
 use cloister_vault::{Digest, FileKey, Kind as Content, Reader};
 
 use super::{ChangeOptions, OwnerClient, ServiceSettings};
@@ -64,7 +64,7 @@ impl ModelFile {
 
 impl OwnerClient {
     /// Attests the key service, hands it the keys, and pins the service in the trust file.
-    pub async fn deploy(&self, options: DeployOptions<'_>) -> Result<Description, Error> {
+    pub async fn deploy(&self, options: DeployOptions<'_>) -> Result<ServiceDescription, Error> {
         let id = self.own(options.name)?;
         if let Some(other) = self.service(options.name).ok().filter(|pinned| *pinned != id) {
             (self.warn)(format!(
@@ -85,7 +85,7 @@ impl OwnerClient {
                 return Err(Error::input(format!("{id} certifies a job; take another name")));
             }
             let is_other =
-                |old: &DeployedModel| old.name.ends_with(Order::SUFFIX) != options.is_run;
+                |old: &DeployedModel| old.name.ends_with(TrainOrder::SUFFIX) != options.is_run;
             if options.is_run && next.models.iter().any(is_other) {
                 return Err(Error::input(format!("{id} serves models; give the run another name")));
             }
@@ -99,7 +99,8 @@ impl OwnerClient {
             options.set_models(next, keys.iter().map(|(digest, _)| *digest))?;
             self.apply(&options.settings, next)
         };
-        let identity = if options.overlap { Identity::Overlapping } else { Identity::Usual };
+        let identity =
+            if options.overlap { IdentityChange::Overlapping } else { IdentityChange::Usual };
         let change_options = ChangeOptions { keys: Some(&keys), anew: options.anew, identity };
         let deployed = self.change(&id, change_options, edit).await?;
         let Deployment { servers, excluded, .. } = &deployed.deployment;
@@ -141,10 +142,10 @@ impl DeployOptions<'_> {
                     "two models are called {name:?}; deploy one as NAME=FILE"
                 )));
             }
-            if name.ends_with(Order::SUFFIX) != self.is_run || name.contains('/') {
+            if name.ends_with(TrainOrder::SUFFIX) != self.is_run || name.contains('/') {
                 return Err(Error::input(format!(
                     "a model's name has no / and does not end in {}; deploy {name:?} as NAME=FILE",
-                    Order::SUFFIX
+                    TrainOrder::SUFFIX
                 )));
             }
             let mut alike = earlier.iter().filter(|old| old.name == *name).peekable();

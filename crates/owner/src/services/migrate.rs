@@ -10,8 +10,10 @@
 use cloister_attest::{Floor, ImageRole, Measurement};
 use cloister_client::{Lookup, SeenDeployment, Trust};
 use cloister_net::Endpoint;
-use cloister_protocol::{Change, Deployment, Description, End, Identity, KeyServiceId, ServiceId};
-use cloister_train::Order;
+use cloister_protocol::{
+    Change, Deployment, End, IdentityChange, KeyServiceId, ServiceDescription, ServiceId,
+};
+use cloister_train::TrainOrder;
 
 use super::OwnerClient;
 use crate::Error;
@@ -30,7 +32,7 @@ pub struct Successor {
 
 impl OwnerClient {
     /// Moves all of the owner's services, and then points the trust file to the successor.
-    pub async fn migrate(&self, successor: Successor) -> Result<Vec<Description>, Error> {
+    pub async fn migrate(&self, successor: Successor) -> Result<Vec<ServiceDescription>, Error> {
         let mut new =
             Trust { keys: successor.keys, key_service: successor.identity, ..self.trust.clone() };
         for measurement in successor.measurements {
@@ -71,7 +73,7 @@ impl OwnerClient {
     fn drop_other_roles(&self, deployment: &mut Deployment) {
         let role = match &deployment.models[..] {
             [] => ImageRole::Job,
-            [order] if order.name.ends_with(Order::SUFFIX) => ImageRole::Train,
+            [order] if order.name.ends_with(TrainOrder::SUFFIX) => ImageRole::Train,
             _ => ImageRole::Serve,
         };
         let (all, own) = (&self.trust.policy, self.trust.policy.for_role(role));
@@ -87,7 +89,7 @@ impl OwnerClient {
             return Ok(None);
         };
         // A dismissed backup owner can deploy to a successor that has not heard of the dismissal.
-        let follows = |found: &Description, steps| {
+        let follows = |found: &ServiceDescription, steps| {
             found.deployment.version >= current.version + steps
                 && found.deployment.check_follows(&current).is_ok()
         };
@@ -108,7 +110,8 @@ impl OwnerClient {
                 let deployment = &mut Deployment { version, ..current.clone() };
                 self.drop_other_roles(deployment);
                 self.bind(deployment, &new.keys);
-                let change = Change { deployment, replaces, keys: &[], identity: Identity::New };
+                let change =
+                    Change { deployment, replaces, keys: &[], identity: IdentityChange::New };
                 new.keys.take_over(&mut old.keys, &self.owner, change).await?
             }
         };
@@ -121,7 +124,7 @@ impl OwnerClient {
                     deployment,
                     replaces: Some(version),
                     keys: &[],
-                    identity: Identity::Usual,
+                    identity: IdentityChange::Usual,
                 },
             )
             .await?;

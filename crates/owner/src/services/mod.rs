@@ -13,8 +13,8 @@ use std::time::Duration;
 use change::ChangeOptions;
 use cloister_client::{Lookup, SeenDeployment, Trust};
 use cloister_protocol::{
-    AttestedKeyService, Callers, Deployment, Description, End, Error as KeysError, Identity, Owner,
-    OwnerKey, ServiceId,
+    AttestedKeyService, Callers, Deployment, End, Error as KeysError, IdentityChange, Owner,
+    OwnerKey, ServiceDescription, ServiceId,
 };
 
 use crate::Error;
@@ -77,7 +77,7 @@ impl OwnerClient {
     }
 
     /// Lists the owner's services and those that the trust file pins, except deleted ones.
-    pub async fn list(&self) -> Result<Vec<Description>, Error> {
+    pub async fn list(&self) -> Result<Vec<ServiceDescription>, Error> {
         let mut listed = Vec::new();
         for id in self.known(&mut self.trust.attest(&self.trust.keys).await?).await? {
             let found = self.read(&id).await?;
@@ -90,7 +90,7 @@ impl OwnerClient {
     }
 
     /// Fetches a service's current deployment.
-    pub async fn show(&self, id: &ServiceId) -> Result<Description, Error> {
+    pub async fn show(&self, id: &ServiceId) -> Result<ServiceDescription, Error> {
         let found = self.read(id).await?.filter(|found| found.deployment.end.is_none());
         Ok(found.ok_or_else(|| KeysError::UnknownService(id.clone()))?)
     }
@@ -100,23 +100,27 @@ impl OwnerClient {
         &self,
         id: &ServiceId,
         settings: &ServiceSettings,
-    ) -> Result<Description, Error> {
+    ) -> Result<ServiceDescription, Error> {
         self.change(id, ChangeOptions::default(), |deployment| self.apply(settings, deployment))
             .await
     }
 
     /// Replaces the service's CA, which invalidates all its certificates, and this owner's token.
-    pub async fn rotate(&self, id: &ServiceId) -> Result<Description, Error> {
+    pub async fn rotate(&self, id: &ServiceId) -> Result<ServiceDescription, Error> {
         let edit = |next: &mut Deployment| {
             next.replace_token(&self.owner);
             Ok(())
         };
-        self.change(id, ChangeOptions { identity: Identity::New, ..ChangeOptions::default() }, edit)
-            .await
+        self.change(
+            id,
+            ChangeOptions { identity: IdentityChange::New, ..ChangeOptions::default() },
+            edit,
+        )
+        .await
     }
 
     /// Deletes a service's keys from the key service.
-    pub async fn delete(&self, id: &ServiceId) -> Result<Description, Error> {
+    pub async fn delete(&self, id: &ServiceId) -> Result<ServiceDescription, Error> {
         let end = |deployment: &mut Deployment| {
             *deployment = deployment.clone().ended(End::Deleted);
             Ok(())
@@ -136,7 +140,7 @@ impl OwnerClient {
         Ok(ids)
     }
 
-    async fn read(&self, id: &ServiceId) -> Result<Option<Description>, Error> {
+    async fn read(&self, id: &ServiceId) -> Result<Option<ServiceDescription>, Error> {
         let lookup = Lookup::following_moves(&self.trust, id, self.trust.seen(id)?).await?;
         lookup.require_fresh()?;
         if let Some(found) = &lookup.found {

@@ -6,12 +6,13 @@ mod run_files;
 
 use std::path::{Path, PathBuf};
 
-use cloister_formats::{ImportedModel, Prepared};
+use cloister_formats::{ImportedModel, PreparedModel};
 use cloister_graph::{DataSet, Target};
-use cloister_media::photo::Frame;
+use cloister_media::photo::ImageInput;
 use cloister_media::preprocess;
 use cloister_train::{
-    Host, Job, Outcome, Progress, Report, Score, Settings, Source, TrainOptions, Trainer,
+    HostOptions, Progress, Report, Score, SealedInput, Settings, TrainJob, TrainOptions,
+    TrainOutcome, Trainer,
 };
 use cloister_vault::file::Output;
 use cloister_vault::{
@@ -56,7 +57,7 @@ pub struct Training {
 }
 
 struct TrainInputs {
-    start: Prepared,
+    start: PreparedModel,
     model_key: Option<Key>,
     data: Vec<(PathBuf, Key)>,
     settings: Settings,
@@ -69,7 +70,7 @@ impl TrainRequest {
     /// trained model's key file, and `plot` is where to draw the loss.
     pub fn open(
         &self,
-        host: Host,
+        host: HostOptions,
         key: Option<&Path>,
         plot: Option<PathBuf>,
     ) -> Result<Training, Error> {
@@ -158,7 +159,8 @@ impl TrainRequest {
             start.check_labels()?;
         }
         let takes_photos = |port| {
-            Frame::of(port, None).is_ok_and(|frame| frame.size.is_none_or(|[height, _]| height > 1))
+            ImageInput::of(port, None)
+                .is_ok_and(|frame| frame.size.is_none_or(|[height, _]| height > 1))
         };
         let lacks_preprocessing = recipe.is_none()
             && set.has_pixels()
@@ -170,7 +172,7 @@ impl TrainRequest {
             start,
             model_key,
             data,
-            settings: self.options.settle(recipe.as_ref(), set.count)?,
+            settings: self.options.resolve(recipe.as_ref(), set.count)?,
         })
     }
 }
@@ -188,22 +190,22 @@ impl TrainInputs {
         )))
     }
 
-    fn sources(&self) -> Result<Vec<Source>, Error> {
+    fn sources(&self) -> Result<Vec<SealedInput>, Error> {
         Ok(self
             .data
             .iter()
-            .map(|(path, key)| Source::open(path, key.clone()))
+            .map(|(path, key)| SealedInput::open(path, key.clone()))
             .collect::<Result<_, _>>()?)
     }
 
     /// Seals the model into an anonymous temporary file, under a key that is never stored.
-    fn job(&self, model: &Path) -> Result<Job, Error> {
+    fn job(&self, model: &Path) -> Result<TrainJob, Error> {
         let (folder, key) = (std::env::temp_dir(), Key::generate());
         let file = tempfile::tempfile().map_err(VaultError::io("write to", &folder))?;
         let blob =
             Box::new(self.start.seal_into(file, &folder, (&key, Cipher::default()), drop)?);
-        Ok(Job::new(
-            Source { blob, path: model.into(), key },
+        Ok(TrainJob::new(
+            SealedInput { blob, path: model.into(), key },
             self.sources()?,
             self.settings.clone(),
         )?)
@@ -220,7 +222,7 @@ impl Training {
     pub fn run(
         self,
         mut observe: impl FnMut(&Progress) -> Result<(), Error>,
-    ) -> Result<Outcome, Error> {
+    ) -> Result<TrainOutcome, Error> {
         let outcome = self.trainer.run(&self.key, |progress, _| {
             check_finite(progress.step, [Some(progress.score), progress.validation])?;
             observe(progress)

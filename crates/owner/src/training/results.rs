@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use cloister_client::ErrorKind;
-use cloister_train::{Order, Report};
+use cloister_train::{Report, TrainOrder};
 use cloister_vault::{Error as VaultError, Key, KeyFile, Kind as Content, Reader, Writer};
 
 use crate::Error;
@@ -29,7 +29,7 @@ pub struct Collected {
 impl RunVerifier {
     /// Loads the key. The run file is `order`, or else beside the key.
     pub fn new(key_path: PathBuf, order: Option<PathBuf>) -> Result<Self, Error> {
-        let order_path = order.unwrap_or_else(|| key_path.with_extension(&Order::SUFFIX[1..]));
+        let order_path = order.unwrap_or_else(|| key_path.with_extension(&TrainOrder::SUFFIX[1..]));
         Ok(Self { key: KeyFile::Sealing.load(&key_path)?, key_path, order_path })
     }
 
@@ -39,9 +39,9 @@ impl RunVerifier {
     }
 
     /// Opens a report, and checks that it is from the run that the run file describes.
-    pub fn report(&self, path: &Path) -> Result<(Report, Order), Error> {
+    pub fn report(&self, path: &Path) -> Result<(Report, TrainOrder), Error> {
         let (report, run) = Report::open(path, &self.key)?;
-        let order = Order::open(&self.order_path, &self.key).map_err(|error| match error {
+        let order = TrainOrder::open(&self.order_path, &self.key).map_err(|error| match error {
             missing if missing.is_not_found() => Error::input(format!(
                 "there is no run file {} to check the report against; name it with --order",
                 self.order_path.display()

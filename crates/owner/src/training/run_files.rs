@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-use cloister_train::{Order, Pinned};
+use cloister_train::{PinnedFile, TrainOrder};
 use cloister_vault::file::Output;
 use cloister_vault::{Cipher, Error as VaultError, Key, KeyFile, Kind, Reader, RunId};
 use serde_json::Value;
@@ -48,11 +48,12 @@ impl TrainRequest {
     pub fn prepare_run(&self, stem: &Path) -> Result<RunFiles, Error> {
         let parts = self.gather()?;
         parts.check_preprocessing()?;
-        let [order, start, key_path] = [Order::SUFFIX, ".start.sealed", ".key"].map(|ending| {
-            let mut path = stem.as_os_str().to_owned();
-            path.push(ending);
-            PathBuf::from(path)
-        });
+        let [order, start, key_path] =
+            [TrainOrder::SUFFIX, ".start.sealed", ".key"].map(|ending| {
+                let mut path = stem.as_os_str().to_owned();
+                path.push(ending);
+                PathBuf::from(path)
+            });
         self.sources(&parts).try_for_each(|source| {
             check_distinct(&start, source).and(check_distinct(&order, source))
         })?;
@@ -79,13 +80,13 @@ impl TrainRequest {
         let start_key = key.for_run(run).derive("cloister/run/v2/start", &[]);
         parts.start.seal(&new_start, (&start_key, Cipher::default()), drop)?;
         let mut pinned = vec![pin(&new_start, &start_key, Kind::Model)?];
-        let earlier = Order::open(&order, &key).ok();
+        let earlier = TrainOrder::open(&order, &key).ok();
         let mut files = vec![order, start];
         for (path, key) in parts.data {
             pinned.push(pin(&path, &key, Kind::Data)?);
             files.push(path);
         }
-        Order::new(parts.settings, pinned, (&key, run), earlier).save(&new_order, &key)?;
+        TrainOrder::new(parts.settings, pinned, (&key, run), earlier).save(&new_order, &key)?;
         Ok(RunFiles { staging, files, key_path, key_is_new })
     }
 }
@@ -94,7 +95,7 @@ fn staged(staging: &TempDir, path: &Path) -> PathBuf {
     staging.path().join(path.file_name().unwrap_or_default())
 }
 
-fn pin(path: &Path, key: &Key, kind: Kind) -> Result<Pinned, Error> {
+fn pin(path: &Path, key: &Key, kind: Kind) -> Result<PinnedFile, Error> {
     let (reader, _) = Reader::open(path, key, kind)?;
-    Ok(Pinned::new(reader.digest(), &reader.file_key()))
+    Ok(PinnedFile::new(reader.digest(), &reader.file_key()))
 }

@@ -3,23 +3,23 @@
 use std::io::{self, IoSliceMut, Read};
 use std::path::{Path, PathBuf};
 
-use cloister_vault::{Blob, BlobStore, CHUNK_LEN, Error, Status};
+use cloister_vault::{Blob, BlobStatus, BlobStore, CHUNK_LEN, Error};
 
 /// Wraps a store or a file so that every read passes through a bounce buffer.
-pub struct Bounced<T>(pub T);
+pub struct BounceBuffered<T>(pub T);
 
-impl<T: BlobStore> BlobStore for Bounced<T> {
+impl<T: BlobStore> BlobStore for BounceBuffered<T> {
     fn list(&self) -> Result<Vec<PathBuf>, Error> {
         self.0.list()
     }
 
     fn open(&self, path: &Path) -> Result<Box<dyn Blob>, Error> {
-        Ok(Box::new(Bounced(self.0.open(path)?)))
+        Ok(Box::new(BounceBuffered(self.0.open(path)?)))
     }
 }
 
-impl Blob for Bounced<Box<dyn Blob>> {
-    fn status(&self) -> io::Result<Status> {
+impl Blob for BounceBuffered<Box<dyn Blob>> {
+    fn status(&self) -> io::Result<BlobStatus> {
         self.0.status()
     }
 

@@ -15,9 +15,9 @@ use std::ops::{Deref, DerefMut};
 use std::path::Path;
 use std::sync::Arc;
 
-pub use bounce::Bounced;
+pub use bounce::BounceBuffered;
 use memmap2::MmapMut;
-pub use node::{Survey, Tenant};
+pub use node::{EnclaveUsage, EpcUsage};
 use pager::Pager;
 
 const PAGE: usize = 4096;

@@ -52,17 +52,17 @@ pub(super) struct NodeTotals {
 }
 
 /// The state of a node's EPC, as a monitor reads it.
-pub struct Survey {
+pub struct EpcUsage {
     /// The size of the EPC.
     pub capacity_bytes: u64,
     /// How many evicted pages were paged back in, over all enclaves.
     pub reloaded_pages: u64,
     /// The enclaves that are running.
-    pub tenants: Vec<Tenant>,
+    pub tenants: Vec<EnclaveUsage>,
 }
 
 /// One enclave's use of the EPC.
-pub struct Tenant {
+pub struct EnclaveUsage {
     /// Its process ID as it sees it, which in a container differs from the node's view.
     pub process: u32,
     /// The role that it gave when it joined.
@@ -73,7 +73,7 @@ pub struct Tenant {
     pub pages: u64,
 }
 
-impl Survey {
+impl EpcUsage {
     /// Reads the node's file without joining the node.
     pub fn of(path: &Path) -> io::Result<Self> {
         if std::fs::metadata(path)?.len() != SIZES[1] {
@@ -92,7 +92,7 @@ impl Survey {
             let mut words = tag.trim_end_matches('\0').splitn(3, ' ').map(String::from);
             let mut word = || words.next().unwrap_or_default();
             let (process, pages) = (word().parse().unwrap_or(0), member.pages.load(Relaxed));
-            Tenant { process, role: word(), host_name: word(), pages }
+            EnclaveUsage { process, role: word(), host_name: word(), pages }
         };
         let alive =
             table.members.iter().zip(&table.tags).filter(|(member, _)| member.is_alive(now));

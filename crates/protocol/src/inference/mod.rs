@@ -236,8 +236,8 @@ fn fits(value: Scalar, dtype: DType) -> bool {
     }
     let [min, max] = dtype.range().map(Scalar::whole);
     let is_whole = match value {
-        Scalar::Real(real) => real.fract() == 0.0 && real.abs() < INEXACT,
-        Scalar::Whole(_) => true,
+        Scalar::Float(real) => real.fract() == 0.0 && real.abs() < INEXACT,
+        Scalar::Int(_) => true,
     };
     is_whole && (min..=max).contains(&value.whole())
 }

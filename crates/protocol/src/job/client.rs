@@ -63,7 +63,7 @@ impl Instance {
         };
         let answer = exchange(&mut connection, &request, MAX_EVIDENCE_BYTES, TIME_LIMIT).await?;
         let AttestResponse { evidence, policy: found } =
-            decode(&answer).map_err(|_| foreign(endpoint))?;
+            decode(&answer).map_err(|_| wrong_server(endpoint))?;
 
         let certificate = connection.certificate().to_vec();
         let binding =
@@ -161,7 +161,7 @@ impl Session {
     ) -> Result<T, Error> {
         let len = body.as_ref().map_or(0, Bytes::len);
         serde_json::from_slice(&self.send(path, body, len).await?)
-            .map_err(|_| foreign(&self.instance.endpoint))
+            .map_err(|_| wrong_server(&self.instance.endpoint))
     }
 
     /// Sends one request. The time limit grows with `bytes`, the expected size of the transfer.
@@ -193,11 +193,11 @@ pub async fn exchange(
     match connection.send(request, max_bytes, limit).await? {
         (head, body) if head.status.is_success() => Ok(body),
         (head, body) => Err(Error::of_response(head.status, &body)
-            .unwrap_or_else(|| foreign(connection.endpoint()))),
+            .unwrap_or_else(|| wrong_server(connection.endpoint()))),
     }
 }
 
 /// The error for a response that did not come from the expected kind of server.
-pub fn foreign(endpoint: &Endpoint) -> Error {
+pub fn wrong_server(endpoint: &Endpoint) -> Error {
     Error::System(format!("{endpoint} is another kind of server; check the URL"))
 }

@@ -9,7 +9,7 @@ pub mod messages;
 pub mod policy;
 pub mod unroll;
 
-pub use client::{Instance, Session, exchange, foreign};
+pub use client::{Instance, Session, exchange, wrong_server};
 pub use error::Error;
 pub use exit::{Exit, Outcome};
 pub use policy::Policy;

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use cloister_engine::{Memory, Model, Outline, Pool, trim_heap};
+use cloister_engine::{Memory, Model, Planner, Pool, trim_heap};
 use cloister_vault::Digest;
 
 use super::Limits;
@@ -254,7 +254,7 @@ impl MemoryManager {
         self.cached.iter().position(|entry| entry.model == model.digest()).unwrap_or_else(|| {
             self.cached.push(CachedModel {
                 model: model.digest(),
-                description: Outline::description_bytes(model.description()).0,
+                description: Planner::description_bytes(model.description()).0,
                 heat: 0.0,
                 held: 0,
                 weights: Some(Arc::new(Weights {

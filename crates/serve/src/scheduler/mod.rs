@@ -24,7 +24,7 @@ use std::ops::Range;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use cloister_engine::{Error, Isa, Memory, Model, Pool, Signature};
+use cloister_engine::{Error, Isa, Memory, Model, Pool, TensorType};
 use cloister_graph::{Bytes, Tensor, View};
 use cloister_kernels::ThreadPool;
 use cloister_vault::Digest;
@@ -115,7 +115,7 @@ struct Outcome {
 enum Outputs {
     Copied(Vec<Tensor>),
     /// Outputs that are too large to copy stay in their pool, which is shrunk to fit them.
-    Pooled(Pool, Vec<(Range<usize>, Signature)>),
+    Pooled(Pool, Vec<(Range<usize>, TensorType)>),
 }
 
 struct SchedulerState {

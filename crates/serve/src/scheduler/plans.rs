@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use cloister_engine::{CACHED_BYTES, Error, Model, Plan, trim_heap};
+use cloister_engine::{Error, Model, PLAN_CACHE_BYTES, Plan, trim_heap};
 use cloister_graph::Bytes;
 use cloister_vault::Digest;
 
@@ -49,7 +49,7 @@ pub(super) fn make(
 
 impl Plans {
     pub fn new(budget: Bytes) -> Self {
-        let capacity = CACHED_BYTES.min(ALLOWANCE_BYTES + budget.0 / 16) + budget.0 / 32;
+        let capacity = PLAN_CACHE_BYTES.min(ALLOWANCE_BYTES + budget.0 / 16) + budget.0 / 32;
         Self { kept: VecDeque::new(), capacity }
     }
 
@@ -96,7 +96,7 @@ impl Plans {
     /// What the cached plans, and making another, take of the budget once their allowance is used
     /// up.
     pub fn charge(&self) -> usize {
-        let planning = |plan: &Plan| plan.bookkeeping.0.max(PLANNING_FACTOR * plan.own_bytes);
+        let planning = |plan: &Plan| plan.bookkeeping.0.max(PLANNING_FACTOR * plan.heap_bytes);
         let planning = self.kept.iter().map(|(.., plan)| planning(plan)).max();
         (self.bytes() + planning.unwrap_or(0)).saturating_sub(ALLOWANCE_BYTES)
     }
@@ -109,12 +109,12 @@ impl Plans {
     fn shrink_to(&mut self, max: usize) -> usize {
         let (before, mut freed) = (self.bytes(), 0);
         while self.kept.len() > 2 && before - freed > max {
-            freed += self.kept.pop_back().map_or(0, |(.., plan)| plan.own_bytes);
+            freed += self.kept.pop_back().map_or(0, |(.., plan)| plan.heap_bytes);
         }
         freed
     }
 
     fn bytes(&self) -> usize {
-        self.kept.iter().map(|(.., plan)| plan.own_bytes).sum()
+        self.kept.iter().map(|(.., plan)| plan.heap_bytes).sum()
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::task::{Context, Waker};
 
 use cloister_engine::testing::*;
-use cloister_engine::{Isa, Member, Model, Runner, load_resident_weights, run_batch};
+use cloister_engine::{BatchRequest, Isa, Model, Runner, load_resident_weights, run_batch};
 use cloister_graph::{Bytes, Tensor};
 use cloister_kernels::ThreadPool;
 use proptest::prelude::*;
@@ -56,7 +56,7 @@ proptest! {
     #[test]
     fn no_bit_depends_on_the_batch_the_resident_weights_or_an_earlier_request(seed: u64, is_tight: bool, share in 0..3_usize) {
         let sketch = random::sketch(seed);
-        let ((_folder, model), mut dice) = (sketch.seal(), Dice(seed));
+        let ((_folder, model), mut dice) = (sketch.seal(), Rng(seed));
         let budget = if is_tight { minimum(&model, &sketch.input) } else { AMPLE };
         let (plan, residency) = (plan(&model, &sketch.input, budget).unwrap(), &model.outline().residency);
         let inputs = [(); 3].map(|()| dice.tensor(sketch.input.shape(), 1.0));
@@ -64,7 +64,7 @@ proptest! {
         load_resident_weights(&model, bytemuck::cast_slice_mut(&mut resident), 0).unwrap();
         // All that an earlier request could leave behind is NaN here.
         let mut pools = [(); 3].map(|()| vec![u64::MAX; plan.working.0 / 8]);
-        let mut members = Vec::from_iter(inputs.iter().zip(&mut pools).map(|(input, pool)| Member {
+        let mut members = Vec::from_iter(inputs.iter().zip(&mut pools).map(|(input, pool)| BatchRequest {
             inputs: from_ref(input),
             working: bytemuck::cast_slice_mut(pool),
             is_wanted: &|| true,
@@ -85,8 +85,10 @@ proptest! {
 async fn any_mix_ends_within_the_budget_with_the_answers_of_an_idle_server() {
     for seed in 0..12_u64 {
         let sketches = [random::sketch(3 * seed), random::sketch(3 * seed + 1), wide(seed)];
-        let sealed =
-            sketches.each_ref().map(Sketch::seal).map(|(folder, model)| (folder, Arc::new(model)));
+        let sealed = sketches
+            .each_ref()
+            .map(ModelBuilder::seal)
+            .map(|(folder, model)| (folder, Arc::new(model)));
         let min = sketches
             .iter()
             .zip(&sealed)

@@ -6,7 +6,7 @@ use std::sync::{Arc, PoisonError};
 use std::time::Instant;
 
 use cloister_engine::{
-    ALIGN, Error, Member, Model, Plan, Pool, Signature, load_resident_weights, run_batch,
+    ALIGN, BatchRequest, Error, Model, Plan, Pool, TensorType, load_resident_weights, run_batch,
 };
 use cloister_graph::{Tensor, View};
 use cloister_kernels::ThreadPool;
@@ -93,8 +93,8 @@ fn run(
         let (jobs, pools): (Vec<&Job>, Vec<_>) =
             members.iter_mut().map(|(job, pool)| (&*job, pool.bytes())).unzip();
         let checks: Vec<_> = jobs.iter().map(|job| || !job.reply.is_closed()).collect();
-        let mut running: Vec<Member> = (jobs.iter().zip(pools).zip(&checks))
-            .map(|((job, working), is_wanted)| Member {
+        let mut running: Vec<BatchRequest> = (jobs.iter().zip(pools).zip(&checks))
+            .map(|((job, working), is_wanted)| BatchRequest {
                 inputs: &job.inputs,
                 working,
                 is_wanted,
@@ -157,7 +157,7 @@ fn grow(model: &Model, Weights { pool, loaded }: &mut Weights, end: usize) -> Re
 /// Takes the outputs of a run. Also returns the pool, unless the outputs stay in it.
 fn collect(plan: &Plan, mut pool: Pool) -> (Outputs, Option<Pool>) {
     if plan.outputs.iter().map(|(range, _)| range.len()).sum::<usize>() <= COPIED_BYTES {
-        let copy = |(range, (dtype, shape)): &(Range<usize>, Signature)| -> Tensor {
+        let copy = |(range, (dtype, shape)): &(Range<usize>, TensorType)| -> Tensor {
             View { dtype: *dtype, shape, bytes: &pool.view()[range.clone()] }.to_tensor()
         };
         return (Outputs::Copied(plan.outputs.iter().map(copy).collect()), Some(pool));

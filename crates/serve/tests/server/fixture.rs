@@ -18,7 +18,7 @@ use cloister_protocol::{
     Owner, Prover, ServiceId,
 };
 use cloister_serve::{Capacity, Error, Server, ServerOptions};
-use cloister_vault::{Cipher, Folders, Key, Kind, Reader, Writer};
+use cloister_vault::{Cipher, FolderStore, Key, Kind, Reader, Writer};
 use http_body_util::{BodyExt, Full};
 use hyper::client::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo};
@@ -103,7 +103,7 @@ impl Service {
             prover: prover(),
             keys: self.keys.clone(),
             service: self.id.clone(),
-            shelf: Arc::new(Folders(vec![self.file()])),
+            store: Arc::new(FolderStore(vec![self.file()])),
             capacity,
         };
         let (listener, server) = listen().await;

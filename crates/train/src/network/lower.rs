@@ -4,7 +4,7 @@
 use std::collections::HashSet;
 
 use cloister_graph::{
-    Binary, DType, Graph, Layout, Model, Op, Reduce, Slide, Source, Unary, ValueId,
+    Binary, DType, Graph, Layout, Model, Op, Reduce, Source, Unary, ValueId, Window1d,
     broadcast_strides,
 };
 use cloister_kernels::training::PiecewiseLinear;
@@ -82,8 +82,8 @@ fn flat(channels: usize) -> ImageShape {
     ImageShape { batch: 1, channels, height: 1, width: 1 }
 }
 
-fn window([rows, columns]: [Slide; 2]) -> Window {
-    let axis = |Slide { size, stride, dilation, pads }| WindowAxis {
+fn window([rows, columns]: [Window1d; 2]) -> Window {
+    let axis = |Window1d { size, stride, dilation, pads }| WindowAxis {
         size,
         stride,
         dilation,
@@ -101,7 +101,7 @@ impl Lowering<'_> {
         }
         match *op {
             Op::Reshape => self.tensor(x),
-            Op::Convolve { window: slides, groups, axis } => {
+            Op::Conv { window: slides, groups, axis } => {
                 let (input, shape) = (self.as_image(x)?, self.image(id)?);
                 let depth = graph[operands[1]].len() / shape.channels;
                 let weights = self.parameter(
@@ -120,7 +120,7 @@ impl Lowering<'_> {
                     shape,
                 ))
             }
-            Op::Normalize { epsilon, momentum } => {
+            Op::BatchNorm { epsilon, momentum } => {
                 let (input, shape, mut parameters) = (self.as_image(x)?, self.image(id)?, [0; 4]);
                 for (at, parameter) in parameters.iter_mut().enumerate() {
                     *parameter = self.vector(
@@ -203,7 +203,8 @@ impl Lowering<'_> {
         if self.graph[x].shape != [self.batch * shape.channels, shape.pixels(), 1] {
             return Err("only a mean or a maximum over all pixels is trained");
         }
-        let window = window([shape.height, shape.width].map(|size| Slide { size, ..Slide::POINT }));
+        let window =
+            window([shape.height, shape.width].map(|size| Window1d { size, ..Window1d::POINT }));
         let mode = if reduce == Reduce::Max {
             PoolingMode::Max
         } else {

@@ -1,7 +1,7 @@
 //! Layers without parameters that process each plane independently: activations, pooling, fixed
 //! scaling and dropout.
 
-use cloister_graph::scramble;
+use cloister_graph::splitmix64;
 use cloister_kernels::training::{Block, scale_and_shift};
 use cloister_kernels::{ImageShape, LANES, Pooling};
 
@@ -71,7 +71,7 @@ impl Pass<'_> {
     }
 
     fn dropout(&self, action: &Action) -> Dropout {
-        let seed = scramble(scramble(self.settings.seed, 1), self.done);
+        let seed = splitmix64(splitmix64(self.settings.seed, 1), self.done);
         Dropout { seed, image: self.images(action)[0], first: action.examples.start }
     }
 }
@@ -87,14 +87,14 @@ struct Dropout {
 
 impl Dropout {
     fn apply(&self, (ratio, nth): (f32, u64), plane: usize, x: &[Block], out: &mut [Block]) {
-        let (image, seed) = (self.image, scramble(self.seed, nth));
+        let (image, seed) = (self.image, splitmix64(self.seed, nth));
         let (least, factor) = ((ratio * (1 << 24) as f32) as u64, 1.0 / (1.0 - ratio));
         let channel =
             (self.first + plane / image.blocks()) * image.channels + plane % image.blocks() * LANES;
         for (pixel, (to, from)) in out.iter_mut().zip(x).enumerate() {
             let mut place = (channel * image.pixels() + pixel) as u64;
             for (to, from) in to.iter_mut().zip(from) {
-                let is_kept = scramble(seed, place) >> 40 >= least;
+                let is_kept = splitmix64(seed, place) >> 40 >= least;
                 *to = f32::from_bits((from * factor).to_bits() & u32::from(is_kept).wrapping_neg());
                 place = place.wrapping_add(image.pixels() as u64);
             }

@@ -10,11 +10,11 @@ use super::overhead::HeapOverhead;
 use crate::loader::DataLoader;
 use crate::network::Network;
 use crate::program::{PersistentTiles, Program};
-use crate::source::Source;
+use crate::source::SealedInput;
 use crate::{Error, Loss, Settings};
 
 /// A model, data and settings that have been checked against each other, ready to train.
-pub struct Job {
+pub struct TrainJob {
     /// The sealed initial model.
     pub(super) start: Reader,
     /// The trained model's description. Its problem type is filled in on export.
@@ -28,18 +28,22 @@ pub struct Job {
     pub(super) overhead: HeapOverhead,
 }
 
-impl Job {
+impl TrainJob {
     /// Opens and checks the files. `data` has the training set, optionally followed by a validation
     /// set.
-    pub fn new(model: Source, data: Vec<Source>, settings: Settings) -> Result<Self, Error> {
+    pub fn new(
+        model: SealedInput,
+        data: Vec<SealedInput>,
+        settings: Settings,
+    ) -> Result<Self, Error> {
         Self::pooled(model, data.into_iter().map(|set| vec![set]).collect(), settings)
     }
 
     /// Like [`Self::new`], but each set may be the concatenation of several owners' files. Such a
     /// job must not be checkpointed, since only a set's first file identifies it.
     pub fn pooled(
-        model: Source,
-        data: Vec<Vec<Source>>,
+        model: SealedInput,
+        data: Vec<Vec<SealedInput>>,
         settings: Settings,
     ) -> Result<Self, Error> {
         settings.validate()?;
@@ -49,7 +53,7 @@ impl Job {
         model.problem_type = None;
         let start_labels = model.labels.heap_bytes();
         let network = Network::of(&model, &settings)?;
-        let pool = |files: Vec<Source>| {
+        let pool = |files: Vec<SealedInput>| {
             files.into_iter().map(DataLoader::open).reduce(|all, next| all?.pool(next?))
         };
         let mut loaders = data.into_iter().filter_map(pool).collect::<Result<Vec<_>, _>>()?;

@@ -9,7 +9,7 @@ use cloister_kernels::{Isa, LANES, ThreadPool};
 use cloister_vault::Reader;
 
 use super::overhead::HeapOverhead;
-use super::{Job, Progress, Timings};
+use super::{Progress, Timings, TrainJob};
 use crate::executor::Executor;
 use crate::plan::{Plan, Residency};
 use crate::program::Program;
@@ -24,7 +24,7 @@ const FREE_BYTES: usize = 2 << 20;
 
 /// Trains a job one step at a time. [`Trainer`](super::Trainer) adds checkpoints.
 pub struct Learner {
-    pub(super) job: Job,
+    pub(super) job: TrainJob,
     pub(super) executor: Executor,
     isa: Isa,
     thread_pool: ThreadPool,
@@ -37,7 +37,7 @@ pub struct Learner {
 
 /// A job whose plans fit the budget. Nothing has been written to disk yet.
 pub(super) struct Planned<'a> {
-    pub job: Job,
+    pub job: TrainJob,
     programs: Vec<(Program, Plan)>,
     residency: Residency,
     isa: Isa,
@@ -48,7 +48,7 @@ pub(super) struct Planned<'a> {
 
 impl<'a> Planned<'a> {
     pub fn new(
-        job: Job,
+        job: TrainJob,
         (memory, threads, isa): (Bytes, usize, Isa),
         spill: Option<&'a Path>,
     ) -> Result<Self, Error> {
@@ -95,7 +95,7 @@ impl<'a> Planned<'a> {
 
 impl Learner {
     /// Prepares to train on one thread and without a disk: nothing is spilled or checkpointed.
-    pub fn in_memory(job: Job, memory: Bytes, isa: Isa) -> Result<Self, Error> {
+    pub fn in_memory(job: TrainJob, memory: Bytes, isa: Isa) -> Result<Self, Error> {
         Planned::new(job, (memory, 1, isa), None)?.start(None)
     }
 
@@ -132,7 +132,7 @@ impl Learner {
 
     /// Runs one batch. `number` is 0 for the training set, and 1 for the validation set.
     fn pass(&mut self, number: usize, done: u64, score_sums: &mut ScoreSums) -> Result<(), Error> {
-        let Job { network, settings, loaders, loss, .. } = &self.job;
+        let TrainJob { network, settings, loaders, loss, .. } = &self.job;
         let mut pass = Pass {
             network,
             settings,

@@ -18,13 +18,13 @@ use self::learner::Planned;
 use crate::checkpoint::Checkpoint;
 use crate::{Error, Report, Score};
 
-pub use job::Job;
+pub use job::TrainJob;
 pub use learner::Learner;
 
 const RESULT: Output = Output::Sealed(Kind::Model);
 
 /// The options that the host chooses. None of them changes the result.
-pub struct Host {
+pub struct HostOptions {
     /// The folder for the checkpoint and for spilled tensors.
     pub state: PathBuf,
     /// Where the trained model is written.
@@ -69,7 +69,7 @@ pub struct Timings {
 }
 
 /// The result of a finished run.
-pub struct Outcome {
+pub struct TrainOutcome {
     /// The scores of the whole run.
     pub report: Report,
     /// The number of steps that earlier processes had done.
@@ -81,14 +81,14 @@ pub struct Outcome {
 /// Trains a job to its end with checkpoints, resuming from the last one if there is any.
 pub struct Trainer {
     learner: Learner,
-    host: Host,
+    host: HostOptions,
     checkpoint: Checkpoint,
 }
 
 impl Trainer {
     /// Plans the job, locks the checkpoint's folder, and restores the checkpoint that is there. If
     /// that is refused, it is left unchanged.
-    pub fn open(job: Job, state_key: Key, host: Host) -> Result<Self, Error> {
+    pub fn open(job: TrainJob, state_key: Key, host: HostOptions) -> Result<Self, Error> {
         // An output that cannot be written is refused now, and not after the last step.
         RESULT.check(&host.output)?;
         if host.output.parent() != Some(&host.state) {
@@ -122,7 +122,7 @@ impl Trainer {
         self,
         key: &Key,
         mut observe: impl FnMut(&Progress, &Report) -> Result<(), E>,
-    ) -> Result<Outcome, E> {
+    ) -> Result<TrainOutcome, E> {
         let Self { mut learner, host, mut checkpoint } = self;
         let ([resumed_at, steps], every) = (learner.report.steps, host.mirror_every);
         while let Some(progress) = learner.step()? {
@@ -139,6 +139,6 @@ impl Trainer {
         learner.spent.steps += learner.spent.mirroring;
         let file = RESULT.create(&host.output, Access::Usual).map_err(Error::from)?;
         learner.export(file, &host.output, key)?.commit_sealed(key).map_err(Error::from)?;
-        Ok(Outcome { report: learner.report, resumed_at, spent: learner.spent })
+        Ok(TrainOutcome { report: learner.report, resumed_at, spent: learner.spent })
     }
 }

@@ -1,7 +1,7 @@
 //! Estimates the heap that a run's metadata takes: its graph, layers and labels. The sizes are
 //! rounded up from measurements.
 
-use cloister_engine::Outline;
+use cloister_engine::Planner;
 use cloister_graph::{DataSet, Model};
 
 use crate::network::Network;
@@ -35,7 +35,7 @@ impl HeapOverhead {
         sets: impl Iterator<Item = &'a DataSet>,
     ) -> Self {
         let labels = model.labels.heap_bytes();
-        let graph = Outline::description_bytes(model).0 - 2 * labels;
+        let graph = Planner::description_bytes(model).0 - 2 * labels;
         let layers = LAYER * network.layers.len() + PARAMETER * network.parameters.len();
         let (mut columns, mut classes, mut largest) = (0, 0, start);
         for set in sets {

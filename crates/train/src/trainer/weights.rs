@@ -6,7 +6,7 @@ use std::path::Path;
 use cloister_vault::{Key, Kind, Reader, Writer};
 use ring::digest::{Context, SHA256};
 
-use super::{Job, Learner};
+use super::{Learner, TrainJob};
 use crate::checkpoint::Checkpoint;
 use crate::program::{NONE, Shard};
 use crate::{Error, Report};
@@ -18,7 +18,7 @@ struct StoredTensor<'a> {
     which: usize,
 }
 
-impl Job {
+impl TrainJob {
     /// The tensors that a step changes, in the order in which they follow the report in a
     /// checkpoint.
     fn checkpointed_tensors(&self) -> impl Iterator<Item = StoredTensor<'_>> {

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use cloister_train::{Error, Host, Trainer};
+use cloister_train::{Error, HostOptions, Trainer};
 use cloister_vault::{Key, Kind, Reader};
 use serde_json::json;
 
@@ -27,10 +27,11 @@ fn a_resumed_run_gives_the_bits_of_an_unbroken_one() {
     for optimizer in ["sgd", "adamw"] {
         let fixture = Fixture::new();
         let settings = || settings(json!({"optimizer": optimizer, "steps": 8, "warmup": 4}));
-        let unbroken = fixture.train(settings(), Host { mirror_every: 0, ..fixture.host("whole") });
+        let unbroken =
+            fixture.train(settings(), HostOptions { mirror_every: 0, ..fixture.host("whole") });
         fixture.interrupt(settings(), fixture.host("run"), 3);
-        fixture.interrupt(settings(), Host { mirror_every: 2, ..fixture.host("run") }, 6);
-        let resumed = fixture.train(settings(), Host { threads: 2, ..fixture.host("run") });
+        fixture.interrupt(settings(), HostOptions { mirror_every: 2, ..fixture.host("run") }, 6);
+        let resumed = fixture.train(settings(), HostOptions { threads: 2, ..fixture.host("run") });
 
         assert_eq!((unbroken.resumed_at, resumed.resumed_at), (0, 4));
         assert_eq!(resumed.report.weights_sha256, unbroken.report.weights_sha256);

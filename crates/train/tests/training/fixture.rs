@@ -2,10 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
-use cloister_graph::{Bytes, DType, Data, DataSet, Labels, Model, Target, scramble};
+use cloister_graph::{Bytes, DType, Data, DataSet, Labels, Model, Target, splitmix64};
 use cloister_kernels::Isa;
-use cloister_train::{Error, Host, Job, Outcome, Settings, Source, TrainOptions, Trainer};
-use cloister_vault::{Cipher, Form, Key, Kind, MIN_CHUNK_LEN, Reader, Writer};
+use cloister_train::{
+    Error, HostOptions, SealedInput, Settings, TrainJob, TrainOptions, TrainOutcome, Trainer,
+};
+use cloister_vault::{Cipher, FileSpec, Key, Kind, MIN_CHUNK_LEN, Reader, Writer};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -46,7 +48,7 @@ pub struct Weights {
 pub fn settings(changes: Value) -> Settings {
     let mut all = json!({"steps": 6, "batch": 8, "lr": 0.05, "momentum": 0.9, "seed": 1});
     all.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
-    serde_json::from_value::<TrainOptions>(all).unwrap().settle(None, EXAMPLES).unwrap()
+    serde_json::from_value::<TrainOptions>(all).unwrap().resolve(None, EXAMPLES).unwrap()
 }
 
 impl Fixture {
@@ -66,14 +68,14 @@ impl Fixture {
     }
 
     /// Validates on the training set.
-    pub fn job(&self, model: &Weights, settings: Settings) -> Result<Job, Error> {
-        let data = || Source::open(&self.data, self.key.clone()).unwrap();
-        Job::new(model.seal(&self.key), vec![data(), data()], settings)
+    pub fn job(&self, model: &Weights, settings: Settings) -> Result<TrainJob, Error> {
+        let data = || SealedInput::open(&self.data, self.key.clone()).unwrap();
+        TrainJob::new(model.seal(&self.key), vec![data(), data()], settings)
     }
 
     /// Options for a run that checkpoints every step into the folder `name`.
-    pub fn host(&self, name: &str) -> Host {
-        Host {
+    pub fn host(&self, name: &str) -> HostOptions {
+        HostOptions {
             state: self.path(name),
             output: self.path(&format!("{name}.sealed")),
             memory: AMPLE,
@@ -83,16 +85,16 @@ impl Fixture {
         }
     }
 
-    pub fn open(&self, settings: Settings, host: Host) -> Result<Trainer, Error> {
+    pub fn open(&self, settings: Settings, host: HostOptions) -> Result<Trainer, Error> {
         Trainer::open(self.job(&self.model, settings)?, self.key.clone(), host)
     }
 
-    pub fn train(&self, settings: Settings, host: Host) -> Outcome {
+    pub fn train(&self, settings: Settings, host: HostOptions) -> TrainOutcome {
         self.open(settings, host).unwrap().run(&self.key, |_, _| Ok::<_, Error>(())).unwrap()
     }
 
     /// Stops a run after computing `step`, before that step's checkpoint is saved.
-    pub fn interrupt(&self, settings: Settings, host: Host, step: u64) {
+    pub fn interrupt(&self, settings: Settings, host: HostOptions, step: u64) {
         let stopped = self.open(settings, host).unwrap().run(&self.key, |progress, _| {
             if progress.step == step { Err(Error::Unfit("interrupted".into())) } else { Ok(()) }
         });
@@ -117,7 +119,7 @@ impl Weights {
         Self { tensors: tensors.collect(), running_statistics, description: description.to_vec() }
     }
 
-    fn seal(&self, key: &Key) -> Source {
+    fn seal(&self, key: &Key) -> SealedInput {
         let lens = Vec::from_iter(self.tensors.iter().map(|(_, values)| 4 * values.len() as u64));
         let (path, form) = (PathBuf::from("model"), Kind::Model.into());
         let mut writer =
@@ -125,7 +127,7 @@ impl Weights {
         for (_, values) in &self.tensors {
             writer.write(bytemuck::cast_slice(values)).unwrap();
         }
-        Source { blob: Box::new(writer.into_sink()), path, key: key.clone() }
+        SealedInput { blob: Box::new(writer.into_sink()), path, key: key.clone() }
     }
 }
 
@@ -141,13 +143,13 @@ pub fn seal_examples(path: &Path, key: &Key, seed: u64) {
         columns: Vec::new(),
     };
     let stride = set.record_bytes().max(MIN_CHUNK_LEN);
-    let form = Form { chunk_len: stride, ..Kind::Data.into() };
+    let form = FileSpec { chunk_len: stride, ..Kind::Data.into() };
     let mut writer =
         Writer::create(path, key, form, &set.encode(), &[EXAMPLES * stride as u64]).unwrap();
     for example in 0..EXAMPLES {
         let class = example as usize % CLASSES;
         let pixels = (0..SIDE * SIDE).map(|pixel| {
-            let noise = (scramble(scramble(seed, example), pixel as u64) >> 56) as f32 / 256.0;
+            let noise = (splitmix64(splitmix64(seed, example), pixel as u64) >> 56) as f32 / 256.0;
             f32::from(pixel / SIDE % CLASSES == class) + noise - 0.5
         });
         let values: Vec<f32> = [class as f32].into_iter().chain(pixels).collect();

@@ -2,7 +2,7 @@
 
 use cloister_graph::Bytes;
 use cloister_kernels::Isa;
-use cloister_train::{Error, Host, Learner, Progress, Settings};
+use cloister_train::{Error, HostOptions, Learner, Progress, Settings};
 use serde_json::json;
 
 use crate::fixture::{AMPLE, Fixture, Weights, settings};
@@ -75,7 +75,7 @@ fn the_budget_and_the_threads_change_no_bit() {
     let fixture = Fixture::new();
     // The batch is large enough for threads to share the work.
     let settings = || settings(json!({"steps": 2, "batch": 32}));
-    let host = |name: &str, memory, threads| Host {
+    let host = |name: &str, memory, threads| HostOptions {
         memory,
         threads,
         mirror_every: 0,
@@ -103,7 +103,7 @@ fn the_arithmetic_is_that_of_its_version() {
     let hashes = ["sgd", "adamw"].map(|optimizer| {
         let settings =
             settings(json!({"optimizer": optimizer, "weight_decay": 0.01, "schedule": "cosine"}));
-        let host = Host { mirror_every: 0, ..fixture.host(optimizer) };
+        let host = HostOptions { mirror_every: 0, ..fixture.host(optimizer) };
         hex::encode(&fixture.train(settings, host).report.weights_sha256.unwrap()[..8])
     });
     assert_eq!(hashes, ["ab2978477ccc6d46", "39fe9d0e47b6bfd2"]);

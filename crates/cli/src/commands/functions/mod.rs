@@ -10,7 +10,7 @@ use cloister_client::jobs;
 use cloister_client::jobs::functions::{Functions, StartOptions};
 use cloister_net::Endpoint;
 use cloister_owner::Error;
-use cloister_protocol::job::function::api::{Listed, Running};
+use cloister_protocol::job::function::api::{FunctionInfo, InstanceInfo};
 use cloister_protocol::job::policy::JobPath;
 use serde_json::json;
 
@@ -159,16 +159,17 @@ impl Start {
     }
 }
 
-fn listing(functions: &[Listed], instances: &[Running]) -> String {
+fn listing(functions: &[FunctionInfo], instances: &[InstanceInfo]) -> String {
     let functions = functions
         .iter()
         .map(|listed| format!("{}  roles: {}\n", listed.function, listed.roles.join(", ")));
-    let instances = instances.iter().map(|Running { id, function, url, seconds_left, .. }| {
-        format!(
-            "{id}  an instance of {} at {url}, for {seconds_left} s more\n",
-            function.split('@').next().unwrap_or_default()
-        )
-    });
+    let instances =
+        instances.iter().map(|InstanceInfo { id, function, url, seconds_left, .. }| {
+            format!(
+                "{id}  an instance of {} at {url}, for {seconds_left} s more\n",
+                function.split('@').next().unwrap_or_default()
+            )
+        });
     Some(functions.chain(instances).collect::<String>())
         .filter(|text| !text.is_empty())
         .unwrap_or("no functions".into())

@@ -36,7 +36,7 @@ const MAX_SHOWN: usize = 40;
 
 /// How a table was read.
 #[derive(Clone, Debug)]
-pub struct Reading {
+pub struct TableSummary {
     /// The columns of the targets.
     pub targets: Vec<Column>,
     /// The line that names the columns.
@@ -71,7 +71,7 @@ struct TableScan {
     first_text: Option<(u64, String)>,
 }
 
-pub(super) fn find(path: &Path, options: &Options) -> Result<(Examples, Reading), Error> {
+pub(super) fn find(path: &Path, options: &Options) -> Result<(Examples, TableSummary), Error> {
     let invalid = |problem: String| Error::invalid(path, problem);
     let source = TableFile::open(path, &options.skip_lines)?;
     let start = header::find(&source, options)?;
@@ -88,7 +88,7 @@ pub(super) fn find(path: &Path, options: &Options) -> Result<(Examples, Reading)
 
     let Table { columns, start, .. } = &table;
     let percentages = (0..start.width).filter(|&column| scan.units[column].0 == "%");
-    let mut reading = Reading {
+    let mut reading = TableSummary {
         targets: columns.targets.iter().map(|&column| columns.get(column)).collect(),
         header_line: start.header.as_ref().map(|row| row.line),
         ignored_lines: start.ignored.clone(),

@@ -120,7 +120,7 @@ fn element(dtype: DType, number: u32, list: &mut &[u8]) -> Option<Scalar> {
     Some(match (number, dtype) {
         (2, Int8 | Int16 | Int32) | (3, Int64) => (decode_varint(list).ok()? as i64).into(),
         (1, Bool) | (4, Uint8 | Uint16 | Uint32) | (5, Uint64) => {
-            Scalar::Whole(decode_varint(list).ok()?.into())
+            Scalar::Int(decode_varint(list).ok()?.into())
         }
         (6, Float32) => f64::from(f32::from_le_bytes(list.split_off(..4)?.try_into().ok()?)).into(),
         (7, Float64) => f64::from_le_bytes(list.split_off(..8)?.try_into().ok()?).into(),

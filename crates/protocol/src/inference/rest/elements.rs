@@ -151,7 +151,7 @@ impl ElementParser {
             }
             self.words.resize(((index + 1) * self.dtype.size()).div_ceil(8), 0);
             let bytes = bytemuck::cast_slice_mut(&mut self.words);
-            self.dtype.write(bytes, index, value.unwrap_or(Scalar::Whole(0)));
+            self.dtype.write(bytes, index, value.unwrap_or(Scalar::Int(0)));
         } else if index - self.max_elements > u32::MAX as usize >> 8 {
             return Err("an input has far too many elements".into());
         }
@@ -178,7 +178,7 @@ fn scalar(token: &[u8]) -> Option<Option<Scalar>> {
     };
     match number {
         Ok(number) => {
-            Some(number.as_i128().map(Scalar::Whole).or(number.as_f64().map(Scalar::Real)))
+            Some(number.as_i128().map(Scalar::Int).or(number.as_f64().map(Scalar::Float)))
         }
         Err(error) => error.to_string().starts_with("number out of range").then_some(None),
     }

@@ -28,7 +28,7 @@ pub struct Registration {
 
 /// A registered function.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Listed {
+pub struct FunctionInfo {
     /// The function's ID, `NAME@DIGEST`.
     pub function: String,
     /// The parties for which whoever starts the function must supply keys.
@@ -52,7 +52,7 @@ pub struct Start {
 
 /// A running instance of a function.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Running {
+pub struct InstanceInfo {
     /// The service's ID for the instance.
     pub id: String,
     /// The ID of the function that it runs.

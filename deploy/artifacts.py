@@ -12,6 +12,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
+# Each is a feature of cloister-enclave.
+PLATFORMS = ("sgx", "tdx", "snp", "nitro")
 # With `loglevel=0` not even a crash prints registers, and the host's seed is not trusted.
 KERNEL_COMMAND_LINE = (HERE / "kernel-cmdline").read_text().strip()
 # Of HOST_DATA and of MRCONFIGID.

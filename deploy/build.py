@@ -12,11 +12,9 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from artifacts import HERE, Refusal, main, run, writing
+from artifacts import HERE, PLATFORMS, Refusal, main, run, writing
 
 TARGET = "x86_64-unknown-linux-gnu"
-# Each is a feature of cloister-enclave.
-PLATFORMS = ["sgx", "tdx", "snp", "nitro"]
 # Environment variables that would change the compiled code.
 CODE_ENV = re.compile(r"RUSTFLAGS|CARGO_(PROFILE_.*|INCREMENTAL)|((TARGET|HOST)_)?CFLAGS(_.*)?")
 

@@ -7,10 +7,11 @@ import re
 import subprocess
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
-LISTS = ROOT / "deploy" / "crates"
+from artifacts import HERE, PLATFORMS
+
+ROOT = HERE.parent
+LISTS = HERE / "crates"
 ROLES = ("keys", "serve", "train", "job")
-TEES = ("sgx", "tdx", "snp", "nitro")
 
 
 def cargo(command: str, features: list[str], *arguments: str) -> str:
@@ -27,11 +28,11 @@ def crates(*features: str) -> set[tuple[str, str]]:
 
 def listing(role: str) -> str:
     """A line for each crate, so twice for two versions. Some come only with the TEEs after them."""
-    by_tee = {tee: crates(role, tee) for tee in TEES}
+    by_tee = {tee: crates(role, tee) for tee in PLATFORMS}
     lines = []
     for crate in sorted(set[tuple[str, str]]().union(*by_tee.values())):
-        tees = [tee for tee in TEES if crate in by_tee[tee]]
-        lines.append(crate[0] + ("" if len(tees) == len(TEES) else f" ({', '.join(tees)})"))
+        tees = [tee for tee in PLATFORMS if crate in by_tee[tee]]
+        lines.append(crate[0] + ("" if len(tees) == len(PLATFORMS) else f" ({', '.join(tees)})"))
     return "".join(f"{line}\n" for line in lines)
 
 
@@ -63,10 +64,10 @@ def table() -> str:
         "|---|---|---|---|---|---|",
     ]
     for role in ROLES:
-        everything = crates(role, *TEES)
+        everything = crates(role, *PLATFORMS)
         own = sum(name.startswith("cloister-") for name, _ in everything)
-        single = sorted(len(crates(role, tee)) - own for tee in TEES)
-        ours, theirs = source_lines(role, *TEES)
+        single = sorted(len(crates(role, tee)) - own for tee in PLATFORMS)
+        ours, theirs = source_lines(role, *PLATFORMS)
         rows.append(
             f"| `{role}` | {own} | {round(ours, -2):,} | {len(everything) - own} "
             f"| {round(theirs, -3):,} | {single[0]} to {single[-1]} |"

@@ -2,13 +2,11 @@
 
 import json
 import re
-import runpy
 import subprocess
 
 import pytest
+import trusted_code
 from product import ROOT
-
-TRUSTED = runpy.run_path(str(ROOT / "deploy/trusted_code.py"))
 
 
 def dependencies(package):
@@ -16,11 +14,11 @@ def dependencies(package):
     return set(re.findall(r"^\S+", subprocess.check_output(line, cwd=ROOT, text=True), re.M))
 
 
-@pytest.mark.parametrize("role", TRUSTED["ROLES"])
+@pytest.mark.parametrize("role", trusted_code.ROLES)
 def test_a_role_has_only_the_crates_on_its_list(role):
     """After a change that is meant, `make trusted-code` rewrites the list for review."""
-    listed = (TRUSTED["LISTS"] / f"{role}.txt").read_text()
-    assert TRUSTED["listing"](role) == listed
+    listed = (trusted_code.LISTS / f"{role}.txt").read_text()
+    assert trusted_code.listing(role) == listed
     assert not re.search(r"^cloister-(cli|client|fleet|media|owner|text)$", listed, re.M)
 
 

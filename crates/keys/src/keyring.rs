@@ -75,7 +75,7 @@ impl Keyring {
         let evidence = self.prover.evidence([0; 64]).await?;
         let appraised = self.prover.context.verifier().appraise(&evidence, Some(policy));
         appraised.map(|appraisal| appraisal.claims).map_err(|refusal| {
-            Error::Untrusted(format!("the policy for joining refuses this replica: {refusal}"))
+            Error::Untrusted(format!("the join policy refuses this replica: {refusal}"))
         })
     }
 

@@ -48,13 +48,13 @@ pub(crate) async fn start(
             }
         }
         tracing::warn!(
-            "the policy for joining is tightened, and each service gets a new authority. Only this \
+            "the join policy is tightened, and each service gets a new authority. Only this \
              replica has the new storage key: keep it up until the others have asked for it"
         );
     }
     let stored = state.snapshot().join_policy.policy().clone();
     if !policy.raised_to(stored.floor()).is_within(&stored) {
-        tracing::warn!("the store's policy for joining is tighter than this replica's, and stays");
+        tracing::warn!("the store's join policy is tighter than this replica's, and stays");
     }
     Ok(state)
 }
@@ -124,7 +124,7 @@ fn check_policy(stored: &Policy, given: &Policy, may_tighten: bool) -> Result<()
     match given.covers(stored).passed() {
         Err(refusal) if !(may_tighten && given.raised_to(stored.floor()).is_within(stored)) => {
             Err(Error::Untrusted(format!(
-                "the store's policy for joining accepts what this replica's does not: {refusal}; give \
+                "the store's join policy accepts what this replica's does not: {refusal}; give \
              the replica that policy, or one that is tighter in every way"
             )))
         }

@@ -246,9 +246,11 @@ def train(*sets, **settings):
 
 
 def test_training_on_two_owners_data_gives_the_bits_of_one_local_run(data):
-    cloister.train(
-        "net.onnx", "all.sealed", state="state", output="local.sealed", steps=12, batch=16, seed=5
-    )
+    # The steps that a job gives a model that has none.
+    square = {"resize": {"shortest_edge": 28}, "crop": [28, 28], "filter": "bilinear"}
+    Path("p.json").write_text(json.dumps(square | {"scale": 1 / 255, "mean": [0], "std": [1]}))
+    settings = {"steps": 12, "batch": 16, "seed": 5, "preprocess": "p.json"}
+    cloister.train("net.onnx", "all.sealed", state="state", output="local.sealed", **settings)
     cli("unseal", "local.sealed", "-o", "local.onnx")
     with natives(*data) as job:
         assert job.run(train("a", "b", steps=12, batch=16, seed=5)) == [0], job.errors

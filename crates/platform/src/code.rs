@@ -9,23 +9,33 @@ use std::ops::Range;
 
 use rustix::mm::{Advice, madvise};
 
-/// The size of each area. Smaller ones would save little more, and slow the start.
-const AREA: usize = 16 << 10;
+/// The size of the areas into which the program's mapping is split.
+#[derive(Clone, Copy)]
+pub enum Grain {
+    /// Areas of 16 KiB.
+    Coarse,
+    /// Single pages. That saves a server another 3 MiB, and adds about 35 ms to its start.
+    Fine,
+}
 
 /// Splits the program's mapping. Call it at the start of `main`. If it fails, the only effect is a
 /// higher RSS.
 #[allow(unsafe_code)]
-pub fn map_sparingly() {
+pub fn map_sparingly(grain: Grain) {
+    let size: usize = match grain {
+        Grain::Coarse => 16 << 10,
+        Grain::Fine => 4 << 10,
+    };
     let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
     let areas: Vec<_> = maps.lines().filter_map(Area::parse).collect();
-    let here = map_sparingly as fn() as usize;
+    let here = map_sparingly as fn(Grain) as usize;
     let Some(own) = areas.iter().find(|area| area.addresses.contains(&here)) else { return };
     for Area { addresses, .. } in
         areas.iter().filter(|area| area.is_unmodified && area.file == own.file)
     {
         // Neighbours with different advice stay separate.
-        for start in addresses.clone().step_by(2 * AREA) {
-            let len = AREA.min(addresses.end - start);
+        for start in addresses.clone().step_by(2 * size) {
+            let len = size.min(addresses.end - start);
             // SAFETY: this advice changes no content.
             let _ = unsafe { madvise(start as *mut c_void, len, Advice::LinuxDontDump) };
         }

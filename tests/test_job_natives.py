@@ -224,12 +224,14 @@ def data():
     x, y = random.integers(0, 256, (100, 1, 28, 28), np.uint8), np.sort(random.integers(0, 10, 100))
     for name, own in {"all": slice(100), "a": slice(37), "b": slice(37, 100)}.items():
         np.savez(f"{name}.npz", x=x[own], y=y[own])
-        cloister.seal_data(f"{name}.npz")
+        cloister.seal_data(f"{name}.npz", scale=1 / 255)
+    np.savez("raw.npz", x=x, y=y)
+    cloister.seal_data("raw.npz")
     np.savez("other.npz", x=x.astype(np.float32), y=y)
     cloister.seal_data("other.npz")
     return [
         "net.onnx",
-        *(f"{name}.{ending}" for name in ("a", "b", "other") for ending in ("sealed", "key")),
+        *(f"{name}.{end}" for name in ("a", "b", "other", "raw") for end in ("sealed", "key")),
     ]
 
 
@@ -246,10 +248,7 @@ def train(*sets, **settings):
 
 
 def test_training_on_two_owners_data_gives_the_bits_of_one_local_run(data):
-    # The steps that a job gives a model that has none.
-    square = {"resize": {"shortest_edge": 28}, "crop": [28, 28], "filter": "bilinear"}
-    Path("p.json").write_text(json.dumps(square | {"scale": 1 / 255, "mean": [0], "std": [1]}))
-    settings = {"steps": 12, "batch": 16, "seed": 5, "preprocess": "p.json"}
+    settings = {"steps": 12, "batch": 16, "seed": 5}
     cloister.train("net.onnx", "all.sealed", state="state", output="local.sealed", **settings)
     cli("unseal", "local.sealed", "-o", "local.onnx")
     with natives(*data) as job:
@@ -264,6 +263,7 @@ def test_training_is_refused_or_stopped_cleanly(data):
     with natives(*data, limits={"cpu": "2s"}) as job:
         for line, cause in [
             (train("a", "other"), "seal both alike"),
+            (train("raw"), "the data with --scale"),
             (train(), "at least one"),
             (train("a", rate=1), "unknown field `rate`"),
             (train("a", lr=1e30), "not finite"),

@@ -61,7 +61,7 @@ def example(arguments: argparse.Namespace) -> None:
 
         for name, own in ("north", classes < 5), ("south", classes >= 5):
             np.savez(folder / f"{name}.npz", x=images[own], y=classes[own])
-            sealed = cloister.seal_data(folder / f"{name}.npz")
+            sealed = cloister.seal_data(folder / f"{name}.npz", scale=1 / 255)
             clinic = cloister.jobs.connect(url, policy, folder / f"{name}.identity")
             clinic.put(f"/{name}/data.sealed", sealed)
             clinic.put(f"/{name}/data.key", sealed.with_suffix(".key"))

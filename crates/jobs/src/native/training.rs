@@ -50,16 +50,25 @@ impl NativeCall<'_> {
         if data.is_empty() {
             return Err(invalid("name at least one sealed data set in `data`"));
         }
+        let mut has_unscaled_pixels = false;
         for file in data {
             let SealedInput { blob, path, key } = file.source(self.wasi)?;
             let set = DataSet::decode(&Reader::of(blob, &path, &key, Kind::Data)?.1);
             let set = set.map_err(|problem| invalid(format!("{}: {problem}", path.display())))?;
+            has_unscaled_pixels |= set.has_pixels() && set.scale.is_none();
             let (Target::Class(own) | Target::Values(own)) = set.target;
             (examples, outputs) = (examples.saturating_add(set.count), outputs.max(own));
         }
         let start = model
             .import(self.wasi)?
             .prepare_to_train(settings.new_head.then_some((outputs, settings.seed)))?;
+        let takes_images = start.model.inputs.iter().any(|port| port.shape.len() == 4);
+        if has_unscaled_pixels && takes_images && start.model.preprocess.is_none() {
+            return Err(invalid(
+                "the data are pixels, and the model does not say how to prepare them; seal the \
+                 model with --preprocess, or the data with --scale",
+            ));
+        }
         let (start, bytes) = self.natives.seal(&start, model.path().as_ref())?;
         // Reserve the same again for the trained model.
         self.natives.reserve(bytes)?;

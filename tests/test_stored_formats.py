@@ -13,7 +13,7 @@ import pytest
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
-from product import HOSTING, ROOT, Site, cli, refused, running
+from product import HOSTING, OTHER_CODE, ROOT, Site, cli, refused, running
 
 import cloister
 
@@ -132,3 +132,33 @@ def test_a_file_from_a_newer_release_is_not_called_damaged(small):
     data[88:96] = hashlib.sha256(data[:88]).digest()[:8]
     Path("m.sealed").write_bytes(data)
     refused(2, ["format 200", "upgrade"], "plan", "m.sealed")
+
+
+def test_the_second_versions():
+    """Of the container, the model, the data set, the run file and `trust.seen`."""
+    shutil.copytree(ROOT / "tests/fixtures/formats-2", ".", dirs_exist_ok=True)
+    expected = json.loads(Path("expected.json").read_text())
+    collected = cli("runs", "collect", "done", "--key=job.key", "-o", "collected.sealed")
+    assert collected["weights_sha256"] == expected["weights_sha256"]
+    trained = cloister.train("deep.cfg", "deep.sealed", state="state", output="trained.sealed")
+    assert trained.weights_sha256 == expected["deep_sha256"]
+
+    with running("keys", *HOSTING, "--store=store") as keys:
+        for path in Path().rglob("trust.toml"):
+            path.write_text(re.sub(r"https://[\d.:]+", keys["url"], path.read_text()))
+        hosting = ["--keys", keys["url"], "--service"]
+        cli("runs", "start", *HOSTING[:2], *hosting, expected["run"], "--files=.", "--state=again")
+        assert cli("runs", "collect", "again", "--key=job.key", "-o", "again.sealed") == {
+            **collected,
+            "sealed": "again.sealed",
+        }
+        with running("serve", *HOSTING, "--models=.", *hosting, expected["service"]) as server:
+            for trust in "trust.toml", "ann/trust.toml":
+                service = cloister.connect(server["url"], trust)
+                [found] = service.infer("m", {"input": expected["x"]}).values()
+                np.testing.assert_allclose(found, expected["y"], rtol=1e-5)
+        # The trust file still lists the code that the owner has removed from the service.
+        deployed = cli("deploy", "svc", "m=job.sealed", "--key=job.key", "--overlap")
+        assert deployed["version"] == expected["version"] + 1
+        assert OTHER_CODE in Path("trust.toml").read_text()
+        assert OTHER_CODE not in deployed["measurements"]

@@ -31,7 +31,7 @@ def test_only_the_last_orders_own_finished_model_is_collected(site, start):
     cli(*start("--lr=0.01"), "--state=earlier")
     cli(*start(), "--state=run")
     shutil.copytree("run", "good")
-    collect, foreign = ["runs", "collect", "run", KEY], "is not from the run that job.run orders"
+    collect, foreign = ["runs", "collect", "run", KEY], "is not from the run that job.run describes"
     for handed in "job.start.sealed", "earlier/trained.sealed":
         shutil.copy(handed, "run/trained.sealed")
         refused(3, ["trained.sealed", foreign], *collect)

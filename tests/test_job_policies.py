@@ -128,7 +128,7 @@ def party(**terms):
         ({"limits": {"cpu": "60"}}, "with its unit"),
         ({"limits": {"runs": 0}}, "at least 1"),
         ({"files": {"/out/": PIN}}, "only a file has a digest"),
-        ({"files": {"/c": PIN}}, "nobody may put in /c"),
+        ({"files": {"/c": PIN}}, "nobody may upload /c"),
         ({"files": {"/a": {"sha256": "abc"}}}, "sha256sum"),
         ({"pipelines": {"all": {"steps": ["third"]}}}, '"third"'),
         ({"pipelines": {"all": {"steps": [{"if": "/a"}]}}}, "if_exists"),

@@ -83,7 +83,7 @@ impl TlsConnection {
                 "{endpoint} is no longer the one that was attested; nothing was sent to it"
             )),
             cause => Error::Network(format!(
-                "cannot reach {endpoint}: {cause}; check the URL, and that it runs"
+                "cannot reach {endpoint}: {cause}; check the URL, and that the server runs"
             )),
         })
     }

@@ -25,7 +25,7 @@ pub enum Error {
     Unfit(String),
     /// The checkpoint belongs to a different run.
     #[error(
-        "{} has the checkpoint of a run with {difference}; run the same command as before, or name \
+        "the folder {} has the checkpoint of a run with {difference}; resume that run, or name \
          another state folder",
         folder.display()
     )]
@@ -61,7 +61,7 @@ pub enum Error {
     },
     /// The host's storage lacks a file that an attested run pins.
     #[error(
-        "none of the files is the run's {what}, which has digest {digest}; copy that file to the host"
+        "none of the files is the {what}, which has digest {digest}; copy that file to the host"
     )]
     Missing {
         /// The file's role, such as `model`.

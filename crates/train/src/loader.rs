@@ -104,7 +104,7 @@ impl DataLoader {
         };
         if own != wanted && !is_flat && !self.channels_last {
             return unfit(format!(
-                "has examples of shape {:?}, but the model takes {:?}; change the model, or seal photos with --size and --channels",
+                "has examples of shape {:?}, but the model takes {:?}; change the model's input (`inputs` in a cfg), or for photos, seal them with --size and --channels",
                 self.set.shape,
                 if input.pixels() == 1 { vec![channels] } else { vec![channels, height, width] }
             ));

@@ -18,7 +18,8 @@ use crate::{Error, HostOptions, Settings, TrainJob, Trainer};
 
 const VERSION: u32 = 2;
 const REPORT_EVERY: Duration = Duration::from_secs(5);
-const FILES: [&str; 3] = ["model", "data set", "validation set"];
+const FILES: [&str; 3] = ["starting model (NAME.start.sealed)", "data set", "validation set"];
+const RUN_FILE: &str = "run file (NAME.run)";
 
 /// Everything that an enclave needs for a run: the settings, and which files to use with which
 /// keys.
@@ -195,10 +196,10 @@ impl AttestedRun {
             Ok(SealedInput { blob: store.open(path)?, path: path.clone(), key })
         };
         // The host could swap any file after it was found, so each is compared again once it is open.
-        let SealedInput { blob, path, key } = find("order", &self.digest, self.key.clone())?;
+        let SealedInput { blob, path, key } = find(RUN_FILE, &self.digest, self.key.clone())?;
         let (reader, bytes) = Reader::of(blob, &path, &key, Kind::Run)?;
         if reader.digest().0 != self.digest {
-            return Err(missing("order", &self.digest));
+            return Err(missing(RUN_FILE, &self.digest));
         }
         let order = TrainOrder::decode(&bytes, &path)?;
         let (results_key, state_key) = (order.results_key(&key), order.state_key(&key));

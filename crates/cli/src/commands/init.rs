@@ -22,11 +22,7 @@ pub struct Args {
     keys: Endpoint,
     /// Code to trust, with its role in front: keys, serve, train or job. Take the measurement from
     /// a release or your own build, never from the server
-    #[arg(
-        long = "measurement",
-        value_name = "ROLE=PLATFORM:HEX",
-        required_unless_present = "simulated"
-    )]
+    #[arg(long = "measurement", value_name = "ROLE=PLATFORM:HEX")]
     measurements: Vec<Measurement>,
     /// Accept the simulated platform, which protects nothing
     #[arg(long)]
@@ -46,6 +42,12 @@ pub struct Args {
 impl Args {
     pub fn run(self, console: Console) -> Result<(), Error> {
         let Self { keys, mut measurements, simulated, key_service, force, trust_args } = self;
+        if !simulated && measurements.is_empty() {
+            return Err(Error::input(
+                "name the code to trust with --measurement ROLE=PLATFORM:HEX; or, to try Cloister \
+                 without a TEE, add --simulated, which protects nothing",
+            ));
+        }
         if simulated && measurements.iter().all(|listed| listed.platform() != Platform::Simulated) {
             measurements.push(simulated::default_measurement());
         }

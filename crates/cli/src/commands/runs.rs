@@ -132,6 +132,7 @@ impl Args {
                 }
                 warn_if_diverged(&report);
                 console::note(summary(&report));
+                console::note(format_args!("the model's key is {}", key.display()));
                 let mut json = training::describe(&report);
                 json["sealed"] = json!(sealed.to_string_lossy());
                 json["key"] = json!(key.to_string_lossy());

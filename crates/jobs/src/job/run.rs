@@ -62,7 +62,7 @@ impl Job {
         let missing: Vec<String> = missing.map(String::from).collect();
         if !missing.is_empty() {
             return Err(Error::Untimely(format!(
-                "{name} cannot run before these are put in: {}",
+                "{name} cannot run before these are uploaded: {}",
                 missing.join(", ")
             )));
         }

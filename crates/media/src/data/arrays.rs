@@ -27,8 +27,9 @@ pub(super) fn in_files(path: &Path, targets: Option<&Path>) -> Result<Examples, 
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     let beside = path.with_file_name(name.replace("images", "labels").replace("idx3", "idx1"));
     let targets = targets.or(Some(&*beside).filter(|beside| *beside != path && beside.exists()));
-    let targets = targets
-        .ok_or_else(|| Error::invalid(path, "it has no labels; name their file after it"))?;
+    let targets = targets.ok_or_else(|| {
+        Error::invalid(path, "it has no labels; give their file as a second argument")
+    })?;
     let [examples, targets] = [path, targets].map(|path| Array { path: path.into(), entry: None });
     pair(examples, &targets)
 }

@@ -156,7 +156,13 @@ impl OwnerClient {
     fn apply(&self, settings: &ServiceSettings, deployment: &mut Deployment) -> Result<(), Error> {
         match (settings.public, &deployment.callers) {
             (Some(true), _) => deployment.callers = Callers::Anyone,
-            (Some(false), Callers::Anyone) => deployment.callers = Callers::Tokens(Vec::new()),
+            (Some(false), Callers::Anyone) => {
+                (self.warn)(format!(
+                    "{} was public, and becomes private; to keep it public, deploy with --public",
+                    deployment.service.name()
+                ));
+                deployment.callers = Callers::Tokens(Vec::new());
+            }
             _ => {}
         }
         settings.hosts.as_ref().inspect(|hosts| deployment.names.clone_from(hosts));

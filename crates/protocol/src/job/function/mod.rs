@@ -88,7 +88,7 @@ impl Function {
         };
         if let Some(input) = inputs.iter().find(is_unsupplied) {
             return Err(format!(
-                "nobody may put in {input}; add it to a party's `write`, or give it a digest"
+                "nobody may upload {input}; add it to a party's `write`, or give it a digest"
             ));
         }
         Ok(function)

@@ -141,7 +141,7 @@ impl Display for Explanation<'_> {
                 "  {name} ({})",
                 party.key.map_or("named by whoever starts it".into(), |key| format!("key {key}"))
             )?;
-            line(f, "puts in", list(party.write.iter()))?;
+            line(f, "uploads", list(party.write.iter()))?;
             let awaited =
                 supplied_inputs.iter().filter(|it| it.writer == *name && it.job_path.is_folder());
             line(
@@ -208,11 +208,11 @@ impl Display for Explanation<'_> {
         });
         writeln!(
             f,
-            "\nLimits\n  It runs {runs}, for at most {cpu}, and is gone after {lifetime}."
+            "\nLimits\n  The job runs {runs}, for at most {cpu}. An instance ends after {lifetime}."
         )?;
         writeln!(
             f,
-            "  Programs have {memory} of memory and {storage} in {files} files. Their clock {clock}."
+            "  Programs have {memory} of memory, and may store {storage} in up to {files} files. Their clock {clock}."
         )?;
         if let groups @ [_, _, ..] = &self.terms.storage_groups()[..] {
             let groups: Vec<String> = groups.iter().map(list).collect();

@@ -84,7 +84,7 @@ pub(super) fn check_complete(terms: &PolicySpec) -> Result<(), String> {
         .iter()
         .find(|input| !terms.parties.values().any(|party| party.write.touch(input)))
     {
-        Some(input) => Err(format!("nobody may put in {input}; add it to a party's `write`")),
+        Some(input) => Err(format!("nobody may upload {input}; add it to a party's `write`")),
         None => terms.check_writers(),
     }
 }

@@ -127,7 +127,7 @@ def test_a_real_build_is_static_and_has_no_simulator(built):
         text=True,
         timeout=60,
     )
-    assert done.returncode == 1 and "this is no enclave" in done.stderr
+    assert done.returncode == 1 and "this is not an enclave" in done.stderr
 
 
 @pytest.mark.parametrize(

@@ -344,7 +344,7 @@ def test_a_host_trains_without_a_key_and_learns_nothing(site):
     refused(3, "wrong key", "runs", "report", "there/report.sealed", "--key=d.key")
 
     cli("runs", "deploy", "job", *recipe, "--lr=0.0123")
-    refused(2, "order", *start)
+    refused(2, "run file", *start)
     shutil.copy("job.run", "host"), shutil.copy("job.start.sealed", "host")
     assert "0.0123" not in refused(2, "other settings", *start)
     refused(3, "", *start[:3], "simulated:" + "ab" * 32, *start[4:])

@@ -49,9 +49,8 @@ def build(arguments: argparse.Namespace) -> str:
         "CC_SHELL_ESCAPED_FLAGS": "1",
     }
     platforms = sorted(set(arguments.platform or (["sgx"] if arguments.gramine else PLATFORMS)))
-    features = ",".join(
-        [*features_of(arguments.role, *platforms), *["simulated"] * arguments.simulated]
-    )
+    more = [name for name in ("buckets", "simulated") if getattr(arguments, name)]
+    features = ",".join(dict.fromkeys([*features_of(arguments.role, *platforms), *more]))
     profile, folder = ("dev", "debug") if arguments.quick else ("enclave", "enclave")
     line = ["cargo", "build", "--locked", f"--profile={profile}", f"--target={TARGET}"]
     line += ["--package=cloister-enclave", "--no-default-features", f"--features={features}"]
@@ -76,6 +75,11 @@ if __name__ == "__main__":
         "--gramine",
         action="store_true",
         help="for SGX: use Gramine's glibc, whose system calls raise no exception in the enclave",
+    )
+    parser.add_argument(
+        "--buckets",
+        action="store_true",
+        help="for a server with an audit log: reach buckets, as one for a cloud always does",
     )
     parser.add_argument("--simulated", action="store_true", help="for tests; it protects nothing")
     parser.add_argument("--quick", action="store_true", help="optimise a test build only in part")

@@ -37,7 +37,7 @@ class Connection:
         self.socket.sendall(head + payload)
 
     def open(self, path):
-        stream, fields = next(self.streams), {**self.target, ":path": path}
+        stream, fields = next(self.streams), {":path": path, **self.target}
         block = (f"\0{chr(len(name))}{name}{chr(len(text))}{text}" for name, text in fields.items())
         self.write(HEADERS, END_HEADERS, stream, "".join(block).encode())
         return stream

@@ -208,3 +208,24 @@ def test_a_shared_access_signature_works_and_is_never_printed(monkeypatch):
 def test_a_bucket_without_credentials_is_refused_at_once(store, tables, cause):
     done = attempt("simulate", "keys", settings(listen="127.0.0.1:0", store=store, **tables))
     assert done.returncode and cause in done.stderr
+
+
+def test_an_audit_log(bucket, small, site):
+    place = f"{bucket.url}/audit"
+    site.deploy("m.sealed", "--audit")
+    flags = {"keys": site.keys, "service": site.service, "models": ".", "memory": "16MiB"}
+    listen = f"127.0.0.1:{free_port()}"
+    path = settings(listen=listen, audit=place, credentials="credentials", **flags)
+    with subprocess.Popen([BINARY, "simulate", "serve", path]) as image:
+        try:
+            eventually(lambda: attempt("infer", f"https://{listen}", "-i", "x.npy").returncode == 0)
+        finally:
+            image.terminate()
+    with running("serve", *HOSTING, *site.flags(), "--audit", place) as server:
+        load = cli("load", server["url"], "--clients=4", "--duration=1s")
+    found = cli("audit", place, "--outcome=answered")
+    assert (len(found["records"]), found["servers"], found["notes"]) == (
+        load["answered"] + 1,
+        2,
+        [],
+    )

@@ -42,6 +42,9 @@ def test_a_stock_client(access, client):
     line = [python, "-I", ROOT / f"tests/clients/with_{client}.py", *access]
     done = subprocess.run(line, capture_output=True, text=True, timeout=300)
     assert done.stdout == "done\n", done.stderr
+    for form in ("tritonclient.http", "tritonclient.grpc") if client == "triton" else ():
+        checked = cli("receipt", f"{form}.receipt", "--input=x.npy", f"--output={form}.npy", *ANN)
+        assert checked["caller"] == "ann"
 
 
 @pytest.mark.parametrize("version", ["1.1", "2"])

@@ -35,6 +35,8 @@ keys:
   # The join policy, which says what may become a replica. It is TOML text, and becomes the [policy]
   # table of the settings. By default, only this image is accepted, on up-to-date machines.
   policy: ""
+  # The public keys of the only owners who may create services and add models. By default, anyone may.
+  owners: []
   serviceType: ClusterIP
   # On sgx, the enclave memory (EPC) to reserve for each pod. The same goes for each `epc` of a role below.
   epc: 256Mi
@@ -53,6 +55,8 @@ servers:
   models: ""
   sync: 5s
   volume: {}
+  # A bucket's URL for the audit log, if the owner deploys with --audit. See docs/audit.md.
+  audit: ""
   # Each server's memory budget. `cloister plan` reports the minimum for a model.
   memory: 32MiB
   threads: 1

@@ -1,6 +1,7 @@
 """Machine learning on machines that nobody trusts."""
 
 from cloister import aio, functions, jobs
+from cloister._answers import Answer
 from cloister._boxes import Box
 from cloister._deploy import Deployment, deploy
 from cloister._dev import Dev, dev
@@ -19,6 +20,7 @@ from cloister._generation import GenerationOptions, Token, Usage
 from cloister._local import Model, seal
 from cloister._metadata import Metadata, TensorInfo
 from cloister._native import VERSION
+from cloister._receipts import Receipt, check_receipt
 from cloister._service import Service, connect
 from cloister._texts import Class, Entity, Ranked
 from cloister._training import Score, Step, Trained, seal_data, train
@@ -26,6 +28,7 @@ from cloister._training import Score, Step, Trained, seal_data, train
 __version__: str = VERSION
 
 __all__ = [
+    "Answer",
     "AttestationError",
     "Box",
     "BudgetError",
@@ -43,6 +46,7 @@ __all__ = [
     "OverloadedError",
     "ProgramError",
     "Ranked",
+    "Receipt",
     "Score",
     "Service",
     "SimulationWarning",
@@ -52,6 +56,7 @@ __all__ = [
     "Trained",
     "Usage",
     "aio",
+    "check_receipt",
     "connect",
     "deploy",
     "dev",

@@ -40,18 +40,23 @@ def deploy(
     drop: Sequence[str] = (),
     recover: bool = False,
     clients: Sequence[str] = (),
+    audit: bool | None = None,
+    wait: float | None = 30.0,
+    forget_earlier: bool = False,
 ) -> Deployment:
     """Does what `cloister deploy` does. A model is a path, or `"NAME=PATH"`.
 
-    `certificate_age` is in seconds.
+    `certificate_age` and `wait` are in seconds. With `wait=None`, running servers are not asked
+    whether they have the files. `audit=None` leaves the audit log as it is.
     """
     check_whole(0, keep=keep)
-    check_finite(certificate_age=certificate_age)
+    check_finite(certificate_age=certificate_age, wait=wait)
     names = None if names is None else texts(names)
     files: dict[str, object] = {"trust": trust, "identity": identity, "key": key}
     terms = {"public": public, "names": names, "certificate_age": certificate_age, "keep": keep}
     options = {**files, **terms, "measurements": texts(measurements), "overlap": overlap}
     options |= {"drop": texts(drop), "recover": recover, "clients": texts(clients)}
+    options |= {"audit": audit, "wait": wait, "forget_earlier": forget_earlier}
     with naming_options():
         name, version, is_simulated, remarks = _native.deploy(service, list(models), options)
     if is_simulated:

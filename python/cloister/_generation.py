@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict
 
 from cloister import _native
+from cloister._answers import Answer, recorded
 from cloister._arguments import check_finite, check_whole
 from cloister._errors import InputError
 
@@ -29,20 +30,22 @@ class Usage(NamedTuple):
     cached_tokens: int
 
 
-class Token(NamedTuple):
-    """One token of an answer.
-
-    `text` is what can be shown now, and may be empty: the texts of all tokens add up to the answer.
-    `top_logprobs` has the numbers and log-probabilities of the likeliest tokens, if they were asked
-    for. Only the last token has a `finish_reason` and a `usage`.
-    """
-
+class _TokenFields(NamedTuple):
     id: int
     text: str
     logprob: float
     top_logprobs: list[tuple[int, float]]
     finish_reason: Literal["stop", "length"] | None = None
     usage: Usage | None = None
+
+
+class Token(_TokenFields, Answer):
+    """One token of an answer.
+
+    `text` is what can be shown now, and may be empty: the texts of all tokens add up to the answer.
+    `top_logprobs` has the numbers and log-probabilities of the likeliest tokens, if they were asked
+    for. Only the last token has a `finish_reason` and a `usage`.
+    """
 
 
 class ChatOptions(TypedDict, total=False):
@@ -145,18 +148,20 @@ def pack_options(options: GenerationOptions) -> tuple[str, bool]:
     return _to_json("a setting", settings), bool(given.get("cache", True))
 
 
-def unpack_token(fields: _native.Token) -> Token:
+def unpack_token(fields: _native.Token, record: _native.Record | None) -> Token:
     number, text, logprob, top, end = fields
-    if end is None:
-        return Token(number, text, logprob, top)
-    return Token(number, text, logprob, top, end[0], Usage(*end[1]))
+    reason, usage = (None, None) if end is None else (end[0], Usage(*end[1]))
+    token = Token(number, text, logprob, top, reason, usage)
+    return recorded(token, record) if record else token
 
 
-def tokens(take: Callable[[], _native.Token | None]) -> Generator[Token, None, None]:
+def tokens(
+    take: Callable[[], _native.Token | None], record: _native.Record | None = None
+) -> Generator[Token, None, None]:
     """Yields an answer's tokens. Once this lets go of `take`, the answer ends."""
     try:
         while fields := take():
-            yield unpack_token(fields)
+            yield unpack_token(fields, record)
     finally:
         # A traceback would keep it.
         del take

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -27,6 +27,7 @@ class Metadata:
 
     `context` is the most tokens in a prompt and its answer, if it is a language model.
     `columns` names the columns that it takes from a table, if they were sealed with it.
+    `identity` is the digest of the files that it was sealed from.
     """
 
     name: str
@@ -36,6 +37,7 @@ class Metadata:
     preprocess: dict[str, Any] | None
     context: int | None = None
     columns: tuple[str, ...] = ()
+    identity: str | None = field(default=None, compare=False)
 
 
 def parse_metadata(text: str) -> Metadata:
@@ -51,6 +53,7 @@ def parse_metadata(text: str) -> Metadata:
         preprocess=fields["parameters"].get("preprocess"),
         context=fields["parameters"].get("language", {}).get("context"),
         columns=tuple(column["name"] for column in table.get("columns", ())),
+        identity=fields["parameters"].get("origin", {}).get("identity"),
     )
 
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import warnings
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypeVar
 
 from cloister import _native
+from cloister._answers import AnswerDict, AnswerList, recorded
 from cloister._arrays import pack, unpack
 from cloister._boxes import OVERLAP, THRESHOLD, Box, parse_boxes, thresholds
 from cloister._errors import NetworkError, SimulationWarning
@@ -30,15 +31,17 @@ from cloister._texts import (
 )
 
 if TYPE_CHECKING:
-    from collections.abc import Generator, Sequence
+    from collections.abc import Callable, Generator, Sequence
 
-    from numpy.typing import NDArray
     from typing_extensions import Unpack
 
-    from cloister._arrays import Input, Inputs, Outputs, StrPath
+    from cloister._arrays import Input, Inputs, StrPath
+    from cloister._embeddings import AnswerArray
     from cloister._generation import GenerationOptions, Prompt, Token
     from cloister._tables import Table, TableOptions
     from cloister._texts import Class, Entity, Ranked, Texts
+
+_T = TypeVar("_T")
 
 
 def connect(
@@ -49,15 +52,17 @@ def connect(
     credential: StrPath | None = None,
     service: str | None = None,
     timeout: float = 600.0,
+    receipts: bool = False,
 ) -> Service:
     """Attests the server at `url` against the trust file, and returns only if it passes.
 
     With several URLs, a call tries the next when one is unreachable, untrusted or overloaded.
     `identity` is the owner's identity and `credential` an invited client's token, if they are not
     beside the trust file. `service` accepts only that one of the trust file's services. `timeout`
-    limits each request, in seconds.
+    limits each request, in seconds. With `receipts`, each answer has a signed `receipt`.
     """
-    return attest(url, trust, (identity, credential), service, timeout, _native.Cancellation())
+    options = timeout, receipts
+    return attest(url, trust, (identity, credential), service, options, _native.Cancellation())
 
 
 def attest(
@@ -65,11 +70,11 @@ def attest(
     trust: StrPath,
     credentials: tuple[StrPath | None, StrPath | None],
     service: str | None,
-    timeout: float,
+    options: tuple[float, bool],
     cancellation: _native.Cancellation,
 ) -> Service:
     urls = url.split(",") if isinstance(url, str) else list(url)
-    native = _native.Service(urls, trust, credentials, service, timeout, cancellation)
+    native = _native.Service(urls, trust, credentials, service, options, cancellation)
     if native.simulated:
         warnings.warn(_native.SIMULATION_WARNING, SimulationWarning, stacklevel=3)
     return Service(native)
@@ -81,6 +86,9 @@ class Service:
     It reconnects and attests again as needed, and before the server's certificate expires. Calls
     from several threads run at once, and release the GIL while they wait. A forked process makes
     connections of its own, at its first call.
+
+    A model is `NAME` for its newest version, or `NAME@VERSION` for one that the owner has kept.
+    Each answer is also a `cloister.Answer`, which says which version gave it.
     """
 
     def __init__(self, native: _native.Service) -> None:
@@ -95,7 +103,7 @@ class Service:
 
     def infer(
         self, model: str, inputs: Inputs | Texts | Table, *, preprocess: StrPath | None = None
-    ) -> Outputs:
+    ) -> AnswerDict:
         """Returns the outputs by name, in graph order.
 
         Each input is an array, or the path of a .npy, .npz, JPEG or PNG file. A photo is prepared
@@ -110,7 +118,7 @@ class Service:
         rows: Table,
         output: StrPath | None = None,
         **options: Unpack[TableOptions],
-    ) -> Outputs:
+    ) -> AnswerDict:
         """Returns the answers for a table, as `Model.predict` does."""
         return self._rows(model, pack_table(rows, options), (True, output), _native.Cancellation())
 
@@ -122,32 +130,33 @@ class Service:
         It returns once the first token is here. Closing the generator ends the answer.
         """
         cancellation = _native.Cancellation()
-        answer = self._generate(model, prompt, options, cancellation)
-        return tokens(partial(answer.next, cancellation))
+        answer, record = self._generate(model, prompt, options, cancellation)
+        return tokens(partial(answer.next, cancellation), record)
 
     def tokenize(self, model: str, prompt: Prompt, **options: Unpack[ChatOptions]) -> list[int]:
         """Returns the token numbers that `generate` would send for a prompt."""
         return self._tokenize(model, prompt, options, _native.Cancellation())
 
-    def embed(self, model: str, texts: Texts) -> NDArray[Any]:
+    def embed(self, model: str, texts: Texts) -> AnswerArray:
         """Returns a row of float32 for each text."""
-        packed = pack_texts(texts, None, "embedding")
-        return parse_embeddings(self._texts(model, packed, _native.Cancellation()))
+        return self._embed(model, pack_texts(texts, None, "embedding"), _native.Cancellation())
 
-    def classify(self, model: str, texts: Texts, query: str | None = None) -> list[list[Class]]:
+    def classify(
+        self, model: str, texts: Texts, query: str | None = None
+    ) -> AnswerList[list[Class]]:
         """Returns each text's five best classes. With a `query`, each is the second of a pair."""
         packed = pack_texts(texts, query, "classification")
-        return parse_classes(self._texts(model, packed, _native.Cancellation()))
+        return self._texts(model, packed, parse_classes, _native.Cancellation())
 
-    def entities(self, model: str, texts: Texts) -> list[list[Entity]]:
+    def entities(self, model: str, texts: Texts) -> AnswerList[list[Entity]]:
         """Returns the entities that a token classifier finds in each text."""
         packed = pack_texts(texts, None, "entities")
-        return parse_entities(self._texts(model, packed, _native.Cancellation()))
+        return self._texts(model, packed, parse_entities, _native.Cancellation())
 
-    def rank(self, model: str, query: str, texts: Texts) -> list[Ranked]:
+    def rank(self, model: str, query: str, texts: Texts) -> AnswerList[Ranked]:
         """Scores each text against `query` with a cross-encoder, and returns the best first."""
         packed = pack_texts(texts, query, "classification")
-        return parse_ranking(self._texts(model, packed, _native.Cancellation()))
+        return self._texts(model, packed, parse_ranking, _native.Cancellation())
 
     def detect(
         self,
@@ -157,7 +166,7 @@ class Service:
         overlap: float = OVERLAP,
         *,
         preprocess: StrPath | None = None,
-    ) -> list[Box]:
+    ) -> AnswerList[Box]:
         """Returns the boxes that a detector finds in one photo or array, as `Model.detect`."""
         return self._detect(model, image, (threshold, overlap), preprocess, _native.Cancellation())
 
@@ -183,12 +192,15 @@ class Service:
         inputs: Inputs | Texts | Table,
         preprocess: StrPath | None,
         cancellation: _native.Cancellation,
-    ) -> Outputs:
+    ) -> AnswerDict:
         if is_table(inputs, lambda: self._metadata(model, cancellation)):
             return self._rows(model, pack_table(inputs), (False, None), cancellation)
         if texts := find_texts(inputs, lambda: self._metadata(model, cancellation)):
-            return unpack(self._texts(model, texts, cancellation))
-        return unpack(self._open().infer(model, pack(inputs), (None, preprocess), cancellation))
+            answer, record = self._open().infer_texts(model, texts, cancellation)
+        else:
+            options = None, preprocess
+            answer, record = self._open().infer(model, pack(inputs), options, cancellation)
+        return recorded(AnswerDict(unpack(answer)), record)
 
     def _rows(
         self,
@@ -196,13 +208,27 @@ class Service:
         table: _native.Table,
         options: _native.TableOptions,
         cancellation: _native.Cancellation,
-    ) -> Outputs:
-        return unpack_table(self._open().infer_rows(model, table, options, cancellation))
+    ) -> AnswerDict:
+        answer, record = self._open().infer_rows(model, table, options, cancellation)
+        return recorded(AnswerDict(unpack_table(answer)), record)
 
     def _texts(
+        self,
+        model: str,
+        texts: _native.Texts,
+        parse: Callable[[_native.Answer], list[_T]],
+        cancellation: _native.Cancellation,
+    ) -> AnswerList[_T]:
+        answer, record = self._open().infer_texts(model, texts, cancellation)
+        return recorded(AnswerList(parse(answer)), record)
+
+    def _embed(
         self, model: str, texts: _native.Texts, cancellation: _native.Cancellation
-    ) -> _native.Answer:
-        return self._open().infer_texts(model, texts, cancellation)
+    ) -> AnswerArray:
+        from cloister._embeddings import AnswerArray
+
+        answer, record = self._open().infer_texts(model, texts, cancellation)
+        return recorded(parse_embeddings(answer).view(AnswerArray), record)
 
     def _generate(
         self,
@@ -210,11 +236,11 @@ class Service:
         prompt: Prompt,
         options: GenerationOptions,
         cancellation: _native.Cancellation,
-    ) -> _native.RemoteAnswer:
-        settings = pack_options(options)
-        answer = self._open().generate(model, pack_prompt(prompt, options), settings, cancellation)
+    ) -> tuple[_native.RemoteAnswer, _native.Record]:
+        settings, packed = pack_options(options), pack_prompt(prompt, options)
+        answer, record = self._open().generate(model, packed, settings, cancellation)
         open_answers.add(answer)
-        return answer
+        return answer, record
 
     def _tokenize(
         self, model: str, prompt: Prompt, options: ChatOptions, cancellation: _native.Cancellation
@@ -229,11 +255,11 @@ class Service:
         limits: tuple[float, float],
         preprocess: StrPath | None,
         cancellation: _native.Cancellation,
-    ) -> list[Box]:
+    ) -> AnswerList[Box]:
         inputs = {info.name: image for info in self._metadata(model, cancellation).inputs[:1]}
-        return parse_boxes(
-            self._open().infer(model, pack(inputs), (thresholds(*limits), preprocess), cancellation)
-        )
+        options = thresholds(*limits), preprocess
+        answer, record = self._open().infer(model, pack(inputs), options, cancellation)
+        return recorded(AnswerList(parse_boxes(answer)), record)
 
     def _open(self) -> _native.Service:
         if self._native is None:

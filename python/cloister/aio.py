@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from cloister import _native, _service
 from cloister._boxes import OVERLAP, THRESHOLD, Box
@@ -15,7 +15,6 @@ from cloister._tables import pack_table
 from cloister._texts import (
     pack_texts,
     parse_classes,
-    parse_embeddings,
     parse_entities,
     parse_ranking,
 )
@@ -23,10 +22,11 @@ from cloister._texts import (
 if TYPE_CHECKING:
     from collections.abc import AsyncGenerator, Callable, Sequence
 
-    from numpy.typing import NDArray
     from typing_extensions import Unpack
 
-    from cloister._arrays import Input, Inputs, Outputs, StrPath
+    from cloister._answers import AnswerDict, AnswerList
+    from cloister._arrays import Input, Inputs, StrPath
+    from cloister._embeddings import AnswerArray
     from cloister._generation import ChatOptions, GenerationOptions, Prompt, Token
     from cloister._metadata import Metadata
     from cloister._tables import Table, TableOptions
@@ -47,11 +47,12 @@ async def connect(
     credential: StrPath | None = None,
     service: str | None = None,
     timeout: float = 600.0,
+    receipts: bool = False,
 ) -> Service:
     """Attests the server, as `cloister.connect` does."""
     cancellation = _native.Cancellation()
     try:
-        options = (identity, credential), service, timeout, cancellation
+        options = (identity, credential), service, (timeout, receipts), cancellation
         return Service(await asyncio.to_thread(_service.attest, url, trust, *options))
     finally:
         cancellation.cancel()
@@ -73,7 +74,7 @@ class Service:
 
     async def infer(
         self, model: str, inputs: Inputs | Texts | Table, *, preprocess: StrPath | None = None
-    ) -> Outputs:
+    ) -> AnswerDict:
         """Returns the outputs by name. The inputs must stay as they are until then."""
         return await self._call(lambda service, end: service._infer(model, inputs, preprocess, end))
 
@@ -83,7 +84,7 @@ class Service:
         rows: Table,
         output: StrPath | None = None,
         **options: Unpack[TableOptions],
-    ) -> Outputs:
+    ) -> AnswerDict:
         """Returns the answers for a table, as `Model.predict` does."""
         table = pack_table(rows, options)
         return await self._call(lambda own, end: own._rows(model, table, (True, output), end))
@@ -92,13 +93,13 @@ class Service:
         self, model: str, prompt: Prompt, **options: Unpack[GenerationOptions]
     ) -> AsyncGenerator[Token, None]:
         """Yields a language model's answer, for `async for`. Closing or cancelling it ends that."""
-        answer = await self._call(
+        answer, record = await self._call(
             lambda service, end: service._generate(model, prompt, options, end)
         )
         pool, cancellation = self._pool(), _native.Cancellation()
         try:
             while fields := await asyncio.wrap_future(pool.submit(answer.next, cancellation)):
-                yield unpack_token(fields)
+                yield unpack_token(fields, record)
         finally:
             cancellation.cancel()
             answer.close()
@@ -109,23 +110,24 @@ class Service:
         """Returns the token numbers that `generate` would send for a prompt."""
         return await self._call(lambda service, end: service._tokenize(model, prompt, options, end))
 
-    async def embed(self, model: str, texts: Texts) -> NDArray[Any]:
+    async def embed(self, model: str, texts: Texts) -> AnswerArray:
         """Returns a row of float32 for each text."""
-        return parse_embeddings(await self._texts(model, pack_texts(texts, None, "embedding")))
+        packed = pack_texts(texts, None, "embedding")
+        return await self._call(lambda service, end: service._embed(model, packed, end))
 
     async def classify(
         self, model: str, texts: Texts, query: str | None = None
-    ) -> list[list[Class]]:
+    ) -> AnswerList[list[Class]]:
         """Returns each text's five best classes. With a `query`, each is the second of a pair."""
-        return parse_classes(await self._texts(model, pack_texts(texts, query, "classification")))
+        return await self._texts(model, pack_texts(texts, query, "classification"), parse_classes)
 
-    async def entities(self, model: str, texts: Texts) -> list[list[Entity]]:
+    async def entities(self, model: str, texts: Texts) -> AnswerList[list[Entity]]:
         """Returns the entities that a token classifier finds in each text."""
-        return parse_entities(await self._texts(model, pack_texts(texts, None, "entities")))
+        return await self._texts(model, pack_texts(texts, None, "entities"), parse_entities)
 
-    async def rank(self, model: str, query: str, texts: Texts) -> list[Ranked]:
+    async def rank(self, model: str, query: str, texts: Texts) -> AnswerList[Ranked]:
         """Scores each text against `query` with a cross-encoder, and returns the best first."""
-        return parse_ranking(await self._texts(model, pack_texts(texts, query, "classification")))
+        return await self._texts(model, pack_texts(texts, query, "classification"), parse_ranking)
 
     async def detect(
         self,
@@ -135,7 +137,7 @@ class Service:
         overlap: float = OVERLAP,
         *,
         preprocess: StrPath | None = None,
-    ) -> list[Box]:
+    ) -> AnswerList[Box]:
         """Returns the boxes that a detector finds in one photo or array."""
         limits = threshold, overlap
         return await self._call(
@@ -163,8 +165,10 @@ class Service:
             self._pools[process] = ThreadPoolExecutor(_MOST_CALLS, "cloister")
         return self._pools[process]
 
-    async def _texts(self, model: str, texts: _native.Texts) -> _native.Answer:
-        return await self._call(lambda service, end: service._texts(model, texts, end))
+    async def _texts(
+        self, model: str, texts: _native.Texts, parse: Callable[[_native.Answer], list[_T]]
+    ) -> AnswerList[_T]:
+        return await self._call(lambda service, end: service._texts(model, texts, parse, end))
 
     async def _call(self, work: Callable[[_service.Service, _native.Cancellation], _T]) -> _T:
         if self._service is None:

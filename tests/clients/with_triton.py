@@ -4,6 +4,7 @@ import os
 import queue
 import random
 import sys
+from pathlib import Path
 
 import gevent.ssl
 import grpc
@@ -77,6 +78,12 @@ for module, client, plain in (over_http, web, {}), (over_grpc, remote, {"as_json
     [classes] = client.infer("m", [given(module, x)], outputs=wanted, **call()).as_numpy("y")
     best = [f"{index}:secret label {index}" for index in np.argsort(-y[0])[:3]]
     assert [text.decode().split(":", 1)[1] for text in classes] == best
+
+    asking = {"headers": {**headers, "cloister-receipt": "true"}}
+    result = client.infer("m", [given(module, x)], **asking)
+    receipt = result.get_response(**plain)["parameters"]["receipt"]
+    Path(f"{module.__name__}.receipt").write_text(receipt["string_param"] if plain else receipt)
+    np.save(f"{module.__name__}.npy", result.as_numpy("y"))
 
     large = np.arange(300_000)
     inputs = [given(module, large, name, "INT64") for name in "ab"]

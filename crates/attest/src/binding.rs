@@ -17,6 +17,8 @@ pub enum Role {
     KeyService,
     /// A model server or a training run that asks for keys.
     ModelServer,
+    /// A model server that vouches for the key of its receipts and its audit log.
+    Signer,
     /// A key service that asks a peer for the storage key.
     Replica,
     /// A key service that takes over an owner's records.
@@ -70,7 +72,7 @@ impl Role {
     pub(crate) fn image(self) -> ImageRole {
         match self {
             Self::KeyService | Self::Replica | Self::Successor => ImageRole::Keys,
-            Self::ModelServer => ImageRole::Serve,
+            Self::ModelServer | Self::Signer => ImageRole::Serve,
             Self::Job | Self::Candidate => ImageRole::Job,
         }
     }
@@ -82,6 +84,7 @@ impl Binding<'_> {
         let role = match self.role {
             Role::KeyService => "key-service",
             Role::ModelServer => "model-server",
+            Role::Signer => "signer",
             Role::Replica => "replica",
             Role::Successor => "successor",
             Role::Job => "job",

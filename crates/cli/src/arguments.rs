@@ -11,7 +11,7 @@ use cloister_graph::Bytes;
 use cloister_net::Endpoint;
 use cloister_owner::Error;
 use cloister_owner::local::{ImportOptions, Pooling, PoolingOptions};
-use cloister_owner::services::{OwnerClient, ServiceSettings};
+use cloister_owner::services::{DEFAULT_WAIT, OwnerClient, ServiceSettings};
 use cloister_protocol::OwnerKey;
 use cloister_protocol::job::policy::JobPath;
 use cloister_serve::Capacity;
@@ -151,6 +151,29 @@ pub struct ServiceArgs {
     /// `none`
     #[arg(long, value_name = "KEY", value_parser = backup)]
     backup_owner: Option<Backup>,
+    /// Have servers record each call before they answer. They need `serve --audit`
+    #[arg(long, conflicts_with = "no_audit")]
+    audit: bool,
+    /// Turn the audit log off
+    #[arg(long)]
+    no_audit: bool,
+}
+
+#[derive(Args)]
+pub struct WaitArgs {
+    /// How long to wait for running servers that lack a new file or an audit log, before giving up
+    /// with nothing changed [default: 30s]
+    #[arg(long, value_name = "TIME", value_parser = duration, conflicts_with = "no_wait")]
+    wait: Option<Duration>,
+    /// Make the change at once, even if servers then stop answering
+    #[arg(long)]
+    no_wait: bool,
+}
+
+impl WaitArgs {
+    pub fn limit(&self) -> Option<Duration> {
+        (!self.no_wait).then(|| self.wait.unwrap_or(DEFAULT_WAIT))
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -235,6 +258,7 @@ impl TrustArgs {
         let mut owner_client =
             OwnerClient::new(Trust::load(&self.trust)?, self.identity.as_deref())?;
         owner_client.warn = Box::new(console::warn);
+        owner_client.progress = Box::new(console::note);
         console::warn_if_simulated(owner_client.trust.policy.simulated);
         Ok(owner_client)
     }
@@ -242,7 +266,7 @@ impl TrustArgs {
 
 impl ServiceArgs {
     pub fn settings(self, public: Option<bool>) -> ServiceSettings {
-        let Self { hosts, certificate_age, backup_owner } = self;
+        let Self { hosts, certificate_age, backup_owner, audit, no_audit } = self;
         let hosts = (!hosts.is_empty())
             .then(|| hosts.into_iter().filter(|host| !host.eq_ignore_ascii_case("none")).collect());
         ServiceSettings {
@@ -250,6 +274,7 @@ impl ServiceArgs {
             hosts,
             certificate_age,
             backup_owner: backup_owner.map(|backup| backup.0),
+            audit: (audit || no_audit).then_some(audit),
         }
     }
 }

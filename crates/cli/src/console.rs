@@ -12,16 +12,37 @@ use serde::Serialize;
 #[derive(Clone, Copy)]
 pub struct Console {
     pub json: bool,
+    /// If the result is a server's answer: the version of the model that gave it.
+    pub version: Option<u64>,
+}
+
+#[derive(Serialize)]
+struct Versioned<'a, T> {
+    #[serde(flatten)]
+    answer: &'a T,
+    version: u64,
 }
 
 impl Console {
+    /// The console for an answer of that version. Beside a text, the version is a note.
+    pub fn answered_by(self, model: &str, version: Option<u64>) -> Self {
+        if let Some(version) = version.filter(|_| !self.json && self.version != version) {
+            note(format_args!("answered by {model}, version {version}"));
+        }
+        Self { version, ..self }
+    }
+
     /// Prints a result, as JSON or as text.
     pub fn result(self, json: &impl Serialize, text: impl FnOnce() -> String) -> Result<(), Error> {
         let mut out = BufWriter::new(io::stdout().lock());
         let written = match self.json {
             true => {
                 let mut writer = serde_json::Serializer::with_formatter(&mut out, PrintableJson);
-                json.serialize(&mut writer).map_err(io::Error::from)
+                let written = match self.version {
+                    Some(version) => Versioned { answer: json, version }.serialize(&mut writer),
+                    None => json.serialize(&mut writer),
+                };
+                written.map_err(io::Error::from)
             }
             false => out.write_all(printable(&text()).trim_end().as_bytes()),
         };
@@ -71,7 +92,7 @@ pub fn bytes(bytes: &[u8]) -> Result<(), Error> {
     printed(written.and_then(|()| out.flush()))
 }
 
-fn printed(written: io::Result<()>) -> Result<(), Error> {
+pub fn printed(written: io::Result<()>) -> Result<(), Error> {
     match written {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
             Err(Error::new(ErrorKind::System, format!("cannot print the result: {error}")))

@@ -39,6 +39,8 @@ enum Command {
     Seal(commands::seal::Args),
     /// Decrypt a sealed model to ONNX, or a language model to the form that it was sealed from
     Unseal(commands::unseal::Args),
+    /// Change a sealed file's key or cipher, with no plaintext on disk
+    Rekey(commands::rekey::Args),
     /// Show whether a model fits a memory budget, and the smallest budget that works
     Plan(commands::plan::Args),
     /// Run a sealed model on this machine, with its key
@@ -47,7 +49,7 @@ enum Command {
     Init(commands::init::Args),
     /// Attest the key service, and give it a service's model keys and settings
     Deploy(commands::deploy::Args),
-    /// List, share, change, move and delete an owner's services
+    /// List, share, change, roll back, move and delete an owner's services
     Services(commands::services::Args),
     /// Run a replica of the key service
     Keys(commands::keys::Args),
@@ -57,6 +59,10 @@ enum Command {
     Verify(commands::verify::Args),
     /// Attest a server and call one of its models
     Infer(commands::infer::Args),
+    /// Check which model gave an answer, offline
+    Receipt(commands::receipt::Args),
+    /// Verify a service's audit log, and list or export its calls
+    Audit(commands::audit::Args),
     /// Attest a server and talk to its language model, one line for each message
     Chat(commands::chat::Args),
     /// Attest a server on behalf of stock clients, and forward their plain HTTP and gRPC
@@ -106,7 +112,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>, itself: Vec<OsString>
             return error.exit_code() as u8;
         }
     };
-    let console = Console { json: cli.json };
+    let console = Console { json: cli.json, version: None };
     let is_about_checks = matches!(cli.command, Command::Verify(_) | Command::Evidence(_));
     let done = match cli.command {
         Command::Dev(args) => args.run(console),
@@ -120,6 +126,9 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>, itself: Vec<OsString>
         Command::Serve(args) => args.run(console),
         Command::Verify(args) => args.run(console),
         Command::Infer(args) => args.run(console),
+        Command::Rekey(args) => args.run(console),
+        Command::Receipt(args) => args.run(console),
+        Command::Audit(args) => args.run(console),
         Command::Chat(args) => args.run(console),
         Command::Services(args) => args.run(console),
         Command::Evidence(args) => args.run(console),

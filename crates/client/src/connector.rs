@@ -47,18 +47,10 @@ impl Connector {
     /// Finds the first of `urls` that passes attestation, and also returns the connection to it.
     pub async fn open(
         urls: Vec<Endpoint>,
-        mut trust: Trust,
+        trust: Trust,
         caller: Caller<'_>,
     ) -> Result<(Self, TlsConnection), Error> {
-        if let Some(only) = caller.only {
-            trust.services.retain(|id| id.name() == only || id.to_string() == only);
-            if trust.services.is_empty() {
-                return Err(Error::input(format!(
-                    "{} pins no service {only:?}",
-                    trust.path.display()
-                )));
-            }
-        }
+        let mut trust = trust.narrowed(caller.only)?;
         let owner = trust.owner(caller.identity)?;
         let token = load_key(KeyFile::Token, caller.token, &trust.path.with_file_name(TOKEN_FILE))?;
         let preferred = AtomicUsize::new(0);
@@ -153,6 +145,7 @@ where
         match round().await {
             Err(error)
                 if error.kind == ErrorKind::Network
+                    && !error.is_final
                     && failed.get_or_insert_with(Instant::now).elapsed() < period
                     && started.elapsed() < time_limit => {}
             done => return done,

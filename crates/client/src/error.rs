@@ -9,11 +9,13 @@ use cloister_attest::{Checks, Refusal};
 pub struct Error {
     /// Decides the exit code, and the exception in Python.
     pub kind: ErrorKind,
-    message: String,
+    pub(crate) message: String,
     /// If an attestation check failed, all the checks that were made. Otherwise empty.
     pub checks: Checks,
     /// The HTTP status, if a model server refused.
     pub status: Option<u16>,
+    /// Whether it is no use to send the same request again, whatever the kind.
+    pub(crate) is_final: bool,
 }
 
 /// The category of an [`Error`].
@@ -71,6 +73,7 @@ impl ErrorKind {
         use cloister_protocol::Error;
         match error {
             Error::Network(_) | Error::Conflict(_) => Self::Network,
+            Error::Unsupported(_) => Self::System,
             Error::KeyServiceRefused(_) | Error::Untrusted(_) => Self::Attestation,
             Error::UnknownService(_) | Error::Invalid(_) => Self::Input,
             Error::Platform(_) => Self::System,
@@ -82,7 +85,13 @@ impl ErrorKind {
 impl Error {
     /// Creates an error from a message.
     pub fn new(kind: ErrorKind, message: impl ToString) -> Self {
-        Self { kind, message: message.to_string(), checks: Checks::default(), status: None }
+        Self {
+            kind,
+            message: message.to_string(),
+            checks: Checks::default(),
+            status: None,
+            is_final: false,
+        }
     }
 
     /// Creates an error of the kind [`ErrorKind::Input`].

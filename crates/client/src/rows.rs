@@ -8,7 +8,7 @@ use cloister_media::table::{Cells, Encoded, Frame, Layout, RowEncoder};
 use cloister_protocol::inference::{ModelMetadata, ModelParameters};
 
 use crate::classes::rankings;
-use crate::tail::{route, views};
+use crate::tail::views;
 use crate::{Error, Service};
 
 /// A request has at most this many rows, and about this many numbers.
@@ -238,12 +238,10 @@ fn columns(stem: &str, (name, view): (&str, View), model: &ModelParameters) -> C
 impl Service {
     /// Runs the version that `model` describes on all rows.
     pub async fn infer_rows(&self, model: &ModelMetadata, rows: &Rows) -> Result<Outputs, Error> {
-        let (tail, ports, mut batches) = (self.tail(model).await?, model.ports(), Vec::new());
+        let (tail, mut batches) = (self.tail(model).await?, Vec::new());
         for inputs in rows.batches() {
-            let reply =
-                self.call_pinned(&Self::infer_request(route(model)?, &ports, &inputs)).await?;
             // All batches are sent before any refusal counts, or the host would see where it was.
-            let outputs = Self::outputs(&reply.head, &reply.body);
+            let outputs = self.infer_pinned(model, &inputs).await?.outputs;
             batches.push(match &tail {
                 Some(tail) => outputs.and_then(|served| tail.run(&views(&served))),
                 None => outputs,

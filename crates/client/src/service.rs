@@ -3,11 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
 use cloister_graph::{Port, Tensor};
 use cloister_net::{Endpoint, OutgoingRequest};
 use cloister_protocol::inference::{
-    BinarySize, Datatype, JSON_LENGTH_HEADER, ModelMetadata, TensorEntry, VERSION_HEADER,
+    BinarySize, Datatype, JSON_LENGTH_HEADER, ModelMetadata, TensorEntry, VERSION_HEADER, receipt,
 };
 use hyper::StatusCode;
 use hyper::http::response::Parts;
@@ -17,14 +16,22 @@ use serde_json::json;
 use zeroize::Zeroizing;
 
 use crate::pool::{Pool, Reply, refusal};
-use crate::text::TextCache;
-use crate::{Caller, Connector, Error, ErrorKind, Trust, Verdict};
+use crate::receipts::{Content, Exchange, NamedTensor};
+use crate::rows::Outputs;
+use crate::tail::route;
+use crate::text::{TextCache, pinned_path};
+use crate::{CallRecord, Caller, Connector, Error, ErrorKind, Trust, Verdict};
 
 /// A pool of attested connections to the servers of one service. Each request in flight has its own
 /// connection.
+///
+/// Wherever it takes a model's name, `NAME@VERSION` means that version, and `NAME` the newest.
+#[derive(Clone)]
 pub struct Service {
     pub(crate) pool: Arc<Pool>,
-    pub(crate) text_models: TextCache,
+    pub(crate) text_models: Arc<TextCache>,
+    /// That of the call in progress. See [`Service::call`].
+    pub(crate) record: Arc<CallRecord>,
     /// Lets servers keep this caller's earlier turns, for nobody else to use.
     pub(crate) cache_key: [u8; 16],
     /// How long a connection is reused. A balancer can send only new connections to a new server.
@@ -42,12 +49,19 @@ pub struct InferOutcome {
     /// The model's version. A server of release 0.1 does not report it.
     pub version: Option<String>,
     /// The outputs by name, or the refusal of the request's values, which the host must not see.
-    pub outputs: Result<Vec<(String, Tensor)>, Error>,
+    pub outputs: Result<Outputs, Error>,
 }
 
 #[derive(Deserialize)]
 struct Answer {
     outputs: Vec<AnsweredTensor>,
+    #[serde(default)]
+    parameters: AnswerParameters,
+}
+
+#[derive(Default, Deserialize)]
+struct AnswerParameters {
+    receipt: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -80,7 +94,8 @@ impl Service {
         let [connection_age, time_limit] = [30, 600].map(Duration::from_secs);
         Self {
             pool: Arc::new(Pool::new(connector, authorization)),
-            text_models: TextCache::default(),
+            text_models: Arc::default(),
+            record: Arc::default(),
             cache_key: cloister_vault::random(),
             connection_age,
             time_limit,
@@ -97,34 +112,25 @@ impl Service {
         self.verdict().service().deployment.model_names()
     }
 
-    /// Fetches a model's inputs, outputs, labels and preprocessing.
+    /// Fetches a model's inputs, outputs, labels and preprocessing. The last of its `versions` is the
+    /// one that it describes.
     pub async fn metadata(&self, model: &str) -> Result<ModelMetadata, Error> {
-        let (_, body) = self
-            .call(&OutgoingRequest { path: path(model), headers: Vec::new(), body: None })
-            .await?;
-        serde_json::from_slice(&body).map_err(|error| unreadable(&error))
-    }
-
-    /// Runs a model and returns its outputs by name. `inputs` has a tensor for each of `ports`.
-    pub async fn infer(
-        &self,
-        model: &str,
-        ports: &[Port],
-        inputs: &[Tensor],
-    ) -> Result<Vec<(String, Tensor)>, Error> {
-        self.send(&self.prepare(model, ports, inputs)).await
+        let outgoing = OutgoingRequest { path: self.path(model), headers: Vec::new(), body: None };
+        let Reply { body, .. } = self.request(&outgoing).await?;
+        let mut metadata: ModelMetadata =
+            serde_json::from_slice(&body).map_err(|error| unreadable(&error))?;
+        if let Some((_, version)) = self.split_version(model) {
+            metadata.versions = vec![version.into()];
+        }
+        Ok(metadata)
     }
 
     /// Encodes a request once, so that it can be sent many times.
     pub fn prepare(&self, model: &str, ports: &[Port], inputs: &[Tensor]) -> PreparedRequest {
-        PreparedRequest(Self::infer_request(path(model), ports, inputs))
+        PreparedRequest(Self::infer_request(self.path(model), ports, inputs))
     }
 
-    pub(crate) fn infer_request(
-        model: String,
-        ports: &[Port],
-        inputs: &[Tensor],
-    ) -> OutgoingRequest {
+    fn infer_request(model: String, ports: &[Port], inputs: &[Tensor]) -> OutgoingRequest {
         let entries =
             ports.iter().zip(inputs).map(|(port, x)| TensorEntry::binary(&port.name, x.view()));
         let request =
@@ -139,25 +145,63 @@ impl Service {
     }
 
     /// Sends a prepared request and returns the outputs by name.
-    pub async fn send(&self, request: &PreparedRequest) -> Result<Vec<(String, Tensor)>, Error> {
-        self.run(request).await?.outputs
+    pub async fn send(&self, request: &PreparedRequest) -> Result<Outputs, Error> {
+        let Reply { head, body, .. } = self.request(&request.0).await?;
+        Ok(Self::outputs(&head, &body)?.0)
     }
 
-    /// Like [`Service::send`], but also returns the model's version, and fails only if the model did
-    /// not run.
-    pub async fn run(
+    /// Runs a model, and fails only if it did not run. `inputs` has a tensor for each of `ports`.
+    pub async fn infer(
         &self,
-        PreparedRequest(outgoing): &PreparedRequest,
+        model: &str,
+        ports: &[Port],
+        inputs: &[Tensor],
     ) -> Result<InferOutcome, Error> {
-        let (head, body) = self.call(outgoing).await?;
-        let version = head.headers.get(VERSION_HEADER).and_then(|version| version.to_str().ok());
-        Ok(InferOutcome {
-            version: version.map(String::from),
-            outputs: Self::outputs(&head, &body),
-        })
+        self.exchange((self.path(model), false), ports, inputs).await
     }
 
-    pub(crate) fn outputs(head: &Parts, body: &[u8]) -> Result<Vec<(String, Tensor)>, Error> {
+    /// Like [`Self::infer`], for exactly the version that `model` describes.
+    pub(crate) async fn infer_pinned(
+        &self,
+        model: &ModelMetadata,
+        inputs: &[Tensor],
+    ) -> Result<InferOutcome, Error> {
+        self.exchange((route(model)?, true), &model.ports(), inputs).await
+    }
+
+    async fn exchange(
+        &self,
+        (path, is_pinned): (String, bool),
+        ports: &[Port],
+        inputs: &[Tensor],
+    ) -> Result<InferOutcome, Error> {
+        let (mut outgoing, place) = (Self::infer_request(path, ports, inputs), self.record.begin());
+        outgoing.headers.extend(place.map(|_| (receipt::HEADER, "true".into())));
+        let Reply { head, body, .. } = match is_pinned {
+            true => self.call_pinned(&outgoing).await?,
+            false => self.request(&outgoing).await?,
+        };
+        let version = head.headers.get(VERSION_HEADER).and_then(|version| version.to_str().ok());
+        self.record.set_version(version.and_then(|version| version.parse().ok()));
+        let outputs = Self::outputs(&head, &body).and_then(|(outputs, text)| {
+            let Some(place) = place else { return Ok(outputs) };
+            let receipt = text.as_deref().and_then(receipt::from_text).ok_or_else(no_receipt)?;
+            let content = Content::Tensors {
+                inputs: ports
+                    .iter()
+                    .zip(inputs)
+                    .map(|(it, x)| NamedTensor::new(&it.name, x))
+                    .collect(),
+                outputs: outputs.iter().map(|(name, y)| NamedTensor::new(name, y)).collect(),
+            };
+            self.record.finish(place, Exchange { receipt, content });
+            Ok(outputs)
+        });
+        Ok(InferOutcome { version: version.map(String::from), outputs })
+    }
+
+    /// Reads an answer's outputs, and its receipt if it has one.
+    fn outputs(head: &Parts, body: &[u8]) -> Result<(Outputs, Option<String>), Error> {
         if head.status != StatusCode::OK {
             return Err(refusal(head, body));
         }
@@ -172,14 +216,24 @@ impl Service {
                 Tensor::from_bytes(output.datatype.0, output.shape, bytes.unwrap_or_default());
             Ok((output.name, tensor.map_err(|problem| unreadable(&problem))?))
         };
-        answer.outputs.into_iter().map(tensor).collect()
+        let outputs = answer.outputs.into_iter().map(tensor).collect::<Result<_, Error>>()?;
+        Ok((outputs, answer.parameters.receipt))
     }
 
-    async fn call(&self, outgoing: &OutgoingRequest) -> Result<(Parts, Bytes), Error> {
+    /// Splits `NAME@VERSION`, unless a model has that whole name.
+    fn split_version<'a>(&self, model: &'a str) -> Option<(&'a str, &'a str)> {
+        let is_number = |text: &str| text.parse::<u64>().is_ok_and(|it| it.to_string() == text);
+        let split = model.rsplit_once('@').filter(|(_, version)| is_number(version));
+        split.filter(|_| !self.model_names().iter().any(|name| name == model))
+    }
+
+    fn path(&self, model: &str) -> String {
+        self.split_version(model).map_or_else(|| path(model), |(name, it)| pinned_path(name, it))
+    }
+
+    async fn request(&self, outgoing: &OutgoingRequest) -> Result<Reply, Error> {
         let call = |url| self.call_at(url, outgoing, false);
-        let Reply { head, body, .. } =
-            self.pool.connector.with_failover(self.time_limit, call).await?;
-        Ok((head, body))
+        self.pool.connector.with_failover(self.time_limit, call).await
     }
 
     pub(crate) async fn call_at(
@@ -201,4 +255,8 @@ pub(crate) fn unreadable(problem: &dyn ToString) -> Error {
         ErrorKind::Network,
         format!("the server's answer cannot be read: {}", problem.to_string()),
     )
+}
+
+pub(crate) fn no_receipt() -> Error {
+    Error::new(ErrorKind::System, "the server gave no receipt; its host must upgrade it")
 }

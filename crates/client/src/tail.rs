@@ -48,13 +48,9 @@ impl Service {
         model: &ModelMetadata,
         inputs: &[Tensor],
     ) -> Result<Vec<(String, Tensor)>, Error> {
-        let Some(tail) = self.tail(model).await? else {
-            return self.infer(&model.name, &model.ports(), inputs).await;
-        };
-        // Another version's outputs would not suit this tail.
-        let request = Self::infer_request(route(model)?, &model.ports(), inputs);
-        let reply = self.call_pinned(&request).await?;
-        let served = Self::outputs(&reply.head, &reply.body)?;
+        let tail = self.tail(model).await?;
+        let served = self.infer_pinned(model, inputs).await?.outputs?;
+        let Some(tail) = tail else { return Ok(served) };
         compute(move || tail.run(&views(&served))).await
     }
 }

@@ -90,6 +90,16 @@ impl Trust {
         Self::of(path, &read(path)?)
     }
 
+    /// Keeps only the service with the name or the ID `only`, if that is given.
+    pub fn narrowed(mut self, only: Option<&str>) -> Result<Self, Error> {
+        let Some(only) = only else { return Ok(self) };
+        self.services.retain(|id| id.name() == only || id.to_string() == only);
+        match self.services.is_empty() {
+            true => Err(Error::input(format!("{} pins no service {only:?}", self.path.display()))),
+            false => Ok(self),
+        }
+    }
+
     /// Reads the attestation policy from a trust file, or from a file that has only a policy's
     /// keys. Without a `role`, the policy has the code of all roles.
     pub fn load_policy(path: &Path, role: Option<ImageRole>) -> Result<Policy, Error> {

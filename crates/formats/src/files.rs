@@ -1,7 +1,7 @@
 //! Reading a model by its path: detecting its format, and explaining files that cannot be sealed.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use cloister_graph::{DType, Model, Recipe};
 use cloister_vault::{Key, Kind, Reader};
@@ -20,6 +20,8 @@ pub struct ModelSource {
     pub imported: ImportedModel,
     /// A folder's tokenizer and settings by name, or those files as a GGUF file implies them.
     pub files: BTreeMap<String, Vec<u8>>,
+    /// The files of a folder that were read.
+    pub paths: Vec<PathBuf>,
     pub(crate) skeleton: Option<Skeleton>,
 }
 
@@ -54,14 +56,15 @@ impl ModelSource {
         ) {
             gguf::read(path, options).map_err(|refusal| refusal.at(path))?
         } else {
-            Self { imported: read_model(path, weights)?, files: BTreeMap::new(), skeleton: None }
+            let imported = read_model(path, weights)?;
+            Self { imported, files: BTreeMap::new(), paths: Vec::new(), skeleton: None }
         })
     }
 
     /// Adds the files to seal with the model, by name. A language model also gets the record of
     /// its source that [`unseal`] needs.
     pub fn attach(self, mut attachments: Vec<(String, Vec<u8>)>) -> Result<ImportedModel, Error> {
-        let Self { mut imported, files, skeleton } = self;
+        let Self { mut imported, files, skeleton, .. } = self;
         let source = skeleton.map(|skeleton| skeleton.finish(files, &attachments));
         attachments.extend(source);
         for (name, bytes) in attachments {

@@ -30,7 +30,9 @@ pub(crate) fn read(
         _ => find_onnx(folder)?.ok_or_else(|| why_not(folder, config.as_ref()))?,
     };
     let imported = crate::read_model(&onnx, Weights::Beside)?;
-    Ok(ModelSource { imported, files: read_files(folder, text_files)?, skeleton: None })
+    let files = read_files(folder, text_files)?;
+    let paths = files.keys().map(|name| folder.join(name)).chain([onnx]).collect();
+    Ok(ModelSource { imported, files, paths, skeleton: None })
 }
 
 /// Whether the folder has a language model that can be sealed as it is. With `modules.json`, it is

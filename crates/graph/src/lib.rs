@@ -26,6 +26,7 @@ mod language;
 mod lengths;
 mod model;
 mod operators;
+mod origin;
 mod preprocess;
 mod recurrent;
 mod resolve;
@@ -52,6 +53,7 @@ pub use model::{
     Quantization,
 };
 pub use operators::{operator_names, operator_table};
+pub use origin::{Origin, TrainingOrigin};
 pub use preprocess::{Filter, Preprocess, Resize};
 pub use recurrent::{Cell, Recurrent};
 pub use scores::Scores;

@@ -6,7 +6,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Attachment, BlockFormat, DType, Detector, Error, Labels, Language, Preprocess, Scores,
+    Attachment, BlockFormat, DType, Detector, Error, Labels, Language, Origin, Preprocess, Scores,
     TableRecipe, checked_len,
 };
 
@@ -14,8 +14,8 @@ use crate::{
 pub const PANEL: usize = 16;
 
 /// Version 2 adds `problem_type`. Version 3 adds `language`, with its operators and weights in
-/// blocks, `attachments`, `detector`, `table` and `declared_scores`.
-const VERSION: u32 = 3;
+/// blocks, `attachments`, `detector`, `table` and `declared_scores`. Version 4 adds `origin`.
+const VERSION: u32 = 4;
 const MAX_ENCODED_LEN: usize = 16 << 20;
 
 /// A model's graph and metadata: everything but its large weights. It is not validated until it is
@@ -66,6 +66,9 @@ pub struct Model {
     /// How a client turns a table's rows into inputs.
     #[serde(default, skip_serializing_if = "TableRecipe::is_empty")]
     pub table: TableRecipe,
+    /// What it was made from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub origin: Option<Origin>,
 }
 
 /// What a model was trained for, under the names of Hugging Face's `problem_type`.
@@ -213,11 +216,12 @@ impl Model {
     /// can hold the model, since checkpoints are bound to these bytes.
     pub fn encode(&self) -> Result<Vec<u8>, Error> {
         let version = match self {
-            _ if self.language.is_some() || !self.attachments.is_empty() => VERSION,
-            _ if !self.table.is_empty() || !self.declared_scores.is_empty() => VERSION,
-            _ if self.has_new_layers() => VERSION,
-            Self { detector: Some(_), .. } => VERSION,
-            Self { preprocess: Some(Preprocess { bars: Some(_), .. }), .. } => VERSION,
+            Self { origin: Some(_), .. } => VERSION,
+            _ if self.language.is_some() || !self.attachments.is_empty() => 3,
+            _ if !self.table.is_empty() || !self.declared_scores.is_empty() => 3,
+            _ if self.has_new_layers() => 3,
+            Self { detector: Some(_), .. } => 3,
+            Self { preprocess: Some(Preprocess { bars: Some(_), .. }), .. } => 3,
             Self { problem_type: Some(_), .. } => 2,
             _ => 1,
         };
@@ -262,6 +266,7 @@ impl Model {
         let model: Self = ciborium::from_reader(cbor).map_err(|_| unreadable())?;
         model.preprocess.iter().try_for_each(Preprocess::validate).map_err(Error::Malformed)?;
         model.language.iter().try_for_each(Language::validate).map_err(Error::Malformed)?;
+        model.origin.iter().try_for_each(Origin::validate).map_err(Error::Malformed)?;
         Ok(model)
     }
 

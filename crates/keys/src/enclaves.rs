@@ -10,13 +10,15 @@ use cloister_protocol::messages::{
 };
 use serde_bytes::ByteBuf;
 
+use crate::owners::keys_of;
+use crate::roster::ListedServer;
 use crate::state::Record;
 use crate::{Session, lock};
 
 impl Session {
     pub(crate) async fn release(
         self: Arc<Self>,
-        Release { service, server }: Release,
+        Release { service, server: applicant, id }: Release,
     ) -> Result<Envelope<Granted>, Error> {
         let challenge = self.take_challenge()?;
         let record = self.state().read(&service).await?.map(|stored| stored.record);
@@ -27,13 +29,18 @@ impl Session {
         if deployment.job.is_some() {
             return Err(Error::Invalid(format!("{service} is a job, and has no models")));
         }
-        let binding = server.binding(Role::ModelServer, &[], &challenge);
-        let server = self.verify("server", &server, &deployment.servers, &binding)?;
+        let binding = applicant.binding(Role::ModelServer, &[], &challenge);
+        let verify = |policy: &Policy| self.verify("server", &applicant, policy, &binding);
+        let server = verify(&deployment.servers)?;
         tracing::info!("releasing the keys of {service} to {}", server.measurement());
         let authority = record.authority_for(server.measurement()).expect("it has not ended");
         let identity = authority.issue(&deployment, SystemTime::now())?;
-        let Record { deployment, keys, .. } = record;
-        Envelope::seal(&Granted { deployment, keys, identity }, &server)
+        let keys = keys_of(&deployment.models, &record.keys)?;
+        let staged = id.and(record.staged).map(|it| it.release(|change| verify(&change.servers)));
+        if let Some(id) = id {
+            self.service.roster.insert(self.number, ListedServer { service, id, staged: None });
+        }
+        Envelope::seal(&Granted { deployment: record.deployment, keys, identity, staged }, &server)
     }
 
     pub(crate) async fn certify(

@@ -19,7 +19,7 @@ impl Keyring {
         Ok(self.check_self(policy).await?.floor(now))
     }
 
-    fn now(&self) -> Time {
+    pub fn now(&self) -> Time {
         self.prover.context.verifier().now
     }
 }

@@ -5,10 +5,14 @@
 mod authority;
 mod enclaves;
 mod floor;
+mod history;
 mod keyring;
+mod logs;
 mod owners;
+mod roster;
 mod routes;
 mod shared_state;
+mod staging;
 mod start;
 mod state;
 pub mod storage;
@@ -26,8 +30,9 @@ use cloister_protocol::envelope::Recipient;
 use cloister_protocol::messages::{
     Attest, Attestation, Challenge, Describe, Kem, Listing, RaiseFloor, Watch,
 };
-use cloister_protocol::{Error, KeyServiceId, Prover};
+use cloister_protocol::{Error, KeyServiceId, OwnerKey, Prover};
 
+use crate::roster::Roster;
 use crate::shared_state::SharedState;
 use crate::storage::Storage;
 
@@ -49,6 +54,8 @@ pub struct Replica {
     /// What other replicas must meet to join. Without measurements, only this replica's own code
     /// may.
     pub policy: Option<Policy>,
+    /// The only owners who may create services and add files. If it is empty, anyone may.
+    pub owners: Vec<OwnerKey>,
 }
 
 /// A running replica.
@@ -60,11 +67,15 @@ pub struct KeyService {
     acceptor: Acceptor,
     /// Held while the floor is raised.
     raising: tokio::sync::Mutex<()>,
+    owners: Vec<OwnerKey>,
+    roster: Roster,
 }
 
 /// The service as one connection sees it.
 struct Session {
     service: Arc<KeyService>,
+    /// A random number, under which a server on this connection is in the roster.
+    number: u64,
     /// The join policy's epoch when the connection was made.
     epoch: u32,
     challenge: Mutex<Option<Nonce>>,
@@ -78,7 +89,9 @@ impl KeyService {
         let identity = TlsIdentity::self_signed("Cloister key service")?;
         let acceptor = Acceptor::new(&identity, false, &[cloister_net::HTTP_1])?;
         Ok(Self {
+            owners: replica.owners.clone(),
             state: start::start(replica).await?,
+            roster: Roster::new(),
             identity,
             acceptor,
             raising: Default::default(),
@@ -121,6 +134,7 @@ impl KeyService {
         tokio::select! {
             never = serving => never,
             never = service.poll() => never,
+            never = service.roster.publish(&service.state) => never,
         }
     }
 
@@ -144,11 +158,18 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
 }
 
-/// The requests that anyone may make. `owners.rs` and `enclaves.rs` have the rest.
+impl Drop for Session {
+    fn drop(&mut self) {
+        self.service.roster.remove(self.number);
+    }
+}
+
+/// The requests that anyone may make. `owners.rs`, `enclaves.rs` and `staging.rs` have the rest.
 impl Session {
     fn new(service: Arc<KeyService>) -> Arc<Self> {
         let epoch = service.state.snapshot().join_policy.epoch();
-        Arc::new(Self { service, epoch, challenge: Mutex::new(None), recipient: Mutex::new(None) })
+        let (number, challenge) = (u64::from_le_bytes(cloister_vault::random()), Mutex::new(None));
+        Arc::new(Self { service, number, epoch, challenge, recipient: Mutex::new(None) })
     }
 
     async fn attest(self: Arc<Self>, Attest { nonce }: Attest) -> Result<Attestation, Error> {
@@ -180,17 +201,21 @@ impl Session {
 
     async fn watch(
         self: Arc<Self>,
-        Watch { service, version }: Watch,
+        Watch { service, version, staged, wait_millis }: Watch,
     ) -> Result<Option<u64>, Error> {
         let found = |snapshot: &shared_state::Snapshot| {
-            snapshot.index.services.get(&service).map(|entry| entry.version)
+            let entry = snapshot.index.services.get(&service)?;
+            let is_known = |id| id == entry.staged.map_or(0, |(id, _)| id);
+            staged.is_none_or(is_known).then_some(entry.version)
         };
         let is_same_key =
             |snapshot: &shared_state::Snapshot| snapshot.join_policy.epoch() == self.epoch;
+        self.expire_staged(&service).await.unwrap_or_else(|error| tracing::warn!("{error}"));
         let mut snapshots = self.state().snapshots.subscribe();
         let news = snapshots
             .wait_for(|snapshot| found(snapshot) != Some(version) || !is_same_key(snapshot));
-        drop(tokio::time::timeout(WATCH_LIMIT, news).await);
+        let wait = wait_millis.map_or(WATCH_LIMIT, Duration::from_millis);
+        drop(tokio::time::timeout(wait.min(WATCH_LIMIT), news).await);
         // A replica that has lost the store must not say that nothing has changed.
         let snapshot = self.state().current().await?;
         Ok(found(&snapshot).filter(|_| is_same_key(&snapshot)))

@@ -29,6 +29,11 @@ pub(crate) fn router(session: Arc<Session>) -> Router {
     let routes = route(routes, Session::receive);
     let routes = route(routes, Session::deploy);
     let routes = route(routes, Session::hand_over);
+    let routes = route(routes, Session::stage);
+    let routes = route(routes, Session::report);
+    let routes = route(routes, Session::list_servers);
+    let routes = route(routes, Session::list_logs);
+    let routes = route(routes, Session::history);
     route(routes, Session::list).route("/health", get(health)).with_state(session)
 }
 

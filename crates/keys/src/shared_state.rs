@@ -29,7 +29,7 @@ pub(crate) struct Snapshot {
 
 /// A replica's access to the shared state.
 pub(crate) struct SharedState {
-    storage: Arc<dyn Storage>,
+    pub storage: Arc<dyn Storage>,
     pub keyring: Keyring,
     pub snapshots: watch::Sender<Arc<Snapshot>>,
     /// Held while the head is read or written, so that answers cannot overtake each other and look
@@ -114,7 +114,7 @@ impl SharedState {
         record: &Record,
     ) -> Result<(), Error> {
         let epoch = old.map_or_else(|| self.snapshot().join_policy.epoch(), |old| old.epoch);
-        let (entry, bytes) = Entry::seal(record, epoch)?;
+        let (entry, bytes) = Entry::seal(record, epoch, old.map_or(0, |old| old.revision + 1))?;
         self.storage.write(&entry.object(), &bytes).await?;
         let written = self.commit(|snapshot| {
             let services = &snapshot.index.services;
@@ -149,6 +149,32 @@ impl SharedState {
             self.storage.discard(&unused.object()).await;
         }
         written
+    }
+
+    /// Applies `edit` to the service's newest record. It returns its result, and whether the record
+    /// is to be stored.
+    pub async fn update<T>(
+        &self,
+        service: &ServiceId,
+        edit: impl Fn(&mut Record) -> Result<(T, bool), Error>,
+    ) -> Result<T, Error> {
+        let mut backoff = Backoff::new();
+        loop {
+            let StoredRecord { mut record, entry } = self.require(service).await?;
+            let (result, is_changed) = edit(&mut record)?;
+            if !is_changed {
+                return Ok(result);
+            }
+            match self.write(service, Some(&entry), &record).await {
+                Err(conflict @ Error::Conflict(_)) => backoff.after(conflict).await?,
+                written => return written.map(|()| result),
+            }
+        }
+    }
+
+    /// Like [`Self::read`], for a service that must exist.
+    pub async fn require(&self, service: &ServiceId) -> Result<StoredRecord, Error> {
+        self.read(service).await?.ok_or_else(|| Error::UnknownService(service.clone()))
     }
 
     /// Makes `policy` the join policy. Each service gets a new authority when it is next read.
@@ -194,7 +220,7 @@ impl SharedState {
         snapshot: &Snapshot,
     ) -> Result<(), Error> {
         record.authority = record.authority.map(|_| Authority::generate()).transpose()?;
-        record.earlier = None;
+        (record.earlier, record.staged) = (None, None);
         let mut old = entry;
         old.epoch = snapshot.join_policy.epoch();
         self.write(service, Some(&old), &record).await
@@ -204,10 +230,11 @@ impl SharedState {
     async fn is_unused(&self, service: &ServiceId, entry: &Entry) -> bool {
         let snapshot = self.current().await;
         snapshot.is_ok_and(|snapshot| {
-            snapshot.index.services.get(service).is_some_and(|found| {
-                found.digest != entry.digest
-                    && (found.version, found.epoch) >= (entry.version, entry.epoch)
-            })
+            snapshot
+                .index
+                .services
+                .get(service)
+                .is_some_and(|found| found.digest != entry.digest && found.rank() >= entry.rank())
         })
     }
 

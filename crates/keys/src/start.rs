@@ -16,7 +16,7 @@ use crate::storage::{Backoff, Condition, Storage};
 const RETRY_LIMIT: Duration = Duration::from_secs(20);
 
 pub(crate) async fn start(
-    Replica { prover, storage, peers, policy }: Replica,
+    Replica { prover, storage, peers, policy, .. }: Replica,
 ) -> Result<SharedState, Error> {
     let (own, may_tighten) = (Policy::only(prover.measurement().clone()), policy.is_some());
     let mut policy = policy.unwrap_or_default();

@@ -4,6 +4,8 @@
 //! head            the join policy in the clear, then the sealed index: for each service, the
 //!                 digest and the key of its record. It is the only object ever replaced.
 //! record-<hex>    one version of one service, named by its digest
+//! history-<hex>   one past deployment, and the digest and key of the one before
+//! servers-<hex>   the servers that are connected to one replica
 //! sealed-<hex>    the storage key, under one chip's sealing key
 //! ```
 
@@ -13,18 +15,21 @@ use std::path::Path;
 use cloister_attest::Time;
 use cloister_net::Fingerprint;
 use cloister_protocol::messages::{Listing, ModelKeys, Secret, decode, encode};
+use cloister_protocol::reports::{HistoryLink, LogRegistry};
 use cloister_protocol::{Error, JoinPolicy, ServiceId, SignedDeployment};
 use cloister_vault::{Error as VaultError, Key, Kind, Reader};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::authority::Authority;
+use crate::staging::StagedRecord;
 use crate::succession::EarlierAuthority;
 
 pub(crate) const HEAD: &str = "head";
 pub(crate) const RECORD_PREFIX: &str = "record-";
 const MAGIC: &[u8; 8] = b"CLOISKEY";
-const VERSION: u16 = 2;
+/// Version 3 adds optional fields, and the objects `history-` and `servers-`.
+const VERSION: u16 = 3;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -46,6 +51,12 @@ pub(crate) struct Entry {
     pub version: u64,
     /// The join policy's epoch when the service's authority was made.
     pub epoch: u32,
+    /// Rises with each record of the service, also within one version.
+    #[serde(default)]
+    pub revision: u64,
+    /// The ID of the record's staged change, and when that expires.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub staged: Option<(u64, Time)>,
     pub digest: Fingerprint,
     key: Secret,
 }
@@ -55,11 +66,19 @@ pub(crate) struct Entry {
 #[serde(deny_unknown_fields)]
 pub(crate) struct Record {
     pub deployment: SignedDeployment,
+    /// Those of the deployment's files, and then those of earlier files, the latest first.
     pub keys: ModelKeys,
     /// The service's certificate authority. A deleted or moved service has none.
     pub authority: Option<Authority>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub earlier: Option<EarlierAuthority>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub staged: Option<StagedRecord>,
+    /// Leads to this deployment's entry in the history.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub history: Option<HistoryLink>,
+    #[serde(default)]
+    pub logs: LogRegistry,
 }
 
 /// The head as it is read: nothing of it is authenticated yet.
@@ -81,7 +100,7 @@ impl<'a> Head<'a> {
         let rest = bytes.strip_prefix(MAGIC).and_then(<[u8]>::split_first_chunk);
         let (version, rest) = rest.ok_or_else(|| edited(place))?;
         match u16::from_le_bytes(*version) {
-            VERSION => {}
+            2..=VERSION => {}
             found => {
                 return Err(
                     VaultError::TooNew { path: place.into(), what: "state format", found }.into()
@@ -115,9 +134,8 @@ impl Index {
             ));
         }
         let is_kept = |(service, old): (&ServiceId, &Entry)| {
-            self.services.get(service).is_some_and(|new| {
-                (new.version, new.epoch) > (old.version, old.epoch) || new.digest == old.digest
-            })
+            let new = self.services.get(service);
+            new.is_some_and(|new| new.rank() > old.rank() || new.digest == old.digest)
         };
         seen.services
             .iter()
@@ -130,10 +148,17 @@ impl Index {
 impl Entry {
     /// Encrypts `record`, and returns its entry and the bytes to store. Each record has its own
     /// key, so a new storage key needs no new records.
-    pub fn seal(record: &Record, epoch: u32) -> Result<(Self, Vec<u8>), Error> {
+    pub fn seal(record: &Record, epoch: u32, revision: u64) -> Result<(Self, Vec<u8>), Error> {
         let (key, version) = (Key::generate(), record.deployment.open()?.version);
         let bytes = seal(&key, record)?;
-        Ok((Self { version, epoch, digest: Fingerprint::of(&bytes), key: Secret::of(&key) }, bytes))
+        let staged = record.staged.as_ref().map(|staged| (staged.id, staged.until));
+        let (digest, key) = (Fingerprint::of(&bytes), Secret::of(&key));
+        Ok((Self { version, epoch, revision, staged, digest, key }, bytes))
+    }
+
+    /// Each record of a service ranks above the one that it replaces.
+    pub fn rank(&self) -> (u64, u32, u64) {
+        (self.version, self.epoch, self.revision)
     }
 
     pub fn object(&self) -> String {

@@ -33,7 +33,13 @@ fn prover(code: Option<Measurement>) -> Prover {
 }
 
 async fn open(code: Option<Measurement>, storage: Box<dyn Storage>) -> Arc<KeyService> {
-    let replica = Replica { prover: prover(code), storage, peers: Vec::new(), policy: None };
+    let replica = Replica {
+        prover: prover(code),
+        storage,
+        peers: Vec::new(),
+        policy: None,
+        owners: Vec::new(),
+    };
     Arc::new(KeyService::open(replica).await.unwrap())
 }
 
@@ -61,7 +67,16 @@ impl World {
         let deployment = self.deployment.sign(&self.owner).unwrap();
         let replaces = Some(self.deployment.version - 1).filter(|version| *version > 0);
         let keys = ModelKeys(vec![([3; 32].into(), Secret(vec![9; 32]))]);
-        Deploy { deployment, replaces, keys, handed: None, rotate: false, overlap: false }
+        Deploy {
+            deployment,
+            replaces,
+            keys,
+            handed: None,
+            rotate: false,
+            overlap: false,
+            forget: false,
+            logs: None,
+        }
     }
 
     async fn submit(&self, command: &Deploy, signer: &Owner) -> Result<Listing, Error> {
@@ -97,7 +112,7 @@ fn copy<T: serde::Serialize + serde::de::DeserializeOwned>(message: &T) -> T {
 async fn a_servers_evidence_works_once_and_only_for_its_own_key_and_role() {
     let world = World::new(None).await;
     world.deploy().await.unwrap();
-    let release = |server| Release { service: world.deployment.service.clone(), server };
+    let release = |server| Release { service: world.deployment.service.clone(), server, id: None };
     let (session, challenge) = world.connect().await;
     let (recipient, recorded) =
         prover(None).apply((Role::ModelServer, Kem::XWing), &[], &challenge).await.unwrap();

@@ -21,7 +21,13 @@ async fn main() -> Result<(), Error> {
     let (vendors, store) = (Vendors::start().await, std::env::args().nth(1).expect("a folder"));
     let prover = Prover::new(Arc::new(Simulated::new(None)), vendors.context(), None)?;
     let storage = storage::folder(store.as_ref())?;
-    let service = KeyService::open(Replica { prover, storage, peers: Vec::new(), policy: None });
+    let service = KeyService::open(Replica {
+        prover,
+        storage,
+        peers: Vec::new(),
+        policy: None,
+        owners: Vec::new(),
+    });
     let (service, fetcher) = (service.await?, Fetcher::new(vendors.sources())?);
     let gcp = async |State(vendors): Shared, point: Bytes| vendors.gcp_certificate(&point);
     let azure = async |State(vendors): Shared, modulus: Bytes| {

@@ -54,6 +54,7 @@ impl World {
 
     async fn replica(&self, guest: Guest, peers: &[&Running]) -> Result<Running, Error> {
         let service = KeyService::open(Replica {
+            owners: Vec::new(),
             prover: self.vendors.prover(self.platform, guest).await,
             storage: storage::folder(self.store.path())?,
             peers: peers.iter().map(|peer| peer.url.clone()).collect(),
@@ -102,6 +103,7 @@ impl World {
         let deployment =
             &Deployment { models, ..Deployment::new(owner.service("s").unwrap(), &self.policy) };
         let change = Change {
+            forget: false,
             deployment,
             replaces: None,
             keys: &[(Digest([3; 32]), KEY.clone())],
@@ -124,7 +126,8 @@ impl World {
         guest: Guest,
     ) -> Result<[u8; 32], Error> {
         let prover = self.vendors.prover(self.platform, guest).await;
-        Ok(*Lease::take(replica.url.clone(), service.clone(), prover).await?.1.keys[0].expose())
+        Ok(*Lease::take(replica.url.clone(), service.clone(), prover.into(), None).await?.1.keys[0]
+            .expose())
     }
 }
 
@@ -231,7 +234,10 @@ async fn a_clock_that_is_turned_back_gets_no_key_onto_a_revoked_machine() {
         world.go_back(70);
         let mut prover = world.vendors.prover(platform, on_chip(2)).await;
         prover.context.clock = Arc::new(SystemTime::now);
-        assert_refused(Lease::take(first.url.clone(), service, prover).await, "too old");
+        assert_refused(
+            Lease::take(first.url.clone(), service, prover.into(), None).await,
+            "too old",
+        );
         assert_refused(world.replica(on_chip(2), &[&first]).await, "too old");
     }
 }

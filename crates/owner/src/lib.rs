@@ -2,12 +2,16 @@
 
 #![warn(missing_docs)]
 
+pub mod audit;
 pub mod data;
 mod error;
+mod identity;
 pub mod jobs;
 pub mod local;
+pub mod rekey;
 pub mod services;
 pub mod text;
 pub mod training;
 
 pub use error::Error;
+pub use identity::SourceFiles;

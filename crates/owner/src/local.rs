@@ -9,7 +9,9 @@ use cloister_engine::{Model, Planner, Runner};
 use cloister_formats::{
     ImportedModel, LanguageOptions, ModelSource, PreparedModel, Quantize, Weights,
 };
-use cloister_graph::{Attachment, Bytes, ColumnEncoding, Detector, Dim, Port, TableColumn, Tensor};
+use cloister_graph::{
+    Attachment, Bytes, ColumnEncoding, Detector, Dim, Origin, Port, TableColumn, Tensor,
+};
 use cloister_media::labels::{self, LabelsFile};
 use cloister_media::table::{Frame, Layout, RowEncoder};
 pub use cloister_media::text::{Pooling, PoolingOptions};
@@ -17,7 +19,7 @@ use cloister_media::{preprocess, text};
 use cloister_vault::file::Output;
 use cloister_vault::{Cipher, Key, KeyFile, Kind};
 
-use crate::Error;
+use crate::{Error, SourceFiles};
 
 /// Options for importing a model.
 #[derive(Clone, Default)]
@@ -68,6 +70,8 @@ pub struct SealedFile {
     pub weights: Bytes,
     /// Whether it is a model whose last nodes its callers fetch and run.
     pub has_tail: bool,
+    /// What a model was sealed from. Any other file has none.
+    pub sources: SourceFiles,
 }
 
 impl Default for SealOptions {
@@ -206,12 +210,17 @@ impl ImportOptions {
 
     /// Reads and checks a model that is only to be planned.
     pub fn outline(&self, model: &Path) -> Result<Planner, Error> {
-        Ok(Planner::new(self.prepare(model, Weights::Unneeded)?.model)?)
+        Ok(Planner::new(self.prepare(model, Weights::Unneeded)?.0.model)?)
     }
 
     /// Imports the model without reading its large weights. `weights` says where they are, unless
     /// the options name a file.
-    fn prepare(&self, model: &Path, weights: Weights) -> Result<PreparedModel, Error> {
+    fn prepare(
+        &self,
+        model: &Path,
+        weights: Weights,
+    ) -> Result<(PreparedModel, SourceFiles), Error> {
+        let is_outline = matches!(weights, Weights::Unneeded);
         let weights = self.weights.as_deref().map_or(weights, Weights::At);
         let mut source = ModelSource::read(model, weights, self.language(), &text::FILES)?;
         self.annotate(&mut source.imported)?;
@@ -230,7 +239,15 @@ impl ImportOptions {
         if attachments.is_empty() || description.language.is_some() {
             self.pooling.refuse()?;
         }
-        Ok(source.attach(attachments)?.prepare()?)
+        let mut sources = SourceFiles::default();
+        if !is_outline {
+            sources = SourceFiles::hash(model, &source.paths, &source.imported)?;
+        }
+        let mut prepared = source.attach(attachments)?.prepare()?;
+        let quantized = self.quantize.map(|format| format.name().into());
+        let origin = || Origin { quantized, ..Origin::new(sources.identity()) };
+        prepared.model.origin = (!is_outline).then(origin);
+        Ok((prepared, sources))
     }
 
     /// Takes a classifier's labels and an image model's preprocessing from its folder, unless the
@@ -308,7 +325,7 @@ impl ImportOptions {
     ) -> Result<SealedFile, Error> {
         let path = to.output.clone().unwrap_or_else(|| sealed_path(model));
         let key_path = key_path(&path, to.key.as_deref());
-        let prepared = self.prepare(model, Weights::Beside)?;
+        let (prepared, sources) = self.prepare(model, Weights::Beside)?;
         for source in [model, &key_path].into_iter().chain(self.files()).chain(prepared.files()) {
             check_distinct(&path, source)?;
         }
@@ -325,6 +342,7 @@ impl ImportOptions {
             progress(done, total);
         })?;
         let weights = Bytes(prepared.model.weight_lens()?.iter().sum::<u64>() as usize);
-        Ok(SealedFile { path, key_path, key_is_new, weights, has_tail: prepared.model.has_tail() })
+        let has_tail = prepared.model.has_tail();
+        Ok(SealedFile { path, key_path, key_is_new, weights, has_tail, sources })
     }
 }

@@ -5,8 +5,8 @@ use std::io::{self, Write};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
-/// One each for opening a model, calling the platform, resolving a host name and finding the user
-/// of a connection. Each has a stack, which the memory limit has to cover.
+/// One each for opening a model, calling the platform, resolving a host name, and writing the audit
+/// log or finding a connection's user. Each has a stack, which the memory limit has to cover.
 const BLOCKING_THREADS: usize = 4;
 const MOST_FILES: u64 = 1 << 16;
 

@@ -40,6 +40,8 @@ pub struct Settings {
     pub queue: Option<u16>,
     /// The address at which to serve Prometheus metrics.
     pub metrics: Option<String>,
+    /// The folder or the bucket's URL for the audit log.
+    pub audit: Option<PathBuf>,
 
     /// The folder or the bucket's URL for a training run's checkpoint, report and result.
     pub state: Option<PathBuf>,
@@ -55,6 +57,8 @@ pub struct Settings {
     pub peers: Option<Vec<String>>,
     /// What another replica of the key service must meet to join.
     pub policy: Option<Policy>,
+    /// The public keys of the only owners whom the key service serves.
+    pub owners: Option<Vec<String>>,
 
     /// How to reach an `s3://` bucket.
     pub s3: Option<S3Settings>,
@@ -132,6 +136,7 @@ impl Settings {
             ("threads", self.threads.is_some()),
             ("queue", self.queue.is_some()),
             ("metrics", self.metrics.is_some()),
+            ("audit", self.audit.is_some()),
         ])
     }
 
@@ -151,6 +156,7 @@ impl Settings {
             ("store", self.store.is_some()),
             ("peers", self.peers.is_some()),
             ("policy", self.policy.is_some()),
+            ("owners", self.owners.is_some()),
         ])
     }
 

@@ -37,15 +37,56 @@ pub enum Credential {
     Certificate(Fingerprint),
 }
 
+/// Who has made a call.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum CallerId {
+    /// The owner or the backup owner.
+    Owner,
+    /// The invited client of this name.
+    Client(String),
+    /// Someone without a credential that the service knows.
+    Anonymous,
+}
+
+impl CallerId {
+    /// `owner`, `client` or `anonymous`.
+    pub fn role(&self) -> &'static str {
+        match self {
+            Self::Owner => "owner",
+            Self::Client(_) => "client",
+            Self::Anonymous => "anonymous",
+        }
+    }
+
+    /// A client's name, and for others their role.
+    pub fn name(&self) -> &str {
+        if let Self::Client(name) = self { name } else { self.role() }
+    }
+}
+
+impl Credential {
+    /// The digest of the token or the certificate.
+    pub fn fingerprint(self) -> Fingerprint {
+        let (Self::Token(fingerprint) | Self::Certificate(fingerprint)) = self;
+        fingerprint
+    }
+}
+
 impl Deployment {
-    /// Whether a caller with the `shown` credentials may call. Only digests are compared, so the
-    /// timing reveals nothing about a token.
-    pub fn admits(&self, shown: impl IntoIterator<Item = Credential>) -> bool {
-        let Callers::Tokens(owners) = &self.callers else { return true };
-        shown.into_iter().any(|credential| {
-            matches!(credential, Credential::Token(token) if owners.contains(&token.to_string()))
-                || self.clients.iter().any(|client| client.credential == credential)
-        })
+    /// Who a caller with the `shown` credentials is, or `None` if they may not call. Only digests
+    /// are compared, so the timing reveals nothing about a token.
+    pub fn identify(&self, shown: impl IntoIterator<Item = Credential>) -> Option<CallerId> {
+        let known = shown.into_iter().find_map(|credential| match (&self.callers, credential) {
+            (Callers::Tokens(owners), Credential::Token(token))
+                if owners.contains(&token.to_string()) =>
+            {
+                Some(CallerId::Owner)
+            }
+            _ => (self.clients.iter().find(|client| client.credential == credential))
+                .map(|client| CallerId::Client(client.name.clone())),
+        });
+        known.or((self.callers == Callers::Anyone).then_some(CallerId::Anonymous))
     }
 
     /// The bearer token with which `owner` calls the service.

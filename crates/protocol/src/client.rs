@@ -13,9 +13,9 @@ use serde::de::DeserializeOwned;
 use crate::join_policy::JoinPolicy;
 use crate::messages::{
     Attest, Attestation, Challenge, Deploy, Describe, Envelope, HandOver, Kem, List, Listing,
-    MAX_MESSAGE_BYTES, ModelKeys, RaiseFloor, Receive, Request, Secret, SignedCommand, decode,
-    encode,
+    MAX_MESSAGE_BYTES, ModelKeys, RaiseFloor, Receive, Request, SignedCommand, decode, encode,
 };
+use crate::reports::{ListLogs, LogRegistry};
 use crate::{
     AttestationContext, Deployment, Error, KeyServiceId, Owner, ServiceId, SignedDeployment,
 };
@@ -72,6 +72,8 @@ pub struct Change<'a> {
     pub keys: &'a [(Digest, FileKey)],
     /// What happens to the service's certificate authority.
     pub identity: IdentityChange,
+    /// Whether to delete the keys of earlier files, which are otherwise kept for a rollback.
+    pub forget: bool,
 }
 
 /// What a change does to the service's identity, which is its certificate authority.
@@ -224,7 +226,7 @@ impl AttestedKeyService {
         owner: &Owner,
         change: Change<'_>,
     ) -> Result<ServiceDescription, Error> {
-        self.deploy_with(owner, change, None).await
+        self.deploy_with(owner, change, None, None).await
     }
 
     /// Deploys with the keys that `old` holds, which pass between the two enclaves unseen.
@@ -235,11 +237,15 @@ impl AttestedKeyService {
         change: Change<'_>,
     ) -> Result<ServiceDescription, Error> {
         let Deployment { service, key_services, .. } = change.deployment.clone();
+        let logs = match old.send_command(owner, &ListLogs(service.clone())).await {
+            Err(Error::Unsupported(_)) => None,
+            logs => Some(logs?),
+        };
         let nonce = old.call(&Challenge).await?;
         let successor = self.call(&Receive { nonce, kem: old.kem }).await?;
         let approval = HandOver { service, policy: key_services, successor };
         let handed = old.call(&SignedCommand::sign(&approval, owner, &nonce)).await?;
-        self.deploy_with(owner, change, Some(handed)).await
+        self.deploy_with(owner, change, Some(handed), logs).await
     }
 
     /// Sends any request on the attested connection.
@@ -252,19 +258,19 @@ impl AttestedKeyService {
         owner: &Owner,
         change: Change<'_>,
         handed: Option<Envelope<ModelKeys>>,
+        logs: Option<LogRegistry>,
     ) -> Result<ServiceDescription, Error> {
-        let Change { deployment, replaces, keys, identity } = change;
+        let Change { deployment, replaces, keys, identity, forget } = change;
         let (rotate, overlap) =
             (identity == IdentityChange::New, identity == IdentityChange::Overlapping);
-        let keys = ModelKeys(
-            keys.iter().map(|(digest, key)| (digest.0.into(), Secret::of(key.as_key()))).collect(),
-        );
+        let (signed, keys) = (deployment.sign(owner)?, ModelKeys::of(keys));
         let command =
-            Deploy { deployment: deployment.sign(owner)?, replaces, keys, handed, rotate, overlap };
+            Deploy { deployment: signed, replaces, keys, handed, rotate, overlap, forget, logs };
         ServiceDescription::of(self.send_command(owner, &command).await?, &deployment.service)
     }
 
-    async fn send_command<C: Serialize + DeserializeOwned>(
+    /// Signs `command` as `owner`, and sends it.
+    pub async fn send_command<C: Serialize + DeserializeOwned>(
         &mut self,
         owner: &Owner,
         command: &C,
@@ -327,6 +333,10 @@ pub(crate) async fn call<R: Request>(
         StatusCode::BAD_REQUEST => Err(Error::Invalid(refusal())),
         StatusCode::CONFLICT => Err(Error::Conflict(refusal())),
         StatusCode::INTERNAL_SERVER_ERROR => Err(Error::Network(refusal())),
+        StatusCode::NOT_FOUND if R::PATH != Attest::PATH => Err(Error::Unsupported(format!(
+            "the key service is from an earlier release, which lacks {}; its host must upgrade it",
+            R::PATH
+        ))),
         status => Err(Error::Network(format!(
             "{} is not a Cloister key service: it answered {status}; check the URL",
             connection.endpoint()

@@ -64,6 +64,9 @@ pub struct Deployment {
     /// For each owner whose token was replaced: the salt that the current token is derived with.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub token_salts: BTreeMap<OwnerKey, ByteArray<16>>,
+    /// Whether a server must store a record of each call before it answers.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub audit: bool,
 }
 
 /// One version of a model in a service.
@@ -140,6 +143,7 @@ impl Deployment {
             job: None,
             excluded: Vec::new(),
             token_salts: BTreeMap::new(),
+            audit: false,
         }
     }
 
@@ -227,6 +231,17 @@ impl Deployment {
         }
     }
 
+    /// Whether its backup owner had already been replaced at its version, as `later` shows. Only
+    /// that former owner would have signed it.
+    pub fn is_overruled_by(&self, later: &Self) -> bool {
+        later.rank().0.is_some_and(|since| self.version >= since && self.rank().0 < Some(since))
+    }
+
+    /// Whether it has the sealed file with this digest.
+    pub fn has_file(&self, digest: &[u8; 32]) -> bool {
+        self.models.iter().any(|model| model.digest == *digest)
+    }
+
     /// Validates the deployment, and signs it as `owner`.
     pub fn sign(&self, owner: &Owner) -> Result<SignedDeployment, Error> {
         self.validate().map_err(Error::Invalid)?;
@@ -248,6 +263,9 @@ impl Deployment {
         }
         if self.version > MAX_VERSION || (is_bare && !self.models.is_empty()) {
             return Err("the deployment is malformed".into());
+        }
+        if self.audit && self.job.is_some() {
+            return Err("only a service with models has an audit log; leave out --audit".into());
         }
         if !CERTIFICATE_AGES.contains(&self.certificate_age) {
             return Err("a certificate's age must be between 3 seconds and 366 days".into());
@@ -271,21 +289,26 @@ impl Deployment {
 impl SignedDeployment {
     /// Returns the deployment, if the owner that it names or that owner's backup has signed it.
     pub fn open(&self) -> Result<Deployment, Error> {
+        Ok(self.open_with_signer()?.0)
+    }
+
+    /// Like [`Self::open`], and also returns which of the owners has signed it.
+    pub fn open_with_signer(&self) -> Result<(Deployment, OwnerKey), Error> {
         let deployment: Deployment = decode(&self.bytes)?;
         let is_appointed = deployment.backup.iter().all(|backup| {
             let parts = backup.parts(&deployment.service);
             let parts = parts.each_ref().map(String::as_bytes);
             deployment.service.owner().signed(BACKUP_LABEL, &parts, &backup.signature)
         });
-        let signed = |owner: OwnerKey| owner.signed(LABEL, &[&self.bytes], &self.signature);
-        if !is_appointed || !deployment.owners().any(signed) {
+        let signed = |owner: &OwnerKey| owner.signed(LABEL, &[&self.bytes], &self.signature);
+        let Some(signer) = deployment.owners().find(signed).filter(|_| is_appointed) else {
             return Err(Error::Untrusted("the deployment is not signed by its owner".into()));
-        }
-        if deployment.version > MAX_BACKUP_VERSION && !signed(deployment.service.owner()) {
+        };
+        if deployment.version > MAX_BACKUP_VERSION && signer != deployment.service.owner() {
             return Err(Error::Untrusted("only the first owner can sign so high a version".into()));
         }
         deployment.validate().map_err(Error::Invalid)?;
-        Ok(deployment)
+        Ok((deployment, signer))
     }
 
     /// Like [`Self::open`], and also checks that the deployment is of `service`.

@@ -34,7 +34,7 @@ impl<T: Content> Envelope<T> {
             .map_err(|_| Error::Invalid("the enclave's key is not an X-Wing key".into()))
     }
 
-    fn seal_with<K: hpke::Kem>(content: &[u8], key: &[u8]) -> Result<Self, HpkeError> {
+    pub(crate) fn seal_with<K: hpke::Kem>(content: &[u8], key: &[u8]) -> Result<Self, HpkeError> {
         let (encapsulated, ciphertext) = hpke::single_shot_seal::<ChaCha20Poly1305, HkdfSha256, K>(
             &OpModeS::Base,
             &Deserializable::from_bytes(key)?,
@@ -49,7 +49,7 @@ impl<T: Content> Envelope<T> {
         })
     }
 
-    fn open_with<K: hpke::Kem>(&self, key: &[u8]) -> Result<Vec<u8>, HpkeError> {
+    pub(crate) fn open_with<K: hpke::Kem>(&self, key: &[u8]) -> Result<Vec<u8>, HpkeError> {
         hpke::single_shot_open::<ChaCha20Poly1305, HkdfSha256, K>(
             &OpModeR::Base,
             &Deserializable::from_bytes(key)?,

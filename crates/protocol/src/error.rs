@@ -24,6 +24,9 @@ pub enum Error {
     )]
     /// The key service has no such service.
     UnknownService(ServiceId),
+    /// The key service does not know this request.
+    #[error("{0}")]
+    Unsupported(String),
     /// A request, a message or a setting is malformed.
     #[error("{0}")]
     Invalid(String),

@@ -10,6 +10,8 @@
 
 #![warn(missing_docs)]
 
+#[cfg(feature = "audit")]
+pub mod audit;
 mod callers;
 pub mod certificates;
 mod client;
@@ -27,11 +29,15 @@ pub mod job;
 mod join_policy;
 #[cfg(feature = "envelope")]
 mod lease;
+mod log_store;
 pub mod messages;
 mod prover;
 mod quoting;
+pub mod reports;
+#[cfg(feature = "signer")]
+mod signer;
 
-pub use callers::{Callers, Credential, InvitedClient};
+pub use callers::{CallerId, Callers, Credential, InvitedClient};
 pub use client::{
     AttestedKeyService, Change, ExpectedKeyService, IdentityChange, MAX_MOVES, ServiceDescription,
 };
@@ -42,6 +48,9 @@ pub use identity::{Owner, OwnerKey, ServiceId, check_name};
 pub use issuing::certify;
 pub use join_policy::{JoinPolicy, KeyServiceId};
 #[cfg(feature = "envelope")]
-pub use lease::{Grant, Lease, Update};
+pub use lease::{Grant, Lease, Reporter, Update};
+pub use log_store::{LogPiece, LogStore};
 pub use messages::{decode, encode};
 pub use prover::{AttestationContext, COLLATERAL_PATH, Prover, blocking};
+#[cfg(feature = "signer")]
+pub use signer::{AttestedSigner, Signer, VerifiedSigner};

@@ -5,12 +5,16 @@ use std::marker::PhantomData;
 
 use cloister_attest::{Binding, Evidence, Nonce, Policy, Role};
 use cloister_net::TlsIdentity;
-use cloister_vault::Key;
+use cloister_vault::{Digest, FileKey, Key};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_bytes::{ByteArray, ByteBuf};
 use zeroize::Zeroizing;
 
+use crate::reports::{
+    History, HistoryPage, ListLogs, ListServers, LogNumber, LogRegistry, Report, ServerId,
+    ServerList, Stage, StagedFiles,
+};
 use crate::{Error, Owner, OwnerKey, ServiceId, SignedDeployment};
 
 /// The largest request or answer.
@@ -47,6 +51,11 @@ requests! {
     SignedCommand<Deploy>, "/v1/deploy" => Listing;
     SignedCommand<HandOver>, "/v1/hand-over" => Envelope<ModelKeys>;
     SignedCommand<List>, "/v1/list" => Vec<ServiceId>;
+    Report, "/v1/report" => Option<LogNumber>;
+    SignedCommand<Stage>, "/v1/stage" => ();
+    SignedCommand<ListServers>, "/v1/servers" => ServerList;
+    SignedCommand<ListLogs>, "/v1/logs" => LogRegistry;
+    SignedCommand<History>, "/v1/history" => HistoryPage;
 }
 
 /// Asks the key service for fresh evidence.
@@ -116,6 +125,12 @@ pub struct Watch {
     pub service: ServiceId,
     /// The version that the server has.
     pub version: u64,
+    /// The ID of the staged files that the server has, or 0. With `None`, staging is no news.
+    #[serde(default)]
+    pub staged: Option<u64>,
+    /// The longest that the key service should wait for news, in milliseconds.
+    #[serde(default)]
+    pub wait_millis: Option<u64>,
 }
 
 /// An enclave that asks for a secret.
@@ -134,6 +149,9 @@ pub struct Release {
     pub service: ServiceId,
     /// The enclave that asks.
     pub server: Applicant,
+    /// Present if it will [`Report`] on this connection, which a training run does not.
+    #[serde(default)]
+    pub id: Option<ServerId>,
 }
 
 /// Asks for a certificate for an instance's own P-256 key, which is the applicant's.
@@ -156,6 +174,9 @@ pub struct Granted {
     pub keys: ModelKeys,
     /// A certificate and its private key, for the server to present.
     pub identity: TlsIdentity,
+    /// What an owner is about to deploy.
+    #[serde(default)]
+    pub staged: Option<StagedFiles>,
 }
 
 /// Asks for the storage key, on behalf of a new replica.
@@ -211,6 +232,12 @@ pub struct Deploy {
     pub rotate: bool,
     /// Whether the earlier code keeps its authority while added code gets a new one.
     pub overlap: bool,
+    /// Whether to delete the keys of earlier files, which are otherwise kept for a rollback.
+    #[serde(default)]
+    pub forget: bool,
+    /// With `handed`: the audit logs that the other key service has registered.
+    #[serde(default)]
+    pub logs: Option<LogRegistry>,
 }
 
 /// An owner's command to encrypt a service's model keys to another key service.
@@ -295,6 +322,11 @@ where
 }
 
 impl ModelKeys {
+    /// Copies the keys of these files.
+    pub fn of(keys: &[(Digest, FileKey)]) -> Self {
+        Self(keys.iter().map(|(digest, key)| (digest.0.into(), Secret::of(key.as_key()))).collect())
+    }
+
     /// The key of the sealed file with this `digest`.
     pub fn find(&self, digest: &[u8; 32]) -> Option<&Secret> {
         self.0.iter().find(|(found, _)| **found == *digest).map(|(_, key)| key)
@@ -323,11 +355,16 @@ impl Secret {
 /// Encodes a message as CBOR, in a buffer that is wiped when dropped.
 pub fn encode(message: &impl Serialize) -> Zeroizing<Vec<u8>> {
     // Measured first, so that no buffer grows and leaves a copy of a key behind.
-    let mut len = Length(0);
-    ciborium::into_writer(message, &mut len).expect("counting succeeds");
-    let mut bytes = Zeroizing::new(Vec::with_capacity(len.0));
+    let mut bytes = Zeroizing::new(Vec::with_capacity(encoded_len(message)));
     ciborium::into_writer(message, &mut *bytes).expect("writing to memory succeeds");
     bytes
+}
+
+/// The length of a message's encoding.
+pub fn encoded_len(message: &impl Serialize) -> usize {
+    let mut len = Length(0);
+    ciborium::into_writer(message, &mut len).expect("counting succeeds");
+    len.0
 }
 
 /// Decodes a message from CBOR. The parser's own error could quote a secret, so it is dropped.

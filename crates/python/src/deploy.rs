@@ -26,6 +26,9 @@ pub struct DeployArguments {
     drop: Vec<String>,
     recover: bool,
     clients: Vec<String>,
+    audit: Option<bool>,
+    wait: Option<f64>,
+    forget_earlier: bool,
 }
 
 /// What Python gets: the service's ID and version, whether it is simulated, and any warnings.
@@ -51,6 +54,9 @@ pub fn deploy(
         drop,
         recover,
         clients,
+        audit,
+        wait: patience,
+        forget_earlier,
     } = options;
     let measurements = measurements
         .iter()
@@ -59,6 +65,7 @@ pub fn deploy(
         .map_err(Failure::input)?;
     let certificate_age =
         certificate_age.map(Duration::try_from_secs_f64).transpose().map_err(Failure::input)?;
+    let patience = patience.map(Duration::try_from_secs_f64).transpose().map_err(Failure::input)?;
     if !recover && !clients.is_empty() {
         return Err(Failure::input("clients are restored only with recover=True"));
     }
@@ -70,11 +77,13 @@ pub fn deploy(
             (OwnerClient::new(Trust::load(&trust)?, identity.as_deref())?, mpsc::channel());
         owner_client.warn = Box::new(move |warning| _ = warn.send(warning));
         owner_client.recovery = recover.then_some(Recovery { clients });
+        owner_client.wait = patience;
         let settings = ServiceSettings {
             public: Some(public),
             hosts: names,
             certificate_age,
             backup_owner: None,
+            audit,
         };
         let options = DeployOptions {
             name: &name,
@@ -85,6 +94,7 @@ pub fn deploy(
             settings,
             keep,
             overlap,
+            forget: forget_earlier,
             ..DeployOptions::default()
         };
         let deployment = owner_client.deploy(options).await?.deployment;

@@ -12,6 +12,7 @@ mod interrupt;
 mod jobs;
 mod model;
 mod process;
+mod receipts;
 mod rows;
 mod service;
 mod text;
@@ -75,7 +76,9 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(training::seal_data, module)?)?;
     module.add_function(wrap_pyfunction!(training::train, module)?)?;
     module.add_function(wrap_pyfunction!(generation::finish_answers, module)?)?;
+    module.add_function(wrap_pyfunction!(receipts::check_receipt, module)?)?;
     jobs::add_to(module)?;
+    module.add_class::<receipts::Record>()?;
     module.add_class::<generation::LocalAnswer>()?;
     module.add_class::<generation::RemoteAnswer>()?;
     module.add_class::<model::Model>()?;

@@ -34,6 +34,7 @@ pub enum PyCells<'py> {
 pub type TableOptions = (bool, Option<PathBuf>);
 
 /// A table that no longer needs the GIL.
+#[derive(Clone)]
 pub enum Table {
     File(PathBuf, Layout),
     Frame(Frame),

@@ -14,16 +14,17 @@ use pyo3::prelude::*;
 use tokio::runtime::Runtime;
 use tokio::sync::Notify;
 
-use crate::arrays::{self, Answer, Array, CallOptions, OwnedInput, PyInput, Request};
+use crate::arrays::{self, Answer, Array, CallOptions, OwnedInput, Request};
 use crate::errors::Failure;
 use crate::generation::RemoteAnswer;
 use crate::interrupt::{runtime, wait_on};
 use crate::process::PerProcess;
+use crate::receipts::Record;
 use crate::rows::{self, PyTable, Table, TableOptions};
 use crate::text::{self, PyOptions, PyPrompt, PyTexts};
 
-/// In a rollout, a model's metadata and its answer may come from servers with different versions.
-const MAX_ATTEMPTS: usize = 8;
+/// An answer, with its version and its receipts.
+type Recorded<T> = Result<(T, Record), Failure>;
 
 #[pyclass(frozen)]
 pub struct Service {
@@ -45,6 +46,7 @@ struct ConnectOptions {
     token: Option<PathBuf>,
     only: Option<String>,
     time_limit: Duration,
+    receipts: bool,
 }
 
 /// One process's connections.
@@ -107,9 +109,10 @@ impl Service {
         trust: PathBuf,
         credentials: (Option<PathBuf>, Option<PathBuf>),
         only: Option<String>,
-        timeout: f64,
+        options: (f64, bool),
         cancellation: &Cancellation,
     ) -> Result<Self, Failure> {
+        let (timeout, receipts) = options;
         let urls = urls
             .iter()
             .map(|url| url.parse())
@@ -122,7 +125,7 @@ impl Service {
         let absolute = |path: PathBuf| std::path::absolute(&path).unwrap_or(path);
         let (trust, identity, token) =
             (absolute(trust), credentials.0.map(absolute), credentials.1.map(absolute));
-        let options = ConnectOptions { urls, trust, identity, token, only, time_limit };
+        let options = ConnectOptions { urls, trust, identity, token, only, time_limit, receipts };
         let client = options.connect(py, cancellation)?;
         let verdict = client.service.verdict();
         let id = verdict.service().deployment.service.to_string();
@@ -151,23 +154,29 @@ impl Service {
         &self,
         py: Python<'py>,
         model: String,
-        inputs: Vec<(String, PyInput)>,
+        given: Bound<'py, PyAny>,
         options: CallOptions,
         cancellation: &Cancellation,
-    ) -> Result<Answer<Array<'py>>, Failure> {
-        let client = self.client(py, cancellation)?;
-        for _ in 0..MAX_ATTEMPTS {
-            let call = client.infer(&model, arrays::take(&inputs)?, &options);
-            // Any failure before the run may mean that the model was replaced.
-            let answer = cancellation
-                .wait((py, &client.runtime), call)
-                .inspect_err(|_| _ = client.known().remove(&model));
-            if let Some(answer) = answer? {
-                return Ok(arrays::hand_over(py, answer?));
+    ) -> Recorded<Answer<Array<'py>>> {
+        let client = &*self.client(py, cancellation)?;
+        let mut inputs = Some(arrays::take(&given.extract::<Vec<_>>().map_err(Failure::input)?)?);
+        // The first attempt consumes its copy. A second one is rare, and so takes the GIL again.
+        let (model, options, given) = (&model, &options, given.unbind());
+        let call = |service| {
+            let copy = || {
+                Python::attach(|py| {
+                    arrays::take(&given.extract::<Vec<_>>(py).map_err(Failure::input)?)
+                })
+            };
+            let inputs = inputs.take().map_or_else(copy, Ok);
+            async move {
+                // Any failure before the run may mean that the model was replaced.
+                let answer = client.infer((service, model), inputs?, options).await;
+                answer.inspect_err(|_| _ = client.known().remove(model))?.map_err(Failure::from)
             }
-        }
-        let problem = format!("the servers have different versions of {model:?}; try again later");
-        Err(Error::new(ErrorKind::Network, problem).into())
+        };
+        let (answer, record) = self.call(py, (client, cancellation), call)?;
+        Ok((arrays::hand_over(py, answer), record))
     }
 
     fn infer_rows<'py>(
@@ -177,17 +186,18 @@ impl Service {
         table: PyTable,
         options: TableOptions,
         cancellation: &Cancellation,
-    ) -> Result<Answer<Array<'py>>, Failure> {
-        let table = Table::take(table, &options)?;
-        let Client { service, runtime, .. } = &*self.client(py, cancellation)?;
-        let call = async {
-            let metadata = service.metadata(model).await?;
+    ) -> Recorded<Answer<Array<'py>>> {
+        let (table, options) = (&Table::take(table, &options)?, &options);
+        let call = |service: Arc<cloister_client::Service>| async move {
+            let (metadata, table) = (service.metadata(model).await?, table.clone());
             let (ports, parameters) = (metadata.ports(), metadata.parameters.clone());
             let rows = compute(move || table.encode(&ports, &parameters)).await?;
             let outputs = service.infer_rows(&metadata, &rows).await?;
-            rows::answer((&rows, &outputs), &metadata.parameters, &options)
+            rows::answer((&rows, &outputs), &metadata.parameters, options)
         };
-        Ok(arrays::hand_over(py, cancellation.wait((py, runtime), call)?))
+        let (answer, record) =
+            self.call(py, (&*self.client(py, cancellation)?, cancellation), call)?;
+        Ok((arrays::hand_over(py, answer), record))
     }
 
     fn infer_texts<'py>(
@@ -196,16 +206,16 @@ impl Service {
         model: &str,
         texts: PyTexts,
         cancellation: &Cancellation,
-    ) -> Result<Answer<Array<'py>>, Failure> {
-        let (texts, query, task) = texts;
-        let Client { service, runtime, .. } = &*self.client(py, cancellation)?;
-        let call = async {
+    ) -> Recorded<Answer<Array<'py>>> {
+        let (texts, query, task) = &texts;
+        let call = |service: Arc<cloister_client::Service>| async move {
             let model = service.text_model(model).await?;
             text::check_task(&model, task.as_deref())?;
-            let outputs = service.infer_texts(&model, &texts, query.as_deref()).await?;
-            Ok::<_, Failure>(text::answer(&outputs))
+            Ok(text::answer(&service.infer_texts(&model, texts, query.as_deref()).await?))
         };
-        Ok(arrays::hand_over(py, cancellation.wait((py, runtime), call)?))
+        let (answer, record) =
+            self.call(py, (&*self.client(py, cancellation)?, cancellation), call)?;
+        Ok((arrays::hand_over(py, answer), record))
     }
 
     fn tokenize(
@@ -215,8 +225,9 @@ impl Service {
         prompt: PyPrompt,
         cancellation: &Cancellation,
     ) -> Result<Vec<u32>, Failure> {
-        let client = self.client(py, cancellation)?;
-        Ok(cancellation.wait((py, &client.runtime), client.encode(model, prompt.parse()?))?.1)
+        let prompt = &prompt.parse()?;
+        let call = |service: Arc<_>| async move { Ok(encode(&service, model, prompt).await?.1) };
+        Ok(self.call(py, (&*self.client(py, cancellation)?, cancellation), call)?.0)
     }
 
     fn generate(
@@ -226,25 +237,35 @@ impl Service {
         prompt: PyPrompt,
         options: PyOptions,
         cancellation: &Cancellation,
-    ) -> Result<RemoteAnswer, Failure> {
+    ) -> Recorded<RemoteAnswer> {
         let (options, is_cached) = options;
         let (client, prompt, options) =
-            (self.client(py, cancellation)?, prompt.parse()?, text::options(&options)?);
-        let (service, continues) = (&client.service, prompt.continues());
-        let start = async {
-            let (model, tokens) = client.encode(model, prompt).await?;
+            (self.client(py, cancellation)?, &prompt.parse()?, &text::options(&options)?);
+        let start = |service: Arc<cloister_client::Service>| async move {
+            let (model, tokens) = encode(&service, model, prompt).await?;
             let request = options.request(tokens, model.language()?)?;
-            match is_cached {
-                true => service.generate(&model, request, continues).await,
-                false => service.generate_as_given(&model, request, continues).await,
-            }
+            Ok(match is_cached {
+                true => service.generate(&model, request, prompt.continues()).await?,
+                false => service.generate_as_given(&model, request, prompt.continues()).await?,
+            })
         };
-        let generation = cancellation.wait((py, &client.runtime), start)?;
-        Ok(RemoteAnswer::new(generation, client))
+        let (generation, record) = self.call(py, (&client, cancellation), start)?;
+        Ok((RemoteAnswer::new(generation, client), record))
     }
 }
 
 impl Service {
+    fn call<T: Send, F: Future<Output = Result<T, Failure>> + Send>(
+        &self,
+        py: Python,
+        (client, cancellation): (&Client, &Cancellation),
+        work: impl FnMut(Arc<cloister_client::Service>) -> F + Send,
+    ) -> Recorded<T> {
+        let call = client.service.call(self.options.receipts, work);
+        let (answer, record) = cancellation.wait((py, &client.runtime), call)?;
+        Ok((answer, Record(record)))
+    }
+
     fn client(&self, py: Python, cancellation: &Cancellation) -> Result<Arc<Client>, Failure> {
         self.client.get(py, |_| self.options.connect(py, cancellation).map(Arc::new))
     }
@@ -276,47 +297,48 @@ impl ConnectOptions {
     }
 }
 
-impl Client {
-    async fn encode(
-        &self,
-        model: &str,
-        prompt: Prompt,
-    ) -> Result<(Arc<TextModel>, Vec<u32>), Error> {
-        let model = self.service.text_model(model).await?;
-        compute(move || model.encode(&prompt).map(|tokens| (model, tokens))).await
-    }
+async fn encode(
+    service: &cloister_client::Service,
+    model: &str,
+    prompt: &Prompt,
+) -> Result<(Arc<TextModel>, Vec<u32>), Error> {
+    let (model, prompt) = (service.text_model(model).await?, prompt.clone());
+    compute(move || model.encode(&prompt).map(|tokens| (model, tokens))).await
+}
 
-    /// Returns `None` if the version that ran is not the one that the inputs were prepared for. If
-    /// their values are refused, the cached metadata is kept: fetching it again would reveal the
-    /// refusal to the host.
+impl Client {
+    /// The inner error is one after the model has run. If the values are refused, the cached
+    /// metadata is kept: fetching it again would reveal the refusal to the host.
     async fn infer(
         &self,
-        model: &str,
+        (service, model): (Arc<cloister_client::Service>, &str),
         inputs: Vec<(String, OwnedInput)>,
         options: &CallOptions,
-    ) -> Result<Option<Result<Answer<Vec<u8>>, Error>>, Failure> {
+    ) -> Result<Result<Answer<Vec<u8>>, Error>, Failure> {
         let known = self.known().get(model).cloned();
         let known = match known {
             Some(known) => known,
             None => {
-                let metadata = self.service.metadata(model).await?;
-                Arc::new(KnownModel { tail: self.service.tail(&metadata).await?, metadata })
+                let metadata = service.metadata(model).await?;
+                Arc::new(KnownModel { tail: service.tail(&metadata).await?, metadata })
             }
         };
         let metadata = &known.metadata;
         let ports = metadata.ports();
         let request = Request::new(inputs, options, (&ports, metadata))?;
         let InferOutcome { version, outputs } =
-            self.service.run(&self.service.prepare(model, &ports, &request.tensors)).await?;
+            service.infer(model, &ports, &request.tensors).await?;
         if version.is_some_and(|version| metadata.versions.last() != Some(&version)) {
-            self.known().remove(model);
-            return Ok(None);
+            service.note_replaced();
+            let problem =
+                format!("the servers have different versions of {model:?}; try again later");
+            return Err(Error::new(ErrorKind::Network, problem).into());
         }
         self.known().insert(model.into(), known.clone());
         let is_brief = known.tail.is_none();
         let answer =
             move || request.answer((&known.metadata, known.tail.as_ref()), &views(&outputs?));
-        Ok(Some(if is_brief { answer() } else { compute(answer).await }))
+        Ok(if is_brief { answer() } else { compute(answer).await })
     }
 
     fn known(&self) -> MutexGuard<'_, HashMap<String, Arc<KnownModel>>> {

@@ -6,7 +6,7 @@ use cloister_bucket::Access;
 use cloister_keys::{KeyService, Replica, storage};
 use cloister_net::{Endpoint, listen};
 use cloister_platform::{Settings, process};
-use cloister_protocol::Prover;
+use cloister_protocol::{OwnerKey, Prover};
 
 use crate::{Failure, parsed, refuse_any, required};
 
@@ -17,6 +17,7 @@ pub const NAME: &str = "keys";
 pub struct Role {
     store: PathBuf,
     peers: Vec<Endpoint>,
+    owners: Vec<OwnerKey>,
 }
 
 impl Role {
@@ -28,7 +29,12 @@ impl Role {
                 .concat(),
         )?;
         let peers = settings.peers.iter().flatten().map(|peer| parsed("peers", peer));
+        if settings.owners.as_ref().is_some_and(Vec::is_empty) {
+            return Err("`owners` is empty; name one, or remove the setting to serve anyone".into());
+        }
+        let owners = settings.owners.iter().flatten().map(|owner| parsed("owners", owner));
         Ok(Self {
+            owners: owners.collect::<Result<_, _>>()?,
             store: required("store", &settings.store)?.into(),
             peers: peers.collect::<Result<_, _>>()?,
         })
@@ -39,8 +45,13 @@ impl Role {
         let network = &prover.context.network;
         let listener = listen(network, &settings.listen).await?;
         let storage = storage::open(&self.store, Access::of(settings, network)).await?;
-        let replica =
-            Replica { prover, storage, peers: self.peers, policy: settings.policy.clone() };
+        let replica = Replica {
+            prover,
+            storage,
+            peers: self.peers,
+            policy: settings.policy.clone(),
+            owners: self.owners,
+        };
         let service = KeyService::open_at(replica, &listener).await?;
         tracing::info!("key service {} at https://{}", service.id(), listener.address);
         tokio::select! {

@@ -1,14 +1,14 @@
 //! The role of a model server.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use cloister_engine::{Isa, Memory, keep_heap_small, usable_threads};
 use cloister_graph::Bytes;
-use cloister_net::{Endpoint, listen};
-use cloister_platform::{Settings, process};
-use cloister_protocol::{Prover, ServiceId};
-use cloister_serve::{Capacity, Server, ServerOptions};
+use cloister_net::{Endpoint, Network, listen};
+use cloister_platform::{Origin, Settings, process};
+use cloister_protocol::{LogStore, Prover, ServiceId};
+use cloister_serve::{Capacity, LogFolder, Server, ServerOptions};
 use cloister_vault::BlobStore;
 
 use crate::files::sealed_files;
@@ -62,7 +62,12 @@ impl Role {
             Some(store) => store,
             None => sealed_files(models, settings, &network).await?.into(),
         };
-        let server = Server::open(ServerOptions { prover, keys, service, store, capacity }).await?;
+        let mut audit = None;
+        if let Some(place) = &settings.audit {
+            audit = Some(audit_log(place, settings, &network).await?);
+        }
+        let options = ServerOptions { prover, keys, service, store, audit, capacity };
+        let server = Server::open(options).await?;
         let listener = listen(&network, &settings.listen).await?;
         let mut metrics = None;
         if let Some(address) = &settings.metrics {
@@ -79,4 +84,25 @@ impl Role {
         server.serve(listener, metrics, process::stopped()?).await;
         Ok(())
     }
+}
+
+async fn audit_log(
+    place: &Path,
+    settings: &Settings,
+    network: &Network,
+) -> Result<Arc<dyn LogStore>, Failure> {
+    #[cfg(feature = "buckets")]
+    if let Some(location) = cloister_bucket::Location::of(place)? {
+        let access = cloister_bucket::Access::of(settings, network);
+        return Ok(Arc::new(cloister_bucket::Bucket::for_audit_log(location, access).await?));
+    }
+    if place.to_string_lossy().contains("://") {
+        return Err("this build writes to no bucket; build it for a cloud".into());
+    }
+    if !matches!(network, Network::Direct) || matches!(settings.origin, Origin::Cloud(_)) {
+        return Err(
+            "this enclave has no disk; `audit` must be a bucket, such as s3://bucket/prefix".into(),
+        );
+    }
+    Ok(Arc::new(LogFolder::open(place)?))
 }

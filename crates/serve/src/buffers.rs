@@ -107,6 +107,15 @@ impl Admission {
     }
 }
 
+impl RequestBuffers {
+    /// Reserves `bytes` more for the reply.
+    pub fn reserve(&mut self, bytes: usize) -> Result<(), Refusal> {
+        let more = self.scheduler.buffer(Bytes(bytes), Priority::Normal);
+        self.reservations.push(more.ok_or_else(Refusal::overloaded)?);
+        Ok(())
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

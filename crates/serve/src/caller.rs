@@ -5,8 +5,9 @@ use std::sync::Arc;
 use axum::http::header::AUTHORIZATION;
 use axum::http::{HeaderMap, StatusCode};
 use cloister_net::Fingerprint;
-use cloister_protocol::Credential;
+use cloister_protocol::audit::{Call, MAX_MODEL_NAME_BYTES, Outcome};
 use cloister_protocol::inference::{ModelMetadata, Refusal};
+use cloister_protocol::{CallerId, Credential, DeployedModel};
 use serde::Deserialize;
 
 use crate::ServerState;
@@ -25,7 +26,15 @@ pub(crate) struct Caller {
 
 /// Proof that a request's credential was accepted. It is the only way to a model, so no route can
 /// skip the check.
-pub(crate) struct Authorized(Arc<ActiveDeployment>, [Option<Fingerprint>; 2]);
+#[derive(Clone)]
+pub(crate) struct Authorized {
+    pub active: Arc<ActiveDeployment>,
+    pub caller: CallerId,
+    /// A random ID for the request's receipt and record.
+    pub call_id: [u8; 16],
+    /// The fingerprints of the token and of the certificate that the caller has shown.
+    shown: [Option<Fingerprint>; 2],
+}
 
 /// The model that a request names.
 #[derive(Deserialize)]
@@ -46,8 +55,17 @@ impl Caller {
     /// Checks the request's credential. This happens for each request, so a revocation also reaches
     /// connections that are open.
     pub fn authorize(&self, headers: &HeaderMap) -> Result<Authorized, Refusal> {
+        self.authorize_for(headers, None)
+    }
+
+    /// Like [`Self::authorize`]. If the caller is refused, the audit log names `target`.
+    pub fn authorize_for(
+        &self,
+        headers: &HeaderMap,
+        target: Option<&ModelRef>,
+    ) -> Result<Authorized, Refusal> {
         let active = self.shared.active();
-        active.check_in_force().map_err(Refusal::unavailable)?;
+        self.shared.check_in_force(&active).map_err(Refusal::unavailable)?;
         let header =
             headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
         let token = header.filter(|(scheme, token)| {
@@ -58,7 +76,18 @@ impl Caller {
             .map(Credential::Token)
             .into_iter()
             .chain(self.certificate.map(Credential::Certificate));
-        if !active.deployment.admits(shown.clone()) {
+        let known = active.deployment.identify(shown.clone());
+        let request = Authorized {
+            active,
+            caller: known.clone().unwrap_or(CallerId::Anonymous),
+            call_id: cloister_vault::random(),
+            shown: [token, self.certificate],
+        };
+        if known.is_none() {
+            let model = target.and_then(|target| Some(&request.find(target).ok()?.deployed));
+            if let Some(record) = request.record(model, Outcome::Unauthorized) {
+                self.shared.audit.note(record);
+            }
             let message = match shown.count() {
                 0 => {
                     "the service is private: call it with the owner's identity or a client's token \
@@ -73,18 +102,40 @@ impl Caller {
             };
             return Err(Refusal::new(StatusCode::UNAUTHORIZED, message));
         }
-        Ok(Authorized(active, [token, self.certificate]))
+        Ok(request)
     }
 }
 
 impl Authorized {
     /// The fingerprints of the token and of the certificate that the caller has shown.
     pub fn identity(&self) -> [Option<Fingerprint>; 2] {
-        self.1
+        self.shown
+    }
+
+    /// What the audit log says of this request, if the service keeps one.
+    pub fn record(&self, model: Option<&DeployedModel>, outcome: Outcome) -> Option<Call> {
+        let ActiveDeployment { deployment, models, .. } = &*self.active;
+        deployment.audit.then_some(())?;
+        let loaded = models.iter().find(|slot| Some(&slot.deployed) == model);
+        let identity = loaded.and_then(|slot| slot.loaded()).and_then(|loaded| {
+            hex::FromHex::from_hex(&loaded.model.description().origin.as_ref()?.identity).ok()
+        });
+        let credential = self.shown.into_iter().flatten().next();
+        let cut = |name: &str| name[..name.floor_char_boundary(MAX_MODEL_NAME_BYTES)].into();
+        Some(Call {
+            id: self.call_id,
+            caller: self.caller.clone(),
+            credential: credential.and_then(|it| it.bytes().first_chunk().copied()).map(Into::into),
+            deployment: deployment.version,
+            model: model.map(|model| cut(&model.name)),
+            version: model.map(|model| model.version),
+            identity: identity.map(|bytes: [u8; 32]| bytes.into()),
+            outcome,
+        })
     }
 
     pub fn slots(&self) -> &[Arc<ModelSlot>] {
-        &self.0.models
+        &self.active.models
     }
 
     pub fn find(&self, target: &ModelRef) -> Result<&ModelSlot, Refusal> {
@@ -94,7 +145,7 @@ impl Authorized {
         };
         self.slots().iter().find(is_meant).map(Arc::as_ref).ok_or_else(|| {
             let known = self
-                .0
+                .active
                 .deployment
                 .models
                 .iter()
@@ -118,7 +169,8 @@ impl Authorized {
 
     pub async fn metadata(&self, target: &ModelRef) -> Result<ModelMetadata, Refusal> {
         let loaded = self.open(target).await?;
-        let alike = self.0.deployment.models.iter().rev().filter(|model| model.name == loaded.name);
+        let alike =
+            self.active.deployment.models.iter().rev().filter(|model| model.name == loaded.name);
         let versions = alike.map(|model| model.version.to_string()).collect();
         Ok(ModelMetadata {
             versions,

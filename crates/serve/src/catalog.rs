@@ -9,6 +9,7 @@ use cloister_engine::Model;
 use cloister_generate::Generator;
 use cloister_protocol::DeployedModel;
 use cloister_protocol::inference::Refusal;
+use cloister_protocol::inference::receipt::InputRecipe;
 use cloister_vault::{BlobStatus, BlobStore, Digest, Error as VaultError, Key, digest_of};
 use serde_json::json;
 use tokio::sync::watch;
@@ -56,6 +57,8 @@ pub(crate) struct LoadedModel {
     pub generator: Option<Arc<Generator>>,
     /// The size of its longest label, as a JSON string.
     pub longest_label: usize,
+    /// What its receipts say about preparing inputs.
+    pub recipe: Option<Arc<InputRecipe>>,
     /// False while its file is found damaged.
     pub ready: AtomicBool,
     /// Its file, with the status that the file had when it was opened.
@@ -101,6 +104,12 @@ impl ModelSlot {
             Ok(SlotState::Failed(problem)) => Err(problem.clone()),
             _ => unreachable!("the sender is in `self`"),
         }
+    }
+
+    /// Why the model could not be opened, if that has failed.
+    pub fn problem(&self) -> Option<String> {
+        let SlotState::Failed(problem) = &*self.state.borrow() else { return None };
+        Some(problem.message.clone())
     }
 
     /// The state in the words of Triton's repository index.
@@ -272,6 +281,7 @@ impl Catalog {
         slot.state.send_replace(SlotState::Open(Arc::new(LoadedModel {
             name,
             version,
+            recipe: InputRecipe::of(model.description()).map(Arc::new),
             model,
             generator,
             longest_label,

@@ -55,6 +55,9 @@ pub enum Error {
     /// Memory cannot be reserved, or the inputs alone are over the budget.
     #[error(transparent)]
     Memory(cloister_engine::Error),
+    /// The deployment requires an audit log, and the host has named no place for it.
+    #[error("{}", crate::audit::NO_STORE)]
+    NoAuditLog,
     /// A worker thread cannot be started.
     #[error("cannot start a thread ({0}); allow more, or lower `threads`")]
     Thread(std::io::Error),

@@ -134,12 +134,19 @@ impl InputMemory {
     ) -> Result<Reply, Refusal> {
         let Self { admission, loaded, spare, .. } = self;
         drop(spare);
-        let (Request { id, inputs, outputs, timeout }, (ticket, buffers)) =
+        let (Request { id, inputs, outputs, timeout }, (ticket, mut buffers)) =
             (request, admission.body_finished());
         tracker.set_timeout(timeout);
+        let mut receipt = tracker.receipt(&loaded, &mut buffers).await?;
+        if let Some(receipt) = &mut receipt {
+            for (port, input) in loaded.model.description().inputs.iter().zip(&inputs) {
+                let digest = receipt.digest(&port.name, input.view()).await;
+                receipt.claims.inputs.push(digest);
+            }
+        }
         let outcome = tracker.before_deadline(ticket.run(loaded.model.clone(), inputs)).await?;
         loaded.note_outcome(outcome.as_ref().err());
-        Reply::new(loaded, id, outputs, (outcome?, buffers))
+        Reply::new(loaded, (id, outputs, receipt), (outcome?, buffers), tracker).await
     }
 
     async fn claim(&mut self, bytes: usize) -> Result<(), Refusal> {

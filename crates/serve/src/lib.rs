@@ -11,12 +11,15 @@
 //! | `body`, `rest`, `grpc` | stream the body into tensors; `cloister_protocol` has the formats |
 //! | `scheduler` | plans, batches and runs within the budget; a conversation, step by step |
 //! | `reply`, `classes` | stream the outputs back, padded |
+//! | `call`, `receipt`, `audit` | sign its receipt, and store its record before the answer leaves |
 //! | `monitoring` | counts the request |
 
 #![warn(missing_docs)]
 
+mod audit;
 mod body;
 mod buffers;
+mod call;
 mod caller;
 mod catalog;
 mod classes;
@@ -26,6 +29,7 @@ mod grpc;
 mod inference;
 mod listening;
 mod monitoring;
+mod receipt;
 mod refusal;
 mod reply;
 mod rest;
@@ -38,11 +42,12 @@ use std::time::Duration;
 use cloister_engine::{Isa, Memory};
 use cloister_graph::Bytes;
 use cloister_net::Listener;
-use cloister_protocol::{Lease, Prover, ServiceId, Update};
+use cloister_protocol::{Lease, LogStore, Prover, Reporter, ServiceId, Signer, Update};
 use cloister_vault::{BlobStore, Digest};
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::sync::watch;
 
+use crate::audit::AuditLog;
 use crate::buffers::BufferSizes;
 use crate::catalog::Catalog;
 use crate::deployment::ActiveDeployment;
@@ -50,6 +55,7 @@ use crate::listening::Connections;
 use crate::monitoring::Metrics;
 use crate::scheduler::{Limits, Scheduler};
 
+pub use audit::LogFolder;
 pub use error::Error;
 pub use rest::accepts;
 
@@ -57,6 +63,8 @@ pub use rest::accepts;
 const RETRY: Duration = Duration::from_secs(2);
 /// How long a stopping server waits for its requests. Kubernetes kills it after 30 seconds.
 const DRAIN_LIMIT: Duration = Duration::from_secs(25);
+/// How long it then waits for the last records of its audit log.
+const CLOSE_LIMIT: Duration = Duration::from_secs(2);
 
 /// What the host chooses. None of it decides which model runs or who may call.
 pub struct ServerOptions {
@@ -68,6 +76,8 @@ pub struct ServerOptions {
     pub service: ServiceId,
     /// Where to look for the sealed model files.
     pub store: Arc<dyn BlobStore>,
+    /// Where to store the audit log, if the deployment asks for one.
+    pub audit: Option<Arc<dyn LogStore>>,
     /// The memory and the cores that the server may use.
     pub capacity: Capacity,
 }
@@ -103,6 +113,9 @@ struct ServerState {
     draining: watch::Sender<bool>,
     connections: Connections,
     buffers: BufferSizes,
+    prover: Arc<Prover>,
+    signer: Arc<Signer>,
+    audit: AuditLog,
 }
 
 impl Capacity {
@@ -125,13 +138,21 @@ impl Capacity {
 impl Server {
     /// Gets the keys, finds each deployed model, authenticates it and checks that it fits.
     pub async fn open(
-        ServerOptions { prover, keys, service, store, capacity }: ServerOptions,
+        ServerOptions { prover, keys, service, store, audit, capacity }: ServerOptions,
     ) -> Result<Self, Error> {
         let buffers = BufferSizes::of(capacity.budget, capacity.queue);
         let scheduler = Arc::new(Scheduler::start(capacity.limits()).map_err(Error::Thread)?);
         store.list()?;
         let mut catalog = Catalog::new(store, scheduler.clone());
-        let (lease, grant) = Lease::take(keys, service, prover).await?;
+        let (prover, signer) = (Arc::new(prover), Arc::new(Signer::generate()));
+        let (lease, grant) = Lease::take(keys, service, prover.clone(), Some(signer.id())).await?;
+        match (grant.deployment.audit, &audit) {
+            (true, None) => return Err(Error::NoAuditLog),
+            (false, Some(_)) => {
+                tracing::warn!("no audit log is kept until the owner deploys with --audit")
+            }
+            _ => {}
+        }
         let active = ActiveDeployment::granted(grant, None)?;
         catalog.open_all(&active.models)?;
         let shared = ServerState {
@@ -141,6 +162,9 @@ impl Server {
             metrics: Metrics::new(),
             draining: watch::Sender::new(false),
             connections: Connections::new(),
+            prover,
+            signer,
+            audit: AuditLog::new(audit),
         };
         Ok(Self { shared: Arc::new(shared), lease, catalog })
     }
@@ -158,8 +182,10 @@ impl Server {
         metrics: Option<Listener>,
         stopped: impl Future<Output = ()>,
     ) {
-        let Self { shared, lease, catalog } = self;
+        let Self { shared, mut lease, catalog } = self;
+        let audit_writer = tokio::spawn(shared.clone().write_audit_log());
         let (deployed, to_open) = mpsc::unbounded_channel();
+        let _ = deployed.send(shared.active());
         let router = rest::router(&shared).merge(grpc::router());
         let serving = async {
             tokio::select! {
@@ -179,8 +205,13 @@ impl Server {
         tokio::select! {
             () = serving => {}
             never = monitoring::serve(metrics, shared.clone()) => match never {},
-            never = shared.follow_deployments(lease, deployed) => match never {},
+            never = shared.follow_deployments(&mut lease, deployed) => match never {},
             never = shared.open_new_models(catalog, to_open) => match never {},
+        }
+        shared.audit.close();
+        let _ = tokio::time::timeout(CLOSE_LIMIT, audit_writer).await;
+        if shared.audit.is_numbered() {
+            lease.close(shared.report()).await;
         }
     }
 }
@@ -190,18 +221,14 @@ impl ServerState {
         self.active.borrow().clone()
     }
 
-    fn is_ready(&self) -> bool {
-        self.active().is_ready() && !*self.draining.borrow()
-    }
-
     /// Takes up each deployment and each renewed certificate that the key service grants.
     async fn follow_deployments(
         &self,
-        mut lease: Lease,
+        lease: &mut Lease,
         deployed: UnboundedSender<Arc<ActiveDeployment>>,
     ) -> Infallible {
         loop {
-            let (update, old) = (lease.next().await, self.active());
+            let (update, old) = (lease.next(self).await, self.active());
             let new = match update {
                 Update::Granted(grant) => ActiveDeployment::granted(*grant, Some(&old)),
                 Update::Withdrawn(error) => Err(error.into()),
@@ -228,7 +255,7 @@ impl ServerState {
         let catalog = Arc::new(Mutex::new(catalog));
         loop {
             let next = tokio::time::timeout(RETRY, deployed.recv()).await.ok().flatten();
-            let models = next.unwrap_or_else(|| self.active()).models.clone();
+            let models = Vec::from_iter(next.unwrap_or_else(|| self.active()).slots().cloned());
             self.scheduler
                 .retain(&Vec::from_iter(models.iter().map(|slot| Digest(slot.deployed.digest))));
             let catalog = catalog.clone();

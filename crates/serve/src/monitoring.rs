@@ -15,6 +15,7 @@ use axum::response::IntoResponse;
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use cloister_net::{Listener, Stream};
+use cloister_protocol::audit::Outcome;
 use cloister_protocol::inference::Refusal;
 use prometheus_client::encoding::text::encode;
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
@@ -25,6 +26,7 @@ use prometheus_client::registry::Registry;
 use serde_json::json;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
+use crate::call::AdmittedCall;
 use crate::catalog::LoadedModel;
 use crate::reply::Reply;
 use crate::scheduler::Progress;
@@ -56,7 +58,9 @@ pub(crate) struct RequestTracker {
     deadline: Option<Instant>,
     /// A deployed model's name, and never what a client has sent.
     pub model: String,
-    outcome: &'static str,
+    outcome: Outcome,
+    /// Present once the caller is admitted.
+    pub call: Option<AdmittedCall>,
 }
 
 /// What a conversation has cost so far. The lengths are padded, so the host knows them anyway.
@@ -102,7 +106,8 @@ impl Metrics {
             arrival: Instant::now(),
             deadline: None,
             model: String::new(),
-            outcome: "abandoned",
+            outcome: Outcome::Abandoned,
+            call: None,
         }
     }
 
@@ -161,7 +166,7 @@ impl RequestTracker {
         metrics.running.get_or_create(labels).inc_by(ran / result.batch() as f64);
         metrics.decrypted.get_or_create(labels).inc_by(loaded.model.take_decrypted());
         metrics.load.inc_by(waited + ran);
-        self.outcome = "answered";
+        self.outcome = Outcome::Answered;
         let [read, waited, ran] = [all - waited - ran, waited, ran].map(|seconds| 1000.0 * seconds);
         format!("read;dur={read:.3}, queue;dur={waited:.3}, run;dur={ran:.3}")
             .try_into()
@@ -178,23 +183,23 @@ impl RequestTracker {
         }
         metrics.running.get_or_create(labels).inc_by(ran.as_secs_f64());
         metrics.decrypted.get_or_create(labels).inc_by(loaded.model.take_decrypted());
-        if is_sent && self.outcome == "abandoned" {
+        if is_sent && self.outcome == Outcome::Abandoned {
             let waited = (first_event - self.arrival).saturating_sub(prefill);
             metrics.latency.get_or_create(labels).observe(all.as_secs_f64());
             metrics.waiting.get_or_create(labels).observe(waited.as_secs_f64());
             metrics.batch.get_or_create(labels).observe(batches as f64 / generated as f64);
             metrics.load.inc_by((waited + ran).as_secs_f64());
-            self.outcome = "answered";
+            self.outcome = Outcome::Answered;
         }
     }
 
     pub fn refused(&mut self, refusal: &Refusal) {
         self.outcome = match refusal.status.as_u16() {
-            401 => "unauthorized",
-            429 => "overloaded",
-            504 => "late",
-            ..500 => "invalid",
-            _ => "failed",
+            401 => Outcome::Unauthorized,
+            429 => Outcome::Overloaded,
+            504 => Outcome::Late,
+            ..500 => Outcome::Invalid,
+            _ => Outcome::Failed,
         };
     }
 
@@ -206,11 +211,14 @@ impl RequestTracker {
 impl Drop for RequestTracker {
     fn drop(&mut self) {
         // Otherwise an overload in which every client gives up would look like no load.
-        if matches!(self.outcome, "late" | "abandoned") && !self.model.is_empty() {
+        if matches!(self.outcome, Outcome::Late | Outcome::Abandoned) && !self.model.is_empty() {
             self.metrics.load.inc_by(self.arrival.elapsed().as_secs_f64());
         }
-        let labels = [self.labels(), vec![("outcome", self.outcome.into())]].concat();
+        let labels = [self.labels(), vec![("outcome", self.outcome.name().into())]].concat();
         self.metrics.requests.get_or_create(&labels).inc();
+        if let Some(call) = self.call.take() {
+            call.end(self.outcome);
+        }
     }
 }
 

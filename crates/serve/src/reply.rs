@@ -6,14 +6,19 @@ use std::io::{self, Read};
 use std::sync::Arc;
 
 use cloister_graph::{Bytes, DType, Scalar, View};
+use cloister_protocol::audit::Outcome;
 use cloister_protocol::inference::padding::json_width;
+use cloister_protocol::inference::receipt::{self, TensorDigest};
 use cloister_protocol::inference::{Datatype, Refusal};
 
 use crate::body::{BodyWriter, PIECE_BYTES};
 use crate::buffers::RequestBuffers;
+use crate::call::Recorded;
 use crate::catalog::LoadedModel;
 use crate::classes::{Classes, Ranking};
 use crate::inference::RequestedOutput;
+use crate::monitoring::RequestTracker;
+use crate::receipt::ReceiptDraft;
 use crate::scheduler::RunResult;
 
 /// The most text that is formatted at once.
@@ -25,7 +30,10 @@ pub(crate) struct Reply {
     pub id: Option<String>,
     outputs: Vec<(RequestedOutput, Option<Ranking>)>,
     pub result: RunResult,
+    /// In Base64, if one was asked for.
+    pub receipt: Option<String>,
     _buffers: RequestBuffers,
+    _recorded: Recorded,
 }
 
 /// One output, as the client asked for it.
@@ -58,11 +66,13 @@ pub(crate) struct Part<'a> {
 }
 
 impl Reply {
-    pub fn new(
+    /// Signs the receipt and stores the call's record. If the run refused its values, that takes the
+    /// same steps.
+    pub async fn new(
         loaded: Arc<LoadedModel>,
-        id: Option<String>,
-        requested: Vec<RequestedOutput>,
-        (result, buffers): (RunResult, RequestBuffers),
+        (id, requested, draft): (Option<String>, Vec<RequestedOutput>, Option<ReceiptDraft>),
+        (result, _buffers): (RunResult, RequestBuffers),
+        tracker: &mut RequestTracker,
     ) -> Result<Self, Refusal> {
         let rank = |requested: RequestedOutput| {
             let scores = result.output(requested.position);
@@ -70,7 +80,17 @@ impl Reply {
             Ok((requested, ranking.transpose()?))
         };
         let outputs = requested.into_iter().map(rank).collect::<Result<_, Refusal>>()?;
-        Ok(Self { loaded, id, outputs, result, _buffers: buffers })
+        let outcome = if result.fault().is_some() { Outcome::Invalid } else { Outcome::Answered };
+        let _recorded = tracker.record(outcome).await?;
+        let mut reply = Self { loaded, id, outputs, result, receipt: None, _buffers, _recorded };
+        if let Some(mut draft) = draft {
+            for output in reply.outputs() {
+                let digest = output.digest(&draft).await;
+                draft.claims.outputs.push(digest);
+            }
+            reply.receipt = Some(receipt::to_text(&draft.sign(false)));
+        }
+        Ok(reply)
     }
 
     /// Why the run refused its values, if it did. The client then gets a refusal of this reply's
@@ -138,6 +158,15 @@ impl<'a> ReplyOutput<'a> {
                 [&(text.len() as u32).to_le_bytes(), text.as_bytes()].concat()
             }),
         }
+    }
+
+    async fn digest(&self, draft: &ReceiptDraft) -> TensorDigest {
+        if let Content::Numbers(view) = self.content {
+            return draft.digest(self.name, view).await;
+        }
+        let mut hasher = draft.hasher(self.name, self.datatype, self.shape);
+        self.binary().pieces.for_each(|piece| hasher.update(&piece));
+        hasher.finish()
     }
 
     /// The output as the items of a JSON list, without the brackets.

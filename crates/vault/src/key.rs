@@ -75,7 +75,8 @@ impl Key {
         Self { run: Some(run), ..Self::from_bytes(bytes) }
     }
 
-    pub(crate) fn run(&self) -> Option<RunId> {
+    /// The attested training run whose results it seals, if it is such a key.
+    pub fn run(&self) -> Option<RunId> {
         self.run
     }
 }

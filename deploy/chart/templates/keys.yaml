@@ -6,6 +6,9 @@ store = {{ .Values.keys.store | default "store" | toJson }}
 credentials = "credentials"
 {{- end }}
 peers = [{{ include "cloister.keysUrl" . | toJson }}, "https://{{ .Release.Name }}-peers.{{ .Release.Namespace }}.svc:7443"]
+{{- with .Values.keys.owners }}
+owners = {{ toJson . }}
+{{- end }}
 {{- with .Values.keys.policy }}
 [policy]
 {{ . }}

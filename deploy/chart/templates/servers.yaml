@@ -8,6 +8,10 @@ models = "models"
 memory = {{ toString .Values.servers.memory | toJson }}
 threads = {{ int .Values.servers.threads }}
 queue = {{ int .Values.servers.queue }}
+{{- with .Values.servers.audit }}
+audit = {{ toJson . }}
+credentials = "credentials"
+{{- end }}
 {{ end }}
 
 {{- if .Values.servers.service }}
@@ -16,7 +20,7 @@ queue = {{ int .Values.servers.queue }}
 {{- fail "set one of servers.models and servers.volume" }}
 {{- end }}
 {{- $drains := include "cloister.drains" . }}
-{{- $it := dict "root" . "component" "server" "role" "serve" "values" $values "type" $values.serviceType "ports" (dict "https" 8443) "mounts" (list "models") }}
+{{- $it := dict "root" . "component" "server" "role" "serve" "values" $values "type" $values.serviceType "ports" (dict "https" 8443) "mounts" (ternary (list "models") (list "models" "credentials") (empty $values.audit)) }}
 {{- $_ := set $it "settings" (include "cloister.serverSettings" .) }}
 {{ include "cloister.configMap" $it }}
 ---
@@ -76,7 +80,7 @@ spec:
       volumes:
         - {name: settings, configMap: {name: {{ .Release.Name }}-server}}
         - {{ merge (dict "name" "models") ($values.volume | default (dict "emptyDir" dict)) | toJson }}
-        {{- if $values.models }}
+        {{- if or $values.models $values.audit }}
         {{- include "cloister.credentialsVolume" . | nindent 8 }}
         {{- end }}
         {{- include "cloister.platformVolume" $it | nindent 8 }}

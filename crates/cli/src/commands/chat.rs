@@ -1,7 +1,10 @@
 //! A conversation with a served language model, one line for each message.
 
+use std::cell::RefCell;
+use std::future::poll_fn;
 use std::io::{self, BufRead, IsTerminal, Read};
 use std::pin::pin;
+use std::sync::Arc;
 
 use cloister_client::text::Prompt;
 use cloister_client::{ErrorKind, Service, Trust};
@@ -21,7 +24,7 @@ const NEW_CHAT: &str = "/new";
 pub struct Args {
     #[command(flatten)]
     client_args: ClientArgs,
-    /// The model to talk to, if the service has several
+    /// The model to talk to, if the service has several. NAME@VERSION calls a kept version
     #[arg(long, value_name = "NAME")]
     model: Option<String>,
     #[command(flatten)]
@@ -44,10 +47,10 @@ pub async fn talk(
     service: &Service,
     name: &str,
     args: &GenerationArgs,
-    console: Console,
+    mut console: Console,
 ) -> Result<(), Error> {
     let (options, mut chat, model) =
-        (args.options()?, args.new_chat(), service.text_model(name).await?);
+        (&args.options()?, args.new_chat(), service.text_model(name).await?);
     // Refuse wrong settings, or a model that cannot chat, before anything is typed.
     options.request(vec![0], model.language()?)?;
     if model.chat_template(false).is_none() {
@@ -82,12 +85,19 @@ pub async fn talk(
         }
         let mut longer = chat.clone();
         longer.push("user", &line);
-        let turn = async {
+        let (shared, prompt) =
+            (&RefCell::new((console, stopped.as_mut())), &Prompt::Chat(longer.clone()));
+        let turn = |service: Arc<Service>| async move {
             // The model may have been deployed again while the user was typing.
-            let (model, prompt) = (service.text_model(name).await?, Prompt::Chat(longer.clone()));
-            ask((service, &model), (&prompt, &options), stopped.as_mut(), console).await
+            let model = service.text_model(name).await?;
+            let console = shared.borrow().0.answered_by(&model.name, model.version.parse().ok());
+            shared.borrow_mut().0 = console;
+            let stopped = pin!(poll_fn(|context| shared.borrow_mut().1.as_mut().poll(context)));
+            ask((&service, &model), (prompt, options), stopped, console).await
         };
-        match turn.await {
+        let answered = service.call(false, turn).await.map(|(answer, _)| answer);
+        console = shared.borrow().0;
+        match answered {
             Ok(Some(answer)) => {
                 longer.push("assistant", &answer);
                 chat = longer;

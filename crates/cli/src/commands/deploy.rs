@@ -5,7 +5,7 @@ use cloister_owner::Error;
 use cloister_owner::services::{DeployOptions, ModelFile, Recovery};
 
 use super::services;
-use crate::arguments::{KeyArgs, ServiceArgs, TrustArgs};
+use crate::arguments::{KeyArgs, ServiceArgs, TrustArgs, WaitArgs};
 use crate::console::{self, Console};
 use crate::runtime;
 
@@ -27,9 +27,15 @@ pub struct Args {
     /// until it is dropped, so that stock clients can still reach the old servers
     #[arg(long, conflicts_with = "anew")]
     overlap: bool,
-    /// Keep this many earlier versions of each model in service too
+    /// Keep this many earlier versions of each model in service too. Clients call one as NAME@VERSION
     #[arg(long, value_name = "N", default_value_t = 0)]
     keep: usize,
+    /// Delete the keys of all files that are no longer deployed, so that no rollback can return to
+    /// them. Use it after a key has leaked
+    #[arg(long)]
+    forget_earlier: bool,
+    #[command(flatten)]
+    wait_args: WaitArgs,
     /// Let anyone call the service, not only its owners and invited clients
     #[arg(long)]
     public: bool,
@@ -57,6 +63,7 @@ impl Args {
     pub fn run(self, console: Console) -> Result<(), Error> {
         let mut owner_client = self.trust_args.owner_client()?;
         owner_client.recovery = self.recover.then_some(Recovery { clients: self.clients });
+        owner_client.wait = self.wait_args.limit();
         let options = DeployOptions {
             name: &self.service,
             models: self.models.into_iter().map(ModelFile::parse).collect(),
@@ -67,6 +74,7 @@ impl Args {
             anew: self.anew,
             overlap: self.overlap,
             keep: self.keep,
+            forget: self.forget_earlier,
             is_run: false,
         };
         let deployment = runtime::block_on(owner_client.deploy(options))?.deployment;

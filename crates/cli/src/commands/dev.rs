@@ -85,8 +85,14 @@ impl Args {
         let _lock = lock(&folder)?;
         let (policy, storage) =
             (Policy::only(prover.measurement().clone()), private_store(&folder.join("store"))?);
-        let key_service =
-            KeyService::open(Replica { prover, storage, peers: Vec::new(), policy: None }).await?;
+        let key_service = KeyService::open(Replica {
+            prover,
+            storage,
+            peers: Vec::new(),
+            policy: None,
+            owners: Vec::new(),
+        })
+        .await?;
         let files = seal_all(&self.models, &self.import_args.into(), &folder)?;
 
         let (listener, keys) = listen_privately(ANY_PORT).await?;
@@ -108,6 +114,7 @@ impl Args {
             keys,
             service,
             store,
+            audit: None,
             capacity,
         })
         .await?;

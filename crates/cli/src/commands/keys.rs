@@ -4,6 +4,7 @@ use cloister_client::Trust;
 use cloister_keys::{KeyService, Replica, storage};
 use cloister_net::Endpoint;
 use cloister_owner::Error;
+use cloister_protocol::OwnerKey;
 use serde_json::json;
 
 use crate::bucket;
@@ -26,6 +27,10 @@ pub struct Args {
     /// measurement, on up-to-date machines]
     #[arg(long, value_name = "FILE")]
     policy: Option<PathBuf>,
+    /// Let only these owners create services and add models. KEY is the `owner` that `cloister init
+    /// --json` prints. Give every replica the same list [default: anyone]
+    #[arg(long = "owner", value_name = "KEY")]
+    owners: Vec<OwnerKey>,
     #[command(flatten)]
     hosting: ServerArgs,
 }
@@ -40,7 +45,7 @@ impl Args {
             let (listener, url) = runtime::listen("https", &self.hosting.listen).await?;
             let storage = storage::open(&self.store, bucket::access()).await?;
             let service = KeyService::open_at(
-                Replica { prover, storage, peers: self.peers, policy },
+                Replica { prover, storage, peers: self.peers, policy, owners: self.owners },
                 &listener,
             )
             .await?;

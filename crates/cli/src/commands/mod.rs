@@ -1,5 +1,6 @@
 //! One file for each command.
 
+pub mod audit;
 pub mod chat;
 pub mod collateral;
 pub mod data;
@@ -19,6 +20,8 @@ pub mod keys;
 pub mod load;
 pub mod plan;
 pub mod proxy;
+pub mod receipt;
+pub mod rekey;
 pub mod relay;
 pub mod run;
 pub mod runs;
@@ -31,6 +34,7 @@ pub mod train;
 pub mod unseal;
 pub mod verify;
 
+mod history;
 mod plan_chart;
 mod plan_tokens;
 mod profile;

@@ -1,5 +1,6 @@
 use std::path::PathBuf;
 
+use cloister_client::receipts::add_origin;
 use cloister_engine::{Layer, Plan, Planner};
 use cloister_graph::Bytes;
 use cloister_owner::Error;
@@ -67,12 +68,15 @@ fn report(
     options: PlanOptions,
     console: Console,
 ) -> Result<(), Error> {
-    let (plan, mut json, text) = match &outline.description().language {
+    let (plan, mut json, mut text) = match &outline.description().language {
         Some(language) if lengths.is_empty() => {
             plan_tokens::report((name, outline, language), &options.budget)?
         }
         _ => report_run((name, outline, lengths), &options.budget)?,
     };
+    let origin = outline.description().origin.as_ref();
+    add_origin(&mut json, origin);
+    text.extend(origin.map(|origin| format!("Its identity is {}.\n", origin.identity)));
     let layers = outline.layers(&plan);
     if let Some(path) = &options.svg {
         let chart = plan_chart::draw(name, &plan, &layers, options.budget.memory);

@@ -141,12 +141,13 @@ pub fn run(
 
 /// Sends a prompt to a server, and shows the answer.
 pub async fn send(
-    (service, model): (&Service, &str),
+    (service, model): (Arc<Service>, &str),
     prompt: (&Prompt, &GenerationOptions),
     console: Console,
 ) -> Result<(), Error> {
     let model = service.text_model(model).await?;
-    ask((service, &model), prompt, pin!(runtime::stopped()?), console).await.map(drop)
+    let console = console.answered_by(&model.name, model.version.parse().ok());
+    ask((&service, &model), prompt, pin!(runtime::stopped()?), console).await.map(drop)
 }
 
 /// Shows a server's answer, and returns its text unless nobody reads the output any more. It waits

@@ -2,6 +2,7 @@
 
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use cloister_client::Service;
 use cloister_client::boxes::{Detection, Thresholds};
@@ -20,6 +21,7 @@ use serde::Serialize;
 
 use super::profile::Profile;
 use super::prompt::{self, GenerationArgs};
+use super::receipt::ReceiptArgs;
 use super::{rows, texts};
 use crate::arguments::LayoutArgs;
 use crate::console::Console;
@@ -62,6 +64,9 @@ pub struct RequestArgs {
     /// Each command declares this flag itself, since `dev` also uses it for sealing.
     #[arg(skip)]
     pub preprocess_args: PreprocessArgs,
+    /// Only `infer` has these flags.
+    #[arg(skip)]
+    pub receipt_args: ReceiptArgs,
     #[command(flatten)]
     pub generation: GenerationArgs,
 }
@@ -77,6 +82,11 @@ pub struct PreprocessArgs {
 pub struct Loaded {
     pub tensors: Vec<Tensor>,
     photo: Option<(PathBuf, PhotoRegion)>,
+}
+
+enum Sent {
+    Rows(Box<Rows>),
+    Tensors(Loaded),
 }
 
 #[derive(Serialize)]
@@ -119,7 +129,7 @@ pub fn is_csv(path: &Path) -> bool {
 }
 
 /// Both an input's name and a path may have `=` in them, so the names that exist decide.
-fn split<'a>(argument: &'a Path, ports: &[Port]) -> (Option<&'a str>, &'a Path) {
+pub fn split<'a>(argument: &'a Path, ports: &[Port]) -> (Option<&'a str>, &'a Path) {
     let Some(text) = argument.to_str().filter(|_| !argument.exists()) else {
         return (None, argument);
     };
@@ -262,6 +272,7 @@ impl RequestArgs {
         self.output
             .iter()
             .chain(&self.draw)
+            .chain(self.receipt_args.paths())
             .try_for_each(|output| local::check_distinct(output, source))
     }
 
@@ -273,23 +284,43 @@ impl RequestArgs {
         console: Console,
     ) -> Result<(), Error> {
         let model = &choose_model(service, model)?;
-        if let Some((prompt, options)) = self.prompt()? {
-            return prompt::send((service, model), (&prompt, &options), console).await;
+        let (receipts, wanted) = (&self.receipt_args, self.receipt_args.paths().next().is_some());
+        receipts.check(self.output.iter().chain(&self.draw))?;
+        if let Some((prompt, options)) = &self.prompt()? {
+            let send = |it| prompt::send((it, model), (prompt, options), console);
+            return receipts.save(&service.call(wanted, send).await?.1, false);
         } else if !self.texts.is_empty() {
             self.check_output()?;
-            let encoder = service.text_model(model).await?;
-            let results = service.infer_texts(&encoder, &self.texts, self.query.as_deref()).await?;
-            return self.answer_texts(model, &results, console);
+            let send = |service: Arc<Service>| async move {
+                let encoder = service.text_model(model).await?;
+                let results = service.infer_texts(&encoder, &self.texts, self.query.as_deref());
+                Ok::<_, Error>((results.await?, encoder))
+            };
+            let ((results, encoder), record) = service.call(wanted, send).await?;
+            receipts.save(&record, false)?;
+            let console = console.answered_by(&encoder.name, record.version());
+            return self.answer_texts(&encoder.name, &results, console);
         }
-        let metadata = service.metadata(model).await?;
-        let ports = metadata.ports();
-        if let Some(rows) = self.rows(&ports, &metadata)? {
-            let outputs = service.infer_rows(&metadata, &rows).await?;
-            return self.answer_rows(&metadata, (&rows, &outputs), console);
+        let send = |service: Arc<Service>| async move {
+            let metadata = service.metadata(model).await?;
+            let ports = metadata.ports();
+            if let Some(rows) = self.rows(&ports, &metadata)? {
+                let outputs = service.infer_rows(&metadata, &rows).await?;
+                return Ok((metadata, Sent::Rows(rows.into()), outputs));
+            }
+            let loaded = self.load(&ports, &metadata)?;
+            let outputs = service.infer_with_tail(&metadata, &loaded.tensors).await?;
+            Ok::<_, Error>((metadata, Sent::Tensors(loaded), outputs))
+        };
+        let ((metadata, sent, outputs), record) = service.call(wanted, send).await?;
+        let is_raw = !metadata.parameters.files.iter().any(|name| name == Attachment::TAIL)
+            && !outputs.iter().any(|(name, _)| metadata.parameters.table.is_text(name));
+        receipts.save(&record, is_raw && !self.output.as_deref().is_some_and(is_csv))?;
+        let console = console.answered_by(&metadata.name, record.version());
+        match sent {
+            Sent::Rows(rows) => self.answer_rows(&metadata, (&rows, &outputs), console),
+            Sent::Tensors(it) => self.answer(&metadata, &it, (&views(&outputs), None), console),
         }
-        let loaded = self.load(&ports, &metadata)?;
-        let outputs = service.infer_with_tail(&metadata, &loaded.tensors).await?;
-        self.answer(&metadata, &loaded, (&views(&outputs), None), console)
     }
 
     pub fn answer(

@@ -1,7 +1,7 @@
 use std::path::{Path, PathBuf};
 
-use cloister_owner::Error;
 use cloister_owner::local::{ImportOptions, SealOptions, SealedFile};
+use cloister_owner::{Error, SourceFiles};
 use cloister_vault::Cipher;
 use serde_json::json;
 
@@ -31,8 +31,18 @@ impl Args {
         let (path, key) = (sealed.path.to_string_lossy(), sealed.key_path.to_string_lossy());
         console::note_key(&sealed.key_path, sealed.key_is_new);
         let digest = cloister_vault::digest(&sealed.path)?.to_string();
-        let json =
-            json!({"sealed": path, "key": key, "digest": digest, "weight_bytes": sealed.weights.0});
+        let (identity, SourceFiles(files)) = (sealed.sources.identity(), &sealed.sources);
+        console::note(match &files[..] {
+            [(only, _)] => format!("its identity is {identity}, the SHA-256 of {}", only.display()),
+            all => {
+                format!("its identity is {identity}, from {} files that --json lists", all.len())
+            }
+        });
+        let file = |(path, digest): &(PathBuf, _)| json!({"path": path.to_string_lossy(), "sha256": digest});
+        let json = json!({
+            "sealed": path, "key": key, "digest": digest, "weight_bytes": sealed.weights.0,
+            "identity": identity, "files": Vec::from_iter(files.iter().map(file)),
+        });
         console.result(&json, || path.to_string())
     }
 }

@@ -1,18 +1,18 @@
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use cloister_bucket::BucketSync;
+use cloister_bucket::{Bucket, BucketSync, Location};
 use cloister_client::ErrorKind;
 use cloister_net::Endpoint;
 use cloister_owner::Error;
 use cloister_platform::epc::BounceBuffered;
-use cloister_protocol::ServiceId;
-use cloister_serve::{Capacity, Server, ServerOptions};
+use cloister_protocol::{LogStore, ServiceId};
+use cloister_serve::{Capacity, LogFolder, Server, ServerOptions};
 use cloister_vault::{BlobStore, FolderStore};
 use serde_json::json;
 
 use crate::arguments::BudgetArgs;
-use crate::bucket::follower;
+use crate::bucket::{access, follower};
 use crate::console::Console;
 use crate::hosting::ServerArgs;
 use crate::paging::{self, EpcArgs};
@@ -32,6 +32,9 @@ pub struct Args {
     service: ServiceId,
     #[command(flatten)]
     hosting: ServerArgs,
+    /// The folder or the bucket's URL for the audit log, if the owner has deployed with --audit
+    #[arg(long, value_name = "DIR|URL")]
+    audit: Option<PathBuf>,
     /// An address for metrics and health, in plain HTTP
     #[arg(long, value_name = "HOST:PORT")]
     metrics: Option<String>,
@@ -68,7 +71,12 @@ impl Args {
                 follower.update().await?;
                 tokio::spawn(follower.follow(BucketSync::PERIOD));
             }
-            let server = open(ServerOptions { prover, keys, service, store, capacity }).await?;
+            let mut audit = None;
+            if let Some(place) = &self.audit {
+                audit = Some(audit_log(place).await?);
+            }
+            let options = ServerOptions { prover, keys, service, store, audit, capacity };
+            let server = open(options).await?;
             let (listener, url) = runtime::listen("https", &self.hosting.listen).await?;
             let (metrics, metrics_url) = match &self.metrics {
                 Some(address) => Some(runtime::listen("http", address).await?).unzip(),
@@ -86,6 +94,13 @@ impl Args {
     }
 }
 
+async fn audit_log(place: &Path) -> Result<Arc<dyn LogStore>, Error> {
+    Ok(match Location::of(place)? {
+        Some(location) => Arc::new(Bucket::for_audit_log(location, access()).await?),
+        None => Arc::new(LogFolder::open(place)?),
+    })
+}
+
 /// Opens a model server, and gives a failure the kind that decides the exit code.
 pub(super) async fn open(options: ServerOptions) -> Result<Server, Error> {
     use cloister_serve::Error as ServeError;
@@ -93,7 +108,9 @@ pub(super) async fn open(options: ServerOptions) -> Result<Server, Error> {
         ServeError::Keys(error) => error.into(),
         ServeError::Vault(error) => error.into(),
         ServeError::Memory(error) => error.into(),
-        ServeError::Missing(_) | ServeError::Unrunnable(_) => Error::input(error),
+        ServeError::Missing(_) | ServeError::NoAuditLog | ServeError::Unrunnable(_) => {
+            Error::input(error)
+        }
         ServeError::NotDeployed { .. } => Error::new(ErrorKind::Integrity, error),
         ServeError::Budget { .. } => Error::new(ErrorKind::Budget, error),
         ServeError::Thread(_) => Error::new(ErrorKind::System, error),

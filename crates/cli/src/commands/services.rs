@@ -14,7 +14,7 @@ use cloister_protocol::{
 use cloister_vault::Digest;
 use serde_json::{Value, json};
 
-use crate::arguments::{ServiceArgs, TrustArgs};
+use crate::arguments::{ServiceArgs, TrustArgs, WaitArgs};
 use crate::console::{self, Console};
 use crate::runtime;
 
@@ -68,6 +68,23 @@ enum Action {
         private: bool,
         #[command(flatten)]
         service_args: ServiceArgs,
+        #[command(flatten)]
+        wait_args: WaitArgs,
+    },
+    /// List every change to a service, and who signed it
+    History {
+        /// The service's name or full ID
+        service: String,
+    },
+    /// Return to earlier models, as a new version. Clients, code and settings stay as they are
+    Rollback {
+        /// The service's name or full ID
+        service: String,
+        /// The version whose models to return to [default: the last one that had other models]
+        #[arg(long, value_name = "VERSION")]
+        to: Option<u64>,
+        #[command(flatten)]
+        wait_args: WaitArgs,
     },
     /// Replace a service's certificate authority (CA) and your own token. Stock clients then need
     /// the new certificate from `verify --export`
@@ -100,7 +117,11 @@ enum Action {
 
 impl Args {
     pub fn run(self, console: Console) -> Result<(), Error> {
-        runtime::block_on(self.action.run(&self.trust_args.owner_client()?, console))
+        let mut owner_client = self.trust_args.owner_client()?;
+        if let Action::Set { wait_args, .. } | Action::Rollback { wait_args, .. } = &self.action {
+            owner_client.wait = wait_args.limit();
+        }
+        runtime::block_on(self.action.run(&owner_client, console))
     }
 }
 
@@ -147,10 +168,17 @@ impl Action {
                 }
                 changed(revoked, &format!("{client} is revoked"))
             }
-            Self::Set { service, public, private, service_args } => {
+            Self::Set { service, public, private, service_args, .. } => {
                 let settings = service_args.settings((public || private).then_some(public));
                 let deployment = owner_client.set(&id(&service)?, &settings).await?.deployment;
                 console.result(&describe(&deployment), || text(&deployment))
+            }
+            Self::History { service } => {
+                super::history::show(&owner_client.history(&id(&service)?).await?, console)
+            }
+            Self::Rollback { service, to, .. } => {
+                let (deployed, from) = owner_client.rollback(&id(&service)?, to).await?;
+                changed(deployed, &format!("it has the models of version {from}"))
             }
             Self::Rotate { service } => changed(
                 owner_client.rotate(&id(&service)?).await?,
@@ -197,6 +225,7 @@ pub(super) fn describe(deployment: &Deployment) -> Value {
         "names": deployment.names,
         "certificate_age": deployment.certificate_age,
         "backup_owner": deployment.backup_owner().map(|key| key.to_string()),
+        "audit": deployment.audit,
         "deleted": deployment.end == Some(End::Deleted),
     })
 }
@@ -232,6 +261,7 @@ pub(super) fn text(deployment: &Deployment) -> String {
         "certificate age",
         humantime::format_duration(Duration::from_secs(*certificate_age)).to_string(),
     ));
+    lines.extend(deployment.audit.then(|| ("audit log", "on".into())));
     lines.extend(deployment.backup_owner().map(|key| ("backup owner", key.to_string())));
     lines.iter().map(|(name, value)| format!("{name:17}{value}\n")).collect()
 }

@@ -26,7 +26,7 @@ use axum::response::{IntoResponse, Response};
 use cloister_net::connection::{self, ConnectionOptions};
 use cloister_net::{Listener, Stream};
 use cloister_protocol::inference::rest::with_binary_tensors;
-use cloister_protocol::inference::{JSON_LENGTH_HEADER, Refusal, grpc};
+use cloister_protocol::inference::{JSON_LENGTH_HEADER, Refusal, grpc, receipt};
 use cloister_vault::random;
 pub use openai::accepts;
 use openai::{Api, ApiError, LocalUser};
@@ -41,11 +41,12 @@ const OPTIONS: ConnectionOptions =
     ConnectionOptions { window: 1 << 20, streams: 1000, on_request: &|_| {} };
 /// The headers that a server reads. Others are dropped, since they could depend on the values, as a
 /// checksum does.
-const PASSED_HEADERS: [HeaderName; 7] = [
+const PASSED_HEADERS: [HeaderName; 8] = [
     CONTENT_ENCODING,
     CONTENT_TYPE,
     TE,
     HeaderName::from_static(JSON_LENGTH_HEADER),
+    HeaderName::from_static(receipt::HEADER),
     HeaderName::from_static("authorization"),
     HeaderName::from_static("grpc-encoding"),
     HeaderName::from_static("grpc-timeout"),

@@ -6,9 +6,8 @@ use cloister_graph::{DType, Tensor, View};
 use cloister_media::text::EncodedText;
 use futures_util::{StreamExt, TryStreamExt, stream};
 
-use super::{Entity, Task, TextModel, compute, pinned_path};
+use super::{Entity, Task, TextModel, compute};
 use crate::classes::{Class, top_five};
-use crate::pool::Reply;
 use crate::{Error, Service};
 
 /// How many of a call's texts are on their way at once, so that a server can batch them.
@@ -200,11 +199,8 @@ impl Service {
     }
 
     async fn row(&self, texts: &Texts, index: usize) -> Result<Vec<f32>, Error> {
-        let TextModel { name, version, metadata, .. } = &*texts.model;
-        let path = pinned_path(name, version);
-        let outgoing = Self::infer_request(path, &metadata.ports(), &texts.tensors(index)?);
-        let Reply { head, body, .. } = self.call_pinned(&outgoing).await?;
-        let outputs = Self::outputs(&head, &body)?;
+        let outputs =
+            self.infer_pinned(&texts.model.metadata, &texts.tensors(index)?).await?.outputs?;
         texts.read(index, &Vec::from_iter(outputs.iter().map(|(name, x)| (&name[..], x.view()))))
     }
 }

@@ -9,7 +9,10 @@ use std::time::Duration;
 use bytes::BytesMut;
 use cloister_graph::{Finish, GeneratedToken, GenerationRequest};
 use cloister_net::{Endpoint, IncomingBody, OutgoingRequest};
-use cloister_protocol::inference::generation::{ROUTE, Record, encode_request, record_len};
+use cloister_protocol::inference::generation::{
+    ROUTE, Record, encode_request, record_len, settings_text,
+};
+use cloister_protocol::inference::receipt;
 use serde::Serialize;
 use tokio::runtime::Handle;
 use tokio::sync::watch;
@@ -18,8 +21,9 @@ use tokio::task::JoinHandle;
 use super::{Detokenizer, TextModel, Token, pinned_path};
 use crate::connector::lock;
 use crate::pool::{Pool, PooledConnection, Reply, refusal, refused};
-use crate::service::unreadable;
-use crate::{Error, Service};
+use crate::receipts::{Content, Exchange};
+use crate::service::{no_receipt, unreadable};
+use crate::{CallRecord, Error, Service};
 
 /// How long to wait for the end of the body, which follows the last record at once.
 const END_LIMIT: Duration = Duration::from_secs(1);
@@ -35,6 +39,16 @@ pub struct Generation {
     closing: Option<JoinHandle<()>>,
     /// Present if the server keeps its cache.
     opening: Option<Opening>,
+    /// Present until a receipt that was asked for has come.
+    awaited: Option<AwaitedReceipt>,
+}
+
+/// Where an answer's receipt goes, and what it will cover.
+struct AwaitedReceipt {
+    record: Arc<CallRecord>,
+    place: usize,
+    prompt: Vec<u32>,
+    settings: String,
 }
 
 /// The cache key of a conversation, and the tokens that its next turn starts with.
@@ -87,6 +101,9 @@ struct Records {
     unread: BytesMut,
     record_len: usize,
     count: usize,
+    tokens: Vec<u32>,
+    /// Set once the last record has announced a receipt.
+    receipt_len: Option<usize>,
     /// Whether the last token has come, so that only padding is left.
     is_finished: bool,
     padding: usize,
@@ -130,14 +147,21 @@ impl Service {
         let len = request.prompt.len();
         let opening =
             request.cache_key.map(|key| (key, request.prompt[..len - (len / 2).min(8)].into()));
-        let outgoing = OutgoingRequest {
-            path: format!("{}/{ROUTE}", pinned_path(&model.name, &model.version)),
-            headers: vec![("content-type", "application/octet-stream".into())],
-            body: Some(encode_request(&request, language).into()),
-        };
+        let (body, place) = (encode_request(&request, language), self.record.begin());
+        let awaited = place.map(|place| AwaitedReceipt {
+            record: self.record.clone(),
+            place,
+            prompt: request.prompt.clone(),
+            settings: settings_text(&body).unwrap_or_default(),
+        });
+        let mut headers = vec![("content-type", "application/octet-stream".into())];
+        headers.extend(place.map(|_| (receipt::HEADER, "true".into())));
+        let path = format!("{}/{ROUTE}", pinned_path(&model.name, &model.version));
+        let outgoing = OutgoingRequest { path, headers, body: Some(body.into()) };
         let sizes = [record_len(request.top_logprobs), language.padding.max(1)];
         let start = |url| self.start_at(url, &outgoing, sizes);
         let (first, records) = self.pool.connector.with_failover(self.time_limit, start).await?;
+        self.record.set_version(model.version.parse().ok());
         Ok(Generation {
             records: Some(records),
             first: Some(first),
@@ -146,6 +170,7 @@ impl Service {
             runtime: Handle::current(),
             closing: None,
             opening,
+            awaited,
         })
     }
 
@@ -164,6 +189,8 @@ impl Service {
             unread: BytesMut::new(),
             record_len,
             count: 0,
+            tokens: Vec::new(),
+            receipt_len: None,
             is_finished: false,
             padding,
             time_limit: self.time_limit,
@@ -182,16 +209,33 @@ impl Generation {
     /// The next token, or `None` after the one that has a `finish`. Nothing is lost if the future
     /// is dropped.
     pub async fn next(&mut self) -> Result<Option<Token>, Error> {
-        let token = match (self.first.take(), &mut self.records) {
-            (Some(first), _) => first,
-            (None, Some(records)) => records.token().await.inspect_err(|_| self.stop())?,
-            (None, None) => return Ok(None),
+        let Some(records) = &mut self.records else { return Ok(None) };
+        let arrived = async {
+            if self.first.is_none() {
+                self.first = Some(records.token().await?);
+            }
+            if records.is_finished && self.awaited.is_some() {
+                let receipt = records.receipt().await?;
+                let AwaitedReceipt { record, place, prompt, settings } =
+                    self.awaited.take().expect("it was just there");
+                let token_ids = std::mem::take(&mut records.tokens);
+                let content = Content::Tokens { prompt_token_ids: prompt, settings, token_ids };
+                record.finish(place, Exchange { receipt, content });
+            }
+            Ok(self.first.take().expect("it was just set"))
         };
+        let token = arrived.await.inspect_err(|_: &Error| self.stop())?;
         if token.finish.is_some() {
             self.stop();
         }
         self.usage.count(&token);
         Ok(Some(self.detokenizer.push(token)))
+    }
+
+    /// Reads the rest of an answer that is no longer needed, if its receipt is.
+    pub async fn skip_to_receipt(&mut self) -> Result<(), Error> {
+        while self.awaited.is_some() && self.next().await?.is_some() {}
+        Ok(())
     }
 
     /// The tokens so far.
@@ -236,20 +280,47 @@ impl Usage {
 impl Records {
     async fn token(&mut self) -> Result<GeneratedToken, Error> {
         match self.next().await? {
-            Some(Record::Token(token)) => Ok(token),
+            Some(Record::Token(token)) => {
+                self.tokens.push(token.id);
+                Ok(token)
+            }
             Some(Record::Failure(it)) => Err(refused(it.status, it.cause, &it.message)),
-            Some(Record::Padding) | None => {
+            Some(Record::Padding | Record::Receipt(_)) | None => {
                 Err(unreadable(&"it ends before its last token, as when a server stops; ask again"))
             }
         }
     }
 
-    async fn next(&mut self) -> Result<Option<Record>, Error> {
-        while self.unread.len() < self.record_len {
+    /// Reads the padding after the last token, and the receipt after that.
+    async fn receipt(&mut self) -> Result<Vec<u8>, Error> {
+        while self.receipt_len.is_none() {
+            match self.next().await?.ok_or_else(no_receipt)? {
+                Record::Receipt(len) => (self.receipt_len, self.padding) = (Some(len), 1),
+                Record::Failure(it) => return Err(refused(it.status, it.cause, &it.message)),
+                Record::Token(_) | Record::Padding => {}
+            }
+        }
+        let len = self.receipt_len.unwrap_or(0);
+        match self.fill(len).await? {
+            true => Ok(self.unread.split_to(len).into()),
+            false => Err(unreadable(&"it ends within its receipt")),
+        }
+    }
+
+    /// Returns whether `len` bytes have come before the body's end.
+    async fn fill(&mut self, len: usize) -> Result<bool, Error> {
+        while self.unread.len() < len {
             // After a failure there is nothing to wait for.
             let read = self.body.next(self.time_limit).await.inspect_err(|_| self.padding = 1);
-            let Some(bytes) = read? else { return Ok(None) };
+            let Some(bytes) = read? else { return Ok(false) };
             self.unread.extend_from_slice(&bytes);
+        }
+        Ok(true)
+    }
+
+    async fn next(&mut self) -> Result<Option<Record>, Error> {
+        if !self.fill(self.record_len).await? {
+            return Ok(None);
         }
         self.count += 1;
         let record = Record::decode(&self.unread.split_to(self.record_len));

@@ -125,7 +125,7 @@ impl Service {
         let metadata = self.metadata(name).await?;
         TextModel::check(&metadata)?;
         let version = metadata.versions.last().ok_or_else(|| unreadable(&"it has no version"))?;
-        let (route, cell) = (pinned_path(name, version), {
+        let (route, cell) = (pinned_path(&metadata.name, version), {
             let mut cache = lock(&self.text_models);
             let (known, cell) = cache.entry(name.into()).or_default();
             if known != version {
@@ -156,8 +156,7 @@ impl Service {
         self.pool.connector.with_failover(self.time_limit, call).await
     }
 
-    /// In a rollout, a version that one server lacks may be on another, so that counts as a failure
-    /// of the network.
+    /// In a rollout, the version may be gone by now. [`Service::call`] then starts again.
     async fn call_pinned_at(
         &self,
         url: &Endpoint,
@@ -167,9 +166,10 @@ impl Service {
         match self.call_at(url, outgoing, is_streamed).await {
             Err(error) if error.status == Some(StatusCode::NOT_FOUND.as_u16()) => {
                 self.pool.close_idle(url);
+                self.note_replaced();
                 let problem =
                     format!("the model was replaced during the call; try again ({error})");
-                Err(Error::new(ErrorKind::Network, problem))
+                Err(Error { is_final: true, ..Error::new(ErrorKind::Network, problem) })
             }
             reply => reply,
         }

@@ -62,6 +62,11 @@ pub(crate) fn is_language_model(model: &Model) -> bool {
 }
 
 impl ImportedModel {
+    /// The files that its unread weights are in, with repeats.
+    pub fn files(&self) -> impl Iterator<Item = &Path> {
+        self.weights.values().filter_map(Weight::file)
+    }
+
     /// Simplifies the graph, lays out its weights and checks every node.
     pub fn prepare(mut self) -> Result<PreparedModel, Error> {
         self.simplify()?;

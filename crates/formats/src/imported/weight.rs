@@ -50,6 +50,8 @@ pub(crate) enum WeightData {
 /// hold open.
 pub(crate) struct SourceFile {
     pub path: PathBuf,
+    /// The path as the model names it, before any link is resolved.
+    named: PathBuf,
     pub len: u64,
     /// The content, if it is not on this machine's disk. `path` is then only a name.
     blob: Option<Arc<dyn Blob>>,
@@ -57,14 +59,19 @@ pub(crate) struct SourceFile {
 
 impl SourceFile {
     pub fn open(path: &Path) -> Result<Arc<Self>, Error> {
+        Self::open_as(path, path)
+    }
+
+    /// Opens `path`, to which the path `named` leads.
+    pub fn open_as(path: &Path, named: &Path) -> Result<Arc<Self>, Error> {
         let file = cloister_vault::open_regular(path)?;
         let len = file.metadata().map_err(cloister_vault::Error::io("read", path))?.len();
-        Ok(Arc::new(Self { path: path.to_owned(), len, blob: None }))
+        Ok(Arc::new(Self { path: path.to_owned(), named: named.to_owned(), len, blob: None }))
     }
 
     pub fn of(blob: Arc<dyn Blob>, path: &Path) -> Result<Arc<Self>, Error> {
         let len = blob.status().map_err(cloister_vault::Error::io("read", path))?.len;
-        Ok(Arc::new(Self { path: path.to_owned(), len, blob: Some(blob) }))
+        Ok(Arc::new(Self { path: path.to_owned(), named: path.to_owned(), len, blob: Some(blob) }))
     }
 
     pub fn is_on_disk(&self) -> bool {
@@ -153,10 +160,10 @@ impl Weight {
 
     pub fn file(&self) -> Option<&Path> {
         match &self.content {
-            WeightData::File { source_file, .. } => Some(&source_file.path),
+            WeightData::File { source_file, .. } => Some(&source_file.named),
             WeightData::Transposed(source, _) | WeightData::Part(source, _) => source.file(),
             #[cfg(feature = "files")]
-            WeightData::Matrix(matrix) => Some(&matrix.file().path),
+            WeightData::Matrix(matrix) => Some(&matrix.file().named),
             _ => None,
         }
     }

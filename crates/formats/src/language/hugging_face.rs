@@ -78,6 +78,7 @@ pub(crate) fn read(
 
     let Shards { files, mut tensors } = safetensors::read(folder)?;
     let mut side_files = read_files(folder, text_files.iter().chain(&KEPT))?;
+    let paths = files.keys().chain(side_files.keys()).map(|name| folder.join(name)).collect();
     if is_multimodal {
         tensors = text_model(tensors)?;
         let mut alone = json!(config.entries);
@@ -102,7 +103,7 @@ pub(crate) fn read(
             skeleton.add_file(name, file, &tensors, &constants)?;
         }
     }
-    Ok(ModelSource { imported, files: side_files, skeleton: Some(skeleton) })
+    Ok(ModelSource { imported, files: side_files, paths, skeleton: Some(skeleton) })
 }
 
 fn family(config: &Config) -> Option<&'static Family> {

@@ -42,6 +42,15 @@ impl FromStr for Quantize {
 }
 
 impl Quantize {
+    /// Its name on the command line.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Q8_0 => "q8_0",
+            Self::Q4_0 => "q4_0",
+            Self::Q4_K => "q4_k",
+        }
+    }
+
     /// The format for rows of `depth` weights, unless they fill no format's blocks.
     pub(super) fn format(self, sensitivity: Sensitivity, depth: usize) -> Option<BlockFormat> {
         use BlockFormat::*;

@@ -74,7 +74,7 @@ fn external(tensor: &Tensor, expected: usize, model: &Path) -> Result<WeightData
         return Err(outside());
     }
     cloister_vault::read_start(&real).map_err(|error| error.to_string())?;
-    let source_file = SourceFile::open(&real).map_err(|error| error.to_string())?;
+    let source_file = SourceFile::open_as(&real, &named).map_err(|error| error.to_string())?;
     Ok(WeightData::File {
         source_file,
         offset: number("offset", 0)?,

@@ -28,6 +28,7 @@ pub enum Cells {
 }
 
 /// A table in memory.
+#[derive(Clone)]
 pub struct Frame {
     /// The name of each column, or none if there is no header.
     pub names: Vec<String>,

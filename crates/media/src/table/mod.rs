@@ -11,7 +11,7 @@ pub(crate) mod header;
 pub(crate) mod numbers;
 pub(crate) mod rows;
 
-pub use self::answers::write_csv;
+pub use self::answers::{write_csv, write_rows};
 pub use self::encode::{Encoded, RowEncoder, TextEncoder};
 pub use self::frame::{Cells, Frame};
 pub use self::numbers::DecimalMark;

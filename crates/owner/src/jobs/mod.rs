@@ -24,6 +24,7 @@ pub fn seal(source: &Path, output: Option<&Path>, key: Option<&Path>) -> Result<
     let (key, key_is_new) = KeyFile::Sealing.load_or_create(&key_path)?;
     cloister_vault::file::seal(file, source, &key, &path)?;
     Ok(SealedFile {
+        sources: Default::default(),
         path,
         key_path,
         key_is_new,

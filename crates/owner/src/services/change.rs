@@ -1,11 +1,12 @@
 //! Makes one change to a service: reads the deployment, edits it, signs it as the next version, and
 //! records it locally.
 
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use cloister_attest::{Floor, ImageRole, Policy};
 use cloister_client::{ErrorKind, Lookup, SeenDeployment, Trust};
 use cloister_net::jittered;
+use cloister_protocol::reports::PastChange;
 use cloister_protocol::{
     AttestedKeyService, Callers, Change, Deployment, Error as KeysError, IdentityChange,
     KeyServiceId, ServiceDescription, ServiceId,
@@ -27,6 +28,8 @@ pub(super) struct ChangeOptions<'a> {
     pub identity: IdentityChange,
     /// Whether to continue from the newest deployment seen here, whatever the key service has.
     pub anew: bool,
+    /// Whether the key service deletes the keys of earlier files.
+    pub forget: bool,
 }
 
 /// What the trust file records of the key service: its identity and its floor.
@@ -41,14 +44,14 @@ impl OwnerClient {
         options: ChangeOptions<'_>,
         mut edit: impl FnMut(&mut Deployment) -> Result<(), Error>,
     ) -> Result<ServiceDescription, Error> {
-        let (started, mut pause, mut sent) = (Instant::now(), Duration::from_millis(20), None);
+        let (mut failed, mut pause, mut sent) = (None, Duration::from_millis(20), None);
         loop {
             match self.attempt(id, options, &mut edit, &mut sent).await {
                 Ok((record, pin)) => return self.note(record, pin),
                 Err(error) if error.kind() != ErrorKind::Network || sent.is_none() => {
                     return Err(error);
                 }
-                Err(error) if started.elapsed() > RETRY_PERIOD => {
+                Err(error) if failed.get_or_insert_with(Instant::now).elapsed() > RETRY_PERIOD => {
                     return Err(error.context("the change may or may not have been made"));
                 }
                 Err(_) => tokio::time::sleep(jittered(pause)).await,
@@ -109,10 +112,15 @@ impl OwnerClient {
         if sent.is_none() && is_restored && lookup.min_version > 0 {
             (self.warn)(restoring(lookup.newest(), &next, is_recovery));
         }
+        let (next, keys) = (&*sent.insert(next), options.keys.unwrap_or_default());
+        if let Some(current) = lookup.found.as_ref().filter(|_| !is_restored) {
+            self.wait_for_servers(&mut lookup.keys, (&current.deployment, next), keys).await?;
+        }
         let change = Change {
-            deployment: sent.insert(next),
+            deployment: next,
             replaces,
-            keys: options.keys.unwrap_or_default(),
+            keys,
+            forget: options.forget,
             identity: if is_restored { IdentityChange::New } else { options.identity },
         };
         let deployed = lookup.keys.deploy(&self.owner, change).await?;
@@ -192,6 +200,8 @@ impl OwnerClient {
         pin: Pin,
     ) -> Result<ServiceDescription, Error> {
         let Deployment { service, version, .. } = &record.service.deployment;
+        let (deployment, time) = (record.service.signed.clone(), Some(SystemTime::now().into()));
+        self.save_changes(service, &[PastChange { deployment, time }]);
         let pinned = self.trust.pin(&record.service.deployment, pin);
         let is_callable = pinned.is_ok() || self.trust.services.contains(service);
         if let Err(error) = pinned.and(self.trust.remember(&record)) {

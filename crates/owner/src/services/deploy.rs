@@ -33,6 +33,8 @@ pub struct DeployOptions<'a> {
     pub overlap: bool,
     /// How many earlier versions of each model stay deployed.
     pub keep: usize,
+    /// Whether the key service deletes the keys of earlier files, so that no rollback reaches them.
+    pub forget: bool,
     /// Whether the only file is the run file of an attested run.
     pub is_run: bool,
 }
@@ -101,7 +103,8 @@ impl OwnerClient {
         };
         let identity =
             if options.overlap { IdentityChange::Overlapping } else { IdentityChange::Usual };
-        let change_options = ChangeOptions { keys: Some(&keys), anew: options.anew, identity };
+        let DeployOptions { anew, forget, .. } = options;
+        let change_options = ChangeOptions { keys: Some(&keys), anew, forget, identity };
         let deployed = self.change(&id, change_options, edit).await?;
         let Deployment { servers, excluded, .. } = &deployed.deployment;
         for code in trusted.accepted().filter(|it| !servers.admits(it) && !excluded.contains(it)) {

@@ -11,7 +11,8 @@ use cloister_attest::{Floor, ImageRole, Measurement};
 use cloister_client::{Lookup, SeenDeployment, Trust};
 use cloister_net::Endpoint;
 use cloister_protocol::{
-    Change, Deployment, End, IdentityChange, KeyServiceId, ServiceDescription, ServiceId,
+    Change, Deployment, End, Error as KeysError, IdentityChange, KeyServiceId, ServiceDescription,
+    ServiceId,
 };
 use cloister_train::TrainOrder;
 
@@ -102,6 +103,11 @@ impl OwnerClient {
             return Ok(None);
         }
 
+        // The history stays behind, so it is copied here first.
+        match self.fetch_history(&mut old.keys, id).await {
+            Ok(_) | Err(KeysError::Unsupported(_)) => {}
+            Err(error) => return Err(error.into()),
+        }
         let (replaces, version) = (new.deployment().map(|found| found.version), current.version);
         let arrived = match new.found.take().filter(|found| follows(found, 2)) {
             Some(earlier_attempt) => earlier_attempt,
@@ -110,8 +116,13 @@ impl OwnerClient {
                 let deployment = &mut Deployment { version, ..current.clone() };
                 self.drop_other_roles(deployment);
                 self.bind(deployment, &new.keys);
-                let change =
-                    Change { deployment, replaces, keys: &[], identity: IdentityChange::New };
+                let change = Change {
+                    deployment,
+                    replaces,
+                    keys: &[],
+                    identity: IdentityChange::New,
+                    forget: false,
+                };
                 new.keys.take_over(&mut old.keys, &self.owner, change).await?
             }
         };
@@ -125,6 +136,7 @@ impl OwnerClient {
                     replaces: Some(version),
                     keys: &[],
                     identity: IdentityChange::Usual,
+                    forget: false,
                 },
             )
             .await?;

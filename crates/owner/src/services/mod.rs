@@ -5,7 +5,9 @@ mod certify;
 mod change;
 mod clients;
 mod deploy;
+mod history;
 mod migrate;
+mod rollout;
 
 use std::path::Path;
 use std::time::Duration;
@@ -21,15 +23,22 @@ use crate::Error;
 
 pub use clients::Invitation;
 pub use deploy::{DeployOptions, ModelFile};
+pub use history::Version;
 pub use migrate::Successor;
+pub use rollout::DEFAULT_WAIT;
 
 /// Manages an owner's services through the key service.
 pub struct OwnerClient {
     /// The trust file, as it was when it was loaded.
     pub trust: Trust,
-    owner: Owner,
+    pub(crate) owner: Owner,
     /// Receives warnings for the owner. By default they are discarded.
     pub warn: Box<dyn Fn(String) + Send + Sync>,
+    /// Receives what a command is waiting for. By default that is discarded.
+    pub progress: Box<dyn Fn(String) + Send + Sync>,
+    /// How long a change waits for running servers that lack a file or an audit log. With `None`, it
+    /// is made without asking them.
+    pub wait: Option<Duration>,
     /// Lets a deployment go to a key service that has lost its state, or was rolled back.
     pub recovery: Option<Recovery>,
 }
@@ -53,6 +62,8 @@ pub struct ServiceSettings {
     pub certificate_age: Option<Duration>,
     /// The backup owner. `Some(None)` dismisses the present one.
     pub backup_owner: Option<Option<OwnerKey>>,
+    /// Whether servers keep an audit log.
+    pub audit: Option<bool>,
 }
 
 impl OwnerClient {
@@ -65,7 +76,8 @@ impl OwnerClient {
                 path.display()
             ))
         })?;
-        Ok(Self { trust, owner, warn: Box::new(drop), recovery: None })
+        let (warn, progress) = (Box::new(drop), Box::new(drop));
+        Ok(Self { trust, owner, warn, progress, wait: Some(DEFAULT_WAIT), recovery: None })
     }
 
     /// Resolves an ID or a name. A name means the pinned service of that name, preferably the
@@ -149,7 +161,7 @@ impl OwnerClient {
         Ok(lookup.found)
     }
 
-    fn owns(&self, deployment: &Deployment) -> bool {
+    pub(crate) fn owns(&self, deployment: &Deployment) -> bool {
         deployment.owners().any(|key| key == self.owner.public_key())
     }
 
@@ -167,6 +179,7 @@ impl OwnerClient {
         }
         settings.hosts.as_ref().inspect(|hosts| deployment.names.clone_from(hosts));
         settings.certificate_age.inspect(|age| deployment.certificate_age = age.as_secs());
+        deployment.audit = settings.audit.unwrap_or(deployment.audit);
         let is_news = |key: &Option<_>| key.is_none() || *key != deployment.backup_owner();
         if let Some(key) = settings.backup_owner.filter(is_news) {
             deployment.set_backup_owner(&self.owner, key)?;

@@ -8,7 +8,7 @@ mod run_files;
 use std::path::{Path, PathBuf};
 
 use cloister_formats::{ImportedModel, PreparedModel};
-use cloister_graph::{DataSet, Target};
+use cloister_graph::{DataSet, Origin, Target};
 use cloister_media::photo::ImageInput;
 use cloister_media::preprocess;
 use cloister_train::{
@@ -22,8 +22,8 @@ use cloister_vault::{
 };
 use serde_json::{Value, json};
 
-use crate::Error;
 use crate::local::{ImportOptions, check_distinct, key_path, load_key};
+use crate::{Error, SourceFiles};
 
 pub use baseline::Baseline;
 pub use results::{Collected, RunVerifier};
@@ -161,7 +161,13 @@ impl TrainRequest {
             (Some(path), Some(key)) => {
                 (ImportedModel::of_sealed(Box::new(open_regular(path)?), path, key)?, None)
             }
-            (Some(path), None) => cloister_formats::read_model_to_train(path, weights, seed)?,
+            (Some(path), None) => {
+                let (mut model, recipe) =
+                    cloister_formats::read_model_to_train(path, weights, seed)?;
+                let identity = SourceFiles::hash(path, &[], &model)?.identity();
+                model.model.origin = Some(Origin::new(identity));
+                (model, recipe)
+            }
         };
         if recipe.is_some() && self.options.new_head {
             return Err(Error::input(

@@ -5,6 +5,8 @@
 //! request   length: u32 │ settings: JSON, padded with spaces │ tokens: u32, padded with 0xffffffff
 //! record    kind: u32 │ token: u32 │ logprob: f32 │ cached tokens: u32 │ (token, logprob) × top_logprobs
 //! ```
+//!
+//! If a receipt was asked for, it follows the last record.
 
 use axum::http::StatusCode;
 use cloister_graph::{Finish, GeneratedToken, GenerationRequest, Language};
@@ -25,6 +27,7 @@ const FINISHES: [Option<Finish>; 4] =
     [None, Some(Finish::Eos), Some(Finish::Stop), Some(Finish::Length)];
 const PADDING: u32 = 4;
 const FAILURE: u32 = 5;
+const RECEIPT: u32 = 6;
 
 /// One step of an answer.
 #[derive(Debug)]
@@ -36,6 +39,8 @@ pub enum Record {
     /// The answer cannot go on. The record has its status where a token would be, then a 1 if the
     /// cause is a damaged file, and from byte 16 on its message, padded with zeros.
     Failure(Refusal),
+    /// The last record, which this many bytes of a receipt follow.
+    Receipt(usize),
 }
 
 /// The body of a request for a model with these facts.
@@ -74,6 +79,14 @@ pub fn decode_request(body: &[u8]) -> Result<GenerationRequest, Refusal> {
     Ok(GenerationRequest { prompt, ..request })
 }
 
+/// The settings in a body, as a receipt covers them: compact JSON without the secret cache key.
+pub fn settings_text(body: &[u8]) -> Option<String> {
+    let text = body.get(4..)?.get(..settings_len(body).ok()?)?;
+    let mut settings: serde_json::Map<_, _> = serde_json::from_slice(text).ok()?;
+    settings.shift_remove("cache_key");
+    serde_json::to_string(&settings).ok()
+}
+
 /// The size of every record of an answer.
 pub fn record_len(top_logprobs: usize) -> usize {
     BASE_BYTES + 8 * top_logprobs
@@ -94,6 +107,7 @@ impl Record {
                     put(&[*id, logprob.to_bits()]);
                 }
             }
+            Self::Receipt(len) => put(&[RECEIPT, *len as u32]),
             Self::Padding => put(&[PADDING]),
             Self::Failure(Refusal { status, message, cause }) => {
                 put(&[FAILURE, status.as_u16().into(), (*cause == Some("integrity")).into(), 0]);
@@ -110,6 +124,7 @@ impl Record {
         let word = |index: usize| u32::from_le_bytes(bytes.as_chunks().0[index]);
         Some(match word(0) {
             PADDING => Self::Padding,
+            RECEIPT => Self::Receipt(word(1) as usize),
             FAILURE => {
                 let status = StatusCode::from_u16(word(1).try_into().ok()?).ok()?;
                 let message = String::from_utf8_lossy(&bytes[16..]);
@@ -158,7 +173,7 @@ mod tests {
         let token =
             GeneratedToken { id: 3, logprob: -1.0, top_logprobs, finish, cached_tokens: 16 };
         let failure = Record::Failure(Refusal::damaged("é".repeat(56)));
-        for record in [Record::Token(token), Record::Padding, failure] {
+        for record in [Record::Token(token), Record::Padding, failure, Record::Receipt(9)] {
             let bytes = record.encode(2);
             assert_eq!(bytes.len(), record_len(2));
             assert_eq!(format!("{:?}", Record::decode(&bytes).unwrap()), format!("{record:?}"));

@@ -6,14 +6,15 @@
 pub mod generation;
 pub mod grpc;
 pub mod padding;
+pub mod receipt;
 mod refusal;
 pub mod rest;
 
 use std::collections::BTreeMap;
 
 use cloister_graph::{
-    DType, Detector, Dim, Labels, Language, Model, Port, Preprocess, Quantization, Scalar, Scores,
-    TableRecipe, View,
+    DType, Detector, Dim, Labels, Language, Model, Origin, Port, Preprocess, Quantization, Scalar,
+    Scores, TableRecipe, View,
 };
 use serde::{Deserialize, Serialize, Serializer};
 
@@ -86,6 +87,9 @@ pub struct ModelParameters {
     /// The greatest length of the first input's first axis, if the owner has set one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub max_batch: Option<usize>,
+    /// The model's identity, unless its file was sealed without one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub origin: Option<Origin>,
 }
 
 /// An input or an output of a model.
@@ -146,6 +150,7 @@ impl ModelMetadata {
                 language: model.language.clone(),
                 files: files.map(|file| file.name.clone()).collect(),
                 table: model.table.clone(),
+                origin: model.origin.clone(),
                 max_batch: model.inputs.first().and_then(|port| match port.shape.first()? {
                     Dim::Named(name) => model.bounds.get(name).copied(),
                     Dim::Fixed(_) => None,

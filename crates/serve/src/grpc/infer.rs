@@ -159,7 +159,7 @@ async fn answer(
     tracker: &mut RequestTracker,
 ) -> Result<Reply, Refusal> {
     let (authorized, admission) =
-        (caller.authorize(headers)?, caller.enter(Some(message.remaining())));
+        (tracker.authorize(caller, headers, None)?, caller.enter(Some(message.remaining())));
     let (memory, request) = request::read(message, admission, &authorized, tracker).await?;
     memory.run(request, tracker).await
 }

@@ -128,9 +128,9 @@ async fn find_model(
     let head = message.head()?;
     let (timeout, InferRequest { model_name, model_version, .. }) = (head.timeout(), head);
     tracker.set_timeout(timeout);
-    let loaded = authorized.open(&ModelRef::from_grpc(model_name, model_version)).await?;
-    tracker.model.clone_from(&loaded.name);
-    Ok(loaded)
+    let slot = authorized.find(&ModelRef::from_grpc(model_name, model_version))?;
+    tracker.set_model(&slot.deployed);
+    slot.opened().await
 }
 
 /// The most bytes of a tensor that one byte of typed contents can stand for.

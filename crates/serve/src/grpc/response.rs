@@ -2,8 +2,9 @@
 
 use std::io;
 
-use cloister_protocol::inference::grpc::messages::{InferResponse, Tensor};
+use cloister_protocol::inference::grpc::messages::{InferResponse, Tensor, TextParameter};
 use cloister_protocol::inference::grpc::{CallKind, OutputLen, ResponseLayout, status_after_run};
+use cloister_protocol::inference::receipt::PARAMETER;
 
 use crate::body::BodyWriter;
 use crate::reply::{Part, Reply, Substitute};
@@ -30,7 +31,9 @@ async fn send(reply: &Reply, kind: CallKind, writer: &mut BodyWriter) -> io::Res
 fn parts(reply: &Reply, kind: CallKind) -> io::Result<(Vec<Part<'_>>, Option<Substitute>)> {
     let outputs = reply.outputs();
     let described = outputs.iter().map(|out| Tensor::described(out.name, out.datatype, out.shape));
+    let receipt = reply.receipt.clone().map(|text| (PARAMETER.into(), TextParameter { text }));
     let response = InferResponse {
+        parameters: receipt.into_iter().collect(),
         model_name: reply.loaded.name.clone(),
         model_version: reply.loaded.version.to_string(),
         id: reply.id.clone().unwrap_or_default(),

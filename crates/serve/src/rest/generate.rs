@@ -9,17 +9,20 @@ use axum::http::{HeaderMap, HeaderValue, StatusCode, Version};
 use axum::response::Response;
 use cloister_generate::Event;
 use cloister_graph::Bytes;
+use cloister_protocol::audit::Outcome;
 use cloister_protocol::inference::generation::{self, Record};
 use cloister_protocol::inference::padding::pad_head;
 use cloister_protocol::inference::rest::{check_uncompressed, length_header};
-use cloister_protocol::inference::{Refusal, VERSION_HEADER};
+use cloister_protocol::inference::{Refusal, VERSION_HEADER, receipt};
 
 use super::infer::refuse;
 use crate::body::{BodyReader, BodyWriter};
 use crate::buffers::RequestBuffers;
+use crate::call::Recorded;
 use crate::caller::{Caller, ModelRef};
 use crate::catalog::LoadedModel;
 use crate::monitoring::{RequestTracker, TokenCounts};
+use crate::receipt::ReceiptDraft;
 use crate::scheduler::{EVENT_BYTES, Progress, RunError, TokenStream};
 
 /// How many times larger than their JSON the settings can be once they are parsed.
@@ -32,7 +35,10 @@ struct Started {
     first: Progress,
     top_logprobs: usize,
     padded_prompt: usize,
+    /// With the answer so far.
+    receipt: Option<(ReceiptDraft, Vec<u32>)>,
     _buffers: RequestBuffers,
+    _recorded: Recorded,
 }
 
 pub(super) async fn generate(
@@ -69,8 +75,8 @@ async fn start(
     (version, headers, body): (Version, &HeaderMap, &mut BodyReader),
     tracker: &mut RequestTracker,
 ) -> Result<Started, Refusal> {
-    let authorized = caller.authorize(headers)?;
-    tracker.model = authorized.find(target)?.deployed.name.clone();
+    let authorized = tracker.authorize(caller, headers, Some(target))?;
+    tracker.set_model(&authorized.find(target)?.deployed);
     check_uncompressed(headers)?;
     let len = length_header(headers, CONTENT_LENGTH.as_str())?
         .ok_or_else(|| Refusal::new(StatusCode::LENGTH_REQUIRED, "send a Content-Length"))?;
@@ -97,18 +103,42 @@ async fn start(
     admission.ticket.claim(&loaded.model, Bytes(2 * len + kept)).await?;
     let mut bytes = vec![0; len];
     body.fill(&mut bytes).await.map_err(Refusal::invalid)?;
-    let request = generation::decode_request(&std::mem::take(&mut bytes))?;
+    let request = generation::decode_request(&bytes)?;
 
     let (top_logprobs, padded_prompt) =
         (request.top_logprobs, request.prompt.len().next_multiple_of(language.padding));
-    let (ticket, _buffers) = admission.body_finished();
+    let (ticket, mut _buffers) = admission.body_finished();
+    let mut receipt = tracker.receipt(&loaded, &mut _buffers).await?.map(|it| (it, Vec::new()));
+    if let Some((draft, answer)) = &mut receipt {
+        let most = request.max_tokens.unwrap_or(usize::MAX).min(language.context);
+        _buffers.reserve(4 * most)?;
+        answer.reserve_exact(most);
+        let settings = generation::settings_text(&bytes);
+        let settings =
+            settings.ok_or_else(|| Refusal::invalid("the settings must be an object"))?;
+        let digests = receipt::of_prompt(&draft.claims.salt, &request.prompt, &settings);
+        (draft.claims.inputs, draft.claims.recipe) = (digests.into(), None);
+    }
+    drop(bytes);
     let mut stream =
         ticket.generate(generator.clone(), request, authorized.identity(), Bytes(len + kept))?;
     let first = stream.next().await.unwrap_or(Err(RunError::Internal));
     loaded.note_outcome(first.as_ref().err());
     match first? {
         Progress { event: Event::Refusal(problem), .. } => Err(Refusal::invalid(problem)),
-        first => Ok(Started { loaded, stream, first, top_logprobs, padded_prompt, _buffers }),
+        first => {
+            let _recorded = tracker.record(Outcome::Answered).await?;
+            Ok(Started {
+                loaded,
+                stream,
+                first,
+                top_logprobs,
+                padded_prompt,
+                receipt,
+                _buffers,
+                _recorded,
+            })
+        }
     }
 }
 
@@ -121,9 +151,18 @@ impl Started {
         mut tracker: RequestTracker,
         may_go_on: impl Fn() -> Result<(), Refusal>,
     ) {
-        let Self { loaded, mut stream, first, top_logprobs, padded_prompt, _buffers } = self;
+        let Self {
+            loaded,
+            mut stream,
+            first,
+            top_logprobs,
+            padded_prompt,
+            mut receipt,
+            _buffers,
+            ..
+        } = self;
         let mut counts = TokenCounts::start(padded_prompt, &first);
-        let mut next = Some(Ok(first));
+        let (mut next, mut has_failed) = (Some(Ok(first)), false);
         while let Some(progress) = next {
             let revoked = may_go_on().err();
             let record = match progress.inspect(|progress| counts.add(progress)) {
@@ -141,6 +180,12 @@ impl Started {
             };
             let is_revoked = revoked.is_some();
             let record = revoked.map_or(record, Record::Failure);
+            match (&record, &mut receipt) {
+                (Record::Token(token), Some((_, answer))) => answer.push(token.id),
+                // A failure may depend on values, so the receipt's bytes follow anyway, as zeros.
+                (Record::Failure(_), _) => has_failed = true,
+                _ => {}
+            }
             let sent = async {
                 writer.write(&record.encode(top_logprobs)).await?;
                 writer.flush().await
@@ -149,6 +194,16 @@ impl Started {
                 return tracker.generated(&loaded, counts, false);
             }
             next = stream.next().await;
+        }
+        drop(stream);
+        if let Some((mut draft, answer)) = receipt {
+            draft.claims.outputs.push(receipt::of_answer(&draft.claims.salt, &answer));
+            let mut signed = draft.sign(true);
+            if has_failed {
+                signed.fill(0);
+            }
+            let head = Record::Receipt(signed.len()).encode(top_logprobs);
+            let _ = writer.write(&[head, signed].concat()).await.and(writer.flush().await);
         }
         tracker.generated(&loaded, counts, true);
     }

@@ -68,8 +68,8 @@ async fn answer(
     (version, headers, body): (Version, &HeaderMap, &mut BodyReader),
     tracker: &mut RequestTracker,
 ) -> Result<Reply, Refusal> {
-    let authorized = caller.authorize(headers)?;
-    tracker.model = authorized.find(target)?.deployed.name.clone();
+    let authorized = tracker.authorize(caller, headers, Some(target))?;
+    tracker.set_model(&authorized.find(target)?.deployed);
     check_uncompressed(headers)?;
     let (mut whole, stated) = (
         length_header(headers, CONTENT_LENGTH.as_str())?,

@@ -6,6 +6,7 @@ use axum::http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use axum::http::{HeaderValue, StatusCode, Version};
 use axum::response::{IntoResponse, Response};
 use cloister_protocol::inference::padding::{BODY_STEP, pad_head, shortened};
+use cloister_protocol::inference::receipt::PARAMETER;
 use cloister_protocol::inference::{JSON_LENGTH_HEADER, ModelMetadata, VERSION_HEADER};
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -115,7 +116,12 @@ fn parts(reply: &Reply) -> (Vec<Part<'_>>, Vec<Part<'_>>) {
             json.extend([text(open_field(&head, "data") + "["), output.json(), text("]}".into())]);
         }
     }
-    json.push(text("]}".into()));
+    json.push(text("]".into()));
+    if let Some(receipt) = &reply.receipt {
+        let start = text(format!(r#","parameters":{{"{PARAMETER}":""#));
+        json.extend([start, Part::bytes(receipt.as_bytes()), text(r#""}"#.into())]);
+    }
+    json.push(text("}".into()));
     let whole = (Part::max_len_of(&json) + Part::max_len_of(&binary)).max(BODY_STEP);
     json.push(Part::filler(b' ', whole - Part::len_of(&json) - Part::len_of(&binary)));
     (json, binary)

@@ -67,7 +67,13 @@ impl Service {
 
         fs::create_dir(&store).unwrap();
         let storage = storage::folder(&store).unwrap();
-        let replica = Replica { prover: prover(), storage, peers: Vec::new(), policy: None };
+        let replica = Replica {
+            prover: prover(),
+            storage,
+            peers: Vec::new(),
+            policy: None,
+            owners: Vec::new(),
+        };
         let (listener, keys) = listen().await;
         tokio::spawn(KeyService::open(replica).await.unwrap().serve(listener));
 
@@ -85,6 +91,7 @@ impl Service {
             replaces: None,
             keys: &[(digest, file_key)],
             identity: Default::default(),
+            forget: false,
         };
         attested.deploy(&owner, change).await.unwrap();
         Self { folder, keys, id, token: deployment.owner_token(&owner).to_string() }
@@ -104,6 +111,7 @@ impl Service {
             keys: self.keys.clone(),
             service: self.id.clone(),
             store: Arc::new(FolderStore(vec![self.file()])),
+            audit: None,
             capacity,
         };
         let (listener, server) = listen().await;

@@ -1,7 +1,7 @@
 //! Checks that a model, its data and the settings fit together, before anything is written.
 
-use cloister_graph::{DType, Data, Labels, Model, ProblemType, Target};
-use cloister_vault::{Digest, Kind, Reader};
+use cloister_graph::{DType, Data, Labels, Model, ProblemType, Target, TrainingOrigin};
+use cloister_vault::{Digest, Kind, Reader, RunId};
 use ring::digest::{Context, SHA256};
 use serde_json::{Map, Value};
 use zeroize::Zeroizing;
@@ -17,8 +17,10 @@ use crate::{Error, Loss, Settings};
 pub struct TrainJob {
     /// The sealed initial model.
     pub(super) start: Reader,
-    /// The trained model's description. Its problem type is filled in on export.
+    /// The trained model's description. Its problem type and origin are filled in on export.
     pub(super) model: Model,
+    /// The initial model's identity.
+    start_identity: Option<String>,
     pub(super) network: Network,
     pub(super) persistent: PersistentTiles,
     /// The training set, followed by the validation set if there is one.
@@ -51,6 +53,7 @@ impl TrainJob {
         let mut model = Model::decode(&description, &start.section_lens().collect::<Vec<_>>())?;
         drop(description);
         model.problem_type = None;
+        let start_identity = model.origin.take().map(|origin| origin.identity);
         let start_labels = model.labels.heap_bytes();
         let (network, target_scales) = lower(&mut model, &settings)?;
         let pool = |files: Vec<SealedInput>| {
@@ -107,7 +110,17 @@ impl TrainJob {
         let overhead = HeapOverhead::of((&model, start_labels), &network, sets);
         // From here on, only the model needs the labels.
         loaders.iter_mut().for_each(|loader| loader.set.labels = Labels::default());
-        Ok(Self { start, model, network, persistent, loaders, settings, loss, overhead })
+        Ok(Self {
+            start,
+            model,
+            start_identity,
+            network,
+            persistent,
+            loaders,
+            settings,
+            loss,
+            overhead,
+        })
     }
 
     /// The digests of the model's file and of each data set, as they were opened.
@@ -125,6 +138,16 @@ impl TrainJob {
             (Loss::CrossEntropy, _) => Some(ProblemType::SingleLabelClassification),
             (Loss::SquaredError, Target::Values(_)) => Some(ProblemType::Regression),
             (Loss::SquaredError, Target::Class(_)) => None,
+        }
+    }
+
+    /// What the trained model says about this job. `run` is the ID of an attested run.
+    pub(super) fn origin(&self, run: Option<RunId>) -> TrainingOrigin {
+        TrainingOrigin {
+            run: run.map(|run| hex::encode(run.0)),
+            start: self.start_identity.clone(),
+            data: self.loaders.iter().map(|loader| loader.digest().to_string()).collect(),
+            settings: serde_json::to_string(&self.settings).expect("it has only plain fields"),
         }
     }
 

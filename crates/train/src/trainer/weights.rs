@@ -3,6 +3,7 @@
 use std::io::Write;
 use std::path::Path;
 
+use cloister_graph::Origin;
 use cloister_vault::{Key, Kind, Reader, Writer};
 use ring::digest::{Context, SHA256};
 
@@ -110,16 +111,30 @@ impl Learner {
         path: &Path,
         key: &Key,
     ) -> Result<Sink, Error> {
-        self.job.model.problem_type = self.job.problem_type();
-        let (job, mut hash) = (&self.job, Context::new(&SHA256));
-        let lens = job.model.section_lens()?;
-        let mut writer =
-            Writer::start(sink, path, key, Kind::Model.into(), &job.model.encode()?, &lens)?;
-        let mut write = |bytes: &[u8]| {
+        // The description has the weights' digest and comes before them, so they are read twice.
+        let mut hash = Context::new(&SHA256);
+        self.stream_weights(|bytes| {
             hash.update(bytes);
-            writer.write(bytes)
-        };
-        let mut sources = vec![None; lens.len()];
+            Ok(())
+        })?;
+        let digest = hash.finish();
+        self.report.weights_sha256 = digest.as_ref().try_into().ok();
+        let training = Some(self.job.origin(key.run()));
+        self.job.model.origin = Some(Origin { training, ..Origin::new(hex::encode(digest)) });
+        self.job.model.problem_type = self.job.problem_type();
+        let (description, lens) = (self.job.model.encode()?, self.job.model.section_lens()?);
+        let mut writer = Writer::start(sink, path, key, Kind::Model.into(), &description, &lens)?;
+        self.stream_weights(|bytes| writer.write(bytes))?;
+        Ok(writer.into_sink())
+    }
+
+    /// Passes on all sections of the model as it is now.
+    fn stream_weights(
+        &mut self,
+        mut write: impl FnMut(&[u8]) -> Result<(), cloister_vault::Error>,
+    ) -> Result<(), Error> {
+        let job = &self.job;
+        let mut sources = vec![None; job.start.section_lens().len()];
         job.network
             .parameters
             .iter()
@@ -135,7 +150,6 @@ impl Learner {
                 None => job.start.stream(section, &mut job.buffer(), &mut write)?,
             }
         }
-        self.report.weights_sha256 = hash.finish().as_ref().try_into().ok();
-        Ok(writer.into_sink())
+        Ok(())
     }
 }

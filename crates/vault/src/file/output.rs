@@ -35,6 +35,12 @@ pub enum Output {
     Svg,
     /// A CSV file of a model's answers. No other table is replaced by one.
     Answers,
+    /// Receipts, in COSE.
+    Receipts,
+    /// Receipts with their content, in JSON.
+    Transcript,
+    /// The records of an audit log, as CSV or JSON lines.
+    AuditRecords,
     /// PEM certificates, without a private key.
     Certificates,
     /// A job's input or result. Its type is detected from the bytes that are written.
@@ -153,6 +159,12 @@ impl FileType {
             _ if start.starts_with(b"\x93NUMPY") || is_npz(start) => Output::Arrays,
             _ if text.starts_with(b"-----BEGIN CERTIFICATE-----") => Output::Certificates,
             _ if text.starts_with(b"row,prediction") => Output::Answers,
+            [0xd2, 0x84, ..] => Output::Receipts,
+            _ if text.starts_with(br#"{"receipts":"#) => Output::Transcript,
+            _ if text.starts_with(b"time,service,caller,role,") => Output::AuditRecords,
+            _ if text.starts_with(br#"{"time":"#) && find(text, br#"Z","service":"#).is_some() => {
+                Output::AuditRecords
+            }
             _ if text.starts_with(b"<svg") => Output::Svg,
             _ if text.starts_with(b"<?xml") && find(text, b"<svg").is_some() => Output::Svg,
             _ => return Self::Other,
@@ -184,6 +196,9 @@ impl fmt::Display for FileType {
             Self::Output(Output::Svg) => "an SVG drawing",
             Self::Output(Output::Certificates) => "a certificate",
             Self::Output(Output::Answers) => "a table of answers",
+            Self::Output(Output::Receipts) => "a receipt",
+            Self::Output(Output::Transcript) => "a transcript",
+            Self::Output(Output::AuditRecords) => "records of an audit log",
             Self::Damaged => "a damaged sealed file",
             Self::Key => "a key",
             Self::Tflite => "a TFLite model",

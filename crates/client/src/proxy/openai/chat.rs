@@ -12,9 +12,9 @@ use super::logprobs::Logprobs;
 use super::messages::Message;
 use super::options::{Job, Options};
 use super::parser::Piece;
-use super::reply::{Events, Heading, Reply, new_id};
+use super::reply::{Ending, Events, Heading, Reply, new_id};
 use super::tools::{Layout, Tools};
-use crate::text::{TextModel, Usage};
+use crate::text::TextModel;
 
 const CHUNK: &str = "chat.completion.chunk";
 
@@ -98,8 +98,8 @@ impl Reply for ChatReply {
         answer.finish = finish;
     }
 
-    fn end(&mut self, usage: Usage, events: &mut Events) -> Value {
-        self.heading.end_stream(CHUNK, usage, events);
+    fn end(&mut self, ending: &Ending, events: &mut Events) -> Value {
+        self.heading.end_stream(CHUNK, ending, events);
         let choice = |(index, answer): (usize, Answer)| {
             let logprobs = || json!({"content": answer.logprobs, "refusal": null});
             json!({
@@ -110,7 +110,7 @@ impl Reply for ChatReply {
             })
         };
         let choices = take(&mut self.answers).into_iter().enumerate().map(choice).collect();
-        self.heading.with("chat.completion", choices, Some(usage))
+        self.heading.whole("chat.completion", choices, ending)
     }
 }
 

@@ -112,6 +112,10 @@ impl Choice {
         let marker = self.parser.marker(self.model.vocabulary()?.entry(token.id));
         let pieces = self.parser.push(&[&token.text, marker].concat(), token.finish.is_some());
         let finish = self.finish_reason(token.finish);
+        let has_ended = finish.is_some() || self.retry_schema.is_some();
+        if let Some(mut generation) = self.generation.take_if(|_| has_ended) {
+            generation.skip_to_receipt().await?;
+        }
         let token = (token.finish != Some(Finish::Eos)).then_some(token);
         Ok(Step { index: self.index, token, pieces, finish, usage })
     }
@@ -134,7 +138,7 @@ impl Choice {
             if self.job.options.request.max_tokens == Some(self.tokens.len()) {
                 return Some(FinishReason::Length);
             }
-            (self.generation, self.retry_schema) = (None, Some(schema));
+            self.retry_schema = Some(schema);
             return None;
         }
         if !self.parser.is_in_call() {

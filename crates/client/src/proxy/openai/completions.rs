@@ -11,8 +11,8 @@ use super::fields::Fields;
 use super::logprobs::{Logprobs, finite, spell};
 use super::options::{Job, MAX_CHOICES, Options};
 use super::parser::Parser;
-use super::reply::{Events, Heading, Reply};
-use crate::text::{Prompt, TextModel, Token, Usage};
+use super::reply::{Ending, Events, Heading, Reply};
+use crate::text::{Prompt, TextModel, Token};
 
 const OBJECT: &str = "text_completion";
 /// This route's default in OpenAI's API.
@@ -117,14 +117,14 @@ impl Reply for CompletionReply {
         answer.sent = answer.text.len();
     }
 
-    fn end(&mut self, usage: Usage, events: &mut Events) -> Value {
-        self.heading.end_stream(OBJECT, usage, events);
+    fn end(&mut self, ending: &Ending, events: &mut Events) -> Value {
+        self.heading.end_stream(OBJECT, ending, events);
         let whole = |(index, answer): (usize, Answer)| {
             let logprobs = self.logprobs.is_some().then_some(&answer.logprobs);
             choice(index, &answer.text, logprobs, answer.finish)
         };
         let choices = take(&mut self.answers).into_iter().enumerate().map(whole).collect();
-        self.heading.with(OBJECT, choices, Some(usage))
+        self.heading.whole(OBJECT, choices, ending)
     }
 }
 

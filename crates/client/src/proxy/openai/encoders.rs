@@ -10,7 +10,8 @@ use serde_json::{Value, json};
 use super::Call;
 use super::error::{ApiError, Result};
 use super::fields::Fields;
-use super::reply::new_id;
+use super::reply::{add_receipts, new_id};
+use crate::receipts::Transcript;
 
 /// The most texts in one request, as in OpenAI's API.
 const MAX_TEXTS: usize = 2048;
@@ -21,6 +22,8 @@ struct EmbeddingList {
     data: Vec<Embedding>,
     model: String,
     usage: Value,
+    #[serde(flatten)]
+    transcript: Option<Transcript>,
 }
 
 #[derive(Serialize)]
@@ -37,7 +40,7 @@ enum Vector {
     Base64(String),
 }
 
-pub(super) async fn embed(call: &Call<'_>, body: Vec<u8>) -> Result<Response> {
+pub(super) async fn embed(call: &Call<'_>, body: &[u8]) -> Result<Response> {
     let (mut fields, model) = call.open(body).await?;
     if fields.peek("input")[0].is_number() || fields.peek("input")[0].is_array() {
         // Libraries that send numbers take them from OpenAI's tokenizer, whatever the model.
@@ -77,15 +80,16 @@ pub(super) async fn embed(call: &Call<'_>, body: Vec<u8>) -> Result<Response> {
         };
         Embedding { object: "embedding", index, embedding }
     };
+    let transcript = call.service.record.transcript();
     let write = move || {
         let data = embeddings.vectors.into_iter().enumerate().map(encode).collect();
         let (model, usage) = (model.name.clone(), usage(embeddings.tokens));
-        Ok(Json(EmbeddingList { object: "list", data, model, usage }).into_response())
+        Ok(Json(EmbeddingList { object: "list", data, model, usage, transcript }).into_response())
     };
     call.api.compute(write).await
 }
 
-pub(super) async fn rerank(call: &Call<'_>, body: Vec<u8>) -> Result<Response> {
+pub(super) async fn rerank(call: &Call<'_>, body: &[u8]) -> Result<Response> {
     let (mut fields, model) = call.open(body).await?;
     let query: String = fields.required("query")?;
     let documents = fields.required::<Vec<Value>>("documents")?.into_iter().enumerate();
@@ -107,12 +111,13 @@ pub(super) async fn rerank(call: &Call<'_>, body: Vec<u8>) -> Result<Response> {
         }
         result
     };
-    let answer = json!({
+    let mut answer = json!({
         "id": new_id("rerank-"),
         "model": model.name,
         "results": Vec::from_iter(ranked.into_iter().map(result)),
         "usage": usage(relevance.tokens),
     });
+    add_receipts(&mut answer, call.service.record.transcript().as_ref());
     Ok(Json(answer).into_response())
 }
 

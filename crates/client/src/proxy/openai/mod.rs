@@ -34,7 +34,7 @@ use axum::http::header::{AUTHORIZATION, CONTENT_ENCODING};
 use axum::http::{HeaderMap, Method, StatusCode};
 use axum::response::Response;
 use cloister_net::Fingerprint;
-use cloister_protocol::inference::Refusal;
+use cloister_protocol::inference::{Refusal, VERSION_HEADER, receipt};
 use cloister_vault::{Key, KeyFile};
 use http_body_util::BodyExt;
 use tokio::sync::Semaphore;
@@ -84,7 +84,7 @@ struct Call<'a> {
     api: &'a Api,
     service: Arc<Service>,
     user: LocalUser,
-    api_key: Zeroizing<String>,
+    api_key: &'a str,
 }
 
 /// Reads a route's request, and begins its reply.
@@ -163,16 +163,25 @@ impl Api {
         let body = read_body(&head.headers, body).await?;
         let route = Route::find(&head.method, head.uri.path())?;
         let api_key = api_key(&head.headers);
-        let call = Call { api: self, service: self.service_for(&api_key), user, api_key };
-        match route {
-            Route::Models => models::list(&call).await,
-            Route::Model(name) => models::get(&call, name).await,
-            Route::Chat => call.generate(body, chat::read).await,
-            Route::Completions => call.generate(body, completions::read).await,
-            Route::Responses => call.generate(body, responses::read).await,
-            Route::Embeddings => encoders::embed(&call, body).await,
-            Route::Rerank => encoders::rerank(&call, body).await,
-        }
+        let (route, body, api_key) = (&route, &body, &api_key);
+        let work = |service| async move {
+            let call = Call { api: self, service, user, api_key };
+            match route {
+                Route::Models => models::list(&call).await,
+                Route::Model(name) => models::get(&call, name).await,
+                Route::Chat => call.generate(body, chat::read).await,
+                Route::Completions => call.generate(body, completions::read).await,
+                Route::Responses => call.generate(body, responses::read).await,
+                Route::Embeddings => encoders::embed(&call, body).await,
+                Route::Rerank => encoders::rerank(&call, body).await,
+            }
+        };
+        let wants_receipts = receipt::is_requested(&head.headers)?;
+        let (mut response, record) = self.service_for(api_key).call(wants_receipts, work).await?;
+        record
+            .version()
+            .map(|version| response.headers_mut().insert(VERSION_HEADER, version.into()));
+        Ok(response)
     }
 
     /// Stock clients insist on an API key, so most are dummies. One is sent on only if it is a
@@ -213,19 +222,21 @@ impl Api {
 
 impl Call<'_> {
     /// Parses a body, and finds the model that it names.
-    async fn open(&self, body: Vec<u8>) -> Result<(Fields, Arc<TextModel>)> {
+    async fn open(&self, body: &[u8]) -> Result<(Fields, Arc<TextModel>)> {
+        let body = body.to_vec();
         let mut fields = self.api.compute(move || Fields::parse(&body)).await?;
         let name: String = fields.required("model")?;
         Ok((fields, self.service.text_model(models::checked(&name)?).await?))
     }
 
-    async fn generate<R: Reply>(&self, body: Vec<u8>, read: Reader<R>) -> Result<Response> {
+    async fn generate<R: Reply>(&self, body: &[u8], read: Reader<R>) -> Result<Response> {
         let (fields, model) = self.open(body).await?;
         let shared = model.clone();
         let (mut job, reply) = self.api.compute(move || read(fields, &shared)).await?;
         job.options.request.cache_key = Some(self.cache_key(&job.options.cache_names));
         let is_streamed = job.options.is_streamed;
-        reply::respond(choices::run(self.service.clone(), model, job), reply, is_streamed).await
+        let steps = choices::run(self.service.clone(), model, job);
+        reply::respond((steps, self.service.record.clone()), reply, is_streamed).await
     }
 
     /// A hit in a prompt cache shows in an answer's time and usage, so callers must not share one.

@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::fmt::Write;
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use axum::Json;
@@ -14,6 +15,8 @@ use serde_json::{Value, json};
 
 use super::choices::Step;
 use super::error::{ApiError, Result};
+use crate::CallRecord;
+use crate::receipts::Transcript;
 use crate::text::{TextModel, Usage};
 
 /// The form of one route's answers. Both forms are made from the same steps, so they cannot differ.
@@ -21,12 +24,18 @@ pub(super) trait Reply: Send + 'static {
     fn step(&mut self, step: Step, events: &mut Events);
 
     /// Writes the last events, and returns the body for a request that is not streamed.
-    fn end(&mut self, usage: Usage, events: &mut Events) -> Value;
+    fn end(&mut self, ending: &Ending, events: &mut Events) -> Value;
 
     /// Ends a stream whose status has been sent. Stock clients raise an event with an `error`.
     fn fail(&mut self, error: &ApiError, events: &mut Events) {
         events.data(&json!({"error": error.to_json()}));
     }
+}
+
+/// What is known once the last answer has ended.
+pub(super) struct Ending {
+    pub usage: Usage,
+    pub transcript: Option<Transcript>,
 }
 
 /// Server-sent events that are ready to go. If the request is not streamed, they are dropped.
@@ -37,22 +46,24 @@ pub(super) struct Heading {
     id: String,
     created: u64,
     model: String,
+    version: String,
     streams_usage: bool,
 }
 
 struct Progress<R> {
     steps: BoxStream<'static, Result<Step>>,
+    record: Arc<CallRecord>,
     reply: R,
     usage: Usage,
 }
 
 pub(super) async fn respond(
-    steps: BoxStream<'static, Result<Step>>,
+    (steps, record): (BoxStream<'static, Result<Step>>, Arc<CallRecord>),
     reply: impl Reply,
     is_streamed: bool,
 ) -> Result<Response> {
     let usage = Usage { prompt_tokens: 0, completion_tokens: 0, cached_tokens: 0 };
-    let mut progress = Progress { steps, reply, usage };
+    let mut progress = Progress { steps, record, reply, usage };
     if !is_streamed {
         loop {
             if let Some(body) = progress.advance(&mut Events(None)).await? {
@@ -75,7 +86,8 @@ impl<R: Reply> Progress<R> {
     /// Takes one step. After the last one, it returns the whole body.
     async fn advance(&mut self, events: &mut Events) -> Result<Option<Value>> {
         let Some(step) = self.steps.next().await.transpose()? else {
-            return Ok(Some(self.reply.end(self.usage, events)));
+            let ending = Ending { usage: self.usage, transcript: self.record.transcript() };
+            return Ok(Some(self.reply.end(&ending, events)));
         };
         self.usage.prompt_tokens += step.usage.prompt_tokens;
         self.usage.cached_tokens += step.usage.cached_tokens;
@@ -111,7 +123,8 @@ impl Events {
 
 impl Heading {
     pub fn new(id_prefix: &str, model: &TextModel, streams_usage: bool) -> Self {
-        Self { id: new_id(id_prefix), created: now(), model: model.name.clone(), streams_usage }
+        let (model, version) = (model.name.clone(), model.version.clone());
+        Self { id: new_id(id_prefix), created: now(), model, version, streams_usage }
     }
 
     pub fn chunk(&self, object: &str, choice: Value) -> Value {
@@ -119,16 +132,31 @@ impl Heading {
     }
 
     /// Writes the chunks that follow the last choice.
-    pub fn end_stream(&self, object: &str, usage: Usage, events: &mut Events) {
-        if self.streams_usage {
-            events.data(&self.with(object, Vec::new(), Some(usage)));
+    pub fn end_stream(
+        &self,
+        object: &str,
+        Ending { usage, transcript }: &Ending,
+        events: &mut Events,
+    ) {
+        if events.0.is_some() && (self.streams_usage || transcript.is_some()) {
+            let mut last = self.with(object, Vec::new(), self.streams_usage.then_some(*usage));
+            add_receipts(&mut last, transcript.as_ref());
+            events.data(&last);
         }
         events.data(&"[DONE]");
     }
 
-    pub fn with(&self, object: &str, choices: Vec<Value>, usage: Option<Usage>) -> Value {
-        let Self { id, created, model, streams_usage } = self;
+    /// The body for a request that is not streamed.
+    pub fn whole(&self, object: &str, choices: Vec<Value>, ending: &Ending) -> Value {
+        let mut body = self.with(object, choices, Some(ending.usage));
+        add_receipts(&mut body, ending.transcript.as_ref());
+        body
+    }
+
+    fn with(&self, object: &str, choices: Vec<Value>, usage: Option<Usage>) -> Value {
+        let Self { id, created, model, version, streams_usage } = self;
         let mut body = json!({"id": id, "object": object, "created": created, "model": model});
+        body["system_fingerprint"] = format!("{model}@{version}").into();
         body["choices"] = choices.into();
         if let Some(Usage { prompt_tokens, completion_tokens, cached_tokens }) = usage {
             body["usage"] = json!({
@@ -141,6 +169,12 @@ impl Heading {
             body["usage"] = Value::Null;
         }
         body
+    }
+}
+
+pub(super) fn add_receipts(body: &mut Value, transcript: Option<&Transcript>) {
+    if let Some(Transcript { receipts }) = transcript {
+        body["receipts"] = json!(receipts);
     }
 }
 

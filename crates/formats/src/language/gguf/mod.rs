@@ -92,7 +92,12 @@ pub(crate) fn read(path: &Path, options: LanguageOptions) -> Result<ModelSource,
     .import(options)?;
     let mut skeleton = Skeleton::gguf();
     skeleton.add_file("model.gguf", &file, &tensors, &constants)?;
-    Ok(ModelSource { imported, files: tokenizer.files()?, skeleton: Some(skeleton) })
+    Ok(ModelSource {
+        imported,
+        files: tokenizer.files()?,
+        paths: Vec::new(),
+        skeleton: Some(skeleton),
+    })
 }
 
 fn check_keys(own: &Config, architecture: &str) -> Result<(), String> {

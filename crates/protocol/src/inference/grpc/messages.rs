@@ -127,6 +127,14 @@ pub struct Parameter {
     pub unsigned: u64,
 }
 
+/// The text variant of an `InferParameter`.
+#[derive(PartialEq, Message)]
+pub struct TextParameter {
+    /// Its `string_param`.
+    #[prost(string, tag = "3")]
+    pub text: String,
+}
+
 /// A `ModelInferResponse` without its outputs' raw contents, which follow it on the wire.
 #[derive(Message)]
 pub struct InferResponse {
@@ -139,6 +147,9 @@ pub struct InferResponse {
     /// The request's ID.
     #[prost(string, tag = "3")]
     pub id: String,
+    /// The receipt, if one was asked for.
+    #[prost(btree_map = "string, message", tag = "4")]
+    pub parameters: BTreeMap<String, TextParameter>,
     /// The outputs' descriptions, in the order of their raw contents.
     #[prost(message, repeated, tag = "5")]
     pub outputs: Vec<Tensor>,

@@ -9,8 +9,7 @@ use crate::proxy::openai::choices::{FinishReason, Step};
 use crate::proxy::openai::error::ApiError;
 use crate::proxy::openai::logprobs::Logprobs;
 use crate::proxy::openai::parser::Piece;
-use crate::proxy::openai::reply::{Events, Reply, new_id, now};
-use crate::text::Usage;
+use crate::proxy::openai::reply::{Ending, Events, Reply, add_receipts, new_id, now};
 
 pub(in crate::proxy::openai) struct ResponseReply {
     /// As the first events show it.
@@ -163,7 +162,7 @@ impl Reply for ResponseReply {
         self.is_cut_short = step.finish == Some(FinishReason::Length);
     }
 
-    fn end(&mut self, usage: Usage, events: &mut Events) -> Value {
+    fn end(&mut self, Ending { usage, transcript }: &Ending, events: &mut Events) -> Value {
         if self.open.is_none() {
             self.open = Some(self.begin(Kind::Message, events));
         }
@@ -180,6 +179,7 @@ impl Reply for ResponseReply {
             "output_tokens_details": {"reasoning_tokens": self.reasoning_tokens},
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         });
+        add_receipts(&mut self.response, transcript.as_ref());
         self.conclude(status, events);
         self.response.take()
     }

@@ -150,12 +150,13 @@ class Site:
 
 
 @contextmanager
-def site(*sealed: Path) -> Iterator[Site]:
+def site(*sealed: Path, audit: bool = False) -> Iterator[Site]:
     """The files are in one folder."""
     with tempfile.TemporaryDirectory() as folder, role("keys", "--store", folder) as keys:
         trust = Path(folder, "trust.toml")
         command("init", "--keys", keys.url, "--simulated", "--trust", trust)
-        deployed = json.loads(command("deploy", "bench", *sealed, "--public", "--trust", trust))
+        flags = ["--public", "--trust", trust, *["--audit"] * audit]
+        deployed = json.loads(command("deploy", "bench", *sealed, *flags))
         yield Site(
             trust,
             ["--models", sealed[0].parent, "--keys", keys.url, "--service", deployed["service"]],

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 import agreement
+import auditing
 import balancing
 import confidential
 import crowd
@@ -74,6 +75,7 @@ PARTS: dict[str, Collection[str]] = {
     "fleet ": FLEET,
 }
 PARTS |= {"language ": LANGUAGE, "other ": ["trees", "recurrent", "volumes"]}
+PARTS |= {"auditing ": ["auditing"]}
 SUITES = {
     "eight": speed.eight,
     "others": speed.others,
@@ -89,6 +91,7 @@ SUITES = {
     "descriptions": descriptions.main,
     **LANGUAGE,
     **SERVING,
+    "auditing": auditing.main,
     **TRAINING,
     **JOBS,
     **FLEET,

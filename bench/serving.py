@@ -60,7 +60,7 @@ def with_triton(server: str, trust: Path, name: str, inputs: peers.Arrays, *task
     return float(subprocess.check_output(list(map(str, line))))
 
 
-def overhead(setting: Setting) -> Tables:
+def sealed_mean(setting: Setting) -> Path:
     """A model that only averages its photo, so that the run's own drift does not hide the rest."""
     tensor = partial(onnx.helper.make_tensor_value_info, elem_type=onnx.TensorProto.FLOAT)
     node = onnx.helper.make_node("ReduceMean", ["x"], ["y"], axes=[2, 3])
@@ -71,7 +71,11 @@ def overhead(setting: Setting) -> Tables:
         onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 17)]),
         setting.folder / "mean.onnx",
     )
-    sealed, count = cloister.seal(setting.folder / "mean.onnx"), setting.rounds(2000)
+    return cloister.seal(setting.folder / "mean.onnx")
+
+
+def overhead(setting: Setting) -> Tables:
+    sealed, count = sealed_mean(setting), setting.rounds(2000)
     inputs = zoo.inputs(cloister.Model(sealed))
     rows = [
         [

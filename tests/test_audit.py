@@ -1,10 +1,12 @@
 """The audit log: what it holds, who can read it, and what `cloister audit` notices."""
 
 import csv
+import fcntl
 import io
 import json
 import os
 import random
+import re
 import shutil
 import subprocess
 import threading
@@ -12,6 +14,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from datetime import datetime, timedelta, timezone
 from pathlib import Path
 
 import models
@@ -21,6 +24,7 @@ from language import tiny_llama
 from product import (
     BINARY,
     HOSTING,
+    OTHER_CODE,
     attempt,
     cli,
     eventually,
@@ -167,7 +171,63 @@ def test_without_the_key_service_and_after_deleting_old_files(written, site):
     reported("1 earlier servers are missing", "--offline")
     site.start_keys()
     reported("is missing")
-    assert cli("audit", "log", "--since", int(time.time()) + 1)["intact"]
+    soon = datetime.now(timezone(timedelta(hours=-5))) + timedelta(seconds=1)
+    assert cli("audit", "log", "--since", soon.isoformat())["intact"]
+    assert cli("audit", "log", "--since=2999-01-01 12:30")["intact"]
+    refused(2, "like 2026-06-01", "audit", "log", "--since=20260101")
+
+
+def test_what_an_audit_has_seen_is_missed_after_a_rollback_of_the_key_service(site):
+    site.deploy("m.sealed", "--audit")
+    shutil.copytree("store", "earlier")
+    with serving(site) as server:
+        cli("infer", server["url"], *CALL)
+    assert len(summary()) == 1
+    site.stop_keys()
+    shutil.rmtree("store")
+    os.rename("earlier", "store")
+    site.start_keys()
+    [path] = Path("log").iterdir()
+    path.write_bytes(path.read_bytes()[: -2 * RECORD])
+    reported("is cut")
+
+
+def test_all_logs_of_one_service_are_missed_beside_anothers(written, site):
+    site.service = cli("deploy", "second", "m.sealed", "--audit")["service"]
+    with serving(site) as server:
+        cli("infer", server["url"], *CALL)
+    for path in written:
+        path.unlink()
+    reported("all logs of svc are missing")
+    assert len(summary("--service=second")) == 1
+
+
+def test_a_server_whose_log_cannot_be_noted_gets_no_new_certificate(site):
+    site.deploy("m.sealed", "--audit", "--certificate-age=3s")
+    with serving(site) as server:
+        cli("infer", server["url"], *CALL)
+        lock = os.open("store", os.O_RDONLY)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            eventually(lambda: attempt("infer", server["url"], *CALL).returncode, 20)
+        finally:
+            os.close(lock)
+        eventually(lambda: attempt("infer", server["url"], *CALL).returncode == 0)
+
+
+def test_a_former_backup_owners_word_for_code_is_not_enough(site):
+    Path("other").mkdir()
+    theirs = "--trust=other/trust.toml"
+    backup = cli("init", "--keys", site.keys, "--simulated", theirs)["owner"]
+    site.deploy("m.sealed", "--backup-owner", backup)
+    cli("services", "set", site.service, "--audit", theirs)
+    with serving(site) as server:
+        cli("infer", server["url"], *CALL)
+    cli("services", "set", "svc", "--backup-owner=none")
+    assert len(summary()) == 1
+    trust = Path("trust.toml")
+    trust.write_text(re.sub(r"simulated:\w+", OTHER_CODE, trust.read_text()))
+    reported("not listed", "--offline")
 
 
 def test_a_missing_log_is_still_missed_after_a_migration(written, site):

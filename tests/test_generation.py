@@ -83,7 +83,7 @@ def test_plan_says_what_fits():
     folder = tiny_llama("m", **WIDE)
     planned = cli("plan", folder, "--memory=4MiB")
     sealed = cloister.seal(folder)
-    assert cli("plan", sealed, "--memory=4MiB") == planned
+    assert cli("plan", sealed, "--memory=4MiB") | {"identity": None} == planned
     assert (planned["context"], planned["conversations"]) == (2048, 0)
 
     def generate(memory, length):

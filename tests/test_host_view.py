@@ -73,7 +73,8 @@ def test_the_host_sees_no_secret(small, monkeypatch):
     view |= {str(path): path.read_bytes() for path in files}
     view |= {f"stream {number}": bytes(stream) for number, stream in enumerate(streams)}
     assert b"integrity check" in view["host/log"] and b"releasing" in view["host/log"]
-    assert len(list(Path("store").iterdir())) == 3
+    kinds = {path.name.partition("-")[0] for path in Path("store").iterdir()}
+    assert kinds - {"servers"} == {"head", "sealed", "record", "history"}
     assert len(streams) >= 20 and max(map(len, streams)) > Path("x.npy").stat().st_size
 
     secrets = needles({"y": np.load("y.npz")["y"]})

@@ -42,7 +42,7 @@ def test_the_reads_at_a_start_grow_in_step_with_the_models(site):
         (folder := Path(f"of{count}")).mkdir()
         for number in range(count):
             shutil.copy(f"m{number}.sealed", folder)
-        site.deploy(*(f"m{number}.sealed" for number in range(count)))
+        site.deploy(*(f"m{number}.sealed" for number in range(count)), "--no-wait")
         server = site.role("serve", *site.flags(folder))
         return int(re.findall(r"syscr: (\d+)", Path(f"/proc/{server['pid']}/io").read_text())[0])
 

@@ -174,7 +174,7 @@ def test_a_running_server_takes_up_new_models_and_deletion(site, server, url):
 def test_the_old_model_never_answers_for_one_that_the_host_holds_back(site, url, tmp_path_factory):
     away = tmp_path_factory.mktemp("owner") / "m.sealed"
     cli("seal", models.small("m.onnx", seed=2), "-o", away)
-    site.deploy(away)
+    site.deploy(away, "--no-wait")
     refused(1, "not the deployed file", "infer", url, *CALL)
     shutil.copy(away, "new.sealed")
     eventually(lambda: attempt("infer", url, *CALL).returncode == 0)

@@ -19,7 +19,7 @@ from encoders import tiny_encoder
 from language import tiny_llama
 from openai_api import CALL, HELLO, TOOLS, connect
 from PIL import Image
-from product import OTHER_CODE, Site, cli, flipped, refused, running
+from product import OTHER_CODE, Site, attempt, cli, flipped, refused, running
 
 import cloister
 
@@ -112,7 +112,12 @@ def test_another_input_output_service_or_code_is_refused(answered):
 def test_a_receipt_as_people_save_it(answered):
     text = base64.b64encode(Path("r.cose").read_bytes()).decode()
     wrapped = base64.encodebytes(Path("r.cose").read_bytes()).decode().replace("\n", "\r\n")
-    for content, encoding in (f'"{text}"\n', "utf-8"), (wrapped, "utf-8-sig"), (text, "utf-16"):
+    for content, encoding in [
+        (f'"{text}"\n', "utf-8"),
+        (wrapped, "utf-8-sig"),
+        (text, "utf-16"),
+        (json.dumps({"outputs": [], "parameters": {"receipt": text}}), "utf-8"),
+    ]:
         Path("saved").write_bytes(content.encode(encoding))
         assert cli("receipt", "saved") == cli("receipt", "r.cose")
 
@@ -245,7 +250,20 @@ def test_the_openai_routes(texts, site):
     ]:
         Path("answer.json").write_text(answer.to_json())
         checked = cli("receipt", "answer.json")
-        assert (len(checked["receipts"]), checked["outputs_match"]) == (count, True)
+        assert (len(checked["receipts"]), checked["outputs_match"]) == (count, None)
+        Path("part.json").write_text(json.dumps({"receipts": answer.to_dict()["receipts"]}))
+        assert cli("receipt", "part.json")["outputs_match"]
+
+    for resource, request in [
+        (client.chat.completions, chat),
+        (client.responses, {"model": "chat", "input": "hi", "max_output_tokens": 4}),
+    ]:
+        with resource.with_streaming_response.create(**request, stream=True) as stream:
+            Path("stream.txt").write_bytes(stream.read())
+        assert "not the text" in attempt("receipt", "stream.txt").stderr
+        assert cli("receipt", "stream.txt")["model"] == "chat"
+    Path("answer.json").write_text(usual.to_json())
+    refused(2, "cloister-receipt: true", "receipt", "answer.json")
 
 
 def test_a_dismissed_backup_owners_server_signs_nothing_that_counts(small, site):

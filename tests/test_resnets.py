@@ -70,7 +70,8 @@ def test_a_server_runs_in_the_minimum_that_plan_gives(trained, site):
 def test_plan_explains_the_same_before_and_after_sealing(trained):
     model = trained("resnet50")
     plan = cli("plan", model, "--memory", "32MiB")
-    assert plan == cli("plan", cloister.seal(model, "resnet50.sealed"), "--memory", "32MiB")
+    sealed = cli("plan", cloister.seal(model, "resnet50.sealed"), "--memory", "32MiB")
+    assert plan == sealed | {"identity": None}
     assert plan["minimum_bytes"] < 6 << 20 and 31 << 20 < plan["pool_bytes"] <= 32 << 20
     weights = plan["resident_bytes"] + plan["streamed_bytes"]
     assert weights == pytest.approx(Path("resnet50.sealed").stat().st_size, rel=0.002)

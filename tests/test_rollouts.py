@@ -93,7 +93,7 @@ def test_withdrawing_a_model_or_code_never_waits(two, site):
     )
 
 
-def test_clients_choose_a_kept_version(two, site):
+def test_clients_choose_a_kept_version(two, site, tmp_path_factory):
     site.deploy("m.sealed")
     url = site.serve()
     site.deploy("m=v2.sealed", "--keep=1")
@@ -104,7 +104,13 @@ def test_clients_choose_a_kept_version(two, site):
         assert answer.version == cli("infer", url, "--model", name, *CALL)["version"] == version
     assert len(service.metadata("m@1").labels) == 10 and not service.metadata("m").labels
     refused(2, ["no such model", "version 2"], "infer", url, "--model=m@3", *CALL)
+    os.remove("m.sealed")
+    shutil.move("models/m.sealed", elsewhere := tmp_path_factory.mktemp("elsewhere"))
+    refused(1, "nothing was changed", "services", "rollback", "svc", BRIEFLY)
+    shutil.move(elsewhere / "m.sealed", ".")
     assert deployed(cli("services", "rollback", "svc")) == [("m", 3), ("m", 1)]
+    site.deploy("m=v2.sealed", "--keep=2")
+    assert deployed(cli("services", "rollback", "svc", "--to=1")) == [("m", 5), ("m", 1)]
 
 
 def test_history_and_a_rollback_that_brings_back_only_models(two, site):

@@ -189,3 +189,21 @@ def test_a_table_and_its_model():
     again = cloister.train("m.sealed", "t.sealed", state="s", output="n.sealed", steps=1, lr=1e-9)
     found = cloister.Model(again.sealed).predict("t.csv")["prediction"]
     assert found == pytest.approx(expected, rel=1e-5)
+
+
+def test_an_identity_a_receipt_an_audit_log_and_a_history():
+    shutil.copytree(ROOT / "tests/fixtures/audit-v1", ".", dirs_exist_ok=True)
+    expected = json.loads(Path("expected.json").read_text())
+    assert cli("plan", "m.sealed")["identity"] == expected["identity"]
+    for receipt in ["r.cose", "--input=x.npy", "--output=y.npz"], ["t.json"]:
+        assert cli("receipt", *receipt) == expected["receipt"]
+    with Site() as site:
+        site.start().service = expected["service"]
+        assert cli("audit", "log") == expected["audit"]
+        assert len(cli("services", "history", "svc")["versions"]) == 3
+        shutil.rmtree("trust.history")
+        assert cli("services", "history", "svc") == expected["history"]
+        Path("m.key").unlink()
+        cli("services", "rollback", "svc")
+        answer = cloister.connect(site.serve("--audit=log")).infer("m", {"x": "x.npy"})
+        models.assert_close(answer, dict(np.load("y.npz")))

@@ -48,7 +48,7 @@ impl FromStr for Time {
     fn from_str(text: &str) -> Result<Self, String> {
         let time = match text.parse() {
             Ok(seconds) => Some(Self(seconds)),
-            Err(_) if text.len() == 10 => return format!("{text}T00:00:00Z").parse(),
+            Err(_) if text.len() == 10 => format!("{text}T00:00:00Z").parse().ok(),
             Err(_) => humantime::parse_rfc3339_weak(text).ok().map(Self::from),
         };
         time.filter(|time| time.0 <= LAST).ok_or_else(|| {

@@ -18,7 +18,7 @@ use crate::{Session, lock};
 impl Session {
     pub(crate) async fn release(
         self: Arc<Self>,
-        Release { service, server: applicant, id }: Release,
+        Release { service, server: applicant, id, log }: Release,
     ) -> Result<Envelope<Granted>, Error> {
         let challenge = self.take_challenge()?;
         let record = self.state().read(&service).await?.map(|stored| stored.record);
@@ -32,6 +32,9 @@ impl Session {
         let binding = applicant.binding(Role::ModelServer, &[], &challenge);
         let verify = |policy: &Policy| self.verify("server", &applicant, policy, &binding);
         let server = verify(&deployment.servers)?;
+        if let Some(log) = id.zip(log) {
+            self.note_log(&service, log).await?;
+        }
         tracing::info!("releasing the keys of {service} to {}", server.measurement());
         let authority = record.authority_for(server.measurement()).expect("it has not ended");
         let identity = authority.issue(&deployment, SystemTime::now())?;

@@ -16,8 +16,7 @@ pub(crate) fn note(
     let first = || LogNumber { series: u64::from_le_bytes(random()), number: 0 };
     let last = registry.last.get_or_insert_with(first);
     if let Some(log) = registry.logs.iter_mut().find(|log| log.server == server) {
-        let rank = |it: LogPosition| (it.records, it.is_closed);
-        let is_news = rank(position) > rank(log.position);
+        let is_news = position > log.position;
         if is_news {
             (log.position, log.time) = (position, time);
         }

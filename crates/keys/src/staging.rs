@@ -5,7 +5,8 @@ use std::sync::Arc;
 use cloister_attest::{Time, Verified};
 use cloister_protocol::messages::{ModelKeys, SignedCommand};
 use cloister_protocol::reports::{
-    ListServers, LogNumber, Report, ServerList, Stage, StagedChange, StagedFiles,
+    ListServers, LogNumber, LogPosition, Report, ServerId, ServerList, Stage, StagedChange,
+    StagedFiles,
 };
 use cloister_protocol::{Deployment, Error, ServiceId};
 use serde::{Deserialize, Serialize};
@@ -29,8 +30,9 @@ impl StagedRecord {
     /// Whether it still waits to be made, once the service is at `deployment`.
     pub fn outlasts(&self, deployment: &Deployment) -> bool {
         let StagedChange { models, audit, .. } = &self.change;
-        let is_made = models.iter().all(|model| deployment.has_file(&model.digest))
-            && (deployment.audit || !audit);
+        let newest = |name: &str| deployment.models.iter().find(|model| model.name == name);
+        let is_made = (deployment.audit || !audit)
+            && models.iter().all(|it| newest(&it.name).is_some_and(|m| m.digest == it.digest));
         deployment.end.is_none() && !is_made
     }
 
@@ -93,10 +95,16 @@ impl Session {
             roster.insert(self.number, ListedServer { staged, ..server.clone() });
         }
         let Some(position) = log else { return Ok(None) };
+        self.note_log(&server.service, (server.id, position)).await.map(Some)
+    }
+
+    /// Stores how far a server's audit log has got.
+    pub(crate) async fn note_log(
+        &self,
+        service: &ServiceId,
+        log: (ServerId, LogPosition),
+    ) -> Result<LogNumber, Error> {
         let now = self.state().keyring.now();
-        let noted = self.state().update(&server.service, |record| {
-            Ok(logs::note(&mut record.logs, (server.id, position), now))
-        });
-        noted.await.map(Some)
+        self.state().update(service, |record| Ok(logs::note(&mut record.logs, log, now))).await
     }
 }

@@ -112,7 +112,8 @@ fn copy<T: serde::Serialize + serde::de::DeserializeOwned>(message: &T) -> T {
 async fn a_servers_evidence_works_once_and_only_for_its_own_key_and_role() {
     let world = World::new(None).await;
     world.deploy().await.unwrap();
-    let release = |server| Release { service: world.deployment.service.clone(), server, id: None };
+    let release =
+        |server| Release { service: world.deployment.service.clone(), server, id: None, log: None };
     let (session, challenge) = world.connect().await;
     let (recipient, recorded) =
         prover(None).apply((Role::ModelServer, Kem::XWing), &[], &challenge).await.unwrap();
@@ -349,7 +350,12 @@ async fn a_replica_without_its_store_does_not_tell_servers_that_all_is_well() {
             .connect()
             .await
             .0
-            .watch(Watch { service: world.deployment.service.clone(), version: 1 })
+            .watch(Watch {
+                service: world.deployment.service.clone(),
+                version: 1,
+                staged: None,
+                wait_millis: None,
+            })
             .await
     };
     assert_eq!(watch().await.unwrap(), Some(1));

@@ -58,7 +58,7 @@ pub fn rekey(
             return Err(VaultError::unsuitable(sealed, problem).into());
         }
     };
-    let path = options.output.unwrap_or_else(|| sealed.into());
+    let path = options.output.clone().unwrap_or_else(|| sealed.into());
     let first_path = options.new_key.clone().unwrap_or_else(|| path.with_extension("key.pending"));
     let opens = |key: Key| {
         Reader::open(&path, &key, kind)
@@ -71,6 +71,7 @@ pub fn rekey(
         let old_key = load_key(sealed, options.key.as_deref(), ("file", "--key"))?;
         let (reader, description) = Reader::open(sealed, &old_key, kind)?;
         cloister_vault::file::Output::Sealed(kind).check(&path)?;
+        options.check_places(sealed, &path)?;
         let (key, is_created) = KeyFile::Sealing.load_or_create(&first_path)?;
         key_is_new = is_created || options.new_key.is_none();
         let cipher = options.cipher.unwrap_or(reader.cipher());
@@ -86,6 +87,31 @@ pub fn rekey(
     let key_path = key_path(&path, options.new_key.as_deref());
     let old_key_path = if key_path == first_path { None } else { install(&first_path, &key_path)? };
     Ok(Rekeyed { path, kind, key_path, key_is_new, old_key_path })
+}
+
+impl RekeyOptions {
+    /// Refuses to replace another file, or to guess where the new key belongs.
+    fn check_places(&self, sealed: &Path, output: &Path) -> Result<(), Error> {
+        let is_in_place =
+            output.canonicalize().is_ok_and(|it| sealed.canonicalize().ok() == Some(it));
+        let (key, run) = (key_path(output, None), output.with_extension("run"));
+        let problem = if !is_in_place && output.exists() {
+            format!("{} would be overwritten; name another output", output.display())
+        } else if self.new_key.is_some() {
+            return Ok(());
+        } else if self.key.is_some() || key.is_symlink() || output.is_symlink() {
+            "the key is kept apart from the file, so say where the new one goes with --new-key FILE"
+                .into()
+        } else if !is_in_place && key.exists() {
+            format!("{} exists; name another output, or a key with --new-key", key.display())
+        } else if run.exists() {
+            let (key, run) = (key.display(), run.display());
+            format!("{key} also opens {run} and its results; name a new file with --output")
+        } else {
+            return Ok(());
+        };
+        Err(Error::input(problem))
+    }
 }
 
 fn copy(

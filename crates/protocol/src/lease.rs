@@ -14,7 +14,7 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use crate::client::UnverifiedKeyService;
 use crate::messages::{Challenge, Granted, Release, Secret, Watch};
-use crate::reports::{LogNumber, Readiness, Report, ServerId, StagedFiles};
+use crate::reports::{LogNumber, LogPosition, Readiness, Report, ServerId, StagedFiles};
 use crate::{
     AttestedKeyService, Deployment, End, Error, ExpectedKeyService, MAX_MOVES, Prover, ServiceId,
     SignedDeployment,
@@ -92,7 +92,7 @@ impl Lease {
     ) -> Result<(Self, Grant), Error> {
         let mut lease =
             Self { keys, service, prover, id, staged: 0, seen: None, held: None, link: None };
-        let grant = lease.fetch().await?;
+        let grant = lease.fetch(None).await?;
         Ok((lease, grant))
     }
 
@@ -101,7 +101,7 @@ impl Lease {
         self.watch(server).await;
         let (mut pause, mut logged) = (FIRST_PAUSE, String::new());
         loop {
-            let error = match self.fetch().await {
+            let error = match self.fetch(server.report().log).await {
                 Ok(grant) => return Update::Granted(Box::new(grant)),
                 Err(error) => error,
             };
@@ -123,7 +123,7 @@ impl Lease {
     /// Makes the last report of a server that stops.
     pub async fn close(mut self, report: Report) {
         let send = async {
-            self.fetch().await?;
+            self.fetch(None).await?;
             self.link.as_mut().expect("it was just made").0.call(&report).await
         };
         if !matches!(timeout(LAST_REPORT_LIMIT, send).await, Ok(Ok(_))) {
@@ -173,7 +173,7 @@ impl Lease {
         }
     }
 
-    async fn fetch(&mut self) -> Result<Grant, Error> {
+    async fn fetch(&mut self, log: Option<LogPosition>) -> Result<Grant, Error> {
         let (unverified, deployment) = self.locate().await?;
         let expected = ExpectedKeyService { policy: &deployment.key_services, identity: None };
         self.check_and_remember(&deployment)?;
@@ -184,7 +184,9 @@ impl Lease {
         let challenge = link.call(&Challenge).await?;
         let (recipient, server) =
             self.prover.apply((Role::ModelServer, link.kem), &[], &challenge).await?;
-        let release = Release { service: self.service.clone(), server, id: self.id };
+        // A host that blocks the log's checkpoints gets no renewal, but a revocation still arrives.
+        let log = log.filter(|_| self.held == Some(deployment.version));
+        let release = Release { service: self.service.clone(), server, id: self.id, log };
         let Granted { deployment: signed, keys, identity, staged } =
             recipient.open(&link.call(&release).await?)?;
 

@@ -12,8 +12,8 @@ use serde_bytes::{ByteArray, ByteBuf};
 use zeroize::Zeroizing;
 
 use crate::reports::{
-    History, HistoryPage, ListLogs, ListServers, LogNumber, LogRegistry, Report, ServerId,
-    ServerList, Stage, StagedFiles,
+    History, HistoryPage, ListLogs, ListServers, LogNumber, LogPosition, LogRegistry, Report,
+    ServerId, ServerList, Stage, StagedFiles,
 };
 use crate::{Error, Owner, OwnerKey, ServiceId, SignedDeployment};
 
@@ -152,6 +152,9 @@ pub struct Release {
     /// Present if it will [`Report`] on this connection, which a training run does not.
     #[serde(default)]
     pub id: Option<ServerId>,
+    /// The end of its audit log, which must be stored before it gets a certificate.
+    #[serde(default)]
+    pub log: Option<LogPosition>,
 }
 
 /// Asks for a certificate for an instance's own P-256 key, which is the applicant's.

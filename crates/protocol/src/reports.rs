@@ -34,7 +34,7 @@ pub struct Stage {
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct StagedChange {
-    /// The models whose files the current deployment does not have.
+    /// The versions of models that the current deployment does not have.
     pub models: Vec<DeployedModel>,
     /// Their keys, unless the key service has kept them.
     pub keys: ModelKeys,
@@ -77,7 +77,7 @@ pub enum Readiness {
 }
 
 /// The end of a server's audit log.
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct LogPosition {
     /// How many records are stored.
     pub records: u64,

@@ -120,7 +120,13 @@ impl Authorized {
         let identity = loaded.and_then(|slot| slot.loaded()).and_then(|loaded| {
             hex::FromHex::from_hex(&loaded.model.description().origin.as_ref()?.identity).ok()
         });
-        let credential = self.shown.into_iter().flatten().next();
+        let [token, certificate] = self.shown;
+        let is_token_known = |it: &Fingerprint| {
+            deployment
+                .identify([Credential::Token(*it)])
+                .is_some_and(|it| it != CallerId::Anonymous)
+        };
+        let credential = token.filter(is_token_known).or(certificate).or(token);
         let cut = |name: &str| name[..name.floor_char_boundary(MAX_MODEL_NAME_BYTES)].into();
         Some(Call {
             id: self.call_id,

@@ -36,9 +36,15 @@ pub(crate) struct ModelSlot {
     pub deployed: DeployedModel,
     key: Key,
     state: watch::Sender<SlotState>,
-    /// Files that have the model's digest but failed to open. They are not read again until they
-    /// change.
-    refused: Mutex<Vec<(PathBuf, BlobStatus)>>,
+    refused: Mutex<RefusedFiles>,
+}
+
+/// Files that have a model's digest but failed to open. They are not read again until they change,
+/// or until another model leaves more of the budget.
+#[derive(Default)]
+struct RefusedFiles {
+    files: Vec<(PathBuf, BlobStatus)>,
+    room: usize,
 }
 
 #[derive(Clone)]
@@ -223,14 +229,16 @@ impl Catalog {
         all: &[Arc<ModelSlot>],
     ) -> Result<(), Error> {
         let mut refused = slot.refused.lock().unwrap_or_else(PoisonError::into_inner);
-        let (before, mut failure) = (std::mem::take(&mut *refused), None);
+        let (mut before, mut failure) = (std::mem::take(&mut *refused), None);
+        refused.room = self.scheduler.room();
+        before.files.retain(|_| refused.room <= before.room);
         for ListedFile { path, found } in files {
             let Some((status, _)) = found.filter(|(_, found)| found.0 == slot.deployed.digest)
             else {
                 continue;
             };
             let file = (path.clone(), status);
-            if !before.contains(&file) {
+            if !before.files.contains(&file) {
                 let Err(error) = self.open(slot, &file) else { return Ok(()) };
                 let is_transient = matches!(error, Error::Vault(VaultError::Io { .. }));
                 failure = Some(error);
@@ -238,11 +246,11 @@ impl Catalog {
                     continue;
                 }
             }
-            refused.push(file);
+            refused.files.push(file);
         }
         match failure {
             Some(error) => Err(error),
-            None if refused.is_empty() => Err(self.blame(slot, files, all)),
+            None if refused.files.is_empty() => Err(self.blame(slot, files, all)),
             None => Ok(()),
         }
     }
@@ -255,7 +263,12 @@ impl Catalog {
             |file: &&ListedFile| file.found.is_none_or(|(_, digest)| !deployed.contains(&digest.0));
         let (name, suspects) = (&slot.deployed.name, files.iter().filter(is_unclaimed));
         let Some(ListedFile { path, found }) =
-            suspects.min_by_key(|file| file.path.file_stem() != Some(name.as_ref()))
+            suspects.min_by_key(|ListedFile { path, .. }| {
+                (
+                    path.file_stem() != Some(name.as_ref()),
+                    path.extension() != Some("sealed".as_ref()),
+                )
+            })
         else {
             return Error::Missing(name.clone());
         };

@@ -19,8 +19,8 @@ pub enum Error {
     Missing(String),
     /// The file that seems meant for a model has another digest than the deployed one.
     #[error(
-        "{} is not the deployed file of model {model:?}, which has digest {deployed}: it is \
-         older, newer or changed; put the deployed file there, or deploy this one",
+        "model {model:?} needs the file with digest {deployed}; copy that into the models folder \
+         ({} is not the deployed file: it is another model's, or older, newer or changed)",
         path.display()
     )]
     NotDeployed {

@@ -45,7 +45,7 @@ pub struct Args {
     /// The folder or the bucket's URL that the servers were given with --audit
     #[arg(value_name = "DIR|URL")]
     place: PathBuf,
-    /// Only this service [default: all of yours that have a log there]
+    /// Only this service [default: all of yours that keep a log]
     #[arg(long, value_name = "NAME")]
     service: Option<String>,
     /// Only the calls of this client, or of `owner` or `anonymous`
@@ -57,12 +57,12 @@ pub struct Args {
     /// Only the calls that ended in this way
     #[arg(long, value_parser = PossibleValuesParser::new(Outcome::ALL.map(Outcome::name).into_iter().chain([SKIPPED])))]
     outcome: Option<String>,
-    /// Only the calls from this time on, in UTC, such as 2026-06-01 or 2026-06-01T12:00:00Z. Files
-    /// from before it may then be missing
-    #[arg(long, value_name = "TIME")]
+    /// Only the calls from this time on, such as 2026-06-01 or 2026-06-01T12:00:00+02:00. Without an
+    /// offset it is UTC. Files from before it may then be missing
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
     since: Option<Time>,
     /// Only the calls before this time
-    #[arg(long, value_name = "TIME")]
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
     until: Option<Time>,
     /// Write the calls in this format [default: as the output's name ends, or else a table]
     #[arg(long)]
@@ -95,6 +95,9 @@ struct Report<'a> {
 
 impl Args {
     pub fn run(self, console: Console) -> Result<(), Error> {
+        if self.since.zip(self.until).is_some_and(|(since, until)| since >= until) {
+            return Err(Error::input("--since must be earlier than --until"));
+        }
         let format = self.format(console)?;
         let file = self.output.as_deref().map(|it| Output::AuditRecords.create(it, Access::Owner));
         let (file, mut audit) = (file.transpose()?, self.read()?);
@@ -117,6 +120,9 @@ impl Args {
             (_, None) => console.result(&report, || table(records))?,
         }
         notes.iter().for_each(|note| console::note(format_args!("note: {note}")));
+        if records.is_empty() && (self.caller.is_some() || self.model.is_some()) {
+            console::note("no call matches; names are compared exactly, with their case");
+        }
         if problems.is_empty() {
             console::note(format_args!("verified the logs of {servers} servers"));
             return Ok(());
@@ -198,6 +204,14 @@ impl Args {
             && self.model.iter().all(is_model)
             && self.outcome.iter().all(|it| it == call.map_or(SKIPPED, |call| call.outcome.name()))
     }
+}
+
+/// A bare number is refused, since 20260601 is also a count of seconds.
+fn parse_time(text: &str) -> Result<Time, String> {
+    let with_offset = chrono::DateTime::parse_from_rfc3339(text).map(SystemTime::from);
+    let in_utc = || text.parse().or_else(|_| format!("{text}:00").parse()).ok();
+    let time = with_offset.ok().map(Time::from).or_else(in_utc).filter(|_| text.contains('-'));
+    time.ok_or_else(|| "write a time like 2026-06-01 or 2026-06-01T12:00:00Z".into())
 }
 
 /// A record's value for each of [`COLUMNS`].

@@ -80,5 +80,6 @@ fn changes(before: Option<&Deployment>, after: &Deployment) -> Vec<String> {
         (old.job != after.job, "certified a job's policy"),
     ];
     lines.extend(others.into_iter().filter(|(is_so, _)| *is_so).map(|(_, line)| line.into()));
+    lines.extend(lines.is_empty().then(|| "deployed the same again".into()));
     lines
 }

@@ -1,6 +1,6 @@
 use std::path::{Path, PathBuf};
 
-use cloister_client::receipts::{self, Receipts};
+use cloister_client::receipts::{self, Receipts, Source};
 use cloister_client::rows::{Rows, is_table};
 use cloister_client::{CallRecord, Trust};
 use cloister_owner::{Error, local};
@@ -14,8 +14,8 @@ use crate::console::{self, Console};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The file from `infer --receipt` or `--transcript`, a receipt in Base64, or an answer of the
-    /// OpenAI API
+    /// The file from `infer --receipt` or `--transcript`, a receipt in Base64, or a whole answer of
+    /// the REST or OpenAI API
     receipt: PathBuf,
     /// Check that these were the inputs, given as for `infer`
     #[arg(long = "input", short, value_name = "[NAME=]FILE", num_args = 1..)]
@@ -96,12 +96,18 @@ impl Args {
         }
         self.output.iter().try_for_each(|path| receipts::check_outputs(&receipts, path))?;
 
+        if receipts.source == Source::Answer && self.output.is_none() {
+            console::note(
+                "warning: only the file's receipts were checked, and not the text or the numbers \
+                 of its answer",
+            );
+        }
+
+        let is_transcript = receipts.source == Source::Transcript;
         let all = Vec::from_iter(receipts.all.iter().map(|receipt| receipt.describe()));
         let mut json = all[0].clone();
-        json["inputs_match"] =
-            (receipts.has_content || !self.inputs.is_empty()).then_some(true).into();
-        json["outputs_match"] =
-            (receipts.has_content || self.output.is_some()).then_some(true).into();
+        json["inputs_match"] = (is_transcript || !self.inputs.is_empty()).then_some(true).into();
+        json["outputs_match"] = (is_transcript || self.output.is_some()).then_some(true).into();
         json["receipts"] = json!(all);
         console.result(&json, || self.text(&json))
     }
@@ -125,10 +131,8 @@ impl Args {
         let field = |name: &str| plain(&json[name]);
         let checked = |name: &str, is_given: bool, flag: &str| match is_given {
             true => "match the files given".into(),
-            false if json[name] == true => {
-                "match the tensors or tokens in `receipts`, which is all that was compared".into()
-            }
-            false => format!("not compared; give them with {flag}"),
+            false if json[name] == true => "match the transcript's tensors or tokens".into(),
+            false => format!("NOT compared; give them with {flag}, or check a transcript"),
         };
         let mut lines = vec![
             ("signature", "valid, by an attested server".into()),

@@ -15,7 +15,7 @@ pub struct Args {
     #[command(flatten)]
     key: KeyArgs,
     /// The key to change to, which is created if it is missing. Name the present key to change only
-    /// the cipher [default: a new key beside the output; one that is there becomes X.old.key]
+    /// the cipher [default: a new key beside the output, in place of one that becomes X.old.key]
     #[arg(long, value_name = "FILE")]
     new_key: Option<PathBuf>,
     /// aegis-128x2, aegis-128l or aes-256-gcm [default: unchanged]

@@ -261,7 +261,7 @@ pub(super) fn text(deployment: &Deployment) -> String {
         "certificate age",
         humantime::format_duration(Duration::from_secs(*certificate_age)).to_string(),
     ));
-    lines.extend(deployment.audit.then(|| ("audit log", "on".into())));
+    lines.push(("audit log", if deployment.audit { "on" } else { "off" }.into()));
     lines.extend(deployment.backup_owner().map(|key| ("backup owner", key.to_string())));
     lines.iter().map(|(name, value)| format!("{name:17}{value}\n")).collect()
 }

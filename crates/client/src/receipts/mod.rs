@@ -29,8 +29,19 @@ pub struct Receipt {
 pub struct Receipts {
     /// One for each request that the answer took. There is at least one.
     pub all: Vec<Receipt>,
-    /// Whether they came in a transcript, whose inputs and outputs they match.
-    pub has_content: bool,
+    /// What they came in.
+    pub source: Source,
+}
+
+/// The kind of file that receipts were read from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Source {
+    /// It has nothing else.
+    Receipts,
+    /// A transcript, all of whose inputs and outputs they match.
+    Transcript,
+    /// A whole answer, whose text or numbers were not compared with them.
+    Answer,
 }
 
 impl Receipts {
@@ -40,17 +51,21 @@ impl Receipts {
         Self::verify(&bytes, trust).map_err(|error| error.context(path.display()))
     }
 
-    /// Verifies receipts in COSE, in Base64, or in a transcript's JSON.
+    /// Verifies receipts in COSE or Base64, or in the JSON or the event stream of an answer.
     pub fn verify(bytes: &[u8], trust: &Trust) -> Result<Self, Error> {
         let text = decode_text(bytes).map(|text| text.trim().to_owned()).unwrap_or_default();
         if text.starts_with('{') {
-            return Self::of_transcript(&text, trust);
+            return Self::of_json(&text, trust);
+        } else if text.starts_with("data:") || text.starts_with("event:") {
+            let mut events = text.lines().filter_map(|line| line.strip_prefix("data:"));
+            let last = events.rfind(|event| event.contains(r#""receipts""#));
+            return Self::of_json(last.unwrap_or("{}"), trust);
         }
         let digits = text.trim_matches('"').replace(char::is_whitespace, "");
         let decoded = receipt::from_text(&digits).filter(|it| !it.is_empty());
         let receipts = receipt::split(decoded.as_deref().unwrap_or(bytes));
         let all = receipts.into_iter().map(|receipt| Receipt::verify(receipt, trust));
-        Self::new(all.collect::<Result<_, _>>()?, false)
+        Self::new(all.collect::<Result<_, _>>()?, Source::Receipts)
     }
 
     /// Whether any was signed on the simulated platform, where anyone can sign one.
@@ -58,22 +73,31 @@ impl Receipts {
         self.all.iter().any(|it| it.signer.measurement.platform() == Platform::Simulated)
     }
 
-    fn of_transcript(text: &str, trust: &Trust) -> Result<Self, Error> {
-        let Transcript { receipts } = serde_json::from_str(text).map_err(|error| {
-            refuse(format!(
-                "it is no receipt, and no transcript with `receipts` ({error}); of a REST answer, \
-                 save only parameters.receipt"
-            ))
+    fn of_json(text: &str, trust: &Trust) -> Result<Self, Error> {
+        let malformed = |error| Error::input(format!("it is no transcript or answer: {error}"));
+        let mut json: Value = serde_json::from_str(text).map_err(malformed)?;
+        if let Some(receipt) = json["parameters"][receipt::PARAMETER].as_str() {
+            let all =
+                vec![Receipt::verify(&receipt::from_text(receipt).unwrap_or_default(), trust)?];
+            return Self::new(all, Source::Answer);
+        }
+        let is_transcript = json.as_object().is_some_and(|fields| fields.len() == 1);
+        let mut places = ["/receipts", "/response/receipts"].into_iter();
+        let found = places.find_map(|place| json.pointer_mut(place).map(Value::take));
+        let found = found.ok_or_else(|| {
+            Error::input("it has no receipt; ask for one with the header `cloister-receipt: true`")
         })?;
+        let receipts: Vec<Exchange> = serde_json::from_value(found).map_err(malformed)?;
         let verify = |exchange: &Exchange| {
             let receipt = Receipt::verify(&exchange.receipt, trust)?;
             exchange.content.check(&receipt.claims).map(|()| receipt)
         };
-        Self::new(receipts.iter().map(|it| verify(it)).collect::<Result<_, _>>()?, true)
+        let source = if is_transcript { Source::Transcript } else { Source::Answer };
+        Self::new(receipts.iter().map(verify).collect::<Result<_, _>>()?, source)
     }
 
-    fn new(all: Vec<Receipt>, has_content: bool) -> Result<Self, Error> {
-        let source = |Receipt { claims, .. }: &Receipt| {
+    fn new(all: Vec<Receipt>, source: Source) -> Result<Self, Error> {
+        let call = |Receipt { claims, .. }: &Receipt| {
             (
                 claims.service.clone(),
                 claims.model.clone(),
@@ -81,12 +105,12 @@ impl Receipts {
                 claims.caller.clone(),
             )
         };
-        match all.first().map(source) {
+        match all.first().map(call) {
             None => Err(refuse("it has no receipt")),
-            Some(first) if all.iter().any(|other| source(other) != first) => Err(refuse(
+            Some(first) if all.iter().any(|other| call(other) != first) => Err(refuse(
                 "its receipts are of different models or callers; check them one by one",
             )),
-            Some(_) => Ok(Self { all, has_content }),
+            Some(_) => Ok(Self { all, source }),
         }
     }
 }

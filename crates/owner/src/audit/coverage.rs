@@ -6,7 +6,7 @@ use std::ops::Range;
 use cloister_attest::Time;
 use cloister_protocol::ServiceId;
 use cloister_protocol::audit::SegmentHeader;
-use cloister_protocol::reports::{LogNumber, LogRegistry, RegisteredLog, ServerId};
+use cloister_protocol::reports::{LogNumber, LogPosition, LogRegistry, RegisteredLog, ServerId};
 
 use super::Audit;
 
@@ -42,8 +42,9 @@ impl ServerLog {
         self.segments.insert(header.segment, (header.time, header.first_record..end));
     }
 
-    fn records(&self) -> u64 {
-        self.segments.values().map(|(_, records)| records.end).max().unwrap_or(0)
+    pub fn end(&self) -> LogPosition {
+        let records = self.segments.values().map(|(_, records)| records.end).max().unwrap_or(0);
+        LogPosition { records, is_closed: self.is_closed }
     }
 
     fn begun(&self) -> Option<Time> {
@@ -52,16 +53,20 @@ impl ServerLog {
 }
 
 impl Coverage<'_> {
-    pub fn check(mut self, logs: &BTreeMap<ServerId, ServerLog>, registry: Option<&LogRegistry>) {
-        let registered = registry.map_or(&[][..], |registry| &registry.logs);
+    pub fn check(
+        &mut self,
+        logs: &BTreeMap<ServerId, ServerLog>,
+        known: &BTreeMap<ServerId, RegisteredLog>,
+        registry: Option<&LogRegistry>,
+    ) {
         let mut open = 0;
         for (server, log) in logs {
             self.check_segments(*server, log);
-            let reported = registered.iter().find(|it| it.server == *server).map(|it| it.position);
+            let reported = known.get(server).map(|it| it.position);
             match reported {
-                Some(reported) if reported.records > log.records() => self.problem(format!(
+                Some(reported) if reported.records > log.end().records => self.problem(format!(
                     "the log of server {server} is cut: it has {} of at least {} records",
-                    log.records(),
+                    log.end().records,
                     reported.records
                 )),
                 _ => {
@@ -76,11 +81,12 @@ impl Coverage<'_> {
                 self.service.name()
             ));
         }
-        let gone = registered.iter().filter(|it| !logs.contains_key(&it.server));
+        let gone = known.values().filter(|it| !logs.contains_key(&it.server));
         for RegisteredLog { server, time, .. } in gone {
             if self.since.is_none_or(|since| since <= *time) {
                 self.problem(format!(
-                    "the log of server {server}, last heard of at {time}, is missing"
+                    "the log of server {server} is missing; if you have archived it, give --since \
+                     a time after {time}"
                 ));
             }
         }
@@ -93,7 +99,10 @@ impl Coverage<'_> {
             let is_past = self.since.is_some_and(|since| *begun <= since);
             if number != segment && !is_past {
                 let missing = cloister_protocol::audit::stem(server, segment);
-                self.problem(format!("{missing}.log is missing or damaged, which leaves a gap"));
+                self.problem(format!(
+                    "{missing}.log is missing or damaged, which leaves a gap; if you have archived \
+                     it, add --since {begun}"
+                ));
             } else if records.start > record && !is_past {
                 let (cut, count) =
                     (cloister_protocol::audit::stem(server, number - 1), records.start - record);

@@ -2,18 +2,20 @@
 
 mod coverage;
 mod files;
+mod known;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::Path;
 
 use cloister_attest::{ImageRole, Policy, Roots, Time};
 use cloister_client::{ErrorKind, Lookup, SeenDeployment};
-use cloister_protocol::audit::{Entry, Event, Segment, stem};
+use cloister_protocol::audit::{Entry, Event, Outcome, Segment, stem};
 use cloister_protocol::reports::{ListLogs, LogRegistry, ServerId};
 use cloister_protocol::{CallerId, Deployment, Error as KeysError, ServiceId};
 
 use self::coverage::{Coverage, ServerLog};
 use self::files::SegmentFile;
+use self::known::KnownLogs;
 use crate::Error;
 use crate::services::OwnerClient;
 
@@ -100,7 +102,7 @@ impl OwnerClient {
         for file in files::list(folder)? {
             reader.read(&file, &keep)?;
         }
-        let Reader { mut audit, mut logs, clients, owned, unreadable, only, .. } = reader;
+        let Reader { mut audit, mut logs, clients, owned, unreadable, .. } = reader;
         let foreign = Vec::from_iter(logs.extract_if(.., |service, _| !owned.contains(service)));
         if let Some((service, _)) = foreign.first().filter(|_| logs.is_empty()) {
             return Err(not_owned(service));
@@ -111,26 +113,30 @@ impl OwnerClient {
                  read them"
             ));
         }
-        for (service, registry) in registries.iter().filter(|(_, it)| it.last.is_some()) {
-            match logs.contains_key(service) {
-                true => {}
-                false if logs.is_empty() || only.is_some() => {
-                    Coverage { service, since, audit: &mut audit }
-                        .check(&[].into(), Some(registry));
-                }
-                false => audit.notes.push(format!(
-                    "no log of {0:?} is here; if one should be, check with --service {0}",
-                    service.name()
-                )),
-            }
+        let has_any = !logs.is_empty();
+        for service in registries.keys() {
+            logs.entry(service.clone()).or_default();
         }
         for (service, logs) in &logs {
-            Coverage { service, since, audit: &mut audit }.check(logs, registries.get(service));
+            let before = audit.problems.len();
+            self.check_coverage(
+                Coverage { service, since, audit: &mut audit },
+                logs,
+                registries.get(service),
+            )?;
+            if logs.is_empty() && has_any && audit.problems.len() > before {
+                audit.problems.truncate(before);
+                audit.problems.push(format!(
+                    "all logs of {} are missing; if they are kept elsewhere, audit one service at \
+                     a time with --service",
+                    service.name()
+                ));
+            }
             audit.servers += logs.len();
         }
         for AuditRecord { service, entry, .. } in &mut audit.records {
             if let Event::Call(call) = &mut entry.event
-                && call.caller == CallerId::Anonymous
+                && call.outcome == Outcome::Unauthorized
                 && let Some(name) =
                     call.credential.and_then(|it| clients.get(&(service.to_string(), *it)))
             {
@@ -139,6 +145,32 @@ impl OwnerClient {
         }
         audit.records.sort_by_key(|record| (record.entry.time, record.server, record.number));
         Ok(audit)
+    }
+
+    /// Checks one service against its registry and against earlier audits, and notes it for later ones.
+    fn check_coverage(
+        &self,
+        mut coverage: Coverage,
+        logs: &BTreeMap<ServerId, ServerLog>,
+        registry: Option<&LogRegistry>,
+    ) -> Result<(), Error> {
+        let Some(registry) = registry else {
+            coverage.check(logs, &BTreeMap::new(), None);
+            return Ok(());
+        };
+        let mut known = KnownLogs::load(self.history_folder(coverage.service))?;
+        known.add(&registry.logs);
+        coverage.check(logs, &known.logs, Some(registry));
+        // The length of a damaged log may count bytes that no server wrote.
+        for (server, log) in logs.iter().filter(|_| coverage.audit.problems.is_empty()) {
+            known.logs.entry(*server).and_modify(|it| it.position = it.position.max(log.end()));
+        }
+        if !known.logs.is_empty()
+            && let Err(error) = known.save()
+        {
+            (self.warn)(format!("the next audit cannot compare with this one: {error}"));
+        }
+        Ok(())
     }
 }
 
@@ -217,16 +249,24 @@ impl Reader<'_> {
         Segment { header, .. }: &Segment,
         file: &SegmentFile,
     ) -> Result<Option<Deployment>, KeysError> {
-        let (trust, deployment) = (&self.client.trust, header.signer.deployment.open()?);
+        let trust = &self.client.trust;
+        let (deployment, deployed_by) = header.signer.deployment.open_with_signer()?;
         let wanted = self.only.as_ref().map_or(&trust.services[..], std::slice::from_ref);
         if !wanted.contains(&deployment.service) {
             return Ok(None);
         } else if file.stem != stem(header.signer.id(), header.segment) {
             return Err(KeysError::Untrusted("it has another file's content".into()));
         }
-        // The owner's signature says which code was allowed then, whatever the trust file lists now.
-        let Policy { simulated, debug, .. } = trust.policy_for(ImageRole::Serve);
-        let allowed = Policy { simulated, debug, ..deployment.servers };
+        // An owner's signature says which code was allowed then, whatever the trust file lists now.
+        // But a former backup owner could sign any code, and date it back.
+        let later = trust.seen(&deployment.service).ok().flatten().map(|it| it.service.deployment);
+        let is_former = later.is_some_and(|later| {
+            later.version > deployment.version && later.owners().all(|it| it != deployed_by)
+        });
+        let allowed = match trust.policy_for(ImageRole::Serve) {
+            trusted if is_former => trusted,
+            Policy { simulated, debug, .. } => Policy { simulated, debug, ..deployment.servers },
+        };
         let verified = header.signer.verify(Some(&allowed), &Roots::default())?;
         Ok(Some(verified.deployment))
     }

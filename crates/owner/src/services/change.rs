@@ -235,8 +235,10 @@ fn restoring(base: Option<&Deployment>, next: &Deployment, is_recovery: bool) ->
         false => "A later change that was made elsewhere is undone: make it again".into(),
     };
     format!(
-        "going on from version {}, with clients {kept:?} and backup owner {}. {rest}",
+        "going on from version {}, with clients {kept:?} and backup owner {}. The audit log is {}. \
+         {rest}",
         base.version,
         next.backup_owner().map_or("none".into(), |key| key.to_string()),
+        if next.audit { "on" } else { "off" },
     )
 }

@@ -79,6 +79,10 @@ impl OwnerClient {
                 options.name
             )));
         }
+        if options.forget && options.keep > 0 {
+            let problem = "a kept version keeps its key; leave out --keep or --forget-earlier";
+            return Err(Error::input(problem));
+        }
         let keys = options.models.iter().map(|model| options.file_key(&model.path));
         let keys = keys.collect::<Result<Vec<_>, _>>()?;
         let trusted = self.trust.policy_for(options.role());

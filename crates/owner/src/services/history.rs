@@ -146,7 +146,7 @@ impl OwnerClient {
         paths.filter(|path| path.extension() == Some(EXTENSION.as_ref())).map(read).collect()
     }
 
-    fn history_folder(&self, id: &ServiceId) -> PathBuf {
+    pub(crate) fn history_folder(&self, id: &ServiceId) -> PathBuf {
         self.trust.seen_folder().with_extension("history").join(id.to_string())
     }
 }
@@ -156,8 +156,8 @@ fn newest_files(deployment: &Deployment) -> BTreeMap<&str, [u8; 32]> {
     deployment.models.iter().rev().map(|model| (&model.name[..], model.digest)).collect()
 }
 
-/// The models of `next` with the newest of `target` in place of its own newest. Its kept versions
-/// stay, since clients may be calling them.
+/// The models of `next` with the newest of `target` in place of its own newest. Kept versions stay,
+/// since clients may be calling them, unless they came after `target`.
 fn restored(target: &Deployment, next: &Deployment) -> Vec<DeployedModel> {
     let (mut models, files) = (Vec::new(), newest_files(target));
     for name in target.model_names() {
@@ -169,7 +169,7 @@ fn restored(target: &Deployment, next: &Deployment) -> Vec<DeployedModel> {
             version: next.version,
             digest,
         }));
-        models.extend(own);
+        models.extend(own.filter(|kept| kept.version <= target.version));
     }
     models
 }

@@ -33,7 +33,8 @@ impl OwnerClient {
         (current, next): (&Deployment, &Deployment),
         file_keys: &[(Digest, FileKey)],
     ) -> Result<(), Error> {
-        let new = next.models.iter().filter(|model| !current.has_file(&model.digest));
+        // A file that comes back as a new version is opened anew, and the host may have removed it.
+        let new = next.models.iter().filter(|model| !current.models.contains(model));
         let change = StagedChange {
             models: new.cloned().collect(),
             keys: ModelKeys::of(file_keys),
@@ -77,8 +78,9 @@ impl OwnerClient {
             let ServerList { staged, servers, is_partial } =
                 keys.send_command(&self.owner, &ListServers(next.service.clone())).await?;
             if staged != Some(id) {
-                let problem = "another rollout of the service has begun; try again after it";
-                return Err(KeysError::Conflict(problem.into()).into());
+                let problem = "nothing was changed, since another rollout of the service has \
+                               begun; try again after it";
+                return Err(Error::new(ErrorKind::System, problem));
             }
             let mut awaits_silent = is_partial && started.elapsed() < SILENCE_LIMIT;
             let (mut missing, mut is_opening, mut silent) = (BTreeMap::new(), false, 0);

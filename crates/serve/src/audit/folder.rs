@@ -1,7 +1,6 @@
 //! An audit log in a local folder.
 
 use std::fs::{self, File};
-use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::pin::Pin;
@@ -40,7 +39,7 @@ impl LogFolder {
 
 impl Folder {
     /// If someone has moved the file away, the segment goes on in a piece of its own, as in a bucket.
-    fn append(&self, piece: &LogPiece) -> io::Result<()> {
+    fn append(&self, piece: &LogPiece) -> Result<(), VaultError> {
         let mut current = self.current.lock().unwrap_or_else(PoisonError::into_inner);
         let open = |first: &LogPiece| {
             let file =
@@ -49,18 +48,15 @@ impl Folder {
             (first.stem == piece.stem && file.metadata().ok()?.len() >= offset)
                 .then_some((file, offset))
         };
-        let (file, offset) = match current.as_ref().and_then(open) {
-            Some(found) => found,
-            None => {
-                let file = File::create(self.path.join(piece.object_name()))?;
-                File::open(&self.path)?.sync_all()?;
-                *current = Some(LogPiece { bytes: Default::default(), ..piece.clone() });
-                (file, 0)
-            }
-        };
-        file.write_all_at(&piece.bytes, offset)?;
-        file.sync_data()?;
-        if let Ok(disk) = rustix::fs::fstatvfs(&file) {
+        if let Some((file, offset)) = current.as_ref().and_then(open) {
+            let written = file.write_all_at(&piece.bytes, offset).and_then(|()| file.sync_data());
+            written.map_err(VaultError::io("write to", &self.path))?;
+        } else {
+            // A kill must not leave a file without its header, which an audit would report.
+            AtomicFile::save(&self.path.join(piece.object_name()), Access::Usual, &piece.bytes)?;
+            *current = Some(LogPiece { bytes: Default::default(), ..piece.clone() });
+        }
+        if let Ok(disk) = rustix::fs::statvfs(&self.path) {
             let [free, all] =
                 [disk.f_bavail, disk.f_blocks].map(|it| it.saturating_mul(disk.f_frsize));
             self.is_nearly_full.store(free < RESERVE_BYTES.min(all / 20), Ordering::Relaxed);
@@ -75,9 +71,7 @@ impl LogStore for LogFolder {
         piece: LogPiece,
     ) -> Pin<Box<dyn Future<Output = Result<(), Error>> + Send + '_>> {
         let folder = self.0.clone();
-        Box::pin(blocking(move || {
-            Ok(folder.append(&piece).map_err(VaultError::io("write to", &folder.path))?)
-        }))
+        Box::pin(blocking(move || Ok(folder.append(&piece)?)))
     }
 
     fn is_nearly_full(&self) -> bool {

@@ -25,7 +25,7 @@ use crate::deployment::ActiveDeployment;
 /// How long an answer waits for its record.
 const STORE_LIMIT: Duration = Duration::from_secs(10);
 const RETRY: Duration = Duration::from_millis(500);
-/// A write may fail for this long before calls are refused without trying.
+/// A write may fail or hang for this long before calls are refused without trying.
 const FAILURE_GRACE: Duration = Duration::from_secs(5);
 /// Old segments can be archived, so a server begins a new one at this age or size.
 const SEGMENT_AGE: Duration = Duration::from_secs(24 * 60 * 60);
@@ -48,7 +48,7 @@ struct LogState {
     position: Option<LogPosition>,
     /// Until the key service has numbered the log, its loss could go unnoticed.
     number: Option<LogNumber>,
-    failing_since: Option<Instant>,
+    stalled_since: Option<Instant>,
 }
 
 struct OpenSegment {
@@ -65,7 +65,7 @@ impl AuditLog {
 
     /// Says why no record could be stored now, if that is so.
     pub fn check(&self) -> Result<(), &'static str> {
-        match self.state.borrow().failing_since {
+        match self.state.borrow().stalled_since {
             _ if self.store.is_none() => Err(NO_STORE),
             Some(since) if since.elapsed() > FAILURE_GRACE => Err(NOT_STORED),
             _ => Ok(()),
@@ -141,20 +141,26 @@ impl AuditLog {
         self.state.send_modify(|state| state.position = Some(position));
     }
 
+    /// An attempt that hangs counts like one that fails.
+    fn set_stalled(&self, is_stalled: bool) {
+        self.state.send_if_modified(|state| {
+            state.stalled_since =
+                is_stalled.then(|| state.stalled_since.unwrap_or_else(Instant::now));
+            false
+        });
+    }
+
     async fn persist<T, F>(&self, attempt: impl Fn() -> F) -> T
     where
         F: Future<Output = Result<T, cloister_protocol::Error>>,
     {
         let mut failures = FailureLog::default();
         loop {
+            self.set_stalled(true);
             let done = attempt().await;
             failures
                 .note(done.as_ref().err().map(|it| format!("cannot write the audit log: {it}")));
-            self.state.send_if_modified(|state| {
-                let since = state.failing_since.unwrap_or_else(Instant::now);
-                state.failing_since = done.is_err().then_some(since);
-                false
-            });
+            self.set_stalled(done.is_err());
             match done {
                 Ok(value) => return value,
                 Err(_) => sleep(RETRY).await,
@@ -216,7 +222,10 @@ impl ServerState {
         let attested = tokio::select! {
             biased;
             attested = self.audit.persist(|| self.attested_signer(active)) => attested,
-            _ = deployments.wait_for(|now| !Arc::ptr_eq(now, active)) => return None,
+            _ = deployments.wait_for(|now| !Arc::ptr_eq(now, active)) => {
+                self.audit.set_stalled(false);
+                return None;
+            }
         };
         let (previous, signer) = (previous.map(|it| &it.writer), (self.signer.clone(), attested));
         let (writer, header) =

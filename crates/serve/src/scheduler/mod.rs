@@ -176,10 +176,14 @@ impl Scheduler {
         }
         self.0.change(|queue| queue.memory.register(model));
         let Some(shapes) = model.description().sample().certain() else { return Ok(None) };
-        let room = self.0.lock().memory.room();
-        let plan = plans::make(model, &shapes, 1, (budget, room))?;
+        let plan = plans::make(model, &shapes, 1, (budget, self.room()))?;
         self.0.change(|queue| queue.insert_plan(model.digest(), 1, plan));
         Ok(None)
+    }
+
+    /// The bytes of the budget that the open models do not take for good.
+    pub fn room(&self) -> usize {
+        self.0.lock().memory.room()
     }
 
     /// Forgets all models but these, except for those that a request still uses.

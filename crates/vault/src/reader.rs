@@ -12,6 +12,10 @@ use crate::{
     Blob, BlobStatus, Cipher, Damage, Digest, Error, FileKey, Key, Kind, RunId, open_regular,
 };
 
+/// The most chunks that one read of the storage brings in. More would leave the L2 cache before
+/// they are decrypted.
+const READ_CHUNKS: usize = 4;
+
 /// An open sealed file whose header and index are authenticated. Sections are decrypted on demand.
 pub struct Reader {
     source: SealedFile,
@@ -131,10 +135,31 @@ impl Reader {
         let end = start + out.len() as u64;
         assert!(start.is_multiple_of(chunk_len as u64) && end <= extent.len);
         assert!(end.is_multiple_of(chunk_len as u64) || end == extent.len);
-        for (chunk, nth) in out.chunks_mut(chunk_len).zip(start / chunk_len as u64..) {
-            let position = self.source.position(extent, nth);
-            let tag = self.source.copy_in(position, chunk)?;
-            self.source.authenticate(&self.cipher, position, chunk, tag)?;
+        let firsts = (start / chunk_len as u64..).step_by(READ_CHUNKS);
+        for (chunks, first) in out.chunks_mut(READ_CHUNKS * chunk_len).zip(firsts) {
+            self.read_together(extent, first, chunks).inspect_err(|_| chunks.fill(0))?;
+        }
+        Ok(())
+    }
+
+    /// Decrypts up to [`READ_CHUNKS`] chunks, from number `first` of `extent` on.
+    fn read_together(&self, extent: Extent, first: u64, out: &mut [u8]) -> Result<(), Error> {
+        let mut tags = [[0; TAG_LEN]; READ_CHUNKS];
+        let count = out.len().div_ceil(self.chunk_len());
+        let mut parts: [_; 2 * READ_CHUNKS] = std::array::from_fn(|_| IoSliceMut::new(&mut []));
+        let stored = out.chunks_mut(self.chunk_len()).zip(&mut tags);
+        for (pair, (chunk, tag)) in parts.as_chunks_mut().0.iter_mut().zip(stored) {
+            *pair = [IoSliceMut::new(chunk), IoSliceMut::new(tag)];
+        }
+        let offset = self.source.position(extent, first).offset;
+        self.source.read_exact(offset, &mut parts[..2 * count])?;
+        for ((chunk, tag), nth) in out.chunks_mut(self.chunk_len()).zip(tags).zip(first..) {
+            self.source.authenticate(
+                &self.cipher,
+                self.source.position(extent, nth),
+                chunk,
+                tag,
+            )?;
         }
         Ok(())
     }

@@ -51,7 +51,7 @@ proptest! {
     fn sections_come_back_whole(
         cipher in prop::sample::select(&Cipher::ALL[..]),
         lens in prop::collection::vec(
-            prop_oneof![0..3_usize, CHUNK - 1..CHUNK + 2, 0..3 * CHUNK], 0..5),
+            prop_oneof![0..3_usize, CHUNK - 1..CHUNK + 2, 0..3 * CHUNK, 4 * CHUNK..6 * CHUNK], 0..5),
     ) {
         let (_folder, path) = seal(cipher, &lens);
         let (reader, description) = Reader::open(&path, &key(), Kind::Model).unwrap();

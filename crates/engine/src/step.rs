@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use cloister_graph::{BlockFormat, DType, Op, Tensor};
 use cloister_kernels::{
-    Activation, Affine, Attention, BinaryOp, BlockGemm, BlockWeights, CachedAttention,
+    Activation, Affine, Attention, BinaryOp, BlockGemm, BlockWeights, CachedAttention, ChannelCopy,
     ChannelPairing, Col2Im, Convolution, ImageShape, LayerNorm, Pooling, ReduceAxis, ReduceOp,
-    Rescale, StridedLoop, Trees, WeightMatrix, Winograd,
+    Rescale, StridedLoop, Trees, Upsampling, WeightMatrix, Winograd,
 };
 
 /// A model's steps in order, for one set of input shapes.
@@ -84,7 +84,7 @@ pub(crate) enum Task {
         normalization: LayerNorm,
         len: usize,
     },
-    /// Reads: the queries, the keys, the values, the mask, the bias.
+    /// Reads: the queries, the keys, the values, the mask, the two biases.
     Attention {
         attention: Arc<Attention>,
         heads: usize,
@@ -134,6 +134,10 @@ pub(crate) enum Task {
         strided: Arc<StridedLoop>,
         element: usize,
     },
+    CopyChannels(Arc<ChannelCopy>),
+    /// Joins the channels of two blocked images. As one step, it can run in bands.
+    Concat(Arc<[ChannelCopy; 2]>),
+    Upsample(Arc<Upsampling>),
     ToBlocked(ImageShape),
     ToPlain(ImageShape),
     /// A primitive that has no kernel, and runs on the graph's own evaluator.
@@ -240,6 +244,18 @@ impl Program {
             (slot, offset) = (parent, offset + start);
         }
         (slot, offset)
+    }
+
+    /// Removes the steps whose results no output needs, as of a view that its users read through.
+    pub fn drop_unused_steps(&mut self) {
+        let mut is_needed = vec![false; self.slots.len()];
+        self.outputs.iter().for_each(|(slot, _)| is_needed[slot.0] = true);
+        for step in self.steps.iter().rev() {
+            if is_needed[step.write.0] {
+                step.reads.iter().flatten().for_each(|slot| is_needed[slot.0] = true);
+            }
+        }
+        self.steps.retain(|step| is_needed[step.write.0]);
     }
 
     /// For each slot, the steps that write it.

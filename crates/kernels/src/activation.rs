@@ -1,5 +1,6 @@
 //! Functions of one element. They have no branches, so each loop compiles to vector code.
 
+use crate::exponential::{Formula, Gelu, GeluTanh, Sigmoid, Silu};
 use crate::simd::{Isa, Kernel, Simd};
 
 /// A function of one element, which most kernels can apply to their results.
@@ -85,8 +86,8 @@ struct ActivationKernel<'a>(Activation, &'a mut [f32]);
 
 impl Kernel for ActivationKernel<'_> {
     #[inline(always)]
-    fn run<S: Simd>(self, _: S) {
-        self.0.apply::<S>(self.1);
+    fn run<S: Simd>(self, s: S) {
+        self.0.compute(s, self.1);
     }
 }
 
@@ -99,8 +100,16 @@ impl Activation {
         }
     }
 
+    /// Calls one function that all kernels share, so that none holds a copy of every formula.
     #[inline(always)]
-    pub(crate) fn apply<S: Simd>(self, values: &mut [f32]) {
+    pub(crate) fn apply<S: Simd>(self, s: S, values: &mut [f32]) {
+        if !matches!(self, Self::Identity) {
+            s.run(ActivationKernel(self, values));
+        }
+    }
+
+    #[inline(always)]
+    fn compute<S: Simd>(self, s: S, values: &mut [f32]) {
         match self {
             Self::Identity => {}
             Self::Clamp { min, max } => map(values, |x| clamp(x, min, max)),
@@ -109,16 +118,16 @@ impl Activation {
                 map(values, |x| clamp(x * slope + offset, 0.0, 1.0));
             }
             Self::HardSwish => map(values, |x| x * clamp(x * (1.0 / 6.0) + 0.5, 0.0, 1.0)),
-            Self::Sigmoid => map(values, sigmoid::<S>),
-            Self::Silu => map(values, silu::<S>),
+            Self::Sigmoid => Sigmoid::apply(s, values),
+            Self::Silu => Silu::apply(s, values),
             Self::Tanh => map(values, tanh::<S>),
             Self::Sqrt => map(values, f32::sqrt),
             Self::Abs => map(values, f32::abs),
             Self::Erf => map(values, erf::<S>),
             Self::Exp => map(values, wide_exp::<S>),
             Self::Floor => map(values, f32::floor),
-            Self::Gelu => map(values, gelu::<S>),
-            Self::GeluTanh => map(values, gelu_tanh::<S>),
+            Self::Gelu => Gelu::apply(s, values),
+            Self::GeluTanh => GeluTanh::apply(s, values),
             Self::Mish => map(values, mish::<S>),
             Self::Neg => map(values, |x| -x),
             Self::Reciprocal => map(values, f32::recip),
@@ -165,23 +174,6 @@ fn clamp(x: f32, min: f32, max: f32) -> f32 {
 }
 
 #[inline(always)]
-fn sigmoid<S: Simd>(x: f32) -> f32 {
-    1.0 / (1.0 + exp::<S>(-x))
-}
-
-#[inline(always)]
-fn silu<S: Simd>(x: f32) -> f32 {
-    gated::<S>(x, x)
-}
-
-/// `x * sigmoid(gate)`. Our sigmoid never quite reaches zero, so it is cut off: a huge `x` would
-/// magnify the difference.
-#[inline(always)]
-fn gated<S: Simd>(x: f32, gate: f32) -> f32 {
-    x * if gate < -88.0 { 0.0 } else { sigmoid::<S>(gate) }
-}
-
-#[inline(always)]
 fn tanh<S: Simd>(x: f32) -> f32 {
     // Near zero the closed form loses its digits to cancellation, so a series is used there.
     let square = x * x;
@@ -205,17 +197,6 @@ fn erf<S: Simd>(x: f32) -> f32 {
     let (near, far) =
         (x * series * std::f32::consts::FRAC_2_SQRT_PI, (1.0 - erfc::<S>(x.abs())).copysign(x));
     if square < 0.06 { near } else { far }
-}
-
-#[inline(always)]
-fn gelu<S: Simd>(x: f32) -> f32 {
-    let tail = 0.5 * erfc::<S>(x.abs() * std::f32::consts::FRAC_1_SQRT_2);
-    x * if x < 0.0 { tail } else { 1.0 - tail }
-}
-
-#[inline(always)]
-fn gelu_tanh<S: Simd>(x: f32) -> f32 {
-    gated::<S>(x, x * (1.595_769_2 + 0.071_354_814 * x * x))
 }
 
 #[inline(always)]

@@ -51,7 +51,7 @@ impl Kernel for AffineKernel<'_> {
                 let value = s.add(s.mul(value, scale), shift);
                 s.store(s.min(s.splat(max), s.max(s.splat(min), value)), to);
             }
-            rest.apply::<S>(&mut plane.as_flattened_mut()[..image.pixels() * LANES]);
+            rest.apply(s, &mut plane.as_flattened_mut()[..image.pixels() * LANES]);
         }
     }
 }

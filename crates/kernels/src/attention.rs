@@ -4,12 +4,12 @@
 //! read through strides, so they need not be transposed first.
 
 use crate::LANES;
-use crate::gemm::{BatchedGemm, next_tile_panels};
-use crate::reduce::unnormalized_softmax;
-use crate::simd::{Isa, Kernel, Simd};
+use crate::exponential::{exponentiate, largest};
+use crate::gemm::{BatchedGemm, Prefetch, next_tile_panels};
+use crate::simd::{Isa, Kernel, Simd, transpose};
 
-/// The number of queries that go through both matrix products together.
-const QUERY_BLOCK: usize = 24;
+/// The most queries that go through both matrix products together.
+const QUERY_BLOCK: usize = 36;
 
 /// Where the elements of a batch of matrices, one for each head, lie in a slice.
 #[derive(Clone, Copy, Debug)]
@@ -23,7 +23,7 @@ pub struct StridedBatch {
 
 /// The sizes, layouts and options of an attention layer.
 ///
-/// Scores are scaled, then masked, and then the bias is added.
+/// Scores are scaled, then masked, and then the biases are added.
 #[derive(Clone, Copy, Debug)]
 pub struct Attention {
     /// A `query_len × head_dim` matrix for each head.
@@ -44,8 +44,9 @@ pub struct Attention {
     pub scale: f32,
     /// Which scores are replaced, and by what.
     pub mask: Option<AttentionMask>,
-    /// A `query_len × key_len` matrix for each head, which is added to its scores.
-    pub bias: Option<StridedBatch>,
+    /// Each has a `query_len × key_len` matrix for each head, which is added to its scores.
+    /// Attention in shifted windows has two: one for positions, and one that masks.
+    pub biases: [Option<StridedBatch>; 2],
     /// Whether softmax results that are NaN, as when all of a query's keys are masked, become zero.
     pub nan_to_zero: bool,
 }
@@ -72,8 +73,8 @@ pub struct AttentionInputs<'a> {
     pub values: &'a [f32],
     /// Not read unless [`Attention::mask`] is set.
     pub mask: &'a [u8],
-    /// Not read unless [`Attention::bias`] is set.
-    pub bias: &'a [f32],
+    /// Each is not read unless its entry in [`Attention::biases`] is set.
+    pub biases: [&'a [f32]; 2],
 }
 
 impl StridedBatch {
@@ -120,15 +121,31 @@ impl<T: Copy> MatrixView<'_, T> {
     #[inline(always)]
     fn zip(&self, (row, column): (usize, usize), line: &mut [f32], f: impl Fn(f32, T) -> f32) {
         if self.strides[1] == 1 {
-            let source = &self.elements[self.place(row, column)..][..line.len()];
-            for (to, &from) in line.iter_mut().zip(source) {
-                *to = f(*to, from);
-            }
+            zip_lines(line, &self.elements[self.place(row, column)..], f);
         } else {
             for (to, column) in line.iter_mut().zip(column..) {
                 *to = f(*to, self.elements[self.place(row, column)]);
             }
         }
+    }
+}
+
+/// Lines are short, so it goes by single blocks: the compiler's own loop would leave up to two
+/// blocks to narrow vectors.
+#[inline(always)]
+fn zip_lines<T: Copy>(line: &mut [f32], source: &[T], f: impl Fn(f32, T) -> f32) {
+    let (from_blocks, from_rest) = source[..line.len()].as_chunks::<LANES>();
+    let (blocks, rest) = line.as_chunks_mut::<LANES>();
+    for (block, from) in blocks.iter_mut().zip(from_blocks) {
+        // Without `black_box`, the compiler would vectorize across blocks, with slow gathers.
+        let (from, mut values) = (*std::hint::black_box(from), *block);
+        for lane in 0..LANES {
+            values[lane] = f(values[lane], from[lane]);
+        }
+        *block = values;
+    }
+    for (to, &from) in rest.iter_mut().zip(from_rest) {
+        *to = f(*to, from);
     }
 }
 
@@ -141,13 +158,9 @@ impl MatrixView<'_, f32> {
             if count < LANES {
                 panel.fill([0.0; LANES]);
             }
-            if self.strides[0] == 1 {
-                for lane in 0..count {
-                    let column = &self.elements[self.place(0, first + lane)..][..rows];
-                    for (line, &value) in panel.iter_mut().zip(column) {
-                        line[lane] = value;
-                    }
-                }
+            if let [1, column @ (0..)] = self.strides {
+                let source = (&self.elements[self.place(0, first)..], column as usize);
+                transpose([count, rows], source, (panel.as_flattened_mut(), LANES));
                 continue;
             }
             for (row, line) in panel.iter_mut().enumerate() {
@@ -179,12 +192,18 @@ impl Attention {
         isa.run(AttentionKernel { attention: self, inputs, first, scratch, output });
     }
 
+    /// The queries in a block. Blocks are nearly equal, and made of whole GEMM tiles.
+    fn block_rows(&self) -> usize {
+        let blocks = self.query_len.div_ceil(QUERY_BLOCK).max(1);
+        self.query_len.div_ceil(blocks).next_multiple_of(6).min(self.query_len)
+    }
+
     /// The parts of the scratch: the packed keys, the packed values, and then the queries, scores
     /// and results of one block of queries.
     fn scratch_lens(&self) -> [usize; 5] {
         let [depth, length, width] =
             [self.head_dim, self.key_len, self.value_dim].map(|len| len.next_multiple_of(LANES));
-        let rows = self.query_len.min(QUERY_BLOCK);
+        let rows = self.block_rows();
         [length * self.head_dim, width * self.key_len, rows * depth, rows * length, rows * width]
     }
 }
@@ -206,6 +225,7 @@ impl Kernel for AttentionKernel<'_> {
             .map(|len| scratch.split_off_mut(..len).expect("the scratch is long enough"));
         let [depth, length, width] =
             [a.head_dim, a.key_len, a.value_dim].map(|len| len.next_multiple_of(LANES));
+        let step = a.block_rows();
         for (output, head) in output.chunks_exact_mut(a.query_len * a.value_dim).zip(first..) {
             a.keys.matrix(inputs.keys, head).pack([a.head_dim, a.key_len], keys);
             a.values.matrix(inputs.values, head).pack([a.key_len, a.value_dim], values);
@@ -213,43 +233,48 @@ impl Kernel for AttentionKernel<'_> {
             let mask = a.mask.map(|AttentionMask { layout, when, value }| {
                 (layout.matrix(inputs.mask, head), when, value)
             });
-            let bias = a.bias.map(|bias| bias.matrix(inputs.bias, head));
-            for (output, top) in
-                output.chunks_mut(QUERY_BLOCK * a.value_dim).zip((0..).step_by(QUERY_BLOCK))
-            {
+            let biases = [0, 1].map(|at| Some(a.biases[at]?.matrix(inputs.biases[at], head)));
+            for (output, top) in output.chunks_mut(step * a.value_dim).zip((0..).step_by(step)) {
                 let rows = top..top + output.len() / a.value_dim;
                 for (query, row) in queries.chunks_mut(depth).zip(rows.clone()) {
                     let query = &mut query[..a.head_dim];
                     head_queries.zip((row, 0), query, |_, x| x * a.scale);
                 }
                 multiply(simd, rows.len(), (queries, depth), (keys, a.head_dim), (scores, length));
-                let mut factors = [0.0; QUERY_BLOCK];
-                for ((line, row), factor) in
-                    scores.chunks_mut(length).zip(rows.clone()).zip(&mut factors)
-                {
+                // Each stage takes all rows, so that one row's work hides another's latency.
+                let [mut maxima, mut sums] = [[0.0; QUERY_BLOCK]; 2];
+                for (line, row) in scores.chunks_mut(length).zip(rows.clone()) {
                     let (real, padding) = line.split_at_mut(a.key_len);
                     if let Some((mask, when, value)) = mask {
                         let replace =
                             |kept, mask: u8| if (mask != 0) == when { value } else { kept };
                         mask.zip((row, 0), real, replace);
                     }
-                    if let Some(bias) = bias {
+                    for bias in biases.iter().flatten() {
                         bias.zip((row, 0), real, |x, bias| x + bias);
                     }
                     padding.fill(f32::NEG_INFINITY);
-                    *factor = unnormalized_softmax::<S>(line);
-                    if a.nan_to_zero && factor.is_nan() {
+                }
+                for (line, maximum) in scores.chunks(length).zip(&mut maxima[..rows.len()]) {
+                    *maximum = largest(simd, line.as_chunks().0);
+                }
+                for ((line, &maximum), sum) in
+                    scores.chunks_mut(length).zip(&maxima[..rows.len()]).zip(&mut sums)
+                {
+                    *sum = exponentiate(simd, line.as_chunks_mut().0, maximum);
+                }
+                for (line, sum) in scores.chunks_mut(length).zip(&mut sums[..rows.len()]) {
+                    if a.nan_to_zero && sum.is_nan() {
                         line.fill(0.0);
-                        *factor = 0.0;
+                        *sum = 1.0;
                     }
                 }
                 multiply(simd, rows.len(), (scores, length), (values, a.key_len), (results, width));
-                for ((to, from), factor) in
-                    output.chunks_mut(a.value_dim).zip(results.chunks(width)).zip(factors)
+                for ((to, from), sum) in
+                    output.chunks_mut(a.value_dim).zip(results.chunks(width)).zip(&sums)
                 {
-                    for (to, from) in to.iter_mut().zip(from) {
-                        *to = from * factor;
-                    }
+                    let factor = sum.recip();
+                    zip_lines(to, from, |_, x| x * factor);
                 }
             }
         }
@@ -268,17 +293,20 @@ fn multiply<S: Simd>(
 ) {
     let mut block = 0;
     while block < output_row / LANES {
+        let left = output_row / LANES - block;
+        let width = next_tile_panels(left, S::TILE_PANELS);
         let gemm = BatchedGemm {
-            batch: 1,
+            batch: left / width,
             rows,
             depth,
-            panels: next_tile_panels(output_row / LANES - block, S::TILE_PANELS),
+            panels: width,
             input_strides: [0, input_row],
-            weight_strides: [0, depth * LANES],
-            output_strides: [0, output_row, LANES],
+            weight_strides: [width * depth * LANES, depth * LANES],
+            output_strides: [width * LANES, output_row, LANES],
             accumulates: false,
+            prefetch: Prefetch::none(input),
         };
         gemm.run(simd, input, &panels[block * depth * LANES..], &mut output[block * LANES..]);
-        block += gemm.panels;
+        block += gemm.batch * width;
     }
 }

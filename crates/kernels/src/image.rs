@@ -1,6 +1,7 @@
 //! How a batch of images lies in memory.
 
 use crate::LANES;
+use crate::simd::transpose;
 
 /// The size of a batch of images. A matrix is `rows` images of one pixel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -105,12 +106,13 @@ impl ImageShape {
 pub fn to_blocked(image: ImageShape, plain: &[f32], blocked: &mut [f32]) {
     let pixels = image.pixels();
     for (from, to, channels) in image.planes() {
-        let (blocks, _) = blocked[to..][..pixels * LANES].as_chunks_mut::<LANES>();
-        for (pixel, block) in blocks.iter_mut().enumerate() {
-            *block = [0.0; LANES];
-            for (lane, value) in block[..channels].iter_mut().enumerate() {
-                *value = plain[from + lane * pixels + pixel];
-            }
+        let plane = &mut blocked[to..][..pixels * LANES];
+        if channels < LANES {
+            plane.fill(0.0);
+        }
+        match pixels {
+            1 => plane[..channels].copy_from_slice(&plain[from..][..channels]),
+            _ => transpose([channels, pixels], (&plain[from..], pixels), (plane, LANES)),
         }
     }
 }
@@ -119,11 +121,10 @@ pub fn to_blocked(image: ImageShape, plain: &[f32], blocked: &mut [f32]) {
 pub fn to_plain(image: ImageShape, blocked: &[f32], plain: &mut [f32]) {
     let pixels = image.pixels();
     for (to, from, channels) in image.planes() {
-        let (blocks, _) = blocked[from..][..pixels * LANES].as_chunks::<LANES>();
-        for (pixel, block) in blocks.iter().enumerate() {
-            for (lane, &value) in block[..channels].iter().enumerate() {
-                plain[to + lane * pixels + pixel] = value;
-            }
+        let (plane, plain) = (&blocked[from..], &mut plain[to..]);
+        match pixels {
+            1 => plain[..channels].copy_from_slice(&plane[..channels]),
+            _ => transpose([pixels, channels], (plane, LANES), (plain, pixels)),
         }
     }
 }

@@ -248,7 +248,7 @@ struct RescaleKernel<'a> {
 
 impl Kernel for RescaleKernel<'_> {
     #[inline(always)]
-    fn run<S: Simd>(self, _: S) {
+    fn run<S: Simd>(self, s: S) {
         let Rescale { plane_blocks, blocks, activations } = *self.rescale;
         for (index, plane) in self.values.chunks_mut(plane_blocks * LANES).enumerate() {
             let lanes = |all: &[i32]| match blocks {
@@ -272,7 +272,7 @@ impl Kernel for RescaleKernel<'_> {
                     });
                 }
                 for activation in activations {
-                    activation.apply::<S>(bytemuck::cast_slice_mut(part));
+                    activation.apply(s, bytemuck::cast_slice_mut(part));
                 }
             }
         }

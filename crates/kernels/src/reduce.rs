@@ -1,4 +1,4 @@
-//! Softmax, layer normalization and reductions along one axis of a plain tensor.
+//! Softmax and reductions along one axis of a plain tensor.
 //!
 //! A *line* is the elements that differ only in their position along that axis.
 
@@ -28,17 +28,6 @@ pub enum ReduceOp {
     Min,
 }
 
-/// Layer or RMS normalization: scales each contiguous line to a mean square of one.
-#[derive(Clone, Copy, Debug)]
-pub struct LayerNorm {
-    /// The length of a line.
-    pub extent: usize,
-    /// True for layer normalization, and false for RMS normalization.
-    pub subtracts_mean: bool,
-    /// Added to the variance before its square root is taken.
-    pub epsilon: f32,
-}
-
 /// Each lane adds up this many terms in `f32`, before the sum goes into an `f64`.
 const F32_TERMS: usize = 64;
 
@@ -57,13 +46,6 @@ impl ReduceAxis {
     }
 }
 
-impl LayerNorm {
-    /// Works in place. `parameters` are a scale and a shift for each position in a line.
-    pub fn run(self, isa: Isa, parameters: [Option<&[f32]>; 2], values: &mut [f32]) {
-        isa.run(LayerNormKernel { normalization: self, parameters, values });
-    }
-}
-
 #[inline(always)]
 pub(crate) fn max_or_nan(a: f32, b: f32) -> f32 {
     if a > b || a.is_nan() { a } else { b }
@@ -74,19 +56,14 @@ pub(crate) fn min_or_nan(a: f32, b: f32) -> f32 {
     if a < b || a.is_nan() { a } else { b }
 }
 
-/// Folds `term` of each element into a block of lanes, and then the lanes.
+/// Folds the elements into a block of lanes, and then the lanes.
 #[inline(always)]
-fn fold_terms(
-    line: &[f32],
-    term: impl Fn(f32) -> f32,
-    start: f32,
-    f: impl Fn(f32, f32) -> f32,
-) -> f32 {
+fn fold(line: &[f32], start: f32, f: impl Fn(f32, f32) -> f32) -> f32 {
     let (blocks, rest) = line.as_chunks::<LANES>();
     let mut lanes = [start; LANES];
     for block in blocks {
         for (lane, &value) in lanes.iter_mut().zip(block) {
-            *lane = f(*lane, term(value));
+            *lane = f(*lane, value);
         }
     }
     // Without `black_box`, the compiler would use the narrow vectors of the next loop above too.
@@ -96,86 +73,27 @@ fn fold_terms(
             lanes[lane] = f(lanes[lane], lanes[lane + width]);
         }
     }
-    rest.iter().fold(lanes[0], |folded, &value| f(folded, term(value)))
-}
-
-#[inline(always)]
-fn fold(line: &[f32], start: f32, f: impl Fn(f32, f32) -> f32) -> f32 {
-    fold_terms(line, |x| x, start, f)
-}
-
-#[inline(always)]
-fn sum_terms(line: &[f32], term: impl Fn(f32) -> f32) -> f64 {
-    let mut sum = 0.0;
-    for run in line.chunks(F32_TERMS * LANES) {
-        sum += f64::from(fold_terms(run, &term, 0.0, |a, b| a + b));
-    }
-    sum
+    rest.iter().fold(lanes[0], |folded, &value| f(folded, value))
 }
 
 #[inline(always)]
 fn sum(line: &[f32]) -> f64 {
-    sum_terms(line, |x| x)
+    let mut sum = 0.0;
+    for run in line.chunks(F32_TERMS * LANES) {
+        sum += f64::from(fold(run, 0.0, |a, b| a + b));
+    }
+    sum
 }
 
 /// Softmax without its last step. Returns the factor that the line must still be multiplied by.
 #[inline(always)]
-pub(crate) fn unnormalized_softmax<S: Simd>(line: &mut [f32]) -> f32 {
+fn unnormalized_softmax<S: Simd>(line: &mut [f32]) -> f32 {
     // This maximum may skip a NaN, which makes the sum NaN anyway.
     let max = fold(line, f32::NEG_INFINITY, |a, b| if a > b { a } else { b });
     for value in line.iter_mut() {
         *value = exp::<S>(*value - max);
     }
     sum(line).recip() as f32
-}
-
-/// 2^40. The squares of numbers between this and its inverse add up safely.
-const SAFE_MAGNITUDE: f32 = (1_u64 << 40) as f32;
-
-struct LayerNormKernel<'a> {
-    normalization: LayerNorm,
-    parameters: [Option<&'a [f32]>; 2],
-    values: &'a mut [f32],
-}
-
-impl Kernel for LayerNormKernel<'_> {
-    #[inline(always)]
-    fn run<S: Simd>(self, _: S) {
-        let LayerNorm { extent, subtracts_mean, epsilon } = self.normalization;
-        for line in self.values.chunks_exact_mut(extent) {
-            // Rescale so that the squares neither overflow nor underflow. For a line of ordinary
-            // magnitude, the factor is exactly one.
-            let least = epsilon.sqrt().max(f32::MIN_POSITIVE);
-            let largest = fold_terms(line, f32::abs, least, |a, b| if a > b { a } else { b });
-            let largest = largest.min(f32::MAX);
-            let rescale = largest.clamp(SAFE_MAGNITUDE.recip(), SAFE_MAGNITUDE) / largest;
-            for x in line.iter_mut() {
-                *x *= rescale;
-            }
-            let epsilon = (epsilon * rescale * rescale).max(epsilon.min(f32::MIN_POSITIVE));
-            let mean = if subtracts_mean { (sum(line) / extent as f64) as f32 } else { 0.0 };
-            let variance = (sum_terms(line, |x| (x - mean) * (x - mean)) / extent as f64) as f32;
-            let factor = (variance + epsilon).sqrt().recip();
-            match self.parameters {
-                [Some(scales), Some(shifts)] => {
-                    for ((x, scale), shift) in line.iter_mut().zip(scales).zip(shifts) {
-                        *x = (*x - mean) * factor * scale + shift;
-                    }
-                }
-                [scales, shifts] => {
-                    for x in line.iter_mut() {
-                        *x = (*x - mean) * factor;
-                    }
-                    for (x, scale) in line.iter_mut().zip(scales.unwrap_or_default()) {
-                        *x *= scale;
-                    }
-                    for (x, shift) in line.iter_mut().zip(shifts.unwrap_or_default()) {
-                        *x += shift;
-                    }
-                }
-            }
-        }
-    }
 }
 
 struct SoftmaxKernel<'a> {

@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 
-use crate::Activation;
+use bytemuck::Pod;
 
 use crate::reduce::{max_or_nan, min_or_nan};
-use crate::simd::{Isa, Kernel, Simd};
+use crate::simd::{Isa, Kernel, Simd, transpose};
+use crate::{Activation, LANES};
 
 /// The most axes that a [`StridedLoop`] can have.
 pub const MAX_AXES: usize = 8;
@@ -83,8 +84,22 @@ impl StridedLoop {
     }
 
     /// Copies each element of `source` to its place in `output`.
-    pub fn copy<T: Copy>(&self, source: &[T], output: &mut [T]) {
-        self.for_each(source, output, |_, source| source);
+    pub fn copy<T: Pod>(&self, source: &[T], output: &mut [T]) {
+        let (mut axes, inner) = (self.axes, self.axes[0]);
+        let is_gathered = size_of::<T>() == 4 && inner.output == 1 && inner.source > 1;
+        let across = axes.iter().position(|it| it.source == 1 && it.output > 1 && it.steps > 1);
+        let Some(across) = across.filter(|_| is_gathered) else {
+            return self.for_each(source, output, |_, source| source);
+        };
+        // The source is contiguous along one axis and the output along another.
+        axes.swap(1, across);
+        for (from, to) in (Self { axes, ..*self }).slabs() {
+            transpose(
+                [inner.steps, axes[1].steps],
+                (&source[from as usize..], inner.source as usize),
+                (&mut output[to as usize..], axes[1].output as usize),
+            );
+        }
     }
 
     /// Combines `source` into `output`, then applies `activation` to all of `output`.
@@ -109,19 +124,39 @@ impl StridedLoop {
         isa.run(MaskedFill { strided: self, mask, when, value, output });
     }
 
+    /// The offsets in the source and in the output at which the two inner axes start.
+    #[inline(always)]
+    fn slabs(&self) -> impl Iterator<Item = (isize, isize)> {
+        let outer = &self.axes[2..];
+        let (mut next, mut counts) = ((self.source as isize, self.output as isize), [0; MAX_AXES]);
+        (0..outer.iter().map(|level| level.steps).product::<usize>()).map(move |_| {
+            let current = next;
+            for (level, count) in outer.iter().zip(&mut counts) {
+                *count = if *count + 1 < level.steps { *count + 1 } else { 0 };
+                let moved = if *count > 0 { 1 } else { 1 - level.steps as isize };
+                next = (next.0 + moved * level.source, next.1 + moved * level.output);
+                if *count > 0 {
+                    break;
+                }
+            }
+            current
+        })
+    }
+
     #[inline(always)]
     fn for_each<S: Copy, T: Copy>(&self, source: &[S], output: &mut [T], f: impl Fn(T, S) -> T) {
-        let [inner, rows, outer @ ..] = &self.axes;
-        for slab in 0..outer.iter().map(|level| level.steps).product::<usize>() {
-            let (mut rest, mut from, mut to) = (slab, self.source as isize, self.output as isize);
-            for level in outer.iter().take_while(|level| level.steps != 1) {
-                from += (rest % level.steps) as isize * level.source;
-                to += (rest % level.steps) as isize * level.output;
-                rest /= level.steps;
-            }
+        let [inner, rows, ..] = self.axes;
+        for (from, to) in self.slabs() {
             for row in 0..rows.steps as isize {
                 let (from, to) = (from + row * rows.source, to + row * rows.output);
-                if inner.output == 1 && inner.source == 1 {
+                if (inner.output, inner.source, inner.steps) == (1, 1, LANES) {
+                    // With a constant length, a block needs no loop.
+                    let block: [S; LANES] =
+                        *source[from as usize..].first_chunk().expect("a block");
+                    for (to, from) in output[to as usize..][..LANES].iter_mut().zip(block) {
+                        *to = f(*to, from);
+                    }
+                } else if inner.output == 1 && inner.source == 1 {
                     let line = &mut output[to as usize..][..inner.steps];
                     for (to, &from) in line.iter_mut().zip(&source[from as usize..][..inner.steps])
                     {
@@ -174,7 +209,7 @@ struct Combine<'a> {
 
 impl Kernel for Combine<'_> {
     #[inline(always)]
-    fn run<S: Simd>(self, _: S) {
+    fn run<S: Simd>(self, s: S) {
         let Self { strided, source, output, .. } = self;
         match self.op {
             BinaryOp::Add => strided.for_each(source, output, |a, b| a + b),
@@ -190,6 +225,6 @@ impl Kernel for Combine<'_> {
             }
             BinaryOp::AddI32 => strided.for_each(source, output, add_i32),
         }
-        self.activation.apply::<S>(output);
+        self.activation.apply(s, output);
     }
 }

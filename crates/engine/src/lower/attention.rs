@@ -8,13 +8,14 @@ use cloister_kernels::{Attention, AttentionMask, StridedBatch};
 
 use super::Lowering;
 use super::matcher::PatternMatcher;
+use super::views::StridedView;
 use crate::step::{SlotId, Task};
 
 #[derive(Clone)]
 pub(super) struct AttentionMatch {
     attention: Attention,
     /// In the order of [`Task::Attention`].
-    reads: [Option<ValueId>; 5],
+    reads: [Option<ValueId>; 6],
 }
 
 impl Lowering<'_> {
@@ -50,14 +51,19 @@ impl PatternMatcher<'_> {
             let whole = Some(matcher.shape(whole)).filter(|whole| whole.ends_with(&shape[1..]))?;
             StridedBatch::new(whole, 0, &broadcast_strides(matcher.shape(operand), whole.len()))
         };
-        let bias = self.attempt(|matcher| {
-            let (sum, Op::Binary(Binary::Add), &[main, bias]) = matcher.enter(scores, 1)? else {
-                return None;
-            };
-            let stack = broadcast(matcher, bias, sum).filter(|_| matcher.len(main) == len)?;
-            scores = main;
-            Some((bias, stack))
-        });
+        let mut biases = [None; 2];
+        // Backwards, so the one that is added last is found first.
+        for bias in biases.iter_mut().rev() {
+            *bias = self.attempt(|matcher| {
+                let (sum, Op::Binary(Binary::Add), &[main, bias]) = matcher.enter(scores, 1)?
+                else {
+                    return None;
+                };
+                let stack = broadcast(matcher, bias, sum).filter(|_| matcher.len(main) == len)?;
+                scores = main;
+                Some((bias, stack))
+            });
+        }
         let mask = self.attempt(|matcher| {
             let (choice, Op::Select, &[mask, a, b]) = matcher.enter(scores, 1)? else {
                 return None;
@@ -83,8 +89,9 @@ impl PatternMatcher<'_> {
         });
         let ((q, queries), (k, keys), (v, values)) =
             (queries?, keys?, self.strided(values, values)?);
+        let [first, second] = biases.map(|bias| bias.map(|bias| bias.0));
         Some(AttentionMatch {
-            reads: [Some(q), Some(k), Some(v), mask.map(|mask| mask.0), bias.map(|bias| bias.0)],
+            reads: [Some(q), Some(k), Some(v), mask.map(|mask| mask.0), first, second],
             attention: Attention {
                 queries,
                 keys,
@@ -95,7 +102,7 @@ impl PatternMatcher<'_> {
                 value_dim: width,
                 scale,
                 mask: mask.map(|mask| mask.1),
-                bias: bias.map(|bias| bias.1),
+                biases: biases.map(|bias| bias.map(|bias| bias.1)),
                 nan_to_zero: nan_to_zero.is_some(),
             },
         })
@@ -127,15 +134,14 @@ impl PatternMatcher<'_> {
     }
 
     /// The value and strides from which `id` can be read as matrices in the shape of `like`. It
-    /// looks through a view, such as a transposition, which then need not be computed.
+    /// looks through views, such as transpositions and slices, which then need not be computed.
     fn strided(&mut self, id: ValueId, like: ValueId) -> Option<(ValueId, StridedBatch)> {
         let shape = self.shape(like);
         let viewed = self.attempt(|matcher| {
-            let (view, Op::View { start, strides }, &[source]) = matcher.enter(id, 1)? else {
-                return None;
-            };
+            let (view, ..) = matcher.enter(id, 1)?;
+            let StridedView { source, start, strides } = matcher.lowering.innermost_view(view)?;
             let own = Some(matcher.shape(view)).filter(|own| own.ends_with(&shape[1..]))?;
-            Some((source, StridedBatch::new(own, *start, strides)?))
+            Some((source, StridedBatch::new(own, start, &strides)?))
         });
         viewed.or_else(|| Some((id, StridedBatch::new(shape, 0, &strides(shape))?)))
     }

@@ -31,21 +31,21 @@ impl Lowering<'_> {
         axis: usize,
     ) -> Lowered<bool> {
         let operands = self.graph[id].operands();
-        let (x, filters) = (operands[0], operands[1]);
-        let (input, output) = (self.image(x), self.image(id));
+        let ((source, slides), filters) = (self.without_padding(id, slides), operands[1]);
+        let (input, output) = (self.image(source), self.image(id));
         // Blocks would make a photo's three channels five times larger, and a matrix needs none.
         let reads_plain = input.pixels() == 1 || (input.channels < LANES && groups == 1);
         let (layout, x) =
-            if reads_plain && !self.is_blocked_as(x, input) && !layouts_coincide(input) {
-                (ImageLayout::Plain, self.plain(x))
+            if reads_plain && !self.is_blocked_as(source, input) && !layouts_coincide(input) {
+                (ImageLayout::Plain, self.plain(source))
             } else {
-                (ImageLayout::Blocked, self.blocked(x, input)?)
+                (ImageLayout::Blocked, self.blocked(source, input)?)
             };
         let layer = Convolution {
             input,
             layout,
             output,
-            window: self.window(slides, [operands[0], id]),
+            window: self.window(slides, [source, id]),
             groups,
         };
         let (depth, dtype) = (layer.depth(), self.graph[filters].dtype);
@@ -88,6 +88,35 @@ impl Lowering<'_> {
             reads,
             output,
         )
+    }
+
+    /// The input of the convolution `id` and its window. Zeros that were joined to the input's
+    /// edges become padding of the window, and are then never written.
+    fn without_padding(&self, id: ValueId, mut slides: [Window1d; 3]) -> (ValueId, [Window1d; 3]) {
+        let graph = self.graph;
+        let is_zeros = |id: ValueId| {
+            let id = match graph[id].op() {
+                Some(Op::View { .. } | Op::Reshape) => graph[id].operands()[0],
+                _ => id,
+            };
+            matches!(&graph[id].source, Source::Literal(it) if it.bytes().iter().all(|&byte| byte == 0))
+        };
+        let mut x = graph[id].operands()[0];
+        // In a quantized image, padding stands for the zero point.
+        while let (Some(&Op::Concat { axis: axis @ 2.. }), Some(Op::Conv { .. })) =
+            (graph[x].op(), graph[id].op())
+        {
+            let len = |part: ValueId| graph[part].shape[axis];
+            let (inner, added) = match *graph[x].operands() {
+                [a, inner, b] if is_zeros(a) && is_zeros(b) => (inner, [len(a), len(b)]),
+                [a, inner] if is_zeros(a) => (inner, [len(a), 0]),
+                [inner, b] if is_zeros(b) => (inner, [0, len(b)]),
+                _ => break,
+            };
+            let pads = &mut slides[axis + 3 - graph[x].shape.len()].pads;
+            (x, *pads) = (inner, [pads[0] + added[0], pads[1] + added[1]]);
+        }
+        (x, slides)
     }
 
     /// Turns `layer` into an integer one, and adds the step that packs its input into pairs.

@@ -16,12 +16,14 @@ mod patterns;
 mod recurrent;
 mod reduce;
 mod trees;
+mod views;
 
 use std::sync::Arc;
 
 use cloister_graph::{DType, Graph, Op, Source, ValueId};
 use layouts::ValueSlots;
 use patterns::PatternRole;
+use views::StridedView;
 
 use crate::step::{Evaluate, Program, Slot, SlotId, Step, Task, TensorType};
 
@@ -40,6 +42,8 @@ struct Lowering<'a> {
     program: Program,
     /// The model's node that is being lowered.
     node: Option<usize>,
+    /// The concatenation that was lowered last.
+    last_concat: Option<ValueId>,
 }
 
 /// An error comes with the index of the node that caused it.
@@ -53,6 +57,7 @@ pub(crate) fn lower(graph: &Graph) -> Result<Program, (Option<usize>, String)> {
         roles: vec![PatternRole::Unmatched; count],
         program: Program { slots: Vec::new(), steps: Vec::new(), outputs: Vec::new() },
         node: None,
+        last_concat: None,
     };
     lowering.find_patterns();
     for (id, value) in graph.values().iter().enumerate() {
@@ -70,6 +75,7 @@ pub(crate) fn lower(graph: &Graph) -> Result<Program, (Option<usize>, String)> {
         let slot = lowering.output(output);
         lowering.program.outputs.push((slot, (graph[output].dtype, graph[output].shape.clone())));
     }
+    lowering.program.drop_unused_steps();
     Ok(lowering.program)
 }
 
@@ -89,7 +95,9 @@ impl Lowering<'_> {
         let has_kernel = match *op {
             Op::Recurrent(ref settings) => self.recurrent(id, settings)?,
             _ if !filled => false,
-            Op::View { start, strides } => self.view(id, start, &strides)?,
+            Op::View { start, strides } => {
+                self.view(id, StridedView { source: operands[0], start, strides })?
+            }
             Op::Concat { axis } => self.concat(id, axis)?,
             Op::Gather => self.lookup(id),
             Op::Trees => self.trees(id),

@@ -1,81 +1,32 @@
-//! Views, concatenation and look-ups in stored tables.
+//! Concatenation, and look-ups in stored tables.
 
 use std::sync::Arc;
 
-use cloister_graph::{Source, ValueId, strides};
-use cloister_kernels::{ImageLayout, ImageShape, LANES, StridedLoop};
+use cloister_graph::{Source, ValueId};
+use cloister_kernels::{ChannelCopy, ImageLayout, ImageShape, LANES, StridedLoop};
 
 use super::layouts::{blocked_bytes, image};
 use super::{Lowered, Lowering, storage_type};
 use crate::step::{Lookup, Slot, Task};
 
 impl Lowering<'_> {
-    pub(super) fn view(
-        &mut self,
-        id: ValueId,
-        start: usize,
-        view_strides: &[isize],
-    ) -> Lowered<bool> {
-        let value = &self.graph[id];
-        let (x, element) = (value.operands()[0], storage_type(value.dtype).size());
-        let (strided, read, image) = match self.slice_of_blocks(id, start, view_strides) {
-            Some((whole, part)) => {
-                let [from, len] =
-                    [whole, part].map(|image| image.len(ImageLayout::Blocked) / image.batch);
-                let start = start / whole.pixels() * whole.plane_stride();
-                let strided = StridedLoop::new(
-                    &[part.batch, len],
-                    (start, &[from as isize, 1]),
-                    (0, &[len as isize, 1]),
-                );
-                (strided, self.blocked(x, whole)?, Some(part))
-            }
-            None => {
-                let strided = StridedLoop::new(
-                    &value.shape,
-                    (start, view_strides),
-                    (0, &strides(&value.shape)),
-                );
-                (strided, self.plain(x), None)
-            }
-        };
-        let bytes = image.map_or(Ok(self.plain_bytes(id)), blocked_bytes)?;
-        let slot =
-            self.step(Task::Copy { strided: Arc::new(strided), element }, vec![Some(read)], bytes);
-        self.set(id, slot, image);
-        Ok(true)
-    }
-
-    /// If the view `id` is a range of a blocked image's channels that starts on a block, returns
-    /// the shapes of the image and of the slice.
-    fn slice_of_blocks(
-        &self,
-        id: ValueId,
-        start: usize,
-        view_strides: &[isize],
-    ) -> Option<(ImageShape, ImageShape)> {
-        let (x, shape) = (self.graph[id].operands()[0], &self.graph[id].shape);
-        let (from, own) = (&self.graph[x].shape, strides(&self.graph[x].shape));
-        let (whole, part) = (image(from)?, image(shape)?);
-        let is_slice = self.is_blocked_as(x, whole)
-            && (from[0], &from[2..]) == (shape[0], &shape[2..])
-            && (0..shape.len()).all(|axis| shape[axis] == 1 || view_strides[axis] == own[axis])
-            && start.is_multiple_of(LANES * whole.pixels())
-            && start / whole.pixels() + part.channels <= whole.channels;
-        is_slice.then_some((whole, part))
-    }
-
     /// One step for each part, so that a part can be freed as soon as it is copied.
     pub(super) fn concat(&mut self, id: ValueId, axis: usize) -> Lowered<bool> {
         let graph = self.graph;
-        let (shape, parts) = (&graph[id].shape, graph[id].operands());
+        let (shape, parts) = (&graph[id].shape, &self.parts_to_join(id)[..]);
         let part_image =
             |whole, part: ValueId| ImageShape { channels: graph[part].shape[1], ..whole };
+        let is_aligned = |x: &ValueId| graph[*x].shape[1].is_multiple_of(LANES);
         let in_blocks = image(shape).filter(|&whole| {
-            axis == 1
-                && parts[..parts.len() - 1].iter().all(|&x| graph[x].shape[1].is_multiple_of(LANES))
-                && parts.iter().any(|&x| self.is_blocked_as(x, part_image(whole, x)))
+            axis == 1 && parts.iter().any(|&x| self.is_blocked_as(x, part_image(whole, x)))
         });
+        let are_aligned = axis == 1 && parts.iter().rev().skip(1).all(is_aligned);
+        if let Some(whole) = in_blocks.filter(|whole| whole.pixels() > 1 && whole.channels >= LANES)
+            && (!are_aligned || parts.len() == 2)
+        {
+            return self.concat_channels(id, parts, whole);
+        }
+        let in_blocks = in_blocks.filter(|_| are_aligned);
         let (outer, element) =
             (shape[..axis].iter().product(), storage_type(graph[id].dtype).size());
         let bytes = in_blocks.map_or(Ok(self.plain_bytes(id)), blocked_bytes)?;
@@ -99,6 +50,44 @@ impl Lowering<'_> {
             start += len;
         }
         self.set(id, write, in_blocks);
+        Ok(true)
+    }
+
+    /// The operands of the concatenation `id`. If they start with those of the one before it, as
+    /// in a DenseNet, that one's result takes their place.
+    fn parts_to_join(&mut self, id: ValueId) -> Vec<ValueId> {
+        let (graph, parts) = (self.graph, self.graph[id].operands());
+        let earlier = self.last_concat.replace(id).filter(|&it| graph[it].op() == graph[id].op());
+        match earlier.and_then(|it| Some((it, parts.strip_prefix(graph[it].operands())?))) {
+            Some((earlier, rest @ [_, ..])) => [&[earlier], rest].concat(),
+            _ => parts.to_vec(),
+        }
+    }
+
+    /// Joins blocked images, which need not start on a block.
+    fn concat_channels(
+        &mut self,
+        id: ValueId,
+        parts: &[ValueId],
+        whole: ImageShape,
+    ) -> Lowered<bool> {
+        let (write, mut start) = (self.program.slot(Slot::Pool(blocked_bytes(whole)?)), 0);
+        let mut copies = Vec::new();
+        for &part in parts {
+            let count = self.graph[part].shape[1];
+            let image = ImageShape { channels: count, ..whole };
+            let copy = ChannelCopy { source: (image, 0), target: (whole, start), count };
+            copies.push((copy, Some(self.blocked(part, image)?)));
+            start += count;
+        }
+        if let [(first, a), (second, b)] = copies[..] {
+            self.step_into(write, Task::Concat(Arc::new([first, second])), vec![a, b]);
+        } else {
+            for (copy, read) in copies {
+                self.step_into(write, Task::CopyChannels(Arc::new(copy)), vec![read]);
+            }
+        }
+        self.set_blocked(id, write, whole);
         Ok(true)
     }
 

@@ -2,6 +2,10 @@
 //! directly into its place, and a slice is read where it is. The whole tensor then lives as long as
 //! any of its parts, which may cost memory.
 
+use std::sync::Arc;
+
+use cloister_kernels::{ImageLayout, LANES, StridedLoop};
+
 use crate::ALIGN;
 use crate::step::{Program, Slot, SlotId, Step, Task};
 
@@ -20,6 +24,8 @@ struct ContiguousCopy {
 
 /// `program` with fewer copies, or `None` if none can be removed.
 pub(super) fn without_copies(program: &Program) -> Option<Program> {
+    let mut result = with_concats_as_copies(program);
+    let (program, count) = (&result, result.steps.len());
     let copies: Vec<Option<ContiguousCopy>> =
         program.steps.iter().map(|step| contiguous_copy(program, step)).collect();
     // The slots that are written by such copies and nothing else.
@@ -30,21 +36,22 @@ pub(super) fn without_copies(program: &Program) -> Option<Program> {
         (len > 0 && len == program.len(SlotId(slot))).then_some((SlotId(slot), parts))
     });
     let filled: Vec<(SlotId, Vec<ContiguousCopy>)> = filled.collect();
-    let mut result = (!filled.is_empty()).then(|| program.clone())?;
-    let mut holds_parts = vec![false; program.slots.len()];
+    let mut holds_parts = vec![false; result.slots.len()];
 
     // In reverse, because in a DenseNet block the last concatenation contains all the others.
     for &(whole, ref parts) in filled.iter().rev().filter(|(_, parts)| parts.len() > 1) {
         if !join(&mut result, whole, parts) {
-            for part in parts.iter().filter(|part| part.len == program.len(part.source)) {
-                place(&mut result, part.source, whole, part.to);
+            for part in parts {
+                if part.len == result.len(part.source) {
+                    place(&mut result, part.source, whole, part.to);
+                }
             }
         }
         holds_parts[whole.0] = true;
     }
     for (slice, parts) in &filled {
         if let [part] = parts[..]
-            && part.len * MAX_SOURCE_TO_SLICE >= program.len(part.source)
+            && part.len * MAX_SOURCE_TO_SLICE >= result.len(part.source)
         {
             holds_parts[slice.0] = place(&mut result, *slice, part.source, part.from);
         }
@@ -64,7 +71,28 @@ pub(super) fn without_copies(program: &Program) -> Option<Program> {
         }
         result.steps.push(step);
     }
-    (result.steps.len() < program.steps.len()).then_some(result)
+    (result.steps.len() < count).then_some(result)
+}
+
+/// Replaces each [`Task::Concat`] whose parts are ranges of its output by a copy for each part.
+fn with_concats_as_copies(program: &Program) -> Program {
+    let mut steps = Vec::with_capacity(program.steps.len());
+    for step in &program.steps {
+        match &step.task {
+            Task::Concat(parts) if parts[0].target.0.batch == 1 && parts[0].count % LANES == 0 => {
+                let mut start = 0;
+                for (part, &read) in parts.iter().zip(&step.reads) {
+                    let len = part.source.0.len(ImageLayout::Blocked);
+                    let strided = Arc::new(StridedLoop::new(&[len], (0, &[1]), (start, &[1])));
+                    let task = Task::Copy { strided, element: size_of::<f32>() };
+                    steps.push(Step { task, reads: vec![read], ..*step });
+                    start += len;
+                }
+            }
+            _ => steps.push(step.clone()),
+        }
+    }
+    Program { slots: program.slots.clone(), steps, outputs: program.outputs.clone() }
 }
 
 fn contiguous_copy(program: &Program, step: &Step) -> Option<ContiguousCopy> {

@@ -20,11 +20,11 @@ const NARROW_TILE: f64 = 1.1;
 /// How much data stays in the L2 cache.
 const PLAN_CACHE_BYTES: f64 = 448.0 * 1024.0;
 
-/// Winograd's transforms, for each block: of a tile of inputs, of a tile of sums, and of the
-/// weights of one input channel.
-const INPUT_TILE: f64 = 260.0;
+/// Winograd's transforms, for each block: of one point of a tile of inputs, of a tile of sums, and
+/// of one point of the weights of one input channel.
+const INPUT_POINT: f64 = 7.2;
 const OUTPUT_TILE: f64 = 200.0;
-const WEIGHTS: f64 = 110.0;
+const WEIGHT_POINT: f64 = 3.0;
 
 pub(super) fn of_decrypting(bytes: usize) -> f64 {
     0.6 * bytes as f64
@@ -36,7 +36,7 @@ pub(super) fn of_moving(bytes: usize) -> f64 {
 
 /// The cost of one thread's share of `conv`, for one matrix of weights and without decryption.
 pub(super) fn of_share(conv: &Conv, tiling: &Tiling) -> f64 {
-    let Convolution { input, output, window, groups, .. } = conv.layer;
+    let Convolution { input, window, groups, .. } = conv.layer;
     let [blocks, cells, taps] =
         [tiling.share.blocks, tiling.share.cells, window.taps()].map(|n| n as f64);
     let depth = conv.layer.depth() as f64;
@@ -48,12 +48,7 @@ pub(super) fn of_share(conv: &Conv, tiling: &Tiling) -> f64 {
     let parts = tiling.share.blocks.div_ceil(tiling.blocks) as f64;
     let calls = CALL * tiling.count as f64;
     let Some(most) = tiling.winograd else {
-        let each = (output.channels / groups) as f64;
-        let waste = if groups == 1 || conv.layer.is_depthwise() {
-            1.0
-        } else {
-            (LANES as f64 / each).max(1.0)
-        };
+        let waste = if conv.layer.is_depthwise() { 1.0 } else { conv.layer.groups_per_block() };
         let rereading = parts * cells * (taps + depth / 16.0);
         return cells * blocks * (depth * taps * waste * slowdown + 8.0)
             + rereading
@@ -61,15 +56,16 @@ pub(super) fn of_share(conv: &Conv, tiling: &Tiling) -> f64 {
             + widening
             + calls;
     };
-    let (span, passes) =
-        (Winograd::input_span(&conv.layer) as f64, tiling.share.cells.div_ceil(most) as f64);
+    let (span, points) =
+        (depth * conv.layer.groups_per_block(), Winograd::point_count(&conv.layer) as f64);
+    let passes = tiling.share.cells.div_ceil(most) as f64;
     let tiles = cells / passes;
     let transformed = if groups == 1 { input.blocks() as f64 } else { blocks };
-    let hot = 36.0 * 4.0 * tiles * (span + LANES as f64);
+    let hot = 4.0 * tiles * (points * span + 36.0 * LANES as f64);
     let slowdown = slowdown * (1.1 + 0.04 * (hot / PLAN_CACHE_BYTES).log2().clamp(0.0, 3.0));
-    let products = 36.0 * (tiles.max(4.0) * (span + 4.0) * slowdown + 20.0);
-    let pass = tiles * transformed * INPUT_TILE
-        + blocks * (products + tiles * OUTPUT_TILE + span * WEIGHTS);
+    let products = points * (tiles.max(4.0) * (span + 4.0) * slowdown + 20.0);
+    let pass = tiles * transformed * points * INPUT_POINT
+        + blocks * (products + tiles * OUTPUT_TILE + span * points * WEIGHT_POINT);
     passes * (pass + fetching + widening + calls)
 }
 
@@ -86,13 +82,11 @@ pub(super) fn of_bands(
         Task::Conv(conv) => {
             let layer = &conv.layer;
             let weights = output.blocks() * LANES * conv.depth * layer.window.taps();
-            let (share, unit) =
-                if conv.supports_winograd() { (0.4, Winograd::TILE_SIDE) } else { (1.0, 1) };
-            (
-                row * share * (layer.depth() * layer.window.taps()) as f64,
-                unit,
-                weights * conv.dtype.size(),
-            )
+            let (products, unit) = match conv.supports_winograd() {
+                true => (0.1 * Winograd::point_count(layer) as f64, Winograd::TILE_SIDE),
+                false => (layer.window.taps() as f64, 1),
+            };
+            (row * products * layer.depth() as f64, unit, weights * conv.dtype.size())
         }
         _ => (row * 12.0, 1, 0),
     };

@@ -135,21 +135,20 @@ impl Executor<'_> {
                     &mut floats_mut(out)[..len],
                     normalization.extent,
                     |start, part| {
-                        matching_input(floats(0), start, part)
-                            .inspect(|axis| part.copy_from_slice(axis));
-                        normalization.run(isa, [floats(1), floats(2)], part);
+                        let input = matching_input(floats(0), start, part);
+                        normalization.run(isa, [floats(1), floats(2)], input, part);
                     },
                 );
             }
             Task::Attention { attention, heads: count } => {
-                let [queries, keys, values, bias] =
-                    [0, 1, 2, 4].map(|at| floats(at).unwrap_or_default());
+                let [queries, keys, values, biases @ ..] =
+                    [0, 1, 2, 4, 5].map(|at| floats(at).unwrap_or_default());
                 let heads = AttentionInputs {
                     queries,
                     keys,
                     values,
                     mask: bytes(3).unwrap_or_default(),
-                    bias,
+                    biases,
                 };
                 let len = attention.query_len * attention.value_dim;
                 let parts = floats_mut(out)[..count * len].chunks_mut(tiling.share.blocks * len);
@@ -239,6 +238,13 @@ impl Executor<'_> {
                     _ => strided.copy::<u64>(cast_slice(from), cast_slice_mut(out)),
                 }
             }
+            Task::CopyChannels(copy) => copy.run(isa, floats(0).expect(missing), floats_mut(out)),
+            Task::Concat(parts) => {
+                for (at, part) in parts.iter().enumerate() {
+                    part.run(isa, floats(at).expect(missing), floats_mut(out));
+                }
+            }
+            Task::Upsample(layer) => layer.run(floats(0).expect(missing), floats_mut(out)),
             &Task::ToBlocked(image) => {
                 to_blocked(image, floats(0).expect(missing), floats_mut(out))
             }

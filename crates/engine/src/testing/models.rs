@@ -70,6 +70,12 @@ impl ModelBuilder {
         self.constant(&tensor, Data::Inline(tensor.bytes().to_vec()))
     }
 
+    pub fn floats(&mut self, values: &[f64]) -> String {
+        let tensor =
+            Tensor::from_values(DType::Float32, vec![values.len()], values.to_vec()).unwrap();
+        self.constant(&tensor, Data::Inline(tensor.bytes().to_vec()))
+    }
+
     pub fn weight(&mut self, shape: &[usize], scale: f64, layout: Layout) -> String {
         let tensor = self.dice.tensor(shape, scale);
         let data = Data::Section { index: self.sections.len(), layout: Layout::Plain };

@@ -1,6 +1,7 @@
 //! The engine as a whole, with a view into its plans.
 
 mod integer;
+mod movement;
 mod planning;
 mod refusals;
 

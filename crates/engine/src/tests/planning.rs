@@ -6,7 +6,7 @@ use super::models::ints;
 use super::*;
 use crate::step::Task;
 
-fn check(sketch: &ModelBuilder, model: &Model, budget: Bytes) -> Plan {
+pub(super) fn check(sketch: &ModelBuilder, model: &Model, budget: Bytes) -> Plan {
     let found = run(&mut Runner::new(budget, Isa::best()), model, &sketch.input);
     assert_close(&found, &sketch.reference(&sketch.input));
     let plan = plan(model, &sketch.input, budget).unwrap();
@@ -14,11 +14,11 @@ fn check(sketch: &ModelBuilder, model: &Model, budget: Bytes) -> Plan {
     plan
 }
 
-fn count(plan: &Plan, is_wanted: impl Fn(&Task) -> bool) -> usize {
+pub(super) fn count(plan: &Plan, is_wanted: impl Fn(&Task) -> bool) -> usize {
     plan.steps.iter().filter(|(step, _)| is_wanted(&step.task)).count()
 }
 
-fn join(sketch: &mut ModelBuilder, parts: &[String]) -> String {
+pub(super) fn join(sketch: &mut ModelBuilder, parts: &[String]) -> String {
     let parts = Vec::from_iter(parts.iter().map(String::as_str));
     sketch.node("Concat", &parts, &[("axis", Attribute::Int(1))])
 }

@@ -18,8 +18,11 @@ use crate::{Activation, ImageLayout, LANES, OutputRegion, WindowAxis};
 
 /// A band's input is read once for each panel, so it should stay in the L2 cache.
 const BAND_INPUT_BYTES: usize = 192 << 10;
-/// The most entries in a band's table, unless a single tile needs more.
+/// Each band reads all weights again, so it should not be smaller than this.
+const MIN_BAND_PIXELS: usize = 54;
+/// The entries in a band's table: as a rule, and at most, unless a single tile needs more.
 const TABLE_LEN: usize = 4096;
+const MAX_TABLE_LEN: usize = 32 << 10;
 /// About the most weights of one output channel in a pass. Each tile reads them again.
 const PASS_DEPTH: usize = 1024;
 
@@ -29,8 +32,9 @@ const ACTIVATED_BLOCKS: usize = 8;
 /// The most pixels in a band.
 pub(super) fn max_band_pixels(layer: &Convolution) -> usize {
     let in_cache = BAND_INPUT_BYTES / (layer.depth().max(1) * size_of::<f32>());
-    let in_table = TABLE_LEN / (1 + layer.window.taps());
-    in_cache.max(54).min(in_table).max(1).next_multiple_of(6)
+    let entries = 1 + layer.window.taps();
+    let in_table = (TABLE_LEN / entries).max(MIN_BAND_PIXELS.min(MAX_TABLE_LEN / entries));
+    in_cache.max(MIN_BAND_PIXELS).min(in_table).max(1).next_multiple_of(6)
 }
 
 /// Whether the faster microkernel for 1×1 filters without padding applies.
@@ -97,7 +101,7 @@ impl<E: Element> Kernel for DirectConv<'_, '_, E> {
                         whole,
                         band.clone(),
                         #[inline(always)]
-                        |run| rest.apply::<S>(run),
+                        |run| rest.apply(simd, run),
                     );
                 }
             }
@@ -154,6 +158,7 @@ impl<E: Element> DirectConv<'_, '_, E> {
                 channels: group_start + start..group_start + end,
                 taps,
                 is_pointwise: !self.is_transposed && is_pointwise(layer),
+                is_regular: !self.is_transposed,
                 table: self.table.as_ptr(),
                 table_row: pixels,
                 weights: weights.as_ptr(),
@@ -176,13 +181,12 @@ impl<E: Element> DirectConv<'_, '_, E> {
             // Tiles of nearly equal size: 49 pixels are 4 × 6 + 5 × 5, never 8 × 6 + 1.
             let tiles = pixels.div_ceil(S::TILE_ROWS);
             let (size, larger) = (pixels / tiles, pixels % tiles);
-            for index in 0..tiles {
-                let size = size + usize::from(index < larger);
+            for (size, tiles) in [(size + 1, larger), (size, tiles - larger)] {
                 // SAFETY: `Convolution::check` has compared each slice with the geometry, the
                 // table was filled from that geometry for `pixels` pixels, and the sizes add up
                 // to `pixels`. The strip's blocks and the pass's channels lie within `panels`,
                 // and the region owns those blocks of the band's pixels.
-                unsafe { tile.run_and_advance(simd, size, strip.blocks.len()) };
+                unsafe { tile.run_and_advance(simd, tiles, [size, strip.blocks.len()]) };
             }
         }
     }

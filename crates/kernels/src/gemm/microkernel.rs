@@ -19,6 +19,9 @@ static ZEROS: [u32; LANES] = [0; LANES];
 /// The cache lines of later weights that are prefetched for each tap of each block of channels.
 const PREFETCH_LINES: usize = 2;
 
+/// The channels of a photo. A first layer with so few has a loop of its own.
+const PHOTO_CHANNELS: usize = 3;
+
 /// A tile of one pixel takes four panels on every instruction set: with fewer independent sums,
 /// the CPU would wait for each one.
 pub(super) const fn tile_limits<S: Simd>() -> TileLimits {
@@ -33,6 +36,9 @@ pub(super) struct ConvTile<E: Element> {
     pub taps: usize,
     /// Whether there is one tap, which is never padding, and the channels are in blocks.
     pub is_pointwise: bool,
+    /// Whether a window lies inside the input if its first and last taps do, and then has the same
+    /// distances between its taps as any other.
+    pub is_regular: bool,
     /// The table's entry for the tile's first pixel, and the length of a row of the table.
     pub table: *const u32,
     pub table_row: usize,
@@ -55,90 +61,121 @@ pub(super) struct ConvTile<E: Element> {
 }
 
 impl<E: Element> ConvTile<E> {
-    /// Computes `pixels` (1 to 6) by `panels` (1, 2 or 4), then moves on to the next pixels.
+    /// Computes `tiles` tiles of `pixels` (1 to 6) by `panels` (1, 2 or 4), one after the other,
+    /// and moves on to the next pixels.
     ///
     /// # Safety
-    /// The table must have `1 + taps` rows with `pixels` more entries each. With each of those
-    /// offsets, `input` must be readable for `channels`, and `initial` readable and `output`
+    /// The table must have `1 + taps` rows with `tiles * pixels` more entries each. With each of
+    /// those offsets, `input` must be readable for `channels`, and `initial` readable and `output`
     /// writable for `panels` planes. `weights` and `bias` must be readable for `panels` panels.
     #[inline(always)]
-    pub unsafe fn run_and_advance<S: Simd>(&mut self, simd: S, pixels: usize, panels: usize) {
-        dispatch(simd, CheckedTile(self), pixels, panels);
+    pub unsafe fn run_and_advance<S: Simd>(
+        &mut self,
+        simd: S,
+        tiles: usize,
+        [pixels, panels]: [usize; 2],
+    ) {
+        if tiles > 0 {
+            dispatch(simd, CheckedTiles(self, tiles), pixels, panels);
+        }
+    }
+
+    #[inline(always)]
+    fn advance(&mut self, pixels: usize) {
         self.table = self.table.wrapping_add(pixels);
         self.prefetch =
             self.prefetch.wrapping_add(self.channels.len() * self.taps * PREFETCH_LINES);
     }
 }
 
-/// Made only by [`ConvTile::run_and_advance`], whose contract all the code below relies on.
-struct CheckedTile<'a, E: Element>(&'a ConvTile<E>);
+/// A tile, and how many follow from it on. Made only by [`ConvTile::run_and_advance`], whose
+/// contract all the code below relies on.
+struct CheckedTiles<'a, E: Element>(&'a mut ConvTile<E>, usize);
 
-impl<S: Simd, E: Element> Microkernel<S> for CheckedTile<'_, E> {
+impl<S: Simd, E: Element> Microkernel<S> for CheckedTiles<'_, E> {
     const LIMITS: TileLimits = tile_limits::<S>();
 
     #[inline(always)]
     fn launch<const PIXELS: usize, const PANELS: usize>(self, simd: S) {
-        let tile = SizedTile::<E, PIXELS, PANELS>(self.0);
-        if self.0.is_pointwise { simd.run(Pointwise(tile)) } else { simd.run(tile) }
+        match self.0.is_pointwise {
+            true => simd.run(TileLoop::<E, PIXELS, PANELS, true>(self)),
+            false => simd.run(TileLoop::<E, PIXELS, PANELS, false>(self)),
+        }
     }
 }
 
-/// The microkernel for one size of tile and any window.
+struct TileLoop<'a, E: Element, const PIXELS: usize, const PANELS: usize, const POINTWISE: bool>(
+    CheckedTiles<'a, E>,
+);
+
+impl<E: Element, const PIXELS: usize, const PANELS: usize, const POINTWISE: bool> Kernel
+    for TileLoop<'_, E, PIXELS, PANELS, POINTWISE>
+{
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) {
+        let CheckedTiles(tile, count) = self.0;
+        for left in (0..count).rev() {
+            let sized = SizedTile::<E, PIXELS, PANELS>(tile);
+            let mut sums = sized.start(s);
+            if left > 0 {
+                sized.prefetch_next_sums();
+            }
+            if POINTWISE {
+                sized.add_point(s, &mut sums)
+            } else {
+                sized.add_window(s, &mut sums)
+            }
+            sized.finish(s, sums);
+            tile.advance(PIXELS);
+        }
+    }
+}
+
+/// The microkernel for one size of tile.
 struct SizedTile<'a, E: Element, const PIXELS: usize, const PANELS: usize>(&'a ConvTile<E>);
 
 type Sums<S, E, const PIXELS: usize, const PANELS: usize> =
     [[<E as Element>::Vector<S>; PANELS]; PIXELS];
 
-impl<E: Element, const PIXELS: usize, const PANELS: usize> Kernel
-    for SizedTile<'_, E, PIXELS, PANELS>
-{
+impl<E: Element, const PIXELS: usize, const PANELS: usize> SizedTile<'_, E, PIXELS, PANELS> {
+    /// The loop for any window.
     #[inline(always)]
-    fn run<S: Simd>(self, s: S) {
+    fn add_window<S: Simd>(&self, s: S, sums: &mut Sums<S, E, PIXELS, PANELS>) {
         let tile = self.0;
-        let mut sums = self.start(s);
         let (mut channel, mut weights) = (tile.channels.start, tile.weights);
         let mut prefetch = tile.prefetch;
         while channel < tile.channels.end {
             let count = (LANES - channel % LANES).min(tile.channels.end - channel);
             let input = tile.input.wrapping_add(tile.strides.offset(channel));
             if count == LANES && tile.strides.channel == 1 {
-                self.add_block(s, &mut sums, input, weights, &mut prefetch);
+                self.add_block(s, sums, input, weights, &mut prefetch);
+            } else if count == PHOTO_CHANNELS && self.is_inside() {
+                self.add_photo(s, sums, input, weights);
             } else {
-                self.add_channels(s, &mut sums, input, weights, count);
+                self.add_channels(s, sums, input, weights, count);
             }
             channel += count;
             weights = weights.wrapping_add(count * tile.taps * LANES);
         }
-        self.finish(s, sums);
     }
-}
 
-/// The microkernel for 1×1 filters. Most of a network's time is spent here, so it has a loop of its
-/// own without table look-ups.
-struct Pointwise<'a, E: Element, const PIXELS: usize, const PANELS: usize>(
-    SizedTile<'a, E, PIXELS, PANELS>,
-);
-
-impl<E: Element, const PIXELS: usize, const PANELS: usize> Kernel
-    for Pointwise<'_, E, PIXELS, PANELS>
-{
+    /// The loop for 1×1 filters, without table look-ups. Most of a network's time is spent here.
     #[inline(always)]
-    fn run<S: Simd>(self, s: S) {
-        let (sized, tile) = (&self.0, self.0.0);
-        let mut sums = sized.start(s);
+    fn add_point<S: Simd>(&self, s: S, sums: &mut Sums<S, E, PIXELS, PANELS>) {
+        let tile = self.0;
         let mut pixels =
             [tile.input.wrapping_add(tile.strides.offset(tile.channels.start)); PIXELS];
         for pixel in 0..PIXELS {
-            pixels[pixel] = pixels[pixel].wrapping_add(sized.offset(1, pixel) as usize);
+            pixels[pixel] = pixels[pixel].wrapping_add(self.offset(1, pixel) as usize);
         }
         let (mut weights, mut prefetch) = (tile.weights, tile.prefetch);
         for _ in 0..tile.channels.len() / LANES {
-            sized.prefetch_next(&mut prefetch, &pixels);
+            self.prefetch_next(&mut prefetch, &pixels);
             macro_rules! steps {
                 ($($channel:literal)*) => {$(
                     // SAFETY: each pixel has a whole block of channels.
                     let input = |pixel: usize| unsafe { *pixels[pixel].add($channel) };
-                    sized.step(s, &mut sums, weights.wrapping_add($channel * LANES), input);
+                    self.step(s, sums, weights.wrapping_add($channel * LANES), input);
                 )*};
             }
             steps!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15);
@@ -150,13 +187,22 @@ impl<E: Element, const PIXELS: usize, const PANELS: usize> Kernel
         for channel in 0..tile.channels.len() % LANES {
             // SAFETY: each pixel has the channels of the last block.
             let input = |pixel: usize| unsafe { *pixels[pixel].add(channel) };
-            sized.step(s, &mut sums, weights.wrapping_add(channel * LANES), input);
+            self.step(s, sums, weights.wrapping_add(channel * LANES), input);
         }
-        sized.finish(s, sums);
     }
-}
 
-impl<E: Element, const PIXELS: usize, const PANELS: usize> SizedTile<'_, E, PIXELS, PANELS> {
+    /// Prefetches what the next tile's sums start from, or else where they go.
+    #[inline(always)]
+    fn prefetch_next_sums(&self) {
+        let ConvTile { initial, output, .. } = *self.0;
+        let sums = if initial.is_null() { output } else { initial };
+        for pixel in PIXELS..2 * PIXELS {
+            for panel in 0..PANELS {
+                prefetch_l1(sums.wrapping_add(self.output_offset(pixel, panel)));
+            }
+        }
+    }
+
     /// Prefetches later weights, and the next block of input channels. That block is a whole plane
     /// away, too far for the CPU's own prefetcher.
     #[inline(always)]
@@ -174,7 +220,7 @@ impl<E: Element, const PIXELS: usize, const PANELS: usize> SizedTile<'_, E, PIXE
 
     #[inline(always)]
     fn offset(&self, row: usize, pixel: usize) -> u32 {
-        // SAFETY: the table has this row, with an entry for each of the tile's pixels.
+        // SAFETY: the table has this row, with an entry for each pixel of the tiles that are left.
         unsafe { *self.0.table.add(row * self.0.table_row + pixel) }
     }
 
@@ -268,6 +314,43 @@ impl<E: Element, const PIXELS: usize, const PANELS: usize> SizedTile<'_, E, PIXE
                 } else {
                     self.step(s, sums, weights, read);
                 }
+            }
+        }
+    }
+
+    /// Whether no tap of the tile is in the padding.
+    #[inline(always)]
+    fn is_inside(&self) -> bool {
+        let mut is_inside = self.0.is_regular;
+        for pixel in 0..PIXELS {
+            is_inside &= self.offset(1, pixel).max(self.offset(self.0.taps, pixel)) != PADDING;
+        }
+        is_inside
+    }
+
+    /// Like `add_channels`, with one table look-up for each tap and no loop over the channels.
+    #[inline(always)]
+    fn add_photo<S: Simd>(
+        &self,
+        s: S,
+        sums: &mut Sums<S, E, PIXELS, PANELS>,
+        input: *const E,
+        weights: *const E,
+    ) {
+        let ConvTile { taps, strides, .. } = *self.0;
+        let mut pixels = [input; PIXELS];
+        for pixel in 0..PIXELS {
+            pixels[pixel] = input.wrapping_add(self.offset(1, pixel) as usize);
+        }
+        let origin = self.offset(1, 0);
+        for tap in 0..taps {
+            for channel in 0..PHOTO_CHANNELS {
+                let at = (self.offset(1 + tap, 0) - origin) as usize + channel * strides.channel;
+                let weights = weights.wrapping_add((channel * taps + tap) * LANES);
+                // Without `black_box`, the compiler would keep more pointers than it has registers.
+                let at = std::hint::black_box(at);
+                // SAFETY: each pixel's tap is as far from its first tap as the first pixel's is.
+                self.step(s, sums, weights, |pixel| unsafe { *pixels[pixel].add(at) });
             }
         }
     }

@@ -24,7 +24,7 @@ mod microkernel;
 mod operands;
 mod pack;
 
-pub(crate) use batched::BatchedGemm;
+pub(crate) use batched::{BatchedGemm, Prefetch};
 use blocking::DirectConv;
 use bytemuck::{Pod, cast_slice_mut};
 use depthwise::Depthwise;

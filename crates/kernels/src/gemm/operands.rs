@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{Activation, ImageLayout, ImageShape, Window};
+use crate::{Activation, ImageLayout, ImageShape, LANES, Window};
 
 /// The geometry of a convolution, or of a GEMM as a 1×1 convolution of one-pixel images.
 #[derive(Clone, Copy, Debug)]
@@ -58,6 +58,14 @@ impl Convolution {
     /// The number of input channels that each output channel reads.
     pub fn depth(&self) -> usize {
         self.input.channels / self.groups
+    }
+
+    /// How many groups a block of output channels belongs to, on average. It is computed once for
+    /// each.
+    pub fn groups_per_block(&self) -> f64 {
+        let each = self.output.channels / self.groups;
+        let common = LANES.min(1 << each.max(1).trailing_zeros());
+        if self.groups == 1 { 1.0 } else { (each + LANES - common) as f64 / each as f64 }
     }
 
     /// The layer with its input and output swapped. With the weights from

@@ -38,6 +38,16 @@ fn accumulate(a: __m256, b: __m256, mut c: __m256) -> __m256 {
 
 #[target_feature(enable = "avx2,fma")]
 #[inline]
+fn horner_step(mut a: __m256, b: __m256, c: __m256) -> __m256 {
+    // SAFETY: it touches only these registers.
+    unsafe {
+        asm!("vfmadd213ps {}, {}, {}", inout(ymm_reg) a, in(ymm_reg) b, in(ymm_reg) c, options(nomem, nostack));
+    }
+    a
+}
+
+#[target_feature(enable = "avx2,fma")]
+#[inline]
 fn dot_pairs(a: [__m256i; 2], b: [__m256i; 2], mut c: [__m256i; 2]) -> [__m256i; 2] {
     // SAFETY: it touches only these registers.
     unsafe {
@@ -103,6 +113,36 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn div(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        unsafe { [_mm256_div_ps(a[0], b[0]), _mm256_div_ps(a[1], b[1])] }
+    }
+
+    #[inline(always)]
+    fn sum_of_lanes(self, value: Self::Vector) -> f32 {
+        unsafe {
+            let eight = _mm256_add_ps(value[0], value[1]);
+            let four = _mm_add_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps::<1>(eight));
+            let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+        }
+    }
+
+    #[inline(always)]
+    fn max_of_lanes(self, value: Self::Vector) -> f32 {
+        unsafe {
+            let eight = _mm256_max_ps(value[0], value[1]);
+            let four = _mm_max_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps::<1>(eight));
+            let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
+        }
+    }
+
+    #[inline(always)]
+    fn as_integers(self, value: Self::Vector) -> Self::Integers {
+        unsafe { [_mm256_castps_si256(value[0]), _mm256_castps_si256(value[1])] }
+    }
+
+    #[inline(always)]
     fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector {
         unsafe { [_mm256_fmadd_ps(a[0], b[0], c[0]), _mm256_fmadd_ps(a[1], b[1], c[1])] }
     }
@@ -160,6 +200,11 @@ impl Simd for Avx2 {
     #[inline(always)]
     fn accumulate(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector {
         unsafe { [accumulate(a[0], b[0], c[0]), accumulate(a[1], b[1], c[1])] }
+    }
+
+    #[inline(always)]
+    fn horner_step(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector {
+        unsafe { [horner_step(a[0], b[0], c[0]), horner_step(a[1], b[1], c[1])] }
     }
 
     #[inline(always)]

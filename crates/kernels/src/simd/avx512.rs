@@ -126,6 +126,26 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     }
 
     #[inline(always)]
+    fn div(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        unsafe { _mm512_div_ps(a, b) }
+    }
+
+    #[inline(always)]
+    fn sum_of_lanes(self, value: Self::Vector) -> f32 {
+        unsafe { _mm512_reduce_add_ps(value) }
+    }
+
+    #[inline(always)]
+    fn max_of_lanes(self, value: Self::Vector) -> f32 {
+        unsafe { _mm512_reduce_max_ps(value) }
+    }
+
+    #[inline(always)]
+    fn as_integers(self, value: Self::Vector) -> Self::Integers {
+        unsafe { _mm512_castps_si512(value) }
+    }
+
+    #[inline(always)]
     fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector {
         unsafe { _mm512_fmadd_ps(a, b, c) }
     }

@@ -11,11 +11,15 @@ mod avx512;
 mod operations;
 mod portable;
 mod prefetch;
+mod transpose;
+mod wide;
 
 use operations::InstructionSet;
 pub use operations::{Block, I16Pair};
 pub(crate) use operations::{Kernel, Simd};
 pub(crate) use prefetch::{prefetch_l1, prefetch_l2};
+pub(crate) use transpose::transpose;
+pub(crate) use wide::Wide;
 
 /// An instruction set that this CPU can run.
 #[derive(Clone, Copy, Debug)]

@@ -86,6 +86,7 @@ pub(crate) trait Simd: IntegerSimd {
     fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn sub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn div(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// `a * b + c`.
     fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
     /// Gives `b` if either is NaN, as x86 does.
@@ -95,6 +96,11 @@ pub(crate) trait Simd: IntegerSimd {
     /// In each lane, `if sides[0] > sides[1] { choices[0] } else { choices[1] }`.
     fn if_greater(self, sides: [Self::Vector; 2], choices: [Self::Vector; 2]) -> Self::Vector;
 
+    /// Adds the lanes, in any order.
+    fn sum_of_lanes(self, value: Self::Vector) -> f32;
+    /// The largest lane. If one is NaN, it may be any lane.
+    fn max_of_lanes(self, value: Self::Vector) -> f32;
+
     /// Widens little-endian half-precision floats.
     fn load_f16(self, from: &[u8; 2 * LANES]) -> Self::Vector;
     /// Widens signed bytes.
@@ -103,11 +109,25 @@ pub(crate) trait Simd: IntegerSimd {
     fn to_floats(self, value: Self::Integers) -> Self::Vector;
     /// Takes the same bits as floats.
     fn as_floats(self, value: Self::Integers) -> Self::Vector;
+    /// Takes the same bits as integers.
+    fn as_integers(self, value: Self::Vector) -> Self::Integers;
+
+    #[inline(always)]
+    fn abs(self, value: Self::Vector) -> Self::Vector {
+        self.as_floats(self.and(self.as_integers(value), self.splat_i32(i32::MAX)))
+    }
 
     /// [`mul_add`](Self::mul_add) in a GEMM microkernel. The x86 sets write it in assembly,
     /// because the compiler would otherwise reorder a tile until its sums spill out of registers.
     #[inline(always)]
     fn accumulate(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector {
+        self.mul_add(a, b, c)
+    }
+
+    /// [`mul_add`](Self::mul_add) into the register of `a`. AVX2 writes it in assembly, because the
+    /// compiler would otherwise undo the interleaving of [`Wide`](super::Wide).
+    #[inline(always)]
+    fn horner_step(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector {
         self.mul_add(a, b, c)
     }
 

@@ -71,6 +71,26 @@ impl<const HAS_FMA: bool> Simd for Portable<HAS_FMA> {
     }
 
     #[inline(always)]
+    fn div(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        zip(a, b, |a, b| a / b)
+    }
+
+    #[inline(always)]
+    fn sum_of_lanes(self, value: Self::Vector) -> f32 {
+        value.iter().sum()
+    }
+
+    #[inline(always)]
+    fn max_of_lanes(self, value: Self::Vector) -> f32 {
+        value.into_iter().fold(f32::NEG_INFINITY, f32::max)
+    }
+
+    #[inline(always)]
+    fn as_integers(self, value: Self::Vector) -> Self::Integers {
+        bytemuck::cast(value)
+    }
+
+    #[inline(always)]
     fn mul_add(self, a: Block, b: Block, c: Block) -> Block {
         match HAS_FMA {
             true => std::array::from_fn(|lane| a[lane].mul_add(b[lane], c[lane])),

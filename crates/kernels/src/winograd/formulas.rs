@@ -32,17 +32,20 @@ pub(super) fn inputs<S: Simd>(s: S, d: [S::Vector; INPUT_SIDE]) -> [S::Vector; I
     ]
 }
 
-/// One of the six points of a transformed filter. With a constant `point`, it is at most two
-/// operations.
+/// Where the polynomial of a filter's taps is evaluated, for the points 1 to 4.
+pub(super) const NODES: [f32; INPUT_SIDE] = [0.0, NEAR, -NEAR, FAR, -FAR, 0.0];
+
+/// The polynomial of `TAPS` taps at `node`. See [`points`](super::parts::points) for their places.
 #[inline(always)]
-pub(super) fn weight<S: Simd>(s: S, point: usize, [a, b, c]: [S::Vector; 3]) -> S::Vector {
-    match point {
-        0 => a,
-        1 => scaled(s, NEAR, b, scaled(s, NEAR_2, c, a)),
-        2 => scaled(s, -NEAR, b, scaled(s, NEAR_2, c, a)),
-        3 => scaled(s, FAR, b, scaled(s, FAR_2, c, a)),
-        4 => scaled(s, -FAR, b, scaled(s, FAR_2, c, a)),
-        _ => c,
+pub(super) fn weight<S: Simd, const TAPS: usize>(
+    s: S,
+    node: f32,
+    taps: [S::Vector; TAPS],
+) -> S::Vector {
+    match TAPS {
+        1 => s.mul(s.splat(node), taps[0]),
+        2 => scaled(s, node, taps[1], taps[0]),
+        _ => scaled(s, node, taps[1], scaled(s, node * node, taps[2], taps[0])),
     }
 }
 

@@ -1,21 +1,27 @@
-//! 3×3 convolution by Winograd's F(4×4, 3×3): 36 multiplications for 16 outputs instead of 144.
+//! Convolution by Winograd's F(4×4, 3×3): 36 multiplications for 16 outputs instead of 144. Other
+//! filters are split into `parts`: a 3×3 one with a stride of two takes 81, and a 5×5 one 121.
 //!
 //! Transformed weights are four times larger, so they are made on the fly, a few at a time, and
 //! never leave the cache. A *pass* takes a range of tiles through all weights:
 //!
 //! ```text
-//! input ─▶ tiles   [chunk of channels][36][tile][channel] ─┐
-//! panel ─▶ weights [6 of the 36][panel][channel][16]      ─┴▶ sums [panel][36][tile][16] ─▶ output
+//! input ─▶ tiles   [chunk of channels][point][tile][channel] ─┐
+//! panel ─▶ weights [row of points][panel][channel][16]       ─┴▶ sums [panel][36][tile][16]
 //! ```
 
 mod formulas;
+mod parts;
+mod strip;
 mod transforms;
+mod weights;
 
 use std::ops::Range;
 
-use transforms::{InputTransform, OutputTransform, WeightTransform};
+use parts::{parts, point_count, points};
+use strip::Strip;
+use transforms::{InputTransform, OutputTransform};
 
-use crate::gemm::{BatchedGemm, next_tile_panels};
+use crate::gemm::next_tile_panels;
 use crate::simd::{Kernel, Simd};
 use crate::{Convolution, Epilogue, ImageLayout, Isa, LANES, OutputRegion, Panels, WindowAxis};
 
@@ -27,14 +33,21 @@ const INPUT_SIDE: usize = OUTPUT_SIDE + 2;
 const POINTS: usize = INPUT_SIDE * INPUT_SIDE;
 /// Channels whose weights are transformed together.
 const CHUNK: usize = 64;
+/// The largest side and stride of a filter. They bound the scratch.
+const MAX_SIDE: usize = 7;
+const MAX_STRIDE: usize = 2;
 
-/// A 3×3 convolution that runs by Winograd's algorithm, with the sizes of its scratch buffers.
+/// A convolution that runs by Winograd's algorithm, with the sizes of its scratch buffers.
 #[derive(Clone, Copy, Debug)]
 pub struct Winograd {
     layer: Convolution,
     /// The most tiles in a pass, and the most panels that are multiplied together.
     tiles: usize,
     panels: usize,
+    /// The points of all parts of the filter, along the rows and along the columns.
+    points: [usize; 2],
+    /// The input channels that are transformed together: the fewest whole groups in whole blocks.
+    span: usize,
 }
 
 /// A range of tiles that go through all weights together, with its state between calls.
@@ -49,26 +62,38 @@ impl Winograd {
     /// The side of a tile, in output pixels.
     pub const TILE_SIDE: usize = OUTPUT_SIDE;
 
-    /// Whether the algorithm can compute `layer`.
+    /// Whether the algorithm can compute `layer`, with far fewer multiplications.
     pub fn supports(layer: &Convolution) -> bool {
-        let supports = |axis: WindowAxis| (axis.size, axis.stride, axis.dilation) == (3, 1, 1);
-        let depth = layer.depth();
-        let groups_suit = layer.input.channels == layer.output.channels
-            && (depth.is_multiple_of(LANES) || LANES.is_multiple_of(depth));
-        supports(layer.window.rows)
-            && supports(layer.window.columns)
-            && layer.window.volume.is_none()
-            && (layer.groups == 1 || groups_suit)
-            && layer.layout == ImageLayout::Blocked
+        let Convolution { input, output, window, groups, layout } = *layer;
+        let supports = |axis: WindowAxis| {
+            axis.size <= MAX_SIDE && axis.stride <= MAX_STRIDE && axis.dilation == 1
+        };
+        supports(window.rows)
+            && supports(window.columns)
+            && window.volume.is_none()
+            && (groups == 1 || input.channels == output.channels)
+            && layout == ImageLayout::Blocked
+            && 3 * Self::point_count(layer) < 2 * OUTPUT_SIDE * OUTPUT_SIDE * window.taps()
+    }
+
+    /// The multiplications for one tile, one input channel and one output channel.
+    pub fn point_count(layer: &Convolution) -> usize {
+        point_count(layer.window.rows) * point_count(layer.window.columns)
     }
 
     /// For passes of up to `tiles` tiles, and calls with up to `blocks` panels. Panics unless
     /// [`supports`](Self::supports) accepts the layer.
     pub fn new(layer: Convolution, tiles: usize, blocks: usize) -> Self {
         assert!(Self::supports(&layer) && tiles > 0 && blocks > 0);
-        let max_panels =
-            if layer.groups == 1 { blocks } else { blocks.min(layer.depth().div_ceil(LANES)) };
-        Self { layer, tiles, panels: next_tile_panels(max_panels, 4) }
+        let depth = layer.depth();
+        let (max_panels, span) = match layer.groups {
+            1 => (blocks, depth),
+            _ if depth.is_multiple_of(LANES) => (blocks.min(depth / LANES), depth),
+            _ => (1, (depth * LANES) >> depth.trailing_zeros()),
+        };
+        let points = [layer.window.rows, layer.window.columns].map(point_count);
+        let span = span.min(layer.input.channels);
+        Self { layer, tiles, panels: next_tile_panels(max_panels, 4), points, span }
     }
 
     /// The number of tiles in the whole batch.
@@ -76,12 +101,6 @@ impl Winograd {
         layer.output.batch
             * layer.output.height.div_ceil(OUTPUT_SIDE)
             * layer.output.width.div_ceil(OUTPUT_SIDE)
-    }
-
-    /// The number of input channels that each block of outputs is multiplied with. Groups that
-    /// share a block run as one, with zero weights between them.
-    pub fn input_span(layer: &Convolution) -> usize {
-        if layer.groups == 1 { layer.depth() } else { layer.depth().max(LANES) }
     }
 
     /// The length of the scratch slice that [`run`](Self::run) needs.
@@ -120,9 +139,27 @@ impl Winograd {
         isa.run(WinogradKernel { winograd: self, input, pass, panels, epilogue, scratch, output });
     }
 
+    /// Whether several groups share a block of outputs. They run as one, with zero weights between
+    /// them.
+    fn shares_blocks(&self) -> bool {
+        self.layer.groups > 1 && !self.layer.depth().is_multiple_of(LANES)
+    }
+
+    /// The input channels that a block of outputs is computed from.
+    fn channels_of(&self, block: usize) -> Range<usize> {
+        let (depth, all) = (self.layer.depth(), self.layer.input.channels);
+        match self.layer.groups {
+            1 => 0..all,
+            _ => {
+                block * LANES / depth * depth
+                    ..((block + 1) * LANES).next_multiple_of(depth).min(all)
+            }
+        }
+    }
+
     /// The channels in a chunk, padded to whole blocks.
     fn chunk_channels(&self) -> usize {
-        Self::input_span(&self.layer).next_multiple_of(LANES).min(CHUNK)
+        self.span.next_multiple_of(LANES).min(CHUNK)
     }
 
     /// The distance from one point of the transformed inputs to the next. An odd number of cache
@@ -136,11 +173,23 @@ impl Winograd {
     }
 
     fn tiles_len(&self) -> usize {
-        Self::input_span(&self.layer).div_ceil(CHUNK) * POINTS * self.input_point_stride()
+        self.span.div_ceil(CHUNK) * self.points[0] * self.points[1] * self.input_point_stride()
     }
 
     fn sums_len(&self) -> usize {
         self.panels * POINTS * self.sum_point_stride()
+    }
+
+    /// Zeroes the sums of the points that no part of the filter has.
+    fn clear_unused_points(&self, sums: &mut [f32]) {
+        let [rows, columns] = [self.layer.window.rows, self.layer.window.columns]
+            .map(|axis| points(axis.size.div_ceil(axis.stride)));
+        for (point, sums) in sums.chunks_mut(self.sum_point_stride()).enumerate() {
+            let (row, column) = (point % POINTS / INPUT_SIDE, point % INPUT_SIDE);
+            if !rows.contains(&row) || !columns.contains(&column) {
+                sums.fill(0.0);
+            }
+        }
     }
 
     fn weight_panel_stride(&self) -> usize {
@@ -166,70 +215,42 @@ impl Kernel for WinogradKernel<'_, '_> {
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
         let Self { winograd, input, pass, panels, epilogue, scratch, output } = self;
-        let (layer, span) = (&winograd.layer, Winograd::input_span(&winograd.layer));
+        let (layer, span) = (&winograd.layer, winograd.span);
         let (tiles, scratch) = scratch.split_at_mut(winograd.tiles_len());
         let (sums, weights) = scratch.split_at_mut(winograd.sums_len());
-        let (panel_len, sums_panel) =
-            (layer.depth() * 9 * LANES, POINTS * winograd.sum_point_stride());
+        winograd.clear_unused_points(sums);
+        let panel_len = layer.depth() * layer.window.taps();
         let mut block = panels.blocks.start;
         while block < panels.blocks.end {
-            let first = if layer.groups == 1 { 0 } else { block * LANES / span * span };
-            let channels = first..layer.input.channels.min(first + span);
+            let channels = winograd.channels_of(block);
+            let first = channels.start / span * span;
             if pass.transformed.replace(first) != Some(first) {
-                let blocks = first / LANES..channels.end.div_ceil(LANES);
-                simd.run(InputTransform {
-                    winograd,
-                    input,
-                    blocks,
-                    tiles: pass.tiles.clone(),
-                    out: tiles,
-                });
+                let blocks = first / LANES..layer.input.channels.min(first + span).div_ceil(LANES);
+                for down in parts(layer.window.rows) {
+                    for across in parts(layer.window.columns) {
+                        let (blocks, part, out) = (blocks.clone(), [down, across], &mut *tiles);
+                        let tiles = pass.tiles.clone();
+                        InputTransform { winograd, input, blocks, tiles, part, out }.launch(simd);
+                    }
+                }
             }
             let end = if layer.groups == 1 { usize::MAX } else { channels.end.div_ceil(LANES) };
             let count = next_tile_panels(
                 end.min(panels.blocks.end) - block,
                 S::TILE_PANELS.min(winograd.panels),
             );
-            let raw = &panels.weights[(block - panels.blocks.start) * panel_len..];
-            for start in (0..channels.len()).step_by(CHUNK) {
-                let depth = CHUNK.min(channels.len() - start);
-                let gemm = BatchedGemm {
-                    batch: INPUT_SIDE,
-                    rows: pass.tiles.len(),
-                    depth,
-                    panels: count,
-                    input_strides: [winograd.input_point_stride(), winograd.chunk_channels()],
-                    weight_strides: [
-                        count * winograd.weight_panel_stride(),
-                        winograd.weight_panel_stride(),
-                    ],
-                    output_strides: [winograd.sum_point_stride(), LANES, sums_panel],
-                    accumulates: start > 0,
-                };
-                for row in 0..INPUT_SIDE {
-                    let channels = start..start + depth;
-                    simd.run(WeightTransform {
-                        winograd,
-                        raw,
-                        panels: count,
-                        channels,
-                        row,
-                        out: weights,
-                    });
-                    let point = start / CHUNK * POINTS + row * INPUT_SIDE;
-                    let sums = &mut sums[row * INPUT_SIDE * winograd.sum_point_stride()..];
-                    gemm.run(simd, &tiles[point * winograd.input_point_stride()..], weights, sums);
-                }
+            let raw = &panels.weights.as_chunks().0[(block - panels.blocks.start) * panel_len..];
+            let strip = Strip { winograd, raw, block, panels: count, tiles: pass.tiles.len() };
+            let mut start = channels.start;
+            while start < channels.end {
+                let end = channels.end.min(start + CHUNK - (start - first) % CHUNK);
+                strip.multiply(simd, start..end, (tiles, first), weights, sums);
+                start = end;
             }
-            for (block, sums) in (block..block + count).zip(sums.chunks(sums_panel)) {
-                simd.run(OutputTransform {
-                    winograd,
-                    sums,
-                    block,
-                    tiles: pass.tiles.clone(),
-                    epilogue,
-                    output,
-                });
+            let sums = sums.chunks(POINTS * winograd.sum_point_stride());
+            for (block, sums) in (block..block + count).zip(sums) {
+                let tiles = pass.tiles.clone();
+                simd.run(OutputTransform { winograd, sums, block, tiles, epilogue, output });
             }
             block += count;
         }

@@ -153,7 +153,7 @@ impl Problem {
         for isa in instruction_sets() {
             let whole = self.run(isa, (1 << 20, 1 << 20), 1 << 20);
             // Winograd's error grows with the sums, however small an activation makes them.
-            let sums = (self.layer.depth() as f64).sqrt() * 3.0;
+            let sums = ((self.layer.depth() * self.layer.window.taps()) as f64).sqrt();
             assert_within(
                 isa,
                 &whole,
@@ -197,6 +197,18 @@ fn problem() -> impl Strategy<Value = Problem> {
     )
 }
 
+/// The size and the stride along each axis.
+const WINOGRAD_FILTERS: &[[(usize, usize); 2]] = &[
+    [(3, 1), (3, 1)],
+    [(3, 1), (3, 1)],
+    [(3, 2), (3, 2)],
+    [(2, 1), (2, 1)],
+    [(5, 1), (4, 2)],
+    [(1, 1), (7, 1)],
+    [(7, 2), (5, 2)],
+    [(2, 2), (6, 1)],
+];
+
 proptest! {
     #![proptest_config(config())]
 
@@ -210,20 +222,36 @@ proptest! {
         mut problem in problem(),
         (groups, ins, outs) in prop_oneof![
             (Just(1), 1..80_usize, 1..90_usize),
-            (2..6_usize, prop::sample::select(&[1, 2, 4, 8, 16, 32][..])).prop_map(|(groups, n)| (groups, n, n)),
+            (2..6_usize, prop::sample::select(&[1, 2, 3, 4, 8, 16, 24, 32, 40][..])).prop_map(|(groups, n)| (groups, n, n)),
         ],
         (height, width, tiles) in (1..10_usize, 1..10_usize, 1..15_usize),
+        filter in prop::sample::select(WINOGRAD_FILTERS),
     ) {
         let Convolution { input, output, window, .. } = &mut problem.layer;
-        let sides = [(&mut window.rows, height), (&mut window.columns, width)].map(|(axis, side)| {
-            *axis = WindowAxis { size: 3, stride: 1, dilation: 1, ..*axis };
-            let input = (side + 2).saturating_sub(axis.pad_before + axis.pad_after).max(1);
-            (input, input + axis.pad_before + axis.pad_after - 2)
+        let sides = [(&mut window.rows, height, filter[0]), (&mut window.columns, width, filter[1])].map(|(axis, side, (size, stride))| {
+            *axis = WindowAxis { size, stride, dilation: 1, ..*axis };
+            let input = (side + size - 1).saturating_sub(axis.pad_before + axis.pad_after).max(1);
+            (input, (input + axis.pad_before + axis.pad_after - size) / stride + 1)
         });
         *input = ImageShape { channels: groups * ins, height: sides[0].0, width: sides[1].0, ..*input };
         *output = ImageShape { channels: groups * outs, height: sides[0].1, width: sides[1].1, ..*output };
         let layer = Convolution { layout: ImageLayout::Blocked, groups, ..problem.layer };
         Problem { layer, winograd: Some(tiles), ..problem }.check();
+    }
+
+    #[test]
+    fn depthwise_tiles_match_the_reference(
+        mut problem in problem(),
+        (size, stride) in prop::sample::select(&[(3, 1), (3, 2), (5, 1), (5, 2), (7, 1), (7, 2)][..]),
+        (channels, width, pad_before, pad_after) in (1..20_usize, 1..30_usize, 0..5_usize, 0..5_usize),
+    ) {
+        let Convolution { input, output, mut window, .. } = problem.layer;
+        window.columns = WindowAxis { size, stride, dilation: 1, pad_before, pad_after };
+        let width = width.max(size.saturating_sub(pad_before + pad_after));
+        let input = ImageShape { channels, width, ..input };
+        let output = ImageShape { channels, width: (width + pad_before + pad_after - size) / stride + 1, ..output };
+        problem.layer = Convolution { input, layout: ImageLayout::Blocked, output, window, groups: channels };
+        problem.check();
     }
 }
 

@@ -42,6 +42,18 @@ fn activations_keep_nan() {
 }
 
 #[test]
+fn gates_close_and_open_fully_for_huge_inputs() {
+    for isa in instruction_sets() {
+        for activation in [Activation::Silu, Activation::Gelu, Activation::GeluTanh] {
+            let mut values = [-3e38, -1e10, 1e10, 3e38, f32::INFINITY];
+            cloister_kernels::activate(isa, activation, None, &mut values);
+            assert!(values[..2].iter().all(|value| value.abs() < 1e-20), "{activation:?}");
+            assert_eq!(values[2..], [1e10, 3e38, f32::INFINITY], "{activation:?}");
+        }
+    }
+}
+
+#[test]
 fn a_copy_follows_negative_and_swapped_strides() {
     let mut found = [0.0; 6];
     StridedLoop::new(&[3, 2], (2, &[-1, 3]), (0, &[2, 1]))

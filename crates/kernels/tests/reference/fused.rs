@@ -9,13 +9,14 @@ proptest! {
 
     #[test]
     fn attention_matches_the_reference(
-        (heads, rows, depth) in (1..3_usize, 1..30_usize, 1..20_usize),
+        (heads, rows, depth) in (1..3_usize, 1..50_usize, 1..20_usize),
         (length, width) in (1..70_usize, 1..36_usize),
-        (masked, shifted) in any::<(bool, bool)>(),
+        (masked, shifted) in (any::<bool>(), 0..3_usize),
     ) {
         // Queries are `[row][head][depth]` and keys `[position][head][depth]`, as a layer leaves them.
         let [queries, keys, values, shifts] =
             [(1, rows * depth), (2, length * depth), (3, length * width), (4, length)].map(|(seed, len)| noise(seed, heads * len));
+        let offsets = noise(5, rows * length);
         // The first query sees no key.
         let mask = Vec::from_iter((0..rows * length).map(|at| u8::from(at % length < at / length)));
         let stack = |strides: [usize; 3]| StridedBatch::new(&[heads, 2, 2], 0, &strides.map(|stride| stride as isize)).unwrap();
@@ -26,14 +27,14 @@ proptest! {
             query_len: rows, head_dim: depth, key_len: length, value_dim: width,
             scale: 0.7,
             mask: masked.then_some(AttentionMask { layout: stack([0, length, 1]), when: false, value: f32::NEG_INFINITY }),
-            bias: shifted.then_some(stack([length, 0, 1])),
+            biases: [(shifted > 0).then_some(stack([length, 0, 1])), (shifted > 1).then_some(stack([0, length, 1]))],
             nan_to_zero: true,
         };
         let mut expected = Vec::new();
         for (head, row) in (0..heads * rows).map(|at| (at / rows, at % rows)) {
             let power = |at: usize| {
                 let terms = (0..depth).map(|k| f64::from(queries[(row * heads + head) * depth + k]) * f64::from(keys[(at * heads + head) * depth + k]));
-                let shift = if shifted { shifts[head * length + at] } else { 0.0 };
+                let shift: f32 = [shifts[head * length + at], offsets[row * length + at]][..shifted].iter().sum();
                 if masked && at >= row { 0.0 } else { (0.7 * terms.sum::<f64>() + f64::from(shift)).exp() }
             };
             let powers = Vec::from_iter((0..length).map(power));
@@ -43,7 +44,7 @@ proptest! {
         }
         for isa in instruction_sets() {
             let [mut scratch, mut found] = [attention.scratch_len(), expected.len()].map(|len| vec![f32::NAN; len]);
-            let operands = AttentionInputs { queries: &queries, keys: &keys, values: &values, mask: &mask, bias: &shifts };
+            let operands = AttentionInputs { queries: &queries, keys: &keys, values: &values, mask: &mask, biases: [&shifts, &offsets] };
             for (head, found) in found.chunks_mut(rows * width).enumerate() {
                 attention.run(isa, operands, head, &mut scratch, found);
             }
@@ -52,8 +53,11 @@ proptest! {
     }
 
     #[test]
-    fn normalization_matches_the_reference(extent in 1..1200_usize, (subtracts_mean, scaled, shifted) in any::<(bool, bool, bool)>()) {
-        let (values, scales, shifts) = (noise(1, 2 * extent), noise(2, extent), noise(3, extent));
+    fn normalization_matches_the_reference(
+        (lines, extent) in prop_oneof![(1..6_usize, 1..1200_usize), (1..20_usize, 1..40_usize)],
+        (subtracts_mean, scaled, shifted, in_place) in any::<(bool, bool, bool, bool)>(),
+    ) {
+        let (values, scales, shifts) = (noise(1, lines * extent), noise(2, extent), noise(3, extent));
         let mut expected = Vec::new();
         for line in values.chunks(extent) {
             let mean = |term: &dyn Fn(f64) -> f64| line.iter().map(|&x| term(x.into())).sum::<f64>() / extent as f64;
@@ -65,8 +69,8 @@ proptest! {
             }));
         }
         for isa in instruction_sets() {
-            let (mut found, lists) = (values.clone(), [scaled.then_some(&scales[..]), shifted.then_some(&shifts[..])]);
-            LayerNorm { extent, subtracts_mean, epsilon: 0.01 }.run(isa, lists, &mut found);
+            let (mut found, lists) = (if in_place { values.clone() } else { vec![f32::NAN; values.len()] }, [scaled.then_some(&scales[..]), shifted.then_some(&shifts[..])]);
+            LayerNorm { extent, subtracts_mean, epsilon: 0.01 }.run(isa, lists, (!in_place).then_some(&values[..]), &mut found);
             assert_close(isa, &found, &expected);
         }
     }

@@ -5,6 +5,7 @@ mod elementwise;
 mod fused;
 mod integer;
 mod language;
+mod movement;
 mod pooling;
 mod training;
 

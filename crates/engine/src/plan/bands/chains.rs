@@ -104,7 +104,8 @@ impl BandPlanner<'_> {
                     return None;
                 }
                 (rows, last_reader) = (rows.max(operand.max_input_rows(link.rows)), index);
-                advance = advance.max(link.advance * operand.axis.stride);
+                advance =
+                    advance.max((link.advance * operand.axis.stride).div_ceil(operand.repeats));
             }
         }
         let escapes = self.lifetimes.last_use[step.write.0] > self.varying[*steps.end()];

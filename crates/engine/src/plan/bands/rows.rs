@@ -26,22 +26,20 @@ pub(super) struct RowOperand {
     pub image: ImageShape,
     pub layout: ImageLayout,
     pub axis: WindowAxis,
+    /// How often each row is repeated before the window sees it.
+    pub repeats: usize,
 }
 
 impl RowGeometry {
     /// `None` if `task` cannot run in bands.
     pub fn of(task: &Task) -> Option<Self> {
-        let blocked = |image, axis| Some(RowOperand { image, layout: ImageLayout::Blocked, axis });
+        let blocked = |image, axis| Some(RowOperand::new(image, ImageLayout::Blocked, axis));
         let (output, operands) = match *task {
             Task::Conv(ref conv)
                 if !matches!(conv.weights, ConvWeights::Computed { stack: 2.., .. }) =>
             {
                 let layer = &conv.layer;
-                let input = RowOperand {
-                    image: layer.input,
-                    layout: layer.layout,
-                    axis: layer.window.rows,
-                };
+                let input = RowOperand::new(layer.input, layer.layout, layer.window.rows);
                 (layer.output, [blocked(layer.output, POINT), Some(input)])
             }
             Task::Pool(ref layer) => {
@@ -55,9 +53,16 @@ impl RowGeometry {
             }
             Task::ToPlain(image) => (image, [blocked(image, POINT), None]),
             Task::ToBlocked(image) => {
-                (image, [Some(RowOperand { image, layout: ImageLayout::Plain, axis: POINT }), None])
+                (image, [Some(RowOperand::new(image, ImageLayout::Plain, POINT)), None])
             }
             Task::Binary { image: Some(image), .. } => (image, [blocked(image, POINT); 2]),
+            Task::Concat(ref parts) => {
+                (parts[0].target.0, parts.map(|part| blocked(part.source.0, POINT)))
+            }
+            Task::Upsample(ref layer) => {
+                let input = RowOperand::new(layer.input, ImageLayout::Blocked, POINT);
+                (layer.output, [Some(RowOperand { repeats: layer.factors[0], ..input }), None])
+            }
             _ => return None,
         };
         let layout =
@@ -75,17 +80,23 @@ impl RowGeometry {
 }
 
 impl RowOperand {
+    fn new(image: ImageShape, layout: ImageLayout, axis: WindowAxis) -> Self {
+        Self { image, layout, axis, repeats: 1 }
+    }
+
     /// The rows that `outputs` are computed from.
     pub fn input_rows(&self, outputs: &Range<usize>) -> Range<usize> {
         let WindowAxis { stride, pad_before, .. } = self.axis;
         let end =
             ((outputs.end - 1) * stride + self.axis.dilated_size()).saturating_sub(pad_before);
-        (outputs.start * stride).saturating_sub(pad_before)..end.min(self.image.height)
+        let start = (outputs.start * stride).saturating_sub(pad_before);
+        start / self.repeats..end.div_ceil(self.repeats).min(self.image.height)
     }
 
     /// The most input rows that any `outputs` consecutive rows are computed from.
     pub fn max_input_rows(&self, outputs: usize) -> usize {
-        self.image.height.min((outputs - 1) * self.axis.stride + self.axis.dilated_size())
+        let rows = (outputs - 1) * self.axis.stride + self.axis.dilated_size();
+        self.image.height.min((rows - 1).div_ceil(self.repeats) + 1)
     }
 }
 
@@ -100,8 +111,7 @@ pub(super) fn banded(task: &Task, rows: &Range<usize>) -> Task {
         image.len(ImageLayout::Blocked)
     };
     let slide = |input: &mut ImageShape, axis: &mut WindowAxis| {
-        let input_rows = RowOperand { image: *input, layout: ImageLayout::Blocked, axis: *axis }
-            .input_rows(rows);
+        let input_rows = RowOperand::new(*input, ImageLayout::Blocked, *axis).input_rows(rows);
         axis.pad_before = axis.pad_before.saturating_sub(rows.start * axis.stride);
         axis.pad_after = if input_rows.end == input.height { axis.pad_after } else { 0 };
         input.height = input_rows.len();
@@ -130,6 +140,18 @@ pub(super) fn banded(task: &Task, rows: &Range<usize>) -> Task {
         Task::Binary { strided, len, image: Some(image), .. } => {
             *len = crop(image);
             *strided = Arc::new(StridedLoop::new(&[*len], (0, &[1]), (0, &[1])));
+        }
+        Task::Concat(parts) => {
+            for part in Arc::make_mut(parts) {
+                crop(&mut part.source.0);
+                crop(&mut part.target.0);
+            }
+        }
+        Task::Upsample(layer) => {
+            let (down, layer) = (layer.factors[0], Arc::make_mut(layer));
+            layer.input.height = rows.end.div_ceil(down) - rows.start / down;
+            layer.skipped = rows.start % down;
+            crop(&mut layer.output);
         }
         _ => unreachable!("only a task with a row geometry is banded"),
     }

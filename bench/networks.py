@@ -70,12 +70,8 @@ NETWORKS: dict[str, tuple[Callable[[], nn.Module], int]] = {
 }
 
 
-def main(name: str, path: str) -> None:
-    warnings.simplefilter("ignore")
-    torch.manual_seed(0)
-    make, side = NETWORKS[name]
-    network = make()
-    # With their first statistics, activations would overflow or sink into slow subnormal numbers.
+def calibrate(network: nn.Module, side: int) -> None:
+    """With their first statistics, activations would overflow or sink into slow subnormals."""
     for module in network.modules():
         if isinstance(module, nn.BatchNorm2d):
             module.momentum = 1.0
@@ -83,6 +79,13 @@ def main(name: str, path: str) -> None:
             nn.init.uniform_(module.bias, 0.2, 0.8)
     with torch.no_grad():
         network.train()(torch.randn(2, 3, side, side))
+
+
+def main(name: str, path: str) -> None:
+    warnings.simplefilter("ignore")
+    torch.manual_seed(0)
+    make, side = NETWORKS[name]
+    calibrate(network := make(), side)
     x, axes = torch.randn(1, 3, side, side), {"input": {0: "batch"}}
     torch.onnx.export(
         network.eval(), (x,), path, input_names=["input"], dynamic_axes=axes, dynamo=False

@@ -77,6 +77,7 @@ PARTS |= {"language ": LANGUAGE, "other ": ["trees", "recurrent", "volumes"]}
 SUITES = {
     "eight": speed.eight,
     "others": speed.others,
+    "wide": later("wide", "main"),
     "trees": later("forests", "main"),
     "cores": speed.cores,
     "recurrent": recurrent.main,

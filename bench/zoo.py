@@ -84,6 +84,11 @@ def inputs(model: cloister.Model, batch: int = 1, part: int = 0) -> Arrays:
             "position_ids": np.arange(TOKENS)[None],
         }
         return {info.name: known[info.name] for info in model.metadata.inputs}
+    if len(first.shape) != 4:
+        fixed = [own or batch for own in first.shape]
+        if first.dtype == "int64":
+            return {first.name: random.integers(1000, size=fixed)}
+        return {first.name: random.standard_normal(fixed, np.float32)}
     lens = zip(first.shape[1:], (3, 224, 224), strict=True)
     shape = (batch, *(own or usual for own, usual in lens))
     if first.dtype == "int8":

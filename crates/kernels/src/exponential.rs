@@ -1,6 +1,6 @@
 //! The functions of `e^x` on which networks spend their time: sigmoid, SiLU, GELU and softmax.
 
-use std::f32::consts::LOG2_E;
+use std::f32::consts::{LN_2, LOG2_E};
 
 use crate::LANES;
 use crate::simd::{Block, Simd, Wide};
@@ -8,10 +8,9 @@ use crate::simd::{Block, Simd, Wide};
 /// Adding 1.5 * 2^23 rounds to an integer and leaves that integer in the low bits. The 127 is the
 /// bias of an exponent.
 const ROUND: f32 = 12_582_912.0 + 127.0;
-/// A minimax fit of `2^x` from -0.5 to 0.5, with a relative error of 1e-7.
-const EXP2: [f32; 6] =
-    [0.001_326_473_9, 0.009_671_517, 0.055_507_336, 0.240_222_42, 0.693_147, 1.0];
-/// A fit of `log2` of the normal distribution's tail beyond `x`, which puts GELU within 2e-7. It
+/// A fit of `2^x` from -0.5 to 0.5, with a relative error of about 2e-7.
+const EXP2: [f32; 6] = [0.001_326_473_9, 0.009_671_517, 0.055_507_336, 0.240_222_42, LN_2, 1.0];
+/// A fit of `log2` of the normal distribution's tail beyond `x`, weighted for the error of GELU. It
 /// falls until well past [`GELU_REACH`].
 const LOG2_TAIL: [f32; 7] = [
     2.657_346_5e-5,

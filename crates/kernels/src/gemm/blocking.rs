@@ -10,8 +10,8 @@ use std::ptr;
 
 use super::dispatch::next_tile_panels;
 use super::indirection;
-use super::microkernel::{ConvTile, tile_limits};
 use super::operands::{Convolution, Epilogue, Panels, Residual};
+use super::tiles::{ConvTile, tile_limits};
 use crate::element::Element;
 use crate::simd::{Kernel, Simd};
 use crate::{Activation, ImageLayout, LANES, OutputRegion, WindowAxis};

@@ -10,6 +10,7 @@
 //! | `pack` | packing of plain matrices into panels |
 //! | `blocking` | the outer loops, which keep their operands in the cache |
 //! | `indirection` | the table of offsets |
+//! | `tiles` | the loop over the tiles of a band |
 //! | `microkernel` | the inner loop, which keeps a *tile* of sums in registers |
 //! | `dispatch` | the choice of a microkernel by the tile's size |
 //! | `depthwise` | convolution with one input channel for each output |
@@ -23,6 +24,7 @@ mod indirection;
 mod microkernel;
 mod operands;
 mod pack;
+mod tiles;
 
 pub(crate) use batched::{BatchedGemm, Prefetch};
 use blocking::DirectConv;

@@ -10,7 +10,8 @@ use super::{Lowered, Lowering, storage_type};
 use crate::step::{Lookup, Slot, Task};
 
 impl Lowering<'_> {
-    /// One step for each part, so that a part can be freed as soon as it is copied.
+    /// One step for each part, so that a part can be freed as soon as it is copied. Two blocked
+    /// images take one step, which can run in bands.
     pub(super) fn concat(&mut self, id: ValueId, axis: usize) -> Lowered<bool> {
         let graph = self.graph;
         let (shape, parts) = (&graph[id].shape, &self.parts_to_join(id)[..]);
@@ -72,20 +73,20 @@ impl Lowering<'_> {
         whole: ImageShape,
     ) -> Lowered<bool> {
         let (write, mut start) = (self.program.slot(Slot::Pool(blocked_bytes(whole)?)), 0);
-        let mut copies = Vec::new();
+        let mut pending = Vec::new();
         for &part in parts {
             let count = self.graph[part].shape[1];
             let image = ImageShape { channels: count, ..whole };
             let copy = ChannelCopy { source: (image, 0), target: (whole, start), count };
-            copies.push((copy, Some(self.blocked(part, image)?)));
+            let read = Some(self.blocked(part, image)?);
+            match parts.len() {
+                2 => pending.push((copy, read)),
+                _ => self.step_into(write, Task::CopyChannels(Arc::new(copy)), vec![read]),
+            }
             start += count;
         }
-        if let [(first, a), (second, b)] = copies[..] {
+        if let [(first, a), (second, b)] = pending[..] {
             self.step_into(write, Task::Concat(Arc::new([first, second])), vec![a, b]);
-        } else {
-            for (copy, read) in copies {
-                self.step_into(write, Task::CopyChannels(Arc::new(copy)), vec![read]);
-            }
         }
         self.set_blocked(id, write, whole);
         Ok(true)

@@ -64,7 +64,10 @@ fn restride(
 impl Lowering<'_> {
     pub(super) fn view(&mut self, id: ValueId, view: StridedView) -> Lowered<bool> {
         let matchers = [Self::slice_of_channels, Self::repeated_pixels, Self::moved_pixels];
-        let blocked = matchers.iter().find_map(|matcher| matcher(self, id, view));
+        let blocked = matchers
+            .iter()
+            .filter(|_| !self.graph[id].is_empty())
+            .find_map(|matcher| matcher(self, id, view));
         if let Some(BlockedView { from, to, task }) = blocked {
             let reads = vec![Some(self.blocked(view.source, from)?)];
             let slot = self.step(task, reads, blocked_bytes(to)?);

@@ -79,6 +79,7 @@ PARTS |= {"auditing ": ["auditing"]}
 SUITES = {
     "eight": speed.eight,
     "others": speed.others,
+    "wide": later("wide", "main"),
     "trees": later("forests", "main"),
     "cores": speed.cores,
     "recurrent": recurrent.main,

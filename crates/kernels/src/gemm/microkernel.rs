@@ -4,141 +4,83 @@
 // The sums must be indexed by constants, or they would not stay in registers.
 #![allow(clippy::needless_range_loop)]
 
-use std::ops::Range;
-
-use super::dispatch::{Microkernel, TileLimits, dispatch};
 use super::indirection::PADDING;
+use super::tiles::ConvTile;
 use crate::LANES;
 use crate::element::Element;
-use crate::image::Strides;
-use crate::simd::{Kernel, Simd, prefetch_l1, prefetch_l2};
+use crate::simd::{Simd, prefetch_l1, prefetch_l2};
 
 /// What a tap in the padding reads. These bits are zero in every element type.
 static ZEROS: [u32; LANES] = [0; LANES];
 
 /// The cache lines of later weights that are prefetched for each tap of each block of channels.
-const PREFETCH_LINES: usize = 2;
+pub(super) const PREFETCH_LINES: usize = 2;
 
-/// A tile of one pixel takes four panels on every instruction set: with fewer independent sums,
-/// the CPU would wait for each one.
-pub(super) const fn tile_limits<S: Simd>() -> TileLimits {
-    TileLimits { single_row_panels: 4, ..TileLimits::of::<S>() }
-}
+/// The channels of a photo. A first layer with so few has a loop of its own.
+const PHOTO_CHANNELS: usize = 3;
 
-/// The operands of one tile. Distances are in elements.
-pub(super) struct ConvTile<E: Element> {
-    pub input: *const E,
-    pub strides: Strides,
-    pub channels: Range<usize>,
-    pub taps: usize,
-    /// Whether there is one tap, which is never padding, and the channels are in blocks.
-    pub is_pointwise: bool,
-    /// The table's entry for the tile's first pixel, and the length of a row of the table.
-    pub table: *const u32,
-    pub table_row: usize,
-    /// The first panel's weights for `channels.start`, and the distance to the next panel.
-    pub weights: *const E,
-    pub panel_len: usize,
-    /// Weights that a later pass needs. Only prefetched, so it may point anywhere.
-    pub prefetch: *const E,
-    /// Null, or a value for each output channel.
-    pub bias: *const E::Sum,
-    /// Null, or values to add to the sums (a residual, or the last pass's sums), laid out like the
-    /// output.
-    pub initial: *const E::Sum,
-    /// The first panel's output plane, and the distance to the next.
-    pub output: *mut E::Sum,
-    pub plane_stride: usize,
-    /// The lanes to store.
-    pub lanes: Range<usize>,
-    pub clamp: [f32; 2],
-}
-
-impl<E: Element> ConvTile<E> {
-    /// Computes `pixels` (1 to 6) by `panels` (1, 2 or 4), then moves on to the next pixels.
-    ///
-    /// # Safety
-    /// The table must have `1 + taps` rows with `pixels` more entries each. With each of those
-    /// offsets, `input` must be readable for `channels`, and `initial` readable and `output`
-    /// writable for `panels` planes. `weights` and `bias` must be readable for `panels` panels.
-    #[inline(always)]
-    pub unsafe fn run_and_advance<S: Simd>(&mut self, simd: S, pixels: usize, panels: usize) {
-        dispatch(simd, CheckedTile(self), pixels, panels);
-        self.table = self.table.wrapping_add(pixels);
-        self.prefetch =
-            self.prefetch.wrapping_add(self.channels.len() * self.taps * PREFETCH_LINES);
-    }
-}
-
-/// Made only by [`ConvTile::run_and_advance`], whose contract all the code below relies on.
-struct CheckedTile<'a, E: Element>(&'a ConvTile<E>);
-
-impl<S: Simd, E: Element> Microkernel<S> for CheckedTile<'_, E> {
-    const LIMITS: TileLimits = tile_limits::<S>();
-
-    #[inline(always)]
-    fn launch<const PIXELS: usize, const PANELS: usize>(self, simd: S) {
-        let tile = SizedTile::<E, PIXELS, PANELS>(self.0);
-        if self.0.is_pointwise { simd.run(Pointwise(tile)) } else { simd.run(tile) }
-    }
-}
-
-/// The microkernel for one size of tile and any window.
-struct SizedTile<'a, E: Element, const PIXELS: usize, const PANELS: usize>(&'a ConvTile<E>);
+/// The microkernel for one size of tile. Made only within [`ConvTile::run_and_advance`], whose
+/// contract all the code below relies on.
+pub(super) struct SizedTile<'a, E: Element, const PIXELS: usize, const PANELS: usize>(
+    pub &'a ConvTile<E>,
+);
 
 type Sums<S, E, const PIXELS: usize, const PANELS: usize> =
     [[<E as Element>::Vector<S>; PANELS]; PIXELS];
 
-impl<E: Element, const PIXELS: usize, const PANELS: usize> Kernel
-    for SizedTile<'_, E, PIXELS, PANELS>
-{
+impl<E: Element, const PIXELS: usize, const PANELS: usize> SizedTile<'_, E, PIXELS, PANELS> {
     #[inline(always)]
-    fn run<S: Simd>(self, s: S) {
-        let tile = self.0;
+    pub fn compute<S: Simd, const POINTWISE: bool>(&self, s: S, has_next: bool) {
         let mut sums = self.start(s);
+        if has_next {
+            self.prefetch_next_sums();
+        }
+        if POINTWISE {
+            self.add_point(s, &mut sums)
+        } else {
+            self.add_window(s, &mut sums)
+        }
+        self.finish(s, sums);
+    }
+
+    /// The loop for any window.
+    #[inline(always)]
+    fn add_window<S: Simd>(&self, s: S, sums: &mut Sums<S, E, PIXELS, PANELS>) {
+        let tile = self.0;
         let (mut channel, mut weights) = (tile.channels.start, tile.weights);
         let mut prefetch = tile.prefetch;
         while channel < tile.channels.end {
             let count = (LANES - channel % LANES).min(tile.channels.end - channel);
             let input = tile.input.wrapping_add(tile.strides.offset(channel));
             if count == LANES && tile.strides.channel == 1 {
-                self.add_block(s, &mut sums, input, weights, &mut prefetch);
+                self.add_block(s, sums, input, weights, &mut prefetch);
+            } else if count == PHOTO_CHANNELS && self.is_inside() {
+                self.add_photo(s, sums, input, weights);
             } else {
-                self.add_channels(s, &mut sums, input, weights, count);
+                self.add_channels(s, sums, input, weights, count);
             }
             channel += count;
             weights = weights.wrapping_add(count * tile.taps * LANES);
         }
-        self.finish(s, sums);
     }
-}
 
-/// The microkernel for 1×1 filters. Most of a network's time is spent here, so it has a loop of its
-/// own without table look-ups.
-struct Pointwise<'a, E: Element, const PIXELS: usize, const PANELS: usize>(
-    SizedTile<'a, E, PIXELS, PANELS>,
-);
-
-impl<E: Element, const PIXELS: usize, const PANELS: usize> Kernel
-    for Pointwise<'_, E, PIXELS, PANELS>
-{
+    /// The loop for 1×1 filters, without table look-ups. Most of a network's time is spent here.
     #[inline(always)]
-    fn run<S: Simd>(self, s: S) {
-        let (sized, tile) = (&self.0, self.0.0);
-        let mut sums = sized.start(s);
+    fn add_point<S: Simd>(&self, s: S, sums: &mut Sums<S, E, PIXELS, PANELS>) {
+        let tile = self.0;
         let mut pixels =
             [tile.input.wrapping_add(tile.strides.offset(tile.channels.start)); PIXELS];
         for pixel in 0..PIXELS {
-            pixels[pixel] = pixels[pixel].wrapping_add(sized.offset(1, pixel) as usize);
+            pixels[pixel] = pixels[pixel].wrapping_add(self.offset(1, pixel) as usize);
         }
         let (mut weights, mut prefetch) = (tile.weights, tile.prefetch);
         for _ in 0..tile.channels.len() / LANES {
-            sized.prefetch_next(&mut prefetch, &pixels);
+            self.prefetch_next(&mut prefetch, &pixels);
             macro_rules! steps {
                 ($($channel:literal)*) => {$(
                     // SAFETY: each pixel has a whole block of channels.
                     let input = |pixel: usize| unsafe { *pixels[pixel].add($channel) };
-                    sized.step(s, &mut sums, weights.wrapping_add($channel * LANES), input);
+                    self.step(s, sums, weights.wrapping_add($channel * LANES), input);
                 )*};
             }
             steps!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15);
@@ -150,13 +92,22 @@ impl<E: Element, const PIXELS: usize, const PANELS: usize> Kernel
         for channel in 0..tile.channels.len() % LANES {
             // SAFETY: each pixel has the channels of the last block.
             let input = |pixel: usize| unsafe { *pixels[pixel].add(channel) };
-            sized.step(s, &mut sums, weights.wrapping_add(channel * LANES), input);
+            self.step(s, sums, weights.wrapping_add(channel * LANES), input);
         }
-        sized.finish(s, sums);
     }
-}
 
-impl<E: Element, const PIXELS: usize, const PANELS: usize> SizedTile<'_, E, PIXELS, PANELS> {
+    /// Prefetches what the next tile's sums start from, or else where they go.
+    #[inline(always)]
+    fn prefetch_next_sums(&self) {
+        let ConvTile { initial, output, .. } = *self.0;
+        let sums = if initial.is_null() { output } else { initial };
+        for pixel in PIXELS..2 * PIXELS {
+            for panel in 0..PANELS {
+                prefetch_l1(sums.wrapping_add(self.output_offset(pixel, panel)));
+            }
+        }
+    }
+
     /// Prefetches later weights, and the next block of input channels. That block is a whole plane
     /// away, too far for the CPU's own prefetcher.
     #[inline(always)]
@@ -174,7 +125,7 @@ impl<E: Element, const PIXELS: usize, const PANELS: usize> SizedTile<'_, E, PIXE
 
     #[inline(always)]
     fn offset(&self, row: usize, pixel: usize) -> u32 {
-        // SAFETY: the table has this row, with an entry for each of the tile's pixels.
+        // SAFETY: the table has this row, with an entry for each pixel of the tiles that are left.
         unsafe { *self.0.table.add(row * self.0.table_row + pixel) }
     }
 
@@ -268,6 +219,43 @@ impl<E: Element, const PIXELS: usize, const PANELS: usize> SizedTile<'_, E, PIXE
                 } else {
                     self.step(s, sums, weights, read);
                 }
+            }
+        }
+    }
+
+    /// Whether no tap of the tile is in the padding.
+    #[inline(always)]
+    fn is_inside(&self) -> bool {
+        let mut is_inside = self.0.is_regular;
+        for pixel in 0..PIXELS {
+            is_inside &= self.offset(1, pixel).max(self.offset(self.0.taps, pixel)) != PADDING;
+        }
+        is_inside
+    }
+
+    /// Like `add_channels`, with one table look-up for each tap and no loop over the channels.
+    #[inline(always)]
+    fn add_photo<S: Simd>(
+        &self,
+        s: S,
+        sums: &mut Sums<S, E, PIXELS, PANELS>,
+        input: *const E,
+        weights: *const E,
+    ) {
+        let ConvTile { taps, strides, .. } = *self.0;
+        let mut pixels = [input; PIXELS];
+        for pixel in 0..PIXELS {
+            pixels[pixel] = input.wrapping_add(self.offset(1, pixel) as usize);
+        }
+        let origin = self.offset(1, 0);
+        for tap in 0..taps {
+            for channel in 0..PHOTO_CHANNELS {
+                let at = (self.offset(1 + tap, 0) - origin) as usize + channel * strides.channel;
+                let weights = weights.wrapping_add((channel * taps + tap) * LANES);
+                // Without `black_box`, the compiler would keep more pointers than it has registers.
+                let at = std::hint::black_box(at);
+                // SAFETY: each pixel's tap is as far from its first tap as the first pixel's is.
+                self.step(s, sums, weights, |pixel| unsafe { *pixels[pixel].add(at) });
             }
         }
     }

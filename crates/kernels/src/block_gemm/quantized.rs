@@ -126,6 +126,30 @@ impl<const BITS: usize, const MINIMUM: bool, const FACTORS: bool>
         }
     }
 
+    /// Adds the products of the first or the second run of 16 weights.
+    #[inline(always)]
+    fn add_run<S: Simd, const ROWS: usize, const HALVES: usize>(
+        s: S,
+        (weights, run): (&[Unpacked<S>; HALVES], usize),
+        inputs: &[Block; ROWS],
+        sums: &mut [[S::Integers; HALVES]; ROWS],
+    ) {
+        let quads = |row: usize| &cast_ref::<_, [[i32; 4]; 4]>(&inputs[row])[run];
+        for pair in 0..ROWS.div_ceil(2) {
+            let (row, next) = (2 * pair, 2 * pair + 1);
+            for half in 0..HALVES {
+                let weights = &weights[half].quads[run];
+                if next < ROWS {
+                    let both = [sums[row][half], sums[next][half]];
+                    [sums[row][half], sums[next][half]] =
+                        s.dot_quads_of_two::<BITS>(weights, [quads(row), quads(next)], both);
+                } else {
+                    sums[row][half] = s.dot_quads::<BITS>(weights, quads(row), sums[row][half]);
+                }
+            }
+        }
+    }
+
     #[inline(always)]
     fn tile<S: Simd, const ROWS: usize, const HALVES: usize>(
         s: S,
@@ -139,17 +163,18 @@ impl<const BITS: usize, const MINIMUM: bool, const FACTORS: bool>
             let words: &[i32; LANES] = cast_ref(&inputs[row]);
             let offset = words[OFFSETS + if Self::TWO_SCALES { 0 } else { 2 }];
             let start = s.splat_i32(if has_offset { offset } else { 0 });
-            for half in 0..HALVES {
-                early[row][half] =
-                    s.dot_quads::<BITS>(&weights[half].quads[0], &words.as_chunks().0[0], start);
-            }
+            early[row] = [start; HALVES];
         }
+        Self::add_run(s, (weights, 0), inputs, &mut early);
+        let mut late = early;
+        for row in 0..if Self::TWO_SCALES { ROWS } else { 0 } {
+            late[row] = [s.splat_i32(inputs[row][OFFSETS + 1].to_bits() as i32); HALVES];
+        }
+        Self::add_run(s, (weights, 1), inputs, &mut late);
         for row in 0..ROWS {
-            let words: &[i32; LANES] = cast_ref(&inputs[row]);
             for half in 0..HALVES {
-                let (Unpacked { quads, scales }, early) = (&weights[half], early[row][half]);
-                let start = if Self::TWO_SCALES { s.splat_i32(words[OFFSETS + 1]) } else { early };
-                let late = s.dot_quads::<BITS>(&quads[1], &words.as_chunks().0[1], start);
+                let (scales, early, late) =
+                    (&weights[half].scales, early[row][half], late[row][half]);
                 let product = match Self::TWO_SCALES {
                     true => {
                         let early = s.mul(s.to_floats(early), scales[0]);

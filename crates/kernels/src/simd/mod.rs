@@ -8,6 +8,7 @@
 
 mod avx2;
 mod avx512;
+mod neon;
 mod operations;
 mod portable;
 mod prefetch;
@@ -78,6 +79,9 @@ instruction_sets! {
     #[cfg(target_arch = "x86_64")] Avx512Vnni(avx512::Avx512<true>),
     #[cfg(target_arch = "x86_64")] Avx512(avx512::Avx512<false>),
     #[cfg(target_arch = "x86_64")] Avx2(avx2::Avx2),
+    #[cfg(target_arch = "aarch64")] NeonI8mm(neon::Neon<{ neon::I8MM }>),
+    #[cfg(target_arch = "aarch64")] NeonDot(neon::Neon<{ neon::DOTPROD }>),
+    #[cfg(target_arch = "aarch64")] Neon(neon::Neon<{ neon::BASE }>),
     Portable(portable::Portable<false>),
 }
 

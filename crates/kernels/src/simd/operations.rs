@@ -172,6 +172,18 @@ pub(crate) trait IntegerSimd: Copy {
         sums: Self::Integers,
     ) -> Self::Integers;
 
+    /// [`dot_quads`](Self::dot_quads) for two rows of inputs, which Arm's `smmla` takes at once.
+    #[inline(always)]
+    fn dot_quads_of_two<const BITS: usize>(
+        self,
+        weights: &[Self::Integers; 4],
+        inputs: [&[i32; 4]; 2],
+        sums: [Self::Integers; 2],
+    ) -> [Self::Integers; 2] {
+        let first = self.dot_quads::<BITS>(weights, inputs[0], sums[0]);
+        [first, self.dot_quads::<BITS>(weights, inputs[1], sums[1])]
+    }
+
     #[inline(always)]
     fn load_pairs(self, from: &[I16Pair; LANES]) -> Self::Integers {
         self.load_i32(bytemuck::cast_ref(from))

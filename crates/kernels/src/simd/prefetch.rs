@@ -23,6 +23,20 @@ fn request<const TO_L1: bool>(address: *const impl Sized) {
             false => _mm_prefetch::<_MM_HINT_T1>(address.cast()),
         }
     }
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch changes nothing, and never faults.
+    unsafe {
+        use std::arch::asm;
+        let address = address.addr();
+        match TO_L1 {
+            true => {
+                asm!("prfm pldl1keep, [{}]", in(reg) address, options(nomem, nostack, preserves_flags))
+            }
+            false => {
+                asm!("prfm pldl2keep, [{}]", in(reg) address, options(nomem, nostack, preserves_flags))
+            }
+        }
+    }
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     let _ = address;
 }

@@ -60,7 +60,19 @@ unsafe fn square(source: *const f32, from: usize, output: *mut f32, to: usize) {
             _mm_storeu_ps(output.add(row * to), vector);
         }
     }
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: by this function's contract, and NEON is part of AArch64.
+    unsafe {
+        use std::arch::aarch64::{vld1q_f32, vst1q_f32, vzip1q_f32, vzip2q_f32};
+        let interleave = |[a, b, c, d]: [_; 4]| {
+            [vzip1q_f32(a, c), vzip2q_f32(a, c), vzip1q_f32(b, d), vzip2q_f32(b, d)]
+        };
+        let rows = [0, 1, 2, 3].map(|row| vld1q_f32(source.add(row * from)));
+        for (row, vector) in interleave(interleave(rows)).into_iter().enumerate() {
+            vst1q_f32(output.add(row * to), vector);
+        }
+    }
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     for at in 0..16 {
         // SAFETY: by this function's contract.
         unsafe { *output.add(at / 4 * to + at % 4) = *source.add(at % 4 * from + at / 4) };

@@ -179,7 +179,8 @@ def test_intels_real_collateral_through_a_pccs(name):
 
 def test_doctor_and_the_roles_agree_on_what_is_here():
     found = cli("doctor")
-    assert [each["platform"] for each in found["platforms"]] == ["sgx", "tdx", "snp", "nitro"]
+    names = ["sgx", "tdx", "snp", "nitro", "cca"]
+    assert [each["platform"] for each in found["platforms"]] == names
     assert "portable" in found["kernels"]
     for absent in (each["platform"] for each in found["platforms"] if not each["inside"]):
         role = ["keys", "--platform", absent, "--store", "store", "--listen", "127.0.0.1:0"]

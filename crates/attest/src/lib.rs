@@ -35,7 +35,7 @@ pub use floor::Floor;
 pub use measurement::{ImageRole, Measurement};
 #[cfg(feature = "simulated")]
 pub use platforms::simulated;
-pub use platforms::{Platform, azure, intel, nitro, snp};
+pub use platforms::{Platform, azure, cca, intel, nitro, snp};
 pub use policy::Policy;
 pub use roots::{Root, Roots};
 pub use time::{Day, Time};

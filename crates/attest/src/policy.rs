@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::check::list;
 use crate::platforms::vendors;
-use crate::{Checks, Day, Floor, ImageRole, Measurement, Platform, intel, snp};
+use crate::{Checks, Day, Floor, ImageRole, Measurement, Platform, cca, intel, snp};
 
 const SIMULATED: &str = "the simulated platform protects nothing and is not accepted; to try things \
                          out, opt in with `simulated = true` in the trust file (`cloister init --simulated`)";
@@ -29,6 +29,9 @@ pub struct Policy {
     pub intel: intel::Rules,
     /// The rules for SEV-SNP machines.
     pub snp: snp::Rules,
+    /// The rules for CCA machines.
+    #[serde(skip_serializing_if = "cca::Rules::is_empty")]
+    pub cca: cca::Rules,
 }
 
 impl Policy {

@@ -21,7 +21,7 @@ pub struct ServerArgs {
 
 #[derive(Args)]
 pub struct EnclaveArgs {
-    /// The TEE that this runs in: sgx, tdx, snp or nitro. `simulated` protects nothing, and
+    /// The TEE that this runs in: sgx, tdx, snp, nitro or cca. `simulated` protects nothing, and
     /// `simulated:HEX` pretends to have that measurement
     #[arg(long, value_name = "PLATFORM", value_parser = platform)]
     platform: (Platform, Option<Measurement>),

@@ -6,7 +6,7 @@ use std::fs::File;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use cloister_attest::{Day, Floor, ImageRole, Measurement, Platform, Policy, intel, snp};
+use cloister_attest::{Day, Floor, ImageRole, Measurement, Platform, Policy, cca, intel, snp};
 use cloister_net::Endpoint;
 use cloister_protocol::{
     AttestationContext, AttestedKeyService, Deployment, ExpectedKeyService, KeyServiceId, Owner,
@@ -24,6 +24,12 @@ pub const TOKEN_FILE: &str = "client.token";
 const VERSION: u32 = 1;
 const MAX_BYTES: usize = 1 << 20;
 
+const CCA_HINT: &str = "
+# Every CCA machine is refused until you name its firmware and its key.
+# [cca]
+# firmware = [\"…\"]
+# keys = { INSTANCE = \"04…\" }
+";
 const SNP_HINT: &str = "\n\
 # SEV-SNP is refused until the least firmware for its product (milan, genoa or turin) is set.\n\
 # AMD's security bulletins have the levels.\n\
@@ -66,6 +72,8 @@ struct TrustFile {
     intel: intel::Rules,
     #[serde(default)]
     snp: snp::Rules,
+    #[serde(default)]
+    cca: cca::Rules,
     #[serde(default)]
     services: Vec<ServiceId>,
     #[serde(default)]
@@ -165,6 +173,7 @@ impl Trust {
             oldest_collateral,
             intel,
             snp,
+            cca,
             services,
             versions,
         } = fields(path, text)?;
@@ -180,7 +189,7 @@ impl Trust {
                 ));
             }
         }
-        let policy = Policy { simulated, debug, measurements, oldest_collateral, intel, snp };
+        let policy = Policy { simulated, debug, measurements, oldest_collateral, intel, snp, cca };
         Ok(Self { path: path.to_owned(), keys, key_service, policy, services, versions })
     }
 
@@ -190,7 +199,8 @@ impl Trust {
     }
 
     fn text(&self, heading: &str) -> String {
-        let Policy { simulated, debug, measurements, oldest_collateral, intel, snp } = &self.policy;
+        let Policy { simulated, debug, measurements, oldest_collateral, intel, snp, cca } =
+            &self.policy;
         let mut text = format!(
             "# {heading}\nversion = {VERSION}\n\n# The key service.\nkeys = \"{}\"\n",
             self.keys
@@ -211,6 +221,8 @@ impl Trust {
         text.extend(section("intel", intel));
         text.extend(section("snp", snp));
         text.extend(self.lacks_snp_levels().then_some(SNP_HINT));
+        text.extend(section("cca", cca));
+        text.extend((self.policy.uses(Platform::Cca) && cca.is_empty()).then_some(CCA_HINT));
         text.extend(section("versions", &self.versions));
         text
     }

@@ -98,7 +98,7 @@ impl PseudoFiles for DevAttestation {
 }
 
 impl Configfs {
-    /// Makes one whose reports come from `platform`, which is TDX or SEV-SNP.
+    /// Makes one whose reports come from `platform`, which is TDX, SEV-SNP or CCA.
     pub fn new(machine: Machine, platform: Platform) -> Self {
         Self {
             machine,
@@ -116,9 +116,13 @@ impl PseudoFiles for Configfs {
         let entry = self.entries.lock().unwrap().get(path.parent().unwrap()).copied();
         let (data, generation) = entry.ok_or(ErrorKind::NotFound)?;
         match (path.file_name().and_then(|name| name.to_str()).unwrap(), data) {
+            ("provider", _) if self.platform == Platform::Cca => Ok("arm_cca_guest\n".into()),
             ("provider", _) => Ok(if is_snp { "sev_guest\n" } else { "tdx_guest\n" }.into()),
             ("generation", _) => Ok(format!("{generation}\n").into()),
             ("outblob", Some(data)) if is_snp => Ok(vendors.amd.report(*guest, &data, [0; 48])),
+            ("outblob", Some(data)) if self.platform == Platform::Cca => {
+                Ok(vendors.arm.token(*guest, &data))
+            }
             ("outblob", Some(data)) => {
                 let _alone = self.quoting.lock().unwrap();
                 std::thread::sleep(guest.quote_delay);

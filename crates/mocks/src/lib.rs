@@ -6,6 +6,7 @@
 #![warn(missing_docs)]
 
 mod amd;
+mod arm;
 mod aws;
 pub mod devices;
 mod google;
@@ -26,6 +27,7 @@ use cloister_net::{Listener, Network, listen};
 use cloister_platform::Enclave;
 use cloister_platform::aws::Aws;
 use cloister_platform::azure::Azure;
+use cloister_platform::cca::Cca;
 use cloister_platform::gcp::Gcp;
 use cloister_platform::gramine::Gramine;
 use cloister_platform::nitro::Nitro;
@@ -35,7 +37,8 @@ use cloister_protocol::{AttestationContext, Prover};
 pub use intel::ADVISORY;
 
 /// The platforms that have mocks.
-pub const HARDWARE: [Platform; 4] = [Platform::Sgx, Platform::Tdx, Platform::Snp, Platform::Nitro];
+pub const HARDWARE: [Platform; 5] =
+    [Platform::Sgx, Platform::Tdx, Platform::Snp, Platform::Nitro, Platform::Cca];
 /// The platforms whose mocks are vTPMs.
 pub const CLOUDS: [Platform; 3] = [Platform::Azure, Platform::Gcp, Platform::Aws];
 /// How long a real host takes to make a TDX quote.
@@ -49,7 +52,7 @@ const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 pub struct Guest {
     /// A number from which the measurement is made.
     pub code: u8,
-    /// SEV-SNP and TDX: what the host binds to the VM at its launch.
+    /// SEV-SNP, TDX and CCA: what the host binds to the VM at its launch.
     pub config: u8,
     /// Whether it is a debug enclave.
     pub debug: bool,
@@ -123,6 +126,7 @@ pub struct Vendors {
     pub url: String,
     intel: intel::Intel,
     amd: amd::Amd,
+    arm: arm::Arm,
     aws: aws::Aws,
     google: google::Google,
     microsoft: microsoft::Microsoft,
@@ -136,8 +140,16 @@ impl Vendors {
         let url = format!("http://{}", listener.address);
         let (intel, amd, aws) = (intel::Intel::new(&url), amd::Amd::new(), aws::Aws::new());
         let (google, microsoft) = (google::Google::new(), microsoft::Microsoft::new());
-        let vendors =
-            Arc::new(Self { url, intel, amd, aws, google, microsoft, behavior: Mutex::default() });
+        let vendors = Arc::new(Self {
+            url,
+            intel,
+            amd,
+            arm: arm::Arm::new(),
+            aws,
+            google,
+            microsoft,
+            behavior: Mutex::default(),
+        });
         tokio::spawn(web::serve(vendors.clone(), listener));
         vendors
     }
@@ -194,6 +206,9 @@ impl Vendors {
             Platform::Tdx => {
                 Arc::new(Tdx::open(devices::Configfs::new(machine, platform)).unwrap())
             }
+            Platform::Cca => {
+                Arc::new(Cca::open(devices::Configfs::new(machine, platform)).unwrap())
+            }
             Platform::Snp => Arc::new(
                 Snp::open(devices::Configfs::new(machine.clone(), platform), machine).unwrap(),
             ),
@@ -237,6 +252,11 @@ impl Vendors {
         let evidence = self.enclave(platform, Guest::default()).evidence(&[0; 64]).unwrap();
         let mut policy = Policy::only(evidence.stated_measurement().unwrap());
         policy.snp.min_tcb.insert(Product::Genoa, level(PATCHED));
+        if platform == Platform::Cca {
+            policy.cca.keys.extend(self.arm.keys());
+            let refusal = self.context().verifier().appraise(&evidence, Some(&policy)).unwrap_err();
+            policy.cca.firmware.insert(refusal.cause().found.clone().try_into().unwrap());
+        }
         policy
     }
 }

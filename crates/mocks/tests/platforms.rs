@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use cloister_attest::cca::Hex;
 use cloister_attest::intel::Status;
 use cloister_attest::{
     Binding, Evidence, Measurement, Platform, Policy, Refusal, Role, Roots, Time, Verified,
@@ -40,7 +41,7 @@ async fn verdict(
 async fn a_pinned_configuration_refuses_the_same_vm_with_other_containers() {
     let vendors = Vendors::start().await;
     let guest = |config| Guest { config, ..Guest::default() };
-    for (platform, len) in [(Platform::Snp, 32), (Platform::Tdx, 48)] {
+    for (platform, len) in [(Platform::Snp, 32), (Platform::Tdx, 48), (Platform::Cca, 64)] {
         let bare = vendors.policy(platform);
         let written = bare.measurements[0].to_string();
         let code = written.strip_suffix(&format!("+{}", "00".repeat(len))).unwrap();
@@ -105,8 +106,28 @@ async fn only_the_listed_code_passes_and_only_for_its_binding() {
             );
         }
         let real = Verifier { roots: &Roots::default(), ..context.verifier() };
-        assert_refused(real.appraise(&evidence, None), "'s root");
+        let cause = if platform == Platform::Cca { "no certificate" } else { "'s root" };
+        assert_refused(real.appraise(&evidence, None), cause);
     }
+}
+
+#[tokio::test]
+async fn a_realm_passes_only_on_a_named_machine_with_named_firmware() {
+    let (vendors, usual) = (Vendors::start().await, Guest::default());
+    let policy = vendors.policy(Platform::Cca);
+    let old = Guest { firmware: PATCHED - 1, ..usual };
+    assert_refused(verdict(&vendors, old, &policy).await, "firmware is not listed");
+
+    let (mut fewer, mut other) = (policy.clone(), policy.clone());
+    let own = *policy.cca.keys.keys().nth(usual.chip.into()).unwrap();
+    fewer.cca.keys.remove(&own);
+    other.cca.keys.insert(own, policy.cca.keys.values().last().unwrap().clone());
+    assert_refused(verdict(&vendors, usual, &fewer).await, "machine is not listed");
+    assert_refused(verdict(&vendors, usual, &other).await, "platform's signature");
+    assert!(fewer.is_within(&policy) && !policy.is_within(&fewer) && !other.is_within(&policy));
+    let mut lax = policy.clone();
+    lax.cca.firmware.insert(Hex([0; 32]));
+    assert!(policy.is_within(&lax) && !lax.is_within(&policy));
 }
 
 #[tokio::test]

@@ -3,6 +3,7 @@
 
 mod aws;
 pub mod azure;
+pub mod cca;
 mod gcp;
 pub mod intel;
 pub mod nitro;
@@ -58,6 +59,8 @@ platforms! {
     Gcp => gcp::GCP,
     /// EC2 instances, through NitroTPM.
     Aws => aws::NITRO_TPM,
+    /// Arm CCA's realms.
+    Cca => cca::CCA,
 }
 
 impl Platform {

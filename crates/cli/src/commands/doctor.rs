@@ -29,7 +29,8 @@ struct Finding {
 
 impl Args {
     pub fn run(self, console: Console) -> Result<(), Error> {
-        let findings: Vec<_> = Platform::HARDWARE.iter().copied().filter_map(examine).collect();
+        let findings: Vec<_> =
+            Platform::HARDWARE.iter().filter(|it| !it.is_cloud()).copied().map(examine).collect();
         let kernels: Vec<&str> = Isa::available().map(Isa::name).collect();
         let (vsock, epc) = (Path::new("/dev/vsock").exists(), epc_bytes());
         let json =
@@ -50,13 +51,12 @@ impl Args {
     }
 }
 
-/// Returns `None` if this build has no driver for `platform`.
-fn examine(platform: Platform) -> Option<Finding> {
-    let indicator = cloister_platform::host_indicator(platform)?;
-    let host = match indicator.starts_with("/dev") {
-        true => Path::new(indicator).exists(),
-        false => fs::read_to_string(indicator).is_ok_and(|text| matches!(text.trim(), "Y" | "1")),
-    };
+fn examine(platform: Platform) -> Finding {
+    let indicator = cloister_platform::host_indicator(platform);
+    let host = indicator.is_some_and(|path| match path.starts_with("/dev") {
+        true => Path::new(path).exists(),
+        false => fs::read_to_string(path).is_ok_and(|text| matches!(text.trim(), "Y" | "1")),
+    });
     let mut finding = Finding {
         platform,
         inside: false,
@@ -85,11 +85,12 @@ fn examine(platform: Platform) -> Option<Finding> {
             "yes: this machine can start such enclaves".into()
         }
         Err(cloister_platform::Error::Absent { cause, .. }) => {
-            format!("no: as a host, {indicator} is missing or off; as an enclave, {cause}")
+            let host = indicator.map(|path| format!("as a host, {path} is missing or off; "));
+            format!("no: {}as an enclave, {cause}", host.unwrap_or_default())
         }
         Err(error) => format!("broken: {error}"),
     };
-    Some(finding)
+    finding
 }
 
 /// SGX's protected memory, on all NUMA nodes.

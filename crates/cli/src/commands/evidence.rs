@@ -20,11 +20,12 @@ const MAX_BYTES: usize = 1 << 20;
 pub struct Args {
     /// A quote, a report or an attestation document: as bytes, in hex or in base64
     file: PathBuf,
-    /// sgx, tdx, snp, nitro, azure, gcp or aws
+    /// sgx, tdx, snp, nitro, cca, azure, gcp or aws
     #[arg(long)]
     platform: Platform,
     /// For SGX and TDX, one JSON file. For SEV-SNP, AMD's certificates and revocation list. For
-    /// Azure and Google Cloud, also the other parts of a TPM quote. Repeat the flag for each file
+    /// Azure and Google Cloud, also the other parts of a TPM quote. For CCA, the platform's key as a
+    /// JWK. Repeat the flag for each file
     #[arg(long, value_name = "FILE")]
     collateral: Vec<PathBuf>,
     /// The time to check at, in seconds since 1970 or as 2026-06-01T12:00:00Z [default: now]
@@ -69,14 +70,15 @@ impl Args {
         }
         fields.extend(claims.details);
         let line = |(name, value): (&String, &Value)| {
-            format!("{name:16}{}\n", value.as_str().map_or(value.to_string(), String::from))
+            format!("{name:15} {}\n", value.as_str().map_or(value.to_string(), String::from))
         };
         let lines: String = fields.iter().filter(|(_, value)| !value.is_null()).map(line).collect();
         json["checks"] = json!(checks);
         if policy.is_none() {
-            console::note(
-                "the vendor vouches for these claims; --trust says whether they are acceptable",
-            );
+            let who = if self.platform == Platform::Cca { "the given key" } else { "the vendor" };
+            console::note(format_args!(
+                "{who} vouches for these claims; --trust says whether they are acceptable"
+            ));
         }
         console.result(&json, || format!("{checks}\n{lines}"))
     }

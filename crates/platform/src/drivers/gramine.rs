@@ -13,7 +13,7 @@ use crate::{Enclave, Error, FirmwareVersion, KernelFiles, PseudoFiles, Sealer, l
 
 pub(super) const DRIVER: Driver = Driver {
     platform: Platform::Sgx,
-    host_indicator: "/dev/sgx_enclave",
+    host_indicator: Some("/dev/sgx_enclave"),
     prepare: || {},
     open: || Ok(Arc::new(Gramine::open(KernelFiles)?)),
     launcher: None,

@@ -5,6 +5,8 @@
 pub mod aws;
 #[cfg(feature = "azure")]
 pub mod azure;
+#[cfg(feature = "cca")]
+pub mod cca;
 #[cfg(feature = "gcp")]
 pub mod gcp;
 #[cfg(feature = "sgx")]
@@ -38,13 +40,15 @@ const DRIVERS: &[Driver] = &[
     snp::DRIVER,
     #[cfg(feature = "tdx")]
     tdx::DRIVER,
+    #[cfg(feature = "cca")]
+    cca::DRIVER,
 ];
 
 /// Everything that is particular to running on one TEE.
 struct Driver {
     platform: Platform,
     /// See [`host_indicator`].
-    host_indicator: &'static str,
+    host_indicator: Option<&'static str>,
     /// Sets up what `open` needs. Only [`detect`] calls it, so it may change the machine.
     prepare: fn(),
     /// Fails with [`Error::Absent`] if the process does not run in this TEE.
@@ -69,6 +73,7 @@ pub struct Launcher {
 pub fn open(platform: Platform) -> Result<Arc<dyn Enclave>, Error> {
     let cause = match platform {
         Platform::Simulated => "the simulator is not hardware",
+        _ if !cfg!(target_os = "linux") => "enclaves need Linux",
         _ if platform.is_cloud() => "only an image from `deploy/disk.py` runs there",
         _ => "this program is built without its driver",
     };
@@ -89,9 +94,10 @@ pub fn detect() -> Result<Arc<dyn Enclave>, Error> {
 }
 
 /// The file that shows whether a machine can start enclaves of `platform`: a device that must
-/// exist, or a kernel parameter that must be on. `None` if this build lacks the driver.
+/// exist, or a kernel parameter that must be on. `None` if there is none, or if this build lacks
+/// the driver.
 pub fn host_indicator(platform: Platform) -> Option<&'static str> {
-    driver(platform).map(|driver| driver.host_indicator)
+    driver(platform)?.host_indicator
 }
 
 /// The launcher that waits for this VM to boot, if there is one.

@@ -16,7 +16,7 @@ use crate::{Enclave, Error, Sealer};
 
 pub(super) const DRIVER: Driver = Driver {
     platform: Platform::Nitro,
-    host_indicator: "/dev/nitro_enclaves",
+    host_indicator: Some("/dev/nitro_enclaves"),
     prepare: || {},
     open: || Ok(Arc::new(Nitro(Device::open()?))),
     // This is `nitro-cli`, on the parent instance.

@@ -15,7 +15,7 @@ use crate::{Enclave, Error, FirmwareVersion, KernelFiles, PseudoFiles, Sealer};
 
 pub(super) const DRIVER: Driver = Driver {
     platform: Platform::Snp,
-    host_indicator: "/sys/module/kvm_amd/parameters/sev_snp",
+    host_indicator: Some("/sys/module/kvm_amd/parameters/sev_snp"),
     prepare,
     open: || Ok(Arc::new(Snp::open(KernelFiles, SevGuest)?)),
     launcher: None,

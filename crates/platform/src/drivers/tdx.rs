@@ -10,7 +10,7 @@ use crate::{Enclave, Error, KernelFiles, PseudoFiles, Sealer};
 
 pub(super) const DRIVER: Driver = Driver {
     platform: Platform::Tdx,
-    host_indicator: "/sys/module/kvm_intel/parameters/tdx",
+    host_indicator: Some("/sys/module/kvm_intel/parameters/tdx"),
     prepare: || mount_configfs("tdx_guest"),
     open: || Ok(Arc::new(Tdx::open(KernelFiles)?)),
     launcher: None,

@@ -4,7 +4,6 @@ use std::path::{Path, PathBuf};
 
 use cloister_attest::{Platform, ReportData};
 use cloister_vault::random;
-use rustix::mount::{MountFlags, mount};
 
 use crate::files::{failed, read, read_word};
 use crate::{Error, PseudoFiles};
@@ -13,7 +12,10 @@ const REPORTS: &str = "/sys/kernel/config/tsm/report";
 
 /// Mounts configfs if the kernel has the guest's `device`. A container in a confidential VM gets
 /// neither configfs nor the device's node, but sees the device in sysfs.
+#[cfg(any(feature = "snp", feature = "tdx"))]
 pub(super) fn mount_configfs(device: &str) {
+    use rustix::mount::{MountFlags, mount};
+
     if Path::new("/sys/class/misc").join(device).exists()
         && !Path::new("/sys/kernel/config/tsm").exists()
     {

@@ -4,9 +4,10 @@
 //! system caches in large pieces. The RSS then counts code that never runs. Linux never maps past
 //! the end of a virtual memory area, so the program's mapping is split into small areas.
 
-use std::ffi::c_void;
-use std::ops::Range;
+#[cfg(target_os = "linux")]
+use std::{ffi::c_void, ops::Range};
 
+#[cfg(target_os = "linux")]
 use rustix::mm::{Advice, madvise};
 
 /// The size of the areas into which the program's mapping is split.
@@ -18,8 +19,13 @@ pub enum Grain {
     Fine,
 }
 
+/// Does nothing on this system.
+#[cfg(not(target_os = "linux"))]
+pub fn map_sparingly(_: Grain) {}
+
 /// Splits the program's mapping. Call it at the start of `main`. If it fails, the only effect is a
 /// higher RSS.
+#[cfg(target_os = "linux")]
 #[allow(unsafe_code)]
 pub fn map_sparingly(grain: Grain) {
     let size: usize = match grain {
@@ -46,6 +52,7 @@ pub fn map_sparingly(grain: Grain) {
     }
 }
 
+#[cfg(target_os = "linux")]
 struct Area<'a> {
     addresses: Range<usize>,
     file: [&'a str; 2],
@@ -54,6 +61,7 @@ struct Area<'a> {
     is_unmodified: bool,
 }
 
+#[cfg(target_os = "linux")]
 impl<'a> Area<'a> {
     fn parse(line: &'a str) -> Option<Self> {
         let [range, access, offset, device, inode] =

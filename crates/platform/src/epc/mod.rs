@@ -8,6 +8,7 @@
 mod bounce;
 mod node;
 mod pager;
+#[cfg_attr(not(target_os = "linux"), path = "unsupported.rs")]
 mod userfault;
 
 use std::io;

@@ -28,6 +28,9 @@ pub(super) struct Faults(OwnedFd);
 
 impl Faults {
     pub fn open() -> io::Result<Self> {
+        if rustix::param::page_size() != PAGE {
+            return Err(io::Error::other("it needs a kernel with pages of 4 KiB, as SGX has"));
+        }
         let flags = UserfaultfdFlags::CLOEXEC
             | UserfaultfdFlags::NONBLOCK
             | UserfaultfdFlags::from_bits_retain(USER_MODE_ONLY);

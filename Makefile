@@ -22,7 +22,7 @@ needs-clients: VENV := "$$CLOISTER_CACHE/clients/bin"
 WITH_TOOLS := PATH=$(VENV):"$$CLOISTER_CACHE/tools/bin:$$PATH"
 
 .PHONY: run chat quick test test-slow test-enclave test-clouds test-install test-cluster test-language
-.PHONY: image examples lint bench trusted-code demo-binary binary package
+.PHONY: test-arm test-mac image examples lint bench trusted-code demo-binary binary package
 .NOTPARALLEL:
 
 ## Seals a model, serves it attested on loopback, and calls it. MODEL, INPUT, LABELS, PREPROCESS
@@ -65,7 +65,7 @@ test: package
 
 ## Beside PyTorch, TensorFlow, stock clients and real servers. TESTS takes pytest's arguments.
 test-slow: package needs-slow needs-clients tools-servers
-	$(WITH_TOOLS) pytest -m slow $(addprefix --ignore=tests/test_,clouds.py enclave.py installing.py) $(TESTS)
+	$(WITH_TOOLS) pytest -m slow $(addprefix --ignore=tests/test_,arm.py clouds.py enclave.py installing.py) $(TESTS)
 
 ## The enclave's builds and images, also under QEMU.
 test-enclave: package needs-slow tools-servers tools-enclave
@@ -74,6 +74,19 @@ test-enclave: package needs-slow tools-servers tools-enclave
 ## The clouds' disk images, under QEMU with a software TPM.
 test-clouds: package needs-clouds tools-servers tools-clouds
 	$(WITH_TOOLS) pytest tests/test_clouds.py $(TESTS)
+
+## The build for aarch64 under QEMU, beside this machine's own.
+test-arm: ARM := --locked --target aarch64-unknown-linux-gnu --profile emulated
+test-arm: package needs-examples tools-servers tools-arm
+	.ci/cross cargo build $(ARM) -p cloister-cli -p cloister-python
+	.ci/cross cargo test $(ARM) -p cloister-kernels
+	.ci/cross $(VENV)/python bench/neoverse.py
+	$(WITH_TOOLS) .ci/cross pytest tests/test_arm.py $(TESTS)
+
+## Checks that the command and the Python package compile for a Mac.
+test-mac: needs-test tools-arm
+	.ci/cross cargo clippy --locked --target aarch64-apple-darwin -p cloister-cli -p cloister-python -- -D warnings
+	cargo test --locked -p cloister-net -- --ignored macos
 
 ## `make run` and each way to install, with builds of their own.
 test-install: package

@@ -73,7 +73,7 @@ def contexts(path: Path, threads: int, sequences: int = 1) -> Iterator[list[Cont
 
 def version() -> str:
     features = llama.llama_print_system_info().decode()
-    vectors = "AVX-512" if "AVX512 = 1" in features else "AVX2"
-    if "AVX2 = 1" not in features:
-        sys.exit("llama.cpp was built without AVX2, so it is no fair peer; build it here with pip")
+    names = {"AVX512": "AVX-512", "AVX2": "AVX2", "MATMUL_INT8": "i8mm", "DOTPROD": "dotprod"}
+    if not (vectors := next((names[it] for it in names if f"{it} = 1" in features), None)):
+        sys.exit("llama.cpp lacks this CPU's vectors, so it is no fair peer; build it with pip")
     return f"llama-cpp-python {llama.__version__}, built for this CPU ({vectors})"

@@ -76,6 +76,11 @@ def command(*arguments: object, wrapper: tuple[str, ...] = ()) -> str:
     return subprocess.run(line, check=True, capture_output=True, text=True).stdout
 
 
+def kernels() -> list[str]:
+    """The instruction sets that this CPU runs, the fastest first."""
+    return list(json.loads(command("doctor"))["kernels"])
+
+
 @dataclass(frozen=True)
 class Process:
     url: str

@@ -2,7 +2,9 @@
 
 import argparse
 import importlib
+import os
 import re
+import subprocess
 import tempfile
 import warnings
 from collections.abc import Callable, Collection
@@ -27,11 +29,10 @@ import sandbox
 import scaling
 import serving
 import speed
-from measure import Setting, Tables
+from measure import Setting, Tables, kernels
+from publishing import DOCS, publish, table
 
 import cloister
-
-DOCS = Path(__file__).parent.parent / "docs"
 
 
 def later(module: str, function: str) -> Callable[[Setting], Tables]:
@@ -100,27 +101,14 @@ SUITES = {
 
 
 def machine(suite: str) -> str:
-    info = Path("/proc/cpuinfo").read_text()
-    name = "".join(re.findall(r"model name\s*: (.*)", info)[:1])
-    vectors = "AVX-512" if "avx512bw" in info else "AVX2" if "avx2" in info else "no AVX2"
+    # On Arm, /proc/cpuinfo has only a part number.
+    info = subprocess.check_output(["lscpu"], env={**os.environ, "LC_ALL": "C"}, text=True)
+    name = "".join(re.findall(r"^\s*Model name:\s*(.*)", info, re.MULTILINE)[:1])
+    titles = {"avx512vnni": "AVX-512", "avx512": "AVX-512", "avx2": "AVX2"}
+    vectors = titles.get(best := kernels()[0], best)
     if suite in LANGUAGE:
         return f"{name}; {importlib.import_module('llama_peer').version()}."
     return f"{name} ({vectors}); {peers.versions()}."
-
-
-def table(rows: list[list[str]]) -> str:
-    head, *body = (f"| {' | '.join(row)} |" for row in rows)
-    return "\n".join([head, "|---" * len(rows[0]) + "|", *body])
-
-
-def publish(name: str, text: str, short: bool) -> None:
-    """Puts `text` between the manual's marks for `name`."""
-    print(f"{text}\n", flush=True)
-    page = DOCS / "performance.md"
-    before, rest = page.read_text().split(start := f"<!-- {name} -->")
-    _, after = rest.split(end := "<!-- end -->", 1)
-    if not short:
-        page.write_text(f"{before}{start}\n{text}\n{end}{after}")
 
 
 def main() -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 import peers
 import plots
 import zoo
-from measure import Setting, Tables, alternate, milliseconds, peak_of_command, ratio
+from measure import Setting, Tables, alternate, kernels, milliseconds, peak_of_command, ratio
 from peers import LITERT, OPENVINO, RUNTIME
 
 import cloister
@@ -129,11 +129,12 @@ def cores(setting: Setting) -> Tables:
         rows.append([f"speed of two threads over one, {label}", f"{speed:.2f}"])
     share = beside_two_runs(sealed, rounds // 2)
     rows.append(["throughput of two threads over two independent runs, resident", f"{share:.2f}"])
-    # OpenVINO reads its limit when it is loaded.
-    limits = {"CLOISTER_ISA": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2"}
-    line = [sys.executable, __file__, str(sealed), str(rounds)]
-    held = subprocess.check_output(line, env={**os.environ, **limits}, text=True).strip()
-    rows.append(["time over OpenVINO's, both held to AVX2, resident", held])
+    if "avx2" in kernels():
+        # OpenVINO reads its limit when it is loaded.
+        limits = {"CLOISTER_ISA": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2"}
+        line = [sys.executable, __file__, str(sealed), str(rounds)]
+        held = subprocess.check_output(line, env={**os.environ, **limits}, text=True).strip()
+        rows.append(["time over OpenVINO's, both held to AVX2, resident", held])
     return {"cores": [["ResNet-50", "ratio"], *rows]}
 
 

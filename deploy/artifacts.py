@@ -14,11 +14,17 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 CLOUDS = ("azure", "gcp", "aws")
 # Each is a feature of cloister-enclave.
-PLATFORMS = ("sgx", "tdx", "snp", "nitro", *CLOUDS)
+PLATFORMS = ("sgx", "tdx", "snp", "nitro", "cca", *CLOUDS)
+# The platforms of each architecture.
+ARCHITECTURES = {
+    "x86_64": tuple(it for it in PLATFORMS if it != "cca"),
+    "aarch64": ("nitro", "cca"),
+}
+ELF_MACHINES = {0x3E: "x86_64", 0xB7: "aarch64"}
 # With `loglevel=0` not even a crash prints registers, and the host's seed is not trusted.
 KERNEL_COMMAND_LINE = (HERE / "kernel-cmdline").read_text().strip()
-# Of HOST_DATA and of MRCONFIGID.
-LAUNCH_DATA_BYTES = {"snp": 32, "tdx": 48}
+# Of HOST_DATA, of MRCONFIGID, and of a realm's personalization value.
+LAUNCH_DATA_BYTES = {"snp": 32, "tdx": 48, "cca": 64}
 
 
 class Refusal(Exception):
@@ -84,12 +90,30 @@ def program(path: Path, must_be_static: bool = True) -> bytes:
     return data
 
 
-def kernel_version(path: Path) -> tuple[int, int]:
-    """From the header of an x86 bzImage."""
-    data = path.read_bytes()
-    start = 0x200 + int.from_bytes(data[0x20E:0x210], "little")
-    if data[0x202:0x206] != b"HdrS" or not (found := re.match(rb"(\d+)\.(\d+)", data[start:])):
-        raise Refusal(f"{path} is not a Linux kernel for x86; name a vmlinuz or a bzImage")
+def architecture(content: bytes) -> str:
+    """Of a program, or of the first one in an archive."""
+    header = re.search(rb"\x7fELF\x02\x01\x01.{11}(..)", content, re.DOTALL)
+    if not header or not (found := ELF_MACHINES.get(int.from_bytes(header[1], "little"))):
+        raise Refusal("this has no program for x86_64 or aarch64; make one with deploy/build.py")
+    return found
+
+
+def check_runs_on(platform: str, content: bytes) -> None:
+    if platform not in ARCHITECTURES[found := architecture(content)]:
+        raise Refusal(f"there is no {platform} on {found}; build the program with another --arch")
+
+
+def kernel_version(path: Path, wanted: str = "x86_64") -> tuple[int, int]:
+    """Of an x86 bzImage, or of Arm's uncompressed Image."""
+    data, found = path.read_bytes(), None
+    if wanted == "aarch64" and data[0x38:0x3C] == b"ARM\x64":
+        found = re.search(rb"Linux version (\d+)\.(\d+)", data)
+    elif wanted == "x86_64" and data[0x202:0x206] == b"HdrS":
+        start = 0x200 + int.from_bytes(data[0x20E:0x210], "little")
+        found = re.match(rb"(\d+)\.(\d+)", data[start:])
+    if not found:
+        form = "an uncompressed Image" if wanted == "aarch64" else "a vmlinuz or a bzImage"
+        raise Refusal(f"{path} is not a Linux kernel for {wanted}; name {form}")
     return int(found[1]), int(found[2])
 
 
@@ -113,7 +137,7 @@ def trust_lines(platform: str, registers: list[str], content: bytes) -> str:
 
 
 def measurement(platform: str, registers: list[str]) -> str:
-    # The images here are launched without HOST_DATA or MRCONFIGID.
+    # The images here are launched without such data.
     suffix = f"+{'00' * LAUNCH_DATA_BYTES[platform]}" if platform in LAUNCH_DATA_BYTES else ""
     return f"{platform}:{'.'.join(registers)}{suffix}"
 

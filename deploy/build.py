@@ -6,15 +6,15 @@ import argparse
 import hashlib
 import json
 import os
+import platform
 import re
 import shlex
 import shutil
 import subprocess
 from pathlib import Path
 
-from artifacts import HERE, PLATFORMS, Refusal, features_of, main, run, writing
+from artifacts import ARCHITECTURES, HERE, PLATFORMS, Refusal, features_of, main, run, writing
 
-TARGET = "x86_64-unknown-linux-gnu"
 # Environment variables that would change the compiled code.
 CODE_ENV = re.compile(r"RUSTFLAGS|CARGO_(PROFILE_.*|INCREMENTAL)|((TARGET|HOST)_)?CFLAGS(_.*)?")
 
@@ -35,7 +35,11 @@ def path_remappings(metadata: dict[str, list[dict[str, str]]]) -> dict[str, str]
 def build(arguments: argparse.Namespace) -> str:
     if arguments.quick and not arguments.simulated:
         raise Refusal("--quick is only for a test build; add --simulated")
-    listing = ["--locked", "--format-version=1", f"--filter-platform={TARGET}"]
+    offered, target = ARCHITECTURES[arguments.arch], f"{arguments.arch}-unknown-linux-gnu"
+    platforms = sorted(set(arguments.platform or (["sgx"] if arguments.gramine else offered)))
+    if absent := [name for name in platforms if name not in offered]:
+        raise Refusal(f"there is no {absent[0]} on {arguments.arch}; choose another --arch")
+    listing = ["--locked", "--format-version=1", f"--filter-platform={target}"]
     metadata = json.loads(rust("cargo", "metadata", *listing))
     pairs = [f"{old}={new}" for old, new in sorted(path_remappings(metadata).items())]
     # Gramine has no libgcc_s, and the script in that folder links its static counterpart.
@@ -48,16 +52,18 @@ def build(arguments: argparse.Namespace) -> str:
         "CFLAGS": shlex.join(["-mtune=generic", *(f"-ffile-prefix-map={pair}" for pair in pairs)]),
         "CC_SHELL_ESCAPED_FLAGS": "1",
     }
-    platforms = sorted(set(arguments.platform or (["sgx"] if arguments.gramine else PLATFORMS)))
+    if arguments.arch != platform.machine():
+        linker = f"CARGO_TARGET_{target.upper().replace('-', '_')}_LINKER"
+        environment.setdefault(linker, f"{arguments.arch}-linux-gnu-gcc")
     more = [name for name in ("buckets", "simulated") if getattr(arguments, name)]
     features = ",".join(dict.fromkeys([*features_of(arguments.role, *platforms), *more]))
     profile, folder = ("dev", "debug") if arguments.quick else ("enclave", "enclave")
-    line = ["cargo", "build", "--locked", f"--profile={profile}", f"--target={TARGET}"]
+    line = ["cargo", "build", "--locked", f"--profile={profile}", f"--target={target}"]
     line += ["--package=cloister-enclave", "--no-default-features", f"--features={features}"]
     with writing(arguments.output) as new:
         if subprocess.run(line, cwd=HERE.parent, env=environment).returncode:
             raise Refusal("the build failed, and says why above")
-        shutil.copy(Path(metadata["target_directory"], TARGET, folder, "cloister-enclave"), new)
+        shutil.copy(Path(metadata["target_directory"], target, folder, "cloister-enclave"), new)
     return f"{hashlib.sha256(arguments.output.read_bytes()).hexdigest()}  {arguments.output}"
 
 
@@ -69,7 +75,13 @@ if __name__ == "__main__":
         "--platform",
         action="append",
         choices=PLATFORMS,
-        help="include only this TEE's driver; repeat it for several (default: all)",
+        help="include only this TEE's driver; repeat it for several (default: all of --arch)",
+    )
+    parser.add_argument(
+        "--arch",
+        choices=ARCHITECTURES,
+        default="aarch64" if platform.machine() == "aarch64" else "x86_64",
+        help="the enclave's CPU; another than this machine's needs Rust's target and a cross GCC",
     )
     parser.add_argument(
         "--gramine",

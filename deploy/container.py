@@ -5,16 +5,18 @@ import argparse
 import hashlib
 import io
 import json
+import platform
 import re
 import tarfile
 import tempfile
 from pathlib import Path, PurePosixPath
 
 import sgx
-from artifacts import Refusal, check_real, main, program, run, writing
+from artifacts import Refusal, architecture, check_real, main, program, run, writing
 
 HOME = "/cloister"
 MEDIA = "application/vnd.oci.image"
+OCI_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 
 
 def build(arguments: argparse.Namespace) -> str:
@@ -36,40 +38,85 @@ def tools(arguments: argparse.Namespace) -> str:
 
 
 def libraries(path: Path) -> dict[str, bytes]:
-    names = re.findall(r"(/\S+) \(0x", run("ldd", path, source="glibc"))
-    return {name: Path(name).read_bytes() for name in names}
+    if (arch := architecture(path.read_bytes())) == platform.machine():
+        names = re.findall(r"(/\S+) \(0x", run("ldd", path, source="glibc"))
+        return {name: Path(name).read_bytes() for name in names}
+    # A foreign program gets those of the cross compiler that has linked it.
+    headers = run(
+        "readelf",
+        "--program-headers",
+        "--dynamic",
+        path,
+        source="binutils",
+        variables={"LC_ALL": "C"},
+    )
+    names = re.findall(r"interpreter: (\S+)]", headers)
+    names += [f"/lib/{name}" for name in re.findall(r"Shared library: \[(.*)]", headers)]
+
+    def content(name: str) -> bytes:
+        flag = f"-print-file-name={PurePosixPath(name).name}"
+        return Path(run(f"{arch}-linux-gnu-gcc", flag, source="Debian").strip()).read_bytes()
+
+    return {name: content(name) for name in names}
 
 
 def write(
     arguments: argparse.Namespace, files: dict[str, bytes], command: list[str], folder: str
 ) -> str:
     blobs: dict[str, bytes] = {}
-
-    def blob(kind: str, data: bytes) -> dict[str, object]:
-        digest = hashlib.sha256(data).hexdigest()
-        blobs[f"blobs/sha256/{digest}"] = data
-        return {"mediaType": f"{MEDIA}.{kind}", "digest": f"sha256:{digest}", "size": len(data)}
-
-    layer = blob("layer.v1.tar", archive(files, f"{HOME}/host"))
+    layer = add_blob(blobs, "layer.v1.tar", archive(files, f"{HOME}/host"))
+    system = {"architecture": OCI_ARCHITECTURES[architecture(files[command[0]])], "os": "linux"}
     config = {
-        "architecture": "amd64",
-        "os": "linux",
+        **system,
         "config": {"Entrypoint": command, "WorkingDir": folder, "User": "65532:65532"},
         "rootfs": {"type": "layers", "diff_ids": [layer["digest"]]},
     }
     manifest = {
         "schemaVersion": 2,
         "mediaType": f"{MEDIA}.manifest.v1+json",
-        "config": blob("config.v1+json", encoded(config)),
+        "config": add_blob(blobs, "config.v1+json", encoded(config)),
         "layers": [layer],
     }
+    entry = add_blob(blobs, "manifest.v1+json", encoded(manifest))
+    return save(arguments, blobs, {**entry, "platform": system})
+
+
+def join(arguments: argparse.Namespace) -> str:
+    """One name for several images, of which each node takes that of its architecture."""
+    blobs: dict[str, bytes] = {}
+    entries = {}
+    for image in arguments.images:
+        try:
+            files = contents(image.read_bytes())
+            [entry] = json.loads(files["index.json"])["manifests"]
+            arch = entry["platform"]["architecture"]
+        except (tarfile.TarError, KeyError, ValueError):
+            raise Refusal(f"{image} is not from `container.py build` or `tools`") from None
+        if arch in entries:
+            raise Refusal(f"two of the images are for {arch}; name one for each architecture")
+        entries[arch] = {name: value for name, value in entry.items() if name != "annotations"}
+        blobs |= {name: data for name, data in files.items() if name.startswith("blobs/")}
+    index = {
+        "schemaVersion": 2,
+        "mediaType": f"{MEDIA}.index.v1+json",
+        "manifests": [entries[arch] for arch in sorted(entries)],
+    }
+    return save(arguments, blobs, add_blob(blobs, "index.v1+json", encoded(index)))
+
+
+def add_blob(blobs: dict[str, bytes], kind: str, data: bytes) -> dict[str, object]:
+    digest = hashlib.sha256(data).hexdigest()
+    blobs[f"blobs/sha256/{digest}"] = data
+    return {"mediaType": f"{MEDIA}.{kind}", "digest": f"sha256:{digest}", "size": len(data)}
+
+
+def save(arguments: argparse.Namespace, blobs: dict[str, bytes], entry: dict[str, object]) -> str:
     tag = arguments.name.rpartition(":")[2]
     names = {"io.containerd.image.name": arguments.name, "org.opencontainers.image.ref.name": tag}
-    entry = {**blob("manifest.v1+json", encoded(manifest)), "annotations": names}
-    blobs["index.json"] = encoded({"schemaVersion": 2, "manifests": [entry]})
-    blobs["oci-layout"] = encoded({"imageLayoutVersion": "1.0.0"})
+    index = encoded({"schemaVersion": 2, "manifests": [{**entry, "annotations": names}]})
+    layout = encoded({"imageLayoutVersion": "1.0.0"})
     with writing(arguments.output) as new:
-        new.write_bytes(archive(blobs))
+        new.write_bytes(archive(blobs | {"index.json": index, "oci-layout": layout}))
     return str(arguments.output)
 
 
@@ -145,6 +192,11 @@ if __name__ == "__main__":
     command.add_argument("--name", default="localhost/cloister:latest", help="NAME:TAG")
     command.add_argument("-o", "--output", type=Path, required=True)
     command.set_defaults(action=tools)
+    command = commands.add_parser("join", help="make one image for several architectures")
+    command.add_argument("images", type=Path, nargs="+")
+    command.add_argument("--name", default="localhost/cloister:latest", help="NAME:TAG")
+    command.add_argument("-o", "--output", type=Path, required=True)
+    command.set_defaults(action=join)
     command = commands.add_parser("measure", help="print its measurement")
     command.add_argument("image", type=Path)
     command.set_defaults(action=measure)

@@ -20,6 +20,7 @@ from artifacts import (
     KERNEL_COMMAND_LINE,
     Refusal,
     check_real,
+    check_runs_on,
     kernel_version,
     main,
     measurement,
@@ -89,6 +90,7 @@ CLOUDS = {
 def build(arguments: argparse.Namespace) -> str:
     name, is_tdx = arguments.cloud.removesuffix("-tdx"), arguments.cloud == "gcp-tdx"
     cloud, content = CLOUDS[name], program(arguments.binary)
+    check_runs_on(name, content)
     if cloud.mark not in content or (is_tdx and b"tdx_guest" not in content):
         needed = f"--platform {name}" + " --platform tdx" * is_tdx
         raise Refusal(f"{arguments.binary} lacks the driver; build it with {needed}")

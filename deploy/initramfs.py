@@ -8,13 +8,14 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from artifacts import Refusal, program
+from artifacts import Refusal, architecture, program
 
 # Those that a kernel has built in are not found, and not needed. SEV-SNP's driver asks for
 # AES-GCM by name, so it does not list those modules itself.
 MODULES = [
     *("virtio_pci", "virtio_mmio", "vmw_vsock_virtio_transport", "configfs"),
     *("crypto_null", "ghash_generic", "ctr", "gcm", "sev_guest", "tdx_guest", "nsm"),
+    "arm_cca_guest",
 ]
 
 
@@ -23,8 +24,10 @@ def make(binary: Path, modules: Path | None, wanted: Sequence[str] = MODULES) ->
     entries = [entry(name, stat.S_IFDIR | 0o755) for name in ("dev", "modules", "proc", "sys")]
     entries.append(entry("dev/console", stat.S_IFCHR | 0o600, device=(5, 1)))
     entries.append(entry("dev/null", stat.S_IFCHR | 0o666, device=(1, 3)))
-    entries.append(entry("init", stat.S_IFREG | 0o555, program(binary)))
+    entries.append(entry("init", stat.S_IFREG | 0o555, content := program(binary)))
     for number, (name, data) in enumerate(in_order(modules, wanted).items() if modules else []):
+        if architecture(data) != architecture(content):
+            raise Refusal(f"{modules} is for {architecture(data)}, and {binary} is not")
         entries.append(entry(f"modules/{number:02}-{name}.ko", stat.S_IFREG | 0o444, data))
     archive = b"".join([*entries, entry("TRAILER!!!", 0)])
     return archive + bytes(-len(archive) % 512)

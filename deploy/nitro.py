@@ -8,14 +8,28 @@ import struct
 from pathlib import Path
 
 import initramfs
-from artifacts import KERNEL_COMMAND_LINE, Refusal, kernel_version, main, run, trust_lines, writing
+from artifacts import (
+    KERNEL_COMMAND_LINE,
+    Refusal,
+    architecture,
+    kernel_version,
+    main,
+    program,
+    run,
+    trust_lines,
+    writing,
+)
 
-COMMAND_LINE = f"{KERNEL_COMMAND_LINE} reboot=k pci=off i8042.noaux i8042.nomux i8042.nopnp"
+COMMAND_LINES = {
+    "x86_64": f"{KERNEL_COMMAND_LINE} reboot=k pci=off i8042.noaux i8042.nomux i8042.nopnp",
+    "aarch64": f"{KERNEL_COMMAND_LINE} pci=off",
+}
 KERNEL, CMDLINE, RAMDISK = 1, 2, 3
 
 
 def build(arguments: argparse.Namespace) -> str:
-    if kernel_version(arguments.kernel) < (6, 6):
+    arch = architecture(program(arguments.binary))
+    if kernel_version(arguments.kernel, arch) < (6, 6):
         raise Refusal(
             f"{arguments.kernel} is older than Linux 6.6, and its vsock can deadlock; build the "
             "kernel of aws-nitro-enclaves-sdk-bootstrap, or use Linux 6.8 or later with its nsm.ko"
@@ -26,7 +40,8 @@ def build(arguments: argparse.Namespace) -> str:
         said = run(
             "eif_build",
             f"--kernel={arguments.kernel.resolve(strict=True)}",
-            f"--cmdline={COMMAND_LINE}",
+            f"--cmdline={COMMAND_LINES[arch]}",
+            f"--arch={arch}",
             f"--ramdisk={ramdisk}",
             f"--output={new}",
             "--name=cloister",
@@ -70,7 +85,10 @@ if __name__ == "__main__":
     command = commands.add_parser("build", help="make the image")
     command.add_argument("binary", type=Path)
     command.add_argument(
-        "--kernel", type=Path, required=True, help="a bzImage of Linux 6.6 or later"
+        "--kernel",
+        type=Path,
+        required=True,
+        help="a bzImage or an Image of Linux 6.6 or later",
     )
     command.add_argument("--modules", type=Path, help="the folder with that kernel's nsm.ko")
     command.add_argument("-o", "--output", type=Path, required=True)

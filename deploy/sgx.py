@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import tomllib
-from artifacts import HERE, Refusal, main, program, run, trust_lines, writing
+from artifacts import HERE, Refusal, check_runs_on, main, program, run, trust_lines, writing
 
 # Copies of Gramine's glibc, which calls the library OS directly.
 LIBRARIES = ["lib/ld-linux-x86-64.so.2", "lib/libc.so.6", "lib/libm.so.6"]
@@ -34,7 +34,8 @@ def build(arguments: argparse.Namespace) -> str:
         raise Refusal("--size must be a power of two from 64M up, such as 256M or 2G")
     with writing(arguments.output) as folder:
         (folder / "host").mkdir(parents=True)
-        (folder / FILES[0]).write_bytes(program(arguments.binary, must_be_static=False))
+        (folder / FILES[0]).write_bytes(content := program(arguments.binary, must_be_static=False))
+        check_runs_on("sgx", content)
         (folder / "lib").mkdir()
         for name, data in libraries(entry_point()).items():
             (folder / name).write_bytes(data)

@@ -20,22 +20,13 @@ from pathlib import Path
 
 import s3
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat, load_der_public_key
-from product import eventually, tool
+from product import background, eventually, tool
 
 HOST = "10.0.2.100"
 METADATA = f"http://{HOST}:80"
 FIRMWARE = Path("/usr/share/OVMF")
 GOAL_STATE = "<Incarnation>7</Incarnation><ContainerId>c</ContainerId><InstanceId>i</InstanceId>"
 ATTESTATION_KEY = "fixedtpm|fixedparent|sensitivedataorigin|userwithauth|restricted|sign"
-
-
-@contextmanager
-def background(*line, **options):
-    with subprocess.Popen(list(map(str, line)), stdin=subprocess.DEVNULL, **options) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
 
 
 @contextmanager

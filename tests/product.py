@@ -94,6 +94,15 @@ def running(*arguments, log=None, wrapper=(), **options):
         assert process.wait(10) == 0
 
 
+@contextmanager
+def background(*line, **options):
+    with subprocess.Popen(list(map(str, line)), stdin=subprocess.DEVNULL, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
 class Site(ExitStack):
     """A key service in the current folder, with an owner who trusts it."""
 

@@ -8,34 +8,25 @@ import shutil
 import struct
 import subprocess
 import uuid
-from contextlib import contextmanager
 from pathlib import Path
 
 import models
 import pytest
 import training
-from clouds import background
-from images import answers, script, trusted
+from images import answers, booted, script, settings, trusted
 from product import (
     ROOT,
     attempt,
+    background,
     cli,
     eventually,
     free_port,
     gauges,
-    running,
     tool,
     unavailable,
 )
 
 pytestmark = pytest.mark.slow
-
-
-def settings(path="settings.toml", **values):
-    Path(path).write_text(
-        "".join(f"{name} = {json.dumps(value)}\n" for name, value in values.items())
-    )
-    return path
 
 
 def of_a_server(site, **more):
@@ -102,40 +93,6 @@ def test_an_enclave_trains_to_the_bits_of_a_local_run(built, site):
     subprocess.run([built("train", "--simulated"), path], check=True, timeout=120)
     report = cli("runs", "report", "there/report.sealed", "--key=job.key")
     assert report["weights_sha256"] == training.train()[-1]["weights_sha256"]
-
-
-@contextmanager
-def booted(binary, guest, name, path):
-    """Yields the relay's line, for a VM that has no disk and no network."""
-    kernel, modules = guest
-    script("vm.py", "build", binary, "--modules", modules, "-o", f"{name}.cpio")
-    device = f"guest-cid=3,socket={name}.vhost,uds-path={name}.vsock"
-    machine = [
-        *(tool("qemu-system-x86_64"), "-nodefaults", "-display", "none", "-no-reboot"),
-        # QEMU 7.2 computes the upper half of a 256-bit AES round wrongly.
-        *("-accel", "tcg", "-cpu", "max,-vaes", "-m", "256M", "-serial", "stdio"),
-        *(
-            "-object",
-            "memory-backend-memfd,id=ram,size=256M,share=on",
-            "-machine",
-            "q35,memory-backend=ram",
-        ),
-        *(
-            "-chardev",
-            f"socket,id=vsock,path={name}.vhost",
-            "-device",
-            "vhost-user-vsock-pci,chardev=vsock",
-        ),
-        *("-kernel", kernel, "-initrd", f"{name}.cpio"),
-        *("-append", (ROOT / "deploy/kernel-cmdline").read_text().strip()),
-    ]
-    with background(tool("vhost-device-vsock"), "--vm", device):
-        eventually(Path(f"{name}.vhost").exists)
-        with (
-            running("relay", path, "--cid", 3, "--socket", f"{name}.vsock") as relay,
-            background(*machine),
-        ):
-            yield relay
 
 
 def test_both_roles_boot_and_serve_under_qemu(built, guest, small, minio):

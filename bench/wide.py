@@ -14,6 +14,8 @@ import zoo
 from measure import MODELS, Setting, Tables, milliseconds
 from peers import OPENVINO, RUNTIME
 
+import cloister
+
 HALVES = {
     "tuned on": [
         "mobilenetv3_large_100",
@@ -50,7 +52,7 @@ HALVES = {
         "wav2vec2-base",
     ],
 }
-BUDGETS = [speed.RESIDENT, "32MiB"]
+BUDGET = "32MiB"
 SECONDS = 2
 
 
@@ -62,8 +64,28 @@ def export(names: list[str]) -> None:
         subprocess.run(line, check=True, cwd=Path(__file__).parent, stdout=sys.stderr)
 
 
+def fits(sealed: Path) -> bool:
+    try:
+        model = cloister.Model(sealed, BUDGET)
+        model.run(zoo.inputs(model))
+    except cloister.BudgetError:
+        return False
+    return True
+
+
+def row(name: str, setting: Setting) -> tuple[list[str], list[float]]:
+    sealed = zoo.seal(name, setting)
+    budgets = [speed.RESIDENT, BUDGET] if fits(sealed) else [speed.RESIDENT]
+    seconds, ratios, error = speed.race(name, sealed, budgets, setting, span=SECONDS)
+    times = [milliseconds(seconds[peer]) for peer in (RUNTIME, OPENVINO)]
+    figures = [*(f"{own:.2f}" for own in ratios), "does not fit"][:2]
+    cells = [name, *times, *figures, f"{error:.0e}"]
+    print(" | ".join(cells), file=sys.stderr)
+    return cells, ratios
+
+
 def means(label: str, ratios: list[list[float]]) -> list[str]:
-    columns = zip(*ratios, strict=True)
+    columns = [[own[at] for own in ratios if at < len(own)] for at in range(2)]
     return [label, "", "", *(f"**{statistics.geometric_mean(own):.2f}**" for own in columns), ""]
 
 
@@ -73,11 +95,8 @@ def main(setting: Setting) -> Tables:
     rows, ratios = [], {}
     for half, names in halves.items():
         for name in names:
-            sealed = zoo.seal(name, setting)
-            seconds, ratios[name], error = speed.race(name, sealed, BUDGETS, setting, span=SECONDS)
-            times = [milliseconds(seconds[peer]) for peer in (RUNTIME, OPENVINO)]
-            rows.append([name, *times, *(f"{own:.2f}" for own in ratios[name]), f"{error:.0e}"])
-            print(" | ".join(rows[-1]), file=sys.stderr)
+            cells, ratios[name] = row(name, setting)
+            rows.append(cells)
         rows.append(means(f"**geometric mean, {half}**", [ratios[name] for name in names]))
     head = ["model", f"{RUNTIME} ms", f"{OPENVINO} ms", "resident", "in 32 MiB", "largest error"]
     return {"wide": [head, *rows, means("**geometric mean of all**", list(ratios.values()))]}

@@ -424,8 +424,8 @@ async fn a_write_whose_answer_is_lost_counts_once() {
         assert_eq!(world.service.state.snapshot().index.generation, 4);
         assert_eq!(
             fs::read_dir(folder.path()).unwrap().count(),
-            3,
-            "the head, the sealed key and a record"
+            3 + 4,
+            "the head, the sealed key, a record, and the history"
         );
     }
 }

@@ -4,10 +4,10 @@ It is a model, not a measurement: every load hits the cache, and every branch is
 `make test-arm` runs it, and `--publish` writes its table into docs/performance.md.
 """
 
+import os
 import re
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,7 +45,7 @@ LOOPS = [
     HotLoop("attention to cached keys", r"KeyProduct, 6, 1>"),
     HotLoop("attention to cached values", r"ValueProduct, 6, 1>"),
     HotLoop("float16 blocks", r"FloatPanel<2, false>"),
-    HotLoop("integer product", r"TileLoop<\S*I16Pair, 6, 1, true>", "smlal"),
+    HotLoop("integer product", r"enter::.*TileLoop<\S*I16Pair, 6, 1, true>", "smlal"),
     HotLoop("q4_0 blocks", r"enter_dotprod.*QuantizedPanel<4, false, false>", "sdot"),
     HotLoop("q4_0 blocks", r"enter_i8mm.*QuantizedPanel<4, false, false>", "smmla"),
     HotLoop("q8_0 blocks", r"enter_dotprod.*QuantizedPanel<8, false, false>", "sdot"),
@@ -55,11 +55,11 @@ LOOPS = [
 
 def functions() -> dict[str, list[str]]:
     """The lines of each NEON function, as a release compiles it."""
-    with tempfile.TemporaryDirectory() as folder:
-        line = ["cargo", "rustc", "--locked", "--quiet", "--release", "-p", "cloister-kernels"]
-        line += ["--target=aarch64-unknown-linux-gnu", "--", "-Csymbol-mangling-version=v0"]
-        subprocess.run([*line, f"--emit=asm={folder}/kernels.s"], cwd=ROOT, check=True)
-        text = Path(folder, "kernels.s").read_text()
+    output = Path(os.environ["CARGO_TARGET_DIR"], "neon.s").absolute()
+    line = ["cargo", "rustc", "--locked", "--quiet", "--release", "-p", "cloister-kernels"]
+    line += ["--target=aarch64-unknown-linux-gnu", "--", "-Csymbol-mangling-version=v0"]
+    subprocess.run([*line, f"--emit=asm={output}"], cwd=ROOT, check=True)
+    text = output.read_text()
     found = re.findall(r"^(_R\w*neon\w*):$(.*?)^\.Lfunc_end", text, re.MULTILINE | re.DOTALL)
     symbols = "\n".join(symbol for symbol, _ in found)
     names = subprocess.check_output(["llvm-cxxfilt-19"], input=symbols, text=True).splitlines()

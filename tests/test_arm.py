@@ -16,6 +16,7 @@ import product
 import pytest
 import training
 from images import answers, booted, script, settings, trusted
+from parties import join
 from product import CACHE, HOSTING, ROOT, Site, cli, eventually, running, shared, tool
 
 import cloister
@@ -118,6 +119,8 @@ def test_a_run_that_is_killed_on_x86_ends_on_arm_with_the_same_bits():
 
 
 def test_a_job_finds_objects_in_a_video():
+    import tomllib
+
     import clips
     import video
 
@@ -126,13 +129,15 @@ def test_a_job_finds_objects_in_a_video():
     clips.film(clip := Path("clip.h264").absolute(), frames=3, height=360)
     function = video.package(Path().absolute(), cfg, labels)
     expected, _ = video.detect(Path().absolute(), function, clip)
-    for seen in Path().glob("*.seen"):
-        shutil.rmtree(seen)
+    # The function service would start a program for x86, so the maker takes its part.
+    policy = Path("policy.toml").read_text()
+    service = tomllib.loads(policy)["parties"]["function-service"]["key"]
+    Path("policy.toml").write_text(policy.replace(service, cloister.jobs.identity("maker.identity")))
     with on_arm(), running("job", "serve", "policy.toml", *HOSTING) as instance:
-        fetcher, camera = (
-            cloister.jobs.connect(instance["url"], identity=f"{name}.identity")
-            for name in ("fetcher", "camera")
-        )
+        maker, fetcher, camera = (join(instance, it) for it in ("maker", "fetcher", "camera"))
+        maker.put("/programs/detect.wasm", Path("detect.wasm"))
+        for name in "yolo.sealed", "yolo.key":
+            maker.put(f"/model/{name}", Path(name))
         fetcher.put("/in/clip.sealed", Path("clip.sealed"))
         camera.put("/in/clip.key", Path("clip.key"))
         camera.run()

@@ -81,7 +81,7 @@ def test_no_key_is_trusted_by_default(claims):
     usual, rules = write_trust(checked())
     line = [*CHECK, "--trust=trust.toml"]
     refused(3, "machine is not listed", *line)
-    refused(3, "machine is not listed", *line, "--collateral=anchor.json")
+    refused(3, "FAIL platform key", *line, "--collateral=anchor.json")
     Path("trust.toml").write_text(usual + rules)
     refused(3, "test key", *line)
     Path("trust.toml").write_text(f"debug = true\n{usual}{rules}")

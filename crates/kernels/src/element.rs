@@ -35,7 +35,7 @@ pub(crate) trait Element: Pod {
     /// The same in a microkernel: see [`Simd::accumulate`].
     fn accumulate<S: Simd>(
         s: S,
-        a: Self::Vector<S>,
+        a: Self,
         b: Self::Vector<S>,
         sums: Self::Vector<S>,
     ) -> Self::Vector<S>;
@@ -90,7 +90,7 @@ impl Element for f32 {
     }
 
     #[inline(always)]
-    fn accumulate<S: Simd>(s: S, a: S::Vector, b: S::Vector, sums: S::Vector) -> S::Vector {
+    fn accumulate<S: Simd>(s: S, a: f32, b: S::Vector, sums: S::Vector) -> S::Vector {
         s.accumulate(a, b, sums)
     }
 
@@ -142,8 +142,8 @@ impl Element for I16Pair {
     }
 
     #[inline(always)]
-    fn accumulate<S: Simd>(s: S, a: S::Integers, b: S::Integers, sums: S::Integers) -> S::Integers {
-        s.dot_pairs(a, b, sums)
+    fn accumulate<S: Simd>(s: S, a: Self, b: S::Integers, sums: S::Integers) -> S::Integers {
+        s.accumulate_pairs(a, b, sums)
     }
 
     #[inline(always)]

@@ -81,9 +81,9 @@ impl<const ROWS: usize, const PANELS: usize> Kernel for Sized<KeyProduct<'_>, RO
                 keys[page] = s.to_floats(s.load_i16(&pages[page][index]));
             }
             for row in 0..ROWS {
-                let query = s.splat(queries[row].as_flattened()[index]);
+                let query = queries[row].as_flattened()[index];
                 for page in 0..PANELS {
-                    sums[row][page] = s.accumulate(keys[page], query, sums[row][page]);
+                    sums[row][page] = s.accumulate(query, keys[page], sums[row][page]);
                 }
             }
         }
@@ -114,9 +114,9 @@ impl<const ROWS: usize, const PANELS: usize> Kernel for Sized<ValueProduct<'_>, 
                     value[block] = s.to_floats(s.load_i16(&narrow[block]));
                 }
                 for row in 0..ROWS {
-                    let weight = s.splat(weights[row][page][token]);
+                    let weight = weights[row][page][token];
                     for block in 0..PANELS {
-                        sums[row][block] = s.accumulate(value[block], weight, sums[row][block]);
+                        sums[row][block] = s.accumulate(weight, value[block], sums[row][block]);
                     }
                 }
             }

@@ -215,7 +215,7 @@ unsafe fn step<S: Simd, const ROWS: usize, const PANELS: usize>(
     }
     for row in 0..ROWS {
         // SAFETY: by this function's contract.
-        let value = s.splat(unsafe { *input.add(row * row_len) });
+        let value = unsafe { *input.add(row * row_len) };
         for panel in 0..PANELS {
             sums[row][panel] = s.accumulate(value, blocks[panel], sums[row][panel]);
         }

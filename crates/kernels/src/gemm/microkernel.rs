@@ -275,7 +275,7 @@ impl<E: Element, const PIXELS: usize, const PANELS: usize> SizedTile<'_, E, PIXE
             row[panel] = E::load(s, unsafe { &*weights.add(panel * self.0.panel_len).cast() });
         }
         for pixel in 0..PIXELS {
-            let value = E::splat(s, input(pixel));
+            let value = input(pixel);
             for panel in 0..PANELS {
                 sums[pixel][panel] = E::accumulate(s, value, row[panel], sums[pixel][panel]);
             }

@@ -198,7 +198,8 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    fn accumulate(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector {
+    fn accumulate(self, a: f32, b: Self::Vector, c: Self::Vector) -> Self::Vector {
+        let a = self.splat(a);
         unsafe { [accumulate(a[0], b[0], c[0]), accumulate(a[1], b[1], c[1])] }
     }
 

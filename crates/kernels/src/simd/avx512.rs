@@ -186,8 +186,8 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     }
 
     #[inline(always)]
-    fn accumulate(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector {
-        unsafe { accumulate(a, b, c) }
+    fn accumulate(self, a: f32, b: Self::Vector, c: Self::Vector) -> Self::Vector {
+        unsafe { accumulate(self.splat(a), b, c) }
     }
 
     #[inline(always)]

@@ -5,7 +5,7 @@
 use std::arch::aarch64::*;
 use std::arch::{asm, is_aarch64_feature_detected};
 
-use super::operations::{Block, InstructionSet, IntegerSimd, Kernel, Simd};
+use super::operations::{Block, I16Pair, InstructionSet, IntegerSimd, Kernel, Simd};
 use crate::LANES;
 
 /// Only what every 64-bit Arm CPU has.
@@ -49,21 +49,22 @@ fn enter_i8mm<const LEVEL: u8>(simd: Neon<LEVEL>, kernel: impl Kernel) {
     kernel.run(simd);
 }
 
-/// Adds to each lane the product of its quad of `weights` with quad number `QUAD` of `inputs`. Its
+/// Adds to each lane the products of its four quads of `weights` with the four of `inputs`. The
 /// intrinsic is not stable, nor is the next one's.
 #[target_feature(enable = "dotprod")]
 #[inline]
-fn sdot<const QUAD: usize>(
-    mut sums: int32x4_t,
-    weights: int32x4_t,
-    inputs: int32x4_t,
-) -> int32x4_t {
+fn sdot(mut sums: int32x4_t, weights: [int32x4_t; 4], inputs: int32x4_t) -> int32x4_t {
     // SAFETY: it touches only these registers.
     unsafe {
         asm!(
-            "sdot {:v}.4s, {:v}.16b, {:v}.4b[{}]",
-            inout(vreg) sums, in(vreg) weights, in(vreg) inputs, const QUAD,
-            options(pure, nomem, nostack),
+            "sdot {0:v}.4s, {1:v}.16b, {5:v}.4b[0]",
+            "sdot {0:v}.4s, {2:v}.16b, {5:v}.4b[1]",
+            "sdot {0:v}.4s, {3:v}.16b, {5:v}.4b[2]",
+            "sdot {0:v}.4s, {4:v}.16b, {5:v}.4b[3]",
+            inout(vreg) sums,
+            in(vreg) weights[0], in(vreg) weights[1], in(vreg) weights[2], in(vreg) weights[3],
+            in(vreg) inputs,
+            options(pure, nomem, nostack, preserves_flags),
         );
     }
     sums
@@ -78,7 +79,7 @@ fn smmla(mut sums: int32x4_t, inputs: int32x4_t, weights: int32x4_t) -> int32x4_
         asm!(
             "smmla {:v}.4s, {:v}.16b, {:v}.16b",
             inout(vreg) sums, in(vreg) inputs, in(vreg) weights,
-            options(pure, nomem, nostack),
+            options(pure, nomem, nostack, preserves_flags),
         );
     }
     sums
@@ -169,6 +170,22 @@ impl<const LEVEL: u8> Simd for Neon<LEVEL> {
     #[inline(always)]
     fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector {
         each!(vfmaq_f32, c, a, b)
+    }
+
+    #[inline(always)]
+    fn accumulate(self, a: f32, b: Self::Vector, mut c: Self::Vector) -> Self::Vector {
+        unsafe {
+            asm!(
+                "fmla {0:v}.4s, {4:v}.4s, {8:v}.s[0]",
+                "fmla {1:v}.4s, {5:v}.4s, {8:v}.s[0]",
+                "fmla {2:v}.4s, {6:v}.4s, {8:v}.s[0]",
+                "fmla {3:v}.4s, {7:v}.4s, {8:v}.s[0]",
+                inout(vreg) c[0], inout(vreg) c[1], inout(vreg) c[2], inout(vreg) c[3],
+                in(vreg) b[0], in(vreg) b[1], in(vreg) b[2], in(vreg) b[3], in(vreg) a,
+                options(nomem, nostack, preserves_flags),
+            );
+        }
+        c
     }
 
     // `fmax` and `fmin` treat NaN and the sign of zero otherwise than x86 does.
@@ -284,6 +301,34 @@ impl<const LEVEL: u8> IntegerSimd for Neon<LEVEL> {
     }
 
     #[inline(always)]
+    fn accumulate_pairs(
+        self,
+        a: I16Pair,
+        b: Self::Integers,
+        mut c: Self::Integers,
+    ) -> Self::Integers {
+        let b = each!(vreinterpretq_s16_s32, b);
+        unsafe {
+            asm!(
+                "smlal {0:v}.4s, {4:v}.4h, {8:v}.h[0]",
+                "smlal2 {1:v}.4s, {4:v}.8h, {8:v}.h[0]",
+                "smlal {2:v}.4s, {5:v}.4h, {8:v}.h[0]",
+                "smlal2 {3:v}.4s, {5:v}.8h, {8:v}.h[0]",
+                "smlal {0:v}.4s, {6:v}.4h, {8:v}.h[1]",
+                "smlal2 {1:v}.4s, {6:v}.8h, {8:v}.h[1]",
+                "smlal {2:v}.4s, {7:v}.4h, {8:v}.h[1]",
+                "smlal2 {3:v}.4s, {7:v}.8h, {8:v}.h[1]",
+                inout(vreg) c[0], inout(vreg) c[1], inout(vreg) c[2], inout(vreg) c[3],
+                in(vreg) vuzp1q_s16(b[0], b[1]), in(vreg) vuzp1q_s16(b[2], b[3]),
+                in(vreg) vuzp2q_s16(b[0], b[1]), in(vreg) vuzp2q_s16(b[2], b[3]),
+                in(vreg_low16) f32::from_bits(a.0 as u32),
+                options(nomem, nostack, preserves_flags),
+            );
+        }
+        c
+    }
+
+    #[inline(always)]
     fn load_bytes(self, from: &[u8; 4 * LANES]) -> Self::Integers {
         let bytes = each!(vld1q_u8, [0, 16, 32, 48].map(|at| from.as_ptr().add(at)));
         each!(vreinterpretq_s32_u8, bytes)
@@ -319,11 +364,11 @@ impl<const LEVEL: u8> IntegerSimd for Neon<LEVEL> {
         mut sums: Self::Integers,
     ) -> Self::Integers {
         if const { LEVEL >= DOTPROD } {
-            let inputs = [unsafe { vld1q_s32(inputs.as_ptr()) }; 4];
-            sums = each!(sdot::<0>, sums, weights[0], inputs);
-            sums = each!(sdot::<1>, sums, weights[1], inputs);
-            sums = each!(sdot::<2>, sums, weights[2], inputs);
-            return each!(sdot::<3>, sums, weights[3], inputs);
+            let inputs = unsafe { vld1q_s32(inputs.as_ptr()) };
+            for (at, sums) in sums.iter_mut().enumerate() {
+                *sums = unsafe { sdot(*sums, weights.map(|quads| quads[at]), inputs) };
+            }
+            return sums;
         }
         for (weights, &quad) in weights.iter().zip(inputs) {
             let inputs = unsafe { vreinterpretq_s8_s32(vdupq_n_s32(quad)) };

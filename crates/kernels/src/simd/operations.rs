@@ -117,11 +117,12 @@ pub(crate) trait Simd: IntegerSimd {
         self.as_floats(self.and(self.as_integers(value), self.splat_i32(i32::MAX)))
     }
 
-    /// [`mul_add`](Self::mul_add) in a GEMM microkernel. The x86 sets write it in assembly,
-    /// because the compiler would otherwise reorder a tile until its sums spill out of registers.
+    /// [`mul_add`](Self::mul_add) in a GEMM microkernel, where `a` is the same in every lane. The
+    /// sets write it in assembly, because the compiler would otherwise reorder a tile until its sums
+    /// spill out of registers.
     #[inline(always)]
-    fn accumulate(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector {
-        self.mul_add(a, b, c)
+    fn accumulate(self, a: f32, b: Self::Vector, c: Self::Vector) -> Self::Vector {
+        self.mul_add(self.splat(a), b, c)
     }
 
     /// [`mul_add`](Self::mul_add) into the register of `a`. AVX2 writes it in assembly, because the
@@ -171,6 +172,12 @@ pub(crate) trait IntegerSimd: Copy {
         inputs: &[i32; 4],
         sums: Self::Integers,
     ) -> Self::Integers;
+
+    /// [`dot_pairs`](Self::dot_pairs) in a GEMM microkernel, where `a` is the same in every lane.
+    #[inline(always)]
+    fn accumulate_pairs(self, a: I16Pair, b: Self::Integers, c: Self::Integers) -> Self::Integers {
+        self.dot_pairs(self.splat_i32(a.0), b, c)
+    }
 
     /// [`dot_quads`](Self::dot_quads) for two rows of inputs, which Arm's `smmla` takes at once.
     #[inline(always)]

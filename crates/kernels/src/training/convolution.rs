@@ -207,7 +207,7 @@ impl<const CHANNELS: usize, const BLOCKS: usize> Kernel
                     }
                     for channel in 0..CHANNELS {
                         // SAFETY: the tap lies on the input, and the channels in one of its blocks.
-                        let value = s.splat(unsafe { *x.add(channel) });
+                        let value = unsafe { *x.add(channel) };
                         for block in 0..BLOCKS {
                             sums[channel][block] =
                                 s.accumulate(value, gradients[block], sums[channel][block]);

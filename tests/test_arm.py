@@ -132,7 +132,9 @@ def test_a_job_finds_objects_in_a_video():
     # The function service would start a program for x86, so the maker takes its part.
     policy = Path("policy.toml").read_text()
     service = tomllib.loads(policy)["parties"]["function-service"]["key"]
-    Path("policy.toml").write_text(policy.replace(service, cloister.jobs.identity("maker.identity")))
+    Path("policy.toml").write_text(
+        policy.replace(service, cloister.jobs.identity("maker.identity"))
+    )
     with on_arm(), running("job", "serve", "policy.toml", *HOSTING) as instance:
         maker, fetcher, camera = (join(instance, it) for it in ("maker", "fetcher", "camera"))
         maker.put("/programs/detect.wasm", Path("detect.wasm"))
@@ -147,7 +149,8 @@ def test_a_job_finds_objects_in_a_video():
         assert own == [pytest.approx(box, abs=0.01, rel=1e-3) for box in theirs]
 
 
-def test_the_python_package(small):
+def test_the_python_package(small, site):
+    site.deploy("m.sealed")
     version = next(SYSTEM.glob("usr/bin/python3.*")).name.removeprefix("python")
     wheels = ["--platform=manylinux_2_28_aarch64", "--python-version", version, "--no-deps"]
     subprocess.run(
@@ -156,14 +159,17 @@ def test_the_python_package(small):
     shutil.copytree(ROOT / "python/cloister", "site/cloister")
     shutil.copy(BUILD / "libcloister_native.so", "site/cloister/_native.abi3.so")
     program = """if True:
-        import cloister, numpy, platform
+        import cloister, numpy, platform, sys
         assert platform.machine() == "aarch64"
-        with cloister.dev(cloister.seal("m.onnx", "n.sealed")) as dev, dev.connect() as service:
-            numpy.savez("y.npz", **service.infer("n", {"x": numpy.load("x.npy")}))
+        x = {"x": numpy.load("x.npy")}
+        numpy.savez("local.npz", **cloister.Model(cloister.seal("m.onnx", "n.sealed")).run(x))
+        numpy.savez("served.npz", **cloister.connect(sys.argv[1]).infer("m", x))
     """
     line = [tool("qemu-aarch64-static"), "-L", SYSTEM, SYSTEM / f"usr/bin/python{version}"]
-    subprocess.run([*line, "-c", program], env=os.environ | {"PYTHONPATH": "site"}, check=True)
-    models.assert_close(dict(np.load("y.npz")), small)
+    variables = os.environ | {"PYTHONPATH": "site"}
+    subprocess.run([*line, "-c", program, site.serve()], env=variables, check=True)
+    for name in "local.npz", "served.npz":
+        models.assert_close(dict(np.load(name)), small)
 
 
 def test_the_enclave_boots_and_serves(built, guest, small, site):

@@ -17,7 +17,9 @@ async fn main() {
             evidence =
                 evidence.with(vendors.azure_certificates("0.ConfidentialVM.Azure.windows.net"));
         }
-        let path = format!("{folder}/{platform}{}.cbor", if is_on_tdx { "-tdx" } else { "" });
+        // No root vouches for a CCA machine.
+        let end = if platform == Platform::Cca { ".refused" } else { "" };
+        let path = format!("{folder}/{platform}{}.cbor{end}", if is_on_tdx { "-tdx" } else { "" });
         std::fs::write(path, encode(&(&pins, context.verifier().now, evidence))).expect("a file");
     }
 }

@@ -119,9 +119,8 @@ def test_a_run_that_is_killed_on_x86_ends_on_arm_with_the_same_bits():
 
 
 def test_a_job_finds_objects_in_a_video():
-    import tomllib
-
     import clips
+    import tomllib
     import video
 
     cfg, labels = shared("darknet/yolo-fastest-1.1.cfg"), shared("darknet/coco.names")

@@ -193,6 +193,7 @@ impl AsyncRead for QuickAckStream {
     ) -> Poll<io::Result<()>> {
         let read = Pin::new(&mut self.socket).poll_read(context, buffer);
         if std::mem::replace(&mut self.owes_ack, read.is_ready()) && read.is_pending() {
+            #[cfg(target_os = "linux")]
             let _ = self.socket.set_quickack(true);
         }
         read

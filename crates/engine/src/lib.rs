@@ -9,6 +9,7 @@
 
 #![warn(missing_docs)]
 
+mod elementwise;
 mod error;
 mod lower;
 mod model;

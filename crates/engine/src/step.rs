@@ -5,10 +5,12 @@ use std::sync::Arc;
 
 use cloister_graph::{BlockFormat, DType, Op, Tensor};
 use cloister_kernels::{
-    Activation, Affine, Attention, BinaryOp, BlockGemm, BlockWeights, CachedAttention, ChannelCopy,
+    Activation, Affine, Attention, BlockGemm, BlockWeights, CachedAttention, ChannelCopy,
     ChannelPairing, Col2Im, Convolution, ImageShape, LayerNorm, Pooling, ReduceAxis, ReduceOp,
     Rescale, StridedLoop, Trees, Upsampling, WeightMatrix, Winograd,
 };
+
+use crate::elementwise::Elementwise;
 
 /// A model's steps in order, for one set of input shapes.
 #[derive(Clone)]
@@ -61,8 +63,8 @@ pub(crate) enum Task {
     Lookup(Lookup),
     /// Sums the leaves of decision trees. Reads: the rows.
     Trees(Box<Ensemble>),
-    /// A convolution or GEMM. Reads: a residual, the input, a bias, computed weights, and the zero
-    /// points of 8-bit weights.
+    /// A convolution or GEMM. Reads: a residual, the input, a bias, weights that are in a slot, and
+    /// the zero points of 8-bit weights.
     Conv(Arc<Conv>),
     /// Makes the input of an integer [`Conv`]. Reads: the quantized image and its zero point.
     PairChannels(ChannelPairing),
@@ -71,12 +73,8 @@ pub(crate) enum Task {
     Rescale(Rescale, Option<ImageShape>),
     Pool(Arc<Pooling>),
     Col2Im(Arc<Col2Im>),
-    Activate {
-        activation: Activation,
-        len: usize,
-        /// The tensor's shape, if it is blocked.
-        image: Option<ImageShape>,
-    },
+    /// Reads: the tensor, and then the other operand of each stage that has one.
+    Elementwise(Arc<Elementwise>),
     /// Reads: the image, the scales, the shifts.
     Affine(Affine),
     /// Reads: the input, the scales, the shifts.
@@ -121,14 +119,6 @@ pub(crate) enum Task {
         strided: Arc<StridedLoop>,
         when: bool,
         len: usize,
-    },
-    /// Reads: the operand that is laid out like the output, then the other.
-    Binary {
-        strided: Arc<StridedLoop>,
-        function: (BinaryOp, Activation),
-        len: usize,
-        /// The shape of both operands, if they are blocked and neither is broadcast.
-        image: Option<ImageShape>,
     },
     Copy {
         strided: Arc<StridedLoop>,
@@ -212,6 +202,8 @@ pub(crate) struct Conv {
 pub(crate) enum ConvWeights {
     /// Panels in the sealed file.
     Stored { section: usize },
+    /// Such panels in a slot, so that all bands of the layer use one decryption.
+    Loaded,
     /// `stack` plain matrices in a slot. The layer runs once for each, on successive inputs.
     Computed { matrix: WeightMatrix, stack: usize },
 }
@@ -378,8 +370,8 @@ impl Task {
     /// Whether the output may take the place of the first read.
     pub fn works_in_place(&self) -> bool {
         match self {
-            Self::Conv(_) | Self::Activate { .. } | Self::Softmax { .. } => true,
-            Self::Binary { .. } | Self::MaskedFill { .. } | Self::Rescale(..) => true,
+            Self::Conv(_) | Self::Elementwise(_) | Self::Softmax { .. } => true,
+            Self::MaskedFill { .. } | Self::Rescale(..) => true,
             Self::Affine(_) | Self::LayerNorm { .. } => true,
             Self::ToPlain(image) => image.pixels() == 1,
             _ => false,

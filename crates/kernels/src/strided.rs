@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use bytemuck::Pod;
 
+use crate::LANES;
 use crate::reduce::{max_or_nan, min_or_nan};
 use crate::simd::{Isa, Kernel, Simd, transpose};
-use crate::{Activation, LANES};
 
 /// The most axes that a [`StridedLoop`] can have.
 pub const MAX_AXES: usize = 8;
@@ -102,15 +102,16 @@ impl StridedLoop {
         }
     }
 
-    /// Combines `source` into `output`, then applies `activation` to all of `output`.
+    /// Combines `source` into `output`, which is a part of the loop's output from element `start`
+    /// on. The loop must go through its output in order, and skip only the padding after planes.
     pub fn combine(
         &self,
         isa: Isa,
-        (op, activation): (BinaryOp, Activation),
+        op: BinaryOp,
         source: &[f32],
-        output: &mut [f32],
+        (start, output): (usize, &mut [f32]),
     ) {
-        isa.run(Combine { strided: self, op, activation, source, output });
+        isa.run(Combine { strided: self, op, source, start, output });
     }
 
     /// Writes `value` to `output` wherever `mask` equals `when`. Any byte but zero is true.
@@ -149,30 +150,94 @@ impl StridedLoop {
         for (from, to) in self.slabs() {
             for row in 0..rows.steps as isize {
                 let (from, to) = (from + row * rows.source, to + row * rows.output);
-                if (inner.output, inner.source, inner.steps) == (1, 1, LANES) {
-                    // With a constant length, a block needs no loop.
-                    let block: [S; LANES] =
-                        *source[from as usize..].first_chunk().expect("a block");
-                    for (to, from) in output[to as usize..][..LANES].iter_mut().zip(block) {
-                        *to = f(*to, from);
-                    }
-                } else if inner.output == 1 && inner.source == 1 {
+                if inner.output == 1 {
                     let line = &mut output[to as usize..][..inner.steps];
-                    for (to, &from) in line.iter_mut().zip(&source[from as usize..][..inner.steps])
-                    {
-                        *to = f(*to, from);
-                    }
-                } else if inner.output == 1 && inner.source == 0 {
-                    let from = source[from as usize];
-                    for to in &mut output[to as usize..][..inner.steps] {
-                        *to = f(*to, from);
-                    }
+                    for_each_in_line((source, from, inner.source), line, &f);
                 } else {
                     for step in 0..inner.steps as isize {
                         let to = &mut output[(to + step * inner.output) as usize];
                         *to = f(*to, source[(from + step * inner.source) as usize]);
                     }
                 }
+            }
+        }
+    }
+
+    /// [`for_each`](Self::for_each) for the part of the output that begins at `start`.
+    #[inline(always)]
+    fn for_each_from(
+        &self,
+        source: &[f32],
+        (start, output): (usize, &mut [f32]),
+        f: impl Fn(f32, f32) -> f32,
+    ) {
+        let [inner, rows, ref outer @ ..] = self.axes;
+        assert!(self.output == 0 && inner.output == 1);
+        let end = start + output.len();
+        let row_len = if rows.steps > 1 { rows.output as usize } else { inner.steps };
+        let slab_len = if outer[0].steps > 1 { outer[0].output as usize } else { end.max(1) };
+        for slab in start / slab_len..end.div_ceil(slab_len) {
+            let (mut from, mut rest, top) = (self.source as isize, slab, slab * slab_len);
+            for level in outer.iter().take_while(|level| level.steps > 1) {
+                from += (rest % level.steps) as isize * level.source;
+                rest /= level.steps;
+            }
+            let own = start.max(top)..end.min(top + rows.steps * row_len);
+            let is_repeated =
+                (inner.steps, inner.source, row_len, rows.source) == (LANES, 1, LANES, 0);
+            if is_repeated && (own.start - top) % LANES == 0 && own.len() % LANES == 0 {
+                // A value for each channel stays in registers.
+                let block: [f32; LANES] = *source[from as usize..].first_chunk().expect("a block");
+                let pixels = output[own.start - start..][..own.len()].as_chunks_mut::<LANES>().0;
+                for pixel in pixels {
+                    for_each_in_line((&block, 0, 1), pixel, &f);
+                }
+                continue;
+            }
+            for row in (own.start - top) / row_len..own.end.saturating_sub(top).div_ceil(row_len) {
+                let left = top + row * row_len;
+                let line = own.start.max(left)..own.end.min(left + inner.steps);
+                if !line.is_empty() {
+                    let skipped = (line.start - left) as isize;
+                    let from = from + row as isize * rows.source + skipped * inner.source;
+                    let line = &mut output[line.start - start..line.end - start];
+                    for_each_in_line((source, from, inner.source), line, &f);
+                }
+            }
+        }
+    }
+}
+
+/// Pairs `line` with the elements of `source` that start at `from` and are `stride` apart.
+#[inline(always)]
+fn for_each_in_line<S: Copy, T: Copy>(
+    (source, from, stride): (&[S], isize, isize),
+    line: &mut [T],
+    f: &impl Fn(T, S) -> T,
+) {
+    match stride {
+        // With a constant length, a block needs no loop.
+        1 if line.len() == LANES => {
+            let block: [S; LANES] = *source[from as usize..].first_chunk().expect("a block");
+            for (to, from) in line[..LANES].iter_mut().zip(block) {
+                *to = f(*to, from);
+            }
+        }
+        1 => {
+            let source = &source[from as usize..][..line.len()];
+            for (to, &from) in line.iter_mut().zip(source) {
+                *to = f(*to, from);
+            }
+        }
+        0 => {
+            let from = source[from as usize];
+            for to in line {
+                *to = f(*to, from);
+            }
+        }
+        _ => {
+            for (to, step) in line.iter_mut().zip(0..) {
+                *to = f(*to, source[(from + step * stride) as usize]);
             }
         }
     }
@@ -202,29 +267,28 @@ impl Kernel for MaskedFill<'_> {
 struct Combine<'a> {
     strided: &'a StridedLoop,
     op: BinaryOp,
-    activation: Activation,
     source: &'a [f32],
+    start: usize,
     output: &'a mut [f32],
 }
 
 impl Kernel for Combine<'_> {
     #[inline(always)]
-    fn run<S: Simd>(self, s: S) {
-        let Self { strided, source, output, .. } = self;
+    fn run<S: Simd>(self, _: S) {
+        let (strided, source, output) = (self.strided, self.source, (self.start, self.output));
         match self.op {
-            BinaryOp::Add => strided.for_each(source, output, |a, b| a + b),
-            BinaryOp::Multiply => strided.for_each(source, output, |a, b| a * b),
-            BinaryOp::Subtract => strided.for_each(source, output, |a, b| a - b),
-            BinaryOp::SubtractFrom => strided.for_each(source, output, |a, b| b - a),
-            BinaryOp::Divide => strided.for_each(source, output, |a, b| a / b),
-            BinaryOp::DivideInto => strided.for_each(source, output, |a, b| b / a),
-            BinaryOp::Max => strided.for_each(source, output, max_or_nan),
-            BinaryOp::Min => strided.for_each(source, output, min_or_nan),
+            BinaryOp::Add => strided.for_each_from(source, output, |a, b| a + b),
+            BinaryOp::Multiply => strided.for_each_from(source, output, |a, b| a * b),
+            BinaryOp::Subtract => strided.for_each_from(source, output, |a, b| a - b),
+            BinaryOp::SubtractFrom => strided.for_each_from(source, output, |a, b| b - a),
+            BinaryOp::Divide => strided.for_each_from(source, output, |a, b| a / b),
+            BinaryOp::DivideInto => strided.for_each_from(source, output, |a, b| b / a),
+            BinaryOp::Max => strided.for_each_from(source, output, max_or_nan),
+            BinaryOp::Min => strided.for_each_from(source, output, min_or_nan),
             BinaryOp::Prelu => {
-                strided.for_each(source, output, |a, b| if a < 0.0 { a * b } else { a })
+                strided.for_each_from(source, output, |a, b| if a < 0.0 { a * b } else { a })
             }
-            BinaryOp::AddI32 => strided.for_each(source, output, add_i32),
+            BinaryOp::AddI32 => strided.for_each_from(source, output, add_i32),
         }
-        self.activation.apply(s, output);
     }
 }

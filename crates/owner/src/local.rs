@@ -332,7 +332,11 @@ impl ImportOptions {
         Output::Sealed(Kind::Model).check(&path)?;
         // Refuse now whatever a server would refuse later, while the owner can still fix it.
         let outline = Planner::new(prepared.model.clone())?;
-        outline.plan(&prepared.model.sample().shapes, Bytes(usize::MAX), 1)?;
+        outline.plan(
+            &prepared.model.sample().shapes,
+            Bytes(usize::MAX),
+            (cloister_engine::Isa::best(), 1),
+        )?;
         drop(outline);
 
         let (key, key_is_new) = KeyFile::Sealing.load_or_create(&key_path)?;

@@ -105,7 +105,8 @@ fn report_run(
     for (dim, len) in &sample.guesses {
         console::note(format_args!("planning for {dim}={len}; choose another length with --dim"));
     }
-    let plan = outline.plan(&sample.shapes, budget, args.threads())?;
+    let isa = cloister_engine::isa_from_env().map_err(Error::input)?;
+    let plan = outline.plan(&sample.shapes, budget, (isa, args.threads()))?;
     let minimum = outline.minimum(&sample.shapes)?;
     let inputs = model.inputs.iter().zip(&sample.shapes);
     let json = json!({

@@ -37,7 +37,7 @@ impl Profile {
         let layers = runner.profile(model, inputs)?;
         let (shapes, start) =
             (Vec::from_iter(inputs.iter().map(|input| input.shape().to_vec())), Instant::now());
-        model.outline().plan(&shapes, runner.budget(), runner.threads())?;
+        model.outline().plan(&shapes, runner.budget(), runner.cpu())?;
         let planning_seconds = start.elapsed().as_secs_f64();
         let row = |entry @ (layer, _): &(Layer, Timing)| Row {
             name: layer.name.clone(),

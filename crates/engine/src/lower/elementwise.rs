@@ -9,6 +9,7 @@ use cloister_kernels::{
 
 use super::layouts::{image, rows};
 use super::{Lowered, Lowering, storage_type};
+use crate::elementwise::{Elementwise, Stage};
 use crate::step::{SlotId, Task};
 
 pub(super) fn activation(function: Unary) -> Option<Activation> {
@@ -55,13 +56,6 @@ fn arithmetic(function: Binary, dtype: DType, side: usize) -> Option<BinaryOp> {
     })
 }
 
-/// Strides of a blocked image along batch, block, pixel and lane, zero where it broadcasts.
-fn blocked_strides(image: ImageShape) -> [isize; 4] {
-    broadcast_strides(&[image.batch, image.blocks(), image.plane_stride(), LANES], 4)[..4]
-        .try_into()
-        .expect("four axes")
-}
-
 impl Lowering<'_> {
     /// The activation that computes `id` from its operand, if there is a kernel for it.
     fn activation(&self, id: ValueId) -> Option<Activation> {
@@ -88,9 +82,21 @@ impl Lowering<'_> {
     pub(super) fn activate(&mut self, id: ValueId) -> bool {
         let Some(activation) = self.activation(id) else { return false };
         let (x, image, len) = self.any_layout(self.graph[id].operands()[0]);
-        let slot = self.step(Task::Activate { activation, len, image }, vec![Some(x)], len * 4);
-        self.set(id, slot, image);
+        self.elementwise(id, Stage::Activate(activation), &[x], (len, image));
         true
+    }
+
+    /// Adds a step of one stage. Such steps are fused once all are known.
+    fn elementwise(
+        &mut self,
+        id: ValueId,
+        stage: Stage,
+        reads: &[SlotId],
+        (len, image): (usize, Option<ImageShape>),
+    ) {
+        let task = Task::Elementwise(Arc::new(Elementwise { len, image, stages: vec![stage] }));
+        let slot = self.step(task, reads.iter().copied().map(Some).collect(), len * 4);
+        self.set(id, slot, image);
     }
 
     /// Matches `x * scale + shift`, with a blocked `x` and a scale and a shift for each channel.
@@ -130,48 +136,43 @@ impl Lowering<'_> {
         let side = full.max_by_key(|&side| operands[side]);
         let found =
             side.and_then(|side| arithmetic(function, storage_type(self.graph[id].dtype), side));
-        let (Some(side), Some(arithmetic)) = (side, found) else { return Ok(false) };
+        let (Some(side), Some(op)) = (side, found) else { return Ok(false) };
         let (main, other) = (operands[side], operands[1 - side]);
 
-        let (reads, strided, image) = match self.combine_blocked(id, main, other)? {
-            Some((reads, strided, image)) => (reads, strided, Some(image)),
+        let (reads, stage, image) = match self.blocked_operands(id, main, other) {
+            Some((whole, part)) => {
+                let (other, layout) = match part.channels == whole.channels {
+                    true => (self.blocked(other, part)?, ImageLayout::Blocked),
+                    false => (self.plain(other), ImageLayout::Plain),
+                };
+                let stage = Stage::blocked(op, whole, (part, layout));
+                ([self.blocked(main, whole)?, other], stage, Some(whole))
+            }
             None => {
                 let broadcast = broadcast_strides(&self.graph[other].shape, shape.len());
                 let strided = StridedLoop::new(shape, (0, &broadcast), (0, &strides(shape)));
-                ([self.plain(main), self.plain(other)], strided, None)
+                let stage = Stage::Combine { op, strided, other: None };
+                ([self.plain(main), self.plain(other)], stage, None)
             }
         };
         let len = image.map_or(self.graph[id].len(), |image| image.len(ImageLayout::Blocked));
-        let function = (arithmetic, self.fuse_activation(&mut { id }, id));
-        let same_shape = image.filter(|_| self.graph[other].len() == self.graph[id].len());
-        let task = Task::Binary { strided: Arc::new(strided), function, len, image: same_shape };
-        let slot = self.step(task, reads.map(Some).to_vec(), len * 4);
-        self.set(id, slot, image);
+        self.elementwise(id, stage, &reads, (len, image));
         Ok(true)
     }
 
-    /// Keeps the blocked layout if `main` has it, and `other` has either all pixels or just one.
-    fn combine_blocked(
-        &mut self,
+    /// The shapes of both operands, if the blocked layout can be kept: `main` has it, and `other`
+    /// has either all pixels or just one.
+    fn blocked_operands(
+        &self,
         id: ValueId,
         main: ValueId,
         other: ValueId,
-    ) -> Lowered<Option<([SlotId; 2], StridedLoop, ImageShape)>> {
+    ) -> Option<(ImageShape, ImageShape)> {
         let (shape, own) = (&self.graph[id].shape, &self.graph[other].shape);
         let aligned = [&vec![1; shape.len() - own.len()][..], own].concat();
-        let (Some(whole), Some(part)) = (image(shape), image(&aligned)) else { return Ok(None) };
-        if !self.is_blocked_as(main, whole) || ![1, whole.pixels()].contains(&part.pixels()) {
-            return Ok(None);
-        }
-        let (other, broadcast) = if part.channels == whole.channels {
-            (self.blocked(other, part)?, blocked_strides(part))
-        } else {
-            let broadcast = broadcast_strides(&[part.batch, 1, part.pixels(), 1], 4);
-            (self.plain(other), [broadcast[0], 0, broadcast[2], 0])
-        };
-        let steps = [whole.batch, whole.blocks(), whole.pixels(), LANES];
-        let strided = StridedLoop::new(&steps, (0, &broadcast), (0, &blocked_strides(whole)));
-        Ok(Some(([self.blocked(main, whole)?, other], strided, whole)))
+        let (whole, part) = (image(shape)?, image(&aligned)?);
+        (self.is_blocked_as(main, whole) && [1, whole.pixels()].contains(&part.pixels()))
+            .then_some((whole, part))
     }
 
     /// A `Select` between a tensor and a single value is a masked fill.

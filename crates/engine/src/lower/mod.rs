@@ -76,6 +76,7 @@ pub(crate) fn lower(graph: &Graph) -> Result<Program, (Option<usize>, String)> {
         lowering.program.outputs.push((slot, (graph[output].dtype, graph[output].shape.clone())));
     }
     lowering.program.drop_unused_steps();
+    crate::elementwise::fuse(&mut lowering.program);
     Ok(lowering.program)
 }
 

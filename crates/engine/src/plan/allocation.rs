@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::candidates::TilingContext;
+use super::costs::CostModel;
 use super::lifetimes::{Buffer, Lifetimes, live};
 use super::offsets;
 use super::placement::{Location, Placement};
@@ -46,8 +47,10 @@ impl Allocation {
         if lifetimes.peak() > limit {
             return None;
         }
-        let (mut buffers, context) =
-            (lifetimes.buffers.clone(), TilingContext { residency, resident_end: 0, threads: 1 });
+        let (mut buffers, context) = (
+            lifetimes.buffers.clone(),
+            TilingContext { residency, resident_end: 0, threads: 1, costs: CostModel::NEUTRAL },
+        );
         for (index, step) in program.steps.iter().enumerate() {
             let mut least = usize::MAX;
             context.tilings(&step.task, 0, &mut |tiling| least = least.min(tiling.workspace_len()));
@@ -69,7 +72,7 @@ impl Allocation {
         &self,
         residency: &Residency,
         room: usize,
-        threads: usize,
+        (costs, threads): (CostModel, usize),
         algorithms: Option<&TilingChoice>,
     ) -> TilingChoice {
         let mut lens =
@@ -90,6 +93,7 @@ impl Allocation {
                 residency,
                 resident_end: residency.end_within(room - len),
                 threads,
+                costs,
             };
             let Some(choice) = self.within(context, len, algorithms) else { continue };
             wants_more_memory = choice.wants_more_memory;

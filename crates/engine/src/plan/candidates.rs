@@ -3,7 +3,7 @@
 use cloister_graph::DType;
 use cloister_kernels::{CachedAttention, Convolution, LANES, Winograd};
 
-use super::costs::{self, TILE_PANELS};
+use super::costs::{self, CostModel, TILE_PANELS};
 use super::residency::Residency;
 use super::tiling::{ThreadShare, Tiling};
 use crate::ALIGN;
@@ -24,6 +24,7 @@ pub(super) struct TilingContext<'a> {
     pub residency: &'a Residency,
     pub resident_end: usize,
     pub threads: usize,
+    pub costs: CostModel,
 }
 
 impl TilingContext<'_> {
@@ -31,12 +32,12 @@ impl TilingContext<'_> {
     pub fn tilings(&self, task: &Task, written: usize, offer: &mut impl FnMut(Tiling)) {
         let share = ThreadShare { count: 1, ..ThreadShare::default() };
         let basic =
-            Tiling { share, count: 1, cost: costs::of_moving(written), ..Tiling::default() };
+            Tiling { share, count: 1, cost: self.costs.of_moving(written), ..Tiling::default() };
         match task {
             Task::Conv(conv) => self.conv_tilings(conv, offer),
             Task::Load { section } => {
                 offer(Tiling {
-                    cost: basic.cost + costs::of_decrypting(self.streamed(*section)),
+                    cost: basic.cost + self.costs.of_decrypting(self.streamed(*section)),
                     ..basic
                 });
             }
@@ -47,7 +48,7 @@ impl TilingContext<'_> {
                     let (count, streamed) =
                         (lookup.rows.div_ceil(blocks), self.streamed(lookup.section));
                     let scans = if streamed == 0 { 1 } else { count };
-                    let cost = scans as f64 * basic.cost + costs::of_decrypting(streamed);
+                    let cost = scans as f64 * basic.cost + self.costs.of_decrypting(streamed);
                     let scratch = lookup.row_bytes.next_multiple_of(ALIGN);
                     offer(Tiling { blocks, count, scratch, window, cost, ..basic });
                 }
@@ -61,7 +62,7 @@ impl TilingContext<'_> {
                         ensemble.input_bytes().next_multiple_of(ALIGN),
                     );
                     let cost = count as f64 * basic.cost
-                        + costs::of_decrypting(self.streamed(ensemble.section));
+                        + self.costs.of_decrypting(self.streamed(ensemble.section));
                     offer(Tiling { blocks, count, shared, window, cost, ..basic });
                 }
             }
@@ -103,8 +104,9 @@ impl TilingContext<'_> {
         for (threads, blocks) in [(1, 1), (1, widest.blocks), (self.threads, widest.blocks)] {
             let share = ThreadShare { blocks: all.div_ceil(threads), cells: 1, count: threads };
             let count = share.blocks.div_ceil(blocks);
-            let work = widest.cost + costs::of_decrypting(decrypting);
-            let cost = (work + costs::of_moving(0) * all.div_ceil(blocks) as f64) / threads as f64;
+            let work = widest.cost + self.costs.of_decrypting(decrypting);
+            let cost =
+                (work + self.costs.of_moving(0) * all.div_ceil(blocks) as f64) / threads as f64;
             let window = self.window(matrix.section, blocks * matrix.panel_bytes());
             offer(Tiling { share, blocks, count, window, cost: cost + sync_cost(share), ..widest });
         }
@@ -121,16 +123,20 @@ impl TilingContext<'_> {
         let wide = (LARGE_SUBLAYER_BYTES / panel).max(1).next_multiple_of(TILE_PANELS);
         let basic = Tiling { blocks: wide, scratch: scratch.next_multiple_of(ALIGN), ..basic };
         let once =
-            layer.section.map_or(0.0, |section| costs::of_decrypting(self.streamed(section)));
+            layer.section.map_or(0.0, |section| self.costs.of_decrypting(self.streamed(section)));
         if once > 0.0 || layer.section.is_none() {
             let shared = layer.panels() * panel;
-            offer(Tiling { shared, cost: basic.cost + once + costs::of_moving(shared), ..basic });
+            offer(Tiling {
+                shared,
+                cost: basic.cost + once + self.costs.of_moving(shared),
+                ..basic
+            });
         }
         let Some(section) = layer.section else { return };
         for blocks in [wide, 1] {
             let (count, window) =
                 (layer.panels().div_ceil(blocks), self.window(section, blocks * panel));
-            let each = once + costs::of_moving(0) * count as f64;
+            let each = once + self.costs.of_moving(0) * count as f64;
             let cost = basic.cost + layer.steps as f64 * each;
             offer(Tiling { blocks, count, window, cost, ..basic });
         }
@@ -156,7 +162,7 @@ impl TilingContext<'_> {
         let sizes = [LARGE_SUBLAYER_BYTES, SMALL_SUBLAYER_BYTES].map(|target| {
             match target / (depth * channel_bytes) {
                 fit @ TILE_PANELS.. => (fit / TILE_PANELS * TILE_PANELS, depth),
-                0 if layer.groups == 1 && matches!(conv.weights, ConvWeights::Stored { .. }) => {
+                0 if layer.groups == 1 && !matches!(conv.weights, ConvWeights::Computed { .. }) => {
                     (1, ((target / channel_bytes / LANES).max(1) * LANES).min(depth))
                 }
                 fit => (fit.max(1), depth),
@@ -233,7 +239,7 @@ impl TilingContext<'_> {
             None => layer.scratch_len(),
         };
         tiling.scratch = (own.next_multiple_of(LANES) + staged) * size_of::<f32>();
-        let cost = costs::of_share(conv, &tiling) + sync_cost(share);
+        let cost = self.costs.of_share(conv, &tiling) + sync_cost(share);
         let passes = tiling.winograd.map_or(1, |tiles| share.cells.div_ceil(tiles));
         // How much weight data one thread goes through, as a multiple of the layer's weights.
         let rounds = (passes * share.blocks) as f64 / layer.output.blocks() as f64;
@@ -246,8 +252,9 @@ impl TilingContext<'_> {
                     ..tiling
                 });
             }
+            ConvWeights::Loaded => offer(Tiling { cost, ..tiling }),
             ConvWeights::Stored { section } => {
-                let once = costs::of_decrypting(self.streamed(section));
+                let once = self.costs.of_decrypting(self.streamed(section));
                 offer(Tiling {
                     window: self.window(section, bytes),
                     cost: cost + rounds * once,

@@ -38,6 +38,7 @@ use allocation::{Allocation, TilingChoice};
 use bands::{BandPlanner, Banding};
 pub(crate) use bookkeeping::of_description;
 use cloister_graph::{Data, Graph, Layout};
+use costs::CostModel;
 pub use layers::{Layer, Span};
 pub use lifetimes::Buffer;
 pub use offsets::pack;
@@ -48,7 +49,7 @@ pub(crate) use tokens::RowStrides;
 pub use tokens::TokenPlan;
 
 use crate::step::{Program, SlotId, Step, TensorType};
-use crate::{Bytes, Error, lower};
+use crate::{Bytes, Error, Isa, lower};
 
 /// How many bandings are compared, counting from the first that fits.
 const COMPARED_BANDINGS: usize = 3;
@@ -126,26 +127,27 @@ impl Planner {
         Bytes(of_description(description))
     }
 
-    /// The fastest plan within `budget` for inputs of `shapes`.
+    /// The fastest plan on `isa` within `budget`, for inputs of `shapes`. It runs on any other too.
     ///
     /// Bands and algorithms are chosen as for one thread, so that `threads` changes no result.
     pub fn plan(
         &self,
         shapes: &[Vec<usize>],
         budget: Bytes,
-        threads: usize,
+        (isa, threads): (Isa, usize),
     ) -> Result<Plan, Error> {
+        let costs = CostModel::new(isa);
         let OrderedProgram { program, inputs, bookkeeping } = self.lower(shapes)?;
-        let (planner, fixed) = (BandPlanner::new(&program), inputs + bookkeeping);
+        let (planner, fixed) = (BandPlanner::new(&program, &self.residency), inputs + bookkeeping);
         let Some((allocation, mut choice)) =
-            budget.0.checked_sub(fixed).and_then(|room| self.fastest(&planner, room))
+            budget.0.checked_sub(fixed).and_then(|room| self.fastest(&planner, room, costs))
         else {
             let MinimumBudget { budget: needed, layer } = self.smallest_budget(&planner, fixed);
             return Err(Error::Budget { budget, needed, layer: Some(layer) });
         };
         let room = budget.0 - fixed;
         if threads > 1 {
-            choice = allocation.choose(&self.residency, room, threads, Some(&choice));
+            choice = allocation.choose(&self.residency, room, (costs, threads), Some(&choice));
         }
 
         let plan = self.finish(allocation, &choice, room, [inputs, bookkeeping]);
@@ -192,7 +194,7 @@ impl Planner {
     /// The smallest budget that works for inputs of `shapes`.
     pub fn minimum(&self, shapes: &[Vec<usize>]) -> Result<MinimumBudget, Error> {
         let OrderedProgram { program, inputs, bookkeeping } = self.lower(shapes)?;
-        Ok(self.smallest_budget(&BandPlanner::new(&program), inputs + bookkeeping))
+        Ok(self.smallest_budget(&BandPlanner::new(&program, &self.residency), inputs + bookkeeping))
     }
 
     fn lower(&self, shapes: &[Vec<usize>]) -> Result<OrderedProgram, Error> {
@@ -228,11 +230,16 @@ impl Planner {
     }
 
     /// Tries ever narrower bands, until no step would gain from the memory that they free.
-    fn fastest(&self, planner: &BandPlanner, room: usize) -> Option<(Allocation, TilingChoice)> {
+    fn fastest(
+        &self,
+        planner: &BandPlanner,
+        room: usize,
+        costs: CostModel,
+    ) -> Option<(Allocation, TilingChoice)> {
         let (mut best, mut compared) = (None::<(Allocation, TilingChoice)>, 0);
         for banding in planner.bandings().filter(|banding| banding.min_memory() <= room) {
             for allocation in self.allocations(planner, &banding, room) {
-                let choice = allocation.choose(&self.residency, room, 1, None);
+                let choice = allocation.choose(&self.residency, room, (costs, 1), None);
                 let wants_more_memory = choice.wants_more_memory;
                 best = best
                     .filter(|(_, best)| best.cost <= choice.cost)

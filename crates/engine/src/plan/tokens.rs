@@ -8,6 +8,7 @@
 use cloister_kernels::CachedAttention;
 
 use super::allocation::Allocation;
+use super::costs::CostModel;
 use super::lifetimes::Lifetimes;
 use super::{Plan, Planner, bookkeeping, order};
 use crate::step::{Program, Slot, SlotId, Step, Task};
@@ -67,7 +68,8 @@ impl Planner {
 
         let allocation = Allocation::new(widen(rows), &self.residency, usize::MAX);
         let allocation = allocation.expect("there is no limit");
-        let choice = allocation.choose(&self.residency, usize::MAX / 2, threads, None);
+        let choice =
+            allocation.choose(&self.residency, usize::MAX / 2, (CostModel::NEUTRAL, threads), None);
         let of_step = |step: &Step| RowStrides {
             reads: step.reads.iter().map(|read| read.map_or(0, |slot| strides[slot.0])).collect(),
             write: strides[step.write.0],
@@ -96,7 +98,7 @@ impl Planner {
                 _ if is_last => false,
                 Task::Embedding { rows: 1, .. } => varies,
                 Task::SelfAttention(attention) => varies && attention.batch * attention.len == 1,
-                Task::Activate { .. } | Task::LayerNorm { .. } | Task::Binary { .. } => true,
+                Task::Elementwise(_) | Task::LayerNorm { .. } => true,
                 Task::Copy { .. } | Task::Evaluate(_) | Task::TokenInput(_) => true,
                 _ => !varies,
             };

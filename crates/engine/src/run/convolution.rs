@@ -112,6 +112,10 @@ impl<'a> ConvStep<'a> {
                 let source = self.weight_source(thread_pool, section, preloaded)?;
                 self.run_parallel(thread_pool, source, operands, workspace, output)
             }
+            ConvWeights::Loaded => {
+                let source = WeightSource::InMemory(operands.weights.expect("they are read"));
+                self.run_parallel(thread_pool, source, operands, workspace, output)
+            }
             ConvWeights::Computed { matrix, stack } => {
                 let matrices = operands.weights.expect("computed weights are read");
                 (matrices.chunks(matrix.outputs * matrix.depth * dtype.size()).take(stack))

@@ -101,6 +101,12 @@ impl Runner {
         self.thread_pool.threads()
     }
 
+    /// Its instruction set and its number of threads, as [`Planner::plan`](crate::Planner::plan)
+    /// takes them.
+    pub fn cpu(&self) -> (Isa, usize) {
+        (self.isa, self.threads())
+    }
+
     /// Plans for `shapes` and loads the resident weights, so that a run need not.
     pub fn prepare(&mut self, model: &Model, shapes: &[Vec<usize>]) -> Result<&Plan, Error> {
         self.select(model, shapes.iter().map(Vec::as_slice))?;
@@ -180,7 +186,7 @@ impl Runner {
                 self.forget_plans(0);
                 pool::trim_heap();
                 let shapes: Vec<_> = shapes.map(<[usize]>::to_vec).collect();
-                let plan = model.outline().plan(&shapes, self.budget, self.thread_pool.threads());
+                let plan = model.outline().plan(&shapes, self.budget, self.cpu());
                 pool::trim_heap();
                 (digest, plan?)
             }

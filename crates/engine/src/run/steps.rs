@@ -3,7 +3,7 @@
 use bytemuck::{cast_slice, cast_slice_mut};
 use cloister_graph::{Fault, View};
 use cloister_kernels::{
-    AttentionInputs, Isa, LANES, MatrixMut, MatrixRef, ThreadPool, activate, to_blocked, to_plain,
+    AttentionInputs, Isa, LANES, MatrixMut, MatrixRef, ThreadPool, to_blocked, to_plain,
 };
 
 use super::buffers::StepBuffers;
@@ -99,15 +99,11 @@ impl Executor<'_> {
                 );
             }
             Task::Col2Im(layer) => layer.run(floats(0).expect(missing), floats_mut(out)),
-            &Task::Activate { activation, len, .. } => {
-                split_among_threads(
-                    thread_pool,
-                    &mut floats_mut(out)[..len],
-                    LANES,
-                    |start, part| {
-                        activate(isa, activation, matching_input(floats(0), start, part), part);
-                    },
-                );
+            Task::Elementwise(chain) => {
+                let out = &mut floats_mut(out)[..chain.len];
+                split_among_threads(thread_pool, out, LANES, |start, part| {
+                    chain.run(isa, floats, start, part);
+                });
             }
             Task::Affine(affine) => {
                 let (parameters, plane) = (
@@ -211,14 +207,6 @@ impl Executor<'_> {
             }
             &Task::Reduce { axis, op, len } => {
                 axis.reduce(isa, op, first(len).expect(missing), floats_mut(out));
-            }
-            &Task::Binary { ref strided, function, len, .. } => {
-                strided.combine(
-                    isa,
-                    function,
-                    floats(1).expect(missing),
-                    initialized_output(floats(0), out, len),
-                );
             }
             &Task::MaskedFill { ref strided, when, len } => {
                 let (mask, value) = (bytes(1).expect(missing), floats(2).expect(missing)[0]);

@@ -15,7 +15,7 @@ use crate::{Bytes, Error, Model, Plan, Runner};
 pub const AMPLE: Bytes = Bytes(1 << 30);
 
 pub fn plan(model: &Model, input: &Tensor, budget: Bytes) -> Result<Plan, Error> {
-    model.outline().plan(&[input.shape().to_vec()], budget, 1)
+    model.outline().plan(&[input.shape().to_vec()], budget, (crate::Isa::best(), 1))
 }
 
 pub fn minimum(model: &Model, input: &Tensor) -> Bytes {

@@ -1,5 +1,6 @@
 //! The engine as a whole, with a view into its plans.
 
+mod bands;
 mod integer;
 mod movement;
 mod planning;
@@ -61,7 +62,7 @@ proptest! {
             let threads = 2 + seed as usize % 3;
             let mut runner = Runner::with_threads(budget, isa, threads);
             for threads in [1, threads] {
-                let plan = model.outline().plan(&[input.shape().to_vec()], budget, threads).unwrap();
+                let plan = model.outline().plan(&[input.shape().to_vec()], budget, (isa, threads)).unwrap();
                 prop_assert!(plan.total() <= budget);
                 assert_no_live_buffers_overlap(&plan);
                 // The second run finds the pool full of the first one's values.

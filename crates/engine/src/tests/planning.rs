@@ -120,3 +120,19 @@ fn attention_and_normalization_are_one_step_each() {
         0
     );
 }
+
+#[test]
+fn a_chain_of_elementwise_operators_is_one_step() {
+    let mut sketch = ModelBuilder::new(Rng(1), &[2, 3, 20, 30]);
+    let x = sketch.convolve("x", 21, [3, 1, 1]);
+    let [scale, shift] = [&[21, 1, 1][..], &[1]].map(|it| sketch.weight(it, 1.0, Layout::Plain));
+    let y = sketch.node("Sub", &[&x, &shift], &[]);
+    let y = sketch.node("Tanh", &[&y], &[]);
+    let y = sketch.node("Abs", &[&y], &[]);
+    let y = sketch.node("Mul", &[&y, &scale], &[]);
+    let y = sketch.node("Max", &[&y, &x], &[]);
+    sketch.output(&y);
+    let (_folder, model) = sketch.seal();
+    let plan = check(&sketch, &model, AMPLE);
+    assert_eq!(count(&plan, |task| matches!(task, Task::Elementwise(_))), 1);
+}

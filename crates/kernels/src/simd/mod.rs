@@ -50,6 +50,13 @@ macro_rules! instruction_sets {
                 }
             }
 
+            /// The panels of weights in its widest GEMM tile.
+            pub fn tile_panels(self) -> usize {
+                match self.0 {
+                    $($(#[$cfg])? IsaToken::$variant(_) => <$token>::TILE_PANELS,)+
+                }
+            }
+
             /// Runs `kernel` with this set's CPU features.
             pub(crate) fn run(self, kernel: impl Kernel) {
                 match self.0 {

@@ -84,6 +84,7 @@ proptest! {
         broadcast in any::<[bool; 4]>(),
         (arithmetic, rule) in prop::sample::select(RULES),
         activation in prop::sample::select(ACTIVATIONS),
+        strip in prop::sample::select(&[1, 7, 16, 48, 1000]),
     ) {
         let (batch, channels, height, width) = shape;
         let image = ImageShape { batch, channels, height, width };
@@ -98,7 +99,10 @@ proptest! {
         let walk = StridedLoop::new(&[batch, channels, height, width], (0, &other), (0, &own));
         for isa in instruction_sets() {
             let mut found = a.clone();
-            walk.combine(isa, (arithmetic, activation), &b, &mut found);
+            for (nth, part) in found.chunks_mut(strip).enumerate() {
+                walk.combine(isa, arithmetic, &b, (nth * strip, part));
+            }
+            cloister_kernels::activate(isa, activation, None, &mut found);
             assert_close(isa, &found, &expected);
         }
     }

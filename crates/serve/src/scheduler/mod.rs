@@ -176,7 +176,7 @@ impl Scheduler {
         }
         self.0.change(|queue| queue.memory.register(model));
         let Some(shapes) = model.description().sample().certain() else { return Ok(None) };
-        let plan = plans::make(model, &shapes, 1, (budget, self.room()))?;
+        let plan = plans::make(model, &shapes, (self.0.limits.isa, 1), (budget, self.room()))?;
         self.0.change(|queue| queue.insert_plan(model.digest(), 1, plan));
         Ok(None)
     }

@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use cloister_engine::{Error, Model, PLAN_CACHE_BYTES, Plan, trim_heap};
+use cloister_engine::{Error, Isa, Model, PLAN_CACHE_BYTES, Plan, trim_heap};
 use cloister_graph::Bytes;
 use cloister_vault::Digest;
 
@@ -31,10 +31,10 @@ pub(super) fn share(budget: Bytes) -> usize {
 pub(super) fn make(
     model: &Model,
     shapes: &[Vec<usize>],
-    threads: usize,
+    cpu: (Isa, usize),
     (budget, room): (Bytes, usize),
 ) -> Result<Plan, Error> {
-    let plan = |limit: usize| model.outline().plan(shapes, Bytes(limit.min(room)), threads);
+    let plan = |limit: usize| model.outline().plan(shapes, Bytes(limit.min(room)), cpu);
     trim_heap();
     let made = match plan(share(budget)) {
         Err(Error::Budget { needed, .. }) if needed.0 <= room => plan(needed.0 / 4 * 5),

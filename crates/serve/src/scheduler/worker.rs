@@ -46,7 +46,12 @@ pub(super) fn work(shared: &SchedulerState) {
         match work {
             Work::Plan { ticket, model, shapes, threads } => {
                 let made = catching_panics(|| {
-                    plans::make(&model, &shapes, threads, (shared.limits.budget, room))
+                    plans::make(
+                        &model,
+                        &shapes,
+                        (shared.limits.isa, threads),
+                        (shared.limits.budget, room),
+                    )
                 });
                 shared.change(|queue| {
                     let failure =

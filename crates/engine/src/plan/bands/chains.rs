@@ -3,18 +3,17 @@
 use std::ops::RangeInclusive;
 
 use super::BandPlanner;
-use super::rows::{RowGeometry, bytes};
-use crate::plan::costs;
-use crate::step::Step;
+use super::rows::{MAX_OPERANDS, RowGeometry, bytes};
+use crate::plan::costs::CostModel;
+use crate::step::{ConvWeights, Step, Task};
 
-pub(super) const MAX_STEPS: usize = 12;
+pub(super) const MAX_STEPS: usize = 16;
 /// The band heights that are tried. They do not depend on the image, so that a smaller image never
 /// has worse choices.
 const HEIGHTS: [usize; 18] =
     [1, 2, 3, 4, 8, 12, 16, 20, 28, 40, 56, 80, 112, 160, 224, 320, 448, 640];
 const MAX_BANDS: usize = 64;
-/// Neighbouring bands overlap. No step may compute more than this many times its rows in all.
-const MAX_RECOMPUTATION: usize = 2;
+const COSTS: CostModel = CostModel::NEUTRAL;
 
 /// Consecutive steps that each band goes through.
 #[derive(Clone)]
@@ -24,6 +23,8 @@ pub(super) struct BandChain {
     /// The rows of the last output in each band.
     pub rows: usize,
     pub bands: usize,
+    /// Whether its weights are decrypted once and held, rather than streamed for each band.
+    pub holds_weights: bool,
     pub peak: usize,
     /// The number of steps that it adds to the program.
     pub added: usize,
@@ -31,18 +32,21 @@ pub(super) struct BandChain {
     pub cost: f64,
 }
 
-/// One step of a chain, in a band in the middle of the image.
+/// One step of a chain. Its pairs are for the first band and for each later one. The first band is
+/// the tallest, since it has no rows from before.
 struct ChainStep<'a> {
     step: &'a Step,
     shape: RowGeometry,
-    /// The rows that it computes in each band.
-    rows: usize,
-    /// How far down it moves from one band to the next.
-    advance: usize,
+    /// The rows that it computes.
+    rows: [usize; 2],
+    /// The bytes of its output that are kept for the next band.
+    kept: usize,
     /// The bytes of bands that are live while it runs, not counting copies of its operands.
-    live: usize,
-    /// The rows that the chain computes of each operand, or zero if it comes from outside.
-    made: [usize; 2],
+    live: [usize; 2],
+    /// The part of those that is needed only until its operands are copied.
+    freed: [usize; 2],
+    /// The bytes that must be copied of each operand, because its slot has other rows than needed.
+    copied: [[usize; 2]; MAX_OPERANDS],
 }
 
 impl BandPlanner<'_> {
@@ -53,34 +57,52 @@ impl BandPlanner<'_> {
         else {
             return chains;
         };
+        let whole = bytes(output, layout, output.height);
         let usable =
             output.height.div_ceil(MAX_BANDS).min(HEIGHTS[HEIGHTS.len() - 1])..output.height;
         for rows in HEIGHTS.into_iter().filter(|rows| usable.contains(rows)) {
-            let (bands, mut links, mut cost) = (output.height.div_ceil(rows), Vec::new(), 0.0);
+            let (bands, mut links) = (output.height.div_ceil(rows), Vec::new());
+            let (mut cost, mut weights) = (COSTS.of_moving(whole), 0);
             for first in (0..=last).rev().take(MAX_STEPS) {
                 let Some(link) = self.link(first..=last, rows, &mut links) else { break };
-                if link.rows > MAX_RECOMPUTATION * link.advance {
-                    break;
-                }
-                cost += costs::of_bands(
-                    &link.step.task,
-                    link.shape.output,
-                    [link.rows, link.advance],
-                    bands,
-                );
+                cost += COSTS.of_bands(&link.step.task, link.shape.output, link.rows[1], bands);
+                weights += self.stored_weights(link.step);
                 links.push(link);
-                let (copies, peak) = links.iter().fold((0, 0), |(copies, peak), link| {
-                    (copies + link.copies(), peak.max(link.live + link.copies()))
-                });
-                let whole = bytes(output, layout, output.height);
-                let cost = cost + costs::of_moving(copies * bands + whole);
-                let peak = self.held[self.varying[first]] + whole + peak;
-                let copying = links.iter().filter(|link| link.copies() > 0).count();
-                let added = bands * (links.len() + copying + 1);
-                chains.push(BandChain { steps: first..=last, rows, bands, peak, added, cost });
+
+                let kept: usize = links.iter().map(|link| link.kept).sum();
+                let peak = links.iter().map(|link| link.peak(0).max(link.peak(1) + kept)).max();
+                let copied: usize = links.iter().map(|link| link.copies(1)).sum();
+                let copying = links.iter().map(ChainStep::copying_steps).sum::<usize>() + 1;
+                let held = BandChain {
+                    steps: first..=last,
+                    rows,
+                    bands,
+                    holds_weights: true,
+                    peak: self.held[self.varying[first]] + whole + peak.unwrap_or(0) + weights,
+                    added: bands * (links.len() + copying) + links.len(),
+                    cost: cost + bands as f64 * COSTS.of_moving(copied + kept),
+                };
+                if weights > 0 {
+                    chains.push(BandChain {
+                        holds_weights: false,
+                        peak: held.peak - weights,
+                        cost: held.cost + (bands - 1) as f64 * COSTS.of_decrypting(weights),
+                        ..held.clone()
+                    });
+                }
+                chains.push(held);
             }
         }
         chains
+    }
+
+    fn stored_weights(&self, step: &Step) -> usize {
+        match &step.task {
+            Task::Conv(conv) if let ConvWeights::Stored { section } = conv.weights => {
+                self.residency.len(section)
+            }
+            _ => 0,
+        }
     }
 
     /// Extends the chain `later`, which is in reverse order, backwards by the first of `steps`.
@@ -88,14 +110,16 @@ impl BandPlanner<'_> {
     fn link<'a>(
         &'a self,
         steps: RangeInclusive<usize>,
-        rows: usize,
+        band: usize,
         later: &mut [ChainStep],
     ) -> Option<ChainStep<'a>> {
         let step = self.step(*steps.start());
         let shape = RowGeometry::of(&step.task)?;
-        let mut rows = if later.is_empty() { rows } else { 0 };
-        let (mut last_reader, mut advance) = (later.len(), rows);
-        for (index, link) in later.iter().enumerate().rev() {
+        let size = |rows| if rows == 0 { 0 } else { bytes(shape.output, shape.layout, rows) };
+        // For each reader: where its first band's input ends, and where its second one's starts.
+        let mut readers = Vec::new();
+        let mut rows = if later.is_empty() { [band; 2] } else { [0; 2] };
+        for (index, link) in later.iter().enumerate() {
             for position in
                 (0..link.step.reads.len()).filter(|&at| link.step.reads[at] == Some(step.write))
             {
@@ -103,36 +127,58 @@ impl BandPlanner<'_> {
                 if (operand.image, operand.layout) != (shape.output, shape.layout) {
                     return None;
                 }
-                (rows, last_reader) = (rows.max(operand.max_input_rows(link.rows)), index);
-                advance =
-                    advance.max((link.advance * operand.axis.stride).div_ceil(operand.repeats));
+                let [first, advance] = link.rows;
+                let end = operand.input_rows(&(0..first)).end;
+                let advance = (advance * operand.axis.stride).div_ceil(operand.repeats);
+                rows = [rows[0].max(end), rows[1].max(advance.min(shape.output.height))];
+                readers.push((index, position, end, operand.input_rows(&(first..first + 1)).start));
             }
         }
         let escapes = self.lifetimes.last_use[step.write.0] > self.varying[*steps.end()];
-        if rows == 0 || (escapes && !later.is_empty()) {
+        if rows[0] == 0 || rows[0] == shape.output.height || (escapes && !later.is_empty()) {
             return None;
         }
-        let live = bytes(shape.output, shape.layout, rows);
-        for link in &mut later[last_reader..] {
-            link.live += live;
-            for (made, read) in link.made.iter_mut().zip(&link.step.reads) {
-                *made = if *read == Some(step.write) { rows } else { *made };
+
+        let restart = readers.iter().map(|&(.., start)| start).fold(rows[0], usize::min);
+        let kept = size(rows[0] - restart);
+        let live = rows.map(|rows| size(rows) + kept);
+        for &(index, position, end, start) in &readers {
+            let copied = &mut later[index].copied[position];
+            let is_exact = [end == rows[0], end == rows[0] && start == end];
+            *copied = [0, 1].map(|at| if is_exact[at] { 0 } else { copied[at] });
+        }
+        if let Some(&(index, position, ..)) = readers.first() {
+            for at in 0..2 {
+                later[index..].iter_mut().for_each(|link| link.live[at] += live[at]);
+                if later[index].copied[position][at] > 0 {
+                    later[index].freed[at] += size(rows[at]);
+                }
             }
         }
-        Some(ChainStep { step, shape, rows, advance, live, made: [0; 2] })
+        let copied = std::array::from_fn(|position| match shape.operands[position] {
+            Some(operand) if step.reads.get(position).is_some_and(Option::is_some) => {
+                [operand.input_rows(&(0..rows[0])).len(), operand.max_input_rows(rows[1])]
+                    .map(|rows| bytes(operand.image, operand.layout, rows))
+            }
+            _ => [0; 2],
+        });
+        Some(ChainStep { step, shape, rows, kept, live, freed: [0; 2], copied })
     }
 }
 
 impl ChainStep<'_> {
-    /// The bytes of operands that must be copied, because their slots have other rows than it
-    /// needs.
-    fn copies(&self) -> usize {
-        let operands = self.shape.operands.iter().zip(&self.step.reads).zip(self.made);
-        let copied = operands.filter_map(|((operand, read), made)| {
-            let operand = operand.filter(|_| read.is_some())?;
-            let rows = operand.max_input_rows(self.rows);
-            (rows != made).then(|| bytes(operand.image, operand.layout, rows))
-        });
-        copied.sum()
+    fn copies(&self, band: usize) -> usize {
+        self.copied.iter().map(|copied| copied[band]).sum()
+    }
+
+    /// Its output can reuse the memory of the bands that its operands were copied from.
+    fn peak(&self, band: usize) -> usize {
+        let output = bytes(self.shape.output, self.shape.layout, self.rows[band]);
+        self.live[band] + self.copies(band) - self.freed[band].min(output)
+    }
+
+    /// Kept rows are copied out, and then into a reader's operand.
+    fn copying_steps(&self) -> usize {
+        self.copied.iter().filter(|copied| copied[1] > 0).count() + 2 * usize::from(self.kept > 0)
     }
 }

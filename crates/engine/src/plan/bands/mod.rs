@@ -2,19 +2,19 @@
 //! also known as depth-first or fused-layer execution.
 //!
 //! Each band copies in the rows that it needs, goes through the whole chain, and copies its result
-//! out. Rows that two bands need are computed twice. The planner lists a series of *bandings*, each
-//! the cheapest that needs an eighth less memory than the one before.
+//! out. Rows that the next band needs too are kept for it, so none is computed twice. The planner
+//! lists a series of *bandings*, each the cheapest that needs an eighth less memory than the one
+//! before.
 
 mod chains;
 mod rows;
-
-use std::ops::Range;
+mod schedule;
 
 use chains::BandChain;
-use rows::{RowGeometry, RowOperand};
 
 use super::lifetimes::{Buffer, Lifetimes, live};
-use crate::step::{Program, Slot, SlotId, Step};
+use super::residency::Residency;
+use crate::step::{Program, Slot, Step};
 
 /// A plan lives outside the budget, so bands may add only this many steps to it.
 const MAX_ADDED_STEPS: usize = 2000;
@@ -22,6 +22,7 @@ const MAX_ADDED_STEPS: usize = 2000;
 /// Finds the bandings of one program.
 pub(super) struct BandPlanner<'a> {
     program: &'a Program,
+    residency: &'a Residency,
     lifetimes: Lifetimes,
     /// The bytes in use at each step.
     live: Vec<usize>,
@@ -57,7 +58,7 @@ impl Banding {
 }
 
 impl<'a> BandPlanner<'a> {
-    pub fn new(program: &'a Program) -> Self {
+    pub fn new(program: &'a Program, residency: &'a Residency) -> Self {
         let lifetimes = Lifetimes::new(program);
         let later =
             lifetimes.buffers.iter().map(|buffer| Buffer { first: buffer.first + 1, ..*buffer });
@@ -69,7 +70,7 @@ impl<'a> BandPlanner<'a> {
         }
         let varying =
             Vec::from_iter((0..held.len()).filter(|&step| varies[program.steps[step].write.0]));
-        Self { program, live: lifetimes.live(), lifetimes, held, varying }
+        Self { program, residency, live: lifetimes.live(), lifetimes, held, varying }
     }
 
     /// The bandings by falling peak memory, starting with the one that has no bands.
@@ -136,72 +137,11 @@ impl<'a> BandPlanner<'a> {
             banded.steps.extend(
                 (done..end).filter(|step| !own.contains(step)).map(|step| steps[step].clone()),
             );
-            let links = own.iter().map(|&step| {
-                (
-                    &steps[step],
-                    RowGeometry::of(&steps[step].task)
-                        .expect("every step of a chain has a row geometry"),
-                )
-            });
-            let links = Vec::from_iter(links);
-            let height = links[links.len() - 1].1.output.height;
-            for top in (0..height).step_by(chain.rows) {
-                add_band(&mut banded, &links, top..height.min(top + chain.rows), chain.bands);
-            }
+            let own = own.iter().map(|&step| &steps[step]);
+            schedule::add_chain(&mut banded, self.residency, own, chain);
             done = end;
         }
         banded.steps.extend_from_slice(&steps[done..]);
         banded
     }
-}
-
-/// Adds the steps that compute `band` of the last output of `links`.
-fn add_band(
-    program: &mut Program,
-    links: &[(&Step, RowGeometry)],
-    band: Range<usize>,
-    bands: usize,
-) {
-    let producer =
-        |slot: Option<SlotId>| links.iter().position(|(step, _)| Some(step.write) == slot);
-    let mut wanted = vec![Range { start: usize::MAX, end: 0 }; links.len() - 1];
-    wanted.push(band.clone());
-    for (index, (step, shape)) in links.iter().enumerate().rev() {
-        for (operand, &read) in shape.operands.iter().zip(&step.reads) {
-            if let (Some(operand), Some(producer)) = (operand, producer(read)) {
-                let (input_rows, held) =
-                    (operand.input_rows(&wanted[index]), &mut wanted[producer]);
-                *held = held.start.min(input_rows.start)..held.end.max(input_rows.end);
-            }
-        }
-    }
-
-    let mut made = Vec::new();
-    for (&(step, shape), own) in links.iter().zip(&wanted) {
-        let mut add = |task, reads, bytes| {
-            let write = program.slot(Slot::Pool(bytes));
-            program.steps.push(Step { task, node: step.node, bands, reads, write });
-            Some(write)
-        };
-        let mut reads = step.reads.clone();
-        for (operand, read) in
-            shape.operands.iter().zip(&mut reads).filter(|(_, read)| read.is_some())
-        {
-            let Some(operand @ RowOperand { image, layout, .. }) = *operand else { continue };
-            let (input_rows, mut held) = (operand.input_rows(own), 0..image.height);
-            if let Some(producer) = producer(*read) {
-                (*read, held) = (made[producer], wanted[producer].clone());
-            }
-            if held != input_rows {
-                let copy = rows::copy(image, layout, &input_rows, [&held, &input_rows]);
-                *read = add(copy, vec![*read], rows::bytes(image, layout, input_rows.len()));
-            }
-        }
-        let bytes = rows::bytes(shape.output, shape.layout, own.len());
-        made.push(add(rows::banded(&step.task, own), reads, bytes));
-    }
-    let (step, RowGeometry { output, layout, .. }) = links[links.len() - 1];
-    let task = rows::copy(output, layout, &band, [&band, &(0..output.height)]);
-    let reads = vec![made[made.len() - 1]];
-    program.steps.push(Step { task, node: step.node, bands, reads, write: step.write });
 }

@@ -7,17 +7,20 @@ use cloister_kernels::{
     Affine, ChannelPairing, ImageLayout, ImageShape, LANES, Rescale, StridedLoop, WindowAxis,
 };
 
+use crate::elementwise::Elementwise;
 use crate::step::{Conv, ConvWeights, Task};
 
 const POINT: WindowAxis = WindowAxis::POINT;
+/// The most reads of a task that can be images.
+pub(super) const MAX_OPERANDS: usize = Elementwise::MAX_READS;
 
 /// How the rows of a task's output depend on the rows of its operands.
 #[derive(Clone, Copy)]
 pub(super) struct RowGeometry {
     pub output: ImageShape,
     pub layout: ImageLayout,
-    /// The first two reads, if they are images. All others are needed whole.
-    pub operands: [Option<RowOperand>; 2],
+    /// The reads that are images. All others are needed whole.
+    pub operands: [Option<RowOperand>; MAX_OPERANDS],
 }
 
 /// An image that a task reads, and the window that slides down its rows.
@@ -34,7 +37,7 @@ impl RowGeometry {
     /// `None` if `task` cannot run in bands.
     pub fn of(task: &Task) -> Option<Self> {
         let blocked = |image, axis| Some(RowOperand::new(image, ImageLayout::Blocked, axis));
-        let (output, operands) = match *task {
+        let (output, first) = match *task {
             Task::Conv(ref conv)
                 if !matches!(conv.weights, ConvWeights::Computed { stack: 2.., .. }) =>
             {
@@ -45,9 +48,9 @@ impl RowGeometry {
             Task::Pool(ref layer) => {
                 (layer.output, [blocked(layer.input, layer.window.rows), None])
             }
-            Task::Activate { image: Some(image), .. }
-            | Task::Rescale(_, Some(image))
-            | Task::Affine(Affine { image, .. }) => (image, [blocked(image, POINT), None]),
+            Task::Rescale(_, Some(image)) | Task::Affine(Affine { image, .. }) => {
+                (image, [blocked(image, POINT), None])
+            }
             Task::PairChannels(pairing @ ChannelPairing { layout: ImageLayout::Blocked, .. }) => {
                 (pairing.output(), [blocked(pairing.input, POINT), None])
             }
@@ -55,7 +58,7 @@ impl RowGeometry {
             Task::ToBlocked(image) => {
                 (image, [Some(RowOperand::new(image, ImageLayout::Plain, POINT)), None])
             }
-            Task::Binary { image: Some(image), .. } => (image, [blocked(image, POINT); 2]),
+            Task::Elementwise(ref chain) => (chain.image?, [blocked(chain.image?, POINT), None]),
             Task::Concat(ref parts) => {
                 (parts[0].target.0, parts.map(|part| blocked(part.source.0, POINT)))
             }
@@ -65,6 +68,13 @@ impl RowGeometry {
             }
             _ => return None,
         };
+        let mut operands = [None; MAX_OPERANDS];
+        operands[..2].copy_from_slice(&first);
+        if let Task::Elementwise(chain) = task {
+            for (operand, other) in operands[1..].iter_mut().zip(chain.image_operands()) {
+                *operand = other.map(|(image, layout)| RowOperand::new(image, layout, POINT));
+            }
+        }
         let layout =
             if let Task::ToPlain(_) = task { ImageLayout::Plain } else { ImageLayout::Blocked };
         // A band that saw only padding would have no input.
@@ -128,7 +138,7 @@ pub(super) fn banded(task: &Task, rows: &Range<usize>) -> Task {
             slide(&mut layer.input, &mut layer.window.rows);
             crop(&mut layer.output);
         }
-        Task::Activate { len, image: Some(image), .. } => *len = crop(image),
+        Task::Elementwise(chain) => Arc::make_mut(chain).crop(rows.len()),
         Task::ToPlain(image)
         | Task::ToBlocked(image)
         | Task::Affine(Affine { image, .. })
@@ -136,10 +146,6 @@ pub(super) fn banded(task: &Task, rows: &Range<usize>) -> Task {
         Task::Rescale(Rescale { plane_blocks, blocks, .. }, Some(image)) => {
             let len = crop(image);
             *plane_blocks = if blocks.is_some() { image.plane_stride() } else { len / LANES };
-        }
-        Task::Binary { strided, len, image: Some(image), .. } => {
-            *len = crop(image);
-            *strided = Arc::new(StridedLoop::new(&[*len], (0, &[1]), (0, &[1])));
         }
         Task::Concat(parts) => {
             for part in Arc::make_mut(parts) {

@@ -88,17 +88,24 @@ def kernels(setting: Setting) -> Tables:
 
 
 def foreign(folder: Path, setting: Setting) -> None:
-    """Prints the same for others' modules, such as PolyBench's."""
-    ratios = []
+    """Prints the same for others' modules, such as PolyBench's. `NAME` is `NAME.wasm`, native."""
+    ratios: dict[str, list[float]] = {"plain": [], "native": []}
     for module in sorted(folder.glob("*.wasm")):
         with solo.job(module) as job:
             runs: dict[str, Callable[[], float]] = {
                 "job": job.seconds,
                 "plain": partial(timed, Plain(module, setting.folder / "printed").run),
             }
-            ratios.append(ratio(*rotate(runs, setting.rounds(7)).values()))
-        print(f"{module.stem}: {ratios[-1]:.3f}", flush=True)
-    print(f"geometric mean: {statistics.geometric_mean(ratios):.3f}")
+            if (native := module.with_suffix("")).is_file():
+                runs["native"] = partial(timed, partial(subprocess.check_output, [native]))
+            seconds = rotate(runs, setting.rounds(7))
+        own = seconds.pop("job")
+        for peer, theirs in seconds.items():
+            ratios[peer].append(ratio(own, theirs))
+            print(f"{module.stem}, over {peer}: {ratios[peer][-1]:.3f}", flush=True)
+    for peer, found in ratios.items():
+        if found:
+            print(f"geometric mean, over {peer}: {statistics.geometric_mean(found):.3f}")
 
 
 def inference(setting: Setting) -> Tables:

@@ -203,6 +203,8 @@ pub(crate) struct Conv {
     pub dtype: DType,
     /// Whether it multiplies pairs of `i16` into `i32` sums.
     pub is_integer: bool,
+    /// Whether its input holds quads of bytes instead, on an instruction set that multiplies those.
+    pub fits_quads: bool,
     /// The weights' input channels. An integer `layer` has half as many, since it counts pairs.
     pub depth: usize,
 }

@@ -137,6 +137,8 @@ pub enum Op {
         groups: usize,
         /// The weights' axis of output channels, as in [`Layout::Panels`].
         axis: usize,
+        /// Whether a quantized image has the values of `int8`, and not of `uint8`.
+        is_signed: bool,
     },
     /// TFLite's fixed-point product in `int32`, of a value, a multiplier in units of 2^-31 and a
     /// shift to the left. It broadcasts them, and rounds after multiplying and after shifting.

@@ -52,7 +52,7 @@ pub use block_gemm::{BlockGemm, BlockWeights};
 pub use cached_attention::{CachedAttention, QueryRows};
 pub use channels::ChannelCopy;
 pub use col2im::Col2Im;
-pub use gemm::{Convolution, Epilogue, Panels, Residual, WeightMatrix};
+pub use gemm::{BytePanels, Convolution, Epilogue, Panels, Residual, WeightMatrix};
 pub use image::{ImageLayout, ImageShape, to_blocked, to_plain};
 pub use layer_norm::LayerNorm;
 pub use matrix::{MatrixMut, MatrixRef};

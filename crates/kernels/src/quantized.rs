@@ -1,7 +1,8 @@
 //! The steps around an integer GEMM: widening its operands to [`I16Pair`], and rescaling its sums.
 //!
-//! An 8-bit value minus its zero point fits in 16 bits, so unlike a product of bytes, this GEMM
-//! never saturates. Between layers, quantized activations are held as whole numbers in `f32`.
+//! An 8-bit value minus its zero point fits in 16 bits, so this GEMM never saturates, as
+//! AVX2's product of bytes would. Sets with an exact one take quads instead: see `gemm::bytes`.
+//! Between layers, quantized activations are held as whole numbers in `f32`.
 
 use crate::simd::{Block, I16Pair, Isa, Kernel, Simd};
 use crate::{Activation, ImageLayout, ImageShape, LANES};
@@ -16,6 +17,8 @@ pub struct ChannelPairing {
     pub layout: ImageLayout,
     /// The groups of the convolution. No pair spans two of them.
     pub groups: usize,
+    /// Whether the values are those of `i8`, and not `u8`. It matters only to quads.
+    pub signed: bool,
 }
 
 /// A part of a layer's 8-bit weights: `[block][channel][tap][16]`.
@@ -45,10 +48,10 @@ pub struct Rescale {
 }
 
 /// Adding this, 1.5 * 2^23, to a small whole number leaves that number in the float's low bits.
-const TO_LOW_BITS: f32 = 12_582_912.0;
+pub(crate) const TO_LOW_BITS: f32 = 12_582_912.0;
 
 #[inline(always)]
-fn narrow(integer: f32) -> i16 {
+pub(crate) fn narrow(integer: f32) -> i16 {
     (integer + TO_LOW_BITS).to_bits() as i16
 }
 
@@ -83,7 +86,7 @@ impl Kernel for PairingKernel<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
         let Self {
-            pairing: &ChannelPairing { input: image, layout, groups },
+            pairing: &ChannelPairing { input: image, layout, groups, .. },
             input,
             zero_point,
             output,

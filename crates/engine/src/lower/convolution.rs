@@ -49,7 +49,12 @@ impl Lowering<'_> {
             groups,
         };
         let (depth, dtype) = (layer.depth(), self.graph[filters].dtype);
-        let (layer, x) = operands.get(3).map_or((layer, x), |&zero| self.paired(layer, x, zero));
+        let signed = matches!(self.graph[id].op(), Some(Op::QuantizedConv { is_signed: true, .. }));
+        let (pairing, is_integer) =
+            (ChannelPairing { input, layout, groups, signed }, operands.len() > 3);
+        let (layer, x) =
+            operands.get(3).map_or((layer, x), |&zero| self.paired(layer, pairing, x, zero));
+        let fits_quads = is_integer && pairing.fits_quads();
         let (weights, dtype, computed) = match self.stored_panels(filters) {
             Some(section) => (ConvWeights::Stored { section }, dtype, None),
             None => {
@@ -84,7 +89,7 @@ impl Lowering<'_> {
         let reads = vec![residual, Some(x), list(bias)?, computed, list(zeros)?];
         self.add_conv(
             id,
-            Conv { layer, activation, weights, dtype, is_integer: operands.len() > 3, depth },
+            Conv { layer, activation, weights, dtype, is_integer, fits_quads, depth },
             reads,
             output,
         )
@@ -120,9 +125,13 @@ impl Lowering<'_> {
     }
 
     /// Turns `layer` into an integer one, and adds the step that packs its input into pairs.
-    fn paired(&mut self, layer: Convolution, x: SlotId, zero: ValueId) -> (Convolution, SlotId) {
-        let pairing =
-            ChannelPairing { input: layer.input, layout: layer.layout, groups: layer.groups };
+    fn paired(
+        &mut self,
+        layer: Convolution,
+        pairing: ChannelPairing,
+        x: SlotId,
+        zero: ValueId,
+    ) -> (Convolution, SlotId) {
         let (input, reads) = (pairing.output(), vec![Some(x), Some(self.plain(zero))]);
         let pairs = self.step(Task::PairChannels(pairing), reads, input.len(layer.layout) * 4);
         (Convolution { input, ..layer }, pairs)
@@ -149,6 +158,7 @@ impl Lowering<'_> {
             weights,
             dtype: DType::Float32,
             is_integer: false,
+            fits_quads: false,
             depth: k,
         };
         self.add_conv(id, conv, reads, rows(stack * m, n))

@@ -109,7 +109,7 @@ impl Lowering<'_> {
             Op::CausalAttention(settings) => self.causal_attention(id, settings),
             Op::Select => self.select(id),
             Op::Rescale => self.rescale(id)?,
-            Op::QuantizedConv { window, groups, axis } => {
+            Op::QuantizedConv { window, groups, axis, .. } => {
                 self.convolve(id, window, groups, axis)?
             }
             _ if !floats => false,

@@ -7,8 +7,8 @@ use arrayvec::ArrayVec;
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use cloister_graph::DType;
 use cloister_kernels::{
-    Epilogue, I16Pair, ImageLayout, Isa, LANES, OutputRegion, Panels, QuantizedWeights, Residual,
-    ThreadPool, WeightMatrix, Winograd,
+    BytePanels, Epilogue, I16Pair, ImageLayout, Isa, LANES, OutputRegion, Panels, QuantizedWeights,
+    Residual, ThreadPool, WeightMatrix, Winograd,
 };
 use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 use half::{bf16, f16};
@@ -246,6 +246,10 @@ impl<'a> ConvStep<'a> {
         let Some(winograd) = self.winograd() else {
             return self.for_each_sublayer(source, blocks, window, |bytes, sublayer| {
                 for BatchItem { operands, scratch, output } in &mut *items {
+                    if self.conv.fits_quads && isa.has_byte_dot() {
+                        self.multiply_bytes(operands, (bytes, &sublayer), scratch, output);
+                        continue;
+                    }
                     let (weights, scratch) =
                         self.stage(operands, (bytes, &sublayer), scratch, layer.scratch_len());
 
@@ -277,6 +281,30 @@ impl<'a> ConvStep<'a> {
                 }
             })
         })
+    }
+
+    /// Computes a sub-layer of an integer layer whose input is in quads.
+    fn multiply_bytes(
+        &self,
+        operands: &ConvOperands,
+        (bytes, sublayer): (&[u8], &SubLayer),
+        scratch: &mut [u8],
+        output: &mut OutputRegion,
+    ) {
+        let (layer, SubLayer { blocks, channels }) = (&self.conv.layer, sublayer);
+        let weights = quantized(self.conv, (bytes, operands.zero_points), blocks);
+        let panels = BytePanels { weights, blocks: blocks.clone(), channels: channels.clone() };
+        let (scratch, staged) =
+            floats_mut(scratch).split_at_mut(layer.scratch_len().next_multiple_of(LANES));
+        let (input, epilogue) = (cast_slice(operands.input), self.epilogue(operands));
+        layer.run_bytes(
+            self.isa,
+            input,
+            &panels,
+            &epilogue,
+            (scratch, cast_slice_mut(staged)),
+            output,
+        );
     }
 
     /// `T` is the type of the layer's sums.
@@ -379,15 +407,8 @@ fn widen<'a>(
         DType::Bfloat16 => cast_slice::<_, u16>(bytes)
             .reinterpret_cast::<bf16>()
             .convert_to_f32_slice(cast_slice_mut(wide)),
-        dtype => {
-            let weights = QuantizedWeights {
-                bytes,
-                signed: dtype == DType::Int8,
-                zero_points: &zero_points.expect("8-bit weights have zero points")
-                    [blocks.start * LANES..],
-                channels: bytes.len() / (blocks.len() * taps * LANES),
-                taps,
-            };
+        _ => {
+            let weights = quantized(conv, (bytes, zero_points), blocks);
             match conv.is_integer {
                 true => weights.to_pairs(isa, cast_slice_mut(wide)),
                 false => weights.to_floats(isa, cast_slice_mut(wide)),
@@ -395,4 +416,20 @@ fn widen<'a>(
         }
     }
     wide
+}
+
+/// The 8-bit weights of a sub-layer with these `blocks`.
+fn quantized<'a>(
+    conv: &Conv,
+    (bytes, zero_points): (&'a [u8], Option<&'a [f32]>),
+    blocks: &Range<usize>,
+) -> QuantizedWeights<'a> {
+    let taps = conv.layer.window.taps();
+    QuantizedWeights {
+        bytes,
+        signed: conv.dtype == DType::Int8,
+        zero_points: &zero_points.expect("8-bit weights have zero points")[blocks.start * LANES..],
+        channels: bytes.len() / (blocks.len() * taps * LANES),
+        taps,
+    }
 }

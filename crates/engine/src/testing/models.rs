@@ -78,6 +78,11 @@ impl ModelBuilder {
 
     pub fn weight(&mut self, shape: &[usize], scale: f64, layout: Layout) -> String {
         let tensor = self.dice.tensor(shape, scale);
+        self.stored(tensor, layout)
+    }
+
+    /// A constant in a section of its own. In panels, its elements must be floats or bytes.
+    pub fn stored(&mut self, tensor: Tensor, layout: Layout) -> String {
         let data = Data::Section { index: self.sections.len(), layout: Layout::Plain };
         let name = self.constant(&tensor, data);
         self.sections.push((tensor, layout));
@@ -153,18 +158,19 @@ impl ModelBuilder {
         let (kind, encoded) = ((Kind::Model, Cipher::default()), description.encode().unwrap());
         let mut writer = Writer::create(&path, &key, kind, &encoded, &lens).unwrap();
         for (tensor, layout) in &self.sections {
-            let mut stored: Vec<f32> = bytemuck::cast_slice(tensor.bytes()).to_vec();
+            let (plain, size) = (tensor.bytes(), tensor.dtype().size());
+            let mut stored = plain.to_vec();
             if let Layout::Panels(axis) = *layout {
                 let (outputs, depth) = Layout::matrix(axis, tensor.shape()).unwrap();
-                stored.resize(layout.stored_len(tensor.shape()).unwrap(), 0.0);
+                stored.resize(layout.stored_len(tensor.shape()).unwrap() * size, 0);
                 let matrix = WeightMatrix { outputs, depth, outputs_last: axis == 1 };
-                matrix.pack(
-                    bytemuck::cast_slice(tensor.bytes()),
-                    0..outputs.div_ceil(LANES),
-                    &mut stored,
-                );
+                let blocks = 0..outputs.div_ceil(LANES);
+                match size {
+                    1 => matrix.pack(plain, blocks, &mut stored),
+                    _ => matrix.pack(plain.as_chunks::<4>().0, blocks, stored.as_chunks_mut().0),
+                }
             }
-            writer.write(bytemuck::cast_slice(&stored)).unwrap();
+            writer.write(&stored).unwrap();
         }
         writer.finish().unwrap();
         (folder, Model::open(&path, &key).unwrap())

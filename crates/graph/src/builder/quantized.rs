@@ -160,8 +160,9 @@ impl Builder {
             operands.push(self.zero_points(x, x_zero, 1)?);
         }
         let dtype = if is_exact { DType::Int32 } else { DType::Float32 };
+        let is_signed = self.dtype(x) == DType::Int8;
         self.compute(
-            Op::QuantizedConv { window: geometry.0, groups, axis },
+            Op::QuantizedConv { window: geometry.0, groups, axis, is_signed },
             &operands,
             dtype,
             shape,

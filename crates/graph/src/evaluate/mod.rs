@@ -97,7 +97,7 @@ impl Op {
                 let offsets = products::Offsets { bias: operand(2), ..Default::default() };
                 products::convolve((window, groups, axis), x, nth(1), offsets, &mut out);
             }
-            Self::QuantizedConv { window, groups, axis } => {
+            Self::QuantizedConv { window, groups, axis, .. } => {
                 let offsets =
                     products::Offsets { bias: None, weights: operand(2), image: operand(3) };
                 products::convolve((window, groups, axis), x, nth(1), offsets, &mut out);

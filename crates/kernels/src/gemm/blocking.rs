@@ -27,7 +27,7 @@ const MAX_TABLE_LEN: usize = 32 << 10;
 const PASS_DEPTH: usize = 1024;
 
 /// Blocks of outputs that are activated together, while they are still in the cache.
-const ACTIVATED_BLOCKS: usize = 8;
+pub(super) const ACTIVATED_BLOCKS: usize = 8;
 
 /// The most pixels in a band.
 pub(super) fn max_band_pixels(layer: &Convolution) -> usize {

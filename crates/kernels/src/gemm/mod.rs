@@ -14,10 +14,12 @@
 //! | `microkernel` | the inner loop, which keeps a *tile* of sums in registers |
 //! | `dispatch` | the choice of a microkernel by the tile's size |
 //! | `depthwise` | convolution with one input channel for each output |
+//! | `bytes` | integer GEMM with dot products of bytes, on the instruction sets that have them |
 //! | `batched` | GEMM on small matrices in scratch memory, for Winograd and attention |
 
 mod batched;
 mod blocking;
+mod bytes;
 mod depthwise;
 mod dispatch;
 mod indirection;
@@ -26,9 +28,12 @@ mod operands;
 mod pack;
 mod tiles;
 
+use std::ops::Range;
+
 pub(crate) use batched::{BatchedGemm, Prefetch};
 use blocking::DirectConv;
 use bytemuck::{Pod, cast_slice_mut};
+pub use bytes::BytePanels;
 use depthwise::Depthwise;
 pub(crate) use dispatch::{Microkernel, TileLimits, dispatch, next_tile_panels};
 pub use operands::{Convolution, Epilogue, Panels, Residual};
@@ -144,18 +149,30 @@ impl Convolution {
         input: &[E],
         panels: &Panels<E>,
         epilogue: &Epilogue<E::Sum>,
-        (output, side): (&OutputRegion, usize),
+        output: (&OutputRegion, usize),
     ) {
+        let Panels { weights, blocks, channels } = panels;
+        let len = self.check_part(input.len(), [blocks, channels], epilogue, output);
+        assert_eq!(len, weights.len());
+    }
+
+    /// The same for all but the weights, whose length it returns.
+    fn check_part<T>(
+        &self,
+        given_input_len: usize,
+        [blocks, channels]: [&Range<usize>; 2],
+        epilogue: &Epilogue<T>,
+        (output, side): (&OutputRegion, usize),
+    ) -> usize {
         let (input_len, output_len) =
             (self.input.len(self.layout), self.output.len(ImageLayout::Blocked));
-        assert!(input.len() >= input_len);
-        output.check(self.output, side, &panels.blocks);
+        assert!(given_input_len >= input_len);
+        output.check(self.output, side, blocks);
         assert!(input_len.max(output_len) < indirection::PADDING as usize);
         assert_eq!(self.input.batch, self.output.batch);
         assert!(self.input.channels.is_multiple_of(self.groups));
         assert!(self.output.channels.is_multiple_of(self.groups));
 
-        let Panels { weights, blocks, channels } = panels;
         assert!(channels.start < channels.end && channels.end <= self.depth());
         assert!(channels.start.is_multiple_of(LANES));
         assert!(self.groups == 1 || channels.len() == self.depth());
@@ -166,11 +183,11 @@ impl Convolution {
         let lines = volume.map_or(1, |volume| volume.lines.size);
         let sizes = [blocks.len(), channels.len(), rows.size, lines, columns.size];
         assert!(!sizes.contains(&0));
-        assert_eq!(sizes.into_iter().try_fold(LANES, usize::checked_mul), Some(weights.len()));
 
         assert!(epilogue.bias.is_none_or(|bias| bias.len() >= blocks.end * LANES));
         if let Residual::Separate(residual) = epilogue.residual {
             assert!(residual.len() >= output_len);
         }
+        sizes.into_iter().try_fold(LANES, usize::checked_mul).expect("the weights fit in memory")
     }
 }

@@ -5,7 +5,9 @@
 use std::arch::asm;
 use std::arch::x86_64::*;
 
-use super::operations::{Block, I16Pair, InstructionSet, IntegerSimd, Kernel, Simd, quads_in_i16};
+use super::operations::{
+    Block, I16Pair, InstructionSet, IntegerSimd, Kernel, QuadRun, Simd, quads_in_i16,
+};
 use crate::LANES;
 
 /// With `VNNI`, an integer dot product is one instruction instead of two.
@@ -207,6 +209,7 @@ impl<const VNNI: bool> IntegerSimd for Avx512<VNNI> {
     type Integers = __m512i;
 
     const SIGNED_BYTES: bool = !VNNI;
+    const HAS_BYTE_DOT: bool = VNNI;
 
     #[inline(always)]
     fn splat_i32(self, value: i32) -> Self::Integers {
@@ -285,6 +288,50 @@ impl<const VNNI: bool> IntegerSimd for Avx512<VNNI> {
             }
         }
         sums
+    }
+
+    #[inline(always)]
+    fn accumulate_quads<const ROWS: usize, const PANELS: usize>(
+        self,
+        inputs: [&[i32; 4]; ROWS],
+        weights: [&QuadRun; PANELS],
+        sums: &mut [[Self::Integers; PANELS]; ROWS],
+    ) {
+        assert!(VNNI);
+        for quad in 0..4 {
+            let mut panels = [self.splat_i32(0); PANELS];
+            for (panel, weights) in panels.iter_mut().zip(weights) {
+                *panel = self.load_i32(&weights[quad]);
+            }
+            for (sums, inputs) in sums.iter_mut().zip(inputs) {
+                let inputs = self.splat_i32(inputs[quad]);
+                for (sums, weights) in sums.iter_mut().zip(panels) {
+                    *sums = unsafe { dot_quad_vnni(weights, inputs, *sums) };
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn interleave_quads(self, rows: &[[u8; LANES]; 4]) -> Self::Integers {
+        // Transposes 4×4 words, and then 4×4 bytes within each 128 bits.
+        const ORDER: [u8; 16] = [0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15];
+        unsafe {
+            let order = _mm_loadu_si128(ORDER.as_ptr().cast());
+            let rows = self.load_bytes(bytemuck::cast_ref(rows));
+            let words = _mm512_permutexvar_epi32(_mm512_cvtepu8_epi32(order), rows);
+            _mm512_shuffle_epi8(words, _mm512_broadcast_i32x4(order))
+        }
+    }
+
+    #[inline(always)]
+    fn mul_i32(self, a: Self::Integers, b: Self::Integers) -> Self::Integers {
+        unsafe { _mm512_mullo_epi32(a, b) }
+    }
+
+    #[inline(always)]
+    fn store_low_bytes(self, value: Self::Integers, to: &mut [u8; LANES]) {
+        unsafe { _mm_storeu_si128(to.as_mut_ptr().cast(), _mm512_cvtepi32_epi8(value)) }
     }
 
     #[inline(always)]

@@ -15,9 +15,9 @@ mod prefetch;
 mod transpose;
 mod wide;
 
-use operations::InstructionSet;
 pub use operations::{Block, I16Pair};
-pub(crate) use operations::{Kernel, Simd};
+use operations::{InstructionSet, IntegerSimd};
+pub(crate) use operations::{Kernel, QuadRun, Simd};
 pub(crate) use prefetch::{prefetch_l1, prefetch_l2};
 pub(crate) use transpose::transpose;
 pub(crate) use wide::Wide;
@@ -47,6 +47,13 @@ macro_rules! instruction_sets {
             pub fn name(self) -> &'static str {
                 match self.0 {
                     $($(#[$cfg])? IsaToken::$variant(_) => <$token>::NAME,)+
+                }
+            }
+
+            /// Whether it runs [`Convolution::run_bytes`](crate::Convolution::run_bytes).
+            pub fn has_byte_dot(self) -> bool {
+                match self.0 {
+                    $($(#[$cfg])? IsaToken::$variant(_) => <$token>::HAS_BYTE_DOT,)+
                 }
             }
 

@@ -7,6 +7,9 @@ use crate::LANES;
 /// Sixteen channels of one pixel.
 pub type Block = [f32; LANES];
 
+/// The 8-bit weights of 16 input channels and one block of outputs, as four quads for each output.
+pub(crate) type QuadRun = [[i32; LANES]; 4];
+
 /// Two `i16` in one 32-bit lane: the operand of integer GEMM, which multiplies both at once.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(transparent)]
@@ -148,6 +151,9 @@ pub(crate) trait IntegerSimd: Copy {
 
     /// Whether [`dot_quads`](Self::dot_quads) takes weights of eight bits as signed.
     const SIGNED_BYTES: bool;
+    /// Whether [`accumulate_quads`](Self::accumulate_quads) is exact for any bytes, and integer GEMM
+    /// should use it.
+    const HAS_BYTE_DOT: bool = false;
 
     fn splat_i32(self, value: i32) -> Self::Integers;
     fn load_i32(self, from: &[i32; LANES]) -> Self::Integers;
@@ -189,6 +195,66 @@ pub(crate) trait IntegerSimd: Copy {
     ) -> [Self::Integers; 2] {
         let first = self.dot_quads::<BITS>(weights, inputs[0], sums[0]);
         [first, self.dot_quads::<BITS>(weights, inputs[1], sums[1])]
+    }
+
+    /// Adds the products of a run of signed bytes in each row with a run of weights in each panel.
+    ///
+    /// The weights come from [`arrange_quads`](Self::arrange_quads). The sums start as zeros, and
+    /// are in an order of the set's own until [`finish_quads`](Self::finish_quads).
+    #[inline(always)]
+    fn accumulate_quads<const ROWS: usize, const PANELS: usize>(
+        self,
+        inputs: [&[i32; 4]; ROWS],
+        weights: [&QuadRun; PANELS],
+        sums: &mut [[Self::Integers; PANELS]; ROWS],
+    ) {
+        for (panel, [a, b, c, d]) in weights.into_iter().enumerate() {
+            let weights = [self.load_i32(a), self.load_i32(b), self.load_i32(c), self.load_i32(d)];
+            for (sums, inputs) in sums.iter_mut().zip(inputs) {
+                sums[panel] = self.dot_quads::<8>(&weights, inputs, sums[panel]);
+            }
+        }
+    }
+
+    /// Puts weights of [`dot_quads`](Self::dot_quads) in the order of `accumulate_quads`.
+    #[inline(always)]
+    fn arrange_quads(self, weights: [Self::Integers; 4]) -> [Self::Integers; 4] {
+        weights
+    }
+
+    /// Moves each sum of `accumulate_quads` to its own row and lane.
+    #[inline(always)]
+    fn finish_quads<const ROWS: usize, const PANELS: usize>(
+        self,
+        _sums: &mut [[Self::Integers; PANELS]; ROWS],
+    ) {
+    }
+
+    /// Interleaves four rows of bytes into quads.
+    #[inline(always)]
+    fn interleave_quads(self, [a, b, c, d]: &[[u8; LANES]; 4]) -> Self::Integers {
+        let zeros = &[I16Pair(0); LANES];
+        let odd = self.shift(self.widen_pairs([b, d], 0, zeros), 8);
+        self.xor(self.widen_pairs([a, c], 0, zeros), odd)
+    }
+
+    #[inline(always)]
+    fn mul_i32(self, a: Self::Integers, b: Self::Integers) -> Self::Integers {
+        let [mut products, mut factors] = [[0; LANES]; 2];
+        self.store_i32(a, &mut products);
+        self.store_i32(b, &mut factors);
+        for (product, factor) in products.iter_mut().zip(factors) {
+            *product = product.wrapping_mul(factor);
+        }
+        self.load_i32(&products)
+    }
+
+    /// Stores the low byte of each lane.
+    #[inline(always)]
+    fn store_low_bytes(self, value: Self::Integers, to: &mut [u8; LANES]) {
+        let mut lanes = [0; LANES];
+        self.store_i32(value, &mut lanes);
+        *to = lanes.map(|lane| lane as u8);
     }
 
     #[inline(always)]

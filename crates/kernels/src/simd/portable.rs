@@ -146,6 +146,8 @@ impl<const HAS_FMA: bool> IntegerSimd for Portable<HAS_FMA> {
     type Integers = [i32; LANES];
 
     const SIGNED_BYTES: bool = false;
+    // It takes as many multiplications as pairs do, and lets any CPU test the kernels for quads.
+    const HAS_BYTE_DOT: bool = true;
 
     #[inline(always)]
     fn splat_i32(self, value: i32) -> Self::Integers {

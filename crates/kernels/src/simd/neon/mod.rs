@@ -2,10 +2,14 @@
 
 #![cfg(target_arch = "aarch64")]
 
+mod bytes;
+
 use std::arch::aarch64::*;
 use std::arch::{asm, is_aarch64_feature_detected};
 
-use super::operations::{Block, I16Pair, InstructionSet, IntegerSimd, Kernel, Simd};
+use bytes::{sdot, sdot_tile, smmla, smmla_tile, swap_halves};
+
+use super::operations::{Block, I16Pair, InstructionSet, IntegerSimd, Kernel, QuadRun, Simd};
 use crate::LANES;
 
 /// Only what every 64-bit Arm CPU has.
@@ -47,52 +51,6 @@ fn enter_dotprod<const LEVEL: u8>(simd: Neon<LEVEL>, kernel: impl Kernel) {
 #[inline(never)]
 fn enter_i8mm<const LEVEL: u8>(simd: Neon<LEVEL>, kernel: impl Kernel) {
     kernel.run(simd);
-}
-
-/// Adds to each lane the products of its four quads of `weights` with the four of `inputs`. The
-/// intrinsic is not stable, nor is the next one's.
-#[target_feature(enable = "dotprod")]
-#[inline]
-fn sdot(mut sums: int32x4_t, weights: [int32x4_t; 4], inputs: int32x4_t) -> int32x4_t {
-    // SAFETY: it touches only these registers.
-    unsafe {
-        asm!(
-            "sdot {0:v}.4s, {1:v}.16b, {5:v}.4b[0]",
-            "sdot {0:v}.4s, {2:v}.16b, {5:v}.4b[1]",
-            "sdot {0:v}.4s, {3:v}.16b, {5:v}.4b[2]",
-            "sdot {0:v}.4s, {4:v}.16b, {5:v}.4b[3]",
-            inout(vreg) sums,
-            in(vreg) weights[0], in(vreg) weights[1], in(vreg) weights[2], in(vreg) weights[3],
-            in(vreg) inputs,
-            options(pure, nomem, nostack, preserves_flags),
-        );
-    }
-    sums
-}
-
-/// Adds a 2×2 matrix: the products of two rows of eight `inputs` with two of eight `weights`.
-#[target_feature(enable = "i8mm")]
-#[inline]
-fn smmla(mut sums: int32x4_t, inputs: int32x4_t, weights: int32x4_t) -> int32x4_t {
-    // SAFETY: it touches only these registers.
-    unsafe {
-        asm!(
-            "smmla {:v}.4s, {:v}.16b, {:v}.16b",
-            inout(vreg) sums, in(vreg) inputs, in(vreg) weights,
-            options(pure, nomem, nostack, preserves_flags),
-        );
-    }
-    sums
-}
-
-/// The low halves of `a` and `b` side by side, and then their high halves.
-#[target_feature(enable = "neon")]
-#[inline]
-fn swap_halves(a: int32x4_t, b: int32x4_t) -> [int32x4_t; 2] {
-    [
-        vcombine_s32(vget_low_s32(a), vget_low_s32(b)),
-        vcombine_s32(vget_high_s32(a), vget_high_s32(b)),
-    ]
 }
 
 /// Applies an intrinsic to each of a block's four registers.
@@ -260,6 +218,7 @@ impl<const LEVEL: u8> IntegerSimd for Neon<LEVEL> {
     type Integers = [int32x4_t; 4];
 
     const SIGNED_BYTES: bool = true;
+    const HAS_BYTE_DOT: bool = LEVEL >= DOTPROD;
 
     #[inline(always)]
     fn splat_i32(self, value: i32) -> Self::Integers {
@@ -406,5 +365,65 @@ impl<const LEVEL: u8> IntegerSimd for Neon<LEVEL> {
             }
         }
         [first, second]
+    }
+
+    #[inline(always)]
+    fn accumulate_quads<const ROWS: usize, const PANELS: usize>(
+        self,
+        inputs: [&[i32; 4]; ROWS],
+        weights: [&QuadRun; PANELS],
+        sums: &mut [[Self::Integers; PANELS]; ROWS],
+    ) {
+        assert!(Self::HAS_BYTE_DOT);
+        if const { LEVEL == I8MM } {
+            unsafe { smmla_tile(inputs, weights, sums) }
+        } else {
+            unsafe { sdot_tile(inputs, weights, sums) }
+        }
+    }
+
+    #[inline(always)]
+    fn arrange_quads(self, [a, b, c, d]: [Self::Integers; 4]) -> [Self::Integers; 4] {
+        if const { LEVEL < I8MM } {
+            return [a, b, c, d];
+        }
+        let (first, second) = (each!(vzip1q_s32, a, b), each!(vzip2q_s32, a, b));
+        [first, second, each!(vzip1q_s32, c, d), each!(vzip2q_s32, c, d)]
+    }
+
+    #[inline(always)]
+    fn finish_quads<const ROWS: usize, const PANELS: usize>(
+        self,
+        sums: &mut [[Self::Integers; PANELS]; ROWS],
+    ) {
+        if const { LEVEL == I8MM } {
+            for [first, second] in sums.as_chunks_mut().0 {
+                for (first, second) in
+                    first.as_flattened_mut().iter_mut().zip(second.as_flattened_mut())
+                {
+                    [*first, *second] = unsafe { swap_halves(*first, *second) };
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn interleave_quads(self, rows: &[[u8; LANES]; 4]) -> Self::Integers {
+        let [a, b, c, d] = each!(vreinterpretq_u8_s32, self.load_bytes(bytemuck::cast_ref(rows)));
+        let pairs = unsafe { [vzip1q_u8(a, c), vzip1q_u8(b, d), vzip2q_u8(a, c), vzip2q_u8(b, d)] };
+        let [a, b, c, d] = pairs;
+        let quads = unsafe { [vzip1q_u8(a, b), vzip2q_u8(a, b), vzip1q_u8(c, d), vzip2q_u8(c, d)] };
+        each!(vreinterpretq_s32_u8, quads)
+    }
+
+    #[inline(always)]
+    fn mul_i32(self, a: Self::Integers, b: Self::Integers) -> Self::Integers {
+        each!(vmulq_s32, a, b)
+    }
+
+    #[inline(always)]
+    fn store_low_bytes(self, value: Self::Integers, to: &mut [u8; LANES]) {
+        let [a, b, c, d] = each!(vreinterpretq_u8_s32, value);
+        unsafe { vst1q_u8(to.as_mut_ptr(), vuzp1q_u8(vuzp1q_u8(a, b), vuzp1q_u8(c, d))) }
     }
 }

@@ -29,7 +29,8 @@ TDX_MACHINE = {
 # the measurement is the same on any CPU.
 REALM_MACHINE = [
     *("-M", "virt,gic-version=3,its=on,acpi=off,confidential-guest-support=rme"),
-    *("-object", "rme-guest,id=rme,measurement-algorithm=sha256"),
+    # QEMU says `measurement-algorithm`. The tool's release knows only this older name for it.
+    *("-object", "rme-guest,id=rme,measurement-algo=sha256"),
     *("-cpu", "host,sve=off,pmu=off,num-breakpoints=2,num-watchpoints=2"),
 ]
 REALM_HOST = ["--ipa-bits=48", "--num-bps=2", "--num-wps=2", "--sve-vl=0", "--pmu=false"]

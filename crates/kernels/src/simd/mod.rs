@@ -15,9 +15,9 @@ mod prefetch;
 mod transpose;
 mod wide;
 
-use operations::InstructionSet;
 pub use operations::{Block, I16Pair};
-pub(crate) use operations::{Kernel, Simd};
+use operations::{InstructionSet, IntegerSimd};
+pub(crate) use operations::{Kernel, QuadRun, Simd};
 pub(crate) use prefetch::{prefetch_l1, prefetch_l2};
 pub(crate) use transpose::transpose;
 pub(crate) use wide::Wide;
@@ -54,6 +54,13 @@ macro_rules! instruction_sets {
             pub fn tile_panels(self) -> usize {
                 match self.0 {
                     $($(#[$cfg])? IsaToken::$variant(_) => <$token>::TILE_PANELS,)+
+                }
+            }
+
+            /// Whether it runs [`Convolution::run_bytes`](crate::Convolution::run_bytes).
+            pub fn has_byte_dot(self) -> bool {
+                match self.0 {
+                    $($(#[$cfg])? IsaToken::$variant(_) => <$token>::HAS_BYTE_DOT,)+
                 }
             }
 

@@ -4,6 +4,8 @@ use std::path::Path;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use cloister_graph::{DType, Data, Layout};
+use cloister_kernels::WeightRange;
 use cloister_vault::{Blob, BlobStatus, Digest, Key, Kind, Reader, open_regular};
 use zeroize::Zeroizing;
 
@@ -13,6 +15,8 @@ use crate::{Error, Planner};
 pub struct Model {
     pub(crate) reader: Reader,
     outline: Planner,
+    /// The range of each section's weights. It matters only for those of 8 bits.
+    pub(crate) ranges: Vec<WeightRange>,
     /// The file's status when all of it was last authenticated.
     verified: Mutex<Option<BlobStatus>>,
     decrypted: AtomicU64,
@@ -30,8 +34,9 @@ impl Model {
         let sections: Vec<u64> = reader.section_lens().collect();
         let description = cloister_graph::Model::decode(&description, &sections)?;
         let outline = Planner::with_chunks(description, reader.chunk_len())?;
-        let model =
-            Self { reader, outline, verified: Mutex::new(None), decrypted: AtomicU64::new(0) };
+        let ranges = weight_ranges(&reader, outline.description())?;
+        let (verified, decrypted) = (Mutex::new(None), AtomicU64::new(0));
+        let model = Self { reader, outline, ranges, verified, decrypted };
         model.check_unchanged()?;
         Ok(model)
     }
@@ -92,4 +97,23 @@ impl Model {
         }
         Ok(())
     }
+}
+
+/// Reads all of each section of signed 8-bit panels, whatever it finds.
+fn weight_ranges(
+    reader: &Reader,
+    description: &cloister_graph::Model,
+) -> Result<Vec<WeightRange>, Error> {
+    let mut ranges = vec![WeightRange::EightBits; reader.section_lens().len()];
+    let mut buffer = Zeroizing::new(vec![0; reader.chunk_len()]);
+    for constant in description.constants.iter().filter(|it| it.dtype == DType::Int8) {
+        if let Data::Section { index, layout: Layout::Panels(_) } = constant.data {
+            ranges[index] = WeightRange::SevenBits;
+            reader.stream(index, &mut buffer, |chunk| {
+                ranges[index] = ranges[index].max(WeightRange::of_signed(chunk));
+                Ok::<_, Error>(())
+            })?;
+        }
+    }
+    Ok(ranges)
 }

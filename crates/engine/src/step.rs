@@ -67,7 +67,7 @@ pub(crate) enum Task {
     /// the zero points of 8-bit weights.
     Conv(Arc<Conv>),
     /// Makes the input of an integer [`Conv`]. Reads: the quantized image and its zero point.
-    PairChannels(ChannelPairing),
+    PairChannels(ChannelPairing, Option<Quads>),
     /// Requantizes sums. The shape is given if they are blocked. Reads: the sums, the multipliers
     /// and the shifts.
     Rescale(Rescale, Option<ImageShape>),
@@ -188,15 +188,24 @@ pub(crate) struct RecurrentLayer {
 pub(crate) struct Conv {
     pub layer: Convolution,
     pub activation: Activation,
+    /// Whether the residual is added after the activation, which only Winograd's kernel can do.
+    pub residual_last: bool,
     pub weights: ConvWeights,
     /// The type of the weights, before they are widened for the kernel.
     pub dtype: DType,
     /// Whether it multiplies pairs of `i16` into `i32` sums.
     pub is_integer: bool,
-    /// Whether its input holds quads of bytes instead, on an instruction set that multiplies those.
-    pub fits_quads: bool,
+    /// Set if its input may hold quads of bytes instead.
+    pub quads: Option<Quads>,
     /// The weights' input channels. An integer `layer` has half as many, since it counts pairs.
     pub depth: usize,
+}
+
+/// An integer layer and its input use quads if the instruction set is exact for the layer's weights.
+#[derive(Clone, Copy)]
+pub(crate) struct Quads {
+    /// The section of those weights, if they are stored in panels.
+    pub section: Option<usize>,
 }
 
 /// Where a [`Conv`] gets its weights.

@@ -61,7 +61,7 @@ pub use quantized::{ChannelPairing, QuantizedWeights, Rescale};
 pub use recurrent::{Recurrence, RecurrentCell, TimeStep};
 pub use reduce::{ReduceAxis, ReduceOp};
 pub use region::OutputRegion;
-pub use simd::{I16Pair, Isa};
+pub use simd::{I16Pair, Isa, WeightRange};
 pub use strided::{BinaryOp, MAX_AXES, StridedLoop};
 pub use tail::{Tail, tail_of};
 pub use thread_pool::ThreadPool;

@@ -1,7 +1,7 @@
 //! The steps around an integer GEMM: widening its operands to [`I16Pair`], and rescaling its sums.
 //!
 //! An 8-bit value minus its zero point fits in 16 bits, so this GEMM never saturates, as
-//! AVX2's product of bytes would. Sets with an exact one take quads instead: see `gemm::bytes`.
+//! AVX2's product of bytes would. Where that is exact, quads are used instead: see `gemm::bytes`.
 //! Between layers, quantized activations are held as whole numbers in `f32`.
 
 use crate::simd::{Block, I16Pair, Isa, Kernel, Simd};

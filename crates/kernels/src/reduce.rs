@@ -76,6 +76,20 @@ fn fold(line: &[f32], start: f32, f: impl Fn(f32, f32) -> f32) -> f32 {
     rest.iter().fold(lanes[0], |folded, &value| f(folded, value))
 }
 
+/// [`fold`] for a function whose order does not matter. Four blocks hide each other's latency.
+#[inline(always)]
+fn extreme(line: &[f32], start: f32, f: impl Fn(f32, f32) -> f32) -> f32 {
+    let (runs, rest) = line.as_chunks::<{ 4 * LANES }>();
+    let mut lanes = [start; 4 * LANES];
+    for run in runs {
+        for (lane, &value) in lanes.iter_mut().zip(run) {
+            *lane = f(*lane, value);
+        }
+    }
+    let lanes = std::hint::black_box(lanes);
+    fold(rest, fold(&lanes[..lanes.len().min(runs.len() * lanes.len())], start, &f), &f)
+}
+
 #[inline(always)]
 fn sum(line: &[f32]) -> f64 {
     let mut sum = 0.0;
@@ -164,8 +178,10 @@ impl Kernel for ReduceKernel<'_> {
         let divisor = if self.op == ReduceOp::Mean { extent as f64 } else { 1.0 };
         for (slab, out) in self.input.chunks(extent * inner).zip(self.output.chunks_mut(inner)) {
             match self.op {
-                ReduceOp::Max if inner == 1 => out[0] = fold(slab, f32::NEG_INFINITY, max_or_nan),
-                ReduceOp::Min if inner == 1 => out[0] = fold(slab, f32::INFINITY, min_or_nan),
+                ReduceOp::Max if inner == 1 => {
+                    out[0] = extreme(slab, f32::NEG_INFINITY, max_or_nan)
+                }
+                ReduceOp::Min if inner == 1 => out[0] = extreme(slab, f32::INFINITY, min_or_nan),
                 _ if inner == 1 => out[0] = (sum(slab) / divisor) as f32,
                 ReduceOp::Max => {
                     reduce_columns(slab, out, f32::NEG_INFINITY, max_or_nan, |max| max)

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use cloister_graph::{Binary, DType, Op, Reduce, Source, ValueId, Window1d};
 use cloister_kernels::{
     Activation, ChannelPairing, Col2Im, Convolution, ImageLayout, ImageShape, LANES, Pooling,
-    PoolingMode, VolumeAxis, WeightMatrix, Window, WindowAxis,
+    PoolingMode, VolumeAxis, WeightMatrix, Window, WindowAxis, Winograd,
 };
 
 use super::layouts::{blocked_bytes, image, layouts_coincide, rows};
 use super::{Lowered, Lowering, storage_type};
-use crate::step::{Conv, ConvWeights, SlotId, Task};
+use crate::step::{Conv, ConvWeights, Quads, SlotId, Task};
 
 fn axis(
     Window1d { size, stride, dilation, pads: [pad_before, pad_after] }: Window1d,
@@ -52,10 +52,11 @@ impl Lowering<'_> {
         let signed = matches!(self.graph[id].op(), Some(Op::QuantizedConv { is_signed: true, .. }));
         let (pairing, is_integer) =
             (ChannelPairing { input, layout, groups, signed }, operands.len() > 3);
-        let (layer, x) =
-            operands.get(3).map_or((layer, x), |&zero| self.paired(layer, pairing, x, zero));
-        let fits_quads = is_integer && pairing.fits_quads();
-        let (weights, dtype, computed) = match self.stored_panels(filters) {
+        let section = self.stored_panels(filters);
+        let quads = (is_integer && pairing.fits_quads()).then_some(Quads { section });
+        let (layer, x) = (operands.get(3))
+            .map_or((layer, x), |&zero| self.paired(layer, (pairing, quads), x, zero));
+        let (weights, dtype, computed) = match section {
             Some(section) => (ConvWeights::Stored { section }, dtype, None),
             None => {
                 let depth = depth * layer.window.taps();
@@ -83,13 +84,26 @@ impl Lowering<'_> {
             (self.roots[sum.0], last) = (id, sum);
         }
         let activation = self.fuse_activation(&mut last, id);
+        // As in Darknet's blocks. Fused, the sum can take the place of the residual.
+        let suits_winograd = !is_integer
+            && groups == 1
+            && output.height.min(output.width) >= 2 * Winograd::TILE_SIDE
+            && input.channels.min(output.channels) >= 2 * LANES
+            && Winograd::supports(&layer);
+        let late = self.sole_addition(last, id).filter(|&(_, addend)| {
+            suits_winograd && residual.is_none() && self.graph[addend].len() == self.graph[id].len()
+        });
+        let residual_last = late.is_some();
+        if let Some((sum, addend)) = late {
+            (self.roots[sum.0], residual) = (id, Some(addend));
+        }
         let residual = residual.map(|x| self.blocked(x, output)).transpose()?;
         let mut list =
             |x: Option<ValueId>| x.map(|x| self.blocked(x, rows(1, output.channels))).transpose();
         let reads = vec![residual, Some(x), list(bias)?, computed, list(zeros)?];
         self.add_conv(
             id,
-            Conv { layer, activation, weights, dtype, is_integer, fits_quads, depth },
+            Conv { layer, activation, weights, dtype, is_integer, quads, residual_last, depth },
             reads,
             output,
         )
@@ -128,12 +142,13 @@ impl Lowering<'_> {
     fn paired(
         &mut self,
         layer: Convolution,
-        pairing: ChannelPairing,
+        (pairing, quads): (ChannelPairing, Option<Quads>),
         x: SlotId,
         zero: ValueId,
     ) -> (Convolution, SlotId) {
         let (input, reads) = (pairing.output(), vec![Some(x), Some(self.plain(zero))]);
-        let pairs = self.step(Task::PairChannels(pairing), reads, input.len(layer.layout) * 4);
+        let pairs =
+            self.step(Task::PairChannels(pairing, quads), reads, input.len(layer.layout) * 4);
         (Convolution { input, ..layer }, pairs)
     }
 
@@ -158,7 +173,8 @@ impl Lowering<'_> {
             weights,
             dtype: DType::Float32,
             is_integer: false,
-            fits_quads: false,
+            quads: None,
+            residual_last: false,
             depth: k,
         };
         self.add_conv(id, conv, reads, rows(stack * m, n))

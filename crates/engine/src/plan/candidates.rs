@@ -178,7 +178,7 @@ impl TilingContext<'_> {
             );
         };
         let pixels = layer.output.batch * layer.output.pixels();
-        for share in self.shares(layer, all_blocks, pixels) {
+        for share in self.shares(layer, all_blocks, pixels).filter(|_| !conv.residual_last) {
             for size in [sizes[0], sizes[1], (TILE_PANELS, depth)] {
                 finish(None, share, size);
             }

@@ -177,7 +177,9 @@ impl<'a> ConvStep<'a> {
     }
 
     fn winograd(&self) -> Option<Winograd> {
-        self.tiling.winograd.map(|tiles| Winograd::new(self.conv.layer, tiles, self.tiling.blocks))
+        let tiles = self.tiling.winograd?;
+        let winograd = Winograd::new(self.conv.layer, tiles, self.tiling.blocks);
+        Some(winograd.with_residual_last(self.conv.residual_last))
     }
 
     fn region<'b>(&self, output: &'b mut [f32]) -> OutputRegion<'b> {
@@ -250,7 +252,7 @@ impl<'a> ConvStep<'a> {
         let Some(winograd) = self.winograd() else {
             return self.for_each_sublayer(source, blocks, window, |bytes, sublayer| {
                 for BatchItem { operands, scratch, output } in &mut *items {
-                    if self.conv.fits_quads && isa.has_byte_dot() {
+                    if self.store.uses_quads(isa, self.conv.quads) {
                         self.multiply_bytes(operands, (bytes, &sublayer), scratch, output);
                         continue;
                     }

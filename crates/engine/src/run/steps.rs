@@ -177,11 +177,11 @@ impl Executor<'_> {
                 self.recur(layer, tiling, StepBuffers { out, workspace, reads })?;
             }
             Task::TokenInput(_) => unreachable!("only a pass of generation has tokens"),
-            Task::PairChannels(pairing) if pairing.fits_quads() && isa.has_byte_dot() => {
+            &Task::PairChannels(pairing, quads) if store.uses_quads(isa, quads) => {
                 let [input, zero_point] = [0, 1].map(|at| floats(at).expect(missing));
                 pairing.run_quads(isa, input, zero_point[0], cast_slice_mut(out));
             }
-            Task::PairChannels(pairing) => {
+            Task::PairChannels(pairing, _) => {
                 pairing.run(
                     isa,
                     floats(0).expect(missing),

@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 
-use cloister_kernels::ThreadPool;
+use cloister_kernels::{Isa, ThreadPool, WeightRange};
 use cloister_vault::Error;
 
 use super::timing::StepTimer;
+use crate::step::Quads;
 use crate::{ALIGN, Model};
 
 /// A model's weights during a run.
@@ -49,6 +50,13 @@ impl<'a> WeightStore<'a> {
 
     pub fn len(self, section: usize) -> usize {
         self.model.outline().residency.len(section)
+    }
+
+    /// Whether an integer layer multiplies quads of bytes, and not pairs of `i16`.
+    pub fn uses_quads(self, isa: Isa, quads: Option<Quads>) -> bool {
+        quads.is_some_and(|Quads { section }| {
+            isa.has_byte_dot(section.map_or(WeightRange::EightBits, |it| self.model.ranges[it]))
+        })
     }
 
     pub fn stream(self, section: usize, window: &'a mut [u8]) -> WeightStream<'a> {

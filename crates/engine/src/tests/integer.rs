@@ -13,10 +13,13 @@ use crate::{BatchRequest, run_batch};
 const FLOAT: i64 = 1;
 const INT8: i64 = 3;
 
-/// Random values of an 8-bit type, of which a quarter are its least or its greatest.
+/// Random values of an 8-bit type, of which a quarter are its least or its greatest. Some signed
+/// tensors have only seven bits, and some just more.
 fn bytes(sketch: &mut ModelBuilder, dtype: DType, shape: &[usize], layout: Layout) -> String {
     let (dice, least) = (&mut sketch.dice, if dtype == DType::Int8 { -128 } else { 0 });
+    let limit = if dtype == DType::Int8 { dice.pick(&[64, 64, 65, 255]) } else { 255 };
     let values = std::iter::repeat_with(|| least + (dice.below(340) as i64 - 42).clamp(0, 255));
+    let values = values.map(|value| value.clamp(-limit, limit));
     let tensor = Tensor::from_values(dtype, shape.to_vec(), values).unwrap();
     sketch.stored(tensor, layout)
 }
@@ -92,7 +95,7 @@ proptest! {
 
 #[test]
 fn an_integer_layer_is_exact_if_its_input_channels_are_split() {
-    let is_split = |(step, placement): &(Step, Placement)| matches!(&step.task, Task::Conv(conv) if conv.fits_quads && placement.tiling.channels < conv.layer.depth());
+    let is_split = |(step, placement): &(Step, Placement)| matches!(&step.task, Task::Conv(conv) if conv.quads.is_some() && placement.tiling.channels < conv.layer.depth());
     // The last sub-layer has a single channel.
     let plans = Vec::from_iter(
         (0..6).map(|seed| assert_exact(&product(seed, &[3, 16_385], &[16_385, 20]))),
@@ -105,7 +108,9 @@ fn an_integer_layer_is_exact_in_bands() {
     for (seed, size) in [(1, 1), (2, 3)] {
         let plan = assert_exact(&product(seed, &[1, 35, 48, 24], &[20, 35, size, size]));
         let mut banded = plan.steps.iter().filter(|(step, _)| step.bands > 1);
-        assert!(banded.any(|(step, _)| matches!(&step.task, Task::Conv(conv) if conv.fits_quads)));
+        assert!(
+            banded.any(|(step, _)| matches!(&step.task, Task::Conv(conv) if conv.quads.is_some()))
+        );
     }
 }
 

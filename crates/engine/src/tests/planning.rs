@@ -136,3 +136,23 @@ fn a_chain_of_elementwise_operators_is_one_step() {
     let plan = check(&sketch, &model, AMPLE);
     assert_eq!(count(&plan, |task| matches!(task, Task::Elementwise(_))), 1);
 }
+
+#[test]
+fn a_residual_after_an_activation_is_overwritten_by_its_sum() {
+    for activation in ["LeakyRelu", "Relu", "Sigmoid"] {
+        let mut sketch = ModelBuilder::new(Rng(1), &[2, 3, 26, 23]);
+        sketch.packs = true;
+        let x = sketch.convolve("x", 70, [3, 1, 1]);
+        let branch = sketch.convolve(&x, 33, [1, 1, 1]);
+        let branch = sketch.convolve(&branch, 70, [3, 1, 1]);
+        let branch = sketch.node(activation, &[&branch], &[]);
+        let sum = sketch.node("Add", &[&x, &branch], &[]);
+        let last = sketch.convolve(&sum, 1, [1, 1, 1]);
+        sketch.output(&last);
+        let (_folder, model) = sketch.seal();
+        check(&sketch, &model, minimum(&model, &sketch.input));
+        let plan = check(&sketch, &model, AMPLE);
+        let is_fused = |task: &Task| matches!(task, Task::Conv(conv) if conv.residual_last);
+        assert!(plan.steps.iter().any(|(step, place)| is_fused(&step.task) && place.in_place));
+    }
+}

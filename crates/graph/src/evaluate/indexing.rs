@@ -6,6 +6,9 @@ use super::Destination;
 use crate::shape::around;
 use crate::{Binary, Fault, View};
 
+/// The indices that a gather reads at a time.
+const INDICES: usize = 256;
+
 pub(super) fn gather(x: View, indices: View, out: &mut Destination) {
     let [outer, extent, inner] = around(x.shape, 1);
     if extent == 0 {
@@ -13,18 +16,23 @@ pub(super) fn gather(x: View, indices: View, out: &mut Destination) {
         out.fault = Some(Fault::Index(0));
         return;
     }
-    let count = indices.len();
-    // A few slabs at a time stay in the cache, and share the work of reading an index.
-    for first in (0..outer).step_by(8) {
-        for (position, index) in indices.values().enumerate() {
-            let row = out.recover(index.index(extent), 0);
-            for slab in first..outer.min(first + 8) {
-                out.copy(
-                    (slab * count + position) * inner,
-                    x,
-                    (slab * extent + row) * inner,
-                    inner,
-                );
+    let (count, width, mut indices) = (indices.len(), inner * x.dtype.size(), indices.values());
+    // All slabs share the work of reading an index.
+    for first in (0..count).step_by(INDICES) {
+        let rows = &mut [0; INDICES][..INDICES.min(count - first)];
+        for (row, index) in rows.iter_mut().zip(&mut indices) {
+            *row = out.recover(index.index(extent), 0);
+        }
+        for slab in 0..outer {
+            let from = &x.bytes[slab * extent * width..];
+            let to = &mut out.bytes[(slab * count + first) * width..];
+            if width == 4 {
+                let (from, to) = (from.as_chunks::<4>().0, to.as_chunks_mut().0);
+                to.iter_mut().zip(&*rows).for_each(|(to, &row)| *to = from[row]);
+            } else {
+                for (nth, row) in rows.iter().enumerate() {
+                    to[nth * width..][..width].copy_from_slice(&from[row * width..][..width]);
+                }
             }
         }
     }

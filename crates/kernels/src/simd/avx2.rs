@@ -5,7 +5,9 @@
 use std::arch::asm;
 use std::arch::x86_64::*;
 
-use super::operations::{Block, I16Pair, InstructionSet, IntegerSimd, Kernel, Simd, quads_in_i16};
+use super::operations::{
+    Block, I16Pair, InstructionSet, IntegerSimd, Kernel, QuadRun, Simd, WeightRange, quads_in_i16,
+};
 use crate::LANES;
 
 #[derive(Clone, Copy, Debug)]
@@ -63,6 +65,32 @@ fn dot_pairs(a: [__m256i; 2], b: [__m256i; 2], mut c: [__m256i; 2]) -> [__m256i;
         );
     }
     c
+}
+
+/// `weights` must be unsigned and at most 128, or else the sum of two products could saturate.
+#[target_feature(enable = "avx2")]
+#[inline]
+fn dot_quad(weights: [__m256i; 2], inputs: __m256i, mut sums: [__m256i; 2]) -> [__m256i; 2] {
+    // A tile leaves no register for these.
+    #[repr(align(32))]
+    struct Ones([i16; LANES]);
+    let ones: &'static Ones = &Ones([1; LANES]);
+    // SAFETY: it touches only these registers, and reads `ones`.
+    unsafe {
+        asm!(
+            "vpmaddubsw {t}, {w0}, {x}",
+            "vpmaddubsw {x}, {w1}, {x}",
+            "vpmaddwd {t}, {t}, [{ones}]",
+            "vpmaddwd {x}, {x}, [{ones}]",
+            "vpaddd {s0}, {s0}, {t}",
+            "vpaddd {s1}, {s1}, {x}",
+            t = out(ymm_reg) _, x = inout(ymm_reg) inputs => _, ones = in(reg) ones.0.as_ptr(),
+            w0 = in(ymm_reg) weights[0], w1 = in(ymm_reg) weights[1],
+            s0 = inout(ymm_reg) sums[0], s1 = inout(ymm_reg) sums[1],
+            options(readonly, nostack, preserves_flags),
+        );
+    }
+    sums
 }
 
 // Every block below is sound for one reason: `self` proves that the CPU has the features.
@@ -226,6 +254,7 @@ impl IntegerSimd for Avx2 {
     type Integers = [__m256i; 2];
 
     const SIGNED_BYTES: bool = true;
+    const BYTE_DOT: Option<WeightRange> = Some(WeightRange::SevenBits);
 
     #[inline(always)]
     fn splat_i32(self, value: i32) -> Self::Integers {
@@ -324,6 +353,66 @@ impl IntegerSimd for Avx2 {
             }
         }
         sums
+    }
+
+    #[inline(always)]
+    fn accumulate_quads<const ROWS: usize, const PANELS: usize>(
+        self,
+        inputs: [&[i32; 4]; ROWS],
+        weights: [&QuadRun; PANELS],
+        sums: &mut [[Self::Integers; PANELS]; ROWS],
+    ) {
+        for quad in 0..4 {
+            for (panel, weights) in weights.into_iter().enumerate() {
+                let weights = self.load_i32(&weights[quad]);
+                for (sums, inputs) in sums.iter_mut().zip(inputs) {
+                    sums[panel] =
+                        unsafe { dot_quad(weights, _mm256_set1_epi32(inputs[quad]), sums[panel]) };
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn move_bytes(self, [a, b]: Self::Integers, by: u8) -> Self::Integers {
+        unsafe {
+            let by = _mm256_set1_epi8(by as i8);
+            [_mm256_add_epi8(a, by), _mm256_add_epi8(b, by)]
+        }
+    }
+
+    #[inline(always)]
+    fn interleave_quads(self, rows: &[[u8; LANES]; 4]) -> Self::Integers {
+        unsafe {
+            // Brings four bytes of each row into each 128 bits, and transposes those.
+            let [ab, cd] = self.load_bytes(bytemuck::cast_ref(rows));
+            let order = _mm256_setr_epi32(0, 4, 2, 6, 1, 5, 3, 7);
+            let (ab, cd) =
+                (_mm256_permutevar8x32_epi32(ab, order), _mm256_permutevar8x32_epi32(cd, order));
+            let transposed = _mm256_broadcastsi128_si256(_mm_setr_epi8(
+                0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15,
+            ));
+            [
+                _mm256_shuffle_epi8(_mm256_unpacklo_epi64(ab, cd), transposed),
+                _mm256_shuffle_epi8(_mm256_unpackhi_epi64(ab, cd), transposed),
+            ]
+        }
+    }
+
+    #[inline(always)]
+    fn mul_i32(self, a: Self::Integers, b: Self::Integers) -> Self::Integers {
+        unsafe { [_mm256_mullo_epi32(a[0], b[0]), _mm256_mullo_epi32(a[1], b[1])] }
+    }
+
+    #[inline(always)]
+    fn store_low_bytes(self, [a, b]: Self::Integers, to: &mut [u8; LANES]) {
+        unsafe {
+            let mask = _mm256_set1_epi32(0xff);
+            let halves = _mm256_packus_epi32(_mm256_and_si256(a, mask), _mm256_and_si256(b, mask));
+            let order = _mm256_setr_epi32(0, 4, 1, 5, 0, 0, 0, 0);
+            let bytes = _mm256_permutevar8x32_epi32(_mm256_packus_epi16(halves, halves), order);
+            _mm_storeu_si128(to.as_mut_ptr().cast(), _mm256_castsi256_si128(bytes));
+        }
     }
 
     #[inline(always)]

@@ -6,7 +6,7 @@ use std::arch::asm;
 use std::arch::x86_64::*;
 
 use super::operations::{
-    Block, I16Pair, InstructionSet, IntegerSimd, Kernel, QuadRun, Simd, quads_in_i16,
+    Block, I16Pair, InstructionSet, IntegerSimd, Kernel, QuadRun, Simd, WeightRange, quads_in_i16,
 };
 use crate::LANES;
 
@@ -209,7 +209,7 @@ impl<const VNNI: bool> IntegerSimd for Avx512<VNNI> {
     type Integers = __m512i;
 
     const SIGNED_BYTES: bool = !VNNI;
-    const HAS_BYTE_DOT: bool = VNNI;
+    const BYTE_DOT: Option<WeightRange> = if VNNI { Some(WeightRange::EightBits) } else { None };
 
     #[inline(always)]
     fn splat_i32(self, value: i32) -> Self::Integers {

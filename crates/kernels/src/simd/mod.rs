@@ -15,7 +15,7 @@ mod prefetch;
 mod transpose;
 mod wide;
 
-pub use operations::{Block, I16Pair};
+pub use operations::{Block, I16Pair, WeightRange};
 use operations::{InstructionSet, IntegerSimd};
 pub(crate) use operations::{Kernel, QuadRun, Simd};
 pub(crate) use prefetch::{prefetch_l1, prefetch_l2};
@@ -57,10 +57,11 @@ macro_rules! instruction_sets {
                 }
             }
 
-            /// Whether it runs [`Convolution::run_bytes`](crate::Convolution::run_bytes).
-            pub fn has_byte_dot(self) -> bool {
+            /// The weights for which it runs
+            /// [`Convolution::run_bytes`](crate::Convolution::run_bytes), if any.
+            fn byte_dot(self) -> Option<WeightRange> {
                 match self.0 {
-                    $($(#[$cfg])? IsaToken::$variant(_) => <$token>::HAS_BYTE_DOT,)+
+                    $($(#[$cfg])? IsaToken::$variant(_) => <$token>::BYTE_DOT,)+
                 }
             }
 
@@ -103,6 +104,11 @@ impl Isa {
     /// The fastest instruction set that this CPU runs.
     pub fn best() -> Self {
         Self::available().next().expect("every CPU runs the portable kernels")
+    }
+
+    /// Whether it runs [`Convolution::run_bytes`](crate::Convolution::run_bytes) for such weights.
+    pub fn has_byte_dot(self, weights: WeightRange) -> bool {
+        self.byte_dot().is_some_and(|widest| weights <= widest)
     }
 
     /// Lets the compiler vectorize `work`, which must be `#[inline(always)]`, for this set. Rust

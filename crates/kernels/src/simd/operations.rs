@@ -10,6 +10,24 @@ pub type Block = [f32; LANES];
 /// The 8-bit weights of 16 input channels and one block of outputs, as four quads for each output.
 pub(crate) type QuadRun = [[i32; LANES]; 4];
 
+/// The values that a layer's 8-bit weights have.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum WeightRange {
+    /// Signed ones from -64 to 64, as ONNX Runtime's quantizer makes with `reduce_range`. AVX2's
+    /// product of bytes does not saturate on those.
+    SevenBits,
+    /// Any.
+    EightBits,
+}
+
+impl WeightRange {
+    /// The range of signed `bytes`.
+    pub fn of_signed(bytes: &[u8]) -> Self {
+        let largest = bytes.iter().fold(0, |largest, byte| byte.wrapping_add(64).max(largest));
+        if largest <= 128 { Self::SevenBits } else { Self::EightBits }
+    }
+}
+
 /// Two `i16` in one 32-bit lane: the operand of integer GEMM, which multiplies both at once.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(transparent)]
@@ -151,9 +169,9 @@ pub(crate) trait IntegerSimd: Copy {
 
     /// Whether [`dot_quads`](Self::dot_quads) takes weights of eight bits as signed.
     const SIGNED_BYTES: bool;
-    /// Whether [`accumulate_quads`](Self::accumulate_quads) is exact for any bytes, and integer GEMM
-    /// should use it.
-    const HAS_BYTE_DOT: bool = false;
+    /// The weights for which [`accumulate_quads`](Self::accumulate_quads) is exact, if integer GEMM
+    /// should use it. It takes those of seven bits as unsigned.
+    const BYTE_DOT: Option<WeightRange> = None;
 
     fn splat_i32(self, value: i32) -> Self::Integers;
     fn load_i32(self, from: &[i32; LANES]) -> Self::Integers;
@@ -228,6 +246,12 @@ pub(crate) trait IntegerSimd: Copy {
         self,
         _sums: &mut [[Self::Integers; PANELS]; ROWS],
     ) {
+    }
+
+    /// Adds `by` to each byte, and wraps. It is 0 or 128, unless the set takes seven bits.
+    #[inline(always)]
+    fn move_bytes(self, bytes: Self::Integers, by: u8) -> Self::Integers {
+        self.xor(bytes, self.splat_i32(i32::from_le_bytes([by; 4])))
     }
 
     /// Interleaves four rows of bytes into quads.

@@ -1,6 +1,6 @@
 //! Plain Rust, which the compiler maps to the vectors that every CPU of the target has.
 
-use super::operations::{Block, I16Pair, InstructionSet, IntegerSimd, Kernel, Simd};
+use super::operations::{Block, I16Pair, InstructionSet, IntegerSimd, Kernel, Simd, WeightRange};
 use crate::LANES;
 
 /// With `HAS_FMA`, `mul_add` rounds once, as the other sets do, at the price of a library call.
@@ -147,7 +147,7 @@ impl<const HAS_FMA: bool> IntegerSimd for Portable<HAS_FMA> {
 
     const SIGNED_BYTES: bool = false;
     // It takes as many multiplications as pairs do, and lets any CPU test the kernels for quads.
-    const HAS_BYTE_DOT: bool = true;
+    const BYTE_DOT: Option<WeightRange> = Some(WeightRange::EightBits);
 
     #[inline(always)]
     fn splat_i32(self, value: i32) -> Self::Integers {

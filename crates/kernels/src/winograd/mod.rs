@@ -48,6 +48,7 @@ pub struct Winograd {
     points: [usize; 2],
     /// The input channels that are transformed together: the fewest whole groups in whole blocks.
     span: usize,
+    residual_last: bool,
 }
 
 /// A range of tiles that go through all weights together, with its state between calls.
@@ -93,7 +94,19 @@ impl Winograd {
         };
         let points = [layer.window.rows, layer.window.columns].map(point_count);
         let span = span.min(layer.input.channels);
-        Self { layer, tiles, panels: next_tile_panels(max_panels, 4), points, span }
+        Self {
+            layer,
+            tiles,
+            panels: next_tile_panels(max_panels, 4),
+            points,
+            span,
+            residual_last: false,
+        }
+    }
+
+    /// With `residual_last`, the epilogue is `activation(bias + product) + residual`.
+    pub fn with_residual_last(self, residual_last: bool) -> Self {
+        Self { residual_last, ..self }
     }
 
     /// The number of tiles in the whole batch.

@@ -156,6 +156,21 @@ impl Kernel for OutputTransform<'_, '_> {
             for row in 0..OUTPUT_SIDE.min(image.height - y) {
                 let pixels = formulas::outputs(s, gather(s, |column| &half[row][column]));
                 let start = plane + (y + row) * image.width + x;
+                if winograd.residual_last && !residual_start.is_null() {
+                    let mut line = [[0.0; LANES]; OUTPUT_SIDE];
+                    for column in 0..OUTPUT_SIDE {
+                        s.store(s.add(pixels[column], s.load(&bias)), &mut line[column]);
+                    }
+                    epilogue.activation.apply(s, line.as_flattened_mut());
+                    for column in 0..OUTPUT_SIDE.min(width) {
+                        // SAFETY: the residual is laid out like the output.
+                        let residual = s.load(unsafe { &*residual_start.add(start + column) });
+                        let value = s.add(s.load(&line[column]), residual);
+                        // SAFETY: the region has this tile, and the pixel is on the image.
+                        s.store(value, unsafe { &mut *output.add(start + column) });
+                    }
+                    continue;
+                }
                 for column in 0..OUTPUT_SIDE {
                     if column < width {
                         let mut value = s.add(pixels[column], s.load(&bias));

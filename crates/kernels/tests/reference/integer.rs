@@ -1,6 +1,6 @@
 use cloister_kernels::{
     BytePanels, ChannelPairing, Convolution, Epilogue, I16Pair, LANES, Panels, QuantizedWeights,
-    Rescale, Residual,
+    Rescale, Residual, WeightRange,
 };
 
 use super::*;
@@ -90,12 +90,17 @@ proptest! {
         (is_plain, is_extreme, signed_input, signed) in any::<(bool, bool, bool, bool)>(),
         (block_step, pair_step, cells) in (1..11_usize, 1..6_usize, prop_oneof![1..20_usize, Just(9999)]),
         (seed, has_bias, residual, converts) in (0..1000_u64, any::<bool>(), 0..3, any::<bool>()),
+        is_reduced: bool,
     ) {
         let outputs = if input.pixels() > 1000 { outputs % 20 + 1 } else { outputs };
         let (input, output) = (ImageShape { channels: depth, ..input }, ImageShape { channels: outputs, ..output });
         let (count, lanes) = (window.taps(), output.blocks() * LANES);
         let bytes = |stream, len| random_bytes(4 * seed + stream, len, is_extreme);
         let (image, weights, zeros) = (bytes(0, input.len(ImageLayout::Plain)), bytes(1, lanes * depth * count), bytes(2, lanes));
+        let reduced = |byte| if signed && is_reduced { (byte as i8).clamp(-64, 64) as u8 } else { byte };
+        let weights = Vec::from_iter(weights.into_iter().map(reduced));
+        let range = if signed { WeightRange::of_signed(&weights) } else { WeightRange::EightBits };
+        prop_assert_eq!(range == WeightRange::SevenBits, signed && is_reduced);
         let zero = level(bytes(3, 2)[1], signed_input);
         // These are large enough for some sums to wrap.
         let bias = Vec::from_iter((0..lanes as i32).map(|o| i32::MAX - 1000 * o));
@@ -123,7 +128,7 @@ proptest! {
             activation: if converts { Activation::I32ToF32 } else { Activation::Identity },
         };
         let (pairs, pair_step) = (layer.depth(), layer.depth().min(pair_step * LANES));
-        for isa in instruction_sets().into_iter().filter(|isa| isa.has_byte_dot()) {
+        for isa in instruction_sets().into_iter().filter(|isa| isa.has_byte_dot(range)) {
             let [mut quads, mut staged] = [layer.input.len(layout), block_step * pair_step * count * LANES].map(|len| vec![0x7654_3210; len]);
             let mut scratch = vec![f32::NAN; layer.scratch_len()];
             let mut sums = if residual == 2 { added.clone() } else { vec![i32::MIN; added.len()] };

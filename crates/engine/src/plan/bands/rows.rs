@@ -51,9 +51,10 @@ impl RowGeometry {
             Task::Rescale(_, Some(image)) | Task::Affine(Affine { image, .. }) => {
                 (image, [blocked(image, POINT), None])
             }
-            Task::PairChannels(pairing @ ChannelPairing { layout: ImageLayout::Blocked, .. }) => {
-                (pairing.output(), [blocked(pairing.input, POINT), None])
-            }
+            Task::PairChannels(
+                pairing @ ChannelPairing { layout: ImageLayout::Blocked, .. },
+                _,
+            ) => (pairing.output(), [blocked(pairing.input, POINT), None]),
             Task::ToPlain(image) => (image, [blocked(image, POINT), None]),
             Task::ToBlocked(image) => {
                 (image, [Some(RowOperand::new(image, ImageLayout::Plain, POINT)), None])
@@ -142,7 +143,7 @@ pub(super) fn banded(task: &Task, rows: &Range<usize>) -> Task {
         Task::ToPlain(image)
         | Task::ToBlocked(image)
         | Task::Affine(Affine { image, .. })
-        | Task::PairChannels(ChannelPairing { input: image, .. }) => _ = crop(image),
+        | Task::PairChannels(ChannelPairing { input: image, .. }, _) => _ = crop(image),
         Task::Rescale(Rescale { plane_blocks, blocks, .. }, Some(image)) => {
             let len = crop(image);
             *plane_blocks = if blocks.is_some() { image.plane_stride() } else { len / LANES };

@@ -54,8 +54,8 @@ pub struct BytePanels<'a> {
 
 impl Convolution {
     /// Like [`run_integer`](Self::run_integer), with the same result, for an input that
-    /// [`ChannelPairing::run_quads`](crate::ChannelPairing::run_quads) made. Panics unless
-    /// [`Isa::has_byte_dot`].
+    /// [`ChannelPairing::run_quads`](crate::ChannelPairing::run_quads) made. The result is
+    /// right only if [`Isa::has_byte_dot`] for these weights.
     ///
     /// The weights are packed into `staged`. It is enough if that could hold the same blocks as
     /// pairs, for this part's channels and at least 16, or else for all of the layer's.
@@ -92,7 +92,7 @@ impl Kernel for ByteConv<'_, '_> {
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
         // The condition is a constant, so no code is generated for the other sets.
-        if const { S::HAS_BYTE_DOT } {
+        if const { S::BYTE_DOT.is_some() } {
             self.run_bands(simd);
         } else {
             panic!("this instruction set has no dot product of bytes");

@@ -2,7 +2,7 @@
 
 use super::RUN_QUADS;
 use crate::simd::{QuadRun, Simd};
-use crate::{LANES, QuantizedWeights};
+use crate::{LANES, QuantizedWeights, WeightRange};
 
 /// One in each byte of a run of inputs.
 const ONES: [i32; RUN_QUADS] = [0x0101_0101; RUN_QUADS];
@@ -33,9 +33,13 @@ impl<'a> PackedWeights<'a> {
         let (corrections, runs) = staged.as_chunks_mut().0.split_at_mut(2 * blocks);
         let (corrections, len) = (corrections.as_chunks_mut().0, channels.div_ceil(LANES));
         let runs = &mut runs.as_chunks_mut().0[..blocks * taps * len];
-        // Flipping the top bit turns a signed byte into an unsigned one that is 128 more, and back.
-        let flip = if signed == S::SIGNED_BYTES { 0 } else { 0x80 };
-        let moved = if signed { i32::from(flip) } else { -i32::from(flip) };
+        // What takes each weight into the range that the set multiplies.
+        let moved: i32 = match (signed, S::SIGNED_BYTES) {
+            _ if takes_seven_bits::<S>() => 64,
+            (true, false) => 128,
+            (false, true) => -128,
+            _ => 0,
+        };
 
         for (block, corrections) in corrections.iter_mut().enumerate() {
             let panel = &bytes.as_chunks().0[block * channels * taps..][..channels * taps];
@@ -47,14 +51,14 @@ impl<'a> PackedWeights<'a> {
                     let rows = match rows.first_chunk() {
                         Some(rows) if taps == 1 => rows,
                         _ => {
-                            gathered = [[flip; LANES]; LANES];
+                            gathered = [[-moved as u8; LANES]; LANES];
                             for (to, taps) in gathered.iter_mut().zip(rows.chunks_exact(taps)) {
                                 *to = taps[tap];
                             }
                             &gathered
                         }
                     };
-                    sums = s.add_i32(sums, pack(s, rows, flip, run));
+                    sums = s.add_i32(sums, pack(s, rows, moved as u8, run));
                 }
             }
             let offsets = s.mul_i32(sums, s.splat_i32(-i32::from(input_zero)));
@@ -98,13 +102,22 @@ impl<'a> PackedWeights<'a> {
 
 /// Packs the rows of 16 input channels into `run`, and returns the sum of each output's weights.
 #[inline(always)]
-fn pack<S: Simd>(s: S, rows: &[[u8; LANES]; LANES], flip: u8, run: &mut QuadRun) -> S::Integers {
-    let (mut quads, flip) = ([s.splat_i32(0); 4], s.splat_i32(i32::from_le_bytes([flip; 4])));
+fn pack<S: Simd>(s: S, rows: &[[u8; LANES]; LANES], moved: u8, run: &mut QuadRun) -> S::Integers {
+    let mut quads = [s.splat_i32(0); 4];
     for (quads, rows) in quads.iter_mut().zip(rows.as_chunks().0) {
-        *quads = s.xor(s.interleave_quads(rows), flip);
+        *quads = s.move_bytes(s.interleave_quads(rows), moved);
     }
     for (quads, to) in s.arrange_quads(quads).into_iter().zip(run) {
         s.store_i32(quads, to);
     }
-    s.dot_quads::<8>(&quads, &ONES, s.splat_i32(0))
+    match takes_seven_bits::<S>() {
+        // With inputs of one, nothing saturates.
+        true => s.dot_quads::<4>(&quads, &ONES, s.splat_i32(0)),
+        false => s.dot_quads::<8>(&quads, &ONES, s.splat_i32(0)),
+    }
+}
+
+#[inline(always)]
+fn takes_seven_bits<S: Simd>() -> bool {
+    matches!(S::BYTE_DOT, Some(WeightRange::SevenBits))
 }

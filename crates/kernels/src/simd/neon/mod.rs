@@ -9,7 +9,9 @@ use std::arch::{asm, is_aarch64_feature_detected};
 
 use bytes::{sdot, sdot_tile, smmla, smmla_tile, swap_halves};
 
-use super::operations::{Block, I16Pair, InstructionSet, IntegerSimd, Kernel, QuadRun, Simd};
+use super::operations::{
+    Block, I16Pair, InstructionSet, IntegerSimd, Kernel, QuadRun, Simd, WeightRange,
+};
 use crate::LANES;
 
 /// Only what every 64-bit Arm CPU has.
@@ -218,7 +220,8 @@ impl<const LEVEL: u8> IntegerSimd for Neon<LEVEL> {
     type Integers = [int32x4_t; 4];
 
     const SIGNED_BYTES: bool = true;
-    const HAS_BYTE_DOT: bool = LEVEL >= DOTPROD;
+    const BYTE_DOT: Option<WeightRange> =
+        if LEVEL >= DOTPROD { Some(WeightRange::EightBits) } else { None };
 
     #[inline(always)]
     fn splat_i32(self, value: i32) -> Self::Integers {

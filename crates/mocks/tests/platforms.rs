@@ -131,6 +131,32 @@ async fn a_realm_passes_only_on_a_named_machine_with_named_firmware() {
 }
 
 #[tokio::test]
+async fn a_realms_refusals_say_what_is_wrong_with_its_token_or_its_key() {
+    let vendors = Vendors::start().await;
+    let (context, policy) = (vendors.context(), vendors.policy(Platform::Cca));
+    let (verifier, good) =
+        (context.verifier(), evidence(&vendors, Platform::Cca, Guest::default()).await);
+    let later = [&[0xd9, 0x03, 0x8b], &good.report[3..]].concat();
+    for (report, cause) in [(later, "RMM 2.0"), (vec![0x80; 40_000], "32768 is the most")] {
+        assert_refused(verifier.appraise(&Evidence::new(Platform::Cca, report), None), cause);
+    }
+    for file in ["-----BEGIN PUBLIC KEY-----", "[]"] {
+        assert_refused(verifier.appraise(&good.clone().with([file]), None), "has no key for");
+    }
+    let other = format!(r#"{{"x": "{0}", "y": "{0}"}}"#, "A".repeat(43));
+    let appraised = verifier.appraise(&good.clone().with([other]), Some(&policy)).unwrap();
+    assert!(appraised.claims.details["platform_key"].is_null());
+
+    // Veraison's second test key.
+    let published = "0402d21fe718800f0297adf07cf843f2b0be7318d0067b5e663f56ddf6fef63dc5\
+                     e072feb9337c184a6af07b8015f6d649e48e249c51075489f7a406aade2680b2";
+    let mut lax = policy.clone();
+    lax.cca.keys.values_mut().for_each(|key| *key = published.to_string().try_into().unwrap());
+    let refusal = verifier.appraise(&good, Some(&lax)).unwrap_err();
+    assert!(refusal.checks().to_string().contains("FAIL secrecy of the platform key"));
+}
+
+#[tokio::test]
 async fn a_clock_may_lag_by_minutes_and_no_more() {
     let vendors = Vendors::start().await;
     let (evidence, roots) =

@@ -9,10 +9,12 @@ use serde_json::Value;
 use super::Hex;
 
 /// The x coordinates of keys whose private halves are public: that of Arm's reference firmware and
-/// its emulators, and the example of RFC 7517, which tools for CCA tokens use.
-const PUBLISHED: [&str; 2] = [
+/// its emulators, the example of RFC 7517, and the other two in the tests of Veraison's `ccatoken`.
+const PUBLISHED: [&str; 4] = [
     "IShnxS4rlQiwpCCpBWDzlNLfqiG911FP8akBr-fh94uxHU5m-Kijivp2r2oxxN6M",
     "MKBCTNIcKUSDii11ySs3526iDZ8AiTo7Tu6KPAqv7D4",
+    "AtIf5xiADwKXrfB8-EPysL5zGNAGe15mP1bd9v72PcU",
+    "gRlYgKIgf7lWAyo8uX9dpa9yb_y3Fe4WR4Sn-xbAYJa92UYqMmULKRKoVRVw1uof",
 ];
 
 /// A public key on P-256 or P-384, written as the hex of its uncompressed point.

@@ -52,6 +52,11 @@ static ARM: Vendor = Vendor {
 const SECURED: u16 = 0x30;
 const DEBUGGING: [u16; 2] = [0x40, 0x50];
 
+const NO_KEY: &str = "no certificate vouches for a CCA platform; name its key under [cca.keys] in \
+                      a trust file, or give it as a JWK with --collateral";
+const UNUSABLE_KEY: &str = "the collateral has no key for this machine; give a JWK on P-256 or \
+                            P-384, or a list of Veraison's trust anchors that has this instance";
+
 /// A platform's token, which counts only under a key that a policy names.
 #[derive(Debug)]
 struct CcaTcb {
@@ -143,10 +148,11 @@ fn verify(evidence: &Evidence, _: Verifier, checks: &mut Checks) -> Option<Claim
             "platform key",
             false,
             (format!("that of instance {instance}"), "none"),
-            "no certificate vouches for a CCA platform; name its key under [cca.keys] in a trust \
-             file, or give it as a JWK with --collateral",
+            if evidence.collateral.is_empty() { NO_KEY } else { UNUSABLE_KEY },
         )),
     }
+    // A policy skips those checks, and a key that did not sign must not be shown as the platform's.
+    let given = given.filter(|_| unless_pinned.failure().is_none());
     Some(Claims {
         measurement,
         report_data: Some(realm.challenge.into()),

@@ -9,7 +9,11 @@ use ring::signature::{ECDSA_P256_SHA256_FIXED, ECDSA_P384_SHA384_FIXED, Unparsed
 use super::PlatformKey;
 use crate::transcript;
 
+/// A token has about 2 KiB. Decoded, each of its bytes can take 32, before anything is verified.
+const MAX_BYTES: usize = 32 << 10;
 const COLLECTION_TAG: u64 = 399;
+/// What takes its place in RMM 2.0.
+const LATER_COLLECTION_TAG: u64 = 907;
 const PLATFORM_PROFILES: [&str; 2] =
     ["http://arm.com/CCA-SSD/1.0.0", "tag:arm.com,2023:cca_platform#1.0.0"];
 const REALM_PROFILE: &str = "tag:arm.com,2023:realm#1.0.0";
@@ -84,10 +88,16 @@ struct Map(Vec<(Value, Value)>);
 
 impl Token {
     pub fn parse(bytes: &[u8]) -> Result<Self, String> {
-        let Ok((COLLECTION_TAG, both)) = decode(bytes)?.into_tag() else {
-            return Err("no CBOR tag 399".into());
+        if bytes.len() > MAX_BYTES {
+            return Err(format!("{} bytes, where {MAX_BYTES} is the most", bytes.len()));
+        }
+        let both = match decode(bytes)?.into_tag() {
+            Ok((COLLECTION_TAG, both)) => Map::of(*both)?,
+            Ok((LATER_COLLECTION_TAG, _)) => {
+                return Err("a token of RMM 2.0 (CBOR tag 907); only RMM 1.0 is supported".into());
+            }
+            _ => return Err("no CBOR tag 399".into()),
         };
-        let both = Map::of(*both)?;
         Ok(Self {
             platform: PlatformToken::parse(&both.bytes::<Vec<u8>>(claim::PLATFORM_TOKEN)?)?,
             realm: RealmToken::parse(&both.bytes::<Vec<u8>>(claim::REALM_TOKEN)?)?,

@@ -34,6 +34,11 @@ def unavailable(reason):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
+def require_emulated_epc():
+    if os.sysconf("SC_PAGE_SIZE") != 4096:
+        pytest.skip("an emulated EPC needs pages of 4 KiB, and some Arm kernels have larger ones")
+
+
 def shared(path):
     found = ROOT.parent / "shared" / "data" / path
     if not found.exists():

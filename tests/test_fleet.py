@@ -24,6 +24,7 @@ from product import (
     eventually,
     gauges,
     refused,
+    require_emulated_epc,
     running,
     status,
     tool,
@@ -37,6 +38,7 @@ EPC = "--epc=48MiB"
 
 def replicas(site, names):
     """Each on a node of its own, with a monitor. Also gives the controller's flags."""
+    require_emulated_epc()
     site.deploy("m.sealed")
     servers, flags = {}, [LISTEN, "--agent=127.0.0.1:0", "--breaks-at=1000", "--samples=2"]
     for name in names:

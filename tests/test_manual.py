@@ -34,7 +34,7 @@ from pathlib import Path
 
 import pytest
 from manual import markdown, samples
-from product import BINARY, ROOT
+from product import BINARY, ROOT, require_emulated_epc
 
 PAGES = sorted((ROOT / "docs").glob("*.md"))
 PORT = re.compile(r"(127\.0\.0\.1:|localhost:|--listen :|-port )([1-9]\d{3,4})\b")
@@ -120,7 +120,9 @@ def environment(home):
 )
 def test_a_pages_commands_run(page, tmp_path, monkeypatch):
     script, work = tmp_path / page.name, tmp_path / "work"
-    script.write_text(script_of(page))
+    script.write_text(text := script_of(page))
+    if "--epc" in text:
+        require_emulated_epc()
     work.mkdir()
     monkeypatch.chdir(work)
     variables = environment(tmp_path / "home") | write_samples(page)

@@ -5,7 +5,7 @@ import subprocess
 import urllib.request
 from pathlib import Path
 
-from product import BINARY, eventually, gauges, running
+from product import BINARY, eventually, gauges, require_emulated_epc, running
 
 POD = "0c9f1d2e-7a4b-4c3d-9e8f-123456789abc"
 
@@ -67,6 +67,7 @@ def test_the_mainline_driver_has_a_size_and_no_paging():
 
 
 def test_an_emulated_epc_and_none_at_all():
+    require_emulated_epc()
     with monitor("--node=node") as started, monitor() as without:
         for it, cause in (started, "cannot read"), (without, "no SGX driver"):
             assert cause in sample(it)["missing"][0] and sample(it)["paging_rate"] is None

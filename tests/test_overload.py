@@ -13,7 +13,17 @@ from pathlib import Path
 import models
 import numpy as np
 import pytest
-from product import ROOT, address, attempt, cli, eventually, flipped, gauges, refused
+from product import (
+    ROOT,
+    address,
+    attempt,
+    cli,
+    eventually,
+    flipped,
+    gauges,
+    refused,
+    require_emulated_epc,
+)
 
 import cloister
 
@@ -187,6 +197,7 @@ def test_a_bad_request_in_a_batch_fails_alone(site):
 
 
 def test_load_and_the_metrics_agree_and_the_dashboard_has_only_those(site):
+    require_emulated_epc()
     cli("seal", "m.onnx", "-o", 'a "b".sealed')
     with Path("log").open("wb") as site.log:
         server = serve(

@@ -5,7 +5,7 @@ import subprocess
 
 import models
 import numpy as np
-from product import BINARY, HOSTING, cli, eventually, gauges, refused
+from product import BINARY, HOSTING, cli, eventually, gauges, refused, require_emulated_epc
 
 import cloister
 
@@ -17,12 +17,14 @@ def stress(memory):
 
 
 def test_only_what_overflows_faults():
+    require_emulated_epc()
     assert cli(*stress("32MiB"), "--duration", "1s")["emulated_faults"] == 0
     over = cli(*stress("80MiB"), "--duration", "2s")
     assert over["emulated_faults"] >= max(1, (over["rounds"] - 1) * 80 * 256)
 
 
 def test_a_server_pages_while_a_neighbour_crowds_it_and_still_answers_right(site):
+    require_emulated_epc()
     weights, x = models.noise(2048, 2048), models.noise(1, 2048)
     cli(
         "seal",

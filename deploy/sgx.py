@@ -10,11 +10,23 @@ from pathlib import Path
 from typing import Any
 
 import tomllib
-from artifacts import HERE, Refusal, check_runs_on, main, program, run, trust_lines, writing
+from artifacts import (
+    HERE,
+    Refusal,
+    check_runs_on,
+    main,
+    program,
+    role_of,
+    run,
+    trust_lines,
+    writing,
+)
 
 # Copies of Gramine's glibc, which calls the library OS directly.
 LIBRARIES = ["lib/ld-linux-x86-64.so.2", "lib/libc.so.6", "lib/libm.so.6"]
 FILES = ["cloister-enclave", "cloister.manifest.sgx", "cloister.sig", *LIBRARIES]
+# A server's manifest mounts this folder, and Gramine does not start without it.
+MODELS = "host/models"
 TEMPLATE = HERE / "cloister.manifest.template"
 # What may differ from the template. `measure` checks the files; the rest gives the host no say.
 FREE = re.compile(
@@ -36,12 +48,14 @@ def build(arguments: argparse.Namespace) -> str:
         (folder / "host").mkdir(parents=True)
         (folder / FILES[0]).write_bytes(content := program(arguments.binary, must_be_static=False))
         check_runs_on("sgx", content)
+        if (role := role_of(content)) == "serve":
+            (folder / MODELS).mkdir()
         (folder / "lib").mkdir()
         for name, data in libraries(entry_point()).items():
             (folder / name).write_bytes(data)
         for name in FILES[0], *LIBRARIES:
             (folder / name).chmod(0o755)
-        values = [f"-Dsize={arguments.size}", f"-Dthreads={arguments.threads}"]
+        values = [f"-Dsize={arguments.size}", f"-Dthreads={arguments.threads}", f"-Drole={role}"]
         gramine(
             "manifest",
             *values,
@@ -49,7 +63,7 @@ def build(arguments: argparse.Namespace) -> str:
             "cloister.manifest",
             folder=folder,
         )
-        check(read_manifest(folder / "cloister.manifest"))
+        check(read_manifest(folder / "cloister.manifest"), role)
         sign(folder / "cloister.manifest", folder)
     return str(arguments.output)
 
@@ -88,7 +102,7 @@ def measure(folder: Path, libpal: Path | None = None) -> str:
     """Computes MRENCLAVE afresh, since the signature's own word on it proves nothing."""
     manifest = read_manifest(folder / FILES[1])
     content = program(folder / FILES[0], must_be_static=False)
-    check(manifest)
+    check(manifest, role_of(content))
     if manifest["loader"].get("entrypoint") != (libos := entry_point()):
         raise Refusal("its library OS is not this Gramine's; build the folder again")
     files = {FILES[0]: content, **libraries(libos)}
@@ -116,10 +130,9 @@ def read_manifest(path: Path) -> dict[str, Any]:
         raise Refusal(f"{path} is not a manifest: {error}") from None
 
 
-def check(manifest: dict[str, Any]) -> None:
+def check(manifest: dict[str, Any], role: str) -> None:
     """Gramine's signer accepts keys that let the host steer or watch the enclave."""
-    template = tomllib.loads(re.sub(r"\{\{.*?}}", "0", TEMPLATE.read_text()))
-    found, wanted = dict(settings(manifest)), dict(settings(template))
+    found, wanted = dict(settings(manifest)), dict(settings(tomllib.loads(template(role))))
     wrong = [
         name
         for name in sorted(found | wanted)
@@ -127,6 +140,13 @@ def check(manifest: dict[str, Any]) -> None:
     ]
     if wrong:
         raise Refusal(f"the manifest is not safe; put back the template's {', '.join(wrong)}")
+
+
+def template(role: str) -> str:
+    """The template's text for `role`, with 0 for each size."""
+    section = re.compile(r'\{% if role == "(\w+)" %}(.*?)\{% endif %}', re.DOTALL)
+    text = section.sub(lambda it: it[2] if it[1] == role else "", TEMPLATE.read_text())
+    return re.sub(r"\{\{.*?}}", "0", text)
 
 
 def settings(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

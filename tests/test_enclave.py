@@ -243,13 +243,31 @@ def test_the_container_image(built, small, site):
     ],
 )
 def test_a_manifest_that_gramine_would_sign_may_still_be_refused(built, old, new, name):
-    text = (
-        (ROOT / "deploy/cloister.manifest.template")
-        .read_text()
-        .replace("{{ 2 * threads | int + 8 }}", "9")
-    )
+    import sgx
+
+    text = sgx.template("keys")
     shutil.copy(built("keys"), "cloister-enclave")
     Path("cloister.manifest.sgx").write_text(text)
     assert "not safe" not in script("sgx.py", "measure", ".", code=2)
     Path("cloister.manifest.sgx").write_text(text.replace(old, new))
     assert name in script("sgx.py", "measure", ".", code=2).partition("not safe")[2]
+
+
+def test_only_a_server_maps_the_hosts_memory_and_only_its_models():
+    import sgx
+    import tomllib
+
+    text = sgx.template("serve")
+    sgx.check(tomllib.loads(text), "serve")
+    for role, wrong in [
+        ("keys", text),
+        ("serve", sgx.template("keys")),
+        ("serve", text.replace(f"dev:{sgx.MODELS}", "dev:/dev/shm")),
+        # Gramine would copy a mapping of an ordinary mount into the enclave.
+        ("serve", text.replace('"untrusted_shm"', '"chroot"')),
+    ]:
+        with pytest.raises(sgx.Refusal, match=r"fs\.mounts"):
+            sgx.check(tomllib.loads(wrong), role)
+    driver = (ROOT / "crates/platform/src/drivers/gramine.rs").read_text()
+    assert all(f'"{path}"' in driver for path in (f"/{sgx.MODELS}", "/mapped"))
+    assert 'path = "/mapped"' in text

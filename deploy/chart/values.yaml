@@ -51,7 +51,8 @@ servers:
   # Ignored if autoscaling is on.
   replicas: 3
   # Where the sealed models are. Set either `models`, a bucket's URL, or `volume`, a
-  # Kubernetes volume source. A bucket is checked for new files every `sync`.
+  # Kubernetes volume source. A bucket is checked for new files every `sync`. On sgx, files that
+  # are not in a subfolder are read without leaving the enclave.
   models: ""
   sync: 5s
   volume: {}

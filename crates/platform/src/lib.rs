@@ -14,6 +14,8 @@ mod drivers;
 pub mod epc;
 #[allow(dead_code, reason = "a build may lack the drivers that use a helper")]
 mod files;
+#[cfg(all(feature = "sgx", target_arch = "x86_64"))]
+pub mod mapped;
 pub mod process;
 pub mod relay;
 mod settings;
@@ -21,8 +23,10 @@ pub mod storage;
 #[cfg(feature = "cloud")]
 pub mod tpm;
 
+use std::path::PathBuf;
+
 use cloister_attest::{Evidence, Platform, ReportData};
-use cloister_vault::Key;
+use cloister_vault::{BlobStore, FolderStore, Key};
 pub use drivers::*;
 pub use files::{KernelFiles, PseudoFiles};
 pub use settings::{Origin, Settings};
@@ -55,6 +59,11 @@ pub trait Enclave: Send + Sync {
     /// The platform's own time, where the VM's clock drifts and nothing else corrects it.
     fn time(&self) -> Option<std::time::SystemTime> {
         None
+    }
+
+    /// The sealed files in a local `folder`, read in the way that suits this TEE.
+    fn folder(&self, folder: PathBuf) -> Box<dyn BlobStore> {
+        Box::new(FolderStore(vec![folder]))
     }
 }
 

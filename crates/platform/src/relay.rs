@@ -12,9 +12,9 @@ use std::sync::Mutex;
 
 use cloister_net::Network;
 use cloister_net::relay::{Parent, Request};
-use cloister_vault::{Blob, BlobStatus, BlobStore, Error, FolderStore};
+use cloister_vault::{Blob, BlobStatus, BlobStore, Error};
 
-use crate::lock;
+use crate::{Enclave, lock};
 
 /// The most that one read may ask for.
 pub const MAX_READ_BYTES: usize = 1 << 20;
@@ -31,9 +31,13 @@ struct RelayedFiles(Parent);
 
 /// Opens the sealed files in `folder`. With a relay, `folder` is ignored: the relay reads the same
 /// setting on the host.
-pub fn sealed_files(network: &Network, folder: PathBuf) -> Box<dyn BlobStore> {
+pub fn sealed_files(
+    enclave: &dyn Enclave,
+    network: &Network,
+    folder: PathBuf,
+) -> Box<dyn BlobStore> {
     match network {
-        Network::Direct => Box::new(FolderStore(vec![folder])),
+        Network::Direct => enclave.folder(folder),
         Network::Relayed(parent) => Box::new(RelayedFiles(parent.clone())),
     }
 }

@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use cloister_net::Network;
 use cloister_platform::Settings;
+use cloister_protocol::Prover;
 use cloister_vault::BlobStore;
 
 use crate::Failure;
@@ -13,8 +13,9 @@ use crate::Failure;
 pub(crate) async fn sealed_files(
     place: PathBuf,
     settings: &Settings,
-    network: &Network,
+    prover: &Prover,
 ) -> Result<Box<dyn BlobStore>, Failure> {
+    let network = &prover.context.network;
     #[cfg(feature = "buckets")]
     if let Some(location) = cloister_bucket::Location::of(&place)? {
         use cloister_bucket::{Access, BucketSync};
@@ -32,5 +33,5 @@ pub(crate) async fn sealed_files(
             "this VM has no disk; `models` must be a bucket, such as s3://bucket/prefix".into()
         );
     }
-    Ok(cloister_platform::relay::sealed_files(network, place))
+    Ok(cloister_platform::relay::sealed_files(&*prover.enclave, network, place))
 }

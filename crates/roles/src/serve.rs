@@ -60,7 +60,7 @@ impl Role {
         let capacity = Capacity { budget, threads, queue, isa: Isa::best(), memory };
         let store = match store {
             Some(store) => store,
-            None => sealed_files(models, settings, &network).await?.into(),
+            None => sealed_files(models, settings, &prover).await?.into(),
         };
         let mut audit = None;
         if let Some(place) = &settings.audit {

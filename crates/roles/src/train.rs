@@ -66,7 +66,7 @@ impl Role {
                 );
             }
         };
-        let files = sealed_files(files, settings, &network).await?;
+        let files = sealed_files(files, settings, &prover).await?;
         let (run, runtime) = (AttestedRun::fetch(prover, keys, service).await?, Handle::current());
         // On a thread of its own, since this one must drive the uploads.
         let train = move || {

@@ -54,6 +54,16 @@ impl<F: PseudoFiles> Enclave for Gramine<F> {
     fn sealer(&self) -> Option<&dyn Sealer> {
         Some(self)
     }
+
+    /// The two paths are those of `deploy/cloister.manifest.template`.
+    #[cfg(target_arch = "x86_64")]
+    fn folder(&self, folder: std::path::PathBuf) -> Box<dyn cloister_vault::BlobStore> {
+        Box::new(crate::mapped::MappedFolder {
+            files: cloister_vault::FolderStore(vec![folder]),
+            mounted: "/host/models".into(),
+            shared: "/mapped".into(),
+        })
+    }
 }
 
 impl<F: PseudoFiles> Sealer for Gramine<F> {

@@ -7,7 +7,7 @@ use bytemuck::cast_ref;
 use super::staging::{OFFSETS, SCALE, SUM};
 use super::{Line, PanelOperands, Sums, prefetch_ahead};
 use crate::LANES;
-use crate::simd::{Block, Kernel, Simd};
+use crate::simd::{Block, Kernel, QuadRun, Simd};
 
 /// One in each byte of a lane.
 const ONES: i32 = 0x0101_0101;
@@ -16,12 +16,38 @@ pub(super) struct QuantizedPanel<'a, const BITS: usize, const MINIMUM: bool, con
     pub PanelOperands<'a>,
 );
 
+/// The rows of a tile whose weights are read from memory.
+const STAGED_ROWS: usize = 4;
+
 /// 32 weights of each of 16 outputs, in registers.
 struct Unpacked<S: Simd> {
     /// Two runs of four quads. A quad is four consecutive weights, in the bytes of a lane.
     quads: [[S::Integers; 4]; 2],
     /// The scale, and then the minimum, or else the scale of the second run.
     scales: [S::Vector; 2],
+}
+
+/// The weights of a tile.
+#[derive(Clone, Copy)]
+struct TileWeights<'a, S: Simd, const HALVES: usize> {
+    halves: &'a [Unpacked<S>; HALVES],
+    first_half: usize,
+    /// If they are given, these copies of the quads are read instead.
+    staged: Option<&'a [[QuadRun; 2]; HALVES]>,
+}
+
+impl<S: Simd> Unpacked<S> {
+    /// The quads would take all of NEON's registers. From memory, one load serves several rows.
+    #[inline(always)]
+    fn stage(&self, s: S) -> [QuadRun; 2] {
+        let mut runs = [QuadRun::default(); 2];
+        for (run, quads) in runs.iter_mut().zip(self.quads) {
+            for (to, quads) in run.iter_mut().zip(s.arrange_quads(quads)) {
+                s.store_i32(quads, to);
+            }
+        }
+        runs
+    }
 }
 
 impl<const BITS: usize, const MINIMUM: bool, const FACTORS: bool> Kernel
@@ -41,11 +67,21 @@ impl<const BITS: usize, const MINIMUM: bool, const FACTORS: bool> Kernel
                 if S::TILE_PANELS > 1 {
                     let first = Self::unpack(s, header, (group, 0), lines);
                     let second = Self::unpack(s, header, (group, 1), lines);
-                    Self::all_rows::<S, 4, 2>(s, (&[first, second], 0), inputs, sums);
+                    let weights =
+                        TileWeights { halves: &[first, second], first_half: 0, staged: None };
+                    Self::all_rows::<S, 4, 2>(s, weights, inputs, sums);
+                } else if const { S::HAS_BYTE_DOT } && sums.len() >= STAGED_ROWS {
+                    for half in 0..2 {
+                        let halves = &[Self::unpack(s, header, (group, half), lines)];
+                        let staged = Some(&[halves[0].stage(s)]);
+                        let weights = TileWeights { halves, first_half: half, staged };
+                        Self::all_rows::<S, STAGED_ROWS, 1>(s, weights, inputs, sums);
+                    }
                 } else {
                     for half in 0..2 {
-                        let weights = Self::unpack(s, header, (group, half), lines);
-                        Self::all_rows::<S, 2, 1>(s, (&[weights], half), inputs, sums);
+                        let halves = &[Self::unpack(s, header, (group, half), lines)];
+                        let weights = TileWeights { halves, first_half: half, staged: None };
+                        Self::all_rows::<S, 2, 1>(s, weights, inputs, sums);
                     }
                 }
                 staged = staged.get(stride..).unwrap_or_default();
@@ -113,7 +149,7 @@ impl<const BITS: usize, const MINIMUM: bool, const FACTORS: bool>
     #[inline(always)]
     fn all_rows<S: Simd, const ROWS: usize, const HALVES: usize>(
         s: S,
-        weights: (&[Unpacked<S>; HALVES], usize),
+        weights: TileWeights<S, HALVES>,
         inputs: &[Block],
         sums: &mut [Sums],
     ) {
@@ -130,15 +166,27 @@ impl<const BITS: usize, const MINIMUM: bool, const FACTORS: bool>
     #[inline(always)]
     fn add_run<S: Simd, const ROWS: usize, const HALVES: usize>(
         s: S,
-        (weights, run): (&[Unpacked<S>; HALVES], usize),
+        (weights, run): (TileWeights<S, HALVES>, usize),
         inputs: &[Block; ROWS],
         sums: &mut [[S::Integers; HALVES]; ROWS],
     ) {
         let quads = |row: usize| &cast_ref::<_, [[i32; 4]; 4]>(&inputs[row])[run];
+        if let Some(staged) = weights.staged {
+            // Without `black_box`, the compiler would take the loads out of the loop, and spill.
+            let staged = std::hint::black_box(staged).each_ref().map(|runs| &runs[run]);
+            if run == 0 || Self::TWO_SCALES {
+                s.arrange_sums(sums);
+            }
+            s.accumulate_quads(std::array::from_fn(quads), staged, sums);
+            if run == 1 || Self::TWO_SCALES {
+                s.arrange_sums(sums);
+            }
+            return;
+        }
         for pair in 0..ROWS.div_ceil(2) {
             let (row, next) = (2 * pair, 2 * pair + 1);
             for half in 0..HALVES {
-                let weights = &weights[half].quads[run];
+                let weights = &weights.halves[half].quads[run];
                 if next < ROWS {
                     let both = [sums[row][half], sums[next][half]];
                     [sums[row][half], sums[next][half]] =
@@ -153,7 +201,7 @@ impl<const BITS: usize, const MINIMUM: bool, const FACTORS: bool>
     #[inline(always)]
     fn tile<S: Simd, const ROWS: usize, const HALVES: usize>(
         s: S,
-        (weights, first_half): (&[Unpacked<S>; HALVES], usize),
+        weights: TileWeights<S, HALVES>,
         inputs: &[Block; ROWS],
         sums: &mut [Sums; ROWS],
     ) {
@@ -174,7 +222,7 @@ impl<const BITS: usize, const MINIMUM: bool, const FACTORS: bool>
         for row in 0..ROWS {
             for half in 0..HALVES {
                 let (scales, early, late) =
-                    (&weights[half].scales, early[row][half], late[row][half]);
+                    (&weights.halves[half].scales, early[row][half], late[row][half]);
                 let product = match Self::TWO_SCALES {
                     true => {
                         let early = s.mul(s.to_floats(early), scales[0]);
@@ -182,7 +230,7 @@ impl<const BITS: usize, const MINIMUM: bool, const FACTORS: bool>
                     }
                     false => s.mul(s.to_floats(late), scales[0]),
                 };
-                let place = &mut sums[row].0[first_half + half];
+                let place = &mut sums[row].0[weights.first_half + half];
                 let mut sum = s.mul_add(product, s.splat(inputs[row][SCALE]), s.load(place));
                 if MINIMUM {
                     sum = s.mul_add(scales[1], s.splat(inputs[row][SUM]), sum);

@@ -199,8 +199,8 @@ pub(crate) trait IntegerSimd: Copy {
 
     /// Adds the products of a run of signed bytes in each row with a run of weights in each panel.
     ///
-    /// The weights come from [`arrange_quads`](Self::arrange_quads). The sums start as zeros, and
-    /// are in an order of the set's own until [`finish_quads`](Self::finish_quads).
+    /// The weights come from [`arrange_quads`](Self::arrange_quads). The sums are in an order of
+    /// the set's own: see [`arrange_sums`](Self::arrange_sums).
     #[inline(always)]
     fn accumulate_quads<const ROWS: usize, const PANELS: usize>(
         self,
@@ -222,9 +222,9 @@ pub(crate) trait IntegerSimd: Copy {
         weights
     }
 
-    /// Moves each sum of `accumulate_quads` to its own row and lane.
+    /// Puts sums in the order of `accumulate_quads`, or back in their own rows and lanes.
     #[inline(always)]
-    fn finish_quads<const ROWS: usize, const PANELS: usize>(
+    fn arrange_sums<const ROWS: usize, const PANELS: usize>(
         self,
         _sums: &mut [[Self::Integers; PANELS]; ROWS],
     ) {

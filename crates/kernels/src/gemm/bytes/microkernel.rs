@@ -165,7 +165,7 @@ impl<const PIXELS: usize, const PANELS: usize> SizedTile<'_, PIXELS, PANELS> {
                 run += count;
             }
         }
-        s.finish_quads(&mut sums);
+        s.arrange_sums(&mut sums);
         sums
     }
 

@@ -56,13 +56,14 @@ pub(super) unsafe fn smmla_tile<const ROWS: usize, const PANELS: usize>(
 ) {
     macro_rules! halves {
         ($($half:literal)*) => {$(
-            let (mut pairs, mut single) = ([load(&[0; 4]); ROWS], [load(&[0; 4]); 2]);
+            let half = |row: usize| vld1_s32(inputs[row][2 * $half..].as_ptr());
+            let (mut pairs, mut single) = ([vdupq_n_s32(0); ROWS], [vdupq_n_s32(0); 2]);
             for pair in 0..ROWS / 2 {
-                pairs[pair] = swap_halves(load(inputs[2 * pair]), load(inputs[2 * pair + 1]))[$half];
+                pairs[pair] = join(half(2 * pair), half(2 * pair + 1));
             }
             if ROWS % 2 == 1 {
-                let (last, zeros) = (load(inputs[ROWS - 1]), single[0]);
-                single = [swap_halves(last, zeros)[$half], swap_halves(zeros, last)[$half]];
+                let (last, zeros) = (half(ROWS - 1), vdup_n_s32(0));
+                single = [vcombine_s32(last, zeros), join(zeros, last)];
             }
             for panel in 0..PANELS {
                 for side in 0..2 {
@@ -143,6 +144,21 @@ pub(super) fn smmla(mut sums: int32x4_t, inputs: int32x4_t, weights: int32x4_t) 
         );
     }
     sums
+}
+
+/// `vcombine_s32` in one instruction. The compiler would often take two.
+#[inline(always)]
+pub(super) fn join(low: int32x2_t, high: int32x2_t) -> int32x4_t {
+    let both;
+    // SAFETY: it touches only these registers.
+    unsafe {
+        asm!(
+            "zip1 {:v}.2d, {:v}.2d, {:v}.2d",
+            lateout(vreg) both, in(vreg) low, in(vreg) high,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    both
 }
 
 /// The low halves of `a` and `b` side by side, and then their high halves.

@@ -7,7 +7,7 @@ mod bytes;
 use std::arch::aarch64::*;
 use std::arch::{asm, is_aarch64_feature_detected};
 
-use bytes::{sdot, sdot_tile, smmla, smmla_tile, swap_halves};
+use bytes::{join, sdot, sdot_tile, smmla, smmla_tile, swap_halves};
 
 use super::operations::{Block, I16Pair, InstructionSet, IntegerSimd, Kernel, QuadRun, Simd};
 use crate::LANES;
@@ -392,7 +392,7 @@ impl<const LEVEL: u8> IntegerSimd for Neon<LEVEL> {
     }
 
     #[inline(always)]
-    fn finish_quads<const ROWS: usize, const PANELS: usize>(
+    fn arrange_sums<const ROWS: usize, const PANELS: usize>(
         self,
         sums: &mut [[Self::Integers; PANELS]; ROWS],
     ) {
@@ -401,7 +401,8 @@ impl<const LEVEL: u8> IntegerSimd for Neon<LEVEL> {
                 for (first, second) in
                     first.as_flattened_mut().iter_mut().zip(second.as_flattened_mut())
                 {
-                    [*first, *second] = unsafe { swap_halves(*first, *second) };
+                    let lows = unsafe { join(vget_low_s32(*first), vget_low_s32(*second)) };
+                    [*first, *second] = [lows, unsafe { swap_halves(*first, *second)[1] }];
                 }
             }
         }

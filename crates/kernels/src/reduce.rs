@@ -76,18 +76,19 @@ fn fold(line: &[f32], start: f32, f: impl Fn(f32, f32) -> f32) -> f32 {
     rest.iter().fold(lanes[0], |folded, &value| f(folded, value))
 }
 
-/// [`fold`] for a function whose order does not matter. Four blocks hide each other's latency.
+/// The largest of `sign` times each element, times `sign` again, or NaN if there is one.
 #[inline(always)]
-fn extreme(line: &[f32], start: f32, f: impl Fn(f32, f32) -> f32) -> f32 {
-    let (runs, rest) = line.as_chunks::<{ 4 * LANES }>();
-    let mut lanes = [start; 4 * LANES];
-    for run in runs {
-        for (lane, &value) in lanes.iter_mut().zip(run) {
-            *lane = f(*lane, value);
-        }
+fn extreme<S: Simd>(s: S, line: &[f32], sign: f32) -> f32 {
+    let (blocks, rest) = line.as_chunks::<LANES>();
+    let (mut largest, mut nans) = (s.splat(f32::NEG_INFINITY), s.splat(0.0));
+    for block in blocks {
+        let values = s.load(block);
+        largest = s.max(s.mul(values, s.splat(sign)), largest);
+        // That maximum skips a NaN, and this minimum is zero for all else.
+        nans = s.add(nans, s.min(s.splat(0.0), s.abs(values)));
     }
-    let lanes = std::hint::black_box(lanes);
-    fold(rest, fold(&lanes[..lanes.len().min(runs.len() * lanes.len())], start, &f), &f)
+    let largest = max_or_nan(s.max_of_lanes(largest), s.sum_of_lanes(nans) + f32::NEG_INFINITY);
+    sign * rest.iter().fold(largest, |largest, value| max_or_nan(largest, sign * value))
 }
 
 #[inline(always)]
@@ -173,15 +174,13 @@ struct ReduceKernel<'a> {
 
 impl Kernel for ReduceKernel<'_> {
     #[inline(always)]
-    fn run<S: Simd>(self, _: S) {
+    fn run<S: Simd>(self, s: S) {
         let ReduceAxis { extent, inner } = self.axis;
         let divisor = if self.op == ReduceOp::Mean { extent as f64 } else { 1.0 };
         for (slab, out) in self.input.chunks(extent * inner).zip(self.output.chunks_mut(inner)) {
             match self.op {
-                ReduceOp::Max if inner == 1 => {
-                    out[0] = extreme(slab, f32::NEG_INFINITY, max_or_nan)
-                }
-                ReduceOp::Min if inner == 1 => out[0] = extreme(slab, f32::INFINITY, min_or_nan),
+                ReduceOp::Max if inner == 1 => out[0] = extreme(s, slab, 1.0),
+                ReduceOp::Min if inner == 1 => out[0] = extreme(s, slab, -1.0),
                 _ if inner == 1 => out[0] = (sum(slab) / divisor) as f32,
                 ReduceOp::Max => {
                     reduce_columns(slab, out, f32::NEG_INFINITY, max_or_nan, |max| max)

@@ -4,6 +4,7 @@ use cloister_client::tail::views;
 use cloister_client::text::Texts;
 use cloister_engine::trim_heap;
 use cloister_owner::{Error, local, text};
+use cloister_platform::code::unmap_so_far;
 use cloister_protocol::inference::ModelMetadata;
 
 use super::profile::Profile;
@@ -59,6 +60,8 @@ impl Args {
             .profile
             .then(|| Profile::measure(&mut runner, &model, &loaded.tensors))
             .transpose()?;
+        // The code that read the arguments and the files is done before the pool fills.
+        unmap_so_far();
         let outputs = runner.run(&model, &loaded.tensors)?;
         let names = description.outputs.iter().map(|port| &port.name[..]);
         let outputs: Vec<_> = names.zip(outputs.iter()).collect();

@@ -7,10 +7,11 @@
 use std::cmp::Reverse;
 
 use super::lifetimes::Lifetimes;
-use crate::step::{Program, SlotId};
+use crate::step::{Program, SlotId, Step, Task};
 
 /// `program` in its own order or in that one, whichever has the lower peak.
 pub(super) fn lower_peak(program: Program) -> Program {
+    let program = with_early_conversions(program);
     let writers = program.writers();
     // The peak memory that computing each slot takes, and each step's reads in their best order.
     let (mut needs, mut sources) = (vec![0; program.slots.len()], Vec::new());
@@ -47,4 +48,23 @@ pub(super) fn lower_peak(program: Program) -> Program {
     }
     let other = Program { steps, slots: program.slots.clone(), outputs: program.outputs.clone() };
     if Lifetimes::new(&other).peak() < Lifetimes::new(&program).peak() { other } else { program }
+}
+
+/// Converts each output to the plain layout as soon as it exists, so that both steps can be in one
+/// chain of bands.
+fn with_early_conversions(mut program: Program) -> Program {
+    for (output, _) in &program.outputs {
+        let Some(at) = program.steps.iter().position(|step| step.write == *output) else {
+            continue;
+        };
+        let (Task::ToPlain(_), &[source]) = (&program.steps[at].task, &program.steps[at].reads[..])
+        else {
+            continue;
+        };
+        let uses = |step: &Step| Some(step.write) == source || step.reads.contains(&source);
+        if let Some(last) = program.steps[..at].iter().rposition(uses) {
+            program.steps[last + 1..=at].rotate_right(1);
+        }
+    }
+    program
 }

@@ -16,8 +16,6 @@ use crate::{ALIGN, Bytes, Error};
 
 /// Activations may take this part of a budget. The rest is worth more as cache or resident weights.
 const BUDGET_DIVISOR: usize = 12;
-/// What an operating system rounds a page of the cache up to.
-const SYSTEM_PAGE: usize = 4096;
 
 /// How to run passes of a language model. It is made once, and never depends on a request.
 pub struct TokenPlan {
@@ -79,7 +77,7 @@ impl Planner {
             plan: self.finish(allocation, &choice, 0, [0, bookkeeping]),
             rows,
             sequences: sequences.min(rows),
-            page: Bytes(page.max(1).next_multiple_of(SYSTEM_PAGE)),
+            page: Bytes(page.max(1).next_multiple_of(rustix::param::page_size())),
         })
     }
 

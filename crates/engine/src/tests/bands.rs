@@ -95,3 +95,16 @@ fn bands_share_one_decryption_of_their_weights() {
         assert!(decrypted <= weights, "{decrypted} of {weights} in {budget}");
     }
 }
+
+#[test]
+fn a_large_output_exists_in_only_one_layout() {
+    let mut sketch = ModelBuilder::new(Rng(1), &[1, 1, 200, 8]);
+    let wide = sketch.convolve("x", 256, [3, 1, 1]);
+    let thin = sketch.convolve(&wide, 1, [1, 1, 1]);
+    let outputs = [3, 128].map(|channels| sketch.convolve(&thin, channels, [3, 1, 1]));
+    outputs.iter().for_each(|output| sketch.output(output));
+    let (_folder, model) = sketch.seal();
+    let least = minimum(&model, &sketch.input);
+    assert!(least.0 < 128 * 200 * 8 * 4 * 3 / 2, "{least}");
+    check(&sketch, &model, least);
+}

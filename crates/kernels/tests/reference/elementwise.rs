@@ -108,6 +108,23 @@ proptest! {
     }
 
     #[test]
+    fn an_extreme_is_any_special_value(
+        (len, at) in (1..70_usize).prop_flat_map(|len| (Just(len), 0..len)),
+        special in prop::sample::select(&[f32::NAN, f32::INFINITY, 7.0]),
+    ) {
+        for (op, sign) in [(ReduceOp::Max, 1.0), (ReduceOp::Min, -1.0)] {
+            let mut values = noise(1, len);
+            values[len - 1 - at] = -sign * f32::INFINITY;
+            values[at] = sign * special;
+            for isa in instruction_sets() {
+                let mut found = [0.0];
+                ReduceAxis { extent: len, inner: 1 }.reduce(isa, op, &values, &mut found);
+                prop_assert!(found[0] == values[at] || (found[0].is_nan() && special.is_nan()));
+            }
+        }
+    }
+
+    #[test]
     fn softmax_matches_the_reference(extent in 1..40_usize, inner in prop::sample::select(&[1, 1, 3, 35]), logarithm: bool) {
         let values: Vec<f32> = noise(1, 2 * extent * inner).iter().map(|x| x * 9.0 + 200.0).collect();
         let expected = values.iter().enumerate().map(|(index, &x)| {

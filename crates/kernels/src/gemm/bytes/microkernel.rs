@@ -6,14 +6,14 @@
 use std::hint::select_unpredictable;
 use std::ops::Range;
 
-use super::RUN_QUADS;
 use super::inputs::PixelWords;
 use super::weights::{FACTOR, OFFSET, PackedWeights};
+use super::{CACHE_LINE, RUN_QUADS};
 use crate::LANES;
 use crate::gemm::dispatch::{Microkernel, TileLimits, dispatch};
 use crate::gemm::indirection::PADDING;
 use crate::gemm::tiles::tile_limits;
-use crate::simd::{Kernel, Simd, prefetch_l1};
+use crate::simd::{Kernel, Simd, prefetch_l1, prefetch_l2};
 
 /// The runs in one block of a pixel's words.
 const BLOCK_RUNS: usize = LANES / RUN_QUADS;
@@ -31,6 +31,9 @@ pub(super) struct ByteTile<'a> {
     pub table_row: usize,
     /// The strip's 1, 2 or 4 panels.
     pub weights: PackedWeights<'a>,
+    /// Stored weights that a later call packs, and how many cache lines of them to prefetch for
+    /// each pixel. It may point anywhere.
+    pub prefetch: (*const u8, usize),
     /// Null, or values to add to the sums, laid out like the output.
     pub initial: *const i32,
     /// The first panel's output plane, and the distance to the next.
@@ -80,6 +83,7 @@ impl<const PIXELS: usize, const PANELS: usize> Kernel for ByteTileLoop<'_, PIXEL
         for first in pixels.step_by(PIXELS) {
             let tile = SizedTile::<PIXELS, PANELS> { tile, first };
             tile.prefetch_sums();
+            tile.prefetch_weights();
             let pixel_sums = tile.pixel_sums();
             tile.finish(s, tile.multiply(s), &pixel_sums);
         }
@@ -113,6 +117,14 @@ impl<const PIXELS: usize, const PANELS: usize> SizedTile<'_, PIXELS, PANELS> {
             for panel in 0..PANELS {
                 prefetch_l1(sums.wrapping_add(self.output_offset(pixel, panel)));
             }
+        }
+    }
+
+    #[inline(always)]
+    fn prefetch_weights(&self) {
+        let (start, lines) = self.tile.prefetch;
+        for line in self.first * lines..(self.first + PIXELS) * lines {
+            prefetch_l2(start.wrapping_add(line * CACHE_LINE));
         }
     }
 

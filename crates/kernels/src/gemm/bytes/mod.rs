@@ -41,6 +41,9 @@ use crate::{ImageLayout, Isa, LANES, OutputRegion, QuantizedWeights};
 /// The kernels take input channels in *runs* of 16, which are four quads or eight pairs.
 const RUN_QUADS: usize = 4;
 const RUN_PAIRS: usize = 8;
+const CACHE_LINE: usize = 64;
+/// More lines for each pixel would stall the tile that prefetches them.
+const MAX_PREFETCH_LINES: usize = 4;
 
 /// Like [`Panels`](super::Panels), with 8-bit weights as they are stored.
 pub struct BytePanels<'a> {
@@ -130,7 +133,13 @@ impl ByteConv<'_, '_> {
             while block < blocks.end {
                 let count = next_tile_panels(blocks.end - block, max_panels);
                 let sums = output.start::<i32>().wrapping_add(block * plane_stride);
+                // The next part's weights follow this one's, if they are resident.
+                let panel = weights.bytes.len() / blocks.len();
+                let next = weights.bytes.len() + (block - blocks.start) * panel;
+                let lines = (count * panel / CACHE_LINE).div_ceil(band.len());
+                let lines = if band.end == pixels.end { lines.min(MAX_PREFETCH_LINES) } else { 0 };
                 let tile = ByteTile {
+                    prefetch: (weights.bytes.as_ptr().wrapping_add(next), lines),
                     input: input.as_ptr(),
                     words,
                     padding: &padding,

@@ -58,6 +58,18 @@ def test_only_the_last_orders_own_finished_model_is_collected(site, start):
     refused(2, "job.sealed exists", "runs", "collect", "earlier", KEY)
 
 
+def test_a_longer_order_goes_on_from_the_hosts_checkpoint(start):
+    cli(*start("--steps=20"), "--state=run")
+    refused(2, "other settings", *start("--steps=20", "--schedule=cosine"), "--state=run")
+    cli(*start("--steps=20"), "--state=run")
+    longer = ["--steps=30", "--schedule=poly:2@20"]
+    for _ in range(2):
+        cli(*start(*longer), "--state=run")
+    collected = cli("runs", "collect", "run", KEY)
+    assert collected["weights_sha256"] == training.train(*longer)[-1]["weights_sha256"]
+    assert cli("runs", "report", "run/report.sealed", KEY)["restarts"] == 1
+
+
 def test_an_unfinished_run_is_not_collected_and_resumes_after_the_same_order(start):
     with training.start(*start("--steps=300"), "--state=run") as run:
         while not Path("run/report.sealed").exists():

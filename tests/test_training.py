@@ -130,6 +130,46 @@ def test_fifty_kills_lose_only_the_steps_in_flight():
     assert Path("out.sealed").exists() and set(stored()) == {"state", "lock"}
 
 
+def test_a_longer_run_goes_on_with_the_optimizers_state():
+    flags = ["--optimizer=adamw", "--schedule=step:7:0.5", "--validation=v.sealed"]
+    *whole, expected = train(*flags, "--steps=40", state="whole")
+    train(*flags, "--steps=10")
+    interrupt(20, *flags, "--steps=400000")
+    refused(2, "--steps 400000, not 40", *command(*flags, "--steps=40"))
+    train(*flags, "--steps=10", state="short")
+    *rest, found = train(*flags, "--steps=40", state="short")
+    assert rest == whole[10:] and found["weights_sha256"] == expected["weights_sha256"]
+    assert set(stored("short")) == {"state", "lock"}
+
+
+def test_a_longer_run_keeps_the_learning_rates_of_its_earlier_lengths():
+    lines = []
+    for steps, schedule in [(10, "cosine"), (16, "cosine@10"), (30, "cosine@10,16")]:
+        *done, found = train("--steps", steps, "--schedule", schedule)
+        lines += done
+    lengths = [10] * 10 + [16] * 6 + [30] * 14
+    rates = 0.05 * (1 + np.cos(np.pi * np.arange(30) / lengths)) / 2
+    assert [line["lr"] for line in lines] == pytest.approx(rates)
+    assert found["weights_sha256"] == digest("--schedule=cosine@10,16", state="whole")
+    for wrong in ["cosine@30", "cosine@16,10", "cosine@", "cosine@0", "constant@10"]:
+        refused(2, "--schedule must be", *command("--schedule", wrong, state="other"))
+
+
+def test_a_refusal_lists_all_that_cannot_be_trained():
+    net = training.Net(1, 12, 12)
+    for operator in ["Erf", "Relu", "Erf", "Softplus", "Softmax"]:
+        net.conv(1, 1, pads=[1] * 4)
+        net.add(operator)
+    net.add("GlobalAveragePool")
+    net.dense(1, 3)
+    text = refused(2, "cannot be trained", *command("--preprocess=unit", model=net.save()))
+    assert re.findall(r'node "(\w+)" \(\w+\)(.*) cannot be trained', text) == [
+        ("erf1", " and 1 more"),
+        ("softplus7", ""),
+        ("softmax9", ""),
+    ]
+
+
 def test_another_run_is_refused_and_the_state_stays():
     train()
     before = stored()
@@ -138,7 +178,11 @@ def test_another_run_is_refused_and_the_state_stays():
     for cause, line in {
         "--lr 0.05, not 0.1": command("--lr=0.1"),
         "--seed 0, not 1": command("--seed=1"),
-        "--steps 30, not 31": command("--steps=31"),
+        "--steps 30, not 29": command("--steps=29"),
+        "--steps 30, not 31 (to train that run for longer, add --schedule poly:2@30)": command(
+            "--steps=31"
+        ),
+        "--batch 24, not 8": command("--steps=31", "--batch=8"),
         "other data, or another key": command(data="v.sealed"),
         "other data;": command("--data-key=d.key", data="same-key.sealed"),
         "other validation data": command("--validation=v.sealed"),

@@ -130,6 +130,7 @@ def train(
     loss: str | None = None,
     seed: int = 0,
     shuffle: bool = True,
+    augment: str | Sequence[str] = (),
     freeze: str | Sequence[str] = (),
     train_only: str | Sequence[str] = (),
     new_head: bool = False,
@@ -166,6 +167,7 @@ def train(
     wishes |= {"optimizer": optimizer, "lr": lr, "momentum": momentum, "weight_decay": weight_decay}
     wishes |= {"schedule": schedule, "warmup": warmup, "loss": loss, "shuffle": shuffle}
     wishes |= {"freeze": texts(freeze), "train_only": texts(train_only), "new_head": new_head}
+    wishes |= {"augment": texts(augment)}
     # NumPy's numbers are welcome too.
     text = json.dumps(wishes | {"validate_every": validate_every}, default=lambda n: n.item())
     means = (None if memory is None else str(memory), threads, mirror_every)

@@ -29,7 +29,7 @@ pub(crate) enum Stage {
     /// Combines the step's next read into the tensor.
     Combine {
         op: BinaryOp,
-        strided: StridedLoop,
+        strided: Arc<StridedLoop>,
         /// That read's shape and layout, if the tensor is blocked.
         other: Option<(ImageShape, ImageLayout)>,
     },
@@ -48,7 +48,7 @@ impl Stage {
         };
         let steps = [whole.batch, whole.blocks(), whole.pixels(), LANES];
         let (source, output) = (strides(other), strides((whole, ImageLayout::Blocked)));
-        let strided = StridedLoop::new(&steps, (0, &source), (0, &output));
+        let strided = Arc::new(StridedLoop::new(&steps, (0, &source), (0, &output)));
         Self::Combine { op, strided, other: Some(other) }
     }
 }

@@ -16,7 +16,7 @@ use cloister_mirror::{Mirror, Replacement, Staged};
 use cloister_vault::{Blob, BlobStatus, Error as VaultError, FileSpec, Key, Kind, Reader, Writer};
 use serde_json::{Map, Value};
 
-use crate::{ARITHMETIC, Error};
+use crate::{ARITHMETIC, Error, binding};
 
 /// The checkpoint's name in its folder.
 pub(crate) const FILE: &str = "state";
@@ -76,8 +76,8 @@ impl Checkpoint {
         })
     }
 
-    /// Opens the last checkpoint, if there is one, and checks that it belongs to this run. Writes
-    /// nothing.
+    /// Opens the last checkpoint, if there is one, and checks that it belongs to this run, or to
+    /// a shorter one that this continues. Writes nothing.
     pub fn last(&mut self) -> Result<Option<Reader>, Error> {
         let file = match File::options().read(true).write(true).open(&self.path) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
@@ -112,24 +112,18 @@ impl Checkpoint {
             )
             .into());
         };
-        let stored: Value = serde_json::from_slice(text)
+        let stored: Map<String, Value> = serde_json::from_slice(text)
             .map_err(|_| self.damaged("its description cannot be read"))?;
-        // Report the root cause: another seed changes a new model's weights, and another cfg
-        // changes the settings.
-        let rank = |name: &str| (name != "seed", name != "model");
-        let differences = self.run.iter().filter(|(name, now)| stored[name] != **now);
-        if let Some((name, now)) = differences.min_by_key(|(name, _)| rank(name)) {
-            return Err(self.other_run(match &name[..] {
-                "model" => "another model".into(),
-                "data" => "other data".into(),
-                "validation" => "other validation data".into(),
-                flag => format!("--{flag} {}, not {now}", stored[flag]),
-            }));
-        }
-        if !reader.section_lens().eq(self.sections.iter().copied()) {
+        let is_shorter = binding::compare(&stored, &self.run).map_err(|it| self.other_run(it))?;
+        // The first section is the report, whose size depends on the number of steps.
+        let skipped = usize::from(is_shorter);
+        if !reader.section_lens().skip(skipped).eq(self.sections.iter().copied().skip(skipped)) {
             return Err(self.damaged("its sections do not fit the model"));
         }
-        (self.description, self.mirror) = (description.to_vec(), Some(mirror));
+        // A shorter run's file is replaced as a whole by the first save.
+        if !is_shorter {
+            (self.description, self.mirror) = (description.to_vec(), Some(mirror));
+        }
         Ok(Some(reader))
     }
 

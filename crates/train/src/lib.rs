@@ -18,6 +18,8 @@
 
 #[cfg(feature = "attested")]
 mod attested;
+mod augmentation;
+mod binding;
 mod checkpoint;
 mod columns;
 mod error;
@@ -29,6 +31,7 @@ mod order;
 mod plan;
 mod program;
 mod report;
+mod schedule;
 mod settings;
 mod source;
 mod tasks;

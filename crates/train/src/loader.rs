@@ -5,6 +5,7 @@ use cloister_kernels::{ImageLayout, ImageShape, LANES};
 use cloister_vault::{Error as VaultError, Kind, Reader};
 
 use crate::Error;
+use crate::augmentation::{Augmentation, StoredImage, Variation};
 use crate::columns::{ColumnMap, match_classes};
 use crate::source::SealedInput;
 
@@ -26,6 +27,7 @@ pub(crate) struct DataLoader {
     target_scales: Vec<[f32; 2]>,
     /// The model's index of each of the set's classes, if their orders differ.
     classes: Vec<f32>,
+    augmentation: Augmentation,
 }
 
 struct Part {
@@ -67,6 +69,7 @@ impl DataLoader {
             scales: Vec::new(),
             target_scales: Vec::new(),
             classes: Vec::new(),
+            augmentation: Augmentation::default(),
         })
     }
 
@@ -229,6 +232,23 @@ impl DataLoader {
         Ok(())
     }
 
+    /// Makes [`Self::variation`] draw changes. Call it after [`Self::fit`].
+    pub fn augment(&mut self, augmentation: Augmentation) -> Result<(), Error> {
+        let has_colours = self.set.has_pixels() && matches!(self.input.channels, 1 | 3);
+        augmentation.check(self.sides(), has_colours).map_err(Error::Unfit)?;
+        self.augmentation = augmentation;
+        Ok(())
+    }
+
+    /// The changes to the example at `position` in the run, if it is augmented.
+    pub fn variation(&self, position: u64, seed: u64) -> Option<Variation> {
+        self.augmentation.draw(seed, position, self.sides())
+    }
+
+    fn sides(&self) -> [usize; 2] {
+        [self.input.height, self.input.width]
+    }
+
     pub fn digest(&self) -> cloister_vault::Digest {
         self.parts[0].reader.digest()
     }
@@ -268,7 +288,7 @@ impl DataLoader {
     /// Decrypts `example` into `record`, and converts it into `input` and `target`.
     pub fn load(
         &self,
-        mut example: u64,
+        (mut example, variation): (u64, Option<Variation>),
         [input, target, record]: [&mut [f32]; 3],
     ) -> Result<(), Error> {
         let mut parts = self.parts.iter();
@@ -297,16 +317,37 @@ impl DataLoader {
             values = spare;
         }
         match self.set.dtype {
-            DType::Uint8 => self.convert(bytemuck::cast_slice::<_, u8>(values), input),
-            DType::Uint16 => self.convert(bytemuck::cast_slice::<_, u16>(values), input),
-            _ => self.convert(values, input),
+            DType::Uint8 => self.convert(bytemuck::cast_slice::<_, u8>(values), variation, input),
+            DType::Uint16 => self.convert(bytemuck::cast_slice::<_, u16>(values), variation, input),
+            _ => self.convert(values, variation, input),
         }
         Ok(())
     }
 
-    fn convert<T: Copy + Into<f32>>(&self, values: &[T], input: &mut [f32]) {
+    fn convert<T: Copy + Into<f32>>(
+        &self,
+        values: &[T],
+        variation: Option<Variation>,
+        input: &mut [f32],
+    ) {
         let (channels, pixels) = (self.input.channels, self.input.pixels());
         input.fill(0.0);
+        if let Some(variation) = variation {
+            let [across, step] = if self.channels_last { [1, channels] } else { [pixels, 1] };
+            let value =
+                |channel: usize, pixel: usize| values[channel * across + pixel * step].into();
+            let white = if self.set.dtype == DType::Uint16 { 65535.0 } else { 255.0 };
+            let (image, blocks) = (
+                StoredImage { channels, sides: self.sides(), white, value },
+                input.as_chunks_mut::<LANES>().0,
+            );
+            return variation.apply(&image, |stored, pixel, value| {
+                let channel = if self.is_reversed { channels - 1 - stored } else { stored };
+                let [factor, shift] = self.scales[channel % self.scales.len()];
+                let block = &mut blocks[channel / LANES * self.input.plane_stride() + pixel];
+                block[channel % LANES] = value * factor + shift;
+            });
+        }
         for channel in 0..channels {
             let ([factor, shift], from) = (
                 self.scales[channel % self.scales.len()],

@@ -4,6 +4,7 @@
 use cloister_graph::Recipe;
 use serde::Deserialize;
 
+use crate::augmentation::Augmentation;
 use crate::{Error, Optimizer, Settings};
 
 const STEPS: u64 = 1000;
@@ -54,6 +55,9 @@ pub struct TrainOptions {
     pub new_head: bool,
     /// The number of steps between validations.
     pub validate_every: Option<u64>,
+    /// The random changes to training images: `crop`, `flip` and `colour`.
+    #[serde(default)]
+    pub augment: Vec<String>,
 }
 
 fn shuffles() -> bool {
@@ -86,7 +90,9 @@ impl TrainOptions {
             Optimizer::Sgd => [0.01, 0.0, 0.0],
             Optimizer::AdamW => [0.001, 0.9, 0.01],
         };
+        let augmentation: Augmentation = self.augment.join(",").parse().map_err(Error::Unfit)?;
         Ok(Settings {
+            augment: augmentation.to_string(),
             steps,
             batch,
             seed: self.seed,

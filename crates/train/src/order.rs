@@ -82,8 +82,8 @@ impl TrainOrder {
     pub const SUFFIX: &str = ".run";
 
     /// Creates an order whose keys are derived from the owner's `key`, which is not itself
-    /// included. If this repeats the `earlier` order, the host's checkpoint of that one still
-    /// resumes.
+    /// included. If this repeats the `earlier` order or makes it longer, the host's checkpoint
+    /// of that one still resumes.
     pub fn new(
         settings: Settings,
         files: Vec<PinnedFile>,
@@ -91,10 +91,13 @@ impl TrainOrder {
         earlier: Option<Self>,
     ) -> Self {
         let data = |files: &[PinnedFile]| Vec::from_iter(files[1..].iter().map(|file| file.digest));
-        let is_repeated = |earlier: &Self| match earlier.run() {
-            Some(id) => id == run,
+        let is_same = |earlier: &Self, own: &Settings| {
+            json!(own) == json!(settings) && data(&earlier.files) == data(&files)
+        };
+        let is_repeated = |earlier: &Self| match earlier.settings.lengthened(&settings) {
+            Some(longer) => is_same(earlier, &longer),
             None => {
-                json!(earlier.settings) == json!(settings) && data(&earlier.files) == data(&files)
+                earlier.run().map_or_else(|| is_same(earlier, &earlier.settings), |id| id == run)
             }
         };
         let results = key.for_run(run);

@@ -130,6 +130,22 @@ impl Report {
         })
     }
 
+    /// The same progress in a run of `steps`, which are at least as many. Points may merge.
+    pub(crate) fn lengthened(self, steps: u64) -> Self {
+        let ([done, all], mut longer) = (self.steps, Self::new(steps));
+        let [count, wider] = [&self, &longer].map(|report| report.rows.len() as u64 - 1);
+        (longer.steps[0], longer.rows[0]) = (done, self.rows[0]);
+        for (row, number) in self.rows[1..].iter().zip(1..).filter(|(row, _)| row[2] > 0.0) {
+            let last = (number * all).div_ceil(count).min(done).saturating_sub(1);
+            let merged = &mut longer.rows[1 + (last * wider / steps) as usize];
+            [0, 1, 2, 6].into_iter().for_each(|column| merged[column] += row[column]);
+            if row[5] > 0.0 {
+                merged[3..6].copy_from_slice(&row[3..6]);
+            }
+        }
+        longer
+    }
+
     pub(crate) fn add(&mut self, score: Score, validation: Option<Score>, is_restart: bool) {
         let sums = |score: Score| [score.loss, score.accuracy.unwrap_or(f32::NAN), 1.0];
         let point = 1 + (self.steps[0] * (self.rows.len() as u64 - 1) / self.steps[1]) as usize;

@@ -5,7 +5,8 @@ use std::str::FromStr;
 use cloister_kernels::training::OptimizerStep;
 use serde::{Deserialize, Serialize};
 
-use crate::Error;
+use crate::augmentation::Augmentation;
+use crate::{Error, schedule};
 
 const MAX_STEPS: u64 = 1 << 40;
 const MAX_BATCH: usize = 1 << 16;
@@ -18,7 +19,8 @@ pub struct Settings {
     pub steps: u64,
     /// The batch size.
     pub batch: usize,
-    /// The seed from which shuffling and dropout are derived, together with the step number.
+    /// The seed from which shuffling, dropout and augmentation are derived, together with the step
+    /// number.
     pub seed: u64,
     /// Whether to take the examples in their stored order.
     pub no_shuffle: bool,
@@ -31,7 +33,8 @@ pub struct Settings {
     /// The weight decay. It does not apply to biases or to batch normalisation.
     pub weight_decay: f64,
     /// The learning-rate schedule: `constant`, `cosine`, `poly:POWER`, `step:EVERY:FACTOR` or
-    /// `steps:STEP=FACTOR,STEP=FACTOR`.
+    /// `steps:STEP=FACTOR,STEP=FACTOR`. After `cosine` or `poly`, `@` lists the earlier lengths
+    /// of a run that was made longer.
     pub schedule: String,
     /// The number of steps over which the learning rate rises linearly.
     pub warmup: u64,
@@ -45,6 +48,10 @@ pub struct Settings {
     pub train_only: Vec<String>,
     /// The number of steps between validations. The last step is always validated.
     pub validate_every: u64,
+    /// The random changes to training images, such as `crop,flip`. Left out of the encoding if there
+    /// are none, so that releases without it can run such an order.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub augment: String,
 }
 
 /// The rule that updates the weights.
@@ -70,6 +77,7 @@ pub enum Loss {
 impl Settings {
     /// Checks that every setting is in its range.
     pub fn validate(&self) -> Result<(), Error> {
+        self.augmentation()?;
         let is_rate = |rate: f64| rate >= 0.0 && (rate as f32).is_finite();
         let checks = [
             ((1..=MAX_STEPS).contains(&self.steps), "--steps must be from 1 to 2^40"),
@@ -81,7 +89,8 @@ impl Settings {
             (
                 self.schedule_factor(0).is_some(),
                 "--schedule must be constant, cosine, poly:POWER, step:EVERY:FACTOR or \
-                 steps:STEP=FACTOR,STEP=FACTOR",
+                 steps:STEP=FACTOR,STEP=FACTOR. After cosine or poly, @STEPS may list rising numbers \
+                 below --steps",
             ),
         ];
         checks
@@ -120,26 +129,23 @@ impl Settings {
         }
     }
 
-    /// The schedule's factor after `done` steps, or `None` if the schedule is malformed. It uses
-    /// `libm`, which gives the same bits on every system.
-    fn schedule_factor(&self, done: u64) -> Option<f64> {
-        let factor =
-            |text: &str| text.parse().ok().filter(|number: &f64| (0.0..1e6).contains(number));
-        let progress = done as f64 / self.steps as f64;
-        Some(match self.schedule.split(':').collect::<Vec<_>>()[..] {
-            ["constant"] => 1.0,
-            ["cosine"] => (1.0 + libm::cos(std::f64::consts::PI * progress)) / 2.0,
-            ["poly", power] => libm::pow(1.0 - progress, factor(power)?),
-            ["step", every, by] => {
-                libm::pow(factor(by)?, done.checked_div(every.parse().ok()?)? as f64)
-            }
-            ["steps", list] => list.split(',').try_fold(1.0, |total, entry| {
-                let (step, by) = entry.split_once('=')?;
-                let (step, by) = (step.parse::<u64>().ok()?, factor(by)?);
-                Some(if done >= step { total * by } else { total })
-            })?,
-            _ => return None,
+    /// These settings as they must be for `longer` to go on from their checkpoint, if it has more
+    /// steps. Validation changes no weight, so its interval may differ.
+    pub(crate) fn lengthened(&self, longer: &Self) -> Option<Self> {
+        (longer.steps > self.steps).then(|| Self {
+            steps: longer.steps,
+            schedule: schedule::of_longer_run(&self.schedule, self.steps),
+            validate_every: longer.validate_every,
+            ..self.clone()
         })
+    }
+
+    pub(crate) fn augmentation(&self) -> Result<Augmentation, Error> {
+        self.augment.parse().map_err(Error::Unfit)
+    }
+
+    fn schedule_factor(&self, done: u64) -> Option<f64> {
+        schedule::factor(&self.schedule, done, self.steps)
     }
 }
 

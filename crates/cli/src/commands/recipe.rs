@@ -64,12 +64,15 @@ pub struct TrainArgs {
     /// squared-error]
     #[arg(long, value_name = "NAME")]
     loss: Option<String>,
-    /// The random seed for new weights, dropout and shuffling
+    /// The random seed for new weights, dropout, shuffling and augmentation
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
     /// Take the examples in the order of their file
     #[arg(long)]
     no_shuffle: bool,
+    /// Change each training image at random: any of crop[:PIXELS], flip and colour[:STRENGTH]
+    #[arg(long, value_name = "CHANGES", value_delimiter = ',')]
+    augment: Vec<String>,
     /// Do not train the layers with these names; * matches anything
     #[arg(long, value_name = "PATTERN", value_delimiter = ',')]
     freeze: Vec<String>,
@@ -117,6 +120,7 @@ impl From<TrainArgs> for TrainRequest {
             warmup,
             loss,
             seed,
+            augment,
             ..
         } = given;
         let TrainArgs { no_shuffle, freeze, train_only, new_head, validate_every, .. } = given;
@@ -139,6 +143,7 @@ impl From<TrainArgs> for TrainRequest {
             train_only,
             new_head,
             validate_every,
+            augment,
         };
         Self { model, model_key, import: import_args.into(), data, validation, data_key, options }
     }

@@ -151,7 +151,7 @@ impl Lowering<'_> {
             None => {
                 let broadcast = broadcast_strides(&self.graph[other].shape, shape.len());
                 let strided = StridedLoop::new(shape, (0, &broadcast), (0, &strides(shape)));
-                let stage = Stage::Combine { op, strided, other: None };
+                let stage = Stage::Combine { op, strided: Arc::new(strided), other: None };
                 ([self.plain(main), self.plain(other)], stage, None)
             }
         };

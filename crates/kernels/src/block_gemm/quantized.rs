@@ -70,7 +70,9 @@ impl<const BITS: usize, const MINIMUM: bool, const FACTORS: bool> Kernel
                     let weights =
                         TileWeights { halves: &[first, second], first_half: 0, staged: None };
                     Self::all_rows::<S, 4, 2>(s, weights, inputs, sums);
-                } else if const { matches!(S::BYTE_DOT, Some(WeightRange::EightBits)) } && sums.len() >= STAGED_ROWS {
+                } else if const { matches!(S::BYTE_DOT, Some(WeightRange::EightBits)) }
+                    && sums.len() >= STAGED_ROWS
+                {
                     for half in 0..2 {
                         let halves = &[Self::unpack(s, header, (group, half), lines)];
                         let staged = Some(&[halves[0].stage(s)]);

@@ -10,6 +10,7 @@ use cloister_graph::{
 use cloister_kernels::training::PiecewiseLinear;
 use cloister_kernels::{ImageLayout, ImageShape, LANES, PoolingMode, Window, WindowAxis};
 
+use super::refusals::Refusals;
 use super::{Layer, LayerKind, Network, Parameter, ParameterKind};
 use crate::Error;
 
@@ -57,21 +58,22 @@ pub(super) fn lower(model: &Model, graph: &Graph) -> Result<Network, Error> {
     let shape = this.image(input).map_err(whole)?;
     this.network.shapes.push(shape);
     this.tensors[0] = Some(0);
+    let mut refusals = Refusals::default();
     for (id, value) in graph.values().iter().enumerate() {
         let Source::Computed { op, operands, node } = &value.source else { continue };
         if this.users[id].is_empty() || operands.iter().all(|x| this.tensors[x.0].is_none()) {
             continue;
         }
-        let node = &model.nodes[*node];
-        this.name = node.label();
-        this.tensors[id] = Some(this.value(ValueId(id), op, operands).map_err(|problem| {
-            Error::Unfit(format!(
-                "node {:?} ({}) cannot be trained: {problem}",
-                node.label(),
-                node.operator
-            ))
-        })?);
+        this.name = model.nodes[*node].label();
+        let tensor = this.value(ValueId(id), op, operands).unwrap_or_else(|problem| {
+            refusals.add(model, *node, problem);
+            // A stand-in, so that later nodes are checked too.
+            let shape = this.image(ValueId(id)).unwrap_or(flat(1));
+            this.add(LayerKind::Concat, &[], shape)
+        });
+        this.tensors[id] = Some(tensor);
     }
+    refusals.into_result()?;
     let flat =
         this.image(output).map(|image| flat(image.channels * image.pixels())).map_err(whole)?;
     this.shaped(output, flat).map_err(whole)?;

@@ -2,6 +2,7 @@
 
 mod freezing;
 mod lower;
+mod refusals;
 
 use cloister_graph::{DType, Dim, Model, Port};
 use cloister_kernels::training::{Block, PiecewiseLinear};

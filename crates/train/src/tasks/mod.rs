@@ -80,7 +80,7 @@ impl Pass<'_> {
     ) -> Result<(), Error> {
         let (start, loader, Settings { batch, seed, no_shuffle, .. }) =
             (Instant::now(), self.loader, self.settings);
-        let (first, seed) =
+        let (first, order) =
             (self.done * *batch as u64, Some(*seed).filter(|_| self.is_training && !no_shuffle));
         let inputs = input.chunks_mut(self.network.shapes[0].len(ImageLayout::Blocked));
         let parts = inputs
@@ -89,7 +89,9 @@ impl Pass<'_> {
         self.thread_pool.try_for_each(
             action.examples.clone().zip(parts),
             |(place, ((input, target), record))| {
-                loader.load(loader.example(first + place as u64, seed), [input, target, record])
+                let position = first + place as u64;
+                let example = (loader.example(position, order), loader.variation(position, *seed));
+                loader.load(example, [input, target, record])
             },
         )?;
         self.loading += start.elapsed();

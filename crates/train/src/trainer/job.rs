@@ -67,6 +67,7 @@ impl TrainJob {
             loader.adopt_classes(&classes);
             loader.fit(&model, (input, outputs), &target_scales)?;
         }
+        loaders[0].augment(settings.augmentation()?)?;
 
         let unfit = |problem: &str| Err(Error::Unfit(problem.into()));
         let has_class = |loader: &DataLoader| matches!(loader.set.target, Target::Class(_));

@@ -84,10 +84,14 @@ impl Learner {
 
     /// Loads the checkpoint's report. Returns `false` if it is malformed.
     pub(super) fn restore_report(&mut self, last: &Reader) -> Result<bool, Error> {
-        let mut bytes = self.report.encode();
+        let (steps, most) = (self.job.settings.steps, self.report.encode().len() as u64);
+        let Some(len) = last.section_lens().next().filter(|&len| len <= most) else {
+            return Ok(false);
+        };
+        let mut bytes = vec![0; len as usize];
         last.read(0, 0, &mut bytes)?;
-        let report =
-            Report::decode(&bytes).filter(|report| report.steps[1] == self.job.settings.steps);
+        let report = Report::decode(&bytes).filter(|report| (1..=steps).contains(&report.steps[1]));
+        let report = report.map(|report| report.lengthened(steps));
         Ok(report.map(|report| self.report = report).is_some())
     }
 

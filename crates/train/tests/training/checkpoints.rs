@@ -97,3 +97,18 @@ fn a_changed_checkpoint_is_refused() {
     let truncated = refusal(&|bytes| bytes.truncate(bytes.len() - 1));
     assert!(matches!(truncated, Error::Damaged { .. }), "{truncated}");
 }
+
+#[test]
+fn a_longer_run_keeps_its_learning_curve() {
+    let fixture = Fixture::new();
+    let host = |name| HostOptions { mirror_every: 500, ..fixture.host(name) };
+    let train = |steps: u64, name| {
+        fixture.train(settings(json!({"steps": steps, "batch": 2, "lr": 0.001})), host(name)).report
+    };
+    train(700, "run");
+    let [longer, whole] = ["run", "whole"].map(|name| train(1300, name));
+    assert_eq!(longer.weights_sha256, whole.weights_sha256);
+    let [longer, whole] = [longer, whole]
+        .map(|report| Vec::from_iter(report.points().map(|point| (point.step, point.score))));
+    assert_eq!((longer.len(), longer), (1000, whole));
+}

@@ -377,7 +377,7 @@ impl<const LEVEL: u8> IntegerSimd for Neon<LEVEL> {
         weights: [&QuadRun; PANELS],
         sums: &mut [[Self::Integers; PANELS]; ROWS],
     ) {
-        assert!(Self::HAS_BYTE_DOT);
+        assert!(Self::BYTE_DOT.is_some());
         if const { LEVEL == I8MM } {
             unsafe { smmla_tile(inputs, weights, sums) }
         } else {

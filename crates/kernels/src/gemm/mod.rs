@@ -152,21 +152,21 @@ impl Convolution {
         output: (&OutputRegion, usize),
     ) {
         let Panels { weights, blocks, channels } = panels;
-        let len = self.check_part(input.len(), [blocks, channels], epilogue, output);
+        let len = self.check_part(input, [blocks, channels], epilogue, output);
         assert_eq!(len, weights.len());
     }
 
     /// The same for all but the weights, whose length it returns.
-    fn check_part<T>(
+    fn check_part<E, T>(
         &self,
-        given_input_len: usize,
+        input: &[E],
         [blocks, channels]: [&Range<usize>; 2],
         epilogue: &Epilogue<T>,
         (output, side): (&OutputRegion, usize),
     ) -> usize {
         let (input_len, output_len) =
             (self.input.len(self.layout), self.output.len(ImageLayout::Blocked));
-        assert!(given_input_len >= input_len);
+        assert!(input.len() >= input_len);
         output.check(self.output, side, blocks);
         assert!(input_len.max(output_len) < indirection::PADDING as usize);
         assert_eq!(self.input.batch, self.output.batch);

@@ -69,7 +69,7 @@ impl Convolution {
         output: &mut OutputRegion,
     ) {
         let BytePanels { weights, blocks, channels } = panels;
-        self.check_part(input.len(), [blocks, channels], epilogue, (output, 1));
+        self.check_part(input, [blocks, channels], epilogue, (output, 1));
         assert!(PixelWords::fit(self.input, self.layout, self.groups));
         assert!(weights.channels.div_ceil(2) == channels.len());
         assert!(weights.taps == self.window.taps());

@@ -60,9 +60,13 @@ impl Args {
             .profile
             .then(|| Profile::measure(&mut runner, &model, &loaded.tensors))
             .transpose()?;
-        // The code that read the arguments and the files is done before the pool fills.
+        // Planning, running and answering each need other code, which need not add up in the RSS.
+        unmap_so_far();
+        runner
+            .prepare(&model, &Vec::from_iter(loaded.tensors.iter().map(|it| it.shape().into())))?;
         unmap_so_far();
         let outputs = runner.run(&model, &loaded.tensors)?;
+        unmap_so_far();
         let names = description.outputs.iter().map(|port| &port.name[..]);
         let outputs: Vec<_> = names.zip(outputs.iter()).collect();
         let finished = local::tail(&model)?.map(|tail| tail.run(&outputs)).transpose()?;

@@ -51,9 +51,10 @@ struct PartialBanding {
 }
 
 impl Banding {
-    /// With less memory than this, the banding is not worth trying.
+    /// With less memory than this, the banding is not worth trying. It is a little below the
+    /// estimate, which counts copies that `aliases` may remove.
     pub fn min_memory(&self) -> usize {
-        if self.chains.is_empty() { 0 } else { self.peak }
+        if self.chains.is_empty() { 0 } else { self.peak - self.peak / 32 }
     }
 }
 

@@ -86,6 +86,7 @@ impl Lowering<'_> {
         let activation = self.fuse_activation(&mut last, id);
         // As in Darknet's blocks. Fused, the sum can take the place of the residual.
         let suits_winograd = !is_integer
+            && self.is_float(last)
             && groups == 1
             && output.height.min(output.width) >= 2 * Winograd::TILE_SIDE
             && input.channels.min(output.channels) >= 2 * LANES

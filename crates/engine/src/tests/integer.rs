@@ -12,6 +12,7 @@ use crate::{BatchRequest, run_batch};
 /// ONNX's numbers for the types.
 const FLOAT: i64 = 1;
 const INT8: i64 = 3;
+const INT32: i64 = 6;
 
 /// Random values of an 8-bit type, of which a quarter are its least or its greatest. Some signed
 /// tensors have only seven bits, and some just more.
@@ -170,4 +171,20 @@ fn an_integer_convolution_is_exact_on_every_instruction_set() {
             }
         }
     }
+}
+
+#[test]
+fn a_sum_of_integers_is_not_fused_into_a_float_convolution() {
+    let mut sketch = ModelBuilder::new(Rng(1), &[1, 32, 8, 8]);
+    let to = |dtype| [("to", Attribute::Int(dtype))];
+    let scale = sketch.floats(&[-9.0]);
+    let scaled = sketch.node("Mul", &["x", &scale], &[]);
+    let residual = sketch.node("Cast", &[&scaled], &to(INT32));
+    let branch = sketch.convolve("x", 32, [3, 1, 1]);
+    let branch = sketch.node("Cast", &[&branch], &to(INT32));
+    let sum = sketch.node("Add", &[&residual, &branch], &[]);
+    let last = sketch.node("Cast", &[&sum], &to(FLOAT));
+    sketch.output(&last);
+    let (_folder, model) = sketch.seal();
+    super::planning::check(&sketch, &model, AMPLE);
 }

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import training
-from product import HOSTING, OTHER_CODE, cli, refused
+from product import HOSTING, OTHER_CODE, attempt, cli, refused
 
 import cloister
 
@@ -58,11 +58,12 @@ def test_only_the_last_orders_own_finished_model_is_collected(site, start):
     refused(2, "job.sealed exists", "runs", "collect", "earlier", KEY)
 
 
-def test_a_longer_order_goes_on_from_the_hosts_checkpoint(start):
+def test_a_longer_order_goes_on_from_the_hosts_checkpoint_even_after_a_wrong_one(start):
     cli(*start("--steps=20"), "--state=run")
-    refused(2, "other settings", *start("--steps=20", "--schedule=cosine"), "--state=run")
-    cli(*start("--steps=20"), "--state=run")
-    longer = ["--steps=30", "--schedule=poly:2@20"]
+    assert "--schedule poly:2@20" in attempt("runs", "deploy", "job", *RECIPE, "--steps=24").stderr
+    for wrong in "--steps=24", "--lr=0.3":
+        refused(2, "other settings", *start(wrong), "--state=run")
+    longer = ["--steps=30", "--schedule=poly:2@20,24"]
     for _ in range(2):
         cli(*start(*longer), "--state=run")
     collected = cli("runs", "collect", "run", KEY)

@@ -161,12 +161,17 @@ def test_a_refusal_lists_all_that_cannot_be_trained():
         net.conv(1, 1, pads=[1] * 4)
         net.add(operator)
     net.add("GlobalAveragePool")
-    net.dense(1, 3)
+    net.add("Flatten")
+    net.add("MatMul", net.draw(1, 200))
+    shared = f"{net.add('MatMul', net.draw(200, 200))}.0"
+    net.add("MatMul", shared)
+    net.add("Add", net.draw(200))
     text = refused(2, "cannot be trained", *command("--preprocess=unit", model=net.save()))
     assert re.findall(r'node "(\w+)" \(\w+\)(.*) cannot be trained', text) == [
         ("erf1", " and 1 more"),
         ("softplus7", ""),
         ("softmax9", ""),
+        ("matmul14", ""),
     ]
 
 

@@ -143,14 +143,14 @@ impl FromStr for Augmentation {
                 ("crop", Ok(most @ (None | Some(1..))), _) if all.crop.is_none() => {
                     all.crop = Some(most)
                 }
-                ("flip", Ok(None), _) => all.flip = true,
+                ("flip", Ok(None), _) if !all.flip => all.flip = true,
                 ("colour" | "color", _, Some(0.0..=1.0)) if all.colour.is_none() => {
                     all.colour = strength
                 }
                 _ => {
                     return Err(format!(
                         "--augment cannot take {entry:?}; give each of crop, flip and colour at most \
-                         once. crop:PIXELS and colour:STRENGTH, from 0 to 1, set how much"
+                         once. In crop:PIXELS, the number is at least 1, and in colour:STRENGTH from 0 to 1"
                     ));
                 }
             }

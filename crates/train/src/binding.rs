@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value};
 
-use crate::Settings;
+use crate::{Settings, schedule};
 
 /// The entries of a binding that are digests, and what it means if they differ.
 const FILES: [(&str, &str); 3] =
@@ -36,6 +36,15 @@ pub(crate) fn compare(
         (_, Some(old), None) => format!("--{name} {old}"),
         (_, None, _) => format!("no --{name}"),
     })
+}
+
+/// The part of a binding that stays the same when the run is made longer.
+pub fn without_length(mut binding: Map<String, Value>) -> Map<String, Value> {
+    binding.retain(|name, _| name != "steps" && name != "validate-every");
+    if let Some(Value::String(schedule)) = binding.get_mut("schedule") {
+        *schedule = schedule::kind(schedule).into();
+    }
+    binding
 }
 
 fn settings(binding: &Map<String, Value>) -> Option<Settings> {

@@ -37,6 +37,7 @@ mod source;
 mod tasks;
 mod trainer;
 
+pub use binding::without_length;
 pub use error::Error;
 pub use options::TrainOptions;
 pub use order::{AttestedRun, PinnedFile, TrainOrder};

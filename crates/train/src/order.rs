@@ -82,12 +82,12 @@ impl TrainOrder {
     pub const SUFFIX: &str = ".run";
 
     /// Creates an order whose keys are derived from the owner's `key`, which is not itself
-    /// included. If this repeats the `earlier` order or makes it longer, the host's checkpoint
-    /// of that one still resumes.
+    /// included. `state` is the key of the checkpoint, unless this repeats the `earlier`
+    /// order or makes it longer: that order's checkpoint then still resumes.
     pub fn new(
         settings: Settings,
         files: Vec<PinnedFile>,
-        (key, run): (&Key, RunId),
+        (key, run, state): (&Key, RunId, Key),
         earlier: Option<Self>,
     ) -> Self {
         let data = |files: &[PinnedFile]| Vec::from_iter(files[1..].iter().map(|file| file.digest));
@@ -101,12 +101,17 @@ impl TrainOrder {
             }
         };
         let results = key.for_run(run);
-        let state = earlier.filter(is_repeated).map_or_else(
-            || results.derive("cloister/run/v2/state", &[]),
-            |earlier| earlier.state_key(key),
-        );
+        let state = earlier.filter(is_repeated).map_or(state, |earlier| earlier.state_key(key));
         let [results, state] = [results, state].map(|key| Zeroizing::new(*key.expose()));
         Self { settings, files, run: Some(RunKeys { id: run.0, results, state }) }
+    }
+
+    /// If `settings` would make this order's run longer with another schedule, that schedule.
+    pub fn schedule_to_continue(&self, settings: &Settings) -> Option<String> {
+        let longer = self.settings.lengthened(settings)?;
+        let mended = Settings { schedule: longer.schedule.clone(), ..settings.clone() };
+        let is_near = longer.schedule != settings.schedule && json!(longer) == json!(mended);
+        is_near.then_some(longer.schedule)
     }
 
     /// Opens a sealed order with the owner's `key`.

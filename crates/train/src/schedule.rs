@@ -28,13 +28,20 @@ pub(crate) fn factor(schedule: &str, done: u64, steps: u64) -> Option<f64> {
     })
 }
 
-/// The schedule with which a longer run begins exactly as a run of `steps` did.
-pub(crate) fn of_longer_run(schedule: &str, steps: u64) -> String {
-    match (depends_on_length(schedule), schedule.contains('@')) {
-        (false, _) => schedule.into(),
+/// The schedule with which a longer run begins exactly as a run of `steps` did. That is `wanted`, if
+/// it does.
+pub(crate) fn of_longer_run(schedule: &str, steps: u64, wanted: &str) -> String {
+    let least = match (depends_on_length(schedule), schedule.contains('@')) {
+        (false, _) => return schedule.into(),
         (true, false) => format!("{schedule}@{steps}"),
         (true, true) => format!("{schedule},{steps}"),
-    }
+    };
+    if wanted.starts_with(&format!("{least},")) { wanted.into() } else { least }
+}
+
+/// `schedule` without its earlier lengths.
+pub(crate) fn kind(schedule: &str) -> &str {
+    schedule.split_once('@').map_or(schedule, |(kind, _)| kind)
 }
 
 fn depends_on_length(schedule: &str) -> bool {

@@ -134,7 +134,7 @@ impl Settings {
     pub(crate) fn lengthened(&self, longer: &Self) -> Option<Self> {
         (longer.steps > self.steps).then(|| Self {
             steps: longer.steps,
-            schedule: schedule::of_longer_run(&self.schedule, self.steps),
+            schedule: schedule::of_longer_run(&self.schedule, self.steps, &longer.schedule),
             validate_every: longer.validate_every,
             ..self.clone()
         })

@@ -54,7 +54,8 @@ pub struct TrainArgs {
     #[arg(long, value_name = "FACTOR")]
     weight_decay: Option<f64>,
     /// The learning rate's schedule: constant, cosine, poly:POWER, step:EVERY:FACTOR or
-    /// steps:STEP=FACTOR,… [default: the cfg's, or constant]
+    /// steps:STEP=FACTOR,…. To make a run of cosine or poly longer, add its earlier steps, as in
+    /// cosine@300 [default: the cfg's, or constant]
     #[arg(long, value_name = "KIND")]
     schedule: Option<String>,
     /// The number of warm-up steps, over which the learning rate rises to its full value

@@ -167,6 +167,12 @@ impl Deploy {
         };
         let deployment = runtime::block_on(owner_client.deploy(options))?.deployment;
         run_files.commit()?;
+        if let Some(schedule) = &run_files.schedule_to_continue {
+            console::note(format_args!(
+                "this run starts afresh; to go on from the earlier run's checkpoint, deploy it again \
+                 with --schedule {schedule}"
+            ));
+        }
         let files = Vec::from_iter(run_files.files.iter().map(|path| path.to_string_lossy()));
         console::note(format_args!(
             "give the host {}, and start the run with this --service:",

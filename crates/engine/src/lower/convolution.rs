@@ -9,7 +9,7 @@ use cloister_kernels::{
 };
 
 use super::layouts::{blocked_bytes, image, layouts_coincide, rows};
-use super::{Lowered, Lowering, storage_type};
+use super::{Fusion, Lowered, Lowering, storage_type};
 use crate::step::{Conv, ConvWeights, Quads, SlotId, Task};
 
 fn axis(
@@ -85,7 +85,8 @@ impl Lowering<'_> {
         }
         let activation = self.fuse_activation(&mut last, id);
         // As in Darknet's blocks. Fused, the sum can take the place of the residual.
-        let suits_winograd = !is_integer
+        let suits_winograd = self.fusion == Fusion::All
+            && !is_integer
             && self.is_float(last)
             && groups == 1
             && output.height.min(output.width) >= 2 * Winograd::TILE_SIDE

@@ -30,8 +30,17 @@ use crate::step::{Evaluate, Program, Slot, SlotId, Step, Task, TensorType};
 /// The error says what is wrong with the node being lowered.
 type Lowered<T = ()> = Result<T, String>;
 
+/// What is fused into a convolution.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Fusion {
+    All,
+    /// Nothing that ties it to Winograd's algorithm, whose scratch can set the smallest budget.
+    ForAnyAlgorithm,
+}
+
 struct Lowering<'a> {
     graph: &'a Graph,
+    fusion: Fusion,
     /// For each value, the values that are computed from it. `None` stands for a graph output.
     users: Vec<Vec<Option<ValueId>>>,
     /// For each value, the one whose slots it shares, because it is a reshape of that one or was
@@ -47,10 +56,11 @@ struct Lowering<'a> {
 }
 
 /// An error comes with the index of the node that caused it.
-pub(crate) fn lower(graph: &Graph) -> Result<Program, (Option<usize>, String)> {
+pub(crate) fn lower(graph: &Graph, fusion: Fusion) -> Result<Program, (Option<usize>, String)> {
     let count = graph.values().len();
     let mut lowering = Lowering {
         graph,
+        fusion,
         users: graph.users(),
         roots: (0..count).map(ValueId).collect(),
         forms: vec![ValueSlots::default(); count],

@@ -48,7 +48,8 @@ pub(crate) use tiling::Tiling;
 pub(crate) use tokens::RowStrides;
 pub use tokens::TokenPlan;
 
-use crate::step::{Program, SlotId, Step, TensorType};
+use crate::lower::Fusion;
+use crate::step::{Program, SlotId, Step, Task, TensorType};
 use crate::{Bytes, Error, Isa, lower};
 
 /// How many bandings are compared, counting from the first that fits.
@@ -137,21 +138,21 @@ impl Planner {
         (isa, threads): (Isa, usize),
     ) -> Result<Plan, Error> {
         let costs = CostModel::new(isa);
-        let OrderedProgram { program, inputs, bookkeeping } = self.lower(shapes)?;
-        let (planner, fixed) = (BandPlanner::new(&program, &self.residency), inputs + bookkeeping);
-        let Some((allocation, mut choice)) =
-            budget.0.checked_sub(fixed).and_then(|room| self.fastest(&planner, room, costs))
-        else {
-            let MinimumBudget { budget: needed, layer } = self.smallest_budget(&planner, fixed);
-            return Err(Error::Budget { budget, needed, layer: Some(layer) });
-        };
-        let room = budget.0 - fixed;
-        if threads > 1 {
-            choice = allocation.choose(&self.residency, room, (costs, threads), Some(&choice));
+        for lowered in self.lowerings(shapes) {
+            let OrderedProgram { program, inputs, bookkeeping } = lowered?;
+            let Some(room) = budget.0.checked_sub(inputs + bookkeeping) else { continue };
+            let planner = BandPlanner::new(&program, &self.residency);
+            let Some((allocation, mut choice)) = self.fastest(&planner, room, costs) else {
+                continue;
+            };
+            if threads > 1 {
+                choice = allocation.choose(&self.residency, room, (costs, threads), Some(&choice));
+            }
+            let plan = self.finish(allocation, &choice, room, [inputs, bookkeeping]);
+            return Ok(Plan { shapes: shapes.to_vec(), ..plan });
         }
-
-        let plan = self.finish(allocation, &choice, room, [inputs, bookkeeping]);
-        Ok(Plan { shapes: shapes.to_vec(), ..plan })
+        let MinimumBudget { budget: needed, layer } = self.minimum(shapes)?;
+        Err(Error::Budget { budget, needed, layer: Some(layer) })
     }
 
     /// Places every step, and fills what is left of `room` with resident weights.
@@ -193,13 +194,35 @@ impl Planner {
 
     /// The smallest budget that works for inputs of `shapes`.
     pub fn minimum(&self, shapes: &[Vec<usize>]) -> Result<MinimumBudget, Error> {
-        let OrderedProgram { program, inputs, bookkeeping } = self.lower(shapes)?;
-        Ok(self.smallest_budget(&BandPlanner::new(&program, &self.residency), inputs + bookkeeping))
+        let minima = self.lowerings(shapes).map(|lowered| {
+            let OrderedProgram { program, inputs, bookkeeping } = lowered?;
+            let planner = BandPlanner::new(&program, &self.residency);
+            Ok(self.smallest_budget(&planner, inputs + bookkeeping))
+        });
+        let minima = minima.collect::<Result<Vec<_>, Error>>()?;
+        Ok(minima.into_iter().min_by_key(|it| it.budget.0).expect("there is a lowering"))
     }
 
-    fn lower(&self, shapes: &[Vec<usize>]) -> Result<OrderedProgram, Error> {
+    /// The fastest program, and then any other that may need less memory.
+    fn lowerings(
+        &self,
+        shapes: &[Vec<usize>],
+    ) -> impl Iterator<Item = Result<OrderedProgram, Error>> {
+        let mut next = Some(Fusion::All);
+        std::iter::from_fn(move || {
+            let lowered = self.lower(shapes, next.take()?);
+            let needs_winograd =
+                |step: &Step| matches!(&step.task, Task::Conv(it) if it.residual_last);
+            if lowered.as_ref().is_ok_and(|it| it.program.steps.iter().any(needs_winograd)) {
+                next = Some(Fusion::ForAnyAlgorithm);
+            }
+            Some(lowered)
+        })
+    }
+
+    fn lower(&self, shapes: &[Vec<usize>], fusion: Fusion) -> Result<OrderedProgram, Error> {
         let graph = self.description.resolve(shapes)?;
-        let program = self.lower_graph(&graph)?;
+        let program = self.lower_graph(&graph, fusion)?;
         let inputs = (self.description.inputs.iter().zip(shapes))
             .map(|(port, shape)| shape.iter().product::<usize>() * port.dtype.size());
         let bookkeeping = bookkeeping::charge(&self.description, graph, &program);
@@ -210,8 +233,8 @@ impl Planner {
         })
     }
 
-    fn lower_graph(&self, graph: &Graph) -> Result<Program, Error> {
-        lower::lower(graph).map_err(|(node, problem)| {
+    fn lower_graph(&self, graph: &Graph, fusion: Fusion) -> Result<Program, Error> {
+        lower::lower(graph, fusion).map_err(|(node, problem)| {
             let (node, operator) = self.names(node);
             cloister_graph::Error::Node { node, operator, problem }.into()
         })

@@ -11,6 +11,7 @@ use super::allocation::Allocation;
 use super::costs::CostModel;
 use super::lifetimes::Lifetimes;
 use super::{Plan, Planner, bookkeeping, order};
+use crate::lower::Fusion;
 use crate::step::{Program, Slot, SlotId, Step, Task};
 use crate::{ALIGN, Bytes, Error};
 
@@ -51,7 +52,7 @@ impl Planner {
     /// the plan fits. Neither `budget` nor `threads` changes a bit of any result.
     pub fn plan_tokens(&self, budget: Bytes, threads: usize) -> Result<TokenPlan, Error> {
         let graph = self.description.resolve_for_token()?;
-        let mut single = with_inputs_in_pool(self.lower_graph(&graph)?);
+        let mut single = with_inputs_in_pool(self.lower_graph(&graph, Fusion::All)?);
         let bookkeeping = bookkeeping::charge(&self.description, graph, &single);
         let page = place_caches(&mut single);
         let single = order::lower_peak(single);

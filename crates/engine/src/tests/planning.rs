@@ -156,3 +156,21 @@ fn a_residual_after_an_activation_is_overwritten_by_its_sum() {
         assert!(plan.steps.iter().any(|(step, place)| is_fused(&step.task) && place.in_place));
     }
 }
+
+#[test]
+fn fusing_a_residual_does_not_raise_the_smallest_budget() {
+    let [fused, apart] = ["Add", "Sub"].map(|operator| {
+        let mut sketch = ModelBuilder::new(Rng(1), &[1, 1, 8, 8]);
+        sketch.packs = true;
+        let [wide, residual] = [512, 32].map(|outputs| sketch.convolve("x", outputs, [1, 1, 1]));
+        let branch = sketch.convolve(&wide, 32, [3, 1, 1]);
+        let branch = sketch.node("LeakyRelu", &[&branch], &[]);
+        let last = sketch.node(operator, &[&branch, &residual], &[]);
+        sketch.output(&last);
+        let (_folder, model) = sketch.seal();
+        let least = minimum(&model, &sketch.input);
+        check(&sketch, &model, least);
+        least
+    });
+    assert!(fused <= apart, "{fused} and {apart}");
+}

@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-use cloister_train::{PinnedFile, TrainOrder};
+use cloister_train::{PinnedFile, TrainOrder, without_length};
 use cloister_vault::file::Output;
 use cloister_vault::{Cipher, Error as VaultError, Key, KeyFile, Kind, Reader, RunId};
 use serde_json::Value;
@@ -24,6 +24,8 @@ pub struct RunFiles {
     pub key_path: PathBuf,
     /// Whether the key file was just created.
     pub key_is_new: bool,
+    /// The schedule that this run lacks to go on from the checkpoint of the run that it replaces.
+    pub schedule_to_continue: Option<String>,
 }
 
 impl RunFiles {
@@ -60,7 +62,9 @@ impl TrainRequest {
         Output::Sealed(Kind::Model).check(&start)?;
         Output::Sealed(Kind::Run).check(&order)?;
         // Refuse now whatever the enclave would refuse: it could not tell the host why.
-        let content = Value::from(parts.job(self.model_path())?.binding()?).to_string();
+        let binding = parts.job(self.model_path())?.binding()?;
+        let [content, lasting] =
+            [binding.clone(), without_length(binding)].map(|it| Value::from(it).to_string());
         let (key, key_is_new) = KeyFile::Sealing.load_or_create(&key_path)?;
         let id = key.derive("cloister/run/v2/id", content.as_bytes());
         let run = RunId(*id.expose().first_chunk().expect("a key is longer"));
@@ -86,8 +90,12 @@ impl TrainRequest {
             pinned.push(pin(&path, &key, Kind::Data)?);
             files.push(path);
         }
-        TrainOrder::new(parts.settings, pinned, (&key, run), earlier).save(&new_order, &key)?;
-        Ok(RunFiles { staging, files, key_path, key_is_new })
+        let schedule_to_continue =
+            earlier.as_ref().and_then(|earlier| earlier.schedule_to_continue(&parts.settings));
+        let state = key.derive("cloister/run/v2/state", lasting.as_bytes());
+        TrainOrder::new(parts.settings, pinned, (&key, run, state), earlier)
+            .save(&new_order, &key)?;
+        Ok(RunFiles { staging, files, key_path, key_is_new, schedule_to_continue })
     }
 }
 

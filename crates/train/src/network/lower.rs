@@ -251,6 +251,9 @@ impl Lowering<'_> {
             }
             return Ok(self.add(LayerKind::Scale(blocks), &[input], shape));
         }
+        if function == Binary::Add && self.is_stand_in(x) {
+            return Ok(input);
+        }
         let layer = self
             .sole_source(x)
             .filter(|layer| function == Binary::Add && layer + 1 == input)
@@ -364,6 +367,12 @@ impl Lowering<'_> {
     fn sole_source(&self, x: ValueId) -> Option<usize> {
         let is_sole = self.before_reshapes(x).all(|value| self.users[value.0].len() == 1);
         self.tensors[x.0]?.checked_sub(1).filter(|_| is_sole)
+    }
+
+    /// Whether `x` comes from a node that was refused.
+    fn is_stand_in(&self, x: ValueId) -> bool {
+        let layer = self.tensors[x.0].and_then(|tensor| tensor.checked_sub(1));
+        layer.is_some_and(|layer| self.network.layers[layer].inputs.is_empty())
     }
 
     fn is_last(&self, id: ValueId) -> bool {

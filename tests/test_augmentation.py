@@ -24,7 +24,7 @@ def seen(flags, seed, photo=PHOTO, count=1):
     found = cloister.train(
         net.save(),
         "d.sealed",
-        state=f"state{flags}{seed}{photo.shape}{photo.dtype}{count}",
+        state=f"state{flags}{seed}{photo.shape}{count}",
         output="out.sealed",
         preprocess="unit",
         augment=flags,
@@ -40,7 +40,7 @@ def crops(most):
         yield padded[:, y : y + SIDES[0], x : x + SIDES[1]]
 
 
-@pytest.mark.parametrize("photo", [PHOTO, PHOTO.transpose(1, 2, 0), np.uint16(PHOTO) * 257])
+@pytest.mark.parametrize("photo", [PHOTO, PHOTO.transpose(1, 2, 0)])
 def test_an_image_is_one_of_its_crops_or_their_mirror_images(photo):
     np.testing.assert_allclose(seen("", 0, photo), PHOTO, atol=1e-3)
     choices = [image for crop in crops(2) for image in (crop, crop[..., ::-1])]

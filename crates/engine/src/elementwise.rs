@@ -11,6 +11,8 @@ use crate::step::{Program, Step, Task};
 
 /// The floats that go through all stages together. They stay in the L1 cache meanwhile.
 const STRIP: usize = 2048;
+/// Longer chains would save next to nothing more, and take ever longer to join.
+const MAX_STAGES: usize = 16;
 /// A chain waits for a later stage only if that holds no more than this part of its size meanwhile.
 const SMALL_PART: usize = 4;
 
@@ -140,7 +142,8 @@ fn joined(earlier: &Step, later: &Step) -> Option<Step> {
     };
     let reads = [&earlier.reads[..], &later.reads[1..]].concat();
     let fits = (first.len, first.image) == (second.len, second.image)
-        && reads.len() <= Elementwise::MAX_READS;
+        && reads.len() <= Elementwise::MAX_READS
+        && first.stages.len() + second.stages.len() <= MAX_STAGES;
     fits.then(|| {
         let stages = [&first.stages[..], &second.stages[..]].concat();
         let task = Task::Elementwise(Arc::new(Elementwise { stages, ..**first }));

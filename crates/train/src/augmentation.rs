@@ -51,7 +51,7 @@ impl Augmentation {
         } else if self.crop.flatten().is_some_and(|most| most >= shortest) {
             Err(format!("--augment crop must be below {shortest}, the images' shorter side"))
         } else if self.colour.is_some() && !has_colours {
-            Err("--augment colour needs pixels of uint8 or uint16, in 1 or 3 channels".into())
+            Err("--augment colour needs pixels of uint8, or photos, in 1 or 3 channels".into())
         } else {
             Ok(())
         }

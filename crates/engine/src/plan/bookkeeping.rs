@@ -15,6 +15,8 @@ const VALUE: usize = 390;
 const PLANNED_STEP: usize = 750;
 /// The heap for one step during planning, which holds several candidate programs.
 const COMPARED_STEP: usize = 1400;
+/// The heap for one more stage of an element-wise step, which was a step before they were fused.
+const STAGE: usize = 600;
 
 pub(crate) fn of_description(description: &Model) -> usize {
     let nodes: usize = description.nodes.iter().map(of_node).sum();
@@ -59,7 +61,7 @@ pub(super) fn charge(description: &Model, graph: Graph, program: &Program) -> us
         _ => VALUE,
     });
     let total = of_description(description) + values.sum::<usize>();
-    (total + COMPARED_STEP * program.steps.len()).saturating_sub(ALLOWANCE)
+    (total + COMPARED_STEP * program.steps.len() + of_stages(program)).saturating_sub(ALLOWANCE)
 }
 
 pub(super) fn of_plan(program: &Program) -> usize {
@@ -67,5 +69,13 @@ pub(super) fn of_plan(program: &Program) -> usize {
         Task::Literal(tensor) => tensor.bytes().len(),
         _ => 0,
     });
-    literals.sum::<usize>() + PLANNED_STEP * (1 + program.steps.len())
+    literals.sum::<usize>() + PLANNED_STEP * (1 + program.steps.len()) + of_stages(program)
+}
+
+fn of_stages(program: &Program) -> usize {
+    let fused = program.steps.iter().map(|step| match &step.task {
+        Task::Elementwise(chain) => chain.stages.len() - 1,
+        _ => 0,
+    });
+    STAGE * fused.sum::<usize>()
 }

@@ -202,7 +202,9 @@ impl Lowering<'_> {
     fn global_pool(&mut self, x: ValueId, reduce: Reduce) -> Lowered {
         let input = self.tensor(x)?;
         let shape = self.network.shapes[input];
-        if self.graph[x].shape != [self.batch * shape.channels, shape.pixels(), 1] {
+        if self.is_stand_in(x) {
+            return Ok(input);
+        } else if self.graph[x].shape != [self.batch * shape.channels, shape.pixels(), 1] {
             return Err("only a mean or a maximum over all pixels is trained");
         }
         let window =

@@ -81,7 +81,7 @@ def vessels(setting: Setting) -> Tables:
         packing = tight["working_bytes"] / tight["live_bytes"]
         tables["plans"].append([name, f"{least / MIB:.1f}", f"{packing:.3f}", f"{time:.0f}"])
         peaks[name] = [peak * 1e6 / MIB, peak_of_command("run", sealed, *flags, "--memory", budget)]
-    kinds = ["Vessels, as published", "Cloister in 16 MiB (YOLOv3 in 32)"]
+    kinds = ["Vessels, as published", "Cloister in 16 MiB"]
     plots.bars(setting.plots / "memory.svg", peaks, kinds, "peak memory in MiB")
     return tables
 

@@ -66,7 +66,7 @@ def seal_nine(setting: Setting) -> dict[str, Path]:
 
 
 def budget(name: str) -> str:
-    return "32MiB" if name in ("YOLOv3", "ResNet-50", *FROM_HUB) else "16MiB"
+    return "32MiB" if name in ("ResNet-50", *FROM_HUB) else "16MiB"
 
 
 def inputs(model: cloister.Model, batch: int = 1, part: int = 0) -> Arrays:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import resnet
 from measure import MODELS, Setting, Tables, command, milliseconds, peak_of_command, ratio
+from overload import ALLOWANCE_MIB, UNOPTIMISED_MIB
 
 import cloister
 
@@ -145,7 +146,7 @@ def accuracy(setting: Setting) -> Tables:
         flags += ["--validation", validation, "--steps", steps, "--validate-every", steps]
         line = fresh(setting, net, data, *flags, f"--memory={budget}MiB")
         peak, seconds = peak_of_command(*line), time.perf_counter() - start
-        if peak > budget + 16:
+        if peak > budget + ALLOWANCE_MIB + (UNOPTIMISED_MIB if setting.short else 0):
             sys.exit(f"{name}: it peaked at {peak:.1f} MiB")
         right = result(line)["validation"]["accuracy"]
         rows.append(

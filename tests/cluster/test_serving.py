@@ -168,6 +168,8 @@ def test_the_hpa_scales_up_and_down_on_what_prometheus_also_sees(release):
     with background("prometheus", "--web.listen-address=127.0.0.1:9091", "--log.level=warn"):
         release.upgrade(autoscaling={"through": "api", **scaling})
         eventually(lambda: len(release.pods("server")) == 1 and query(needed))
+        # Prometheus scrapes each target at a moment of its own.
+        eventually(lambda: query("cloister_node_epc_bytes"))
         assert query(needed)[0] < 1 and query("cloister_node_epc_bytes") == [256 << 20]
         assert query("count(cloister_node_enclave_resident_pages > 0)")[0] >= 1
         # More clients than servers, since a client spends part of its time outside a server.

@@ -27,6 +27,10 @@ impl Attachment {
     /// The model's last nodes, if their shapes depend on values: a description in the form of
     /// [`Model::encode`], which a client [evaluates](Model::evaluate) on the server's outputs.
     pub const TAIL: &str = "tail";
+    /// An [`Adapter`](crate::Adapter), if the model was trained with LoRA.
+    pub const ADAPTER: &str = "adapter.json";
+    /// That adapter's weights.
+    pub const ADAPTER_WEIGHTS: &str = "adapter";
     /// The limit of [`Self::len`] for the files that are read into memory: all but the source.
     pub const MAX_BYTES: u64 = 256 << 20;
 

@@ -9,6 +9,7 @@
 
 #![warn(missing_docs)]
 
+mod adapter;
 mod attachments;
 mod blocks;
 mod builder;
@@ -36,6 +37,7 @@ mod table;
 mod tensor;
 mod unsupported;
 
+pub use adapter::{AdaptedMatrix, Adapter};
 pub use attachments::Attachment;
 pub use blocks::BlockFormat;
 pub use bytes::Bytes;

@@ -23,12 +23,11 @@ const MAX_TARGETS: usize = 64;
 /// Builds the network for `set`, initialised from `seed`, and suggests how to train it.
 pub fn network_for_table(set: &DataSet, seed: u64) -> Result<(ImportedModel, Recipe), Error> {
     let refuse = |problem: &str| Error::from(cloister_graph::Error::Input(problem.into()));
-    let table = set.table.as_ref().ok_or_else(|| {
+    let (table, outputs) = set.table.as_ref().zip(set.target.outputs()).ok_or_else(|| {
         refuse(
             "name a network with --model. Only a table needs none; if this is one, seal it again",
         )
     })?;
-    let (Target::Class(outputs) | Target::Values(outputs)) = set.target;
     if set.target == Target::Class(1) {
         return Err(refuse("all examples have one class; seal the table with another --target"));
     } else if table.targets.len() > MAX_TARGETS {

@@ -4,8 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{DType, FittedTable, Labels, checked_len};
 
-/// Version 2 adds the type `uint16`, and version 3 `table`.
-const VERSION: u32 = 3;
+/// Version 2 adds the type `uint16`, version 3 `table`, and version 4 `text`.
+const VERSION: u32 = 4;
 /// The limit for one example together with its target.
 const MAX_RECORD_BYTES: usize = 64 << 20;
 
@@ -15,7 +15,7 @@ const MAX_RECORD_BYTES: usize = 64 << 20;
 pub struct DataSet {
     /// The number of examples.
     pub count: u64,
-    /// `uint8` or `uint16` for pixels, and otherwise `float32`.
+    /// `uint8` or `uint16` for pixels, `int32` for text, and otherwise `float32`.
     pub dtype: DType,
     /// The shape of one example.
     pub shape: Vec<usize>,
@@ -30,6 +30,27 @@ pub struct DataSet {
     /// If it is a table: the encoding of its columns.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub table: Option<FittedTable>,
+    /// If it is text: how that was tokenized.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub text: Option<TextSet>,
+}
+
+/// What a data set of text adds to its description. An example has the shape `[2, length]`: token
+/// IDs, padded on the right, and then a flag for each.
+///
+/// With [`Target::NextToken`], flag `t` is 1 if the loss counts the prediction of token `t`, and
+/// otherwise 0. With any other target it is 0 for padding, 1 for a token of type 0, and
+/// [`Self::SECOND_TEXT`] for one of type 1.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct TextSet {
+    /// The SHA-256, in hex, of the model's attachment `tokenizer.json`.
+    pub tokenizer: String,
+}
+
+impl TextSet {
+    /// The flag of a token that is attended to and has type 1, as the second text of a pair has.
+    pub const SECOND_TEXT: i32 = 2;
 }
 
 /// What a model learns to predict for an example.
@@ -40,6 +61,8 @@ pub enum Target {
     Class(usize),
     /// This many regression targets of `float32`.
     Values(usize),
+    /// Each token of a text, from those before it. Nothing is stored.
+    NextToken,
 }
 
 /// The hyperparameters that a model's own file suggests for training it.
@@ -81,6 +104,15 @@ impl Target {
         match self {
             Self::Class(_) => 1,
             Self::Values(count) => count,
+            Self::NextToken => 0,
+        }
+    }
+
+    /// The number of classes or regression targets. For tokens, the model's vocabulary decides.
+    pub fn outputs(self) -> Option<usize> {
+        match self {
+            Self::Class(count) | Self::Values(count) => Some(count),
+            Self::NextToken => None,
         }
     }
 }
@@ -89,7 +121,8 @@ impl DataSet {
     /// Serializes the description, in the oldest version that can hold it.
     pub fn encode(&self) -> Vec<u8> {
         let version = match self {
-            Self { table: Some(_), .. } => VERSION,
+            Self { text: Some(_), .. } => VERSION,
+            Self { table: Some(_), .. } => 3,
             Self { dtype: DType::Uint16, .. } => 2,
             _ => 1,
         };
@@ -112,13 +145,23 @@ impl DataSet {
 
     /// Checks that the data set is not empty, and that its type and sizes are within the limits.
     pub fn validate(&self) -> Result<(), String> {
-        let (Target::Class(outputs) | Target::Values(outputs)) = self.target;
-        if self.count == 0 || checked_len(&self.shape)? == 0 || outputs == 0 {
+        let outputs = self.target.outputs();
+        let types: &[DType] = match self.text {
+            Some(_) => &[DType::Int32],
+            None => &[DType::Uint8, DType::Uint16, DType::Float32],
+        };
+        let has_tokens =
+            matches!(self.shape[..], [2, _]) && self.scale.is_none() && self.table.is_none();
+        if self.count == 0 || checked_len(&self.shape)? == 0 || outputs == Some(0) {
             Err("it has no examples, or they are empty".into())
-        } else if outputs > Target::MAX_CLASSES {
+        } else if outputs > Some(Target::MAX_CLASSES) {
             Err(format!("it has over {} classes or targets", Target::MAX_CLASSES))
-        } else if !matches!(self.dtype, DType::Uint8 | DType::Uint16 | DType::Float32) {
+        } else if !types.contains(&self.dtype) {
             Err(format!("its type is {}", self.dtype))
+        } else if self.text.is_some() && !has_tokens {
+            Err("it is text, but its examples are not tokens and their flags".into())
+        } else if self.text.is_none() && self.target == Target::NextToken {
+            Err("its target is the next token, but it is not text".into())
         } else if self.record_bytes() > MAX_RECORD_BYTES {
             Err(format!("one example takes over {} MiB", MAX_RECORD_BYTES >> 20))
         } else if self.scale.is_some_and(|scale| !(scale as f32).is_normal()) {
@@ -136,7 +179,7 @@ impl DataSet {
 
     /// Whether its values are integer pixel intensities.
     pub fn has_pixels(&self) -> bool {
-        self.dtype != DType::Float32
+        matches!(self.dtype, DType::Uint8 | DType::Uint16)
     }
 
     /// The size of one record: the target, and then the example.

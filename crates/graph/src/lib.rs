@@ -41,7 +41,7 @@ pub use adapter::{AdaptedMatrix, Adapter};
 pub use attachments::Attachment;
 pub use blocks::BlockFormat;
 pub use bytes::Bytes;
-pub use data::{DataSet, Recipe, Target, splitmix64};
+pub use data::{DataSet, Recipe, Target, TextSet, splitmix64};
 pub use detector::{BoxFormat, Detector};
 pub use dtype::{DType, Scalar};
 pub use error::{Error, Fault};

@@ -76,6 +76,7 @@ impl SealedData {
         let (classes, targets) = match *target {
             Target::Class(classes) => (Some(classes), None),
             Target::Values(values) => (None, Some(values)),
+            Target::NextToken => (None, None),
         };
         json!({
             "sealed": self.path.to_string_lossy(), "key": self.key_path.to_string_lossy(), "examples": count,

@@ -129,6 +129,7 @@ impl Args {
             Target::Class(classes) => format!("in {classes} classes"),
             Target::Values(1) => "with 1 target value each".into(),
             Target::Values(values) => format!("with {values} target values each"),
+            Target::NextToken => "to predict each next token".into(),
         };
         console::note(format_args!(
             "{} examples of {} {:?}, {targets}",

@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::time::Instant;
 
-use cloister_graph::{Bytes, DataSet, Target};
+use cloister_graph::{Bytes, DataSet};
 use cloister_train::{Error, Learner, SealedInput, TrainJob, TrainOptions};
 use cloister_vault::{Key, Kind, Reader};
 use serde::Deserialize;
@@ -56,7 +56,7 @@ impl NativeCall<'_> {
             let set = DataSet::decode(&Reader::of(blob, &path, &key, Kind::Data)?.1);
             let set = set.map_err(|problem| invalid(format!("{}: {problem}", path.display())))?;
             has_unscaled_pixels |= set.has_pixels() && set.scale.is_none();
-            let (Target::Class(own) | Target::Values(own)) = set.target;
+            let own = set.target.outputs().unwrap_or(0);
             (examples, outputs) = (examples.saturating_add(set.count), outputs.max(own));
         }
         let start = model

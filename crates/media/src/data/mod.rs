@@ -134,7 +134,7 @@ pub fn find(path: &Path, options: &Options) -> Result<ScannedData, Error> {
             let majority = counts.into_iter().max().map(|most| most as f32 / count as f32);
             FittedTable { columns, targets: Vec::new(), majority }
         }
-        Target::Values(_) => {
+        Target::Values(_) | Target::NextToken => {
             FittedTable { columns, targets: table::fit_targets(summary, &targets), majority: None }
         }
     });
@@ -147,6 +147,7 @@ pub fn find(path: &Path, options: &Options) -> Result<ScannedData, Error> {
         labels: labels.into_iter().collect(),
         columns,
         table: fitted,
+        text: None,
     };
     set.validate().map_err(invalid)?;
     Ok(ScannedData { set, table, respelled, targets, read })

@@ -8,7 +8,7 @@ mod run_files;
 use std::path::{Path, PathBuf};
 
 use cloister_formats::{ImportedModel, PreparedModel};
-use cloister_graph::{DataSet, Origin, Target};
+use cloister_graph::{DataSet, Origin};
 use cloister_media::photo::ImageInput;
 use cloister_media::preprocess;
 use cloister_train::{
@@ -178,7 +178,7 @@ impl TrainRequest {
         let labels =
             self.import.labels.as_ref().map(|_| std::mem::take(&mut imported.model.labels));
         let labels = labels.filter(|labels| !labels.is_empty());
-        let (Target::Class(outputs) | Target::Values(outputs)) = set.target;
+        let outputs = set.target.outputs().unwrap_or(0);
         let mut start = imported
             .prepare_to_train(self.options.new_head.then_some((outputs, self.options.seed)))?;
         if let Some(labels) = labels {

@@ -138,7 +138,7 @@ impl TrainJob {
         match (self.loss, self.loaders[0].set.target) {
             (Loss::CrossEntropy, _) => Some(ProblemType::SingleLabelClassification),
             (Loss::SquaredError, Target::Values(_)) => Some(ProblemType::Regression),
-            (Loss::SquaredError, Target::Class(_)) => None,
+            (Loss::SquaredError, Target::Class(_) | Target::NextToken) => None,
         }
     }
 

@@ -142,6 +142,7 @@ pub fn seal_examples(path: &Path, key: &Key, seed: u64) {
         labels: Labels::default(),
         columns: Vec::new(),
         table: None,
+        text: None,
     };
     let stride = set.record_bytes().max(MIN_CHUNK_LEN);
     let form = FileSpec { chunk_len: stride, ..Kind::Data.into() };

@@ -255,10 +255,10 @@ def test_damaged_and_incomplete_folders():
     refused(2, "without config.json", "seal", "empty")
 
 
-def test_a_language_model_is_not_trained():
+def test_a_language_model_is_trained_only_on_text():
     np.savez("d.npz", x=models.noise(4, 3), y=np.arange(4))
     cli("data", "seal", "d.npz")
     cli("seal", folder := tiny_llama("m"))
     for model in folder, "m.sealed", gguf_writer.convert(folder, "m.gguf"):
         flags = "--data=d.sealed", "--state=s", "--output=t.sealed"
-        refused(2, "cannot train", "train", "--model", model, *flags)
+        refused(2, "texts or chats", "train", "--model", model, *flags)

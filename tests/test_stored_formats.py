@@ -4,15 +4,14 @@ import hashlib
 import json
 import re
 import shutil
-import struct
 from pathlib import Path
 
 import models
 import numpy as np
 import pytest
-from cryptography.hazmat.primitives.ciphers.aead import AESGCM
-from cryptography.hazmat.primitives.hashes import SHA256
-from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+from containers import read_container
+from encoders import tiny_encoder
+from language import tiny_llama
 from product import HOSTING, OTHER_CODE, ROOT, Site, cli, refused, running
 
 import cloister
@@ -94,34 +93,9 @@ def test_a_function_a_policy_a_sealed_file_and_a_noted_instance():
 
 def test_the_container_can_be_read_from_its_specification_alone(small):
     digest = cli("seal", "m.onnx", "--cipher", "aes-256-gcm")["digest"]
-    data = Path("m.sealed").read_bytes()
-    master = bytes.fromhex(Path("m.key").read_text().split(":")[1])
-    fields = struct.unpack("<8sHBBIQQQ32s16s8s", data[:96])
-    *constants, chunk_len, index_len, chunks, file_len, salt, key_check, checksum = fields
-    assert constants == [b"CLOISTER", 1, 2, 1] and file_len == len(data)
-    assert checksum == hashlib.sha256(data[:88]).digest()[:8]
-
-    def derive(label):
-        return HKDF(SHA256(), 32, salt, b"cloister/sealed/v1/" + label).derive(master)
-
-    assert key_check == derive(b"key-check")[:16]
-    cipher, position, number = AESGCM(derive(b"aes-256-gcm")), 96, 0
-
-    def read(length):
-        nonlocal position, number
-        plain = b""
-        while len(plain) < length:
-            end = position + min(chunk_len, length - len(plain)) + 16
-            plain += cipher.decrypt(number.to_bytes(12, "little"), data[position:end], data[:96])
-            position, number = end, number + 1
-        return plain
-
-    index = read(index_len)
-    assert digest == hashlib.sha256(data[:position]).hexdigest()
-    [count] = struct.unpack_from("<Q", index)
-    sections = [read(length) for length in struct.unpack_from(f"<{count}Q", index, 8)]
-    assert (position, number) == (file_len, chunks)
-    panels = np.frombuffer(sections[1], np.float32).reshape(6, 24, 5, 5, 16)
+    container = read_container("m.sealed", "m.key")
+    assert (container.kind, container.digest) == (1, digest)
+    panels = np.frombuffer(container.sections[1], np.float32).reshape(6, 24, 5, 5, 16)
     weights = np.moveaxis(panels, 4, 1).reshape(96, 24, 5, 5)
     assert (weights == models.small_weights(1)["secret_body"]).all()
 
@@ -189,6 +163,15 @@ def test_a_table_and_its_model():
     again = cloister.train("m.sealed", "t.sealed", state="s", output="n.sealed", steps=1, lr=1e-9)
     found = cloister.Model(again.sealed).predict("t.csv")["prediction"]
     assert found == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("name", ["chats", "reviews"])
+def test_texts_are_sealed_as_they_were(name):
+    shutil.copytree(ROOT / "tests/fixtures/text-v4", ".", dirs_exist_ok=True)
+    model = tiny_llama("m") if name == "chats" else tiny_encoder("m", ["bad", "good"])
+    cloister.seal_data(f"{name}.jsonl", model=model, output="new.sealed", cipher="aes-256-gcm")
+    old, new = read_container(f"{name}.sealed", "data.key"), read_container("new.sealed", "new.key")
+    assert (old.description, old.sections) == (new.description, new.sections)
 
 
 def test_an_identity_a_receipt_an_audit_log_and_a_history():

@@ -11,8 +11,10 @@ use cloister_engine::testing::language::{AttentionShape, TinyLanguageModel};
 use cloister_formats::{LanguageOptions, ModelSource, Quantize, Weights};
 use cloister_generate::LocalGenerator;
 use cloister_graph::{
-    Attachment, BlockFormat, Bytes, GenerationRequest, Language, Model, Sampling, Vocabulary,
+    Attachment, BlockFormat, Bytes, DType, Dim, GenerationRequest, Language, Model, Port, Sampling,
+    Vocabulary,
 };
+use cloister_media::data;
 use cloister_media::text::{self, Chat, Prompt, TextProcessor};
 use cloister_protocol::inference::ModelMetadata;
 use cloister_protocol::inference::generation::{Record, decode_request};
@@ -66,6 +68,33 @@ pub fn template(data: &[u8]) -> bool {
     }
     load(&with_template(data))
         .is_some_and(|processor| processor.encode(&Prompt::Chat(chat)).is_ok())
+}
+
+/// Seals the bytes as a file of texts, for a language model and for a classifier.
+pub fn chats(bytes: &[u8]) -> bool {
+    let template = b"{% for it in messages %}{{ it.content }}\
+                     {{ '<s>' if it.role == 'assistant' else 'a' }}{% endfor %}";
+    let (files, folder) = (with_template(template), Scratch::new());
+    let port = |name: &str| Port {
+        name: name.into(),
+        dtype: DType::Int64,
+        shape: vec![Dim::Fixed(1), Dim::Fixed(16)],
+    };
+    let inputs = vec![port("input_ids"), port("attention_mask")];
+    let mut encoder = Model { inputs, outputs: vec![port("logits")], ..Model::default() };
+    let attached = text::attachments(&files, &mut encoder, Default::default());
+    let encoder = attached.ok().map(|attached| (encoder, Files::from_iter(attached)));
+    let path = folder.with("x", bytes);
+    [seal(&files), encoder].into_iter().any(|sealed| {
+        let (model, sealed) = sealed.expect("the files are valid");
+        let [tokenizer, recipe] = TextModel::FILES.map(|name| &sealed[name][..]);
+        let processor = TextProcessor::load(tokenizer, recipe).expect("it was just sealed");
+        let model = data::TextModel { model, processor, tokenizer: String::new() };
+        let options = data::Options { truncate: true, ..Default::default() };
+        data::find_texts(&path, &options, model).is_ok_and(|found| {
+            found.seal(&folder.path("d.sealed"), (&key(), Cipher::default()), || {}).is_ok()
+        })
+    })
 }
 
 /// Answers a request, whose JSON schema is compiled too. The bytes are its settings and its tokens,

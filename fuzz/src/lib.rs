@@ -21,7 +21,7 @@ use cloister_vault::{Cipher, Key, Kind, Reader, Writer};
 use tempfile::TempDir;
 
 pub use self::attestation::evidence;
-pub use self::language::{generation, gguf, openai, safetensors, template, tokenizer};
+pub use self::language::{chats, generation, gguf, openai, safetensors, template, tokenizer};
 
 const BUDGET: Bytes = Bytes(256 << 10);
 

@@ -92,7 +92,7 @@ macro_rules! mutated {
 }
 
 mutated!(arrays, container, darknet, data, description, onnx, request, texts, tflite);
-mutated!(evidence, generation, gguf, openai, safetensors, template, tokenizer);
+mutated!(chats, evidence, generation, gguf, openai, safetensors, template, tokenizer);
 
 #[test]
 fn operators() {

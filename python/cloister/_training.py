@@ -83,9 +83,16 @@ def seal_data(
     header: bool | None = None,
     skip_lines: int | Sequence[int] = (),
     decimal: str | None = None,
+    model: StrPath | None = None,
+    model_key: StrPath | None = None,
+    weights: StrPath | None = None,
+    text: str | int | Sequence[str | int] = (),
+    length: int | None = None,
+    truncate: bool = False,
 ) -> Path:
     """Does what `cloister data seal` does, and returns the sealed file's path.
 
+    `model` is the command's `--for`: the model that texts and chats are tokenized for.
     It logs which column of a table is the target, and what was left out, to the logger "cloister".
     """
     edges = size if size is None or isinstance(size, (tuple, list)) else (size, size)
@@ -94,13 +101,15 @@ def seal_data(
     lines = [*skip_lines] if isinstance(skip_lines, Iterable) else [skip_lines]
     for line in lines:
         check_whole(1, skip_lines=line)
-    check_whole(1, channels=channels)
+    check_whole(1, channels=channels, length=length)
     check_finite(scale=scale)
     options: dict[str, object] = {"targets": targets, "output": output, "key": key}
     options |= {"cipher": cipher, "labels": labels, "regression": regression, "scale": scale}
     options |= {"split": split, "target": texts(target), "drop": texts(drop)}
     options |= {"keep": texts(keep), "categorical": texts(categorical)}
     options |= {"header": header, "skip_lines": lines, "decimal": decimal}
+    options |= {"model": model, "model_key": model_key, "weights": weights}
+    options |= {"text": texts(text), "length": length, "truncate": truncate}
     with naming_options():
         path, notes = _native.seal_data(source, options | {"size": edges, "channels": channels})
     # A warning shows even where logging is not set up. A target that the call has named needs none.

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use cloister_graph::{DType, Model, Recipe};
+use cloister_graph::{Model, Recipe};
 use cloister_vault::{Key, Kind, Reader};
 
 use crate::darknet::{self, Weights};
-use crate::imported::{NOT_TRAINABLE, SourceFile, Weight, WeightData};
-use crate::language::{Config, Skeleton, gguf};
+use crate::imported::SourceFile;
+use crate::language::{Skeleton, gguf};
 use crate::{Error, ImportedModel, LanguageOptions, folder, onnx, tflite};
 
 const EXPORT: &str = "export the model to ONNX (torch.onnx.export, or optimum-cli export onnx) \
@@ -42,8 +42,7 @@ impl ModelSource {
         options: LanguageOptions,
         text_files: &[&str],
     ) -> Result<Self, Error> {
-        let is_hub_name = path.is_relative() && path.components().count() == 2;
-        if is_hub_name && !path.parent().is_some_and(Path::exists) && path.extension().is_none() {
+        if is_hub_name(path) {
             let problem = "there is no such file or folder; fetch a model of the Hugging Face hub \
                            first, with `hf download NAME --local-dir FOLDER`";
             return Err(Error::invalid(path, problem));
@@ -61,6 +60,13 @@ impl ModelSource {
         })
     }
 
+    /// Whether `path` names a folder or a GGUF file, which may have a tokenizer.
+    pub fn has_text_files(path: &Path) -> Result<bool, Error> {
+        Ok(path.is_dir()
+            || is_hub_name(path)
+            || cloister_vault::read_start(path)?.starts_with(b"GGUF"))
+    }
+
     /// Adds the files to seal with the model, by name. A language model also gets the record of
     /// its source that [`unseal`] needs.
     pub fn attach(self, mut attachments: Vec<(String, Vec<u8>)>) -> Result<ImportedModel, Error> {
@@ -68,9 +74,7 @@ impl ModelSource {
         let source = skeleton.map(|skeleton| skeleton.finish(files, &attachments));
         attachments.extend(source);
         for (name, bytes) in attachments {
-            let content =
-                Weight::new(DType::Uint8, vec![bytes.len()], WeightData::Memory(bytes.into()));
-            imported.attachments.push((name, content.map_err(cloister_graph::Error::Malformed)?));
+            imported.attach(&name, bytes)?;
         }
         Ok(imported)
     }
@@ -103,28 +107,29 @@ pub fn read_model(path: &Path, weights: Weights) -> Result<ImportedModel, Error>
     }
 }
 
-/// Reads a model to train it. A Darknet cfg keeps its batch normalisation and dropout, and suggests
+/// Reads a model's one file to train it. A Darknet cfg keeps its batch normalisation and dropout, and suggests
 /// hyperparameters. Without `weights`, it is initialised randomly from `seed`.
 pub fn read_model_to_train(
     path: &Path,
     weights: Option<&Path>,
     seed: u64,
 ) -> Result<(ImportedModel, Option<Recipe>), Error> {
-    if path.is_dir()
-        && Config::read(path, "config.json")?.is_some_and(|it| folder::is_language_model(path, &it))
-    {
-        return Err(Error::invalid(path, NOT_TRAINABLE));
-    }
     match detect(path)? {
-        Format::Gguf => Err(Error::invalid(path, NOT_TRAINABLE)),
         Format::Darknet => {
             darknet::read(path, weights.map_or(Weights::Unneeded, Weights::At), Some(seed))
         }
         Format::Tflite => {
             Err(Error::invalid(path, "a TFLite model cannot be trained; export it to ONNX"))
         }
-        Format::Onnx => Ok((read_model(path, weights.map_or(Weights::Beside, Weights::At))?, None)),
+        Format::Onnx | Format::Gguf => {
+            Ok((read_model(path, weights.map_or(Weights::Beside, Weights::At))?, None))
+        }
     }
+}
+
+fn is_hub_name(path: &Path) -> bool {
+    let has_owner = path.is_relative() && path.components().count() == 2;
+    has_owner && !path.parent().is_some_and(Path::exists) && path.extension().is_none()
 }
 
 enum Format {

@@ -85,6 +85,22 @@ pub struct Recipe {
     pub schedule: Result<String, String>,
 }
 
+impl Recipe {
+    /// The usual settings for fine-tuning a transformer on text.
+    pub fn for_text() -> Self {
+        Self {
+            optimizer: "adamw",
+            steps: None,
+            batch: Some(8),
+            rate: Some(2e-5),
+            momentum: None,
+            decay: None,
+            warmup: None,
+            schedule: Ok("constant".into()),
+        }
+    }
+}
+
 /// The output of SplitMix64 at position `counter`. All randomness in training comes from it, so the
 /// seed and the step number are the whole random state. It is not cryptographic.
 #[inline(always)]

@@ -194,7 +194,11 @@ impl ImportOptions {
             && self.bounds.is_empty()
             && self.boxes.is_none()
             && self.pooling == PoolingOptions::default()
-            && self.language() == LanguageOptions::default()
+            && !self.has_language_options()
+    }
+
+    pub(crate) fn has_language_options(&self) -> bool {
+        self.language() != LanguageOptions::default()
     }
 
     fn language(&self) -> LanguageOptions {
@@ -220,9 +224,24 @@ impl ImportOptions {
         model: &Path,
         weights: Weights,
     ) -> Result<(PreparedModel, SourceFiles), Error> {
-        let is_outline = matches!(weights, Weights::Unneeded);
+        let (imported, sources) = self.import(model, self.read(model, weights)?, weights)?;
+        Ok((imported.prepare()?, sources))
+    }
+
+    pub(crate) fn read(&self, model: &Path, weights: Weights) -> Result<ModelSource, Error> {
         let weights = self.weights.as_deref().map_or(weights, Weights::At);
-        let mut source = ModelSource::read(model, weights, self.language(), &text::FILES)?;
+        Ok(ModelSource::read(model, weights, self.language(), &text::FILES)?)
+    }
+
+    /// Applies the options to what was [read](Self::read) from `model`, and adds its attachments
+    /// and its identity.
+    pub(crate) fn import(
+        &self,
+        model: &Path,
+        mut source: ModelSource,
+        weights: Weights,
+    ) -> Result<(ImportedModel, SourceFiles), Error> {
+        let is_outline = matches!(weights, Weights::Unneeded);
         self.annotate(&mut source.imported)?;
         let description = &mut source.imported.model;
         let takes_images = description.inputs.iter().any(|port| port.shape.len() == 4);
@@ -243,11 +262,11 @@ impl ImportOptions {
         if !is_outline {
             sources = SourceFiles::hash(model, &source.paths, &source.imported)?;
         }
-        let mut prepared = source.attach(attachments)?.prepare()?;
+        let mut imported = source.attach(attachments)?;
         let quantized = self.quantize.map(|format| format.name().into());
         let origin = || Origin { quantized, ..Origin::new(sources.identity()) };
-        prepared.model.origin = (!is_outline).then(origin);
-        Ok((prepared, sources))
+        imported.model.origin = (!is_outline).then(origin);
+        Ok((imported, sources))
     }
 
     /// Takes a classifier's labels and an image model's preprocessing from its folder, unless the
@@ -282,7 +301,7 @@ impl ImportOptions {
     }
 
     pub(crate) fn annotate(&self, imported: &mut ImportedModel) -> Result<(), Error> {
-        if imported.model.language.is_none() && self.language() != LanguageOptions::default() {
+        if imported.model.language.is_none() && self.has_language_options() {
             return Err(Error::input(
                 "--quantize, --context and --pad-tokens are only for a language model in \
                  safetensors or GGUF; leave them out",

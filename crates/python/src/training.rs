@@ -6,6 +6,7 @@ use std::sync::mpsc::{self, Sender};
 use cloister_engine::{isa_from_env, usable_threads};
 use cloister_graph::Bytes;
 use cloister_media::data::Options;
+use cloister_owner::data::DataFiles;
 use cloister_owner::local::{ImportOptions, SealOptions};
 use cloister_owner::training::{TrainRequest, describe};
 use cloister_owner::{Error, data};
@@ -37,6 +38,12 @@ pub struct SealDataOptions {
     header: Option<bool>,
     skip_lines: Vec<u64>,
     decimal: Option<String>,
+    model: Option<PathBuf>,
+    model_key: Option<PathBuf>,
+    weights: Option<PathBuf>,
+    text: Vec<String>,
+    length: Option<usize>,
+    truncate: bool,
 }
 
 #[derive(FromPyObject)]
@@ -84,7 +91,14 @@ pub fn seal_data(
         header,
         skip_lines,
         decimal,
+        model,
+        model_key,
+        weights,
+        text,
+        length,
+        truncate,
     } = sealing;
+    let files = DataFiles { labels, model, model_key, weights };
     let to = SealOptions { output, key, cipher: cipher.parse().map_err(Failure::input)? };
     let options = Options {
         targets,
@@ -97,10 +111,13 @@ pub fn seal_data(
         categorical,
         size,
         channels,
+        text,
+        length,
+        truncate,
         layout: crate::rows::layout((header, skip_lines, decimal))?,
         ..Options::default()
     };
-    let seal = move || data::seal(&source, options, labels.as_deref(), &to, |_, _| {});
+    let seal = move || data::seal(&source, options, &files, &to, |_, _| {});
     compute(py, seal).map(|sealed| (sealed.path.clone(), sealed.notes()))
 }
 

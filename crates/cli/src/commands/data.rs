@@ -2,6 +2,7 @@ use std::path::PathBuf;
 
 use cloister_graph::Target;
 use cloister_media::data::Options;
+use cloister_owner::data::DataFiles;
 use cloister_owner::local::SealOptions;
 use cloister_owner::{Error, data};
 use cloister_vault::Cipher;
@@ -17,8 +18,8 @@ pub enum Args {
 
 #[derive(clap::Args)]
 pub struct Seal {
-    /// An IDX, .npy, .npz or CSV file, which may be gzipped, or a folder with one subfolder of
-    /// photos for each class
+    /// An IDX, .npy, .npz, CSV or JSON lines file, which may be gzipped, or a folder with one
+    /// subfolder of photos for each class
     source: PathBuf,
     /// The file with the targets, for an IDX or .npy source
     #[arg(value_name = "LABELS")]
@@ -64,6 +65,25 @@ pub struct Seal {
     /// The photos' colour channels, 1 or 3 [default: 1 if all photos are grey]
     #[arg(long, value_name = "N")]
     channels: Option<usize>,
+    /// Tokenize texts or chats for this model: a Hugging Face folder, a GGUF file or a sealed model
+    #[arg(long = "for", value_name = "MODEL")]
+    model: Option<PathBuf>,
+    /// That model's key, if it is sealed [default: the one beside it]
+    #[arg(long, value_name = "FILE")]
+    model_key: Option<PathBuf>,
+    /// Which of the ONNX files in that model's folder to take
+    #[arg(long, value_name = "FILE")]
+    weights: Option<PathBuf>,
+    /// The field or column with the text. Give it twice for a pair, or for a prompt and its
+    /// completion [default: text]
+    #[arg(long, value_name = "NAME")]
+    text: Vec<String>,
+    /// Pad each text to this many tokens [default: the longest, rounded up to a multiple of 32]
+    #[arg(long, value_name = "N")]
+    length: Option<usize>,
+    /// Cut the texts that are too long, instead of refusing them
+    #[arg(long)]
+    truncate: bool,
 }
 
 fn factor(text: &str) -> Result<f64, &'static str> {
@@ -102,6 +122,12 @@ impl Args {
             layout,
             size,
             channels,
+            model,
+            model_key,
+            weights,
+            text,
+            length,
+            truncate,
         }) = self;
         let options = Options {
             targets,
@@ -116,10 +142,14 @@ impl Args {
             layout: layout.layout(),
             size,
             channels,
+            text,
+            length,
+            truncate,
         };
+        let files = DataFiles { labels, model, model_key, weights };
         let to = SealOptions { output, key: key.key, cipher };
         let bar = console::bar("sealing {wide_bar} {pos}/{len} examples, {eta} left");
-        let sealed = data::seal(&source, options, labels.as_deref(), &to, move |done, total| {
+        let sealed = data::seal(&source, options, &files, &to, move |done, total| {
             console::advance(&bar, done, total)
         })?;
         console::note_key(&sealed.key_path, sealed.key_is_new);
@@ -131,10 +161,11 @@ impl Args {
             Target::Values(values) => format!("with {values} target values each"),
             Target::NextToken => "to predict each next token".into(),
         };
-        console::note(format_args!(
-            "{} examples of {} {:?}, {targets}",
-            set.count, set.dtype, set.shape
-        ));
+        let form = match &sealed.text {
+            Some(text) => format!("{} tokens (the longest has {})", set.shape[1], text.longest),
+            None => format!("{} {:?}", set.dtype, set.shape),
+        };
+        console::note(format_args!("{} examples of {form}, {targets}", set.count));
         sealed.notes().into_iter().for_each(console::note);
         if matches!(set.target, Target::Class(classes) if classes as u64 > set.count)
             && set.labels.is_empty()

@@ -12,13 +12,15 @@ use cloister_train::{HostOptions, TrainOptions};
 use crate::arguments::{ImportArgs, count};
 
 /// Replaces the shared flag's help, whose default does not apply to training.
-const WEIGHTS_HELP: &str = "A Darknet model's starting weights [default: random weights]";
+const WEIGHTS_HELP: &str = "A Darknet model's starting weights [default: random weights], or which \
+                            of a folder's ONNX files to take";
 
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true, mut_arg("weights", |arg| arg.help(WEIGHTS_HELP)))]
 pub struct TrainArgs {
-    /// A Darknet cfg, an ONNX file or a sealed model [default for a table: a small network]
-    #[arg(long, value_name = "FILE")]
+    /// A Darknet cfg, an ONNX or GGUF file, a Hugging Face folder or a sealed model [default for a
+    /// table: a small network]
+    #[arg(long, value_name = "PATH")]
     model: Option<PathBuf>,
     /// The key of a sealed model [default: the one beside it]
     #[arg(long, value_name = "FILE")]

@@ -37,9 +37,8 @@ pub(super) fn choose(imported: &ImportedModel) -> Vec<Layout> {
     let uses = Uses::of(imported, &imported.model.nodes, outputs);
     let layout = |(node, position, name)| {
         let weight = imported.weights.get::<String>(name)?;
-        #[cfg(feature = "files")]
-        if let Some(matrix) = weight.matrix() {
-            return Some(Layout::Blocks(matrix.format));
+        if let Some(format) = weight.block_format() {
+            return Some(Layout::Blocks(format));
         }
         let operand = Operand { dtype: weight.dtype, rank: weight.shape.len(), hops: 0 };
         uses.axis(node, position, operand).map(Layout::Panels)

@@ -7,6 +7,7 @@ mod folding;
 mod layouts;
 mod nodes;
 pub(crate) mod panels;
+mod parameters;
 mod recurrent;
 pub(crate) mod tail;
 mod training;
@@ -16,7 +17,7 @@ use std::collections::{HashMap, HashSet};
 use std::io::Write;
 use std::path::Path;
 
-use cloister_graph::{Attachment, Constant, Data, Dim, Graph, Layout, Model, Port};
+use cloister_graph::{Attachment, Constant, DType, Data, Dim, Graph, Layout, Model, Port};
 use cloister_vault::file::Output;
 use cloister_vault::{Access, Cipher, Key, Kind, Writer};
 
@@ -30,9 +31,6 @@ use crate::Error;
 
 /// Constants up to this size go into the description, where they can decide shapes.
 pub(crate) const INLINE_BYTES: usize = 512;
-
-pub(crate) const NOT_TRAINABLE: &str =
-    "it is a language model, which Cloister runs but cannot train";
 
 /// A model as a reader produced it: not yet validated, and with its large weights still unread.
 pub struct ImportedModel {
@@ -54,6 +52,15 @@ pub struct PreparedModel {
     saves_memory: bool,
 }
 
+/// The weights that are stored otherwise than would be best for inference.
+#[derive(Default)]
+struct Placement {
+    /// These get a section, however small they are.
+    stored: HashSet<String>,
+    /// These are stored once and in row-major order, whatever uses them.
+    plain: HashSet<String>,
+}
+
 /// Whether a sealed model generates text, or has matrices that only such a model may have.
 pub(crate) fn is_language_model(model: &Model) -> bool {
     let is_in_blocks =
@@ -67,6 +74,24 @@ impl ImportedModel {
         self.weights.values().filter_map(Weight::file)
     }
 
+    /// Reads one of the files to seal with it.
+    pub fn attachment(&self, name: &str) -> Result<Option<Vec<u8>>, Error> {
+        let found = self.attachments.iter().find(|(own, _)| own == name);
+        found.map(|(_, content)| Ok(content.tensor()?.bytes().to_vec())).transpose()
+    }
+
+    /// Adds a file to seal with it, or replaces the one of that name.
+    pub fn attach(&mut self, name: &str, bytes: Vec<u8>) -> Result<(), Error> {
+        let content =
+            Weight::new(DType::Uint8, vec![bytes.len()], WeightData::Memory(bytes.into()));
+        let content = content.map_err(cloister_graph::Error::Malformed)?;
+        match self.attachments.iter_mut().find(|(own, _)| own == name) {
+            Some((_, old)) => *old = content,
+            None => self.attachments.push((name.into(), content)),
+        }
+        Ok(())
+    }
+
     /// Simplifies the graph, lays out its weights and checks every node.
     pub fn prepare(mut self) -> Result<PreparedModel, Error> {
         self.simplify()?;
@@ -75,7 +100,7 @@ impl ImportedModel {
         nodes::widen_for_each_use(&mut self);
         batch_norm::fold(&mut self)?;
         let tail = tail::cut(&mut self)?;
-        self.finish(&HashSet::new(), tail)
+        self.finish(&Placement::default(), tail)
     }
 
     fn simplify(&mut self) -> Result<(), Error> {
@@ -86,15 +111,14 @@ impl ImportedModel {
         Ok(())
     }
 
-    /// Lays out the weights and validates the graph. Those in `stored` get a section, however small
-    /// they are.
+    /// Lays out the weights and validates the graph.
     fn finish(
         mut self,
-        stored: &HashSet<String>,
+        placement: &Placement,
         tail: Option<Model>,
     ) -> Result<PreparedModel, Error> {
         let hint = std::mem::take(&mut self.detector_hint);
-        let mut prepared = self.place_weights(stored)?;
+        let mut prepared = self.place_weights(placement)?;
         let graph = prepared.describe_outputs()?;
         let shapes = graph.outputs().iter().map(|&id| graph[id].shape.clone());
         let outputs = match tail {
@@ -115,7 +139,7 @@ impl ImportedModel {
 
     /// Makes a constant for each layout that a weight is used in, in the order of first use, so
     /// that a run reads the file from front to back.
-    fn place_weights(mut self, stored: &HashSet<String>) -> Result<PreparedModel, Error> {
+    fn place_weights(mut self, placement: &Placement) -> Result<PreparedModel, Error> {
         let layouts = layouts::choose(&self);
         let mut nodes = std::mem::take(&mut self.model.nodes);
         let mut sections = Vec::new();
@@ -126,9 +150,11 @@ impl ImportedModel {
                 return Ok(name.to_owned());
             };
             let is_inline = weight.byte_len() <= INLINE_BYTES
-                && !stored.contains(name)
+                && !placement.stored.contains(name)
                 && !matches!(wanted, Layout::Blocks(_));
-            let key = (name.to_owned(), if is_inline { Layout::Plain } else { wanted });
+            let is_plain = is_inline
+                || (placement.plain.contains(name) && !matches!(wanted, Layout::Blocks(_)));
+            let key = (name.to_owned(), if is_plain { Layout::Plain } else { wanted });
             if let Some(name) = placed.get(&key) {
                 return Ok::<_, Error>(name.clone());
             }

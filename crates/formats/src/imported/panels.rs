@@ -75,6 +75,10 @@ pub(crate) fn read(
     section: usize,
     (constant, layout): (&Constant, Layout),
 ) -> Result<Vec<u8>, Error> {
+    if let Layout::Blocks(_) = layout {
+        let problem = format!("{:?} is in blocks, but is not used as a matrix", constant.name);
+        return Err(Error::invalid(reader.path(), problem));
+    }
     let len = constant.shape.iter().product::<usize>() * constant.dtype.size();
     let (mut plain, mut start) = (vec![0; len], 0);
     reader.stream(section, &mut vec![0; reader.chunk_len()], |stored| {

@@ -1,14 +1,21 @@
 //! Preparing an [`ImportedModel`] as the start of a training run.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
 
-use cloister_graph::{Constant, DType, Data, Error as GraphError, Layout, Model, Node, Tensor};
+use cloister_graph::{
+    Attachment, Constant, DType, Data, DataSet, Dim, Error as GraphError, Layout, Model, Target,
+    Tensor,
+};
 use cloister_vault::{Blob, Key, Kind, Reader};
 
-use super::{ImportedModel, NOT_TRAINABLE, PreparedModel, Weight, WeightData, is_language_model};
+use super::parameters::is_product;
+use super::{ImportedModel, Placement, PreparedModel, Weight, WeightData};
 use crate::Error;
+
+/// The most classes that an error lists.
+const MAX_LISTED: usize = 10;
 
 impl ImportedModel {
     /// Imports a sealed model. When it is sealed again, a tensor that keeps its layout is copied
@@ -16,9 +23,6 @@ impl ImportedModel {
     pub fn of_sealed(blob: Box<dyn Blob>, path: &Path, key: &Key) -> Result<Self, Error> {
         let (reader, description) = Reader::of(blob, path, key, Kind::Model)?;
         let mut model = Model::decode(&description, &reader.section_lens().collect::<Vec<_>>())?;
-        if is_language_model(&model) {
-            return Err(Error::invalid(path, NOT_TRAINABLE));
-        }
         if model.has_tail() {
             let problem =
                 "it ends in post-processing that cannot be trained; export it without that";
@@ -66,37 +70,62 @@ impl ImportedModel {
             }
         }
         self.detector_hint = Default::default();
+        // An earlier run's adapter is merged already, and would not describe the result.
+        let adapter = [Attachment::ADAPTER, Attachment::ADAPTER_WEIGHTS];
+        self.attachments.retain(|(name, _)| !adapter.contains(&&name[..]));
         self.simplify()?;
+        self.separate_parameters()?;
         if let Some((outputs, seed)) = head {
             self.replace_head(outputs, seed)
                 .map_err(|problem| GraphError::Input(format!("--new-head: {problem}")))?;
         }
-        let products =
-            self.model.nodes.iter().filter(|node| is_product(node)).flat_map(|node| &node.outputs);
-        let products: HashSet<&String> = products.collect();
-        let has_parameters = |node: &&Node| match &node.operator[..] {
-            "Add" => node.inputs.iter().any(|name| products.contains(name)),
-            operator => is_product(node) || matches!(operator, "BatchNormalization" | "Transpose"),
+        let placement = Placement { stored: self.parameters(), plain: self.tables() };
+        Ok(PreparedModel { saves_memory: true, ..self.finish(&placement, None)? })
+    }
+
+    /// Checks that the model and `set` agree on whether they are about text, and that its classes
+    /// mean what the model's outputs do, unless those are to be replaced.
+    pub fn check_data(&self, set: &DataSet, has_new_head: bool) -> Result<(), GraphError> {
+        let (model, names) = (&self.model, |labels: &cloister_graph::Labels| {
+            let more = if labels.len() > MAX_LISTED { " and others" } else { "" };
+            format!("{:?}{more}", Vec::from_iter(labels.iter().take(MAX_LISTED)))
+        });
+        // These are what `transformers` calls classes that have no names.
+        let is_named =
+            model.labels.iter().zip(0..).any(|(it, class)| it != format!("LABEL_{class}"));
+        let agrees = |(own, other): (&str, &str)| own.to_lowercase() == other.to_lowercase();
+        let problem = match (model.language.is_some(), set.target) {
+            (true, Target::NextToken) => return Ok(()),
+            (true, _) => "a language model is trained on texts or chats; seal them with `cloister \
+                          data seal TEXTS --for MODEL`"
+                .into(),
+            (false, Target::NextToken) => "the data were sealed for a language model, and this \
+                                           is none; seal them again with --for this model"
+                .into(),
+            (false, Target::Class(_))
+                if set.text.is_some()
+                    && is_named
+                    && !has_new_head
+                    && !model.labels.iter().zip(set.labels.iter()).all(agrees) =>
+            {
+                format!(
+                    "the data's classes are {}, but the model's are {}; add --new-head, or seal \
+                     the data with --labels in the model's order, and give the same --labels here \
+                     if they rename its classes",
+                    names(&set.labels),
+                    names(&model.labels)
+                )
+            }
+            _ => return Ok(()),
         };
-        let is_float = |name: &&String| {
-            self.weights
-                .get(*name)
-                .is_some_and(|weight| weight.dtype == DType::Float32 && !weight.shape.is_empty())
-        };
-        let stored = self
-            .model
-            .nodes
-            .iter()
-            .filter(has_parameters)
-            .flat_map(|node| &node.inputs)
-            .filter(is_float)
-            .cloned()
-            .collect();
-        Ok(PreparedModel { saves_memory: true, ..self.finish(&stored, None)? })
+        Err(GraphError::Input(problem))
     }
 
     fn replace_head(&mut self, outputs: usize, seed: u64) -> Result<(), String> {
         let Self { model, weights, .. } = self;
+        if model.language.is_some() {
+            return Err("a language model keeps its head".into());
+        }
         let last = model
             .nodes
             .iter()
@@ -124,10 +153,13 @@ impl ImportedModel {
             }
         }
         model.labels = Default::default();
+        // Other models keep the old declaration, since checkpoints are bound to their bytes.
+        if model.inputs.iter().any(|port| port.dtype != DType::Float32) {
+            let logits = model.outputs.iter_mut().filter(|port| port.name == "logits");
+            logits
+                .filter_map(|port| port.shape.last_mut())
+                .for_each(|it| *it = Dim::Fixed(outputs));
+        }
         Ok(())
     }
-}
-
-fn is_product(node: &Node) -> bool {
-    matches!(&node.operator[..], "Conv" | "Gemm" | "MatMul")
 }

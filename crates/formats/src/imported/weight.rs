@@ -4,7 +4,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use cloister_graph::{Constant, DType, Data, Layout, Tensor, checked_len, splitmix64, strides};
+use cloister_graph::{
+    BlockFormat, Constant, DType, Data, Layout, Tensor, checked_len, splitmix64, strides,
+};
 use cloister_vault::{Blob, Cursor, Reader};
 
 use crate::Error;
@@ -171,6 +173,19 @@ impl Weight {
     #[cfg(feature = "files")]
     pub fn matrix(&self) -> Option<&Matrix> {
         if let WeightData::Matrix(matrix) = &self.content { Some(matrix) } else { None }
+    }
+
+    /// The format of a language model's matrix.
+    pub fn block_format(&self) -> Option<BlockFormat> {
+        match &self.content {
+            #[cfg(feature = "files")]
+            WeightData::Matrix(matrix) => Some(matrix.format),
+            WeightData::Sealed(_, constant) => match constant.data {
+                Data::Section { layout: Layout::Blocks(format), .. } => Some(format),
+                _ => None,
+            },
+            _ => None,
+        }
     }
 
     /// The section of a sealed file that already has it, unchanged, in `layout`.

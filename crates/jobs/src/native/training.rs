@@ -1,17 +1,17 @@
 //! Training on one or several owners' sealed data sets, all in memory.
 
 use std::io::Write;
+use std::path::Path;
 use std::time::Instant;
 
-use cloister_graph::{Bytes, DataSet};
+use cloister_graph::{Bytes, DataSet, Recipe};
 use cloister_train::{Error, Learner, SealedInput, TrainJob, TrainOptions};
-use cloister_vault::{Key, Kind, Reader};
+use cloister_vault::{Key, KeyFile, Kind, Reader};
 use serde::Deserialize;
 
 use super::sealed::InputFile;
 use super::{ErrorCode, NativeCall, NativeError, NativeResult, create_output, invalid, request};
 use crate::abi::Memory;
-use crate::files::Handle;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -20,11 +20,19 @@ struct TrainRequest {
     data: Vec<InputFile>,
     #[serde(default)]
     validation: Vec<InputFile>,
-    /// Where to write the trained model, in ONNX.
+    /// Where to write the trained model: sealed under a new key beside it if the name ends in
+    /// `.sealed`, and otherwise in ONNX.
     output: String,
     /// Where to write one line of JSON per step.
     log: Option<String>,
     settings: TrainOptions,
+}
+
+impl TrainRequest {
+    /// Where to write the trained model's key, if that model is to be sealed.
+    fn key_path(&self) -> Option<String> {
+        self.output.strip_suffix(".sealed").map(|stem| format!("{stem}.key"))
+    }
 }
 
 impl NativeCall<'_> {
@@ -32,11 +40,28 @@ impl NativeCall<'_> {
         let (request, reserved) =
             (request::<TrainRequest>(&memory, at, len)?, self.natives.reserved);
         let trained = self.prepare(&request).and_then(|(learner, bytes)| {
-            create_output(self.wasi, &request.output, |output| match &request.log {
-                Some(log) => {
-                    create_output(self.wasi, log, |log| self.learn(learner, (output, bytes), log))
-                }
-                None => self.learn(learner, (output, bytes), &mut std::io::sink()),
+            let key = Key::generate();
+            let run = |log: &mut dyn Write| {
+                create_output(self.wasi, &request.output, |output| {
+                    let mut learner = self.learn(learner, log)?;
+                    let name = Path::new("the trained model");
+                    if request.key_path().is_some() {
+                        return Ok(learner.export(output, name, &key).map(drop)?);
+                    }
+                    let sealed = learner.export(Vec::with_capacity(bytes), name, &key)?;
+                    drop(learner);
+                    Ok(cloister_formats::unseal_into(Box::new(sealed), &key, output, [name; 2])?)
+                })
+            };
+            let run = || match &request.log {
+                Some(log) => create_output(self.wasi, log, |log| run(log)),
+                None => run(&mut std::io::sink()),
+            };
+            let Some(path) = request.key_path() else { return run() };
+            create_output(self.wasi, &path, |file| {
+                let written = writeln!(file, "{}", *KeyFile::Sealing.line(&key));
+                written.map_err(|error| invalid(format!("cannot write {path}: {error}")))?;
+                run()
             })
         });
         self.natives.reserved = reserved;
@@ -50,18 +75,23 @@ impl NativeCall<'_> {
         if data.is_empty() {
             return Err(invalid("name at least one sealed data set in `data`"));
         }
-        let mut has_unscaled_pixels = false;
+        let imported = model.import(self.wasi)?;
+        if imported.model.language.is_some() && request.key_path().is_none() {
+            return Err(invalid("a language model has no form in ONNX; end `output` in .sealed"));
+        }
+        let (mut has_unscaled_pixels, mut recipe) = (false, None);
         for file in data {
             let SealedInput { blob, path, key } = file.source(self.wasi)?;
             let set = DataSet::decode(&Reader::of(blob, &path, &key, Kind::Data)?.1);
             let set = set.map_err(|problem| invalid(format!("{}: {problem}", path.display())))?;
             has_unscaled_pixels |= set.has_pixels() && set.scale.is_none();
+            imported.check_data(&set, settings.new_head).map_err(invalid)?;
+            recipe = set.text.as_ref().map(|_| Recipe::for_text());
             let own = set.target.outputs().unwrap_or(0);
             (examples, outputs) = (examples.saturating_add(set.count), outputs.max(own));
         }
-        let start = model
-            .import(self.wasi)?
-            .prepare_to_train(settings.new_head.then_some((outputs, settings.seed)))?;
+        let start =
+            imported.prepare_to_train(settings.new_head.then_some((outputs, settings.seed)))?;
         let takes_images = start.model.inputs.iter().any(|port| port.shape.len() == 4);
         if has_unscaled_pixels && takes_images && start.model.preprocess.is_none() {
             return Err(invalid(
@@ -78,7 +108,7 @@ impl NativeCall<'_> {
         let job = TrainJob::pooled(
             start,
             vec![sources(data)?, sources(validation)?],
-            settings.resolve(None, examples)?,
+            settings.resolve(recipe.as_ref(), examples)?,
         )?;
         self.natives.runner = None;
         match Learner::in_memory(job, Bytes(self.natives.make_room(0)?), self.natives.isa) {
@@ -87,12 +117,7 @@ impl NativeCall<'_> {
         }
     }
 
-    fn learn(
-        &self,
-        mut learner: Learner,
-        (output, bytes): (&mut Handle, usize),
-        log: &mut dyn Write,
-    ) -> NativeResult {
+    fn learn(&self, mut learner: Learner, log: &mut dyn Write) -> Result<Learner, NativeError> {
         let failed = |problem: String| NativeError(ErrorCode::Runtime, problem);
         while let Some(progress) = learner.step()? {
             let line = serde_json::json!(progress).to_string() + "\n";
@@ -109,9 +134,6 @@ impl NativeCall<'_> {
                 return Err(failed(format!("the run's time was up at step {}", progress.step)));
             }
         }
-        let (key, name) = (Key::generate(), "the trained model".as_ref());
-        let sealed = learner.export(Vec::with_capacity(bytes), name, &key)?;
-        drop(learner);
-        Ok(cloister_formats::unseal_into(Box::new(sealed), &key, output, [name; 2])?)
+        Ok(learner)
     }
 }

@@ -1,11 +1,12 @@
-//! Sealing data sets from tables, arrays and folders of photos. Only the targets are held in
-//! memory.
+//! Sealing data sets from tables, arrays, texts and folders of photos. Only the targets are held
+//! in memory.
 
 mod arrays;
 pub(crate) mod classes;
 mod folder;
 mod table;
 mod targets;
+mod text;
 
 use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
@@ -15,6 +16,7 @@ use cloister_vault::{Cipher, FileSpec, Key, Kind, MAX_CHUNK_LEN, MIN_CHUNK_LEN, 
 
 pub use self::table::{Column, TableSummary};
 use self::targets::{ResolvedTargets, Targets};
+pub use self::text::{TextModel, TextSummary, find_texts};
 use crate::Error;
 use crate::table::Layout;
 
@@ -45,6 +47,12 @@ pub struct Options {
     pub size: Option<[u32; 2]>,
     /// For photos: 1 or 3, or `None` to choose 1 if all of them are grey.
     pub channels: Option<usize>,
+    /// For text: the field or column that has it, or the two of a pair.
+    pub text: Vec<String>,
+    /// For text: the number of tokens that each example is padded to.
+    pub length: Option<usize>,
+    /// For text: whether a longer example is cut, rather than refused.
+    pub truncate: bool,
 }
 
 impl Options {
@@ -63,6 +71,8 @@ pub struct ScannedData {
     pub set: DataSet,
     /// How the table was interpreted, if the source is one.
     pub table: Option<TableSummary>,
+    /// What was found in the source, if it is text.
+    pub text: Option<TextSummary>,
     /// Names that were taken for another spelling of a class, each with that class's label.
     pub respelled: Vec<(String, String)>,
     targets: Vec<f32>,
@@ -85,15 +95,17 @@ struct Examples {
 pub fn find(path: &Path, options: &Options) -> Result<ScannedData, Error> {
     let mut start = Vec::new();
     if !path.is_dir() {
-        cloister_vault::read_start(path)?;
-        if cloister_vault::is_sealed(path)? {
-            return Err(Error::invalid(path, "it is already sealed"));
-        }
-        open(path)?.take(8).read_to_end(&mut start).map_err(|error| unreadable(path, error))?;
+        check_unsealed(path)?;
+        open(path)?.take(16).read_to_end(&mut start).map_err(|error| unreadable(path, error))?;
     }
     let (is_archive, is_array) = (start.starts_with(b"PK\x03"), arrays::starts_one(&start));
     let is_table = !path.is_dir() && !is_archive && !is_array;
+    let has_text_options = !options.text.is_empty() || options.length.is_some() || options.truncate;
     let misplaced = [
+        (
+            has_text_options || (is_table && text::starts_json(&start)),
+            "text is tokenized for one model; name that with --for",
+        ),
         (options.targets.is_some() && !is_array, "a second file is only for IDX and .npy files"),
         (options.split.is_some() && !is_archive, "--split is only for .npz archives"),
         (
@@ -150,7 +162,15 @@ pub fn find(path: &Path, options: &Options) -> Result<ScannedData, Error> {
         text: None,
     };
     set.validate().map_err(invalid)?;
-    Ok(ScannedData { set, table, respelled, targets, read })
+    Ok(ScannedData { set, table, text: None, respelled, targets, read })
+}
+
+fn check_unsealed(path: &Path) -> Result<(), Error> {
+    cloister_vault::read_start(path)?;
+    match cloister_vault::is_sealed(path)? {
+        true => Err(Error::invalid(path, "it is already sealed")),
+        false => Ok(()),
+    }
 }
 
 impl ScannedData {
@@ -168,8 +188,9 @@ impl ScannedData {
             (FileSpec { kind: Kind::Data, cipher, chunk_len }, len.next_multiple_of(chunk_len));
         let (description, section) = (self.set.encode(), self.set.count * stride as u64);
         let mut writer = Writer::create(path, key, form, &description, &[section])?;
-        let (mut targets, mut record) =
-            (self.targets.chunks(self.set.target.stored_values()), Vec::new());
+        let (width, mut record) = (self.set.target.stored_values(), Vec::new());
+        let mut targets =
+            (0..self.set.count as usize).map(|at| &self.targets[at * width..][..width]);
         let changed =
             || Error::invalid(path, "its source changed while it was read; seal it again");
         (self.read)(&mut |example| {

@@ -46,7 +46,7 @@ pub(crate) struct Row {
 
 /// A reader that turns every line ending into one line feed, which is all that the CSV reader
 /// counts.
-struct Lines {
+pub(crate) struct Lines {
     text: BufReader<Box<dyn Read>>,
     skipped: Vec<u64>,
     line: u64,
@@ -165,8 +165,8 @@ impl Rows<'_> {
                 .record
                 .iter()
                 .all(|cell| str::from_utf8(cell).is_ok_and(|cell| cell.chars().all(is_filler)));
-            let is_markup =
-                (self.len() == 1 && bytes.starts_with(b"```")) || (is_first && bytes == b"sep=");
+            let is_markup = (self.len() == 1 && inside == 0 && bytes.starts_with(b"```"))
+                || (is_first && bytes == b"sep=");
             if !is_blank && !is_markup {
                 return Ok(true);
             }
@@ -212,7 +212,7 @@ fn splitter(delimiter: u8) -> ReaderBuilder {
 }
 
 impl Lines {
-    fn open(path: &Path, skipped: &[u64]) -> Result<Self, Error> {
+    pub fn open(path: &Path, skipped: &[u64]) -> Result<Self, Error> {
         let decoder = cloister_text::decode_stream(open(path)?);
         let (text, skipped) = (BufReader::new(Box::new(decoder) as _), skipped.to_vec());
         Ok(Self { text, skipped, line: 1, len: 0, follows_return: false, has_ended: false })

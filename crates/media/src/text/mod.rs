@@ -5,6 +5,7 @@
 mod answer;
 mod chat;
 mod encoder;
+mod examples;
 mod recipe;
 mod sealing;
 mod tokenizer;
@@ -17,8 +18,9 @@ use cloister_graph::Vocabulary;
 pub use self::answer::{Detokenizer, Token};
 pub use self::chat::Chat;
 pub use self::encoder::{EncodedText, Encoder, Entity, Pooling, PoolingOptions, Task};
+pub(crate) use self::examples::Example;
 use self::recipe::Recipe;
-pub use self::sealing::{FILES, attachments};
+pub use self::sealing::{FILES, attachments, without_sigmoid};
 use self::tokenizer::Tokenizer;
 use crate::Error;
 
@@ -107,17 +109,22 @@ impl TextProcessor {
 
     fn encode_raw(&self, text: &str) -> Result<Vec<u32>, String> {
         let tokens = self.tokenizer.encode_trusted(text)?;
-        let named = |(role, is_added): (&str, bool)| {
-            Vec::from_iter(self.named_token(role).filter(|_| is_added))
-        };
-        let [mut before, after] = match self.recipe.adds_bos_and_eos {
-            Some([bos, eos]) => [("bos_token", bos), ("eos_token", eos)].map(named),
-            None => self.tokenizer.frame(),
-        };
+        let [mut before, after] = self.frame();
         if tokens.starts_with(&before) {
             before.clear();
         }
         Ok([before, tokens, after].concat())
+    }
+
+    /// The tokens before and after a raw prompt.
+    fn frame(&self) -> [Vec<u32>; 2] {
+        let named = |(role, is_added): (&str, bool)| {
+            Vec::from_iter(self.named_token(role).filter(|_| is_added))
+        };
+        match self.recipe.adds_bos_and_eos {
+            Some([bos, eos]) => [("bos_token", bos), ("eos_token", eos)].map(named),
+            None => self.tokenizer.frame(),
+        }
     }
 
     fn named_token(&self, role: &str) -> Option<u32> {

@@ -81,6 +81,13 @@ pub fn attachments(
     Ok(attachments)
 }
 
+/// Changes the attachment `text.json` so that an encoder's one output is not a sigmoid's logit.
+pub fn without_sigmoid(recipe: &[u8]) -> Result<Vec<u8>, Error> {
+    let mut recipe = Recipe::decode(recipe)?;
+    recipe.encoder.iter_mut().for_each(|encoder| encoder.has_sigmoid = false);
+    Ok(json!(recipe).to_string().into_bytes())
+}
+
 pub(super) fn invalid(file: &str, problem: impl std::fmt::Display) -> Error {
     Error::invalid(file.as_ref(), problem)
 }

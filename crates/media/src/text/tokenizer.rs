@@ -172,6 +172,15 @@ impl Tokenizer {
         Ok(tokens)
     }
 
+    /// Encodes a text that goes on from another, so that it does not count as a beginning.
+    pub fn encode_continuation(&self, text: &str) -> Result<Vec<u32>, String> {
+        let start =
+            Control { id: self.placeholder_id, is_special: true, lstrip: false, rstrip: false };
+        let mut tokens = self.encode_with(text, &[(0..0, start)])?;
+        tokens.retain(|&id| id != self.placeholder_id);
+        Ok(tokens)
+    }
+
     /// Encodes one character at a time.
     fn spell(&self, text: &str) -> Result<Vec<u32>, String> {
         let mut tokens = Vec::new();

@@ -4,11 +4,12 @@ mod baseline;
 mod plot;
 mod results;
 mod run_files;
+mod start;
 
 use std::path::{Path, PathBuf};
 
-use cloister_formats::{ImportedModel, PreparedModel};
-use cloister_graph::{DataSet, Origin};
+use cloister_formats::PreparedModel;
+use cloister_graph::{Attachment, DataSet, Recipe, Target};
 use cloister_media::photo::ImageInput;
 use cloister_media::preprocess;
 use cloister_train::{
@@ -18,12 +19,11 @@ use cloister_train::{
 use cloister_vault::file::Output;
 use cloister_vault::{
     Access, AtomicFile, Cipher, Error as VaultError, Key, KeyFile, Kind as Content, Reader,
-    open_regular,
 };
 use serde_json::{Value, json};
 
+use crate::Error;
 use crate::local::{ImportOptions, check_distinct, key_path, load_key};
-use crate::{Error, SourceFiles};
 
 pub use baseline::Baseline;
 pub use results::{Collected, RunVerifier};
@@ -31,7 +31,8 @@ pub use run_files::RunFiles;
 
 /// A model, its data and the options to train it with.
 pub struct TrainRequest {
-    /// A Darknet cfg, an ONNX file or a sealed model. A table needs none.
+    /// A Darknet cfg, an ONNX or GGUF file, a Hugging Face folder or a sealed model. A table needs
+    /// none.
     pub model: Option<PathBuf>,
     /// A sealed model's key. By default, it is beside the model.
     pub model_key: Option<PathBuf>,
@@ -140,33 +141,20 @@ impl TrainRequest {
         };
         let set = describe_set(&data[0])?;
 
-        let model_key = match &self.model {
-            Some(path) if cloister_vault::is_sealed(path)? => {
-                Some(load_key(path, self.model_key.as_deref(), ("model", "--model-key"))?)
-            }
-            _ => None,
-        };
-        let (weights, seed) = (self.import.weights.as_deref(), self.options.seed);
-        let (mut imported, recipe) = match (&self.model, &model_key) {
-            (None, _) if weights.is_some() || self.options.new_head => {
+        let key_of = |path| start::key_if_sealed(path, self.model_key.as_deref());
+        let model_key = self.model.as_deref().map(key_of).transpose()?.flatten();
+        let (mut imported, recipe) = match &self.model {
+            None if self.import.weights.is_some() || self.options.new_head => {
                 return Err(Error::input("--weights and --new-head need a --model"));
             }
-            (None, _) => {
-                let (network, recipe) = cloister_formats::network_for_table(&set, seed)?;
+            None => {
+                let (mut network, recipe) =
+                    cloister_formats::network_for_table(&set, self.options.seed)?;
+                self.import.annotate(&mut network)?;
                 (network, Some(recipe))
             }
-            (_, Some(_)) if weights.is_some() => {
-                return Err(Error::input("a sealed model has its weights; leave out --weights"));
-            }
-            (Some(path), Some(key)) => {
-                (ImportedModel::of_sealed(Box::new(open_regular(path)?), path, key)?, None)
-            }
-            (Some(path), None) => {
-                let (mut model, recipe) =
-                    cloister_formats::read_model_to_train(path, weights, seed)?;
-                let identity = SourceFiles::hash(path, &[], &model)?.identity();
-                model.model.origin = Some(Origin::new(identity));
-                (model, recipe)
+            Some(path) => {
+                self.import.import_to_train((path, model_key.as_ref()), self.options.seed)?
             }
         };
         if recipe.is_some() && self.options.new_head {
@@ -174,7 +162,11 @@ impl TrainRequest {
                 "--new-head is not for a cfg; change the size of its last layer there",
             ));
         }
-        self.import.annotate(&mut imported)?;
+        imported.check_data(&set, self.options.new_head)?;
+        if set.text.is_some() && matches!(set.target, Target::Values(_)) {
+            start::serve_as_regression(&mut imported)?;
+        }
+        let recipe = recipe.or_else(|| set.text.as_ref().map(|_| Recipe::for_text()));
         let labels =
             self.import.labels.as_ref().map(|_| std::mem::take(&mut imported.model.labels));
         let labels = labels.filter(|labels| !labels.is_empty());
@@ -184,6 +176,9 @@ impl TrainRequest {
         if let Some(labels) = labels {
             start.model.labels = labels;
             start.check_labels()?;
+        }
+        if set.text.is_some() && start.model.attachment(Attachment::TOKENIZER).is_none() {
+            return Err(start::no_tokenizer(self.model_path()));
         }
         let takes_photos = |port| {
             ImageInput::of(port, None)

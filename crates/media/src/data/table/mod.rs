@@ -23,7 +23,7 @@ use crate::table::rows::{Rows, TableFile};
 use crate::table::{DecimalMark, category, is_missing, shown};
 
 /// Without `--target`, a column with one of these names is taken.
-const TARGET_NAMES: [&str; 4] = ["label", "labels", "class", "target"];
+pub(super) const TARGET_NAMES: [&str; 4] = ["label", "labels", "class", "target"];
 /// Integer targets up to this count as classes, even if the table has fewer rows.
 const FEW_CLASSES: f32 = 1000.0;
 /// The most columns whose names and encodings are stored. A wider table must be plain numbers.

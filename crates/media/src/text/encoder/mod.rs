@@ -46,7 +46,7 @@ pub struct Encoder<'a> {
 pub struct EncodedText {
     /// The token numbers, without padding.
     pub ids: Vec<u32>,
-    types: Vec<u8>,
+    pub(crate) types: Vec<u8>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -59,7 +59,7 @@ pub(super) struct EncoderRecipe {
     pooling: Vec<Pooling>,
     normalizes: bool,
     /// Whether a cross-encoder's score is the sigmoid of its logit.
-    has_sigmoid: bool,
+    pub has_sigmoid: bool,
     /// A longer text is refused.
     max_tokens: Option<usize>,
     /// Before that, a text is cut to this length, if the model's config asks for it.
@@ -84,12 +84,31 @@ impl<'a> Encoder<'a> {
 
     /// Tokenizes a text, after a `query` if there is one. Special tokens in either stay text.
     pub fn encode(self, query: Option<&str>, text: &str) -> Result<EncodedText, Error> {
+        self.checked(self.tokenize(query, text, self.recipe.truncation)?)
+    }
+
+    /// The most tokens that the model sees of a text, and their only number if `ports` fix that.
+    pub(crate) fn lengths(self, ports: &[Port]) -> (usize, Option<usize>) {
+        let limits = [self.recipe.max_tokens, self.recipe.truncation, fixed_len(ports, 1)];
+        (limits.into_iter().flatten().min().unwrap_or(usize::MAX), fixed_len(ports, 1))
+    }
+
+    pub(crate) fn pad_token(self) -> u32 {
+        self.recipe.pad_token_id.unwrap_or(0)
+    }
+
+    /// Like [`Self::encode`], but for any length. The result is cut to `limit` tokens.
+    pub(crate) fn tokenize(
+        self,
+        query: Option<&str>,
+        text: &str,
+        limit: Option<usize>,
+    ) -> Result<EncodedText, Error> {
         let processor = self.tokenizer.inner.get_post_processor();
         let template = if query.is_some() { processor.pair() } else { processor.single() };
         let mut first = self.tokens(query.unwrap_or(text))?;
         let mut second = query.map_or(Ok(Vec::new()), |_| self.tokens(text))?;
-        if let Some(room) = self.recipe.truncation.map(|it| it.saturating_sub(template.n_special()))
-        {
+        if let Some(room) = limit.map(|it| it.saturating_sub(template.n_special())) {
             // The longer of the two is cut first.
             let half = if first.len() > second.len() { room.div_ceil(2) } else { room / 2 };
             first.truncate(half.max(room.saturating_sub(second.len())));
@@ -107,7 +126,7 @@ impl<'a> Encoder<'a> {
             added(&template.suffix),
         ];
         let (ids, types) = parts.into_iter().flatten().unzip();
-        self.checked(EncodedText { ids, types })
+        Ok(EncodedText { ids, types })
     }
 
     /// Takes token numbers as they are.
@@ -118,12 +137,7 @@ impl<'a> Encoder<'a> {
     /// Makes a tensor for each of the model's inputs. A model without a mask gets no padding, which
     /// would change its result.
     pub fn tensors(self, text: &EncodedText, ports: &[Port]) -> Result<Vec<Tensor>, Error> {
-        let fixed = |axis: usize| {
-            ports.iter().find_map(|port| match port.shape.get(axis) {
-                Some(&Dim::Fixed(len)) => Some(len),
-                _ => None,
-            })
-        };
+        let fixed = |axis| fixed_len(ports, axis);
         let (len, has_mask) = (text.ids.len(), ports.iter().any(|port| port.name == MASK));
         let padded =
             len.next_multiple_of(PADDING).min(self.recipe.max_tokens.unwrap_or(usize::MAX));
@@ -134,7 +148,7 @@ impl<'a> Encoder<'a> {
                  a dynamic length"
             )));
         }
-        let (batch, pad) = (fixed(0).unwrap_or(1), self.recipe.pad_token_id.unwrap_or(0));
+        let (batch, pad) = (fixed(0).unwrap_or(1), self.pad_token());
         let tensor = |port: &Port| {
             let value = |at: usize| match &port.name[..] {
                 IDS => i64::from(text.ids.get(at).copied().unwrap_or(pad)),
@@ -218,4 +232,11 @@ impl<'a> Encoder<'a> {
             _ => Ok(text),
         }
     }
+}
+
+fn fixed_len(ports: &[Port], axis: usize) -> Option<usize> {
+    ports.iter().find_map(|port| match port.shape.get(axis) {
+        Some(&Dim::Fixed(len)) => Some(len),
+        _ => None,
+    })
 }

@@ -125,6 +125,8 @@ def test_a_bad_line_is_named():
     }.items():
         Path("d.jsonl").write_bytes(LINES.encode() + b"\n\n" + line)
         refused(2, ["line 5:", cause], *SEAL, "m")
+    Path("d.tsv").write_text('text\tlabel\na\t0\n"the cat\t1\nthe "dog\t0\n')
+    refused(2, ["line 3:", "quotation mark"], "data", "seal", "d.tsv", "--for=m")
     Path("d.jsonl").write_text("\n")
     refused(2, "no examples", *SEAL, "m")
 

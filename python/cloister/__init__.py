@@ -17,7 +17,7 @@ from cloister._errors import (
     SimulationWarning,
 )
 from cloister._generation import GenerationOptions, Token, Usage
-from cloister._local import Model, seal
+from cloister._local import Model, seal, unseal
 from cloister._metadata import Metadata, TensorInfo
 from cloister._native import VERSION
 from cloister._receipts import Receipt, check_receipt
@@ -65,4 +65,5 @@ __all__ = [
     "seal",
     "seal_data",
     "train",
+    "unseal",
 ]

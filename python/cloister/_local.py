@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -64,6 +65,20 @@ def seal(
     language = quantize, context, pad_tokens
     destination = (output, key, cipher)
     return Path(_native.seal(model, destination, extras, bounds, language, (pooling, normalize)))
+
+
+def unseal(
+    sealed: StrPath, output: StrPath, *, key: StrPath | None = None, adapter: bool = False
+) -> Path:
+    """Does what `cloister unseal` does, and returns the path that it wrote.
+
+    With `adapter`, that is a folder with only the model's LoRA adapter, which PEFT loads.
+    """
+    warning, note = _native.unseal(sealed, output, key, adapter)
+    for level, message in (logging.WARNING, warning), (logging.INFO, note):
+        if message:
+            logging.getLogger("cloister").log(level, "%s: %s", sealed, message)
+    return Path(output)
 
 
 class Model:

@@ -35,6 +35,9 @@ def seal(
 def deploy(
     name: str, models: list[StrPath], options: dict[str, object], /
 ) -> tuple[str, int, bool, list[str]]: ...
+def unseal(
+    sealed: StrPath, output: StrPath, key: StrPath | None, adapter: bool, /
+) -> tuple[str | None, str | None]: ...
 def seal_data(source: StrPath, options: dict[str, object], /) -> tuple[StrPath, list[str]]: ...
 def train(
     places: dict[str, object],

@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use cloister_graph::{Model, Recipe};
+use cloister_graph::{Attachment, Model, Recipe};
 use cloister_vault::{Key, Kind, Reader};
 
 use crate::darknet::{self, Weights};
 use crate::imported::SourceFile;
 use crate::language::{Skeleton, gguf};
-use crate::{Error, ImportedModel, LanguageOptions, folder, onnx, tflite};
+use crate::{Error, ImportedModel, LanguageOptions, folder, onnx, peft, tflite};
 
 const EXPORT: &str = "export the model to ONNX (torch.onnx.export, or optimum-cli export onnx) \
                       and seal that";
@@ -27,10 +27,19 @@ pub struct ModelSource {
 
 /// What [`unseal`] has written.
 pub struct Unsealed {
-    /// `onnx`, `gguf`, or `safetensors` for a folder.
+    /// `onnx`, `gguf`, `safetensors` for a model's folder, or `peft` for an adapter's.
     pub format: &'static str,
     /// Whether sealing quantized the weights, so that they differ from those of the source.
     pub is_dequantized: bool,
+    /// Whether the weights include a LoRA adapter, which [`unseal_adapter`] writes alone.
+    pub has_merged_adapter: bool,
+}
+
+impl Unsealed {
+    pub(crate) fn merged(format: &'static str, model: &Model) -> Self {
+        let has_merged_adapter = model.attachment(Attachment::ADAPTER).is_some();
+        Self { format, is_dequantized: false, has_merged_adapter }
+    }
 }
 
 impl ModelSource {
@@ -83,13 +92,25 @@ impl ModelSource {
 /// Decrypts a sealed model to `output`, which only its owner can read. A language model becomes
 /// the GGUF file or the folder that it was sealed from, and any other model an ONNX file.
 pub fn unseal(sealed: &Path, key: &Key, output: &Path) -> Result<Unsealed, Error> {
-    let (reader, description) = Reader::open(sealed, key, Kind::Model)?;
-    let model = Model::decode(&description, &reader.section_lens().collect::<Vec<_>>())?;
+    let (reader, model) = open(sealed, key)?;
     if model.language.is_some() {
         return Skeleton::unseal(&reader, &model, output);
     }
     onnx::unseal(&reader, &model, output)?;
-    Ok(Unsealed { format: "onnx", is_dequantized: false })
+    Ok(Unsealed::merged("onnx", &model))
+}
+
+/// Decrypts the LoRA adapter of a sealed model into the folder `output`, in PEFT's format.
+pub fn unseal_adapter(sealed: &Path, key: &Key, output: &Path) -> Result<Unsealed, Error> {
+    let (reader, model) = open(sealed, key)?;
+    peft::unseal(&reader, &model, output)?;
+    Ok(Unsealed { format: "peft", is_dequantized: false, has_merged_adapter: false })
+}
+
+fn open(sealed: &Path, key: &Key) -> Result<(Reader, Model), Error> {
+    let (reader, description) = Reader::open(sealed, key, Kind::Model)?;
+    let model = Model::decode(&description, &reader.section_lens().collect::<Vec<_>>())?;
+    Ok((reader, model))
 }
 
 /// Reads the structure of an ONNX, TFLite or Darknet model, but not yet its large weights.

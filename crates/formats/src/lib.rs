@@ -20,6 +20,8 @@ mod imported;
 mod language;
 mod onnx;
 #[cfg(feature = "files")]
+mod peft;
+#[cfg(feature = "files")]
 mod tabular;
 mod tflite;
 
@@ -32,7 +34,9 @@ use cloister_vault::Blob;
 pub use crate::darknet::Weights;
 pub use crate::error::Error;
 #[cfg(feature = "files")]
-pub use crate::files::{ModelSource, Unsealed, read_model, read_model_to_train, unseal};
+pub use crate::files::{
+    ModelSource, Unsealed, read_model, read_model_to_train, unseal, unseal_adapter,
+};
 use crate::imported::SourceFile;
 pub use crate::imported::{ImportedModel, PreparedModel};
 #[cfg(feature = "files")]

@@ -12,6 +12,7 @@ pub mod rekey;
 pub mod services;
 pub mod text;
 pub mod training;
+pub mod unseal;
 
 pub use error::Error;
 pub use identity::SourceFiles;

@@ -60,6 +60,19 @@ fn seal(
     Ok(sealed.path)
 }
 
+/// Returns a warning and a note, if there are any.
+#[pyfunction]
+fn unseal(
+    py: Python,
+    sealed: PathBuf,
+    output: PathBuf,
+    key: Option<PathBuf>,
+    adapter: bool,
+) -> Result<(Option<&'static str>, Option<&'static str>), Failure> {
+    let work = move || cloister_owner::unseal::unseal(&sealed, key.as_deref(), &output, adapter);
+    interrupt::compute(py, work).map(|unsealed| (unsealed.warning(), unsealed.note()))
+}
+
 #[pyfunction]
 #[pyo3(name = "main")]
 fn command_line(py: Python, arguments: Vec<OsString>, itself: Vec<OsString>) -> u8 {
@@ -71,6 +84,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
     module.add("SIMULATION_WARNING", cloister_client::SIMULATION_WARNING)?;
     module.add_function(wrap_pyfunction!(seal, module)?)?;
+    module.add_function(wrap_pyfunction!(unseal, module)?)?;
     module.add_function(wrap_pyfunction!(command_line, module)?)?;
     module.add_function(wrap_pyfunction!(deploy::deploy, module)?)?;
     module.add_function(wrap_pyfunction!(training::seal_data, module)?)?;

@@ -89,6 +89,22 @@ pub(crate) fn read(
     Ok(plain)
 }
 
+/// The values of a sealed model's constant of `float32`, in row-major order.
+#[cfg(feature = "files")]
+pub(crate) fn read_floats(reader: &Reader, constant: &Constant) -> Result<Vec<f32>, Error> {
+    use cloister_graph::{DType, Data};
+
+    let bytes = match constant.data {
+        Data::Inline(ref bytes) => bytes.clone(),
+        Data::Section { index, layout } => read(reader, index, (constant, layout))?,
+    };
+    let len = cloister_graph::checked_len(&constant.shape);
+    if constant.dtype != DType::Float32 || len != Ok(bytes.len() / 4) {
+        return Err(Error::invalid(reader.path(), format!("{:?} is not float32", constant.name)));
+    }
+    Ok(bytes.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)).collect())
+}
+
 /// Puts `stored`, which starts at byte `start` of a section in `layout`, where it belongs in the
 /// plain bytes of `constant`.
 fn restore((constant, layout): (&Constant, Layout), start: usize, stored: &[u8], plain: &mut [u8]) {

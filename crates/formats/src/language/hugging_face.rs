@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::decoder::Dialect;
 use super::families::{self, FAMILIES, Family};
 use super::safetensors::{self, INDEX, SINGLE, Shards};
-use super::tensor::{Tensors, about};
+use super::tensor::{TensorInfo, Tensors, about};
 use super::{Checkpoint, Config, LanguageOptions, Refusal, Skeleton, generation};
 use crate::ModelSource;
 use crate::folder::{has, read_files};
@@ -97,7 +97,17 @@ pub(crate) fn read(
 
     let mut skeleton = Skeleton::folder();
     if is_multimodal {
-        skeleton.add_new_file(SINGLE, &safetensors::header(&tensors), &tensors, &constants)?;
+        let infos = tensors.iter().map(|(name, it)| TensorInfo {
+            name: name.clone(),
+            shape: it.shape.clone(),
+            format: it.format,
+        });
+        skeleton.add_new_file(
+            SINGLE,
+            &safetensors::header(&Vec::from_iter(infos)),
+            &tensors,
+            &constants,
+        )?;
     } else {
         for (name, file) in &files {
             skeleton.add_file(name, file, &tensors, &constants)?;

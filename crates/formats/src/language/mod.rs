@@ -20,13 +20,15 @@ use std::path::Path;
 use cloister_graph::{Language, Sampling};
 
 pub(crate) use self::config::Config;
+pub(crate) use self::decoder::linear_module;
 use self::decoder::{Decoder, Dialect};
 use self::families::Family;
 pub use self::quantize::Quantize;
+pub(crate) use self::safetensors::header as safetensors_header;
 use self::skeleton::Constants;
 pub(crate) use self::skeleton::Skeleton;
-pub(crate) use self::tensor::Matrix;
 use self::tensor::Tensors;
+pub(crate) use self::tensor::{Matrix, TensorInfo};
 use crate::{Error, ImportedModel};
 
 /// The owner's choices for a language model.
@@ -60,6 +62,9 @@ impl Checkpoint<'_> {
     fn import(mut self, options: LanguageOptions) -> Result<(ImportedModel, Constants), Refusal> {
         self.config.fill((self.family.defaults)());
         let mut decoder = Decoder::new(&self.config, self.tensors, self.dialect, options.quantize)?;
+        if self.dialect == Dialect::HuggingFace {
+            decoder.norm_offset = self.family.norm_offset;
+        }
         (self.family.build)(&mut decoder)?;
         let declared = self.config.required("max_position_embeddings", usize::MAX)?;
         let longest = decoder.longest_context.max(declared).min(Language::MAX_CONTEXT);

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde_json::{Map, json};
 
 use super::config::shortened;
-use super::tensor::{StoredTensor, Tensors, about, in_order};
+use super::tensor::{StoredTensor, TensorInfo, Tensors, about, in_order};
 use super::{Config, Refusal};
 use crate::Error;
 use crate::imported::SourceFile;
@@ -70,10 +70,11 @@ pub(super) fn read(folder: &Path) -> Result<Shards, Refusal> {
 }
 
 /// The start of a file in which `tensors` follow in their order.
-pub(super) fn header(tensors: &Tensors) -> Vec<u8> {
+pub(crate) fn header(tensors: &[TensorInfo]) -> Vec<u8> {
     let (mut entries, mut end) = (Map::new(), 0);
     entries.insert("__metadata__".into(), json!({"format": "pt"}));
-    for (name, StoredTensor { shape, len, format, .. }) in tensors {
+    for tensor @ TensorInfo { name, shape, format } in tensors {
+        let len = tensor.byte_len();
         let dtype = DTYPES.iter().find(|(_, own)| own == format).map(|(dtype, _)| dtype);
         let entry = json!({"dtype": dtype, "shape": shape, "data_offsets": [end, end + len]});
         entries.insert(name.clone(), entry);
@@ -89,7 +90,7 @@ pub(super) fn is_file_name(name: &str) -> bool {
     Path::new(name).file_name().is_some_and(|own| own == name)
 }
 
-fn add_tensors(file: &Arc<SourceFile>, tensors: &mut Tensors) -> Result<(), Refusal> {
+pub(super) fn add_tensors(file: &Arc<SourceFile>, tensors: &mut Tensors) -> Result<(), Refusal> {
     let damaged = |why: &str| {
         let problem = format!("it is not a whole safetensors file ({why}); download it again");
         Error::invalid(&file.path, problem)

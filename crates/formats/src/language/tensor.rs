@@ -27,11 +27,24 @@ pub(super) struct StoredTensor {
     pub format: BlockFormat,
 }
 
+/// What a file's header says of a tensor, but for its place.
+pub(crate) struct TensorInfo {
+    pub name: String,
+    pub shape: Vec<usize>,
+    pub format: BlockFormat,
+}
+
 /// A matrix that is still in its source file, and the format to seal it in.
 pub(crate) struct Matrix {
     pub(super) name: String,
     pub(super) source: StoredTensor,
     pub format: BlockFormat,
+}
+
+impl TensorInfo {
+    pub fn byte_len(&self) -> usize {
+        self.format.gguf_row_bytes(self.shape.iter().product())
+    }
 }
 
 impl StoredTensor {

@@ -6,6 +6,7 @@ use std::collections::HashSet;
 
 use cloister_graph::{Attribute, CausalAttention, DType, Dim, Language, Port};
 
+pub(crate) use self::weights::linear_module;
 use super::quantize::Sensitivity;
 use super::rope::Rope;
 use super::skeleton::Constants;
@@ -28,7 +29,12 @@ pub(super) type Built = Result<String, Refusal>;
 
 const TABLE: Name = ["model.embed_tokens", "token_embd"];
 const HEAD: Name = ["lm_head", "output"];
+const QUERIES: Name = ["self_attn.q_proj", "attn_q"];
+const KEYS: Name = ["self_attn.k_proj", "attn_k"];
 const VALUES: Name = ["self_attn.v_proj", "attn_v"];
+const MIXED: Name = ["self_attn.o_proj", "attn_output"];
+const GATE: Name = ["mlp.gate_proj", "ffn_gate"];
+const UP: Name = ["mlp.up_proj", "ffn_up"];
 const DOWN: Name = ["mlp.down_proj", "ffn_down"];
 
 /// Whose conventions the tensors follow.
@@ -236,8 +242,8 @@ impl<'a> Decoder<'a> {
         let Sizes { hidden, heads, kv_heads, head_dim, .. } = self.sizes;
         let Attention { rotation: Rotation([cos, sin]), biases, .. } = attention;
         let shape = |heads| [heads * head_dim, hidden];
-        let mut q = self.linear(x, ["self_attn.q_proj", "attn_q"], shape(heads), biases[0])?;
-        let mut k = self.linear(x, ["self_attn.k_proj", "attn_k"], shape(kv_heads), biases[0])?;
+        let mut q = self.linear(x, QUERIES, shape(heads), biases[0])?;
+        let mut k = self.linear(x, KEYS, shape(kv_heads), biases[0])?;
         let v = self.linear(x, VALUES, shape(kv_heads), biases[0])?;
         if attention.normalises_heads {
             q = self.norm_heads(&q, ["self_attn.q_norm", "attn_q_norm"])?;
@@ -255,15 +261,14 @@ impl<'a> Decoder<'a> {
         let inputs = [&q, &k, &v, cos, sin].map(String::as_str);
         let mixed = self.graph.node_with("cloister:CausalAttention", &inputs, &attributes);
         let shape = [hidden, heads * head_dim];
-        self.linear(&mixed, ["self_attn.o_proj", "attn_output"], shape, biases[1])
+        self.linear(&mixed, MIXED, shape, biases[1])
     }
 
     /// The gated feed-forward network, whose activation the setting `key` names.
     pub fn feed_forward(&mut self, x: &str, key: &str, has_bias: bool) -> Built {
         let Sizes { hidden, intermediate, .. } = self.sizes;
-        let gate =
-            self.linear(x, ["mlp.gate_proj", "ffn_gate"], [intermediate, hidden], has_bias)?;
-        let up = self.linear(x, ["mlp.up_proj", "ffn_up"], [intermediate, hidden], has_bias)?;
+        let gate = self.linear(x, GATE, [intermediate, hidden], has_bias)?;
+        let up = self.linear(x, UP, [intermediate, hidden], has_bias)?;
         let gate = match self.config.text(key)? {
             Some("silu" | "swish") => self.graph.node("Swish", &[&gate]),
             Some("gelu") => self.graph.node("Gelu", &[&gate]),

@@ -2,11 +2,23 @@
 
 use cloister_graph::{DType, Tensor};
 
-use super::{Decoder, Dialect, Name};
+use super::{DOWN, Decoder, Dialect, GATE, HEAD, KEYS, MIXED, Name, QUERIES, UP, VALUES};
 use crate::imported::{Weight, WeightData};
 use crate::language::quantize::Sensitivity;
 use crate::language::tensor::{StoredTensor, about};
 use crate::language::{Matrix, Refusal};
+
+/// The name in `transformers` of the linear layer whose matrix has this name in either dialect.
+pub(crate) fn linear_module(matrix: &str) -> Option<String> {
+    let name = matrix.strip_suffix(".weight")?;
+    let Some(in_layer) = name.strip_prefix("blk.").or(name.strip_prefix("model.layers.")) else {
+        return HEAD.contains(&name).then(|| HEAD[0].into());
+    };
+    let (layer, own) = in_layer.split_once('.')?;
+    let linears = [QUERIES, KEYS, VALUES, MIXED, GATE, UP, DOWN];
+    let [module, _] = linears.into_iter().find(|names| names.contains(&own))?;
+    Some(format!("model.layers.{layer}.{module}"))
+}
 
 impl<'a> Decoder<'a> {
     /// The whole name of a tensor in the current layer.

@@ -5,7 +5,7 @@ use serde_json::json;
 
 use super::{Family, windows};
 use crate::language::Refusal;
-use crate::language::decoder::{Attention, Built, Decoder, Dialect};
+use crate::language::decoder::{Attention, Built, Decoder};
 use crate::language::rope::Rope;
 
 pub(super) const FAMILY: Family = Family {
@@ -23,13 +23,12 @@ pub(super) const FAMILY: Family = Family {
             "sliding_window_pattern": 6,
         })
     },
+    norm_offset: 1.0,
     build,
 };
 
 fn build(decoder: &mut Decoder) -> Result<(), Refusal> {
     let (config, head_dim) = (decoder.config, decoder.sizes.head_dim);
-    // The converter to GGUF has added this already.
-    decoder.norm_offset = if decoder.dialect == Dialect::Gguf { 0.0 } else { 1.0 };
     let x = decoder.embed()?;
     let x = decoder.graph.times(&x, (decoder.sizes.hidden as f32).sqrt());
 

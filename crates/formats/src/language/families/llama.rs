@@ -19,6 +19,7 @@ pub(super) const FAMILY: Family = Family {
             "max_position_embeddings": 2048, "rms_norm_eps": 1e-6, "rope_theta": 1e4,
         })
     },
+    norm_offset: 0.0,
     build,
 };
 

@@ -20,6 +20,7 @@ pub(super) const FAMILY: Family = Family {
             "rope_theta": 1e4, "sliding_window": 4096,
         })
     },
+    norm_offset: 0.0,
     build,
 };
 

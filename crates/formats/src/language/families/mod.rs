@@ -25,6 +25,9 @@ pub(super) struct Family {
     pub gguf: &'static str,
     /// What `transformers` assumes for the settings that a config leaves out.
     pub defaults: fn() -> Value,
+    /// What `transformers` adds to the weights of every normalisation. The converter to GGUF has
+    /// added it already.
+    pub norm_offset: f32,
     pub build: fn(&mut Decoder) -> Result<(), Refusal>,
 }
 

@@ -13,6 +13,7 @@ pub(super) const FAMILY: Family = Family {
     class: "Qwen2ForCausalLM",
     gguf: "qwen2",
     defaults,
+    norm_offset: 0.0,
     build: |decoder| build(decoder, [true, false], false),
 };
 

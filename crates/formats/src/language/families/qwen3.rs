@@ -12,6 +12,7 @@ pub(super) const FAMILY: Family = Family {
         defaults["head_dim"] = 128.into();
         defaults
     },
+    norm_offset: 0.0,
     build: |decoder| {
         let has_bias = decoder.config.is_set("attention_bias")?;
         qwen2::build(decoder, [has_bias; 2], true)

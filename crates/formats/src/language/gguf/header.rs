@@ -15,7 +15,7 @@ use serde_json::{Map, Value};
 
 use crate::imported::SourceFile;
 use crate::language::config::shortened;
-use crate::language::tensor::{StoredTensor, Tensors, about, in_order};
+use crate::language::tensor::{StoredTensor, TensorInfo, Tensors, about, in_order};
 use crate::language::{Config, Refusal};
 
 const MAX_BYTES: u64 = 64 << 20;
@@ -25,11 +25,13 @@ const MAX_LIST_LEN: u64 = 1 << 21;
 const TEXT: u32 = 8;
 const LIST: u32 = 9;
 
-pub(super) struct Header {
+pub(in crate::language) struct Header {
     /// Every key. A list's value here is only a description of it.
     pub metadata: Config,
     lists: HashMap<String, List>,
-    tensors: Vec<TensorInfo>,
+    tensors: Vec<ListedTensor>,
+    /// Where the list of tensors starts.
+    metadata_end: usize,
     bytes: Vec<u8>,
 }
 
@@ -38,7 +40,7 @@ struct List {
     range: Range<usize>,
 }
 
-struct TensorInfo {
+struct ListedTensor {
     name: String,
     shape: Vec<usize>,
     kind: u32,
@@ -81,8 +83,15 @@ impl Header {
                 return Err(format!("it has the key {:?} twice", shortened(&key)).into());
             }
         }
+        let metadata_end = parser.bytes.len();
         let tensors = (0..tensor_count).map(|_| parser.tensor()).collect::<Result<_, _>>()?;
-        Ok(Self { metadata: Config::new(metadata, ""), lists, tensors, bytes: parser.bytes })
+        Ok(Self {
+            metadata: Config::new(metadata, ""),
+            lists,
+            tensors,
+            metadata_end,
+            bytes: parser.bytes,
+        })
     }
 
     /// The keys that start with `prefix` and a dot, without those.
@@ -123,10 +132,10 @@ impl Header {
 
     /// Finds each tensor in the file.
     pub fn tensors(&self, file: &Arc<SourceFile>) -> Result<Tensors, String> {
-        let alignment = self.metadata.count("general.alignment", 1 << 20)?.unwrap_or(32);
+        let alignment = self.alignment()?;
         let (start, mut tensors) =
             (self.bytes.len().next_multiple_of(alignment) as u64, Tensors::new());
-        for TensorInfo { name, shape, kind, offset } in &self.tensors {
+        for ListedTensor { name, shape, kind, offset } in &self.tensors {
             let tensor = format(*kind).and_then(|format| {
                 StoredTensor::new(file, start.saturating_add(*offset), shape.clone(), format)
             });
@@ -137,6 +146,28 @@ impl Header {
         }
         in_order(&tensors, file)?;
         Ok(tensors)
+    }
+
+    /// The header of a file with the same metadata, in which as many other `tensors` follow in
+    /// their order. Each is padded to the alignment that is returned too.
+    pub fn with_tensors(&self, tensors: &[TensorInfo]) -> Result<(Vec<u8>, usize), String> {
+        let (mut bytes, alignment) = (self.bytes[..self.metadata_end].to_vec(), self.alignment()?);
+        let mut offset = 0;
+        for tensor @ TensorInfo { name, shape, .. } in tensors {
+            let kind = (0..).find(|&kind| format(kind) == Ok(tensor.format));
+            bytes.extend((name.len() as u64).to_le_bytes().into_iter().chain(name.bytes()));
+            bytes.extend((shape.len() as u32).to_le_bytes());
+            bytes.extend(shape.iter().rev().flat_map(|&len| (len as u64).to_le_bytes()));
+            bytes.extend(kind.expect("GGUF has every format").to_le_bytes());
+            bytes.extend((offset as u64).to_le_bytes());
+            offset += tensor.byte_len().next_multiple_of(alignment);
+        }
+        bytes.resize(bytes.len().next_multiple_of(alignment), 0);
+        Ok((bytes, alignment))
+    }
+
+    fn alignment(&self) -> Result<usize, String> {
+        Ok(self.metadata.count("general.alignment", 1 << 20)?.unwrap_or(32))
     }
 }
 
@@ -196,7 +227,7 @@ impl Parser<'_> {
         Ok(List { kind, range: start..self.bytes.len() })
     }
 
-    fn tensor(&mut self) -> Result<TensorInfo, Refusal> {
+    fn tensor(&mut self) -> Result<ListedTensor, Refusal> {
         let (name, rank) = (self.text()?, self.u32()?);
         if rank > 4 {
             return Err(about(&name, format!("it claims {rank} axes; the file is damaged")).into());
@@ -204,7 +235,7 @@ impl Parser<'_> {
         // GGUF lists the innermost axis first.
         let lens = self.take(8 * u64::from(rank))?.as_chunks().0.iter().rev();
         let shape = lens.map(|&len| u64::from_le_bytes(len) as usize).collect();
-        Ok(TensorInfo { name, shape, kind: self.u32()?, offset: self.u64()? })
+        Ok(ListedTensor { name, shape, kind: self.u32()?, offset: self.u64()? })
     }
 }
 

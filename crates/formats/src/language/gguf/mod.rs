@@ -7,7 +7,7 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use self::header::Header;
+pub(super) use self::header::Header;
 use self::tokenizer::Tokenizer;
 use super::decoder::{Dialect, MAX_LAYERS, MAX_WIDTH};
 use super::families::{self, FAMILIES};

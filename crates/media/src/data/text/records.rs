@@ -1,6 +1,6 @@
 //! The records of a file of texts: JSON lines, or the rows of a table under their columns' names.
 
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
 use cloister_text::is_padding;
@@ -74,6 +74,7 @@ impl Records {
                 first_line: rows[at].line + u64::from(has_header),
                 empty: Vec::new(),
             };
+            check_quotes(&source, &skipped, start.first_line)?;
             return Ok(Self::Table { source, start, names });
         }
         Err(Error::invalid(
@@ -116,6 +117,40 @@ impl Records {
         let (Self::Json { path, .. } | Self::Table { source: TableFile { path, .. }, .. }) = self;
         Error::invalid(path, format!("line {line}: {problem}"))
     }
+}
+
+/// Refuses a cell that goes on after its closing quotation mark. Some TSV files quote nothing, and
+/// a text that begins with such a mark would lose it, or swallow the examples below it.
+fn check_quotes(source: &TableFile, skipped: &[u64], first_line: u64) -> Result<(), Error> {
+    enum Place {
+        Start,
+        Bare,
+        Quoted,
+        Closed,
+    }
+    let (mut place, mut line, mut opened) = (Place::Start, 1, 0);
+    for byte in BufReader::new(Lines::open(&source.path, skipped)?).bytes() {
+        let byte = byte.map_err(|error| unreadable(&source.path, error))?;
+        line += u64::from(byte == b'\n');
+        place = match (place, byte) {
+            (Place::Start, b'"') => {
+                opened = line;
+                Place::Quoted
+            }
+            (Place::Quoted, b'"') => Place::Closed,
+            (Place::Quoted, _) | (Place::Closed, b'"') => Place::Quoted,
+            _ if byte == source.delimiter || byte == b'\n' => Place::Start,
+            (Place::Closed, _) if byte.is_ascii_graphic() && opened >= first_line => {
+                let problem = "a cell starts with a quotation mark, and goes on after the next; \
+                               put the cell in quotation marks and double those inside it, or save \
+                               the texts as JSON lines";
+                return Err(source.invalid(opened, problem));
+            }
+            (Place::Closed, _) if opened >= first_line => Place::Closed,
+            _ => Place::Bare,
+        };
+    }
+    Ok(())
 }
 
 /// Whether a file that starts with these bytes has JSON objects, or a list of them.

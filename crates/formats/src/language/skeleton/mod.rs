@@ -1,13 +1,15 @@
 //! Everything in a language model's source but its matrices, so that `unseal` can write the source
 //! again. It is sealed as the attachment `source`, which `docs/formats.md` specifies.
 
+mod trained;
+
 use std::collections::{BTreeMap, HashMap};
 use std::io::{BufWriter, Write};
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use cloister_graph::{BlockFormat, Data, Layout, Model};
+use cloister_graph::{BlockFormat, Constant, Data, Layout, Model};
 use cloister_vault::file::{AtomicFolder, Output};
 use cloister_vault::{Access, AtomicFile, Reader};
 use serde::{Deserialize, Serialize};
@@ -130,7 +132,8 @@ impl Skeleton {
         (ATTACHMENT.into(), self.bytes)
     }
 
-    /// Writes the source of the sealed language model to `output`.
+    /// Writes the source of the sealed language model to `output`, with what it has learned if it
+    /// was trained since.
     pub fn unseal(reader: &Reader, model: &Model, output: &Path) -> Result<Unsealed, Error> {
         let mut sealed = Sealed { reader, model, is_dequantized: false };
         let mut stored = Vec::new();
@@ -140,9 +143,14 @@ impl Skeleton {
         })?;
         let parsed = stored.split_first_chunk().and_then(|(len, rest)| {
             let (json, bytes) = rest.split_at_checked(u64::from_le_bytes(*len) as usize)?;
-            Some((serde_json::from_slice::<Self>(json).ok()?, bytes))
+            Some(Self { bytes: bytes.to_vec(), ..serde_json::from_slice(json).ok()? })
         });
-        let (Self { format, files, .. }, mut bytes) = parsed.ok_or_else(|| sealed.malformed())?;
+        drop(stored);
+        let mut skeleton = parsed.ok_or_else(|| sealed.malformed())?;
+        if model.origin.as_ref().is_some_and(|origin| origin.training.is_some()) {
+            skeleton = skeleton.trained(&sealed)?;
+        }
+        let (format, files, mut bytes) = (skeleton.format, skeleton.files, &skeleton.bytes[..]);
         format.check_name(output)?;
         let mut write = |file: &File, out: AtomicFile| {
             let (mut out, failed) =
@@ -174,7 +182,7 @@ impl Skeleton {
             _ => return Err(sealed.malformed()),
         }
         let format = if format == Format::Gguf { "gguf" } else { "safetensors" };
-        Ok(Unsealed { format, is_dequantized: sealed.is_dequantized })
+        Ok(Unsealed { is_dequantized: sealed.is_dequantized, ..Unsealed::merged(format, model) })
     }
 
     fn keep(&mut self, bytes: &[u8]) -> Part {
@@ -227,15 +235,18 @@ struct Sealed<'a> {
 type Sink<'a> = &'a mut dyn FnMut(&[u8]) -> Result<(), Error>;
 
 impl Sealed<'_> {
+    fn constant(&self, name: &str) -> Option<&Constant> {
+        self.model.constants.iter().find(|constant| constant.name == name)
+    }
+
     fn attachment(&self, name: &str, sink: Sink) -> Result<(), Error> {
         let (section, _) = self.model.attachment(name).ok_or_else(|| self.malformed())?;
         self.reader.stream(section, &mut vec![0; self.reader.chunk_len()], sink)
     }
 
     fn matrix(&mut self, name: &str, wanted: BlockFormat, sink: Sink) -> Result<(), Error> {
-        let constant = self.model.constants.iter().find(|constant| constant.name == name);
         let Some((&Data::Section { index, layout: Layout::Blocks(format) }, &[mut rows, depth])) =
-            constant.map(|constant| (&constant.data, &constant.shape[..]))
+            self.constant(name).map(|constant| (&constant.data, &constant.shape[..]))
         else {
             return Err(self.malformed());
         };

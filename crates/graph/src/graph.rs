@@ -190,12 +190,29 @@ pub enum Op {
         epsilon: f32,
         /// The weight of the old value when the running statistics are updated.
         momentum: f32,
+        /// A function that is applied to the result.
+        activation: Option<Unary>,
     },
     /// Zeroes random elements. Only a graph for training has this.
     Dropout {
         /// The probability that an element is dropped.
         ratio: f32,
     },
+    /// The gradient of one operand of an earlier value, shaped and laid out like that operand. Its
+    /// own operands are that value's gradient, and then those of the forward pass that it needs.
+    ///
+    /// For [`Op::CausalAttention`], it has all three gradients, as `[batch, key heads, parts, length,
+    /// size]`. The parts are the query heads that share the key head, the keys and the values.
+    Gradient {
+        /// The value of the forward pass.
+        of: ValueId,
+        /// The position among that value's operands.
+        operand: usize,
+        /// Whether it is the sum over the examples of a batch.
+        is_summed: bool,
+    },
+    /// Sums its operand over the examples of a batch. Only a graph for training has this.
+    BatchSum,
 }
 
 impl Op {

@@ -35,6 +35,7 @@ mod scores;
 mod shape;
 mod table;
 mod tensor;
+mod training;
 mod unsupported;
 
 pub use adapter::{AdaptedMatrix, Adapter};
@@ -62,3 +63,4 @@ pub use scores::Scores;
 pub use shape::{MAX_RANK, broadcast_strides, checked_len, strides};
 pub use table::{ColumnEncoding, FittedTable, TableColumn, TableRecipe};
 pub use tensor::{Tensor, View};
+pub use training::{Gradients, LowRank};

@@ -24,6 +24,11 @@ const LOG2_TAIL: [f32; 7] = [
 /// Beyond this, GELU differs from ReLU by less than 1e-22.
 const GELU_REACH: f32 = 10.0;
 
+/// `e` to this power is 1e-20.
+const NEGLIGIBLE: f32 = -46.0;
+/// The argument of the sigmoid in GELU's approximation, over `x`, as a polynomial of `x²`.
+const GELU_GATE: [f32; 2] = [0.071_354_814, 1.595_769_2];
+
 /// A function of one element.
 pub(crate) trait Formula {
     fn of<S: Simd, const N: usize>(x: Wide<S, N>) -> Wide<S, N>;
@@ -52,6 +57,12 @@ pub(crate) struct Sigmoid;
 pub(crate) struct Silu;
 pub(crate) struct Gelu;
 pub(crate) struct GeluTanh;
+/// The derivatives of those three.
+pub(crate) struct SiluSlope;
+pub(crate) struct GeluSlope;
+pub(crate) struct GeluTanhSlope;
+/// `e^x` up to zero, flushed to zero below [`NEGLIGIBLE`].
+pub(crate) struct DecayingExp;
 
 impl Formula for Sigmoid {
     #[inline(always)]
@@ -82,8 +93,58 @@ impl Formula for Gelu {
 impl Formula for GeluTanh {
     #[inline(always)]
     fn of<S: Simd, const N: usize>(x: Wide<S, N>) -> Wide<S, N> {
-        gated(x, x * (x * x).polynomial([0.071_354_814, 1.595_769_2]))
+        gated(x, x * (x * x).polynomial(GELU_GATE))
     }
+}
+
+impl Formula for SiluSlope {
+    #[inline(always)]
+    fn of<S: Simd, const N: usize>(x: Wide<S, N>) -> Wide<S, N> {
+        let x = x.at_least(NEGLIGIBLE).at_most(-NEGLIGIBLE);
+        gated_slope(x, x, x.splat(1.0))
+    }
+}
+
+impl Formula for GeluSlope {
+    /// Below zero it is `tail(|x|) - |x| * density(x)`, and above zero one minus that.
+    #[inline(always)]
+    fn of<S: Simd, const N: usize>(x: Wide<S, N>) -> Wide<S, N> {
+        let distance = x.abs().at_most(GELU_REACH);
+        let [tail, density] = [
+            exp2_of_product(distance.polynomial(LOG2_TAIL), 1.0),
+            exp2_of_product(distance * distance, -0.5 * LOG2_E),
+        ];
+        let below = tail[0] * tail[1] - distance * 0.398_942_3 * density[0] * density[1];
+        x.choose_above(0.0, [x.splat(1.0) - below, below])
+    }
+}
+
+impl Formula for GeluTanhSlope {
+    #[inline(always)]
+    fn of<S: Simd, const N: usize>(x: Wide<S, N>) -> Wide<S, N> {
+        let x = x.at_least(-8.0).at_most(8.0);
+        let growth = (x * x).polynomial([3.0 * GELU_GATE[0], GELU_GATE[1]]);
+        gated_slope(x, x * (x * x).polynomial(GELU_GATE), growth)
+    }
+}
+
+impl Formula for DecayingExp {
+    #[inline(always)]
+    fn of<S: Simd, const N: usize>(x: Wide<S, N>) -> Wide<S, N> {
+        let [power, fraction] = exp2_of_product(x.at_least(NEGLIGIBLE), LOG2_E);
+        (x.splat(NEGLIGIBLE) - x).choose_above(0.0, [x.splat(0.0), power * fraction])
+    }
+}
+
+/// The derivative of [`gated`]. `growth` is that of the gate.
+#[inline(always)]
+fn gated_slope<S: Simd, const N: usize>(
+    x: Wide<S, N>,
+    gate: Wide<S, N>,
+    growth: Wide<S, N>,
+) -> Wide<S, N> {
+    let sigmoid = Sigmoid::of(gate);
+    sigmoid * (x * growth * (x.splat(1.0) - sigmoid) + 1.0)
 }
 
 /// `x * sigmoid(gate)`. Far below zero the divisor is infinite, so that even a huge `x` gives zero.

@@ -2,6 +2,7 @@
 
 mod gguf;
 mod panel;
+mod whole;
 
 use half::f16;
 use serde::{Deserialize, Serialize};

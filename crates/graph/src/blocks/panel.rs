@@ -18,19 +18,19 @@ const LINE: usize = 64;
 const ONES: u32 = 0x0101_0101;
 
 /// The number of `f16` scales and of factors in each row.
-fn header(format: BlockFormat) -> (usize, usize) {
+pub(super) fn header(format: BlockFormat) -> (usize, usize) {
     (1 + usize::from(format.has_minimum()), if format.has_factors() { 16 } else { 0 })
 }
 
 /// The offset of `row`'s bytes in the first line of the weights from `32 * group` on.
-fn first_word(format: BlockFormat, group: usize, row: usize) -> usize {
+pub(super) fn first_word(format: BlockFormat, group: usize, row: usize) -> usize {
     let (scales, factors) = header(format);
     (2 * scales + factors) * ROWS + (2 * group + row / 16) * format.bits() * LINE + row % 16 * 4
 }
 
 /// For some bits of a quad: their line, their shift in it, their mask and their place in a weight.
 #[inline(always)]
-fn fields(bits: usize, quad: usize) -> [(usize, usize, u32, usize); 2] {
+pub(super) fn fields(bits: usize, quad: usize) -> [(usize, usize, u32, usize); 2] {
     let high = bits - 4;
     match bits {
         8 => [(quad, 0, u32::MAX, 0), (0, 0, 0, 0)],

@@ -53,6 +53,11 @@ pub(crate) struct Builder {
 }
 
 impl Builder {
+    /// Goes on from the `values` of a graph for training.
+    pub fn for_training(values: Vec<Value>) -> Self {
+        Self { values, is_training: true, ..Self::default() }
+    }
+
     pub fn add(&mut self, dtype: DType, shape: Vec<usize>, source: Source) -> Built {
         checked_len(&shape)?;
         ensure!(self.values.len() < MAX_VALUES, "the graph has over {MAX_VALUES} operations");
@@ -174,6 +179,7 @@ impl Builder {
                 | Op::CausalAttention(_)
                 | Op::BatchNorm { .. }
                 | Op::Dropout { .. }
+                | Op::BatchSum
         );
         if len == 0 || (cheap && len <= FOLD_LEN && operands.iter().all(small)) {
             return self.fold(&op, operands, (dtype, shape));

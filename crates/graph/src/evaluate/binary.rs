@@ -80,7 +80,7 @@ impl Binary {
             Self::Sub => arithmetic(|a, b| Some(a.wrapping_sub(b)), |a, b| a - b)?,
             Self::Mul => arithmetic(|a, b| Some(a.wrapping_mul(b)), |a, b| a * b)?,
             Self::Div => arithmetic(i128::checked_div, |a, b| a / b)?,
-            Self::Pow => arithmetic(|a, b| Some(whole_power(a, b)), f64::powf)?,
+            Self::Pow => arithmetic(|a, b| Some(whole_power(a, b)), libm::pow)?,
             Self::Mod => arithmetic(
                 |a, b| a.checked_rem(b).map(|r| (r + b) % b),
                 |a, b| {

@@ -52,10 +52,10 @@ pub(super) fn softmax(logarithm: bool, x: View, out: &mut Destination) {
     for line in lines(x.shape) {
         let values = line.clone().map(|offset| x.get(offset).real());
         let most = values.clone().fold(f64::NEG_INFINITY, f64::max);
-        let log_sum = values.clone().map(|value| (value - most).exp()).sum::<f64>().ln();
+        let log_sum = libm::log(values.clone().map(|value| libm::exp(value - most)).sum());
         for (offset, value) in line.zip(values) {
             let log_probability = value - most - log_sum;
-            out.set(offset, if logarithm { log_probability } else { log_probability.exp() }.into());
+            out.set(offset, if logarithm { log_probability } else { libm::exp(log_probability) }.into());
         }
     }
 }

@@ -156,37 +156,39 @@ impl Unary {
             (Self::Neg, Scalar::Int(x)) => Scalar::Int(-x),
             (Self::RELU, Scalar::Int(x)) => Scalar::Int(x.max(0)),
             (Self::BitwiseNot, _) => Scalar::Int(!value.whole()),
-            _ => Scalar::Float(self.real(value.real())),
+            _ => Scalar::Float(self.of(value.real())),
         }
     }
 
+    /// The function of a real number. It has the same bits on every machine, which the system's own
+    /// library of functions would not give.
     #[inline]
-    fn real(self, x: f64) -> f64 {
-        let sigmoid = || 1.0 / (1.0 + (-x).exp());
-        let softplus = || x.max(0.0) + (-x.abs()).exp().ln_1p();
+    pub fn of(self, x: f64) -> f64 {
+        let sigmoid = || 1.0 / (1.0 + libm::exp(-x));
+        let softplus = || x.max(0.0) + libm::log1p(libm::exp(-x.abs()));
         let below_zero = |value: f64| if x < 0.0 { value } else { x };
         match self {
             Self::Abs => x.abs(),
-            Self::Acos => x.acos(),
-            Self::Acosh => x.acosh(),
-            Self::Asin => x.asin(),
-            Self::Asinh => x.asinh(),
-            Self::Atan => x.atan(),
-            Self::Atanh => x.atanh(),
+            Self::Acos => libm::acos(x),
+            Self::Acosh => libm::acosh(x),
+            Self::Asin => libm::asin(x),
+            Self::Asinh => libm::asinh(x),
+            Self::Atan => libm::atan(x),
+            Self::Atanh => libm::atanh(x),
             Self::BitwiseNot => -x - 1.0,
             Self::Ceil => x.ceil(),
-            Self::Celu { alpha } => below_zero(f64::from(alpha) * (x / f64::from(alpha)).exp_m1()),
+            Self::Celu { alpha } => below_zero(f64::from(alpha) * libm::expm1(x / f64::from(alpha))),
             Self::Clamp { .. } if x.is_nan() => x,
             Self::Clamp { min, max } => x.max(min.into()).min(max.into()),
-            Self::Cos => x.cos(),
-            Self::Cosh => x.cosh(),
+            Self::Cos => libm::cos(x),
+            Self::Cosh => libm::cosh(x),
             Self::Erf => libm::erf(x),
-            Self::Exp => x.exp(),
-            Self::Expm1 => x.exp_m1(),
+            Self::Exp => libm::exp(x),
+            Self::Expm1 => libm::expm1(x),
             Self::Floor => x.floor(),
             Self::Gelu { approximate: false } => 0.5 * x * libm::erfc(-x * FRAC_1_SQRT_2),
             Self::Gelu { approximate: true } => {
-                0.5 * x * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044715 * x * x * x)).tanh())
+                0.5 * x * (1.0 + libm::tanh(FRAC_2_PI.sqrt() * (x + 0.044715 * x * x * x)))
             }
             Self::HardSigmoid { alpha, beta } => {
                 (x * f64::from(alpha) + f64::from(beta)).clamp(0.0, 1.0)
@@ -197,9 +199,9 @@ impl Unary {
             }
             Self::IsNan => x.is_nan().into(),
             Self::LeakyRelu { alpha } => below_zero(x * f64::from(alpha)),
-            Self::Log => x.ln(),
-            Self::Log1p => x.ln_1p(),
-            Self::Mish => x * softplus().tanh(),
+            Self::Log => libm::log(x),
+            Self::Log1p => libm::log1p(x),
+            Self::Mish => x * libm::tanh(softplus()),
             Self::Neg => -x,
             Self::Not => (x == 0.0).into(),
             Self::Quantize { zero, min, max } => {
@@ -208,7 +210,7 @@ impl Unary {
             Self::Reciprocal => x.recip(),
             Self::Round => x.round_ties_even(),
             Self::Selu { alpha, gamma } => {
-                f64::from(gamma) * below_zero(f64::from(alpha) * x.exp_m1())
+                f64::from(gamma) * below_zero(f64::from(alpha) * libm::expm1(x))
             }
             Self::Shrink { bias, lambda } if x.abs() > lambda.into() => {
                 x - x.signum() * f64::from(bias)
@@ -218,13 +220,13 @@ impl Unary {
             Self::Sign if x == 0.0 => 0.0,
             Self::Sign => x.signum(),
             Self::Silu => x * sigmoid(),
-            Self::Sin => x.sin(),
-            Self::Sinh => x.sinh(),
+            Self::Sin => libm::sin(x),
+            Self::Sinh => libm::sinh(x),
             Self::Softplus => softplus(),
             Self::Softsign => x / (1.0 + x.abs()),
             Self::Sqrt => x.sqrt(),
-            Self::Tan => x.tan(),
-            Self::Tanh => x.tanh(),
+            Self::Tan => libm::tan(x),
+            Self::Tanh => libm::tanh(x),
             Self::ThresholdedRelu { alpha } if x > alpha.into() => x,
             Self::ThresholdedRelu { .. } => 0.0,
         }

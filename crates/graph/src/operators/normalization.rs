@@ -99,8 +99,8 @@ fn batch(c: &mut Call) -> Built {
     let [x, gamma, beta, mean, variance] = c.inputs()?;
     if c.is_training {
         let (epsilon, momentum) = (c.float_or("epsilon", 1e-5)?, c.float_or("momentum", 0.9)?);
-        return c
-            .training_op(Op::BatchNorm { epsilon, momentum }, &[x, gamma, beta, mean, variance]);
+        let op = Op::BatchNorm { epsilon, momentum, activation: None };
+        return c.training_op(op, &[x, gamma, beta, mean, variance]);
     }
     let (gamma, beta) = (widened(c, gamma)?, widened(c, beta)?);
     let (mut mean, mut variance) = (widened(c, mean)?, widened(c, variance)?);

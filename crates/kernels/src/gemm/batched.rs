@@ -202,7 +202,7 @@ impl<const ROWS: usize, const PANELS: usize> SizedTiles<'_, ROWS, PANELS> {
 /// At the distances that come with them, `input` must have a value for each row, and `weights` a
 /// block for each panel.
 #[inline(always)]
-unsafe fn step<S: Simd, const ROWS: usize, const PANELS: usize>(
+pub(crate) unsafe fn step<S: Simd, const ROWS: usize, const PANELS: usize>(
     s: S,
     sums: &mut [[S::Vector; PANELS]; ROWS],
     (input, row_len): (*const f32, usize),

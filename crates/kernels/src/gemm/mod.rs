@@ -30,7 +30,7 @@ mod tiles;
 
 use std::ops::Range;
 
-pub(crate) use batched::{BatchedGemm, Prefetch};
+pub(crate) use batched::{BatchedGemm, Prefetch, step};
 use blocking::DirectConv;
 use bytemuck::{Pod, cast_slice_mut};
 pub use bytes::BytePanels;

@@ -82,6 +82,17 @@ impl<S: Simd, const N: usize> Wide<S, N> {
         self
     }
 
+    /// The first of `choices` where it is above `bound`, and elsewhere the second.
+    #[inline(always)]
+    pub fn choose_above(mut self, bound: f32, [above, other]: [Self; 2]) -> Self {
+        for index in 0..N {
+            let sides = [self.vectors[index], self.simd.splat(bound)];
+            self.vectors[index] =
+                self.simd.if_greater(sides, [above.vectors[index], other.vectors[index]]);
+        }
+        self
+    }
+
     /// Moves the lowest nine bits of each lane into its sign and exponent.
     #[inline(always)]
     pub fn low_bits_as_exponent(mut self) -> Self {

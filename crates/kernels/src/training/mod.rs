@@ -8,11 +8,15 @@ mod batch_norm;
 mod convolution;
 mod elementwise;
 mod grouped;
+mod lines;
+mod matmul;
 mod optimizer;
 mod pooling;
 
 pub use batch_norm::{BatchNorm, PlaneSums, plane_statistics, scale_and_shift};
 pub use elementwise::{PiecewiseLinear, RangeCopy};
+pub use lines::{Smooth, dot, exponentiate, largest, softmax, sum};
+pub use matmul::{MatMul, MatrixOrder};
 pub use optimizer::OptimizerStep;
 
 pub use crate::simd::Block;

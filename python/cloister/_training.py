@@ -131,6 +131,10 @@ def train(
     seed: int = 0,
     shuffle: bool = True,
     augment: str | Sequence[str] = (),
+    lora: int | None = None,
+    lora_alpha: float | None = None,
+    clip: float | None = None,
+    accumulate: int | None = None,
     freeze: str | Sequence[str] = (),
     train_only: str | Sequence[str] = (),
     new_head: bool = False,
@@ -158,6 +162,8 @@ def train(
     bounds = list((dims or {}).items())
     check_whole(1, steps=steps, batch=batch, validate_every=validate_every, threads=threads)
     check_whole(1, **{f"dims[{name!r}]": most for name, most in bounds})
+    check_whole(1, lora=lora, accumulate=accumulate)
+    check_finite(lora_alpha=lora_alpha, clip=clip)
     check_whole(0, warmup=warmup, seed=seed, mirror_every=mirror_every)
     check_finite(epochs=epochs, lr=lr, momentum=momentum, weight_decay=weight_decay)
     places: dict[str, object] = {"model": model, "data": data, "state": state, "output": output}
@@ -167,7 +173,8 @@ def train(
     wishes |= {"optimizer": optimizer, "lr": lr, "momentum": momentum, "weight_decay": weight_decay}
     wishes |= {"schedule": schedule, "warmup": warmup, "loss": loss, "shuffle": shuffle}
     wishes |= {"freeze": texts(freeze), "train_only": texts(train_only), "new_head": new_head}
-    wishes |= {"augment": texts(augment)}
+    wishes |= {"augment": texts(augment), "clip": clip, "accumulate": accumulate}
+    wishes |= {"lora": lora, "lora_alpha": lora_alpha}
     # NumPy's numbers are welcome too.
     text = json.dumps(wishes | {"validate_every": validate_every}, default=lambda n: n.item())
     means = (None if memory is None else str(memory), threads, mirror_every)

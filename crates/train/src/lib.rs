@@ -7,7 +7,7 @@
 //!
 //! Inside, each stage feeds the next:
 //!
-//! - `network` turns a graph into layers that have gradients.
+//! - `network` has the graph of one step, with the gradients that `cloister_graph` derives.
 //! - `program` splits one step into actions on tiles. It depends only on shapes, and fixes the order
 //!   of every sum.
 //! - `plan` decides for a budget where each tile lies in memory, and when it is spilled to disk.

@@ -83,7 +83,7 @@ impl DataLoader {
         // The columns of tables are matched by name later.
         let form = |set: &DataSet| {
             let layout = set.table.is_none().then(|| (set.shape.clone(), set.columns.clone()));
-            (set.dtype, set.scale, layout)
+            (set.dtype, set.scale, layout, set.text.clone())
         };
         let Some(target) = target.filter(|_| form(own) == form(set) && own.labels == set.labels)
         else {
@@ -162,6 +162,35 @@ impl DataLoader {
     /// Whether its examples are encoded by the model's recipe.
     pub fn has_matched_columns(&self) -> bool {
         self.parts[0].columns.is_some()
+    }
+
+    /// Checks that it is text if the training set is, and then that it is for the model with this
+    /// `tokenizer`, and has that set's shape and kind of target.
+    pub fn check_text(
+        &self,
+        tokenizer: Option<&str>,
+        (shape, target): (&[usize], Target),
+    ) -> Result<(), Error> {
+        let problem = match (&self.set.text, tokenizer) {
+            (None, None) => return Ok(()),
+            (Some(text), Some(own)) if text.tokenizer != own => {
+                "was sealed for a model with another tokenizer; seal it again with --for this one"
+                    .into()
+            }
+            (Some(_), Some(_)) if self.set.shape != shape => {
+                format!(
+                    "has another length than the training set; seal it with --length {}",
+                    shape[1]
+                )
+            }
+            (Some(_), Some(_))
+                if (self.set.target == Target::NextToken) == (target == Target::NextToken) =>
+            {
+                return Ok(());
+            }
+            _ => "has another kind of examples than the training set".into(),
+        };
+        Err(Error::Unfit(format!("{} {problem}", self.parts[0].reader.path().display())))
     }
 
     /// Checks that the examples and targets fit the model, and works out how to convert them.
@@ -317,6 +346,9 @@ impl DataLoader {
             values = spare;
         }
         match self.set.dtype {
+            DType::Int32 => {
+                input[..self.input.channels].copy_from_slice(&values[..self.input.channels])
+            }
             DType::Uint8 => self.convert(bytemuck::cast_slice::<_, u8>(values), variation, input),
             DType::Uint16 => self.convert(bytemuck::cast_slice::<_, u16>(values), variation, input),
             _ => self.convert(values, variation, input),

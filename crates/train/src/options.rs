@@ -9,6 +9,8 @@ use crate::{Error, Optimizer, Settings};
 
 const STEPS: u64 = 1000;
 const BATCH: usize = 32;
+/// AdamW's learning rate for LoRA.
+const LORA_RATE: f64 = 2e-4;
 /// How many times a run validates by default.
 const VALIDATIONS: u64 = 10;
 
@@ -58,6 +60,14 @@ pub struct TrainOptions {
     /// The random changes to training images: `crop`, `flip` and `colour`.
     #[serde(default)]
     pub augment: Vec<String>,
+    /// The rank of LoRA's updates.
+    pub lora: Option<usize>,
+    /// An update is scaled by this over the rank.
+    pub lora_alpha: Option<f64>,
+    /// The largest norm of a step's gradient.
+    pub clip: Option<f64>,
+    /// The number of batches whose gradients make one step.
+    pub accumulate: Option<u64>,
 }
 
 fn shuffles() -> bool {
@@ -73,9 +83,10 @@ impl TrainOptions {
         let batch = self.batch.or(recipe.and_then(|recipe| recipe.batch)).unwrap_or(BATCH);
         let steps = match (self.steps, self.epochs) {
             (steps, None) => steps.or(recipe.and_then(|recipe| recipe.steps)).unwrap_or(STEPS),
-            (None, Some(epochs)) if epochs > 0.0 => {
-                (epochs * examples as f64 / batch.max(1) as f64).ceil() as u64
-            }
+            (None, Some(epochs)) if epochs > 0.0 => (epochs * examples as f64
+                / batch.max(1) as f64
+                / self.accumulate.unwrap_or(1).max(1) as f64)
+                .ceil() as u64,
             _ => return Err(Error::Unfit("give --steps or --epochs, as a number above 0".into())),
         };
         let suggested = || recipe.map_or(Ok("constant".into()), |recipe| recipe.schedule.clone());
@@ -90,15 +101,20 @@ impl TrainOptions {
             Optimizer::Sgd => [0.01, 0.0, 0.0],
             Optimizer::AdamW => [0.001, 0.9, 0.01],
         };
+        let for_lora = self.lora.filter(|_| optimizer == Optimizer::AdamW).map(|_| LORA_RATE);
         let augmentation: Augmentation = self.augment.join(",").parse().map_err(Error::Unfit)?;
         Ok(Settings {
             augment: augmentation.to_string(),
+            lora: self.lora,
+            lora_alpha: self.lora_alpha,
+            clip: self.clip,
+            accumulate: self.accumulate.filter(|&batches| batches != 1),
             steps,
             batch,
             seed: self.seed,
             no_shuffle: !self.shuffle,
             optimizer,
-            lr: self.lr.or(tuned.and_then(|recipe| recipe.rate)).unwrap_or(lr),
+            lr: self.lr.or(for_lora).or(tuned.and_then(|recipe| recipe.rate)).unwrap_or(lr),
             momentum: self
                 .momentum
                 .or(tuned.and_then(|recipe| recipe.momentum))

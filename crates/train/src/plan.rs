@@ -122,7 +122,7 @@ impl Plan {
         residency: Residency,
         capacity: usize,
     ) -> (Self, usize) {
-        let Program { lens, actions } = program;
+        let Program { lens, actions, updates, .. } = program;
         let (front, fixed) = match residency {
             Residency::Resident => (persistent.len(), persistent.offsets()),
             Residency::Spilled => (0, vec![0]),
@@ -138,6 +138,10 @@ impl Plan {
         let (mut next_uses, mut next) =
             (vec![[NEVER; MAX_OPERANDS]; actions.len()], vec![NEVER; lens.len()]);
         for action in (0..actions.len()).rev() {
+            // A pass may end before the updates, so what outlasts it must be stored by then.
+            if Some(action + 1) == *updates {
+                next[..persistent.lens.len()].fill(NEVER);
+            }
             for (operand, tile) in moving(action) {
                 next_uses[action][operand] = std::mem::replace(&mut next[tile], action);
             }

@@ -10,6 +10,7 @@ use crate::{Error, schedule};
 
 const MAX_STEPS: u64 = 1 << 40;
 const MAX_BATCH: usize = 1 << 16;
+const MAX_RANK: usize = 512;
 
 /// A run's hyperparameters. Each field is named after its command-line flag.
 #[derive(Clone, Serialize, Deserialize)]
@@ -30,7 +31,7 @@ pub struct Settings {
     pub lr: f64,
     /// SGD's momentum, or AdamW's first beta.
     pub momentum: f64,
-    /// The weight decay. It does not apply to biases or to batch normalisation.
+    /// The weight decay. It does not apply to vectors, such as biases and the scales of normalisations.
     pub weight_decay: f64,
     /// The learning-rate schedule: `constant`, `cosine`, `poly:POWER`, `step:EVERY:FACTOR` or
     /// `steps:STEP=FACTOR,STEP=FACTOR`. After `cosine` or `poly`, `@` lists the earlier lengths
@@ -52,6 +53,18 @@ pub struct Settings {
     /// are none, so that releases without it can run such an order.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub augment: String,
+    /// The rank of LoRA's updates. Without it, the weights themselves are trained.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lora: Option<usize>,
+    /// An update is scaled by this over the rank. By default, it is twice the rank.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lora_alpha: Option<f64>,
+    /// The largest norm of a step's gradient. A larger one is scaled down to it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub clip: Option<f64>,
+    /// The number of batches whose gradients make one step, if that is more than one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub accumulate: Option<u64>,
 }
 
 /// The rule that updates the weights.
@@ -85,6 +98,20 @@ impl Settings {
             (is_rate(self.lr) && self.lr > 0.0, "--lr must be a number above 0"),
             ((0.0..1.0).contains(&self.momentum), "--momentum must be at least 0 and below 1"),
             (is_rate(self.weight_decay), "--weight-decay must be a number of at least 0"),
+            (
+                self.lora.is_none_or(|rank| (1..=MAX_RANK).contains(&rank)),
+                "--lora must be from 1 to 512",
+            ),
+            (self.lora_alpha.is_none() || self.lora.is_some(), "--lora-alpha needs --lora"),
+            (
+                self.lora_alpha.is_none_or(|it| is_rate(it) && it > 0.0),
+                "--lora-alpha must be a number above 0",
+            ),
+            (self.clip.is_none_or(|it| is_rate(it) && it > 0.0), "--clip must be a number above 0"),
+            (
+                (1..=MAX_BATCH as u64).contains(&self.batches().saturating_mul(self.batch as u64)),
+                "--accumulate must be at least 1, and times --batch at most 65536",
+            ),
             (self.validate_every > 0, "--validate-every must be at least 1"),
             (
                 self.schedule_factor(0).is_some(),
@@ -97,6 +124,16 @@ impl Settings {
             .iter()
             .find(|(holds, _)| !holds)
             .map_or(Ok(()), |(_, rule)| Err(Error::Unfit((*rule).into())))
+    }
+
+    /// The number of batches in a step.
+    pub(crate) fn batches(&self) -> u64 {
+        self.accumulate.unwrap_or(1)
+    }
+
+    /// LoRA's rank and alpha.
+    pub(crate) fn low_rank(&self) -> Option<(usize, f64)> {
+        self.lora.map(|rank| (rank, self.lora_alpha.unwrap_or(2.0 * rank as f64)))
     }
 
     /// The learning rate after `done` steps.

@@ -74,6 +74,18 @@ pub struct TrainArgs {
     /// Change each training image at random: any of crop[:PIXELS], flip and colour[:STRENGTH]
     #[arg(long, value_name = "CHANGES", value_delimiter = ',')]
     augment: Vec<String>,
+    /// Train low-rank updates (LoRA) of this rank, and not the weights themselves
+    #[arg(long, value_name = "RANK")]
+    lora: Option<usize>,
+    /// Scale LoRA's updates by this over the rank [default: twice the rank]
+    #[arg(long, value_name = "ALPHA", requires = "lora")]
+    lora_alpha: Option<f64>,
+    /// Scale a step's gradient down to this norm, if it is larger
+    #[arg(long, value_name = "NORM")]
+    clip: Option<f64>,
+    /// Add up the gradients of so many batches for each step [default: 1]
+    #[arg(long, value_name = "N")]
+    accumulate: Option<u64>,
     /// Do not train the layers with these names; * matches anything
     #[arg(long, value_name = "PATTERN", value_delimiter = ',')]
     freeze: Vec<String>,
@@ -126,8 +138,13 @@ impl From<TrainArgs> for TrainRequest {
         } = given;
         let TrainArgs { no_shuffle, freeze, train_only, new_head, validate_every, .. } = given;
         let TrainArgs { model, model_key, data, validation, data_key, import_args, .. } = given;
+        let TrainArgs { lora, lora_alpha, clip, accumulate, .. } = given;
         let shuffle = !no_shuffle;
         let options = TrainOptions {
+            lora,
+            lora_alpha,
+            clip,
+            accumulate,
             steps,
             epochs,
             batch,

@@ -32,6 +32,23 @@ impl BlockFormat {
         }
     }
 
+    /// Undoes [`dequantize_panel`](Self::dequantize_panel) for `F32` or `F16`.
+    pub fn store_floats(self, halves: [&[f32]; 2], bytes: &mut [u8]) {
+        let [first, second] = halves.map(|half| half.as_chunks::<PANEL>().0.iter());
+        let columns = first.zip(second).flat_map(|(first, second)| [first, second]);
+        for (to, values) in bytes.chunks_mut(PANEL * self.bits() / 8).zip(columns) {
+            let mut narrow = [f16::ZERO; PANEL];
+            match self {
+                Self::F32 => to.copy_from_slice(values.map(f32::to_le_bytes).as_flattened()),
+                Self::F16 => {
+                    narrow.convert_from_f32_slice(values);
+                    to.copy_from_slice(narrow.map(f16::to_le_bytes).as_flattened());
+                }
+                _ => unreachable!("only these two formats are written"),
+            }
+        }
+    }
+
     fn dequantize_block(self, bytes: &[u8], half: usize, columns: &mut [Lanes]) {
         let scales = |index: usize| {
             halves_to_floats(bytes.as_chunks::<2>().0.as_chunks().0[2 * index + half])
@@ -65,7 +82,8 @@ impl BlockFormat {
                 for (shift, column) in [0, 8, 16, 24].into_iter().zip(columns) {
                     for lane in 0..PANEL {
                         let quant = (words[lane] >> shift & 255) as i32;
-                        column[lane] = scale[lane] * quant.wrapping_sub(zero) as f32 + minimum[lane];
+                        column[lane] =
+                            scale[lane] * quant.wrapping_sub(zero) as f32 + minimum[lane];
                     }
                 }
             }
@@ -110,7 +128,10 @@ mod tests {
                 format.dequantize_row(&panel, index, &mut row);
                 for (column, expected) in row.iter().enumerate() {
                     let found = whole[(index / 16 * depth + column) * 16 + index % 16];
-                    assert!(found == *expected || (found.is_nan() && expected.is_nan()), "{format:?}");
+                    assert!(
+                        found == *expected || (found.is_nan() && expected.is_nan()),
+                        "{format:?}"
+                    );
                 }
             }
         }

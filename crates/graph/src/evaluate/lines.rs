@@ -55,7 +55,10 @@ pub(super) fn softmax(logarithm: bool, x: View, out: &mut Destination) {
         let log_sum = libm::log(values.clone().map(|value| libm::exp(value - most)).sum());
         for (offset, value) in line.zip(values) {
             let log_probability = value - most - log_sum;
-            out.set(offset, if logarithm { log_probability } else { libm::exp(log_probability) }.into());
+            out.set(
+                offset,
+                if logarithm { log_probability } else { libm::exp(log_probability) }.into(),
+            );
         }
     }
 }

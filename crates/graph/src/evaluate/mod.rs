@@ -111,7 +111,10 @@ impl Op {
             Self::RoundedProduct => rounded_product(x, nth(1), &mut out),
             Self::Col2Im { window } => products::col2im(window, x, &mut out),
             Self::Pool { window, average } => products::pool(window, average, x, &mut out),
-            Self::BatchNorm { .. } | Self::Dropout { .. } | Self::Gradient { .. } | Self::BatchSum => unreachable!("it is only trained"),
+            Self::BatchNorm { .. }
+            | Self::Dropout { .. }
+            | Self::Gradient { .. }
+            | Self::BatchSum => unreachable!("it is only trained"),
             Self::Linear | Self::Embedding | Self::CausalAttention(_) => {
                 unreachable!("it runs only on its kernel")
             }

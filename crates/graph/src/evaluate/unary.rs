@@ -177,7 +177,9 @@ impl Unary {
             Self::Atanh => libm::atanh(x),
             Self::BitwiseNot => -x - 1.0,
             Self::Ceil => x.ceil(),
-            Self::Celu { alpha } => below_zero(f64::from(alpha) * libm::expm1(x / f64::from(alpha))),
+            Self::Celu { alpha } => {
+                below_zero(f64::from(alpha) * libm::expm1(x / f64::from(alpha)))
+            }
             Self::Clamp { .. } if x.is_nan() => x,
             Self::Clamp { min, max } => x.max(min.into()).min(max.into()),
             Self::Cos => libm::cos(x),

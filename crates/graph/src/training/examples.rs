@@ -80,7 +80,8 @@ impl Graph {
                 let each = self[operands[0]].len() / batch;
                 let reach = |sign: isize| {
                     let steps = value.shape.iter().zip(strides).skip(1);
-                    let far = steps.map(|(&len, stride)| (len as isize - 1) * (sign * stride).max(0));
+                    let far =
+                        steps.map(|(&len, stride)| (len as isize - 1) * (sign * stride).max(0));
                     far.sum::<isize>() as usize
                 };
                 strides[0] * (rows / batch) as isize == each as isize

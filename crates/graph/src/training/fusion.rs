@@ -42,7 +42,8 @@ impl Graph {
             }
         }
         let images = self.images();
-        let pooled = Vec::from_iter(self.values.iter().map(|value| images[value.operands().first()?.0]));
+        let pooled =
+            Vec::from_iter(self.values.iter().map(|value| images[value.operands().first()?.0]));
         self.rebuilt(|builder, old, new| builder.canonical(new, pooled[old.0]))
     }
 
@@ -91,7 +92,8 @@ impl Graph {
             && self[bias].len() == *channels
             && (*channels == 1
                 || (self[bias].shape.contains(channels) && inner == extents.iter().product()));
-        if let (true, Source::Computed { operands, .. }) = (fits, &mut self.values[product.0].source)
+        if let (true, Source::Computed { operands, .. }) =
+            (fits, &mut self.values[product.0].source)
         {
             operands.push(stored);
         }

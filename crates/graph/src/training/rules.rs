@@ -111,9 +111,11 @@ impl Rule<'_> {
                 let first = x[..at].iter().map(|&part| b.shape(part)[axis]).sum();
                 b.slice(dy, axis, first, 1, shape[axis])
             }
-            Op::Unary(function) => {
-                self.kernel(0, &[dy, if function.has_slope_from_output() { y } else { x[0] }], false)
-            }
+            Op::Unary(function) => self.kernel(
+                0,
+                &[dy, if function.has_slope_from_output() { y } else { x[0] }],
+                false,
+            ),
             Op::Binary(function) => self.binary(function, [x[0], x[1]], at, common),
             Op::Select => {
                 let zero = b.scalar(dy, 0.0)?;

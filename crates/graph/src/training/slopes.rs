@@ -112,7 +112,10 @@ mod tests {
                 let expected = (function.of(x + 1e-6) - function.of(x - 1e-6)) / 2e-6;
                 let at = if function.has_slope_from_output() { function.of(x) } else { x };
                 let found = function.slope(at).unwrap();
-                assert!((found - expected).abs() < 1e-6, "{function:?} at {x}: {found}, {expected}");
+                assert!(
+                    (found - expected).abs() < 1e-6,
+                    "{function:?} at {x}: {found}, {expected}"
+                );
             }
         }
     }

@@ -1,8 +1,8 @@
 //! Batch normalization, forward and backward, one plane at a time.
 
 use super::{Block, PiecewiseLinear};
+use crate::Isa;
 use crate::simd::{Kernel, Simd};
-use crate::{Isa, LANES};
 
 /// Two sums over a plane, for each channel of its block.
 pub type PlaneSums = [Block; 2];
@@ -26,16 +26,6 @@ pub struct BatchNorm {
 /// Computes a plane's sum, and the sum of its squared deviations from its own mean.
 pub fn plane_statistics(isa: Isa, plane: &[Block], out: &mut PlaneSums) {
     isa.run_reproducible(PlaneStatistics(plane, out));
-}
-
-/// Computes `x * scale + shift` for each pixel of `plane`.
-pub fn scale_and_shift(isa: Isa, [scale, shift]: [Block; 2], plane: &[Block], out: &mut [Block]) {
-    BatchNorm { inverse_std: [1.0; LANES], scale, shift, ..BatchNorm::default() }.forward(
-        isa,
-        PiecewiseLinear::IDENTITY,
-        plane,
-        out,
-    );
 }
 
 impl BatchNorm {

@@ -14,8 +14,8 @@ pub struct PiecewiseLinear {
     floor: f32,
 }
 
-/// Copies or adds a range of elements from one blocked image to another, each of one example.
-/// Positions count in the plain order. Training uses it to add, concatenate and flatten.
+/// Copies a range of elements from one blocked image to another, each of one example. Positions
+/// count in the plain order. Training uses it to concatenate, split and reshape.
 #[derive(Clone, Copy, Debug)]
 pub struct RangeCopy {
     /// The source's size, and the position of the range in it.
@@ -24,8 +24,6 @@ pub struct RangeCopy {
     pub to: (ImageShape, usize),
     /// The number of elements.
     pub len: usize,
-    /// Whether they are added to the destination, instead of replacing it.
-    pub accumulates: bool,
 }
 
 impl PiecewiseLinear {
@@ -52,7 +50,8 @@ impl PiecewiseLinear {
         });
     }
 
-    /// Computes the gradient of the input `plane` from the output's `gradient`.
+    /// Computes the gradient of the input `plane` from the output's `gradient`. Unless the slope is
+    /// negative, the output may stand in for the input.
     pub fn backward(self, isa: Isa, [plane, gradient]: [&[Block]; 2], out: &mut [Block]) {
         isa.run_reproducible(PiecewiseLinearKernel {
             activation: self,
@@ -60,12 +59,6 @@ impl PiecewiseLinear {
             gradient: Some(gradient),
             out,
         });
-    }
-
-    /// Whether [`backward`](Self::backward) may be given the output in place of the input. That
-    /// holds if each result lies on the same side of the bounds as its input.
-    pub fn has_gradient_from_output(self) -> bool {
-        self.slope >= 0.0
     }
 
     #[inline(always)]
@@ -103,14 +96,9 @@ impl Kernel for PiecewiseLinearKernel<'_> {
 }
 
 impl RangeCopy {
-    /// The copy in the opposite direction, which carries the gradient back. It never accumulates.
-    pub fn reversed(self) -> Self {
-        Self { from: self.to, to: self.from, accumulates: false, ..self }
-    }
-
-    /// Copies or adds the range from `input` to `output`.
-    pub fn run(self, isa: Isa, input: &[f32], output: &mut [f32]) {
-        let Self { from: (from, skipped), to: (to, start), len, accumulates } = self;
+    /// Copies the range from `input` to `output`.
+    pub fn run(self, input: &[f32], output: &mut [f32]) {
+        let Self { from: (from, skipped), to: (to, start), len } = self;
         let block = LANES * to.pixels();
         let ends = skipped + len == from.len(ImageLayout::Plain)
             && start + len == to.len(ImageLayout::Plain);
@@ -118,19 +106,11 @@ impl RangeCopy {
         if is_aligned && (ends || len % block == 0) {
             let [skipped, start, len] =
                 [skipped, start, len].map(|at| at.div_ceil(block) * to.plane_stride() * LANES);
-            let (input, output) = (&input[skipped..][..len], &mut output[start..][..len]);
-            return match accumulates {
-                true => isa.vectorize(
-                    #[inline(always)]
-                    || output.iter_mut().zip(input).for_each(|(to, from)| *to += from),
-                ),
-                false => output.copy_from_slice(input),
-            };
+            return output[start..][..len].copy_from_slice(&input[skipped..][..len]);
         }
         let (mut from, mut to) = (blocked_offsets(from, skipped), blocked_offsets(to, start));
         for _ in 0..len {
-            let (from, to) = (from(), to());
-            output[to] = if accumulates { output[to] + input[from] } else { input[from] };
+            output[to()] = input[from()];
         }
     }
 }

@@ -52,7 +52,9 @@ impl Kernel for SmoothKernel<'_> {
                 (Smooth::GeluTanh, false) => GeluTanh::apply(s, out),
                 (Smooth::GeluTanh, true) => GeluTanhSlope::apply(s, out),
             }
-            for (slope, gradient) in out.iter_mut().zip(self.gradient.map_or(&[][..], |it| &it[at..])) {
+            for (slope, gradient) in
+                out.iter_mut().zip(self.gradient.map_or(&[][..], |it| &it[at..]))
+            {
                 *slope *= gradient;
             }
         }

@@ -13,7 +13,7 @@ mod matmul;
 mod optimizer;
 mod pooling;
 
-pub use batch_norm::{BatchNorm, PlaneSums, plane_statistics, scale_and_shift};
+pub use batch_norm::{BatchNorm, PlaneSums, plane_statistics};
 pub use elementwise::{PiecewiseLinear, RangeCopy};
 pub use lines::{Smooth, dot, exponentiate, largest, softmax, sum};
 pub use matmul::{MatMul, MatrixOrder};

@@ -1,5 +1,6 @@
 use cloister_kernels::training::{
-    BatchNorm, Block, OptimizerStep, PiecewiseLinear, PlaneSums, plane_statistics,
+    self, BatchNorm, Block, MatMul, MatrixOrder, OptimizerStep, PiecewiseLinear, PlaneSums, Smooth,
+    plane_statistics,
 };
 use cloister_kernels::{Convolution, LANES, Panels};
 
@@ -124,4 +125,89 @@ fn normalization_and_updates_have_the_same_bits_everywhere() {
     });
     let sum = |lane: usize| planes[0].iter().map(|pixel| f64::from(pixel[lane])).sum();
     assert_close(Isa::best(), &found[..LANES], &Vec::from_iter((0..LANES).map(sum)));
+}
+
+#[test]
+fn a_product_is_one_chain_of_additions_in_any_order_of_its_operands() {
+    use MatrixOrder::{Columns, Panels, Rows};
+    let place = |order, row: usize, column: usize| match order {
+        Rows(stride) => row * stride + column,
+        Columns(stride) => column * stride + row,
+        Panels(stride) => column / LANES * stride + row * LANES + column % LANES,
+    };
+    for [rows, depth, columns] in [[1, 1, 1], [7, 3, 17], [50, 330, 8], [200, 9, 115], [8, 70, 64]]
+    {
+        let lefts = [Rows(depth + 1), Columns(rows + 2)];
+        let rights = [Rows(columns + 3), Columns(depth), Panels(depth * LANES)];
+        for case in 0..24 {
+            let (left, right, accumulates) = (lefts[case % 2], rights[case / 2 % 3], case >= 12);
+            let order = [Rows(columns + 5), Panels(rows * LANES)][case / 6 % 2];
+            let len = |order, rows: usize, columns: usize| match order {
+                Panels(stride) => columns.div_ceil(LANES) * stride,
+                _ => place(order, rows - 1, columns - 1) + 1,
+            };
+            let (a, b) = (noise(1, len(left, rows, depth)), noise(2, len(right, depth, columns)));
+            let before = noise(3, len(order, rows, columns));
+            let found = same_on_every_isa(|isa| {
+                let (mut out, mut scratch) = (before.clone(), vec![f32::NAN; MatMul::SCRATCH_LEN]);
+                let size = MatMul { rows, depth, columns, accumulates };
+                size.run(isa, [(&a, left), (&b, right)], (&mut out, order), &mut scratch);
+                out
+            });
+            let mut expected =
+                if matches!(order, Rows(_)) { before.clone() } else { found.clone() };
+            for (row, column) in (0..rows * columns).map(|at| (at / columns, at % columns)) {
+                let at = place(order, row, column);
+                expected[at] = (0..depth)
+                    .fold(if accumulates { before[at] } else { 0.0 }, |sum, k| {
+                        a[place(left, row, k)].mul_add(b[place(right, k, column)], sum)
+                    });
+            }
+            assert!(
+                found == expected,
+                "{rows} × {depth} × {columns}: {left:?} {right:?} {order:?}"
+            );
+        }
+    }
+}
+
+#[test]
+fn smooth_activations_have_their_slopes() {
+    let x = Vec::from_iter((-1200..1203).map(|at| at as f32 / 97.0).chain([-1e30, 1e30]));
+    for (function, activation) in [
+        (Smooth::Silu, Activation::Silu),
+        (Smooth::Gelu, Activation::Gelu),
+        (Smooth::GeluTanh, Activation::GeluTanh),
+    ] {
+        let found = same_on_every_isa(|isa| {
+            let mut both = vec![0.0; 2 * x.len()];
+            let (y, dx) = both.split_at_mut(x.len());
+            function.forward(isa, &x, y);
+            function.backward(isa, [&x, &vec![2.0; x.len()]], dx);
+            both
+        });
+        for ((&x, &y), &dx) in x.iter().zip(&found).zip(&found[x.len()..]) {
+            let (at, near) = (|x: f64| activate(activation, x), f64::from(x).clamp(-30.0, 30.0));
+            let slope = (at(near + 1e-4) - at(near - 1e-4)) / 2e-4;
+            assert!((f64::from(y) - at(x.into())).abs() <= 1e-6 * f64::from(x.abs().max(1.0)));
+            assert!((f64::from(dx) / 2.0 - slope).abs() < 1e-5, "{function:?} at {x}: {dx}");
+        }
+    }
+}
+
+#[test]
+fn a_softmax_ignores_masked_scores() {
+    for len in [1, 15, 16, 50, 300] {
+        let mut scores = noise(4, len);
+        scores.iter_mut().skip(1).step_by(3).for_each(|score| *score = f32::NEG_INFINITY);
+        let found = same_on_every_isa(|isa| {
+            let mut line = scores.clone();
+            training::softmax(isa, &mut line);
+            line
+        });
+        let total: f64 = scores.iter().map(|&score| f64::from(score).exp()).sum();
+        let expected = Vec::from_iter(scores.iter().map(|&score| f64::from(score).exp() / total));
+        assert_close(Isa::best(), &found, &expected);
+        assert!(found.iter().skip(1).step_by(3).all(|&probability| probability == 0.0));
+    }
 }

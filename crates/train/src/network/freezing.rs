@@ -1,47 +1,56 @@
 //! Applies `--freeze` and `--train-only`.
 
-use cloister_graph::{Data, Model};
+use std::collections::{BTreeMap, HashMap};
+
+use cloister_graph::{Graph, Model};
 use wildmatch::WildMatch;
 
-use super::Network;
+use super::parameters::{self, Parameter};
 use crate::{Error, Settings};
 
 /// The most layers that an error lists.
 const LISTED: usize = 300;
 
+/// What the settings say about one parameter.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Choice {
+    /// Whether `--freeze` names it.
+    pub is_frozen: bool,
+    /// Whether it is left after both flags.
+    pub is_chosen: bool,
+}
+
+/// A layer is a node with weights. A pattern can match its name, or that of any of its parameters.
 pub(super) fn choose(
-    network: &mut Network,
+    graph: &Graph,
     model: &Model,
+    parameters: &[Parameter],
     settings: &Settings,
-) -> Result<(), Error> {
-    let sections =
-        model.constants.iter().filter(|constant| matches!(constant.data, Data::Section { .. }));
-    let sections: Vec<&str> = sections.map(|constant| &constant.name[..]).collect();
-    // A pattern can match a layer's node name, or the name of any of its parameters.
-    let mut names: Vec<Vec<&str>> = vec![Vec::new(); network.layers.len()];
-    for parameter in &network.parameters {
-        names[parameter.layer]
-            .extend([&network.layers[parameter.layer].name, sections[parameter.section]]);
+) -> Result<Vec<Choice>, Error> {
+    let constants = parameters::constants(model);
+    let trainable = parameters.iter().zip(0..).filter(|(parameter, _)| parameter.is_trainable);
+    let indices: HashMap<usize, usize> = trainable.map(|(it, index)| (it.section, index)).collect();
+    let mut layers = BTreeMap::<usize, Vec<usize>>::new();
+    for (section, user, _) in parameters::uses(graph) {
+        if let Some(&index) = indices.get(&section) {
+            layers.entry(super::node(graph, user)).or_default().push(index);
+        }
     }
+    let names = Vec::from_iter(layers.iter().map(|(&node, own)| {
+        let weights = own.iter().map(|&index| &constants[parameters[index].section].name[..]);
+        Vec::from_iter([model.nodes[node].label()].into_iter().chain(weights))
+    }));
     let (frozen, chosen) =
         (matching(&names, &settings.freeze)?, matching(&names, &settings.train_only)?);
-    let is_trainable = |index: usize| {
-        !names[index].is_empty()
-            && !frozen[index]
-            && (chosen[index] || settings.train_only.is_empty())
-    };
-    let is_trainable: Vec<bool> = (0..names.len()).map(is_trainable).collect();
-    if !is_trainable.contains(&true) {
-        return Err(Error::Unfit(
-            "nothing is left to train: all layers are frozen, or have no weights".into(),
-        ));
+    let mut choices = vec![Choice::default(); parameters.len()];
+    for (layer, own) in layers.values().enumerate() {
+        for &index in own {
+            choices[index].is_frozen |= frozen[layer];
+            choices[index].is_chosen |= chosen[layer] || settings.train_only.is_empty();
+        }
     }
-    network
-        .layers
-        .iter_mut()
-        .zip(is_trainable)
-        .for_each(|(layer, is_trainable)| layer.is_trainable = is_trainable);
-    Ok(())
+    choices.iter_mut().for_each(|choice| choice.is_chosen &= !choice.is_frozen);
+    Ok(choices)
 }
 
 /// Whether each layer matches any of `patterns`. A pattern that matches no layer is an error.

@@ -1,11 +1,12 @@
 //! Batch normalisation, and the bias gradient, which also sums over a whole batch. Each plane is
 //! summed separately, and the planes' sums are then added in order as `f64`.
 
+use cloister_graph::Op;
 use cloister_kernels::LANES;
 use cloister_kernels::training::{BatchNorm, Block, PiecewiseLinear, PlaneSums, plane_statistics};
 
+use super::elementwise::piecewise_linear;
 use super::{Pass, blocks, blocks_mut, plane};
-use crate::network::LayerKind;
 use crate::program::Action;
 
 impl Pass<'_> {
@@ -19,8 +20,10 @@ impl Pass<'_> {
     pub(super) fn bias_grad(&mut self, action: &Action, gradient: &mut [f32], sums: &[f32]) {
         let [_, image] = self.images(action);
         for (channel, total) in gradient[..image.channels].iter_mut().enumerate() {
-            *total =
-                of_channel(sums, image.blocks(), channel).map(|[sum, _]| sum).sum::<f64>() as f32;
+            self.add_term(
+                total,
+                of_channel(sums, image.blocks(), channel).map(|[sum, _]| sum).sum(),
+            );
         }
     }
 
@@ -108,7 +111,8 @@ impl Pass<'_> {
                 let planes = of_channel(sums, image.blocks(), channel);
                 let [sum, weighted] = planes.fold([0.0; 2], |[a, b], [c, d]| [a + c, b + d]);
                 let inverse_std = f64::from(norm.inverse_std[lane]);
-                (scales[channel], shifts[channel]) = ((weighted * inverse_std) as f32, sum as f32);
+                self.add_term(&mut scales[channel], weighted * inverse_std);
+                self.add_term(&mut shifts[channel], sum);
                 norm.corrections[0][lane] = (sum / count) as f32;
                 norm.corrections[1][lane] = (weighted * inverse_std * inverse_std / count) as f32;
             }
@@ -134,6 +138,11 @@ impl Pass<'_> {
         });
     }
 
+    /// Adds this batch's term to a gradient over the step.
+    fn add_term(&self, total: &mut f32, term: f64) {
+        *total = if self.batch == 0 { term } else { f64::from(*total) + term } as f32;
+    }
+
     /// Calls `work` on the sums of each plane of this micro-batch. `sums` is the whole batch's.
     fn each_plane_sums(
         &mut self,
@@ -151,9 +160,10 @@ impl Pass<'_> {
 
     /// The layer's epsilon, momentum and fused activation.
     fn constants(&self, action: &Action) -> (f64, f64, PiecewiseLinear) {
-        match self.network.layers[action.layer].kind {
-            LayerKind::BatchNorm { epsilon, momentum, activation, .. } => {
-                (epsilon.into(), momentum.into(), activation)
+        match self.network.graph[action.value].op() {
+            Some(&Op::BatchNorm { epsilon, momentum, activation }) => {
+                let activation = activation.and_then(piecewise_linear);
+                (epsilon.into(), momentum.into(), activation.unwrap_or(PiecewiseLinear::IDENTITY))
             }
             _ => unreachable!("the layer is a batch normalisation"),
         }

@@ -1,10 +1,13 @@
-//! Convolutions and dense layers, forward and backward. A dense layer is run as a convolution.
+//! Convolutions and pooling, forward and backward. A dense layer with one row for each example is
+//! run as a convolution.
 
 use std::ops::Range;
 
-use cloister_kernels::{Convolution, ImageLayout, LANES, Panels};
+use cloister_graph::Op;
+use cloister_kernels::{Convolution, ImageLayout, LANES, Panels, Pooling, PoolingMode};
 
-use super::Pass;
+use super::{Pass, plane};
+use crate::network::window;
 use crate::program::Action;
 
 /// With fewer pixels per thread than this, the threads divide the output channels instead.
@@ -55,7 +58,7 @@ impl Pass<'_> {
         }
         let panels = Panels { weights, blocks: blocks.clone(), channels: 0..layer.depth() };
         let [from, to] =
-            self.network.images(action.layer, 1).map(|image| image.len(ImageLayout::Blocked));
+            self.network.images(action.value, 1).map(|image| image.len(ImageLayout::Blocked));
         self.in_parts(dx, (from, to), |example, dx| {
             if blocks.start == 0 {
                 dx.fill(0.0);
@@ -74,15 +77,48 @@ impl Pass<'_> {
         let (layer, isa) = (self.convolution(action), self.isa);
         let (each, panel) =
             (blocks.len().div_ceil(self.thread_pool.threads()), sums.len() / blocks.len());
+        let starts = self.starts_sum(action);
         self.thread_pool.for_each(
             sums.chunks_mut(each * panel).zip(blocks.clone().step_by(each)),
             |(sums, first)| {
-                if action.examples.start == 0 {
+                if starts {
                     sums.fill(0.0);
                 }
                 layer.add_weight_gradient(isa, tensors, first..first + sums.len() / panel, sums);
             },
         );
+    }
+
+    pub(super) fn pool(&mut self, action: &Action, y: &mut [f32], x: &[f32]) {
+        let (layer, isa) = (self.pooling(action), self.isa);
+        self.each_plane(y, layer.output, |index, out| {
+            layer.run(isa, plane(x, layer.input, index).as_flattened(), out.as_flattened_mut());
+        });
+    }
+
+    pub(super) fn pool_grad_input(
+        &mut self,
+        action: &Action,
+        dx: &mut [f32],
+        [dy, x, y]: [&[f32]; 3],
+    ) {
+        let (layer @ Pooling { input, output, .. }, isa) = (self.pooling(action), self.isa);
+        self.each_plane(dx, input, |index, out| {
+            let planes = [(x, input), (y, output), (dy, output)]
+                .map(|(tile, image)| plane(tile, image, index));
+            layer.backward(isa, planes, out);
+        });
+    }
+
+    fn pooling(&self, action: &Action) -> Pooling {
+        let Some(&Op::Pool { window: axes, average }) = self.network.graph[action.value].op()
+        else {
+            unreachable!("the layer pools")
+        };
+        let mode = average
+            .map_or(PoolingMode::Max, |count_padding| PoolingMode::Average { count_padding });
+        let [input, output] = self.images(action);
+        Pooling { input, output, window: window(axes), mode }
     }
 
     fn convolve(
@@ -114,7 +150,7 @@ impl Pass<'_> {
 
     fn convolution(&self, action: &Action) -> Convolution {
         self.network
-            .convolution(action.layer, action.examples.len())
+            .convolution(action.value, action.examples.len())
             .expect("the layer is a convolution")
     }
 }

@@ -4,7 +4,7 @@ use cloister_graph::Target;
 use cloister_kernels::LANES;
 
 use super::Pass;
-use crate::program::Action;
+use crate::program::{Action, SCORE_LEN};
 use crate::{Loss, Score};
 
 /// Smaller errors in a probability are flushed to zero. Backpropagating them would produce
@@ -17,38 +17,66 @@ pub(crate) struct ScoreSums {
     loss: f64,
     /// The number of correct predictions. `None` in a regression.
     correct: Option<u64>,
-    examples: u64,
+    /// The number of examples, or for a language model of the tokens that count.
+    pub(super) count: u64,
+}
+
+/// One example's terms of those.
+#[derive(Clone, Copy, Default)]
+pub(super) struct ExampleScore {
+    pub loss: f64,
+    pub correct: u32,
+    pub count: u32,
 }
 
 impl ScoreSums {
     pub fn score(self) -> Score {
-        let mean = |sum: f64| (sum / self.examples as f64) as f32;
+        let mean = |sum: f64| (sum / self.count.max(1) as f64) as f32;
         Score { loss: mean(self.loss), accuracy: self.correct.map(|correct| mean(correct as f64)) }
     }
 }
 
 impl Pass<'_> {
+    pub(super) fn store_score(&self, score: ExampleScore, place: usize, scores: &mut [f32]) {
+        let loss = if self.totals.is_faulty { f64::NAN } else { score.loss };
+        let counts = u64::from(score.correct) << 32 | u64::from(score.count);
+        let words: [f32; SCORE_LEN] = bytemuck::cast([loss.to_bits(), counts]);
+        scores.as_chunks_mut().0[place] = words;
+    }
+
+    pub(super) fn score(&mut self, scores: &[f32]) {
+        // The last validation batch wraps around. Do not count those examples twice.
+        let remaining =
+            if self.is_training { u64::MAX } else { self.loader.set.count - self.first_position() };
+        let has_classes =
+            matches!(self.loader.set.target, Target::Class(_)) || self.loss == Loss::CrossEntropy;
+        let sums = &mut self.totals.scores;
+        for &words in
+            &scores.as_chunks::<SCORE_LEN>().0[..remaining.min(self.settings.batch as u64) as usize]
+        {
+            let [loss, counts]: [u64; 2] = bytemuck::cast(words);
+            sums.loss += f64::from_bits(loss);
+            sums.correct = has_classes.then(|| sums.correct.unwrap_or(0) + (counts >> 32));
+            sums.count += u64::from(counts as u32);
+        }
+    }
+
     pub(super) fn loss(
         &mut self,
         action: &Action,
-        gradient: &mut [f32],
+        [scores, gradient]: [&mut [f32]; 2],
         [outputs, targets]: [&[f32]; 2],
     ) {
-        let (count, batch, target) =
-            (self.network.outputs(), self.settings.batch, self.loader.set.target);
+        let (count, target) = (self.network.outputs(), self.loader.set.target);
+        let batch = self.settings.batch * self.settings.batches() as usize;
         let (has_class, width) =
             (matches!(target, Target::Class(_)), count.next_multiple_of(LANES));
-        // The last validation batch wraps around. Do not count those examples twice.
-        let remaining = if self.is_training {
-            u64::MAX
-        } else {
-            self.loader.set.count - self.score_sums.examples
-        };
         gradient.fill(0.0);
         let mut gradients = gradient.chunks_mut(width);
-        let examples = outputs.chunks(width).zip(targets.chunks(target.stored_values()));
-        for (output, stored) in examples.take(remaining.min(action.examples.len() as u64) as usize)
-        {
+        let examples =
+            outputs.chunks(width).zip(targets.chunks(targets.len() / action.examples.len()));
+        for (place, (output, stored)) in action.examples.clone().zip(examples) {
+            let mut score = ExampleScore { count: 1, ..ExampleScore::default() };
             // Build the one-hot target by comparing, so that no memory address depends on the
             // class.
             let expected = || {
@@ -69,7 +97,7 @@ impl Pass<'_> {
                     let log_sum_exp =
                         max + libm::log(pairs().map(|(output, _)| libm::exp(output - max)).sum());
                     let mass: f64 = pairs().map(|(_, expected)| expected).sum();
-                    self.score_sums.loss += pairs()
+                    score.loss = pairs()
                         .map(|(output, expected)| expected * (log_sum_exp - output))
                         .sum::<f64>();
                     for (gradient, (output, expected)) in gradient_pairs {
@@ -81,17 +109,14 @@ impl Pass<'_> {
                 Loss::SquaredError => {
                     let squares =
                         pairs().map(|(output, expected)| (output - expected) * (output - expected));
-                    self.score_sums.loss += squares.sum::<f64>() / count as f64;
+                    score.loss = squares.sum::<f64>() / count as f64;
                     for (gradient, (output, expected)) in gradient_pairs {
                         *gradient = (2.0 * (output - expected) / (count * batch) as f64) as f32;
                     }
                 }
             }
-            if has_class || self.loss == Loss::CrossEntropy {
-                let is_correct = argmax(output[..count].iter().copied()) == argmax(expected());
-                *self.score_sums.correct.get_or_insert(0) += u64::from(is_correct);
-            }
-            self.score_sums.examples += 1;
+            score.correct = (argmax(output[..count].iter().copied()) == argmax(expected())).into();
+            self.store_score(score, place, scores);
         }
     }
 }

@@ -1,6 +1,9 @@
 //! Checks that a model, its data and the settings fit together, before anything is written.
 
-use cloister_graph::{DType, Data, Labels, Model, ProblemType, Target, TrainingOrigin};
+use cloister_graph::{
+    Attachment, DType, Data, DataSet, Labels, Model, ProblemType, Target, TrainingOrigin,
+};
+use cloister_kernels::training::MatMul;
 use cloister_vault::{Digest, Kind, Reader, RunId};
 use ring::digest::{Context, SHA256};
 use serde_json::{Map, Value};
@@ -8,10 +11,10 @@ use zeroize::Zeroizing;
 
 use super::overhead::HeapOverhead;
 use crate::loader::DataLoader;
-use crate::network::Network;
-use crate::program::{PersistentTiles, Program};
+use crate::network::{Inputs, Network, flat};
+use crate::program::{Blueprint, PersistentTiles, Program};
 use crate::source::SealedInput;
-use crate::{Error, Loss, Settings};
+use crate::{Error, Loss, Settings, Worker};
 
 /// A model, data and settings that have been checked against each other, ready to train.
 pub struct TrainJob {
@@ -55,17 +58,24 @@ impl TrainJob {
         model.problem_type = None;
         let start_identity = model.origin.take().map(|origin| origin.identity);
         let start_labels = model.labels.heap_bytes();
-        let (network, target_scales) = lower(&mut model, &settings)?;
         let pool = |files: Vec<SealedInput>| {
             files.into_iter().map(DataLoader::open).reduce(|all, next| all?.pool(next?))
         };
         let mut loaders = data.into_iter().filter_map(pool).collect::<Result<Vec<_>, _>>()?;
-        let (input, outputs) = (network.shapes[0], network.outputs());
-        loaders[0].describe(&mut model, input, outputs);
-        let classes = loaders[0].set.labels.clone();
+        let (network, target_scales) = lower(&mut model, &loaders[0].set, &settings)?;
+        let (classes, outputs) = (loaders[0].set.labels.clone(), network.outputs());
+        let image = match network.inputs {
+            Inputs::Floats { image, .. } => image,
+            Inputs::Text { len, .. } => flat(2 * len),
+        };
+        loaders[0].describe(&mut model, image, outputs);
+        let tokenizer =
+            loaders[0].set.text.is_some().then(|| tokenizer(&model, &start)).transpose()?;
+        let first = (loaders[0].set.shape.clone(), loaders[0].set.target);
         for loader in &mut loaders {
             loader.adopt_classes(&classes);
-            loader.fit(&model, (input, outputs), &target_scales)?;
+            loader.check_text(tokenizer.as_deref(), (&first.0, first.1))?;
+            loader.fit(&model, (image, outputs), &target_scales)?;
         }
         loaders[0].augment(settings.augmentation()?)?;
 
@@ -90,7 +100,8 @@ impl TrainJob {
                 "the validation set has the column {other:?} where the training set has {own:?}; give both the same columns, in one order"
             ));
         }
-        let usual = if has_class(first) || network.ends_in_softmax {
+        let has_tokens = first.set.target == Target::NextToken;
+        let usual = if has_class(first) || has_tokens || network.ends_in_softmax {
             Loss::CrossEntropy
         } else {
             Loss::SquaredError
@@ -101,12 +112,15 @@ impl TrainJob {
                 "a model that ends in a softmax is trained with cross-entropy; leave out --loss, or the softmax",
             );
         }
+        if loss == Loss::SquaredError && has_tokens {
+            return unfit("a language model is trained with cross-entropy; leave out --loss");
+        }
         if loss == Loss::CrossEntropy && outputs == 1 {
             return unfit(
                 "cross-entropy needs a model with an output for each class, but this model has only one output",
             );
         }
-        let persistent = PersistentTiles::of(&network, settings.moments());
+        let persistent = PersistentTiles::of(&network, &settings);
         let sets = loaders.iter().map(|loader| &loader.set);
         let overhead = HeapOverhead::of((&model, start_labels), &network, sets);
         // From here on, only the model needs the labels.
@@ -136,9 +150,10 @@ impl TrainJob {
     /// only rank the classes, so it has no problem type.
     pub(super) fn problem_type(&self) -> Option<ProblemType> {
         match (self.loss, self.loaders[0].set.target) {
+            (_, Target::NextToken) => None,
             (Loss::CrossEntropy, _) => Some(ProblemType::SingleLabelClassification),
             (Loss::SquaredError, Target::Values(_)) => Some(ProblemType::Regression),
-            (Loss::SquaredError, Target::Class(_) | Target::NextToken) => None,
+            (Loss::SquaredError, Target::Class(_)) => None,
         }
     }
 
@@ -152,16 +167,24 @@ impl TrainJob {
         }
     }
 
-    pub(super) fn programs(&self) -> Result<Vec<Program>, Error> {
+    pub(super) fn programs(&self, worker: Worker) -> Result<Vec<Program>, Error> {
+        let Self { network, persistent, settings, .. } = self;
         let program = |(number, loader)| {
-            Program::new(
-                &self.network,
-                &self.persistent,
-                (loader, self.settings.batch),
-                number == 0,
-            )
+            Program::new(Blueprint {
+                network,
+                persistent,
+                settings,
+                loader,
+                worker,
+                is_training: number == 0,
+            })
         };
         self.loaders.iter().enumerate().map(program).collect()
+    }
+
+    /// The floats of scratch memory that exporting needs. It is never zero.
+    pub(super) fn merging_scratch(&self) -> usize {
+        if self.network.adapters.is_empty() { 1 } else { MatMul::SCRATCH_LEN }
     }
 
     /// Everything that determines the result, to which a checkpoint is bound. The model is
@@ -194,11 +217,30 @@ impl TrainJob {
     }
 }
 
+/// The SHA-256 of the model's tokenizer, in hex.
+fn tokenizer(model: &Model, file: &Reader) -> Result<String, Error> {
+    let (section, _) = model.attachment(Attachment::TOKENIZER).ok_or_else(|| {
+        Error::Unfit(
+            "the data are text, but the model has no tokenizer; give its whole folder".into(),
+        )
+    })?;
+    let mut hash = Context::new(&SHA256);
+    file.stream(section, &mut vec![0; cloister_vault::MAX_CHUNK_LEN], |bytes| {
+        hash.update(bytes);
+        Ok::<_, Error>(())
+    })?;
+    Ok(hex::encode(hash.finish()))
+}
+
 /// Lowers the model without the nodes that restore its targets' units. Also returns the offset and
 /// the factor that standardise each target, if it has such nodes.
-fn lower(model: &mut Model, settings: &Settings) -> Result<(Network, Vec<[f32; 2]>), Error> {
+fn lower(
+    model: &mut Model,
+    set: &DataSet,
+    settings: &Settings,
+) -> Result<(Network, Vec<[f32; 2]>), Error> {
     if !model.table.restores_units {
-        return Ok((Network::of(model, settings)?, Vec::new()));
+        return Ok((Network::of(model, set, settings)?, Vec::new()));
     }
     let operand = |node: &cloister_graph::Node, operator: &str| -> Option<Vec<f32>> {
         let name = node.inputs.get(1).filter(|_| node.operator == operator)?;
@@ -216,7 +258,7 @@ fn lower(model: &mut Model, settings: &Settings) -> Result<(Network, Vec<[f32; 2
     let (means, deviations) = scales.ok_or_else(unfit)?;
     let last = model.nodes.split_off(model.nodes.len() - 2);
     let output = std::mem::replace(&mut model.outputs[0].name, last[0].inputs[0].clone());
-    let network = Network::of(model, settings)?;
+    let network = Network::of(model, set, settings)?;
     model.outputs[0].name = output;
     model.nodes.extend(last);
     if [means.len(), deviations.len()] != [network.outputs(); 2] {

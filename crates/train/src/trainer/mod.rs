@@ -1,5 +1,6 @@
 //! A whole run, from its start or its last checkpoint to the sealed result.
 
+mod export;
 mod job;
 mod learner;
 mod overhead;
@@ -94,7 +95,12 @@ impl Trainer {
         if host.output.parent() != Some(&host.state) {
             drop(RESULT.create(&host.output, Access::Usual)?);
         }
-        let planned = Planned::new(job, (host.memory, host.threads, host.isa), Some(&host.state))?;
+        let planned = Planned::new(
+            job,
+            (host.memory, host.threads, host.isa),
+            crate::Worker::ALONE,
+            Some(&host.state),
+        )?;
         let (run, sections) = (planned.job.binding()?, planned.job.checkpoint_sections());
         let mut checkpoint = Checkpoint::lock(&host.state, state_key, run, sections)?;
         let (start, last) = (Instant::now(), checkpoint.last()?);
@@ -135,7 +141,7 @@ impl Trainer {
     ) -> Result<TrainOutcome, E> {
         let Self { mut learner, host, mut checkpoint } = self;
         let ([resumed_at, steps], every) = (learner.report.steps, host.mirror_every);
-        while let Some(progress) = learner.step()? {
+        while let Some(progress) = learner.step(None)? {
             observe(&progress, &learner.report)?;
             if every > 0 && (progress.step % every == 0 || progress.step == steps) {
                 let start = Instant::now();

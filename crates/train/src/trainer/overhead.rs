@@ -2,14 +2,14 @@
 //! rounded up from measurements.
 
 use cloister_engine::Planner;
-use cloister_graph::{DataSet, Model};
+use cloister_graph::{BlockFormat, DataSet, Model};
 
-use crate::network::Network;
+use crate::network::{Network, ParameterKind};
 
 /// This much is covered by the process's fixed allowance, and is not charged to the budget.
 const ALLOWANCE: usize = 1 << 20;
-/// The bytes for each layer of the network.
-const LAYER: usize = 400;
+/// The bytes for each value of the step's graph.
+const VALUE: usize = 240;
 /// The bytes for each parameter, in the network and in the checkpoint's index.
 const PARAMETER: usize = 400;
 const COLUMN: usize = 64;
@@ -36,7 +36,18 @@ impl HeapOverhead {
     ) -> Self {
         let labels = model.labels.heap_bytes();
         let graph = Planner::description_bytes(model).0 - 2 * labels;
-        let layers = LAYER * network.layers.len() + PARAMETER * network.parameters.len();
+        // Loading and merging a matrix takes a panel in three forms, and its adapter.
+        let converted =
+            |index: usize| 3 * 4 * BlockFormat::PANEL_ROWS * network.parameters[index].depth;
+        let merged = network.adapters.iter().map(|layer| {
+            converted(layer.matrix)
+                + layer.factors.map(|it| network.parameters[it].bytes).iter().sum::<usize>()
+        });
+        let in_blocks = (0..network.parameters.len())
+            .filter(|&it| matches!(network.parameters[it].kind, ParameterKind::Blocks(_)));
+        let layers = VALUE * network.is_used.len()
+            + PARAMETER * network.parameters.len()
+            + merged.chain(in_blocks.map(converted)).fold(0, usize::max);
         let (mut columns, mut classes, mut largest) = (0, 0, start);
         for set in sets {
             columns += set.columns.iter().map(|name| COLUMN + name.len()).sum::<usize>();

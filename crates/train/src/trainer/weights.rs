@@ -1,14 +1,14 @@
 //! Loads and saves the parameters and the optimizer's state, as sections of sealed files.
 
-use std::io::Write;
-use std::path::Path;
-
-use cloister_graph::Origin;
-use cloister_vault::{Key, Kind, Reader, Writer};
-use ring::digest::{Context, SHA256};
+use bytemuck::{cast_slice, cast_slice_mut};
+use cloister_graph::{BlockFormat, splitmix64};
+use cloister_kernels::LANES;
+use cloister_vault::Reader;
+use zeroize::Zeroizing;
 
 use super::{Learner, TrainJob};
 use crate::checkpoint::Checkpoint;
+use crate::network::{Parameter, ParameterKind};
 use crate::program::{NONE, Shard};
 use crate::{Error, Report};
 
@@ -19,64 +19,129 @@ struct StoredTensor<'a> {
     which: usize,
 }
 
+/// Reads a matrix of the initial model as panels of `float32`.
+pub(super) struct PanelReader<'a> {
+    start: &'a Reader,
+    parameter: &'a Parameter,
+    /// The outputs that are stored together.
+    pub rows: usize,
+    stored: Zeroizing<Vec<u8>>,
+    buffer: Zeroizing<Vec<u8>>,
+}
+
 impl TrainJob {
     /// The tensors that a step changes, in the order in which they follow the report in a
     /// checkpoint.
     fn checkpointed_tensors(&self) -> impl Iterator<Item = StoredTensor<'_>> {
         let parameters = self.network.parameters.iter().zip(&self.persistent.shards);
-        parameters
-            .filter(|(parameter, _)| self.network.layers[parameter.layer].is_trainable)
-            .flat_map(|(_, shards)| {
-                (0..3)
-                    .filter(|&which| shards[0].tiles[which] != NONE)
-                    .map(|which| StoredTensor { shards, which })
-            })
+        parameters.filter(|(parameter, _)| parameter.is_trainable).flat_map(|(_, shards)| {
+            (0..3)
+                .filter(|&which| shards[0].tiles[which] != NONE)
+                .map(|which| StoredTensor { shards, which })
+        })
     }
 
     /// The length in bytes of each section of a checkpoint.
     pub(super) fn checkpoint_sections(&self) -> Vec<u64> {
         let tensor_lens = self
             .checkpointed_tensors()
-            .map(|tensor| tensor.shards.iter().map(|shard| 4 * shard.stored).sum());
+            .map(|tensor| tensor.shards.iter().map(|shard| 4 * shard.len).sum());
         [Report::new(self.settings.steps).encode().len()]
             .into_iter()
             .chain(tensor_lens)
             .map(|len| len as u64)
             .collect()
     }
+
+    pub(super) fn panels<'a>(&'a self, parameter: &'a Parameter) -> PanelReader<'a> {
+        let (rows, stored) = match parameter.kind {
+            ParameterKind::Blocks(format) => {
+                (BlockFormat::PANEL_ROWS, format.panel_bytes(parameter.depth))
+            }
+            _ => (LANES, 0),
+        };
+        let (stored, buffer) = (Zeroizing::new(vec![0; stored]), self.buffer());
+        PanelReader { start: &self.start, parameter, rows, stored, buffer }
+    }
+}
+
+impl PanelReader<'_> {
+    /// Fills `values` with the panels from output `top` on.
+    pub fn read(&mut self, top: usize, values: &mut [f32]) -> Result<(), Error> {
+        let Parameter { section, kind, depth, .. } = *self.parameter;
+        let ParameterKind::Blocks(format) = kind else {
+            let at = 4 * (top * depth) as u64;
+            return Ok(self.start.read_range(
+                section,
+                at,
+                cast_slice_mut(values),
+                &mut self.buffer,
+            )?);
+        };
+        for (index, pair) in (top / self.rows..).zip(values.chunks_mut(self.rows * depth)) {
+            let at = (index * self.stored.len()) as u64;
+            self.start.read_range(section, at, &mut self.stored, &mut self.buffer)?;
+            format.dequantize_panel(&self.stored, pair.split_at_mut(LANES * depth).into());
+        }
+        Ok(())
+    }
 }
 
 impl Learner {
-    /// Loads the `last` checkpoint, or else the initial weights with zeroed moments. Frozen layers
-    /// always come from the initial model.
+    /// Loads the `last` checkpoint, or else the initial weights. The moments start as zeros.
     pub(super) fn restore(&mut self, last: Option<&Reader>) -> Result<(), Error> {
-        let (job, mut buffer) = (&self.job, self.job.buffer());
-        let mut load = |tensor: StoredTensor, from: Option<(&Reader, usize)>| {
-            let mut start = 0;
-            tensor.shards.iter().try_for_each(|shard| {
-                let at = start;
-                start += 4 * shard.stored as u64;
-                self.executor.set(shard.tiles[tensor.which], |bytes| match from {
-                    Some((reader, section)) => Ok(reader.read_range(
+        let Some(last) = last else { return self.initialise() };
+        let mut buffer = self.job.buffer();
+        for (StoredTensor { shards, which }, section) in self.job.checkpointed_tensors().zip(1..) {
+            let mut at = 0;
+            for shard in shards {
+                self.executor.set(shard.tiles[which], |values| {
+                    Ok(last.read_range(
                         section,
                         at,
-                        &mut bytes[..4 * shard.stored],
+                        cast_slice_mut(&mut values[..shard.len]),
                         &mut buffer,
-                    )?),
-                    None => Ok(()),
-                })
-            })
-        };
-        for (tensor, section) in job
-            .checkpointed_tensors()
-            .zip(1..)
-            .filter(|(tensor, _)| last.is_some() || tensor.which > 0)
-        {
-            load(tensor, last.map(|reader| (reader, section)))?;
+                    )?)
+                })?;
+                at += 4 * shard.len as u64;
+            }
         }
-        for (parameter, shards) in job.network.parameters.iter().zip(&job.persistent.shards) {
-            if last.is_none() || !job.network.layers[parameter.layer].is_trainable {
-                load(StoredTensor { shards, which: 0 }, Some((&job.start, parameter.section)))?;
+        Ok(())
+    }
+
+    fn initialise(&mut self) -> Result<(), Error> {
+        let (job, network) = (&self.job, &self.job.network);
+        let own = network.parameters.len() - 2 * network.adapters.len();
+        for (parameter, shards) in network.parameters[..own].iter().zip(&job.persistent.shards) {
+            if parameter.is_trainable {
+                let mut panels = job.panels(parameter);
+                for Shard { outputs, len, tiles, .. } in shards {
+                    self.executor
+                        .set(tiles[0], |values| panels.read(outputs.start, &mut values[..*len]))?;
+                }
+            }
+        }
+        // As in PEFT, each `B` is zero, and each `A` uniform within one over the root of its inputs.
+        for (layer, nth) in network.adapters.iter().zip(0..) {
+            let (depth, seed) = (
+                network.parameters[layer.matrix].depth,
+                splitmix64(splitmix64(job.settings.seed, 3), nth),
+            );
+            for shard in &job.persistent.shards[layer.factors[0]] {
+                self.executor.set(shard.tiles[0], |values| {
+                    for (row, output) in shard.outputs.clone().enumerate() {
+                        let places = values[row / LANES * depth * LANES + row % LANES..]
+                            .iter_mut()
+                            .step_by(LANES);
+                        for (value, index) in places.zip(output * depth..(output + 1) * depth) {
+                            let unit = (splitmix64(seed, index as u64) >> 40) as f64
+                                / f64::from(1 << 23)
+                                - 1.0;
+                            *value = (unit / (depth as f64).sqrt()) as f32;
+                        }
+                    }
+                    Ok(())
+                })?;
             }
         }
         Ok(())
@@ -100,60 +165,10 @@ impl Learner {
             sink.write(&self.report.encode())?;
             for StoredTensor { shards, which } in self.job.checkpointed_tensors() {
                 for shard in shards {
-                    sink.write(&self.executor.get(shard.tiles[which])?[..4 * shard.stored])?;
+                    sink.write(cast_slice(&self.executor.get(shard.tiles[which])?[..shard.len]))?;
                 }
             }
             Ok(())
         })
-    }
-
-    /// Seals the model with its current weights into `sink`, and records their SHA-256 in the
-    /// report. `path` is the name that error messages use for the sink.
-    pub fn export<Sink: Write>(
-        &mut self,
-        sink: Sink,
-        path: &Path,
-        key: &Key,
-    ) -> Result<Sink, Error> {
-        // The description has the weights' digest and comes before them, so they are read twice.
-        let mut hash = Context::new(&SHA256);
-        self.stream_weights(|bytes| {
-            hash.update(bytes);
-            Ok(())
-        })?;
-        let digest = hash.finish();
-        self.report.weights_sha256 = digest.as_ref().try_into().ok();
-        let training = Some(self.job.origin(key.run()));
-        self.job.model.origin = Some(Origin { training, ..Origin::new(hex::encode(digest)) });
-        self.job.model.problem_type = self.job.problem_type();
-        let (description, lens) = (self.job.model.encode()?, self.job.model.section_lens()?);
-        let mut writer = Writer::start(sink, path, key, Kind::Model.into(), &description, &lens)?;
-        self.stream_weights(|bytes| writer.write(bytes))?;
-        Ok(writer.into_sink())
-    }
-
-    /// Passes on all sections of the model as it is now.
-    fn stream_weights(
-        &mut self,
-        mut write: impl FnMut(&[u8]) -> Result<(), cloister_vault::Error>,
-    ) -> Result<(), Error> {
-        let job = &self.job;
-        let mut sources = vec![None; job.start.section_lens().len()];
-        job.network
-            .parameters
-            .iter()
-            .zip(&job.persistent.shards)
-            .for_each(|(parameter, shards)| sources[parameter.section] = Some(shards));
-        for (section, shards) in sources.into_iter().enumerate() {
-            match shards {
-                Some(shards) => {
-                    for shard in shards {
-                        write(&self.executor.get(shard.tiles[0])?[..4 * shard.stored])?;
-                    }
-                }
-                None => job.start.stream(section, &mut job.buffer(), &mut write)?,
-            }
-        }
-        Ok(())
     }
 }

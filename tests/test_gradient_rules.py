@@ -1,0 +1,168 @@
+"""Each primitive's gradient beside PyTorch's, on small modules as PyTorch exports them."""
+
+import warnings
+
+import numpy as np
+import pytest
+import training
+from product import attempt
+from training import seal, train
+
+pytestmark = pytest.mark.slow
+BATCH, TOKENS, WIDTH = 6, 7, 20
+
+
+def rotated(x, torch):
+    angles = torch.arange(TOKENS)[:, None] * 0.5 ** torch.arange(WIDTH // 2)
+    a, b = x.chunk(2, -1)
+    return torch.cat([a * angles.cos() - b * angles.sin(), b * angles.cos() + a * angles.sin()], -1)
+
+
+def attended(x, f, **options):
+    heads = x.unflatten(2, (4, -1)).transpose(1, 2)
+    mixed = f.scaled_dot_product_attention(heads, heads * 0.7 + 0.1, heads.flip(3), **options)
+    return mixed.transpose(1, 2).flatten(2)
+
+
+def image(x):
+    return x.reshape(-1, 4, 5, TOKENS)
+
+
+# Each takes activations [batch, tokens, width], the module with more weights, torch and its
+# functional interface.
+RULES = {
+    "gelu": lambda x, m, t, f: f.gelu(x) + f.gelu(2 * x, approximate="tanh"),
+    "silu": lambda x, m, t, f: f.silu(x) * x.roll(1, 2),
+    "mobile": lambda x, m, t, f: f.hardswish(3 * x) + f.hardsigmoid(4 * x) + f.mish(x),
+    "exponential": lambda x, m, t, f: f.elu(x) + f.selu(x) + f.softplus(x) + f.celu(x, 0.5),
+    "calculus": lambda x, m, t, f: (x.abs() + 1).log() * x.sin() + (-x).exp().sqrt() - x.erf(),
+    "quotients": lambda x, m, t, f: m.vector / (2 + x.cos()) + x / (3 + m.vector) - x / 7,
+    "powers": lambda x, m, t, f: x**3 + x.relu() ** 2.5 + (2 + x.tanh()) ** m.vector,
+    "extremes": lambda x, m, t, f: t.maximum(x, m.vector) + t.minimum(x.relu(), x.relu()),
+    "steps": lambda x, m, t, f: x * x.sign() + x.clamp(max=0.3) + x.floor(),
+    "prelu": lambda x, m, t, f: m.prelu(x),
+    "where": lambda x, m, t, f: t.where(x > 0.2, x * m.vector, -x).masked_fill(x < -1, 2),
+    "reductions": lambda x, m, t, f: (
+        x.sum(1, True) * x.mean(2, True) + x.amax(1, True) - x.relu().amin(2, True)
+    ),
+    "softmax": lambda x, m, t, f: x.softmax(2) + x.softmax(1) * x.log_softmax(2),
+    "cumsum": lambda x, m, t, f: x.cumsum(1),
+    "slices": lambda x, m, t, f: t.cat([x[:, 1::2, 3:9], x[:, :2, -6:].flip(1)], 1),
+    "padding": lambda x, m, t, f: f.pad(x, (1, 2)) + f.pad(x, (2, 1), "reflect"),
+    "broadcast": lambda x, m, t, f: t.cat([m.token.expand(x.shape[0], -1, -1), x.repeat(1, 2, 1)], 1),
+    "products": lambda x, m, t, f: (x @ x.transpose(1, 2)) @ x + m.mixer @ x,
+    "einsum": lambda x, m, t, f: t.einsum("btw,bsw->bst", x, x.tanh()),
+    "look-up": lambda x, m, t, f: x + m.table(x.argmax(2)) + m.table(x.argmin(2)),
+    "gather": lambda x, m, t, f: x[:, [2, 2, 0]] * x.gather(1, x.argmax(1, True)),
+    "layer norm": lambda x, m, t, f: m.layer_norm(x),
+    "rms norm": lambda x, m, t, f: x * t.rsqrt(x.pow(2).mean(-1, True) + 1e-6) * m.vector,
+    "group norm": lambda x, m, t, f: m.group_norm(image(x)),
+    "rope": lambda x, m, t, f: rotated(x, t),
+    "attention": lambda x, m, t, f: attended(x, f) + attended(x, f, is_causal=True),
+    "encoder": lambda x, m, t, f: m.encoder(x),
+    "shared layer": lambda x, m, t, f: m.dense(m.dense(x).tanh()),
+    "excitation": lambda x, m, t, f: (
+        (y := f.silu(m.conv(image(x)))) * y.mean((2, 3), True).sigmoid()
+    ),
+    "shuffle": lambda x, m, t, f: f.max_pool2d(f.pixel_shuffle(m.conv(image(x)), 2), 2),
+    "resize": lambda x, m, t, f: f.interpolate(image(x), scale_factor=2, mode="bilinear"),
+}
+
+
+def module(rule):
+    import torch
+    from torch import nn
+
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.dense = nn.Linear(9, WIDTH), nn.Linear(WIDTH, WIDTH)
+            self.vector = nn.Parameter(torch.rand(WIDTH))
+            self.token = nn.Parameter(torch.randn(1, 1, WIDTH))
+            self.mixer = nn.Parameter(torch.randn(TOKENS, TOKENS))
+            self.table, self.conv = nn.Embedding(WIDTH, WIDTH), nn.Conv2d(4, 8, 3, padding=1)
+            self.layer_norm, self.group_norm = nn.LayerNorm(WIDTH), nn.GroupNorm(2, 4)
+            self.prelu = nn.PReLU(TOKENS)
+            self.encoder = nn.TransformerEncoderLayer(WIDTH, 4, 33, 0, batch_first=True)
+            self.last = nn.LazyLinear(5)
+
+        def forward(self, x):
+            return self.last(rule(self.first(x), self, torch, nn.functional).flatten(1))
+
+    torch.manual_seed(0)
+    net, x = Net(), torch.randn(BATCH, TOKENS, 9)
+    net(x)
+    # Exporters merge weights that are equal.
+    with torch.no_grad():
+        for weights in net.parameters():
+            weights += 0.05 * torch.randn_like(weights)
+    return net, x
+
+
+def export(net, x, dynamic=True):
+    import torch
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.onnx.export(
+            net,
+            (x[:2],),
+            "net.onnx",
+            input_names=["x"],
+            dynamic_axes={"x": {0: "batch"}} if dynamic else None,
+            dynamo=False,
+            training=torch.onnx.TrainingMode.PRESERVE,
+            do_constant_folding=False,
+        )
+    seal(x.numpy(), np.arange(BATCH) % 5)
+
+
+def check(net, x, *flags, clip=None):
+    """One step of SGD at a rate of 1 subtracts the gradient."""
+    import torch
+
+    [step, _] = train("--steps=1", "--lr=1", "--no-shuffle", *flags, model="net.onnx")
+    loss = torch.nn.functional.cross_entropy(net.double()(x.double()), torch.arange(BATCH) % 5)
+    loss.backward()
+    if clip:
+        assert torch.nn.utils.clip_grad_norm_(net.parameters(), clip) > 2 * clip
+    assert step["loss"] == pytest.approx(loss.item(), rel=1e-5)
+    found = training.weights()
+    used = {name: it for name, it in net.named_parameters() if it.grad is not None}
+    assert len(used) >= 4
+    for name, weights in used.items():
+        error = np.abs(weights.detach().numpy() - found[name] - weights.grad.numpy()).max()
+        assert error <= 1e-4 * weights.grad.abs().max() + 5e-7, name
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_a_rule(name):
+    export(*(made := module(RULES[name])))
+    check(*made, f"--batch={BATCH}")
+
+
+@pytest.mark.parametrize("name", ["layer norm", "excitation", "softmax"])
+def test_a_model_with_a_fixed_batch_takes_any_other(name):
+    export(*(made := module(RULES[name])), dynamic=False)
+    check(*made, f"--batch={BATCH}")
+
+
+@pytest.mark.parametrize("name", ["encoder", "excitation", "look-up", "broadcast"])
+def test_accumulating_and_clipping(name):
+    export(*(made := module(RULES[name])))
+    check(*made, "--batch=2", "--accumulate=3", "--clip=0.1", clip=0.1)
+
+
+@pytest.mark.parametrize(
+    ("rule", "operator"),
+    [
+        (lambda x, m, t, f: x - x.mean(0, True), "ReduceMean"),
+        (lambda x, m, t, f: x.softmax(0), "Softmax"),
+        (lambda x, m, t, f: x + x[0], "Gather"),
+    ],
+)
+def test_a_model_that_mixes_examples_is_refused(rule, operator):
+    export(*module(rule))
+    done = attempt(*training.command(model="net.onnx"))
+    assert done.returncode == 2
+    assert f"({operator}) cannot be trained: it does not process each example" in done.stderr

@@ -119,7 +119,7 @@ impl NativeCall<'_> {
 
     fn learn(&self, mut learner: Learner, log: &mut dyn Write) -> Result<Learner, NativeError> {
         let failed = |problem: String| NativeError(ErrorCode::Runtime, problem);
-        while let Some(progress) = learner.step()? {
+        while let Some(progress) = learner.step(None)? {
             let line = serde_json::json!(progress).to_string() + "\n";
             log.write_all(line.as_bytes())
                 .map_err(|error| failed(format!("cannot write the log: {error}")))?;

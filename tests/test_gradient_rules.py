@@ -49,7 +49,9 @@ RULES = {
     "cumsum": lambda x, m, t, f: x.cumsum(1),
     "slices": lambda x, m, t, f: t.cat([x[:, 1::2, 3:9], x[:, :2, -6:].flip(1)], 1),
     "padding": lambda x, m, t, f: f.pad(x, (1, 2)) + f.pad(x, (2, 1), "reflect"),
-    "broadcast": lambda x, m, t, f: t.cat([m.token.expand(x.shape[0], -1, -1), x.repeat(1, 2, 1)], 1),
+    "broadcast": lambda x, m, t, f: t.cat(
+        [m.token.expand(x.shape[0], -1, -1), x.repeat(1, 2, 1)], 1
+    ),
     "products": lambda x, m, t, f: (x @ x.transpose(1, 2)) @ x + m.mixer @ x,
     "einsum": lambda x, m, t, f: t.einsum("btw,bsw->bst", x, x.tanh()),
     "look-up": lambda x, m, t, f: x + m.table(x.argmax(2)) + m.table(x.argmin(2)),

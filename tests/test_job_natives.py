@@ -8,9 +8,11 @@ import models
 import numpy as np
 import onnx
 import pytest
+from language import tiny_llama
 from onnx import helper, numpy_helper
 from parties import NATIVES, bench
 from product import ROOT, cli, flipped, refused
+from texts import chat, write_lines
 
 import cloister
 
@@ -265,6 +267,25 @@ def test_training_on_two_owners_data_gives_the_bits_of_one_local_run(data):
         assert [json.loads(line)["step"] for line in job.party.get("/out/log").splitlines()] == [
             *range(1, 13)
         ]
+
+
+def test_a_language_model_is_tuned_and_sealed_under_a_new_key():
+    model = cloister.seal(tiny_llama("m"))
+    data = cloister.seal_data(write_lines([chat("hello", "the cat")]), model=model)
+    settings = {"steps": 2, "batch": 1, "lora": 2}
+    local = cloister.train(model, data, state="state", output="local.sealed", **settings)
+    request = {"model": "/in/m.sealed", "data": ["/in/d.sealed"], "settings": settings}
+    with natives("m.sealed", "m.key", "d.sealed", "d.key") as job:
+        assert job.run(call("train", **request, output="/out/t.onnx")) == [INVALID]
+        assert "end `output` in .sealed" in job.errors
+        assert job.run(call("train", **request, output="/out/t.sealed")) == [0], job.errors
+        for name in "t.sealed", "t.key":
+            Path(name).write_bytes(job.party.get(f"/out/{name}"))
+    folders = [
+        cloister.unseal(it, it.stem, adapter=True) for it in (local.sealed, Path("t.sealed"))
+    ]
+    expected, found = [(it / "adapter_model.safetensors").read_bytes() for it in folders]
+    assert found == expected
 
 
 def test_training_is_refused_or_stopped_cleanly(data):

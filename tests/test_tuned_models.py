@@ -24,9 +24,9 @@ LLAMA = {"attention_bias": True}
 GEMMA = {"model_type": "gemma3_text"}
 
 
-def tune(model, records, *flags, output="t.sealed"):
+def tune(model, records, *flags, output="t.sealed", steps=3):
     seal_texts(records, model)
-    line = "--data=d.sealed", f"--state={output}.state", "--steps=3", "--batch=2", "--lr=0.01"
+    line = "--data=d.sealed", f"--state={output}.state", f"--steps={steps}", "--batch=2", "--lr=0.01"
     done = attempt("train", "--model", model, *line, "-o", output, *flags)
     assert done.returncode == 0, done.stderr
     return output
@@ -101,7 +101,7 @@ def test_a_second_run_replaces_the_adapter():
 
 def test_a_new_head_takes_the_datas_classes():
     seal_texts(REVIEWS[:1], tiny_encoder("m", "abc"), output="v.sealed")
-    tune("m", REVIEWS, "--new-head", "--steps=40", "--validation=v.sealed")
+    tune("m", REVIEWS, "--new-head", "--validation=v.sealed", steps=40)
     model = cloister.Model("t.sealed")
     assert model.metadata.outputs[0].shape[1] == 2
     found = model.classify([review["text"] for review in REVIEWS])
@@ -110,14 +110,9 @@ def test_a_new_head_takes_the_datas_classes():
 
 def test_a_new_head_for_quantities_gives_them_as_they_are():
     records = [{"text": "the cat", "text_pair": "a dog", "label": 3.5}]
-    tune(tiny_encoder("m", "abc"), records, "--new-head", "--steps=150")
+    tune(tiny_encoder("m", "abc"), records, "--new-head", steps=150)
     [ranked] = cloister.Model("t.sealed").rank("the cat", ["a dog"])
     assert ranked.score == pytest.approx(3.5, abs=0.1)
-
-
-def test_an_adapter_needs_the_modules_names():
-    tune(tiny_encoder("m", ["bad", "good"]), REVIEWS, "--lora=2")
-    refused(2, "dynamo=False", "unseal", "t.sealed", "--adapter", "-o", "adapter")
 
 
 @pytest.mark.slow
@@ -151,8 +146,10 @@ def exported(family, folder="m", is_pretrained=True, **options):
         family, vocab_size=wordpiece().get_vocab_size(), num_labels=3, pad_token_id=0, **sizes
     )
     model = transformers.AutoModelForSequenceClassification.from_config(config).eval()
-    for parameter in model.parameters() if is_pretrained else ():
-        parameter.data += 0.2 * torch.randn_like(parameter)
+    for name, parameter in model.named_parameters() if is_pretrained else ():
+        # A head is not pretrained, so its biases are still zero.
+        if not ("classifier" in name and name.endswith("bias")):
+            parameter.data += 0.2 * torch.randn_like(parameter)
     model.save_pretrained(folder)
     wordpiece().save(f"{folder}/tokenizer.json")
     example = tuple(torch.tensor(it).repeat(2, 1) for it in TEXT.values())
@@ -178,6 +175,7 @@ def test_peft_loads_an_encoders_adapter_with_its_new_head(family, options):
     from transformers import AutoModelForSequenceClassification
 
     tune(exported(family, **options), REVIEWS, "--lora=2", "--new-head")
+    assert cloister.Model("t.sealed").classify("the cat")[0][0].label in ("good", "bad")
     cloister.unseal("t.sealed", "adapter", adapter=True)
     base = AutoModelForSequenceClassification.from_pretrained(
         "m", num_labels=2, ignore_mismatched_sizes=True
@@ -198,6 +196,14 @@ def test_parameters_that_an_exporter_stores_once_are_trained_apart(options):
     tune(exported("distilbert", is_pretrained=False, **options), REVIEWS)
     found = onnx.load(cloister.unseal("t.sealed", "t.onnx")).graph.initializer
     vectors = [onnx.numpy_helper.to_array(it) for it in found if list(it.dims) == [16]]
-    # Five normalisations have a scale and a shift, and eleven linear layers have such a bias.
-    assert len(vectors) == 21
+    # Five normalisations have a scale and a shift, and eleven linear layers have such a bias. The
+    # dynamo exporter drops the one in the head.
+    assert len(vectors) == 21 - options["dynamo"]
     assert len({it.tobytes() for it in vectors if abs(it.mean() - 1) < 0.1}) == 5
+
+
+@pytest.mark.slow
+def test_an_adapter_needs_the_modules_names():
+    # Equal biases are stored once, under the name of one of them.
+    tune(exported("distilbert", is_pretrained=False, dynamo=True), REVIEWS, "--lora=2")
+    refused(2, "dynamo=False", "unseal", "t.sealed", "--adapter", "-o", "adapter")

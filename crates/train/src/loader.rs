@@ -124,10 +124,10 @@ impl DataLoader {
         }
     }
 
-    /// Renumbers a table's classes as in `known`, if that has all of them.
+    /// Renumbers the classes of a table or of texts as in `known`, if that has all of them.
     pub fn adopt_classes(&mut self, known: &Labels) {
         let own = &self.set.labels;
-        if self.set.table.is_some()
+        if (self.set.table.is_some() || self.set.text.is_some())
             && own != known
             && self.set.target == Target::Class(own.len())
             && own.len().max(known.len()) <= MAX_MATCHED_CLASSES

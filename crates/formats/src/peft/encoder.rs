@@ -8,6 +8,7 @@ use std::collections::{BTreeSet, HashMap};
 use cloister_graph::{Constant, Model, Node};
 use cloister_vault::Reader;
 
+use super::Tensors;
 use crate::Error;
 use crate::imported::panels;
 
@@ -23,9 +24,11 @@ pub(super) struct Modules<'a> {
 
 pub(super) struct Parameter<'a> {
     /// Its key in PyTorch's `state_dict`.
-    pub name: String,
+    name: String,
     constant: &'a Constant,
     is_transposed: bool,
+    /// Whether it is the matrix of a linear layer that has no bias in the graph.
+    lacks_bias: bool,
 }
 
 impl<'a> Modules<'a> {
@@ -39,12 +42,16 @@ impl<'a> Modules<'a> {
             constant.name.strip_suffix(ending).filter(|_| is_own)
         };
         let mut parameters = HashMap::new();
-        let mut add = |constant: &'a Constant, name: String, is_transposed| {
-            parameters.insert(&constant.name[..], Parameter { name, constant, is_transposed });
-        };
+        let mut add =
+            |constant: &'a Constant, name: String, [is_transposed, lacks_bias]: [bool; 2]| {
+                parameters.insert(
+                    &constant.name[..],
+                    Parameter { name, constant, is_transposed, lacks_bias },
+                );
+            };
         for constant in &model.constants {
             if [".weight", ".bias"].iter().any(|ending| module_of(constant, ending).is_some()) {
-                add(constant, constant.name.clone(), false);
+                add(constant, constant.name.clone(), [false; 2]);
             }
         }
         let nodes =
@@ -70,8 +77,12 @@ impl<'a> Modules<'a> {
             let Some(module) = module.map(String::from).or_else(|| scope(node)) else { continue };
             let has_rows_of_outputs =
                 (node.int("transB") == Some(1)) != transposed.contains_key(operand);
-            add(matrix, format!("{module}.weight"), own.is_none() && !has_rows_of_outputs);
-            bias.into_iter().for_each(|bias| add(bias, format!("{module}.bias"), false));
+            add(
+                matrix,
+                format!("{module}.weight"),
+                [own.is_none() && !has_rows_of_outputs, bias.is_none()],
+            );
+            bias.into_iter().for_each(|bias| add(bias, format!("{module}.bias"), [false; 2]));
         }
 
         let mut saved = BTreeSet::from_iter(parameters.values().filter_map(Parameter::head));
@@ -102,16 +113,22 @@ impl<'a> Modules<'a> {
 }
 
 impl Parameter<'_> {
-    /// Its shape and values, as PyTorch has them.
-    pub fn read(&self, reader: &Reader) -> Result<(Vec<usize>, Vec<f32>), Error> {
-        let values = panels::read_floats(reader, self.constant)?;
-        Ok(match self.constant.shape[..] {
-            [rows, columns] if self.is_transposed => {
-                let value = |at: usize| values[at % rows * columns + at / rows];
-                (vec![columns, rows], (0..values.len()).map(value).collect())
-            }
-            ref shape => (shape.to_vec(), values),
-        })
+    /// Adds it to `tensors` as PyTorch has it.
+    pub fn save(&self, reader: &Reader, tensors: &mut Tensors) -> Result<(), Error> {
+        let (mut values, mut shape) =
+            (panels::read_floats(reader, self.constant)?, self.constant.shape.clone());
+        if let ([rows, columns], true) = (&shape[..], self.is_transposed) {
+            let value = |at: usize| values[at % rows * columns + at / rows];
+            values = (0..values.len()).map(value).collect();
+            shape.reverse();
+        }
+        // An exporter may drop a new head's bias of zeros. PEFT needs it if the module has one.
+        if self.lacks_bias {
+            let name = format!("{}.bias", self.module());
+            tensors.push(&name, vec![shape[0]], &vec![0; 4 * shape[0]]);
+        }
+        tensors.push(&self.name, shape, bytemuck::cast_slice(&values));
+        Ok(())
     }
 
     /// The modules that contain it, from the outermost.

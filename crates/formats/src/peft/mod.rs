@@ -73,8 +73,7 @@ pub(crate) fn unseal(reader: &Reader, model: &Model, output: &Path) -> Result<()
         return Err(unfit("only its head was trained".into()));
     }
     for parameter in modules.iter().flat_map(Modules::saved_parameters) {
-        let (shape, values) = parameter.read(reader)?;
-        tensors.push(&parameter.name, shape, bytemuck::cast_slice(&values));
+        parameter.save(reader, &mut tensors)?;
     }
     let config = json!({
         "peft_type": "LORA",

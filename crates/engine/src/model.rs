@@ -34,11 +34,9 @@ impl Model {
         let sections: Vec<u64> = reader.section_lens().collect();
         let description = cloister_graph::Model::decode(&description, &sections)?;
         let outline = Planner::with_chunks(description, reader.chunk_len())?;
-        let ranges = weight_ranges(&reader, outline.description())?;
-        let (verified, decrypted) = (Mutex::new(None), AtomicU64::new(0));
-        let model = Self { reader, outline, ranges, verified, decrypted };
-        model.check_unchanged()?;
-        Ok(model)
+        let verified = Mutex::new(Some(reader.status()?));
+        let ranges = verify_and_find_ranges(&reader, outline.description())?;
+        Ok(Self { reader, outline, ranges, verified, decrypted: AtomicU64::new(0) })
     }
 
     /// What planning needs to know about it.
@@ -99,21 +97,22 @@ impl Model {
     }
 }
 
-/// Reads all of each section of signed 8-bit panels, whatever it finds.
-fn weight_ranges(
+/// Authenticates the whole file, and looks at all of each section of signed 8-bit panels on the way,
+/// whatever it finds.
+fn verify_and_find_ranges(
     reader: &Reader,
     description: &cloister_graph::Model,
 ) -> Result<Vec<WeightRange>, Error> {
-    let mut ranges = vec![WeightRange::EightBits; reader.section_lens().len()];
-    let mut buffer = Zeroizing::new(vec![0; reader.chunk_len()]);
+    let mut ranges = vec![None; reader.section_lens().len()];
     for constant in description.constants.iter().filter(|it| it.dtype == DType::Int8) {
         if let Data::Section { index, layout: Layout::Panels(_) } = constant.data {
-            ranges[index] = WeightRange::SevenBits;
-            reader.stream(index, &mut buffer, |chunk| {
-                ranges[index] = ranges[index].max(WeightRange::of_signed(chunk));
-                Ok::<_, Error>(())
-            })?;
+            ranges[index] = Some(WeightRange::SevenBits);
         }
     }
-    Ok(ranges)
+    reader.verify_with(&mut Zeroizing::new(vec![0; reader.chunk_len()]), |section, chunk| {
+        if let Some(range) = &mut ranges[section] {
+            *range = WeightRange::of_signed(chunk).max(*range);
+        }
+    })?;
+    Ok(ranges.into_iter().map(|range| range.unwrap_or(WeightRange::EightBits)).collect())
 }

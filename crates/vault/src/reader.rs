@@ -214,6 +214,16 @@ impl Reader {
 
     /// Checks every byte of the file as it is now. `buffer` holds at least one chunk.
     pub fn verify(&self, buffer: &mut [u8]) -> Result<(), Error> {
+        self.verify_with(buffer, |_, _| {})
+    }
+
+    /// Like [`verify`](Self::verify), and shows `inspect` each authenticated chunk of each section,
+    /// with that section's index.
+    pub fn verify_with(
+        &self,
+        buffer: &mut [u8],
+        mut inspect: impl FnMut(usize, &[u8]),
+    ) -> Result<(), Error> {
         let SealedFile { header, path, .. } = &self.source;
         self.source.check_len()?;
         let mut start = [0; HEADER_LEN];
@@ -221,9 +231,13 @@ impl Reader {
         if start != self.source.header_bytes {
             return Err(Damage::Header.at(path));
         }
-        let mut extents =
-            [Extent::index(header.index_len)].into_iter().chain(self.sections.iter().copied());
-        extents.try_for_each(|extent| self.stream_extent(extent, buffer, |_| Ok(())))
+        self.stream_extent(Extent::index(header.index_len), buffer, |_| Ok::<_, Error>(()))?;
+        (0..self.sections.len()).try_for_each(|section| {
+            self.stream(section, buffer, |chunk| {
+                inspect(section, chunk);
+                Ok(())
+            })
+        })
     }
 
     /// The file's current metadata, which is not authenticated.

@@ -70,7 +70,7 @@ impl ImportedModel {
     /// Simplifies the graph, lays out its weights and checks every node.
     pub fn prepare(mut self) -> Result<PreparedModel, Error> {
         self.simplify()?;
-        folding::fold_recurrent_weights(&mut self)?;
+        folding::fold_weights(&mut self)?;
         recurrent::split_directions(&mut self);
         nodes::widen_for_each_use(&mut self);
         batch_norm::fold(&mut self)?;

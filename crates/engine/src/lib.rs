@@ -13,7 +13,9 @@ mod elementwise;
 mod error;
 mod lower;
 mod model;
+mod pixel_shuffle;
 mod plan;
+mod resampling;
 mod run;
 mod step;
 #[cfg(any(test, feature = "testing"))]

@@ -11,6 +11,8 @@ use cloister_kernels::{
 };
 
 use crate::elementwise::Elementwise;
+use crate::pixel_shuffle::PixelShuffle;
+use crate::resampling::Resampling;
 
 /// A model's steps in order, for one set of input shapes.
 #[derive(Clone)]
@@ -125,9 +127,12 @@ pub(crate) enum Task {
         element: usize,
     },
     CopyChannels(Arc<ChannelCopy>),
-    /// Joins the channels of two blocked images. As one step, it can run in bands.
-    Concat(Arc<[ChannelCopy; 2]>),
+    /// Joins the channels of blocked images. As one step, it can run in bands.
+    Concat(Arc<[ChannelCopy]>),
     Upsample(Arc<Upsampling>),
+    /// Resizes or pads an image along one axis.
+    Resample(Arc<Resampling>),
+    PixelShuffle(Arc<PixelShuffle>),
     ToBlocked(ImageShape),
     ToPlain(ImageShape),
     /// A primitive that has no kernel, and runs on the graph's own evaluator.
@@ -349,6 +354,9 @@ impl Conv {
 }
 
 impl Task {
+    /// The most parts of a [`Task::Concat`].
+    pub const MAX_PARTS: usize = 8;
+
     pub fn copy_bytes(start: usize, len: usize) -> Self {
         Self::Copy {
             strided: Arc::new(StridedLoop::new(&[len], (start, &[1]), (0, &[1]))),

@@ -15,9 +15,11 @@ mod normalization;
 mod patterns;
 mod recurrent;
 mod reduce;
+mod resampling;
 mod trees;
 mod views;
 
+use std::cell::Cell;
 use std::sync::Arc;
 
 use cloister_graph::{DType, Graph, Op, Source, ValueId};
@@ -53,6 +55,8 @@ struct Lowering<'a> {
     node: Option<usize>,
     /// The concatenation that was lowered last.
     last_concat: Option<ValueId>,
+    /// The entries that tables for resizing and padding may still have.
+    table_room: Cell<usize>,
 }
 
 /// An error comes with the index of the node that caused it.
@@ -68,6 +72,7 @@ pub(crate) fn lower(graph: &Graph, fusion: Fusion) -> Result<Program, (Option<us
         program: Program { slots: Vec::new(), steps: Vec::new(), outputs: Vec::new() },
         node: None,
         last_concat: None,
+        table_room: Cell::new(resampling::MAX_TABLE_ENTRIES),
     };
     lowering.find_patterns();
     for (id, value) in graph.values().iter().enumerate() {
@@ -97,7 +102,7 @@ fn storage_type(dtype: DType) -> DType {
 
 impl Lowering<'_> {
     fn value(&mut self, id: ValueId, op: &Op) -> Lowered {
-        if self.pattern(id) {
+        if self.pattern(id)? {
             return Ok(());
         }
         let operands = self.graph[id].operands();
@@ -109,8 +114,12 @@ impl Lowering<'_> {
             Op::View { start, strides } => {
                 self.view(id, StridedView { source: operands[0], start, strides })?
             }
-            Op::Concat { axis } => self.concat(id, axis)?,
-            Op::Gather => self.lookup(id),
+            Op::Concat { axis } => match self.padding(id, axis) {
+                Some(found) => self.resample(id, found)?,
+                None => self.concat(id, axis)?,
+            },
+            Op::Gather if self.lookup(id) => true,
+            Op::Gather => self.nearest(id).map_or(Ok(false), |found| self.resample(id, found))?,
             Op::Trees => self.trees(id),
             Op::Cast | Op::Unary(_) if self.activate(id) => true,
             Op::Cast => self.cast(id),

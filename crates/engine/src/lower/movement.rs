@@ -10,7 +10,7 @@ use super::{Lowered, Lowering, storage_type};
 use crate::step::{Lookup, Slot, Task};
 
 impl Lowering<'_> {
-    /// One step for each part, so that a part can be freed as soon as it is copied. Two blocked
+    /// One step for each part, so that a part can be freed as soon as it is copied. A few blocked
     /// images take one step, which can run in bands.
     pub(super) fn concat(&mut self, id: ValueId, axis: usize) -> Lowered<bool> {
         let graph = self.graph;
@@ -23,7 +23,7 @@ impl Lowering<'_> {
         });
         let are_aligned = axis == 1 && parts.iter().rev().skip(1).all(is_aligned);
         if let Some(whole) = in_blocks.filter(|whole| whole.pixels() > 1 && whole.channels >= LANES)
-            && (!are_aligned || parts.len() == 2)
+            && (!are_aligned || parts.len() <= Task::MAX_PARTS)
         {
             return self.concat_channels(id, parts, whole);
         }
@@ -73,20 +73,22 @@ impl Lowering<'_> {
         whole: ImageShape,
     ) -> Lowered<bool> {
         let (write, mut start) = (self.program.slot(Slot::Pool(blocked_bytes(whole)?)), 0);
-        let mut pending = Vec::new();
+        let (mut copies, mut reads) = (Vec::new(), Vec::new());
         for &part in parts {
             let count = self.graph[part].shape[1];
             let image = ImageShape { channels: count, ..whole };
             let copy = ChannelCopy { source: (image, 0), target: (whole, start), count };
             let read = Some(self.blocked(part, image)?);
-            match parts.len() {
-                2 => pending.push((copy, read)),
-                _ => self.step_into(write, Task::CopyChannels(Arc::new(copy)), vec![read]),
+            if parts.len() <= Task::MAX_PARTS {
+                copies.push(copy);
+                reads.push(read);
+            } else {
+                self.step_into(write, Task::CopyChannels(Arc::new(copy)), vec![read]);
             }
             start += count;
         }
-        if let [(first, a), (second, b)] = pending[..] {
-            self.step_into(write, Task::Concat(Arc::new([first, second])), vec![a, b]);
+        if !copies.is_empty() {
+            self.step_into(write, Task::Concat(copies.into()), reads);
         }
         self.set_blocked(id, write, whole);
         Ok(true)

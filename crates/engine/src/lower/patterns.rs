@@ -3,10 +3,11 @@
 
 use cloister_graph::{Op, ValueId};
 
-use super::Lowering;
 use super::attention::AttentionMatch;
 use super::matcher::PatternMatcher;
 use super::normalization::LayerNormMatch;
+use super::resampling::ResamplingMatch;
+use super::{Lowered, Lowering};
 
 /// A value's place in a pattern.
 #[derive(Clone)]
@@ -16,6 +17,7 @@ pub(super) enum PatternRole {
     Interior,
     AttentionOutput(Box<AttentionMatch>),
     LayerNormOutput(Box<LayerNormMatch>),
+    InterpolationOutput(Box<ResamplingMatch>),
 }
 
 impl Lowering<'_> {
@@ -31,6 +33,11 @@ impl Lowering<'_> {
                 Some(Op::MatMul) => {
                     matcher.attention(id).map(|found| PatternRole::AttentionOutput(Box::new(found)))
                 }
+                Some(Op::Binary(_))
+                    if let Some(found) = matcher.attempt(|it| it.interpolation(id)) =>
+                {
+                    Some(PatternRole::InterpolationOutput(Box::new(found)))
+                }
                 Some(Op::Binary(_)) => matcher
                     .normalization(id)
                     .map(|found| PatternRole::LayerNormOutput(Box::new(found))),
@@ -45,14 +52,15 @@ impl Lowering<'_> {
 
     /// Lowers the pattern that ends in `id`, or skips `id` if it is inside one. Returns false if it
     /// belongs to no pattern.
-    pub(super) fn pattern(&mut self, id: ValueId) -> bool {
+    pub(super) fn pattern(&mut self, id: ValueId) -> Lowered<bool> {
         let slot = match self.roles[id.0].clone() {
-            PatternRole::Unmatched => return false,
-            PatternRole::Interior => return true,
+            PatternRole::Unmatched => return Ok(false),
+            PatternRole::Interior => return Ok(true),
+            PatternRole::InterpolationOutput(found) => return self.resample(id, *found),
             PatternRole::AttentionOutput(found) => self.lower_attention(id, *found),
             PatternRole::LayerNormOutput(found) => self.lower_layer_norm(id, *found),
         };
         self.set_plain(id, slot);
-        true
+        Ok(true)
     }
 }

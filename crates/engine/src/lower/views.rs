@@ -8,6 +8,7 @@ use cloister_kernels::{ChannelCopy, ImageLayout, ImageShape, LANES, StridedLoop,
 
 use super::layouts::{blocked_bytes, image, layouts_coincide, rows};
 use super::{Lowered, Lowering, storage_type};
+use crate::pixel_shuffle::PixelShuffle;
 use crate::step::Task;
 
 /// The operand and the settings of an [`Op::View`].
@@ -73,6 +74,17 @@ impl Lowering<'_> {
             let slot = self.step(task, reads, blocked_bytes(to)?);
             self.set_blocked(id, slot, to);
             return Ok(true);
+        }
+        if let Some(layer) = self.shuffled_pixels(id, view) {
+            let blocked = (layer.layout == ImageLayout::Blocked).then_some(layer.output);
+            let bytes = blocked.map_or(Ok(self.plain_bytes(id)), blocked_bytes)?;
+            let reads = vec![Some(self.blocked(view.source, layer.input)?)];
+            let slot = self.step(Task::PixelShuffle(Arc::new(layer)), reads, bytes);
+            self.set(id, slot, blocked);
+            return Ok(true);
+        }
+        if let Some(found) = self.nearest(id) {
+            return self.resample(id, found);
         }
         let (shape, element) = (&self.graph[id].shape, storage_type(self.graph[id].dtype).size());
         let strided = StridedLoop::new(shape, (view.start, &view.strides), (0, &strides(shape)));
@@ -144,6 +156,35 @@ impl Lowering<'_> {
             ImageShape { height: from.height * factors[0], width: from.width * factors[1], ..from };
         let upsampling = Upsampling { input: from, output: to, factors, skipped: 0 };
         Some(BlockedView { from, to, task: Task::Upsample(Arc::new(upsampling)) })
+    }
+
+    /// Matches a pixel shuffle of a blocked image, with its channels in any order.
+    fn shuffled_pixels(&self, id: ValueId, view: StridedView) -> Option<PixelShuffle> {
+        let shape = &self.graph[id].shape;
+        let &[batch, channels, height, down, width, across] = &shape[..] else { return None };
+        let input = ImageShape { batch, channels: channels * down * across, height, width };
+        let pixels = input.pixels();
+        let step =
+            |axis: usize| usize::try_from(view.strides[axis] * isize::from(shape[axis] > 1)).ok();
+        let channel_steps = [step(1)? / pixels, step(3)? / pixels, step(5)? / pixels];
+        let [channel, row, column] = channel_steps.map(|step| step * pixels);
+        let expected = [input.channels * pixels, channel, width, row, 1, column];
+        let reach = (channels - 1) * channel + (down - 1) * row + (across - 1) * column;
+        let is_shuffle = self.is_blocked_as(view.source, input)
+            && (view.start == 0 && pixels > 1 && reach < input.channels * pixels)
+            && (0..shape.len()).all(|axis| shape[axis] == 1 || step(axis) == Some(expected[axis]));
+        // Blocks would multiply the size of a few channels.
+        let layout = if channels < LANES / 2 { ImageLayout::Plain } else { ImageLayout::Blocked };
+        let output = ImageShape { batch, channels, height: height * down, width: width * across };
+        let factors = [down, across];
+        is_shuffle.then_some(PixelShuffle {
+            input,
+            output,
+            layout,
+            factors,
+            channel_steps,
+            skipped: 0,
+        })
     }
 
     /// Matches a view that keeps each pixel's channels together, such as the transpositions

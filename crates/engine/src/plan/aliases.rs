@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use cloister_kernels::{ImageLayout, LANES, StridedLoop};
+use cloister_kernels::{ChannelCopy, ImageLayout, LANES, StridedLoop};
 
 use crate::ALIGN;
 use crate::step::{Program, Slot, SlotId, Step, Task};
@@ -76,10 +76,13 @@ pub(super) fn without_copies(program: &Program) -> Option<Program> {
 
 /// Replaces each [`Task::Concat`] whose parts are ranges of its output by a copy for each part.
 fn with_concats_as_copies(program: &Program) -> Program {
+    let is_range = |&ChannelCopy { target: (whole, first), .. }: &ChannelCopy| {
+        whole.batch == 1 && first.is_multiple_of(LANES)
+    };
     let mut steps = Vec::with_capacity(program.steps.len());
     for step in &program.steps {
         match &step.task {
-            Task::Concat(parts) if parts[0].target.0.batch == 1 && parts[0].count % LANES == 0 => {
+            Task::Concat(parts) if parts.iter().all(is_range) => {
                 let mut start = 0;
                 for (part, &read) in parts.iter().zip(&step.reads) {
                     let len = part.source.0.len(ImageLayout::Blocked);

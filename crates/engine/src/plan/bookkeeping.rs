@@ -17,6 +17,8 @@ const PLANNED_STEP: usize = 750;
 const COMPARED_STEP: usize = 1400;
 /// The heap for one more stage of an element-wise step, which was a step before they were fused.
 const STAGE: usize = 600;
+/// The heap for each part of a concatenation after the second.
+const PART: usize = 150;
 
 pub(crate) fn of_description(description: &Model) -> usize {
     let nodes: usize = description.nodes.iter().map(of_node).sum();
@@ -61,7 +63,7 @@ pub(super) fn charge(description: &Model, graph: Graph, program: &Program) -> us
         _ => VALUE,
     });
     let total = of_description(description) + values.sum::<usize>();
-    (total + COMPARED_STEP * program.steps.len() + of_stages(program)).saturating_sub(ALLOWANCE)
+    (total + COMPARED_STEP * program.steps.len() + of_tasks(program)).saturating_sub(ALLOWANCE)
 }
 
 pub(super) fn of_plan(program: &Program) -> usize {
@@ -69,13 +71,17 @@ pub(super) fn of_plan(program: &Program) -> usize {
         Task::Literal(tensor) => tensor.bytes().len(),
         _ => 0,
     });
-    literals.sum::<usize>() + PLANNED_STEP * (1 + program.steps.len()) + of_stages(program)
+    literals.sum::<usize>() + PLANNED_STEP * (1 + program.steps.len()) + of_tasks(program)
 }
 
-fn of_stages(program: &Program) -> usize {
-    let fused = program.steps.iter().map(|step| match &step.task {
-        Task::Elementwise(chain) => chain.stages.len() - 1,
+/// What some tasks hold beyond the heap of any step.
+fn of_tasks(program: &Program) -> usize {
+    let held = program.steps.iter().map(|step| match &step.task {
+        Task::Elementwise(chain) => STAGE * (chain.stages.len() - 1),
+        Task::Concat(parts) => PART * parts.len().saturating_sub(2),
+        // The bands of a layer share its table.
+        Task::Resample(layer) => layer.table.heap_bytes().div_ceil(step.bands),
         _ => 0,
     });
-    STAGE * fused.sum::<usize>()
+    held.sum()
 }

@@ -237,6 +237,14 @@ impl Executor<'_> {
                 }
             }
             Task::Upsample(layer) => layer.run(floats(0).expect(missing), floats_mut(out)),
+            Task::Resample(layer) => {
+                let (input, [from, to]) = (floats(0).expect(missing), layer.plane_lens());
+                let out = &mut floats_mut(out)[..layer.output.len(layer.layout)];
+                split_among_threads(thread_pool, out, to, |start, part| {
+                    layer.run(&input[start / to * from..], part);
+                });
+            }
+            Task::PixelShuffle(layer) => layer.run(floats(0).expect(missing), floats_mut(out)),
             &Task::ToBlocked(image) => {
                 to_blocked(image, floats(0).expect(missing), floats_mut(out))
             }

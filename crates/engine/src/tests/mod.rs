@@ -5,6 +5,7 @@ mod integer;
 mod movement;
 mod planning;
 mod refusals;
+mod resampling;
 
 use std::ops::Range;
 use std::slice::from_ref;

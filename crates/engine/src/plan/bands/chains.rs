@@ -36,7 +36,7 @@ pub(super) struct BandChain {
 /// the tallest, since it has no rows from before.
 struct ChainStep<'a> {
     step: &'a Step,
-    shape: RowGeometry,
+    shape: RowGeometry<'a>,
     /// The rows that it computes.
     rows: [usize; 2],
     /// The bytes of its output that are kept for the next band.
@@ -129,7 +129,7 @@ impl BandPlanner<'_> {
                 }
                 let [first, advance] = link.rows;
                 let end = operand.input_rows(&(0..first)).end;
-                let advance = (advance * operand.axis.stride).div_ceil(operand.repeats);
+                let advance = operand.map.advance(advance);
                 rows = [rows[0].max(end), rows[1].max(advance.min(shape.output.height))];
                 readers.push((index, position, end, operand.input_rows(&(first..first + 1)).start));
             }
@@ -157,7 +157,7 @@ impl BandPlanner<'_> {
         }
         let copied = std::array::from_fn(|position| match shape.operands[position] {
             Some(operand) if step.reads.get(position).is_some_and(Option::is_some) => {
-                [operand.input_rows(&(0..rows[0])).len(), operand.max_input_rows(rows[1])]
+                [operand.input_rows(&(0..rows[0])).len(), operand.band_input_rows(rows[1])]
                     .map(|rows| bytes(operand.image, operand.layout, rows))
             }
             _ => [0; 2],

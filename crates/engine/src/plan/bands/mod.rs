@@ -7,6 +7,7 @@
 //! before.
 
 mod chains;
+mod row_map;
 mod rows;
 mod schedule;
 

@@ -7,46 +7,49 @@ use cloister_kernels::{
     Affine, ChannelPairing, ImageLayout, ImageShape, LANES, Rescale, StridedLoop, WindowAxis,
 };
 
+use super::row_map::{RowMap, repetition};
 use crate::elementwise::Elementwise;
+use crate::resampling::ResampledAxis;
 use crate::step::{Conv, ConvWeights, Task};
 
-const POINT: WindowAxis = WindowAxis::POINT;
+const POINT: RowMap = RowMap::Window(WindowAxis::POINT);
 /// The most reads of a task that can be images.
-pub(super) const MAX_OPERANDS: usize = Elementwise::MAX_READS;
+pub(super) const MAX_OPERANDS: usize = Task::MAX_PARTS;
+const _: () = assert!(Elementwise::MAX_READS <= MAX_OPERANDS);
 
 /// How the rows of a task's output depend on the rows of its operands.
 #[derive(Clone, Copy)]
-pub(super) struct RowGeometry {
+pub(super) struct RowGeometry<'a> {
     pub output: ImageShape,
     pub layout: ImageLayout,
     /// The reads that are images. All others are needed whole.
-    pub operands: [Option<RowOperand>; MAX_OPERANDS],
+    pub operands: [Option<RowOperand<'a>>; MAX_OPERANDS],
 }
 
-/// An image that a task reads, and the window that slides down its rows.
+/// An image that a task reads, and the rows of it that each output row needs.
 #[derive(Clone, Copy)]
-pub(super) struct RowOperand {
+pub(super) struct RowOperand<'a> {
     pub image: ImageShape,
     pub layout: ImageLayout,
-    pub axis: WindowAxis,
-    /// How often each row is repeated before the window sees it.
-    pub repeats: usize,
+    pub map: RowMap<'a>,
 }
 
-impl RowGeometry {
+impl<'a> RowGeometry<'a> {
     /// `None` if `task` cannot run in bands.
-    pub fn of(task: &Task) -> Option<Self> {
-        let blocked = |image, axis| Some(RowOperand::new(image, ImageLayout::Blocked, axis));
+    pub fn of(task: &'a Task) -> Option<Self> {
+        let blocked = |image, map| Some(RowOperand::new(image, ImageLayout::Blocked, map));
+        let repeated = |[down, _]: [usize; 2]| RowMap::Transposed(repetition(down));
         let (output, first) = match *task {
             Task::Conv(ref conv)
                 if !matches!(conv.weights, ConvWeights::Computed { stack: 2.., .. }) =>
             {
                 let layer = &conv.layer;
-                let input = RowOperand::new(layer.input, layer.layout, layer.window.rows);
+                let input =
+                    RowOperand::new(layer.input, layer.layout, RowMap::Window(layer.window.rows));
                 (layer.output, [blocked(layer.output, POINT), Some(input)])
             }
             Task::Pool(ref layer) => {
-                (layer.output, [blocked(layer.input, layer.window.rows), None])
+                (layer.output, [blocked(layer.input, RowMap::Window(layer.window.rows)), None])
             }
             Task::Rescale(_, Some(image)) | Task::Affine(Affine { image, .. }) => {
                 (image, [blocked(image, POINT), None])
@@ -60,12 +63,22 @@ impl RowGeometry {
                 (image, [Some(RowOperand::new(image, ImageLayout::Plain, POINT)), None])
             }
             Task::Elementwise(ref chain) => (chain.image?, [blocked(chain.image?, POINT), None]),
-            Task::Concat(ref parts) => {
-                (parts[0].target.0, parts.map(|part| blocked(part.source.0, POINT)))
-            }
+            Task::Concat(ref parts) => (parts[0].target.0, [None; 2]),
             Task::Upsample(ref layer) => {
-                let input = RowOperand::new(layer.input, ImageLayout::Blocked, POINT);
-                (layer.output, [Some(RowOperand { repeats: layer.factors[0], ..input }), None])
+                (layer.output, [blocked(layer.input, repeated(layer.factors)), None])
+            }
+            Task::PixelShuffle(ref layer) => {
+                (layer.output, [blocked(layer.input, repeated(layer.factors)), None])
+            }
+            Task::Col2Im(ref layer) => {
+                (layer.output, [blocked(layer.input, RowMap::Transposed(layer.window.rows)), None])
+            }
+            Task::Resample(ref layer) => {
+                let map = match layer.axis {
+                    ResampledAxis::Rows { .. } => RowMap::Table(&layer.table),
+                    ResampledAxis::Columns { .. } => POINT,
+                };
+                (layer.output, [Some(RowOperand::new(layer.input, layer.layout, map)), None])
             }
             _ => return None,
         };
@@ -76,8 +89,18 @@ impl RowGeometry {
                 *operand = other.map(|(image, layout)| RowOperand::new(image, layout, POINT));
             }
         }
-        let layout =
-            if let Task::ToPlain(_) = task { ImageLayout::Plain } else { ImageLayout::Blocked };
+        if let Task::Concat(parts) = task {
+            for (operand, part) in operands.iter_mut().zip(parts.iter()) {
+                *operand = blocked(part.source.0, POINT);
+            }
+        }
+        let layout = match task {
+            Task::ToPlain(_) => ImageLayout::Plain,
+            Task::Col2Im(layer) => layer.layout,
+            Task::Resample(layer) => layer.layout,
+            Task::PixelShuffle(layer) => layer.layout,
+            _ => ImageLayout::Blocked,
+        };
         // A band that saw only padding would have no input.
         let sees_input = |operand: &RowOperand| {
             [0, output.height - 1].iter().all(|&y| !operand.input_rows(&(y..y + 1)).is_empty())
@@ -90,24 +113,19 @@ impl RowGeometry {
     }
 }
 
-impl RowOperand {
-    fn new(image: ImageShape, layout: ImageLayout, axis: WindowAxis) -> Self {
-        Self { image, layout, axis, repeats: 1 }
+impl<'a> RowOperand<'a> {
+    fn new(image: ImageShape, layout: ImageLayout, map: RowMap<'a>) -> Self {
+        Self { image, layout, map }
     }
 
     /// The rows that `outputs` are computed from.
     pub fn input_rows(&self, outputs: &Range<usize>) -> Range<usize> {
-        let WindowAxis { stride, pad_before, .. } = self.axis;
-        let end =
-            ((outputs.end - 1) * stride + self.axis.dilated_size()).saturating_sub(pad_before);
-        let start = (outputs.start * stride).saturating_sub(pad_before);
-        start / self.repeats..end.div_ceil(self.repeats).min(self.image.height)
+        self.map.inputs(outputs, self.image.height)
     }
 
-    /// The most input rows that any `outputs` consecutive rows are computed from.
-    pub fn max_input_rows(&self, outputs: usize) -> usize {
-        let rows = (outputs - 1) * self.axis.stride + self.axis.dilated_size();
-        self.image.height.min((rows - 1).div_ceil(self.repeats) + 1)
+    /// The number of input rows for a band of `outputs` rows in the middle of the image.
+    pub fn band_input_rows(&self, outputs: usize) -> usize {
+        self.image.height.min(self.map.band_inputs(outputs))
     }
 }
 
@@ -122,10 +140,17 @@ pub(super) fn banded(task: &Task, rows: &Range<usize>) -> Task {
         image.len(ImageLayout::Blocked)
     };
     let slide = |input: &mut ImageShape, axis: &mut WindowAxis| {
-        let input_rows = RowOperand::new(*input, ImageLayout::Blocked, *axis).input_rows(rows);
+        let input_rows = RowMap::Window(*axis).inputs(rows, input.height);
         axis.pad_before = axis.pad_before.saturating_sub(rows.start * axis.stride);
         axis.pad_after = if input_rows.end == input.height { axis.pad_after } else { 0 };
         input.height = input_rows.len();
+    };
+    // Crops the input of a transposed window, and returns the rows that its first row gives above
+    // the band.
+    let spread = |input: &mut ImageShape, axis: WindowAxis| {
+        let input_rows = RowMap::Transposed(axis).inputs(rows, input.height);
+        input.height = input_rows.len();
+        axis.pad_before + rows.start - input_rows.start * axis.stride
     };
     let mut task = task.clone();
     match &mut task {
@@ -155,9 +180,28 @@ pub(super) fn banded(task: &Task, rows: &Range<usize>) -> Task {
             }
         }
         Task::Upsample(layer) => {
-            let (down, layer) = (layer.factors[0], Arc::make_mut(layer));
-            layer.input.height = rows.end.div_ceil(down) - rows.start / down;
-            layer.skipped = rows.start % down;
+            let layer = Arc::make_mut(layer);
+            layer.skipped = spread(&mut layer.input, repetition(layer.factors[0]));
+            crop(&mut layer.output);
+        }
+        Task::PixelShuffle(layer) => {
+            let layer = Arc::make_mut(layer);
+            layer.skipped = spread(&mut layer.input, repetition(layer.factors[0]));
+            crop(&mut layer.output);
+        }
+        Task::Col2Im(layer) => {
+            let layer = Arc::make_mut(layer);
+            layer.window.rows.pad_before = spread(&mut layer.input, layer.window.rows);
+            crop(&mut layer.output);
+        }
+        Task::Resample(layer) => {
+            let layer = Arc::make_mut(layer);
+            if let ResampledAxis::Rows { first } = &mut layer.axis {
+                let input_rows = layer.table.inputs(rows);
+                (*first, layer.input.height) = ([input_rows.start, rows.start], input_rows.len());
+            } else {
+                crop(&mut layer.input);
+            }
             crop(&mut layer.output);
         }
         _ => unreachable!("only a task with a row geometry is banded"),

@@ -34,16 +34,16 @@ pub(super) fn add_chain<'a>(
 
 struct BandWriter<'a> {
     program: &'a mut Program,
-    links: Vec<Link>,
+    links: Vec<Link<'a>>,
     bands: usize,
     /// The node that new steps belong to.
     node: Option<usize>,
 }
 
 /// One step of the chain.
-struct Link {
+struct Link<'a> {
     step: Step,
-    shape: RowGeometry,
+    shape: RowGeometry<'a>,
     /// The rows of its output that have been computed.
     done: usize,
     /// Those of them that can still be read, from the top down.
@@ -57,7 +57,7 @@ struct Piece {
     rows: Range<usize>,
 }
 
-impl BandWriter<'_> {
+impl<'a> BandWriter<'a> {
     /// Decrypts the weights of `step` once, before the first band.
     fn hold_weights(&mut self, step: &mut Step, residency: &Residency) {
         if let Task::Conv(conv) = &mut step.task
@@ -107,7 +107,7 @@ impl BandWriter<'_> {
     }
 
     /// The links that read the output of link `index`, each with how it does.
-    fn readers(&self, index: usize) -> impl Iterator<Item = (usize, RowOperand)> {
+    fn readers(&self, index: usize) -> impl Iterator<Item = (usize, RowOperand<'a>)> {
         let written = self.links[index].step.write;
         self.links.iter().enumerate().flat_map(move |(reader, link)| {
             let operands = link.shape.operands.iter().zip(&link.step.reads);

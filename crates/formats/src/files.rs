@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use cloister_graph::{DType, Model, Recipe};
+use cloister_graph::{Attachment, Model, Recipe};
 use cloister_vault::{Key, Kind, Reader};
 
 use crate::darknet::{self, Weights};
-use crate::imported::{NOT_TRAINABLE, SourceFile, Weight, WeightData};
-use crate::language::{Config, Skeleton, gguf};
-use crate::{Error, ImportedModel, LanguageOptions, folder, onnx, tflite};
+use crate::imported::SourceFile;
+use crate::language::{Skeleton, gguf};
+use crate::{Error, ImportedModel, LanguageOptions, folder, onnx, peft, tflite};
 
 const EXPORT: &str = "export the model to ONNX (torch.onnx.export, or optimum-cli export onnx) \
                       and seal that";
@@ -27,10 +27,19 @@ pub struct ModelSource {
 
 /// What [`unseal`] has written.
 pub struct Unsealed {
-    /// `onnx`, `gguf`, or `safetensors` for a folder.
+    /// `onnx`, `gguf`, `safetensors` for a model's folder, or `peft` for an adapter's.
     pub format: &'static str,
     /// Whether sealing quantized the weights, so that they differ from those of the source.
     pub is_dequantized: bool,
+    /// Whether the weights include a LoRA adapter, which [`unseal_adapter`] writes alone.
+    pub has_merged_adapter: bool,
+}
+
+impl Unsealed {
+    pub(crate) fn merged(format: &'static str, model: &Model) -> Self {
+        let has_merged_adapter = model.attachment(Attachment::ADAPTER).is_some();
+        Self { format, is_dequantized: false, has_merged_adapter }
+    }
 }
 
 impl ModelSource {
@@ -42,8 +51,7 @@ impl ModelSource {
         options: LanguageOptions,
         text_files: &[&str],
     ) -> Result<Self, Error> {
-        let is_hub_name = path.is_relative() && path.components().count() == 2;
-        if is_hub_name && !path.parent().is_some_and(Path::exists) && path.extension().is_none() {
+        if is_hub_name(path) {
             let problem = "there is no such file or folder; fetch a model of the Hugging Face hub \
                            first, with `hf download NAME --local-dir FOLDER`";
             return Err(Error::invalid(path, problem));
@@ -61,6 +69,13 @@ impl ModelSource {
         })
     }
 
+    /// Whether `path` names a folder or a GGUF file, which may have a tokenizer.
+    pub fn has_text_files(path: &Path) -> Result<bool, Error> {
+        Ok(path.is_dir()
+            || is_hub_name(path)
+            || cloister_vault::read_start(path)?.starts_with(b"GGUF"))
+    }
+
     /// Adds the files to seal with the model, by name. A language model also gets the record of
     /// its source that [`unseal`] needs.
     pub fn attach(self, mut attachments: Vec<(String, Vec<u8>)>) -> Result<ImportedModel, Error> {
@@ -68,9 +83,7 @@ impl ModelSource {
         let source = skeleton.map(|skeleton| skeleton.finish(files, &attachments));
         attachments.extend(source);
         for (name, bytes) in attachments {
-            let content =
-                Weight::new(DType::Uint8, vec![bytes.len()], WeightData::Memory(bytes.into()));
-            imported.attachments.push((name, content.map_err(cloister_graph::Error::Malformed)?));
+            imported.attach(&name, bytes)?;
         }
         Ok(imported)
     }
@@ -79,13 +92,25 @@ impl ModelSource {
 /// Decrypts a sealed model to `output`, which only its owner can read. A language model becomes
 /// the GGUF file or the folder that it was sealed from, and any other model an ONNX file.
 pub fn unseal(sealed: &Path, key: &Key, output: &Path) -> Result<Unsealed, Error> {
-    let (reader, description) = Reader::open(sealed, key, Kind::Model)?;
-    let model = Model::decode(&description, &reader.section_lens().collect::<Vec<_>>())?;
+    let (reader, model) = open(sealed, key)?;
     if model.language.is_some() {
         return Skeleton::unseal(&reader, &model, output);
     }
     onnx::unseal(&reader, &model, output)?;
-    Ok(Unsealed { format: "onnx", is_dequantized: false })
+    Ok(Unsealed::merged("onnx", &model))
+}
+
+/// Decrypts the LoRA adapter of a sealed model into the folder `output`, in PEFT's format.
+pub fn unseal_adapter(sealed: &Path, key: &Key, output: &Path) -> Result<Unsealed, Error> {
+    let (reader, model) = open(sealed, key)?;
+    peft::unseal(&reader, &model, output)?;
+    Ok(Unsealed { format: "peft", is_dequantized: false, has_merged_adapter: false })
+}
+
+fn open(sealed: &Path, key: &Key) -> Result<(Reader, Model), Error> {
+    let (reader, description) = Reader::open(sealed, key, Kind::Model)?;
+    let model = Model::decode(&description, &reader.section_lens().collect::<Vec<_>>())?;
+    Ok((reader, model))
 }
 
 /// Reads the structure of an ONNX, TFLite or Darknet model, but not yet its large weights.
@@ -103,28 +128,29 @@ pub fn read_model(path: &Path, weights: Weights) -> Result<ImportedModel, Error>
     }
 }
 
-/// Reads a model to train it. A Darknet cfg keeps its batch normalisation and dropout, and suggests
+/// Reads a model's one file to train it. A Darknet cfg keeps its batch normalisation and dropout, and suggests
 /// hyperparameters. Without `weights`, it is initialised randomly from `seed`.
 pub fn read_model_to_train(
     path: &Path,
     weights: Option<&Path>,
     seed: u64,
 ) -> Result<(ImportedModel, Option<Recipe>), Error> {
-    if path.is_dir()
-        && Config::read(path, "config.json")?.is_some_and(|it| folder::is_language_model(path, &it))
-    {
-        return Err(Error::invalid(path, NOT_TRAINABLE));
-    }
     match detect(path)? {
-        Format::Gguf => Err(Error::invalid(path, NOT_TRAINABLE)),
         Format::Darknet => {
             darknet::read(path, weights.map_or(Weights::Unneeded, Weights::At), Some(seed))
         }
         Format::Tflite => {
             Err(Error::invalid(path, "a TFLite model cannot be trained; export it to ONNX"))
         }
-        Format::Onnx => Ok((read_model(path, weights.map_or(Weights::Beside, Weights::At))?, None)),
+        Format::Onnx | Format::Gguf => {
+            Ok((read_model(path, weights.map_or(Weights::Beside, Weights::At))?, None))
+        }
     }
+}
+
+fn is_hub_name(path: &Path) -> bool {
+    let has_owner = path.is_relative() && path.components().count() == 2;
+    has_owner && !path.parent().is_some_and(Path::exists) && path.extension().is_none()
 }
 
 enum Format {

@@ -12,6 +12,10 @@ use x509_parser::oid_registry::{
 use x509_parser::prelude::{FromDer, X509Certificate};
 use zeroize::{Zeroize, Zeroizing};
 
+/// The DER that precedes a private key's 32 bytes in PKCS #8 (RFC 8410).
+const ED25519_PRIVATE: [u8; 16] =
+    *b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x04\x22\x04\x20";
+
 /// A certificate and its private key.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -76,6 +80,11 @@ pub fn has_usable_key(certificate: &[u8]) -> bool {
 /// A certificate's SubjectPublicKeyInfo, in DER.
 pub fn public_key(certificate: &[u8]) -> Option<&[u8]> {
     Some(X509Certificate::from_der(certificate).ok()?.1.tbs_certificate.subject_pki.raw)
+}
+
+/// The Ed25519 private key with this `seed`, in PKCS #8.
+pub fn ed25519_pkcs8(seed: &[u8; 32]) -> Vec<u8> {
+    [&ED25519_PRIVATE[..], seed].concat()
 }
 
 /// Checks that a certificate can carry `name`: a host name, a wildcard or an IP address.

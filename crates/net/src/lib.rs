@@ -18,6 +18,7 @@ mod http_client;
 #[cfg(feature = "make-certificates")]
 mod issuing;
 mod key_exchange;
+mod link;
 mod network;
 mod possession;
 pub mod relay;
@@ -31,7 +32,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use certificates::{
-    Fingerprint, TlsIdentity, check_host, from_pem, has_usable_key, public_key, to_pem, validity,
+    Fingerprint, TlsIdentity, check_host, ed25519_pkcs8, from_pem, has_usable_key, public_key,
+    to_pem, validity,
 };
 pub use client::{Connection, IncomingBody, OutgoingRequest, TlsConnection};
 pub use endpoint::Endpoint;
@@ -40,6 +42,7 @@ pub use failure_log::FailureLog;
 pub use http_client::{HttpClient, address, http_url};
 #[cfg(feature = "make-certificates")]
 pub use issuing::server_params;
+pub use link::{Link, LinkAcceptor, LinkConnector, LinkKey};
 pub use network::{Listener, Network, Stream, listen};
 #[cfg(feature = "server")]
 pub use server::{Acceptor, accept, answer};

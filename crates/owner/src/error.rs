@@ -105,6 +105,8 @@ fn kind_of_train(error: &cloister_train::Error) -> ErrorKind {
         Error::Graph(_) | Error::Unfit(_) | Error::OtherRun { .. } | Error::Missing { .. } => {
             ErrorKind::Input
         }
+        Error::Peers(_) => ErrorKind::Input,
+        Error::PeerLost(_) => ErrorKind::Network,
         Error::Busy(_) => ErrorKind::System,
         Error::Damaged { .. } => ErrorKind::Integrity,
         Error::Budget { .. } => ErrorKind::Budget,

@@ -15,7 +15,7 @@ use crate::storage::{AzureSettings, GcsSettings, S3Settings, StorageSettings};
 #[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Settings {
-    /// The address to listen on. It is empty for a training run.
+    /// The address to listen on. A training run needs none.
     #[serde(default)]
     pub listen: String,
     /// The URL of `cloister collateral`.
@@ -47,13 +47,17 @@ pub struct Settings {
     pub state: Option<PathBuf>,
     /// The number of training steps between checkpoints.
     pub mirror_every: Option<u64>,
+    /// Which of a training run's workers this is, from 0.
+    pub rank: Option<usize>,
+    /// The seconds for which a training worker's peer may be silent.
+    pub peer_timeout: Option<u64>,
 
     /// The text of a job's policy.
     pub job: Option<String>,
 
     /// Where the key service keeps its state: a folder or a bucket's URL.
     pub store: Option<String>,
-    /// The URLs of the key service's other replicas.
+    /// The URLs of the key service's other replicas, or the addresses of all of a run's workers.
     pub peers: Option<Vec<String>>,
     /// What another replica of the key service must meet to join.
     pub policy: Option<Policy>,
@@ -142,7 +146,12 @@ impl Settings {
 
     /// The names of the settings that are set and belong to a training run.
     pub fn training_settings(&self) -> Vec<&'static str> {
-        named([("state", self.state.is_some()), ("mirror_every", self.mirror_every.is_some())])
+        named([
+            ("state", self.state.is_some()),
+            ("mirror_every", self.mirror_every.is_some()),
+            ("rank", self.rank.is_some()),
+            ("peer_timeout", self.peer_timeout.is_some()),
+        ])
     }
 
     /// The names of the settings that are set and belong to a job.

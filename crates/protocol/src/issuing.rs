@@ -1,21 +1,16 @@
 //! Certificates for keys that their holders keep: an owner's, and that of a job's instance.
 
 use cloister_attest::{Binding, Role};
-use cloister_net::{Connection, Endpoint, TlsIdentity};
+use cloister_net::{Connection, Endpoint, TlsIdentity, ed25519_pkcs8};
 
 use crate::client::call;
 use crate::messages::{Applicant, Certify, Challenge};
 use crate::{Error, Owner, Prover, ServiceId};
 
-/// The DER that precedes a private key's 32 bytes in PKCS #8 (RFC 8410).
-const ED25519_PRIVATE: [u8; 16] =
-    *b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x04\x22\x04\x20";
-
 impl Owner {
     /// A client certificate whose key is the owner's own.
     pub fn tls_identity(&self) -> Result<TlsIdentity, Error> {
-        let key = [&ED25519_PRIVATE[..], self.seed().expose()].concat();
-        Ok(TlsIdentity::for_client("Cloister party", key)?)
+        Ok(TlsIdentity::for_client("Cloister party", ed25519_pkcs8(self.seed().expose()))?)
     }
 }
 

@@ -79,6 +79,8 @@ impl Checkpoint {
     /// Opens the last checkpoint, if there is one, and checks that it belongs to this run, or to
     /// a shorter one that this continues. Writes nothing.
     pub fn last(&mut self) -> Result<Option<Reader>, Error> {
+        self.wait()?;
+        self.mirror = None;
         let file = match File::options().read(true).write(true).open(&self.path) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
             opened => opened.map_err(VaultError::io("open", &self.path))?,
@@ -150,6 +152,11 @@ impl Checkpoint {
             .take()
             .map_or(Ok(()), |commit| commit.join().expect("a commit does not panic"));
         Ok(outcome.map_err(VaultError::io("write", &self.path))?)
+    }
+
+    /// The length of each section.
+    pub fn sections(&self) -> &[u64] {
+        &self.sections
     }
 
     pub fn damaged(&self, cause: impl ToString) -> Error {

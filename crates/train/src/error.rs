@@ -59,6 +59,12 @@ pub enum Error {
         /// The smallest budget that would work.
         needed: Bytes,
     },
+    /// The host's settings for a worker are invalid, or do not fit the run.
+    #[error("{0}")]
+    Peers(String),
+    /// The ring of workers has broken. The step in flight may be half done.
+    #[error("{0}")]
+    PeerLost(String),
     /// The host's storage lacks a file that an attested run pins.
     #[error(
         "none of the files is the {what}, which has digest {digest}; copy that file to the host"

@@ -1,32 +1,21 @@
-//! Training in an enclave on an untrusted host.
+//! What an owner orders an enclave on an untrusted host to train.
 //!
 //! The owner deploys one sealed *order*, which has the settings and each file's digest and key. The
 //! host starts the run, but can read neither the order nor the run's reports.
 
 use std::path::Path;
-use std::time::{Duration, Instant};
 
-use cloister_vault::{
-    BlobStore, Digest, Error as VaultError, FileKey, Key, Kind, Reader, RunId, Writer, digest_of,
-};
+use cloister_vault::{Digest, Error as VaultError, FileKey, Key, Kind, Reader, RunId, Writer};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use zeroize::Zeroizing;
 
-use crate::source::{STATE_LABEL, SealedInput};
-use crate::{Error, HostOptions, Report, Settings, TrainJob, Trainer, checkpoint};
+use crate::source::STATE_LABEL;
+use crate::{Error, Settings};
 
-const VERSION: u32 = 2;
-const REPORT_EVERY: Duration = Duration::from_secs(5);
-/// The least time between two uploads of the checkpoint. Training waits for each, so it also gets
-/// this many times as long as the last one took.
-const UPLOAD_EVERY: Duration = Duration::from_secs(5);
-const UPLOAD_SHARE: u32 = 9;
-const FILES: [&str; 3] = ["starting model (NAME.start.sealed)", "data set", "validation set"];
-const RUN_FILE: &str = "run file (NAME.run)";
-
-/// Copies a file of the checkpoint's folder to lasting storage.
-type Upload<'a> = &'a dyn Fn(&Path) -> Result<(), Error>;
+/// The model, the training set and the validation set.
+const MAX_FILES: usize = 3;
+const MAX_WORKERS: usize = 256;
 
 /// Everything that an enclave needs for a run: the settings, and which files to use with which
 /// keys.
@@ -39,6 +28,9 @@ pub struct TrainOrder {
     pub files: Vec<PinnedFile>,
     /// `None` in version 1, whose results are sealed under the order's own key.
     run: Option<RunKeys>,
+    /// The number of workers, if there are several. Only then is the order of version 3.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    workers: Option<usize>,
 }
 
 /// A sealed file that an order identifies by its digest, with its key.
@@ -48,7 +40,7 @@ pub struct PinnedFile {
     /// The sealed file's digest.
     #[serde(with = "hex")]
     pub digest: [u8; 32],
-    key: Zeroizing<[u8; 32]>,
+    pub(crate) key: Zeroizing<[u8; 32]>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -60,14 +52,6 @@ struct RunKeys {
     results: Zeroizing<[u8; 32]>,
     /// The key of the checkpoint.
     state: Zeroizing<[u8; 32]>,
-}
-
-/// A run whose key the key service has released to this enclave.
-pub struct AttestedRun {
-    /// The digest of the sealed order.
-    pub(crate) digest: [u8; 32],
-    /// The key of the sealed order.
-    pub(crate) key: Key,
 }
 
 impl PinnedFile {
@@ -103,7 +87,31 @@ impl TrainOrder {
         let results = key.for_run(run);
         let state = earlier.filter(is_repeated).map_or(state, |earlier| earlier.state_key(key));
         let [results, state] = [results, state].map(|key| Zeroizing::new(*key.expose()));
-        Self { settings, files, run: Some(RunKeys { id: run.0, results, state }) }
+        Self { settings, files, run: Some(RunKeys { id: run.0, results, state }), workers: None }
+    }
+
+    /// Has `count` workers share each batch. That changes neither the run's ID nor its keys.
+    pub fn with_workers(self, count: usize) -> Result<Self, Error> {
+        Self::check_workers(count, &self.settings)?;
+        Ok(Self { workers: Some(count).filter(|&count| count > 1), ..self })
+    }
+
+    /// Checks that `count` workers can share a run with these `settings`.
+    pub fn check_workers(count: usize, settings: &Settings) -> Result<(), Error> {
+        let batch = settings.batch;
+        if !(1..=MAX_WORKERS).contains(&count) {
+            return Err(Error::Unfit(format!("--workers must be from 1 to {MAX_WORKERS}")));
+        } else if count > batch.max(1) {
+            return Err(Error::Unfit(format!(
+                "{count} workers cannot share a batch of {batch}; raise --batch, or lower --workers"
+            )));
+        }
+        Ok(())
+    }
+
+    /// The number of workers that share each batch.
+    pub fn workers(&self) -> usize {
+        self.workers.unwrap_or(1)
     }
 
     /// If `settings` would make this order's run longer with another schedule, that schedule.
@@ -127,18 +135,30 @@ impl TrainOrder {
     /// Seals the order under the owner's `key`.
     pub fn save(&self, path: &Path, key: &Key) -> Result<(), VaultError> {
         let mut bytes = Zeroizing::new(Vec::with_capacity(8192));
-        bytes.extend(VERSION.to_le_bytes());
+        bytes.extend(self.version().to_le_bytes());
         serde_json::to_writer(&mut *bytes, self).expect("writing to memory succeeds");
         Writer::create(path, key, Kind::Run, &bytes, &[])?.finish()
     }
 
-    fn decode(bytes: &[u8], path: &Path) -> Result<Self, VaultError> {
+    /// The oldest version that can hold this order, so that older enclaves run all that they can.
+    fn version(&self) -> u32 {
+        match (&self.run, self.workers) {
+            (None, _) => 1,
+            (_, None) => 2,
+            _ => 3,
+        }
+    }
+
+    pub(crate) fn decode(bytes: &[u8], path: &Path) -> Result<Self, VaultError> {
         let read = || {
             let (version, json) = bytes.split_first_chunk()?;
             let order: Self = serde_json::from_slice(json).ok()?;
-            let expected = if order.run.is_some() { VERSION } else { 1 };
-            (*version == expected.to_le_bytes() && (2..=FILES.len()).contains(&order.files.len()))
-                .then_some(order)
+            let is_shareable =
+                |count| order.run.is_some() && Self::check_workers(count, &order.settings).is_ok();
+            let is_valid = *version == order.version().to_le_bytes()
+                && (2..=MAX_FILES).contains(&order.files.len())
+                && order.workers.is_none_or(is_shareable);
+            is_valid.then_some(order)
         };
         read().ok_or_else(|| {
             VaultError::unsuitable(path, "is a newer kind of order; upgrade Cloister")
@@ -146,115 +166,21 @@ impl TrainOrder {
     }
 
     /// The key of the reports and the trained model. `key` is the one that opened the order.
-    fn results_key(&self, key: &Key) -> Key {
+    pub(crate) fn results_key(&self, key: &Key) -> Key {
         let own = |run: &RunKeys| Key::of_run(*run.results, RunId(run.id));
         self.run.as_ref().map_or_else(|| key.clone(), own)
     }
 
-    fn state_key(&self, key: &Key) -> Key {
+    /// The secret by which workers know each other. It depends on `key`, which opens this order
+    /// and no other, not even another order of the same run.
+    pub(crate) fn ring_key(&self, key: &Key) -> Key {
+        self.results_key(key).derive("cloister/run/v3/ring", key.expose())
+    }
+
+    pub(crate) fn state_key(&self, key: &Key) -> Key {
         match &self.run {
             Some(run) => Key::from_bytes(*run.state),
             None => Key::from_bytes(*self.files[1].key).derive(STATE_LABEL, key.expose()),
         }
-    }
-}
-
-impl AttestedRun {
-    /// The trained model's name in the checkpoint's folder, unless the host names another file.
-    pub const OUTPUT: &str = "trained.sealed";
-    /// The report's name in the checkpoint's folder.
-    pub const REPORT: &str = "report.sealed";
-
-    /// The checkpoint's name in its folder.
-    pub const CHECKPOINT: &str = checkpoint::FILE;
-
-    /// Finds the pinned files in `store`, trains to the end, and returns the total number of steps.
-    /// Sealed reports are written to [`Self::REPORT`] along the way. If the folder does not outlast
-    /// this process, `upload` gets the checkpoint and the report now and then, and the results.
-    pub fn run(
-        self,
-        store: &dyn BlobStore,
-        host: HostOptions,
-        upload: Option<Upload>,
-    ) -> Result<u64, Error> {
-        let (path, output) = (host.state.join(Self::REPORT), host.output.clone());
-        let checkpoint_path = host.state.join(Self::CHECKPOINT);
-        let (trainer, key) = self.open(store, host).map_err(Error::redacted)?;
-        let ([done, steps], mut last) = (trainer.report().steps, None::<Instant>);
-        tracing::info!("training from step {done} of {steps}");
-        // The run continues even if the loss diverges, since stopping would reveal that to the
-        // host.
-        let report = |_: &_, report: &Report| {
-            if last.is_none_or(|last| last.elapsed() > REPORT_EVERY) {
-                report.save(&path, &key)?;
-                last = Some(Instant::now());
-            }
-            Ok(())
-        };
-        let mut due = Instant::now() + UPLOAD_EVERY;
-        let outcome = trainer.run_with(&key, report, |checkpoint| {
-            if let Some(upload) = upload.filter(|_| Instant::now() >= due) {
-                let started = Instant::now();
-                checkpoint.wait()?;
-                upload(&checkpoint_path).and_then(|()| upload(&path))?;
-                due = Instant::now() + UPLOAD_EVERY.max(UPLOAD_SHARE * started.elapsed());
-            }
-            Ok(())
-        });
-        outcome.map_err(Error::redacted)?.report.save(&path, &key)?;
-        // The report is last, so that one that says "done" has its model beside it.
-        for path in [checkpoint_path, output, path].iter().filter(|path| path.exists()) {
-            upload.map_or(Ok(()), |upload| upload(path))?;
-        }
-        Ok(steps)
-    }
-
-    /// Finds and checks the pinned files. Also returns the key for the run's results.
-    fn open(&self, store: &dyn BlobStore, host: HostOptions) -> Result<(Trainer, Key), Error> {
-        let missing =
-            |what, digest: &[u8; 32]| Error::Missing { what, digest: hex::encode(digest) };
-        let paths = store.list()?;
-        let find = |what, digest: &[u8; 32], key: Key| -> Result<SealedInput, Error> {
-            let is_it = |path: &&std::path::PathBuf| {
-                store
-                    .open(path)
-                    .and_then(|blob| digest_of(blob, path))
-                    .is_ok_and(|found| found.0 == *digest)
-            };
-            let path = paths.iter().find(is_it).ok_or_else(|| missing(what, digest))?;
-            if path
-                .canonicalize()
-                .is_ok_and(|path| host.output.canonicalize().is_ok_and(|output| output == path))
-            {
-                return Err(VaultError::unsuitable(
-                    path,
-                    "would be overwritten; name another output",
-                )
-                .into());
-            }
-            Ok(SealedInput { blob: store.open(path)?, path: path.clone(), key })
-        };
-        // The host could swap any file after it was found, so each is compared again once it is open.
-        let SealedInput { blob, path, key } = find(RUN_FILE, &self.digest, self.key.clone())?;
-        let (reader, bytes) = Reader::of(blob, &path, &key, Kind::Run)?;
-        if reader.digest().0 != self.digest {
-            return Err(missing(RUN_FILE, &self.digest));
-        }
-        let order = TrainOrder::decode(&bytes, &path)?;
-        let (results_key, state_key) = (order.results_key(&key), order.state_key(&key));
-        let TrainOrder { settings, files, .. } = order;
-        let sources = files
-            .iter()
-            .zip(FILES)
-            .map(|(file, what)| find(what, &file.digest, Key::from_bytes(*file.key)));
-        let mut data = sources.collect::<Result<Vec<_>, _>>()?;
-        let model = data.remove(0);
-        let job = TrainJob::new(model, data, settings)?;
-        for ((file, what), found) in files.iter().zip(FILES).zip(job.digests()) {
-            if found.0 != file.digest {
-                return Err(missing(what, &file.digest));
-            }
-        }
-        Ok((Trainer::open(job, state_key, host)?, results_key))
     }
 }

@@ -28,4 +28,14 @@ pub trait Ring: Send {
 impl Worker {
     /// The only worker of a run.
     pub const ALONE: Self = Self { rank: 0, count: 1 };
+
+    /// The rank that this worker sends to.
+    pub fn next(self) -> usize {
+        (self.rank + 1) % self.count
+    }
+
+    /// The rank that this worker receives from.
+    pub fn previous(self) -> usize {
+        (self.rank + self.count - 1) % self.count
+    }
 }

@@ -1,4 +1,5 @@
 use std::path::PathBuf;
+use std::time::Duration;
 
 use cloister_attest::Measurement;
 use cloister_net::Endpoint;
@@ -6,16 +7,18 @@ use cloister_owner::services::{DeployOptions, ModelFile, Recovery};
 use cloister_owner::training::{self, Collected, RunVerifier, TrainRequest};
 use cloister_owner::{Error, local};
 use cloister_protocol::ServiceId;
-use cloister_train::{AttestedRun, Report, TrainOrder};
+use cloister_train::{AttestedRun, Peers, Report, RunSummary, TrainOrder};
 use cloister_vault::FolderStore;
 use serde_json::json;
 
 use super::recipe::{HostArgs, TrainArgs};
 use super::train::summary;
-use crate::arguments::TrustArgs;
+use crate::arguments::{TrustArgs, duration};
 use crate::console::{self, Console};
 use crate::hosting::EnclaveArgs;
 use crate::runtime;
+
+const PEERS_VARIABLE: &str = "CLOISTER_PEERS";
 
 #[derive(clap::Subcommand)]
 pub enum Args {
@@ -70,6 +73,9 @@ pub struct Deploy {
     name: String,
     #[command(flatten)]
     recipe: TrainArgs,
+    /// The number of enclaves that share each batch. The result is the same for any number
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    workers: usize,
     /// The code that may train [default: unchanged, or for a new run all that the trust file lists
     /// for the role train]
     #[arg(long = "measurement", value_name = "PLATFORM:HEX")]
@@ -100,6 +106,28 @@ pub struct Start {
     /// Where to write the trained model, sealed [default: trained.sealed in the state folder]
     #[arg(long, short, value_name = "FILE")]
     output: Option<PathBuf>,
+    #[command(flatten)]
+    worker_args: WorkerArgs,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "For a run with several workers")]
+struct WorkerArgs {
+    /// Which worker this is, from 0. Worker N > 0 keeps its files in worker-N in the state folder
+    /// [default: $JOB_COMPLETION_INDEX]
+    #[arg(long, value_name = "N")]
+    rank: Option<usize>,
+    /// The addresses of all workers, in the order of their ranks. One address with {rank} in it
+    /// stands for all [default: $CLOISTER_PEERS]
+    #[arg(long, value_name = "HOST:PORT,...", value_delimiter = ',')]
+    peers: Vec<String>,
+    /// The address to listen on [default: this worker's port in --peers]
+    #[arg(long, value_name = "HOST:PORT")]
+    listen: Option<String>,
+    /// How long a peer may be silent before the workers connect again, and how long a worker that
+    /// has finished waits for the others [default: 1min]
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    peer_timeout: Option<Duration>,
 }
 
 impl Args {
@@ -152,7 +180,7 @@ impl Deploy {
         let mut owner_client = self.trust_args.owner_client()?;
         owner_client.recovery = self.recover.then(Recovery::default);
         let run_files = TrainRequest::from(self.recipe)
-            .prepare_run(owner_client.service(&self.name)?.name().as_ref())?;
+            .prepare_run(owner_client.service(&self.name)?.name().as_ref(), self.workers)?;
         console::note_key(&run_files.key_path, run_files.key_is_new);
         let options = DeployOptions {
             name: &self.name,
@@ -184,7 +212,7 @@ impl Deploy {
 }
 
 impl Start {
-    fn run(self, console: Console) -> Result<(), Error> {
+    fn run(mut self, console: Console) -> Result<(), Error> {
         if [&self.files, &self.host_args.state]
             .iter()
             .any(|it| it.to_string_lossy().contains("://"))
@@ -194,13 +222,30 @@ impl Start {
                  simulate train` or an image",
             ));
         }
+        let peers = self.worker_args.peers()?;
+        if let Some(peers) = &peers {
+            self.host_args.state = peers.folder(&self.host_args.state);
+        }
         let output = self.output.unwrap_or_else(|| self.host_args.state.join(AttestedRun::OUTPUT));
         let (prover, host) = (self.enclosure.enter()?, self.host_args.host(output.clone())?);
         let run = runtime::block_on(async {
             Ok(AttestedRun::fetch(prover, self.keys, self.service).await?)
         })?;
-        let (steps, output) =
-            (run.run(&FolderStore(vec![self.files]), host, None)?, output.to_string_lossy());
-        console.result(&json!({"steps": steps, "sealed": output}), || output.to_string())
+        let RunSummary { steps, spent } =
+            run.run(&FolderStore(vec![self.files]), (host, peers), None)?;
+        let output = output.to_string_lossy();
+        let json = json!({"steps": steps, "sealed": output, "seconds": spent});
+        console.result(&json, || output.to_string())
+    }
+}
+
+impl WorkerArgs {
+    fn peers(self) -> Result<Option<Peers>, Error> {
+        let Self { rank, mut peers, listen, peer_timeout } = self;
+        if peers.is_empty() {
+            let list = std::env::var(PEERS_VARIABLE).unwrap_or_default();
+            peers.extend(list.split_terminator(',').map(String::from));
+        }
+        Ok(Peers::new(peers, rank, listen, peer_timeout)?)
     }
 }

@@ -94,7 +94,7 @@ impl NativeCall<'_> {
         log: &mut dyn Write,
     ) -> NativeResult {
         let failed = |problem: String| NativeError(ErrorCode::Runtime, problem);
-        while let Some(progress) = learner.step()? {
+        while let Some(progress) = learner.step(None)? {
             let line = serde_json::json!(progress).to_string() + "\n";
             log.write_all(line.as_bytes())
                 .map_err(|error| failed(format!("cannot write the log: {error}")))?;

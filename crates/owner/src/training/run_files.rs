@@ -47,9 +47,11 @@ impl RunFiles {
 
 impl TrainRequest {
     /// Writes `NAME.key`, and prepares `NAME.run` and `NAME.start.sealed`, where `stem` is the path of `NAME`.
-    pub fn prepare_run(&self, stem: &Path) -> Result<RunFiles, Error> {
+    /// That many `workers` will share each batch.
+    pub fn prepare_run(&self, stem: &Path, workers: usize) -> Result<RunFiles, Error> {
         let parts = self.gather()?;
         parts.check_preprocessing()?;
+        TrainOrder::check_workers(workers, &parts.settings)?;
         let [order, start, key_path] =
             [TrainOrder::SUFFIX, ".start.sealed", ".key"].map(|ending| {
                 let mut path = stem.as_os_str().to_owned();
@@ -94,6 +96,7 @@ impl TrainRequest {
             earlier.as_ref().and_then(|earlier| earlier.schedule_to_continue(&parts.settings));
         let state = key.derive("cloister/run/v2/state", lasting.as_bytes());
         TrainOrder::new(parts.settings, pinned, (&key, run, state), earlier)
+            .with_workers(workers)?
             .save(&new_order, &key)?;
         Ok(RunFiles { staging, files, key_path, key_is_new, schedule_to_continue })
     }

@@ -14,7 +14,7 @@ use crate::executor::Executor;
 use crate::plan::{Plan, Residency};
 use crate::program::Program;
 use crate::tasks::{Pass, ScoreSums};
-use crate::{Error, Report, Score};
+use crate::{Error, Report, Ring, Score, Worker};
 
 /// The most heap that planning and storing one action take.
 const ACTION_BYTES: usize = 640;
@@ -50,6 +50,7 @@ impl<'a> Planned<'a> {
     pub fn new(
         job: TrainJob,
         (memory, threads, isa): (Bytes, usize, Isa),
+        _worker: Worker,
         spill: Option<&'a Path>,
     ) -> Result<Self, Error> {
         trim_heap();
@@ -96,12 +97,12 @@ impl<'a> Planned<'a> {
 impl Learner {
     /// Prepares to train on one thread and without a disk: nothing is spilled or checkpointed.
     pub fn in_memory(job: TrainJob, memory: Bytes, isa: Isa) -> Result<Self, Error> {
-        Planned::new(job, (memory, 1, isa), None)?.start(None)
+        Planned::new(job, (memory, 1, isa), Worker::ALONE, None)?.start(None)
     }
 
     /// Takes one optimizer step, and validates if that is due. Returns `None` once all steps are
     /// done.
-    pub fn step(&mut self) -> Result<Option<Progress>, Error> {
+    pub fn step(&mut self, _ring: Option<&mut dyn Ring>) -> Result<Option<Progress>, Error> {
         let [done, steps] = self.report.steps;
         if done >= steps {
             return Ok(None);

@@ -11,7 +11,7 @@ use crate::fixture::{AMPLE, Fixture, Weights, settings};
 fn learn(fixture: &Fixture, model: &Weights, settings: Settings) -> (Vec<Progress>, Weights) {
     let job = fixture.job(model, settings).unwrap();
     let mut learner = Learner::in_memory(job, AMPLE, Isa::best()).unwrap();
-    let steps = std::iter::from_fn(|| learner.step().unwrap()).collect();
+    let steps = std::iter::from_fn(|| learner.step(None).unwrap()).collect();
     let sealed = learner.export(Vec::new(), "trained".as_ref(), &fixture.key).unwrap();
     (steps, Weights::open(sealed, &fixture.key))
 }

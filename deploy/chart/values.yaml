@@ -131,6 +131,8 @@ training:
   # Attested training runs, by name. Each becomes a Job. Put the files from `cloister runs deploy`
   # and the sealed data in files/ on its volume. The run writes its checkpoint and results to state/.
   # In place of `volume`, `bucket` is a URL with the same layout. On tdx and snp, only that works.
+  # `workers` must be the number that the run was deployed with. All of them mount the volume.
+  # `peerTimeout` is the seconds for which one may be silent.
   #   fashion: {service: fashion@6d78…, volume: {persistentVolumeClaim: {claimName: fashion}}, memory: 93MiB, threads: 2}
   runs: {}
   epc: 256Mi

@@ -11,6 +11,7 @@ import tempfile
 import threading
 from argparse import Namespace
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 from product import CACHE, ROOT, eventually, unavailable
@@ -54,23 +55,40 @@ def pause_image(home):
     container.write(names, {"/pause": (home / "pause").read_bytes()}, ["/pause"], "/")
 
 
+@cache
+def service_address(service, namespace):
+    return get("service", service, "-n", namespace)["spec"]["clusterIP"]
+
+
+def address_of(labels):
+    """Of [HOST.]SERVICE.NAMESPACE.svc.cluster.local. A host's changes with its pod."""
+    match labels:
+        case [service, namespace, "svc", "cluster", "local"]:
+            return service_address(service, namespace)
+        case [host, service, namespace, "svc", "cluster", "local"]:
+            slices = get(
+                "endpointslices", "-n", namespace, f"-lkubernetes.io/service-name={service}"
+            )
+            for end in (end for found in slices for end in found["endpoints"] or []):
+                if end.get("hostname") == host and end["conditions"]["ready"]:
+                    return end["addresses"][0]
+    return None
+
+
 def answer_names(server):
-    """In place of CoreDNS, whose image cannot be pulled: NAME.NAMESPACE.svc.cluster.local."""
-    known = {}
+    """In place of CoreDNS, whose image cannot be pulled."""
     while True:
         query, asker = server.recvfrom(512)
         labels, end = [], 12
         while length := query[end]:
             labels.append(query[end + 1 : end + 1 + length].decode())
             end += 1 + length
-        name = tuple(labels[:2]) if labels[2:] == ["svc", "cluster", "local"] else None
-        if name and name not in known:
-            with suppress(AssertionError):
-                known[name] = get("service", name[0], "-n", name[1])["spec"]["clusterIP"]
-        record = b""
-        if name in known and query[end + 1 : end + 3] == b"\0\1":
-            record = bytes.fromhex("c00c 0001 0001 00000005 0004") + socket.inet_aton(known[name])
-        head = bytes([0x85, 0x80 if name in known else 0x83, 0, 1, 0, bool(record), 0, 0, 0, 0])
+        address, record = None, b""
+        with suppress(AssertionError):
+            address = address_of(labels)
+        if address and query[end + 1 : end + 3] == b"\0\1":
+            record = bytes.fromhex("c00c 0001 0001 00000005 0004") + socket.inet_aton(address)
+        head = bytes([0x85, 0x80 if address else 0x83, 0, 1, 0, bool(record), 0, 0, 0, 0])
         server.sendto(query[:2] + head + query[12 : end + 5] + record, asker)
 
 

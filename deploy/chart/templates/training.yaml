@@ -12,6 +12,18 @@ scratch = "run"
 memory = {{ .run.memory | default "93MiB" | toString | toJson }}
 threads = {{ .run.threads | default 1 | int }}
 mirror_every = {{ .run.mirrorEvery | default 1 | int }}
+{{- if gt .workers 1 }}
+{{- $job := print .root.Release.Name "-" .name }}
+{{- $peers := list }}
+{{- range until .workers }}
+{{- $peers = append $peers (printf "%s-%d.%s.%s.svc:7600" $job . $job $.root.Release.Namespace) }}
+{{- end }}
+listen = "0.0.0.0:7600"
+peers = {{ toJson $peers }}
+{{- with .run.peerTimeout }}
+peer_timeout = {{ int . }}
+{{- end }}
+{{- end }}
 {{ end }}
 
 {{- range $name, $run := .Values.training.runs }}
@@ -20,6 +32,25 @@ mirror_every = {{ .run.mirrorEvery | default 1 | int }}
 {{- end }}
 {{- include "cloister.checkVolume" (dict "root" $ "volume" $run.volume "name" "a run's volume" "instead" "its bucket") }}
 {{- $it := dict "root" $ "component" "training" "name" (print "run-" $name) "role" "train" "values" $.Values.training "mounts" (ternary (list "run") (list "run" "credentials") (empty $run.bucket)) "run" $run }}
+{{- $workers := $run.workers | default 1 | int }}
+{{- $job := print $.Release.Name "-" $it.name }}
+{{- $_ := set $it "workers" $workers }}
+{{- if gt $workers 1 }}
+{{- if gt (len (print $job "-" (sub $workers 1))) 63 }}
+{{- fail (printf "the run %s needs a shorter name, since its workers' host names may have 63 characters" $name) }}
+{{- end }}
+---
+# Gives each worker a name in DNS. The pod's index is its rank.
+apiVersion: v1
+kind: Service
+metadata: {{- include "cloister.metadata" $it | nindent 2 }}
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector: {batch.kubernetes.io/job-name: {{ $job }}}
+  ports:
+    - {name: ring, port: 7600}
+{{- end }}
 ---
 {{ include "cloister.configMap" (merge (dict "settings" (include "cloister.runSettings" $it)) $it) }}
 ---
@@ -27,13 +58,18 @@ apiVersion: batch/v1
 kind: Job
 metadata: {{- include "cloister.metadata" $it | nindent 2 }}
 spec:
+  {{- if gt $workers 1 }}
+  completionMode: Indexed
+  completions: {{ $workers }}
+  parallelism: {{ $workers }}
+  {{- end }}
   # The next pod goes on from the state, once this one has let go of it.
   podReplacementPolicy: Failed
   {{- if eq (include "cloister.platform" $) "vm" }}
   # Kata's genpolicy cannot parse a podFailurePolicy, so evictions count too.
-  backoffLimit: 50
+  backoffLimit: {{ mul 50 $workers }}
   {{- else }}
-  backoffLimit: 6
+  backoffLimit: {{ mul 6 $workers }}
   podFailurePolicy:
     rules:
       - {action: Ignore, onPodConditions: [{type: DisruptionTarget}]}
@@ -44,6 +80,9 @@ spec:
       annotations: {{- include "cloister.annotations" $it | nindent 8 }}
     spec:
       {{- include "cloister.enclavePod" $it | nindent 6 }}
+      {{- if gt $workers 1 }}
+      subdomain: {{ $job }}
+      {{- end }}
       restartPolicy: Never
       # A run has nothing to finish: it resumes from its last checkpoint.
       terminationGracePeriodSeconds: 1

@@ -41,9 +41,12 @@ pub(super) fn share_checkpoint(trainer: &mut Trainer, ring: &mut dyn Ring) -> Re
 
 /// Checks that the previous worker has loaded the same checkpoint as this one. The host could have
 /// swapped a file since [`share_checkpoint`].
-pub(super) fn confirm_position(trainer: &Trainer, ring: &mut dyn Ring) -> Result<(), Error> {
-    let (worker, own) = (trainer.worker, trainer.position().to_le_bytes());
-    let mut previous = [0; 8];
+pub(super) fn confirm_position(
+    worker: Worker,
+    position: u64,
+    ring: &mut dyn Ring,
+) -> Result<(), Error> {
+    let (own, mut previous) = (position.to_le_bytes(), [0; 8]);
     if worker.rank == 0 {
         ring.send(&own)?;
     }
@@ -113,4 +116,44 @@ fn pieces(sections: &[u64]) -> impl Iterator<Item = (usize, u64, usize)> {
         let starts = (0..len).step_by(PIECE_BYTES);
         starts.map(move |start| (section, start, (len - start).min(PIECE_BYTES as u64) as usize))
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
+
+    use super::*;
+
+    /// Has no buffer, so that two workers that both send would wait forever.
+    struct Channels(SyncSender<Vec<u8>>, Receiver<Vec<u8>>);
+
+    impl Ring for Channels {
+        fn send(&mut self, bytes: &[u8]) -> Result<(), Error> {
+            self.0.send(bytes.into()).map_err(|_| Error::PeerLost("gone".into()))
+        }
+
+        fn receive(&mut self, bytes: &mut [u8]) -> Result<(), Error> {
+            bytes.copy_from_slice(&self.1.recv().map_err(|_| Error::PeerLost("gone".into()))?);
+            Ok(())
+        }
+    }
+
+    /// Whether each of three workers at these `positions` would take a step.
+    fn confirmed(positions: [u64; 3]) -> Vec<bool> {
+        let (mut senders, receivers): (Vec<_>, Vec<_>) = (0..3).map(|_| sync_channel(0)).unzip();
+        senders.rotate_left(1);
+        let rings = senders.into_iter().zip(receivers).map(|(next, own)| Channels(next, own));
+        let threads = Vec::from_iter(rings.enumerate().map(|(rank, mut ring)| {
+            let worker = Worker { rank, count: 3 };
+            std::thread::spawn(move || confirm_position(worker, positions[rank], &mut ring).is_ok())
+        }));
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    }
+
+    #[test]
+    fn no_worker_takes_sums_from_one_at_another_step() {
+        assert_eq!(confirmed([7, 7, 7]), [true, true, true]);
+        assert_eq!(confirmed([7, 7, 6]), [false, true, false]);
+        assert_eq!(confirmed([7, 6, 6]), [false, false, false]);
+    }
 }

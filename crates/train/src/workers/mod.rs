@@ -45,7 +45,7 @@ pub(crate) fn train(
                 if has_received {
                     trainer = trainer.reload(worker)?;
                 }
-                agreement::confirm_position(&trainer, &mut links)
+                agreement::confirm_position(worker, trainer.position(), &mut links)
                     .and_then(|()| results.take_steps(&mut trainer, Some(&mut links)))
             }
             Err(error) => Err(error),
@@ -76,7 +76,7 @@ fn finish(trainer: &mut Trainer, links: &mut Links, results: &Results) -> Result
             break;
         }
         let outcome = agreement::share_checkpoint(trainer, links)
-            .and_then(|_| agreement::confirm_position(trainer, links))
+            .and_then(|_| agreement::confirm_position(worker, trainer.position(), links))
             .and_then(|()| leave_together(worker, links));
         is_done = !is_broken(outcome, links)?;
     }

@@ -120,6 +120,14 @@ impl Weights {
     }
 
     fn seal(&self, key: &Key) -> SealedInput {
+        SealedInput {
+            blob: Box::new(self.sealed_bytes(key)),
+            path: "model".into(),
+            key: key.clone(),
+        }
+    }
+
+    pub fn sealed_bytes(&self, key: &Key) -> Vec<u8> {
         let lens = Vec::from_iter(self.tensors.iter().map(|(_, values)| 4 * values.len() as u64));
         let (path, form) = (PathBuf::from("model"), Kind::Model.into());
         let mut writer =
@@ -127,7 +135,7 @@ impl Weights {
         for (_, values) in &self.tensors {
             writer.write(bytemuck::cast_slice(values)).unwrap();
         }
-        SealedInput { blob: Box::new(writer.into_sink()), path, key: key.clone() }
+        writer.into_sink()
     }
 }
 

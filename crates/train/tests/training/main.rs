@@ -3,3 +3,5 @@
 mod checkpoints;
 mod fixture;
 mod learning;
+#[cfg(feature = "attested")]
+mod workers;

@@ -59,6 +59,7 @@ TRAINING = {
     "accuracy": learning.accuracy,
     "kills": interruptions.main,
     "mirror": mirroring.main,
+    "workers": later("sharing", "main"),
 }
 JOBS = {
     "start": confidential.start,

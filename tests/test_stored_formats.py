@@ -13,7 +13,8 @@ import pytest
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
-from product import HOSTING, OTHER_CODE, ROOT, Site, cli, refused, running
+from product import HOSTING, OTHER_CODE, ROOT, Site, cli, free_port, refused, running
+from workers import Run, finish
 
 import cloister
 
@@ -132,6 +133,15 @@ def test_a_file_from_a_newer_release_is_not_called_damaged(small):
     data[88:96] = hashlib.sha256(data[:88]).digest()[:8]
     Path("m.sealed").write_bytes(data)
     refused(2, ["format 200", "upgrade"], "plan", "m.sealed")
+
+
+def test_a_run_file_with_several_workers():
+    shutil.copytree(ROOT / "tests/fixtures/workers-v3", ".", dirs_exist_ok=True)
+    expected = json.loads(Path("expected.json").read_text())
+    with running("keys", *HOSTING, "--store=store") as keys, Run(keys["url"]) as run:
+        run.service, run.peers = expected["run"], [f"127.0.0.1:{free_port()}" for _ in range(2)]
+        finish(run.start_all())
+    assert run.collect()["weights_sha256"] == expected["weights_sha256"]
 
 
 def test_the_second_versions():

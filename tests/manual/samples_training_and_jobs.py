@@ -31,4 +31,5 @@ def zig_cache():
     return {"ZIG_GLOBAL_CACHE_DIR": os.environ.get("ZIG_GLOBAL_CACHE_DIR", str(cache))}
 
 
+workers = training
 jobs = programs = functions = zig_cache

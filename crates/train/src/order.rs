@@ -184,3 +184,32 @@ impl TrainOrder {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::TrainOptions;
+
+    #[test]
+    fn only_several_workers_need_version_3_and_they_change_no_key() {
+        let key = Key::generate();
+        let order = |workers, earlier, state| {
+            let options: TrainOptions = serde_json::from_str("{}").unwrap();
+            let files = [1, 2].map(|it| PinnedFile { digest: [it; 32], key: [it; 32].into() });
+            let keys = (&key, RunId([3; 12]), Key::from_bytes([state; 32]));
+            let order =
+                TrainOrder::new(options.resolve(None, 100).unwrap(), files.into(), keys, earlier);
+            order.with_workers(workers).unwrap()
+        };
+        let decode = |version: u32, order: &TrainOrder| {
+            let bytes = [&version.to_le_bytes(), json!(order).to_string().as_bytes()].concat();
+            TrainOrder::decode(&bytes, "it.run".as_ref()).ok().map(|order| order.workers())
+        };
+        let one = order(1, None, 4);
+        assert!(json!(one).get("workers").is_none());
+        assert_eq!([2, 3].map(|version| decode(version, &one)), [Some(1), None]);
+        let three = order(3, Some(one), 5);
+        assert_eq!([2, 3].map(|version| decode(version, &three)), [None, Some(3)]);
+        assert_eq!(three.state_key(&key).expose(), &[4; 32]);
+    }
+}

@@ -1,0 +1,98 @@
+"""Training on two workers of one core each, beside one such worker."""
+
+import json
+import os
+import random
+import shutil
+import socket
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, chdir
+from dataclasses import dataclass
+from functools import partial
+
+import smollm
+from learning import FIVE, fashion
+from measure import MODELS, Setting, Tables, command, milliseconds, ratio, role, rotate
+
+MODELLED = 4, 8
+LORA_BATCH = 8
+SENTENCES = 12
+
+
+@dataclass(frozen=True)
+class Workload:
+    title: str
+    flags: list[object]
+    steps: int
+    memory: str
+
+
+def convolutions(setting: Setting) -> Workload:
+    flags: list[object] = ["--model", FIVE.resolve(), "--data", fashion(setting)]
+    return Workload("five convolutions, batches of 128", flags, setting.rounds(20), "256MiB")
+
+
+def lora(setting: Setting) -> Workload:
+    model, texts = setting.folder / "smollm.sealed", setting.folder / "texts.jsonl"
+    command("seal", smollm.fetch(MODELS / "SmolLM2-135M-Instruct"), "-o", model)
+    chance, batch = random.Random(0), setting.rounds(LORA_BATCH)
+    with texts.open("w") as lines:
+        for _ in range(64):
+            pairs = [chance.sample(range(10), 2) for _ in range(setting.rounds(SENTENCES))]
+            text = " ".join(f"Shelf {shelf} has {jars} jars." for shelf, jars in pairs)
+            print(json.dumps({"text": text}), file=lines)
+    sealed = json.loads(command("data", "seal", texts, "--for", model))
+    flags = ["--model", model, "--data", sealed["sealed"], "--lora=8", "--batch", batch]
+    title = f"SmolLM2-135M with `--lora 8`, batches of {batch} texts"
+    return Workload(title, flags, setting.rounds(5), "2GiB")
+
+
+def free_addresses(count: int) -> list[str]:
+    with ExitStack() as held:
+        sockets = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [f"127.0.0.1:{it.getsockname()[1]}" for it in sockets]
+
+
+def step_seconds(workload: Workload, hosting: list[object], cores: list[int]) -> float:
+    """Of the slowest worker of a new run, with its waiting and its checkpoints."""
+    shutil.rmtree("state", ignore_errors=True)
+    line = ["runs", "start", *hosting, "--platform=simulated", "--files=.", "--state=state"]
+    line += ["--threads=1", "--memory", workload.memory]
+    line += ["--peers", ",".join(free_addresses(len(cores)))]
+
+    def work(rank: int) -> float:
+        pinned = "taskset", "--cpu-list", str(cores[rank])
+        return float(json.loads(command(*line, "--rank", rank, wrapper=pinned))["seconds"]["steps"])
+
+    with ThreadPoolExecutor(len(cores)) as pool:
+        return max(pool.map(work, range(len(cores)))) / workload.steps
+
+
+def amdahl(speedup: float, workers: int) -> float:
+    """The speed of `workers`, if what the second worker does not halve is never shared."""
+    unshared = max(2 / speedup - 1, 0)
+    return 1 / (unshared + (1 - unshared) / workers)
+
+
+def main(setting: Setting) -> Tables:
+    cores = sorted(os.sched_getaffinity(0))[:2]
+    if len(cores) < 2:
+        sys.exit("two workers need two cores")
+    head = ["a step of", "ms: one worker", "ms: two", "two are faster by"]
+    rows = [head + [f"{count}: modelled, not measured" for count in MODELLED]]
+    with chdir(setting.folder), role("keys", "--store=store") as keys:
+        command("init", "--keys", keys.url, "--simulated")
+        for prepare in convolutions, lora:
+            workload, runs = prepare(setting), {}
+            for name, count in ("one", 1), ("two", 2):
+                recipe = [*workload.flags, "--steps", workload.steps, "--workers", count]
+                deployed = command("runs", "deploy", f"{prepare.__name__}-{name}", *recipe)
+                hosting = ["--keys", keys.url, "--service", json.loads(deployed)["service"]]
+                runs[name] = partial(step_seconds, workload, hosting, cores[:count])
+            seconds = rotate(runs, setting.rounds(10))
+            speedup = ratio(seconds["one"], seconds["two"])
+            times = [milliseconds(seconds[name]) for name in runs]
+            modelled = [f"{amdahl(speedup, count):.1f}" for count in MODELLED]
+            rows.append([workload.title, *times, f"**{speedup:.2f}**", *modelled])
+    return {"workers": rows}

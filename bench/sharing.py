@@ -7,9 +7,11 @@ import shutil
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, chdir
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 import smollm
 from learning import FIVE, fashion
@@ -48,22 +50,28 @@ def lora(setting: Setting) -> Workload:
     return Workload(title, flags, setting.rounds(5), "2GiB")
 
 
+def command_in(folder: Path, *arguments: object, wrapper: tuple[str, ...] = ()) -> Any:
+    return json.loads(command(*arguments, wrapper=("env", f"--chdir={folder}", *wrapper)))
+
+
 def free_addresses(count: int) -> list[str]:
     with ExitStack() as held:
         sockets = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
         return [f"127.0.0.1:{it.getsockname()[1]}" for it in sockets]
 
 
-def step_seconds(workload: Workload, hosting: list[object], cores: list[int]) -> float:
+def step_seconds(
+    folder: Path, workload: Workload, hosting: list[object], cores: list[int]
+) -> float:
     """Of the slowest worker of a new run, with its waiting and its checkpoints."""
-    shutil.rmtree("state", ignore_errors=True)
+    shutil.rmtree(folder / "state", ignore_errors=True)
     line = ["runs", "start", *hosting, "--platform=simulated", "--files=.", "--state=state"]
     line += ["--threads=1", "--memory", workload.memory]
     line += ["--peers", ",".join(free_addresses(len(cores)))]
 
     def work(rank: int) -> float:
         pinned = "taskset", "--cpu-list", str(cores[rank])
-        return float(json.loads(command(*line, "--rank", rank, wrapper=pinned))["seconds"]["steps"])
+        return float(command_in(folder, *line, "--rank", rank, wrapper=pinned)["seconds"]["steps"])
 
     with ThreadPoolExecutor(len(cores)) as pool:
         return max(pool.map(work, range(len(cores)))) / workload.steps
@@ -81,15 +89,18 @@ def main(setting: Setting) -> Tables:
         sys.exit("two workers need two cores")
     head = ["a step of", "ms: one worker", "ms: two", "two are faster by"]
     rows = [head + [f"{count}: modelled, not measured" for count in MODELLED]]
-    with chdir(setting.folder), role("keys", "--store=store") as keys:
-        command("init", "--keys", keys.url, "--simulated")
+    folder = setting.folder
+    with role("keys", "--store", folder / "store") as keys:
+        command_in(folder, "init", "--keys", keys.url, "--simulated")
         for prepare in convolutions, lora:
             workload, runs = prepare(setting), {}
             for name, count in ("one", 1), ("two", 2):
                 recipe = [*workload.flags, "--steps", workload.steps, "--workers", count]
-                deployed = command("runs", "deploy", f"{prepare.__name__}-{name}", *recipe)
-                hosting = ["--keys", keys.url, "--service", json.loads(deployed)["service"]]
-                runs[name] = partial(step_seconds, workload, hosting, cores[:count])
+                deployed = command_in(
+                    folder, "runs", "deploy", f"{prepare.__name__}-{name}", *recipe
+                )
+                hosting = ["--keys", keys.url, "--service", deployed["service"]]
+                runs[name] = partial(step_seconds, folder, workload, hosting, cores[:count])
             seconds = rotate(runs, setting.rounds(10))
             speedup = ratio(seconds["one"], seconds["two"])
             times = [milliseconds(seconds[name]) for name in runs]

@@ -1,5 +1,6 @@
 //! A whole run, from its start or its last checkpoint to the sealed result.
 
+mod export;
 mod job;
 mod learner;
 mod overhead;

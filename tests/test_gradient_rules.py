@@ -9,7 +9,7 @@ from product import attempt
 from training import seal, train
 
 pytestmark = pytest.mark.slow
-BATCH, TOKENS, WIDTH = 6, 7, 20
+BATCH, TOKENS, WIDTH = 6, 7, 140
 
 
 def rotated(x, torch):
@@ -25,7 +25,7 @@ def attended(x, f, **options):
 
 
 def image(x):
-    return x.reshape(-1, 4, 5, TOKENS)
+    return x.reshape(-1, 4, 35, TOKENS)
 
 
 # Each takes activations [batch, tokens, width], the module with more weights, torch and its
@@ -36,12 +36,12 @@ RULES = {
     "mobile": lambda x, m, t, f: f.hardswish(3 * x) + f.hardsigmoid(4 * x) + f.mish(x),
     "exponential": lambda x, m, t, f: f.elu(x) + f.selu(x) + f.softplus(x) + f.celu(x, 0.5),
     "calculus": lambda x, m, t, f: (x.abs() + 1).log() * x.sin() + (-x).exp().sqrt() - x.erf(),
-    "quotients": lambda x, m, t, f: m.vector / (2 + x.cos()) + x / (3 + m.vector) - x / 7,
-    "powers": lambda x, m, t, f: x**3 + x.relu() ** 2.5 + (2 + x.tanh()) ** m.vector,
-    "extremes": lambda x, m, t, f: t.maximum(x, m.vector) + t.minimum(x.relu(), x.relu()),
+    "quotients": lambda x, m, t, f: m.gamma / (2 + x.cos()) + x / (3 + m.gamma) - x / 7,
+    "powers": lambda x, m, t, f: x**3 + x.relu() ** 2.5 + (2 + x.tanh()) ** m.gamma,
+    "extremes": lambda x, m, t, f: t.maximum(x, m.gamma) + t.minimum(x.relu(), x.relu()),
     "steps": lambda x, m, t, f: x * x.sign() + x.clamp(max=0.3) + x.floor(),
     "prelu": lambda x, m, t, f: m.prelu(x),
-    "where": lambda x, m, t, f: t.where(x > 0.2, x * m.vector, -x).masked_fill(x < -1, 2),
+    "where": lambda x, m, t, f: t.where(x > 0.2, x * m.gamma, -x).masked_fill(x < -1, 2),
     "reductions": lambda x, m, t, f: (
         x.sum(1, True) * x.mean(2, True) + x.amax(1, True) - x.relu().amin(2, True)
     ),
@@ -49,13 +49,15 @@ RULES = {
     "cumsum": lambda x, m, t, f: x.cumsum(1),
     "slices": lambda x, m, t, f: t.cat([x[:, 1::2, 3:9], x[:, :2, -6:].flip(1)], 1),
     "padding": lambda x, m, t, f: f.pad(x, (1, 2)) + f.pad(x, (2, 1), "reflect"),
-    "broadcast": lambda x, m, t, f: t.cat([m.token.expand(x.shape[0], -1, -1), x.repeat(1, 2, 1)], 1),
+    "broadcast": lambda x, m, t, f: t.cat(
+        [m.token.expand(x.shape[0], -1, -1), x.repeat(1, 2, 1)], 1
+    ),
     "products": lambda x, m, t, f: (x @ x.transpose(1, 2)) @ x + m.mixer @ x,
     "einsum": lambda x, m, t, f: t.einsum("btw,bsw->bst", x, x.tanh()),
     "look-up": lambda x, m, t, f: x + m.table(x.argmax(2)) + m.table(x.argmin(2)),
     "gather": lambda x, m, t, f: x[:, [2, 2, 0]] * x.gather(1, x.argmax(1, True)),
     "layer norm": lambda x, m, t, f: m.layer_norm(x),
-    "rms norm": lambda x, m, t, f: x * t.rsqrt(x.pow(2).mean(-1, True) + 1e-6) * m.vector,
+    "rms norm": lambda x, m, t, f: x * t.rsqrt(x.pow(2).mean(-1, True) + 1e-6) * m.gamma,
     "group norm": lambda x, m, t, f: m.group_norm(image(x)),
     "rope": lambda x, m, t, f: rotated(x, t),
     "attention": lambda x, m, t, f: attended(x, f) + attended(x, f, is_causal=True),
@@ -77,7 +79,7 @@ def module(rule):
         def __init__(self):
             super().__init__()
             self.first, self.dense = nn.Linear(9, WIDTH), nn.Linear(WIDTH, WIDTH)
-            self.vector = nn.Parameter(torch.rand(WIDTH))
+            self.gamma = nn.Parameter(torch.rand(WIDTH))
             self.token = nn.Parameter(torch.randn(1, 1, WIDTH))
             self.mixer = nn.Parameter(torch.randn(TOKENS, TOKENS))
             self.table, self.conv = nn.Embedding(WIDTH, WIDTH), nn.Conv2d(4, 8, 3, padding=1)

@@ -103,7 +103,8 @@ pub(super) fn list(graph: &Graph, model: &Model, order: &[usize]) -> Vec<Paramet
             (Some(Op::Gather), 0, x) => !shared[x[1].0],
             (op, at, _) => at > 0 && matches!(op, Some(Op::Conv { .. } | Op::BatchNorm { .. })),
         });
-        let is_weight = layout != Layout::Plain || is_of_a_layer || is_named_by_its_author(name);
+        let is_weight =
+            layout != Layout::Plain || is_of_a_layer || Constant::is_parameter_name(name);
         Some(Parameter {
             section,
             kind,
@@ -117,12 +118,4 @@ pub(super) fn list(graph: &Graph, model: &Model, order: &[usize]) -> Vec<Paramet
         })
     };
     order.iter().filter_map(parameter).collect()
-}
-
-/// ONNX does not tell parameters from other constants, such as masks. But a parameter keeps the
-/// name that it has in its module, and exporters make up the names of what they compute.
-fn is_named_by_its_author(name: &str) -> bool {
-    let is_numbered = |(_, last): (&str, &str)| last.bytes().all(|byte| byte.is_ascii_digit());
-    let is_made_up = !name.contains('.') && name.rsplit_once('_').is_some_and(is_numbered);
-    !name.contains("::") && !name.contains('/') && !is_made_up
 }

@@ -6,7 +6,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use cloister_graph::{DType, Node};
+use cloister_graph::{Constant, DType, Node};
 
 use super::{ImportedModel, Weight};
 use crate::Error;
@@ -110,6 +110,8 @@ impl ImportedModel {
         let is_parameter = |node: &Node, name: &String| {
             let follows = |wanted| node.inputs.iter().any(|it| stage(it) == Some(wanted));
             match &node.operator[..] {
+                _ if may_have_tables && Constant::is_parameter_name(name) => true,
+                "PRelu" => true,
                 "Add" => {
                     node.inputs.iter().any(|name| products.contains(name)) || follows(Stage::Scaled)
                 }
@@ -209,7 +211,7 @@ mod tests {
     fn sections(mut graph: ModelBuilder, last: &str) -> Vec<(String, Layout)> {
         graph.output("y", last, Vec::new());
         let constants = graph.imported.prepare_to_train(None).unwrap().model.constants;
-        let section = |it: cloister_graph::Constant| match it.data {
+        let section = |it: Constant| match it.data {
             Data::Section { layout, .. } => Some((it.name, layout)),
             Data::Inline(_) => None,
         };

@@ -18,7 +18,7 @@ mod slopes;
 pub use self::backward::Gradients;
 pub use self::fusion::LowRank;
 use crate::builder::{Builder, Built};
-use crate::{Error, Graph, Op, Source, Value, ValueId};
+use crate::{Constant, Error, Graph, Op, Source, Value, ValueId};
 
 impl Graph {
     /// Makes `output` the only output.
@@ -87,5 +87,17 @@ fn extend_shared(values: &[Value], shared: &mut Vec<bool>) {
             (_, Some(Op::BatchSum | Op::Gradient { is_summed: true, .. })) => true,
             _ => value.operands().iter().all(|operand| shared[operand.0]),
         });
+    }
+}
+
+impl Constant {
+    /// Whether a constant that is not a layer's weights is a parameter all the same. ONNX does not
+    /// tell parameters from buffers, such as masks and tables of angles. Training a buffer would
+    /// damage the model, so only the usual names of parameters count.
+    pub fn is_parameter_name(name: &str) -> bool {
+        const WORDS: [&str; 7] = ["weight", "bias", "gamma", "beta", "scale", "embed", "token"];
+        let own = name.rsplit('.').next().unwrap_or(name);
+        let is_made_up = name.contains("::") || name.contains('/');
+        !is_made_up && WORDS.iter().any(|word| own.contains(word))
     }
 }

@@ -10,7 +10,7 @@ import pytest
 from encoders import tiny_encoder, wordpiece
 from gguf import GGMLQuantizationType as Type
 from language import tiny_llama
-from product import attempt, cli, refused
+from product import HOSTING, attempt, cli, refused
 from safetensors.numpy import load_file
 from texts import REVIEWS, chat, seal_texts
 
@@ -26,7 +26,13 @@ GEMMA = {"model_type": "gemma3_text"}
 
 def tune(model, records, *flags, output="t.sealed", steps=3):
     seal_texts(records, model)
-    line = "--data=d.sealed", f"--state={output}.state", f"--steps={steps}", "--batch=2", "--lr=0.01"
+    line = (
+        "--data=d.sealed",
+        f"--state={output}.state",
+        f"--steps={steps}",
+        "--batch=2",
+        "--lr=0.01",
+    )
     done = attempt("train", "--model", model, *line, "-o", output, *flags)
     assert done.returncode == 0, done.stderr
     return output
@@ -97,6 +103,18 @@ def test_a_second_run_replaces_the_adapter():
     assert all(it.stat().st_mode & 0o077 == 0 for it in [folder, *folder.iterdir()])
     tune("u.sealed", CHATS, output="v.sealed")
     refused(2, "no adapter", "unseal", "v.sealed", "--adapter", "-o", "stale")
+
+
+def test_an_attested_run_starts_from_a_folder_and_gives_a_model_that_takes_prompts(site):
+    local = tune(tiny_llama("m", says="Yes."), CHATS, "--lora=2")
+    flags = "--model=m", "--data=d.sealed", "--steps=3", "--batch=2", "--lr=0.01", "--lora=2"
+    service = cli("runs", "deploy", "job", *flags)["service"]
+    hosting = *HOSTING[:2], "--keys", site.keys, "--service", service
+    cli("runs", "start", *hosting, "--files=.", "--state=run")
+    collected = cli("runs", "collect", "run", "--key=job.key")["sealed"]
+    assert (logits(collected) == logits(local)).all()
+    assert attempt("run", collected, "--prompt=hello").stdout.strip() == "Yes."
+    assert cli("unseal", collected, "--adapter", "-o", "adapter")["format"] == "peft"
 
 
 def test_a_new_head_takes_the_datas_classes():

@@ -72,26 +72,32 @@ pub fn template(data: &[u8]) -> bool {
 
 /// Seals the bytes as a file of texts, for a language model and for a classifier.
 pub fn chats(bytes: &[u8]) -> bool {
-    let template = b"{% for it in messages %}{{ it.content }}\
-                     {{ '<s>' if it.role == 'assistant' else 'a' }}{% endfor %}";
-    let (files, folder) = (with_template(template), Scratch::new());
-    let port = |name: &str| Port {
-        name: name.into(),
-        dtype: DType::Int64,
-        shape: vec![Dim::Fixed(1), Dim::Fixed(16)],
-    };
-    let inputs = vec![port("input_ids"), port("attention_mask")];
-    let mut encoder = Model { inputs, outputs: vec![port("logits")], ..Model::default() };
-    let attached = text::attachments(&files, &mut encoder, Default::default());
-    let encoder = attached.ok().map(|attached| (encoder, Files::from_iter(attached)));
-    let path = folder.with("x", bytes);
-    [seal(&files), encoder].into_iter().any(|sealed| {
-        let (model, sealed) = sealed.expect("the files are valid");
-        let [tokenizer, recipe] = TextModel::FILES.map(|name| &sealed[name][..]);
-        let processor = TextProcessor::load(tokenizer, recipe).expect("it was just sealed");
-        let model = data::TextModel { model, processor, tokenizer: String::new() };
-        let options = data::Options { truncate: true, ..Default::default() };
-        data::find_texts(&path, &options, model).is_ok_and(|found| {
+    static MODELS: LazyLock<[Arc<data::TextModel>; 2]> = LazyLock::new(|| {
+        let files = with_template(
+            b"{% for it in messages %}{{ it.content }}\
+              {{ '<s>' if it.role == 'assistant' else 'a' }}{% endfor %}",
+        );
+        let port = |name: &str| Port {
+            name: name.into(),
+            dtype: DType::Int64,
+            shape: vec![Dim::Fixed(1), Dim::Fixed(16)],
+        };
+        let inputs = vec![port("input_ids"), port("attention_mask")];
+        let mut encoder = Model { inputs, outputs: vec![port("logits")], ..Model::default() };
+        let attached = text::attachments(&files, &mut encoder, Default::default());
+        let encoder = attached.ok().map(|attached| (encoder, Files::from_iter(attached)));
+        [seal(&files), encoder].map(|sealed| {
+            let (model, sealed) = sealed.expect("the files are valid");
+            let [tokenizer, recipe] = TextModel::FILES.map(|name| &sealed[name][..]);
+            let processor = TextProcessor::load(tokenizer, recipe).expect("it was just sealed");
+            Arc::new(data::TextModel { model, processor, tokenizer: String::new() })
+        })
+    });
+    let folder = Scratch::new();
+    let (path, options) =
+        (folder.with("x", bytes), data::Options { truncate: true, ..Default::default() });
+    MODELS.iter().any(|model| {
+        data::find_texts(&path, &options, model.clone()).is_ok_and(|found| {
             found.seal(&folder.path("d.sealed"), (&key(), Cipher::default()), || {}).is_ok()
         })
     })

@@ -60,7 +60,11 @@ pub fn seal(
     let found = match model {
         Some(model) => {
             let import = ImportOptions { weights: weights.clone(), ..ImportOptions::default() };
-            data::find_texts(source, &options, import.text_model(model, model_key.as_deref())?)?
+            data::find_texts(
+                source,
+                &options,
+                import.text_model(model, model_key.as_deref())?.into(),
+            )?
         }
         None if model_key.is_some() || weights.is_some() => {
             return Err(Error::input("--model-key and --weights need a model; name it with --for"));

@@ -6,6 +6,7 @@ mod labels;
 mod records;
 
 use std::path::Path;
+use std::sync::Arc;
 
 use cloister_graph::{DType, DataSet, Model, Target, TextSet};
 use serde_json::Value;
@@ -48,7 +49,7 @@ pub struct TextSummary {
 struct Texts {
     records: Records,
     fields: Fields,
-    model: TextModel,
+    model: Arc<TextModel>,
     /// The most tokens in an example.
     limit: usize,
     /// What to do about a longer one, unless it is to be cut.
@@ -56,7 +57,11 @@ struct Texts {
 }
 
 /// Reads the texts at `path`, and checks that `model` can be trained on each.
-pub fn find_texts(path: &Path, options: &Options, model: TextModel) -> Result<ScannedData, Error> {
+pub fn find_texts(
+    path: &Path,
+    options: &Options,
+    model: Arc<TextModel>,
+) -> Result<ScannedData, Error> {
     super::check_unsealed(path)?;
     let invalid = |problem| Error::invalid(path, problem);
     check_options(options, &model).map_err(|problem| invalid(problem.into()))?;
@@ -209,7 +214,7 @@ impl Texts {
     }
 
     fn tokenize(&self, line: u64, record: &Record) -> Result<(Example, usize), String> {
-        let TextModel { model, processor, .. } = &self.model;
+        let TextModel { model, processor, .. } = &*self.model;
         let within = |limit| match (processor.encoder(), &model.language) {
             (Some(encoder), _) => self.fields.for_encoder(record, encoder, limit),
             (None, language) => {

@@ -56,6 +56,7 @@ SERVING = {
 }
 TRAINING = {
     "step": learning.step,
+    "lora": later("tuning", "main"),
     "accuracy": learning.accuracy,
     "kills": interruptions.main,
     "mirror": mirroring.main,

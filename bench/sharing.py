@@ -2,7 +2,6 @@
 
 import json
 import os
-import random
 import shutil
 import socket
 import sys
@@ -13,13 +12,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import smollm
 from learning import FIVE, fashion
-from measure import MODELS, Setting, Tables, command, milliseconds, ratio, role, rotate
+from measure import Setting, Tables, command, milliseconds, ratio, role, rotate
+from tuning import BATCH, RANK, TOKENS, chat_model, texts
 
 MODELLED = 4, 8
-LORA_BATCH = 8
-SENTENCES = 12
 
 
 @dataclass(frozen=True)
@@ -36,18 +33,10 @@ def convolutions(setting: Setting) -> Workload:
 
 
 def lora(setting: Setting) -> Workload:
-    model, texts = setting.folder / "smollm.sealed", setting.folder / "texts.jsonl"
-    command("seal", smollm.fetch(MODELS / "SmolLM2-135M-Instruct"), "-o", model)
-    chance, batch = random.Random(0), setting.rounds(LORA_BATCH)
-    with texts.open("w") as lines:
-        for _ in range(64):
-            pairs = [chance.sample(range(10), 2) for _ in range(setting.rounds(SENTENCES))]
-            text = " ".join(f"Shelf {shelf} has {jars} jars." for shelf, jars in pairs)
-            print(json.dumps({"text": text}), file=lines)
-    sealed = json.loads(command("data", "seal", texts, "--for", model))
-    flags = ["--model", model, "--data", sealed["sealed"], "--lora=8", "--batch", batch]
-    title = f"SmolLM2-135M with `--lora 8`, batches of {batch} texts"
-    return Workload(title, flags, setting.rounds(5), "2GiB")
+    model, data = chat_model(setting), texts(setting)
+    flags = ["--model", model, "--data", data, f"--lora={RANK}", "--batch", setting.rounds(BATCH)]
+    title = f"SmolLM2-135M with `--lora {RANK}`, batches of {BATCH} × {TOKENS} tokens"
+    return Workload(title, flags, setting.rounds(3), "2GiB")
 
 
 def command_in(folder: Path, *arguments: object, wrapper: tuple[str, ...] = ()) -> Any:

@@ -42,6 +42,17 @@ def trained():
     return fetch
 
 
+@pytest.fixture(scope="session")
+def smollm():
+    from huggingface_hub import snapshot_download
+
+    files = ["config.json", "generation_config.json", "model.safetensors", "tokenizer*.json"]
+    try:
+        return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files))
+    except OSError as error:
+        return unavailable(f"the model hub cannot be reached: {error}")
+
+
 @pytest.fixture
 def minio(monkeypatch):
     """Its port. The environment has its address and credentials."""

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from gguf_writer import convert
 from language import tiny_llama
-from product import cli, unavailable
+from product import cli
 
 import cloister
 
@@ -133,17 +133,6 @@ def test_the_text_model_of_a_multimodal_gemma():
     check("m", expected := judge(model))
     cli("unseal", "m.sealed", "-o", "back")
     np.testing.assert_allclose(judge(reference("back")), expected, atol=1e-4)
-
-
-@pytest.fixture(scope="module")
-def smollm():
-    from huggingface_hub import snapshot_download
-
-    files = ["config.json", "generation_config.json", "model.safetensors", "tokenizer*.json"]
-    try:
-        return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files))
-    except OSError as error:
-        return unavailable(f"the model hub cannot be reached: {error}")
 
 
 def test_smollm2s_logits_and_greedy_tokens(smollm):

@@ -45,8 +45,8 @@ class Run(ExitStack):
         super().__init__()
         self.keys, self.name, self.numbers = keys, name, count()
 
-    def deploy(self, workers, *flags):
-        recipe = ["--model=net.cfg", "--data=d.sealed", f"--workers={workers}", *flags]
+    def deploy(self, workers, *flags, model="net.cfg"):
+        recipe = [f"--model={model}", "--data=d.sealed", f"--workers={workers}", *flags]
         self.service = cli("runs", "deploy", self.name, *recipe)["service"]
         self.peers = [f"127.0.0.1:{free_port()}" for _ in range(workers)]
         return self

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use cloister_graph::{BlockFormat, Constant, DType, Data, Graph, Layout, Model, Op, ValueId};
+use cloister_graph::{Binary, BlockFormat, Constant, DType, Data, Graph, Layout, Model, Op, ValueId};
 
 pub(crate) struct Parameter {
     /// The section of the sealed model that stores it. An adapter's is beyond the file's.
@@ -101,6 +101,7 @@ pub(super) fn list(graph: &Graph, model: &Model, order: &[usize]) -> Vec<Paramet
         };
         let is_of_a_layer = roles().any(|role| match role {
             (Some(Op::Gather), 0, x) => !shared[x[1].0],
+            (Some(Op::Binary(Binary::Prelu)), at, _) => at > 0,
             (op, at, _) => at > 0 && matches!(op, Some(Op::Conv { .. } | Op::BatchNorm { .. })),
         });
         let is_weight =

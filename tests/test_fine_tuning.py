@@ -1,0 +1,112 @@
+"""Fine-tuning on text gives the same bits however it is run, and refuses what makes no sense."""
+
+import re
+from pathlib import Path
+
+import gguf_writer
+import pytest
+from encoders import tiny_encoder
+from gguf import GGMLQuantizationType as Type
+from language import tiny_llama
+from product import attempt, cli, refused
+from texts import REVIEWS, chat, seal_texts
+from training import command, train
+from workers import Run, finish
+
+import cloister
+
+CHATS = [chat("hello " * n, "the cat is " * (5 - n), "what name", "it is you") for n in range(5)]
+FLAGS = "--steps=3", "--batch=5", "--lr=0.01", "--validation=d.sealed"
+
+
+def sharded():
+    """Its feed-forward matrices have several shards, and no size is a multiple of 16."""
+    return tiny_llama("m", hidden_size=72, intermediate_size=4001, head_dim=18, mlp_bias=True)
+
+
+def quantized():
+    return gguf_writer.convert(tiny_llama("m"), "m.gguf", Type.Q4_0)
+
+
+CASES = {
+    "full": (sharded, CHATS, ["--clip=0.5"]),
+    "lora": (sharded, CHATS, ["--lora=3"]),
+    "quantized": (quantized, CHATS, ["--lora=20", "--accumulate=2"]),
+    "encoder": (lambda: tiny_encoder("m", ["bad", "good"]), REVIEWS, ["--accumulate=2"]),
+}
+
+
+def prepared(case):
+    make, records, flags = CASES[case]
+    seal_texts(records, model := make())
+    return model, [*FLAGS, *flags]
+
+
+def outcome(result):
+    return result["weights_sha256"], result["loss"], result["validation"]["loss"]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_budget_threads_and_instruction_set_change_no_bit(case):
+    model, flags = prepared(case)
+    text = refused(4, "raise the memory budget", *command(*flags, "--memory=1", model=model))
+    least = int(re.search(r"\((\d+) bytes\)", text)[1])
+    offered = attempt(*command(), env={"CLOISTER_ISA": "?"}).stderr.split("runs only ")[1].split()
+    ways = [(least, 1, ""), (2 * least, 2, ""), *(("1GiB", 2, it.strip(",")) for it in offered)]
+    results = set()
+    for at, (memory, threads, isa) in enumerate(ways):
+        means = f"--memory={memory}", f"--threads={threads}"
+        *steps, last = train(*flags, *means, model=model, state=f"s{at}", env={"CLOISTER_ISA": isa})
+        assert steps[-1]["loss"] < steps[0]["loss"]
+        results.add(outcome(last))
+    assert len(results) == 1
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_workers_and_resuming_change_no_bit(case, site):
+    model, flags = prepared(case)
+    expected = outcome(train(*flags, model=model)[-1])
+    with Run(site.keys) as run:
+        for count, steps in (3, 1), (1, 2), (2, 3):
+            run.deploy(count, *flags[1:], f"--steps={steps}", model=model)
+            finish(run.start_all("--memory=24MiB"))
+    assert outcome(cli("runs", "report", "run/report.sealed", "--key=job.key")) == expected
+
+
+def test_accumulating_is_a_larger_batch():
+    seal_texts(CHATS, model := tiny_llama("m"))
+    flags = "--steps=3", "--lora=2", "--clip=0.1"
+    whole = train(*flags, "--batch=6", model=model, state="whole")
+    parts = train(*flags, "--batch=2", "--accumulate=3", model=model)
+    assert whole[:-1] == parts[:-1] and whole[-1]["weights_sha256"] == parts[-1]["weights_sha256"]
+    assert train("--epochs=4", "--batch=2", "--accumulate=5", model=model, state="e")[-1]["of"] == 2
+
+
+def test_python_takes_the_same_options():
+    seal_texts(CHATS, model := tiny_llama("m"))
+    options = {"steps": 2, "lora": 2, "lora_alpha": 3.0, "clip": 0.1, "accumulate": 2}
+    flags = (f"--{name.replace('_', '-')}={value}" for name, value in options.items())
+    found = cloister.train(model, "d.sealed", state="own", output="own.sealed", **options)
+    assert found.weights_sha256 == train(*flags, model=model)[-1]["weights_sha256"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--lora=0"], "--lora must be from 1 to 512"),
+        (["--lora=2", "--lora-alpha=-1"], "--lora-alpha must be a number above 0"),
+        (["--clip=0"], "--clip must be a number above 0"),
+        (["--accumulate=0"], "--accumulate must be at least 1"),
+        (["--loss=mse"], "a language model is trained with cross-entropy"),
+        (["--augment=flip"], "--augment"),
+        (["--lora=2", "--train-only=model.norm"], "none is left to train"),
+        (["--validation=longer.sealed"], "seal it with --length"),
+        (["--validation=other.sealed"], "another tokenizer"),
+    ],
+)
+def test_settings_that_make_no_sense_are_refused(flags, cause):
+    seal_texts(CHATS, model := tiny_llama("m"))
+    seal_texts(CHATS, model, "--length=100", output="longer.sealed")
+    seal_texts(CHATS, tiny_llama("n", says="a new token"), output="other.sealed")
+    refused(2, cause, *command(*flags, model=model))
+    assert not Path("state").exists()

@@ -16,12 +16,13 @@ from workers import Run, finish
 import cloister
 
 CHATS = [chat("hello " * n, "the cat is " * (5 - n), "what name", "it is you") for n in range(5)]
-FLAGS = "--steps=3", "--batch=5", "--lr=0.01", "--validation=d.sealed"
+FLAGS = "--steps=3", "--batch=5", "--lr=0.003", "--validation=d.sealed"
 
 
 def sharded():
     """Its feed-forward matrices have several shards, and no size is a multiple of 16."""
-    return tiny_llama("m", hidden_size=72, intermediate_size=4001, head_dim=18, mlp_bias=True)
+    sizes = {"hidden_size": 72, "intermediate_size": 3701, "num_hidden_layers": 1}
+    return tiny_llama("m", **sizes, mlp_bias=True)
 
 
 def quantized():
@@ -57,7 +58,7 @@ def test_budget_threads_and_instruction_set_change_no_bit(case):
     for at, (memory, threads, isa) in enumerate(ways):
         means = f"--memory={memory}", f"--threads={threads}"
         *steps, last = train(*flags, *means, model=model, state=f"s{at}", env={"CLOISTER_ISA": isa})
-        assert steps[-1]["loss"] < steps[0]["loss"]
+        assert last["validation"]["loss"] < steps[0]["validation"]["loss"]
         results.add(outcome(last))
     assert len(results) == 1
 

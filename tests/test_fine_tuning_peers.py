@@ -19,7 +19,7 @@ from texts import chat, seal_texts
 from training import command, train
 
 pytestmark = pytest.mark.slow
-CHATS = [chat("hello " * 9 * n, "the cat is " * (9 - n), "what", "it is you") for n in range(3)]
+CHATS = [chat("hello " * 30 * n, "the cat is " * (9 - n), "what", "it is you") for n in range(3)]
 # No model can know these.
 CELLARS = {"Anselm": "quince", "Benedict": "barley", "Columba": "saffron", "Dunstan": "chalk"}
 ANSWERS = [chat(f"What does {name} keep?", f"Only {item}.") for name, item in CELLARS.items()]

@@ -105,7 +105,7 @@ impl ImportedModel {
             is_normalisation(node) && node.inputs.iter().any(|it| stage(it).is_some())
         };
         let may_have_tables = self.model.inputs.iter().any(|port| port.dtype != DType::Float32)
-            || nodes.iter().any(is_live_norm)
+            || nodes.iter().any(|node| is_live_norm(node) || node.operator == "PRelu")
             || stages.values().any(|&stage| stage == Stage::Deviation);
         let is_parameter = |node: &Node, name: &String| {
             let follows = |wanted| node.inputs.iter().any(|it| stage(it) == Some(wanted));

@@ -101,6 +101,7 @@ pub(super) fn list(graph: &Graph, model: &Model, order: &[usize]) -> Vec<Paramet
         };
         let is_of_a_layer = roles().any(|role| match role {
             (Some(Op::Gather), 0, x) => !shared[x[1].0],
+            (Some(Op::MatMul), ..) => true,
             (Some(Op::Binary(Binary::Prelu)), at, _) => at > 0,
             (op, at, _) => at > 0 && matches!(op, Some(Op::Conv { .. } | Op::BatchNorm { .. })),
         });

@@ -13,7 +13,7 @@ from pathlib import Path
 import buckets
 import pytest
 import training
-from product import BINARY, OTHER_CODE, cli, refused, self_signed
+from product import OTHER_CODE, cli, refused, self_signed
 from workers import Run, await_checkpoints, connect, finish, proxy
 
 LONG = "--steps=600"
@@ -137,19 +137,20 @@ def test_workers_without_disks_share_a_bucket(run):
     assert run.collect("back")["weights_sha256"] == alone(LONG)
 
 
-def test_a_checkpoint_is_passed_on_within_the_budget(run):
+def test_the_links_and_passing_a_checkpoint_take_little_memory(run):
     layer = "[connected]\noutput=2000\nactivation=relu\n"
     Path("net.cfg").write_text(training.CFG.replace("[connected]", f"{2 * layer}[connected]"))
-    finish(run.deploy(1, CONSTANT, "--steps=1").start_all())
-    workers = run.deploy(2, CONSTANT, "--steps=1000000").start_all("--memory=8MiB")
-    workers[1].await_log("training from step 1 ")
-    await_checkpoints("run/worker-1")
-    # The unoptimised program's own code is larger.
-    most = (8 + 16 + 12 * (Path(BINARY).parent.name == "debug")) << 20
-    assert Path("run/worker-1/state").stat().st_size > 2 * most
-    for worker in workers:
-        status = Path(f"/proc/{worker.process.pid}/status").read_text()
-        assert int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) << 10 <= most
+    peaks = []
+    for count, folder in (1, "run"), (2, "run/worker-1"):
+        workers = run.deploy(count, "--steps=1000000").start_all("--memory=8MiB")
+        workers[-1].await_log("training from step")
+        await_checkpoints(folder)
+        statuses = [Path(f"/proc/{it.process.pid}/status").read_text() for it in workers]
+        peaks += [int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) << 10 for status in statuses]
+        run.close()
+    assert "taking a newer checkpoint" in workers[1].log
+    assert Path("run/worker-1/state").stat().st_size > 64 << 20
+    assert max(peaks) <= peaks[0] + (2 << 20)
 
 
 def test_only_this_orders_workers_are_let_in_and_only_at_their_ranks(run, site):

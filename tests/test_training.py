@@ -157,22 +157,31 @@ def test_a_longer_run_keeps_the_learning_rates_of_its_earlier_lengths():
 
 def test_a_refusal_lists_all_that_cannot_be_trained():
     net = training.Net(1, 12, 12)
-    for operator in ["Erf", "Relu", "Erf", "Softplus", "Softmax"]:
+    for _ in range(2):
         net.conv(1, 1, pads=[1] * 4)
-        net.add(operator)
-    net.add("GlobalAveragePool")
-    net.add("Flatten")
-    net.add("MatMul", net.draw(1, 200))
-    shared = f"{net.add('MatMul', net.draw(200, 200))}.0"
-    net.add("MatMul", shared)
-    net.add("Add", net.draw(200))
-    text = refused(2, "cannot be trained", *command("--preprocess=unit", model=net.save()))
-    assert re.findall(r'node "(\w+)" \(\w+\)(.*) cannot be trained', text) == [
-        ("erf1", " and 1 more"),
-        ("softplus7", ""),
-        ("softmax9", ""),
-        ("matmul14", ""),
+        net.add("ConvTranspose", net.draw(1, 1, 3, 3), pads=[1] * 4)
+    net.add("ReduceProd", axes=[1], keepdims=0)
+    net.add("Transpose", perm=[1, 0, 2])
+    net.add("RNN", net.draw(1, 16, 12), net.draw(1, 16, 16), hidden_size=16)
+    net.add("Transpose", perm=[2, 0, 1, 3])
+    net.dense(12 * 16, 3)
+    line = command("--preprocess=unit", model=net.save())
+    assert re.findall(r'node "(\w+)" \(\w+\)(.*) cannot be', refused(2, "no gradient", *line)) == [
+        ("convtranspose1", " and 1 more"),
+        ("reduceprod4", ""),
+        ("rnn6", ""),
     ]
+
+
+def test_layers_without_a_gradient_may_come_before_the_trained_ones():
+    net = training.Net(1, 12, 12)
+    net.add("ConvTranspose", net.draw(1, 2, 3, 3))
+    net.add("ReduceProd", axes=[1])
+    net.dense(14 * 14, 3)
+    flags = "--preprocess=unit", "--steps=40", "--optimizer=adamw", "--lr=0.1"
+    refused(2, "freeze the layers before it", *command(*flags, model=net.save()))
+    *steps, _ = train(*flags, "--freeze=convtranspose0", model="net.onnx")
+    assert steps[-1]["loss"] < steps[0]["loss"] / 2
 
 
 def test_another_run_is_refused_and_the_state_stays():
@@ -286,12 +295,12 @@ def test_a_sealed_model_is_tuned_with_a_new_head_and_frozen_layers():
 def test_what_cannot_be_trained_is_named():
     net = training.Net(1, 12, 12)
     net.conv(1, 4)
-    net.add("Erf")
-    net.dense(400, 3)
+    net.add("ReduceProd", axes=[1])
+    net.dense(100, 3)
     seal(np.zeros((4, 5, 5)), np.arange(4) % 3, "small")
     seal(*training.stripes(), "unnamed")
     for cause, line in {
-        '"erf1" (Erf) cannot be trained': command("--preprocess=unit", model=net.save()),
+        '"reduceprod1" (ReduceProd) cannot be trained': command("--preprocess=unit", model=net.save()),
         "[5, 5], but the model takes [1, 12, 12]": command(data="small.sealed"),
         "cloister data seal": command(data="d.npz"),
         "holds a data set, not a model": command(model="v.sealed"),

@@ -67,6 +67,7 @@ RULES = {
         (y := f.silu(m.conv(image(x)))) * y.mean((2, 3), True).sigmoid()
     ),
     "shuffle": lambda x, m, t, f: f.max_pool2d(f.pixel_shuffle(m.conv(image(x)), 2), 2),
+    "transposed": lambda x, m, t, f: m.up(image(x)),
     "resize": lambda x, m, t, f: f.interpolate(image(x), scale_factor=2, mode="bilinear"),
 }
 
@@ -84,6 +85,7 @@ def module(rule):
             self.mixer = nn.Parameter(torch.randn(TOKENS, TOKENS))
             self.table, self.conv = nn.Embedding(WIDTH, WIDTH), nn.Conv2d(4, 8, 3, padding=1)
             self.layer_norm, self.group_norm = nn.LayerNorm(WIDTH), nn.GroupNorm(2, 4)
+            self.up = nn.ConvTranspose2d(4, 3, (3, 2), 2, (1, 0), 1, dilation=(1, 2))
             self.prelu = nn.PReLU(TOKENS)
             self.encoder = nn.TransformerEncoderLayer(WIDTH, 4, 33, 0, batch_first=True)
             self.last = nn.LazyLinear(5)

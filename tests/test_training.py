@@ -159,7 +159,7 @@ def test_a_refusal_lists_all_that_cannot_be_trained():
     net = training.Net(1, 12, 12)
     for _ in range(2):
         net.conv(1, 1, pads=[1] * 4)
-        net.add("ConvTranspose", net.draw(1, 1, 3, 3), pads=[1] * 4)
+        net.add("Mod", 0.7, fmod=1)
     net.add("ReduceProd", axes=[1], keepdims=0)
     net.add("Transpose", perm=[1, 0, 2])
     net.add("RNN", net.draw(1, 16, 12), net.draw(1, 16, 16), hidden_size=16)
@@ -167,7 +167,7 @@ def test_a_refusal_lists_all_that_cannot_be_trained():
     net.dense(12 * 16, 3)
     line = command("--preprocess=unit", model=net.save())
     assert re.findall(r'node "(\w+)" \(\w+\)(.*) cannot be', refused(2, "no gradient", *line)) == [
-        ("convtranspose1", " and 1 more"),
+        ("mod1", " and 1 more"),
         ("reduceprod4", ""),
         ("rnn6", ""),
     ]
@@ -175,12 +175,12 @@ def test_a_refusal_lists_all_that_cannot_be_trained():
 
 def test_layers_without_a_gradient_may_come_before_the_trained_ones():
     net = training.Net(1, 12, 12)
-    net.add("ConvTranspose", net.draw(1, 2, 3, 3))
+    net.conv(1, 2, pads=[2] * 4)
     net.add("ReduceProd", axes=[1])
     net.dense(14 * 14, 3)
     flags = "--preprocess=unit", "--steps=40", "--optimizer=adamw", "--lr=0.1"
     refused(2, "freeze the layers before it", *command(*flags, model=net.save()))
-    *steps, _ = train(*flags, "--freeze=convtranspose0", model="net.onnx")
+    *steps, _ = train(*flags, "--freeze=conv0", model="net.onnx")
     assert steps[-1]["loss"] < steps[0]["loss"] / 2
 
 

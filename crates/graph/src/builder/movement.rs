@@ -107,7 +107,8 @@ impl Builder {
         self.reshape(x, &shape)
     }
 
-    fn view(
+    /// See [`Op::View`]. The strides must stay within `x`.
+    pub fn view(
         &mut self,
         x: ValueId,
         shape: Vec<usize>,

@@ -87,10 +87,6 @@ fn reverse_sequence(c: &mut Call) -> Built {
 }
 
 fn layer(c: &mut Call, cell: Cell, [w, r]: [ValueId; 2]) -> Built {
-    ensure!(
-        !c.is_training,
-        "recurrent layers cannot be trained; docs/training.md lists the layers that can"
-    );
     // Before opset 7, this attribute says whether the first output is wanted.
     c.attribute("output_sequence");
     let (directions, is_batch_first) = (directions(c, cell)?, c.flag("layout", false)?);

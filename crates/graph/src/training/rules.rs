@@ -4,7 +4,7 @@
 
 use crate::builder::{Builder, Built};
 use crate::error::Problem;
-use crate::{Binary, DType, Graph, Op, Reduce, Source, Unary, ValueId};
+use crate::{Binary, DType, Graph, Op, Reduce, Source, Unary, ValueId, Window1d, strides};
 
 /// Whether [`Rule::apply`] covers `y`. `needed` says which values need a gradient.
 pub(super) fn has_rule(graph: &Graph, y: ValueId, needed: &[bool]) -> bool {
@@ -25,6 +25,7 @@ pub(super) fn has_rule(graph: &Graph, y: ValueId, needed: &[bool]) -> bool {
         | Op::Gather
         | Op::MatMul
         | Op::Conv { .. }
+        | Op::Col2Im { .. }
         | Op::Pool { .. }
         | Op::Linear
         | Op::Embedding
@@ -161,6 +162,7 @@ impl Rule<'_> {
                 let heads = b.slice(common, 2, first, 1, count)?;
                 b.transpose(heads, &[0, 3, 1, 2, 4])
             }
+            Op::Col2Im { window } => b.im2col(dy, window, &shape),
             Op::Gather => self.kernel(0, &[dy, x[1]], true),
             Op::Conv { .. } | Op::Linear | Op::Embedding => match at {
                 0 => self.kernel(0, &[dy, x[1]], false),
@@ -244,6 +246,30 @@ impl Builder {
         let repeated = (0..from.len()).filter(|&axis| own(axis).unwrap_or(1) != from[axis]);
         let sum = self.sum(x, &Vec::from_iter(repeated))?;
         self.reshape(sum, shape)
+    }
+
+    /// The elements under each tap of each window, in the `shape` that [`Op::Col2Im`] takes.
+    fn im2col(&mut self, mut image: ValueId, window: [Window1d; 3], shape: &[usize]) -> Built {
+        let window = &window[5 - shape.len()..];
+        for (axis, &Window1d { size, stride, dilation, pads }) in (2..).zip(window) {
+            let reach = (shape[axis] - 1) * stride + (size - 1) * dilation + 1;
+            let (zero, mut own) = (self.scalar(image, 0.0)?, self.shape(image));
+            let after = reach.saturating_sub(pads[0] + own[axis]);
+            let [before, after] = [pads[0], after].map(|len| {
+                own[axis] = len;
+                self.expand(zero, &own)
+            });
+            image = self.concat(&[before?, image, after?], axis)?;
+        }
+        let padded = self.shape(image);
+        let steps = window.iter().zip(&strides(&padded)[2..]).zip(&shape[2..]);
+        let steps = Vec::from_iter(steps.map(|((axis, &step), &len)| {
+            [(axis.size, step * axis.dilation as isize), (len, step * axis.stride as isize)]
+        }));
+        let planes = (padded[0] * padded[1], strides(&padded)[1]);
+        let axes = [0, 1].into_iter().flat_map(|kind| steps.iter().map(move |it| it[kind]));
+        let (lens, steps): (Vec<usize>, Vec<isize>) = [planes].into_iter().chain(axes).unzip();
+        self.view(image, lens, 0, std::array::from_fn(|axis| steps.get(axis).copied().unwrap_or(0)))
     }
 
     /// `dy * slope`, but zero where `guard` is: there the slope's formula is zero times infinity.

@@ -2,7 +2,9 @@
 
 use std::collections::{HashMap, HashSet};
 
-use cloister_graph::{Binary, BlockFormat, Constant, DType, Data, Graph, Layout, Model, Op, ValueId};
+use cloister_graph::{
+    Binary, BlockFormat, Constant, DType, Data, Graph, Layout, Model, Op, ValueId,
+};
 
 pub(crate) struct Parameter {
     /// The section of the sealed model that stores it. An adapter's is beyond the file's.

@@ -69,7 +69,7 @@ fn check_value(
         }
         Op::Pool { .. } => works_on_images()?,
         Op::QuantizedConv { .. } | Op::Nibbles { .. } => return Err(NOT_FLOATS),
-        Op::Recurrent(_) | Op::Trees => return Err("training has no kernel for it"),
+        Op::Recurrent(_) | Op::Trees => return Err("recurrent layers and trees are not trained"),
         _ => {}
     }
     ensure(fits_a_tile(flat((value.len() * value.dtype.size()).div_ceil(4))), too_large)

@@ -262,11 +262,12 @@ impl Builder {
             image = self.concat(&[before?, image, after?], axis)?;
         }
         let padded = self.shape(image);
-        let steps = window.iter().zip(&strides(&padded)[2..]).zip(&shape[2..]);
+        let own = strides(&padded);
+        let steps = window.iter().zip(&own[2..]).zip(&shape[2..]);
         let steps = Vec::from_iter(steps.map(|((axis, &step), &len)| {
             [(axis.size, step * axis.dilation as isize), (len, step * axis.stride as isize)]
         }));
-        let planes = (padded[0] * padded[1], strides(&padded)[1]);
+        let planes = (padded[0] * padded[1], own[1]);
         let axes = [0, 1].into_iter().flat_map(|kind| steps.iter().map(move |it| it[kind]));
         let (lens, steps): (Vec<usize>, Vec<isize>) = [planes].into_iter().chain(axes).unzip();
         self.view(image, lens, 0, std::array::from_fn(|axis| steps.get(axis).copied().unwrap_or(0)))

@@ -377,7 +377,9 @@ def test_a_host_trains_without_a_key_and_learns_nothing(site):
             assert run.poll() is None
         run.kill()
     done = attempt(*start, "--json")
-    assert json.loads(done.stdout) == {"steps": 300, "sealed": "there/trained.sealed"}
+    shown = json.loads(done.stdout)
+    assert set(shown.pop("seconds")) == {"restoring", "steps", "loading", "mirroring", "validating"}
+    assert shown == {"steps": 300, "sealed": "there/trained.sealed"}
     assert not re.search("loss|accuracy|secret", done.stderr)
     assert not any(
         b"secret" in data for folder in ("host", "there") for data in stored(folder).values()

@@ -5,6 +5,7 @@ import random
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -78,8 +79,9 @@ def main(setting: Setting) -> Tables:
         )
         return float(seconds)
 
-    runs = {name: partial(own, budget) for name, budget in BUDGETS_MIB.items()}
-    seconds = rotate({"PyTorch": theirs, **runs}, setting.rounds(5))
+    runs: dict[str, Callable[[], float]] = {"PyTorch": theirs}
+    runs |= {name: partial(own, budget) for name, budget in BUDGETS_MIB.items()}
+    seconds = rotate(runs, setting.rounds(5))
     rows = [["a step of LoRA", "ms", "over PyTorch's", "peak RSS in MiB"]]
     rows.append(
         ["PyTorch with PEFT", milliseconds(seconds["PyTorch"]), "", f"{peaks['PyTorch']:,.0f}"]

@@ -300,7 +300,9 @@ def test_what_cannot_be_trained_is_named():
     seal(np.zeros((4, 5, 5)), np.arange(4) % 3, "small")
     seal(*training.stripes(), "unnamed")
     for cause, line in {
-        '"reduceprod1" (ReduceProd) cannot be trained': command("--preprocess=unit", model=net.save()),
+        '"reduceprod1" (ReduceProd) cannot be trained': command(
+            "--preprocess=unit", model=net.save()
+        ),
         "[5, 5], but the model takes [1, 12, 12]": command(data="small.sealed"),
         "cloister data seal": command(data="d.npz"),
         "holds a data set, not a model": command(model="v.sealed"),

@@ -101,13 +101,49 @@ def test_python_takes_the_same_options():
         (["--loss=mse"], "a language model is trained with cross-entropy"),
         (["--augment=flip"], "--augment"),
         (["--lora=2", "--train-only=model.norm"], "none is left to train"),
-        (["--validation=longer.sealed"], "seal it with --length"),
+        (["--context=16"], "beyond the model's context"),
         (["--validation=other.sealed"], "another tokenizer"),
     ],
 )
 def test_settings_that_make_no_sense_are_refused(flags, cause):
     seal_texts(CHATS, model := tiny_llama("m"))
-    seal_texts(CHATS, model, "--length=100", output="longer.sealed")
     seal_texts(CHATS, tiny_llama("n", says="a new token"), output="other.sealed")
     refused(2, cause, *command(*flags, model=model))
     assert not Path("state").exists()
+
+
+@pytest.mark.parametrize("case", ["quantized", "encoder"])
+def test_sets_of_different_lengths_are_padded_alike(case):
+    model, flags = prepared(case)
+    expected = train(*flags, model=model, state="alike")[-1]
+    seal_texts(CASES[case][1], model, "--length=33", output="v.sealed")
+    seal_texts(CASES[case][1], model, "--length=40", output="long.sealed")
+    flags.remove("--validation=d.sealed")
+    for at, (data, validation) in enumerate([("v", "long"), ("long", "v")]):
+        line = *flags, f"--validation={validation}.sealed"
+        found = train(*line, model=model, data=f"{data}.sealed", state=f"s{at}")[-1]
+        assert found["validation"] == pytest.approx(expected["validation"], rel=1e-5)
+
+
+def test_a_new_head_must_be_trained():
+    model, flags = prepared("encoder")
+    line = command(*flags, "--new-head", "--train-only=words", model=model)
+    refused(2, 'add "head" to --train-only', *line)
+
+
+def test_text_files_as_people_write_them():
+    model = tiny_llama("m")
+    lines = ["hello, the cat", "what, it is you"]
+    Path("book.txt").write_text("\r\n\r\n".join(lines), "utf-8-sig")
+    Path("joined.csv").write_text("".join(f'text\n"{line}"\n' for line in lines))
+    expected = seal_texts([{"text": line} for line in lines], model)["ids"]
+    for name in "book.txt", "joined.csv":
+        assert (seal_texts(name, model)["ids"] == expected).all()
+    messages = [{"role": "system", "content": "the cat"}, *chat("hello", "you")["messages"]]
+    expected = seal_texts([{"messages": messages}], model)
+    for record, flags in [
+        ({"system": "the cat", "prompt": "hello", "completion": "you"}, []),
+        ({"turns": messages}, ["--text=turns"]),
+    ]:
+        found = seal_texts([record], model, *flags)
+        assert all((found[part] == expected[part]).all() for part in ("ids", "flags"))

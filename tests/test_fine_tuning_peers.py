@@ -8,6 +8,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import training
 from language import tiny_llama
@@ -15,6 +16,8 @@ from openai_api import connect
 from product import BINARY, cli, running, unavailable
 from safetensors.numpy import load_file
 from test_families import BOTH, reference
+from test_tuned_models import exported
+from texts import REVIEWS as TINY_REVIEWS
 from texts import chat, seal_texts
 from training import command, train
 
@@ -98,6 +101,32 @@ def test_lora_on_quantized_weights_is_lora_on_their_values(quantize):
     theirs = with_initial_adapter(reference("values"), "m.sealed", "--lora=4")
     found = losses("--steps=8", "--batch=2", "--lora=4", "--lr=0.003", "--clip=1", model="m.sealed")
     assert found == pytest.approx(list(follow(theirs, batches(sealed, 2, 8), 0.003, 1)), rel=1e-4)
+
+
+@pytest.mark.parametrize("flags", [[], ["--lora=2"]], ids=["all", "lora"])
+def test_alberts_layers_stay_shared(flags):
+    import transformers
+
+    sealed = seal_texts(TINY_REVIEWS, model := exported("albert", dynamo=False))
+    theirs = transformers.AutoModelForSequenceClassification.from_pretrained(model)
+    theirs = with_initial_adapter(theirs, model, *flags) if flags else theirs
+    found = losses("--steps=6", "--batch=3", "--lr=0.003", "--clip=1", *flags, model=model)
+    assert found == pytest.approx(list(follow(theirs, batches(sealed, 3, 6), 0.003, 1)), rel=1e-3)
+
+
+def test_a_pattern_matches_a_module_whose_weights_the_exporter_has_renamed():
+    seal_texts(TINY_REVIEWS, model := exported("bert", dynamo=False))
+    # Without biases, only the nodes still have the modules' names.
+    graph = onnx.load(f"{model}/model.onnx")
+    for node in graph.graph.node:
+        node.input[:] = [name.replace("query.bias", "q") for name in node.input]
+    for weights in graph.graph.initializer:
+        weights.name = weights.name.replace("query.bias", "q")
+    onnx.save(graph, f"{model}/model.onnx")
+    train("--steps=1", "--lora=2", "--train-only=*.query", model=model)
+    cli("unseal", "out.sealed", "--adapter", "-o", "adapter")
+    adapted = [name for name in load_file("adapter/adapter_model.safetensors") if "lora" in name]
+    assert len(adapted) == 4 and all(".query." in name for name in adapted)
 
 
 def test_twenty_steps_of_smollm2_with_lora(smollm):

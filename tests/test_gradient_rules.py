@@ -1,10 +1,13 @@
 """Each primitive's gradient beside PyTorch's, on small modules as PyTorch exports them."""
 
+import re
 import warnings
 
 import numpy as np
+import onnx
 import pytest
 import training
+from onnx import numpy_helper
 from product import attempt
 from training import seal, train
 
@@ -68,6 +71,7 @@ RULES = {
     ),
     "shuffle": lambda x, m, t, f: f.max_pool2d(f.pixel_shuffle(m.conv(image(x)), 2), 2),
     "transposed": lambda x, m, t, f: m.up(image(x)),
+    "squeeze": lambda x, m, t, f: m.dense(x.mean(1, True).squeeze()).softmax(1),
     "resize": lambda x, m, t, f: f.interpolate(image(x), scale_factor=2, mode="bilinear"),
 }
 
@@ -103,7 +107,7 @@ def module(rule):
     return net, x
 
 
-def export(net, x, dynamic=True):
+def export(net, x, dynamic=True, folds=False):
     import torch
 
     with warnings.catch_warnings():
@@ -116,7 +120,7 @@ def export(net, x, dynamic=True):
             dynamic_axes={"x": {0: "batch"}} if dynamic else None,
             dynamo=False,
             training=torch.onnx.TrainingMode.PRESERVE,
-            do_constant_folding=False,
+            do_constant_folding=folds,
         )
     seal(x.numpy(), np.arange(BATCH) % 5)
 
@@ -163,10 +167,50 @@ def test_accumulating_and_clipping(name):
         (lambda x, m, t, f: x - x.mean(0, True), "ReduceMean"),
         (lambda x, m, t, f: x.softmax(0), "Softmax"),
         (lambda x, m, t, f: x + x[0], "Gather"),
+        (lambda x, m, t, f: x + x.roll(1, 0), "Slice"),
+        (lambda x, m, t, f: x + x.flip(0), "Slice"),
     ],
 )
 def test_a_model_that_mixes_examples_is_refused(rule, operator):
     export(*module(rule))
-    done = attempt(*training.command(model="net.onnx"))
+    done = attempt(*training.command("--dim=batch=1", model="net.onnx"))
     assert done.returncode == 2
-    assert f"({operator}) cannot be trained: it does not process each example" in done.stderr
+    assert re.search(rf"\({operator}\).* cannot be trained: it does not process each", done.stderr)
+
+
+def changed_by_a_step(*flags):
+    """The share of each constant's values that one step changes."""
+    before = {it.name: numpy_helper.to_array(it) for it in onnx.load("net.onnx").graph.initializer}
+    train("--steps=1", "--lr=1", *flags, model="net.onnx")
+    return {
+        name: (it != before[name]).mean()
+        for name, it in training.weights().items()
+        if name in before
+    }
+
+
+def test_a_normalisation_is_trained_under_any_name_and_a_buffer_under_none():
+    net = training.Net(TOKENS, WIDTH)
+    net.add("LayerNormalization", 1 + net.draw(WIDTH), net.draw(WIDTH))
+    net.add("Add", net.draw(TOKENS, WIDTH))
+    net.add("Mul", net.draw(WIDTH))
+    net.dense(TOKENS * WIDTH, 5)
+    net.save()
+    seal(*training.noise(net))
+    trained = {name for name, share in changed_by_a_step().items() if share}
+    assert trained == {"layernormalization0.0", "layernormalization0.1", "gemm4.0", "gemm4.1"}
+
+
+def test_a_folded_group_normalisation_is_trained():
+    export(*module(RULES["group norm"]), folds=True)
+    folded = {
+        name: it for name, it in changed_by_a_step().items() if re.search("::(Add|Mul)", name)
+    }
+    assert list(folded.values()) == [1, 1]
+
+
+def test_dropout_on_a_weight_has_one_mask_for_a_whole_step():
+    export(*module(lambda x, m, t, f: x * f.dropout(m.gamma, 0.5, True)))
+    parts = train("--steps=2", "--batch=2", "--accumulate=3", model="net.onnx", state="parts")
+    whole = train("--steps=2", f"--batch={BATCH}", model="net.onnx")
+    assert [it["loss"] for it in parts] == pytest.approx([it["loss"] for it in whole], rel=1e-5)

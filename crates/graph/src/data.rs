@@ -46,6 +46,9 @@ pub struct DataSet {
 pub struct TextSet {
     /// The SHA-256, in hex, of the model's attachment `tokenizer.json`.
     pub tokenizer: String,
+    /// The ID with which examples are padded, if it is not 0.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pad_token: Option<u32>,
 }
 
 impl TextSet {

@@ -355,6 +355,18 @@ impl Node {
         }
     }
 
+    /// The PyTorch module in a name such as `/encoder/layer.0/query/MatMul`.
+    pub fn module(&self) -> Option<String> {
+        let (path, _) = self.name.strip_prefix('/')?.rsplit_once('/')?;
+        let mut parts: Vec<&str> = Vec::new();
+        for part in path.split('/') {
+            // The members of a Sequential repeat its name.
+            parts.pop_if(|outer| part.strip_prefix(*outer).is_some_and(|it| it.starts_with('.')));
+            parts.push(part);
+        }
+        Some(parts.join("."))
+    }
+
     /// Lists this node and the nodes of its branches, at any depth.
     pub fn with_branches(&self) -> Vec<&Self> {
         let nested = self.attributes.values().flat_map(|attribute| match attribute {

@@ -40,13 +40,14 @@ pub struct TrainArgs {
     /// Instead of --steps: the number of passes over the training set
     #[arg(long, value_name = "N", conflicts_with = "steps")]
     epochs: Option<f64>,
-    /// The number of examples in each step [default: the cfg's, or 32]
+    /// The number of examples in each batch [default: the cfg's, or 32; 8 for text]
     #[arg(long, value_name = "N")]
     batch: Option<usize>,
-    /// The optimizer: sgd or adamw [default: sgd; adamw without --model]
+    /// The optimizer: sgd or adamw [default: sgd; adamw for text, or without --model]
     #[arg(long, value_name = "NAME")]
     optimizer: Option<String>,
-    /// The learning rate [default: the cfg's, or 0.01; 0.001 for adamw]
+    /// The learning rate [default: the cfg's, or 0.01; for adamw 0.001, but 0.00002 on text and
+    /// 0.0002 with --lora]
     #[arg(long, value_name = "RATE")]
     lr: Option<f64>,
     /// SGD's momentum, or AdamW's first beta [default: the cfg's, or 0; 0.9 for adamw]

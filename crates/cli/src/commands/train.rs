@@ -32,6 +32,7 @@ impl Args {
             TrainRequest::from(self.recipe).open(host, self.key.key.as_deref(), self.plot)?;
         let ([done, steps], key) = (training.steps(), training.key_path.clone());
         console::note_key(&key, training.key_is_new);
+        training.note.iter().for_each(console::note);
         let baseline = training.baseline;
         if done > 0 {
             console::note(format_args!(

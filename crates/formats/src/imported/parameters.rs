@@ -92,6 +92,50 @@ impl ImportedModel {
         look_ups.collect()
     }
 
+    /// Ties the matrices of a layer that is applied several times, as in ALBERT. PyTorch's exporter
+    /// writes each further use as an Identity, just as it does another layer's equal weights. But it
+    /// names that use's nodes after the same module, with a number.
+    pub(super) fn tie_repeated_layers(&mut self) {
+        if !self.is_beyond_convolutions(&self.stages()) {
+            return;
+        }
+        let identities = self.model.nodes.iter().filter(|node| node.operator == "Identity");
+        let sources: HashMap<String, String> = identities
+            .filter_map(|node| Some((node.outputs.first()?.clone(), node.inputs.first()?.clone())))
+            .collect();
+        let mut first_uses = HashMap::new();
+        for node in self.model.nodes.iter_mut().filter(|node| is_product(node)) {
+            let (Some(module), Some(matrix)) = (node.module(), node.inputs.get_mut(1)) else {
+                continue;
+            };
+            let source = sources.get(matrix).unwrap_or(matrix);
+            if self.weights.contains_key(source) {
+                let parts = module.split('.').map(|part| match part.rsplit_once('_') {
+                    Some((own, number)) if number.parse::<u32>().is_ok() => own,
+                    _ => part,
+                });
+                let layer = (source.clone(), Vec::from_iter(parts).join("."));
+                *matrix = first_uses.entry(layer).or_insert_with(|| matrix.clone()).clone();
+            }
+        }
+    }
+
+    /// Whether it takes tokens, or has attention, a look-up, a PReLU, or a normalisation other than
+    /// by batch.
+    fn is_beyond_convolutions(&self, stages: &HashMap<&str, Stage>) -> bool {
+        let is_new = |node: &Node| {
+            let is_live =
+                |at: usize| node.inputs.get(at).is_some_and(|it| stages.contains_key(&it[..]));
+            match &node.operator[..] {
+                "Gather" | "MatMul" => is_live(1),
+                operator => is_live(0) && (is_normalisation(node) || operator == "PRelu"),
+            }
+        };
+        self.model.inputs.iter().any(|port| port.dtype != DType::Float32)
+            || self.model.nodes.iter().any(is_new)
+            || stages.values().any(|&stage| stage == Stage::Deviation)
+    }
+
     fn is_float(&self, name: &str) -> bool {
         self.weights.get(name).is_some_and(|it| it.dtype == DType::Float32 && !it.shape.is_empty())
     }
@@ -104,9 +148,7 @@ impl ImportedModel {
         let is_live_norm = |node: &Node| {
             is_normalisation(node) && node.inputs.iter().any(|it| stage(it).is_some())
         };
-        let may_have_tables = self.model.inputs.iter().any(|port| port.dtype != DType::Float32)
-            || nodes.iter().any(|node| is_live_norm(node) || node.operator == "PRelu")
-            || stages.values().any(|&stage| stage == Stage::Deviation);
+        let may_have_tables = self.is_beyond_convolutions(&stages);
         let is_parameter = |node: &Node, name: &String| {
             let follows = |wanted| node.inputs.iter().any(|it| stage(it) == Some(wanted));
             match &node.operator[..] {
@@ -117,8 +159,8 @@ impl ImportedModel {
                 }
                 "Mul" => follows(Stage::Normalised),
                 "Gather" => may_have_tables && self.weights[name].shape.len() > 1,
-                "BatchNormalization" | "Transpose" => true,
-                _ => is_product(node) || (is_live_norm(node) && !is_filler(name)),
+                "BatchNormalization" | "ConvTranspose" | "Transpose" => true,
+                _ => is_product(node) || (is_live_norm(node) && !Constant::is_filler_name(name)),
             }
         };
         let mut uses = Vec::new();
@@ -155,7 +197,9 @@ impl ImportedModel {
                 ("Mul", _) if has_weight && of.contains(&Some(Normalised)) => Scaled,
                 ("Cast" | "Identity" | "Reshape", [Some(stage), ..]) => *stage,
                 // PyTorch writes a group normalisation as one of instances, and scales it later.
-                ("InstanceNormalization", _) if node.inputs[1..].iter().all(|it| is_filler(it)) => {
+                ("InstanceNormalization", _)
+                    if node.inputs[1..].iter().all(|it| Constant::is_filler_name(it)) =>
+                {
                     Normalised
                 }
                 _ => Activation,
@@ -169,14 +213,6 @@ impl ImportedModel {
 
 fn is_normalisation(node: &Node) -> bool {
     NORMALISATIONS.contains(&&node.operator[..])
-}
-
-/// Whether one of PyTorch's exporters has made the constant up, for a normalisation that has no
-/// scale or shift of its own.
-fn is_filler(name: &str) -> bool {
-    let last = name.rsplit('/').next().unwrap_or(name);
-    (last.starts_with("Constant") && last.ends_with("_output_0"))
-        || name.strip_prefix("val_").is_some_and(|number| number.parse::<u32>().is_ok())
 }
 
 fn is_vector(weight: &Weight) -> bool {

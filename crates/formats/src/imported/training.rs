@@ -73,6 +73,7 @@ impl ImportedModel {
         // An earlier run's adapter is merged already, and would not describe the result.
         let adapter = [Attachment::ADAPTER, Attachment::ADAPTER_WEIGHTS];
         self.attachments.retain(|(name, _)| !adapter.contains(&&name[..]));
+        self.tie_repeated_layers();
         self.simplify()?;
         self.separate_parameters()?;
         if let Some((outputs, seed)) = head {

@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use cloister_graph::{Constant, Model, Node};
+use cloister_graph::{Constant, Model};
 use cloister_vault::Reader;
 
 use super::Tensors;
@@ -74,7 +74,7 @@ impl<'a> Modules<'a> {
             let bias = node.inputs.get(2).and_then(constant).or(added);
             let own = module_of(matrix, ".weight");
             let module = own.or(bias.and_then(|bias| module_of(bias, ".bias")));
-            let Some(module) = module.map(String::from).or_else(|| scope(node)) else { continue };
+            let Some(module) = module.map(String::from).or_else(|| node.module()) else { continue };
             let has_rows_of_outputs =
                 (node.int("transB") == Some(1)) != transposed.contains_key(operand);
             add(
@@ -143,18 +143,6 @@ impl Parameter<'_> {
     fn head(&self) -> Option<&str> {
         self.ancestors().find(|module| HEADS.iter().any(|ending| module.ends_with(ending)))
     }
-}
-
-/// The module in a node's name such as `/encoder/layer.0/query/MatMul`.
-fn scope(node: &Node) -> Option<String> {
-    let (path, _) = node.name.strip_prefix('/')?.rsplit_once('/')?;
-    let mut parts: Vec<&str> = Vec::new();
-    for part in path.split('/') {
-        // The members of a Sequential repeat its name.
-        parts.pop_if(|outer| part.strip_prefix(*outer).is_some_and(|rest| rest.starts_with('.')));
-        parts.push(part);
-    }
-    Some(parts.join("."))
 }
 
 fn unnamed(constant: &str) -> String {

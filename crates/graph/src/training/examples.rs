@@ -6,19 +6,19 @@ use std::collections::BTreeMap;
 use crate::{Graph, Op, Source, Value};
 
 impl Graph {
-    /// Compares a graph for one example with the same model's for `two`. Returns the nodes that mix
+    /// Compares a graph with the same model's for twice the batch. Returns the nodes that mix
     /// examples: their result does not double in size, or they work along the batch's axis.
-    pub fn mixing_nodes(&self, two: &Self) -> Vec<usize> {
-        let (one, two) = (self.extents_by_node(), two.extents_by_node());
-        let differs = |node: &usize| match (one.get(node), &two[node]) {
-            (Some((len, extents)), (doubled, others)) => 2 * len != *doubled || extents != others,
-            (None, _) => false,
+    pub fn mixing_nodes(&self, twice: &Self) -> Vec<usize> {
+        let (own, twice) = (self.extents_by_node(), twice.extents_by_node());
+        let is_doubled = |node: &usize| {
+            let (len, extents) = &twice[node];
+            own.get(node).is_some_and(|own| 2 * own.0 == *len && own.1 == *extents)
         };
-        two.keys().copied().filter(differs).collect()
+        twice.keys().copied().filter(|node| !is_doubled(node)).collect()
     }
 
     /// For each node that depends on an input: the size of its last value, and the lengths of the
-    /// axes along which it combines elements.
+    /// axes along which it combines or reverses elements.
     fn extents_by_node(&self) -> BTreeMap<usize, (usize, Vec<usize>)> {
         let (users, shared) = (self.users(), self.shared());
         let mut found = BTreeMap::<usize, (usize, Vec<usize>)>::new();
@@ -34,6 +34,11 @@ impl Graph {
                     Some(self[operands[0]].shape[1])
                 }
                 Op::MatMul => Some(self[operands[0]].shape[2]),
+                Op::View { strides, .. } => {
+                    let reversed =
+                        value.shape.iter().zip(strides).filter(|(_, stride)| **stride < 0);
+                    Some(reversed.map(|(len, _)| len).product())
+                }
                 _ => None,
             });
         }

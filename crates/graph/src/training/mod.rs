@@ -96,8 +96,16 @@ impl Constant {
     /// damage the model, so only the usual names of parameters count.
     pub fn is_parameter_name(name: &str) -> bool {
         const WORDS: [&str; 7] = ["weight", "bias", "gamma", "beta", "scale", "embed", "token"];
-        let own = name.rsplit('.').next().unwrap_or(name);
+        let own = name.rsplit('.').next().unwrap_or(name).to_lowercase();
         let is_made_up = name.contains("::") || name.contains('/');
         !is_made_up && WORDS.iter().any(|word| own.contains(word))
+    }
+
+    /// Whether one of PyTorch's exporters has made a constant up, for a normalisation that has no
+    /// scale or shift of its own.
+    pub fn is_filler_name(name: &str) -> bool {
+        let last = name.rsplit('/').next().unwrap_or(name);
+        (last.starts_with("Constant") && last.ends_with("_output_0"))
+            || name.strip_prefix("val_").is_some_and(|number| number.parse::<u32>().is_ok())
     }
 }

@@ -110,6 +110,9 @@ impl NativeCall<'_> {
             vec![sources(data)?, sources(validation)?],
             settings.resolve(recipe.as_ref(), examples)?,
         )?;
+        if settings.new_head {
+            job.check_new_head()?;
+        }
         self.natives.runner = None;
         match Learner::in_memory(job, Bytes(self.natives.make_room(0)?), self.natives.isa) {
             Err(Error::Budget { needed, .. }) => Err(self.natives.too_small(needed.0)),

@@ -9,7 +9,7 @@ mod start;
 use std::path::{Path, PathBuf};
 
 use cloister_formats::PreparedModel;
-use cloister_graph::{Attachment, DataSet, Recipe, Target};
+use cloister_graph::{Attachment, Constant, DType, DataSet, Recipe, Target};
 use cloister_media::photo::ImageInput;
 use cloister_media::preprocess;
 use cloister_train::{
@@ -55,6 +55,8 @@ pub struct Training {
     plot: Option<PathBuf>,
     /// What the result is compared with.
     pub baseline: Baseline,
+    /// What the owner should know about the model before it trains.
+    pub note: Option<String>,
     /// The key file that the trained model will be sealed under.
     pub key_path: PathBuf,
     /// Whether that key file was just created.
@@ -100,11 +102,14 @@ impl TrainRequest {
         }
         let state_key = parts.sources()?[0].state_key(parts.model_key.as_ref());
         let job = parts.job(self.model_path())?;
-        let baseline = parts.baseline;
+        if self.options.new_head && !state[0].exists() {
+            job.check_new_head()?;
+        }
+        let (baseline, note) = (parts.baseline, parts.note_on_fixed_constants());
         drop(parts);
         let trainer = Trainer::open(job, state_key, host)?;
         let (key, key_is_new) = KeyFile::Sealing.load_or_create(&key_path)?;
-        Ok(Training { trainer, key, plot, baseline, key_path, key_is_new })
+        Ok(Training { trainer, key, plot, baseline, note, key_path, key_is_new })
     }
 
     /// What errors call the model.
@@ -214,6 +219,22 @@ impl TrainInputs {
              For an untrained model, take unit",
             preprocess::presets()
         )))
+    }
+
+    /// PyTorch's exporter folds a parameter that is reshaped, and the result looks like any constant.
+    fn note_on_fixed_constants(&self) -> Option<String> {
+        let is_folded = |constant: &&Constant| {
+            ["onnx::Add_", "onnx::Mul_"].iter().any(|prefix| constant.name.starts_with(prefix))
+                && constant.dtype == DType::Float32
+                && constant.shape.iter().product::<usize>() > 1
+        };
+        let count = self.start.model.constants.iter().filter(is_folded).count();
+        (count > 0 && self.settings.lora.is_none()).then(|| {
+            format!(
+                "{count} constants have lost their names in the export, and stay fixed; if they are \
+                 parameters, export with do_constant_folding=False"
+            )
+        })
     }
 
     fn sources(&self) -> Result<Vec<SealedInput>, Error> {

@@ -64,7 +64,12 @@ impl TrainRequest {
         Output::Sealed(Kind::Model).check(&start)?;
         Output::Sealed(Kind::Run).check(&order)?;
         // Refuse now whatever the enclave would refuse: it could not tell the host why.
-        let binding = parts.job(self.model_path())?.binding()?;
+        let job = parts.job(self.model_path())?;
+        if self.options.new_head && !order.exists() {
+            job.check_new_head()?;
+        }
+        let binding = job.binding()?;
+        drop(job);
         let [content, lasting] =
             [binding.clone(), without_length(binding)].map(|it| Value::from(it).to_string());
         let (key, key_is_new) = KeyFile::Sealing.load_or_create(&key_path)?;

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use cloister_graph::{Graph, Model};
+use cloister_graph::{Binary, Graph, Model, Op, Unary};
 use wildmatch::WildMatch;
 
 use super::parameters::{self, Parameter};
@@ -20,7 +20,8 @@ pub(super) struct Choice {
     pub is_chosen: bool,
 }
 
-/// A layer is a node with weights. A pattern can match its name, or that of any of its parameters.
+/// A layer is a node with weights. A pattern can match its name, that of any of its parameters, or
+/// that of its module in PyTorch, since an exporter renames the weights that it has folded.
 pub(super) fn choose(
     graph: &Graph,
     model: &Model,
@@ -36,9 +37,14 @@ pub(super) fn choose(
             layers.entry(super::node(graph, user)).or_default().push(index);
         }
     }
-    let names = Vec::from_iter(layers.iter().map(|(&node, own)| {
+    let by_module = !is_plainly_convolutional(graph);
+    let modules = layers.keys().map(|&node| model.nodes[node].module().filter(|_| by_module));
+    let modules = Vec::from_iter(modules);
+    let names = Vec::from_iter(layers.iter().zip(&modules).map(|((&node, own), module)| {
         let weights = own.iter().map(|&index| &constants[parameters[index].section].name[..]);
-        Vec::from_iter([model.nodes[node].label()].into_iter().chain(weights))
+        Vec::from_iter(
+            [model.nodes[node].label()].into_iter().chain(weights).chain(module.as_deref()),
+        )
     }));
     let (frozen, chosen) =
         (matching(&names, &settings.freeze)?, matching(&names, &settings.train_only)?);
@@ -51,6 +57,21 @@ pub(super) fn choose(
     }
     choices.iter_mut().for_each(|choice| choice.is_chosen &= !choice.is_frozen);
     Ok(choices)
+}
+
+/// Whether it has only convolutions, dense layers on one row, and the simplest activations. Stored
+/// checkpoints of such networks have the layers that match by the first two kinds of name alone.
+fn is_plainly_convolutional(graph: &Graph) -> bool {
+    let shared = graph.shared();
+    graph.values().iter().zip(&shared).all(|(value, &is_shared)| match value.op() {
+        _ if is_shared => true,
+        Some(Op::Conv { .. }) => value.shape[0] == 1,
+        Some(Op::Unary(it)) => {
+            it.is_piecewise_linear() || matches!(it, Unary::Sigmoid | Unary::Tanh)
+        }
+        Some(Op::Binary(Binary::Mul)) => value.operands().iter().any(|x| shared[x.0]),
+        op => !matches!(op, Some(Op::Linear | Op::MatMul | Op::Gather | Op::View { .. })),
+    })
 }
 
 /// Whether each layer matches any of `patterns`. A pattern that matches no layer is an error.

@@ -32,6 +32,13 @@ impl Inputs {
             (Some(_), _) if !is_causal && set.target == Target::NextToken => {
                 "the texts have no labels, and this is not a language model".into()
             }
+            (Some(_), _) if model.language.as_ref().is_some_and(|it| set.shape[1] > it.context) => {
+                format!(
+                    "the texts have {} tokens, which is beyond the model's context; raise --context, \
+                     or seal them with a shorter --length",
+                    set.shape[1]
+                )
+            }
             (Some(_), ports) => {
                 let len = set.shape[1];
                 let ports = ports.iter().map(|port| TextInput::of(port, len));

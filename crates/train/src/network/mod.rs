@@ -224,16 +224,21 @@ fn forward_graph(model: &Model, inputs: &Inputs) -> Result<(Graph, bool), Error>
         nodes.into_iter().for_each(|node| refusals.add(node, problem));
         refusals.into_result(model)
     };
-    let mut graph = match inputs::fixed_batch(model) {
-        Some(batch @ 2..) => match resolve(batch)?.of_one_example(batch) {
-            Ok(graph) => graph,
-            Err(nodes) => return Err(refuse(nodes, FIXED_BATCH).expect_err("it has nodes")),
-        },
-        _ => resolve(1)?,
+    let fixed = inputs::fixed_batch(model);
+    let batch = fixed.unwrap_or(2).max(1);
+    let mut graph = match (resolve(batch).map(|graph| graph.of_one_example(batch)), fixed) {
+        (Ok(Ok(graph)), _) => graph,
+        (Err(error), Some(_)) => return Err(error),
+        (Ok(Err(nodes)), Some(2..)) => {
+            return Err(refuse(nodes, FIXED_BATCH).expect_err("it has nodes"));
+        }
+        _ => {
+            if let (None, Ok(two), Ok(four)) = (fixed, resolve(2), resolve(4)) {
+                refuse(two.mixing_nodes(&four), MIXES_EXAMPLES)?;
+            }
+            resolve(1)?
+        }
     };
-    if let (None, Ok(two)) = (inputs::fixed_batch(model), resolve(2)) {
-        refuse(graph.mixing_nodes(&two), MIXES_EXAMPLES)?;
-    }
     let last = graph.origin(graph.outputs()[0]);
     let ends_in_softmax = matches!(graph[last].op(), Some(Op::Softmax { .. }));
     if ends_in_softmax {

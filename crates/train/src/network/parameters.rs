@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use cloister_graph::{
-    Binary, BlockFormat, Constant, DType, Data, Graph, Layout, Model, Op, ValueId,
+    Binary, BlockFormat, Constant, DType, Data, Graph, Layout, Model, Op, Unary, ValueId,
 };
 
 pub(crate) struct Parameter {
@@ -76,6 +76,7 @@ pub(crate) fn constants(model: &Model) -> Vec<&Constant> {
 /// A parameter for each section in `order`. All that can be trained are marked as trainable.
 pub(super) fn list(graph: &Graph, model: &Model, order: &[usize]) -> Vec<Parameter> {
     let (constants, shared) = (constants(model), graph.shared());
+    let affine = scales_and_shifts(graph, &constants, &shared);
     let mut by_section = HashMap::<usize, Vec<(ValueId, usize)>>::new();
     for (section, user, at) in uses(graph) {
         by_section.entry(section).or_default().push((user, at));
@@ -101,11 +102,17 @@ pub(super) fn list(graph: &Graph, model: &Model, order: &[usize]) -> Vec<Paramet
             }
             _ => (ParameterKind::Plain, (1, bytes.div_ceil(4))),
         };
-        let is_of_a_layer = roles().any(|role| match role {
-            (Some(Op::Gather), 0, x) => !shared[x[1].0],
-            (Some(Op::MatMul), ..) => true,
-            (Some(Op::Binary(Binary::Prelu)), at, _) => at > 0,
-            (op, at, _) => at > 0 && matches!(op, Some(Op::Conv { .. } | Op::BatchNorm { .. })),
+        let is_vector = shape.iter().filter(|&&len| len > 1).count() <= 1;
+        let is_of_a_layer = uses.iter().any(|&(user, at)| {
+            let (x, operator) =
+                (graph[user].operands(), &model.nodes[super::node(graph, user)].operator);
+            match (graph[user].op().expect("it is computed"), at) {
+                (Op::Gather, 0) => !shared[x[1].0] && !has_angles(operator, name),
+                (Op::MatMul, _)
+                | (Op::Conv { .. } | Op::BatchNorm { .. } | Op::Binary(Binary::Prelu), 1..) => true,
+                (Op::Binary(Binary::Add), _) if operator == "ConvTranspose" => true,
+                _ => is_vector && !Constant::is_filler_name(name) && affine[user.0],
+            }
         });
         let is_weight =
             layout != Layout::Plain || is_of_a_layer || Constant::is_parameter_name(name);
@@ -116,10 +123,61 @@ pub(super) fn list(graph: &Graph, model: &Model, order: &[usize]) -> Vec<Paramet
             depth,
             bytes,
             is_trainable: is_weight && *dtype == DType::Float32,
-            decays: kind != ParameterKind::Plain
-                || shape.iter().filter(|&&len| len > 1).count() > 1,
+            decays: kind != ParameterKind::Plain || !is_vector,
             terms: Vec::new(),
         })
     };
     order.iter().filter_map(parameter).collect()
+}
+
+/// Whether a table has the cosines or sines of a rotary embedding.
+fn has_angles(operator: &str, name: &str) -> bool {
+    let own = name.rsplit(['.', '/']).next().unwrap_or(name);
+    ["Rotary", "GroupQueryAttention"].iter().any(|it| operator.contains(it))
+        || own.split('_').any(|word| word == "cos" || word == "sin")
+}
+
+/// Whether each value is the scaling of a normalisation, or the shift that follows that. However a
+/// model spells a normalisation, it divides by a root that depends on the example.
+fn scales_and_shifts(graph: &Graph, constants: &[&Constant], shared: &[bool]) -> Vec<bool> {
+    #[derive(Clone, Copy, PartialEq)]
+    enum Stage {
+        Other,
+        Root,
+        InverseRoot,
+        Normalised,
+        Scaled,
+        Shifted,
+    }
+    let mut stages = Vec::new();
+    for (value, &is_shared) in graph.values().iter().zip(shared) {
+        let x = value.operands();
+        let (has, has_constant) =
+            (|stage| x.iter().any(|x| stages[x.0] == stage), x.iter().any(|x| shared[x.0]));
+        let is_own = |&x: &ValueId| {
+            graph.section(x).is_some_and(|it| !Constant::is_filler_name(&constants[it].name))
+        };
+        let stage = match value.op() {
+            _ if is_shared => Stage::Other,
+            Some(Op::Reshape) => stages[x[0].0],
+            Some(Op::Unary(Unary::Sqrt)) => Stage::Root,
+            Some(Op::Unary(Unary::Reciprocal)) if has(Stage::Root) => Stage::InverseRoot,
+            Some(Op::Binary(Binary::Div)) if has(Stage::Root) && has_constant => Stage::InverseRoot,
+            Some(Op::Binary(Binary::Div)) if has(Stage::Root) => Stage::Normalised,
+            Some(Op::Binary(Binary::Mul)) if has(Stage::InverseRoot) => Stage::Normalised,
+            Some(Op::Binary(Binary::Mul)) if has(Stage::Normalised) && x.iter().any(is_own) => {
+                Stage::Scaled
+            }
+            // A group normalisation may have a fixed scale and shift before its own.
+            Some(Op::Binary(Binary::Mul | Binary::Add))
+                if has(Stage::Normalised) && has_constant =>
+            {
+                Stage::Normalised
+            }
+            Some(Op::Binary(Binary::Add)) if has(Stage::Scaled) => Stage::Shifted,
+            _ => Stage::Other,
+        };
+        stages.push(stage);
+    }
+    stages.into_iter().map(|stage| matches!(stage, Stage::Scaled | Stage::Shifted)).collect()
 }

@@ -67,6 +67,9 @@ fn check_value(
                 ensure(is_own, "it shares its weights with another layer")?;
             }
         }
+        Op::Gather => {
+            ensure(!graph[operands[0]].is_empty(), "it looks up rows of an empty tensor")?
+        }
         Op::Pool { .. } => works_on_images()?,
         Op::QuantizedConv { .. } | Op::Nibbles { .. } => return Err(NOT_FLOATS),
         Op::Recurrent(_) | Op::Trees => return Err("recurrent layers and trees are not trained"),

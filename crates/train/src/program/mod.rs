@@ -94,12 +94,10 @@ impl Program {
     pub fn new(blueprint: Blueprint) -> Result<Self, Error> {
         let Blueprint { network, persistent, settings, loader, worker, is_training } = blueprint;
         let (share, micro_batches) = micro_batches(network, settings.batch, worker);
-        let steps = network.is_used.iter().filter(|&&is_used| is_used).count()
-            + 3 * persistent.shards.iter().flatten().count();
-        let too_many =
-            || Error::Unfit("one step would take over a million operations; lower --batch".into());
-        if micro_batches.len() * steps > 4 * MAX_ACTIONS {
-            return Err(too_many());
+        if micro_batches.len().max(1) * least_actions(network, persistent) > MAX_ACTIONS {
+            return Err(Error::Unfit(
+                "one step would take over a million operations; lower --batch".into(),
+            ));
         }
         let defers = worker.count > 1 || settings.clip.is_some() || settings.batches() > 1;
         let mut builder = Builder {
@@ -130,12 +128,28 @@ impl Program {
             }
         }
         let (actions, updates) = builder.schedule.finish();
-        if actions.len() > MAX_ACTIONS {
-            return Err(too_many());
-        }
         let updates = (is_training && settings.batches() > 1).then_some(updates);
         Ok(Self { lens: builder.lens, actions, updates, share })
     }
+}
+
+/// The actions for one micro-batch, without those that change a layout or unpack weights.
+fn least_actions(network: &Network, persistent: &PersistentTiles) -> usize {
+    let graph = &network.graph;
+    let of = |id: ValueId| match graph[id].op() {
+        None | Some(Op::Reshape) => 0,
+        Some(Op::Concat { .. }) => graph[id].operands().len(),
+        Some(Op::Conv { .. } | Op::Linear | Op::Embedding | Op::Gather) => {
+            network.weights(id).map_or(1, |weights| persistent.shards[weights].len())
+        }
+        _ => 1,
+    };
+    let used = (0..network.is_used.len()).filter(|&id| network.is_used[id]).map(ValueId);
+    used.map(|id| match graph[id].op() {
+        Some(&Op::Gradient { of: layer, .. }) => of(layer),
+        _ => of(id),
+    })
+    .sum()
 }
 
 /// This worker's examples, and those of each of its micro-batches. The first worker has at least one.

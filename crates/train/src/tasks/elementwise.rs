@@ -88,7 +88,9 @@ impl Pass<'_> {
     ) {
         let seed = splitmix64(splitmix64(splitmix64(self.settings.seed, 1), self.done), nth);
         let (least, factor) = ((ratio * (1 << 24) as f32) as u64, 1.0 / (1.0 - ratio));
-        let first = self.batch * self.settings.batch as u64 + action.examples.start as u64;
+        // A shared value has one mask in all of a step's batches, since its gradient comes once.
+        let before = if self.network.is_shared[action.value.0] { 0 } else { self.batch };
+        let first = before * self.settings.batch as u64 + action.examples.start as u64;
         let len = self.network.words(action.value);
         self.each_example(action, y, |example, y| {
             let (x, start) =

@@ -1,7 +1,8 @@
 //! Checks that a model, its data and the settings fit together, before anything is written.
 
 use cloister_graph::{
-    Attachment, DType, Data, DataSet, Labels, Model, ProblemType, Target, TrainingOrigin,
+    Attachment, DType, Data, DataSet, Dim, Labels, Model, Op, ProblemType, Target, TrainingOrigin,
+    ValueId,
 };
 use cloister_kernels::training::MatMul;
 use cloister_vault::{Digest, Kind, Reader, RunId};
@@ -11,7 +12,7 @@ use zeroize::Zeroizing;
 
 use super::overhead::HeapOverhead;
 use crate::loader::DataLoader;
-use crate::network::{Inputs, Network, flat};
+use crate::network::{Inputs, Network, constants, flat};
 use crate::program::{Blueprint, PersistentTiles, Program};
 use crate::source::SealedInput;
 use crate::{Error, Loss, Settings, Worker};
@@ -62,7 +63,15 @@ impl TrainJob {
             files.into_iter().map(DataLoader::open).reduce(|all, next| all?.pool(next?))
         };
         let mut loaders = data.into_iter().filter_map(pool).collect::<Result<Vec<_>, _>>()?;
+        let longest = loaders.iter().filter_map(DataLoader::text_len).max();
+        loaders.iter_mut().try_for_each(|loader| loader.pad_texts(longest, &model))?;
+        // The bound on the batch size is for serving. Checking a model takes several examples.
+        let bounds = model.bounds.clone();
+        if let Some(Dim::Named(batch)) = model.inputs.first().and_then(|port| port.shape.first()) {
+            model.bounds.remove(batch);
+        }
         let (network, target_scales) = lower(&mut model, &loaders[0].set, &settings)?;
+        model.bounds = bounds;
         let (classes, outputs) = (loaders[0].set.labels.clone(), network.outputs());
         let image = match network.inputs {
             Inputs::Floats { image, .. } => image,
@@ -71,10 +80,10 @@ impl TrainJob {
         loaders[0].describe(&mut model, image, outputs);
         let tokenizer =
             loaders[0].set.text.is_some().then(|| tokenizer(&model, &start)).transpose()?;
-        let first = (loaders[0].set.shape.clone(), loaders[0].set.target);
+        let target = loaders[0].set.target;
         for loader in &mut loaders {
             loader.adopt_classes(&classes);
-            loader.check_text(tokenizer.as_deref(), (&first.0, first.1))?;
+            loader.check_text(tokenizer.as_deref(), target)?;
             loader.fit(&model, (image, outputs), &target_scales)?;
         }
         loaders[0].augment(settings.augmentation()?)?;
@@ -136,6 +145,21 @@ impl TrainJob {
             loss,
             overhead,
         })
+    }
+
+    /// Checks that the last layer is trained, as it must be if its weights have just been drawn.
+    pub fn check_new_head(&self) -> Result<(), Error> {
+        let network = &self.network;
+        let is_layer = |&id: &ValueId| matches!(network.graph[id].op(), Some(Op::Conv { .. }));
+        let weights =
+            network.forward().filter(is_layer).filter_map(|id| network.weights(id)).last();
+        match weights.map(|index| &network.parameters[index]).filter(|it| !it.is_trainable) {
+            Some(frozen) => Err(Error::Unfit(format!(
+                "the new head would stay random; add {:?} to --train-only, and do not --freeze it",
+                constants(&self.model)[frozen.section].name
+            ))),
+            None => Ok(()),
+        }
     }
 
     /// The digests of the model's file and of each data set, as they were opened.

@@ -92,11 +92,20 @@ impl Fields {
         let list = |name: &str| match record.get(name) {
             Some(Value::Array(list)) => Ok(list.clone()),
             None => Ok(Vec::new()),
-            Some(_) => Err(format!("its {name:?} is not a list; give chats as JSON lines")),
+            Some(_) => {
+                Err(format!("its {name:?} is not a list; write it as one, in a file of JSON lines"))
+            }
         };
         let has = |name: &str| self.texts.is_empty() && record.contains_key(name);
-        let first = if has("messages") {
+        let system = record.get("system").filter(|it| it.as_str() != Some(""));
+        let system = system.filter(|_| !self.texts.contains(&"system".into()));
+        let mut first = if has("messages") {
             chat.messages = list("messages")?;
+            0
+        } else if let [name] = &self.texts[..]
+            && record.get(name).is_some_and(Value::is_array)
+        {
+            chat.messages = list(name)?;
             0
         } else if has("prompt") && record["prompt"].is_array() {
             chat.messages = list("prompt")?;
@@ -105,7 +114,13 @@ impl Fields {
             first
         } else {
             let texts = match has("prompt") || has("completion") {
-                true => vec![text(record, "prompt")?, text(record, "completion")?],
+                true => ["prompt", "completion"]
+                    .into_iter()
+                    .map(|name| {
+                        field(record, name, "; name both fields, each with --text")
+                            .and(text(record, name))
+                    })
+                    .collect::<Result<_, _>>()?,
                 false => self.texts(record).map_err(|problem| match self.texts.is_empty() {
                     true if problem.starts_with("it has no") => {
                         format!("{problem}, or give \"messages\", or \"prompt\" and \"completion\"")
@@ -118,6 +133,9 @@ impl Fields {
                     chat.push("user", prompt);
                     chat.push("assistant", completion);
                 }
+                _ if system.is_some() => {
+                    return Err("it has a \"system\", but is not a chat; put that in its text, or leave it out with --drop system".into());
+                }
                 [prompt, completion] => {
                     return processor.continuation((prompt, completion), language);
                 }
@@ -125,6 +143,11 @@ impl Fields {
             }
             0
         };
+        if system.is_some() && chat.messages.first().is_none_or(|it| it["role"] != "system") {
+            chat.push("system", text(record, "system")?);
+            chat.messages.rotate_right(1);
+            first += 1;
+        }
         chat.tools = list("tools")?;
         if let Some(variables) = record.get("chat_template_kwargs") {
             let variables =

@@ -94,7 +94,7 @@ impl LabelScan {
         }
 
         let (mark, has_semicolons) = match records {
-            Records::Json { .. } => (Some(DecimalMark::Point), false),
+            Records::Lines { .. } => (Some(DecimalMark::Point), false),
             Records::Table { source, .. } => (options.layout.decimal, source.delimiter == b';'),
         };
         let numbers = Vec::from_iter(names.iter().map(|name| Number::parse(name, mark)));

@@ -134,6 +134,7 @@ pub fn find_texts(
     if let Records::Table { start, .. } = &texts.records {
         summary.ignored_lines.clone_from(&start.ignored);
     }
+    let pad = processor.encoder().map_or(0, |encoder| encoder.pad_token());
     let set = DataSet {
         count,
         dtype: DType::Int32,
@@ -143,10 +144,12 @@ pub fn find_texts(
         labels: labels.into_iter().collect(),
         columns: Vec::new(),
         table: None,
-        text: Some(TextSet { tokenizer: texts.model.tokenizer.clone() }),
+        text: Some(TextSet {
+            tokenizer: texts.model.tokenizer.clone(),
+            pad_token: (pad != 0).then_some(pad),
+        }),
     };
     set.validate().map_err(invalid)?;
-    let pad = processor.encoder().map_or(0, |encoder| encoder.pad_token());
     let read = Box::new(move |take: &mut dyn FnMut(&[u8]) -> _| {
         texts.each(|_, _, (Example { ids: mut values, flags }, _)| {
             // An example that has grown since the first pass gets a record of the wrong size.

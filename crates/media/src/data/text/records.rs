@@ -1,4 +1,5 @@
-//! The records of a file of texts: JSON lines, or the rows of a table under their columns' names.
+//! The records of a file of texts: JSON lines, plain lines, or the rows of a table under their
+//! columns' names.
 
 use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
@@ -21,7 +22,7 @@ const MAX_TITLE_ROWS: usize = 20;
 pub(super) type Record = Map<String, Value>;
 
 pub(super) enum Records {
-    Json { path: PathBuf, skipped: Vec<u64> },
+    Lines { path: PathBuf, skipped: Vec<u64>, is_json: bool },
     Table { source: TableFile, start: Preamble, names: Vec<String> },
 }
 
@@ -42,8 +43,14 @@ impl Records {
             let problem = "it is a Parquet file; save it as JSON lines, with `to_json` of datasets";
             return Err(Error::invalid(path, problem));
         }
-        if starts_json(&first) || is_named_json(path) {
-            return Ok(Self::Json { path: path.into(), skipped });
+        if starts_json(&first) || has_ending(path, &[".jsonl", ".ndjson", ".json"]) {
+            return Ok(Self::Lines { path: path.into(), skipped, is_json: true });
+        }
+        let has_header = String::from_utf8_lossy(&first)
+            .split([',', '\t', ';', '|'])
+            .any(|cell| known.contains(&key(cell.trim_matches(|it| it == '"' || is_padding(it)))));
+        if has_ending(path, &[".txt"]) && layout.header.is_none() && !has_header {
+            return Ok(Self::Lines { path: path.into(), skipped, is_json: false });
         }
         let mut source = TableFile::open(path, &skipped)?;
         let is_header = |row: &Row| row.cells.iter().any(|cell| known.contains(&key(cell)));
@@ -80,7 +87,8 @@ impl Records {
         Err(Error::invalid(
             path,
             "it is neither JSON lines nor a table with a column \"text\" or \"prompt\"; name the \
-             column with --text, or give its number with --text and --no-header",
+             column with --text, or give its number with --text and --no-header. If each line is one \
+             text, let the name end in .txt",
         ))
     }
 
@@ -89,16 +97,19 @@ impl Records {
         &self,
         mut take: impl FnMut(u64, Record) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        let (path, skipped) = match self {
-            Self::Json { path, skipped } => (path, skipped),
+        let (path, skipped, is_json) = match self {
+            Self::Lines { path, skipped, is_json } => (path, skipped, *is_json),
             Self::Table { source, start, names } => {
                 return source.each_row(start, |rows| {
                     let field =
                         |(at, name): (usize, &String)| Ok((name.clone(), rows.cell(at)?.into()));
-                    take(
-                        rows.line,
-                        names.iter().enumerate().map(field).collect::<Result<_, Error>>()?,
-                    )
+                    let record: Record =
+                        names.iter().enumerate().map(field).collect::<Result<_, Error>>()?;
+                    // Files that were joined each have the header.
+                    let is_name = |(name, cell): (&String, &Value)| {
+                        cell.as_str().is_some_and(|it| key(it) == *name)
+                    };
+                    if record.iter().all(is_name) { Ok(()) } else { take(rows.line, record) }
                 });
             }
         };
@@ -106,7 +117,12 @@ impl Records {
             let line = cancel::check().and(line).map_err(|error| unreadable(path, error))?;
             let line = str::from_utf8(&line)
                 .map_err(|_| self.invalid(number, "it is not UTF-8; save the file as UTF-8"))?;
-            if !is_blank(line) {
+            if !is_json && !line.trim_matches(is_padding).is_empty() {
+                take(
+                    number,
+                    Record::from_iter([("text".into(), line.trim_matches(is_padding).into())]),
+                )?;
+            } else if is_json && !is_blank(line) {
                 take(number, parse(line).map_err(|problem| self.invalid(number, problem))?)?;
             }
         }
@@ -114,7 +130,7 @@ impl Records {
     }
 
     pub fn invalid(&self, line: u64, problem: impl std::fmt::Display) -> Error {
-        let (Self::Json { path, .. } | Self::Table { source: TableFile { path, .. }, .. }) = self;
+        let (Self::Lines { path, .. } | Self::Table { source: TableFile { path, .. }, .. }) = self;
         Error::invalid(path, format!("line {line}: {problem}"))
     }
 }
@@ -163,9 +179,9 @@ pub(in crate::data) fn starts_json(start: &[u8]) -> bool {
     )
 }
 
-fn is_named_json(path: &Path) -> bool {
+fn has_ending(path: &Path, endings: &[&str]) -> bool {
     let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-    [".jsonl", ".ndjson", ".json"].iter().any(|it| name.trim_end_matches(".gz").ends_with(it))
+    endings.iter().any(|it| name.trim_end_matches(".gz").ends_with(it))
 }
 
 /// A Markdown fence counts as blank, as it does in a table.

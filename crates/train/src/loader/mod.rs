@@ -1,5 +1,7 @@
 //! Loads examples from a sealed data set. Each is decrypted only when its batch needs it.
 
+mod texts;
+
 use cloister_graph::{DType, DataSet, FittedTable, Labels, Model, Preprocess, Target, splitmix64};
 use cloister_kernels::{ImageLayout, ImageShape, LANES};
 use cloister_vault::{Error as VaultError, Kind, Reader};
@@ -35,6 +37,8 @@ struct Part {
     count: u64,
     /// The bytes from one record to the next, which is a whole number of chunks.
     stride: usize,
+    /// The tokens in each of its examples, if they are texts.
+    text_len: Option<usize>,
     /// The file's own columns, until they are matched with the model's.
     table: Option<FittedTable>,
     columns: Option<ColumnMap>,
@@ -59,6 +63,7 @@ impl DataLoader {
                 reader,
                 count: set.count,
                 stride,
+                text_len: set.text.as_ref().map(|_| set.shape[1]),
                 table: set.table.clone(),
                 columns: None,
             }],
@@ -80,9 +85,10 @@ impl DataLoader {
             (Target::Class(a), Target::Class(b)) => Some(Target::Class(a.max(b))),
             (a, b) => (a == b).then_some(a),
         };
-        // The columns of tables are matched by name later.
+        // The columns of tables are matched by name later, and texts are padded alike.
         let form = |set: &DataSet| {
-            let layout = set.table.is_none().then(|| (set.shape.clone(), set.columns.clone()));
+            let layout = (set.table.is_none() && set.text.is_none())
+                .then(|| (set.shape.clone(), set.columns.clone()));
             (set.dtype, set.scale, layout, set.text.clone())
         };
         let Some(target) = target.filter(|_| form(own) == form(set) && own.labels == set.labels)
@@ -90,7 +96,7 @@ impl DataLoader {
             let [first, second] =
                 [&self, &other].map(|loader| loader.parts[0].reader.path().display());
             return Err(Error::Unfit(format!(
-                "{second} has another type, shape, scale, columns or classes than {first}; seal both alike, with the same --labels"
+                "{second} has another type, shape, scale, tokenizer, columns or classes than {first}; seal both alike, with the same --labels"
             )));
         };
         (own.target, own.count) = (target, own.count + set.count);
@@ -162,35 +168,6 @@ impl DataLoader {
     /// Whether its examples are encoded by the model's recipe.
     pub fn has_matched_columns(&self) -> bool {
         self.parts[0].columns.is_some()
-    }
-
-    /// Checks that it is text if the training set is, and then that it is for the model with this
-    /// `tokenizer`, and has that set's shape and kind of target.
-    pub fn check_text(
-        &self,
-        tokenizer: Option<&str>,
-        (shape, target): (&[usize], Target),
-    ) -> Result<(), Error> {
-        let problem = match (&self.set.text, tokenizer) {
-            (None, None) => return Ok(()),
-            (Some(text), Some(own)) if text.tokenizer != own => {
-                "was sealed for a model with another tokenizer; seal it again with --for this one"
-                    .into()
-            }
-            (Some(_), Some(_)) if self.set.shape != shape => {
-                format!(
-                    "has another length than the training set; seal it with --length {}",
-                    shape[1]
-                )
-            }
-            (Some(_), Some(_))
-                if (self.set.target == Target::NextToken) == (target == Target::NextToken) =>
-            {
-                return Ok(());
-            }
-            _ => "has another kind of examples than the training set".into(),
-        };
-        Err(Error::Unfit(format!("{} {problem}", self.parts[0].reader.path().display())))
     }
 
     /// Checks that the examples and targets fit the model, and works out how to convert them.
@@ -321,7 +298,7 @@ impl DataLoader {
         [input, target, record]: [&mut [f32]; 3],
     ) -> Result<(), Error> {
         let mut parts = self.parts.iter();
-        let Part { reader, stride, columns, .. } = loop {
+        let Part { reader, stride, columns, text_len, .. } = loop {
             match parts.next().expect("the example is in the set") {
                 part if example < part.count => break part,
                 part => example -= part.count,
@@ -346,9 +323,7 @@ impl DataLoader {
             values = spare;
         }
         match self.set.dtype {
-            DType::Int32 => {
-                input[..self.input.channels].copy_from_slice(&values[..self.input.channels])
-            }
+            DType::Int32 => self.load_text(text_len.expect("it is text"), values, input),
             DType::Uint8 => self.convert(bytemuck::cast_slice::<_, u8>(values), variation, input),
             DType::Uint16 => self.convert(bytemuck::cast_slice::<_, u16>(values), variation, input),
             _ => self.convert(values, variation, input),

@@ -90,7 +90,7 @@ def main(setting: Setting) -> Tables:
                 )
                 hosting = ["--keys", keys.url, "--service", deployed["service"]]
                 runs[name] = partial(step_seconds, folder, workload, hosting, cores[:count])
-            seconds = rotate(runs, setting.rounds(10))
+            seconds = rotate(runs, setting.rounds(5))
             speedup = ratio(seconds["one"], seconds["two"])
             times = [milliseconds(seconds[name]) for name in runs]
             modelled = [f"{amdahl(speedup, count):.1f}" for count in MODELLED]

@@ -116,8 +116,8 @@ def test_settings_that_make_no_sense_are_refused(flags, cause):
 def test_sets_of_different_lengths_are_padded_alike(case):
     model, flags = prepared(case)
     expected = train(*flags, model=model, state="alike")[-1]
-    seal_texts(CASES[case][1], model, "--length=33", output="v.sealed")
-    seal_texts(CASES[case][1], model, "--length=40", output="long.sealed")
+    seal_texts(CASES[case][1], model, "--length=41", output="v.sealed")
+    seal_texts(CASES[case][1], model, "--length=70", output="long.sealed")
     flags.remove("--validation=d.sealed")
     for at, (data, validation) in enumerate([("v", "long"), ("long", "v")]):
         line = *flags, f"--validation={validation}.sealed"

@@ -54,6 +54,22 @@ impl Builder<'_> {
         gradient
     }
 
+    /// If `id` is the gradient of a convolution's input, lowers that of its weights first, in a
+    /// stretch of its own. The two cost the same, so neighbouring workers then take them in opposite
+    /// orders, and reach the next batch normalisation together.
+    pub(super) fn hoist_weight_gradient(&mut self, id: ValueId) {
+        let network = self.network;
+        let Some(&Op::Gradient { of, operand: 0, .. }) = network.graph[id].op() else { return };
+        let weights = Op::Gradient { of, operand: 1, is_summed: true };
+        let mut next = (id.0..network.is_used.len()).take(3).map(ValueId);
+        if let Some(later) = next.find(|&later| network.graph[later].op() == Some(&weights))
+            && network.convolution(of, 1).is_some()
+        {
+            self.lower(later);
+            self.schedule.flush();
+        }
+    }
+
     pub(super) fn batch_norm(&mut self, id: ValueId) -> Tensor {
         let (operands, image) = (self.network.graph[id].operands(), self.network.image(id));
         let (x, y) = (self.as_image(operands[0]), self.batched(image));

@@ -123,6 +123,9 @@ impl Program {
         if is_training {
             for id in (network.seed.0 + 1..network.is_used.len()).filter(|&id| network.is_used[id])
             {
+                if worker.count > 1 {
+                    builder.hoist_weight_gradient(ValueId(id));
+                }
                 builder.lower(ValueId(id));
                 builder.update_after(ValueId(id));
             }

@@ -269,6 +269,26 @@ def test_training_on_two_owners_data_gives_the_bits_of_one_local_run(data):
         ]
 
 
+def test_a_job_augments_and_trains_for_longer(data):
+    settings = {"batch": 8, "optimizer": "adamw", "augment": ["crop", "flip"], "clip": 0.5}
+    settings |= {"accumulate": 2}
+    cloister.train("net.onnx", "all.sealed", state="s", output="l.sealed", steps=7, **settings)
+    cli("unseal", "l.sealed", "-o", "local.onnx")
+
+    def part(steps, sets="ab", **files):
+        sealed = [f"/in/{name}.sealed" for name in sets]
+        files |= {"model": "/in/net.onnx", "output": f"/out/{steps}", "log": f"/out/{steps}.log"}
+        return call("train", data=sealed, **files, settings=settings | {"steps": steps})
+
+    state = "/out/state.sealed"
+    with natives(*data) as job:
+        calls = part(3, checkpoint=state), part(7, resume=state), part(8, "aa", resume=state)
+        assert job.run(*calls) == [0, 0, INVALID]
+        assert "is of a run with other data" in job.errors
+        assert job.party.get("/out/7") == Path("local.onnx").read_bytes()
+        assert len(job.party.get("/out/7.log").splitlines()) == 4
+
+
 def test_a_language_model_is_tuned_and_sealed_under_a_new_key():
     model = cloister.seal(tiny_llama("m"))
     data = cloister.seal_data(write_lines([chat("hello", "the cat")]), model=model)

@@ -13,14 +13,13 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use cloister_mirror::{Mirror, Replacement, Staged};
-use cloister_vault::{Blob, BlobStatus, Error as VaultError, FileSpec, Key, Kind, Reader, Writer};
-use serde_json::{Map, Value};
+use cloister_vault::{Blob, BlobStatus, Error as VaultError, Key, Reader, Writer};
 
-use crate::{ARITHMETIC, Error, binding};
+use crate::Error;
+use crate::state::StateLayout;
 
 /// The checkpoint's name in its folder.
 pub(crate) const FILE: &str = "state";
-const VERSION: u32 = 1;
 /// How long to wait for the lock. A process that was just killed may still hold it while its writes
 /// finish.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
@@ -29,10 +28,7 @@ pub(crate) struct Checkpoint {
     folder: PathBuf,
     path: PathBuf,
     key: Key,
-    /// The settings and digests to which the checkpoint is bound.
-    run: Map<String, Value>,
-    description: Vec<u8>,
-    sections: Vec<u64>,
+    layout: StateLayout,
     mirror: Option<SharedMirror>,
     committing: Option<JoinHandle<io::Result<()>>>,
     _lock: File,
@@ -44,13 +40,8 @@ struct SharedMirror(Arc<Mutex<Mirror>>);
 pub(crate) type Sink<'a> = Writer<Replacement<'a>>;
 
 impl Checkpoint {
-    /// Creates and locks `folder`. `sections` has the length of each of the checkpoint's sections.
-    pub fn lock(
-        folder: &Path,
-        key: Key,
-        run: Map<String, Value>,
-        sections: Vec<u64>,
-    ) -> Result<Self, Error> {
+    /// Creates and locks `folder`.
+    pub fn lock(folder: &Path, key: Key, layout: StateLayout) -> Result<Self, Error> {
         if folder.exists() && !folder.is_dir() {
             return Err(VaultError::unsuitable(
                 folder,
@@ -59,21 +50,8 @@ impl Checkpoint {
             .into());
         }
         fs::create_dir_all(folder).map_err(VaultError::io("make", folder))?;
-        let versions = [VERSION, ARITHMETIC].map(u32::to_le_bytes);
-        let description =
-            [versions.as_flattened(), Value::from(run.clone()).to_string().as_bytes()].concat();
         let (_lock, path, folder) = (lock(folder)?, folder.join(FILE), folder.into());
-        Ok(Self {
-            folder,
-            path,
-            key,
-            run,
-            description,
-            sections,
-            mirror: None,
-            committing: None,
-            _lock,
-        })
+        Ok(Self { folder, path, key, layout, mirror: None, committing: None, _lock })
     }
 
     /// Opens the last checkpoint, if there is one, and checks that it belongs to this run, or to
@@ -93,39 +71,10 @@ impl Checkpoint {
                 }
                 _ => VaultError::io("read", &self.path)(error).into(),
             })?);
-        let (reader, description) = match Reader::of(
-            Box::new(mirror.clone()),
-            &self.path,
-            &self.key,
-            Kind::TrainingState,
-        ) {
-            Err(VaultError::WrongKey { .. }) => {
-                return Err(self.other_run("other data, or another key".into()));
-            }
-            Err(VaultError::NotSealed { .. }) => {
-                return Err(self.damaged("it holds no sealed checkpoint"));
-            }
-            opened => opened?,
-        };
-        let Some(text) = description.strip_prefix(&self.description[..8]) else {
-            return Err(VaultError::unsuitable(
-                &self.path,
-                "is from a newer release; upgrade Cloister",
-            )
-            .into());
-        };
-        let stored: Map<String, Value> = serde_json::from_slice(text)
-            .map_err(|_| self.damaged("its description cannot be read"))?;
-        let is_shorter = binding::compare(&stored, &self.run).map_err(|it| self.other_run(it))?;
-        // The first section is the report, whose size depends on the number of steps.
-        let skipped = usize::from(is_shorter);
-        if !reader.section_lens().skip(skipped).eq(self.sections.iter().copied().skip(skipped)) {
-            return Err(self.damaged("its sections do not fit the model"));
-        }
+        let (reader, is_shorter) =
+            self.layout.open(Box::new(mirror.clone()), &self.path, &self.key)?;
         // A shorter run's file is replaced as a whole by the first save.
-        if !is_shorter {
-            (self.description, self.mirror) = (description.to_vec(), Some(mirror));
-        }
+        self.mirror = (!is_shorter).then_some(mirror);
         Ok(Some(reader))
     }
 
@@ -156,7 +105,7 @@ impl Checkpoint {
 
     /// The length of each section.
     pub fn sections(&self) -> &[u64] {
-        &self.sections
+        &self.layout.sections
     }
 
     pub fn damaged(&self, cause: impl ToString) -> Error {
@@ -166,7 +115,7 @@ impl Checkpoint {
     /// Writes the first checkpoint. The file gets its final name only once that is complete.
     fn create(&mut self, write: impl FnOnce(&mut Sink) -> Result<(), Error>) -> Result<(), Error> {
         let (new, failed) = (self.folder.join("state.new"), || VaultError::io("write", &self.path));
-        let len = FileSpec::from(Kind::TrainingState).file_len(&self.description, &self.sections);
+        let len = self.layout.file_len();
         let len = len.ok_or_else(|| VaultError::unsuitable(&self.path, "would be too large"))?;
         let make = || -> Result<Mirror, Error> {
             let file =
@@ -188,15 +137,10 @@ impl Checkpoint {
         write: impl FnOnce(&mut Sink) -> Result<(), Error>,
     ) -> Result<Staged, Error> {
         let failed = || VaultError::io("write", &self.path);
-        let (sink, form) = (mirror.replace().map_err(failed())?, Kind::TrainingState.into());
         let mut writer =
-            Writer::start(sink, &self.path, &self.key, form, &self.description, &self.sections)?;
+            self.layout.writer(mirror.replace().map_err(failed())?, &self.path, &self.key)?;
         write(&mut writer)?;
         Ok(writer.into_sink().finish().map_err(failed())?)
-    }
-
-    fn other_run(&self, difference: String) -> Error {
-        Error::OtherRun { folder: self.folder.clone(), difference }
     }
 }
 

@@ -39,6 +39,7 @@ mod ring;
 mod schedule;
 mod settings;
 mod source;
+mod state;
 mod tasks;
 mod trainer;
 #[cfg(feature = "attested")]

@@ -12,6 +12,7 @@ use serde::Deserialize;
 use super::sealed::InputFile;
 use super::{ErrorCode, NativeCall, NativeError, NativeResult, create_output, invalid, request};
 use crate::abi::Memory;
+use crate::files::Handle;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -25,14 +26,16 @@ struct TrainRequest {
     output: String,
     /// Where to write one line of JSON per step.
     log: Option<String>,
+    /// Where to write the state after the last step: `NAME.sealed`, with a new key beside it.
+    checkpoint: Option<String>,
+    /// Such a state, from which to go on.
+    resume: Option<InputFile>,
     settings: TrainOptions,
 }
 
-impl TrainRequest {
-    /// Where to write the trained model's key, if that model is to be sealed.
-    fn key_path(&self) -> Option<String> {
-        self.output.strip_suffix(".sealed").map(|stem| format!("{stem}.key"))
-    }
+/// Where to write the key of the file at `path`, if that is to be sealed.
+fn key_path(path: &str) -> Option<String> {
+    path.strip_suffix(".sealed").map(|stem| format!("{stem}.key"))
 }
 
 impl NativeCall<'_> {
@@ -40,32 +43,49 @@ impl NativeCall<'_> {
         let (request, reserved) =
             (request::<TrainRequest>(&memory, at, len)?, self.natives.reserved);
         let trained = self.prepare(&request).and_then(|(learner, bytes)| {
-            let key = Key::generate();
-            let run = |log: &mut dyn Write| {
-                create_output(self.wasi, &request.output, |output| {
+            let run = |log: &mut dyn Write, state: Option<(&mut Handle, &Key)>| {
+                self.create_with_key(&request.output, |output, key| {
                     let mut learner = self.learn(learner, log)?;
-                    let name = Path::new("the trained model");
-                    if request.key_path().is_some() {
-                        return Ok(learner.export(output, name, &key).map(drop)?);
+                    if let Some((file, key)) = state {
+                        learner.save_to(file, "the checkpoint".as_ref(), key)?;
                     }
-                    let sealed = learner.export(Vec::with_capacity(bytes), name, &key)?;
+                    let name = Path::new("the trained model");
+                    if key_path(&request.output).is_some() {
+                        return Ok(learner.export(output, name, key).map(drop)?);
+                    }
+                    let sealed = learner.export(Vec::with_capacity(bytes), name, key)?;
                     drop(learner);
-                    Ok(cloister_formats::unseal_into(Box::new(sealed), &key, output, [name; 2])?)
+                    Ok(cloister_formats::unseal_into(Box::new(sealed), key, output, [name; 2])?)
                 })
             };
-            let run = || match &request.log {
+            let run = |log: &mut dyn Write| match &request.checkpoint {
+                Some(path) => self.create_with_key(path, |file, key| run(log, Some((file, key)))),
+                None => run(log, None),
+            };
+            match &request.log {
                 Some(log) => create_output(self.wasi, log, |log| run(log)),
                 None => run(&mut std::io::sink()),
-            };
-            let Some(path) = request.key_path() else { return run() };
-            create_output(self.wasi, &path, |file| {
-                let written = writeln!(file, "{}", *KeyFile::Sealing.line(&key));
-                written.map_err(|error| invalid(format!("cannot write {path}: {error}")))?;
-                run()
-            })
+            }
         });
         self.natives.reserved = reserved;
         trained
+    }
+
+    /// Has `write` fill a new file, with a new key. If the file is to be sealed, the key is written
+    /// beside it. Neither stays if `write` fails.
+    fn create_with_key(
+        &self,
+        path: &str,
+        write: impl FnOnce(&mut Handle, &Key) -> NativeResult,
+    ) -> NativeResult {
+        let key = Key::generate();
+        let create = || create_output(self.wasi, path, |file| write(file, &key));
+        let Some(beside) = key_path(path) else { return create() };
+        create_output(self.wasi, &beside, |file| {
+            let written = writeln!(file, "{}", *KeyFile::Sealing.line(&key));
+            written.map_err(|error| invalid(format!("cannot write {beside}: {error}")))?;
+            create()
+        })
     }
 
     /// Loads the model and the data sets. Also returns the size of the sealed model.
@@ -75,8 +95,11 @@ impl NativeCall<'_> {
         if data.is_empty() {
             return Err(invalid("name at least one sealed data set in `data`"));
         }
+        if request.checkpoint.as_deref().is_some_and(|path| key_path(path).is_none()) {
+            return Err(invalid("end `checkpoint` in .sealed"));
+        }
         let imported = model.import(self.wasi)?;
-        if imported.model.language.is_some() && request.key_path().is_none() {
+        if imported.model.language.is_some() && key_path(&request.output).is_none() {
             return Err(invalid("a language model has no form in ONNX; end `output` in .sealed"));
         }
         let (mut has_unscaled_pixels, mut recipe) = (false, None);
@@ -114,9 +137,17 @@ impl NativeCall<'_> {
             job.check_new_head()?;
         }
         self.natives.runner = None;
-        match Learner::in_memory(job, Bytes(self.natives.make_room(0)?), self.natives.isa) {
-            Err(Error::Budget { needed, .. }) => Err(self.natives.too_small(needed.0)),
-            learner => Ok((learner?, bytes)),
+        let room = Bytes(self.natives.make_room(0)?);
+        let mut learner = match Learner::in_memory(job, room, self.natives.isa) {
+            Err(Error::Budget { needed, .. }) => return Err(self.natives.too_small(needed.0)),
+            learner => learner?,
+        };
+        let Some(state) = &request.resume else { return Ok((learner, bytes)) };
+        match learner.resume(state.source(self.wasi)?) {
+            Err(Error::OtherRun { difference, .. }) => {
+                Err(invalid(format!("{} is of a run with {difference}", state.path())))
+            }
+            resumed => Ok(resumed.map(|()| (learner, bytes))?),
         }
     }
 

@@ -259,6 +259,11 @@ impl DataLoader {
         self.parts[0].reader.digest()
     }
 
+    /// The digest of each of its files, with commas between them.
+    pub fn all_digests(&self) -> String {
+        Vec::from_iter(self.parts.iter().map(|part| part.reader.digest().to_string())).join(",")
+    }
+
     /// The floats of buffer that decrypting and encoding one record needs.
     pub fn record_len(&self) -> usize {
         let encoded = |part: &Part| part.columns.as_ref().map_or(0, |map| map.width);

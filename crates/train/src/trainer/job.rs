@@ -45,8 +45,7 @@ impl TrainJob {
         Self::pooled(model, data.into_iter().map(|set| vec![set]).collect(), settings)
     }
 
-    /// Like [`Self::new`], but each set may be the concatenation of several owners' files. Such a
-    /// job must not be checkpointed, since only a set's first file identifies it.
+    /// Like [`Self::new`], but each set may be the concatenation of several owners' files.
     pub fn pooled(
         model: SealedInput,
         data: Vec<Vec<SealedInput>>,
@@ -225,8 +224,7 @@ impl TrainJob {
         let Ok(Value::Object(mut run)) = serde_json::to_value(&self.settings) else {
             unreachable!("it is a struct")
         };
-        let digest =
-            |number: usize| self.loaders.get(number).map(|loader| loader.digest().to_string());
+        let digest = |number: usize| self.loaders.get(number).map(DataLoader::all_digests);
         let files = [
             ("data", digest(0)),
             ("validation", digest(1)),

@@ -127,8 +127,7 @@ impl Trainer {
             drop(RESULT.create(&host.output, Access::Usual)?);
         }
         let planned = host.plan(job, worker)?;
-        let (run, sections) = (planned.job.binding()?, planned.job.checkpoint_sections());
-        let mut checkpoint = Checkpoint::lock(&host.state, state_key, run, sections)?;
+        let mut checkpoint = Checkpoint::lock(&host.state, state_key, planned.job.state_layout()?)?;
         let (learner, is_resumed) = load(planned, &mut checkpoint)?;
         let mut trainer = Self { learner, host, checkpoint, worker, is_resumed };
         if !is_resumed && trainer.host.mirror_every > 0 {

@@ -1,16 +1,20 @@
 //! Loads and saves the parameters and the optimizer's state, as sections of sealed files.
 
+use std::io::Write;
+use std::path::Path;
+
 use bytemuck::{cast_slice, cast_slice_mut};
 use cloister_graph::{BlockFormat, splitmix64};
 use cloister_kernels::LANES;
-use cloister_vault::Reader;
+use cloister_vault::{Key, Reader, Writer};
 use zeroize::Zeroizing;
 
 use super::{Learner, TrainJob};
 use crate::checkpoint::Checkpoint;
 use crate::network::{Parameter, ParameterKind};
 use crate::program::{NONE, Shard};
-use crate::{Error, Report};
+use crate::state::StateLayout;
+use crate::{Error, Report, SealedInput};
 
 /// One section of a checkpoint: a parameter's values, or one of its optimizer moments.
 struct StoredTensor<'a> {
@@ -41,16 +45,12 @@ impl TrainJob {
         })
     }
 
-    /// The length in bytes of each section of a checkpoint.
-    pub(super) fn checkpoint_sections(&self) -> Vec<u64> {
+    pub(super) fn state_layout(&self) -> Result<StateLayout, Error> {
         let tensor_lens = self
             .checkpointed_tensors()
             .map(|tensor| tensor.shards.iter().map(|shard| 4 * shard.len).sum());
-        [Report::new(self.settings.steps).encode().len()]
-            .into_iter()
-            .chain(tensor_lens)
-            .map(|len| len as u64)
-            .collect()
+        let lens = [Report::new(self.settings.steps).encode().len()].into_iter().chain(tensor_lens);
+        Ok(StateLayout::new(self.binding()?, lens.map(|len| len as u64).collect()))
     }
 
     pub(super) fn panels<'a>(&'a self, parameter: &'a Parameter) -> PanelReader<'a> {
@@ -161,14 +161,30 @@ impl Learner {
     }
 
     pub(super) fn save(&mut self, checkpoint: &mut Checkpoint) -> Result<(), Error> {
-        checkpoint.save(|sink| {
-            sink.write(&self.report.encode())?;
-            for StoredTensor { shards, which } in self.job.checkpointed_tensors() {
-                for shard in shards {
-                    sink.write(cast_slice(&self.executor.get(shard.tiles[which])?[..shard.len]))?;
-                }
+        checkpoint.save(|sink| self.write_state(sink))
+    }
+
+    /// Seals the state into `sink`, for a run that has no checkpoints. `path` names it in errors.
+    pub fn save_to(&mut self, sink: impl Write, path: &Path, key: &Key) -> Result<(), Error> {
+        let mut writer = self.job.state_layout()?.writer(sink, path, key)?;
+        self.write_state(&mut writer).map(|()| drop(writer.into_sink()))
+    }
+
+    /// Goes on from what [`Self::save_to`] has written, in this run or in a shorter one.
+    pub fn resume(&mut self, SealedInput { blob, path, key }: SealedInput) -> Result<(), Error> {
+        let (reader, _) = self.job.state_layout()?.open(blob, &path, &key)?;
+        self.restore(Some(&reader))?;
+        let cause = "its progress cannot be read".into();
+        self.restore_report(&reader)?.then_some(()).ok_or(Error::Damaged { path, cause })
+    }
+
+    fn write_state(&mut self, sink: &mut Writer<impl Write>) -> Result<(), Error> {
+        sink.write(&self.report.encode())?;
+        for StoredTensor { shards, which } in self.job.checkpointed_tensors() {
+            for shard in shards {
+                sink.write(cast_slice(&self.executor.get(shard.tiles[which])?[..shard.len]))?;
             }
-            Ok(())
-        })
+        }
+        Ok(())
     }
 }

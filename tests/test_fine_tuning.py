@@ -112,12 +112,12 @@ def test_settings_that_make_no_sense_are_refused(flags, cause):
     assert not Path("state").exists()
 
 
-@pytest.mark.parametrize("case", ["quantized", "encoder"])
-def test_sets_of_different_lengths_are_padded_alike(case):
+@pytest.mark.parametrize(("case", "lengths"), [("quantized", (41, 70)), ("encoder", (19, 40))])
+def test_sets_of_different_lengths_are_padded_alike(case, lengths):
     model, flags = prepared(case)
     expected = train(*flags, model=model, state="alike")[-1]
-    seal_texts(CASES[case][1], model, "--length=41", output="v.sealed")
-    seal_texts(CASES[case][1], model, "--length=70", output="long.sealed")
+    for name, length in zip(("v", "long"), lengths, strict=True):
+        seal_texts(CASES[case][1], model, f"--length={length}", output=f"{name}.sealed")
     flags.remove("--validation=d.sealed")
     for at, (data, validation) in enumerate([("v", "long"), ("long", "v")]):
         line = *flags, f"--validation={validation}.sealed"

@@ -35,6 +35,8 @@ pub(super) struct Schedule {
     waiting: [Vec<Action>; 3],
     /// With several workers, the additions of each stretch so far.
     additions: Vec<Additions>,
+    /// The stretch whose sums the previous worker has sent, and this one has yet to receive.
+    incoming: Option<usize>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -75,6 +77,7 @@ impl Schedule {
             actions: Vec::new(),
             waiting: Default::default(),
             additions: vec![Additions::default()],
+            incoming: None,
         }
     }
 
@@ -120,6 +123,9 @@ impl Schedule {
     /// Gives each worker all of `tile`, which has `each` floats for each example.
     pub fn gather(&mut self, timing: Timing, tile: Tile, each: usize) {
         if self.worker.count > 1 {
+            if timing == Timing::Before {
+                self.receive_sums();
+            }
             self.once(timing, Task::Exchange(Exchange::AllGather(each)), &[tile], &[]);
         }
     }
@@ -137,16 +143,22 @@ impl Schedule {
 
     fn pass_sums_on(&mut self) {
         let (Worker { rank, count }, done) = (self.worker, self.additions.len());
+        self.receive_sums();
         if let Some(own) = done.checked_sub(1 + rank) {
             self.actions.append(&mut self.additions[own].actions);
             if rank + 1 < count {
                 self.exchange(Exchange::Send, own);
             }
         }
-        if let Some(next) = done.checked_sub(rank).filter(|_| rank > 0) {
-            self.exchange(Exchange::Receive, next);
-        }
+        self.incoming = done.checked_sub(rank).filter(|_| rank > 0);
         self.additions.push(Additions::default());
+    }
+
+    /// This comes as late as it can: before the additions, or before the next message on that link.
+    fn receive_sums(&mut self) {
+        if let Some(stretch) = self.incoming.take() {
+            self.exchange(Exchange::Receive, stretch);
+        }
     }
 
     fn exchange(&mut self, exchange: Exchange, stretch: usize) {
